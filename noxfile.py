@@ -1,0 +1,15 @@
+"""Build and test PyTorch commits: scripts/nox -s SESSION -- OPTIONS"""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent / "scripts"))
+import bootstrap
+
+bootstrap.enter("nox")
+
+import checks
+from torchrepro.cli.sessions import register
+
+register()
+checks.register()

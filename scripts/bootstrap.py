@@ -1,0 +1,160 @@
+"""The checkout's pinned environment.
+
+This runs before anything is installed, on RHEL 9's Python 3.9 too, so it uses only the standard library.
+Every call pays for its imports, so those that only set-up needs come late.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+ENV = ROOT / ".nox" / "env"
+BIN = ENV / "bin"
+CONSTRAINTS = ROOT / "constraints.txt"
+PYPROJECT = ROOT / "pyproject.toml"
+# Each is written last, so an interrupted set-up never passes for a finished one.
+STAMP = ENV / "made-from"
+DEV_STAMP = ENV / "has-dev-group"
+
+NO_PYTHON = """torchrepro needs Python 3.11 or newer, with its venv module, and found none on PATH. Install one:
+  RHEL 9:          sudo dnf install python3.12
+  Debian, Ubuntu:  sudo apt-get install python3-venv"""
+
+
+class SetupError(Exception):
+    """The environment cannot be made."""
+
+
+def become(tool: str, args: Sequence[str]) -> None:
+    """Replace this process with one of the pinned environment's tools."""
+    ensure()
+    os.execv(BIN / tool, [str(BIN / tool), *args])
+
+
+def enter(tool: str) -> None:
+    """Start this nox or invoke call again in the pinned environment, unless it can do its work where it is."""
+    if Path(sys.prefix).resolve() != ENV.resolve() and not has_this_checkout():
+        os.chdir(_invoked_from())
+        become(tool, sys.argv[1:])
+
+
+def has_this_checkout() -> bool:
+    """Whether this interpreter has torchrepro's dependencies, and imports torchrepro itself from this checkout."""
+    if sys.version_info < (3, 11):
+        return False
+    import importlib.metadata
+    import importlib.util
+    import re
+    import tomllib
+
+    spec = importlib.util.find_spec("torchrepro")
+    if not (spec and spec.origin and Path(spec.origin).resolve().is_relative_to(ROOT / "src")):
+        return False
+    try:
+        for requirement in tomllib.loads(PYPROJECT.read_text("utf-8"))["project"]["dependencies"]:
+            importlib.metadata.distribution(re.split(r"[^\w.-]", requirement)[0])
+    except importlib.metadata.PackageNotFoundError:
+        return False
+    return True
+
+
+def ensure() -> None:
+    """Make the environment, unless it was already made from these pins, for this place."""
+    recipe = b"\0".join([bytes(ROOT), CONSTRAINTS.read_bytes(), PYPROJECT.read_bytes()])
+
+    def is_current() -> bool:
+        try:
+            # bin/python is a link, which dangles once the system's Python is removed.
+            return STAMP.read_bytes() == recipe and (BIN / "python").exists()
+        except OSError:
+            return False
+
+    if is_current():
+        return
+    with _setting_up() as run:
+        if is_current():  # Another caller made it while we waited.
+            return
+        python = find_python()
+        print(f"Setting up {ENV} with {python}", file=sys.stderr)
+        STAMP.unlink(missing_ok=True)
+        run([python, "-m", "venv", "--clear", str(ENV)])
+        run(_pip_install("--editable", str(ROOT)))
+        STAMP.write_bytes(recipe)
+
+
+def ensure_dev_group() -> None:
+    """Add the tools that the repository's checks need. Sessions call this, so Python is 3.11 or newer."""
+    import tomllib
+
+    ensure()
+    with _setting_up() as run:
+        if not DEV_STAMP.exists():
+            print(f"Adding the development tools to {ENV}", file=sys.stderr)
+            # The pip that comes with Python 3.11 and 3.12 has no --group.
+            run(_pip_install(*tomllib.loads(PYPROJECT.read_text("utf-8"))["dependency-groups"]["dev"]))
+            DEV_STAMP.touch()
+
+
+def find_python() -> str:
+    """Return an interpreter that can make the environment, preferring the one that runs us."""
+    import shutil
+    import subprocess
+
+    # Names prove nothing: pyenv has shims for versions that are not active, and Debian ships venv apart.
+    probe = "import ensurepip, sys; sys.exit(sys.version_info < (3, 11))"
+    ours = os.path.realpath(sys.executable)  # Not the link in the environment, which is about to be cleared.
+    for name in (ours, "python3", *(f"python3.{minor}" for minor in range(11, 20))):
+        python = shutil.which(name)
+        if python and subprocess.run([python, "-I", "-c", probe], capture_output=True).returncode == 0:
+            return python
+    raise SetupError(NO_PYTHON)
+
+
+def _pip_install(*what: str) -> list[str]:
+    return [str(BIN / "python"), "-I", "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *what]
+
+
+@contextmanager
+def _setting_up() -> Iterator[Callable[[list[str]], object]]:
+    """Hold the environment's lock, lend a way to run set-up commands, and turn failure into an exit code."""
+    import fcntl
+    import subprocess
+
+    # Variables reach the build backend's own environment, which --constraint does not. A URI survives spaces.
+    pins = {
+        name: f"{os.environ.get(name, '')} {CONSTRAINTS.as_uri()}".strip()
+        for name in ("PIP_CONSTRAINT", "PIP_BUILD_CONSTRAINT")
+    }
+    try:
+        ENV.parent.mkdir(exist_ok=True)
+        with ENV.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            # Children share the lock, so a pip that outlives a killed parent still keeps others out.
+            yield lambda argv: subprocess.run(
+                argv,
+                check=True,
+                env={**os.environ, **pins},
+                stdin=subprocess.DEVNULL,
+                stdout=2,
+                pass_fds=[lock.fileno()],
+            )
+    except (SetupError, OSError, subprocess.CalledProcessError) as error:
+        print(f"Cannot set up {ENV}: {error}", file=sys.stderr)
+        raise SystemExit(3) from None
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+
+
+def _invoked_from() -> str:
+    """Return the user's directory. nox leaves it before it loads a noxfile, and tells only sessions where it was."""
+    import traceback
+
+    for frame, _ in traceback.walk_stack(None):
+        if directory := getattr(frame.f_locals.get("global_config"), "invoked_from", None):
+            return str(directory)
+    return str(Path.cwd())

@@ -1,0 +1,69 @@
+"""The repository's own checks, as nox sessions. They always use the pinned environment's tools."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import nox
+from nox.command import CommandFailed
+
+import bootstrap
+
+SHELL_SHEBANG = re.compile(rb"#!.*\b(ba|da)?sh\b")
+
+
+def register() -> None:
+    for check in (selftest, lint, acceptance, benchmark):
+        nox.session(venv_backend="none", default=False)(check)
+
+
+def selftest(session: nox.Session) -> None:
+    """Run this repository's tests. Arguments go to pytest."""
+    _run(session, "pytest", "--numprocesses=auto", *session.posargs)
+
+
+def lint(session: nox.Session) -> None:
+    """Check style, types, shell scripts and the layer rule."""
+    commands = [
+        ["ruff", "check"],
+        ["ruff", "format", "--check"],
+        ["mypy"],
+        ["shellcheck", *shell_scripts(bootstrap.ROOT)],
+        ["lint-imports"],
+    ]
+    failed = []
+    for command in commands:
+        try:
+            _run(session, *command)
+        except CommandFailed:
+            failed.append(" ".join(command[:2]))
+    if failed:
+        session.error(", ".join(failed))
+
+
+def acceptance(session: nox.Session) -> None:
+    """Test against real PyTorch 2.6.0 in podman. Arguments go to pytest."""
+    _run(session, "pytest", "--override-ini=testpaths=tests/acceptance", *session.posargs)
+
+
+def benchmark(session: nox.Session) -> None:
+    """Measure this tool's overhead. Arguments go to the benchmarks."""
+    _run(session, "python", "-m", "benchmarks", *session.posargs)
+
+
+def shell_scripts(root: Path) -> list[str]:
+    """Return the shell scripts that git does not ignore, found by suffix or by first line."""
+    listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    names = subprocess.check_output(listing, cwd=root, text=True).split("\0")
+    return sorted(
+        name
+        for name in names
+        if (root / name).is_file() and (name.endswith(".sh") or SHELL_SHEBANG.match((root / name).read_bytes()))
+    )
+
+
+def _run(session: nox.Session, tool: str, *args: str) -> None:
+    bootstrap.ensure_dev_group()
+    path = f"{bootstrap.BIN}{os.pathsep}{os.environ['PATH']}"
+    session.run(bootstrap.BIN / tool, *args, env={"PATH": path})

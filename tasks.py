@@ -1,0 +1,38 @@
+"""torchrepro's commands, for invoke: invoke COMMAND OPTIONS"""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent / "scripts"))
+import bootstrap
+
+bootstrap.enter("invoke")
+# invoke turns bytecode caching off, which would have every call compile torchrepro again.
+sys.dont_write_bytecode = False
+
+from invoke.collection import Collection
+from invoke.context import Context
+from invoke.exceptions import Exit
+from invoke.tasks import Task
+
+from torchrepro.cli.main import main
+from torchrepro.cli.options import COMMANDS
+
+# invoke's parser has no optional positionals, and exits 1 on a usage error or Ctrl-C. So ours takes the whole line.
+if sys.argv[1:] and sys.argv[1] in COMMANDS:
+    raise SystemExit(main(sys.argv[1:]))
+
+
+def _list_in(collection: Collection, name: str, summary: str) -> None:
+    """Add a task that is there for `invoke --list`, and refuses to run."""
+
+    def refuse(context: Context) -> None:
+        raise Exit(f"The command must come first, before any option: invoke {name} [OPTIONS]", code=2)
+
+    refuse.__doc__ = summary
+    collection.add_task(Task(refuse, name=name))
+
+
+namespace = Collection()
+for name, command in COMMANDS.items():
+    _list_in(namespace, name, command.help)
