@@ -1,0 +1,6 @@
+#pragma once
+
+// ctypes finds kernels by name. Each takes its inputs, then its sizes, then the output buffer.
+#define AT_KERNEL extern "C" void
+
+using index_t = long long;

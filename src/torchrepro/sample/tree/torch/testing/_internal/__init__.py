@@ -1,0 +1,1 @@
+"""The harness of the files in test/."""
