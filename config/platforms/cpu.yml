@@ -2,7 +2,7 @@ extends: _rhel9
 description: RHEL 9.6 with no accelerator
 
 image:
-  local: "rhel9-pytorch-nightly-cpu:{sha}"
+  local: "rhel9-pytorch-cpu-experimental:{sha}"
   tag: "rhel9_6_pytorch_nightly_main_git{sha7}_cpu_experimental"
 
 toolchain:

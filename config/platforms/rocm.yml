@@ -2,7 +2,7 @@ extends: _rhel9
 description: RHEL 9.6 with ROCm 7.14.0
 
 image:
-  local: "rhel9-pytorch-nightly-rocm:{sha}"
+  local: "rhel9-pytorch-rocm-nightly:{sha}"
   tag: "rhel9_6_pytorch_nightly_main_git{sha7}_rocm7_14_0"
 
 toolchain:
