@@ -1,0 +1,59 @@
+"""The RHEL Dockerfiles cannot be built without a subscription, so check that they agree with their config."""
+
+import re
+from fnmatch import fnmatch
+from pathlib import Path
+
+import pytest
+import yaml
+
+ROOT = Path(__file__).parents[2]
+
+
+def load(name):
+    return yaml.load((ROOT / "config/platforms" / f"{name}.yml").read_text(), yaml.BaseLoader)
+
+
+@pytest.fixture(params=["cuda", "rocm", "cpu"])
+def toolchain(request):
+    base, own = load("_rhel9")["toolchain"], load(request.param)["toolchain"]
+    return base | own | {"args": base["args"] | own.get("args", {})}
+
+
+@pytest.fixture
+def dockerfile(toolchain):
+    text = (ROOT / "docker" / toolchain["dockerfile"]).read_text()
+    return re.sub(r"(?m)^#.*\n", "", text).replace("\\\n", "")
+
+
+def test_the_label_comes_first_so_that_every_layer_carries_it(dockerfile):
+    assert re.findall(r"(?m)^FROM .*\n(.*)", dockerfile) == ["LABEL torchrepro.kind=toolchain"]
+
+
+def test_arguments_and_secrets_are_those_of_the_config(toolchain, dockerfile):
+    assert set(re.findall(r"(?m)^ARG (.*)", dockerfile)) == toolchain["args"].keys()
+    assert set(re.findall(r"type=secret,id=(\w+)", dockerfile)) == toolchain["secrets"].keys()
+
+
+def test_every_copied_file_is_in_the_context(toolchain, dockerfile):
+    context = [f"commit/{path}" for path in toolchain["from_commit"]] + [
+        str(path.relative_to(ROOT / "docker"))
+        for entry in toolchain["context"]
+        for path in (ROOT / "docker" / entry).iterdir()
+    ]
+    for sources in re.findall(r"(?m)^COPY (.*) \S+$", dockerfile):
+        for source in sources.split():
+            assert any(fnmatch(path, re.sub("/$", "/*", source)) for path in context), source
+
+
+def test_each_script_and_its_variables_are_there_before_it_runs(dockerfile):
+    for run in re.finditer(r"(?m)^RUN bash /opt/toolchain/(\S+)", dockerfile):
+        before = dockerfile[: run.start()]
+        assert f"rhel/{run[1]}" in before
+        for name in re.findall(r"\$\{?([A-Z][A-Z_0-9]+)", (ROOT / "docker/rhel" / run[1]).read_text()):
+            assert re.search(rf"ARG {name}\n| {name}=", before), name
+
+
+def test_new_requirements_do_not_reinstall_the_sdk(dockerfile):
+    later = dockerfile.partition("COPY commit/ ")[2]
+    assert re.findall(r"(?m)^RUN bash /opt/toolchain/(\S+)", later) == ["requirements.sh"]
