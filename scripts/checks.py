@@ -20,7 +20,7 @@ def register() -> None:
 
 def selftest(session: nox.Session) -> None:
     """Run this repository's tests. Arguments go to pytest."""
-    _run(session, "pytest", "--numprocesses=auto", *session.posargs)
+    _run(session, "pytest", "--numprocesses=auto", "--dist=loadgroup", *session.posargs)
 
 
 def lint(session: nox.Session) -> None:
@@ -30,7 +30,7 @@ def lint(session: nox.Session) -> None:
         ["ruff", "format", "--check"],
         ["mypy"],
         ["shellcheck", *shell_scripts(bootstrap.ROOT)],
-        ["lint-imports"],
+        ["lint-imports", "--no-logo"],
     ]
     failed = []
     for command in commands:

@@ -1,0 +1,43 @@
+"""An installed torchrepro carries all that it needs, and works away from any checkout."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import venv
+
+import pytest
+
+
+def run(*argv, **options):
+    subprocess.run(argv, check=True, **options)
+
+
+def wheel(checkout, scratch):
+    # By way of the sdist, so that is checked too.
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", scratch / "dist", checkout)
+    (built,) = scratch.glob("dist/*.whl")
+    return built
+
+
+def git_url(checkout, scratch):
+    repository = scratch / "repository.git"
+    git = ["git", f"--git-dir={repository}", "-c", "user.name=Test", "-c", "user.email=test@example.com"]
+    run(*git, "init", "-q", "--bare")
+    run(*git, "--work-tree=.", "add", ".", cwd=checkout)
+    run(*git, "--work-tree=.", "commit", "-q", "--no-gpg-sign", "-m", "Everything", cwd=checkout)
+    return f"git+{repository.as_uri()}"
+
+
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_the_demo_runs_outside_the_checkout(source, checkout, tmp_path):
+    env = tmp_path / "env"
+    venv.create(env, symlinks=True)
+    # Lends our dependencies, to save downloading them. Our own torchrepro stays out: .pth files do not nest.
+    (next(env.glob("lib/*/site-packages")) / "lent.pth").write_text(sysconfig.get_path("purelib"))
+    pip = [sys.executable, "-m", "pip", "--python", env / "bin/python"]
+    run(*pip, "install", "--no-deps", "--no-build-isolation", "--ignore-installed", source(checkout, tmp_path))
+
+    outside = {"cwd": tmp_path, "env": os.environ | {"TORCHREPRO_HOME": str(tmp_path / "home"), "PYTHONPATH": ""}}
+    run(env / "bin/python", "-c", "import sys, torchrepro as t; assert t.__file__.startswith(sys.prefix)", **outside)
+    run(env / "bin/torchrepro", "demo", "--engine", "host", **outside)
