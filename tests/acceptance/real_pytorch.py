@@ -1,0 +1,151 @@
+"""Real PyTorch 2.6.0, as an image shaped like the old system's and as a git repository of the same tree."""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+import pytest
+from filelock import FileLock
+
+BASE_IMAGE = "docker.io/library/debian:trixie-slim"
+REPOSITORY = "localhost/torchrepro-acceptance"
+PREFIX = "/miniconda/envs/cpu_torch_build"
+INSTALLED_TORCH = f"{PREFIX}/lib/python3.12/site-packages/torch"
+
+# PyTorch 2.6's test harness imports pkg_resources, which later setuptools dropped.
+CONDA_PACKAGES = ["python=3.12", "pytorch=2.6.0=cpu*", "setuptools<80", "pip"]
+TEST_REQUIREMENTS = [
+    "expecttest",
+    "hypothesis",
+    "parameterized",
+    "psutil",
+    "pytest<8.4",
+    "pytest-cpp",
+    "pytest-flakefinder",
+    "pytest-rerunfailures",
+    "pytest-subtests<0.14",
+    "pytest-xdist",
+    "pyyaml",
+    "unittest-xml-reporting",
+]
+# The published base image lists its sources in deb822 form, a debootstrapped one in one-line form.
+FETCH_SOURCE = """
+find /etc/apt -name sources.list -o -name '*.sources' | xargs sed -i 's/^deb /deb-src /; s/^Types: deb$/Types: deb-src/'
+apt-get update -q && apt-get source --download-only pytorch
+"""
+CONTAINERFILE = f"""
+FROM {BASE_IMAGE}
+COPY env {PREFIX}
+RUN --mount=type=bind,source=wheels,target=/wheels {PREFIX}/bin/python -m pip install --no-index /wheels/*.whl
+COPY pytorch /pytorch
+WORKDIR /pytorch
+"""
+# Nothing of the user's git settings, name or clock gets in, so the commit id is the same everywhere.
+GIT_ENVIRONMENT = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"} | {
+    f"GIT_{role}_{key}": value
+    for role in ("AUTHOR", "COMMITTER")
+    for key, value in {"NAME": "Acceptance", "EMAIL": "acceptance@example.com", "DATE": "2025-01-29T00:00:00Z"}.items()
+}
+
+
+@dataclass(frozen=True)
+class RealPyTorch:
+    image: str
+    upstream: Path
+    sha: str
+
+
+def prepare():
+    """Return the image and the repository, making whichever this recipe has not made before."""
+    _require("git", "podman", "tar")
+    cache = platformdirs.user_cache_path("torchrepro-acceptance", ensure_exists=True)
+    upstream = cache / f"pytorch-{_digest(FETCH_SOURCE, GIT_ENVIRONMENT)}"
+    with FileLock(cache / "lock"):
+        if not upstream.exists():
+            with tempfile.TemporaryDirectory(dir=cache) as scratch:
+                _make_repository(Path(scratch)).rename(upstream)
+        sha = _run("git", "-C", upstream, "rev-parse", "main")
+        image = f"{REPOSITORY}:{_digest(sha, CONDA_PACKAGES, TEST_REQUIREMENTS, CONTAINERFILE)}"
+        if not _exists(image):
+            with tempfile.TemporaryDirectory(dir=cache) as scratch:
+                _make_image(image, upstream, Path(scratch))
+    return RealPyTorch(image, upstream, sha)
+
+
+def with_files(image, files):
+    """Return an image that is `image` plus `files`, a map from absolute path to text."""
+    derived = f"{REPOSITORY}:derived-{_digest(image, files)}"
+    if not _exists(derived):
+        with tempfile.TemporaryDirectory() as scratch:
+            lines = [f"FROM {image}"]
+            for number, (path, text) in enumerate(files.items()):
+                Path(scratch, str(number)).write_text(text)
+                lines.append(f"COPY {number} {path}")
+            _build(derived, "\n".join(lines), Path(scratch))
+    return derived
+
+
+def with_fault(image, module, old, new):
+    """Return an image in which `old` has become `new` in one installed file, such as `utils/dlpack.py`."""
+    path = f"{INSTALLED_TORCH}/{module}"
+    text = _run("podman", "run", "--rm", image, "cat", path)
+    assert text.count(old) == 1, f"{old!r} occurs {text.count(old)} times in {path}"
+    return with_files(image, {path: text.replace(old, new) + "\n"})
+
+
+def _make_repository(scratch):
+    _require_base_image()
+    _run("podman", "run", "--rm", "-v", f"{scratch}:/out:Z", "-w", "/out", BASE_IMAGE, "sh", "-ec", FETCH_SOURCE)
+    (archive,) = scratch.glob("pytorch_2.6.0*.orig.tar.xz")
+    tree = scratch / "pytorch"
+    tree.mkdir()
+    _run("tar", "-xf", archive, "-C", tree, "--strip-components=1", "--no-same-owner")
+    for command in (["init", "-b", "main"], ["add", "--force", "."], ["commit", "-qm", "PyTorch 2.6.0"]):
+        _run("git", "-C", tree, "-c", "gc.auto=0", *command, env=os.environ | GIT_ENVIRONMENT)
+    return tree
+
+
+def _make_image(image, upstream, context):
+    _require("micromamba")
+    _require_base_image()
+    # Downloads happen on the host, whose certificates and mirrors a container would lack.
+    create = ["micromamba", "create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]
+    _run(*create, "--prefix", context / "env", "--relocate-prefix", PREFIX, *CONDA_PACKAGES)
+    _run(context / "env/bin/python", "-B", "-m", "pip", "wheel", "--wheel-dir", context / "wheels", *TEST_REQUIREMENTS)
+    _run("git", "-C", upstream, "checkout-index", "--all", f"--prefix={context}/pytorch/")
+    _build(image, CONTAINERFILE, context)
+
+
+def _build(image, containerfile, context):
+    (context / "Containerfile").write_text(containerfile)
+    _run("podman", "build", "--layers=false", "--pull=never", "--tag", image, context)
+
+
+def _require(*programs):
+    if missing := [program for program in programs if not shutil.which(program)]:
+        pytest.fail(f"The acceptance tests need {' and '.join(missing)}: see docs/development.md.", pytrace=False)
+
+
+def _require_base_image():
+    if not _exists(BASE_IMAGE):
+        pytest.fail(f"The acceptance tests need {BASE_IMAGE}: pull it, or run .ci/prepare.", pytrace=False)
+
+
+def _exists(image):
+    return subprocess.run(["podman", "image", "exists", image]).returncode == 0
+
+
+def _digest(*recipe):
+    return hashlib.sha256(repr(recipe).encode()).hexdigest()[:12]
+
+
+def _run(*argv, env=None):
+    done = subprocess.run(argv, env=env, capture_output=True, text=True)
+    if done.returncode:
+        pytest.fail(f"{' '.join(map(str, argv))} exited {done.returncode}:\n{done.stdout}{done.stderr}", pytrace=False)
+    return done.stdout.strip()
