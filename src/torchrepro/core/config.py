@@ -1,0 +1,214 @@
+"""Platforms and suites: what `config/` may say, and how it is found and merged."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from torchrepro.core.errors import UsageError, suggest
+from torchrepro.core.fields import (
+    Bytes,
+    EnvName,
+    GpuLimit,
+    Name,
+    RelativePath,
+    Repository,
+    Seconds,
+    SharedMemory,
+    TestName,
+)
+from torchrepro.core.yamlfile import read_yaml
+
+_PACKAGE = Path(__file__).parent.parent
+# A wheel carries config/ and docker/ inside the package; a checkout has them beside src/.
+DATA_ROOT = _PACKAGE if (_PACKAGE / "config").is_dir() else _PACKAGE.parent.parent
+SCRIPTS = DATA_ROOT / "docker" / "scripts"
+
+_TAG_PART = r"(?:[\w.-]|\{sha7?\})"
+Tag = Annotated[
+    str, Meta(pattern=rf"\A(?=.*\{{sha){_TAG_PART}+\Z", extra={"means": "a tag that holds {sha} or {sha7}"})
+]
+LocalImage = Annotated[
+    str,
+    Meta(pattern=rf"\A[a-z0-9][a-z0-9._/-]*:(?=.*\{{sha){_TAG_PART}+\Z", extra={"means": "a name such as torch:{sha}"}),
+]
+T = TypeVar("T")
+
+
+class Section(Struct, frozen=True, kw_only=True):
+    pass
+
+
+class ImageNames(Section, frozen=True):
+    local: LocalImage
+    tag: Tag
+
+
+class Toolchain(Section, frozen=True):
+    dockerfile: RelativePath
+    context: tuple[RelativePath, ...] = ()
+    args: dict[EnvName, str] = {}
+    secrets: dict[Name, EnvName] = {}
+    from_commit: tuple[RelativePath, ...] = ()
+    timeout: Seconds = 4 * 3600
+
+
+class Build(Section, frozen=True):
+    command: tuple[str, ...] = ("bash", ".ci/pytorch/build.sh")
+    env: dict[EnvName, str] = {}
+    outputs: tuple[RelativePath, ...] = ()
+    memory_per_job: Bytes = 3 * 2**30
+    max_jobs: Annotated[int, Meta(ge=1)] = 56
+    timeout: Seconds = 10 * 3600
+    expect: dict[EnvName, str] = {}
+    free_space: Bytes = 2**30
+
+
+class GpuAccess(Section, frozen=True):
+    vendor: Literal["nvidia", "amd"]
+    cdi_kind: str = "nvidia.com/gpu"
+    groups: tuple[str, ...] = ()
+    security_options: tuple[str, ...] = ()
+
+
+class Limits(Section, frozen=True):
+    shm: SharedMemory = 8 * 2**30
+    pids: Annotated[int, Meta(ge=-1)] = -1
+    memory: Bytes | None = None
+
+
+class Category(Section, frozen=True):
+    timeout: Seconds = 2 * 3600
+    min_gpus: int = 0
+    max_gpus: GpuLimit = 0
+    env: dict[EnvName, str] = {}
+    sanity: tuple[TestName, ...] = ()
+    critical: tuple[TestName, ...] = ()
+    match: tuple[str, ...] = ()
+    also: tuple[str, ...] = ()
+
+
+class SanityGate(Section, frozen=True):
+    smoke_file: TestName
+    smoke_filter: str
+
+
+class Suite(Section, frozen=True):
+    categories: dict[Name, Category]
+    sanity_gate: SanityGate
+    extends: str = ""
+    env: dict[EnvName, str] = {}
+    cuda_only: tuple[str, ...] = ()
+    never: dict[str, str] = {}
+    known_durations: dict[TestName, Seconds] = {}
+
+
+class Platform(Section, frozen=True):
+    suite: Name
+    image: ImageNames
+    toolchain: Toolchain
+    extends: str = ""
+    description: str = ""
+    upstream: str | None = None
+    registry: Repository | None = None
+    http_proxy: bool = False
+    build: Build = Build()
+    gpu: GpuAccess | None = None
+    limits: Limits = Limits()
+    env: dict[EnvName, str] = {}
+    categories: dict[Name, Category] = {}
+    default_categories: tuple[Name, ...] = ()
+    may_run_nothing: dict[TestName, Annotated[str, Meta(pattern=r"\S", extra={"means": "a reason"})]] = {}
+    disabled_tests: str | None = None
+
+
+class Config(Section, frozen=True):
+    name: str
+    platform: Platform
+    suite: Suite
+    folders: tuple[Path, ...]
+
+    def category(self, name: str) -> Category:
+        if name not in self.suite.categories:
+            raise UsageError(f"There is no category '{name}'.", suggest(name, self.suite.categories))
+        return self.suite.categories[name]
+
+    def docker_file(self, name: str) -> Path:
+        places = [place for folder in self.folders for place in (folder / "docker", folder.parent / "docker")]
+        for place in places:
+            if (place / name).exists():
+                return place / name
+        raise UsageError(
+            f"The platform {self.name} needs docker/{name}, which does not exist.", f"Put it in {places[0]}."
+        )
+
+
+def config_folders(config_dir: Path | None) -> tuple[Path, ...]:
+    """The user's folder comes first; what it lacks comes from ours."""
+    if config_dir is None:
+        return (DATA_ROOT / "config",)
+    if not config_dir.is_dir():
+        raise UsageError(f"--config-dir {config_dir} is not a folder.", "Name the folder that holds platforms/.")
+    return (config_dir, DATA_ROOT / "config")
+
+
+def load_config(name: str, config_dir: Path | None = None) -> Config:
+    folders = config_folders(config_dir)
+    platform_path, platform_data = _read_with_bases(folders, "platforms", name, Platform)
+    platform = convert(platform_path, platform_data, Platform)
+    suite_path, suite_data = _read_with_bases(folders, "suites", platform.suite, Suite, named_by=platform_path)
+    known = suite_data.get("categories", {})
+    for category in (*platform.categories, *platform.default_categories):
+        if category not in known:
+            raise UsageError(f"{platform_path}: its suite has no category '{category}'.", suggest(category, known))
+    suite = convert(suite_path, _merge(suite_data, {"categories": platform_data.get("categories", {})}), Suite)
+    for category, settings in suite.categories.items():
+        if settings.max_gpus != "all" and settings.max_gpus < settings.min_gpus:
+            raise UsageError(f"{suite_path}: categories.{category}: min_gpus is above max_gpus.", "Raise max_gpus.")
+    return Config(name=name, platform=platform, suite=suite, folders=folders)
+
+
+def convert(path: Path, data: Any, schema: type[T]) -> T:
+    try:
+        return msgspec.convert(data, schema)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"{path}: {error}.", "docs/config.md lists the keys.") from None
+
+
+def _files(folders: tuple[Path, ...], kind: str) -> list[Path]:
+    return [path for folder in folders for path in sorted((folder / kind).glob("*")) if path.suffix in _SUFFIXES]
+
+
+_SUFFIXES = (".yml", ".yaml")
+
+
+def _read_with_bases(
+    folders: tuple[Path, ...], kind: str, name: str, schema: type, named_by: Path | None = None
+) -> tuple[Path, dict[str, Any]]:
+    files = _files(folders, kind)
+    chain: list[Path] = []
+    data: dict[str, Any] = {}
+    while name:
+        # Skipping files already read lets a user's cuda.yml extend ours, and ends a cycle.
+        path = next((path for path in files if path.stem == name and path not in chain), None)
+        if path is None or (name.startswith("_") and not chain):
+            source = chain[-1] if chain else named_by
+            if any(path.stem == name for path in chain):
+                raise UsageError(f"{source}: extends: '{name}' leads back to this file.", "Remove the cycle.")
+            known = {path.stem for path in files if chain or not path.stem.startswith("_")}
+            where = f"{source}: there" if source else "There"
+            raise UsageError(f"{where} is no {kind[:-1]} '{name}'.", suggest(name, known))
+        chain.append(path)
+        layer = read_yaml(path, schema)
+        name = layer.pop("extends", "")
+        data = _merge(layer, data)
+    if not chain:
+        raise UsageError(f"The {kind[:-1]} has no name.", suggest("", {path.stem for path in files}))
+    return chain[0], data
+
+
+def _merge(base: Any, override: Any) -> Any:
+    if isinstance(base, dict) and isinstance(override, dict):
+        return base | {key: _merge(base.get(key), value) for key, value in override.items()}
+    return override

@@ -1,0 +1,58 @@
+"""A plan: what to run, in terms that mean the same on every host."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from torchrepro.core.fields import (
+    Argument,
+    Bytes,
+    ContainerPath,
+    EnvName,
+    GpuLimit,
+    Seconds,
+    SharedMemory,
+)
+
+CHECKOUT = "/pytorch"
+REPORTS = f"{CHECKOUT}/test/test-reports"
+
+# Each host decides which folder stands behind a volume, so a record never holds a host path.
+Volume = Literal["reports", "input", "scripts", "source", "tree", "cache", "out"]
+InputName = Annotated[str, Meta(pattern=r"\A\w[\w.-]{0,99}\Z")]
+StepKind = Literal["toolchain", "compile", "install", "verify", "gpu-count", "tests"]
+
+
+class Mount(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    volume: Volume
+    target: ContainerPath
+    writable: bool = False
+    file: InputName | None = None  # One file of the volume, rather than all of it.
+
+
+class Needs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    timeout: Seconds
+    min_gpus: Annotated[int, Meta(ge=0)] = 0
+    max_gpus: GpuLimit = 0
+    shm: SharedMemory | None = None
+    pids: int | None = None
+    memory: Bytes | None = None
+    mounts: tuple[Mount, ...] = ()
+
+
+class Step(Struct, frozen=True, kw_only=True):
+    name: str
+    kind: StepKind
+    image: str
+    argv: Annotated[tuple[Argument, ...], Meta(min_length=1)]
+    needs: Needs
+    env: dict[EnvName, Argument] = {}
+    workdir: ContainerPath = "/"
+    test: str = ""  # The name that run_test.py knows the file by.
+    must_execute: bool = False
+
+
+class Plan(Struct, frozen=True):
+    steps: tuple[Step, ...]
+    inputs: dict[str, bytes] = {}  # Pinned files, which steps mount from the volume `input`.
+    absent: tuple[str, ...] = ()  # Critical files that the commit does not have.

@@ -1,0 +1,179 @@
+"""Run child processes so that none outlives its call and none gets our standard input."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from torchrepro.core.errors import InfraError
+from torchrepro.core.progress import Output
+from torchrepro.core.signals import raise_if_cancelled, shielded
+from torchrepro.core.text import printable, without_credentials
+
+_CHUNK = 2**20
+
+
+@dataclass(frozen=True)
+class Captured:
+    code: int
+    stdout: bytes
+    stderr: bytes
+
+    @property
+    def text(self) -> str:
+        return self.stdout.decode(errors="replace").strip()
+
+    @property
+    def complaint(self) -> str:
+        lines = printable((self.stderr or self.stdout).decode(errors="replace")).strip().splitlines()
+        return without_credentials("\n".join(lines[-6:])[-2000:]) or f"exit code {self.code}"
+
+
+def _signal_group(child: subprocess.Popen[bytes], forcibly: bool) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        if sys.platform == "win32":
+            child.kill()
+        else:
+            os.killpg(child.pid, signal.SIGKILL if forcibly else signal.SIGTERM)
+
+
+@contextmanager
+def _child(argv: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
+    child = None
+    try:
+        with shielded():
+            # In a session of its own, so that Ctrl-C reaches only us and we decide the order of clean-up.
+            child = subprocess.Popen(argv, start_new_session=True, **{"stdin": subprocess.DEVNULL, **options})
+        yield child
+    finally:
+        with shielded():
+            if child and child.poll() is None:
+                _signal_group(child, forcibly=False)  # git and podman remove their locks and temporary files.
+                with suppress(subprocess.TimeoutExpired):
+                    child.wait(1.5)
+                _signal_group(child, forcibly=True)
+                child.wait()
+
+
+def capture(
+    argv: Sequence[str],
+    *,
+    timeout: float | None = None,
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+    stdin: bytes = b"",
+) -> Captured:
+    """A missing program reads as exit code 127, as in a shell."""
+    pipe = subprocess.PIPE
+    try:
+        with _child(argv, stdin=pipe, stdout=pipe, stderr=pipe, env=env, cwd=cwd) as child:
+            stdout, stderr = child.communicate(stdin, timeout)
+    except (FileNotFoundError, PermissionError) as error:
+        return Captured(127, b"", f"{error.filename}: {error.strerror}".encode())
+    except subprocess.TimeoutExpired:
+        return Captured(124, b"", f"{argv[0]} gave no answer in {timeout} s".encode())
+    return Captured(child.returncode, stdout, stderr)
+
+
+def redacted(chunks: Iterable[bytes], secrets: Sequence[bytes]) -> Iterator[bytes]:
+    held = b""
+    for chunk in chunks:
+        data = held + chunk
+        for secret in secrets:
+            data = data.replace(secret, b"***")
+        # Hold back an ending that may be the start of a secret which the next chunk completes.
+        keep = max((n for s in secrets for n in range(1, len(s)) if data.endswith(s[:n])), default=0)
+        held = data[len(data) - keep :]
+        yield data[: len(data) - keep]
+    yield held
+
+
+@dataclass(frozen=True)
+class Watch:
+    """Where a streamed command's output goes."""
+
+    log: Path
+    output: Output | None = None
+    secrets: Sequence[bytes] = ()
+
+
+def stream(
+    argv: Sequence[str],
+    watch: Watch,
+    timeout: float,
+    *,
+    clean_up: Callable[[bool], None],
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+) -> int | None:
+    """Run to the end and return the exit code, or None on a timeout.
+
+    `clean_up` is called on every way out, with whether the command was cut short. Output goes to the log on one
+    thread and from the log to the screen on another, so a stalled terminal stalls neither the command nor its timeout.
+    """
+    watch.log.parent.mkdir(parents=True, exist_ok=True)
+    deadline = time.monotonic() + timeout
+    failures: list[OSError] = []
+    logged, abandoned = threading.Event(), threading.Event()
+    code = None
+    watch.log.write_bytes(b"")
+    try:
+        with _child(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=env, cwd=cwd) as child:
+            writer = _thread(_write_log, child.stdout, watch, failures, logged)
+            shower = _thread(_show_log, watch, logged, abandoned)
+            while child.poll() is None and time.monotonic() < deadline and not failures:
+                raise_if_cancelled()
+                if logged.wait(0.05):
+                    time.sleep(0.002)
+            code = child.returncode
+    except BaseException:
+        abandoned.set()
+        raise
+    finally:
+        with shielded():
+            clean_up(code is None)
+    writer.join(10)
+    logged.set()
+    shower.join()
+    if failures:
+        raise InfraError(f"Cannot write {watch.log}: {failures[0].strerror}.", "Free some space: `torchrepro gc`.")
+    return code
+
+
+def _thread(target: Callable[..., None], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=target, args=arguments, daemon=True)
+    thread.start()
+    return thread
+
+
+def _write_log(pipe: IO[bytes], watch: Watch, failures: list[OSError], logged: threading.Event) -> None:
+    try:
+        with pipe, watch.log.open("ab") as log:
+            for chunk in redacted(iter(lambda: os.read(pipe.fileno(), _CHUNK), b""), watch.secrets):
+                log.write(chunk)
+                log.flush()
+    except OSError as error:
+        failures.append(error)
+    finally:
+        logged.set()
+
+
+def _show_log(watch: Watch, logged: threading.Event, abandoned: threading.Event) -> None:
+    if watch.output is None:
+        return
+    with watch.log.open("rb") as log:
+        while not abandoned.is_set():
+            complete = logged.is_set()
+            if chunk := log.read(_CHUNK):
+                watch.output(chunk)
+            elif complete:
+                return
+            else:
+                logged.wait(0.05)

@@ -1,0 +1,26 @@
+"""How the layers below the terminal tell the user what is happening."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from torchrepro.core.record import StepRecord
+
+Output = Callable[[bytes], None]
+
+
+class Progress:
+    """Says nothing. The terminal overrides it."""
+
+    def say(self, message: str) -> None:
+        pass
+
+    def warn(self, message: str) -> None:
+        pass
+
+    @contextmanager
+    def step(self, step: StepRecord, number: int, total: int) -> Iterator[Output | None]:
+        """Lasts as long as the step runs, and yields where its output goes."""
+        yield None
+
+    def step_ended(self, step: StepRecord, number: int, total: int) -> None:
+        pass

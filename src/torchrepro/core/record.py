@@ -1,0 +1,139 @@
+"""The run record: what ran, where, and how it ended."""
+
+from datetime import UTC, datetime
+from typing import Annotated, Literal, Self
+
+import msgspec
+from msgspec import Meta, Struct
+
+from torchrepro.core.errors import Conclusion
+from torchrepro.core.fields import Name
+from torchrepro.core.plan import InputName, Step
+
+FORMAT = 1
+MAX_LISTED = 1000  # Of failed and of flaky cases in run.json. results.jsonl has them all.
+UNKNOWN_COMMIT = "unknown"
+
+RUN_ID_PATTERN = r"[0-9]{8}-[0-9]{6}-[0-9a-f]{6}"
+RunId = Annotated[str, Meta(pattern=rf"\A{RUN_ID_PATTERN}\Z")]
+Commit = Annotated[str, Meta(pattern=rf"\A(?:[0-9a-f]{{40}}|{UNKNOWN_COMMIT})\Z")]
+Attempt = Literal["passed", "failed", "skipped", "crashed", "timed-out"]
+Status = Literal["passed", "failed", "skipped", "flaky"]
+Outcome = Literal["not-run", "running", "passed", "empty", "failed", "timed-out", "killed", "error", "cancelled"]
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class Counts(Struct, frozen=True):
+    passed: int = 0
+    failed: int = 0
+    skipped: int = 0
+    flaky: int = 0
+
+    def __add__(self, other: "Counts") -> "Counts":
+        return Counts(*map(sum, zip(msgspec.structs.astuple(self), msgspec.structs.astuple(other), strict=True)))
+
+    @property
+    def executed(self) -> int:
+        return self.passed + self.failed + self.flaky
+
+    def __str__(self) -> str:
+        return ", ".join(f"{count:,} {status}" for status, count in msgspec.structs.asdict(self).items())
+
+
+class Case(Struct, omit_defaults=True, gc=False):
+    """One test's result. A file that fails with no case to blame has the file's path as its id."""
+
+    id: str
+    status: Status
+    attempts: tuple[Attempt, ...]
+    step: int
+    seconds: float = 0.0
+    message: str = ""
+    variant: str = ""  # The distributed backend, where run_test.py repeats a file for each.
+    details: str = ""
+
+
+class StepRecord(Step, frozen=True, kw_only=True):
+    command: str = ""  # For display only: a replay renders the typed fields again.
+    outcome: Outcome = "not-run"
+    exit_code: int | None = None
+    started: datetime | None = None
+    duration: float = 0.0
+    counts: Counts = Counts()
+    unreported: int = 0  # Cases that were collected but have no result, as after a crash.
+    message: str = ""
+    hints: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, step: Step) -> Self:
+        return cls(**msgspec.structs.asdict(step))
+
+    def planned(self) -> Step:
+        return Step(**{name: getattr(self, name) for name in Step.__struct_fields__})
+
+
+class ImageIdentity(Struct, frozen=True, kw_only=True):
+    ref: str
+    id: str = ""
+    digest: str | None = None  # In the registry; a local digest would not pull.
+    repository: str | None = None
+    toolchain: str | None = None
+
+
+class Tool(Struct, frozen=True):
+    version: str
+    commit: str | None = None
+
+
+class Host(Struct, frozen=True, kw_only=True):
+    engine: str = ""
+    engine_version: str = ""
+    isolated: bool = True
+    rootless: bool = False
+    selinux: bool = False
+    kernel: str = ""
+    machine: str = ""
+    cpu: str = ""
+    cpu_features: tuple[str, ...] = ()
+    cpus: int = 0
+    memory: int = 0
+    gpus: tuple[str, ...] = ()  # The models of those that the run was given.
+    driver: str = ""
+
+
+class CompilerCache(Struct, frozen=True):
+    hits: int
+    misses: int
+
+
+class Record(Struct, kw_only=True):
+    format: int
+    id: RunId
+    group: RunId  # Shared by the runs of one nightly.
+    conclusion: Conclusion
+    reason: str = ""
+    platform: Name
+    category: Name
+    tier: str = ""
+    filtered: bool = False  # Narrowed by -i or -k, so it does not stand for its tier.
+    sha: Commit
+    sha_asserted: bool = False  # The image does not prove it; the user said so.
+    upstream: str | None = None
+    image: ImageIdentity
+    started: datetime
+    finished: datetime | None = None
+    counts: Counts = Counts()
+    failures: list[Case] = []
+    flaky: list[Case] = []
+    reproduce: str = ""
+    notes: list[str] = []
+    absent: tuple[str, ...] = ()
+    too_few_gpus: bool = False
+    compiler_cache: CompilerCache | None = None
+    inputs: dict[InputName, str] = {}  # File name to SHA-256.
+    steps: list[StepRecord] = []
+    tool: Tool
+    host: Host

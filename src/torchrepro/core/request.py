@@ -1,0 +1,55 @@
+"""What the user asked for. `cli.options` declares the flag behind each field."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchrepro.core.text import without_credentials
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    cwd: Path  # Where relative paths start. nox changes the process's own directory.
+
+    platform: str = "cuda"
+    sha: str | None = None
+    upstream: str | None = None
+    image: str | None = None
+    registry: str | None = None
+    engine: str | None = None
+    config_dir: Path | None = None
+    dry_run: bool = False
+    json: bool = False
+    quiet: bool = False
+    push: bool = False
+
+    build: bool = False
+    no_cache: bool = False
+    rebuild_toolchain: bool = False
+
+    category: str | None = None
+    categories: tuple[str, ...] = ()
+    tier: str | None = None
+    include: tuple[str, ...] = ()
+    keyword: str | None = None
+    timeout: int | None = None
+    memory: int | None = None
+    gpus: tuple[str, ...] = ()
+    disabled_tests: str | None = None
+    allow_failures: bool = False
+    allow_skip: bool = False
+
+    directory: Path | None = None
+
+    def flags(self, *names: str) -> list[str]:
+        """The options that set these fields again."""
+        words = []
+        for name in names:
+            flag, value = "--" + name.replace("_", "-"), getattr(self, name)
+            if value is True:
+                words.append(flag)
+            elif value and name == "include":
+                words += [flag, *value]
+            elif value:
+                text = without_credentials(",".join(value) if isinstance(value, tuple) else str(value))
+                words += [f"{flag}={text}"] if text.startswith("-") else [flag, text]
+        return words

@@ -1,0 +1,97 @@
+"""A run's folder: its record, results, logs, reports and pinned inputs."""
+
+import re
+import secrets
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+
+from torchrepro.core.errors import UsageError
+from torchrepro.core.record import FORMAT, Case, Record, now
+from torchrepro.core.state import Home, write_atomically
+from torchrepro.core.text import printable
+
+MAX_RECORD_BYTES = 64 * 2**20
+_MAX_RESULT_LINE = 2**20
+_FETCH_AGAIN = "Fetch or copy the run again."
+
+
+def new_run_id() -> str:
+    return f"{now():%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+    record: Record
+    set_up: list[str] = field(default_factory=list)  # Of a dry run: the shell lines that its commands need first.
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        file = path / "run.json"
+        if not file.is_file():
+            raise UsageError(f"{path} holds no run.json.", "Name a run's folder.")
+        if file.stat().st_size > MAX_RECORD_BYTES:
+            raise UsageError(f"{file} is larger than the limit of 64 MiB.", "Check that it is a run record.")
+        content = file.read_bytes()
+        try:
+            version = msgspec.json.decode(content, type=_Versioned).format
+            if version > FORMAT:
+                raise UsageError(
+                    f"{file} has format {version}, and this torchrepro reads up to {FORMAT}.", "Update torchrepro."
+                )
+            return cls(path, msgspec.json.decode(content, type=Record))
+        except (ValueError, RecursionError) as error:
+            raise UsageError(f"{file} is cut off or damaged: {printable(str(error))}.", _FETCH_AGAIN) from None
+
+    def save(self) -> None:
+        write_atomically(self.path / "run.json", msgspec.json.format(msgspec.json.encode(self.record)) + b"\n")
+
+    def document(self) -> dict[str, Any]:
+        return {**msgspec.to_builtins(self.record), "path": str(self.path)}
+
+    @property
+    def inputs(self) -> Path:
+        return self.path / "inputs"
+
+    def label(self, index: int) -> str:
+        return f"{index + 1:03}-{re.sub(r'[^A-Za-z0-9_]+', '-', self.record.steps[index].name).strip('-')[:60]}"
+
+    def log(self, index: int) -> Path:
+        return self.path / "logs" / f"{self.label(index)}.log"
+
+    def reports(self, index: int) -> Path:
+        return self.path / "reports" / self.label(index)
+
+    def add_results(self, cases: Iterable[Case]) -> None:
+        encode = msgspec.json.Encoder().encode
+        with (self.path / "results.jsonl").open("ab") as file:
+            file.writelines(encode(case) + b"\n" for case in cases)
+
+    def results(self) -> Iterator[Case]:
+        path = self.path / "results.jsonl"
+        if not path.is_file():
+            return
+        decode = msgspec.json.Decoder(Case).decode
+        with path.open("rb") as file:
+            while line := file.readline(_MAX_RESULT_LINE):
+                try:
+                    yield decode(line)
+                except ValueError as error:
+                    raise UsageError(f"{path} is cut off or damaged: {printable(str(error))}.", _FETCH_AGAIN) from None
+
+
+def stored_runs(home: Home) -> Iterator[Run]:
+    """Newest first. A damaged record is passed over here, and explained when it is asked for by name."""
+    for file in sorted(home.runs.glob("[0-9]*/run.json"), reverse=True):
+        try:
+            yield Run.open(file.parent)
+        except UsageError:
+            continue

@@ -1,0 +1,84 @@
+"""Where state lives, and how it is written safely."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import platformdirs
+from filelock import FileLock, Timeout
+
+from torchrepro.core.errors import InfraError, UsageError
+from torchrepro.core.progress import Progress
+from torchrepro.core.units import show_size
+
+
+@dataclass(frozen=True)
+class Home:
+    state: Path  # What cannot be made again.
+    cache: Path
+
+    @classmethod
+    def from_environment(cls, base: Path) -> Self:
+        if chosen := os.environ.get("TORCHREPRO_HOME"):
+            root = base / Path(chosen).expanduser()
+            home = cls(root, root / "cache")
+        else:
+            home = cls(platformdirs.user_state_path("torchrepro"), platformdirs.user_cache_path("torchrepro"))
+        if os.name == "posix" and ":" in f"{home.state}{home.cache}":
+            raise UsageError(f"podman cannot mount from {home.state}.", "Set TORCHREPRO_HOME to a path with no colon.")
+        return home
+
+    @property
+    def runs(self) -> Path:
+        return self.state / "runs"
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def lock_for(path: Path) -> FileLock:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return FileLock(path.with_name(f"{path.name}.lock"), thread_local=False)
+
+
+@contextmanager
+def locked(path: Path, progress: Progress) -> Iterator[None]:
+    """Keep other jobs on this host away from `path`."""
+    lock = lock_for(path)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        progress.say(f"Waiting for another job to finish with {path}")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def free_space(folder: Path) -> int:
+    return shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+
+
+def require_space(folder: Path, needed: int, purpose: str, fix: str) -> None:
+    if (free := free_space(folder)) < needed:
+        raise InfraError(f"{folder} has {show_size(free)} free, and {purpose} needs {show_size(needed)}.", fix)
+
+
+def folder_size(folder: Path) -> int:
+    return sum(Path(root, name).lstat().st_size for root, _, names in os.walk(folder) for name in names)

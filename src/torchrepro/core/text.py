@@ -1,0 +1,24 @@
+"""Keep other people's text from acting on a terminal."""
+
+import re
+
+_ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+_URL_CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
+
+
+def printable(text: str) -> str:
+    """Without colours and control characters, apart from newline and tab."""
+    return _CONTROL.sub("", _ESCAPE_SEQUENCE.sub("", text))
+
+
+def shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def first_line(text: str, limit: int = 200) -> str:
+    return shorten(printable(text.strip().partition("\n")[0]), limit)
+
+
+def without_credentials(text: str) -> str:
+    return _URL_CREDENTIALS.sub("", text)

@@ -1,0 +1,46 @@
+"""Durations and sizes as people write them."""
+
+import re
+
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_BYTES = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
+_NUMBER = r"([0-9]{1,15}(?:\.[0-9]{1,9})?) *"
+
+
+def parse_duration(text: str) -> int:
+    match = re.fullmatch(_NUMBER + "([smhd]?)", text.strip().lower())
+    seconds = round(float(match[1]) * _SECONDS[match[2]]) if match else 0
+    if not 0 < seconds <= 3650 * 86400:
+        raise ValueError("expected a duration of a second or more, such as 90, 30m or 2h")
+    return seconds
+
+
+def parse_size(text: str) -> int:
+    match = re.fullmatch(_NUMBER + "([kmgt]?)(?:i?b)?", text.strip().lower())
+    size = round(float(match[1]) * _BYTES[match[2]]) if match else 0
+    if not 0 < size < 2**60:
+        raise ValueError("expected a size such as 512m or 16g")
+    return size
+
+
+def exact_size(size: int) -> str:
+    """In podman's notation."""
+    unit = next(unit for unit in ("g", "m", "k", "") if size % _BYTES[unit] == 0)
+    return f"{size // _BYTES[unit]}{unit or 'b'}"
+
+
+def show_size(size: float) -> str:
+    unit = next((unit for unit in ("t", "g", "m") if size >= _BYTES[unit]), "k")
+    return f"{size / _BYTES[unit]:.1f} {unit.upper()}iB"
+
+
+def show_duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f}".removesuffix(".0") + " s"
+    hours, rest = divmod(round(seconds), 3600)
+    parts = [(hours, "h"), (rest // 60, "min"), (0 if hours else rest % 60, "s")]
+    return " ".join(f"{amount} {unit}" for amount, unit in parts if amount)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
