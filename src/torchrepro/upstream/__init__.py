@@ -1,0 +1,1 @@
+"""What PyTorch offers: its git history, its test runner and its reports."""

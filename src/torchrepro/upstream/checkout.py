@@ -1,0 +1,46 @@
+"""Our own clean checkout of a commit, with its submodules. Containers see it read-only, so git here is safe to run."""
+
+import shutil
+from pathlib import Path
+
+from torchrepro.core.errors import InfraError
+from torchrepro.core.text import without_credentials
+from torchrepro.upstream.git import Git
+from torchrepro.upstream.mirror import remove_stale_locks
+
+
+def check_out(folder: Path, url: str, commit: str) -> None:
+    """Only files that differ from the last commit are rewritten, which keeps the next compile incremental."""
+    # Submodules at local paths are allowed only where the upstream itself is one.
+    is_local = Path(url).exists() or url.startswith("file:")
+    git = Git(folder, ("protocol.file.allow=always",) if is_local else ())
+    try:
+        _switch(git, url, commit, ("--depth=1",))
+    except InfraError:
+        # A killed git can leave a submodule half cloned, and some servers hand out only the tips of branches.
+        shutil.rmtree(folder)
+        _switch(git, url, commit, ())
+
+
+def _switch(git: Git, url: str, commit: str, submodule_depth: tuple[str, ...]) -> None:
+    git.path.mkdir(parents=True, exist_ok=True)
+    remove_stale_locks(git.path / ".git")
+    git("init", "--quiet", "--template=")
+    git("config", "remote.origin.url", without_credentials(url))  # Relative submodule addresses start from it.
+    if git.attempt("cat-file", "-e", f"{commit}^{{tree}}").code:
+        git(
+            "fetch",
+            "--quiet",
+            "--no-tags",
+            "--no-recurse-submodules",
+            "--no-write-fetch-head",
+            "--depth=1",
+            url,
+            commit,
+        )
+    git("checkout", "--quiet", "--force", "--no-recurse-submodules", "--detach", commit)
+    git("clean", "-ffdxq")
+    if (git.path / ".gitmodules").exists():
+        git("submodule", "--quiet", "sync", "--recursive")
+        git("submodule", "--quiet", "update", "--init", "--recursive", "--force", "--jobs=4", *submodule_depth)
+        git("submodule", "--quiet", "foreach", "--recursive", "git clean -ffdxq")

@@ -1,0 +1,46 @@
+"""Call git without prompts, hooks or the repository that the user happens to stand in."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchrepro.core.errors import InfraError
+from torchrepro.core.process import Captured, capture
+
+_REPOSITORY_VARIABLES = {"GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR"}
+_SETTINGS = (
+    f"core.hooksPath={os.devnull}",
+    "core.autocrlf=false",
+    "core.fsmonitor=false",
+    "gc.autoDetach=false",
+    "log.showSignature=false",
+    "http.lowSpeedLimit=1",
+    "http.lowSpeedTime=120",
+)
+
+
+@dataclass(frozen=True)
+class Git:
+    path: Path
+    settings: tuple[str, ...] = ()
+
+    def attempt(self, *arguments: str, stdin: bytes = b"") -> Captured:
+        env = {name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES}
+        env |= {"GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C", "GIT_LITERAL_PATHSPECS": "1"}
+        settings = [word for setting in (*_SETTINGS, *self.settings) for word in ("-c", setting)]
+        result = capture(["git", *settings, "-C", str(self.path), *arguments], env=env, stdin=stdin)
+        if result.code == 127:
+            raise InfraError("git is not installed.", "Install git, or name a commit that has been built already.")
+        return result
+
+    def raw(self, *arguments: str, stdin: bytes = b"") -> bytes:
+        result = self.attempt(*arguments, stdin=stdin)
+        if result.code:
+            raise InfraError(
+                f"git {arguments[0]} failed in {self.path}:\n{result.complaint}",
+                "Check the network, --upstream and the free disk space.",
+            )
+        return result.stdout
+
+    def __call__(self, *arguments: str) -> str:
+        return self.raw(*arguments).decode(errors="replace").strip()

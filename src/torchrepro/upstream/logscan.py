@@ -1,0 +1,70 @@
+"""Find text in a log of any size and content, in constant memory."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import BinaryIO
+
+from torchrepro.core.text import printable
+
+_CHUNK = 2**22
+_OVERLAP = 1024  # Longer than any marker or test id.
+_MAX_HITS = 100_000  # Per marker. `--subprocess` files start one process for each test.
+
+
+@dataclass(frozen=True)
+class Log:
+    file: BinaryIO
+
+    @property
+    def size(self) -> int:
+        return self.file.seek(0, 2)
+
+    def read(self, start: int, length: int) -> bytes:
+        self.file.seek(start)
+        return self.file.read(length)
+
+    def text(self, start: int, length: int) -> str:
+        return printable(self.read(max(start, 0), length).decode(errors="replace"))
+
+    def tail(self, length: int) -> str:
+        """The last whole lines."""
+        start = self.size - length
+        text = self.text(start, length).strip()
+        return (text.partition("\n")[2] or text) if start > 0 else text
+
+    def _chunks(self, start: int, size: int = _CHUNK) -> Iterator[tuple[int, bytes]]:
+        while chunk := self.read(start, size + _OVERLAP):
+            yield start, chunk
+            start += size
+
+    def find_all(self, markers: Iterable[bytes]) -> dict[bytes, list[int]]:
+        """The offset just after each occurrence of each marker."""
+        hits: dict[bytes, list[int]] = {marker: [] for marker in markers}
+        for start, chunk in self._chunks(0):
+            for marker, offsets in hits.items():
+                at = chunk.find(marker)
+                while 0 <= at < _CHUNK and len(offsets) < _MAX_HITS:
+                    offsets.append(start + at + len(marker))
+                    at = chunk.find(marker, at + 1)
+        return hits
+
+    def rest_of_line(self, offset: int, limit: int = _OVERLAP) -> str:
+        return printable(self.read(offset, limit).partition(b"\n")[0].decode(errors="replace")).strip()
+
+    def end_of_line(self, offset: int, limit: int) -> int:
+        for start, chunk in self._chunks(offset, 2**14):
+            if (at := chunk.find(b"\n")) >= 0:
+                return start + at
+            if start >= limit:
+                break
+        return limit
+
+    def last_match(self, pattern: re.Pattern[bytes], start: int, end: int) -> tuple[int, str] | None:
+        """The offset and text of the pattern's first group, where it last matches between two offsets."""
+        while end > start:
+            begin = max(start, end - _CHUNK)
+            if matches := list(pattern.finditer(self.read(begin, end - begin))):
+                return begin + matches[-1].start(1), printable(matches[-1][1].decode(errors="replace"))
+            end = begin + _OVERLAP if begin > start else start
+        return None

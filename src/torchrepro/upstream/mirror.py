@@ -1,0 +1,158 @@
+"""A cached partial clone of the upstream's `main` and `nightly`: commits only, with files fetched on demand."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchrepro.core.errors import InfraError, UsageError
+from torchrepro.core.progress import Progress
+from torchrepro.core.state import Home, locked
+from torchrepro.core.text import without_credentials
+from torchrepro.upstream.git import Git
+
+FULL_ID = re.compile(r"[0-9a-f]{40}")
+PREFIX = re.compile(r"[0-9a-f]{4,40}")
+_NIGHTLY = re.compile(r"(\d{4}-\d\d-\d\d) nightly release \(([0-9a-f]{40})\)")
+_ABSENT = re.compile("couldn't find remote ref|not our ref|unadvertised object|invalid refspec|no such remote ref")
+_BRANCHES = ("main", "nightly")
+
+
+@dataclass(frozen=True)
+class Nightly:
+    date: str
+    commit: str
+    source: str  # The commit of main that it was cut from.
+
+
+class Mirror:
+    def __init__(self, url: str, home: Home, progress: Progress) -> None:
+        self.url = url
+        self.shown = without_credentials(url)
+        self.path = home.cache / "mirrors" / hashlib.sha256(self.shown.encode()).hexdigest()[:16]
+        # The address is given on each call rather than stored, as it may hold a token.
+        origin = (
+            f"remote.origin.url={url}",
+            "remote.origin.promisor=true",
+            "remote.origin.partialclonefilter=blob:none",
+        )
+        self.git = Git(self.path, origin)
+        self._progress = progress
+        self._updated = False
+
+    def _fetch(self, *refspecs: str) -> bool:
+        """False if the upstream has no such ref."""
+        with locked(self.path, self._progress):
+            self.path.mkdir(parents=True, exist_ok=True)
+            if not (self.path / "objects").exists():
+                self.git("init", "--quiet", "--bare", "--template=")
+            remove_stale_locks(self.path)
+            options = ("--quiet", "--no-tags", "--update-shallow", "--no-write-fetch-head", "--filter=blob:none")
+            result = self.git.attempt("fetch", *options, "origin", *refspecs)
+        if result.code and not _ABSENT.search(result.complaint):
+            raise InfraError(
+                f"Cannot fetch from {self.shown}:\n{result.complaint}", "Check the network and --upstream."
+            )
+        return not result.code
+
+    def update(self) -> None:
+        if self._updated:
+            return
+        self._progress.say(f"Fetching main and nightly from {self.shown}")
+        refspecs = [f"+refs/heads/{branch}:refs/heads/{branch}" for branch in _BRANCHES]
+        if not self._fetch(*refspecs):  # A fork may lack one of them.
+            for refspec in refspecs:
+                self._fetch(refspec)
+        self._updated = True
+
+    def _commits_matching(self, prefix: str) -> list[str]:
+        """Never asks the upstream: git fetches a missing object from a partial clone's remote unless it has none."""
+        if not (self.path / "objects").exists():
+            return []
+        objects = Git(self.path)("rev-parse", f"--disambiguate={prefix}").split()
+        return [name for name in objects if self.git("cat-file", "-t", name) == "commit"]
+
+    def resolve(self, name: str) -> str:
+        """The full id of a prefix, tag or branch. A nightly commit stands for its source."""
+        commit = self._by_prefix(name.lower()) if PREFIX.fullmatch(name.lower()) else None
+        commit = commit or self._by_ref(name) or self._in_local_upstream(name)
+        if commit is None:
+            raise UsageError(
+                f"'{name}' is not a commit, tag or branch of {self.shown}.",
+                "A prefix needs 4 digits and a commit of main or nightly; for any other commit give all 40.",
+            )
+        nightly = _NIGHTLY.match(self.subject(commit))
+        return self.resolve(nightly[2]) if nightly else commit
+
+    def _by_prefix(self, prefix: str) -> str | None:
+        if FULL_ID.fullmatch(prefix) and self._commits_matching(prefix):
+            return prefix
+        self.update()
+        if FULL_ID.fullmatch(prefix) and not self._commits_matching(prefix):
+            self._fetch(f"+{prefix}:refs/asked/{prefix}")
+        matches = self._commits_matching(prefix)
+        if len(matches) > 1:
+            raise ambiguous(prefix, [f"{commit} {self.subject(commit)}" for commit in matches])
+        return matches[0] if matches else None
+
+    def _by_ref(self, name: str) -> str | None:
+        if not re.fullmatch(r"\w[\w./+-]*", name) or FULL_ID.fullmatch(name):
+            return None
+        local = f"refs/asked/{hashlib.sha256(name.encode()).hexdigest()}"
+        return self.git("rev-parse", f"{local}^{{commit}}") if self._fetch(f"+{name}:{local}") else None
+
+    def _in_local_upstream(self, name: str) -> str | None:
+        """A developer's own clone also knows its other branches' commits, and HEAD~2."""
+        if not Path(self.url).is_dir():
+            return None
+        found = Git(Path(self.url)).attempt("rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
+        return None if found.code else self._by_prefix(found.text)
+
+    def subject(self, commit: str) -> str:
+        return self.git("log", "-1", "--format=%s", commit)
+
+    def nightlies(self) -> list[Nightly]:
+        """Newest first."""
+        self.update()
+        log = self.git.attempt("log", "--first-parent", "--format=%H %s", "refs/heads/nightly", "--").text
+        lines = (line.partition(" ") for line in log.splitlines())
+        return [Nightly(m[1], commit, m[2]) for commit, _, subject in lines if (m := _NIGHTLY.match(subject))]
+
+    def latest_source(self) -> str:
+        if not (nightlies := self.nightlies()):
+            raise UsageError(f"{self.shown} has no nightly release on a branch named nightly.", "Pass --sha.")
+        return self.resolve(nightlies[0].source)
+
+    def previous_source(self, commit: str) -> str | None:
+        """The source of the last nightly before `commit`. Two nights can share one, so it is never `commit` itself."""
+        sources = list(dict.fromkeys(nightly.source for nightly in self.nightlies()))
+        if commit in sources:
+            return next(iter(sources[sources.index(commit) + 1 :]), None)
+        ancestors = set(self.git("rev-list", "--first-parent", "--max-count=20000", commit).split())
+        return next((source for source in sources if source in ancestors), None)
+
+    def files(self, commit: str, paths: tuple[str, ...]) -> dict[str, bytes]:
+        """The regular files at or under `paths`."""
+        if not paths:
+            return {}
+        self.resolve(commit)
+        entries = self.git.raw("ls-tree", "-r", "-z", commit, "--", *paths).decode(errors="replace").split("\0")
+        blobs = {entry.partition("\t")[2]: entry.split()[2] for entry in entries if entry.startswith("100")}
+        return {path: self.git.raw("cat-file", "blob", blob) for path, blob in blobs.items()}
+
+    def names(self, commit: str, folder: str) -> list[str]:
+        self.resolve(commit)
+        return self.git("ls-tree", "-r", "-z", "--name-only", commit, "--", folder).strip("\0").split("\0")
+
+
+def ambiguous(prefix: str, candidates: list[str]) -> UsageError:
+    return UsageError(
+        "\n  ".join([f"'{prefix}' matches several commits:", *sorted(candidates)[:10]]), "Give more digits."
+    )
+
+
+def remove_stale_locks(git_dir: Path) -> None:
+    """What a killed git left behind. Call it only while holding our own lock on the repository."""
+    for lock in [*git_dir.glob("*.lock"), *git_dir.glob("refs/**/*.lock"), *git_dir.glob("modules/**/*.lock")]:
+        if lock.is_file():
+            lock.unlink()

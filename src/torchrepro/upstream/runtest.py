@@ -1,0 +1,47 @@
+"""How to call PyTorch's test/run_test.py, and the inputs that it reads."""
+
+import json
+import math
+from typing import Any
+
+from torchrepro.core.errors import UsageError
+from torchrepro.core.plan import CHECKOUT
+
+TEST_TIMES = f"{CHECKOUT}/.additional_ci_files/test-times.json"
+DISABLED_TESTS = f"{CHECKOUT}/test/.torchrepro-disabled-tests.json"
+_PIECE_SECONDS = 600  # run_test.py cuts a file into pieces of this length, and deals them out to `--shard`.
+
+
+def command(test: str, keyword: str | None = None, part: tuple[int, int] | None = None) -> tuple[str, ...]:
+    # A bare --save-xml keeps the backend in the report's path, and has none of the side effects of CI=1.
+    argv = ["python", "test/run_test.py", "-i", test, "--save-xml"]
+    if keyword:
+        argv += [f"-k={keyword}"] if keyword.startswith("-") else ["-k", keyword]
+    if part:
+        argv += ["--shard", *map(str, part)]
+    return tuple(argv)
+
+
+def parts_needed(seconds: float, timeout: int) -> int:
+    """Enough that each is expected to take at most half of the timeout, but no more than there are pieces."""
+    return max(1, min(math.ceil(2 * seconds / timeout), math.ceil(seconds / _PIECE_SECONDS)))
+
+
+def times_file(durations: dict[str, int]) -> bytes:
+    """Without a known time run_test.py does not cut a file, and one part would get all of it."""
+    return json.dumps({"default": {"default": durations}}, sort_keys=True).encode()
+
+
+def disabled_tests_file(content: bytes, source: str) -> bytes:
+    """Upstream publishes [issue, url, platforms] for each test; its own reader wants [url, platforms]."""
+    try:
+        listed: Any = json.loads(content)
+        pairs = {test: entry[-2:] for test, entry in listed.items()}
+        if not all(isinstance(url, str) and isinstance(platforms, list) for url, platforms in pairs.values()):
+            raise ValueError
+    except (ValueError, TypeError, AttributeError, KeyError, RecursionError):
+        raise UsageError(
+            f"{source} is not a list of disabled tests.",
+            'It should be JSON such as {"test_x (__main__.Class)": ["URL", ["linux"]]}.',
+        ) from None
+    return json.dumps(pairs, sort_keys=True).encode()
