@@ -1,0 +1,1 @@
+"""Where steps run: podman or the host, with GPUs and the registry."""

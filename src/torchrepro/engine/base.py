@@ -1,0 +1,94 @@
+"""What every engine offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torchrepro.core.plan import Mount, Step, Volume
+from torchrepro.core.process import Watch
+from torchrepro.engine.gpus import Allocation
+
+OWNER_LABEL = "torchrepro.owner"
+KIND_LABEL = "torchrepro.kind"
+
+
+@dataclass(frozen=True)
+class Image:
+    id: str
+    labels: Mapping[str, str] = field(default_factory=dict)
+    digests: tuple[str, ...] = ()  # As repository@sha256:...
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where one step runs on this host."""
+
+    name: str
+    owner: str
+    volumes: Mapping[Volume, Path] = field(default_factory=dict)
+    gpus: Allocation = field(default_factory=Allocation)
+    keep: bool = False  # The container becomes an image afterwards.
+    interactive: bool = False
+
+    def source(self, mount: Mount) -> Path:
+        return self.volumes[mount.volume] / (mount.file or "")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A toolchain build."""
+
+    ref: str
+    context: Path
+    dockerfile: str
+    args: Mapping[str, str]
+    secrets: Mapping[str, str]  # Secret id to the name of the variable that holds it.
+    timeout: int
+    fresh: bool
+
+
+class Engine(ABC):
+    name: str
+    isolated: bool
+
+    @abstractmethod
+    def version(self) -> str:
+        """Raises InfraError if the engine cannot work."""
+
+    @abstractmethod
+    def command(self, step: Step, placement: Placement) -> list[str]:
+        """The one rendering of a step: printed by a dry run, kept in the record, and run."""
+
+    @abstractmethod
+    def run(self, step: Step, placement: Placement, watch: Watch) -> int | None:
+        """The exit code, or None on a timeout. Nothing of the step is left running."""
+
+    @abstractmethod
+    def fault(self, code: int, log_tail: str) -> str | None:
+        """The message and fix, if this ending is the engine's own failure."""
+
+    @abstractmethod
+    def toolchain_command(self, recipe: Recipe) -> list[str]: ...
+
+    @abstractmethod
+    def build_toolchain(self, recipe: Recipe, watch: Watch) -> int | None: ...
+
+    @abstractmethod
+    def find(self, ref: str) -> Image | None:
+        """In the local store."""
+
+    @abstractmethod
+    def snapshot(self, placement: Placement, labels: Mapping[str, str], size: int) -> Image:
+        """Turn a kept container, with about `size` bytes of changes, into an untagged image."""
+
+    @abstractmethod
+    def tag(self, image: Image, ref: str) -> None: ...
+
+    @abstractmethod
+    def remove_image(self, ref: str) -> None:
+        """If nothing uses it."""
+
+    @abstractmethod
+    def remove_owned(self, owner: str) -> None:
+        """Remove every container of one torchrepro process."""

@@ -1,0 +1,76 @@
+"""What about this host and this tool can change a result."""
+
+import os
+import platform
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+import torchrepro
+from torchrepro.core.config import DATA_ROOT
+from torchrepro.core.process import capture
+from torchrepro.core.record import Host, Tool
+from torchrepro.engine.base import Engine
+from torchrepro.engine.gpus import Allocation
+
+# The instruction sets that PyTorch chooses kernels by.
+_DISPATCHED_ON = re.compile(r"avx.*|amx_.*|fma|f16c|sve2?|bf16|i8mm")
+
+
+def _read(path: str) -> str:
+    with suppress(OSError):
+        return Path(path).read_text(errors="replace")
+    return ""
+
+
+def is_rootless() -> bool:
+    return hasattr(os, "geteuid") and os.geteuid() != 0
+
+
+def has_selinux() -> bool:
+    return _read("/sys/fs/selinux/enforce").strip() == "1"
+
+
+def usable_cpus() -> int:
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota = re.match(r"(\d+) (\d+)", _read("/sys/fs/cgroup/cpu.max"))
+    return max(1, min(cpus, int(quota[1]) // int(quota[2]))) if quota else cpus
+
+
+def usable_memory() -> int:
+    limits = (_read(f"/sys/fs/cgroup/{name}").strip() for name in ("memory.max", "memory/memory.limit_in_bytes"))
+    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def describe_host(engine: Engine, engine_version: str, gpus: Allocation, driver: str) -> Host:
+    cpu = dict(re.findall(r"^(.*?)\s*: (.*)$", _read("/proc/cpuinfo").partition("\n\n")[0], re.MULTILINE))
+    features = cpu.get("flags", cpu.get("Features", "")).split()
+    return Host(
+        engine=engine.name,
+        engine_version=engine_version,
+        isolated=engine.isolated,
+        rootless=is_rootless(),
+        selinux=has_selinux(),
+        kernel=platform.release(),
+        machine=platform.machine(),
+        cpu=cpu.get("model name", ""),
+        cpu_features=tuple(sorted(filter(_DISPATCHED_ON.fullmatch, features))),
+        cpus=usable_cpus(),
+        memory=usable_memory(),
+        gpus=tuple(gpu.model for gpu in gpus.gpus),
+        driver=driver,
+    )
+
+
+def describe_tool() -> Tool:
+    if (DATA_ROOT / ".git").exists():
+        described = capture(
+            ["git", "-C", str(DATA_ROOT), "describe", "--always", "--abbrev=40", "--dirty", "--exclude=*"]
+        )
+        return Tool(torchrepro.__version__, None if described.code else described.text)
+    # pip notes the commit when it installs from a git URL.
+    origins = "".join(_read(str(path)) for path in DATA_ROOT.parent.glob("torchrepro-*.dist-info/direct_url.json"))
+    commit = re.search(r'"commit_id": *"(\w+)"', origins)
+    return Tool(torchrepro.__version__, commit[1] if commit else None)

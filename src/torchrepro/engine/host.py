@@ -1,0 +1,216 @@
+"""The host engine: the same steps in a virtual environment, with no isolation.
+
+An image is a folder with a virtual environment and a checkout. A step gets a folder of its own, whose environment
+sees the image's packages and whose checkout links to the image's, apart from a private copy of test/.
+"""
+
+import hashlib
+import os
+import platform
+import re
+import secrets
+import shutil
+import sys
+import sysconfig
+import venv
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from torchrepro.core.errors import InfraError
+from torchrepro.core.plan import CHECKOUT, Step
+from torchrepro.core.process import Watch, stream
+from torchrepro.core.state import write_atomically
+from torchrepro.engine.base import Engine, Image, Placement, Recipe
+from torchrepro.engine.gpus import VISIBLE_DEVICES
+
+_MARK = "TORCHREPRO_STEP"  # Inherited even by processes that leave the step's session, so they can be found.
+_GPU_VARIABLE = {"nvidia": "CUDA_VISIBLE_DEVICES", "amd": "ROCR_VISIBLE_DEVICES"}
+_WITHHELD = re.compile(
+    r"CI|PYTHON(PATH|HOME)|VIRTUAL_ENV|PYTEST_.*|PYTORCH_.*|TESTS?_.*|CONTINUE_THROUGH_ERROR|ACTIONS_.*|GITHUB_.*"
+    r"|RHEL_SUBSCRIPTION_.*|QUAY_.*|.*(TOKEN|SECRET|PASSWORD|_KEY).*"
+)
+
+
+class StoredImage(msgspec.Struct):
+    id: str
+    layers: list[str]  # Folder names, this image's own first.
+    labels: dict[str, str]
+
+
+def _in_venv(root: Path, what: str) -> Path:
+    return Path(sysconfig.get_path(what, "venv", {"base": root / "venv", "platbase": root / "venv"}))
+
+
+class HostEngine(Engine):
+    name = "host"
+    isolated = False
+
+    def __init__(self, folder: Path, vendor: str | None) -> None:
+        self.folder = folder
+        self.vendor = vendor
+        self._layers: dict[str, list[str]] = {}
+
+    def version(self) -> str:
+        return f"Python {platform.python_version()}"
+
+    def _root(self, name: str) -> Path:
+        return self.folder / "roots" / name
+
+    def _entry(self, ref: str) -> Path:
+        return self.folder / "images" / f"{hashlib.sha256(ref.encode()).hexdigest()}.json"
+
+    def _stored(self, ref: str) -> StoredImage | None:
+        with suppress(FileNotFoundError, msgspec.DecodeError):
+            stored = msgspec.json.decode(self._entry(ref).read_bytes(), type=StoredImage)
+            # A virtual environment stops working when the Python that made it is gone.
+            if all(shutil.which("python", path=_in_venv(self._root(layer), "scripts")) for layer in stored.layers):
+                return stored
+        return None
+
+    def _store(self, ref: str, image: StoredImage) -> None:
+        write_atomically(self._entry(ref), msgspec.json.encode(image))
+
+    def find(self, ref: str) -> Image | None:
+        stored = self._stored(ref)
+        return Image(stored.id, stored.labels) if stored else None
+
+    def _translated(self, step: Step, placement: Placement) -> tuple[list[str], dict[str, str], Path]:
+        root = self._root(placement.name)
+        known = (CHECKOUT, *(mount.target for mount in step.needs.mounts))
+
+        def here(text: str) -> str:
+            return str(root / text[1:]) if any(f"{text}/".startswith(f"{path}/") for path in known) else text
+
+        program = str(_in_venv(root, "scripts") / "python") if step.argv[0] == "python" else step.argv[0]
+        env = {name: here(value) for name, value in step.env.items()}
+        if self.vendor:
+            env[_GPU_VARIABLE[self.vendor]] = ",".join(str(gpu.index) for gpu in placement.gpus.gpus)
+            env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # The order in which nvidia-smi counts.
+        return [program, *map(here, step.argv[1:])], env, root / step.workdir[1:]
+
+    def command(self, step: Step, placement: Placement) -> list[str]:
+        argv, env, cwd = self._translated(step, placement)
+        return ["env", "-C", str(cwd), *(f"{name}={value}" for name, value in env.items()), *argv]
+
+    def prepare(self, step: Step, placement: Placement) -> tuple[list[str], dict[str, str], Path]:
+        """Lay out the step's folder. Returns its command, whole environment and working folder."""
+        image = self._stored(step.image)
+        if image is None:
+            raise InfraError(f"The host engine has no image {step.image}.", "Run `build` with --engine host.")
+        root = self._root(placement.name)
+        layers = [self._root(layer) for layer in image.layers]
+        self._layers[placement.name] = [placement.name, *image.layers]
+        venv.EnvBuilder(system_site_packages=True, symlinks=os.name == "posix").create(root / "venv")
+        sites = "".join(f"import site; site.addsitedir({str(_in_venv(x, 'purelib'))!r})\n" for x in layers)
+        (_in_venv(root, "purelib") / "layers.pth").write_text(sites, encoding="utf-8")
+        if checkout := next((x / CHECKOUT[1:] for x in layers if (x / CHECKOUT[1:]).is_dir()), None):
+            _lay_out_checkout(checkout, root / CHECKOUT[1:], copy_all=placement.keep)
+        for mount in step.needs.mounts:
+            _link(root, root / mount.target[1:], placement.source(mount))
+        argv, env, cwd = self._translated(step, placement)
+        visible = {name for stage in VISIBLE_DEVICES.get(self.vendor or "", ()) for name in stage}
+        inherited = {k: v for k, v in os.environ.items() if not _WITHHELD.fullmatch(k) and k not in visible}
+        path = os.pathsep.join([*(str(_in_venv(x, "scripts")) for x in (root, *layers)), os.environ.get("PATH", "")])
+        return argv, {**inherited, "PATH": path, **env, _MARK: f"{placement.owner} {placement.name}"}, cwd
+
+    def run(self, step: Step, placement: Placement, watch: Watch) -> int | None:
+        code = None
+        try:
+            argv, env, cwd = self.prepare(step, placement)
+            code = stream(argv, watch, step.needs.timeout, clean_up=lambda _: _kill(env[_MARK]), env=env, cwd=cwd)
+            return 128 - code if code and code < 0 else code  # As a container reports a signal.
+        finally:
+            if code != 0 or not placement.keep:
+                shutil.rmtree(self._root(placement.name), ignore_errors=True)
+
+    def fault(self, code: int, log_tail: str) -> str | None:
+        return None
+
+    def toolchain_command(self, recipe: Recipe) -> list[str]:
+        # The runner's own packages and compilers stand in for the Dockerfile.
+        root = self._root(f"toolchain-{recipe.context.parent.name}-{recipe.context.name[-8:]}")
+        return [sys.executable, "-m", "venv", "--system-site-packages", str(root / "venv")]
+
+    def build_toolchain(self, recipe: Recipe, watch: Watch) -> int | None:
+        command = self.toolchain_command(recipe)
+        code = stream(command, watch, recipe.timeout, clean_up=lambda _: None)
+        if code == 0:
+            stored = StoredImage(secrets.token_hex(32), [Path(command[-1]).parent.name], {})
+            self._store(stored.id, stored)
+            self._store(recipe.ref, stored)
+        return code
+
+    def snapshot(self, placement: Placement, labels: Mapping[str, str], size: int) -> Image:
+        stored = StoredImage(secrets.token_hex(32), self._layers[placement.name], dict(labels))
+        self._store(stored.id, stored)
+        return Image(stored.id, labels)
+
+    def tag(self, image: Image, ref: str) -> None:
+        write_atomically(self._entry(ref), self._entry(image.id).read_bytes())
+
+    def images(self) -> list[StoredImage]:
+        entries = (self.folder / "images").glob("*.json")
+        stored = (msgspec.json.decode(entry.read_bytes(), type=StoredImage) for entry in entries)
+        return list({image.id: image for image in stored}.values())
+
+    def remove_image(self, ref: str) -> None:
+        image = self._stored(ref)
+        if image is None or any(image.layers[0] in other.layers[1:] for other in self.images()):
+            return
+        for entry in (self.folder / "images").glob("*.json"):
+            if image.id.encode() in entry.read_bytes()[:80]:
+                entry.unlink()
+        shutil.rmtree(self._root(image.layers[0]), ignore_errors=True)
+
+    def remove_owned(self, owner: str) -> None:
+        _kill(f"{owner} ")
+        in_use = {layer for image in self.images() for layer in image.layers}
+        for root in (self.folder / "roots").glob(f"*{owner}*"):
+            if root.name not in in_use:
+                shutil.rmtree(root, ignore_errors=True)
+
+
+def _lay_out_checkout(image: Path, own: Path, copy_all: bool) -> None:
+    own.mkdir()
+    for entry in image.iterdir():
+        # run_test.py resolves its own path, and writes beside it.
+        if entry.is_dir() and (copy_all or entry.name in ("test", ".additional_ci_files")):
+            shutil.copytree(entry, own / entry.name, symlinks=True)
+        elif entry.is_dir():
+            (own / entry.name).symlink_to(entry, target_is_directory=True)
+        else:
+            shutil.copy2(entry, own / entry.name, follow_symlinks=False)
+
+
+def _link(root: Path, target: Path, source: Path) -> None:
+    if not target.parent.resolve().is_relative_to(root.resolve()):
+        raise InfraError(f"The host engine cannot mount over {target.relative_to(root)}.", "Use podman.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if target.is_dir() and not target.is_symlink():
+        shutil.rmtree(target)
+    target.unlink(missing_ok=True)
+    if source.is_dir():
+        target.symlink_to(source, target_is_directory=True)
+    else:
+        shutil.copyfile(source, target)
+
+
+def _kill(mark: str) -> None:
+    """Kill the processes of one step, or of all steps of an owner when `mark` ends in a space."""
+    for _ in range(100):  # Again, in case one forked meanwhile.
+        marked = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                own = process.environ().get(_MARK, "")
+                if own == mark or (mark.endswith(" ") and own.startswith(mark)):
+                    marked += [process, *process.children(recursive=True)]
+        if not marked:
+            return
+        for process in marked:
+            with suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs(marked, timeout=0.05)

@@ -1,0 +1,77 @@
+"""Own containers and scratch files for the life of one process, and clear up after processes that were killed."""
+
+import secrets
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from filelock import Timeout
+from msgspec.structs import replace
+
+from torchrepro.core import signals
+from torchrepro.core.errors import Conclusion, TorchreproError
+from torchrepro.core.runs import Run
+from torchrepro.core.state import Home, lock_for
+from torchrepro.engine.base import Engine
+
+
+class Lease:
+    """A folder under live/ and a lock on it. A folder whose lock is free belongs to a dead process."""
+
+    def __init__(self, home: Home) -> None:
+        self.owner = secrets.token_hex(4)
+        self.path = home.state / "live" / self.owner
+        self._engines: dict[str, Engine] = {}
+
+    @cached_property
+    def scratch(self) -> Path:
+        self._lock = lock_for(self.path)
+        self._lock.acquire()
+        self.path.mkdir(mode=0o700)
+        return self.path
+
+    def note_engine(self, engine: Engine) -> None:
+        (self.scratch / f"engine-{engine.name}").touch()
+        self._engines[engine.name] = engine
+
+    def note_run(self, run_id: str) -> None:
+        (self.scratch / f"run-{run_id}").touch()
+
+    def release(self) -> None:
+        if "scratch" in self.__dict__:
+            if signals.received():  # It may have come between a container's step and its commit.
+                for engine in self._engines.values():
+                    with suppress(TorchreproError):
+                        engine.remove_owned(self.owner)
+            shutil.rmtree(self.path, ignore_errors=True)
+            self._lock.release()
+            Path(self._lock.lock_file).unlink(missing_ok=True)
+
+
+def reap(home: Home, engine_named: Callable[[str], Engine]) -> list[str]:
+    """Remove what dead processes left, and close their records. Returns those records' ids."""
+    closed = []
+    for folder in (home.state / "live").glob("*/"):
+        lock = lock_for(folder)
+        try:
+            with lock.acquire(timeout=0):
+                for marker in folder.glob("engine-*"):
+                    engine_named(marker.name.removeprefix("engine-")).remove_owned(folder.name)
+                closed += [m.name[4:] for m in folder.glob("run-*") if _close(home.runs / m.name[4:])]
+                shutil.rmtree(folder, ignore_errors=True)
+        except (Timeout, TorchreproError):  # Still alive, or its engine is down: the next run tries again.
+            continue
+        Path(lock.lock_file).unlink(missing_ok=True)
+    return closed
+
+
+def _close(path: Path) -> bool:
+    if not (path / "run.json").exists() or (run := Run.open(path)).record.conclusion != Conclusion.RUNNING:
+        return False
+    record = run.record
+    record.conclusion, record.reason = Conclusion.CANCELLED, "torchrepro was killed before the run ended."
+    record.steps = [replace(step, outcome="cancelled") if step.outcome == "running" else step for step in record.steps]
+    run.save()
+    return True

@@ -1,0 +1,134 @@
+"""The podman engine. Changes go through its command line, because those are the lines that people paste."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from torchrepro.core.errors import InfraError
+from torchrepro.core.plan import Step
+from torchrepro.core.process import Captured, Watch, capture, stream
+from torchrepro.core.state import require_space
+from torchrepro.engine.base import OWNER_LABEL, Engine, Image, Placement, Recipe
+from torchrepro.engine.gpus import ACCESS_FIX
+from torchrepro.engine.podman_line import Policy, build_line, run_line
+
+_OLDEST = (4, 3)
+_DOCTOR = "Run `torchrepro doctor` to check this host."
+FIXES = {
+    "unresolvable CDI devices": ACCESS_FIX["nvidia"],
+    "/dev/kfd": ACCESS_FIX["amd"],
+    "cgroups in hybrid mode": 'Install runc, and set runtime = "runc" under [engine] in containers.conf.',
+    "rlimit": "The default ulimits exceed this host's. Lower default_ulimits under [containers] in containers.conf.",
+    "container-init binary not found": "Install catatonit.",
+    "lookup init binary": "Install catatonit.",
+    "no space left on device": "Free some space: `torchrepro gc`.",
+    "keep-groups": "Rootless GPU access needs crun. Install it, or run as root.",
+    "failed to exec pid1": "The image lacks this program. Check that it is a PyTorch image.",
+}
+
+
+def fix_for(message: str) -> str:
+    return next((fix for symptom, fix in FIXES.items() if symptom.lower() in message.lower()), _DOCTOR)
+
+
+def podman(*arguments: str, timeout: float | None = None) -> Captured:
+    result = capture(["podman", *arguments], timeout=timeout)
+    if result.code == 127:
+        raise InfraError("podman is not installed.", "Install podman 4.3 or newer, or pass --engine host.")
+    return result
+
+
+def checked(*arguments: str, timeout: float | None = None) -> str:
+    result = podman(*arguments, timeout=timeout)
+    if result.code:
+        raise InfraError(f"podman {arguments[0]} failed:\n{result.complaint}", fix_for(result.complaint))
+    return result.text
+
+
+class Podman(Engine):
+    name = "podman"
+    isolated = True
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+
+    def version(self) -> str:
+        version = checked("--version", timeout=60).rpartition(" ")[2]
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST:
+            raise InfraError(f"podman {version} is too old.", "Install podman 4.3 or newer.")
+        return version
+
+    def command(self, step: Step, placement: Placement) -> list[str]:
+        return run_line(step, placement, self.policy)
+
+    def run(self, step: Step, placement: Placement, watch: Watch) -> int | None:
+        def clean_up(cut_short: bool) -> None:
+            if cut_short:
+                self._remove(placement.name)
+
+        code = stream(self.command(step, placement), watch, step.needs.timeout, clean_up=clean_up)
+        if code and (placement.keep or code not in (1, 2)):  # podman itself may have died, and --rm with it.
+            self._remove(placement.name)
+        return code
+
+    def _remove(self, *containers: str) -> None:
+        podman("rm", "--force", "--time=0", "--ignore", *containers)  # Without --time it waits 10 s.
+
+    def fault(self, code: int, log_tail: str) -> str | None:
+        last_line = log_tail.rpartition("\n")[2]
+        if code in (125, 126, 127, 255) or (code and "catatonit" in last_line and "pid1" in last_line):
+            return f"podman could not run the container (exit code {code}):\n{log_tail}\n{fix_for(log_tail)}"
+        return None
+
+    def toolchain_command(self, recipe: Recipe) -> list[str]:
+        return build_line(recipe, self.policy)
+
+    def build_toolchain(self, recipe: Recipe, watch: Watch) -> int | None:
+        return stream(self.toolchain_command(recipe), watch, recipe.timeout, clean_up=lambda _: None)
+
+    def find(self, ref: str) -> Image | None:
+        result = podman("image", "inspect", "--", ref)
+        if result.code:
+            if re.search("image not known|no such (image|object)", result.complaint):
+                return None
+            raise InfraError(f"podman cannot look up {ref}:\n{result.complaint}", fix_for(result.complaint))
+        found = json.loads(result.stdout)[0]
+        return Image(found["Id"], found.get("Labels") or {}, tuple(found.get("RepoDigests") or ()))
+
+    def snapshot(self, placement: Placement, labels: Mapping[str, str], size: int) -> Image:
+        try:
+            store, scratch = checked("info", "--format={{.Store.GraphRoot}}\n{{.Store.ImageCopyTmpDir}}").splitlines()
+            scratch = os.environ.get("TMPDIR") or scratch
+            require_space(Path(scratch), size, "committing the image", "Point TMPDIR at a folder with more room.")
+            require_space(Path(store), size, "the image", "Free some space: `torchrepro gc`.")
+            # An image passes its labels on, and other people's containers must not look like ours.
+            changes = [f"LABEL {name}={value}" for name, value in {**labels, OWNER_LABEL: "none"}.items()]
+            changes.append('CMD ["/bin/bash"]')
+            flags = [word for change in changes for word in ("--change", change)]
+            return Image(checked("commit", "--quiet", *flags, placement.name).split()[-1], labels)
+        finally:
+            self._remove(placement.name)
+
+    def tag(self, image: Image, ref: str) -> None:
+        checked("tag", image.id, ref)
+
+    def remove_image(self, ref: str) -> None:
+        podman("rmi", "--no-prune", ref)
+
+    def remove_owned(self, owner: str) -> None:
+        if names := checked("ps", "--all", "--quiet", f"--filter=label={OWNER_LABEL}={owner}").split():
+            self._remove(*names)
+
+
+def why_unusable(image: str) -> str | None:
+    """Why podman cannot run `image` here, which it pulls if it must. None if it can."""
+    try:
+        Podman(Policy()).version()
+        if podman("image", "exists", image).code:
+            checked("pull", "--quiet", image, timeout=180)
+        checked("run", "--rm", "--init", image, "true", timeout=120)
+    except InfraError as error:
+        return error.cause
+    return None

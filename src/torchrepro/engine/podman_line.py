@@ -1,0 +1,81 @@
+"""Render a step as a podman line for this host."""
+
+from dataclasses import dataclass
+
+from torchrepro.core.config import GpuAccess
+from torchrepro.core.plan import Mount, Needs, Step
+from torchrepro.core.units import exact_size
+from torchrepro.engine.base import OWNER_LABEL, Placement, Recipe
+from torchrepro.engine.gpus import Allocation
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What comes from this host and its config, and never from a record."""
+
+    gpu: GpuAccess | None = None
+    http_proxy: bool = False
+    rootless: bool = False
+    selinux: bool = False
+
+    @property
+    def proxy_flag(self) -> str:
+        return f"--http-proxy={str(self.http_proxy).lower()}"
+
+
+def run_line(step: Step, placement: Placement, policy: Policy) -> list[str]:
+    line = ["podman", "run", *([] if placement.keep else ["--rm"]), "--name", placement.name]
+    line += ["--label", f"{OWNER_LABEL}={placement.owner}", "--init", "--log-driver=none", policy.proxy_flag]
+    # Our own clock starts first. podman's ends a pasted line, or a container whose torchrepro was killed.
+    line += ["--interactive"] if placement.interactive else [f"--timeout={step.needs.timeout}"]
+    line += _limits(step.needs) + _devices(placement.gpus, policy)
+    for mount in step.needs.mounts:
+        line += ["--volume", f"{placement.source(mount)}:{mount.target}:{_mount_options(mount, policy)}"]
+    for name, value in step.env.items():
+        line += ["--env", f"{name}={value}"]
+    return [*line, "--workdir", step.workdir, "--entrypoint=", step.image, *step.argv]
+
+
+def _limits(needs: Needs) -> list[str]:
+    flags = []
+    if needs.shm is not None:
+        flags.append("--ipc=host" if needs.shm == "host" else f"--shm-size={exact_size(needs.shm)}")
+    if needs.pids is not None:
+        flags.append(f"--pids-limit={needs.pids}")
+    if needs.memory is not None:
+        flags += [f"--memory={exact_size(needs.memory)}", f"--memory-swap={exact_size(needs.memory)}"]
+    return flags
+
+
+def _devices(allocation: Allocation, policy: Policy) -> list[str]:
+    access = policy.gpu
+    if not allocation.gpus or access is None:
+        return []
+    if access.vendor == "nvidia":
+        names = ["all"] if allocation.whole_host else [str(gpu.index) for gpu in allocation.gpus]
+        devices = [f"{access.cdi_kind}={name}" for name in names]
+    else:
+        # run_test.py overwrites HIP_VISIBLE_DEVICES, so only a missing device node keeps a test off a GPU.
+        devices = ["/dev/kfd", *(["/dev/dri"] if allocation.whole_host else [g.render_node for g in allocation.gpus])]
+    # Without root, a named group resolves inside the image and opens nothing on the host.
+    groups = ("keep-groups",) if policy.rootless and access.groups else access.groups
+    return [
+        *(word for device in devices for word in ("--device", device)),
+        *(f"--group-add={group}" for group in groups),
+        *(f"--security-opt={option}" for option in access.security_options),
+    ]
+
+
+def _mount_options(mount: Mount, policy: Policy) -> str:
+    label = ",Z" if mount.volume == "reports" else ",z"  # Every other volume serves several containers.
+    return ("rw" if mount.writable else "ro") + (label if policy.selinux else "")
+
+
+def build_line(recipe: Recipe, policy: Policy) -> list[str]:
+    return [
+        *("podman", "build", "--layers", "--force-rm", "--pull=missing", policy.proxy_flag),
+        *(["--no-cache"] if recipe.fresh else []),
+        *(word for name, value in recipe.args.items() for word in ("--build-arg", f"{name}={value}")),
+        *(word for name, variable in recipe.secrets.items() for word in ("--secret", f"id={name},env={variable}")),
+        *("--file", str(recipe.context / recipe.dockerfile), "--tag", recipe.ref, str(recipe.context)),
+    ]
