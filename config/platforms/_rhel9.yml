@@ -35,6 +35,7 @@ build:
   memory_per_job: 3g
   max_jobs: 56
   timeout: 10h
+  free_space: 40g
 
 # podman's 64 MB and 2048 processes are too few for data loaders and collectives.
 limits: {shm: 16g, pids: -1}

@@ -13,7 +13,7 @@ def evaluate(checkout, expression):
 
 def test_the_wheel_names_its_commit_and_the_checkout_stays_clean(sample, checkout):
     commit = sample.nights[-2]
-    assert evaluate(checkout, "torch.__version__, torch.version.git_version") == f"2.15.0a0+git{commit[:7]} {commit}"
+    assert evaluate(checkout, "torch.__version__, torch.version.git_version") == f"2.14.0a0+git{commit[:7]} {commit}"
     checkout.run_test("-i", "test_torch")
     assert checkout.git("status", "--porcelain") == ""
 

@@ -1,0 +1,3 @@
+from torchrepro.cli.main import script
+
+script()

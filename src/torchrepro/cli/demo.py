@@ -1,0 +1,74 @@
+"""The sample upstream, and a tour of torchrepro on it."""
+
+import os
+import shlex
+import shutil
+
+from rich.rule import Rule
+
+from torchrepro.cli.results import Result, several
+from torchrepro.cli.summary import show_run
+from torchrepro.cli.terminal import Terminal
+from torchrepro.core.errors import Conclusion, InfraError
+from torchrepro.core.runs import Run
+from torchrepro.core.signals import raise_if_cancelled
+from torchrepro.core.state import locked
+from torchrepro.engine.podman import why_unusable
+from torchrepro.pipeline.context import Context
+from torchrepro.pipeline.nightly import build_then_test
+from torchrepro.sample import BASE_IMAGE, write_sample
+
+
+def sample_command(context: Context, terminal: Terminal) -> Result:
+    assert context.request.directory
+    sample = write_sample(context.request.directory)
+    terminal.show(f"Wrote the sample upstream to {sample.path}. Its last nightly is red:")
+    terminal.show(f"  torchrepro nightly --platform sample --upstream {shlex.quote(str(sample.path))} --categories cpu")
+    return Result(0, {"path": str(sample.path), "nights": sample.nights, "culprits": sample.culprits})
+
+
+def _choose_engine(context: Context, terminal: Terminal) -> str:
+    if context.request.engine:
+        terminal.show(f"The demo uses the {context.request.engine} engine, as asked.")
+        return context.request.engine
+    if problem := why_unusable(BASE_IMAGE):
+        terminal.warn(f"The demo uses the host engine, which isolates nothing, because: {problem}")
+        return "host"
+    terminal.show("The demo uses podman.")
+    return "podman"
+
+
+def _night(context: Context, terminal: Terminal, sha: str, expected: Conclusion) -> list[Run]:
+    night = context.derive(sha=sha)
+    runs = []
+    for run in build_then_test(night, ["cpu"], builds=True):
+        raise_if_cancelled()
+        runs.append(run)
+        if run.record.conclusion != Conclusion.SUCCESS or run.record.category != "build":
+            show_run(terminal, run)
+    if (record := runs[-1].record).conclusion != expected or record.category == "build":
+        raise InfraError(
+            f"The demo's {record.category} run ended in {record.conclusion}.", f"Its logs are in {runs[-1].path}."
+        )
+    return runs
+
+
+def demo_command(context: Context, terminal: Terminal) -> Result:
+    """Exits 0 when it finds what was planted."""
+    engine = _choose_engine(context, terminal)
+    if engine == "host" and not shutil.which(os.environ.get("CXX", "c++")):
+        raise InfraError("The host engine needs a C++ compiler, and there is none.", "Install g++ or clang.")
+    terminal.quiet = True
+    folder = context.home.state / "demo-upstream"
+    with locked(folder, terminal):
+        shutil.rmtree(folder, ignore_errors=True)
+        sample = write_sample(folder)
+        context = context.derive(platform="sample", upstream=str(folder), engine=engine)
+        terminal.show(Rule("Yesterday's nightly of a small stand-in for PyTorch"))
+        _night(context, terminal, sample.nights[-2], Conclusion.SUCCESS)
+        terminal.show(Rule("Tonight's nightly"))
+        red = _night(context, terminal, sample.nights[-1], Conclusion.FAILURE)
+    if {case.id for case in red[-1].record.failures} != set(sample.culprits):
+        raise InfraError("The demo's failures are not the planted ones.", f"Its logs are in {red[-1].path}.")
+    terminal.show("", "Those failures were planted, so the demo went as it should.", style="green")
+    return Result(0, several(red) | {"engine": engine})

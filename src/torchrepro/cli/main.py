@@ -1,0 +1,53 @@
+"""The `torchrepro` script, and the one place where errors become exit codes."""
+
+import json
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from torchrepro.cli.options import parse_command
+from torchrepro.core.errors import Cancelled, InfraError, TorchreproError
+from torchrepro.core.signals import cancellable
+from torchrepro.core.text import printable
+
+
+def guarded(action: Callable[[], int], wants_json: bool) -> int:
+    error: Cancelled | TorchreproError
+    try:
+        with cancellable():
+            return action()
+    except (Cancelled, TorchreproError) as expected:
+        error = expected
+    except OSError as fault:
+        error = InfraError(
+            f"{fault.filename or 'A file'}: {fault.strerror or fault}.", "Check permissions and free space."
+        )
+    except Exception as bug:
+        # Python's own exit code for this is 1, which would blame PyTorch.
+        sys.excepthook(type(bug), bug, bug.__traceback__)
+        error = InfraError("This is a bug in torchrepro.", "Please report it, with the lines above.")
+    with suppress(OSError):
+        print(f"error: {printable(str(error))}", file=sys.stderr, flush=True)
+        if wants_json:
+            conclusion = "cancelled" if isinstance(error, Cancelled) else "error"
+            print(
+                json.dumps({"conclusion": conclusion, "reason": str(error), "exit_code": error.exit_code}), flush=True
+            )
+    return error.exit_code
+
+
+def main(argv: Sequence[str]) -> int:
+    def run() -> int:
+        name, request = parse_command(argv, Path.cwd())
+        from torchrepro.cli.commands import Invocation
+
+        with Invocation(request) as invocation:
+            invocation.run(name)
+            return invocation.finish()
+
+    return guarded(run, "--json" in argv)
+
+
+def script() -> None:
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,159 @@
+"""Every command and option, declared once for the script, invoke and nox. Imports little, so that --help is quick."""
+
+import argparse
+import difflib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from torchrepro import __version__
+from torchrepro.cli import values
+from torchrepro.core.errors import UsageError, suggest
+from torchrepro.core.request import Request
+from torchrepro.core.units import parse_duration, parse_size
+
+
+@dataclass(frozen=True)
+class Option:
+    """Its key in OPTIONS is the Request field that it sets, and its flag."""
+
+    help: str
+    metavar: str = ""  # Empty for a switch.
+    parse: values.Parse = str
+    short: str = ""
+    many: bool = False
+    positional: bool = False
+
+
+OPTIONS = {
+    "platform": Option("a file in config/platforms (default: cuda)", "NAME", values.name),
+    "sha": Option("commit, prefix, tag or branch (default: the latest nightly's source)", "COMMIT", values.revision),
+    "upstream": Option("PyTorch's git repository", "URL-OR-PATH", values.location),
+    "image": Option("use this image as it is, and look nothing up in the registry", "REF", values.image),
+    "registry": Option("where images and records are kept; none turns it off", "REPOSITORY", values.registry),
+    "engine": Option("what runs the steps (default: podman)", "podman|host", values.one_of("podman", "host")),
+    "config_dir": Option("a folder whose files come before those of config/", "DIR", Path),
+    "dry_run": Option("print what would be done, and do nothing"),
+    "json": Option("print one JSON document on stdout, and all else on stderr"),
+    "quiet": Option("keep the commands' output in the logs, off the screen", short="-q"),
+    "push": Option("push images and records to the registry"),
+    "build": Option("build the commit first"),
+    "no_cache": Option("compile from scratch, with no kept tree and no compiler cache"),
+    "rebuild_toolchain": Option("build the toolchain image again, though its recipe is the same"),
+    "category": Option("cpu, inductor, sgpu or mgpu", "NAME", values.name),
+    "categories": Option("names with commas, all, or build-only", "NAMES", values.separated_by_commas(values.name)),
+    "tier": Option("how much to test (default: critical)", "TIER", values.one_of("sanity", "critical", "full")),
+    "include": Option("run these test files, not a tier", "FILE", values.test_file, short="-i", many=True),
+    "keyword": Option("run only cases that match this pytest expression", "EXPR", values.keyword, short="-k"),
+    "timeout": Option("for each test command, such as 900 or 15m", "SECONDS", parse_duration),
+    "memory": Option("for each container, such as 64g", "SIZE", parse_size),
+    "gpus": Option("use only these of the host's GPUs", "0,1", values.separated_by_commas(values.gpu)),
+    "disabled_tests": Option("skip the tests on this list, and pin it in the record", "FILE-OR-URL", values.location),
+    "allow_failures": Option("exit 0, not 1, when PyTorch is at fault; the record still says failure"),
+    "allow_skip": Option("exit 0, not 4, when there are too few GPUs; the record still says skipped"),
+    "directory": Option("a new or empty folder", "DIR", Path, positional=True),
+}
+
+_PLACE = ("platform", "upstream", "registry", "engine", "config_dir", "json", "quiet")
+_COMMIT = (*_PLACE, "sha", "dry_run")
+_BUILD = ("push", "no_cache", "rebuild_toolchain", "memory", "allow_failures")
+_RUN = (*_COMMIT, *_BUILD, "image", "timeout", "allow_skip")
+_TEST = (*_RUN, "tier", "include", "keyword", "gpus", "disabled_tests")
+
+
+@dataclass(frozen=True)
+class Command:
+    help: str
+    options: tuple[str, ...]
+    required: tuple[str, ...] = ()
+
+
+COMMANDS = {
+    "build": Command("Build a commit into a verified image.", (*_COMMIT, *_BUILD)),
+    "select": Command("List the tests of each category.", (*_COMMIT, "image", "tier", "category", "categories")),
+    "test": Command("Run one category of tests.", ("category", *_TEST, "build"), required=("category",)),
+    "sanity": Command("Run the quick gate that pull requests get.", (*_RUN, "build")),
+    "nightly": Command("Build, then run every category.", (*_TEST, "categories")),
+    "sample": Command("Write a small repository shaped like PyTorch.", ("directory", "json"), required=("directory",)),
+    "demo": Command("Show the whole story on the sample, with no GPU.", ("engine", "json", "quiet")),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message[0].upper()}{message[1:]}.", f"`{self.prog} --help` lists the options.")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _checked(parse: values.Parse) -> values.Parse:
+    def check(text: str) -> object:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(f"{text[:80]!r} is not valid: {error}") from None
+
+    return check
+
+
+def _parser(program: str, description: str, names: Iterable[str], required: Sequence[str]) -> _Parser:
+    parser = _Parser(program, description=description, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    for name in dict.fromkeys(names):
+        option = OPTIONS[name]
+        settings: dict[str, Any] = {"action": "store_true"}
+        if option.metavar:
+            settings = {"metavar": option.metavar, "type": _checked(option.parse)}
+        if option.many:
+            settings |= {"nargs": "+", "action": "extend"}
+        if option.positional:
+            parser.add_argument(
+                name, help=option.help, nargs=None if name in required else "?", default=None, **settings
+            )
+        else:
+            flags = [*filter(None, [option.short]), flag(name)]
+            parser.add_argument(*flags, help=option.help, required=name in required, **settings)
+    return parser
+
+
+def parse_options(
+    program: str, description: str, names: Sequence[str], argv: Sequence[str], cwd: Path, required: Sequence[str] = ()
+) -> Request:
+    given, extra = _parser(program, description, names, required).parse_known_args(argv)
+    if extra:
+        word = extra[0].partition("=")[0]
+        nearest = difflib.get_close_matches(word, [flag(n) for n in names if not OPTIONS[n].positional], n=1)
+        guess = f"Did you mean {nearest[0]}? " if nearest else ""
+        raise UsageError(f"'{word}' is not an option of `{program}`.", f"{guess}`{program} --help` lists them.")
+    fields = {name: _settled(value, cwd) for name, value in vars(given).items() if value is not None}
+    if "include" in fields and "tier" in fields:
+        raise UsageError("-i and --tier both say which files to run.", "Leave out one of them.")
+    return Request(cwd=cwd, **fields)
+
+
+def _settled(value: Any, cwd: Path) -> Any:
+    if isinstance(value, Path):
+        return (cwd / value.expanduser()).resolve()
+    return tuple(dict.fromkeys(value)) if isinstance(value, list) else value
+
+
+def parse_command(argv: Sequence[str], cwd: Path) -> tuple[str, Request]:
+    if not argv or argv[0] in ("-h", "--help", "--version"):
+        print(f"torchrepro {__version__}" if "--version" in argv else _overview())
+        raise SystemExit(0 if argv else UsageError.exit_code)
+    name, *rest = argv
+    if name not in COMMANDS:
+        raise UsageError(f"There is no command '{name}'.", suggest(name, COMMANDS))
+    command = COMMANDS[name]
+    return name, parse_options(f"torchrepro {name}", command.help, command.options, rest, cwd, command.required)
+
+
+def _overview() -> str:
+    commands = "\n".join(f"  {name:<9} {command.help}" for name, command in COMMANDS.items())
+    return (
+        "usage: torchrepro COMMAND [OPTIONS]\n\n"
+        "Build and test PyTorch commits exactly as the nightly CI does.\n\n"
+        f"{commands}\n\n`torchrepro COMMAND --help` lists a command's options."
+    )

@@ -1,0 +1,52 @@
+"""What a command hands back: an exit code and a JSON document."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from torchrepro.core import signals
+from torchrepro.core.errors import EXIT_CODES, Conclusion, worst
+from torchrepro.core.record import Counts
+from torchrepro.core.request import Request
+from torchrepro.core.runs import Run
+
+_BY_SEVERITY = (0, 4, 1, 3, 2)
+
+
+@dataclass(frozen=True)
+class Result:
+    exit_code: int
+    document: dict[str, Any]
+    runs: tuple[Run, ...] = ()
+
+
+def worst_code(codes: Sequence[int]) -> int:
+    return max(codes, key=lambda code: _BY_SEVERITY.index(code) if code in _BY_SEVERITY else code, default=0)
+
+
+def exit_code(run: Run, request: Request) -> int:
+    record = run.record
+    if record.conclusion == Conclusion.CANCELLED:
+        signal = signals.received()
+        return 128 + signal if signal else EXIT_CODES[record.conclusion]
+    is_allowed = (
+        request.dry_run
+        or (request.allow_failures and record.conclusion == Conclusion.FAILURE)
+        or (request.allow_skip and record.too_few_gpus and record.conclusion == Conclusion.SKIPPED)
+    )
+    return 0 if is_allowed else EXIT_CODES[record.conclusion]
+
+
+def several(runs: Sequence[Run]) -> dict[str, Any]:
+    records = [run.record for run in runs]
+    return {
+        "id": records[0].group,
+        "conclusion": worst(record.conclusion for record in records),
+        "platform": records[0].platform,
+        "sha": records[0].sha,
+        "counts": msgspec.to_builtins(sum((record.counts for record in records), Counts())),
+        "failures": msgspec.to_builtins([case for record in records for case in record.failures]),
+        "runs": [run.document() for run in runs],
+    }

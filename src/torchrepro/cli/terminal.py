@@ -1,0 +1,142 @@
+"""Progress and live output. Everything that a test prints stays text: it is marked, and stripped of control codes."""
+
+import codecs
+import os
+import re
+import secrets
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from typing import TextIO
+
+from rich.console import Console, RenderableType
+from rich.text import Text
+
+from torchrepro.core.progress import Output, Progress
+from torchrepro.core.record import StepRecord
+from torchrepro.core.request import Request
+from torchrepro.core.text import first_line, printable
+from torchrepro.core.units import show_duration
+
+STYLES = {
+    **dict.fromkeys(("success", "passed"), "green"),
+    **dict.fromkeys(("failure", "failed", "timed-out"), "red"),
+    **dict.fromkeys(("error", "killed"), "magenta"),
+}
+MARGIN = "| "
+_CONTROL_BYTES = bytes([*range(9), *range(11, 32), 127])
+_ESCAPE_SEQUENCE = re.compile(rb"\x1b\[[0-9;?]*[ -/]*[@-~]")
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """rich would exit here. A closed screen is no reason to lose a run."""
+
+
+class Terminal(Progress):
+    def __init__(self, request: Request) -> None:
+        self.quiet = request.quiet
+        self.in_actions = os.environ.get("GITHUB_ACTIONS") == "true"
+        # Actions reads the two streams in no fixed order, and commands must be switched off before any test output.
+        self.stream: TextIO = sys.stderr if request.json else sys.stdout
+        self.console = _console(self.stream)
+        self.aside = self.console if self.in_actions else _console(sys.stderr)
+        self._lock = threading.Lock()
+        self._resume = secrets.token_hex(16)
+        self._workflow_line(f"::stop-commands::{self._resume}")
+
+    def close(self) -> None:
+        self._workflow_line(f"::{self._resume}::")
+
+    def _workflow_line(self, line: str) -> None:
+        if self.in_actions:
+            self.write(line + "\n")
+
+    def workflow_command(self, name: str, message: str = "") -> None:
+        escaped = printable(message).replace("%", "%25").replace("\n", "%0A")
+        self._workflow_line(f"::{self._resume}::\n::{name}::{escaped}\n::stop-commands::{self._resume}")
+
+    def write(self, text: str) -> None:
+        """Straight to the file, past rich and past Python's buffer, whose lock a stalled pipe would hold for good."""
+        data = text.encode(self.stream.encoding or "utf-8", errors="replace")
+        with suppress(OSError):
+            try:
+                descriptor = self.stream.fileno()
+            except (OSError, ValueError):
+                self.stream.write(text)
+                return
+            view = memoryview(data)
+            while view:
+                view = view[os.write(descriptor, view) :]
+
+    def show(self, *items: RenderableType, style: str = "", aside: bool = False) -> None:
+        for item in items or ("",):
+            with suppress(OSError):
+                shown = Text(printable(item), style) if isinstance(item, str) else item
+                # Text is never wrapped, so that a command can be copied whole.
+                (self.aside if aside else self.console).print(shown, soft_wrap=isinstance(shown, Text))
+
+    def say(self, message: str) -> None:
+        self.show(message, style="dim", aside=True)
+
+    def warn(self, message: str) -> None:
+        self.show(f"warning: {message}", style="yellow", aside=True)
+
+    @contextmanager
+    def step(self, step: StepRecord, number: int, total: int) -> Iterator[Output | None]:
+        title = f"{_position(step, number, total)}{first_line(step.name)}"
+        if self.quiet:
+            with self.console.status(Text(title)) if self.console.is_terminal else nullcontext():
+                yield None
+            return
+        self.workflow_command("group", title)
+        self.show(Text(title, "bold"), Text(printable(f"$ {step.command}"), "dim"))
+        margin = _Margin(self)
+        try:
+            yield margin.write
+        finally:
+            margin.end()
+            self.workflow_command("endgroup")
+
+    def step_ended(self, step: StepRecord, number: int, total: int) -> None:
+        counts = f" ({step.counts})" if step.kind == "tests" else ""
+        title = f"{_position(step, number, total)}{first_line(step.name)}: "
+        outcome = (step.outcome, STYLES.get(step.outcome, "yellow"))
+        self.show(Text.assemble(title, outcome, f" in {show_duration(step.duration)}{counts}"))
+
+
+def _console(stream: TextIO) -> Console:
+    with suppress(AttributeError, ValueError):
+        stream.reconfigure(errors="replace")  # type: ignore[attr-defined]
+    width = None if stream.isatty() else 120
+    return _Console(file=stream, width=width, markup=False, highlight=False, emoji=False)
+
+
+def _position(step: StepRecord, number: int, total: int) -> str:
+    # A build finds its steps as it goes, so it has no total.
+    return f"[{number}/{total}] " if step.kind in ("tests", "gpu-count") else ""
+
+
+class _Margin:
+    """Starts each line of a command's output with a mark, so that none can pass for ours."""
+
+    def __init__(self, terminal: Terminal) -> None:
+        self._terminal = terminal
+        self._decode = codecs.getincrementaldecoder("utf-8")(errors="replace").decode
+        self._at_line_start = True
+
+    def write(self, chunk: bytes) -> None:
+        if b"\x1b" in chunk:
+            chunk = _ESCAPE_SEQUENCE.sub(b"", chunk)
+        text = self._decode(chunk.translate(None, _CONTROL_BYTES))
+        if not text.isascii():
+            text = printable(text)
+        if text:
+            body, ends_line = text.removesuffix("\n"), text.endswith("\n")
+            self._terminal.write(MARGIN * self._at_line_start + body.replace("\n", "\n" + MARGIN) + "\n" * ends_line)
+            self._at_line_start = ends_line
+
+    def end(self) -> None:
+        if not self._at_line_start:
+            self._terminal.write("\n")

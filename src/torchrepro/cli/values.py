@@ -1,0 +1,53 @@
+"""Turn an option's text into its value, or say what it should look like."""
+
+import re
+from collections.abc import Callable
+
+from torchrepro.core.testid import test_name
+
+Parse = Callable[[str], object]
+
+
+def matching(pattern: str, expected: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if not re.fullmatch(pattern, text.strip()):
+            raise ValueError(f"expected {expected}")
+        return text.strip()
+
+    return parse
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    return matching("|".join(choices), f"one of {', '.join(choices)}")
+
+
+def separated_by_commas(parse: Callable[[str], str]) -> Callable[[str], tuple[str, ...]]:
+    return lambda text: tuple(dict.fromkeys(map(parse, text.split(","))))
+
+
+def test_file(text: str) -> str:
+    name = test_name(text.strip())
+    if not re.fullmatch(r"\w[\w/-]{0,200}", name):
+        raise ValueError("expected a test file such as test_nn; use -k to choose cases in it")
+    return name
+
+
+def keyword(text: str) -> str:
+    if not text.strip() or len(text) > 50_000 or not text.isprintable():
+        raise ValueError("expected a pytest expression on one line, of at most 50,000 characters")
+    return text
+
+
+def registry(text: str) -> str:
+    from torchrepro.core.fields import REPOSITORY_PATTERN
+
+    return matching(f"none|{REPOSITORY_PATTERN}", "a repository without a tag, such as quay.io/team/pytorch, or none")(
+        text
+    )
+
+
+name = matching(r"[\w][\w.-]*", "a name")
+revision = matching(r"\w[\w./+~^-]{0,250}", "a commit, tag or branch")
+image = matching(r"[A-Za-z0-9][\w./:@+-]{0,500}", "an image name or id")
+location = matching(r"[^-\x00-\x1f][^\x00-\x1f]*", "a URL or a path")
+gpu = matching(r"[0-9]{1,3}|GPU-[0-9a-fA-F-]+", "GPU numbers such as 0,1")

@@ -1,0 +1,35 @@
+"""Choose a category's tests for a commit, checked against the commit's own list."""
+
+from collections.abc import Collection
+from pathlib import PurePosixPath
+
+from torchrepro.core.errors import UsageError, suggest
+from torchrepro.core.testid import test_name
+from torchrepro.pipeline.context import Context
+from torchrepro.pipeline.images import Subject
+from torchrepro.selection.tiers import Selection, select_tier
+
+DEFAULT_TIER = "critical"
+UNCHECKED = "Test names are unchecked: only the commit's image knows which it accepts."
+
+
+def choose(context: Context, subject: Subject, category: str) -> Selection:
+    request = context.request
+    accepted: Collection[str] | None = subject.contents.tests if subject.identity.id and subject.contents else None
+    if request.include:
+        for test in request.include:
+            if accepted is not None and test not in accepted:
+                raise UsageError(f"Commit {subject.sha[:12]} has no test file '{test}'.", suggest(test, accepted))
+        return Selection(request.include)
+    tier = request.tier or DEFAULT_TIER
+    if tier == "full" and accepted is None:
+        accepted = subject.contents.tests if subject.contents else _files_in_git(context, subject.sha)
+    selection = select_tier(tier, category, context.config.suite, accepted)
+    for test in selection.unknown:
+        context.progress.warn(f"The {category} list names {test}, which commit {subject.sha[:12]} does not have.")
+    return selection
+
+
+def _files_in_git(context: Context, sha: str) -> list[str]:
+    """Near enough for a preview. The real list also leaves out files that run only as part of another."""
+    return [test_name(path) for path in context.mirror.names(sha, "test") if PurePosixPath(path).match("test_*.py")]

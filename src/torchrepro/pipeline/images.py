@@ -1,0 +1,188 @@
+"""Name commit images, find them, and learn what is in them."""
+
+import hashlib
+import shlex
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from torchrepro.core.config import Config
+from torchrepro.core.errors import InfraError, UsageError
+from torchrepro.core.fields import Argument, EnvName
+from torchrepro.core.plan import CHECKOUT, Mount, Needs, Step
+from torchrepro.core.process import Watch
+from torchrepro.core.record import UNKNOWN_COMMIT, ImageIdentity
+from torchrepro.core.state import write_atomically
+from torchrepro.engine.base import KIND_LABEL, Image, Placement
+from torchrepro.engine.registry import Registry
+from torchrepro.pipeline.commits import requested_commit
+from torchrepro.pipeline.context import Context
+from torchrepro.upstream.logscan import Log
+
+COMMIT_LABEL = "torchrepro.commit"
+PLATFORM_LABEL = "torchrepro.platform"
+TOOLCHAIN_LABEL = "torchrepro.toolchain"
+RECIPE_LABEL = "torchrepro.recipe"
+BUILD_LABEL = "torchrepro.build"
+PACKAGES_LABEL = "torchrepro.packages"
+SCRIPTS_MOUNT = Mount("scripts", "/torchrepro/scripts")
+
+
+class NoImage(UsageError):
+    pass
+
+
+class Contents(msgspec.Struct, frozen=True):
+    tests: frozenset[str]
+    commit: str | None
+    env: dict[EnvName, Argument]  # What a command needs to find the image's Python.
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The image under test, and the commit that it stands for."""
+
+    identity: ImageIdentity
+    sha: str
+    contents: Contents | None = None
+    sha_asserted: bool = False
+
+    @property
+    def runnable(self) -> str:
+        """The id where it is known, so that a tag which moves in mid-run changes nothing."""
+        return self.identity.id or self.identity.ref
+
+
+def _filled(template: str, sha: str) -> str:
+    return template.format(sha=sha, sha7=sha[:7])
+
+
+def local_ref(config: Config, sha: str) -> str:
+    return "localhost/" + _filled(config.platform.image.local, sha).removeprefix("localhost/")
+
+
+def moving_tag(config: Config, sha: str) -> str:
+    return _filled(config.platform.image.tag, sha)
+
+
+def fixed_tag(config: Config, sha: str, image_id: str) -> str:
+    """Registries collect an image when its last tag moves on. This one never does."""
+    return f"{config.name}-{sha}-{image_id[:12]}"
+
+
+def identify(image: Image, ref: str) -> ImageIdentity:
+    return ImageIdentity(ref=ref, id=image.id, toolchain=image.labels.get(TOOLCHAIN_LABEL))
+
+
+def fetch(context: Context, registry: Registry, ref: str) -> Image | None:
+    context.progress.say(f"Pulling {ref}")
+    return context.engine.find(ref) if registry.pull(ref) else None
+
+
+def find_commit_image(context: Context, sha: str) -> tuple[Image, str] | None:
+    """From the local store, else from the registry."""
+    ref = local_ref(context.config, sha)
+    if image := context.engine.find(ref):
+        return image, ref
+    if registry := context.registry:
+        remote = f"{registry.repository}:{moving_tag(context.config, sha)}"
+        image = fetch(context, registry, remote)
+        # Seven digits can belong to two commits.
+        if image and (image.labels.get(COMMIT_LABEL) or inspect(context, image, remote).commit or sha) == sha:
+            context.engine.tag(image, ref)
+            return image, ref
+    return None
+
+
+def obtain_named(context: Context, ref: str) -> Image:
+    image = context.engine.find(ref)
+    host = ref.partition("/")[0]
+    if image is None and context.engine.isolated and "/" in ref and host != "localhost":
+        # The platform's password goes to the platform's registry only.
+        is_ours = bool(context.registry and context.registry.repository.partition("/")[0] == host)
+        image = fetch(context, Registry(ref, lambda: context.lease.scratch, log_in=is_ours), ref)
+    if image is None:
+        raise NoImage(f"There is no image {ref}.", "Check the name: `podman images` lists those on this host.")
+    return image
+
+
+def obtain_subject(context: Context) -> Subject:
+    if ref := context.request.image:
+        return _named_subject(context, ref)
+    sha = requested_commit(context)
+    found = find_commit_image(context, sha)
+    if found is None:
+        where = f"on this host or in {context.registry.repository}" if context.registry else "on this host"
+        flags = context.request.flags("platform", "upstream", "registry", "engine", "config_dir")
+        build = shlex.join(["torchrepro", "build", "--sha", sha, *flags])
+        raise NoImage(
+            f"There is no {context.config.name} image of {sha[:12]} {where}.", f"Add --build, or run: {build}"
+        )
+    image, ref = found
+    return Subject(identify(image, ref), sha, inspect(context, image, ref))
+
+
+def _named_subject(context: Context, ref: str) -> Subject:
+    image = obtain_named(context, ref)
+    contents = inspect(context, image, ref)
+    labelled = image.labels.get(COMMIT_LABEL) if image.labels.get(KIND_LABEL) != "toolchain" else None
+    own = labelled or contents.commit
+    asked = context.request.sha
+    if asked is None or (own and own.startswith(asked.lower())):
+        return Subject(identify(image, ref), own or UNKNOWN_COMMIT, contents, sha_asserted=own is None)
+    sha = requested_commit(context)
+    if labelled and labelled != sha:
+        raise UsageError(f"{ref} holds commit {labelled[:12]}, not {sha[:12]}.", "Leave out --sha or --image.")
+    if own and own != sha:
+        context.progress.warn(f"The torch in {ref} says that it was built from {own[:12]}, not {sha[:12]}.")
+    return Subject(identify(image, ref), sha, contents, sha_asserted=own != sha)
+
+
+def imagine_subject(context: Context) -> Subject:
+    """Without touching the engine: for a dry run, or a run that is skipped."""
+    request = context.request
+    sha = requested_commit(context) if request.sha or not request.image else UNKNOWN_COMMIT
+    ref = request.image or local_ref(context.config, sha)
+    return Subject(ImageIdentity(ref=ref), sha, _remembered(context, ref), sha_asserted=bool(request.image))
+
+
+def _memo(context: Context, key: str) -> Path:
+    return context.home.cache / "contents" / hashlib.sha256(key.encode()).hexdigest()
+
+
+def _remembered(context: Context, key: str) -> Contents | None:
+    with suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode(_memo(context, key).read_bytes(), type=Contents)
+    return None
+
+
+def inspect(context: Context, image: Image, ref: str) -> Contents:
+    """Once for each image. discover_tests.py is the commit's code, so it runs in the container."""
+    contents = _remembered(context, image.id) or _describe(context, image, ref)
+    for key in (image.id, ref):
+        if _remembered(context, key) != contents:
+            write_atomically(_memo(context, key), msgspec.json.encode(contents))
+    return contents
+
+
+def _describe(context: Context, image: Image, ref: str) -> Contents:
+    folder = SCRIPTS_MOUNT.target
+    runner = ("python",) if COMMIT_LABEL in image.labels else ("sh", f"{folder}/find_python.sh")
+    argv = (*runner, f"{folder}/describe.py", CHECKOUT)
+    step = Step(
+        name="describe", kind="verify", image=image.id, argv=argv, needs=Needs(timeout=300, mounts=(SCRIPTS_MOUNT,))
+    )
+    placement = Placement(context.container_name("describe"), context.lease.owner, {"scripts": context.scripts})
+    log = context.lease.scratch / f"{placement.name}.log"
+    code = context.engine.run(step, placement, Watch(log))
+    with log.open("rb") as file:
+        answer, tail = Log(file).tail(2**22).rpartition("\n")[2], Log(file).tail(1500)
+    if code == 0:
+        with suppress(msgspec.DecodeError):
+            return msgspec.json.decode(answer, type=Contents)
+    fault = context.engine.fault(code or 0, tail)
+    if fault or code is None or code > 128:
+        raise InfraError(f"Cannot list the tests of {ref}.", fault or tail)
+    raise UsageError(f"{ref} is not a usable PyTorch image:\n{tail}", f"It needs Python and the sources in {CHECKOUT}.")

@@ -1,0 +1,178 @@
+"""Run steps and keep the record true at every moment, however the run ends."""
+
+import hashlib
+import shlex
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from torchrepro.core.errors import Cancelled, Conclusion, InfraError, TorchreproError
+from torchrepro.core.plan import Step
+from torchrepro.core.process import Watch
+from torchrepro.core.record import FORMAT, MAX_LISTED, Counts, Record, StepRecord, now
+from torchrepro.core.runs import Run, new_run_id
+from torchrepro.core.signals import shielded
+from torchrepro.core.state import free_space, write_atomically
+from torchrepro.core.testid import file_id
+from torchrepro.core.text import without_credentials
+from torchrepro.engine import facts
+from torchrepro.engine.base import Placement
+from torchrepro.engine.gpus import ACCESS_FIX, SELINUX_FIX, Allocation
+from torchrepro.pipeline import verdicts
+from torchrepro.pipeline.context import Context
+from torchrepro.pipeline.verdicts import Verdict
+from torchrepro.upstream.logscan import Log
+from torchrepro.upstream.markers import Markers
+from torchrepro.upstream.results import Ending, Results, merge
+
+_NEARLY_FULL = 2**20
+
+
+def new_run(context: Context, gpus: Allocation | None = None, **fields: Any) -> Run:
+    """In memory only, until it is recorded."""
+    run_id = new_run_id()
+    dry_run = context.request.dry_run
+    host = facts.describe_host(
+        context.renderer,
+        "" if dry_run else context.engine_version,
+        gpus or Allocation(),
+        context.gpus.driver if gpus and gpus.gpus else "",
+    )
+    record = Record(
+        format=FORMAT,
+        id=run_id,
+        group=context.group,
+        conclusion=Conclusion.SKIPPED if dry_run else Conclusion.RUNNING,
+        reason="This is a dry run." if dry_run else "",
+        platform=context.config.name,
+        upstream=without_credentials(context.upstream) if context.upstream else None,
+        started=now(),
+        tool=facts.describe_tool(),
+        host=host,
+        **fields,
+    )
+    if not host.isolated:
+        record.notes.append("The host engine ran this: it was not isolated, and no limit but the timeout applied.")
+    return Run(context.home.runs / run_id, record)
+
+
+class Recorder:
+    def __init__(self, context: Context, run: Run) -> None:
+        self.context = context
+        self.run = run
+        self.record = run.record
+        self.stopped = False
+        self._lock = threading.Lock()
+
+    def add(self, step: Step) -> int:
+        self.record.steps.append(StepRecord.of(step))
+        return len(self.record.steps) - 1
+
+    def show_as(self, index: int, command: list[str]) -> None:
+        self.record.steps[index] = replace(self.record.steps[index], command=shlex.join(command))
+
+    def pin(self, inputs: dict[str, bytes]) -> None:
+        for name, content in inputs.items():
+            write_atomically(self.run.inputs / name, content)
+            self.record.inputs[name] = hashlib.sha256(content).hexdigest()
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Ends with the record concluded and saved. Cancellation and infrastructure faults end up in it."""
+        record = self.record
+        self.context.lease.note_run(record.id)
+        try:
+            self.run.save()
+            yield
+            if record.conclusion == Conclusion.RUNNING:
+                record.conclusion, record.reason = verdicts.conclude(record)
+        except Cancelled as cancelled:
+            record.conclusion, record.reason = Conclusion.CANCELLED, str(cancelled)
+        except (InfraError, OSError) as error:
+            record.conclusion, record.reason = Conclusion.ERROR, str(error)
+        except BaseException as error:
+            is_ours = isinstance(error, TorchreproError)
+            record.conclusion, record.reason = Conclusion.ERROR, str(error) if is_ours else repr(error)
+            raise
+        finally:
+            with shielded():
+                ended = "cancelled" if record.conclusion == Conclusion.CANCELLED else "error"
+                record.steps = [replace(s, outcome=ended) if s.outcome == "running" else s for s in record.steps]
+                record.finished = now()
+                self.run.save()
+
+    def _update(self, index: int, **changes: Any) -> StepRecord:
+        with self._lock, shielded():
+            self.record.steps[index] = replace(self.record.steps[index], **changes)
+            self.record.counts = sum((step.counts for step in self.record.steps), Counts())
+            self.run.save()
+        return self.record.steps[index]
+
+    def execute(self, index: int, placement: Placement, launch: Callable[[Watch], int | None] | None = None) -> bool:
+        """Run one step, by default in a container. True if it passed."""
+        context, total = self.context, len(self.record.steps)
+        step = self._update(index, outcome="running", started=now())
+        if step.kind == "tests":
+            self.run.reports(index).mkdir(parents=True)
+        started = time.monotonic()
+        try:
+            with context.progress.step(step, index + 1, total) as output:
+                watch = Watch(self.run.log(index), output, context.secrets)
+                code = launch(watch) if launch else context.engine.run(step.planned(), placement, watch)
+        except Cancelled:
+            self._update(index, outcome="cancelled", duration=round(time.monotonic() - started, 3))
+            raise
+        finally:
+            _drop_special_files(self.run.reports(index))
+        duration = round(time.monotonic() - started, 3)
+        with watch.log.open("rb") as log:
+            markers = Markers(Log(log))
+            verdict, results = self._judge(index, placement, markers, code)
+            hints = () if verdict.outcome in ("passed", "empty") else markers.hints()
+        self.stopped |= verdict.stops_run
+        with shielded():
+            self._keep(results)
+            ending = {"outcome": verdict.outcome, "message": verdict.message, "exit_code": code, "hints": hints}
+            step = self._update(
+                index, duration=duration, counts=results.counts(), unreported=results.unreported, **ending
+            )
+        context.progress.step_ended(step, index + 1, total)
+        return verdict.outcome == "passed"
+
+    def _judge(self, index: int, placement: Placement, markers: Markers, code: int | None) -> tuple[Verdict, Results]:
+        step, memory = self.record.steps[index], self.record.host.memory
+        fault = self.context.engine.fault(code, markers.log.tail(1000)) if code and step.kind != "toolchain" else None
+        verdict = verdicts.outside_cause(step, code, fault, memory)
+        if code != 0 and free_space(self.run.path) < _NEARLY_FULL:
+            verdict = Verdict("error", verdicts.DISK_FULL, stops_run=True)
+        if step.kind == "tests":
+            ending = Ending(code, verdicts.timeout_message(step) if code is None else "", verdict is not None)
+            results = merge(index, file_id(step.test), self.run.reports(index), markers, ending)
+            return verdict or verdicts.judge_tests(step, results, results.counts(), markers, code, memory), results
+        if step.kind == "gpu-count":
+            access = self.context.config.platform.gpu
+            fix = f"{ACCESS_FIX[access.vendor] if access else ''} {SELINUX_FIX}"
+            verdict = verdict or verdicts.judge_gpu_count(markers, code, len(placement.gpus.gpus), fix)
+        return verdict or verdicts.judge_build_step(step, markers, code, memory), Results(index)
+
+    def _keep(self, results: Results) -> None:
+        with self._lock:
+            if results.cases:
+                self.run.add_results(results.cases.values())
+            for case in results.cases.values():
+                listed = {"failed": self.record.failures, "flaky": self.record.flaky}.get(case.status)
+                if listed is not None and len(listed) < MAX_LISTED:
+                    listed.append(replace(case, details=""))
+
+
+def _drop_special_files(folder: Path) -> None:
+    """A test can leave a link to a host file, or a pipe, where we and the artifact upload will read."""
+    for path in list(folder.rglob("*")):
+        if path.is_symlink() or not (path.is_file() or path.is_dir()):
+            with suppress(OSError):
+                path.unlink()

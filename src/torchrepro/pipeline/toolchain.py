@@ -1,0 +1,98 @@
+"""The toolchain image: named by a hash of its recipe, and built only when no store has it."""
+
+import hashlib
+import os
+import sys
+from pathlib import Path
+
+import msgspec
+
+from torchrepro.core.plan import Needs, Step
+from torchrepro.core.state import locked
+from torchrepro.engine.base import Image, Placement, Recipe
+from torchrepro.pipeline.context import Context
+from torchrepro.pipeline.images import fetch
+from torchrepro.pipeline.recorder import Recorder
+
+LOCAL_REPOSITORY = "localhost/torchrepro-toolchain"
+
+
+def digest_of(*values: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(values, order="deterministic")).hexdigest()[:16]
+
+
+def _context_files(context: Context, sha: str) -> dict[str, bytes]:
+    settings = context.config.platform.toolchain
+    files = {}
+    for name in (settings.dockerfile, *settings.context):
+        found = context.config.docker_file(name)
+        for path in [found] if found.is_file() else sorted(found.rglob("*")):
+            if path.is_file() and "__pycache__" not in path.parts:
+                files[(Path(name) / path.relative_to(found)).as_posix()] = path.read_bytes()
+    pins = context.mirror.files(sha, settings.from_commit) if settings.from_commit else {}
+    return files | {f"commit/{name}": content for name, content in pins.items() if ".." not in name.split("/")}
+
+
+def _recipe(context: Context, tag: str) -> Recipe:
+    settings = context.config.platform.toolchain
+    wanted = settings.secrets.items()
+    return Recipe(
+        ref=f"{LOCAL_REPOSITORY}:{tag}",
+        context=context.lease.path / f"context-{tag}",
+        dockerfile=settings.dockerfile,
+        args=settings.args,
+        secrets={name: variable for name, variable in wanted if os.environ.get(variable) or context.request.dry_run},
+        timeout=settings.timeout,
+        fresh=context.request.rebuild_toolchain,
+    )
+
+
+def _add_step(recorder: Recorder, recipe: Recipe) -> int:
+    needs = Needs(timeout=recipe.timeout)
+    argv = ("build", recipe.dockerfile)
+    index = recorder.add(Step(name="toolchain", kind="toolchain", image=recipe.ref, argv=argv, needs=needs))
+    recorder.show_as(index, recorder.context.renderer.toolchain_command(recipe))
+    return index
+
+
+def imagine_toolchain(recorder: Recorder) -> str:
+    """The hash covers files of the commit, which a dry run does not fetch."""
+    recipe = _recipe(recorder.context, f"{recorder.context.config.name}-HASH")
+    _add_step(recorder, recipe)
+    return recipe.ref
+
+
+def ensure_toolchain(recorder: Recorder, sha: str) -> tuple[Image, str] | None:
+    """The image and its tag, or None if it failed to build."""
+    context = recorder.context
+    engine, registry = context.engine, context.registry
+    files = _context_files(context, sha) if engine.isolated else {"python": os.fsencode(sys.base_prefix)}
+    tag = f"{context.config.name}-{digest_of(files, context.config.platform.toolchain.args)}"
+    recipe = _recipe(context, tag)
+    with locked(context.home.cache / "locks" / f"toolchain-{tag}", context.progress):
+        image = None if recipe.fresh else engine.find(recipe.ref)
+        stored = f"{registry.repository}:toolchain-{tag}" if registry and not (image or recipe.fresh) else None
+        if registry and stored and (image := fetch(context, registry, stored)):
+            engine.tag(image, recipe.ref)
+        if image is None:
+            _write_context(recipe.context, files)
+            placement = Placement("", context.lease.owner)
+            if recorder.execute(_add_step(recorder, recipe), placement, lambda w: engine.build_toolchain(recipe, w)):
+                image = engine.find(recipe.ref)
+    return (image, tag) if image else None
+
+
+def _write_context(folder: Path, files: dict[str, bytes]) -> None:
+    (folder / "commit").mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+        # A wheel loses modes, and podman's layer cache looks at them and at times.
+        path.chmod(0o755)
+        os.utime(path, (0, 0))
+
+
+def push_toolchain(context: Context, image: Image, tag: str) -> None:
+    for name in (f"toolchain-{context.config.name}-id-{image.id[:12]}", f"toolchain-{tag}"):
+        context.registry_to_push_to().push(image.id, name)

@@ -1,0 +1,114 @@
+"""Decide how a step ended, and what a run's steps add up to. Success has to be proved."""
+
+import re
+import signal
+from collections import defaultdict
+from dataclasses import dataclass
+
+from torchrepro.core.errors import Conclusion
+from torchrepro.core.plan import Step
+from torchrepro.core.record import Counts, Outcome, Record, StepRecord
+from torchrepro.core.units import plural, show_duration, show_size
+from torchrepro.upstream.markers import Markers
+from torchrepro.upstream.results import Results
+
+_STOP_SIGNALS = {128 + 1: "SIGHUP", 128 + signal.SIGINT: "SIGINT", 128 + signal.SIGTERM: "SIGTERM"}
+_SIGKILL = 128 + 9
+DISK_FULL = "The disk is full. Free some space: `torchrepro gc`."
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Outcome
+    message: str = ""
+    stops_run: bool = False
+
+
+def timeout_message(step: Step) -> str:
+    return f"Timed out after {show_duration(step.needs.timeout)}."
+
+
+def _killed(what: str, step: Step, host_memory: int) -> Verdict:
+    limit = step.needs.memory
+    room = f"the limit is {show_size(limit)}" if limit else f"no limit is set; the host has {show_size(host_memory)}"
+    return Verdict("killed", f"{what} was killed by a SIGKILL that we did not send, probably out of memory ({room}).")
+
+
+def outside_cause(step: Step, code: int | None, engine_fault: str | None, host_memory: int) -> Verdict | None:
+    """An ending that says nothing about PyTorch."""
+    if engine_fault:
+        return Verdict("error", engine_fault, stops_run=True)
+    if code == _SIGKILL:
+        return _killed("The container", step, host_memory)
+    if code in _STOP_SIGNALS:
+        return Verdict("killed", f"The container was stopped by a {_STOP_SIGNALS[code]} that we did not send.")
+    return None
+
+
+def judge_tests(
+    step: Step, results: Results, counts: Counts, markers: Markers, code: int | None, memory: int
+) -> Verdict:
+    if (results.lost_reports or counts.failed) and markers.mentions_sigkill():
+        return _killed("A test", step, memory)
+    if counts.failed and markers.mentions_full_disk():
+        return Verdict("error", DISK_FULL)
+    if code is None:
+        return Verdict("timed-out", timeout_message(step))
+    if counts.failed:
+        return Verdict("failed")
+    return Verdict("passed") if counts.executed else Verdict("empty", "No test case executed.")
+
+
+def judge_build_step(step: Step, markers: Markers, code: int | None, memory: int) -> Verdict:
+    if code == 0:
+        return Verdict("passed")
+    if code is None:
+        return Verdict("error", timeout_message(step), stops_run=True)
+    if markers.mentions_full_disk():
+        return Verdict("error", DISK_FULL, stops_run=True)
+    if markers.mentions_sigkill():
+        return _killed("A compiler", step, memory)
+    tail = markers.log.tail(2**16).splitlines()
+    errors = [line for line in tail if re.search(r"\berror\b|Error\b", line)][:5] or tail[-5:]
+    # Nothing of PyTorch's is compiled into a toolchain.
+    return Verdict("error" if step.kind == "toolchain" else "failed", "\n".join(errors)[:2000], stops_run=True)
+
+
+def judge_gpu_count(markers: Markers, code: int | None, granted: int, fix: str) -> Verdict:
+    tail = markers.log.tail(1500)
+    counted = re.search(r"^GPUs: (\d+)$", tail, re.MULTILINE)
+    if code != 0 or counted is None:
+        return Verdict("error", f"torch could not count the GPUs:\n{tail}\n{fix}", stops_run=True)
+    if int(counted[1]) < granted:
+        message = f"The container was given {plural(granted, 'GPU')}, and torch sees {counted[1]}.\n{fix}"
+        return Verdict("error", message, stops_run=True)
+    return Verdict("passed")
+
+
+def silent_files(steps: list[StepRecord]) -> list[str]:
+    """Files that had to execute a case, in any of their parts, and did not."""
+    outcomes = defaultdict(set)
+    for step in steps:
+        if step.must_execute:
+            outcomes[step.test].add(step.outcome)
+    return [test for test, seen in outcomes.items() if seen == {"empty"}]
+
+
+def conclude(record: Record) -> tuple[Conclusion, str]:
+    steps, counts = record.steps, record.counts
+    if broken := [step for step in steps if step.outcome in ("error", "killed")]:
+        return Conclusion.ERROR, f"{broken[0].name}: {broken[0].message}"
+    if failed := [step for step in steps if step.outcome == "failed" and step.kind != "tests"]:
+        return Conclusion.FAILURE, f"{failed[0].name} failed:\n{failed[0].message}"
+    if unfinished := [step.name for step in steps if step.outcome in ("not-run", "running", "cancelled")]:
+        return Conclusion.ERROR, f"These did not finish: {', '.join(unfinished)}."
+    if silent := [*record.absent, *silent_files(steps)]:
+        fix = "If that is expected, list each with its reason under may_run_nothing in the platform's config."
+        return Conclusion.ERROR, f"These critical files executed no test case: {', '.join(silent)}.\n{fix}"
+    if counts.failed or any(step.outcome in ("failed", "timed-out") for step in steps):
+        return Conclusion.FAILURE, f"{plural(counts.failed, 'test')} failed."
+    if record.category == "build" or counts.executed:
+        return Conclusion.SUCCESS, ""
+    if not any(step.kind == "tests" for step in steps):
+        return Conclusion.SKIPPED, "The list of tests is empty."
+    return Conclusion.SKIPPED, "Every test case was skipped." if counts.skipped else "No test case matched."

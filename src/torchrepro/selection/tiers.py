@@ -1,0 +1,40 @@
+"""The fixed tiers, and the rules that sort a test into categories."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from torchrepro.core.config import Suite
+
+
+@dataclass(frozen=True)
+class Selection:
+    tests: tuple[str, ...]
+    unknown: tuple[str, ...] = ()  # Listed in the config, but not a test of this commit.
+
+
+def _matches(test: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(test, pattern) for pattern in patterns)
+
+
+def categories_of(test: str, suite: Suite) -> list[str]:
+    if _matches(test, suite.never):
+        return []
+    categories = suite.categories
+    home = [name for name, category in categories.items() if _matches(test, category.match)][-1:]
+    found = [*home, *(name for name, category in categories.items() if _matches(test, category.also))]
+    if _matches(test, suite.cuda_only):
+        with_gpu = [name for name, category in categories.items() if category.min_gpus]
+        found = [name for name in found if name in with_gpu] or with_gpu[:1]
+    return list(dict.fromkeys(found))
+
+
+def select_tier(tier: str, category: str, suite: Suite, accepted: Collection[str] | None) -> Selection:
+    """`accepted` is the commit's own list of tests; None leaves the names unchecked."""
+    settings = suite.categories[category]
+    listed = list(settings.sanity if tier == "sanity" else settings.critical)
+    if tier == "full":
+        listed += sorted(test for test in accepted or () if category in categories_of(test, suite))
+    names = [test for test in dict.fromkeys(listed) if settings.min_gpus or not _matches(test, suite.cuda_only)]
+    unknown = tuple(test for test in names if accepted is not None and test not in accepted)
+    return Selection(tuple(test for test in names if test not in unknown), unknown)
