@@ -16,6 +16,7 @@ from torchrepro.upstream.markers import Markers, Process
 _BAD: frozenset[Attempt] = frozenset({"failed", "crashed", "timed-out"})
 _FAILED: tuple[Attempt, ...] = ("failed",)
 _BRIEF_MESSAGE = 100
+_MAX_BRIEF = 100_000
 
 
 @dataclass(frozen=True)
@@ -55,8 +56,10 @@ class Results:
         self.described += 1
         if self.described <= MAX_LISTED:
             case.message, case.details = message or "The test failed with no message.", details
-        else:
+        elif self.described <= _MAX_BRIEF:
             case.message = shorten(message, _BRIEF_MESSAGE)
+        else:
+            case.message = "Too many tests failed to keep each message. This one is in the JUnit XML or the log."
 
     def fail(self, test: str, variant: str, attempt: Attempt, message: str, details: str = "") -> None:
         self.describe(self.add(test, variant, (attempt,)), message, details)
