@@ -20,7 +20,7 @@ def run_session(pytorch, tmp_path):
     def run(session, *options, image=pytorch.image, code=0):
         common = ["--platform", "cpu", "--image", image, "--sha", pytorch.sha, "--upstream", pytorch.upstream]
         done = subprocess.run(
-            [bootstrap.ROOT / "scripts/nox", "-s", session, "--", *common, *options, "--json"],
+            [bootstrap.ROOT / "scripts/nox", "-s", session, "--", *common, "--registry=none", *options, "--json"],
             cwd=tmp_path,
             env=os.environ | {"TORCHREPRO_HOME": str(tmp_path / "home")},
             stdout=subprocess.PIPE,
