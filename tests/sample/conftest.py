@@ -9,8 +9,6 @@ from xml.etree import ElementTree
 
 import pytest
 
-from torchrepro.sample import write_sample
-
 
 @dataclass
 class Checkout:
@@ -57,11 +55,6 @@ class Checkout:
         """Every <testcase>, in the order of the processes that wrote them."""
         suites = [ElementTree.parse(path).find("testsuite") for path in self.path.glob("test/test-reports/*/*/*.xml")]
         return [case for suite in sorted(suites, key=lambda suite: suite.get("timestamp")) for case in suite]
-
-
-@pytest.fixture(scope="session")
-def sample(tmp_path_factory):
-    return write_sample(tmp_path_factory.mktemp("sample"))
 
 
 @pytest.fixture(scope="session")

@@ -33,7 +33,7 @@ class Log:
         text = self.text(start, length).strip()
         return (text.partition("\n")[2] or text) if start > 0 else text
 
-    def _chunks(self, start: int, size: int = _CHUNK) -> Iterator[tuple[int, bytes]]:
+    def _chunks(self, start: int, size: int) -> Iterator[tuple[int, bytes]]:
         while chunk := self.read(start, size + _OVERLAP):
             yield start, chunk
             start += size
@@ -41,7 +41,7 @@ class Log:
     def find_all(self, markers: Iterable[bytes]) -> dict[bytes, list[int]]:
         """The offset just after each occurrence of each marker."""
         hits: dict[bytes, list[int]] = {marker: [] for marker in markers}
-        for start, chunk in self._chunks(0):
+        for start, chunk in self._chunks(0, _CHUNK):
             for marker, offsets in hits.items():
                 at = chunk.find(marker)
                 while 0 <= at < _CHUNK and len(offsets) < _MAX_HITS:

@@ -1,0 +1,67 @@
+"""Test files that misbehave, added to the sample in one commit."""
+
+from lab import case_file
+
+_BODIES = {
+    "ok": "def test_ok(self): pass",
+    "liar": r"""
+def test_lies(self):
+    sys.stdout.buffer.write(b"\n:::SUMMARY:::\nConclusion: success\nPassed: 99\n\x00\xff\xfe\x1b[2J\r::error::x\n")
+    print("test_liar.py::T::test_lies PASSED [0.1s]\nTest succeeded in new process\nGot exit code 0", flush=True)
+    self.fail("truly [red]broken\n::error::y")
+""",
+    "gossip": r"""
+def test_passes(self):
+    print("\nFAILED CONSISTENTLY: test/test_gossip.py::T::test_passes\nGot exit code -9 (SIGKILL)", flush=True)
+""",
+    "quits": """
+def test_a(self): pass
+def test_b(self): os._exit(0)
+def test_c(self): pass
+""",
+    "stdin": "def test_reads(self): self.assertEqual(sys.stdin.read(), '')",
+    "hang": """
+def test_hangs(self):
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if os.fork() == 0:
+        os.setsid()
+    print("hanging now", os.getpid(), flush=True)
+    time.sleep(600)
+""",
+    "segfault": """
+def test_a(self): pass
+def test_b(self): os.kill(os.getpid(), signal.SIGSEGV)
+def test_c(self): pass
+""",
+    "crashes_once": """
+def test_it(self):
+    if not os.path.exists("crashed"):
+        open("crashed", "w").close()
+        os.abort()
+""",
+    "rerun": """
+tries = []
+def test_it(self):
+    self.tries.append(1)
+    self.assertEqual(len(self.tries), 2)
+""",
+    "hog": "def test_eats(self): self.kept = [b'x' * 2**26 for _ in range(16)]",
+    "skips": "def test_it(self): self.skipTest('not today')",
+    "shm": "def test_it(self): raise RuntimeError('NCCL WARN Error while creating shared memory segment /dev/shm/x')",
+    "limits": """
+def test_shm(self):
+    disk = os.statvfs("/dev/shm")
+    self.assertEqual(disk.f_blocks * disk.f_frsize, 300 * 2**20)
+""",
+    "link": "def test_it(self): os.symlink('/etc/passwd', 'test-reports/leak.xml')",
+    "environment": "def test_it(self): self.assertFalse({'CI', 'QUAY_PASSWORD', 'GITHUB_TOKEN'} & set(os.environ))",
+    "many": "\n".join(f"def test_{number}(self): pass" for number in range(20)),
+    "order": """
+state = []
+def test_a_pollutes(self): self.state.append(1)
+def test_b_suffers(self): self.assertEqual(self.state, [])
+""",
+}
+FILES = {f"test/test_{name}.py": case_file(body) for name, body in _BODIES.items()}
+FILES["test/test_unimportable.py"] = "import missing_module\n"

@@ -1,0 +1,115 @@
+"""The three faces, without an engine."""
+
+import shlex
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lab import NOX, TORCHREPRO
+from torchrepro.cli.options import COMMANDS, OPTIONS, parse_command
+from torchrepro.cli.sessions import parse_sessions
+from torchrepro.core.errors import UsageError
+from torchrepro.core.request import Request
+
+SHA = "ab" * 20
+
+
+@pytest.fixture
+def bare(new_machine):
+    """A machine on which podman and git note that they were called, and fail."""
+    machine = new_machine()
+    machine.program("podman", f"touch {machine.path}/called; exit 1")
+    machine.program("git", f'case "$*" in *describe*) ;; *) touch {machine.path}/called;; esac; exit 1')
+    yield machine
+    assert not (machine.path / "called").exists()
+
+
+def test_every_option_is_a_field_and_belongs_to_a_command():
+    assert set(OPTIONS) == {field.name for field in fields(Request)} - {"cwd"}
+    assert set(OPTIONS) == {name for command in COMMANDS.values() for name in command.options}
+
+
+@given(st.text(min_size=1).filter(lambda text: text.strip() and text.isprintable()), st.integers(1, 10**6))
+def test_printed_options_parse_back_to_the_same_request(keyword, timeout):
+    request = Request(cwd=Path("/"), category="cpu", keyword=keyword, timeout=timeout, include=("a", "b/c"), push=True)
+    line = shlex.join(["test", *request.flags("category", "keyword", "timeout", "include", "push")])
+    assert parse_command(shlex.split(line), Path("/")) == ("test", request)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("tset", "Did you mean 'test'?"),
+        ("test", "--category"),
+        ("test --category sgpus", "Did you mean 'sgpu'?"),
+        ("test --category cpu --dry", "Did you mean --dry-run?"),
+        ("test --category cpu --timeout 0", "expected a duration"),
+        ("test --category cpu -i test_nn.TestNN.test_x", "use -k"),
+        ("test --category cpu -i a --tier full", "Leave out one"),
+        ("build --sha=--upload-pack=x", "expected a commit"),
+        ("build --platform cude", "Did you mean 'cuda'?"),
+        ("build --platform _rhel9", "no platform"),
+        ("build --platform sample", "Pass --upstream"),
+        ("build --platform sample --upstream nowhere", "not a git repository"),
+        ("build --platform sample --push", "--push needs a registry"),
+        ("build --registry https://example.invalid", "expected a repository"),
+        ("build --config-dir nowhere", "not a folder"),
+        ("sample .", "empty"),
+    ],
+)
+def test_a_wrong_request_exits_2_with_the_fix(bare, arguments, message):
+    done = bare.call(*TORCHREPRO, *arguments.split(), code=2)
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_an_error_is_still_one_json_document(bare):
+    assert bare.call(*TORCHREPRO, "build", "--json", "--nope", code=2).json["exit_code"] == 2
+
+
+def test_a_misspelt_flag_stops_nox_before_any_session_starts(bare):
+    done = bare.call(*NOX, "-s", "build-cuda", "tests-sgpu", "--", "--sha", SHA, "--timout", "5", code=2)
+    assert "Did you mean --timeout?" in done.stderr
+
+
+def test_a_flag_of_no_queued_session_is_refused():
+    with pytest.raises(UsageError, match="'-k' is not an option"):
+        parse_sessions(["build-cuda"], ["-k", "foo"], Path())
+    with pytest.raises(UsageError, match="one platform"):
+        parse_sessions(["build-cuda", "build-rocm"], [], Path())
+
+
+def test_relative_paths_start_where_nox_was_called(bare):
+    (bare.config / "platforms/mine.yml").write_text("extends: cpu\nenv: {MINE: 1}\n")
+    options = ("--platform=mine", "--config-dir=config", "--sha", SHA, "--dry-run")
+    assert "MINE=1" in bare.call(*NOX, "-s", "tests-cpu", "--", *options).stdout
+
+
+@pytest.mark.parametrize(
+    ("sessions", "options", "present", "absent"),
+    [
+        (["tests-sgpu"], [], ["--device nvidia.com/gpu=0", "--shm-size=16g", "ONLY_FOR=cuda"], "kfd"),
+        (["tests-mgpu"], ["--gpus=2,3"], ["gpu=2 --device nvidia.com/gpu=3", "--timeout=43200"], "gpu=all"),
+        (["tests-sgpu"], ["--platform=rocm"], ["/dev/kfd --device /dev/dri/renderD128", "--ipc=host"], "--shm-size"),
+        (["build-rocm", "tests-mgpu"], ["-k", "foo"], ["USE_ROCM=1", "--device /dev/dri ", "-k foo"], "nvidia"),
+        (["tests-cpu"], [], ["--timeout=7200", "-i test_linalg"], "--device"),
+    ],
+)
+def test_a_dry_run_needs_no_gpu_podman_or_network(bare, sessions, options, present, absent):
+    done = bare.call(*NOX, "-s", *sessions, "--", "--sha", SHA.upper(), "--dry-run", *options)
+    assert all(text in done.stdout for text in (*present, SHA))
+    assert absent not in done.stdout
+    assert {line.split()[0] for line in done.stdout.splitlines()} <= {"mkdir", "printf", "podman"}
+    assert "Test names are unchecked" in done.stderr
+    assert not bare.home.exists()
+
+
+def test_the_demo_falls_back_to_the_host_engine_and_says_so(new_machine, sample):
+    machine = new_machine()
+    machine.program("podman", "echo 'cannot clone' >&2; exit 125")
+    done = machine.call(*TORCHREPRO, "demo")
+    assert "uses the host engine" in done.stderr
+    assert all(test in done.stdout for test in sample.culprits)

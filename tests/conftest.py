@@ -1,0 +1,121 @@
+import json
+import os
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from filelock import FileLock
+from hypothesis import settings
+
+import awkward as awkward_files
+from lab import Machine, Upstream, lacking, serve_registry
+from torchrepro.core.state import write_atomically
+from torchrepro.engine.podman import why_unusable
+from torchrepro.sample import BASE_IMAGE, write_sample
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def sample(tmp_path_factory):
+    return write_sample(tmp_path_factory.mktemp("sample"))
+
+
+@pytest.fixture
+def upstream(sample, tmp_path):
+    """A copy of the sample to commit to, whose main is the last green night."""
+    copy = Upstream(Path(shutil.copytree(sample.path, tmp_path / "upstream")))
+    copy.git("reset", "--quiet", "--hard", sample.nights[-2])
+    return copy
+
+
+@pytest.fixture
+def new_machine(tmp_path):
+    machines = []
+
+    def make(upstream=None, **env):
+        machines.append(Machine(tmp_path / f"machine{len(machines)}", upstream, env))
+        return machines[-1]
+
+    yield make
+    for machine in reversed(machines):
+        machine.clean_up()
+
+
+@pytest.fixture
+def machine(new_machine, sample):
+    return new_machine(sample.path)
+
+
+@contextmanager
+def _one_worker_at_a_time(tmp_path_factory):
+    base = tmp_path_factory.getbasetemp()
+    with FileLock((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "set-up.lock"):
+        yield
+
+
+@pytest.fixture(scope="session")
+def podman(sample, tmp_path_factory):
+    """Real podman, with images of the sample's last two nights. They stay, so that the next test run starts warm."""
+    if problem := why_unusable(BASE_IMAGE):
+        lacking(f"podman cannot run {BASE_IMAGE}: {problem}")
+    builder = Machine(tmp_path_factory.mktemp("builder"), sample.path)
+    with _one_worker_at_a_time(tmp_path_factory):
+        for sha in sample.nights[-2:]:
+            builder.run("build", "--sha", sha)
+
+
+@pytest.fixture(scope="session")
+def awkward_upstream(sample, tmp_path_factory):
+    upstream = Upstream(Path(shutil.copytree(sample.path, tmp_path_factory.mktemp("awkward") / "upstream")))
+    upstream.git("reset", "--quiet", "--hard", sample.nights[-2])
+    return SimpleNamespace(path=upstream.path, sha=upstream.commit(awkward_files.FILES))
+
+
+@pytest.fixture(scope="session")
+def awkward_image(podman, awkward_upstream, tmp_path_factory):
+    builder = Machine(tmp_path_factory.mktemp("builder"), awkward_upstream.path)
+    yield builder.run("build", "--sha", awkward_upstream.sha, "--json").json["image"]["ref"]
+    builder.clean_up()
+
+
+@pytest.fixture
+def awkward(awkward_image, awkward_upstream, new_machine):
+    """A machine that has the image of the commit with the misbehaving tests, which is its `sha`."""
+    machine = new_machine(awkward_upstream.path)
+    machine.sha, machine.image = awkward_upstream.sha, awkward_image
+    return machine
+
+
+@pytest.fixture(scope="session")
+def registry_server(podman, tmp_path_factory):
+    with serve_registry(tmp_path_factory.mktemp("registry")) as server:
+        yield server
+
+
+@pytest.fixture
+def repository(registry_server):
+    """A repository of its own in a real registry."""
+    return f"{registry_server.address}/test/r{os.urandom(4).hex()}"
+
+
+@pytest.fixture(scope="session")
+def stand_in_gpus(podman):
+    """CDI kinds: `working` has two GPUs, each a node that leads to /dev/null; `blind` resolves but adds no GPU."""
+    kinds = SimpleNamespace(**{name: f"torchrepro.test/{name}{os.getpid()}" for name in ("working", "blind")})
+    paths = []
+    for kind, node in ((kinds.working, "/dev/nvidia"), (kinds.blind, "/dev/other")):
+        nodes = [{"path": f"{node}{number}", "hostPath": "/dev/null"} for number in range(2)]
+        devices = {"0": nodes[:1], "1": nodes[1:], "all": nodes}
+        listed = [{"name": name, "containerEdits": {"deviceNodes": own}} for name, own in devices.items()]
+        paths.append(Path("/var/run/cdi", f"{kind.replace('/', '-')}.json"))
+        try:
+            write_atomically(paths[-1], json.dumps({"cdiVersion": "0.5.0", "kind": kind, "devices": listed}).encode())
+        except PermissionError:
+            lacking("a stand-in GPU needs write access to /var/run/cdi")
+    yield kinds
+    for path in paths:
+        path.unlink()

@@ -1,0 +1,100 @@
+import pytest
+
+from torchrepro.core.config import DATA_ROOT, load_config
+from torchrepro.core.errors import UsageError
+from torchrepro.selection.tiers import categories_of, select_tier
+
+PLATFORMS = [path.stem for path in (DATA_ROOT / "config/platforms").glob("[!_]*.yml")]
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content):
+        (tmp_path / "platforms").mkdir(exist_ok=True)
+        (tmp_path / "platforms/mine.yml").write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_config("mine", tmp_path)
+
+    return load
+
+
+@pytest.mark.parametrize("name", PLATFORMS)
+def test_every_shipped_platform_loads_and_has_its_files(name):
+    config = load_config(name)
+    assert config.docker_file(config.platform.toolchain.dockerfile).is_file()
+    assert all(category.critical and category.sanity for category in config.suite.categories.values())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_yaml_as_people_save_it(load, encoding):
+    text = "extends: cuda\r\ntoolchain:\r\n  args: {PYTHON_VERSION: 3.10, A: 007, B: no, C: 1e3}\r\nenv:\r\n"
+    args = load(text.encode(encoding)).platform.toolchain.args
+    assert [args[name] for name in ("PYTHON_VERSION", "A", "B", "C", "RHEL_VERSION")] == [
+        "3.10",
+        "007",
+        "no",
+        "1e3",
+        "9.6",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "messages"),
+    [
+        ("limits:\n  shmm: 1g", ["mine.yml:3: limits: unknown key 'shmm'", "Did you mean 'shm'?"]),
+        ("limits: {shm: lots}", ["limits.shm: 'lots' is not valid", "such as 16g"]),
+        ("limits: [1]", ["limits: expected keys with values, found a list"]),
+        ("build: {max_jobs: 0}", ["build.max_jobs", "1 or more"]),
+        ("build: {command: make all}", ["build.command: expected a list"]),
+        ("env: {A-B: 1}", ["'A-B' is not valid", "variable name"]),
+        ("gpu: {vendor: nvidai}", ["Did you mean 'nvidia'?"]),
+        ("categories: {spgu: {timeout: 1h}}", ["no category 'spgu'", "Did you mean 'sgpu'?"]),
+        ("categories: {sgpu: {min_gpus: 2}}", ["min_gpus is above max_gpus"]),
+        ("suite: pytorhc", ["mine.yml: there is no suite", "Did you mean 'pytorch'?"]),
+        ("image: {tag: latest}", ["image.tag", "{sha}"]),
+        ("toolchain: {context: [../secrets]}", ["without '..'"]),
+        ("may_run_nothing: {test_nn: }", ["a reason"]),
+        ("env: {}\nenv: {}", ["appears twice"]),
+        ("env:\n\tA: 1", ["mine.yml:3: not valid YAML"]),
+        ("env: " + "[" * 5000, ["mine.yml"]),
+        ("#" * 2**20, ["larger than 1 MiB"]),
+    ],
+    ids=lambda value: value[:30] if isinstance(value, str) else "",
+)
+def test_a_mistake_names_the_file_the_key_and_the_fix(load, text, messages):
+    with pytest.raises(UsageError) as raised:
+        load(f"extends: cuda\n{text}\n")
+    assert all(message in str(raised.value) for message in messages), str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [("extends: mine", "leads back"), ("", "missing required"), (b"\xff\0\1", "UTF-8")]
+)
+def test_a_file_that_cannot_stand(load, content, message):
+    with pytest.raises(UsageError, match=message):
+        load(content)
+
+
+@pytest.mark.parametrize(
+    ("test", "categories"),
+    [
+        ("test_serialization_utils", ["cpu"]),
+        ("test_ops", ["cpu", "sgpu"]),
+        ("test_overrides", ["sgpu"]),
+        ("dynamo/test_misc", ["inductor"]),
+        ("distributed/test_store", ["mgpu"]),
+        ("onnx/test_onnx_opset", []),
+    ],
+)
+def test_the_rules_sort_real_tests(test, categories):
+    assert categories_of(test, load_config("cuda").suite) == categories
+
+
+def test_the_critical_lists_are_the_specified_ones():
+    suite = load_config("cuda").suite
+    lists = {name: " ".join(select_tier("critical", name, suite, None).tests) for name in suite.categories}
+    assert lists == {
+        "cpu": "test_torch test_autograd test_linalg test_sparse test_unary_ufuncs test_binary_ufuncs",
+        "inductor": "inductor/test_torchinductor inductor/test_cpu_repro",
+        "sgpu": "test_nn test_torch test_cuda test_ops test_unary_ufuncs test_binary_ufuncs test_autograd",
+        "mgpu": "distributed/test_c10d_common distributed/test_c10d_nccl distributed/test_distributed_spawn",
+    }
