@@ -18,6 +18,8 @@ Handler = Callable[[Context, Terminal], Result]
 # Each command is the function `<name>_command` in its module, which is imported only when it is called.
 _MODULES = {
     **dict.fromkeys(("build", "select", "test", "sanity", "nightly"), "ci"),
+    **dict.fromkeys(("repro", "shell"), "repro"),
+    **{name: name for name in ("triage", "report", "runs", "doctor", "gc")},
     **dict.fromkeys(("sample", "demo"), "demo"),
 }
 

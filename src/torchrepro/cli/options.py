@@ -11,6 +11,7 @@ from torchrepro import __version__
 from torchrepro.cli import values
 from torchrepro.core.errors import UsageError, suggest
 from torchrepro.core.request import Request
+from torchrepro.core.testid import parse_test_id
 from torchrepro.core.units import parse_duration, parse_size
 
 
@@ -26,6 +27,7 @@ class Option:
     positional: bool = False
 
 
+_RUN_FORMS = "a run id, last (the default), a run's folder or zip, an Actions run's URL, or a commit"
 OPTIONS = {
     "platform": Option("a file in config/platforms (default: cuda)", "NAME", values.name),
     "sha": Option("commit, prefix, tag or branch (default: the latest nightly's source)", "COMMIT", values.revision),
@@ -52,6 +54,19 @@ OPTIONS = {
     "disabled_tests": Option("skip the tests on this list, and pin it in the record", "FILE-OR-URL", values.location),
     "allow_failures": Option("exit 0, not 1, when PyTorch is at fault; the record still says failure"),
     "allow_skip": Option("exit 0, not 4, when there are too few GPUs; the record still says skipped"),
+    "fresh": Option("plan from today's config, though the registry has a record of this commit"),
+    "replay": Option("run the steps of this record", "RUN", values.location),
+    "src": Option("lay this checkout's Python and tests over the image", "DIR", Path),
+    "run": Option(_RUN_FORMS, "RUN", values.location, positional=True),
+    "against": Option("the run to compare with (default: the last comparable one)", "RUN", values.location),
+    "test": Option("only these, as test/test_nn.py::Class::test_name", "ID", parse_test_id, many=True),
+    "full": Option("run all the recorded commands, not only the failed cases"),
+    "repeat": Option("how often to try each test", "N", values.count),
+    "flaky": Option("take newly flaky tests too"),
+    "output": Option("the folder to write to (default: report/ in the run's folder)", "DIR", Path),
+    "limit": Option("how many runs to list (default: 20)", "N", values.count),
+    "older_than": Option("remove what is older than this, such as 14d", "AGE", parse_duration),
+    "max_size": Option("remove the oldest until the rest fits in this, such as 200g", "SIZE", parse_size),
     "directory": Option("a new or empty folder", "DIR", Path, positional=True),
 }
 
@@ -60,6 +75,9 @@ _COMMIT = (*_PLACE, "sha", "dry_run")
 _BUILD = ("push", "no_cache", "rebuild_toolchain", "memory", "allow_failures")
 _RUN = (*_COMMIT, *_BUILD, "image", "timeout", "allow_skip")
 _TEST = (*_RUN, "tier", "include", "keyword", "gpus", "disabled_tests")
+_REPLAY = ("build", "fresh", "replay", "src")
+_INSPECT = ("run", *_PLACE, "category")
+_RERUN = (*_INSPECT, "image", "gpus", "src", "test")
 
 
 @dataclass(frozen=True)
@@ -72,9 +90,16 @@ class Command:
 COMMANDS = {
     "build": Command("Build a commit into a verified image.", (*_COMMIT, *_BUILD)),
     "select": Command("List the tests of each category.", (*_COMMIT, "image", "tier", "category", "categories")),
-    "test": Command("Run one category of tests.", ("category", *_TEST, "build"), required=("category",)),
-    "sanity": Command("Run the quick gate that pull requests get.", (*_RUN, "build")),
+    "test": Command("Run one category of tests.", ("category", *_TEST, *_REPLAY), required=("category",)),
+    "sanity": Command("Run the quick gate that pull requests get.", (*_RUN, *_REPLAY)),
     "nightly": Command("Build, then run every category.", (*_TEST, "categories")),
+    "repro": Command("Run a run's failures again.", (*_RERUN, "full", "repeat", "flaky", "timeout", "dry_run")),
+    "shell": Command("Open a shell where a run's test failed.", _RERUN),
+    "triage": Command("Say what is new in a run, against the run before.", (*_INSPECT, "against")),
+    "report": Command("Write a run as HTML, Markdown and JUnit.", (*_INSPECT, "against", "output", "push")),
+    "runs": Command("List the runs on this host.", ("platform", "config_dir", "category", "limit", "json")),
+    "doctor": Command("Check this host, and say how to mend it.", ("platform", "registry", "config_dir", "json")),
+    "gc": Command("Free disk space that torchrepro uses.", ("older_than", "max_size", "dry_run", "json")),
     "sample": Command("Write a small repository shaped like PyTorch.", ("directory", "json"), required=("directory",)),
     "demo": Command("Show the whole story on the sample, with no GPU.", ("engine", "json", "quiet")),
 }

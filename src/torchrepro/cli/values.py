@@ -32,6 +32,10 @@ def test_file(text: str) -> str:
     return name
 
 
+def count(text: str) -> int:
+    return int(matching(r"[1-9][0-9]{0,4}", "a number from 1 to 99999")(text))
+
+
 def keyword(text: str) -> str:
     if not text.strip() or len(text) > 50_000 or not text.isprintable():
         raise ValueError("expected a pytest expression on one line, of at most 50,000 characters")

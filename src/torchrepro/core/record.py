@@ -12,11 +12,16 @@ from torchrepro.core.plan import InputName, Step
 
 FORMAT = 1
 MAX_LISTED = 1000  # Of failed and of flaky cases in run.json. results.jsonl has them all.
+MAX_SHARDS = 256
 UNKNOWN_COMMIT = "unknown"
 
-RUN_ID_PATTERN = r"[0-9]{8}-[0-9]{6}-[0-9a-f]{6}"
+RUN_ID_PATTERN = r"[0-9]{8}-[0-9]{6}-[0-9a-f]{8}"
 RunId = Annotated[str, Meta(pattern=rf"\A{RUN_ID_PATTERN}\Z")]
+GROUP_PATTERN = rf"{RUN_ID_PATTERN}|actions-[0-9]{{1,20}}"
+Group = Annotated[str, Meta(pattern=rf"\A(?:{GROUP_PATTERN})\Z")]
 Commit = Annotated[str, Meta(pattern=rf"\A(?:[0-9a-f]{{40}}|{UNKNOWN_COMMIT})\Z")]
+Digest = Annotated[str, Meta(pattern=r"\Asha256:[0-9a-f]{64}\Z")]
+Moment = Annotated[datetime, Meta(tz=True)]
 Attempt = Literal["passed", "failed", "skipped", "crashed", "timed-out"]
 Status = Literal["passed", "failed", "skipped", "flaky"]
 Outcome = Literal["not-run", "running", "passed", "empty", "failed", "timed-out", "killed", "error", "cancelled"]
@@ -54,13 +59,22 @@ class Case(Struct, omit_defaults=True, gc=False):
     message: str = ""
     variant: str = ""  # The distributed backend, where run_test.py repeats a file for each.
     details: str = ""
+    passed_alone: bool = False  # It failed with its file, and passed at once in a process of its own.
+
+    @property
+    def key(self) -> str:
+        return case_key(self.id, self.variant)
+
+
+def case_key(test: str, variant: str) -> str:
+    return f"{test} {variant}" if variant else test
 
 
 class StepRecord(Step, frozen=True, kw_only=True):
     command: str = ""  # For display only: a replay renders the typed fields again.
     outcome: Outcome = "not-run"
     exit_code: int | None = None
-    started: datetime | None = None
+    started: Moment | None = None
     duration: float = 0.0
     counts: Counts = Counts()
     unreported: int = 0  # Cases that were collected but have no result, as after a crash.
@@ -77,8 +91,8 @@ class StepRecord(Step, frozen=True, kw_only=True):
 
 class ImageIdentity(Struct, frozen=True, kw_only=True):
     ref: str
-    id: str = ""
-    digest: str | None = None  # In the registry; a local digest would not pull.
+    id: Annotated[str, Meta(pattern=r"\A(?:[0-9a-f]{64})?\Z")] = ""
+    digest: Digest | None = None  # In the registry; a local digest would not pull.
     repository: str | None = None
     toolchain: str | None = None
 
@@ -112,7 +126,13 @@ class CompilerCache(Struct, frozen=True):
 class Record(Struct, kw_only=True):
     format: int
     id: RunId
-    group: RunId  # Shared by the runs of one nightly.
+    group: Group  # Shared by the runs of one nightly.
+    purpose: Literal["ci", "repro", "bisect"] = "ci"
+    scheduled: bool = False
+    replay_of: RunId | None = None
+    shard: tuple[Annotated[int, Meta(ge=1)], Annotated[int, Meta(ge=1, le=MAX_SHARDS)]] | None = None
+    merged_from: tuple[RunId, ...] = ()  # The shards that this record adds up.
+    edited: tuple[str, ...] = ()  # Files that --src laid over the image.
     conclusion: Conclusion
     reason: str = ""
     platform: Name
@@ -123,8 +143,8 @@ class Record(Struct, kw_only=True):
     sha_asserted: bool = False  # The image does not prove it; the user said so.
     upstream: str | None = None
     image: ImageIdentity
-    started: datetime
-    finished: datetime | None = None
+    started: Moment
+    finished: Moment | None = None
     counts: Counts = Counts()
     failures: list[Case] = []
     flaky: list[Case] = []

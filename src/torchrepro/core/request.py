@@ -10,7 +10,7 @@ from torchrepro.core.text import without_credentials
 class Request:
     cwd: Path  # Where relative paths start. nox changes the process's own directory.
 
-    platform: str = "cuda"
+    platform: str | None = None
     sha: str | None = None
     upstream: str | None = None
     image: str | None = None
@@ -38,6 +38,21 @@ class Request:
     allow_failures: bool = False
     allow_skip: bool = False
 
+    fresh: bool = False
+    replay: str | None = None
+    src: Path | None = None
+
+    run: str | None = None
+    against: str | None = None
+    test: tuple[str, ...] = ()
+    full: bool = False
+    repeat: int | None = None
+    flaky: bool = False
+    output: Path | None = None
+
+    limit: int | None = None
+    older_than: int | None = None
+    max_size: int | None = None
     directory: Path | None = None
 
     def flags(self, *names: str) -> list[str]:

@@ -20,7 +20,9 @@ _FETCH_AGAIN = "Fetch or copy the run again."
 
 
 def new_run_id() -> str:
-    return f"{now():%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
+    """Sorts by time, to the millisecond."""
+    moment = now()
+    return f"{moment:%Y%m%d-%H%M%S}-{moment.microsecond // 1000:03x}{secrets.randbits(20):05x}"
 
 
 class _Versioned(msgspec.Struct):

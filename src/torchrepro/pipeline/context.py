@@ -24,6 +24,7 @@ from torchrepro.engine.podman_line import Policy
 from torchrepro.engine.registry import CREDENTIALS, Registry
 from torchrepro.upstream.mirror import Mirror
 
+DEFAULT_PLATFORM = "cuda"
 _REMOTE = re.compile(r"[a-z][a-z0-9+]*://.+|[\w.-]+@[\w.-]+:.+")
 
 
@@ -50,7 +51,7 @@ class Context:
 
     @cached_property
     def config(self) -> Config:
-        return load_config(self.request.platform, self.request.config_dir)
+        return load_config(self.request.platform or DEFAULT_PLATFORM, self.request.config_dir)
 
     def engine_named(self, name: str) -> Engine:
         platform = self.config.platform

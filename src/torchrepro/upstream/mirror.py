@@ -5,6 +5,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec import Struct
+
 from torchrepro.core.errors import InfraError, UsageError
 from torchrepro.core.progress import Progress
 from torchrepro.core.state import Home, locked
@@ -23,6 +25,13 @@ class Nightly:
     date: str
     commit: str
     source: str  # The commit of main that it was cut from.
+
+
+class CommitInfo(Struct, frozen=True):
+    sha: str
+    author: str
+    subject: str
+    pull_request: str | None = None  # An http(s) address.
 
 
 class Mirror:
@@ -110,6 +119,16 @@ class Mirror:
 
     def subject(self, commit: str) -> str:
         return self.git("log", "-1", "--format=%s", commit)
+
+    def log(self, *revisions: str) -> list[CommitInfo]:
+        """First parents only, newest first."""
+        commits = []
+        for entry in self.git("log", "--first-parent", "-z", "--format=%H%n%an%n%s%n%b", *revisions, "--").split("\0"):
+            if entry:
+                sha, author, subject, body = (entry + "\n\n\n").split("\n", 3)
+                link = re.search(r"^Pull Request resolved: (https?://[\w./-]+)", body, re.MULTILINE)
+                commits.append(CommitInfo(sha, author, subject, link[1] if link else None))
+        return commits
 
     def nightlies(self) -> list[Nightly]:
         """Newest first."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path, PurePosixPath
 
-from torchrepro.core.record import MAX_LISTED, Attempt, Case, Counts, Status
+from torchrepro.core.record import MAX_LISTED, Attempt, Case, Counts, Status, case_key
 from torchrepro.core.text import shorten
 from torchrepro.upstream import junit
 from torchrepro.upstream.markers import Markers, Process
@@ -41,10 +41,10 @@ class Results:
         return Counts(seen["passed"], seen["failed"], seen["skipped"], seen["flaky"])
 
     def get(self, test: str, variant: str) -> Case | None:
-        return self.cases.get(_key(test, variant))
+        return self.cases.get(case_key(test, variant))
 
     def add(self, test: str, variant: str, attempts: tuple[Attempt, ...], seconds: float = 0.0) -> Case:
-        case = self.cases.setdefault(_key(test, variant), Case(test, "skipped", (), self.step, variant=variant))
+        case = self.cases.setdefault(case_key(test, variant), Case(test, "skipped", (), self.step, variant=variant))
         case.attempts, case.status = _summed_up(case.attempts + attempts)
         case.seconds += seconds
         return case
@@ -63,10 +63,6 @@ class Results:
 
     def fail(self, test: str, variant: str, attempt: Attempt, message: str, details: str = "") -> None:
         self.describe(self.add(test, variant, (attempt,)), message, details)
-
-
-def _key(test: str, variant: str) -> str:
-    return f"{test} {variant}" if variant else test
 
 
 @cache  # Also shares one tuple among the many cases with the same history.
@@ -145,6 +141,7 @@ def _add_report(results: Results, path: Path, variant: str, file: str) -> None:
             continue
         reruns = _FAILED * min(reported.reruns, 100)
         case = results.add(reported.id, variant, (*reruns, reported.outcome), reported.seconds)
+        case.passed_alone |= case.status == "flaky" and reported.outcome == "passed" and not reruns
         if reported.outcome == "failed":
             failed_here.add(case.id)
         if reruns or reported.outcome == "failed":

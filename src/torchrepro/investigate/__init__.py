@@ -1,0 +1,1 @@
+"""From a red run to its cause: repro, triage and bisect."""

@@ -1,0 +1,73 @@
+"""What triage finds. `triage --json` prints these, and reports show them."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+
+from torchrepro.core.errors import Conclusion
+from torchrepro.core.record import Status
+from torchrepro.upstream.mirror import CommitInfo
+
+# Field of Triage, and its heading. The most urgent comes first.
+KINDS = {
+    "new": "New failures",
+    "still_failing": "Still failing",
+    "possibly_order_dependent": "Possibly order-dependent (failed in its file, passed alone)",
+    "newly_flaky": "Newly flaky",
+    "fixed": "Fixed",
+    "no_longer_run": "No longer run",
+}
+
+
+class Earlier(Struct, frozen=True):
+    """A test in one earlier run."""
+
+    run: str
+    sha: str
+    started: datetime
+    status: Status | Literal["not-run"]
+
+
+class Finding(Struct, kw_only=True):
+    id: str
+    category: str
+    variant: str = ""
+    message: str = ""
+    known: str | None = None  # The reason given in known_failures.yml.
+    history: list[Earlier] = []  # Newest first; for failed and flaky tests.
+
+
+class Cause(Struct, frozen=True):
+    """Failures with one message, numbers and addresses apart."""
+
+    message: str
+    tests: list[str]
+
+
+class PackageChange(Struct, frozen=True):
+    name: str
+    before: str | None
+    after: str | None
+
+
+class Triage(Struct, kw_only=True):
+    run: str
+    platform: str
+    category: str
+    sha: str
+    conclusion: Conclusion
+    against: str | None = None
+    against_sha: str | None = None
+    new: list[Finding] = []
+    still_failing: list[Finding] = []
+    possibly_order_dependent: list[Finding] = []
+    newly_flaky: list[Finding] = []
+    fixed: list[Finding] = []
+    no_longer_run: list[Finding] = []
+    totals: dict[str, int] = {}  # For each of KINDS. A list holds at most 1,000.
+    causes: list[Cause] = []  # The largest first.
+    commits: list[CommitInfo] = []  # Between the two runs, newest first.
+    toolchain_changed: bool | None = None  # None where an image does not name its toolchain.
+    packages: list[PackageChange] = []
+    notes: list[str] = []

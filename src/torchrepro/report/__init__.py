@@ -1,0 +1,1 @@
+"""Runs as pages, summaries and messages."""
