@@ -62,6 +62,13 @@ def _child(argv: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[byt
                 child.wait()
 
 
+@contextmanager
+def background(argv: Sequence[str], log: Path) -> Iterator[subprocess.Popen[bytes]]:
+    """A server that lasts as long as the block."""
+    with log.open("wb") as file, _child(argv, stdout=file, stderr=file) as child:
+        yield child
+
+
 def capture(
     argv: Sequence[str],
     *,
@@ -80,6 +87,12 @@ def capture(
     except subprocess.TimeoutExpired:
         return Captured(124, b"", f"{argv[0]} gave no answer in {timeout} s".encode())
     return Captured(child.returncode, stdout, stderr)
+
+
+def attend(argv: Sequence[str], env: Mapping[str, str] | None = None, cwd: Path | None = None) -> int:
+    """The one kind of child that shares the user's terminal."""
+    code = subprocess.run(argv, env=env, cwd=cwd, check=False).returncode
+    return 128 - code if code < 0 else code
 
 
 def redacted(chunks: Iterable[bytes], secrets: Sequence[bytes]) -> Iterator[bytes]:

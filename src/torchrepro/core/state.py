@@ -56,6 +56,16 @@ def lock_for(path: Path) -> FileLock:
     return FileLock(path.with_name(f"{path.name}.lock"), thread_local=False)
 
 
+def is_locked(path: Path) -> bool:
+    if not path.with_name(f"{path.name}.lock").exists():
+        return False
+    try:
+        with lock_for(path).acquire(timeout=0):
+            return False
+    except OSError:  # A timeout, or a lock that is not ours to try.
+        return True
+
+
 @contextmanager
 def locked(path: Path, progress: Progress) -> Iterator[None]:
     """Keep other jobs on this host away from `path`."""

@@ -98,10 +98,14 @@ def _nvidia(cdi_kind: str) -> tuple[tuple[Gpu, ...], str, str]:
     return tuple(Gpu(int(index), model, uuid) for index, model, uuid in found), driver[0] if driver else "", ""
 
 
+def cdi_specs(kind: str) -> list[str]:
+    specs = [_read(path) for folder in CDI_FOLDERS for path in sorted(folder.glob("*"))]
+    return [spec for spec in specs if re.search(rf"""kind["']?\s*:\s*["']?{re.escape(kind)}\b""", spec)]
+
+
 def cdi_device_count(kind: str) -> int:
     """How many whole GPUs the CDI files offer. A file with only `all` offers at least one."""
-    specs = [_read(path) for folder in CDI_FOLDERS for path in sorted(folder.glob("*"))]
-    ours = [spec for spec in specs if re.search(rf"""kind["']?\s*:\s*["']?{re.escape(kind)}\b""", spec)]
+    ours = cdi_specs(kind)
     names = {name for spec in ours for name in re.findall(r"""name["']?\s*:\s*["']?(\d+|all)(?![\w:-])""", spec)}
     return len(names - {"all"}) or len(names)
 

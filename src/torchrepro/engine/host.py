@@ -22,7 +22,7 @@ import psutil
 
 from torchrepro.core.errors import InfraError
 from torchrepro.core.plan import CHECKOUT, Step
-from torchrepro.core.process import Watch, stream
+from torchrepro.core.process import Watch, attend, stream
 from torchrepro.core.state import write_atomically
 from torchrepro.engine.base import Engine, Image, Placement, Recipe
 from torchrepro.engine.gpus import VISIBLE_DEVICES
@@ -127,6 +127,13 @@ class HostEngine(Engine):
             if code != 0 or not placement.keep:
                 shutil.rmtree(self._root(placement.name), ignore_errors=True)
 
+    def interact(self, step: Step, placement: Placement) -> int:
+        try:
+            argv, env, cwd = self.prepare(step, placement)
+            return attend(argv, env, cwd)
+        finally:
+            self.remove_owned(placement.owner)
+
     def fault(self, code: int, log_tail: str) -> str | None:
         return None
 
@@ -158,7 +165,7 @@ class HostEngine(Engine):
         return list({image.id: image for image in stored}.values())
 
     def remove_image(self, ref: str) -> None:
-        image = self._stored(ref)
+        image = self._stored(ref) or next((image for image in self.images() if image.id == ref), None)
         if image is None or any(image.layers[0] in other.layers[1:] for other in self.images()):
             return
         for entry in (self.folder / "images").glob("*.json"):

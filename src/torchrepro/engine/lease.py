@@ -24,6 +24,7 @@ class Lease:
         self.owner = secrets.token_hex(4)
         self.path = home.state / "live" / self.owner
         self._engines: dict[str, Engine] = {}
+        self._actions: list[Callable[[], None]] = []
 
     @cached_property
     def scratch(self) -> Path:
@@ -39,7 +40,17 @@ class Lease:
     def note_run(self, run_id: str) -> None:
         (self.scratch / f"run-{run_id}").touch()
 
+    def note_image(self, image_id: str) -> None:
+        """Keeps `gc` off an image that no container or record names yet."""
+        (self.scratch / f"image-{image_id}").touch()
+
+    def on_release(self, action: Callable[[], None]) -> None:
+        self._actions.append(action)
+
     def release(self) -> None:
+        while self._actions:
+            with suppress(TorchreproError):
+                self._actions.pop()()
         if "scratch" in self.__dict__:
             if signals.received():  # It may have come between a container's step and its commit.
                 for engine in self._engines.values():

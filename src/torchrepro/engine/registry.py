@@ -1,20 +1,25 @@
 """An image repository, reached through podman so that its certificates, mirrors and logins apply."""
 
 import base64
+import io
 import json
 import os
 import re
+import shutil
+import tarfile
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
-from torchrepro.core.errors import InfraError
+from torchrepro.core.errors import InfraError, UsageError
 from torchrepro.core.process import Captured
-from torchrepro.engine.podman import podman
+from torchrepro.engine.base import KIND_LABEL
+from torchrepro.engine.podman import checked, podman
 
 CREDENTIALS = ("QUAY_USERNAME", "QUAY_PASSWORD")
 _NOT_FOUND = re.compile(r"manifest unknown|name unknown|404 \(?Not Found|StatusCode: 404|was deleted or has expired")
 _DENIED = re.compile("unauthorized|authentication required|denied|invalid username", re.IGNORECASE)
+_FILE = "record.zip"
 _MAX_TAGS = 1_000_000
 
 
@@ -56,6 +61,11 @@ class Registry:
             raise self._error(f"list the tags of {self.repository}", result)
         return [] if result.code else result.text.split()
 
+    def ping(self) -> None:
+        result = self._call("search", "--list-tags", "--limit=1", self.repository, timeout=30)
+        if result.code and not _NOT_FOUND.search(result.complaint):
+            raise self._error(f"reach {self.repository}", result)
+
     def pull(self, ref: str) -> bool:
         """False only if the registry says that it has no such image."""
         result = self._call("pull", "--quiet", "--", ref)
@@ -70,3 +80,31 @@ class Registry:
         if result.code:
             raise self._error(f"push {self.repository}:{tag}", result)
         return digest_file.read_text().strip()
+
+    def push_file(self, file: Path, tag: str) -> None:
+        """As an image of one layer, which every registry takes."""
+        layer = self._scratch() / f"layer-{os.urandom(4).hex()}.tar"
+        with tarfile.open(layer, "w") as archive:
+            archive.add(file, _FILE)
+        image = checked("import", "--quiet", f"--change=LABEL {KIND_LABEL}=record", str(layer)).split()[-1]
+        try:
+            self.push(image.removeprefix("sha256:"), tag)
+        finally:
+            podman("rmi", image.removeprefix("sha256:"))
+
+    def pull_file(self, tag: str, file: Path, max_bytes: int) -> None:
+        ref, saved = f"{self.repository}:{tag}", self._scratch() / f"saved-{os.urandom(4).hex()}"
+        if not self.pull(ref):
+            raise InfraError(f"{ref} is listed, but cannot be pulled.", "Try again.")
+        try:
+            if int(checked("image", "inspect", "--format={{.Size}}", ref)) > max_bytes:
+                raise UsageError(f"{ref} is larger than the limit for a record.", "Delete that tag, or pass --fresh.")
+            checked("save", "--quiet", "--format=docker-dir", f"--output={saved}", ref)
+            layer = json.loads((saved / "manifest.json").read_bytes())["layers"][-1]["digest"].partition(":")[2]
+            with tarfile.open(saved / layer) as archive, file.open("wb") as copy:
+                shutil.copyfileobj(archive.extractfile(_FILE) or io.BytesIO(), copy)
+        except (tarfile.TarError, LookupError):
+            raise UsageError(f"{ref} is not a record.", "Delete that tag, or pass --fresh.") from None
+        finally:
+            podman("rmi", ref)
+            shutil.rmtree(saved, ignore_errors=True)

@@ -183,6 +183,7 @@ def _build_and_push(recorder: Recorder, sha: str, ref: str) -> None:
     if found is None:
         return
     toolchain, toolchain_tag = found
+    context.lease.note_image(toolchain.id)
     compiler = Compiler(recorder, toolchain.id, context.config.platform.build)
     with locked(build_folder(context), context.progress):
         image = None if context.request.no_cache else context.engine.find(ref)

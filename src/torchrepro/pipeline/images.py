@@ -38,6 +38,7 @@ class Contents(msgspec.Struct, frozen=True):
     tests: frozenset[str]
     commit: str | None
     env: dict[EnvName, Argument]  # What a command needs to find the image's Python.
+    packages: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,14 @@ class Subject:
     sha: str
     contents: Contents | None = None
     sha_asserted: bool = False
+    overlay: str = ""  # The id of the image that has --src's edits.
+    edited: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
     @property
     def runnable(self) -> str:
         """The id where it is known, so that a tag which moves in mid-run changes nothing."""
-        return self.identity.id or self.identity.ref
+        return self.overlay or self.identity.id or self.identity.ref
 
 
 def _filled(template: str, sha: str) -> str:
@@ -160,29 +164,50 @@ def _remembered(context: Context, key: str) -> Contents | None:
 
 def inspect(context: Context, image: Image, ref: str) -> Contents:
     """Once for each image. discover_tests.py is the commit's code, so it runs in the container."""
-    contents = _remembered(context, image.id) or _describe(context, image, ref)
+    context.lease.note_image(image.id)
+    contents = _remembered(context, image.id) or _describe(context, image)
     for key in (image.id, ref):
         if _remembered(context, key) != contents:
             write_atomically(_memo(context, key), msgspec.json.encode(contents))
     return contents
 
 
-def _describe(context: Context, image: Image, ref: str) -> Contents:
+def _describe(context: Context, image: Image) -> Contents:
+    _, answer = run_script(context, image, "describe.py", CHECKOUT)
+    try:
+        return msgspec.json.decode(answer, type=Contents)
+    except msgspec.DecodeError as error:
+        raise UsageError(f"The image {image.id[:12]} gave no usable list of tests: {error}.") from None
+
+
+def run_script(
+    context: Context,
+    image: Image,
+    script: str,
+    *arguments: str,
+    mount: tuple[Mount, Path] | None = None,
+    keep: bool = False,
+) -> tuple[Placement, str]:
+    """Run one of docker/scripts in any PyTorch image, outside any record. Returns the last line that it printed."""
     folder = SCRIPTS_MOUNT.target
     runner = ("python",) if COMMIT_LABEL in image.labels else ("sh", f"{folder}/find_python.sh")
-    argv = (*runner, f"{folder}/describe.py", CHECKOUT)
+    mounts = dict([(SCRIPTS_MOUNT, context.scripts), *([mount] if mount else [])])
+    needs = Needs(timeout=600, mounts=tuple(mounts))
     step = Step(
-        name="describe", kind="verify", image=image.id, argv=argv, needs=Needs(timeout=300, mounts=(SCRIPTS_MOUNT,))
+        name=script, kind="verify", image=image.id, argv=(*runner, f"{folder}/{script}", *arguments), needs=needs
     )
-    placement = Placement(context.container_name("describe"), context.lease.owner, {"scripts": context.scripts})
+    volumes = {mount.volume: path for mount, path in mounts.items()}
+    placement = Placement(context.container_name(Path(script).stem), context.lease.owner, volumes, keep=keep)
     log = context.lease.scratch / f"{placement.name}.log"
     code = context.engine.run(step, placement, Watch(log))
     with log.open("rb") as file:
-        answer, tail = Log(file).tail(2**22).rpartition("\n")[2], Log(file).tail(1500)
-    if code == 0:
-        with suppress(msgspec.DecodeError):
-            return msgspec.json.decode(answer, type=Contents)
+        if code == 0:
+            return placement, Log(file).tail(2**25).rpartition("\n")[2]
+        tail = Log(file).tail(1500)
     fault = context.engine.fault(code or 0, tail)
     if fault or code is None or code > 128:
-        raise InfraError(f"Cannot list the tests of {ref}.", fault or tail)
-    raise UsageError(f"{ref} is not a usable PyTorch image:\n{tail}", f"It needs Python and the sources in {CHECKOUT}.")
+        raise InfraError(f"Cannot run {script} in the image {image.id[:12]}.", fault or tail)
+    raise UsageError(
+        f"{image.id[:12]} is not a usable PyTorch image:\n{tail}",
+        f"It needs Python, torch, and the sources in {CHECKOUT}.",
+    )
