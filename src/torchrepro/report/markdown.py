@@ -1,0 +1,100 @@
+"""A job summary. Other people's text appears only as code, where it cannot format, link or mention anyone."""
+
+import re
+from collections.abc import Iterator
+
+from torchrepro.core.errors import Conclusion
+from torchrepro.core.text import first_line, printable, shorten
+from torchrepro.core.units import plural
+from torchrepro.investigate.findings import Triage
+from torchrepro.report.model import Entry, Report
+
+GITHUB_LIMIT = 2**20  # GitHub drops a larger summary whole.
+_ROOM_FOR_NOTICE = 600
+_MAX_ITEMS = 100
+_MAX_DETAILED = 10
+_MARKS = {Conclusion.SUCCESS: "✅", Conclusion.FAILURE: "❌"}
+
+
+def render_markdown(report: Report, limit: int = GITHUB_LIMIT) -> str:
+    """At most `limit` bytes. The parts come most urgent first, and one that does not fit is named instead."""
+    room = limit - _ROOM_FOR_NOTICE
+    kept, cut = [], []
+    for name, text in _parts(report):
+        if (size := len(text.encode()) + 2) <= room:
+            kept.append(text)
+            room -= size
+        else:
+            cut.append(name)
+    if cut and room >= 0:
+        names = ", ".join(dict.fromkeys(cut))
+        kept.append(f"**Cut to fit the size limit:** {names}. See `report.html`.")
+    return "".join(f"{text}\n\n" for text in kept)
+
+
+def _ticks(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _code(text: str, limit: int = 300) -> str:
+    # GitHub does not take a long run of backticks as the start of a span.
+    line = re.sub("`{10}(?=`)", r"\g<0> ", first_line(printable(text), limit))
+    return f"{_ticks(line, 1)} {line} {_ticks(line, 1)}" if line else ""
+
+
+def _block(text: str) -> str:
+    # Nor does it count a fence's length past 255.
+    text = re.sub("`{100}(?=`)", r"\g<0> ", printable(text))
+    return f"{_ticks(text, 3)}text\n{text}\n{_ticks(text, 3)}"
+
+
+def _list(heading: str, items: list[str], total: int) -> str:
+    more = [f"and {total - len(items):,} more"] if total > len(items) else []
+    return f"### {heading} ({total:,})\n\n" + "\n".join(f"- {item}" for item in (*items, *more))
+
+
+def _parts(report: Report) -> Iterator[tuple[str, str]]:
+    yield "the verdict", f"## {_MARKS.get(report.conclusion, '⚠️')} {report.verdict} ({report.subject})"
+    rows = ["| Job | Conclusion | Test cases | Run |", "|---|---|---|---|"]
+    for record in report.records:
+        counts = "" if record.category == "build" else record.counts
+        rows.append(f"| {record.category} | {record.conclusion} | {counts} | `{record.id}` |")
+    yield "the jobs", "\n".join(rows)
+    for record in report.records:
+        if record.reason:
+            yield "reasons", f"**{record.category}: {record.conclusion}**\n\n{_block(shorten(record.reason, 2000))}"
+        if record.reproduce and (record.conclusion != Conclusion.SUCCESS or record.category != "build"):
+            yield "commands", f"To run {record.category} again:\n\n{_block(record.reproduce)}"
+    for section in report.sections:
+        entries = section.entries[:_MAX_ITEMS]
+        yield section.heading, _list(section.heading, [_entry(entry) for entry in entries], section.total)
+    if notes := report.notes:
+        yield "notes", _list("Notes", [_code(note, 500) for note in notes[:_MAX_ITEMS]], len(notes))
+    if causes := [cause for triage in report.triages for cause in triage.causes]:
+        items = [f"{plural(len(cause.tests), 'test')}: {_code(cause.message)}" for cause in causes[:_MAX_ITEMS]]
+        yield "causes", _list("Causes", items, len(causes))
+    for triage in report.changes:
+        yield from _changes(triage)
+    for entry in [e for section in report.sections for e in section.entries if e.details][:_MAX_DETAILED]:
+        body = f"{_code(entry.finding.id)}\n\n{_block(entry.details)}"
+        name = re.sub(r"[^\w.]+", " ", entry.finding.id.rpartition("::")[2], flags=re.ASCII)[:100]
+        yield "tracebacks", f"<details><summary>Output of <code>{name}</code></summary>\n\n{body}\n\n</details>"
+
+
+def _entry(entry: Entry) -> str:
+    finding = entry.finding
+    words = [_code(finding.id, 500), _code(finding.variant), f"in {finding.category}"]
+    if finding.known is not None:
+        words.append(f"(**known:** {_code(finding.known)})")
+    return " ".join(filter(None, words)) + (f"<br>{_code(finding.message)}" if finding.message else "")
+
+
+def _changes(triage: Triage) -> Iterator[tuple[str, str]]:
+    if triage.toolchain_changed:
+        yield "the toolchain", "**The toolchain image changed.**"
+    if triage.commits:
+        items = [f"{_code(commit.sha[:12])} {_code(commit.subject)}" for commit in triage.commits[:_MAX_ITEMS]]
+        yield "commits", _list(f"Commits since {_code((triage.against_sha or '')[:12])}", items, len(triage.commits))
+    if triage.packages:
+        items = [_code(f"{p.name}: {p.before or 'absent'} → {p.after or 'absent'}") for p in triage.packages]
+        yield "packages", _list("Package changes", items[:_MAX_ITEMS], len(items))

@@ -1,0 +1,22 @@
+from pathlib import Path
+
+CASES = [("test_bad", "failed", 0), ("test_good", "passed", 0)]
+
+
+def test_a_red_run_is_reported_in_its_folder_and_the_job_summary(machine, make_run, tmp_path):
+    run = make_run("failure", ["failed"], CASES, folder=machine.home / "runs")
+    machine.env["GITHUB_STEP_SUMMARY"] = str(tmp_path / "summary")
+    document = machine.run("report", run.record.id, "--json").json
+    assert document.pop("conclusion") == "failure"
+    assert {Path(path).parent for path in document.values()} == {run.path / "report"}
+    assert all("test_bad" in Path(document[form]).read_text() for form in ("html", "markdown", "junit"))
+    assert (tmp_path / "summary").read_text() == Path(document["markdown"]).read_text()
+
+
+def test_a_users_run_folder_is_not_written_to(machine, make_run, tmp_path):
+    run = make_run("failure", ["failed"], CASES)
+    before = set(run.path.iterdir())
+    assert Path(machine.run("report", run.path, "--json").json["html"]).is_relative_to(machine.home)
+    assert set(run.path.iterdir()) == before
+    assert str(tmp_path / "out" / "report.html") in machine.run("report", run.path, "--output", tmp_path / "out").stdout
+    assert "--output" in machine.run("report", run.path, "--output", run.path / "run.json", code=3).stderr
