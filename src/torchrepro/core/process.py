@@ -156,6 +156,9 @@ def stream(
     logged.set()
     shower.join()
     if failures:
+        with suppress(OSError):  # Give back the log's end, so that the record has room to say what happened.
+            size = watch.log.stat().st_size
+            os.truncate(watch.log, max(size // 2, size - 4 * _CHUNK))
         raise InfraError(f"Cannot write {watch.log}: {failures[0].strerror}.", "Free some space: `torchrepro gc`.")
     return code
 
