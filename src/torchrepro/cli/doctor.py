@@ -1,0 +1,30 @@
+"""The `doctor` command."""
+
+from dataclasses import asdict
+
+from rich.text import Text
+
+from torchrepro.cli.results import Result
+from torchrepro.cli.terminal import Terminal
+from torchrepro.core.errors import InfraError
+from torchrepro.core.text import printable
+from torchrepro.core.units import plural
+from torchrepro.pipeline.checkup import judge
+from torchrepro.pipeline.context import Context
+from torchrepro.pipeline.examination import examine, require_known_platform
+
+_STYLES = {"ok": "green", "skipped": "dim", "warning": "yellow", "problem": "bold red"}
+_INDENT = " " * 19
+
+
+def doctor_command(context: Context, terminal: Terminal) -> Result:
+    require_known_platform(context)
+    findings = judge(examine(context))
+    for finding in findings:
+        text = printable(finding.message + (f"\nFix: {finding.fix}" if finding.fix else ""))
+        level = (f"{finding.level:<9}", _STYLES[finding.level])
+        terminal.show(Text.assemble(level, f"{finding.check:<10}", text.replace("\n", f"\n{_INDENT}")))
+    problems, warnings = (sum(finding.level == level for finding in findings) for level in ("problem", "warning"))
+    terminal.show("", f"{plural(problems, 'problem')}, {plural(warnings, 'warning')}.", style="bold")
+    document = {"problems": problems, "warnings": warnings, "findings": [asdict(finding) for finding in findings]}
+    return Result(InfraError.exit_code if problems else 0, document)

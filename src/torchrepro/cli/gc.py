@@ -1,0 +1,74 @@
+"""The `gc` command."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from torchrepro.cli.results import Result
+from torchrepro.cli.terminal import Terminal
+from torchrepro.core.errors import InfraError
+from torchrepro.core.units import plural, show_size
+from torchrepro.engine.inventory import Store, read_store
+from torchrepro.engine.lease import reap
+from torchrepro.pipeline.context import Context
+from torchrepro.pipeline.garbage import DEFAULT_AGE, FOREIGN, InUse, Item, Survey, choose
+
+
+def gc_command(context: Context, terminal: Terminal) -> Result:
+    request, now = context.request, time.time()
+    older_than = request.older_than or (None if request.max_size else DEFAULT_AGE)
+    try:
+        store = read_store()
+    except InfraError as error:
+        terminal.warn(f"podman's images and containers are left out: {error.cause}")
+        store = Store()
+    items = Survey(context.home, store, now, older_than).items()
+    removed, errors = _remove(choose(items, now, older_than, request.max_size), request.dry_run, terminal)
+    if not request.dry_run:
+        reap(context.home, context.engine_named)
+    kept = [item for item in items if item.kept not in ("", FOREIGN)]
+    for reason, count in Counter(item.kept for item in kept).items():
+        terminal.show(f"Kept {plural(count, 'item')}: {reason}.", style="dim")
+    freed = sum(item.size for item in removed)
+    left = sum(item.size for item in items) - freed
+    outcome = f"{'Would free' if request.dry_run else 'Freed'} {show_size(freed)}" if removed else "Nothing was removed"
+    terminal.show(f"{outcome}, leaving {show_size(left)}.", style="bold")
+    if request.max_size and left > request.max_size:
+        terminal.warn(f"What has to stay is more than --max-size {show_size(request.max_size)}.")
+    document = {
+        "dry_run": request.dry_run,
+        "removed": [_entry(item) for item in removed],
+        "kept": [_entry(item) | {"reason": item.kept} for item in kept],
+        "errors": errors,
+        "freed": freed,
+        "left": left,
+    }
+    return Result(InfraError.exit_code if errors else 0, document)
+
+
+def _remove(chosen: Sequence[Item], dry_run: bool, terminal: Terminal) -> tuple[list[Item], list[str]]:
+    removed, errors = [], []
+    needed: set[str] = set()
+    for item in chosen:
+        try:
+            if item.id in needed:
+                raise InUse
+            if not dry_run:
+                item.remove()
+        except (InUse, InfraError) as error:
+            needed.update(item.needs)
+            if isinstance(error, InfraError) and "in use by" not in error.cause:
+                errors.append(f"Cannot remove {item.kind} {item.name}: {error}")
+                terminal.warn(errors[-1])
+            else:
+                terminal.say(f"Left {item.kind} {item.name}: it is in use.")
+            continue
+        removed.append(item)
+        verb = "Would remove" if dry_run else "Removed"
+        terminal.show(f"{verb} {item.kind:<9} {show_size(item.size):>10}  {item.name}")
+    return removed, errors
+
+
+def _entry(item: Item) -> dict[str, Any]:
+    return {"kind": item.kind, "id": item.id, "name": item.name, "size": item.size}

@@ -1,0 +1,57 @@
+"""The `runs` command."""
+
+from typing import Any
+
+import msgspec
+
+from torchrepro.cli.results import Result
+from torchrepro.cli.summary import styled, table
+from torchrepro.cli.terminal import Terminal
+from torchrepro.core.errors import Conclusion, UsageError
+from torchrepro.core.runs import Run
+from torchrepro.core.state import Home
+from torchrepro.pipeline.activity import find_jobs, run_folders
+from torchrepro.pipeline.context import Context
+
+DEFAULT_LIMIT = 20
+_SHOWN = ("id", "started", "platform", "category", "purpose", "sha", "conclusion", "reason", "counts")
+
+
+def runs_command(context: Context, terminal: Terminal) -> Result:
+    request, home = context.request, context.home
+    runs: list[Run] = []
+    unreadable, more = [], False
+    for folder, run in run_folders(home):
+        if isinstance(run, UsageError):
+            unreadable.append({"id": folder.name, "path": str(folder), "reason": f"{run.cause} {run.fix}".strip()})
+        elif request.platform in (None, run.record.platform) and request.category in (None, run.record.category):
+            if more := len(runs) == (request.limit or DEFAULT_LIMIT):
+                break
+            runs.append(_settled(run, home))
+    rows = table("Run", "Started", "Platform", "Category", "Commit", "Conclusion", "Test cases")
+    rows.columns[0].no_wrap = True  # So that an id can be copied.
+    for record in (run.record for run in runs):
+        when = f"{record.started.astimezone():%Y-%m-%d %H:%M}"
+        category = record.category + ("" if record.purpose == "ci" else f" ({record.purpose})")
+        counts = ", ".join(f"{n:,} {status}" for status, n in msgspec.structs.asdict(record.counts).items() if n)
+        rows.add_row(record.id, when, record.platform, category, record.sha[:12], styled(record.conclusion), counts)
+    filters = " ".join(request.flags("platform", "category"))
+    terminal.show(rows if runs else f"There are no runs in {home.runs}{f' with {filters}' if filters else ''}.")
+    if more:
+        terminal.say("There are older runs: raise --limit.")
+    for entry in unreadable:
+        terminal.warn(entry["reason"])
+    return Result(0, {"runs": [_entry(run) for run in runs], "unreadable": unreadable, "more": more})
+
+
+def _settled(run: Run, home: Home) -> Run:
+    """As the next job will record it, if its process is dead."""
+    if run.record.conclusion == Conclusion.RUNNING and run.record.id not in find_jobs(home).runs:
+        run = Run.open(run.path)  # It may have ended since we read it.
+        if run.record.conclusion == Conclusion.RUNNING:
+            run.record.conclusion, run.record.reason = Conclusion.CANCELLED, "Its process ended before the run did."
+    return run
+
+
+def _entry(run: Run) -> dict[str, Any]:
+    return {**{key: msgspec.to_builtins(getattr(run.record, key)) for key in _SHOWN}, "path": str(run.path)}

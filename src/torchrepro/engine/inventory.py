@@ -1,0 +1,162 @@
+"""What podman's store holds, read through podman-py."""
+
+import json
+import os
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from torchrepro.core.errors import InfraError
+from torchrepro.core.process import background
+from torchrepro.engine.podman import checked, fix_for
+
+_PATIENCE = 120
+_STOPPED = ("configured", "created", "initialized", "exited", "stopped")
+
+
+@dataclass(frozen=True)
+class StoredImage:
+    id: str
+    parent: str = ""
+    names: tuple[str, ...] = ()
+    past_names: tuple[str, ...] = ()
+    labels: Mapping[str, str] = field(default_factory=dict)
+    created: float = 0
+    size: int = 0  # With its parents' layers.
+
+
+@dataclass(frozen=True)
+class Container:
+    id: str
+    name: str
+    image: str
+    labels: Mapping[str, str] = field(default_factory=dict)
+    changed: float = 0  # When it was created, or when it ended.
+    running: bool = False
+    external: bool = False  # buildah's, as `podman build` makes. These have no labels.
+    size: int = 0
+
+
+@dataclass(frozen=True)
+class Store:
+    images: tuple[StoredImage, ...] = ()
+    containers: tuple[Container, ...] = ()
+
+
+def _client(url: str, timeout: int = _PATIENCE) -> Any:
+    from podman import PodmanClient
+
+    client = PodmanClient(base_url=url, timeout=timeout)
+    client.api.trust_env = False  # Else requests applies http_proxy to the socket.
+    return client
+
+
+def _users_socket() -> str | None:
+    """Only if it serves the store that the command line changes, which is not so under another storage.conf."""
+    own = json.loads(checked("info", "--format=json", timeout=_PATIENCE))
+    default = own["host"].get("remoteSocket", {}).get("path", "").removeprefix("unix://")
+    url = os.environ.get("CONTAINER_HOST") or (f"unix://{default}" if Path(default).is_socket() else None)
+    with suppress(OSError, ValueError):
+        if url:
+            with _client(url, timeout=10) as client:
+                other = client.info()
+            if all(own[part][key] == other[part][key] for part, key in (("store", "graphRoot"), ("host", "hostname"))):
+                return url
+    return None
+
+
+@contextmanager
+def _private_socket() -> Iterator[str]:
+    # Not under TMPDIR: a socket's path holds about 100 characters.
+    with tempfile.TemporaryDirectory(prefix="torchrepro-", dir="/tmp") as folder:
+        socket, log = Path(folder, "api.sock"), Path(folder, "log")
+        # --time ends the service if we are killed.
+        with background(["podman", "system", "service", "--time=30", f"unix://{socket}"], log) as service:
+            deadline = time.monotonic() + _PATIENCE
+            while not socket.exists():
+                if service.poll() is not None or time.monotonic() > deadline:
+                    complaint = log.read_text(errors="replace").strip()[-1000:]
+                    raise InfraError(f"podman system service did not start:\n{complaint}", fix_for(complaint))
+                time.sleep(0.02)
+            yield f"unix://{socket}"
+
+
+@contextmanager
+def connected() -> Iterator[Any]:
+    """A podman-py client. Raises InfraError if podman is missing or does not answer."""
+    try:
+        if url := _users_socket():
+            with _client(url) as client:
+                yield client
+        else:
+            with _private_socket() as url, _client(url) as client:
+                yield client
+    except OSError as error:  # podman-py's errors are those of requests.
+        raise InfraError(f"podman's API failed: {error}", fix_for(str(error))) from None
+
+
+def read_info() -> dict[str, Any]:
+    with connected() as client:
+        return dict(client.info())
+
+
+def read_store() -> Store:
+    with connected() as client:
+        for _ in range(2):
+            with suppress(OSError):  # A listing fails when a job removes something in mid-call.
+                return _read(client)
+        return _read(client)
+
+
+def _read(client: Any) -> Store:
+    sizes = {}
+    with suppress(OSError):
+        sizes = {entry["ContainerID"]: entry["RWSize"] for entry in client.df()["Containers"] or ()}
+    images = tuple(
+        StoredImage(
+            id=found["Id"],
+            parent=found.get("ParentId") or "",
+            names=tuple(found.get("Names") or ()),
+            past_names=tuple(found.get("History") or ()),
+            labels=found.get("Labels") or {},
+            created=found["Created"],
+            size=found["Size"],
+        )
+        for found in (image.attrs for image in client.images.list(all=True))
+    )
+    # containers.list() drops `external`.
+    listing = client.api.get("/containers/json", params={"all": True, "external": True})
+    listing.raise_for_status()
+    containers = tuple(
+        Container(
+            id=found["Id"],
+            name=found["Names"][0] if found["Names"] else found["Id"],
+            image=found["ImageID"],
+            labels=found.get("Labels") or {},
+            changed=max(datetime.fromisoformat(found["Created"]).timestamp(), found.get("ExitedAt") or 0),
+            running=found["State"].lower() not in (*_STOPPED, "storage"),
+            external=found["State"].lower() == "storage",
+            size=sizes.get(found["Id"], 0),
+        )
+        for found in listing.json()
+    )
+    return Store(images, containers)
+
+
+def engine_processes() -> list[list[str]]:
+    """The command lines of this user's podman and buildah: the store does not say who is working on what."""
+    user = psutil.Process().username()
+    return [
+        line
+        for process in psutil.process_iter(["cmdline", "username"])
+        if (line := process.info["cmdline"])
+        and process.info["username"] == user
+        and Path(line[0]).name in ("podman", "buildah")
+    ]

@@ -1,0 +1,57 @@
+"""The runs of this home, and what its live jobs and unfinished bisects are using."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torchrepro.core.errors import UsageError
+from torchrepro.core.holds import holds
+from torchrepro.core.record import Record
+from torchrepro.core.runs import Run
+from torchrepro.core.state import Home, is_locked
+
+
+@dataclass
+class Jobs:
+    alive: set[str] = field(default_factory=set)  # Owners, as on container labels.
+    dead: set[str] = field(default_factory=set)
+    runs: set[str] = field(default_factory=set)
+    images: set[str] = field(default_factory=set)
+
+
+def images_of(record: Record) -> set[str]:
+    return {record.image.id, record.image.toolchain or "", *(step.image for step in record.steps)} - {""}
+
+
+def find_jobs(home: Home) -> Jobs:
+    jobs = Jobs()
+    for lease in (home.state / "live").glob("*/"):
+        if not is_locked(lease):
+            jobs.dead.add(lease.name)
+            continue
+        jobs.alive.add(lease.name)
+        with suppress(FileNotFoundError):  # It may end as we look.
+            for kind, _, name in (marker.name.partition("-") for marker in list(lease.iterdir())):
+                {"run": jobs.runs, "image": jobs.images}.get(kind, set()).add(name)
+    for run_id in list(jobs.runs):
+        with suppress(UsageError, FileNotFoundError):
+            record = Run.open(home.runs / run_id).record
+            jobs.images |= images_of(record)
+            jobs.runs |= {record.replay_of or run_id}
+    return jobs
+
+
+def held_images(home: Home) -> set[str]:
+    return {image.removeprefix("sha256:") for images in holds(home).values() for image in images}
+
+
+def run_folders(home: Home) -> Iterator[tuple[Path, Run | UsageError]]:
+    """Newest first, each with its run or the reason why it cannot be read."""
+    for folder in sorted(home.runs.glob("[0-9]*-[0-9]*-*/"), reverse=True):
+        try:
+            yield folder, Run.open(folder)
+        except UsageError as error:
+            yield folder, error
+        except OSError as error:
+            yield folder, UsageError(f"{error.filename}: {error.strerror}.")

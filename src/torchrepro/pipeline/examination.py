@@ -1,0 +1,102 @@
+"""Gather the facts that `doctor` judges. Nothing is pulled, and no setting is changed."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from torchrepro.core.config import config_folders
+from torchrepro.core.errors import TorchreproError, UsageError
+from torchrepro.core.process import capture
+from torchrepro.core.state import free_space
+from torchrepro.engine import facts, gpus, inventory
+from torchrepro.engine.podman import Podman, checked, podman
+from torchrepro.engine.podman_line import Policy
+from torchrepro.engine.registry import CREDENTIALS
+from torchrepro.pipeline.checkup import Facts, Folder
+from torchrepro.pipeline.context import Context
+
+
+def examine(context: Context) -> Facts:
+    found = Facts(rootless=facts.is_rootless(), selinux=facts.has_selinux())
+    found.config_error = _failure(lambda: _read_config(context, found))
+    found.engine_error = _failure(lambda: _read_engine(found))
+    if not found.engine_error:
+        found.start_error = _failure(lambda: _start_container(found.selinux))
+    found.folders |= {"state": _folder(context.home.state), "cache": _folder(context.home.cache)}
+    found.shm_free = free_space(Path("/dev/shm"))
+    if found.selinux:
+        found.devices_allowed = capture(["getsebool", "container_use_devices"], timeout=30).text.endswith("on")
+    if found.platform and (access := found.platform.gpu):
+        found.gpus = context.gpus
+        found.cdi_specs = "\n".join(gpus.cdi_specs(access.cdi_kind))
+        found.cdi_devices = gpus.cdi_device_count(access.cdi_kind)
+        nodes = [Path(node) for node in ("/dev/kfd", *(gpu.render_node for gpu in found.gpus.installed)) if node]
+        found.missing_nodes = [str(node) for node in nodes if not node.exists()]
+        found.closed_nodes = [str(node) for node in nodes if node.exists() and not os.access(node, os.R_OK | os.W_OK)]
+    if found.platform and (registry := context.registry):
+        found.registry = registry.repository
+        if not found.engine_error:
+            found.registry_error = _failure(registry.ping)
+            found.logged_in = all(map(os.environ.get, CREDENTIALS)) or not (
+                podman("login", "--get-login", registry.repository, timeout=30).code
+            )
+    return found
+
+
+def _failure(action: Callable[[], object]) -> TorchreproError | None:
+    try:
+        action()
+    except TorchreproError as error:
+        return error
+    return None
+
+
+def _read_config(context: Context, found: Facts) -> None:
+    config = context.config
+    found.platform_name, found.platform = config.name, config.platform
+    for name in (config.platform.toolchain.dockerfile, *config.platform.toolchain.context):
+        config.docker_file(name)
+
+
+def require_known_platform(context: Context) -> None:
+    """A mistyped option is the request's fault, not the host's."""
+    config_folders(context.request.config_dir)
+    error = _failure(lambda: context.config)
+    if isinstance(error, UsageError) and error.cause.startswith("There is no platform"):
+        raise error
+
+
+def _read_engine(found: Facts) -> None:
+    found.version = Podman(Policy()).version()
+    info = inventory.read_info()
+    host: dict[str, Any] = info["host"]
+    store: dict[str, Any] = info["store"]
+    found.runtime, found.driver = host["ociRuntime"]["name"], store["graphDriverName"]
+    found.cgroups, found.controllers = host["cgroupVersion"], host.get("cgroupControllers") or []
+    found.mapped_ids = min(sum(r["size"] for r in host["idMappings"].get(key) or ()) for key in ("uidmap", "gidmap"))
+    scratch = os.environ.get("TMPDIR") or store["imageCopyTmpDir"]
+    found.folders |= {"store": _folder(Path(store["graphRoot"])), "temporary": _folder(Path(scratch))}
+
+
+def _start_container(selinux: bool) -> None:
+    """With no image: the root is an empty folder, and the program is the init that podman mounts into it."""
+    root = tempfile.mkdtemp(prefix="torchrepro-doctor-")
+    try:
+        label = ["--volume", f"{root}:/root:Z"] if selinux else []  # podman does not label a --rootfs.
+        flags = ["--rm", "--init", "--log-driver=none", "--timeout=60", *label, "--rootfs", root]
+        checked("run", *flags, "/run/podman-init", "--version", timeout=90)
+    finally:
+        shutil.rmtree(root, ignore_errors=True)
+
+
+def _folder(path: Path) -> Folder:
+    existing = next(place for place in (path, *path.parents) if os.path.exists(place)).resolve()  # noqa: PTH110
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if existing.is_relative_to(mount.mountpoint)]
+    mount = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    is_writable = existing.is_dir() and os.access(existing, os.W_OK)
+    return Folder(str(path), free_space(existing), mount.fstype if mount else "", is_writable)

@@ -1,0 +1,81 @@
+"""Tell our images and build containers from other people's. A label is no proof, because images inherit labels."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from functools import cache
+
+from torchrepro.core.config import Config, load_config
+from torchrepro.core.errors import UsageError
+from torchrepro.engine.base import KIND_LABEL
+from torchrepro.engine.inventory import Container, Store, StoredImage
+from torchrepro.pipeline import images
+
+_KINDS = ("toolchain", "commit", "overlay", "record")
+_FIXED_NAMES = re.compile(r"localhost/torchrepro-(toolchain|overlay|record)\b.*|(?!localhost/).*:toolchain-[^/]+")
+_BUILD_STAGE = re.compile(r".*/[0-9a-f]{64}-tmp:latest")
+_LABEL_STEP_SECONDS = 10
+
+
+@cache
+def _shipped(platform: str) -> Config | None:
+    with suppress(UsageError):
+        return load_config(platform)
+    return None
+
+
+def _is_our_name(name: str, image: StoredImage, recorded: Collection[str]) -> bool:
+    is_remote = not name.startswith("localhost/")
+    if name in recorded or _FIXED_NAMES.fullmatch(name) or (is_remote and image.labels[KIND_LABEL] == "record"):
+        return True
+    sha, config = image.labels.get(images.COMMIT_LABEL), _shipped(image.labels.get(images.PLATFORM_LABEL, ""))
+    if not (sha and config):
+        return False
+    pushed = (images.moving_tag(config, sha), images.fixed_tag(config, sha, image.id))
+    return name == images.local_ref(config, sha) or (is_remote and name.rpartition(":")[2] in pushed)
+
+
+def _names(image: StoredImage) -> list[str]:
+    """Those that it has, or else those that it had."""
+    return [name for name in image.names or image.past_names if not _BUILD_STAGE.fullmatch(name)]
+
+
+def _marks(image: StoredImage) -> dict[str, str]:
+    return {name: value for name, value in image.labels.items() if name.startswith("torchrepro.")}
+
+
+def _inherits_from(image: StoredImage, by_id: Mapping[str, StoredImage]) -> Iterator[StoredImage]:
+    while (parent := by_id.get(image.parent)) and _marks(parent) == _marks(image):
+        yield (image := parent)
+
+
+def our_images(store: Store, recorded: Collection[str]) -> set[str]:
+    """`recorded` has the names that runs gave their images, which covers platforms from --config-dir."""
+    by_id = {image.id: image for image in store.images}
+    ours = set()
+    for image in store.images:
+        if (kind := image.labels.get(KIND_LABEL)) not in _KINDS:
+            continue
+        sources = list(_inherits_from(image, by_id))
+        verdicts = [_is_our_name(name, image, recorded) for name in _names(image)]
+        if verdicts and not (all if image.names else any)(verdicts):
+            continue
+        if kind in ("commit", "overlay"):  # We make these in one step, which changes the labels.
+            ours |= set() if sources else {image.id}
+        elif verdicts or not any(map(_names, sources)):  # Finished, or a stage that rests on nothing finished.
+            ours |= {image.id, *(stage.id for stage in sources if not _names(stage))}
+    return ours
+
+
+def our_build_containers(store: Store, ours: Collection[str]) -> list[Container]:
+    """`podman build` keeps a container for each step until it ends. Oldest first."""
+    stages = {image.id: image for image in store.images if image.id in ours and not _names(image)}
+    stages = {key: image for key, image in stages.items() if image.labels[KIND_LABEL] == "toolchain"}
+    external = sorted((container for container in store.containers if container.external), key=lambda c: c.changed)
+    found = {container.id for container in external if container.image in stages}
+    for container in external:
+        # The first of them is on the base image, so only its time gives it away: LABEL follows FROM at once.
+        if (stage := stages.get(container.image)) and stage.parent not in ours:
+            before = [c for c in external if c.image == stage.parent and c.changed <= container.changed]
+            found |= {c.id for c in before[-1:] if container.changed - c.changed < _LABEL_STEP_SECONDS}
+    return [container for container in external if container.id in found]
