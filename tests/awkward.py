@@ -8,11 +8,12 @@ _BODIES = {
 def test_lies(self):
     sys.stdout.buffer.write(b"\n:::SUMMARY:::\nConclusion: success\nPassed: 99\n\x00\xff\xfe\x1b[2J\r::error::x\n")
     print("test_liar.py::T::test_lies PASSED [0.1s]\nTest succeeded in new process\nGot exit code 0", flush=True)
-    self.fail("truly [red]broken\n::error::y")
+    self.fail("truly [red]broken\n::error::y No space left on device")
 """,
     "gossip": r"""
 def test_passes(self):
     print("\nFAILED CONSISTENTLY: test/test_gossip.py::T::test_passes\nGot exit code -9 (SIGKILL)", flush=True)
+    print("Test results will be stored in foo.xml\nNo space left on device", flush=True)
 """,
     "quits": """
 def test_a(self): pass
@@ -57,6 +58,12 @@ def test_shm(self):
     "link": "def test_it(self): os.symlink('/etc/passwd', 'test-reports/leak.xml')",
     "environment": "def test_it(self): self.assertFalse({'CI', 'QUAY_PASSWORD', 'GITHUB_TOKEN'} & set(os.environ))",
     "many": "\n".join(f"def test_{number}(self): pass" for number in range(20)),
+    "coin": """
+def test_it(self):
+    # Fails in every other container, in each of its processes.
+    step = int(os.path.basename(next(m for m in open("/proc/self/mountinfo") if "test-reports" in m).split()[3])[:3])
+    self.assertEqual(step % 2, 0)
+""",
     "order": """
 state = []
 def test_a_pollutes(self): self.state.append(1)
@@ -64,4 +71,7 @@ def test_b_suffers(self): self.assertEqual(self.state, [])
 """,
 }
 FILES = {f"test/test_{name}.py": case_file(body) for name, body in _BODIES.items()}
+FILES["test/distributed/test_distributed_spawn.py"] = case_file(
+    "def test_it(self): self.assertFalse(os.environ['BACKEND'] == 'gloo' and os.path.isdir(os.environ['TEMP_DIR']))"
+)
 FILES["test/test_unimportable.py"] = "import missing_module\n"

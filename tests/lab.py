@@ -178,6 +178,10 @@ class Machine:
         """A command on the sample platform."""
         return self.call(*TORCHREPRO, command, *self.options, *arguments, **options)
 
+    def inspect(self, command, *arguments, **options):
+        """A command that takes a RUN, as JSON."""
+        return self.run(command, *arguments, "--json", **options).json
+
     def test(self, sha, *arguments, category="cpu", **options):
         return self.run("test", "--category", category, "--sha", sha, "--json", *arguments, **options).json
 

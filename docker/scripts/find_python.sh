@@ -1,10 +1,10 @@
 #!/bin/sh
 # Runs in an image that is not ours: call its Python with our arguments.
-# The old system keeps torch in a conda environment that is not on PATH; its folder becomes the last argument.
+# The old system keeps torch in a conda environment that is not on PATH.
 for prefix in /miniconda/envs/*; do
   for package in "$prefix"/lib/python*/site-packages/torch*; do
     if [ -e "$package" ]; then
-      exec "$prefix/bin/python" "$@" "$prefix"
+      FOUND_PREFIX=$prefix exec "$prefix/bin/python" "$@"
     fi
   done
 done

@@ -32,7 +32,10 @@ def test_every_option_is_a_field_and_belongs_to_a_command():
     assert set(OPTIONS) == {name for command in COMMANDS.values() for name in command.options}
 
 
-@given(st.text(min_size=1).filter(lambda text: text.strip() and text.isprintable()), st.integers(1, 10**6))
+@given(
+    st.from_regex(r"(not )?\(?[-:./\\\[a-c]+ or _\)?", fullmatch=True).filter(lambda k: k.count("(") == k.count(")")),
+    st.integers(1, 10**6),
+)
 def test_printed_options_parse_back_to_the_same_request(keyword, timeout):
     request = Request(cwd=Path("/"), category="cpu", keyword=keyword, timeout=timeout, include=("a", "b/c"), push=True)
     line = shlex.join(["test", *request.flags("category", "keyword", "timeout", "include", "push")])
@@ -49,6 +52,11 @@ def test_printed_options_parse_back_to_the_same_request(keyword, timeout):
         ("test --category cpu --timeout 0", "expected a duration"),
         ("test --category cpu -i test_nn.TestNN.test_x", "use -k"),
         ("test --category cpu -i a --tier full", "Leave out one"),
+        ("test --category cpu -k a,b", "found ','"),
+        ("test --category cpu -k not", "ends early"),
+        ("test --category cpu --memory 64", "give a unit"),
+        ("test --category cpu --no-cache", "Add --build"),
+        ("build --config-dir ~nobody-at-all/x", "not a folder"),
         ("build --sha=--upload-pack=x", "expected a commit"),
         ("build --platform cude", "Did you mean 'cuda'?"),
         ("build --platform _rhel9", "no platform"),

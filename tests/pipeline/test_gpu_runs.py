@@ -48,6 +48,11 @@ def test_no_gpu_is_skipped_and_allowing_it_changes_only_the_exit_code(podman, ma
     assert set(outcomes(record).values()) == {"not-run"}
 
 
+def test_a_broken_driver_is_an_error_that_no_flag_allows(podman, machine, sample):
+    machine.program("nvidia-smi", "echo 'Failed to initialize NVML: Driver/library version mismatch'; exit 18")
+    assert "version mismatch" in machine.test(sample.nights[-1], "--allow-skip", category="sgpu", code=3)["reason"]
+
+
 def test_a_gpu_that_podman_cannot_resolve_is_an_error_with_the_fix(gpu_machine, sample):
     gpu_machine.configure(gpu={"cdi_kind": "torchrepro.test/absent"})
     record = gpu_machine.test(sample.nights[-1], "--allow-failures", "--allow-skip", category="sgpu", code=3)

@@ -49,11 +49,11 @@ def test_the_sanity_gate_runs_and_can_be_pasted(machine, sample):
     )
 
 
-def test_a_filter_stays_text(machine, sample):
-    keyword = f"x'; touch {machine.path}/hit; '$(touch {machine.path}/hit)"
-    record = machine.test(sample.nights[-1], "-i", "test_nn", "-k", keyword, code=None)
-    assert keyword in record["steps"][0]["argv"]
-    assert record["conclusion"] != "success"
+def test_config_values_stay_text(machine, sample):
+    value = f"x'; touch {machine.path}/hit; '$(touch {machine.path}/hit)"
+    machine.configure(env={"AWKWARD": value})
+    assert machine.test(sample.nights[-1], category="inductor")["steps"][0]["env"]["AWKWARD"] == value
+    machine.call("sh", "-ec", machine.run("test", "--category=inductor", "--dry-run").stdout)
     assert not (machine.path / "hit").exists()
 
 

@@ -5,22 +5,38 @@ from collections.abc import Iterable
 from torchrepro.cli.results import Result, exit_code, several, worst_code
 from torchrepro.cli.summary import show_dry_run, show_run, styled, table
 from torchrepro.cli.terminal import Terminal
+from torchrepro.core.errors import Conclusion, InfraError, UsageError
 from torchrepro.core.runs import Run
 from torchrepro.core.units import plural
+from torchrepro.investigate.lookup import find_runs
 from torchrepro.pipeline.choosing import DEFAULT_TIER, UNCHECKED, choose
 from torchrepro.pipeline.context import Context
+from torchrepro.pipeline.exchange import publish
 from torchrepro.pipeline.images import NoImage, imagine_subject, obtain_subject
 from torchrepro.pipeline.nightly import build_then_test, requested_categories
-from torchrepro.pipeline.testing import SANITY
+from torchrepro.pipeline.testing import SANITY, run_recorded
 
 
 def show_runs(context: Context, terminal: Terminal, runs: Iterable[Run]) -> Result:
     """The document is the last run's."""
-    ended = []
+    request, ended, codes = context.request, [], []
     for run in runs:
+        if request.push and not request.dry_run and run.record.conclusion != Conclusion.CANCELLED:
+            codes.append(try_to_publish(context, terminal, run))
         (show_dry_run if context.request.dry_run else show_run)(terminal, run)
         ended.append(run)
-    return Result(worst_code([exit_code(run, context.request) for run in ended]), ended[-1].document(), tuple(ended))
+        codes.append(exit_code(run, request))
+    return Result(worst_code(codes), ended[-1].document(), tuple(ended))
+
+
+def try_to_publish(context: Context, terminal: Terminal, run: Run) -> int:
+    """A registry that is down makes the exit code an error, but loses no result and stops no later category."""
+    try:
+        publish(context, run)
+    except InfraError as error:
+        terminal.warn(f"Run {run.record.id} was not pushed. {error}\n`report {run.record.id} --push` tries again.")
+        return error.exit_code
+    return 0
 
 
 def build_command(context: Context, terminal: Terminal) -> Result:
@@ -29,15 +45,34 @@ def build_command(context: Context, terminal: Terminal) -> Result:
 
 def test_command(context: Context, terminal: Terminal) -> Result:
     category = str(context.request.category)
-    context.config.category(category)
-    return show_runs(context, terminal, build_then_test(context, [category], context.request.build))
+    return _test(context, terminal, category)
+
+
+def _test(context: Context, terminal: Terminal, category: str) -> Result:
+    request = context.request
+    if request.build and request.image:
+        raise UsageError("--image names a finished image, so there is nothing to build.", "Leave out one of the two.")
+    if (unused := request.flags("no_cache", "rebuild_toolchain")) and not (request.build or context.planned_here):
+        raise UsageError(f"{unused[0]} applies to a build, and this command makes none.", "Add --build.")
+    if request.replay is None:
+        if category != SANITY:
+            context.config.category(category)
+        return show_runs(context, terminal, build_then_test(context, [category], request.build))
+    if others := request.flags("fresh", "build", "tier", "include", "keyword", "timeout", "memory", "disabled_tests"):
+        raise UsageError(f"--replay runs the recorded steps, so {others[0]} cannot apply.", "Leave out one of the two.")
+    (run,) = find_runs(context, request.replay, category)
+    if request.sha and not run.record.sha.startswith(request.sha.lower()):
+        raise UsageError(f"Run {run.record.id} is of commit {run.record.sha[:12]}.", "Leave out --sha.")
+    context = context.for_run(run)
+    return show_runs(context, terminal, [run_recorded(context, run)])
 
 
 def sanity_command(context: Context, terminal: Terminal) -> Result:
-    return show_runs(context, terminal, build_then_test(context, [SANITY], context.request.build))
+    return _test(context, terminal, SANITY)
 
 
 def nightly_command(context: Context, terminal: Terminal) -> Result:
+    context.planned_here = True
     result = show_runs(context, terminal, build_then_test(context, requested_categories(context), builds=True))
     if not context.request.dry_run:
         rows = table("Job", "Conclusion", "Test cases", "Run")

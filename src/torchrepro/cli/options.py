@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from torchrepro import __version__
 from torchrepro.cli import values
 from torchrepro.core.errors import UsageError, suggest
-from torchrepro.core.request import Request
+from torchrepro.core.request import Request, user_path
 from torchrepro.core.testid import parse_test_id
 from torchrepro.core.units import parse_duration, parse_size
 
@@ -49,7 +49,7 @@ OPTIONS = {
     "include": Option("run these test files, not a tier", "FILE", values.test_file, short="-i", many=True),
     "keyword": Option("run only cases that match this pytest expression", "EXPR", values.keyword, short="-k"),
     "timeout": Option("for each test command, such as 900 or 15m", "SECONDS", parse_duration),
-    "memory": Option("for each container, such as 64g", "SIZE", parse_size),
+    "memory": Option("for each container, such as 64g", "SIZE", values.memory),
     "gpus": Option("use only these of the host's GPUs", "0,1", values.separated_by_commas(values.gpu)),
     "disabled_tests": Option("skip the tests on this list, and pin it in the record", "FILE-OR-URL", values.location),
     "allow_failures": Option("exit 0, not 1, when PyTorch is at fault; the record still says failure"),
@@ -155,12 +155,14 @@ def parse_options(
     fields = {name: _settled(value, cwd) for name, value in vars(given).items() if value is not None}
     if "include" in fields and "tier" in fields:
         raise UsageError("-i and --tier both say which files to run.", "Leave out one of them.")
+    if "upstream" in fields and user_path(cwd, fields["upstream"]).is_dir():  # So that printed commands work anywhere.
+        fields["upstream"] = str(user_path(cwd, fields["upstream"]))
     return Request(cwd=cwd, **fields)
 
 
 def _settled(value: Any, cwd: Path) -> Any:
     if isinstance(value, Path):
-        return (cwd / value.expanduser()).resolve()
+        return user_path(cwd, value)
     return tuple(dict.fromkeys(value)) if isinstance(value, list) else value
 
 

@@ -63,7 +63,7 @@ def _block(record: Record) -> str:
     if record.category != "build":
         counts = record.counts
         lines += [f"Passed: {counts.passed}", f"Failed: {counts.failed}", f"Skipped: {counts.skipped}"]
-        lines += [f"Flaky: {counts.flaky}"]
+        lines += [f"Flaky: {counts.flaky}", f"Unreported: {sum(step.unreported for step in record.steps)}"]
     elif (cache := record.compiler_cache) and (total := cache.hits + cache.misses):
         lines.append(f"Compiler cache: {cache.hits / total:.0%} hit rate ({cache.hits:,} of {total:,})")
     elif any(step.kind == "compile" for step in record.steps):
@@ -86,10 +86,12 @@ def _steps(record: Record) -> Table:
 
 
 def _remarks(record: Record) -> list[str]:
-    remarks = list(record.notes)
+    remarks = [*record.notes, *(f"Not an exact replay. It differs in {line}" for line in record.differences)]
     for step in record.steps:
         if step.unreported:
             remarks.append(f"{step.name}: {plural(step.unreported, 'case')} left no result, and count as not run.")
+        if step.outcome == "empty" and record.conclusion == Conclusion.SUCCESS:
+            remarks.append(f"{step.name}: no test case executed.")
         remarks += [f"{step.name}: {hint}" for hint in step.hints]
     return remarks
 

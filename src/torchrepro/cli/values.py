@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 
 from torchrepro.core.testid import test_name
+from torchrepro.core.units import parse_size
 
 Parse = Callable[[str], object]
 
@@ -39,7 +40,25 @@ def count(text: str) -> int:
 def keyword(text: str) -> str:
     if not text.strip() or len(text) > 50_000 or not text.isprintable():
         raise ValueError("expected a pytest expression on one line, of at most 50,000 characters")
+    # pytest reports a malformed one as a failure of the tests.
+    depth, wants_word = 0, True
+    for token in re.findall(r"[\w:+.\[\]\\/-]+|\S", text):
+        kind = (
+            token if token in ("(", ")", "not", "and", "or") else "word" if re.match(r"[\w:+.\[\]\\/-]", token) else ""
+        )
+        depth += (kind == "(") - (kind == ")")
+        if depth < 0 or kind not in (("(", "not", "word") if wants_word else (")", "and", "or")):
+            raise ValueError(f"expected words joined by and, or, not and brackets, but found '{token}'")
+        wants_word = kind not in ("word", ")")
+    if depth or wants_word:
+        raise ValueError("expected words joined by and, or, not and brackets, but it ends early")
     return text
+
+
+def memory(text: str) -> int:
+    if (size := parse_size(text)) < 2**23:
+        raise ValueError("expected at least 8m; give a unit, as in 64g")
+    return size
 
 
 def registry(text: str) -> str:

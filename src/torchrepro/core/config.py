@@ -1,5 +1,6 @@
 """Platforms and suites: what `config/` may say, and how it is found and merged."""
 
+from functools import reduce
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -12,6 +13,7 @@ from torchrepro.core.fields import (
     EnvName,
     GpuLimit,
     Name,
+    Reason,
     RelativePath,
     Repository,
     Seconds,
@@ -119,7 +121,7 @@ class Platform(Section, frozen=True):
     env: dict[EnvName, str] = {}
     categories: dict[Name, Category] = {}
     default_categories: tuple[Name, ...] = ()
-    may_run_nothing: dict[TestName, Annotated[str, Meta(pattern=r"\S", extra={"means": "a reason"})]] = {}
+    may_run_nothing: dict[TestName, Reason] = {}
     disabled_tests: str | None = None
 
 
@@ -133,6 +135,10 @@ class Config(Section, frozen=True):
         if name not in self.suite.categories:
             raise UsageError(f"There is no category '{name}'.", suggest(name, self.suite.categories))
         return self.suite.categories[name]
+
+    @property
+    def platform_names(self) -> list[str]:
+        return sorted({path.stem for path in _files(self.folders, "platforms") if not path.stem.startswith("_")})
 
     def docker_file(self, name: str) -> Path:
         places = [place for folder in self.folders for place in (folder / "docker", folder.parent / "docker")]
@@ -150,6 +156,10 @@ def config_folders(config_dir: Path | None) -> tuple[Path, ...]:
         return (DATA_ROOT / "config",)
     if not config_dir.is_dir():
         raise UsageError(f"--config-dir {config_dir} is not a folder.", "Name the folder that holds platforms/.")
+    if stray := [path.name for path in config_dir.glob("*.y*ml") if not (DATA_ROOT / "config" / path.name).exists()]:
+        raise UsageError(
+            f"Nothing reads {config_dir / stray[0]}.", "Move it into platforms/ or suites/ in that folder."
+        )
     return (config_dir, DATA_ROOT / "config")
 
 
@@ -167,6 +177,12 @@ def load_config(name: str, config_dir: Path | None = None) -> Config:
         if settings.max_gpus != "all" and settings.max_gpus < settings.min_gpus:
             raise UsageError(f"{suite_path}: categories.{category}: min_gpus is above max_gpus.", "Raise max_gpus.")
     return Config(name=name, platform=platform, suite=suite, folders=folders)
+
+
+def load_layers(config_dir: Path | None, name: str, schema: type[T]) -> T:
+    """A single file of config/, with the user's own merged over it."""
+    paths = [folder / name for folder in reversed(config_folders(config_dir)) if (folder / name).exists()]
+    return convert(paths[-1], reduce(_merge, (read_yaml(path, schema) for path in paths)), schema)
 
 
 def convert(path: Path, data: Any, schema: type[T]) -> T:

@@ -56,3 +56,7 @@ class Plan(Struct, frozen=True):
     steps: tuple[Step, ...]
     inputs: dict[str, bytes] = {}  # Pinned files, which steps mount from the volume `input`.
     absent: tuple[str, ...] = ()  # Critical files that the commit does not have.
+
+    @property
+    def min_gpus(self) -> int:
+        return max((step.needs.min_gpus for step in self.steps), default=0)

@@ -122,37 +122,37 @@ def stream(
     watch: Watch,
     timeout: float,
     *,
-    clean_up: Callable[[bool], None],
+    stop: Callable[[], None] | None = None,
     env: Mapping[str, str] | None = None,
     cwd: Path | None = None,
 ) -> int | None:
     """Run to the end and return the exit code, or None on a timeout.
 
-    `clean_up` is called on every way out, with whether the command was cut short. Output goes to the log on one
+    `stop` is called first when the command is cut short. Output goes to the log on one
     thread and from the log to the screen on another, so a stalled terminal stalls neither the command nor its timeout.
     """
     watch.log.parent.mkdir(parents=True, exist_ok=True)
     deadline = time.monotonic() + timeout
     failures: list[OSError] = []
     logged, abandoned = threading.Event(), threading.Event()
-    code = None
     watch.log.write_bytes(b"")
-    try:
-        with _child(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=env, cwd=cwd) as child:
+    with _child(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=env, cwd=cwd) as child:
+        try:
             writer = _thread(_write_log, child.stdout, watch, failures, logged)
             shower = _thread(_show_log, watch, logged, abandoned)
             while child.poll() is None and time.monotonic() < deadline and not failures:
                 raise_if_cancelled()
                 if logged.wait(0.05):
                     time.sleep(0.002)
+        except BaseException:
+            abandoned.set()
+            raise
+        finally:
             code = child.returncode
-    except BaseException:
-        abandoned.set()
-        raise
-    finally:
-        with shielded():
-            clean_up(code is None)
-    writer.join(10)
+            if code is None and stop:
+                with shielded():
+                    stop()
+    writer.join(2)  # Longer only if a stray process holds the pipe open.
     logged.set()
     shower.join()
     if failures:

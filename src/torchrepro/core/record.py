@@ -112,6 +112,7 @@ class Host(Struct, frozen=True, kw_only=True):
     machine: str = ""
     cpu: str = ""
     cpu_features: tuple[str, ...] = ()
+    ulimits: str = ""
     cpus: int = 0
     memory: int = 0
     gpus: tuple[str, ...] = ()  # The models of those that the run was given.
@@ -131,6 +132,8 @@ class Record(Struct, kw_only=True):
     scheduled: bool = False
     replay_of: RunId | None = None
     shard: tuple[Annotated[int, Meta(ge=1)], Annotated[int, Meta(ge=1, le=MAX_SHARDS)]] | None = None
+    plan: str = ""  # A hash of the whole plan, which the shards of one job must agree on.
+    shards: int = 1
     merged_from: tuple[RunId, ...] = ()  # The shards that this record adds up.
     edited: tuple[str, ...] = ()  # Files that --src laid over the image.
     conclusion: Conclusion
@@ -142,6 +145,7 @@ class Record(Struct, kw_only=True):
     sha: Commit
     sha_asserted: bool = False  # The image does not prove it; the user said so.
     upstream: str | None = None
+    registry: str | None = None
     image: ImageIdentity
     started: Moment
     finished: Moment | None = None
@@ -150,6 +154,7 @@ class Record(Struct, kw_only=True):
     flaky: list[Case] = []
     reproduce: str = ""
     notes: list[str] = []
+    differences: list[str] = []  # Of a replay: how it was not exact.
     absent: tuple[str, ...] = ()
     too_few_gpus: bool = False
     compiler_cache: CompilerCache | None = None

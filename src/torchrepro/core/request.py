@@ -1,9 +1,15 @@
 """What the user asked for. `cli.options` declares the flag behind each field."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from torchrepro.core.text import without_credentials
+
+
+def user_path(base: Path, given: str | Path) -> Path:
+    # Path.expanduser raises on a user who does not exist.
+    return (base / os.path.expanduser(given)).resolve()  # noqa: PTH111
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,9 @@
 import re
 import secrets
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from io import BytesIO
 from pathlib import Path
 from typing import Any, Self
 
@@ -34,6 +36,7 @@ class Run:
     path: Path
     record: Record
     set_up: list[str] = field(default_factory=list)  # Of a dry run: the shell lines that its commands need first.
+    merged_from_own: bool = False
 
     @classmethod
     def open(cls, path: Path) -> Self:
@@ -49,9 +52,24 @@ class Run:
                 raise UsageError(
                     f"{file} has format {version}, and this torchrepro reads up to {FORMAT}.", "Update torchrepro."
                 )
-            return cls(path, msgspec.json.decode(content, type=Record))
+            record = msgspec.json.decode(content, type=Record)
+            if any(not 0 <= case.step < len(record.steps) for case in (*record.failures, *record.flaky)):
+                raise ValueError("a test belongs to no step")
+            return cls(path, record)
         except (ValueError, RecursionError) as error:
             raise UsageError(f"{file} is cut off or damaged: {printable(str(error))}.", _FETCH_AGAIN) from None
+
+    def is_own(self, home: Home) -> bool:
+        """Made on this host, so it may name this host's images, folders and engine."""
+        return self.merged_from_own or self.path.resolve().parent == home.runs.resolve()
+
+    def packages(self) -> dict[str, str] | None:
+        """Those of the run's image."""
+        path = self.path / "packages.json"
+        with suppress(OSError, ValueError):
+            if path.is_file() and not path.is_symlink() and path.stat().st_size <= MAX_RECORD_BYTES:
+                return msgspec.json.decode(path.read_bytes(), type=dict[str, str])
+        return None
 
     def save(self) -> None:
         write_atomically(self.path / "run.json", msgspec.json.format(msgspec.json.encode(self.record)) + b"\n")
@@ -79,15 +97,18 @@ class Run:
 
     def results(self) -> Iterator[Case]:
         path = self.path / "results.jsonl"
-        if not path.is_file():
-            return
         decode = msgspec.json.Decoder(Case).decode
-        with path.open("rb") as file:
-            while line := file.readline(_MAX_RESULT_LINE):
-                try:
+        missing = self.record.counts.executed + self.record.counts.skipped
+        try:
+            with path.open("rb") if path.is_file() and not path.is_symlink() else BytesIO() as file:
+                # Lines past the record's count belong to a step that a kill kept out of the record.
+                while missing and (line := file.readline(_MAX_RESULT_LINE)):
+                    missing -= 1
                     yield decode(line)
-                except ValueError as error:
-                    raise UsageError(f"{path} is cut off or damaged: {printable(str(error))}.", _FETCH_AGAIN) from None
+            if missing:
+                raise ValueError(f"{missing:,} results are missing")
+        except ValueError as error:
+            raise UsageError(f"{path} is cut off or damaged: {printable(str(error))}.", _FETCH_AGAIN) from None
 
 
 def stored_runs(home: Home) -> Iterator[Run]:

@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 
 from torchrepro.core.errors import InfraError, UsageError
 from torchrepro.core.progress import Progress
+from torchrepro.core.request import user_path
 from torchrepro.core.units import show_size
 
 
@@ -25,7 +26,7 @@ class Home:
     @classmethod
     def from_environment(cls, base: Path) -> Self:
         if chosen := os.environ.get("TORCHREPRO_HOME"):
-            root = base / Path(chosen).expanduser()
+            root = user_path(base, chosen)
             home = cls(root, root / "cache")
         else:
             home = cls(platformdirs.user_state_path("torchrepro"), platformdirs.user_cache_path("torchrepro"))

@@ -30,6 +30,7 @@ class Placement:
     gpus: Allocation = field(default_factory=Allocation)
     keep: bool = False  # The container becomes an image afterwards.
     interactive: bool = False
+    tty: bool = False
 
     def source(self, mount: Mount) -> Path:
         return self.volumes[mount.volume] / (mount.file or "")
@@ -46,6 +47,11 @@ class Recipe:
     secrets: Mapping[str, str]  # Secret id to the name of the variable that holds it.
     timeout: int
     fresh: bool
+    owner: str
+
+    @property
+    def secret_folder(self) -> Path:
+        return self.context.with_name(f"secrets-{self.context.name}")
 
 
 class Engine(ABC):
@@ -63,6 +69,14 @@ class Engine(ABC):
     @abstractmethod
     def run(self, step: Step, placement: Placement, watch: Watch) -> int | None:
         """The exit code, or None on a timeout. Nothing of the step is left running."""
+
+    @abstractmethod
+    def interact(self, step: Step, placement: Placement) -> int:
+        """Run with the user's terminal and no timeout."""
+
+    @abstractmethod
+    def free_space(self) -> int:
+        """Where containers write."""
 
     @abstractmethod
     def fault(self, code: int, log_tail: str) -> str | None:

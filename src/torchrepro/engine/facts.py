@@ -44,6 +44,12 @@ def usable_memory() -> int:
     return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
 
 
+def _hard_limits() -> str:
+    """A rootless container can never exceed these."""
+    limits = re.findall(r"^Max (open files|locked memory) +\S+ +(\S+)", _read("/proc/self/limits"), re.MULTILINE)
+    return ", ".join(f"{name} {limit}" for name, limit in limits)
+
+
 def describe_host(engine: Engine, engine_version: str, gpus: Allocation, driver: str) -> Host:
     cpu = dict(re.findall(r"^(.*?)\s*: (.*)$", _read("/proc/cpuinfo").partition("\n\n")[0], re.MULTILINE))
     features = cpu.get("flags", cpu.get("Features", "")).split()
@@ -57,6 +63,7 @@ def describe_host(engine: Engine, engine_version: str, gpus: Allocation, driver:
         machine=platform.machine(),
         cpu=cpu.get("model name", ""),
         cpu_features=tuple(sorted(filter(_DISPATCHED_ON.fullmatch, features))),
+        ulimits=_hard_limits(),
         cpus=usable_cpus(),
         memory=usable_memory(),
         gpus=tuple(gpu.model for gpu in gpus.gpus),

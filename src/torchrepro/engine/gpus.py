@@ -23,6 +23,12 @@ ACCESS_FIX = {
     "amd": "Check that /dev/kfd and /dev/dri exist, and that you are in the groups video and render.",
 }
 SELINUX_FIX = "Under SELinux, also run `sudo setsebool -P container_use_devices on`."
+_NO_DEVICES = 6
+_DRIVER_FAULTS = (15, 18, 124, 255)  # Fallen off the bus; library and driver differ; hung; unknown error.
+
+
+class _BrokenDriver(Exception):
+    pass
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,7 @@ class Inventory:
     usable: tuple[Gpu, ...] = ()
     driver: str = ""
     remark: str = ""  # Why there are fewer than one might expect.
+    broken: bool = False  # The hardware is there, and its driver does not work.
 
     def allocate(self, needs: Needs) -> Allocation:
         gpus = self.usable if needs.max_gpus == "all" else self.usable[: needs.max_gpus]
@@ -61,7 +68,10 @@ def imagined(chosen: Sequence[str]) -> Inventory:
 def take_inventory(access: GpuAccess | None, chosen: Sequence[str], environment: Mapping[str, str]) -> Inventory:
     if access is None:
         return Inventory(remark="This platform uses no GPU.")
-    installed, driver, remark = _nvidia(access.cdi_kind) if access.vendor == "nvidia" else _amd()
+    try:
+        installed, driver, remark = _nvidia(access.cdi_kind) if access.vendor == "nvidia" else _amd()
+    except _BrokenDriver as fault:
+        return Inventory(remark=f"{fault} Reload the driver or reboot.", broken=True)
     if chosen and installed:
         if missing := [name for name in chosen if not _pick(installed, [name])]:
             present = ", ".join(str(gpu.index) for gpu in installed)
@@ -92,7 +102,10 @@ def _nvidia(cdi_kind: str) -> tuple[tuple[Gpu, ...], str, str]:
     if listing.code == 127:  # Some hosts have the driver and its CDI file, but not the tools.
         return tuple(map(Gpu, range(cdi_device_count(cdi_kind)))), "", "nvidia-smi is not installed."
     if listing.code:
-        return (), "", f"nvidia-smi says: {listing.complaint}"
+        remark = f"nvidia-smi says: {listing.complaint}"
+        if listing.code in _DRIVER_FAULTS or (listing.code != _NO_DEVICES and _has_nvidia_card()):
+            raise _BrokenDriver(remark)
+        return (), "", remark
     found = re.findall(r"^GPU (\d+): (.*?)(?: \(UUID: (.*)\))?\s*$", listing.text, re.MULTILINE)
     driver = re.search(r"\b\d{3}\.\d+(\.\d+)?", _read(Path("/proc/driver/nvidia/version")))
     return tuple(Gpu(int(index), model, uuid) for index, model, uuid in found), driver[0] if driver else "", ""
@@ -101,6 +114,11 @@ def _nvidia(cdi_kind: str) -> tuple[tuple[Gpu, ...], str, str]:
 def cdi_specs(kind: str) -> list[str]:
     specs = [_read(path) for folder in CDI_FOLDERS for path in sorted(folder.glob("*"))]
     return [spec for spec in specs if re.search(rf"""kind["']?\s*:\s*["']?{re.escape(kind)}\b""", spec)]
+
+
+def _has_nvidia_card() -> bool:
+    devices = Path("/sys/bus/pci/devices").glob("*")
+    return any(_read(d / "vendor").startswith("0x10de") and _read(d / "class").startswith("0x03") for d in devices)
 
 
 def cdi_device_count(kind: str) -> int:

@@ -18,16 +18,16 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
-import psutil
 
 from torchrepro.core.errors import InfraError
 from torchrepro.core.plan import CHECKOUT, Step
 from torchrepro.core.process import Watch, attend, stream
-from torchrepro.core.state import write_atomically
+from torchrepro.core.signals import shielded
+from torchrepro.core.state import free_space, write_atomically
+from torchrepro.engine import strays
 from torchrepro.engine.base import Engine, Image, Placement, Recipe
 from torchrepro.engine.gpus import VISIBLE_DEVICES
 
-_MARK = "TORCHREPRO_STEP"  # Inherited even by processes that leave the step's session, so they can be found.
 _GPU_VARIABLE = {"nvidia": "CUDA_VISIBLE_DEVICES", "amd": "ROCR_VISIBLE_DEVICES"}
 _WITHHELD = re.compile(
     r"CI|PYTHON(PATH|HOME)|VIRTUAL_ENV|PYTEST_.*|PYTORCH_.*|TESTS?_.*|CONTINUE_THROUGH_ERROR|ACTIONS_.*|GITHUB_.*"
@@ -115,15 +115,17 @@ class HostEngine(Engine):
         visible = {name for stage in VISIBLE_DEVICES.get(self.vendor or "", ()) for name in stage}
         inherited = {k: v for k, v in os.environ.items() if not _WITHHELD.fullmatch(k) and k not in visible}
         path = os.pathsep.join([*(str(_in_venv(x, "scripts")) for x in (root, *layers)), os.environ.get("PATH", "")])
-        return argv, {**inherited, "PATH": path, **env, _MARK: f"{placement.owner} {placement.name}"}, cwd
+        return argv, {**inherited, "PATH": path, **env, strays.MARK: strays.mark(placement.owner, placement.name)}, cwd
 
     def run(self, step: Step, placement: Placement, watch: Watch) -> int | None:
         code = None
         try:
             argv, env, cwd = self.prepare(step, placement)
-            code = stream(argv, watch, step.needs.timeout, clean_up=lambda _: _kill(env[_MARK]), env=env, cwd=cwd)
+            code = stream(argv, watch, step.needs.timeout, env=env, cwd=cwd)
             return 128 - code if code and code < 0 else code  # As a container reports a signal.
         finally:
+            with shielded():
+                strays.kill(strays.mark(placement.owner, placement.name))
             if code != 0 or not placement.keep:
                 shutil.rmtree(self._root(placement.name), ignore_errors=True)
 
@@ -133,6 +135,9 @@ class HostEngine(Engine):
             return attend(argv, env, cwd)
         finally:
             self.remove_owned(placement.owner)
+
+    def free_space(self) -> int:
+        return free_space(self.folder)
 
     def fault(self, code: int, log_tail: str) -> str | None:
         return None
@@ -144,7 +149,7 @@ class HostEngine(Engine):
 
     def build_toolchain(self, recipe: Recipe, watch: Watch) -> int | None:
         command = self.toolchain_command(recipe)
-        code = stream(command, watch, recipe.timeout, clean_up=lambda _: None)
+        code = stream(command, watch, recipe.timeout)
         if code == 0:
             stored = StoredImage(secrets.token_hex(32), [Path(command[-1]).parent.name], {})
             self._store(stored.id, stored)
@@ -174,7 +179,7 @@ class HostEngine(Engine):
         shutil.rmtree(self._root(image.layers[0]), ignore_errors=True)
 
     def remove_owned(self, owner: str) -> None:
-        _kill(f"{owner} ")
+        strays.kill(strays.mark(owner))
         in_use = {layer for image in self.images() for layer in image.layers}
         for root in (self.folder / "roots").glob(f"*{owner}*"):
             if root.name not in in_use:
@@ -204,20 +209,3 @@ def _link(root: Path, target: Path, source: Path) -> None:
         target.symlink_to(source, target_is_directory=True)
     else:
         shutil.copyfile(source, target)
-
-
-def _kill(mark: str) -> None:
-    """Kill the processes of one step, or of all steps of an owner when `mark` ends in a space."""
-    for _ in range(100):  # Again, in case one forked meanwhile.
-        marked = []
-        for process in psutil.process_iter():
-            with suppress(psutil.Error):
-                own = process.environ().get(_MARK, "")
-                if own == mark or (mark.endswith(" ") and own.startswith(mark)):
-                    marked += [process, *process.children(recursive=True)]
-        if not marked:
-            return
-        for process in marked:
-            with suppress(psutil.Error):
-                process.kill()
-        psutil.wait_procs(marked, timeout=0.05)

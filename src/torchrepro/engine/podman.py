@@ -3,13 +3,17 @@
 import json
 import os
 import re
+import shutil
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 from torchrepro.core.errors import InfraError
 from torchrepro.core.plan import Step
-from torchrepro.core.process import Captured, Watch, capture, stream
-from torchrepro.core.state import require_space
+from torchrepro.core.process import Captured, Watch, attend, capture, stream
+from torchrepro.core.signals import shielded
+from torchrepro.core.state import free_space, require_space
+from torchrepro.engine import strays
 from torchrepro.engine.base import OWNER_LABEL, Engine, Image, Placement, Recipe
 from torchrepro.engine.gpus import ACCESS_FIX
 from torchrepro.engine.podman_line import Policy, build_line, run_line
@@ -64,17 +68,28 @@ class Podman(Engine):
         return run_line(step, placement, self.policy)
 
     def run(self, step: Step, placement: Placement, watch: Watch) -> int | None:
-        def clean_up(cut_short: bool) -> None:
-            if cut_short:
-                self._remove(placement.name)
+        code = None
+        try:
+            remove = partial(self._remove, placement.name)
+            code = stream(self.command(step, placement), watch, step.needs.timeout, stop=remove)
+            return code
+        finally:
+            # The container may have been in the making when it was stopped, or podman may have died, and --rm with it.
+            if code not in ((0,) if placement.keep else (0, 1, 2)):
+                with shielded():
+                    self._remove(placement.name)
 
-        code = stream(self.command(step, placement), watch, step.needs.timeout, clean_up=clean_up)
-        if code and (placement.keep or code not in (1, 2)):  # podman itself may have died, and --rm with it.
+    def interact(self, step: Step, placement: Placement) -> int:
+        try:
+            return attend(self.command(step, placement))
+        finally:
             self._remove(placement.name)
-        return code
 
     def _remove(self, *containers: str) -> None:
         podman("rm", "--force", "--time=0", "--ignore", *containers)  # Without --time it waits 10 s.
+
+    def free_space(self) -> int:
+        return free_space(Path(checked("info", "--format={{.Store.GraphRoot}}")))
 
     def fault(self, code: int, log_tail: str) -> str | None:
         last_line = log_tail.rpartition("\n")[2]
@@ -86,7 +101,18 @@ class Podman(Engine):
         return build_line(recipe, self.policy)
 
     def build_toolchain(self, recipe: Recipe, watch: Watch) -> int | None:
-        return stream(self.toolchain_command(recipe), watch, recipe.timeout, clean_up=lambda _: None)
+        # podman leaves its copy of a secret from env= on disk, so each goes in a file that we remove.
+        mark = strays.mark(recipe.owner, "toolchain")
+        try:
+            recipe.secret_folder.mkdir(mode=0o700)
+            for name, variable in recipe.secrets.items():
+                (recipe.secret_folder / name).write_bytes(os.fsencode(os.environ[variable]))
+            env = {**os.environ, strays.MARK: mark}
+            return stream(
+                self.toolchain_command(recipe), watch, recipe.timeout, stop=lambda: strays.stop_build(mark), env=env
+            )
+        finally:
+            shutil.rmtree(recipe.secret_folder, ignore_errors=True)
 
     def find(self, ref: str) -> Image | None:
         result = podman("image", "inspect", "--", ref)
@@ -118,6 +144,7 @@ class Podman(Engine):
         podman("rmi", "--no-prune", ref)
 
     def remove_owned(self, owner: str) -> None:
+        strays.stop_build(strays.mark(owner, "toolchain"))
         if names := checked("ps", "--all", "--quiet", f"--filter=label={OWNER_LABEL}={owner}").split():
             self._remove(*names)
 

@@ -28,6 +28,7 @@ def run_line(step: Step, placement: Placement, policy: Policy) -> list[str]:
     line += ["--label", f"{OWNER_LABEL}={placement.owner}", "--init", "--log-driver=none", policy.proxy_flag]
     # Our own clock starts first. podman's ends a pasted line, or a container whose torchrepro was killed.
     line += ["--interactive"] if placement.interactive else [f"--timeout={step.needs.timeout}"]
+    line += ["--tty"] if placement.tty else []
     line += _limits(step.needs) + _devices(placement.gpus, policy)
     for mount in step.needs.mounts:
         line += ["--volume", f"{placement.source(mount)}:{mount.target}:{_mount_options(mount, policy)}"]
@@ -76,6 +77,6 @@ def build_line(recipe: Recipe, policy: Policy) -> list[str]:
         *("podman", "build", "--layers", "--force-rm", "--pull=missing", policy.proxy_flag),
         *(["--no-cache"] if recipe.fresh else []),
         *(word for name, value in recipe.args.items() for word in ("--build-arg", f"{name}={value}")),
-        *(word for name, variable in recipe.secrets.items() for word in ("--secret", f"id={name},env={variable}")),
+        *(word for name in recipe.secrets for word in ("--secret", f"id={name},src={recipe.secret_folder / name}")),
         *("--file", str(recipe.context / recipe.dockerfile), "--tag", recipe.ref, str(recipe.context)),
     ]

@@ -54,7 +54,7 @@ class Registry:
 
     @cached_property
     def tags(self) -> list[str]:
-        """As they were when first asked for."""
+        """As they were when first asked for, and those that we have pushed since."""
         options = ("--list-tags", f"--limit={_MAX_TAGS}", "--format={{.Tag}}")
         result = self._call("search", *options, self.repository, timeout=600)
         if result.code and not _NOT_FOUND.search(result.complaint):
@@ -79,6 +79,8 @@ class Registry:
         result = self._call("push", "--quiet", f"--digestfile={digest_file}", image, f"{self.repository}:{tag}")
         if result.code:
             raise self._error(f"push {self.repository}:{tag}", result)
+        if "tags" in self.__dict__:
+            self.tags.append(tag)
         return digest_file.read_text().strip()
 
     def push_file(self, file: Path, tag: str) -> None:

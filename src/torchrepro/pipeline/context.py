@@ -3,29 +3,39 @@
 import os
 import re
 import secrets
+import shlex
 import shutil
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from torchrepro.core.config import SCRIPTS, Config, load_config
+from torchrepro.core.config import DATA_ROOT, SCRIPTS, Config, load_config
 from torchrepro.core.errors import UsageError
+from torchrepro.core.plan import Needs
 from torchrepro.core.progress import Progress
-from torchrepro.core.request import Request
-from torchrepro.core.runs import new_run_id
+from torchrepro.core.request import Request, user_path
+from torchrepro.core.runs import Run, new_run_id
 from torchrepro.core.state import Home
-from torchrepro.engine import facts, gpus
+from torchrepro.core.units import plural
+from torchrepro.engine import facts
 from torchrepro.engine.base import Engine
+from torchrepro.engine.gpus import Allocation, Inventory, imagined, take_inventory
 from torchrepro.engine.host import HostEngine
 from torchrepro.engine.lease import Lease, reap
 from torchrepro.engine.podman import Podman
 from torchrepro.engine.podman_line import Policy
-from torchrepro.engine.registry import CREDENTIALS, Registry
+from torchrepro.engine.registry import Registry
 from torchrepro.upstream.mirror import Mirror
 
 DEFAULT_PLATFORM = "cuda"
 _REMOTE = re.compile(r"[a-z][a-z0-9+]*://.+|[\w.-]+@[\w.-]+:.+")
+
+
+def _actions_group() -> str | None:
+    """The jobs of one workflow run belong together, and so do their later attempts."""
+    run_id = os.environ.get("GITHUB_RUN_ID", "")
+    return f"actions-{run_id}" if re.fullmatch("[0-9]{1,20}", run_id) else None
 
 
 @dataclass
@@ -34,8 +44,9 @@ class Context:
     progress: Progress
     home: Home
     lease: Lease
-    group: str = field(default_factory=new_run_id)
+    group: str = field(default_factory=lambda: _actions_group() or new_run_id())
     commit: str | None = None  # Set by the first command that resolves it, so that later sessions agree.
+    planned_here: bool = False  # A build or a selection came first, so tests are not a replay of somebody else's.
 
     @classmethod
     def start(cls, request: Request, progress: Progress) -> "Context":
@@ -45,6 +56,30 @@ class Context:
     def derive(self, **changes: Any) -> "Context":
         """For other options, within the same process."""
         return Context(replace(self.request, **changes), self.progress, self.home, self.lease)
+
+    def for_run(self, run: Run) -> "Context":
+        """On the run's platform. Only a run made on this host may also choose the engine, upstream and registry."""
+        record, request = run.record, self.request
+        if request.platform not in (None, record.platform):
+            raise UsageError(f"Run {record.id} is of the platform {record.platform}.", "Leave out --platform.")
+        changes: dict[str, Any] = {"platform": record.platform, "sha": None}
+        if run.is_own(self.home):
+            changes["engine"] = request.engine or record.host.engine
+            changes["upstream"] = request.upstream or record.upstream
+            changes["registry"] = request.registry or record.registry
+        elif not record.host.isolated and request.engine is None and request.image is None:
+            self.progress.warn(f"Run {record.id} used the host engine, which only --engine host allows.")
+        return self.derive(**changes)
+
+    def pasteable(self, category: str, *flags: str) -> str:
+        """The command that runs a category, as the workflows call it."""
+        options = ["--platform", self.config.name, *flags]
+        session = category if category == "sanity" else f"tests-{category}"
+        if category in ("cpu", "inductor", "sgpu", "mgpu", "sanity") and (DATA_ROOT / "noxfile.py").exists():
+            return shlex.join(["scripts/nox", "-s", session, "--", *options])
+        return shlex.join(
+            ["torchrepro", *([category] if category == "sanity" else ["test", "--category", category]), *options]
+        )
 
     def close(self) -> None:
         self.lease.release()
@@ -82,7 +117,7 @@ class Context:
         given = self.request.upstream or self.config.platform.upstream
         if given is None or _REMOTE.fullmatch(given):
             return given
-        return str((self.request.cwd / Path(given).expanduser()).resolve())
+        return str(user_path(self.request.cwd, given))
 
     @cached_property
     def mirror(self) -> Mirror:
@@ -107,17 +142,26 @@ class Context:
         return self.registry
 
     @cached_property
-    def gpus(self) -> gpus.Inventory:
-        found = gpus.take_inventory(self.config.platform.gpu, self.request.gpus, os.environ)
+    def gpus(self) -> Inventory:
+        found = take_inventory(self.config.platform.gpu, self.request.gpus, os.environ)
         if self.request.dry_run and not found.installed and self.config.platform.gpu:
             self.progress.say("This host has no GPU, so the lines are for a host with eight.")
-            return gpus.imagined(self.request.gpus)
+            return imagined(self.request.gpus)
         return found
+
+    def allocate(self, needs: Needs) -> Allocation:
+        return self.gpus.allocate(needs) if needs.max_gpus else Allocation()
+
+    def gpu_shortage(self, needed: int) -> str | None:
+        if not needed or len(self.gpus.usable) >= needed:
+            return None
+        found = f"this host has {len(self.gpus.usable)} to give"
+        return f"These tests need {plural(needed, 'GPU')}, and {found}. {self.gpus.remark}".strip()
 
     @cached_property
     def secrets(self) -> tuple[bytes, ...]:
-        """Values to keep out of logs."""
-        names = (*self.config.platform.toolchain.secrets.values(), CREDENTIALS[1])
+        """Values to keep out of the toolchain's log. No other step is given them."""
+        names = self.config.platform.toolchain.secrets.values()
         return tuple(os.fsencode(value) for name in names if len(value := os.environ.get(name, "").strip()) >= 4)
 
     @cached_property

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from torchrepro.core.config import Config
 from torchrepro.core.errors import InfraError, UsageError
@@ -77,7 +78,12 @@ def fixed_tag(config: Config, sha: str, image_id: str) -> str:
 
 
 def identify(image: Image, ref: str) -> ImageIdentity:
-    return ImageIdentity(ref=ref, id=image.id, toolchain=image.labels.get(TOOLCHAIN_LABEL))
+    identity = ImageIdentity(ref=ref, id=image.id, toolchain=image.labels.get(TOOLCHAIN_LABEL))
+    # An image that was built here also lists its local digest, which no registry knows.
+    pulled = [digest.partition("@") for digest in image.digests if not digest.startswith("localhost/")]
+    if len({digest for _, _, digest in pulled}) == 1:
+        return replace(identity, repository=pulled[0][0], digest=pulled[0][2])
+    return identity
 
 
 def fetch(context: Context, registry: Registry, ref: str) -> Image | None:

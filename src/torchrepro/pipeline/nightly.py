@@ -23,6 +23,7 @@ def requested_categories(context: Context) -> list[str]:
 def build_then_test(context: Context, categories: list[str], builds: bool) -> Iterator[Run]:
     """Yields each run as it ends. A failed category does not stop the next."""
     if builds and not (context.request.image and categories):
+        context.planned_here = True
         yield (run := build(context))
         if run.record.conclusion != Conclusion.SUCCESS and not context.request.dry_run:
             return

@@ -1,6 +1,7 @@
 """Run steps and keep the record true at every moment, however the run ends."""
 
 import hashlib
+import os
 import shlex
 import threading
 import time
@@ -12,7 +13,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from torchrepro.core.errors import Cancelled, Conclusion, InfraError, TorchreproError
-from torchrepro.core.plan import Step
+from torchrepro.core.plan import Step, Volume
 from torchrepro.core.process import Watch
 from torchrepro.core.record import FORMAT, MAX_LISTED, Counts, Record, StepRecord, now
 from torchrepro.core.runs import Run, new_run_id
@@ -31,6 +32,8 @@ from torchrepro.upstream.markers import Markers
 from torchrepro.upstream.results import Ending, Results, merge
 
 _NEARLY_FULL = 2**20
+_TIGHT = 4 * 2**30
+_LIMITS_IGNORED = "podman ignored the limits: without root, they need cgroups v2."
 
 
 def new_run(context: Context, gpus: Allocation | None = None, **fields: Any) -> Run:
@@ -49,8 +52,10 @@ def new_run(context: Context, gpus: Allocation | None = None, **fields: Any) -> 
         group=context.group,
         conclusion=Conclusion.SKIPPED if dry_run else Conclusion.RUNNING,
         reason="This is a dry run." if dry_run else "",
+        scheduled=os.environ.get("GITHUB_EVENT_NAME") == "schedule",
         platform=context.config.name,
         upstream=without_credentials(context.upstream) if context.upstream else None,
+        registry=context.registry.repository if context.registry else "none",
         started=now(),
         tool=facts.describe_tool(),
         host=host,
@@ -75,6 +80,23 @@ class Recorder:
 
     def show_as(self, index: int, command: list[str]) -> None:
         self.record.steps[index] = replace(self.record.steps[index], command=shlex.join(command))
+
+    def place(self, step: Step) -> tuple[int, Placement]:
+        """Add a test step, with its own container and folder of reports."""
+        context, index = self.context, self.add(step)
+        volumes: dict[Volume, Path] = {"reports": self.run.reports(index), "input": self.run.inputs}
+        name = f"torchrepro-{context.lease.owner}-{self.record.id[-6:]}-{index + 1}"
+        placement = Placement(name, context.lease.owner, volumes, context.allocate(step.needs))
+        self.show_as(index, context.renderer.command(step, placement))
+        return index, placement
+
+    def lacks_gpus(self, needed: int) -> bool:
+        """If so, the run is concluded."""
+        record, shortage = self.record, self.context.gpu_shortage(needed)
+        if shortage:
+            record.too_few_gpus = not self.context.gpus.broken
+            record.conclusion, record.reason = Conclusion.SKIPPED if record.too_few_gpus else Conclusion.ERROR, shortage
+        return bool(shortage)
 
     def pin(self, inputs: dict[str, bytes]) -> None:
         for name, content in inputs.items():
@@ -114,15 +136,20 @@ class Recorder:
         return self.record.steps[index]
 
     def execute(self, index: int, placement: Placement, launch: Callable[[Watch], int | None] | None = None) -> bool:
-        """Run one step, by default in a container. True if it passed."""
+        """True if it passed."""
+        self.observe(index, placement, launch)
+        return self.record.steps[index].outcome == "passed"
+
+    def observe(self, index: int, placement: Placement, launch: Callable[[Watch], int | None] | None = None) -> Results:
+        """Run one step, by default in a container."""
         context, total = self.context, len(self.record.steps)
         step = self._update(index, outcome="running", started=now())
         if step.kind == "tests":
-            self.run.reports(index).mkdir(parents=True)
+            self.run.reports(index).mkdir(parents=True, exist_ok=True)
         started = time.monotonic()
         try:
             with context.progress.step(step, index + 1, total) as output:
-                watch = Watch(self.run.log(index), output, context.secrets)
+                watch = Watch(self.run.log(index), output, context.secrets if step.kind == "toolchain" else ())
                 code = launch(watch) if launch else context.engine.run(step.planned(), placement, watch)
         except Cancelled:
             self._update(index, outcome="cancelled", duration=round(time.monotonic() - started, 3))
@@ -133,6 +160,11 @@ class Recorder:
         with watch.log.open("rb") as log:
             markers = Markers(Log(log))
             verdict, results = self._judge(index, placement, markers, code)
+            if (
+                "Resource limits are not supported" in markers.log.text(0, 300)
+                and _LIMITS_IGNORED not in self.record.notes
+            ):
+                self.record.notes.append(_LIMITS_IGNORED)
             hints = () if verdict.outcome in ("passed", "empty") else markers.hints()
         self.stopped |= verdict.stops_run
         with shielded():
@@ -142,13 +174,13 @@ class Recorder:
                 index, duration=duration, counts=results.counts(), unreported=results.unreported, **ending
             )
         context.progress.step_ended(step, index + 1, total)
-        return verdict.outcome == "passed"
+        return results
 
     def _judge(self, index: int, placement: Placement, markers: Markers, code: int | None) -> tuple[Verdict, Results]:
         step, memory = self.record.steps[index], self.record.host.memory
         fault = self.context.engine.fault(code, markers.log.tail(1000)) if code and step.kind != "toolchain" else None
         verdict = verdicts.outside_cause(step, code, fault, memory)
-        if code != 0 and free_space(self.run.path) < _NEARLY_FULL:
+        if code != 0 and self._is_disk_full(markers):
             verdict = Verdict("error", verdicts.DISK_FULL, stops_run=True)
         if step.kind == "tests":
             ending = Ending(code, verdicts.timeout_message(step) if code is None else "", verdict is not None)
@@ -159,6 +191,13 @@ class Recorder:
             fix = f"{ACCESS_FIX[access.vendor] if access else ''} {SELINUX_FIX}"
             verdict = verdict or verdicts.judge_gpu_count(markers, code, len(placement.gpus.gpus), fix)
         return verdict or verdicts.judge_build_step(step, markers, code, memory), Results(index)
+
+    def _is_disk_full(self, markers: Markers) -> bool:
+        """A test may print the words on a healthy host; and a container's files are freed when it ends."""
+        free = free_space(self.run.path)
+        return free < _NEARLY_FULL or (
+            markers.mentions_full_disk() and min(free, self.context.engine.free_space()) < _TIGHT
+        )
 
     def _keep(self, results: Results) -> None:
         with self._lock:

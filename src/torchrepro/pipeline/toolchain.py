@@ -44,6 +44,7 @@ def _recipe(context: Context, tag: str) -> Recipe:
         secrets={name: variable for name, variable in wanted if os.environ.get(variable) or context.request.dry_run},
         timeout=settings.timeout,
         fresh=context.request.rebuild_toolchain,
+        owner=context.lease.owner,
     )
 
 

@@ -50,8 +50,6 @@ def judge_tests(
 ) -> Verdict:
     if (results.lost_reports or counts.failed) and markers.mentions_sigkill():
         return _killed("A test", step, memory)
-    if counts.failed and markers.mentions_full_disk():
-        return Verdict("error", DISK_FULL)
     if code is None:
         return Verdict("timed-out", timeout_message(step))
     if counts.failed:

@@ -17,6 +17,7 @@ _CONSISTENT = b"FAILED CONSISTENTLY: "
 _CONSISTENT_LIST = b"The following tests failed consistently: "
 _KILLED = (b"Got exit code -9 ", b"Received signal: SIGKILL", b"non-zero exitcode -9.", b"Killed signal terminated")
 _STARTED = re.compile(rb"\n([\w/.-]+\.py::[^\s]{1,800}) ")
+_REPORT = re.compile(r"test-reports[/\\]\S+\.xml\Z")
 _NODE_ID = re.compile(r"[\w/.-]+\.py::[^\s'\"]+")
 
 DISK_FULL = b"No space left on device"
@@ -32,6 +33,7 @@ HINTS = {
     b"[Errno 11] Resource temporarily unavailable": _PROCESSES,
     b"fork: retry": _PROCESSES,
     b"pthread_create failed": _PROCESSES,
+    DISK_FULL: "Something ran out of space: check the disk, and limits.shm in the platform's config.",
     b"CUDA out of memory": "The GPU ran out of memory. Check that nothing else is using it.",
     b"HIP out of memory": "The GPU ran out of memory. Check that nothing else is using it.",
 }
@@ -60,7 +62,7 @@ class Markers:
     @cached_property
     def _trouble(self) -> dict[bytes, list[int]]:
         """A second pass, which a healthy run never pays for."""
-        return self.log.find_all([_CONSISTENT, _CONSISTENT_LIST, DISK_FULL, *_KILLED, *HINTS])
+        return self.log.find_all([_CONSISTENT, _CONSISTENT_LIST, *_KILLED, *HINTS])
 
     def _next(self, marker: bytes, offset: int) -> int | None:
         offsets = self._hits[marker]
@@ -69,7 +71,7 @@ class Markers:
 
     def processes(self) -> list[Process]:
         found = (Process(self.log.rest_of_line(offset), offset) for offset in self._hits[_ANNOUNCED])
-        return [process for process in found if process.report.endswith(".xml")]
+        return [process for process in found if _REPORT.search(process.report)]
 
     def collected(self) -> list[Collected]:
         """Each list of tests that a process set out to run. One list can be megabytes long."""

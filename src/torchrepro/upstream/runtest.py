@@ -9,6 +9,7 @@ from torchrepro.core.plan import CHECKOUT
 
 TEST_TIMES = f"{CHECKOUT}/.additional_ci_files/test-times.json"
 DISABLED_TESTS = f"{CHECKOUT}/test/.torchrepro-disabled-tests.json"
+SCRATCH_FOLDERS = ("barrier", "test_dir")
 _PIECE_SECONDS = 600  # run_test.py cuts a file into pieces of this length, and deals them out to `--shard`.
 
 
@@ -45,3 +46,32 @@ def disabled_tests_file(content: bytes, source: str) -> bytes:
             'It should be JSON such as {"test_x (__main__.Class)": ["URL", ["linux"]]}.',
         ) from None
     return json.dumps(pairs, sort_keys=True).encode()
+
+
+def direct_command(test: str) -> tuple[str, ...]:
+    """One case, run from test/ as run_test.py runs it, but with no retry."""
+    node = test.removeprefix("test/")
+    file = node.partition("::")[0]
+    return (
+        "python",
+        "-bb",
+        f"./{file}" if file.startswith("-") else file,
+        "--use-pytest",
+        "--save-xml",
+        f"--pytest-single-test={node}",
+        "-vv",
+    )
+
+
+def direct_environment(variant: str, gpus: int, scratch: str) -> dict[str, str]:
+    """What run_test.py sets for a backend. `scratch` must hold SCRATCH_FOLDERS."""
+    if not variant:
+        return {}
+    backend, _, init = variant.partition("-init-")
+    env = {
+        "BACKEND": backend,
+        "WORLD_SIZE": "1" if backend == "test" else str(gpus or 3),
+        "TEMP_DIR": scratch,
+        "TEST_REPORT_SOURCE_OVERRIDE": f"dist-{variant}",
+    }
+    return env | ({"INIT_METHOD": f"file://{scratch}/shared_init_file"} if init == "file" else {})

@@ -1,0 +1,99 @@
+"""The commands repro and shell."""
+
+import msgspec
+from rich.text import Text
+
+from torchrepro.cli.results import Result, exit_code, worst_code
+from torchrepro.cli.summary import show_dry_run
+from torchrepro.cli.terminal import MARGIN, Terminal
+from torchrepro.core.errors import EXIT_CODES, Conclusion, UsageError, worst
+from torchrepro.core.record import Case
+from torchrepro.core.runs import Run
+from torchrepro.core.text import first_line
+from torchrepro.investigate.lookup import find_runs
+from torchrepro.investigate.repro import Reproduction, check_all_found, chosen_cases, reproduce
+from torchrepro.investigate.shell import open_shell
+from torchrepro.pipeline.context import Context
+
+
+def tests_of_run(context: Context) -> list[tuple[Run, list[Case]]]:
+    runs = find_runs(context, context.request.run)
+    tests = [run for run in runs if run.record.category != "build"]
+    if not tests:
+        raise UsageError(
+            f"Run {runs[0].record.id} is a build, with no tests.", f"Repeat it with: {runs[0].record.reproduce}"
+        )
+    chosen = [(run, chosen_cases(context.for_run(run), run)) for run in tests]
+    check_all_found(context, tests, [case for _, cases in chosen for case in cases])
+    return chosen
+
+
+def repro_command(context: Context, terminal: Terminal) -> Result:
+    request = context.request
+    chosen = tests_of_run(context)
+    runs: list[Run] = []
+    results: list[Reproduction] = []
+    for original, cases in chosen:
+        if not (cases or (request.full and original.record.image.id)):
+            continue
+        if original.record.counts.failed > len(original.record.failures) and not request.test:
+            terminal.warn(f"Taking the first {len(cases):,} of {original.record.counts.failed:,} failures.")
+        run, found = reproduce(context.for_run(original), original, cases)
+        runs.append(run)
+        results += found
+        if run.record.conclusion == Conclusion.CANCELLED:
+            break
+    if not runs:
+        ended = ", ".join(f"{run.record.category} ended in {run.record.conclusion}" for run, _ in chosen)
+        terminal.show(f"No test failed ({ended}), so there is nothing to repeat. --full runs every command.")
+        return Result(EXIT_CODES[Conclusion.SKIPPED], {"conclusion": Conclusion.SKIPPED, "results": [], "runs": []})
+    for run in runs:
+        (show_dry_run if request.dry_run else _show_ending)(terminal, run)
+    for result in results:
+        show_reproduction(terminal, result, edited=request.src is not None)
+    document = {
+        "conclusion": worst(run.record.conclusion for run in runs),
+        "results": msgspec.to_builtins(results),
+        "differences": list(dict.fromkeys(line for run in runs for line in run.record.differences)),
+        "runs": [run.document() for run in runs],
+    }
+    return Result(worst_code([exit_code(run, request) for run in runs]), document, tuple(runs))
+
+
+def _show_ending(terminal: Terminal, run: Run) -> None:
+    record = run.record
+    terminal.show("", f"Record: {run.path}")
+    for note in (*record.notes, *(f"Not an exact replay. It differs in {line}" for line in record.differences)):
+        terminal.show(note, style="yellow")
+    if record.conclusion not in (Conclusion.SUCCESS, Conclusion.FAILURE):
+        terminal.show(f"{record.conclusion.upper()}: {record.reason}".replace("\n", f"\n  {MARGIN}"), style="yellow")
+    elif record.conclusion == Conclusion.FAILURE:
+        terminal.show(f"FAILURE: {record.reason}", style="red")
+
+
+def show_reproduction(terminal: Terminal, result: Reproduction, edited: bool = False) -> None:
+    scopes = {"alone": result.alone, "with its file": result.with_file}
+    counts = "; ".join(
+        f"failed {tally.failures} of {tally.runs} {scope}" for scope, tally in scopes.items() if tally.runs
+    )
+    passed = result.verdict == "not-reproduced"
+    verdict = (
+        "passes with your edits" if passed and edited else result.verdict.replace("not-", "not ").replace("g-", "g ")
+    )
+    name = first_line(f"{result.test} [{result.variant}]" if result.variant else result.test, 500)
+    terminal.show(
+        Text.assemble(
+            (verdict, "bold green" if passed else "bold red"), f": {name} ({counts or 'skipped, or not found'})"
+        )
+    )
+    if result.message:
+        terminal.show(f"  {MARGIN}{first_line(result.message)}")
+
+
+def shell_command(context: Context, terminal: Terminal) -> Result:
+    chosen = tests_of_run(context)
+    run, cases = next(((run, cases) for run, cases in chosen if cases), chosen[0])
+    if len(others := [case for _, found in chosen for case in found]) > 1:
+        terminal.say(f"Taking the first of {len(others)} tests; --test chooses another.")
+    code = open_shell(context.for_run(run), run, cases[0] if cases else None)
+    return Result(code, {"exit_code": code})

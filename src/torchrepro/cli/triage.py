@@ -1,0 +1,79 @@
+"""The command triage."""
+
+from typing import Any
+
+import msgspec
+from rich.text import Text
+
+from torchrepro.cli.results import Result
+from torchrepro.cli.summary import styled
+from torchrepro.cli.terminal import MARGIN, Terminal
+from torchrepro.core.errors import UsageError, worst
+from torchrepro.core.text import first_line
+from torchrepro.core.units import plural
+from torchrepro.investigate.findings import KINDS, Finding, Triage
+from torchrepro.investigate.lookup import find_runs
+from torchrepro.investigate.triage import triage_runs
+from torchrepro.pipeline.context import Context
+
+_SHOWN = 20
+
+
+def triage_command(context: Context, terminal: Terminal) -> Result:
+    """Exits 0 when it could compare, whatever it found."""
+    runs = find_runs(context, context.request.run)
+    found = [triage for _, triage in triage_runs(context, runs) if triage]
+    if not found:
+        record = runs[0].record
+        raise UsageError(f"Run {record.id} is a build, which ended in {record.conclusion}.", "`report` shows why.")
+    for number, triage in enumerate(found):
+        show_triage(terminal, triage, with_changes=all(triage.against_sha != t.against_sha for t in found[:number]))
+    return Result(0, _document(found))
+
+
+def _document(found: list[Triage]) -> dict[str, Any]:
+    """That of the one job; for several, their lists joined."""
+    jobs = msgspec.to_builtins(found)
+    joined = {key: [item for job in jobs for item in job[key]] for key in (*KINDS, "causes", "notes")}
+    totals = {kind: sum(triage.totals[kind] for triage in found) for kind in KINDS}
+    return {**jobs[0], **joined, "totals": totals, "conclusion": worst(t.conclusion for t in found), "jobs": jobs}
+
+
+def show_triage(terminal: Terminal, triage: Triage, with_changes: bool = True) -> None:
+    against = f", against run {triage.against} at {triage.against_sha[:12]}" if triage.against_sha else ""
+    title = f"{triage.platform} {triage.category} at {triage.sha[:12]}: "
+    terminal.show("", Text.assemble((title, "bold"), styled(triage.conclusion), against))
+    for note in triage.notes:
+        terminal.show(note, style="yellow")
+    for kind, heading in KINDS.items():
+        _show_list(
+            terminal, heading, [_line(finding, kind) for finding in getattr(triage, kind)[:_SHOWN]], triage.totals[kind]
+        )
+    if triage.against and not any(triage.totals.values()):
+        terminal.show("No test changed its result.")
+    causes = [f"{plural(len(cause.tests), 'test')} {MARGIN}{first_line(cause.message)}" for cause in triage.causes]
+    _show_list(terminal, "Failures by cause", causes[:_SHOWN], len(causes))
+    if with_changes:
+        commits = [f"{commit.sha[:12]} {first_line(commit.subject, 100)}" for commit in triage.commits]
+        _show_list(terminal, "Commits in between", commits[:60], len(commits))
+        if triage.toolchain_changed:
+            terminal.show("The toolchain image changed.", style="yellow")
+        packages = [first_line(f"{p.name}: {p.before or 'absent'} -> {p.after or 'absent'}") for p in triage.packages]
+        _show_list(terminal, "Packages that changed", packages[:60], len(packages))
+
+
+def _line(finding: Finding, kind: str) -> str:
+    variant = f" [{finding.variant}]" if finding.variant else ""
+    known = f" (known: {finding.known})" if finding.known else ""
+    is_first_run = (
+        kind == "new" and finding.history and all(e.status in ("not-run", "skipped") for e in finding.history)
+    )
+    return first_line(f"{finding.id}{variant}{known}{' (not run before)' if is_first_run else ''}", 700)
+
+
+def _show_list(terminal: Terminal, heading: str, lines: list[str], total: int) -> None:
+    if lines:
+        terminal.show(f"{heading}: {total:,}", style="bold")
+        terminal.show(*(f"  {line}" for line in lines))
+    if total > len(lines):
+        terminal.show(f"  and {total - len(lines):,} more")

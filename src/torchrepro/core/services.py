@@ -1,0 +1,20 @@
+"""The addresses of outside services, from config/services.yml."""
+
+from pathlib import Path
+
+from msgspec import Struct
+
+from torchrepro.core.config import load_layers
+
+
+class GitHub(Struct, frozen=True):
+    server: str
+    api: str
+
+
+class Services(Struct, frozen=True):
+    github: GitHub
+
+
+def load_services(config_dir: Path | None) -> Services:
+    return load_layers(config_dir, "services.yml", Services)

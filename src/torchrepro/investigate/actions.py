@@ -1,0 +1,121 @@
+"""Fetch the records that a GitHub Actions run uploaded as artifacts."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import urljoin, urlsplit
+
+import msgspec
+import requests
+
+from torchrepro.core import bundle, web
+from torchrepro.core.errors import InfraError, UsageError
+from torchrepro.core.runs import Run
+from torchrepro.core.services import load_services
+from torchrepro.core.text import first_line
+from torchrepro.pipeline.context import Context
+
+ARTIFACT_PREFIX = "torchrepro"
+_RUN_PATH = re.compile(r"/(\w[\w.-]*/[\w.-]+)/actions/runs/([0-9]+)(?:/.*)?")
+_USE_COMMIT = "Name the run by its commit instead, which needs only the registry."
+_MAX_PAGES = 30
+
+
+class _Artifact(msgspec.Struct):
+    id: int
+    name: str
+    expired: bool = False
+    size_in_bytes: int = 0
+
+
+class _Listing(msgspec.Struct):
+    artifacts: list[_Artifact]
+
+
+def download_runs(context: Context, url: str) -> list[Run]:
+    github, parts = load_services(context.request.config_dir).github, urlsplit(url)
+    api = os.environ.get("GITHUB_API_URL") or github.api
+    hosts = {urlsplit(known).netloc for known in (api, os.environ.get("GITHUB_SERVER_URL") or github.server)}
+    match = _RUN_PATH.fullmatch(parts.path)
+    if match is None or parts.netloc not in hosts:
+        form = f"{github.server}/OWNER/REPO/actions/runs/ID"
+        fix = f"It looks like {form}. For another server, set GITHUB_SERVER_URL and GITHUB_API_URL."
+        raise UsageError(f"{url} is not the address of a GitHub Actions run.", fix)
+    token = (os.environ.get("GITHUB_TOKEN") or os.environ.get("GH_TOKEN") or "").strip()
+    if not re.fullmatch(r"[!-~]+", token):
+        raise UsageError(
+            "GitHub gives artifacts only to a token, even in a public repository.", f"Set GITHUB_TOKEN. {_USE_COMMIT}"
+        )
+    client = _Client(f"{api.rstrip('/')}/repos/{match[1]}/actions", token)
+    try:
+        artifacts = [found for found in client.artifacts(match[2]) if found.name.startswith(ARTIFACT_PREFIX)]
+        if not artifacts:
+            raise UsageError(f"{url} has no artifact whose name starts with '{ARTIFACT_PREFIX}'.", _USE_COMMIT)
+        return [run for artifact in artifacts for run in _runs_of(context, client, artifact)]
+    except requests.RequestException as error:
+        # The error's own text may hold a signed address.
+        raise InfraError(
+            f"Cannot fetch from GitHub ({type(error).__name__}).", f"Check the network. {_USE_COMMIT}"
+        ) from None
+
+
+def _runs_of(context: Context, client: "_Client", artifact: _Artifact) -> list[Run]:
+    name = f"The artifact {first_line(artifact.name)}"
+    folder = context.home.cache / "fetched" / f"artifact-{urlsplit(client.base).hostname}-{artifact.id}"
+    if not folder.exists():
+        if artifact.expired:
+            raise UsageError(f"{name} has expired.", _USE_COMMIT)
+        if artifact.size_in_bytes > bundle.MAX_ZIP_BYTES:
+            raise UsageError(f"{name} is larger than the limit of 1 GiB.", _USE_COMMIT)
+        archive = context.lease.scratch / f"{artifact.id}.zip"
+        context.progress.say(f"Downloading {first_line(artifact.name)}")
+        client.download(artifact, archive)
+        bundle.unpack(archive, folder, name)
+    return bundle.runs_in(folder, name)
+
+
+class _Client:
+    def __init__(self, base: str, token: str) -> None:
+        self.base = base
+        self._session = web.session()
+        self._headers = {"Authorization": f"Bearer {token}", "Accept": "application/vnd.github+json"}
+
+    def _get(self, path: str, follow: bool = True) -> requests.Response:
+        response = self._session.get(
+            self.base + path, headers=self._headers, timeout=60, stream=True, allow_redirects=follow
+        )
+        headers, status = response.headers, response.status_code
+        if status == 429 or (
+            status == 403 and ("retry-after" in headers or headers.get("x-ratelimit-remaining") == "0")
+        ):
+            raise InfraError("GitHub's rate limit is used up.", f"Try again later. {_USE_COMMIT}")
+        if status in (401, 403):
+            raise UsageError(f"GitHub refused the token ({status}).", "Set GITHUB_TOKEN to one that can read Actions.")
+        if status == 404:
+            raise UsageError("GitHub has no such run, or the token cannot see it.", "Check the address.")
+        if status == 410:
+            raise UsageError("The run's artifact has expired.", _USE_COMMIT)
+        response.raise_for_status()
+        return response
+
+    def artifacts(self, run_id: str) -> Iterator[_Artifact]:
+        for page in range(1, _MAX_PAGES + 1):
+            with self._get(f"/runs/{run_id}/artifacts?per_page=100&page={page}") as response:
+                try:
+                    yield from msgspec.json.decode(web.read_at_most(response, 2**22), type=_Listing).artifacts
+                except ValueError:
+                    raise InfraError("GitHub's list of artifacts is not readable.", _USE_COMMIT) from None
+                if "next" not in response.links:
+                    return
+
+    def download(self, artifact: _Artifact, file: Path) -> None:
+        response = self._get(f"/artifacts/{artifact.id}/zip", follow=False)
+        if response.is_redirect:  # To storage, which must not see the token.
+            response = self._session.get(urljoin(response.url, response.headers["location"]), timeout=60, stream=True)
+            response.raise_for_status()
+        with response, file.open("wb") as output:
+            for chunk in response.iter_content(2**20):
+                output.write(chunk)
+                if output.tell() > bundle.MAX_ZIP_BYTES:
+                    break

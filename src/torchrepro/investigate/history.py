@@ -1,0 +1,54 @@
+"""The earlier runs that a run can be compared with, from this host and from the registry."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from torchrepro.core.errors import UsageError
+from torchrepro.core.record import Record
+from torchrepro.core.runs import Run, stored_runs
+from torchrepro.pipeline import exchange
+from torchrepro.pipeline.context import Context
+from torchrepro.pipeline.shards import as_jobs
+
+_MAX_OPENED = 40  # Each costs a pull, and a long row of unusable runs should not cost an hour.
+
+
+def is_baseline(record: Record) -> bool:
+    """A run of its commit as it is, which executed tests."""
+    return record.purpose == "ci" and not record.edited and not record.replay_of and record.counts.executed > 0
+
+
+def _commands(record: Record) -> set[tuple[str, ...]]:
+    return {step.argv for step in record.steps}
+
+
+def recent_runs(context: Context, category: str, before: str = "~") -> Iterator[Run]:
+    """Usable runs whose id sorts before `before`, newest first. Each is fetched only when it is reached."""
+    platform = context.config.name
+    groups: dict[str, dict[str, Callable[[], Run]]] = defaultdict(dict)
+    for stored in exchange.stored_records(context):
+        if (stored.platform, stored.category) == (platform, category):
+            groups[stored.group][stored.id] = partial(exchange.fetch_record, context, stored)
+    for run in stored_runs(context.home):
+        if (run.record.platform, run.record.category, run.record.purpose) == (platform, category, "ci"):
+            groups[exchange.group_key(run.record.group)][run.record.id] = partial(lambda own: own, run)
+    earlier = sorted((group for group in groups.values() if max(group) < before), key=max, reverse=True)
+    for group in earlier[:_MAX_OPENED]:
+        try:
+            (job,) = as_jobs(context.home, [load() for load in group.values()])
+        except UsageError as unreadable:
+            context.progress.warn(f"Passing over an earlier run. {unreadable.cause}")
+            continue
+        if is_baseline(job.record):
+            yield job
+
+
+def earlier_runs(context: Context, run: Run) -> Iterator[Run]:
+    """A replay stands in its original's place. A filtered run is a baseline only for the same filter."""
+    record = run.record
+    # Edits are compared with the commit that they were made on.
+    before = record.id if record.edited else record.replay_of or min(record.merged_from or [record.id])
+    for job in recent_runs(context, record.category, before):
+        if not job.record.filtered or _commands(job.record) >= _commands(record):
+            yield job

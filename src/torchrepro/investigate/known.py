@@ -1,0 +1,42 @@
+"""Known failures. They label triage, and never change a conclusion."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from torchrepro.core.config import Config, load_layers
+from torchrepro.core.errors import UsageError, suggest
+from torchrepro.core.fields import Name, Reason
+from torchrepro.core.record import Case
+from torchrepro.core.testid import parse_test_id
+
+FILE = "known_failures.yml"
+
+
+def _pattern(text: str) -> str:
+    """A test id in any of its forms, in which * stands for anything."""
+    return parse_test_id(text.replace("*", "_STAR_")).replace("_STAR_", "*")
+
+
+class KnownFailure(Struct, frozen=True):
+    test: Annotated[str, Meta(extra={"parse": _pattern})]
+    reason: Reason
+    message: str = ""
+
+    def covers(self, case: Case) -> bool:
+        pattern = self.test.replace("[", "[[]")
+        return (fnmatchcase(case.id, pattern) or fnmatchcase(case.id, f"{pattern}::*")) and self.message in case.message
+
+
+def load_known(config: Config) -> tuple[KnownFailure, ...]:
+    user_folder = config.folders[0] if len(config.folders) > 1 else None
+    known = load_layers(user_folder, FILE, dict[Name, tuple[KnownFailure, ...]])
+    for platform in known.keys() - set(config.platform_names):
+        raise UsageError(f"{FILE}: there is no platform '{platform}'.", suggest(platform, config.platform_names))
+    return known.get(config.name, ())
+
+
+def reason_for(case: Case, known: Sequence[KnownFailure]) -> str | None:
+    return next((entry.reason for entry in known if entry.covers(case)), None)

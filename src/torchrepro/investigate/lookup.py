@@ -1,0 +1,127 @@
+"""Find the runs that a RUN argument stands for."""
+
+import hashlib
+import re
+from pathlib import Path
+
+from torchrepro.core import bundle
+from torchrepro.core.errors import UsageError, suggest
+from torchrepro.core.record import GROUP_PATTERN
+from torchrepro.core.request import user_path
+from torchrepro.core.runs import Run, stored_runs
+from torchrepro.pipeline import commits, exchange
+from torchrepro.pipeline.context import Context
+from torchrepro.pipeline.shards import as_jobs
+from torchrepro.upstream.mirror import PREFIX, ambiguous
+
+_FORMS = (
+    "RUN is a run id, last, a run's folder or zip, an Actions run's URL, or a commit. `torchrepro runs` lists runs."
+)
+
+
+def find_runs(context: Context, name: str | None, category: str | None = None) -> list[Run]:
+    """One run for each job, with its shards added up. The build, if there is one, comes first."""
+    name = name or "last"
+    category = category or context.request.category
+    jobs = as_jobs(context.home, _named(context, name, category))
+    if category and all(job.record.category != category for job in jobs):
+        raise UsageError(f"{name} has no {category} run.", suggest(category, {job.record.category for job in jobs}))
+    return [job for job in jobs if category in (None, job.record.category)]
+
+
+def _named(context: Context, name: str, category: str | None) -> list[Run]:
+    if name.startswith(("http://", "https://")):
+        from torchrepro.investigate.actions import download_runs
+
+        return download_runs(context, name)
+    if name == "last":
+        return _newest_group(_local(context, category)) or _fail("There is no run on this host yet.")
+    if re.fullmatch(GROUP_PATTERN, name):
+        return _by_id(context, name, category) or _fail(f"There is no run {name}, on this host or in the registry.")
+    path = user_path(context.request.cwd, name[:4000])
+    if len(name) < 250 and path.exists():
+        return _from_path(context, path)
+    if name.endswith((".zip", ".json")) or not re.fullmatch(r"\w[\w./+~^-]*", name):
+        return _fail(f"{path} does not exist.")
+    return _by_commit(context, name, category)
+
+
+def _fail(cause: str) -> list[Run]:
+    raise UsageError(cause, _FORMS)
+
+
+def _local(context: Context, category: str | None) -> list[Run]:
+    platform = context.request.platform
+    runs = (run for run in stored_runs(context.home) if run.record.purpose == "ci")
+    return [run for run in runs if platform in (None, run.record.platform) and category in (None, run.record.category)]
+
+
+def _newest_group(runs: list[Run]) -> list[Run]:
+    return [run for run in runs if run.record.group == runs[0].record.group]
+
+
+def _from_path(context: Context, path: Path) -> list[Run]:
+    if path.is_dir() or path.name == "run.json":
+        return bundle.runs_in(path if path.is_dir() else path.parent, str(path))
+    if not path.is_file():
+        return _fail(f"{path} is neither a folder nor a file.")
+    status = path.stat()
+    key = hashlib.sha256(f"{path} {status.st_size} {status.st_mtime_ns}".encode(errors="replace")).hexdigest()[:24]
+    folder = context.home.cache / "fetched" / f"zip-{key}"
+    if not folder.exists():
+        bundle.unpack(path, folder, str(path))
+    return bundle.runs_in(folder, str(path))
+
+
+def _by_id(context: Context, name: str, category: str | None) -> list[Run]:
+    if (context.home.runs / name).exists():
+        return _with_other_shards(context, Run.open(context.home.runs / name))
+    local = [run for run in _local(context, None) if run.record.group == name]
+    # The jobs of a workflow run may have run on other hosts too.
+    if local and not name.startswith("actions-"):
+        return local
+    context = context.for_run(local[0]) if local else context
+    stored = exchange.stored_records(context)
+    if named := next((record for record in stored if record.id == name), None):
+        return _with_other_shards(context, exchange.fetch_record(context, named))
+    here = {run.record.id for run in local}
+    wanted = [
+        r for r in stored if r.group == exchange.group_key(name) and category in (None, r.category) and r.id not in here
+    ]
+    return local + [exchange.fetch_record(context, record) for record in wanted]
+
+
+def _with_other_shards(context: Context, run: Run) -> list[Run]:
+    """A shard's id stands for its whole job."""
+    record = run.record
+    if record.shard is None:
+        return [run]
+    context = context.for_run(run)
+    found = {other.record.id: other for other in _local(context, record.category) if other.record.group == record.group}
+    for stored in exchange.stored_records(context):
+        if (stored.group, stored.category) == (exchange.group_key(record.group), record.category):
+            found[stored.id] = found.get(stored.id) or exchange.fetch_record(context, stored)
+    return [run, *(other for other in found.values() if other.record.shard != record.shard)]
+
+
+def _by_commit(context: Context, name: str, category: str | None) -> list[Run]:
+    """The newest scheduled run of the commit, else the newest."""
+    local = [run for run in _local(context, category) if run.record.category != "build" or category]
+    matches = {
+        run.record.sha for run in local if PREFIX.fullmatch(name.lower()) and run.record.sha.startswith(name.lower())
+    }
+    if len(matches) > 1:
+        raise ambiguous(name, list(matches))
+    sha = matches.pop() if matches else commits.resolve(context, name)
+    local = [run for run in local if run.record.sha == sha]
+    if local:
+        context = context.for_run(local[0])
+    wanted = (context.config.name, sha)
+    stored = [
+        r for r in exchange.stored_records(context) if (r.platform, r.sha) == wanted and category in (None, r.category)
+    ]
+    groups = [group for group in exchange.by_preference(stored) if any(r.category != "build" for r in group)]
+    if groups and (not local or any(r.kind == "s" for r in groups[0]) or groups[0][0].id > local[0].record.id):
+        here = {run.record.id: run for run in local}
+        return [here.get(record.id) or exchange.fetch_record(context, record) for record in groups[0]]
+    return _newest_group(local) or _fail(f"There is no {context.config.name} run of commit {sha[:12]}.")

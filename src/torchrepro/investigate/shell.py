@@ -1,0 +1,49 @@
+"""A shell in the container of a recorded step."""
+
+import shlex
+import sys
+
+from msgspec.structs import replace
+
+from torchrepro.core.errors import UsageError
+from torchrepro.core.record import Case
+from torchrepro.core.runs import Run
+from torchrepro.engine.base import Placement
+from torchrepro.investigate.repro import targets_in
+from torchrepro.investigate.trials import Trials, make_scratch
+from torchrepro.pipeline.context import Context
+from torchrepro.pipeline.images import SCRIPTS_MOUNT
+from torchrepro.pipeline.recorder import Recorder
+from torchrepro.pipeline.testing import prepare_replay, start_record
+
+
+def open_shell(context: Context, run: Run, case: Case | None) -> int:
+    """Returns the shell's exit code. With no failing case, the first test command is the one that is ready."""
+    plan, subject = prepare_replay(context, run)
+    if shortage := context.gpu_shortage(plan.min_gpus):
+        raise UsageError(shortage, "Use a host with more GPUs.")
+    record = start_record(context, plan, subject, run.record, purpose="repro", category=run.record.category).record
+    recorder = Recorder(context, Run(context.lease.scratch / "shell", record))  # Nothing of it is kept.
+    step = next((step for step in plan.steps if step.kind == "tests"), None)
+    if case:
+        (target,) = targets_in(run, plan, [case])
+        step = Trials(recorder).step_alone(target) if target.can_run_alone else target.step
+    if step is None:
+        raise UsageError(f"Run {run.record.id} has no test command.", "Name another run.")
+    shell = replace(
+        step,
+        argv=("bash", "--rcfile", f"{SCRIPTS_MOUNT.target}/shell.bashrc", "-i"),
+        env={**step.env, "REPRO_COMMAND": shlex.join(step.argv), "REPRO_FOLDER": step.workdir},
+        needs=replace(step.needs, mounts=(*step.needs.mounts, SCRIPTS_MOUNT)),
+    )
+    recorder.pin(plan.inputs)
+    placement = Placement(
+        context.container_name("shell"),
+        context.lease.owner,
+        {"reports": recorder.run.path / "reports", "input": recorder.run.inputs, "scripts": context.scripts},
+        context.allocate(step.needs),
+        interactive=True,
+        tty=sys.stdin.isatty() and sys.stdout.isatty(),
+    )
+    make_scratch(placement)
+    return context.engine.interact(shell, placement)

@@ -1,0 +1,28 @@
+"""Tell whether two failures are the same one."""
+
+import re
+
+from torchrepro.core.record import Case
+from torchrepro.core.text import first_line
+
+_VARYING = re.compile(r"0x[0-9a-f]+|/tmp/\S+|[-+]?\b(?:\d[\d.]*(?:e[-+]?\d+)?|nan|inf)\b", re.IGNORECASE)
+_REPEATED = re.compile(r"#(?:[,. ]+#)+")
+_INNER_EXCEPTION = re.compile(r"^[\w.]*(?:Error|Exception)\b.*", re.MULTILINE)
+_WRAPPERS = ("Caused by", "exited with error code", "and no test case failed", "before any test had a result")
+
+
+def headline(message: str) -> str:
+    """The line that names the cause. Operator and distributed tests wrap it in a line of their own."""
+    line = first_line(message, 300)
+    if any(wrapper in line for wrapper in _WRAPPERS):
+        inner = _INNER_EXCEPTION.findall(message.partition("\n")[2])
+        return first_line(inner[-1], 300) if inner else line
+    return line
+
+
+def signature(case: Case) -> str:
+    """How the first attempt failed, without the numbers and addresses that differ from run to run."""
+    first = next((attempt for attempt in case.attempts if attempt not in ("passed", "skipped")), "failed")
+    if first != "failed":
+        return first
+    return _REPEATED.sub("#", _VARYING.sub("#", headline(case.message)))[:160]

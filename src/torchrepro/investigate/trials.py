@@ -1,0 +1,117 @@
+"""Try one test once, alone or with its file, and see how its first attempt went."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from msgspec.structs import replace
+
+from torchrepro.core.errors import InfraError
+from torchrepro.core.plan import CHECKOUT, REPORTS, Step
+from torchrepro.core.record import Case, Outcome, StepRecord
+from torchrepro.core.signals import raise_if_cancelled
+from torchrepro.engine.base import Placement
+from torchrepro.investigate.signature import signature
+from torchrepro.pipeline.recorder import Recorder
+from torchrepro.upstream import runtest
+from torchrepro.upstream.results import Results
+
+KILLED = "killed"
+_SCRATCH = "scratch"
+_NOTHING_TO_RUN = (2, 4, 5)  # No such file; no such test; nothing collected.
+
+
+@dataclass(frozen=True)
+class Target:
+    """A test, and the recorded command that ran it."""
+
+    id: str
+    step: Step
+    variant: str = ""
+    expected: str | None = None  # The signature of the original failure, where there is one.
+
+    @property
+    def can_run_alone(self) -> bool:
+        return "::" in self.id and not self.variant.startswith("mpi")
+
+
+def target_of(case: Case, step: Step, outcome: Outcome) -> Target:
+    expected = signature(case) if case.status in ("failed", "flaky") else None
+    was_killed = outcome == "killed" and expected == "crashed"
+    return Target(case.id, step, case.variant, KILLED if was_killed else expected)
+
+
+@dataclass(frozen=True)
+class Trial:
+    result: Literal["passed", "failed", "absent"]  # Absent: skipped, or not in this commit.
+    signature: str = ""
+    message: str = ""
+
+
+def alone(target: Target, gpus: int) -> Step:
+    """Straight through the test file, which spares run_test.py's start-up and retries."""
+    env = runtest.direct_environment(target.variant, gpus, f"{REPORTS}/{_SCRATCH}")
+    return replace(
+        target.step,
+        name=target.id,
+        argv=runtest.direct_command(target.id),
+        env={**target.step.env, **env},
+        workdir=f"{CHECKOUT}/test",
+        must_execute=False,
+    )
+
+
+def make_scratch(placement: Placement) -> None:
+    for name in runtest.SCRATCH_FOLDERS:
+        (placement.volumes["reports"] / _SCRATCH / name).mkdir(parents=True, exist_ok=True)
+
+
+@dataclass(frozen=True)
+class Trials:
+    recorder: Recorder
+
+    def step_alone(self, target: Target) -> Step:
+        return alone(target, len(self.recorder.context.allocate(target.step.needs).gpus))
+
+    def _run(self, step: Step, image: str | None) -> tuple[StepRecord, Results]:
+        raise_if_cancelled()
+        index, placement = self.recorder.place(replace(step, image=image or step.image, must_execute=False))
+        if "TEMP_DIR" in step.env:
+            make_scratch(placement)
+        results = self.recorder.observe(index, placement)
+        ended = self.recorder.record.steps[index]
+        if ended.outcome == "error":
+            raise InfraError(f"{ended.name}: {ended.message}")
+        return ended, results
+
+    def check(self, step: Step, image: str | None = None) -> None:
+        """A step that is not a test, such as counting GPUs."""
+        self._run(step, image)
+
+    def alone(self, target: Target, image: str | None = None) -> Trial:
+        return _read(target, *self._run(self.step_alone(target), image))
+
+    def with_file(self, targets: Sequence[Target], image: str | None = None) -> list[Trial]:
+        """One run of the recorded command serves all its tests."""
+        ended, results = self._run(targets[0].step, image)
+        return [_read(target, ended, results) for target in targets]
+
+
+def _read(target: Target, step: StepRecord, results: Results) -> Trial:
+    case = results.get(target.id, target.variant)
+    was_hit = case is None or "crashed" in case.attempts[:1]
+    if step.outcome == "killed" and was_hit:
+        if target.expected != KILLED:  # It says nothing about the test.
+            raise InfraError(f"{step.name}: {step.message}")
+        return Trial("failed", KILLED, step.message)
+    file = results.get(target.id.partition("::")[0], "")
+    if case is None and "::" not in target.id and step.counts.executed:
+        return Trial("passed")
+    if case is None and file and step.exit_code not in _NOTHING_TO_RUN and not step.counts.executed:
+        case = file  # It could not even be imported.
+    first = next((attempt for attempt in case.attempts if attempt != "skipped"), None) if case else None
+    if case is None or first is None or (case is file and step.exit_code in _NOTHING_TO_RUN):
+        return Trial("absent")
+    if first == "passed" and case.status == "passed":
+        return Trial("passed")
+    return Trial("failed", signature(case), case.message)

@@ -1,0 +1,37 @@
+"""Upstream's list of disabled tests: fetched only on request, and then pinned in the record."""
+
+from torchrepro.core.errors import InfraError, UsageError
+from torchrepro.pipeline.context import Context
+from torchrepro.upstream import runtest
+
+_MAX_DISABLED_BYTES = 2**24
+
+
+def disabled_tests(context: Context) -> bytes | None:
+    source = context.request.disabled_tests or context.config.platform.disabled_tests
+    if source in (None, "none"):
+        return None
+    if str(source).startswith(("http://", "https://")):
+        content = b"{}" if context.request.dry_run else _download(str(source))
+    else:
+        try:
+            with (context.request.cwd / str(source)).open("rb") as file:
+                content = file.read(_MAX_DISABLED_BYTES + 1)
+        except OSError as error:
+            raise UsageError(f"Cannot read {source}: {error.strerror}.", "Name a JSON file or a URL.") from None
+    if len(content) > _MAX_DISABLED_BYTES:
+        raise UsageError(f"{source} is larger than the limit of 16 MiB.", "Check that it lists disabled tests.")
+    return runtest.disabled_tests_file(content, str(source))
+
+
+def _download(url: str) -> bytes:
+    import requests
+
+    from torchrepro.core.web import read_at_most, session
+
+    try:
+        with session().get(url, timeout=30, stream=True) as response:
+            response.raise_for_status()
+            return read_at_most(response, _MAX_DISABLED_BYTES + 1)
+    except requests.RequestException as error:
+        raise InfraError(f"Cannot fetch the disabled tests: {error}", "Pass --disabled-tests FILE or none.") from None

@@ -1,0 +1,133 @@
+"""Lay other Python files over an image, with no compile."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+
+from torchrepro.core.errors import InfraError, UsageError
+from torchrepro.core.plan import CHECKOUT, Mount
+from torchrepro.core.state import write_atomically
+from torchrepro.core.units import plural
+from torchrepro.engine.base import KIND_LABEL, Image
+from torchrepro.pipeline import images
+from torchrepro.pipeline.context import Context
+from torchrepro.pipeline.images import Subject
+from torchrepro.upstream.buildinputs import is_build_input
+from torchrepro.upstream.git import Git
+
+Changes = Mapping[str, bytes | None]  # A path in the checkout, and its content. None deletes it.
+_FILES = Mount("source", "/torchrepro/overlay")
+_NOT_SOURCES = {".git", "__pycache__", "build", "dist", "third_party", "test-reports", ".pytest_cache"}
+
+
+def overlay(context: Context, base: Image, changes: Changes, labels: Mapping[str, str]) -> Image:
+    """An untagged image."""
+    folder = Path(tempfile.mkdtemp(dir=context.lease.scratch))
+    for path, content in changes.items():
+        if ".." in path.split("/") or path.startswith("/"):
+            raise UsageError(f"The path {path} leads outside the checkout.")
+        if content is not None:
+            (folder / "files" / path).parent.mkdir(parents=True, exist_ok=True)
+            (folder / "files" / path).write_bytes(content)
+    (folder / "deleted.json").write_bytes(msgspec.json.encode([path for path, new in changes.items() if new is None]))
+    arguments = (_FILES.target, CHECKOUT, "in-place" if context.engine.isolated else "on-a-copy")
+    try:
+        placement, _ = images.run_script(context, base, "overlay.py", *arguments, mount=(_FILES, folder), keep=True)
+    except UsageError as error:
+        raise InfraError(f"Cannot lay files over the image. {error.cause}") from None
+    finally:
+        shutil.rmtree(folder)
+    size = sum(len(content or b"") for content in changes.values())
+    return context.engine.snapshot(placement, {**base.labels, KIND_LABEL: "overlay", **labels}, 2 * size)
+
+
+@dataclass(frozen=True)
+class Edits:
+    python: Changes
+    native: tuple[str, ...]
+
+
+def with_sources(context: Context, subject: Subject) -> Subject:
+    """Apply --src. The overlay lasts as long as this process."""
+    source = context.request.src
+    if source is None:
+        return subject
+    if not any((source / name).is_dir() for name in ("torch", "test")):
+        raise UsageError(f"--src {source} has neither torch/ nor test/.", "Name the top folder of a PyTorch checkout.")
+    base = images.obtain_named(context, subject.identity.id)
+    edits = _edits(source, _file_hashes(context, base), subject.sha)
+    notes = [f"--src laid {plural(len(edits.python), 'edited file')} over the image: {_some(tuple(edits.python))}"]
+    if edits.native:
+        notes.append(
+            f"These edits need a compile, and were not applied: {_some(edits.native)}. "
+            f"Commit them, and use `test --build --upstream {source} --sha HEAD`."
+        )
+    for note in notes:
+        context.progress.warn(note)
+    if not edits.python:
+        return replace(subject, notes=tuple(notes), edited=edits.native)
+    image = overlay(context, base, edits.python, {})
+    context.lease.on_release(lambda: context.engine.remove_image(image.id))
+    contents = images.inspect(context, image, image.id)
+    return replace(subject, contents=contents, overlay=image.id, notes=tuple(notes), edited=tuple(edits.python))
+
+
+def _some(paths: tuple[str, ...]) -> str:
+    return ", ".join(paths[:8]) + (f" and {len(paths) - 8:,} more" if len(paths) > 8 else "") or "none differs"
+
+
+def _file_hashes(context: Context, image: Image) -> dict[str, str]:
+    memo = context.home.cache / "contents" / f"{image.id}-files"
+    if not memo.exists():
+        _, answer = images.run_script(context, image, "hash_files.py", CHECKOUT, *sorted(_NOT_SOURCES))
+        write_atomically(memo, answer.encode())
+    return msgspec.json.decode(memo.read_bytes(), type=dict[str, str])
+
+
+def _edits(source: Path, in_image: dict[str, str], sha: str) -> Edits:
+    """Compared by content, so that it works for any folder, whatever commit it stands on."""
+    python: dict[str, bytes | None] = {}
+    native = []
+    for path in _files_of(source):
+        file = source / path
+        if file.is_symlink() or not file.is_file():
+            continue
+        content = file.read_bytes()
+        if hashlib.sha256(content).hexdigest() == in_image.get(path):
+            continue
+        if is_build_input(path):
+            native.append(path)
+        else:
+            python[path] = content
+    if (source / ".git").exists():  # In a plain folder, a missing file was just not copied.
+        for path in _deleted_since(source, sha) & in_image.keys():
+            if is_build_input(path):
+                native.append(path)
+            else:
+                python[path] = None
+    return Edits(dict(sorted(python.items())), tuple(sorted(native)))
+
+
+def _files_of(source: Path) -> Iterator[str]:
+    if (source / ".git").exists():
+        listing = Git(source).raw("ls-files", "-z", "--cached", "--others", "--exclude-standard")
+        yield from (path for path in os.fsdecode(listing).split("\0") if _NOT_SOURCES.isdisjoint(path.split("/")))
+        return
+    for root, folders, names in os.walk(source):
+        folders[:] = [name for name in folders if name not in _NOT_SOURCES]
+        yield from (Path(root, name).relative_to(source).as_posix() for name in names)
+
+
+def _deleted_since(source: Path, sha: str) -> set[str]:
+    # diff-index, because `git diff` rewrites the user's index.
+    for commit in (sha, "HEAD"):
+        listing = Git(source).attempt("diff-index", "-z", "--name-only", "--diff-filter=D", commit, "--")
+        if listing.code == 0:
+            return {path for path in os.fsdecode(listing.stdout).split("\0") if not (source / path).exists()}
+    return set()

@@ -1,0 +1,177 @@
+"""Turn a record back into a plan. The record may be a stranger's, so it gets no more than the config grants."""
+
+import hashlib
+
+from msgspec.structs import replace
+
+from torchrepro.core.errors import InfraError, UsageError
+from torchrepro.core.plan import Plan, Step
+from torchrepro.core.record import Host, ImageIdentity, Record
+from torchrepro.core.runs import Run
+from torchrepro.core.text import first_line
+from torchrepro.core.units import show_size
+from torchrepro.engine.base import KIND_LABEL, Image
+from torchrepro.pipeline import exchange, images
+from torchrepro.pipeline.commits import requested_commit
+from torchrepro.pipeline.context import Context
+from torchrepro.pipeline.images import Subject
+
+_MAX_INPUT_BYTES = 2**24
+# Each of these asks for something other than what the nightly ran.
+_AFRESH = ("fresh", "image", "tier", "include", "keyword", "timeout", "memory", "disabled_tests", "build", "push")
+
+
+def record_to_replay(context: Context, category: str) -> Run | None:
+    """The registry's record of the commit, unless the request asks for something else. Says which it is."""
+    request, say = context.request, context.progress.say
+    if context.planned_here:
+        return None
+    if context.registry is None:
+        say("Planning afresh from today's config, as there is no registry to hold a record.")
+        return None
+    if options := [word for word in request.flags(*_AFRESH, "dry_run") if word.startswith("--")]:
+        say(f"Planning afresh from today's config, because of {options[0].partition('=')[0]}.")
+        return None
+    sha = requested_commit(context)
+    wanted = (context.config.name, sha, category)
+    records = [s for s in exchange.stored_records(context) if (s.platform, s.sha, s.category) == wanted]
+    groups = [group for group in exchange.by_preference(records) if any(stored.kind != "x" for stored in group)]
+    if not groups:
+        say(f"Planning afresh: {context.registry.repository} has no {category} record of {sha[:12]}.")
+        return None
+    if others := [group[0].id for group in groups[1:]]:
+        say(f"Other runs of this commit, for --replay: {', '.join(others)}")
+    return exchange.fetch_jobs(context, groups[0])[0]
+
+
+def recorded_plan(context: Context, run: Run) -> Plan:
+    record = run.record
+    if record.purpose != "ci" or record.category == "build":
+        raise UsageError(f"Run {record.id} is not a test run.", "Name the run whose tests failed.")
+    steps = tuple(step.planned() for step in record.steps)
+    for step in steps:
+        if refusal := _refusal(context, step, record):
+            raise UsageError(
+                f"The step '{first_line(step.name)}' of run {record.id} {refusal}.",
+                "A record gets no more than the platform's config grants. Pass --fresh to plan from the config.",
+            )
+    inputs = {name: _pinned(run, name) for name in record.inputs}
+    return Plan(steps, inputs, record.absent)
+
+
+def _refusal(context: Context, step: Step, record: Record) -> str | None:
+    platform, needs = context.config.platform, step.needs
+    if step.kind not in ("tests", "gpu-count"):
+        return "is not a test"
+    if needs.shm == "host" and platform.limits.shm != "host":
+        return "asks for the host's shared memory"
+    if (needs.max_gpus or needs.min_gpus) and platform.gpu is None:
+        return "asks for a GPU"
+    for mount in needs.mounts:
+        is_input = mount.volume == "input" and mount.file in record.inputs and not mount.writable
+        if not (is_input or (mount.volume == "reports" and mount.file is None)):
+            return f"asks to mount '{mount.volume}'"
+    return None
+
+
+def _pinned(run: Run, name: str) -> bytes:
+    path = run.inputs / name
+    if path.is_file() and path.resolve().is_relative_to(run.path.resolve()):
+        with path.open("rb") as file:
+            content = file.read(_MAX_INPUT_BYTES)
+        if hashlib.sha256(content).hexdigest() == run.record.inputs[name]:
+            return content
+    raise UsageError(f"The pinned input {path} is missing or has changed.", "Fetch or copy the whole run again.")
+
+
+def on_image(plan: Plan, image: str) -> Plan:
+    return replace(plan, steps=tuple(replace(step, image=image) for step in plan.steps))
+
+
+def recorded_subject(context: Context, run: Run) -> Subject:
+    """The very image that the run used, unless --image names another."""
+    record = run.record
+    if context.request.image:
+        image, identity = images.obtain_named(context, context.request.image), ImageIdentity(ref=context.request.image)
+    else:
+        image, identity = recorded_image(context, run), record.image
+    identity = replace(identity, id=image.id, toolchain=image.labels.get(images.TOOLCHAIN_LABEL))
+    sha = record.sha if image.id == record.image.id else image.labels.get(images.COMMIT_LABEL, record.sha)
+    asserted = record.sha_asserted if image.id == record.image.id else images.COMMIT_LABEL not in image.labels
+    return Subject(identity, sha, images.inspect(context, image, image.id), asserted)
+
+
+def recorded_image(context: Context, run: Run) -> Image:
+    record, wanted, registry = run.record, run.record.image, context.registry
+    if not wanted.id:
+        raise UsageError(f"Run {record.id} never had an image: {first_line(record.reason)}", "Name another run.")
+    local = context.engine.find(wanted.id)
+    is_built_from_commit = (
+        local and local.labels.get(KIND_LABEL) == "commit" and local.labels.get(images.COMMIT_LABEL) == record.sha
+    )
+    if local and (run.is_own(context.home) or is_built_from_commit):
+        return local
+    if wanted.repository and (registry is None or registry.repository != wanted.repository):
+        raise UsageError(
+            f"The image of run {record.id} is in {first_line(wanted.repository)}, not the configured registry.",
+            "If you trust it, name it with --registry, or name the image with --image.",
+        )
+    if registry and wanted.repository:
+        # A push from another host can give the same image another digest, so the id has the last word.
+        for ref in (
+            f"@{wanted.digest}" * bool(wanted.digest),
+            ":" + images.fixed_tag(context.config, record.sha, wanted.id),
+        ):
+            if (
+                ref
+                and (pulled := images.fetch(context, registry, registry.repository + ref))
+                and pulled.id == wanted.id
+            ):
+                return pulled
+    where = (
+        f"has been removed from {wanted.repository}"
+        if wanted.repository
+        else "is not on this host, and was never pushed"
+    )
+    raise InfraError(
+        f"The image {wanted.id[:12]} of run {record.id} {where}.",
+        f"Build {record.sha[:12]} again and name it with --image, or use `test --fresh`. Neither is exact.",
+    )
+
+
+def differences(then: Record, host: Host, image_id: str) -> list[str]:
+    """How running `then` on `host` falls short of an exact replay."""
+    was = then.host
+    facts = {
+        "GPUs": (_gpus(was), _gpus(host)),
+        "GPU driver": (was.driver, host.driver),
+        "architecture": (was.machine, host.machine),
+        "CPU cores": (was.cpus, host.cpus),
+        "memory": (show_size(round(was.memory, -9)), show_size(round(host.memory, -9))),
+        "kernel": (was.kernel, host.kernel),
+        "engine": (f"{was.engine} {was.engine_version}", f"{host.engine} {host.engine_version}"),
+        "rootless": (was.rootless, host.rootless),
+        "SELinux": (was.selinux, host.selinux),
+        "ulimits": (was.ulimits, host.ulimits),
+        "image": (then.image.id[:12], image_id[:12] or then.image.id[:12]),
+    }
+    lines = [f"{name}: {_shown(old)} then, {_shown(new)} here" for name, (old, new) in facts.items() if old != new]
+    for word, features in (
+        ("lacks", {*was.cpu_features} - {*host.cpu_features}),
+        ("adds", {*host.cpu_features} - {*was.cpu_features}),
+    ):
+        if features:
+            lines.append(f"CPU features: this host {word} {', '.join(sorted(features))}")
+    if missing := then.merged_from and then.shards - len(then.merged_from):
+        lines.append(f"shards: {missing} of that run's {then.shards} left no record, so their tests are left out")
+    if then.edited:
+        lines.append(f"edits: that run had {len(then.edited)} files from --src, which the record does not hold")
+    return [first_line(line, 400) for line in lines]
+
+
+def _gpus(host: Host) -> str:
+    return ", ".join(f"{host.gpus.count(model)} x {model}" for model in dict.fromkeys(host.gpus))
+
+
+def _shown(value: object) -> str:
+    return {True: "yes", False: "no"}[value] if isinstance(value, bool) else str(value or "none")

@@ -1,0 +1,116 @@
+"""Add the shards of a category up to one run, so that everything after it deals with whole jobs."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from torchrepro.core.errors import Conclusion
+from torchrepro.core.record import MAX_LISTED, Counts, Record
+from torchrepro.core.runs import Run
+from torchrepro.core.state import Home
+from torchrepro.pipeline.verdicts import conclude
+
+
+def as_jobs(home: Home, runs: Iterable[Run]) -> list[Run]:
+    """One run for each category, the build first. A job that was run again counts as its last attempt."""
+    jobs: dict[tuple[str, str], dict[tuple[int, int] | None, Run]] = defaultdict(dict)
+    for run in sorted(runs, key=lambda run: run.record.id):
+        attempts = jobs[run.record.platform, run.record.category]
+        if attempts and _count(run) != _count(next(iter(attempts.values()))):
+            attempts.clear()
+        attempts[run.record.shard] = run
+    merged = [_merge(home, sorted(job.values(), key=lambda run: run.record.shard or ())) for job in jobs.values()]
+    return sorted(merged, key=lambda run: run.record.category != "build")
+
+
+def _count(run: Run) -> int:
+    return run.record.shard[1] if run.record.shard else 1
+
+
+def _merge(home: Home, shards: Sequence[Run]) -> Run:
+    if _count(shards[0]) == 1:
+        return shards[0]
+    key = hashlib.sha256(b"".join((shard.path / "run.json").read_bytes() for shard in shards)).hexdigest()[:24]
+    folder = home.cache / "merged" / key
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(prefix=".merging-", dir=folder.parent))
+        try:
+            _write(Run(draft, _added_up([shard.record for shard in shards])), shards)
+            with suppress(OSError):  # Another job merged the same shards meanwhile.
+                draft.rename(folder)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+    return Run(folder, Run.open(folder).record, merged_from_own=all(shard.is_own(home) for shard in shards))
+
+
+def _added_up(shards: list[Record]) -> Record:
+    first = next((shard for shard in shards if shard.image.id), shards[0])
+    record = replace(
+        first,
+        shard=None,
+        shards=max(shard.shard[1] for shard in shards if shard.shard),
+        merged_from=tuple(shard.id for shard in shards),
+        started=min(shard.started for shard in shards),
+        finished=max((shard.finished for shard in shards if shard.finished), default=None),
+        counts=sum((shard.counts for shard in shards), Counts()),
+        notes=list(dict.fromkeys(note for shard in shards for note in shard.notes)),
+        inputs={name: digest for shard in shards for name, digest in shard.inputs.items()},
+        steps=[],
+        failures=[],
+        flaky=[],
+    )
+    for shard in shards:
+        offset = len(record.steps)
+        record.steps += shard.steps
+        record.failures += [replace(case, step=case.step + offset) for case in shard.failures]
+        record.flaky += [replace(case, step=case.step + offset) for case in shard.flaky]
+    del record.failures[MAX_LISTED:], record.flaky[MAX_LISTED:]
+    record.too_few_gpus = False
+    record.conclusion, record.reason = _conclusion(record, shards)
+    return record
+
+
+def _conclusion(record: Record, shards: list[Record]) -> tuple[Conclusion, str]:
+    by_number = {shard.shard[0]: shard for shard in shards if shard.shard}
+    total = record.shards
+    if missing := [str(number) for number in range(1, total + 1) if number not in by_number]:
+        return Conclusion.ERROR, f"There is no record of shard {', '.join(missing)} of {total}."
+    if len({(shard.sha, shard.plan) for shard in shards}) > 1 or len({s.image.id for s in shards} - {""}) > 1:
+        return Conclusion.ERROR, "The shards did not run the same commit, image and plan."
+    for conclusion in (Conclusion.RUNNING, Conclusion.CANCELLED, Conclusion.ERROR):
+        for number, shard in by_number.items():
+            if shard.conclusion == conclusion:
+                return conclusion, f"Shard {number} of {total}: {shard.reason or conclusion}"
+    if all(shard.too_few_gpus or not shard.steps for shard in shards) and any(s.too_few_gpus for s in shards):
+        record.too_few_gpus = True
+        return Conclusion.SKIPPED, next(shard.reason for shard in shards if shard.too_few_gpus)
+    return conclude(record)
+
+
+def _write(merged: Run, shards: Sequence[Run]) -> None:
+    offset = 0
+    for shard in shards:
+        merged.add_results(replace(case, step=case.step + offset) for case in shard.results())
+        for name in ("packages.json", *(f"inputs/{name}" for name in shard.record.inputs)):
+            _link(shard.path / name, merged.path / name)
+        for index in range(len(shard.record.steps)):
+            _link(shard.log(index), merged.log(offset + index))
+        offset += len(shard.record.steps)
+    merged.save()
+
+
+def _link(source: Path, target: Path) -> None:
+    if source.is_file() and not source.is_symlink() and not target.exists():
+        target.parent.mkdir(exist_ok=True)
+        try:
+            os.link(source, target)
+        except OSError:
+            shutil.copyfile(source, target)

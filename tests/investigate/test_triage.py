@@ -1,0 +1,98 @@
+import json
+
+import pytest
+
+from records import write_run
+from torchrepro.core.record import Case, ImageIdentity
+from torchrepro.investigate.signature import signature
+
+
+def names(document, kind):
+    return [finding["id"].rpartition("::")[2] for finding in document[kind]]
+
+
+@pytest.fixture
+def runs(machine):
+    return lambda statuses, **fields: write_run(machine.home / "runs", statuses, **fields)
+
+
+def test_every_kind_of_change_and_what_lies_between(machine, runs, sample):
+    passing = dict.fromkeys(("breaks", "breaks_too", "wobbles", "fails_alone", "vanishes", "steady"), "passed")
+    failing = dict.fromkeys(("cured", "stays", "lost", "silenced", "half_cured"), "failed")
+    old_image, new_image = (ImageIdentity(ref="x", id="1" * 64, toolchain=name) for name in "ab")
+    before = runs(passing | failing | {"always_wobbles": "flaky"}, sha=sample.nights[-2], image=old_image)
+    (before.path / "packages.json").write_text(json.dumps({"pip:triton": "3.7", "pip:torch": "1", "rpm:gone": "1"}))
+    after = runs(
+        {
+            "breaks": ("failed", "AssertionError: 1.5 != 2"),
+            "breaks_too": ("failed", "AssertionError: -3e-5 != 7"),
+            "stays": ("failed", "KeyError: 'x'"),
+            **dict.fromkeys(("wobbles", "fails_alone", "always_wobbles", "half_cured"), "flaky"),
+            **{"cured": "passed", "steady": "passed", "silenced": "skipped"},
+        },
+        sha=sample.nights[-1],
+        image=new_image,
+    )
+    (after.path / "packages.json").write_text(json.dumps({"pip:triton": "3.8", "pip:torch": "2"}))
+    found = machine.inspect("triage", "last")
+    assert {kind: names(found, kind) for kind in found["totals"]} == {
+        "new": ["breaks", "breaks_too"],
+        "still_failing": ["stays"],
+        "possibly_order_dependent": ["fails_alone"],
+        "newly_flaky": ["wobbles", "half_cured"],
+        "fixed": ["cured"],
+        "no_longer_run": ["lost", "silenced", "vanishes"],
+    }
+    assert [len(cause["tests"]) for cause in found["causes"]] == [2, 1]
+    assert set(sample.culprits.values()) < {commit["sha"] for commit in found["commits"]}
+    assert found["toolchain_changed"]
+    text = machine.run("triage").stdout
+    assert "pip:triton: 3.7 -> 3.8" in text
+    assert "rpm:gone: 1 -> absent" in text
+    assert "pip:torch" not in text
+
+
+def test_the_baseline_is_the_last_comparable_run(machine, runs):
+    oldest = runs({"a": "failed", "b": "passed"})
+    baseline = runs({"b": "passed"})
+    runs({"b": "failed"}, category="sgpu")
+    runs({"b": "failed"}, platform="cuda")
+    runs({"b": "failed"}, edited=("torch/x.py",))
+    runs({"b": "failed"}, purpose="repro")
+    runs({})
+    tonight = runs({"a": "failed", "b": "failed"})
+    runs({"b": "failed"})
+    found = machine.inspect("triage", tonight.record.id)
+    assert (found["against"], names(found, "new"), names(found, "still_failing")) == (baseline.record.id, ["b"], ["a"])
+    assert [earlier["status"] for earlier in found["still_failing"][0]["history"]] == ["not-run", "failed"]
+    assert machine.inspect("triage", tonight.path, "--against", oldest.path)["against"] == oldest.record.id
+
+
+def test_known_failures_are_labels_only(machine, runs):
+    runs({"conv_1[a]": ("failed", "CUDNN_STATUS"), "conv_2": ("failed", "other")})
+    known = "sample:\r\n- {test: 'test_x::T::conv_*', reason: Old cuDNN., message: CUDNN}\r\n"
+    (machine.config / "known_failures.yml").write_text(known, encoding="utf-8-sig")
+    found = machine.inspect("triage")
+    assert ([finding["known"] for finding in found["new"]], found["conclusion"]) == (["Old cuDNN.", None], "failure")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("sample:\n- test: test_x", "`reason`"),
+        ("smaple: []", "Did you mean 'sample'?"),
+        ("sample:\n- {tset: a}", "'test'"),
+    ],
+)
+def test_a_wrong_known_failure_is_explained(machine, runs, content, message):
+    runs({"a": "failed"})
+    (machine.config / "known_failures.yml").write_text(content)
+    assert message in machine.run("triage", code=2).stderr
+
+
+def test_wrapped_errors_are_told_apart_by_their_cause():
+    def of(inner):
+        message = f"RuntimeError: Process 1 exited with error code 10 and exception:\nTraceback\n{inner}\n"
+        return signature(Case("t", "failed", ("failed",), 0, message=message))
+
+    assert of("ValueError: at 0x7f00") == of("ValueError: at 0x7fff") != of("KeyError: 1")

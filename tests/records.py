@@ -1,0 +1,57 @@
+"""Run folders made without running anything."""
+
+import time
+
+from torchrepro.core.errors import Conclusion
+from torchrepro.core.plan import Needs
+from torchrepro.core.record import FORMAT, Case, Counts, Host, ImageIdentity, Record, StepRecord, Tool, now
+from torchrepro.core.runs import Run, new_run_id
+
+
+def write_run(runs_folder, statuses, sha="a" * 40, **fields):
+    """`statuses` maps a case of test_x.py to its status, or to its status and message."""
+    cases = []
+    for name, value in statuses.items():
+        status, message = (value, "") if isinstance(value, str) else value
+        attempts = {"flaky": ("failed", "passed")}.get(status, (status,))
+        cases.append(
+            Case(f"test/test_x.py::T::{name}", status, attempts, 0, message=message, passed_alone="alone" in name)
+        )
+    counts = Counts(*(sum(case.status == status for case in cases) for status in Counts.__struct_fields__))
+    step = StepRecord(
+        name="test_x",
+        kind="tests",
+        image="i",
+        argv=("python",),
+        needs=Needs(timeout=5),
+        test="test_x",
+        counts=counts,
+        outcome="failed" if counts.failed else "passed",
+    )
+    run_id = new_run_id()
+    defaults = {
+        "group": run_id,
+        "platform": "sample",
+        "category": "cpu",
+        "conclusion": Conclusion.FAILURE if counts.failed else Conclusion.SUCCESS,
+        "image": ImageIdentity(ref="image", id="1" * 64),
+        "host": Host(engine="podman"),
+        "started": now(),
+        "finished": now(),
+        "steps": [step],
+    }
+    record = Record(
+        format=FORMAT,
+        id=run_id,
+        sha=sha,
+        counts=counts,
+        failures=[case for case in cases if case.status == "failed"],
+        flaky=[case for case in cases if case.status == "flaky"],
+        tool=Tool("0"),
+        **defaults | fields,
+    )
+    run = Run(runs_folder / run_id, record)
+    time.sleep(0.002)  # Ids sort by the millisecond.
+    run.save()
+    run.add_results(cases)
+    return run
