@@ -28,6 +28,7 @@ def test_f7_only_our_idle_images_go(keeper):
     hold(keeper.state, "search", [held])
     lease = Lease(keeper.state)
     lease.note_image(noted)
+    keeper.image(None, "base", kind="record")
     before = keeper.images()
     assert keeper.gc() == set()
     assert len(keeper.gc(*EVERYTHING, "--dry-run")) == 1 and keeper.images() == before

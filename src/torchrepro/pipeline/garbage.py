@@ -6,7 +6,7 @@ import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -30,7 +30,7 @@ DEBRIS = 0.0  # As a time of last use: it is of use to nobody, and goes at any a
 FOREIGN = "it is not ours"
 _JOB = "a job is using it"
 _BISECT = "an unfinished bisect needs it"
-_STRANGER_GRACE = 3600
+_GRACE = 3600
 _TRASH = ".trash-"
 _NOT_CACHES = ("locks", "host")
 
@@ -79,12 +79,13 @@ class Survey:
     def __init__(self, home: Home, store: Store, now: float, older_than: int | None) -> None:
         """Read `store` first: a job that starts after it has nothing in it."""
         self.home, self.store = home, store
-        self.stale_before = now - min(older_than or _STRANGER_GRACE, _STRANGER_GRACE)
+        self.recently = now - _GRACE
+        self.stale_before = now - min(older_than or _GRACE, _GRACE)
         self.folders = {path: run.record if isinstance(run, Run) else None for path, run in run_folders(home)}
         self.caches = [
             entry
-            for folder in sorted(home.cache.glob("*/"))
-            if folder.name not in _NOT_CACHES
+            for folder in (*sorted(home.cache.glob("*/")), home.state / "reports")
+            if folder.name not in _NOT_CACHES and folder.is_dir()
             for entry in sorted(folder.iterdir())
             if entry.suffix != ".lock"
         ]
@@ -139,7 +140,10 @@ class Survey:
                 continue
             name = image.names[0] if image.names else f"{image.id[:12]} ({image.labels[KIND_LABEL]})"
             size = max(0, image.size - sizes.get(image.parent, 0))
-            yield self._image(image.id, name, size, image.created, parents, partial(_remove_image, image))
+            item = self._image(image.id, name, size, image.created, parents, partial(_remove_image, image))
+            # A job makes these on its way, and no container or record names them at first.
+            is_passing = image.labels[KIND_LABEL] == "record" or (not image.names and image.created > self.recently)
+            yield replace(item, kept=_JOB) if is_passing and self.jobs.alive else item
 
     def _host_images(self) -> Iterator[Item]:
         engine = HostEngine(self.home.cache / "host", None)
