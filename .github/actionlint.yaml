@@ -1,0 +1,2 @@
+self-hosted-runner:
+  labels: [linux.rhel96, linux.rhel96-rocm]

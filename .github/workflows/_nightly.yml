@@ -1,0 +1,173 @@
+# The pipeline that the CUDA and ROCm nightlies share. Jobs hand images, plans and records over through the registry.
+# Each step uses exec, because Actions signals only the step's own process when it cancels.
+name: Nightly pipeline
+
+on:
+  workflow_call:
+    inputs:
+      platform: { type: string, required: true }
+      runner: { type: string, required: true }
+      sha: { type: string }
+      tier: { type: string }
+      categories: { type: string, default: all }
+      no_cache: { type: boolean, default: false }
+      allow_failures: { type: boolean, default: false }
+      hud: { type: boolean, default: false }
+    secrets:
+      RHEL_SUBSCRIPTION_ACTIVATION_KEY: { required: false }
+      RHEL_SUBSCRIPTION_ORG_ID: { required: false }
+      QUAY_USERNAME: { required: false }
+      QUAY_PASSWORD: { required: false }
+
+permissions: {}
+
+env:
+  TORCHREPRO_PLATFORM: ${{ inputs.platform }}
+  TORCHREPRO_REGISTRY: ${{ vars.TORCHREPRO_REGISTRY }}
+  TORCHREPRO_UPSTREAM: ${{ vars.TORCHREPRO_UPSTREAM }}
+  TORCHREPRO_CONFIG_DIR: ${{ vars.TORCHREPRO_CONFIG_DIR }}
+  CRCR_CALLBACK_URL: ${{ vars.CRCR_CALLBACK_URL }}
+
+jobs:
+  build:
+    runs-on: ${{ inputs.runner }}
+    timeout-minutes: 600
+    permissions:
+      contents: read
+      id-token: write # The HUD knows us by an OIDC token.
+    outputs:
+      sha: ${{ steps.build.outputs.sha }}
+      image: ${{ steps.build.outputs.image }}
+    steps:
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+      - name: Build
+        id: build
+        run: exec scripts/nox -s build -- --push ${SHA:+"--sha=$SHA"} ${NO_CACHE:+--no-cache}
+        env:
+          SHA: ${{ inputs.sha }}
+          NO_CACHE: ${{ inputs.no_cache && 'yes' || '' }}
+          RHEL_SUBSCRIPTION_ACTIVATION_KEY: ${{ secrets.RHEL_SUBSCRIPTION_ACTIVATION_KEY }}
+          RHEL_SUBSCRIPTION_ORG_ID: ${{ secrets.RHEL_SUBSCRIPTION_ORG_ID }}
+          QUAY_USERNAME: ${{ secrets.QUAY_USERNAME }}
+          QUAY_PASSWORD: ${{ secrets.QUAY_PASSWORD }}
+      - name: Remove containers and push the record
+        id: finish
+        if: always()
+        run: exec scripts/nox -s finish -- --push --category build
+        env:
+          QUAY_USERNAME: ${{ secrets.QUAY_USERNAME }}
+          QUAY_PASSWORD: ${{ secrets.QUAY_PASSWORD }}
+      - name: Upload a copy of the records
+        if: always() && steps.finish.outputs.paths
+        uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
+        with:
+          name: torchrepro-build-${{ github.run_attempt }}
+          path: ${{ steps.finish.outputs.paths }}
+      - name: Report
+        if: always() && steps.finish.outputs.paths
+        run: exec scripts/nox -s report -- "actions-$GITHUB_RUN_ID" --category build ${HUD:+--hud}
+        env:
+          HUD: ${{ inputs.hud && 'yes' || '' }}
+          QUAY_USERNAME: ${{ secrets.QUAY_USERNAME }}
+          QUAY_PASSWORD: ${{ secrets.QUAY_PASSWORD }}
+
+  determine-tests:
+    needs: build
+    # The image is enough: a HUD that is down does not cost the night its tests.
+    if: ${{ !cancelled() && needs.build.outputs.image && inputs.categories != 'build-only' }}
+    runs-on: ${{ inputs.runner }}
+    timeout-minutes: 600
+    permissions:
+      contents: read
+    outputs:
+      plans: ${{ steps.select.outputs.plans }}
+    steps:
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+      - name: Determine tests
+        id: select
+        run: exec scripts/nox -s determine-tests -- --push "--image=$IMAGE" "--categories=$CATEGORIES" ${TIER:+"--tier=$TIER"}
+        env:
+          IMAGE: ${{ needs.build.outputs.image }}
+          CATEGORIES: ${{ inputs.categories }}
+          TIER: ${{ inputs.tier }}
+          QUAY_USERNAME: ${{ secrets.QUAY_USERNAME }}
+          QUAY_PASSWORD: ${{ secrets.QUAY_PASSWORD }}
+      - name: Remove containers
+        if: always()
+        run: exec scripts/nox -s finish -- --category none
+
+  cpu-tests:
+    needs: [determine-tests]
+    if: ${{ !cancelled() && contains(needs.determine-tests.outputs.plans, '"cpu"') }}
+    uses: ./.github/workflows/_category.yml
+    permissions:
+      contents: read
+      id-token: write
+    with:
+      category: cpu
+      plan: ${{ toJSON(fromJSON(needs.determine-tests.outputs.plans).cpu) }}
+      platform: ${{ inputs.platform }}
+      runner: ${{ inputs.runner }}
+      allow_failures: ${{ inputs.allow_failures }}
+      hud: ${{ inputs.hud }}
+    secrets:
+      QUAY_USERNAME: ${{ secrets.QUAY_USERNAME }}
+      QUAY_PASSWORD: ${{ secrets.QUAY_PASSWORD }}
+
+  inductor-tests:
+    needs: [determine-tests, cpu-tests]
+    if: ${{ !cancelled() && contains(needs.determine-tests.outputs.plans, '"inductor"') }}
+    uses: ./.github/workflows/_category.yml
+    permissions:
+      contents: read
+      id-token: write
+    with:
+      category: inductor
+      plan: ${{ toJSON(fromJSON(needs.determine-tests.outputs.plans).inductor) }}
+      platform: ${{ inputs.platform }}
+      runner: ${{ inputs.runner }}
+      allow_failures: ${{ inputs.allow_failures }}
+      hud: ${{ inputs.hud }}
+    secrets:
+      QUAY_USERNAME: ${{ secrets.QUAY_USERNAME }}
+      QUAY_PASSWORD: ${{ secrets.QUAY_PASSWORD }}
+
+  sgpu-tests:
+    needs: [determine-tests, inductor-tests]
+    if: ${{ !cancelled() && contains(needs.determine-tests.outputs.plans, '"sgpu"') }}
+    uses: ./.github/workflows/_category.yml
+    permissions:
+      contents: read
+      id-token: write
+    with:
+      category: sgpu
+      plan: ${{ toJSON(fromJSON(needs.determine-tests.outputs.plans).sgpu) }}
+      platform: ${{ inputs.platform }}
+      runner: ${{ inputs.runner }}
+      allow_failures: ${{ inputs.allow_failures }}
+      hud: ${{ inputs.hud }}
+    secrets:
+      QUAY_USERNAME: ${{ secrets.QUAY_USERNAME }}
+      QUAY_PASSWORD: ${{ secrets.QUAY_PASSWORD }}
+
+  mgpu-tests:
+    needs: [determine-tests, sgpu-tests]
+    if: ${{ !cancelled() && contains(needs.determine-tests.outputs.plans, '"mgpu"') }}
+    uses: ./.github/workflows/_category.yml
+    permissions:
+      contents: read
+      id-token: write
+    with:
+      category: mgpu
+      plan: ${{ toJSON(fromJSON(needs.determine-tests.outputs.plans).mgpu) }}
+      platform: ${{ inputs.platform }}
+      runner: ${{ inputs.runner }}
+      allow_failures: ${{ inputs.allow_failures }}
+      hud: ${{ inputs.hud }}
+    secrets:
+      QUAY_USERNAME: ${{ secrets.QUAY_USERNAME }}
+      QUAY_PASSWORD: ${{ secrets.QUAY_PASSWORD }}
