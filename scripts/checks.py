@@ -1,7 +1,8 @@
-"""The repository's own checks, as nox sessions. They always use the pinned environment's tools."""
+"""The repository's own checks, as nox sessions. Their Python tools are the pinned environment's."""
 
 import os
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -11,6 +12,10 @@ from nox.command import CommandFailed
 import bootstrap
 
 SHELL_SHEBANG = re.compile(rb"#!.*\b(ba|da)?sh\b")
+NO_ACTIONLINT = (
+    "actionlint is not on PATH. Run .ci/prepare as root, or "
+    "`micromamba create -p DIR -c conda-forge actionlint` and add DIR/bin to PATH."
+)
 
 
 def register() -> None:
@@ -24,15 +29,20 @@ def selftest(session: nox.Session) -> None:
 
 
 def lint(session: nox.Session) -> None:
-    """Check style, types, shell scripts and the layer rule."""
+    """Check style, types, shell scripts, the layer rule and the workflows."""
     commands = [
         ["ruff", "check"],
         ["ruff", "format", "--check"],
         ["mypy"],
         ["shellcheck", *shell_scripts(bootstrap.ROOT)],
         ["lint-imports", "--no-logo"],
+        ["zizmor", "--offline", "--quiet", "--strict-collection", ".github"],
     ]
     failed = []
+    if actionlint := shutil.which("actionlint"):
+        commands.append([actionlint])
+    else:
+        failed.append(NO_ACTIONLINT)
     for command in commands:
         try:
             _run(session, *command)
@@ -66,4 +76,5 @@ def shell_scripts(root: Path) -> list[str]:
 def _run(session: nox.Session, tool: str, *args: str) -> None:
     bootstrap.ensure_dev_group()
     path = f"{bootstrap.BIN}{os.pathsep}{os.environ['PATH']}"
+    # An absolute `tool` stays as it is. actionlint finds our shellcheck on PATH.
     session.run(bootstrap.BIN / tool, *args, env={"PATH": path})
