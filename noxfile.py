@@ -9,7 +9,9 @@ import bootstrap
 bootstrap.enter("nox")
 
 import checks
+import relay_zip
 from torchrepro.cli.sessions import register
 
 register()
 checks.register()
+relay_zip.register()

@@ -1,0 +1,70 @@
+"""What a partner posts and what the relay dispatches. The Lambda and the receiver check both by these types."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+Repository = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9_.-]{0,99}/[A-Za-z0-9_.-]{1,100}\Z")]
+Digits = Annotated[str, Meta(pattern=r"\A[0-9]{1,20}\Z")]
+_Sha = Annotated[str, Meta(pattern=r"\A[0-9a-fA-F]{40}\Z")]
+_Count = Annotated[int, Meta(ge=0, le=10**9)]
+_Number = Digits | Annotated[int, Meta(ge=0, le=2**53)]
+_Name = Annotated[str, Meta(min_length=1, max_length=200)]
+_Time = Annotated[datetime, Meta(tz=True)]
+_Conclusion = Literal["success", "failure", "cancelled", "timed_out", "skipped", "neutral", "action_required", "stale"]
+
+
+class CaseCounts(Struct, frozen=True):
+    passed: _Count = 0
+    failed: _Count = 0
+    skipped: _Count = 0
+
+
+class PartnerResult(Struct, frozen=True, omit_defaults=True):
+    """Other keys are dropped, so a body cannot speak for the relay."""
+
+    status: Literal["completed", "in_progress"]
+    conclusion: _Conclusion | None
+    event_type: Literal["nightly", "periodic"] | None = None
+    delivery_id: _Sha | None = None
+    job_name: _Name | None = None
+    workflow_name: _Name | None = None
+    run_id: _Number | None = None
+    run_attempt: _Number | None = None
+    started_at: _Time | None = None
+    completed_at: _Time | None = None
+    test_results: CaseCounts | None = None
+
+    def __post_init__(self) -> None:
+        if (self.status == "completed") == (self.conclusion is None):
+            raise ValueError("`conclusion` must be set when `status` is completed, and null before")
+        if not f"{self.job_name}{self.workflow_name}".isprintable():
+            raise ValueError("`job_name` and `workflow_name` must each be one line of printable text")
+        times = [time for time in (self.started_at, self.completed_at) if time]
+        if times != sorted(times) or any(not 2000 <= time.year < 3000 for time in times):
+            raise ValueError("`started_at` and `completed_at` must be real times, in that order")
+
+    @property
+    def unfit_for_hud(self) -> str | None:
+        if self.status != "completed":
+            return "the job has not finished"
+        if self.conclusion == "skipped":
+            return "the job was skipped"
+        if self.delivery_id is None:
+            return "it has no `delivery_id` to name the PyTorch commit"
+        return None if self.run_id else "it has no `run_id`"
+
+
+class Decision(Struct, frozen=True):
+    """From the token and the allowlist alone."""
+
+    source_repo: Repository
+    forward_to_hud: bool = False
+
+
+class Envelope(Struct, frozen=True):
+    """A dispatch's `client_payload`. GitHub takes ten keys at its top level, hence the nesting."""
+
+    result: PartnerResult
+    relay: Decision
