@@ -64,6 +64,9 @@ def test_it(self):
     step = int(os.path.basename(next(m for m in open("/proc/self/mountinfo") if "test-reports" in m).split()[3])[:3])
     self.assertEqual(step % 2, 0)
 """,
+    "gpu_a": "def test_it(self): time.sleep(1); self.assertEqual(torch.cuda.device_count(), 1)",
+    "gpu_b": "def test_it(self): time.sleep(1); self.assertEqual(torch.cuda.device_count(), 1)",
+    "hang_too": "def test_it(self): print('hanging now', flush=True); time.sleep(600)",
     "order": """
 state = []
 def test_a_pollutes(self): self.state.append(1)

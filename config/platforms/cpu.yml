@@ -17,3 +17,5 @@ env:
   BUILD_ENVIRONMENT: linux-rhel9.6-py3.12-gcc11
 
 default_categories: [cpu, inductor]
+
+hud: {name: linux-rhel9.6-cpu-py3.12-gcc11-x86_64, runner: linux.rhel96-cpu}

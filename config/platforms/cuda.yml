@@ -43,3 +43,5 @@ env:
   TORCHINDUCTOR_CUTLASS_DIR: /pytorch/third_party/cutlass
 
 default_categories: [cpu, inductor, sgpu, mgpu]
+
+hud: {name: linux-rhel9.6-cuda13.0-py3.12-gcc11-x86_64, runner: linux.rhel96}

@@ -45,3 +45,5 @@ default_categories: [inductor, sgpu, mgpu]
 
 may_run_nothing:
   inductor/test_cpu_repro: run_test.py drops it on ROCm
+
+hud: {name: linux-rhel9.6-rocm7.14-py3.12-gcc11-x86_64, runner: linux.rhel96-rocm}

@@ -13,3 +13,4 @@ build:
   free_space: 64m
 gpu: {vendor: nvidia}
 limits: {shm: 256m, pids: -1}
+hud: {name: linux-sample, runner: linux.rhel96}

@@ -1,4 +1,4 @@
-"""The commands that CI calls: build, select, test, sanity and nightly."""
+"""The commands that CI calls: build, test, sanity and nightly."""
 
 from collections.abc import Iterable
 
@@ -7,13 +7,12 @@ from torchrepro.cli.summary import show_dry_run, show_run, styled, table
 from torchrepro.cli.terminal import Terminal
 from torchrepro.core.errors import Conclusion, InfraError, UsageError
 from torchrepro.core.runs import Run
-from torchrepro.core.units import plural
 from torchrepro.investigate.lookup import find_runs
-from torchrepro.pipeline.choosing import DEFAULT_TIER, UNCHECKED, choose
+from torchrepro.pipeline.actions import set_outputs
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.exchange import publish
-from torchrepro.pipeline.images import NoImage, imagine_subject, obtain_subject
 from torchrepro.pipeline.nightly import build_then_test, requested_categories
+from torchrepro.pipeline.sharding import PLANNING_OPTIONS
 from torchrepro.pipeline.testing import SANITY, run_recorded
 
 
@@ -40,7 +39,11 @@ def try_to_publish(context: Context, terminal: Terminal, run: Run) -> int:
 
 
 def build_command(context: Context, terminal: Terminal) -> Result:
-    return show_runs(context, terminal, build_then_test(context, [], builds=True))
+    result = show_runs(context, terminal, build_then_test(context, [], builds=True))
+    record = result.runs[0].record
+    is_ready = record.conclusion == Conclusion.SUCCESS and record.image.digest
+    set_outputs(sha=record.sha, image=f"{record.image.repository}@{record.image.digest}" if is_ready else "")
+    return result
 
 
 def test_command(context: Context, terminal: Terminal) -> Result:
@@ -54,12 +57,16 @@ def _test(context: Context, terminal: Terminal, category: str) -> Result:
         raise UsageError("--image names a finished image, so there is nothing to build.", "Leave out one of the two.")
     if (unused := request.flags("no_cache", "rebuild_toolchain")) and not (request.build or context.planned_here):
         raise UsageError(f"{unused[0]} applies to a build, and this command makes none.", "Add --build.")
+    if request.replay or request.plan:
+        recorded = "--replay" if request.replay else "--plan"
+        if others := request.flags(*PLANNING_OPTIONS, "fresh", "tier", *(("shard", "plan") if request.replay else ())):
+            raise UsageError(
+                f"{recorded} runs recorded steps, so {others[0]} cannot apply.", "Leave out one of the two."
+            )
     if request.replay is None:
         if category != SANITY:
             context.config.category(category)
         return show_runs(context, terminal, build_then_test(context, [category], request.build))
-    if others := request.flags("fresh", "build", "tier", "include", "keyword", "timeout", "memory", "disabled_tests"):
-        raise UsageError(f"--replay runs the recorded steps, so {others[0]} cannot apply.", "Leave out one of the two.")
     (run,) = find_runs(context, request.replay, category)
     if request.sha and not run.record.sha.startswith(request.sha.lower()):
         raise UsageError(f"Run {run.record.id} is of commit {run.record.sha[:12]}.", "Leave out --sha.")
@@ -81,32 +88,3 @@ def nightly_command(context: Context, terminal: Terminal) -> Result:
             rows.add_row(record.category, styled(record.conclusion), counts, record.id)
         terminal.show("", rows)
     return Result(result.exit_code, several(result.runs), result.runs)
-
-
-def select_command(context: Context, terminal: Terminal) -> Result:
-    request = context.request
-    categories = [request.category] if request.category else requested_categories(context)
-    for category in categories:
-        context.config.category(category)
-    try:
-        subject = imagine_subject(context) if request.dry_run else obtain_subject(context)
-    except NoImage as missing:
-        if request.image:
-            raise
-        terminal.warn(missing.cause)
-        subject = imagine_subject(context)
-    if not subject.identity.id:
-        terminal.say(UNCHECKED)
-    chosen = {category: choose(context, subject, category) for category in categories}
-    for category, selection in chosen.items():
-        terminal.show(f"{category}: {plural(len(selection.tests), 'file')}", style="bold")
-        terminal.write("".join(f"  {test}\n" for test in selection.tests))
-    document = {
-        "platform": context.config.name,
-        "sha": subject.sha,
-        "tier": request.tier or DEFAULT_TIER,
-        "checked": bool(subject.identity.id),
-        "categories": {category: list(selection.tests) for category, selection in chosen.items()},
-        "unknown": sorted({test for selection in chosen.values() for test in selection.unknown}),
-    }
-    return Result(0, document)

@@ -17,9 +17,10 @@ from torchrepro.pipeline.context import Context
 Handler = Callable[[Context, Terminal], Result]
 # Each command is the function `<name>_command` in its module, which is imported only when it is called.
 _MODULES = {
-    **dict.fromkeys(("build", "select", "test", "sanity", "nightly"), "ci"),
+    **dict.fromkeys(("build", "test", "sanity", "nightly"), "ci"),
+    **dict.fromkeys(("announce", "finish"), "finish"),
     **dict.fromkeys(("repro", "shell"), "repro"),
-    **{name: name for name in ("triage", "report", "runs", "doctor", "gc")},
+    **{name: name for name in ("select", "receive", "triage", "report", "runs", "doctor", "gc")},
     **dict.fromkeys(("sample", "demo"), "demo"),
 }
 

@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,6 +55,12 @@ OPTIONS = {
     "disabled_tests": Option("skip the tests on this list, and pin it in the record", "FILE-OR-URL", values.location),
     "allow_failures": Option("exit 0, not 1, when PyTorch is at fault; the record still says failure"),
     "allow_skip": Option("exit 0, not 4, when there are too few GPUs; the record still says skipped"),
+    "untrusted": Option("for a pull request: no secrets, and none of the nightly's caches or tags"),
+    "shard": Option("run one of N parts, balanced by duration", "I/N", values.shard),
+    "shards": Option("how many parts to plan for (default: the category's)", "N", lambda n: values.shard(f"1/{n}")[1]),
+    "plan": Option("run the plan that `select` stored under this id", "ID", values.name),
+    "jobs": Option("run this many commands at once, each on GPUs of its own", "N", values.count),
+    "hud": Option("send the result to PyTorch's HUD"),
     "fresh": Option("plan from today's config, though the registry has a record of this commit"),
     "replay": Option("run the steps of this record", "RUN", values.location),
     "src": Option("lay this checkout's Python and tests over the image", "DIR", Path),
@@ -70,11 +77,12 @@ OPTIONS = {
     "directory": Option("a new or empty folder", "DIR", Path, positional=True),
 }
 
+FROM_ENVIRONMENT = ("platform", "upstream", "registry", "config_dir")
 _PLACE = ("platform", "upstream", "registry", "engine", "config_dir", "json", "quiet")
 _COMMIT = (*_PLACE, "sha", "dry_run")
-_BUILD = ("push", "no_cache", "rebuild_toolchain", "memory", "allow_failures")
+_BUILD = ("push", "untrusted", "no_cache", "rebuild_toolchain", "memory", "allow_failures")
 _RUN = (*_COMMIT, *_BUILD, "image", "timeout", "allow_skip")
-_TEST = (*_RUN, "tier", "include", "keyword", "gpus", "disabled_tests")
+_TEST = (*_RUN, "tier", "include", "keyword", "gpus", "disabled_tests", "jobs")
 _REPLAY = ("build", "fresh", "replay", "src")
 _INSPECT = ("run", *_PLACE, "category")
 _RERUN = (*_INSPECT, "image", "gpus", "src", "test")
@@ -89,14 +97,24 @@ class Command:
 
 COMMANDS = {
     "build": Command("Build a commit into a verified image.", (*_COMMIT, *_BUILD)),
-    "select": Command("List the tests of each category.", (*_COMMIT, "image", "tier", "category", "categories")),
-    "test": Command("Run one category of tests.", ("category", *_TEST, *_REPLAY), required=("category",)),
+    "select": Command(
+        "List the tests of each category.",
+        (*_COMMIT, "image", "tier", "category", "categories", "shards", "push", "timeout", "memory", "disabled_tests"),
+    ),
+    "test": Command(
+        "Run one category of tests.", ("category", *_TEST, *_REPLAY, "shard", "plan"), required=("category",)
+    ),
     "sanity": Command("Run the quick gate that pull requests get.", (*_RUN, *_REPLAY)),
     "nightly": Command("Build, then run every category.", (*_TEST, "categories")),
     "repro": Command("Run a run's failures again.", (*_RERUN, "full", "repeat", "flaky", "timeout", "dry_run")),
     "shell": Command("Open a shell where a run's test failed.", _RERUN),
     "triage": Command("Say what is new in a run, against the run before.", (*_INSPECT, "against")),
-    "report": Command("Write a run as HTML, Markdown and JUnit.", (*_INSPECT, "against", "output", "push")),
+    "report": Command(
+        "Write a run as HTML, Markdown and JUnit.", (*_INSPECT, "against", "output", "push", "hud", "allow_failures")
+    ),
+    "announce": Command("Tell the HUD that a pull request's job has started.", ("platform", "config_dir", "json")),
+    "finish": Command("End a workflow job: remove containers, keep records.", (*_PLACE, "push", "category", "shard")),
+    "receive": Command("Show a partner's result from the relay, and forward it.", ("config_dir", "json")),
     "runs": Command("List the runs on this host.", ("platform", "config_dir", "category", "limit", "json")),
     "doctor": Command("Check this host, and say how to mend it.", ("platform", "registry", "config_dir", "json")),
     "gc": Command("Free disk space that torchrepro uses.", ("older_than", "max_size", "dry_run", "json")),
@@ -152,12 +170,24 @@ def parse_options(
         nearest = difflib.get_close_matches(word, [flag(n) for n in names if not OPTIONS[n].positional], n=1)
         guess = f"Did you mean {nearest[0]}? " if nearest else ""
         raise UsageError(f"'{word}' is not an option of `{program}`.", f"{guess}`{program} --help` lists them.")
-    fields = {name: _settled(value, cwd) for name, value in vars(given).items() if value is not None}
+    chosen = {name: value for name, value in vars(given).items() if value is not None}
+    defaults = {name: _from_environment(name) for name in FROM_ENVIRONMENT if name in names and name not in chosen}
+    fields = {name: _settled(value, cwd) for name, value in (defaults | chosen).items() if value is not None}
     if "include" in fields and "tier" in fields:
         raise UsageError("-i and --tier both say which files to run.", "Leave out one of them.")
+    if "untrusted" in fields and ("push" in fields or fields.get("engine") == "host"):
+        raise UsageError("Untrusted code is never pushed, and never runs on the host.", "Leave out one of the options.")
     if "upstream" in fields and user_path(cwd, fields["upstream"]).is_dir():  # So that printed commands work anywhere.
         fields["upstream"] = str(user_path(cwd, fields["upstream"]))
     return Request(cwd=cwd, **fields)
+
+
+def _from_environment(name: str) -> object:
+    variable = f"TORCHREPRO_{name.upper()}"
+    try:
+        return OPTIONS[name].parse(text) if (text := os.environ.get(variable, "").strip()) else None
+    except ValueError as error:
+        raise UsageError(f"{variable} is not valid: {error}.", f"Unset it, or pass {flag(name)}.") from None
 
 
 def _settled(value: Any, cwd: Path) -> Any:

@@ -1,19 +1,25 @@
 """The `report` command."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from torchrepro.cli.results import Result
+import msgspec
+
+from torchrepro.cli.ci import try_to_publish
+from torchrepro.cli.results import Result, worst_code
 from torchrepro.cli.summary import show_run
 from torchrepro.cli.terminal import Terminal
 from torchrepro.core.errors import InfraError
 from torchrepro.core.runs import Run
 from torchrepro.core.state import Home
-from torchrepro.investigate.lookup import find_runs
+from torchrepro.investigate.lookup import NoRun, find_runs
 from torchrepro.investigate.triage import triage_runs
 from torchrepro.pipeline.context import Context
 from torchrepro.report.files import append_job_summary, write_report
 from torchrepro.report.model import Report
+from torchrepro.report.receipts import Receipt
 
 
 def _default_folder(home: Home, run: Run) -> Path:
@@ -22,13 +28,54 @@ def _default_folder(home: Home, run: Run) -> Path:
     return beside if beside.resolve().is_relative_to(home.runs.resolve()) else home.state / "reports" / run.record.id
 
 
+def show_receipts(terminal: Terminal, receipts: Sequence[Receipt]) -> tuple[int, dict[str, Any]]:
+    for receipt in receipts:
+        if receipt.status == "sent":
+            terminal.show(f"Sent to the HUD: {receipt.job}")
+            continue
+        again = f" `report {receipt.run} --hud` sends it again." if receipt.status == "failed" else ""
+        message = f"HUD, {receipt.job}: {receipt.status}. {receipt.detail}{again}"
+        terminal.warn(message)
+        terminal.workflow_command("error" if receipt.status == "failed" else "warning", message)
+    failed = any(receipt.status == "failed" for receipt in receipts)
+    return InfraError.exit_code if failed else 0, {"hud": msgspec.to_builtins(receipts)}
+
+
+def _send(context: Context, terminal: Terminal, runs: Sequence[Run]) -> tuple[int, dict[str, Any]]:
+    from torchrepro.report import hud
+
+    dispatch = hud.pull_request_dispatch()
+    if dispatch is None:
+        return show_receipts(terminal, hud.send_nightly(context, runs))
+    return show_receipts(terminal, [hud.send_pull_request(context, dispatch, runs)])
+
+
 def report_command(context: Context, terminal: Terminal) -> Result:
-    """Exits 0 when the report is written, whatever it says."""
-    runs = find_runs(context, context.request.run)
-    report = Report(triage_runs(context, runs))
-    folder = context.request.output or _default_folder(context.home, runs[-1])
+    """Exits 0 when all that was asked for is written and sent, whatever it says."""
+    request = context.request
+    try:
+        runs = find_runs(context, request.run)
+    except NoRun:
+        if request.hud:  # A pull request's job was announced, and has to be ended.
+            _send(context, terminal, [])
+        raise
+    codes = []
+    if request.push:
+        ids = [run_id for run in runs for run_id in run.record.merged_from or [run.record.id]]
+        own = [Run.open(context.home.runs / run_id) for run_id in ids if (context.home.runs / run_id).exists()]
+        codes += [try_to_publish(context.for_run(run), terminal, run) for run in own]
+        runs = find_runs(context, request.run)
+    # Before the triage, which needs more to be in order than the HUD does.
+    code, sent = _send(context, terminal, runs) if request.hud else (0, {})
+    report = Report(triage_runs(context, runs), request.allow_failures)
     for run in runs:
         show_run(terminal, run)
+    paths = _write(terminal, report, request.output or _default_folder(context.home, runs[-1]))
+    document = {"conclusion": report.conclusion, **{form: str(path) for form, path in paths.items()}, **sent}
+    return Result(worst_code([code, *codes]), document)
+
+
+def _write(terminal: Terminal, report: Report, folder: Path) -> dict[str, Path]:
     try:
         paths = write_report(report, folder)
     except OSError as error:
@@ -39,4 +86,4 @@ def report_command(context: Context, terminal: Terminal) -> Result:
         except OSError as error:
             terminal.warn(f"The job summary cannot be written: {error}.")
     terminal.show("", "Report:", *(f"  {path}" for path in paths.values()))
-    return Result(0, {"conclusion": report.conclusion, **{form: str(path) for form, path in paths.items()}})
+    return paths

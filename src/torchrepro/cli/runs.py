@@ -12,6 +12,14 @@ from torchrepro.core.runs import Run
 from torchrepro.core.state import Home
 from torchrepro.pipeline.activity import find_jobs, run_folders
 from torchrepro.pipeline.context import Context
+from torchrepro.report.receipts import (
+    MAX_TIMEOUT_RATE,
+    MIN_CALLBACK_SUCCESS,
+    MIN_DAYS_ACTIVE,
+    Standing,
+    standing,
+    stored_receipts,
+)
 
 DEFAULT_LIMIT = 20
 _SHOWN = ("id", "started", "platform", "category", "purpose", "sha", "conclusion", "reason", "counts")
@@ -41,7 +49,30 @@ def runs_command(context: Context, terminal: Terminal) -> Result:
         terminal.say("There are older runs: raise --limit.")
     for entry in unreadable:
         terminal.warn(entry["reason"])
-    return Result(0, {"runs": [_entry(run) for run in runs], "unreadable": unreadable, "more": more})
+    hud = standing([r for r in stored_receipts(home) if request.platform in (None, r.platform)])
+    if hud:
+        _show_standing(terminal, hud)
+    return Result(
+        0,
+        {
+            "hud": msgspec.to_builtins(hud),
+            "runs": [_entry(run) for run in runs],
+            "unreadable": unreadable,
+            "more": more,
+        },
+    )
+
+
+def _show_standing(terminal: Terminal, hud: Standing) -> None:
+    rows = table("HUD level L2", "From this host", "Needed")
+    rows.add_row(
+        "Callback success", f"{hud.callback_success:.0%} of {hud.callbacks}", f"{MIN_CALLBACK_SUCCESS:.0%} or more"
+    )
+    rows.add_row("Timeout rate", f"{hud.timeout_rate:.1%}", f"under {MAX_TIMEOUT_RATE:.0%}")
+    rows.add_row("Days active", str(hud.days_active), f"{MIN_DAYS_ACTIVE} or more")
+    terminal.show("", rows)
+    if hud.unsent:
+        terminal.warn(f"The HUD never got these runs: {', '.join(hud.unsent[-10:])}")
 
 
 def _settled(run: Run, home: Home) -> Run:

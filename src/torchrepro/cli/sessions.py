@@ -34,7 +34,10 @@ SESSIONS = {
         f"tests-{name}": Session("test", f"Run the {label} tests.", category=name)
         for name, label in {"cpu": "CPU", "inductor": "compiler", "sgpu": "single-GPU", "mgpu": "multi-GPU"}.items()
     },
-    **{name: Session(name) for name in ("sanity", "nightly", "report", "demo")},
+    **{
+        name: Session(name)
+        for name in ("build", "sanity", "nightly", "report", "announce", "finish", "receive", "demo")
+    },
 }
 
 

@@ -50,8 +50,13 @@ def show_run(terminal: Terminal, run: Run) -> None:
     reason = printable(record.reason).replace("\n", f"\n  {MARGIN}")
     terminal.show(Text.assemble(verdict, heading, f": {reason}" if reason else ""))
     show_cases(terminal, "Failed", record.failures, record.counts.failed)
-    if record.conclusion in (Conclusion.FAILURE, Conclusion.ERROR):
-        terminal.workflow_command("error", f"{heading.strip()}: {first_line(record.reason)}")
+    is_allowed = record.conclusion == Conclusion.FAILURE and terminal.allows_failures
+    if is_allowed:
+        terminal.show("The tests completed with failures, which --allow-failures lets pass.")
+    if record.conclusion != Conclusion.SUCCESS:
+        level = "error" if record.conclusion in (Conclusion.FAILURE, Conclusion.ERROR) and not is_allowed else "warning"
+        ending = "completed with failures" if is_allowed else record.conclusion
+        terminal.workflow_command(level, f"{heading.strip()}, {ending}: {first_line(record.reason)}")
     if record.conclusion != Conclusion.SUCCESS or record.category != "build":
         terminal.show("To run this again:", Text(printable(f"  {record.reproduce}"), "bold"))
 

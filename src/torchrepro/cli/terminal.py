@@ -5,7 +5,6 @@ import os
 import re
 import secrets
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import TextIO
@@ -25,6 +24,7 @@ STYLES = {
     **dict.fromkeys(("error", "killed"), "magenta"),
 }
 MARGIN = "| "
+_LONGEST_HELD = 2**16
 _CONTROL_BYTES = bytes([*range(9), *range(11, 32), 127])
 _ESCAPE_SEQUENCE = re.compile(rb"\x1b\[[0-9;?]*[ -/]*[@-~]")
 
@@ -37,12 +37,12 @@ class _Console(Console):
 class Terminal(Progress):
     def __init__(self, request: Request) -> None:
         self.quiet = request.quiet
+        self.allows_failures = request.allow_failures
         self.in_actions = os.environ.get("GITHUB_ACTIONS") == "true"
         # Actions reads the two streams in no fixed order, and commands must be switched off before any test output.
         self.stream: TextIO = sys.stderr if request.json else sys.stdout
         self.console = _console(self.stream)
         self.aside = self.console if self.in_actions else _console(sys.stderr)
-        self._lock = threading.Lock()
         self._resume = secrets.token_hex(16)
         self._workflow_line(f"::stop-commands::{self._resume}")
 
@@ -87,17 +87,20 @@ class Terminal(Progress):
     def step(self, step: StepRecord, number: int, total: int) -> Iterator[Output | None]:
         title = f"{_position(step, number, total)}{first_line(step.name)}"
         if self.quiet:
-            with self.console.status(Text(title)) if self.console.is_terminal else nullcontext():
+            has_spinner = self.console.is_terminal and not self.side_by_side
+            with self.console.status(Text(title)) if has_spinner else nullcontext():
                 yield None
             return
-        self.workflow_command("group", title)
+        if not self.side_by_side:
+            self.workflow_command("group", title)
         self.show(Text(title, "bold"), Text(printable(f"$ {step.command}"), "dim"))
-        margin = _Margin(self)
+        margin = _Margin(self, f"{number} {MARGIN}" if self.side_by_side else MARGIN)
         try:
             yield margin.write
         finally:
             margin.end()
-            self.workflow_command("endgroup")
+            if not self.side_by_side:
+                self.workflow_command("endgroup")
 
     def step_ended(self, step: StepRecord, number: int, total: int) -> None:
         counts = f" ({step.counts})" if step.kind == "tests" else ""
@@ -121,22 +124,28 @@ def _position(step: StepRecord, number: int, total: int) -> str:
 class _Margin:
     """Starts each line of a command's output with a mark, so that none can pass for ours."""
 
-    def __init__(self, terminal: Terminal) -> None:
+    def __init__(self, terminal: Terminal, mark: str) -> None:
         self._terminal = terminal
+        self._mark = mark
         self._decode = codecs.getincrementaldecoder("utf-8")(errors="replace").decode
         self._at_line_start = True
+        self._held = ""
 
     def write(self, chunk: bytes) -> None:
         if b"\x1b" in chunk:
             chunk = _ESCAPE_SEQUENCE.sub(b"", chunk)
-        text = self._decode(chunk.translate(None, _CONTROL_BYTES))
+        text = self._held + self._decode(chunk.translate(None, _CONTROL_BYTES))
         if not text.isascii():
             text = printable(text)
+        if self._terminal.side_by_side:  # Whole lines only, or those of two commands would mix.
+            whole = text.rfind("\n") + 1
+            text, self._held = (text + "\n", "") if len(text) - whole > _LONGEST_HELD else (text[:whole], text[whole:])
         if text:
             body, ends_line = text.removesuffix("\n"), text.endswith("\n")
-            self._terminal.write(MARGIN * self._at_line_start + body.replace("\n", "\n" + MARGIN) + "\n" * ends_line)
+            marked = self._mark * self._at_line_start + body.replace("\n", "\n" + self._mark)
+            self._terminal.write(marked + "\n" * ends_line)
             self._at_line_start = ends_line
 
     def end(self) -> None:
-        if not self._at_line_start:
-            self._terminal.write("\n")
+        if self._held or not self._at_line_start:
+            self.write(b"\n")

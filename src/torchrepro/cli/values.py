@@ -37,6 +37,13 @@ def count(text: str) -> int:
     return int(matching(r"[1-9][0-9]{0,4}", "a number from 1 to 99999")(text))
 
 
+def shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch("([0-9]{1,3})/([0-9]{1,3})", text.strip())
+    if not (match and 1 <= int(match[1]) <= int(match[2]) <= 256):
+        raise ValueError("expected I/N, such as 1/4, with I from 1 to N and N at most 256")
+    return int(match[1]), int(match[2])
+
+
 def keyword(text: str) -> str:
     if not text.strip() or len(text) > 50_000 or not text.isprintable():
         raise ValueError("expected a pytest expression on one line, of at most 50,000 characters")

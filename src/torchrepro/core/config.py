@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from torchrepro.core.errors import UsageError, suggest
 from torchrepro.core.fields import (
@@ -85,6 +86,8 @@ class Category(Section, frozen=True):
     min_gpus: int = 0
     max_gpus: GpuLimit = 0
     env: dict[EnvName, str] = {}
+    shards: Annotated[int, Meta(ge=1, le=256)] = 1
+    jobs: Annotated[int, Meta(ge=1)] = 1
     sanity: tuple[TestName, ...] = ()
     critical: tuple[TestName, ...] = ()
     match: tuple[str, ...] = ()
@@ -106,6 +109,11 @@ class Suite(Section, frozen=True):
     known_durations: dict[TestName, Seconds] = {}
 
 
+class Hud(Section, frozen=True):
+    name: str
+    runner: str
+
+
 class Platform(Section, frozen=True):
     suite: Name
     image: ImageNames
@@ -123,6 +131,7 @@ class Platform(Section, frozen=True):
     default_categories: tuple[Name, ...] = ()
     may_run_nothing: dict[TestName, Reason] = {}
     disabled_tests: str | None = None
+    hud: Hud | None = None
 
 
 class Config(Section, frozen=True):
@@ -135,6 +144,12 @@ class Config(Section, frozen=True):
         if name not in self.suite.categories:
             raise UsageError(f"There is no category '{name}'.", suggest(name, self.suite.categories))
         return self.suite.categories[name]
+
+    def for_untrusted_code(self) -> "Config":
+        """With no secrets, and a local name that no nightly looks up."""
+        image = replace(self.platform.image, local=f"torchrepro-untrusted-{self.name}:{{sha}}")
+        toolchain = replace(self.platform.toolchain, secrets={})
+        return replace(self, platform=replace(self.platform, image=image, toolchain=toolchain))
 
     @property
     def platform_names(self) -> list[str]:

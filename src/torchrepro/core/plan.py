@@ -56,6 +56,7 @@ class Plan(Struct, frozen=True):
     steps: tuple[Step, ...]
     inputs: dict[str, bytes] = {}  # Pinned files, which steps mount from the volume `input`.
     absent: tuple[str, ...] = ()  # Critical files that the commit does not have.
+    estimates: tuple[float, ...] = ()  # Seconds for each test step, by which shards are balanced.
 
     @property
     def min_gpus(self) -> int:

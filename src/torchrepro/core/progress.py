@@ -11,6 +11,8 @@ Output = Callable[[bytes], None]
 class Progress:
     """Says nothing. The terminal overrides it."""
 
+    side_by_side = False
+
     def say(self, message: str) -> None:
         pass
 

@@ -17,7 +17,7 @@ UNKNOWN_COMMIT = "unknown"
 
 RUN_ID_PATTERN = r"[0-9]{8}-[0-9]{6}-[0-9a-f]{8}"
 RunId = Annotated[str, Meta(pattern=rf"\A{RUN_ID_PATTERN}\Z")]
-GROUP_PATTERN = rf"{RUN_ID_PATTERN}|actions-[0-9]{{1,20}}"
+GROUP_PATTERN = rf"{RUN_ID_PATTERN}|actions-[0-9]{{1,20}}|shards-[0-9a-f]{{16}}"
 Group = Annotated[str, Meta(pattern=rf"\A(?:{GROUP_PATTERN})\Z")]
 Commit = Annotated[str, Meta(pattern=rf"\A(?:[0-9a-f]{{40}}|{UNKNOWN_COMMIT})\Z")]
 Digest = Annotated[str, Meta(pattern=r"\Asha256:[0-9a-f]{64}\Z")]
@@ -119,6 +119,13 @@ class Host(Struct, frozen=True, kw_only=True):
     driver: str = ""
 
 
+class WorkflowRun(Struct, frozen=True):
+    name: str
+    url: str
+    id: str
+    attempt: str
+
+
 class CompilerCache(Struct, frozen=True):
     hits: int
     misses: int
@@ -128,11 +135,15 @@ class Record(Struct, kw_only=True):
     format: int
     id: RunId
     group: Group  # Shared by the runs of one nightly.
-    purpose: Literal["ci", "repro", "bisect"] = "ci"
+    purpose: Literal["ci", "plan", "repro", "bisect"] = "ci"
+    workflow_run: WorkflowRun | None = None
+    untrusted: bool = False
     scheduled: bool = False
     replay_of: RunId | None = None
     shard: tuple[Annotated[int, Meta(ge=1)], Annotated[int, Meta(ge=1, le=MAX_SHARDS)]] | None = None
     plan: str = ""  # A hash of the whole plan, which the shards of one job must agree on.
+    estimates: tuple[float, ...] = ()
+    side_by_side: int = 1
     shards: int = 1
     merged_from: tuple[RunId, ...] = ()  # The shards that this record adds up.
     edited: tuple[str, ...] = ()  # Files that --src laid over the image.

@@ -44,6 +44,13 @@ class Request:
     allow_failures: bool = False
     allow_skip: bool = False
 
+    untrusted: bool = False
+    shard: tuple[int, int] | None = None
+    shards: int | None = None
+    plan: str | None = None
+    jobs: int | None = None
+    hud: bool = False
+
     fresh: bool = False
     replay: str | None = None
     src: Path | None = None
@@ -70,6 +77,8 @@ class Request:
                 words.append(flag)
             elif value and name == "include":
                 words += [flag, *value]
+            elif value and name == "shard":
+                words += [flag, f"{value[0]}/{value[1]}"]
             elif value:
                 text = without_credentials(",".join(value) if isinstance(value, tuple) else str(value))
                 words += [f"{flag}={text}"] if text.startswith("-") else [flag, text]

@@ -12,8 +12,13 @@ class GitHub(Struct, frozen=True):
     api: str
 
 
+class Crcr(Struct, frozen=True):
+    callback: str
+
+
 class Services(Struct, frozen=True):
     github: GitHub
+    crcr: Crcr
 
 
 def load_services(config_dir: Path | None) -> Services:

@@ -54,7 +54,9 @@ class Inventory:
     broken: bool = False  # The hardware is there, and its driver does not work.
 
     def allocate(self, needs: Needs) -> Allocation:
-        gpus = self.usable if needs.max_gpus == "all" else self.usable[: needs.max_gpus]
+        return self.allocation_of(self.usable if needs.max_gpus == "all" else self.usable[: needs.max_gpus])
+
+    def allocation_of(self, gpus: tuple[Gpu, ...]) -> Allocation:
         return Allocation(gpus, whole_host=bool(gpus) and len(gpus) == len(self.installed))
 
 

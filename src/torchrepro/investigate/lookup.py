@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import shlex
 from pathlib import Path
 
 from torchrepro.core import bundle
@@ -9,7 +10,7 @@ from torchrepro.core.errors import UsageError, suggest
 from torchrepro.core.record import GROUP_PATTERN
 from torchrepro.core.request import user_path
 from torchrepro.core.runs import Run, stored_runs
-from torchrepro.pipeline import commits, exchange
+from torchrepro.pipeline import commits, exchange, sharding
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.shards import as_jobs
 from torchrepro.upstream.mirror import PREFIX, ambiguous
@@ -19,14 +20,34 @@ _FORMS = (
 )
 
 
+class NoRun(UsageError):
+    pass
+
+
 def find_runs(context: Context, name: str | None, category: str | None = None) -> list[Run]:
     """One run for each job, with its shards added up. The build, if there is one, comes first."""
     name = name or "last"
     category = category or context.request.category
     jobs = as_jobs(context.home, _named(context, name, category))
+    for job in jobs:
+        if job.record.merged_from or not job.is_own(context.home):
+            job.record.reproduce = _command_for(context, job, name)
     if category and all(job.record.category != category for job in jobs):
         raise UsageError(f"{name} has no {category} run.", suggest(category, {job.record.category for job in jobs}))
     return [job for job in jobs if category in (None, job.record.category)]
+
+
+def _command_for(context: Context, job: Run, name: str) -> str:
+    """Built from checked fields, since people paste it and a stranger's record could say anything."""
+    record, own = job.record, context.derive(platform=job.record.platform)
+    registry = ["--registry", own.request.registry] if own.request.registry else []
+    if record.category == "build":
+        return shlex.join(["torchrepro", "build", "--platform", record.platform, "--sha", record.sha, *registry])
+    is_elsewhere = "/" in name or name.endswith(".zip")
+    how = (
+        ["--replay", name if is_elsewhere else record.id] if any(step.started for step in record.steps) else ["--fresh"]
+    )
+    return own.pasteable(record.category, "--sha", record.sha, *how, *registry)
 
 
 def _named(context: Context, name: str, category: str | None) -> list[Run]:
@@ -47,7 +68,7 @@ def _named(context: Context, name: str, category: str | None) -> list[Run]:
 
 
 def _fail(cause: str) -> list[Run]:
-    raise UsageError(cause, _FORMS)
+    raise NoRun(cause, _FORMS)
 
 
 def _local(context: Context, category: str | None) -> list[Run]:
@@ -78,7 +99,7 @@ def _by_id(context: Context, name: str, category: str | None) -> list[Run]:
         return _with_other_shards(context, Run.open(context.home.runs / name))
     local = [run for run in _local(context, None) if run.record.group == name]
     # The jobs of a workflow run may have run on other hosts too.
-    if local and not name.startswith("actions-"):
+    if local and not name.startswith("actions-") and not any(run.record.shard for run in local):
         return local
     context = context.for_run(local[0]) if local else context
     stored = exchange.stored_records(context)
@@ -88,13 +109,17 @@ def _by_id(context: Context, name: str, category: str | None) -> list[Run]:
     wanted = [
         r for r in stored if r.group == exchange.group_key(name) and category in (None, r.category) and r.id not in here
     ]
-    return local + [exchange.fetch_record(context, record) for record in wanted]
+    runs = local + [exchange.fetch_record(context, record) for record in wanted]
+    if category and all(run.record.category != category for run in runs):
+        plan = sharding.find_plan(context, category, group=name)
+        return [sharding.never_run(plan)] if plan else runs
+    return runs
 
 
 def _with_other_shards(context: Context, run: Run) -> list[Run]:
     """A shard's id stands for its whole job."""
     record = run.record
-    if record.shard is None:
+    if record.shard in (None, (1, 1)):
         return [run]
     context = context.for_run(run)
     found = {other.record.id: other for other in _local(context, record.category) if other.record.group == record.group}

@@ -9,11 +9,11 @@ from torchrepro.core.record import MAX_LISTED, UNKNOWN_COMMIT, Case, Status
 from torchrepro.core.runs import Run
 from torchrepro.core.text import first_line
 from torchrepro.investigate.findings import KINDS, Cause, Earlier, Finding, PackageChange, Triage
-from torchrepro.investigate.history import earlier_runs
 from torchrepro.investigate.known import KnownFailure, load_known, reason_for
 from torchrepro.investigate.lookup import find_runs
 from torchrepro.investigate.signature import headline, signature
 from torchrepro.pipeline.context import Context
+from torchrepro.pipeline.history import earlier_runs
 
 HISTORY_DEPTH = 7
 _EXECUTED = ("passed", "failed", "flaky")

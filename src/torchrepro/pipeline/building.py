@@ -39,7 +39,8 @@ def parallel_jobs(settings: Build, cpus: int, memory: int) -> int:
 
 
 def build_folder(context: Context) -> Path:
-    return context.home.cache / "builds" / f"{context.config.name}-{context.renderer.name}"
+    kind = "untrusted" if context.request.untrusted else context.renderer.name
+    return context.home.cache / "builds" / f"{context.config.name}-{kind}"
 
 
 @dataclass(frozen=True)
@@ -116,8 +117,11 @@ class Compiler:
             volumes[volume].mkdir(parents=True, exist_ok=True)
         require_space(source, self.settings.free_space, "a build", "Free some space: `torchrepro gc`.")
         context.progress.say(f"Checking out {sha[:12]}")
-        check_out(source, context.mirror.url, sha)
+        check_out(source, context.mirror.url, sha, trusted=not context.request.untrusted)
         compiled = recorder.execute(*self.add_compile())
+        for path in out.iterdir():  # The commit's code could leave a link to a host file where we will read.
+            if path.is_symlink() or not (path.is_file() or path.is_dir()):
+                path.unlink()
         with suppress(OSError, msgspec.DecodeError):
             recorder.record.compiler_cache = msgspec.json.decode((out / "cache.json").read_bytes(), type=CompilerCache)
         if not compiled:
@@ -160,7 +164,7 @@ def build(context: Context) -> Run:
         context.registry_to_push_to()
     sha = requested_commit(context)
     ref = images.local_ref(config, sha)
-    flags = request.flags("upstream", "registry", "engine", "config_dir", "no_cache", "memory")
+    flags = request.flags("upstream", "registry", "engine", "config_dir", "no_cache", "memory", "untrusted")
     reproduce = shlex.join(["torchrepro", "build", "--platform", config.name, "--sha", sha, *flags])
     run = new_run(context, category="build", sha=sha, image=ImageIdentity(ref=ref), reproduce=reproduce)
     recorder = Recorder(context, run)
@@ -179,7 +183,8 @@ def build(context: Context) -> Run:
 
 def _build_and_push(recorder: Recorder, sha: str, ref: str) -> None:
     context, record = recorder.context, recorder.record
-    found = ensure_toolchain(recorder, sha)
+    # A commit's own installers run in the toolchain's build, and the result is shared.
+    found = ensure_toolchain(recorder, context.mirror.latest_source() if context.request.untrusted else sha)
     if found is None:
         return
     toolchain, toolchain_tag = found

@@ -26,6 +26,7 @@ from torchrepro.engine.lease import Lease, reap
 from torchrepro.engine.podman import Podman
 from torchrepro.engine.podman_line import Policy
 from torchrepro.engine.registry import Registry
+from torchrepro.pipeline.actions import current_workflow_run
 from torchrepro.upstream.mirror import Mirror
 
 DEFAULT_PLATFORM = "cuda"
@@ -34,8 +35,7 @@ _REMOTE = re.compile(r"[a-z][a-z0-9+]*://.+|[\w.-]+@[\w.-]+:.+")
 
 def _actions_group() -> str | None:
     """The jobs of one workflow run belong together, and so do their later attempts."""
-    run_id = os.environ.get("GITHUB_RUN_ID", "")
-    return f"actions-{run_id}" if re.fullmatch("[0-9]{1,20}", run_id) else None
+    return f"actions-{run.id}" if (run := current_workflow_run()) else None
 
 
 @dataclass
@@ -73,7 +73,7 @@ class Context:
 
     def pasteable(self, category: str, *flags: str) -> str:
         """The command that runs a category, as the workflows call it."""
-        options = ["--platform", self.config.name, *flags]
+        options = ["--platform", self.request.platform or DEFAULT_PLATFORM, *flags]
         session = category if category == "sanity" else f"tests-{category}"
         if category in ("cpu", "inductor", "sgpu", "mgpu", "sanity") and (DATA_ROOT / "noxfile.py").exists():
             return shlex.join(["scripts/nox", "-s", session, "--", *options])
@@ -86,7 +86,8 @@ class Context:
 
     @cached_property
     def config(self) -> Config:
-        return load_config(self.request.platform or DEFAULT_PLATFORM, self.request.config_dir)
+        config = load_config(self.request.platform or DEFAULT_PLATFORM, self.request.config_dir)
+        return config.for_untrusted_code() if self.request.untrusted else config
 
     def engine_named(self, name: str) -> Engine:
         platform = self.config.platform
@@ -133,7 +134,7 @@ class Context:
         repository = self.request.registry or self.config.platform.registry
         if repository in (None, "none") or not self.renderer.isolated:
             return None
-        return Registry(str(repository), lambda: self.lease.scratch)
+        return Registry(str(repository), lambda: self.lease.scratch, log_in=not self.request.untrusted)
 
     def registry_to_push_to(self) -> Registry:
         if self.registry is None:

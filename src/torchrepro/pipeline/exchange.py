@@ -19,7 +19,7 @@ from torchrepro.pipeline.shards import as_jobs
 
 _MAX_TAG = 128
 _TAG = re.compile(
-    rf"run-(?P<platform>.+)-(?P<sha>[0-9a-f]{{40}})-(?P<category>.+)-(?P<id>{RUN_ID_PATTERN})"
+    rf"(?P<form>run|plan)-(?P<platform>.+)-(?P<sha>[0-9a-f]{{40}})-(?P<category>.+)-(?P<id>{RUN_ID_PATTERN})"
     r"-(?P<kind>[smx])(?P<group>[0-9a-f]{8})"
 )
 
@@ -29,6 +29,7 @@ class Stored:
     """What a record's tag says, which is enough to choose one without pulling any."""
 
     tag: str
+    form: str
     platform: str
     sha: str
     category: str
@@ -43,14 +44,15 @@ def group_key(group: str) -> str:
 
 def _tag(record: Record) -> str:
     kind = "x" if not record.image.id else "s" if record.scheduled else "m"
-    return f"run-{record.platform}-{record.sha}-{record.category}-{record.id}-{kind}{group_key(record.group)}"
+    form = "plan" if record.purpose == "plan" else "run"
+    return f"{form}-{record.platform}-{record.sha}-{record.category}-{record.id}-{kind}{group_key(record.group)}"
 
 
-def stored_records(context: Context) -> list[Stored]:
+def stored_records(context: Context, form: str = "run") -> list[Stored]:
     """Newest first."""
     tags = context.registry.tags if context.registry else []
     found = [Stored(tag, **match.groupdict()) for tag in tags if (match := _TAG.fullmatch(tag))]
-    return sorted(found, key=lambda stored: stored.id, reverse=True)
+    return sorted((stored for stored in found if stored.form == form), key=lambda stored: stored.id, reverse=True)
 
 
 def by_preference(records: Iterable[Stored]) -> list[list[Stored]]:
@@ -91,6 +93,8 @@ def publish(context: Context, run: Run) -> None:
     """Push the record, and its image if the registry may lack it. A record that is there already stays as it is."""
     record, registry = run.record, context.registry_to_push_to()
     check_publishable(record.sha, bool(record.edited))
+    if record.untrusted or record.purpose not in ("ci", "plan") or not run.is_own(context.home):
+        raise UsageError(f"Run {record.id} is not this host's own run of a trusted commit.", "Leave out --push.")
     if len(_tag(record)) > _MAX_TAG:
         raise UsageError(f"The tag {_tag(record)} is too long.", "Give the platform or category a shorter name.")
     if _tag(record) in registry.tags:
@@ -99,7 +103,7 @@ def publish(context: Context, run: Run) -> None:
     is_kept = fixed_tag(context.config, record.sha, record.image.id) in registry.tags
     if record.image.id and not (is_kept and record.image.repository == registry.repository):
         record.image = replace(record.image, digest=_push_image(context, record), repository=registry.repository)
-    if record.image.id and record.category != "build":
+    if record.image.id and record.category != "build" and record.purpose == "ci":
         record.reproduce = context.pasteable(
             record.category, "--sha", record.sha, "--replay", record.id, "--registry", registry.repository
         )

@@ -1,7 +1,6 @@
 """Run steps and keep the record true at every moment, however the run ends."""
 
 import hashlib
-import os
 import shlex
 import threading
 import time
@@ -25,6 +24,7 @@ from torchrepro.engine import facts
 from torchrepro.engine.base import Placement
 from torchrepro.engine.gpus import ACCESS_FIX, SELINUX_FIX, Allocation
 from torchrepro.pipeline import verdicts
+from torchrepro.pipeline.actions import current_workflow_run, is_scheduled
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.verdicts import Verdict
 from torchrepro.upstream.logscan import Log
@@ -49,10 +49,12 @@ def new_run(context: Context, gpus: Allocation | None = None, **fields: Any) -> 
     record = Record(
         format=FORMAT,
         id=run_id,
-        group=context.group,
+        group=fields.pop("group", context.group),
         conclusion=Conclusion.SKIPPED if dry_run else Conclusion.RUNNING,
         reason="This is a dry run." if dry_run else "",
-        scheduled=os.environ.get("GITHUB_EVENT_NAME") == "schedule",
+        scheduled=is_scheduled(),
+        workflow_run=current_workflow_run(),
+        untrusted=context.request.untrusted,
         platform=context.config.name,
         upstream=without_credentials(context.upstream) if context.upstream else None,
         registry=context.registry.repository if context.registry else "none",
@@ -72,7 +74,7 @@ class Recorder:
         self.run = run
         self.record = run.record
         self.stopped = False
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def add(self, step: Step) -> int:
         self.record.steps.append(StepRecord.of(step))
@@ -89,6 +91,11 @@ class Recorder:
         placement = Placement(name, context.lease.owner, volumes, context.allocate(step.needs))
         self.show_as(index, context.renderer.command(step, placement))
         return index, placement
+
+    def note_side_by_side(self, commands: int, gpus: Allocation) -> None:
+        self.context.progress.side_by_side = True
+        self.record.side_by_side = commands
+        self.record.host = replace(self.record.host, gpus=tuple(gpu.model for gpu in gpus.gpus))
 
     def lacks_gpus(self, needed: int) -> bool:
         """If so, the run is concluded."""
@@ -123,6 +130,7 @@ class Recorder:
             raise
         finally:
             with shielded():
+                self.context.progress.side_by_side = False
                 ended = "cancelled" if record.conclusion == Conclusion.CANCELLED else "error"
                 record.steps = [replace(s, outcome=ended) if s.outcome == "running" else s for s in record.steps]
                 record.finished = now()
@@ -167,7 +175,7 @@ class Recorder:
                 self.record.notes.append(_LIMITS_IGNORED)
             hints = () if verdict.outcome in ("passed", "empty") else markers.hints()
         self.stopped |= verdict.stops_run
-        with shielded():
+        with self._lock, shielded():
             self._keep(results)
             ending = {"outcome": verdict.outcome, "message": verdict.message, "exit_code": code, "hints": hints}
             step = self._update(

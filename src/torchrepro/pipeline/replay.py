@@ -18,7 +18,19 @@ from torchrepro.pipeline.images import Subject
 
 _MAX_INPUT_BYTES = 2**24
 # Each of these asks for something other than what the nightly ran.
-_AFRESH = ("fresh", "image", "tier", "include", "keyword", "timeout", "memory", "disabled_tests", "build", "push")
+_AFRESH = (
+    "fresh",
+    "shard",
+    "image",
+    "tier",
+    "include",
+    "keyword",
+    "timeout",
+    "memory",
+    "disabled_tests",
+    "build",
+    "push",
+)
 
 
 def record_to_replay(context: Context, category: str) -> Run | None:
@@ -46,7 +58,7 @@ def record_to_replay(context: Context, category: str) -> Run | None:
 
 def recorded_plan(context: Context, run: Run) -> Plan:
     record = run.record
-    if record.purpose != "ci" or record.category == "build":
+    if record.purpose not in ("ci", "plan") or record.category == "build":
         raise UsageError(f"Run {record.id} is not a test run.", "Name the run whose tests failed.")
     steps = tuple(step.planned() for step in record.steps)
     for step in steps:
@@ -56,7 +68,7 @@ def recorded_plan(context: Context, run: Run) -> Plan:
                 "A record gets no more than the platform's config grants. Pass --fresh to plan from the config.",
             )
     inputs = {name: _pinned(run, name) for name in record.inputs}
-    return Plan(steps, inputs, record.absent)
+    return Plan(steps, inputs, record.absent, record.estimates)
 
 
 def _refusal(context: Context, step: Step, record: Record) -> str | None:
@@ -164,6 +176,8 @@ def differences(then: Record, host: Host, image_id: str) -> list[str]:
             lines.append(f"CPU features: this host {word} {', '.join(sorted(features))}")
     if missing := then.merged_from and then.shards - len(then.merged_from):
         lines.append(f"shards: {missing} of that run's {then.shards} left no record, so their tests are left out")
+    if then.side_by_side > 1:
+        lines.append(f"load: that run had {then.side_by_side} commands running at once")
     if then.edited:
         lines.append(f"edits: that run had {len(then.edited)} files from --src, which the record does not hold")
     return [first_line(line, 400) for line in lines]

@@ -56,6 +56,7 @@ def _added_up(shards: list[Record]) -> Record:
     record = replace(
         first,
         shard=None,
+        workflow_run=max(shards, key=lambda shard: shard.id).workflow_run,  # The last attempt's.
         shards=max(shard.shard[1] for shard in shards if shard.shard),
         merged_from=tuple(shard.id for shard in shards),
         started=min(shard.started for shard in shards),

@@ -1,61 +1,112 @@
 """Plan a test run or take a recorded plan, and carry it out."""
 
 import shlex
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
 from torchrepro.core.config import Category
+from torchrepro.core.errors import Conclusion
 from torchrepro.core.plan import Plan
 from torchrepro.core.record import UNKNOWN_COMMIT, Record
 from torchrepro.core.runs import Run
 from torchrepro.core.state import write_atomically
-from torchrepro.pipeline import exchange, replay
+from torchrepro.pipeline import exchange, replay, sharding
+from torchrepro.pipeline.actions import current_workflow_run
 from torchrepro.pipeline.choosing import DEFAULT_TIER, UNCHECKED, choose
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.disabled import disabled_tests
+from torchrepro.pipeline.durations import learned_durations
 from torchrepro.pipeline.images import Subject, imagine_subject, obtain_subject
 from torchrepro.pipeline.overlay import with_sources
 from torchrepro.pipeline.recorder import Recorder, new_run
+from torchrepro.pipeline.schedule import run_steps
 from torchrepro.pipeline.testplan import Planner
+from torchrepro.pipeline.toolchain import digest_of
+from torchrepro.selection.tiers import Selection
 
 SANITY = "sanity"
-_WHERE = ("upstream", "registry", "image", "engine", "config_dir", "src")
-_WHAT = ("tier", "keyword", "timeout", "memory", "disabled_tests", "include")
+_WHERE = ("upstream", "registry", "image", "engine", "config_dir", "src", "untrusted")
+_WHAT = ("tier", "keyword", "timeout", "memory", "disabled_tests", "shard", "include")
 
 
 def run_category(context: Context, category: str) -> Run:
+    if planned := sharding.plan_to_follow(context, category):
+        return _run_planned(context, planned)
     if recorded := replay.record_to_replay(context, category):
         return run_recorded(context, recorded)
-    request, config = context.request, context.config
-    settings = Category(timeout=1800) if category == SANITY else config.category(category)
-    if request.dry_run or context.gpu_shortage(settings.min_gpus):
+    request = context.request
+    if request.dry_run or context.gpu_shortage(_settings(context, category).min_gpus):
         subject = imagine_subject(context)
     else:
         subject = with_sources(context, obtain_subject(context))
     if request.push:
         context.registry_to_push_to()
         exchange.check_publishable(subject.sha, request.src is not None)
-    image_env = subject.contents.env if subject.contents else {}
-    planner = Planner(config, settings, request, subject.runnable, image_env, disabled_tests(context))
-    if category == SANITY:
-        plan = planner.sanity_gate()
-    else:
-        selection = choose(context, subject, category)
-        plan = planner.tests(selection.tests, selection.unknown)
     if request.dry_run:
         context.progress.say(UNCHECKED)
+    if category == SANITY:
+        plan = _planner(context, subject, category).sanity_gate()
+    else:
+        plan = _plan(context, subject, category, choose(context, subject, category), learns=request.shard is not None)
+    return run_plan(context, plan, subject, **_heading(context, subject, category))
+
+
+def _settings(context: Context, category: str) -> Category:
+    return Category(timeout=1800) if category == SANITY else context.config.category(category)
+
+
+def _planner(context: Context, subject: Subject, category: str) -> Planner:
+    env = subject.contents.env if subject.contents else {}
+    settings = _settings(context, category)
+    return Planner(context.config, settings, context.request, subject.runnable, env, disabled_tests(context))
+
+
+def _plan(context: Context, subject: Subject, category: str, selection: Selection, learns: bool) -> Plan:
+    durations: Mapping[str, float] = context.config.suite.known_durations
+    if learns:
+        request = context.request
+        is_offline = request.dry_run or (request.image and not request.push)
+        durations = learned_durations(context.derive(registry="none") if is_offline else context, category, subject.sha)
+    plan = _planner(context, subject, category).tests(selection.tests, selection.unknown, durations)
+    return sharding.with_estimates(plan, durations) if learns else plan
+
+
+def _heading(context: Context, subject: Subject, category: str) -> dict[str, Any]:
+    request = context.request
     flags = [] if subject.sha == UNKNOWN_COMMIT else ["--sha", subject.sha]
     flags += ["--fresh"] if context.registry and not request.image else []
     flags += request.flags(*_WHERE, *(("timeout", "memory") if category == SANITY else _WHAT))
+    return {
+        "category": category,
+        "tier": "" if request.include or category == SANITY else request.tier or DEFAULT_TIER,
+        "filtered": category != SANITY and bool(request.include or request.keyword),
+        "reproduce": context.pasteable(category, *flags),
+    }
+
+
+def store_plan(context: Context, subject: Subject, category: str, selection: Selection) -> Run:
+    """A record of steps that have not run, for other jobs to take their shards from."""
+    plan = _plan(context, subject, category, selection, learns=True)
+    fields = {"purpose": "plan", "absent": plan.absent, "estimates": plan.estimates}
+    recorder = start_record(context, Plan(()), subject, None, **fields, **_heading(context, subject, category))
+    for step in plan.steps:
+        recorder.add(step)
+    recorder.pin(plan.inputs)
+    recorder.record.conclusion, recorder.record.reason = Conclusion.SKIPPED, "This is a plan, which `test --plan` runs."
+    recorder.run.save()
+    return recorder.run
+
+
+def _run_planned(context: Context, planned: Run) -> Run:
+    record = planned.record
+    context.progress.say(f"Following the plan {record.id}.")
+    plan, subject = prepare_replay(context, planned)
+    flags = ["--sha", record.sha, "--plan", record.id, *context.request.flags(*_WHERE, "shard")]
+    reproduce = context.pasteable(record.category, *flags)
     return run_plan(
-        context,
-        plan,
-        subject,
-        category=category,
-        tier="" if request.include or category == SANITY else request.tier or DEFAULT_TIER,
-        filtered=category != SANITY and bool(request.include or request.keyword),
-        reproduce=context.pasteable(category, *flags),
+        context, plan, subject, group=record.group, category=record.category, tier=record.tier, reproduce=reproduce
     )
 
 
@@ -81,12 +132,12 @@ def run_recorded(context: Context, run: Run) -> Run:
         record,
         category=record.category,
         tier=record.tier,
-        filtered=record.filtered or record.shard is not None,
+        filtered=record.filtered,
         reproduce=context.pasteable(record.category, *flags),
     )
 
 
-def start_record(context: Context, plan: Plan, subject: Subject, replayed: Record | None, **fields: Any) -> Recorder:
+def start_record(context: Context, plan: Plan, subject: Subject, replayed: Record | None, /, **fields: Any) -> Recorder:
     gpus = max((context.allocate(step.needs) for step in plan.steps), key=lambda a: len(a.gpus), default=None)
     run = new_run(
         context,
@@ -109,6 +160,12 @@ def start_record(context: Context, plan: Plan, subject: Subject, replayed: Recor
 
 
 def run_plan(context: Context, plan: Plan, subject: Subject, replayed: Record | None = None, **fields: Any) -> Run:
+    if shard := context.request.shard:
+        fields |= {"shard": shard, "plan": sharding.fingerprint(plan)}
+        # Shards that were started one by one, with no stored plan, find each other by what they ran.
+        by_content = f"shards-{digest_of(fields['plan'], subject.sha, context.config.name)}"
+        fields.setdefault("group", context.group if current_workflow_run() else by_content)
+        plan = sharding.part_of(plan, shard)
     recorder = start_record(context, plan, subject, replayed, absent=plan.absent, **fields)
     run = recorder.run
     placed = [recorder.place(step) for step in plan.steps]
@@ -123,9 +180,8 @@ def run_plan(context: Context, plan: Plan, subject: Subject, replayed: Record | 
             write_atomically(run.path / "packages.json", msgspec.json.encode(subject.contents.packages))
         if recorder.lacks_gpus(plan.min_gpus):
             return run
-        for index, placement in placed:
-            if not recorder.stopped:
-                recorder.execute(index, placement)
+        configured = context.config.suite.categories.get(run.record.category, Category()).jobs
+        run_steps(recorder, placed, context.request.jobs or (1 if replayed else configured))
     return run
 
 

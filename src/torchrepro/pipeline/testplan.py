@@ -1,6 +1,6 @@
 """Turn a list of test files into steps. Nothing here has a side effect."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -75,12 +75,12 @@ class Planner:
             steps = [replace(count, name="count GPUs before"), *steps, replace(count, name="count GPUs after")]
         return Plan(tuple(steps), inputs, tuple(absent))
 
-    def tests(self, tests: Sequence[str], unknown: Sequence[str] = ()) -> Plan:
+    def tests(self, tests: Sequence[str], unknown: Sequence[str], durations: Mapping[str, float]) -> Plan:
         keyword = self.request.keyword
         steps, split = [], {}
         for test in tests:
             must_execute = self._is_critical(test) and not keyword
-            seconds = 0 if keyword else self.config.suite.known_durations.get(test, 0)
+            seconds = 0 if keyword else round(durations.get(test, 0))
             parts = runtest.parts_needed(seconds, self.needs.timeout)
             if parts == 1:
                 steps.append(self._step(test, keyword, must_execute))

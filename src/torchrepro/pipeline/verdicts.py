@@ -83,11 +83,11 @@ def judge_gpu_count(markers: Markers, code: int | None, granted: int, fix: str) 
     return Verdict("passed")
 
 
-def silent_files(steps: list[StepRecord]) -> list[str]:
-    """Files that had to execute a case, in any of their parts, and did not."""
+def silent_files(steps: list[StepRecord], is_shard: bool) -> list[str]:
+    """Files that had to execute a case, in any of their parts, and did not. A shard may not have all the parts."""
     outcomes = defaultdict(set)
     for step in steps:
-        if step.must_execute:
+        if step.must_execute and not (is_shard and step.name != step.test):
             outcomes[step.test].add(step.outcome)
     return [test for test, seen in outcomes.items() if seen == {"empty"}]
 
@@ -100,7 +100,7 @@ def conclude(record: Record) -> tuple[Conclusion, str]:
         return Conclusion.FAILURE, f"{failed[0].name} failed:\n{failed[0].message}"
     if unfinished := [step.name for step in steps if step.outcome in ("not-run", "running", "cancelled")]:
         return Conclusion.ERROR, f"These did not finish: {', '.join(unfinished)}."
-    if silent := [*record.absent, *silent_files(steps)]:
+    if silent := [*record.absent, *silent_files(steps, record.shard is not None and record.shard[1] > 1)]:
         fix = "If that is expected, list each with its reason under may_run_nothing in the platform's config."
         return Conclusion.ERROR, f"These critical files executed no test case: {', '.join(silent)}.\n{fix}"
     if counts.failed or any(step.outcome in ("failed", "timed-out") for step in steps):

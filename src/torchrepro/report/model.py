@@ -62,6 +62,7 @@ class Section:
 @dataclass(frozen=True)
 class Report:
     jobs: Sequence[tuple[Run, Triage | None]]
+    allows_failures: bool = False
 
     @property
     def records(self) -> list[Record]:
@@ -87,7 +88,10 @@ class Report:
     def verdict(self) -> str:
         new = sum(section.total for section in self.sections if section.kind == "new")
         compared = all(triage.against for triage in self.triages if triage.new)
-        return _VERDICTS[self.conclusion] + (f": {plural(new, 'new failure')}" if new and compared else "")
+        is_allowed = self.allows_failures and self.conclusion == Conclusion.FAILURE
+        return ("Tests completed with failures" if is_allowed else _VERDICTS[self.conclusion]) + (
+            f": {plural(new, 'new failure')}" if new and compared else ""
+        )
 
     @property
     def notes(self) -> list[str]:

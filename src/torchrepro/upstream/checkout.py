@@ -9,11 +9,13 @@ from torchrepro.upstream.git import Git
 from torchrepro.upstream.mirror import remove_stale_locks
 
 
-def check_out(folder: Path, url: str, commit: str) -> None:
+def check_out(folder: Path, url: str, commit: str, trusted: bool = True) -> None:
     """Only files that differ from the last commit are rewritten, which keeps the next compile incremental."""
     # Submodules at local paths are allowed only where the upstream itself is one.
     is_local = Path(url).exists() or url.startswith("file:")
-    git = Git(folder, ("protocol.file.allow=always",) if is_local else ())
+    # A pull request chooses its submodules' addresses, and must not reach private ones with this host's logins.
+    anonymous = () if trusted else ("protocol.ssh.allow=never", "credential.helper=")
+    git = Git(folder, (*anonymous, *(["protocol.file.allow=always"] if is_local else [])))
     try:
         _switch(git, url, commit, ("--depth=1",))
     except InfraError:

@@ -16,7 +16,8 @@ _MAX_OPENED = 40  # Each costs a pull, and a long row of unusable runs should no
 
 def is_baseline(record: Record) -> bool:
     """A run of its commit as it is, which executed tests."""
-    return record.purpose == "ci" and not record.edited and not record.replay_of and record.counts.executed > 0
+    is_plain = not (record.edited or record.replay_of or record.untrusted)
+    return record.purpose == "ci" and is_plain and record.counts.executed > 0
 
 
 def _commands(record: Record) -> set[tuple[str, ...]]:

@@ -1,0 +1,59 @@
+"""The command select."""
+
+import json
+
+from torchrepro.cli.results import Result
+from torchrepro.cli.terminal import Terminal
+from torchrepro.core.units import plural
+from torchrepro.pipeline.actions import set_outputs
+from torchrepro.pipeline.choosing import DEFAULT_TIER, UNCHECKED, choose
+from torchrepro.pipeline.context import Context
+from torchrepro.pipeline.exchange import publish
+from torchrepro.pipeline.images import NoImage, Subject, imagine_subject, obtain_subject
+from torchrepro.pipeline.nightly import requested_categories
+from torchrepro.pipeline.testing import store_plan
+
+
+def _subject(context: Context, terminal: Terminal) -> Subject:
+    request = context.request
+    try:
+        return imagine_subject(context) if request.dry_run else obtain_subject(context)
+    except NoImage as missing:
+        if request.image or request.push:
+            raise
+        terminal.warn(missing.cause)
+        return imagine_subject(context)
+
+
+def select_command(context: Context, terminal: Terminal) -> Result:
+    request = context.request
+    categories = [request.category] if request.category else requested_categories(context)
+    shards = {category: request.shards or context.config.category(category).shards for category in categories}
+    if request.push:
+        context.registry_to_push_to()
+    context.planned_here = True
+    subject = _subject(context, terminal)
+    if not subject.identity.id:
+        terminal.say(UNCHECKED)
+    chosen = {category: choose(context, subject, category) for category in categories}
+    plans = {}
+    for category, selection in chosen.items():
+        terminal.show(f"{category}: {plural(len(selection.tests), 'file')}", style="bold")
+        terminal.write("".join(f"  {test}\n" for test in selection.tests))
+        if subject.identity.id:
+            plan = store_plan(context, subject, category, selection)
+            if request.push:
+                publish(context, plan)
+            count = max(1, min(shards[category], len(plan.record.estimates)))
+            plans[category] = {"id": plan.record.id, "shards": [f"{n + 1}/{count}" for n in range(count)]}
+    set_outputs(plans=json.dumps(plans))
+    document = {
+        "platform": context.config.name,
+        "sha": subject.sha,
+        "tier": request.tier or DEFAULT_TIER,
+        "checked": bool(subject.identity.id),
+        "categories": {category: list(selection.tests) for category, selection in chosen.items()},
+        "unknown": sorted({test for selection in chosen.values() for test in selection.unknown}),
+        "plans": plans,
+    }
+    return Result(0, document)

@@ -1,0 +1,73 @@
+"""Run a plan's steps, one after another or side by side."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import groupby
+from queue import SimpleQueue
+
+from torchrepro.core.errors import UsageError
+from torchrepro.core.plan import Needs
+from torchrepro.core.signals import raise_if_cancelled, shielded
+from torchrepro.engine.base import Placement
+from torchrepro.engine.gpus import Allocation, Inventory
+from torchrepro.pipeline.recorder import Recorder
+
+
+def seats(needs: Needs, gpus: Inventory, jobs: int) -> list[Allocation]:
+    """What each of the commands that run at once gets. No two share a GPU."""
+    if not (needs.max_gpus and gpus.usable):
+        return [Allocation()] * jobs
+    each = len(gpus.usable) if needs.max_gpus == "all" else needs.max_gpus
+    count = max(1, min(jobs, len(gpus.usable) // each))
+    return [gpus.allocation_of(gpus.usable[seat * each : (seat + 1) * each]) for seat in range(count)]
+
+
+def run_steps(recorder: Recorder, placed: Sequence[tuple[int, Placement]], jobs: int) -> None:
+    context, steps = recorder.context, recorder.record.steps
+    needs = [steps[index].needs for index, _ in placed]
+    places = [Allocation()]
+    if jobs > 1 and needs:
+        if len({need.max_gpus for need in needs}) > 1:
+            raise UsageError(
+                "These commands need different GPUs, so they cannot run side by side.", "Leave out --jobs."
+            )
+        places = seats(needs[0], context.gpus if needs[0].max_gpus else Inventory(), jobs)
+        if len(places) < jobs:
+            context.progress.say(f"Running {len(places)} at a time, not {jobs}: each command has GPUs of its own.")
+    if len(places) == 1:
+        for index, placement in placed:
+            if not recorder.stopped:
+                recorder.execute(index, placement)
+        return
+    in_use = tuple(gpu for place in places for gpu in place.gpus)
+    everything = context.gpus.allocation_of(in_use) if in_use else Allocation()
+    recorder.note_side_by_side(len(places), everything)
+    for kind, batch in groupby(placed, key=lambda item: steps[item[0]].kind):
+        _side_by_side(recorder, list(batch), places if kind == "tests" else [everything])
+
+
+def _side_by_side(recorder: Recorder, batch: Sequence[tuple[int, Placement]], places: Sequence[Allocation]) -> None:
+    free: SimpleQueue[Allocation] = SimpleQueue()
+    for place in places:
+        free.put(place)
+
+    def work(index: int, placement: Placement) -> None:
+        gpus = free.get()
+        try:
+            raise_if_cancelled()
+            if not recorder.stopped:
+                placement = replace(placement, gpus=gpus)
+                recorder.show_as(index, recorder.context.engine.command(recorder.record.steps[index], placement))
+                recorder.execute(index, placement)
+        except BaseException:
+            recorder.stopped = True
+            raise
+        finally:
+            free.put(gpus)
+
+    # Each worker notices a signal by itself, and must be left to remove its container.
+    with shielded(), ThreadPoolExecutor(len(places)) as pool:
+        futures = [pool.submit(work, index, placement) for index, placement in batch]
+    for future in futures:
+        future.result()

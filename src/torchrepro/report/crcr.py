@@ -1,0 +1,127 @@
+"""Callbacks to PyTorch's Cross-Repository CI Relay, which feeds the HUD."""
+
+import os
+import time
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Literal
+
+import requests
+from msgspec import Struct
+
+from torchrepro.core import web
+from torchrepro.core.record import Counts, WorkflowRun
+from torchrepro.core.services import load_services
+from torchrepro.core.text import first_line
+
+UPSTREAM = "pytorch/pytorch"
+AUDIENCE = "pytorch-cross-repo-ci-relay"
+PAUSES = (1.0, 5.0, 20.0, 45.0)  # The rate limit is over a sliding minute, and counts refusals.
+_TIMEOUT = (10, 70)  # The relay may spend 47 s on the HUD.
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    conclusion: str | None  # GitHub's word. None while it runs.
+    started: datetime
+    completed: datetime | None
+    counts: Counts | None = None
+
+
+class Delivery(Struct, frozen=True):
+    status: Literal["sent", "ignored", "failed"]
+    detail: str = ""
+
+
+def _moment(when: datetime | None) -> str | None:
+    return when.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ") if when else None
+
+
+def _workflow(run: WorkflowRun, job: Job, check_run_id: str = "") -> dict[str, Any]:
+    workflow: dict[str, Any] = {
+        "schema_version": "1",
+        "status": "completed" if job.conclusion else "in_progress",
+        "conclusion": job.conclusion,
+        "name": run.name,
+        "url": run.url,
+        "run_id": run.id,
+        "run_attempt": run.attempt,
+        "job_name": job.name,
+        "check_run_id": check_run_id or f"{run.id}-{run.attempt}",
+        "started_at": _moment(job.started),
+        "completed_at": _moment(job.completed),
+    }
+    if counts := job.counts:
+        results = {"passed": counts.passed + counts.flaky, "failed": counts.failed, "skipped": counts.skipped}
+        workflow["test_results"] = {**results, "total": sum(results.values())}
+    return workflow
+
+
+def nightly_callback(sha: str, run: WorkflowRun, job: Job, event_type: str = "nightly") -> dict[str, Any]:
+    payload = {"repository": {"full_name": UPSTREAM}, "head_sha": sha}
+    return {"event_type": event_type, "delivery_id": sha, "payload": payload, "workflow": _workflow(run, job)}
+
+
+def pull_request_callback(dispatch: dict[str, Any], run: WorkflowRun, job: Job, check_run_id: str) -> dict[str, Any]:
+    echo = {key: dispatch[key] for key in ("event_type", "delivery_id", "payload")}
+    return {**echo, "workflow": _workflow(run, job, check_run_id)}
+
+
+class _NoToken(Exception):
+    pass
+
+
+def _mint_token() -> str:
+    """A token lasts minutes, so each attempt gets its own."""
+    url, key = (os.environ.get(f"ACTIONS_ID_TOKEN_REQUEST_{part}") for part in ("URL", "TOKEN"))
+    if not (url and key):
+        raise _NoToken("There is no OIDC token here. Send it from a workflow job with `id-token: write`.")
+    try:
+        answer = web.session().get(
+            url, params={"audience": AUDIENCE}, headers={"Authorization": f"Bearer {key}"}, timeout=30
+        )
+        answer.raise_for_status()
+        return str(answer.json()["value"])
+    except (requests.RequestException, KeyError, TypeError) as error:
+        raise _NoToken(f"GitHub gave no OIDC token ({type(error).__name__}).") from None
+
+
+def send(config_dir: Path | None, body: dict[str, Any]) -> Delivery:
+    url = os.environ.get("CRCR_CALLBACK_URL") or load_services(config_dir).crcr.callback
+    # A nightly is an upsert. A pull request's state moves before the HUD is called, so a resend could be refused.
+    is_repeatable = body["event_type"] in ("nightly", "periodic")
+    refused_token = False
+    for pause in (*PAUSES, None):
+        try:
+            headers = {"Authorization": f"Bearer {_mint_token()}"}
+            answer = requests.post(url, json=body, headers=headers, timeout=_TIMEOUT, allow_redirects=False)
+        except _NoToken as error:
+            return Delivery("failed", str(error))
+        except requests.RequestException as error:
+            detail = f"The relay gave no answer ({type(error).__name__})."
+            again = isinstance(error, requests.ConnectionError | requests.Timeout)
+            again = again and (is_repeatable or isinstance(error, requests.ConnectTimeout))
+        else:
+            if (code := answer.status_code) == 200:
+                return _accepted(answer)
+            detail = f"The relay answered {code}: {first_line(answer.text)}"
+            again = code in (429, 503) or (code >= 500 and is_repeatable) or (code == 401 and not refused_token)
+            refused_token |= code == 401
+        if not again or pause is None:
+            break
+        time.sleep(pause)
+    return Delivery("failed", detail)
+
+
+def _accepted(answer: requests.Response) -> Delivery:
+    try:
+        reply = answer.json()
+        if reply.get("status") == "ignored":
+            return Delivery("ignored", "The relay stored nothing, because this repository is below level L2.")
+        if reply["ok"] is True:
+            return Delivery("sent")
+    except (ValueError, KeyError, AttributeError):
+        pass
+    return Delivery("failed", f"The relay's answer is not a receipt: {first_line(answer.text)}")

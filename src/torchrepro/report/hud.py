@@ -1,0 +1,111 @@
+"""What each run tells the HUD, and the receipts of what was sent."""
+
+import json
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from torchrepro.core.config import Config, Hud
+from torchrepro.core.errors import Conclusion, UsageError, worst
+from torchrepro.core.record import Counts, Record, WorkflowRun, now
+from torchrepro.core.runs import Run
+from torchrepro.core.state import write_atomically
+from torchrepro.pipeline.actions import current_workflow_run
+from torchrepro.pipeline.context import Context
+from torchrepro.report import crcr
+from torchrepro.report.receipts import Receipt, receipt_path
+
+# The HUD has no word for an infrastructure fault, and a run that never ended did not pass.
+_WORDS = {Conclusion.SUCCESS: "success", Conclusion.CANCELLED: "cancelled", Conclusion.SKIPPED: "skipped"}
+_PULL_REQUEST_JOB = "build-and-sanity"
+
+
+def _names(config: Config) -> Hud:
+    if config.platform.hud is None:
+        raise UsageError(f"The platform {config.name} has no name on the HUD.", "Set hud.name and hud.runner in it.")
+    return config.platform.hud
+
+
+def job_name(config: Config, category: str) -> str:
+    hud = _names(config)
+    return f"{hud.name} / build" if category == "build" else f"{hud.name} / test ({category}, {hud.runner})"
+
+
+def _workflow_run(recorded: WorkflowRun | None = None) -> WorkflowRun:
+    if found := recorded or current_workflow_run():
+        return found
+    raise UsageError(
+        "Only a GitHub Actions job can report to the HUD.", "Push the run, and start the workflow resend.yml."
+    )
+
+
+def _refusal(record: Record) -> str | None:
+    reasons = {
+        "ran with --src": bool(record.edited),
+        "was narrowed by a filter": record.filtered,
+        "is a replay": record.replay_of is not None,
+        "is of a pull request": record.untrusted,
+        "is of an image that does not prove its commit": record.sha_asserted and bool(record.image.id),
+    }
+    return next((reason for reason, applies in reasons.items() if applies), None)
+
+
+def send_nightly(context: Context, runs: Sequence[Run]) -> list[Receipt]:
+    for run in runs:
+        if refusal := _refusal(run.record):
+            raise UsageError(f"Run {run.record.id} {refusal}, so it is not a nightly's result.", "Leave out --hud.")
+    receipts = []
+    for run in runs:
+        record = run.record
+        if record.conclusion == Conclusion.SKIPPED:
+            context.progress.say(f"The {record.category} run was skipped, so the HUD is told nothing.")
+            continue
+        job = crcr.Job(
+            job_name(context.for_run(run).config, record.category),
+            _WORDS.get(record.conclusion, "failure"),
+            record.started,
+            record.finished or record.started,
+            None if record.category == "build" else record.counts,
+        )
+        body = crcr.nightly_callback(record.sha, _workflow_run(record.workflow_run), job)
+        timed_out = any(step.outcome == "timed-out" or step.message.startswith("Timed out") for step in record.steps)
+        delivery = crcr.send(context.request.config_dir, body)
+        receipts.append(
+            Receipt(record.id, record.platform, job.name, record.started, timed_out, delivery.status, delivery.detail)
+        )
+        write_atomically(receipt_path(context.home, record.id), msgspec.json.encode(receipts[-1]))
+    return receipts
+
+
+def pull_request_dispatch() -> dict[str, Any] | None:
+    """What the relay sent to start this workflow, if it did."""
+    if os.environ.get("GITHUB_EVENT_NAME") != "repository_dispatch":
+        return None
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        dispatch: dict[str, Any] = json.loads(Path(os.environ["GITHUB_EVENT_PATH"]).read_bytes())["client_payload"]
+        if {"event_type", "delivery_id", "payload"} <= set(dispatch):
+            return dispatch
+    raise UsageError("This workflow's event is not a dispatch from PyTorch's relay.", "Check who sent it.")
+
+
+def send_pull_request(context: Context, dispatch: dict[str, Any], runs: Sequence[Run] | None) -> Receipt:
+    """With None, the job has started. It succeeds only if a test run did, so a job that died early is a failure."""
+    records = [run.record for run in runs or ()]
+    conclusion = worst(record.conclusion for record in records)
+    if conclusion in (Conclusion.SUCCESS, Conclusion.SKIPPED) and all(r.category == "build" for r in records):
+        conclusion = Conclusion.ERROR
+    name, started = (
+        f"{_names(context.config).name} / {_PULL_REQUEST_JOB}",
+        min((r.started for r in records), default=now()),
+    )
+    job = crcr.Job(name, None, started, None)
+    if runs is not None:
+        counts = sum((record.counts for record in records), Counts())
+        job = crcr.Job(name, _WORDS.get(conclusion, "failure"), started, now(), counts)
+    body = crcr.pull_request_callback(dispatch, _workflow_run(), job, os.environ.get("CHECK_RUN_ID", ""))
+    delivery = crcr.send(context.request.config_dir, body)
+    return Receipt(context.group, context.config.name, name, started, False, delivery.status, delivery.detail)

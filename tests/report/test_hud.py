@@ -1,0 +1,127 @@
+import json
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from crcr_server import serve_crcr
+from lab import TORCHREPRO
+from records import write_run
+from torchrepro.core.config import load_config
+from torchrepro.core.record import WorkflowRun
+from torchrepro.report import crcr as client
+from torchrepro.report.hud import job_name
+from torchrepro.report.receipts import Receipt, standing
+
+START = datetime(2026, 8, 21, 8, 30, tzinfo=UTC)
+RUN = WorkflowRun("Nightly", "https://example.invalid/runs/7", "7", "1")
+DISPATCH = {"event_type": "pull_request", "delivery_id": "d1", "payload": {"action": "opened"}}
+
+
+@pytest.fixture
+def crcr(machine, monkeypatch):
+    with serve_crcr() as server:
+        job = {"RUN_ID": "7", "WORKFLOW": "Nightly", "SERVER_URL": "https://example.invalid", "REPOSITORY": "a/b"}
+        machine.env |= server.env | {f"GITHUB_{name}": value for name, value in job.items()}
+        for name, value in server.env.items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setattr(client, "PAUSES", (0, 0, 0))
+        yield server
+
+
+def test_the_job_names_are_those_of_the_old_system():
+    prefix = "linux-rhel9.6-cuda13.0-py3.12-gcc11-x86_64"
+    names = [job_name(load_config("cuda"), category) for category in ("build", "sgpu")]
+    assert names == [f"{prefix} / build", f"{prefix} / test (sgpu, linux.rhel96)"]
+
+
+def test_each_job_sends_its_conclusion_times_and_counts_and_a_skipped_one_nothing(machine, crcr):
+    def job(category, statuses, **fields):
+        times = {"started": START, "finished": START + timedelta(hours=1)}
+        write_run(machine.home / "runs", statuses, category=category, group="actions-7", **times, **fields)
+
+    job("cpu", {"a": "failed", "b": "flaky", "c": "passed", "d": "skipped"})
+    job("inductor", {"a": "passed"}, conclusion="error")
+    job("sgpu", {}, conclusion="skipped")
+    job("mgpu", {"a": "passed"}, shard=(1, 2))
+    machine.run("report", "actions-7")
+    assert not crcr.requests
+    for _ in range(2):
+        machine.run("report", "actions-7", "--hud", "--allow-failures")
+    sent = {body["workflow"]["job_name"].split("(")[1].split(",")[0]: body["workflow"] for body in crcr.stored}
+    assert {name: job["conclusion"] for name, job in sent.items()} == dict.fromkeys(
+        ("cpu", "inductor", "mgpu"), "failure"
+    )
+    assert sent["cpu"]["test_results"] == {"passed": 2, "failed": 1, "skipped": 1, "total": 4}
+    assert (sent["cpu"]["started_at"], sent["cpu"]["completed_at"]) == ("2026-08-21T08:30:00Z", "2026-08-21T09:30:00Z")
+
+
+@pytest.mark.parametrize("fields", [{"filtered": True}, {"edited": ("torch/a.py",)}, {"untrusted": True}])
+def test_a_run_that_is_not_the_whole_nightly_is_refused(machine, crcr, fields):
+    write_run(machine.home / "runs", {"a": "passed"}, **fields)
+    machine.run("report", "--hud", code=2)
+    assert not crcr.requests
+
+
+def test_an_unsent_result_is_sent_again_later_under_its_own_workflow_run(machine, crcr):
+    run = write_run(machine.home / "runs", {"a": "passed"}, workflow_run=RUN)
+    crcr.script += [400, "ignored"]
+    assert "sends it again" in machine.run("report", "--hud", code=3).stderr
+    assert machine.call(*TORCHREPRO, "runs", "--json").json["hud"]["unsent"] == [run.record.id]
+    assert "below level L2" in machine.run("report", "--hud").stderr
+    machine.env["GITHUB_RUN_ID"] = "8"
+    machine.run("report", run.record.id, "--hud")
+    assert crcr.stored[0]["workflow"]["run_id"] == "7"
+    assert "100% of 1" in machine.call(*TORCHREPRO, "runs").stdout
+
+
+@pytest.mark.parametrize(
+    ("form", "script", "status", "tries"),
+    [
+        ("nightly", [500, 429, 503], "sent", 4),
+        ("nightly", [500] * 9, "failed", 4),
+        ("nightly", [401], "sent", 2),
+        ("nightly", [401, 401], "failed", 2),
+        ("nightly", [400], "failed", 1),
+        ("nightly", [413], "failed", 1),
+        ("pull request", [500], "failed", 1),
+        ("pull request", [503, 429], "sent", 3),
+    ],
+)
+def test_only_what_is_safe_is_retried_each_time_with_a_new_token(crcr, form, script, status, tries):
+    crcr.script += script
+    crcr.dispatched.add("d1")
+    if form == "nightly":
+        body = client.nightly_callback("a" * 40, RUN, client.Job("job", "success", START, START))
+    else:
+        body = client.pull_request_callback(DISPATCH, RUN, client.Job("job", None, START, None), "5")
+    assert client.send(None, body).status == status
+    assert len({token for token, _ in crcr.requests}) == len(crcr.requests) == tries
+
+
+def test_a_pull_request_whose_job_died_early_ends_as_a_failure(machine, crcr):
+    (machine.path / "event.json").write_text(json.dumps({"client_payload": DISPATCH}))
+    machine.env |= {"GITHUB_EVENT_NAME": "repository_dispatch", "GITHUB_EVENT_PATH": str(machine.path / "event.json")}
+    crcr.dispatched.add("d1")
+    machine.call(*TORCHREPRO, "announce", "--platform=sample")
+    machine.run("report", "actions-7", "--hud", code=2)
+    assert [body["workflow"]["conclusion"] for _, body in crcr.requests] == [None, "failure"]
+    assert crcr.stored[0]["payload"] == DISPATCH["payload"]
+
+
+def test_the_standing_against_level_l2():
+    def receipts(days, failed=0, timed_out=0):
+        return [
+            Receipt(
+                str(n),
+                "cuda",
+                "job",
+                START + timedelta(n % days),
+                n < timed_out,
+                "failed" if n < failed else "sent",
+                "",
+            )
+            for n in range(200)
+        ]
+
+    assert standing(receipts(30, failed=40, timed_out=1)).meets_l2
+    assert not any(standing(r).meets_l2 for r in (receipts(29), receipts(30, failed=41), receipts(30, timed_out=2)))
