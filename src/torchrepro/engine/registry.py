@@ -7,12 +7,14 @@ import os
 import re
 import shutil
 import tarfile
+import tempfile
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
 from torchrepro.core.errors import InfraError, UsageError
 from torchrepro.core.process import Captured
+from torchrepro.core.state import lock_for
 from torchrepro.engine.base import KIND_LABEL
 from torchrepro.engine.podman import checked, podman
 
@@ -95,6 +97,12 @@ class Registry:
             podman("rmi", image.removeprefix("sha256:"))
 
     def pull_file(self, tag: str, file: Path, max_bytes: int) -> None:
+        # Shards fetch one plan at once, and the first to finish removes its image from the user's store.
+        # Runners on one host share that store even when each has a state folder of its own.
+        with lock_for(Path(tempfile.gettempdir(), f"torchrepro-records-{os.getuid()}")):
+            self._pull_file(tag, file, max_bytes)
+
+    def _pull_file(self, tag: str, file: Path, max_bytes: int) -> None:
         ref, saved = f"{self.repository}:{tag}", self._scratch() / f"saved-{os.urandom(4).hex()}"
         if not self.pull(ref):
             raise InfraError(f"{ref} is listed, but cannot be pulled.", "Try again.")
