@@ -36,7 +36,7 @@ def lint(session: nox.Session) -> None:
         ["mypy"],
         ["shellcheck", *shell_scripts(bootstrap.ROOT)],
         ["lint-imports", "--no-logo"],
-        ["zizmor", "--offline", "--quiet", "--strict-collection", ".github"],
+        ["zizmor", "--offline", "-qq", "--strict-collection", ".github"],
     ]
     failed = []
     if actionlint := shutil.which("actionlint"):

@@ -27,12 +27,14 @@ env:
   TORCHREPRO_UPSTREAM: ${{ vars.TORCHREPRO_UPSTREAM }}
   TORCHREPRO_CONFIG_DIR: ${{ vars.TORCHREPRO_CONFIG_DIR }}
   CRCR_CALLBACK_URL: ${{ vars.CRCR_CALLBACK_URL }}
+  HUD: ${{ inputs.hud && 'yes' || '' }}
+  ALLOW_FAILURES: ${{ inputs.allow_failures && 'yes' || '' }}
 
 jobs:
   build:
     runs-on: ${{ inputs.runner }}
     timeout-minutes: 600
-    permissions:
+    permissions: &may-report
       contents: read
       id-token: write # The HUD knows us by an OIDC token.
     outputs:
@@ -69,7 +71,6 @@ jobs:
         if: always() && steps.finish.outputs.paths
         run: exec scripts/nox -s report -- "actions-$GITHUB_RUN_ID" --category build ${HUD:+--hud}
         env:
-          HUD: ${{ inputs.hud && 'yes' || '' }}
           QUAY_USERNAME: ${{ secrets.QUAY_USERNAME }}
           QUAY_PASSWORD: ${{ secrets.QUAY_PASSWORD }}
 
@@ -79,7 +80,7 @@ jobs:
     if: ${{ !cancelled() && needs.build.outputs.image && inputs.categories != 'build-only' }}
     runs-on: ${{ inputs.runner }}
     timeout-minutes: 600
-    permissions:
+    permissions: &may-read
       contents: read
     outputs:
       plans: ${{ steps.select.outputs.plans }}
@@ -100,74 +101,123 @@ jobs:
         if: always()
         run: exec scripts/nox -s finish -- --category none
 
+  # Each category runs its shards, then reports one result for them all. The next waits for that, whatever it is.
   cpu-tests:
-    needs: [determine-tests]
+    needs: determine-tests
     if: ${{ !cancelled() && contains(needs.determine-tests.outputs.plans, '"cpu"') }}
-    uses: ./.github/workflows/_category.yml
-    permissions:
-      contents: read
-      id-token: write
-    with:
-      category: cpu
-      plan: ${{ toJSON(fromJSON(needs.determine-tests.outputs.plans).cpu) }}
-      platform: ${{ inputs.platform }}
-      runner: ${{ inputs.runner }}
-      allow_failures: ${{ inputs.allow_failures }}
-      hud: ${{ inputs.hud }}
-    secrets:
-      QUAY_USERNAME: ${{ secrets.QUAY_USERNAME }}
-      QUAY_PASSWORD: ${{ secrets.QUAY_PASSWORD }}
+    runs-on: ${{ inputs.runner }}
+    timeout-minutes: 1440
+    permissions: *may-read
+    strategy:
+      fail-fast: false
+      matrix:
+        shard: ${{ fromJSON(needs.determine-tests.outputs.plans).cpu.shards }}
+    env: { CATEGORY: cpu }
+    steps: &test
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+      - name: Test
+        run: exec scripts/nox -s "tests-$CATEGORY" -- --push "--plan=$PLAN" "--shard=$SHARD" --allow-skip ${ALLOW_FAILURES:+--allow-failures}
+        env:
+          PLAN: ${{ fromJSON(needs.determine-tests.outputs.plans)[env.CATEGORY].id }}
+          SHARD: ${{ matrix.shard }}
+          QUAY_USERNAME: ${{ secrets.QUAY_USERNAME }}
+          QUAY_PASSWORD: ${{ secrets.QUAY_PASSWORD }}
+      - name: Remove containers and push the record
+        id: finish
+        if: always()
+        run: exec scripts/nox -s finish -- --push "--category=$CATEGORY" "--shard=$SHARD"
+        env:
+          SHARD: ${{ matrix.shard }}
+          QUAY_USERNAME: ${{ secrets.QUAY_USERNAME }}
+          QUAY_PASSWORD: ${{ secrets.QUAY_PASSWORD }}
+      - name: Upload a copy of the records
+        if: always() && steps.finish.outputs.paths
+        uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
+        with:
+          name: torchrepro-${{ env.CATEGORY }}-${{ strategy.job-index }}-${{ github.run_attempt }}
+          path: ${{ steps.finish.outputs.paths }}
+
+  cpu-report:
+    needs: cpu-tests
+    if: always() && needs.cpu-tests.result != 'skipped'
+    runs-on: ${{ inputs.runner }}
+    timeout-minutes: 60
+    permissions: *may-report
+    env: { CATEGORY: cpu }
+    steps: &report
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+      - name: Report
+        run: exec scripts/nox -s report -- "actions-$GITHUB_RUN_ID" "--category=$CATEGORY" ${HUD:+--hud} ${ALLOW_FAILURES:+--allow-failures}
+        env:
+          QUAY_USERNAME: ${{ secrets.QUAY_USERNAME }}
+          QUAY_PASSWORD: ${{ secrets.QUAY_PASSWORD }}
 
   inductor-tests:
-    needs: [determine-tests, cpu-tests]
+    needs: [determine-tests, cpu-report]
     if: ${{ !cancelled() && contains(needs.determine-tests.outputs.plans, '"inductor"') }}
-    uses: ./.github/workflows/_category.yml
-    permissions:
-      contents: read
-      id-token: write
-    with:
-      category: inductor
-      plan: ${{ toJSON(fromJSON(needs.determine-tests.outputs.plans).inductor) }}
-      platform: ${{ inputs.platform }}
-      runner: ${{ inputs.runner }}
-      allow_failures: ${{ inputs.allow_failures }}
-      hud: ${{ inputs.hud }}
-    secrets:
-      QUAY_USERNAME: ${{ secrets.QUAY_USERNAME }}
-      QUAY_PASSWORD: ${{ secrets.QUAY_PASSWORD }}
+    runs-on: ${{ inputs.runner }}
+    timeout-minutes: 1440
+    permissions: *may-read
+    strategy:
+      fail-fast: false
+      matrix:
+        shard: ${{ fromJSON(needs.determine-tests.outputs.plans).inductor.shards }}
+    env: { CATEGORY: inductor }
+    steps: *test
+
+  inductor-report:
+    needs: inductor-tests
+    if: always() && needs.inductor-tests.result != 'skipped'
+    runs-on: ${{ inputs.runner }}
+    timeout-minutes: 60
+    permissions: *may-report
+    env: { CATEGORY: inductor }
+    steps: *report
 
   sgpu-tests:
-    needs: [determine-tests, inductor-tests]
+    needs: [determine-tests, inductor-report]
     if: ${{ !cancelled() && contains(needs.determine-tests.outputs.plans, '"sgpu"') }}
-    uses: ./.github/workflows/_category.yml
-    permissions:
-      contents: read
-      id-token: write
-    with:
-      category: sgpu
-      plan: ${{ toJSON(fromJSON(needs.determine-tests.outputs.plans).sgpu) }}
-      platform: ${{ inputs.platform }}
-      runner: ${{ inputs.runner }}
-      allow_failures: ${{ inputs.allow_failures }}
-      hud: ${{ inputs.hud }}
-    secrets:
-      QUAY_USERNAME: ${{ secrets.QUAY_USERNAME }}
-      QUAY_PASSWORD: ${{ secrets.QUAY_PASSWORD }}
+    runs-on: ${{ inputs.runner }}
+    timeout-minutes: 1440
+    permissions: *may-read
+    strategy:
+      fail-fast: false
+      matrix:
+        shard: ${{ fromJSON(needs.determine-tests.outputs.plans).sgpu.shards }}
+    env: { CATEGORY: sgpu }
+    steps: *test
+
+  sgpu-report:
+    needs: sgpu-tests
+    if: always() && needs.sgpu-tests.result != 'skipped'
+    runs-on: ${{ inputs.runner }}
+    timeout-minutes: 60
+    permissions: *may-report
+    env: { CATEGORY: sgpu }
+    steps: *report
 
   mgpu-tests:
-    needs: [determine-tests, sgpu-tests]
+    needs: [determine-tests, sgpu-report]
     if: ${{ !cancelled() && contains(needs.determine-tests.outputs.plans, '"mgpu"') }}
-    uses: ./.github/workflows/_category.yml
-    permissions:
-      contents: read
-      id-token: write
-    with:
-      category: mgpu
-      plan: ${{ toJSON(fromJSON(needs.determine-tests.outputs.plans).mgpu) }}
-      platform: ${{ inputs.platform }}
-      runner: ${{ inputs.runner }}
-      allow_failures: ${{ inputs.allow_failures }}
-      hud: ${{ inputs.hud }}
-    secrets:
-      QUAY_USERNAME: ${{ secrets.QUAY_USERNAME }}
-      QUAY_PASSWORD: ${{ secrets.QUAY_PASSWORD }}
+    runs-on: ${{ inputs.runner }}
+    timeout-minutes: 1440
+    permissions: *may-read
+    strategy:
+      fail-fast: false
+      matrix:
+        shard: ${{ fromJSON(needs.determine-tests.outputs.plans).mgpu.shards }}
+    env: { CATEGORY: mgpu }
+    steps: *test
+
+  mgpu-report:
+    needs: mgpu-tests
+    if: always() && needs.mgpu-tests.result != 'skipped'
+    runs-on: ${{ inputs.runner }}
+    timeout-minutes: 60
+    permissions: *may-report
+    env: { CATEGORY: mgpu }
+    steps: *report
