@@ -1,0 +1,125 @@
+"""Run the real workflows on this machine with act, on the sample platform."""
+
+import json
+import re
+import shutil
+from dataclasses import dataclass, field
+
+import pytest
+
+from crcr_server import serve_crcr
+from lab import ROOT, Upstream, lacking
+
+ACT = (
+    *("act", "--json", "--action-offline-mode", "--no-cache-server", "--artifact-server-addr=127.0.0.1"),
+    *(
+        "--container-daemon-socket=-",
+        "--platform=linux.rhel96=-self-hosted",
+        "--platform=linux.rhel96-rocm=-self-hosted",
+    ),
+)
+# Every job gets a new workspace. Calling this checkout's script from it saves a pinned environment for each.
+NOX = f"""#!/bin/sh
+[ -z "$RUNNERS" ] || export TORCHREPRO_HOME="$RUNNERS/$(pwd | cksum | cut -d' ' -f1)"
+exec '{ROOT}/scripts/nox' "$@"
+"""
+UPLOAD = """
+name: Stand-in for upload-artifact
+inputs: {name: {required: true}, path: {required: true}}
+runs:
+  using: composite
+  steps:
+    - shell: bash
+      env: {NAME: "${{ inputs.name }}", PATHS: "${{ inputs.path }}"}
+      # act has no strategy.job-index, so the shards of a category share a name.
+      run: mkdir -p "$ARTIFACTS/$NAME" && xargs -d '\\n' cp -rt "$ARTIFACTS/$NAME" <<<"$PATHS"
+"""
+
+
+@dataclass
+class WorkflowRun:
+    code: int
+    log: str = ""
+    jobs: dict = field(default_factory=dict)  # By the name that GitHub would show, of those that ran.
+    summaries: dict = field(default_factory=dict)
+
+
+class Actions:
+    """A repository with our workflows, and its runner. `variables` are the repository's."""
+
+    def __init__(self, machine, registry, crcr):
+        self.machine, self.crcr, self.run_id = machine, crcr, 100
+        self.checkout, self.stub, self.artifacts = (machine.path / name for name in ("checkout", "stub", "artifacts"))
+        shutil.copytree(ROOT / ".github", self.checkout / ".github")
+        for folder in (self.checkout / "scripts", self.stub, self.artifacts):
+            folder.mkdir()
+        (self.checkout / "scripts/nox").write_text(NOX)
+        (self.checkout / "scripts/nox").chmod(0o755)
+        (self.stub / "action.yml").write_text(UPLOAD)
+        git = Upstream(self.checkout)
+        git.git("init", "--quiet", "--initial-branch=main")
+        git.commit()
+        machine.env |= crcr.env | {"ACT_DISABLE_VERSION_CHECK": "1", "ARTIFACTS": str(self.artifacts)}
+        self.variables = {
+            "TORCHREPRO_PLATFORM": "sample",
+            "TORCHREPRO_ROCM_PLATFORM": "sample",
+            "TORCHREPRO_REGISTRY": registry,
+            "TORCHREPRO_UPSTREAM": machine.upstream,
+            "TORCHREPRO_CONFIG_DIR": machine.config,
+            "CRCR_CALLBACK_URL": crcr.env["CRCR_CALLBACK_URL"],
+        }
+
+    def give_each_job_its_own_state(self):
+        self.machine.env["RUNNERS"] = str(self.machine.path / "runners")
+
+    def run(self, workflow, event="workflow_dispatch", payload=None, code=0, **inputs):
+        self.run_id += 1
+        event_file = self.machine.path / "event.json"
+        event_file.write_text(json.dumps(payload or {"inputs": inputs}))
+        text = (ROOT / ".github/workflows/_nightly.yml").read_text()
+        done = self.machine.call(
+            *ACT,
+            event,
+            f"--workflows=.github/workflows/{workflow}",
+            f"--eventpath={event_file}",
+            f"--action-cache-path={self.machine.path / 'act'}",
+            f"--local-repository={re.search(r'actions/upload-artifact@[0-9a-f]+', text)[0]}={self.stub}",
+            f"--env=GITHUB_RUN_ID={self.run_id}",
+            "--env=GITHUB_REPOSITORY=example/ci",
+            "--secret=GITHUB_TOKEN=unused",  # Else act asks the gh command for the user's own.
+            *(f"--var={name}={value}" for name, value in self.variables.items()),
+            cwd=self.checkout,
+            code=None,
+        )
+        run = WorkflowRun(done.code)
+        for line in done.output.splitlines():
+            entry = json.loads(line) if line.startswith("{") else {"msg": line}
+            job = entry.get("job", "").strip()
+            run.log += f"[{job}] {entry['msg'].rstrip()}\n"
+            if entry.get("jobResult") in ("success", "failure"):
+                run.jobs[job] = entry["jobResult"]
+            if entry.get("command") == "summary":
+                run.summaries[job] = run.summaries.get(job, "") + entry["content"]
+        print(run.log)
+        assert "This is a bug in torchrepro" not in run.log
+        assert (run.code, self.crcr.refusals) == (code, [])
+        return run
+
+    def records(self, category):
+        """As a person gets them: from the artifacts."""
+        records = [json.loads(path.read_text()) for path in sorted(self.artifacts.glob("*/*/run.json"))]
+        return [record for record in records if record["category"] == category]
+
+    @property
+    def hud(self):
+        """The job and conclusion of each callback, in order."""
+        return [(body["workflow"]["job_name"], body["workflow"]["conclusion"]) for _, body in self.crcr.requests]
+
+
+@pytest.fixture
+def actions(machine, registry_server, repository):
+    if not shutil.which("act"):
+        lacking("act is not installed; .ci/prepare installs it")
+    machine.env |= registry_server.env
+    with serve_crcr() as crcr:
+        yield Actions(machine, repository, crcr)

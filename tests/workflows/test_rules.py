@@ -1,0 +1,90 @@
+"""What the workflows promise, read from their text. actionlint and zizmor check the rest."""
+
+import re
+import shlex
+
+import pytest
+import yaml
+
+from lab import ROOT
+from torchrepro.cli.sessions import SESSIONS
+
+# BaseLoader keeps `on` a string.
+WORKFLOWS = {
+    path.name: yaml.load(path.read_text(), yaml.BaseLoader) for path in (ROOT / ".github/workflows").glob("*.yml")
+}
+JOBS = {f"{file}:{name}": job for file, workflow in WORKFLOWS.items() for name, job in workflow["jobs"].items()}
+WITH_STEPS = sorted(name for name, job in JOBS.items() if "steps" in job)
+SELF_HOSTED = [name for name in WITH_STEPS if not JOBS[name]["runs-on"].startswith("ubuntu-")]
+PULL_REQUEST = "rhel96-build-test.yml"
+
+
+def sessions(step):
+    call = re.match(r"exec scripts/nox -s (.+?)( -- |$)", step.get("run", ""))
+    return shlex.split(call[1].replace("$CATEGORY", "cpu")) if call else []
+
+
+@pytest.mark.parametrize("name", WITH_STEPS)
+def test_a_job_is_bounded_and_pinned_and_takes_inputs_through_the_environment(name):
+    job = JOBS[name]
+    assert WORKFLOWS[name.partition(":")[0]]["permissions"] == {}
+    assert job["permissions"].items() <= {"contents": "read", "id-token": "write"}.items()
+    assert "timeout-minutes" in job
+    for step in job["steps"]:
+        assert "${{" not in step.get("run", "")
+        assert "run" in step or re.fullmatch(r"actions/[\w-]+@[0-9a-f]{40}", step["uses"])
+
+
+@pytest.mark.parametrize("name", SELF_HOSTED)
+def test_each_working_step_is_one_nox_call_and_containers_are_always_removed(name):
+    steps = [step for step in JOBS[name]["steps"] if "run" in step]
+    for step in steps:
+        assert sessions(step)
+        assert set(sessions(step)) <= set(SESSIONS)
+        assert not re.search(r"[;&|`<>\n]|\$\(", step["run"])
+    called = {session: step for step in steps for session in sessions(step)}
+    if set(called) != {"report"}:
+        assert called["finish"]["if"] == "always()"
+    assert ("id-token" in JOBS[name]["permissions"]) == ("report" in called)
+
+
+def test_only_the_build_step_has_the_subscription_and_pull_requests_have_no_secret():
+    steps = [step for name in WITH_STEPS for step in JOBS[name]["steps"]]
+    assert [sessions(step) for step in steps if "secrets.RHEL_" in str(step)] == [["build"]]
+    assert [scope for scope in (*WORKFLOWS.values(), *JOBS.values()) if "secrets." in str(scope.get("env"))] == []
+    assert re.findall("secrets|--push", str(WORKFLOWS[PULL_REQUEST])) == []
+
+
+def test_a_newer_dispatch_cancels_the_same_pull_request():
+    concurrency = WORKFLOWS[PULL_REQUEST]["concurrency"]
+    assert concurrency["cancel-in-progress"] == "true"
+    assert re.findall(r"{{ (.*?) }}", concurrency["group"]) == [
+        "github.event.client_payload.payload.pull_request.number"
+    ]
+
+
+def test_triggers_runners_and_timeouts_are_those_of_the_old_repository():
+    def inputs(file):
+        declared = WORKFLOWS[file]["on"]["workflow_dispatch"]["inputs"]
+        return {name: (given.get("default"), *given.get("options", ())) for name, given in declared.items()}
+
+    assert WORKFLOWS["crcr-nightly.yml"]["on"]["schedule"] == [{"cron": "30 8 * * *"}]
+    assert inputs("crcr-nightly.yml") == {
+        "sha": (None,),
+        "test_categories": ("all", "all", "cpu", "inductor", "sgpu", "mgpu", "build-only"),
+    }
+    assert list(WORKFLOWS["crcr-nightly-rocm.yml"]["on"]) == ["workflow_dispatch"]
+    assert inputs("crcr-nightly-rocm.yml") == {
+        "sha": (None,),
+        "test_tier": ("critical", "sanity", "critical", "build-only"),
+        "test_categories": ("all", "all", "inductor", "sgpu", "mgpu"),
+        "no_cache": ("true",),
+    }
+    assert JOBS["crcr-nightly.yml:nightly"]["with"]["runner"] == "linux.rhel96"
+    assert JOBS["crcr-nightly-rocm.yml:nightly"]["with"]["runner"] == "linux.rhel96-rocm"
+    hours = {
+        "_nightly.yml:build": 10,
+        "_nightly.yml:determine-tests": 10,
+    }
+    hours |= {f"_nightly.yml:{category}-tests": 24 for category in ("cpu", "inductor", "sgpu", "mgpu")}
+    assert {name: int(JOBS[name]["timeout-minutes"]) / 60 for name in hours} == hours
