@@ -16,7 +16,7 @@ from torchrepro.core.text import first_line
 from torchrepro.pipeline.context import Context
 from torchrepro.relay.messages import Envelope
 from torchrepro.report.crcr import Job, nightly_callback, send
-from torchrepro.report.markdown import _block
+from torchrepro.report.markdown import code_block
 
 
 def receive_command(context: Context, terminal: Terminal) -> Result:
@@ -87,6 +87,6 @@ def _show(text: str, terminal: Terminal) -> None:
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         try:
             with Path(summary).open("a", encoding="utf-8") as file:
-                file.write(f"## A partner's result\n\n{_block(text)}\n")
+                file.write(f"## A partner's result\n\n{code_block(text)}\n")
         except OSError as error:
             terminal.warn(f"The job summary cannot be written: {error}.")

@@ -42,7 +42,7 @@ def _code(text: str, limit: int = 300) -> str:
     return f"{_ticks(line, 1)} {line} {_ticks(line, 1)}" if line else ""
 
 
-def _block(text: str) -> str:
+def code_block(text: str) -> str:
     # Nor does it count a fence's length past 255.
     text = re.sub("`{100}(?=`)", r"\g<0> ", printable(text))
     return f"{_ticks(text, 3)}text\n{text}\n{_ticks(text, 3)}"
@@ -62,9 +62,9 @@ def _parts(report: Report) -> Iterator[tuple[str, str]]:
     yield "the jobs", "\n".join(rows)
     for record in report.records:
         if record.reason:
-            yield "reasons", f"**{record.category}: {record.conclusion}**\n\n{_block(shorten(record.reason, 2000))}"
+            yield "reasons", f"**{record.category}: {record.conclusion}**\n\n{code_block(shorten(record.reason, 2000))}"
         if record.reproduce and (record.conclusion != Conclusion.SUCCESS or record.category != "build"):
-            yield "commands", f"To run {record.category} again:\n\n{_block(record.reproduce)}"
+            yield "commands", f"To run {record.category} again:\n\n{code_block(record.reproduce)}"
     for section in report.sections:
         entries = section.entries[:_MAX_ITEMS]
         yield section.heading, _list(section.heading, [_entry(entry) for entry in entries], section.total)
@@ -76,7 +76,7 @@ def _parts(report: Report) -> Iterator[tuple[str, str]]:
     for triage in report.changes:
         yield from _changes(triage)
     for entry in [e for section in report.sections for e in section.entries if e.details][:_MAX_DETAILED]:
-        body = f"{_code(entry.finding.id)}\n\n{_block(entry.details)}"
+        body = f"{_code(entry.finding.id)}\n\n{code_block(entry.details)}"
         name = re.sub(r"[^\w.]+", " ", entry.finding.id.rpartition("::")[2], flags=re.ASCII)[:100]
         yield "tracebacks", f"<details><summary>Output of <code>{name}</code></summary>\n\n{body}\n\n</details>"
 
