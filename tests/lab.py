@@ -9,6 +9,7 @@ import sys
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -144,7 +145,7 @@ class Machine:
             self.podman("rm", "--all", "--force", "--time=0")
             self.podman("rmi", "--all", "--force")
             shutil.rmtree(self.run_root, ignore_errors=True)
-        elif built := [r["image"]["id"] for r in self.records() if is_new_image(r)]:
+        elif built := [image for record in self.records() for image in new_images(record)]:
             subprocess.run(["podman", "rmi", "--force", "--no-prune", *built], env=self.env, capture_output=True)
 
     def podman(self, *arguments):
@@ -200,9 +201,11 @@ class Machine:
         return wait_for(lambda: [log for log in self.home.glob("runs/*/logs/*") if text in log.read_bytes()])[-1]
 
 
-def is_new_image(record):
-    made_here = any(step["kind"] == "install" for step in record["steps"])
-    return made_here and record["image"]["id"] and record["host"]["engine"] == "podman"
+def new_images(record):
+    steps = record["steps"] if record["host"]["engine"] == "podman" else []
+    return [
+        step["image"] for before, step in pairwise(steps) if before["kind"] == "install" and step["kind"] == "verify"
+    ]
 
 
 def outcomes(record):

@@ -147,4 +147,5 @@ def test_the_guide_works_as_written(podman, machine, sample, sources):
         "repro abc123": 1,
         "shell abc123": 0,
         "repro abc123 --test ID --src ~/pytorch": 0,
+        "bisect abc123": 0,
     }

@@ -20,7 +20,7 @@ _MODULES = {
     **dict.fromkeys(("build", "test", "sanity", "nightly"), "ci"),
     **dict.fromkeys(("announce", "finish"), "finish"),
     **dict.fromkeys(("repro", "shell"), "repro"),
-    **{name: name for name in ("select", "receive", "triage", "report", "runs", "doctor", "gc")},
+    **{name: name for name in ("bisect", "select", "receive", "triage", "report", "runs", "doctor", "gc")},
     **dict.fromkeys(("sample", "demo"), "demo"),
 }
 

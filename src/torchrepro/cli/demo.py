@@ -3,20 +3,25 @@
 import os
 import shlex
 import shutil
+from typing import Any
 
 from rich.rule import Rule
 
+from torchrepro.cli.bisect import answer
 from torchrepro.cli.results import Result, several
 from torchrepro.cli.summary import show_run
 from torchrepro.cli.terminal import Terminal
+from torchrepro.cli.triage import show_triage
 from torchrepro.core.errors import Conclusion, InfraError
 from torchrepro.core.runs import Run
 from torchrepro.core.signals import raise_if_cancelled
 from torchrepro.core.state import locked
 from torchrepro.engine.podman import why_unusable
+from torchrepro.investigate.bisect import questions
+from torchrepro.investigate.triage import triage
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.nightly import build_then_test
-from torchrepro.sample import BASE_IMAGE, write_sample
+from torchrepro.sample import BASE_IMAGE, Sample, write_sample
 
 
 def sample_command(context: Context, terminal: Terminal) -> Result:
@@ -68,7 +73,22 @@ def demo_command(context: Context, terminal: Terminal) -> Result:
         _night(context, terminal, sample.nights[-2], Conclusion.SUCCESS)
         terminal.show(Rule("Tonight's nightly"))
         red = _night(context, terminal, sample.nights[-1], Conclusion.FAILURE)
-    if {case.id for case in red[-1].record.failures} != set(sample.culprits):
-        raise InfraError("The demo's failures are not the planted ones.", f"Its logs are in {red[-1].path}.")
-    terminal.show("", "Those failures were planted, so the demo went as it should.", style="green")
-    return Result(0, several(red) | {"engine": engine})
+        findings = _investigate(context, terminal, sample, red[-1])
+    planted = {test: ("culprit", [commit]) for test, commit in sample.culprits.items()}
+    planted |= {sample.flaky_test: ("flaky", [])}
+    if {finding["test"]: (finding["verdict"], finding["commits"]) for finding in findings} != planted:
+        raise InfraError("The demo did not find what was planted.", f"Its logs are in {context.home.runs}.")
+    terminal.show("", "Those are the two commits and the flaky test that were planted.", style="green")
+    return Result(0, several(red) | {"engine": engine, "results": findings})
+
+
+def _investigate(context: Context, terminal: Terminal, sample: Sample, red: Run) -> list[dict[str, Any]]:
+    terminal.show(Rule("torchrepro triage"))
+    show_triage(terminal, triage(context, red))
+    terminal.show(Rule("torchrepro bisect"))
+    # The flaky test fails on only half of the nights, so it is named.
+    context = context.derive(test=(*(case.id for case in red.record.failures), sample.flaky_test), fresh=True)
+    result = answer(context, terminal, questions.from_runs(context, [red]))
+    raise_if_cancelled()
+    findings: list[dict[str, Any]] = result.document["results"]
+    return findings

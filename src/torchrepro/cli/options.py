@@ -61,7 +61,7 @@ OPTIONS = {
     "plan": Option("run the plan that `select` stored under this id", "ID", values.name),
     "jobs": Option("run this many commands at once, each on GPUs of its own", "N", values.count),
     "hud": Option("send the result to PyTorch's HUD"),
-    "fresh": Option("plan from today's config, though the registry has a record of this commit"),
+    "fresh": Option("use no stored record or verdict: start from today's config"),
     "replay": Option("run the steps of this record", "RUN", values.location),
     "src": Option("lay this checkout's Python and tests over the image", "DIR", Path),
     "run": Option(_RUN_FORMS, "RUN", values.location, positional=True),
@@ -71,6 +71,21 @@ OPTIONS = {
     "repeat": Option("how often to try each test", "N", values.count),
     "flaky": Option("take newly flaky tests too"),
     "output": Option("the folder to write to (default: report/ in the run's folder)", "DIR", Path),
+    "good": Option(
+        "a commit on which the tests pass (default: the last known, else searched for)", "COMMIT", values.revision
+    ),
+    "bad": Option(
+        "a later commit on which they fail (default: the latest nightly's source)", "COMMIT", values.revision
+    ),
+    "good_image": Option("an image of the good commit", "REF", values.image),
+    "bad_image": Option("an image of the bad commit", "REF", values.image),
+    "command": Option("your own check, run in /pytorch: 0 is good, 125 untestable, else bad", "CMD", values.command),
+    "no_confirm": Option("stop at a suspect, with no compile to prove it"),
+    "native_arch": Option("compile for this host's GPU only, even with a warm build tree"),
+    "max_compiles": Option(
+        "end with the remaining range after this many", "N", lambda n: 0 if n == "0" else values.count(n)
+    ),
+    "max_time": Option("start no probe after this long, such as 4h", "DURATION", parse_duration),
     "limit": Option("how many runs to list (default: 20)", "N", values.count),
     "older_than": Option("remove what is older than this, such as 14d", "AGE", parse_duration),
     "max_size": Option("remove the oldest until the rest fits in this, such as 200g", "SIZE", parse_size),
@@ -86,6 +101,10 @@ _TEST = (*_RUN, "tier", "include", "keyword", "gpus", "disabled_tests", "jobs")
 _REPLAY = ("build", "fresh", "replay", "src")
 _INSPECT = ("run", *_PLACE, "category")
 _RERUN = (*_INSPECT, "image", "gpus", "src", "test")
+_BISECT = (
+    *(*_INSPECT, "test", "command", "flaky", "good", "bad", "good_image", "bad_image", "gpus", "timeout", "memory"),
+    *("no_confirm", "native_arch", "max_compiles", "max_time", "fresh", "dry_run"),
+)
 
 
 @dataclass(frozen=True)
@@ -109,6 +128,7 @@ COMMANDS = {
     "repro": Command("Run a run's failures again.", (*_RERUN, "full", "repeat", "flaky", "timeout", "dry_run")),
     "shell": Command("Open a shell where a run's test failed.", _RERUN),
     "triage": Command("Say what is new in a run, against the run before.", (*_INSPECT, "against")),
+    "bisect": Command("Find the commits that broke a run's tests.", _BISECT),
     "report": Command(
         "Write a run as HTML, Markdown and JUnit.", (*_INSPECT, "against", "output", "push", "hud", "allow_failures")
     ),

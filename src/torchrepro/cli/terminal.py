@@ -37,6 +37,7 @@ class _Console(Console):
 class Terminal(Progress):
     def __init__(self, request: Request) -> None:
         self.quiet = request.quiet
+        self.hides_test_steps = False  # A bisection has hundreds, and says what they mean instead.
         self.allows_failures = request.allow_failures
         self.in_actions = os.environ.get("GITHUB_ACTIONS") == "true"
         # Actions reads the two streams in no fixed order, and commands must be switched off before any test output.
@@ -103,6 +104,8 @@ class Terminal(Progress):
                 self.workflow_command("endgroup")
 
     def step_ended(self, step: StepRecord, number: int, total: int) -> None:
+        if self.hides_test_steps and step.kind not in ("toolchain", "compile"):
+            return
         counts = f" ({step.counts})" if step.kind == "tests" else ""
         title = f"{_position(step, number, total)}{first_line(step.name)}: "
         outcome = (step.outcome, STYLES.get(step.outcome, "yellow"))

@@ -1,6 +1,7 @@
 """Turn an option's text into its value, or say what it should look like."""
 
 import re
+import shlex
 from collections.abc import Callable
 
 from torchrepro.core.testid import test_name
@@ -35,6 +36,14 @@ def test_file(text: str) -> str:
 
 def count(text: str) -> int:
     return int(matching(r"[1-9][0-9]{0,4}", "a number from 1 to 99999")(text))
+
+
+def command(text: str) -> str:
+    lexer = shlex.shlex(text, posix=False, punctuation_chars=True)
+    lexer.whitespace_split = True
+    if not shlex.split(text) or any(set(word) <= set("();<>|&") for word in lexer):
+        raise ValueError("expected a program and its arguments; for a shell's syntax, write sh -c '...'")
+    return text
 
 
 def shard(text: str) -> tuple[int, int]:

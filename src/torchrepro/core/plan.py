@@ -20,7 +20,7 @@ REPORTS = f"{CHECKOUT}/test/test-reports"
 # Each host decides which folder stands behind a volume, so a record never holds a host path.
 Volume = Literal["reports", "input", "scripts", "source", "tree", "cache", "out"]
 InputName = Annotated[str, Meta(pattern=r"\A\w[\w.-]{0,99}\Z")]
-StepKind = Literal["toolchain", "compile", "install", "verify", "gpu-count", "tests"]
+StepKind = Literal["toolchain", "compile", "install", "verify", "gpu-count", "tests", "command"]
 
 
 class Mount(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

@@ -63,6 +63,16 @@ class Request:
     flaky: bool = False
     output: Path | None = None
 
+    good: str | None = None
+    bad: str | None = None
+    good_image: str | None = None
+    bad_image: str | None = None
+    command: str | None = None
+    no_confirm: bool = False
+    native_arch: bool = False
+    max_compiles: int | None = None
+    max_time: int | None = None
+
     limit: int | None = None
     older_than: int | None = None
     max_size: int | None = None

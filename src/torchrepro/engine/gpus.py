@@ -118,6 +118,18 @@ def cdi_specs(kind: str) -> list[str]:
     return [spec for spec in specs if re.search(rf"""kind["']?\s*:\s*["']?{re.escape(kind)}\b""", spec)]
 
 
+def architecture(gpus: Sequence[Gpu]) -> str | None:
+    """As PyTorch's build lists them, such as `9.0` or `gfx942`."""
+    names = [gpu.model for gpu in gpus if gpu.render_node]
+    if gpus and not names:
+        chosen = ",".join(str(gpu.index) for gpu in gpus)
+        answer = capture(
+            ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader", f"--id={chosen}"], timeout=60
+        )
+        names = re.findall(r"^\d+\.\d+$", answer.text, re.MULTILINE)
+    return ";".join(dict.fromkeys(names)) or None
+
+
 def _has_nvidia_card() -> bool:
     devices = Path("/sys/bus/pci/devices").glob("*")
     return any(_read(d / "vendor").startswith("0x10de") and _read(d / "class").startswith("0x03") for d in devices)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from torchrepro.core.errors import Conclusion, UsageError, suggest
 from torchrepro.core.plan import Plan
@@ -16,6 +15,7 @@ from torchrepro.core.testid import file_id
 from torchrepro.investigate.triage import triage
 from torchrepro.investigate.trials import Target, Trial, Trials, target_of
 from torchrepro.pipeline.context import Context
+from torchrepro.pipeline.replay import with_timeout
 from torchrepro.pipeline.testing import describe_set_up, prepare_replay, start_record
 
 # Tries alone before a test that passed is believed. One that fails a third of the time gets through 2 times in 100.
@@ -117,9 +117,7 @@ def targets_in(run: Run, plan: Plan, cases: Sequence[Case]) -> list[Target]:
 def reproduce(context: Context, run: Run, cases: Sequence[Case]) -> tuple[Run, list[Reproduction]]:
     request, category = context.request, run.record.category
     plan, subject = prepare_replay(context, run)
-    if request.timeout:
-        steps = (replace(step, needs=replace(step.needs, timeout=request.timeout)) for step in plan.steps)
-        plan = replace(plan, steps=tuple(steps))
+    plan = with_timeout(plan, request.timeout)
     recorder = start_record(context, plan, subject, run.record, purpose="repro", category=category, filtered=True)
     record, trials = recorder.record, Trials(recorder)
     evidence = [

@@ -32,7 +32,7 @@ class Target:
 
     @property
     def can_run_alone(self) -> bool:
-        return "::" in self.id and not self.variant.startswith("mpi")
+        return self.step.kind == "tests" and "::" in self.id and not self.variant.startswith("mpi")
 
 
 def target_of(case: Case, step: Step, outcome: Outcome) -> Target:
@@ -46,6 +46,7 @@ class Trial:
     result: Literal["passed", "failed", "absent"]  # Absent: skipped, or not in this commit.
     signature: str = ""
     message: str = ""
+    whole_file: bool = False  # The file failed before any case did.
 
 
 def alone(target: Target, gpus: int) -> Step:
@@ -91,6 +92,14 @@ class Trials:
     def alone(self, target: Target, image: str | None = None) -> Trial:
         return _read(target, *self._run(self.step_alone(target), image))
 
+    def command(self, step: Step) -> Trial:
+        ended, _ = self._run(step, None)
+        if ended.outcome == "killed":
+            raise InfraError(f"{ended.name}: {ended.message}")
+        if ended.outcome in ("passed", "empty"):
+            return Trial("passed" if ended.outcome == "passed" else "absent")
+        return Trial("failed", ended.outcome, f"Exit code {ended.exit_code}." if ended.exit_code else "Timed out.")
+
     def with_file(self, targets: Sequence[Target], image: str | None = None) -> list[Trial]:
         """One run of the recorded command serves all its tests."""
         ended, results = self._run(targets[0].step, image)
@@ -99,6 +108,11 @@ class Trials:
 
 def _read(target: Target, step: StepRecord, results: Results) -> Trial:
     case = results.get(target.id, target.variant)
+    if case is None and not target.variant:  # Nobody named a backend, so the one that fails is meant.
+        variants = [other for other in results.cases.values() if other.id == target.id]
+        case = min(
+            variants, key=lambda other: ("failed", "flaky", "passed", "skipped").index(other.status), default=None
+        )
     was_hit = case is None or "crashed" in case.attempts[:1]
     if step.outcome == "killed" and was_hit:
         if target.expected != KILLED:  # It says nothing about the test.
@@ -114,4 +128,4 @@ def _read(target: Target, step: StepRecord, results: Results) -> Trial:
         return Trial("absent")
     if first == "passed" and case.status == "passed":
         return Trial("passed")
-    return Trial("failed", signature(case), case.message)
+    return Trial("failed", signature(case), case.message, whole_file=case.id != target.id)

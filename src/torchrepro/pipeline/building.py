@@ -62,6 +62,15 @@ class Compiler:
         settings = self.settings
         return digest_of(self.toolchain, settings.command, settings.env, settings.outputs, settings.expect, scripts)
 
+    @property
+    def _tree_key(self) -> str:
+        return digest_of(self.toolchain, self.settings.command, self.settings.env)
+
+    def is_warm(self) -> bool:
+        """The kept tree has objects from this toolchain and these flags."""
+        stamp = build_folder(self.context) / "tree" / "build" / ".torchrepro-key"
+        return stamp.is_file() and stamp.read_bytes() == self._tree_key.encode()
+
     def _volumes(self) -> dict[Volume, Path]:
         context, folder = self.context, build_folder(self.context)
         kept: tuple[Volume, ...] = ("source", "tree", "cache", "out")
@@ -95,7 +104,7 @@ class Compiler:
     def add_compile(self) -> tuple[int, Placement]:
         mounts = (_SOURCE, _TREE, _CACHE, _OUT)
         arguments = [word for mount in mounts for word in (f"--{mount.volume}", mount.target)]
-        arguments += ["--key", digest_of(self.toolchain, self.settings.command, self.settings.env)]
+        arguments += ["--key", self._tree_key]
         arguments += [f"--output={pattern}" for pattern in self.settings.outputs]
         arguments += ["--clean"] if self.context.request.no_cache else []
         return self._add("compile", self.toolchain, [*arguments, "--", *self.settings.command], *mounts)

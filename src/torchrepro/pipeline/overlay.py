@@ -26,7 +26,7 @@ _FILES = Mount("source", "/torchrepro/overlay")
 _NOT_SOURCES = {".git", "__pycache__", "build", "dist", "third_party", "test-reports", ".pytest_cache"}
 
 
-def overlay(context: Context, base: Image, changes: Changes, labels: Mapping[str, str]) -> Image:
+def overlay(context: Context, base: Image, changes: Changes, labels: Mapping[str, str] | None = None) -> Image:
     """An untagged image."""
     folder = Path(tempfile.mkdtemp(dir=context.lease.scratch))
     for path, content in changes.items():
@@ -44,7 +44,7 @@ def overlay(context: Context, base: Image, changes: Changes, labels: Mapping[str
     finally:
         shutil.rmtree(folder)
     size = sum(len(content or b"") for content in changes.values())
-    return context.engine.snapshot(placement, {**base.labels, KIND_LABEL: "overlay", **labels}, 2 * size)
+    return context.engine.snapshot(placement, {**base.labels, KIND_LABEL: "overlay", **(labels or {})}, 2 * size)
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def with_sources(context: Context, subject: Subject) -> Subject:
         context.progress.warn(note)
     if not edits.python:
         return replace(subject, notes=tuple(notes), edited=edits.native)
-    image = overlay(context, base, edits.python, {})
+    image = overlay(context, base, edits.python)
     context.lease.on_release(lambda: context.engine.remove_image(image.id))
     contents = images.inspect(context, image, image.id)
     return replace(subject, contents=contents, overlay=image.id, notes=tuple(notes), edited=tuple(edits.python))

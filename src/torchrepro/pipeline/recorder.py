@@ -31,6 +31,7 @@ from torchrepro.upstream.logscan import Log
 from torchrepro.upstream.markers import Markers
 from torchrepro.upstream.results import Ending, Results, merge
 
+SKIP_CODE = 125  # As for `git bisect run`. podman uses it too, but says so.
 _NEARLY_FULL = 2**20
 _TIGHT = 4 * 2**30
 _LIMITS_IGNORED = "podman ignored the limits: without root, they need cgroups v2."
@@ -152,7 +153,7 @@ class Recorder:
         """Run one step, by default in a container."""
         context, total = self.context, len(self.record.steps)
         step = self._update(index, outcome="running", started=now())
-        if step.kind == "tests":
+        if step.kind in ("tests", "command"):
             self.run.reports(index).mkdir(parents=True, exist_ok=True)
         started = time.monotonic()
         try:
@@ -187,6 +188,12 @@ class Recorder:
     def _judge(self, index: int, placement: Placement, markers: Markers, code: int | None) -> tuple[Verdict, Results]:
         step, memory = self.record.steps[index], self.record.host.memory
         fault = self.context.engine.fault(code, markers.log.tail(1000)) if code and step.kind != "toolchain" else None
+        if (
+            step.kind == "command"
+            and code == SKIP_CODE
+            and not markers.log.tail(1000).rpartition("\n")[2].startswith("Error:")
+        ):
+            return Verdict("empty", "The command asked to skip this commit."), Results(index)
         verdict = verdicts.outside_cause(step, code, fault, memory)
         if code != 0 and self._is_disk_full(markers):
             verdict = Verdict("error", verdicts.DISK_FULL, stops_run=True)
@@ -194,6 +201,8 @@ class Recorder:
             ending = Ending(code, verdicts.timeout_message(step) if code is None else "", verdict is not None)
             results = merge(index, file_id(step.test), self.run.reports(index), markers, ending)
             return verdict or verdicts.judge_tests(step, results, results.counts(), markers, code, memory), results
+        if step.kind == "command":
+            verdict = verdict or Verdict("timed-out" if code is None else "failed" if code else "passed")
         if step.kind == "gpu-count":
             access = self.context.config.platform.gpu
             fix = f"{ACCESS_FIX[access.vendor] if access else ''} {SELINUX_FIX}"

@@ -33,6 +33,10 @@ _AFRESH = (
 )
 
 
+class ImageGone(InfraError):
+    pass
+
+
 def record_to_replay(context: Context, category: str) -> Run | None:
     """The registry's record of the commit, unless the request asks for something else. Says which it is."""
     request, say = context.request, context.progress.say
@@ -100,6 +104,11 @@ def on_image(plan: Plan, image: str) -> Plan:
     return replace(plan, steps=tuple(replace(step, image=image) for step in plan.steps))
 
 
+def with_timeout(plan: Plan, seconds: int | None) -> Plan:
+    steps = (replace(step, needs=replace(step.needs, timeout=seconds or step.needs.timeout)) for step in plan.steps)
+    return replace(plan, steps=tuple(steps))
+
+
 def recorded_subject(context: Context, run: Run) -> Subject:
     """The very image that the run used, unless --image names another."""
     record = run.record
@@ -145,7 +154,7 @@ def recorded_image(context: Context, run: Run) -> Image:
         if wanted.repository
         else "is not on this host, and was never pushed"
     )
-    raise InfraError(
+    raise ImageGone(
         f"The image {wanted.id[:12]} of run {record.id} {where}.",
         f"Build {record.sha[:12]} again and name it with --image, or use `test --fresh`. Neither is exact.",
     )

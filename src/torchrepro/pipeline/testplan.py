@@ -17,6 +17,11 @@ _GPU_COUNT_TIMEOUT = 600
 _TIMES, _DISABLED, _GATE = "test-times.json", "disabled-tests.json", "sanity_gate.py"
 
 
+def gpu_count_step(like: Step) -> Step:
+    needs = replace(like.needs, timeout=_GPU_COUNT_TIMEOUT, mounts=())
+    return Step(name="count GPUs", kind="gpu-count", image=like.image, argv=_COUNT_GPUS, env=like.env, needs=needs)
+
+
 @dataclass(frozen=True)
 class Planner:
     config: Config
@@ -70,8 +75,7 @@ class Planner:
             inputs[_DISABLED] = self.disabled_tests
         if steps and self.category.max_gpus:
             # A GPU that is missing, or that drops out on the way, turns tests into skips rather than failures.
-            needs = replace(self.needs, timeout=_GPU_COUNT_TIMEOUT)
-            count = Step(name="", kind="gpu-count", image=self.image, argv=_COUNT_GPUS, env=self.env, needs=needs)
+            count = replace(gpu_count_step(steps[0]), env=self.env)
             steps = [replace(count, name="count GPUs before"), *steps, replace(count, name="count GPUs after")]
         return Plan(tuple(steps), inputs, tuple(absent))
 

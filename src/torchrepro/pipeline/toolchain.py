@@ -94,6 +94,18 @@ def _write_context(folder: Path, files: dict[str, bytes]) -> None:
         os.utime(path, (0, 0))
 
 
+def _fixed_tag(context: Context, image_id: str) -> str:
+    return f"toolchain-{context.config.name}-id-{image_id[:12]}"
+
+
+def stored_toolchain(context: Context, image_id: str) -> Image | None:
+    """That very image, from this host or the registry."""
+    image, registry = context.engine.find(image_id), context.registry
+    if image is None and registry:
+        image = fetch(context, registry, f"{registry.repository}:{_fixed_tag(context, image_id)}")
+    return image if image and image.id == image_id else None
+
+
 def push_toolchain(context: Context, image: Image, tag: str) -> None:
-    for name in (f"toolchain-{context.config.name}-id-{image.id[:12]}", f"toolchain-{tag}"):
+    for name in (_fixed_tag(context, image.id), f"toolchain-{tag}"):
         context.registry_to_push_to().push(image.id, name)

@@ -36,7 +36,7 @@ def _ticks(text: str, least: int) -> str:
     return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
-def _code(text: str, limit: int = 300) -> str:
+def code_span(text: str, limit: int = 300) -> str:
     # GitHub does not take a long run of backticks as the start of a span.
     line = re.sub("`{10}(?=`)", r"\g<0> ", first_line(printable(text), limit))
     return f"{_ticks(line, 1)} {line} {_ticks(line, 1)}" if line else ""
@@ -69,32 +69,35 @@ def _parts(report: Report) -> Iterator[tuple[str, str]]:
         entries = section.entries[:_MAX_ITEMS]
         yield section.heading, _list(section.heading, [_entry(entry) for entry in entries], section.total)
     if notes := report.notes:
-        yield "notes", _list("Notes", [_code(note, 500) for note in notes[:_MAX_ITEMS]], len(notes))
+        yield "notes", _list("Notes", [code_span(note, 500) for note in notes[:_MAX_ITEMS]], len(notes))
     if causes := [cause for triage in report.triages for cause in triage.causes]:
-        items = [f"{plural(len(cause.tests), 'test')}: {_code(cause.message)}" for cause in causes[:_MAX_ITEMS]]
+        items = [f"{plural(len(cause.tests), 'test')}: {code_span(cause.message)}" for cause in causes[:_MAX_ITEMS]]
         yield "causes", _list("Causes", items, len(causes))
     for triage in report.changes:
         yield from _changes(triage)
     for entry in [e for section in report.sections for e in section.entries if e.details][:_MAX_DETAILED]:
-        body = f"{_code(entry.finding.id)}\n\n{code_block(entry.details)}"
+        body = f"{code_span(entry.finding.id)}\n\n{code_block(entry.details)}"
         name = re.sub(r"[^\w.]+", " ", entry.finding.id.rpartition("::")[2], flags=re.ASCII)[:100]
         yield "tracebacks", f"<details><summary>Output of <code>{name}</code></summary>\n\n{body}\n\n</details>"
 
 
 def _entry(entry: Entry) -> str:
     finding = entry.finding
-    words = [_code(finding.id, 500), _code(finding.variant), f"in {finding.category}"]
+    words = [code_span(finding.id, 500), code_span(finding.variant), f"in {finding.category}"]
     if finding.known is not None:
-        words.append(f"(**known:** {_code(finding.known)})")
-    return " ".join(filter(None, words)) + (f"<br>{_code(finding.message)}" if finding.message else "")
+        words.append(f"(**known:** {code_span(finding.known)})")
+    return " ".join(filter(None, words)) + (f"<br>{code_span(finding.message)}" if finding.message else "")
 
 
 def _changes(triage: Triage) -> Iterator[tuple[str, str]]:
     if triage.toolchain_changed:
         yield "the toolchain", "**The toolchain image changed.**"
     if triage.commits:
-        items = [f"{_code(commit.sha[:12])} {_code(commit.subject)}" for commit in triage.commits[:_MAX_ITEMS]]
-        yield "commits", _list(f"Commits since {_code((triage.against_sha or '')[:12])}", items, len(triage.commits))
+        items = [f"{code_span(commit.sha[:12])} {code_span(commit.subject)}" for commit in triage.commits[:_MAX_ITEMS]]
+        yield (
+            "commits",
+            _list(f"Commits since {code_span((triage.against_sha or '')[:12])}", items, len(triage.commits)),
+        )
     if triage.packages:
-        items = [_code(f"{p.name}: {p.before or 'absent'} → {p.after or 'absent'}") for p in triage.packages]
+        items = [code_span(f"{p.name}: {p.before or 'absent'} → {p.after or 'absent'}") for p in triage.packages]
         yield "packages", _list("Package changes", items[:_MAX_ITEMS], len(items))

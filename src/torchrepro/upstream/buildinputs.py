@@ -2,6 +2,7 @@
 
 from fnmatch import fnmatchcase
 
+_PROSE = ("docs/*", ".github/workflows/*", "*.md", "*.rst", "CODEOWNERS")
 _NO_COMPILE = (
     "torch/*.py",
     "test/*.py",
@@ -15,11 +16,7 @@ _NO_COMPILE = (
     "tools/testing/*.py",
     "tools/stats/*.py",
     "benchmarks/*.py",
-    "docs/*",
-    ".github/workflows/*",
-    "*.md",
-    "*.rst",
-    "CODEOWNERS",
+    *_PROSE,
 )
 # Python that the build runs, compiles in, or writes.
 _EXCEPT = (
@@ -34,8 +31,14 @@ _EXCEPT = (
 )
 
 
-def is_build_input(path: str) -> bool:
-    def matches(patterns: tuple[str, ...]) -> bool:
-        return any(fnmatchcase(path, pattern) for pattern in patterns)
+def _matches(path: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(path, pattern) for pattern in patterns)
 
-    return matches(_EXCEPT) or not matches(_NO_COMPILE)
+
+def is_build_input(path: str) -> bool:
+    return _matches(path, _EXCEPT) or not _matches(path, _NO_COMPILE)
+
+
+def is_prose(path: str) -> bool:
+    """Neither the build nor a test run reads it."""
+    return _matches(path, _PROSE) and not path.startswith(("test/", "torch/"))

@@ -1,7 +1,10 @@
 """A cached partial clone of the upstream's `main` and `nightly`: commits only, with files fetched on demand."""
 
 import hashlib
+import io
+import os
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -157,7 +160,38 @@ class Mirror:
         self.resolve(commit)
         entries = self.git.raw("ls-tree", "-r", "-z", commit, "--", *paths).decode(errors="replace").split("\0")
         blobs = {entry.partition("\t")[2]: entry.split()[2] for entry in entries if entry.startswith("100")}
-        return {path: self.git.raw("cat-file", "blob", blob) for path, blob in blobs.items()}
+        contents = self.blobs(list(blobs.values()))
+        return {path: contents[blob] for path, blob in blobs.items()}
+
+    def blobs(self, ids: Collection[str]) -> dict[str, bytes]:
+        """Fetched in one request. Left to itself, git would make one for each."""
+        if not ids:
+            return {}
+        wanted = "".join(f"{blob}\n" for blob in dict.fromkeys(ids)).encode()
+        known = Git(self.path).attempt("cat-file", "--batch-check", stdin=wanted).text
+        if missing := [line.split()[0] for line in known.splitlines() if line.endswith("missing")]:
+            options = ("--quiet", "--no-tags", "--no-write-fetch-head", "--filter=blob:none", "--stdin")
+            git = Git(self.path, (*self.git.settings, "fetch.negotiationAlgorithm=noop"))
+            git.raw("fetch", *options, "origin", stdin="\n".join(missing).encode())
+        stream, contents = io.BytesIO(self.git.raw("cat-file", "--batch", stdin=wanted)), {}
+        while header := stream.readline().split():
+            contents[header[0].decode()] = stream.read(int(header[2]) + 1)[:-1]
+        return contents
+
+    def diff(self, old: str, new: str) -> dict[str, tuple[str | None, str | None]]:
+        """Each changed path, with its object before and after. A rename is a deletion and an addition."""
+        fields = os.fsdecode(self.git.raw("diff-tree", "-r", "-z", "--no-renames", old, new)).split("\0")
+        changes = {}
+        for header, path in zip(fields[::2], fields[1::2], strict=False):
+            before, after = (name if name.strip("0") else None for name in header.split()[2:4])
+            changes[path] = (before, after)
+        return changes
+
+    def changed_paths(self, revisions: str) -> dict[str, list[str]]:
+        """For each commit along first parents, against its first parent."""
+        options = ("--first-parent", "-m", "--no-renames", "--name-only", "-z", "--format=%x01%H")
+        entries = os.fsdecode(self.git.raw("log", *options, revisions, "--")).split("\x01")[1:]
+        return {entry[:40]: [path for path in entry[40:].lstrip("\0\n").split("\0") if path] for entry in entries}
 
     def names(self, commit: str, folder: str) -> list[str]:
         self.resolve(commit)

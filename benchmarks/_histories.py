@@ -1,0 +1,109 @@
+"""Made-up histories for the real bisection to search, and plain bisection to compare it with."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torchrepro.investigate.bisect.search import Tally
+from torchrepro.investigate.bisect.strategy import Answer, Investigation, Point
+
+COMMITS = 60
+COMPILE_COST = 300.0
+OVERLAY_COST = 3.0
+
+
+@dataclass
+class History:
+    """The test fails at the later rate when Python is from `python_break` on and binaries from `native_break` on."""
+
+    rng: random.Random
+    native: list[bool]
+    python_break: int
+    native_break: int
+    rates: tuple[float, float]
+    crossing_works: bool = True
+    unbuildable: frozenset[int] = frozenset()
+    tallies: dict[Point, Tally] = field(default_factory=dict)
+    built: set[int] = field(default_factory=set)
+    runs: int = 0
+
+    @property
+    def culprit(self) -> int:
+        return max(self.python_break, self.native_break)
+
+    @property
+    def prior(self) -> Sequence[float]:
+        return self._prior
+
+    def __post_init__(self) -> None:
+        self._prior = [1.0] * len(self.native)
+
+    def stored(self) -> Sequence[int]:
+        return ()
+
+    def same_toolchain(self, one: int, other: int) -> bool:
+        return True
+
+    def may_undo(self, commit: int, at: int) -> bool:
+        return True
+
+    def related(self, commit: int) -> Sequence[int]:
+        return ()
+
+    def narrowed(self, commits: range) -> None:
+        pass
+
+    def seen(self, point: Point) -> Tally:
+        if point.built_like is not None and point.binaries in self.built and point.binaries in self.unbuildable:
+            return Tally(untestable=2)
+        return self.tallies.get(point, Tally())
+
+    def cost(self, point: Point) -> float:
+        if point.built_like is not None and point.binaries not in self.built:
+            return COMPILE_COST
+        return 0.0 if point in self.tallies else OVERLAY_COST
+
+    def fails(self, point: Point) -> bool:
+        is_broken = point.python >= self.python_break and point.binaries >= self.native_break
+        is_undone = point.undone == self.python_break
+        return self.rng.random() < self.rates[is_broken and not is_undone]
+
+    def run(self, point: Point) -> None:
+        if point.built_like is not None:
+            self.built.add(point.binaries)
+        self.runs += 1
+        low, high = sorted((point.python, point.binaries))
+        old = self.tallies.get(point, Tally())
+        if not self.crossing_works and any(self.native[low + 1 : high + 1]):
+            self.tallies[point] = Tally(untestable=old.untestable + 1)
+        else:
+            failed = self.fails(point)
+            self.tallies[point] = Tally(old.bad + failed, old.good + (not failed))
+
+
+def make(seed: int, rates: tuple[float, float], *, switched_on: bool = False, crossing_fails: float = 0.0) -> History:
+    rng = random.Random(seed)
+    native = [False, *rng.sample([False, True] * (COMMITS // 2), COMMITS)]
+    culprit = rng.randint(1, COMMITS)
+    breaks = (0, culprit) if native[culprit] else (culprit, 0)
+    while switched_on and not (0 < breaks[0] < breaks[1] and native[breaks[1]] and not native[breaks[0]]):
+        breaks = (rng.randint(1, COMMITS), rng.randint(1, COMMITS))
+    return History(rng, native, *breaks, rates, crossing_works=rng.random() >= crossing_fails)
+
+
+def investigate(history: History) -> tuple[Answer, int]:
+    """The confirmed answer, and the compiles that it took to reach the first one."""
+    investigation = Investigation(history)
+    answer = investigation.without_compiling() or investigation.exactly()
+    suspect = investigation.suspect
+    is_early = suspect is not None and list(suspect.commits) == [history.culprit]
+    return answer, 0 if is_early else len(history.built)
+
+
+def plain_bisection(history: History) -> tuple[int, int]:
+    """The commit that `git bisect run` blames, and its builds."""
+    low, high, builds = 0, len(history.native) - 1, 0
+    while high - low > 1:
+        middle, builds = (low + high) // 2, builds + 1
+        low, high = (low, middle) if history.fails(Point(middle, middle)) else (middle, high)
+    return high, builds

@@ -1,0 +1,85 @@
+"""The command bisect."""
+
+from math import ceil, log2
+from typing import Any
+
+import msgspec
+
+from torchrepro.cli.results import Result, exit_code
+from torchrepro.cli.terminal import MARGIN, Terminal
+from torchrepro.core.errors import EXIT_CODES, Conclusion, UsageError
+from torchrepro.core.state import write_atomically
+from torchrepro.core.text import printable
+from torchrepro.core.units import plural
+from torchrepro.investigate.bisect import questions
+from torchrepro.investigate.bisect.driver import bisect
+from torchrepro.investigate.bisect.questions import Question
+from torchrepro.investigate.bisect.span import Span
+from torchrepro.investigate.lookup import find_runs
+from torchrepro.pipeline.context import Context
+from torchrepro.report.culprits import render_findings
+
+
+def _questions(context: Context) -> tuple[Context, list[Question]]:
+    request = context.request
+    if request.test and request.command:
+        raise UsageError("--test and --command both say what to run.", "Leave out one of them.")
+    if request.run and (request.bad or request.command):
+        raise UsageError("A run gives the bad commit and the tests.", "Leave out the run, or --bad and --command.")
+    if not request.run and (request.bad or request.good or request.command):
+        return context, questions.from_options(context)
+    runs = find_runs(context, request.run)
+    context = context.for_run(runs[-1])
+    return context, questions.from_runs(context, runs)
+
+
+def bisect_command(context: Context, terminal: Terminal) -> Result:
+    context, asked = _questions(context)
+    if not asked:
+        terminal.show("That run has no new failure. --test names any test, and --flaky takes newly flaky ones.")
+        return Result(EXIT_CODES[Conclusion.SKIPPED], {"results": [], "compiles": 0, "probes": 0})
+    return _estimate(context, terminal, asked) if context.request.dry_run else answer(context, terminal, asked)
+
+
+def answer(context: Context, terminal: Terminal, asked: list[Question]) -> Result:
+    terminal.quiet = terminal.hides_test_steps = True
+    outcome = bisect(context, asked)
+    budget, run = outcome.budget, outcome.run
+    markdown = render_findings(outcome.findings, budget.compiles, budget.probes)
+    if outcome.findings:
+        write_atomically(run.path / "bisect.md", markdown.encode())
+        terminal.write(printable(f"\n{markdown}"))
+    else:
+        ending = f"{run.record.conclusion.upper()}: {run.record.reason}".replace("\n", f"\n  {MARGIN}")
+        terminal.show(ending, "Every verdict so far is kept. The same command goes on from here.", style="yellow")
+    terminal.say(f"Record: {run.path}")
+    document = {
+        "results": msgspec.to_builtins(outcome.findings),
+        "compiles": budget.compiles,
+        "probes": budget.probes,
+        "conclusion": run.record.conclusion,
+        "reason": run.record.reason,
+        "out_of_budget": budget.ran_out,
+        "markdown": markdown,
+        "path": str(run.path),
+    }
+    return Result(exit_code(run, context.request), document)
+
+
+def _estimate(context: Context, terminal: Terminal, asked: list[Question]) -> Result:
+    estimates: list[dict[str, Any]] = []
+    for question in asked:
+        good = question.good.sha if question.good else context.mirror.previous_source(question.bad.sha)
+        span = Span.between(context.mirror, good or question.bad.sha, question.bad.sha)
+        native = sum(span.native)
+        compiles = {"python": min(native, 1), "native": ceil(log2(max(native, 1)))}
+        estimates.append(
+            {"test": question.target.id, "commits": span.last, "native_commits": native, "compiles": compiles}
+        )
+        terminal.show(
+            f"{question.target.id}: {plural(span.last, 'commit')}, of which {native} change a build input.",
+            f"  A Python culprit takes no compile to suspect, and up to {compiles['python']} to confirm.",
+            f"  A native one takes about {plural(compiles['native'], 'compile')}, or fewer with stored images.",
+        )
+    terminal.show("An end with no image is built first. A steady failure takes about 30 test runs, and a rare one 300.")
+    return Result(0, {"results": [], "compiles": 0, "probes": 0, "estimates": estimates})

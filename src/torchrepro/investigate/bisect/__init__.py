@@ -1,0 +1,1 @@
+"""From a failing test to the commit that broke it. `search` and `strategy` decide; the rest acts."""

@@ -1,0 +1,116 @@
+"""What a bisection says about each test. `bisect --json` prints these."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from torchrepro.core.testid import test_name
+from torchrepro.investigate.bisect.site import RealSite
+from torchrepro.investigate.bisect.strategy import Answer, Point, Verdict, image
+from torchrepro.investigate.findings import PackageChange
+from torchrepro.investigate.triage import package_changes
+from torchrepro.pipeline import images
+from torchrepro.upstream.mirror import CommitInfo
+
+
+class Observation(Struct, frozen=True):
+    where: str
+    exact: bool  # On binaries with that commit's own build inputs.
+    failed: int
+    passed: int
+    untestable: int
+
+
+class Finding(Struct, kw_only=True):
+    test: str
+    variant: str = ""
+    verdict: Verdict
+    commits: list[str] = []
+    details: list[CommitInfo] = []
+    good: str | None = None
+    bad: str
+    scope: str = ""
+    posterior: float | None = None
+    message: str = ""
+    evidence: list[Observation] = []
+    packages: list[PackageChange] = []
+    notes: list[str] = []
+    reproduce: str = ""
+
+
+def _observation(site: RealSite, point: Point) -> Observation:
+    span = site.span
+    python, binaries = span.sha(point.python)[:12], span.sha(point.binaries)[:12]
+    low, high = sorted((point.python, point.binaries))
+    is_exact = point.undone is None and not any(span.native[low + 1 : high + 1])
+    if point.undone is not None:
+        where = f"{python} with {span.sha(point.undone)[:12]} undone"
+    elif point.built_like is not None:
+        where = f"{python}, compiled" if point.python == point.binaries else f"{python}, on a compile of {binaries}"
+    else:
+        where = (
+            f"{python}, its own image" if point.python == point.binaries else f"{python}, on the image of {binaries}"
+        )
+    tally = site.seen(point)
+    return Observation(where, is_exact, tally.bad, tally.good, tally.untestable if site.tried(point) else 0)
+
+
+def _moved_a_pin(site: RealSite, low: int, high: int) -> list[int]:
+    pins = site.context.config.platform.toolchain.from_commit
+    moves = (
+        at
+        for at in range(low + 1, high + 1)
+        for path in site.span.paths[at]
+        if any(f"{path}/".startswith(f"{pin}/") for pin in pins)
+    )
+    return sorted(set(moves))
+
+
+def finding_of(
+    site: RealSite, category: str, answer: Answer, between: tuple[int, int], notes: Sequence[str] = ()
+) -> Finding:
+    span, target, context = site.span, site.target, site.context
+    positions, packages = list(answer.commits), []
+    if answer.verdict == "environment":
+        positions = _moved_a_pin(site, *between)
+        before, after = (
+            images.inspect(context, end, end.id).packages if (end := site.whole(at)) else None for at in between
+        )
+        packages = package_changes(before, after)
+    points = dict.fromkeys(
+        [image(0), *answer.evidence, image(span.last)] if answer.verdict != "not-reproduced" else answer.evidence
+    )
+    failures = [tried for tried in site.tried(image(span.last)) if tried.result == "failed"]
+    asserted = [f"The image {end.ref} is asserted to be of {end.sha[:12]}." for end in site.ends if end.ref]
+    order = (
+        ["It failed only with its file, so it may be order-dependent."]
+        if site.scope == "file" and target.can_run_alone
+        else []
+    )
+    finding = Finding(
+        test=target.id,
+        variant=target.variant,
+        verdict=answer.verdict,
+        commits=[span.sha(position) for position in positions],
+        details=[span.commits[position] for position in positions],
+        good=span.sha(0),
+        bad=span.sha(-1),
+        scope=site.scope,
+        posterior=answer.certainty,
+        message=next(
+            (tried.message for tried in failures if tried.signature == site.expected),
+            failures[0].message if failures else "",
+        ),
+        evidence=[_observation(site, point) for point in points],
+        packages=packages,
+        notes=list(dict.fromkeys([*notes, *order, *asserted])),
+    )
+    if site.scope != "command":
+        file, _, case = target.id.partition("::")
+        keyword = ["-k", case.rpartition("::")[2].partition("[")[0]] if site.scope == "alone" else []
+        sha = finding.commits[-1] if finding.commits and answer.verdict != "environment" else finding.bad
+        where = context.request.flags("upstream", "engine", "config_dir")
+        finding.reproduce = context.pasteable(
+            category, "--sha", sha, "--build", *where, "-i", test_name(file), *keyword
+        )
+    return finding

@@ -1,0 +1,59 @@
+"""Everything that a bisection learns, on disk at once, so that the same command resumes it."""
+
+import os
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+from typing import Generic, Literal, TypeVar
+
+import msgspec
+
+from torchrepro.core.errors import UsageError
+from torchrepro.core.state import Home
+
+FORMAT = 1
+
+
+class Entry(msgspec.Struct, frozen=True, kw_only=True):
+    key: str
+    format: int = FORMAT
+
+
+class Tried(Entry, frozen=True):
+    """One run of a test. The key names the image; the file names the test, its scope and the GPU model."""
+
+    result: Literal["passed", "failed", "absent"]
+    signature: str = ""
+    message: str = ""
+    whole_file: bool = False
+
+
+class Built(Entry, frozen=True):
+    """One compile. The key is the commit; the file names the toolchain and flags."""
+
+    image: str | None  # None if it does not build.
+
+
+E = TypeVar("E", bound=Entry)
+
+
+class Ledger(Generic[E]):
+    def __init__(self, home: Home, name: str, kind: type[E], forget: bool = False) -> None:
+        self.path: Path = home.state / "bisect" / f"{name}.jsonl"
+        self.entries: dict[str, list[E]] = defaultdict(list)
+        if forget:
+            self.path.unlink(missing_ok=True)
+        for line in self.path.read_bytes().splitlines() if self.path.exists() else ():
+            with suppress(ValueError):  # A kill can cut a line off. That run is simply made again.
+                if msgspec.json.decode(line, type=Entry).format > FORMAT:
+                    raise UsageError(f"{self.path} is from a newer torchrepro.", "Update torchrepro.")
+                entry = msgspec.json.decode(line, type=kind)
+                self.entries[entry.key].append(entry)
+
+    def add(self, entry: E) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with self.path.open("ab") as file:
+            file.write(b"\n" + msgspec.json.encode(entry))  # The newline comes first, to end a line that was cut off.
+            file.flush()
+            os.fsync(file.fileno())
+        self.entries[entry.key].append(entry)

@@ -1,0 +1,137 @@
+"""Turn a request into questions: which tests, how to run them, and between which ends."""
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from torchrepro.core.errors import UsageError
+from torchrepro.core.plan import CHECKOUT, Plan, Step
+from torchrepro.core.record import Case
+from torchrepro.core.runs import Run
+from torchrepro.core.testid import test_name
+from torchrepro.investigate.bisect.shelf import End
+from torchrepro.investigate.repro import check_all_found, chosen_cases, targets_in
+from torchrepro.investigate.triage import HISTORY_DEPTH, triage
+from torchrepro.investigate.trials import Target
+from torchrepro.pipeline import commits, replay
+from torchrepro.pipeline.context import Context
+from torchrepro.pipeline.history import earlier_runs
+from torchrepro.pipeline.testplan import Planner
+from torchrepro.selection.tiers import categories_of
+
+
+@dataclass(frozen=True)
+class Question:
+    target: Target
+    category: str
+    bad: End
+    good: End | None  # None: search backwards for one.
+    inputs: dict[str, bytes] = field(default_factory=dict)
+
+
+def _good_end(context: Context) -> End | None:
+    request = context.request
+    if request.good_image and not request.good:
+        raise UsageError("--good-image needs --good.", "Say which commit the image is of.")
+    return End(commits.resolve(context, request.good), request.good_image) if request.good else None
+
+
+def from_options(context: Context) -> list[Question]:
+    request = context.request
+    if not (request.test or request.command):
+        raise UsageError("There is nothing to bisect.", "Add --test ID or --command CMD, or name a run.")
+    bad = End(
+        commits.resolve(context, request.bad) if request.bad else context.mirror.latest_source(), request.bad_image
+    )
+    good = _good_end(context)
+    if good and (good.sha, good.ref) == (bad.sha, bad.ref):
+        raise UsageError("--good and --bad are the same commit.", "The good one must be older.")
+    questions = []
+    for test in request.test or ("",):
+        category = request.category or _category_of(context, test)
+        plan = Planner(context.config, context.config.category(category), request, "").tests(
+            [test_name(test.partition("::")[0]) or "command"], (), {}
+        )
+        step = next(step for step in plan.steps if step.kind == "tests")
+        target = (
+            Target(request.command, _command_step(step, request.command)) if request.command else Target(test, step)
+        )
+        questions.append(Question(target, category, bad, good))
+    return questions
+
+
+def _category_of(context: Context, test: str) -> str:
+    """Of those that the file is in, one with a GPU if the case names that device."""
+    suite = context.config.suite
+    file, _, case = test.partition("::")
+    names = categories_of(test_name(file), suite) or [next(iter(suite.categories))]
+    with_gpu = [name for name in (*names, *suite.categories) if suite.categories[name].min_gpus]
+    return with_gpu[0] if with_gpu and "cuda" in case.lower() else names[0]
+
+
+def _command_step(step: Step, command: str) -> Step:
+    argv = tuple(shlex.split(command))
+    # In the checkout's root, `python -c` would import the source folder and not the installed torch.
+    env = {**step.env, "PYTHONSAFEPATH": "1"} if {"-c", "-m"} & set(argv[1:2]) else step.env
+    return replace(
+        step, name="command", kind="command", argv=argv, env=env, workdir=CHECKOUT, test="", must_execute=False
+    )
+
+
+def from_runs(context: Context, runs: list[Run]) -> list[Question]:
+    chosen = [(run, _cases(context, run)) for run in runs if run.record.category != "build"]
+    check_all_found(context, runs, [case for _, cases in chosen for case in cases])
+    return [question for run, cases in chosen if cases for question in _questions(context, run, cases)]
+
+
+def _cases(context: Context, run: Run) -> list[Case]:
+    cases = chosen_cases(context, run)
+    if context.request.test or not cases:
+        return cases
+    old = {(test.id, test.variant) for test in triage(context, run).still_failing}
+    if old:
+        context.progress.say(
+            f"Leaving out {len(old):,} of {run.record.category} that failed before; --test takes them."
+        )
+    return [case for case in cases if (case.id, case.variant) not in old]
+
+
+def _questions(context: Context, run: Run, cases: list[Case]) -> Iterator[Question]:
+    record, request = run.record, context.request
+    if record.edited or record.untrusted:
+        raise UsageError(f"Run {record.id} is not of a plain commit.", "Use --good, --bad and --test.")
+    plan = _renamed_inputs(replay.recorded_plan(context, run), record.category)
+    given = _good_end(context)
+    passed = {} if given else _last_passes(context, run, {case.key for case in cases})
+    for case, target in zip(cases, targets_in(run, replay.with_timeout(plan, request.timeout), cases), strict=True):
+        good = given or (End(passed[case.key].record.sha, run=passed[case.key]) if case.key in passed else None)
+        yield Question(target, record.category, End(record.sha, request.bad_image, run), good, plan.inputs)
+
+
+def _renamed_inputs(plan: Plan, category: str) -> Plan:
+    """One record holds the inputs of every category."""
+
+    def renamed(step: Step) -> Step:
+        mounts = tuple(replace(m, file=f"{category}-{m.file}") if m.file else m for m in step.needs.mounts)
+        return replace(step, needs=replace(step.needs, mounts=mounts))
+
+    return Plan(tuple(map(renamed, plan.steps)), {f"{category}-{name}": text for name, text in plan.inputs.items()})
+
+
+def _last_passes(context: Context, run: Run, keys: set[str]) -> dict[str, Run]:
+    found: dict[str, Run] = {}
+    ancestors = set(
+        context.mirror.git(
+            "rev-list", "--first-parent", "--max-count=5000", context.mirror.resolve(run.record.sha)
+        ).split()
+    )
+    for earlier, _ in zip(earlier_runs(context, run), range(HISTORY_DEPTH * 2), strict=False):
+        if earlier.record.sha in ancestors:
+            found = {
+                case.key: earlier for case in earlier.results() if case.status == "passed" and case.key in keys
+            } | found
+        if len(found) == len(keys):
+            break
+    return found

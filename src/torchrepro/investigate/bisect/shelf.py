@@ -1,0 +1,86 @@
+"""The images of whole commits that a bisection starts from: supplied, recorded, stored, or else built."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from torchrepro.core.errors import Conclusion, InfraError
+from torchrepro.core.holds import hold
+from torchrepro.core.runs import Run, stored_runs
+from torchrepro.core.signals import raise_if_cancelled
+from torchrepro.engine.base import Image
+from torchrepro.pipeline import images, replay
+from torchrepro.pipeline.building import build
+from torchrepro.pipeline.context import Context
+
+
+@dataclass(frozen=True)
+class End:
+    sha: str
+    ref: str | None = None  # An image that the user says is of this commit.
+    run: Run | None = None
+
+
+@dataclass
+class Shelf:
+    context: Context
+    name: str  # Of the hold that keeps `gc` away.
+    _held: set[str] = field(default_factory=set)
+    _local: dict[str, Image | None] = field(default_factory=dict)
+    _ends: dict[tuple[str, str | None, str], Image | None] = field(default_factory=dict)
+
+    def keep(self, image: Image | None) -> Image | None:
+        if image and image.id not in self._held:
+            self._held.add(image.id)
+            hold(self.context.home, self.name, self._held)
+        return image
+
+    def on_this_host(self, sha: str) -> Image | None:
+        if sha not in self._local:
+            self._local[sha] = self.keep(self.context.engine.find(images.local_ref(self.context.config, sha)))
+        return self._local[sha]
+
+    def pull(self, sha: str) -> Image | None:
+        if self.on_this_host(sha) is None and (found := images.find_commit_image(self.context, sha)):
+            self._local[sha] = self.keep(found[0])
+        return self._local[sha]
+
+    @cached_property
+    def _ever_built(self) -> set[str]:
+        built = {run.record.sha for run in stored_runs(self.context.home) if run.record.image.id}
+        return built | {nightly.source for nightly in self.context.mirror.nightlies()}
+
+    def stored_among(self, commits: Iterable[str]) -> set[str]:
+        context = self.context
+        tags = set(context.registry.tags if context.registry else ())
+        return {
+            sha
+            for sha in commits
+            if images.moving_tag(context.config, sha) in tags or (sha in self._ever_built and self.on_this_host(sha))
+        }
+
+    def image_of(self, end: End) -> Image | None:
+        """None if it has no image and does not build."""
+        key = (end.sha, end.ref, end.run.record.id if end.run else "")
+        if key not in self._ends:
+            self._ends[key] = self.keep(self._obtain(end))
+        return self._ends[key]
+
+    def _obtain(self, end: End) -> Image | None:
+        context = self.context
+        if end.ref:
+            return images.obtain_named(context, end.ref)
+        if end.run:
+            try:
+                return replay.recorded_image(context, end.run)
+            except replay.ImageGone as gone:
+                context.progress.warn(f"{gone.cause} Another image of its commit takes its place.")
+        if image := self.pull(end.sha):
+            return image
+        context.progress.say(f"{end.sha[:12]} has no image, so it is built first.")
+        record = build(context.derive(sha=end.sha)).record
+        raise_if_cancelled()
+        if record.conclusion == Conclusion.ERROR:
+            raise InfraError(f"Building {end.sha[:12]} failed. {record.reason}")
+        del self._local[end.sha]
+        return self.on_this_host(end.sha)

@@ -1,0 +1,244 @@
+"""Run one test at any point of a span, and remember how it went."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from math import inf
+from typing import Literal
+
+from msgspec import structs
+
+from torchrepro.core.plan import Step
+from torchrepro.engine.base import Image
+from torchrepro.investigate.bisect.ledger import Ledger, Tried
+from torchrepro.investigate.bisect.search import Tally
+from torchrepro.investigate.bisect.shelf import End, Shelf
+from torchrepro.investigate.bisect.span import Span
+from torchrepro.investigate.bisect.strategy import PATIENCE, Point, image
+from torchrepro.investigate.bisect.workshop import Budget, Workshop, same_environment
+from torchrepro.investigate.trials import KILLED, Target, Trials
+from torchrepro.pipeline import images
+from torchrepro.pipeline.context import Context
+from torchrepro.pipeline.overlay import Changes, overlay
+from torchrepro.pipeline.recorder import Recorder
+from torchrepro.pipeline.testplan import gpu_count_step
+from torchrepro.pipeline.toolchain import digest_of
+from torchrepro.upstream.buildinputs import is_prose
+
+Scope = Literal["alone", "file", "command"]
+# In runs of the test. A whole file takes so long that a compile is worth far fewer of them.
+_COSTS = {"overlay": 3.0, "pull": 20.0, "compile": 300.0}
+_FILE_RUN = 20.0
+_PROSE_WEIGHT = 0.02
+_IMAGE_VARIABLES = ("PATH", "CONDA_PREFIX")
+_NEVER = Tally(untestable=2)
+
+
+@dataclass
+class Bench:
+    """What the searches of all tests share."""
+
+    recorder: Recorder
+    shelf: Shelf
+    budget: Budget
+    workshops: dict[str, Workshop] = field(default_factory=dict)
+    overlays: dict[str, Image] = field(default_factory=dict)
+    ledgers: dict[str, Ledger[Tried]] = field(default_factory=dict)
+    gpus_counted: bool = False
+
+    @property
+    def context(self) -> Context:
+        return self.recorder.context
+
+
+@dataclass
+class RealSite:
+    bench: Bench
+    span: Span
+    ends: tuple[End, End]
+    target: Target
+    scope: Scope
+    _gone: set[int] = field(default_factory=set)
+    _trusted: dict[int, bool] = field(default_factory=dict)
+    _undoing: dict[tuple[int, int], Changes | None] = field(default_factory=dict)
+    _announced: range | None = None
+
+    @property
+    def context(self) -> Context:
+        return self.bench.context
+
+    @property
+    def native(self) -> Sequence[bool]:
+        return self.span.native
+
+    @cached_property
+    def prior(self) -> Sequence[float]:
+        return [_PROSE_WEIGHT if all(map(is_prose, paths)) else 1.0 for paths in self.span.paths]
+
+    def stored(self) -> Sequence[int]:
+        inner = range(1, self.span.last)
+        found = self.bench.shelf.stored_among(self.span.sha(position) for position in inner)
+        return [position for position in inner if self.span.sha(position) in found]
+
+    def same_toolchain(self, one: int, other: int) -> bool:
+        first, second = self.whole(one), self.whole(other)
+        is_one_commit = self.span.sha(one) == self.span.sha(other)
+        return bool(first and second and not is_one_commit and same_environment(self.context, first, second))
+
+    def may_undo(self, commit: int, at: int) -> bool:
+        if (commit, at) not in self._undoing:
+            touches_test = self.target.id.partition("::")[0] in self.span.paths[commit]
+            self._undoing[commit, at] = None if touches_test else self.span.undoing(commit, at)
+        return self._undoing[commit, at] is not None
+
+    def related(self, commit: int) -> Sequence[int]:
+        return self.span.related(commit)
+
+    def narrowed(self, commits: range) -> None:
+        # Each stage starts wide again before it catches up with the one before.
+        if commits and not (self._announced and self._announced[0] in commits and self._announced[-1] in commits):
+            self._announced = commits
+            ends = f"{self.span.sha(commits[0])[:12]} to {self.span.sha(commits[-1])[:12]}"
+            self.context.progress.say(f"{self.target.id.rpartition('::')[2]}: {len(commits)} left, {ends}")
+
+    def whole(self, position: int) -> Image | None:
+        """The image of a commit, without pulling one from between the ends."""
+        if position in (0, self.span.last):
+            return self.bench.shelf.image_of(self.ends[position > 0])
+        return self.bench.shelf.on_this_host(self.span.sha(position))
+
+    def _workshop(self, position: int) -> Workshop:
+        bench, model = self.bench, self.whole(position)
+        assert model
+        fresh = Workshop(bench.recorder, bench.shelf, bench.budget, model, self.span.sha(position))
+        return bench.workshops.setdefault(model.id, fresh)
+
+    def _binaries(self, point: Point) -> Image | None:
+        if point.built_like is None:
+            return self.whole(point.binaries)
+        return self._workshop(point.built_like).built(self.span.sha(point.binaries))
+
+    def _key(self, point: Point, binaries: Image) -> str:
+        python, base = self.span.sha(point.python), self.span.sha(point.binaries)
+        undone = "" if point.undone is None else f"-{self.span.sha(point.undone)}"
+        return binaries.id + ("" if python == base else f"+{python}") + undone
+
+    @cached_property
+    def _ledger(self) -> Ledger[Tried]:
+        target, context = self.target, self.context
+        step = structs.replace(target.step, image="", name="")
+        gpus = [gpu.model for gpu in context.allocate(step.needs).gpus]
+        name = "tests-" + digest_of(target.id, target.variant, self.scope, step, gpus)
+        if name not in self.bench.ledgers:
+            self.bench.ledgers[name] = Ledger(context.home, name, Tried, context.request.fresh)
+        return self.bench.ledgers[name]
+
+    def tried(self, point: Point) -> list[Tried]:
+        binaries = self._binaries(point)
+        return self._ledger.entries.get(self._key(point, binaries), []) if binaries else []
+
+    @property
+    def expected(self) -> str | None:
+        """With no record to go by, the original failure is the first one on the bad end."""
+        if self.target.expected is not None:
+            return self.target.expected
+        # A file that fails only when it is run directly lacks what run_test.py sets up.
+        failures = (t for t in self.tried(image(self.span.last)) if not (t.whole_file and self.scope == "alone"))
+        return next((tried.signature for tried in failures if tried.result == "failed"), None)
+
+    def seen(self, point: Point) -> Tally:
+        if self._is_out_of_reach(point):
+            return _NEVER
+        tried = self.tried(point)
+        expected = self.expected if tried else None
+        bad, good = (
+            sum(t.result == "failed" and t.signature == expected for t in tried),
+            sum(t.result == "passed" for t in tried),
+        )
+        return Tally(bad, good, len(tried) - bad - good)
+
+    def _is_out_of_reach(self, point: Point) -> bool:
+        if point.built_like is None:
+            return point.binaries in self._gone or (
+                point.binaries in (0, self.span.last) and not self.whole(point.binaries)
+            )
+        is_broken = self._workshop(point.built_like).is_broken(self.span.sha(point.binaries))
+        return is_broken or self._trusted.get(point.built_like) is False
+
+    def cost(self, point: Point) -> float:
+        binaries = self._binaries(point)
+        if binaries and (self.tried(point) or self._key(point, binaries) in (binaries.id, *self.bench.overlays)):
+            return 0.0
+        work = "overlay" if binaries else "pull" if point.built_like is None else "compile"
+        if work == "compile" and not (self.bench.budget.allows_compile() or point.binaries == 0):
+            return inf
+        return _COSTS[work] / (_FILE_RUN if self.scope == "file" else 1)
+
+    def run(self, point: Point) -> None:
+        self.bench.budget.check_time()
+        sha = self.span.sha(point.binaries)
+        if point.built_like is None:
+            binaries = self.whole(point.binaries) or self.bench.shelf.pull(sha)
+            self._gone |= set() if binaries else {point.binaries}
+        elif self._builds_can_be_trusted(point.built_like):
+            binaries = self._workshop(point.built_like).build(sha, is_end=point.binaries in (0, point.built_like))
+        else:
+            return
+        if binaries:
+            self._try(point, binaries)
+
+    def _builds_can_be_trusted(self, model: int) -> bool:
+        """Builds that differ from the bad image count only if the bad commit, built so, still fails."""
+        workshop = self._workshop(model)
+        if model not in self._trusted and workshop.differs_from_model:
+            self._trusted[model] = True
+            rebuilt = Point(model, model, built_like=model)
+            while not (tally := self.seen(rebuilt)).bad and not tally.is_untestable and tally.runs < PATIENCE:
+                self.run(rebuilt)
+            if not tally.bad:
+                self._trusted[model] = workshop.stop_narrowing() and not workshop.differs_from_model
+                what_next = "Compiling with all its flags" if self._trusted[model] else "No compile can be trusted"
+                self.context.progress.warn(f"The bad commit does not fail when it is built again here. {what_next}.")
+                return False
+        return self._trusted.get(model, True)
+
+    def _runnable(self, point: Point, binaries: Image) -> Image:
+        key = self._key(point, binaries)
+        if key not in self.bench.overlays:
+            changes = self.span.python_between(point.binaries, point.python)
+            if point.undone is not None:
+                changes = self._undoing[point.undone, point.python] or {}
+            self.bench.overlays[key] = made = overlay(self.context, binaries, changes) if changes else binaries
+            if changes:
+                self.context.lease.on_release(lambda: self.context.engine.remove_image(made.id))
+        return self.bench.overlays[key]
+
+    def _step_on(self, runnable: Image, binaries: Image) -> Step:
+        step, is_ours = self.target.step, images.COMMIT_LABEL in binaries.labels
+        env = {
+            name: value
+            for name, value in step.env.items()
+            if name not in _IMAGE_VARIABLES or "CONDA_PREFIX" not in step.env
+        }
+        env |= {} if is_ours else images.inspect(self.context, binaries, binaries.id).env
+        return structs.replace(step, image=runnable.id, env=env)
+
+    def _try(self, point: Point, binaries: Image) -> None:
+        bench, trials = self.bench, Trials(self.bench.recorder)
+        step = self._step_on(self._runnable(point, binaries), binaries)
+        target = replace(self.target, step=step)
+        if step.needs.max_gpus and not bench.gpus_counted:
+            trials.check(gpu_count_step(step))
+            bench.gpus_counted = True
+        if self.scope == "command":
+            trial = trials.command(step)
+        else:
+            trial = trials.alone(target) if self.scope == "alone" else trials.with_file([target])[0]
+        # A GPU that drops out turns into skips and errors, which must not be stored as verdicts.
+        if step.needs.max_gpus and trial.result != "passed" and trial.signature not in (self.expected, KILLED):
+            trials.check(gpu_count_step(step))
+        bench.budget.probes += 1
+        key, message = self._key(point, binaries), trial.message[:500]
+        self._ledger.add(
+            Tried(key=key, result=trial.result, signature=trial.signature, message=message, whole_file=trial.whole_file)
+        )

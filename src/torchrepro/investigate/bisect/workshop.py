@@ -1,0 +1,169 @@
+"""Compile commits as the bad image was compiled, within the budget."""
+
+import time
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import inf
+from urllib.parse import unquote
+
+import msgspec
+from msgspec.structs import replace
+
+from torchrepro.core.config import Build
+from torchrepro.core.errors import InfraError
+from torchrepro.core.state import locked
+from torchrepro.engine.base import Image
+from torchrepro.engine.gpus import architecture
+from torchrepro.investigate.bisect.ledger import Built, Ledger
+from torchrepro.investigate.bisect.shelf import Shelf
+from torchrepro.pipeline import images
+from torchrepro.pipeline.building import Compiler, build_folder
+from torchrepro.pipeline.context import Context
+from torchrepro.pipeline.recorder import Recorder
+from torchrepro.pipeline.toolchain import digest_of, ensure_toolchain, stored_toolchain
+
+_ARCHITECTURE_LISTS = ("TORCH_CUDA_ARCH_LIST", "PYTORCH_ROCM_ARCH")
+
+
+class OutOfTime(Exception):
+    pass
+
+
+@dataclass
+class Budget:
+    max_compiles: float = inf
+    deadline: float = inf
+    compiles: int = 0
+    probes: int = 0
+    ran_out: bool = False
+
+    def check_time(self) -> None:
+        if time.monotonic() >= self.deadline:
+            self.ran_out = True
+            raise OutOfTime
+
+    def allows_compile(self) -> bool:
+        return self.compiles < self.max_compiles
+
+
+def settings_of(image: Image) -> Build | None:
+    try:
+        return msgspec.json.decode(unquote(image.labels[images.BUILD_LABEL]), type=Build)
+    except (KeyError, ValueError):
+        return None
+
+
+def same_environment(context: Context, one: Image, other: Image) -> bool:
+    """Our images name their toolchain and flags. Of others, we can only compare the packages."""
+    first, second = settings_of(one), settings_of(other)
+    if first and second:
+        is_same = one.labels[images.TOOLCHAIN_LABEL] == other.labels[images.TOOLCHAIN_LABEL]
+        return is_same and (first.command, first.env) == (second.command, second.env)
+    lists = [{**images.inspect(context, image, image.id).packages, "pip:torch": ""} for image in (one, other)]
+    return lists[0] == lists[1]
+
+
+@dataclass
+class Workshop:
+    """Builds like one image. Every test whose search ends at that image shares them."""
+
+    recorder: Recorder
+    shelf: Shelf
+    budget: Budget
+    model: Image
+    model_sha: str
+    _may_narrow: bool = True
+    _ledgers: dict[str, Ledger[Built]] = field(default_factory=dict)
+    _found: dict[str, Image | None] = field(default_factory=dict)
+
+    @property
+    def context(self) -> Context:
+        return self.recorder.context
+
+    @property
+    def _toolchain_id(self) -> str:
+        return self.model.labels.get(images.TOOLCHAIN_LABEL, "")
+
+    @cached_property
+    def _own_settings(self) -> Build:
+        """The image's flags, with this host's limits."""
+        ours, theirs = self.context.config.platform.build, settings_of(self.model)
+        return (
+            replace(ours, command=theirs.command, env=theirs.env, outputs=theirs.outputs, expect=theirs.expect)
+            if theirs
+            else ours
+        )
+
+    @cached_property
+    def _narrow_settings(self) -> Build | None:
+        """For this host's GPU only, which is several times faster when there is no warm tree to lose."""
+        context, own = self.context, self._own_settings
+        lists = [name for name in _ARCHITECTURE_LISTS if name in own.env]
+        is_warm = Compiler(self.recorder, self._toolchain_id, own).is_warm()
+        if (
+            not lists
+            or (is_warm and not context.request.native_arch)
+            or not (ours := architecture(context.gpus.usable))
+        ):
+            return None
+        return replace(own, env={**own.env, **dict.fromkeys(lists, ours)})
+
+    @property
+    def settings(self) -> Build:
+        return (self._may_narrow and self._narrow_settings) or self._own_settings
+
+    @property
+    def differs_from_model(self) -> bool:
+        """Then the model's commit has to be built this way too, and must still fail."""
+        return self.settings is not self._own_settings or not self._toolchain_id
+
+    def stop_narrowing(self) -> bool:
+        was_narrow = self.settings is not self._own_settings
+        self._may_narrow = False
+        return was_narrow
+
+    @property
+    def _ledger(self) -> Ledger[Built]:
+        name = "builds-" + digest_of(self._toolchain_id or self.model.id, self.settings.command, self.settings.env)
+        if name not in self._ledgers:
+            self._ledgers[name] = Ledger(self.context.home, name, Built, self.context.request.fresh)
+        return self._ledgers[name]
+
+    def is_broken(self, sha: str) -> bool:
+        return any(entry.image is None for entry in self._ledger.entries.get(sha, [])[-1:])
+
+    def built(self, sha: str) -> Image | None:
+        for entry in self._ledger.entries.get(sha, [])[-1:]:
+            if entry.image and entry.image not in self._found:
+                self._found[entry.image] = self.shelf.keep(self.context.engine.find(entry.image))
+            return self._found.get(entry.image or "")
+        return None
+
+    @cached_property
+    def _toolchain(self) -> Image:
+        if self._toolchain_id:
+            found = stored_toolchain(self.context, self._toolchain_id)
+        else:  # The old system's images have none apart from themselves.
+            found = (ensure_toolchain(self.recorder, self.model_sha) or [None])[0]
+        if found is None:
+            raise InfraError(
+                f"The toolchain of the image of {self.model_sha[:12]} is neither on this host nor in the registry.",
+                "Build both ends again, and name them with --good-image and --bad-image.",
+            )
+        self.shelf.keep(found)
+        return found
+
+    def build(self, sha: str, is_end: bool) -> Image | None:
+        """None if the commit does not build. A fault of the host is never taken for that."""
+        if self.built(sha) or self.is_broken(sha):
+            return self.built(sha)
+        self.budget.check_time()
+        self.context.progress.say(f"Compiling {sha[:12]}")
+        compiler = Compiler(self.recorder, self._toolchain.id, self.settings)
+        with locked(build_folder(self.context), self.context.progress):
+            image = self.shelf.keep(compiler.compile(sha))
+        if image is None and (step := self.recorder.record.steps[-1]).outcome != "failed":
+            raise InfraError(f"Compiling {sha[:12]}: {step.message}")
+        self._ledger.add(Built(key=sha, image=image.id if image else None))
+        self.budget.compiles += not is_end
+        return self.built(sha)
