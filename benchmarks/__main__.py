@@ -37,8 +37,9 @@ def main() -> int:
             try:
                 for found in modules[name].measure(bench):
                     failed |= not found.met
-                    figures = f"{found.value:.2f} {found.unit}", f"{found.limit:g} {found.unit}"
-                    table.add_row(found.name, *figures, "ok" if found.met else "MISS", found.basis)
+                    verdict = "ok" if found.met else "MISS"
+                    target = ("", "") if found.limit is None else (f"{found.limit:g} {found.unit}", verdict)
+                    table.add_row(found.name, f"{found.value:.2f} {found.unit}", *target, found.basis)
             except BrokenBenchmark as error:
                 failed = True
                 print(error, file=sys.stderr)

@@ -30,13 +30,13 @@ class BrokenBenchmark(Exception):
 class Measurement:
     name: str
     value: float
-    limit: float
+    limit: float | None  # None: reported, with no target.
     unit: str
     basis: str = ""
 
     @property
     def met(self) -> bool:
-        return self.value <= self.limit
+        return self.limit is None or self.value <= self.limit
 
 
 @dataclass(frozen=True)

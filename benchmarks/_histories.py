@@ -3,6 +3,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import combinations
 
 from torchrepro.investigate.bisect.search import Tally
 from torchrepro.investigate.bisect.strategy import Answer, Investigation, Point
@@ -14,7 +15,10 @@ OVERLAY_COST = 3.0
 
 @dataclass
 class History:
-    """The test fails at the later rate when Python is from `python_break` on and binaries from `native_break` on."""
+    """The test fails at the later rate when Python is from `python_break` on and binaries from `native_break` on.
+
+    Only `fails` looks at the breaks and the rates, so the search learns of them by running the test and no other way.
+    """
 
     rng: random.Random
     native: list[bool]
@@ -23,6 +27,7 @@ class History:
     rates: tuple[float, float]
     crossing_works: bool = True
     unbuildable: frozenset[int] = frozenset()
+    overlaps: frozenset[tuple[int, int]] = frozenset()  # Pairs of commits, older first, that change the same lines.
     tallies: dict[Point, Tally] = field(default_factory=dict)
     built: set[int] = field(default_factory=set)
     runs: int = 0
@@ -33,10 +38,7 @@ class History:
 
     @property
     def prior(self) -> Sequence[float]:
-        return self._prior
-
-    def __post_init__(self) -> None:
-        self._prior = [1.0] * len(self.native)
+        return [1.0] * len(self.native)
 
     def stored(self) -> Sequence[int]:
         return ()
@@ -45,10 +47,10 @@ class History:
         return True
 
     def may_undo(self, commit: int, at: int) -> bool:
-        return True
+        return all(later > at for later in self.related(commit))
 
     def related(self, commit: int) -> Sequence[int]:
-        return ()
+        return sorted(later for earlier, later in self.overlaps if earlier == commit)
 
     def narrowed(self, commits: range) -> None:
         pass
@@ -81,23 +83,44 @@ class History:
             self.tallies[point] = Tally(old.bad + failed, old.good + (not failed))
 
 
-def make(seed: int, rates: tuple[float, float], *, switched_on: bool = False, crossing_fails: float = 0.0) -> History:
-    rng = random.Random(seed)
-    native = [False, *rng.sample([False, True] * (COMMITS // 2), COMMITS)]
-    culprit = rng.randint(1, COMMITS)
-    breaks = (0, culprit) if native[culprit] else (culprit, 0)
-    while switched_on and not (0 < breaks[0] < breaks[1] and native[breaks[1]] and not native[breaks[0]]):
-        breaks = (rng.randint(1, COMMITS), rng.randint(1, COMMITS))
-    return History(rng, native, *breaks, rates, crossing_works=rng.random() >= crossing_fails)
+@dataclass(frozen=True)
+class Case:
+    rates: tuple[float, float] = (0.0, 1.0)
+    switched_on: bool = False
+    crossing_fails: float = 0.0
+    overlap: float = 0.0
+
+    def history(self, seed: int) -> History:
+        rng = random.Random(seed)
+        native = [False, *rng.sample([False, True] * (COMMITS // 2), COMMITS)]
+        culprit = rng.randint(1, COMMITS)
+        breaks = (0, culprit) if native[culprit] else (culprit, 0)
+        while self.switched_on and not (0 < breaks[0] < breaks[1] and native[breaks[1]] and not native[breaks[0]]):
+            breaks = (rng.randint(1, COMMITS), rng.randint(1, COMMITS))
+        history = History(rng, native, *breaks, self.rates, crossing_works=rng.random() >= self.crossing_fails)
+        if self.overlap:
+            pairs = combinations(range(1, COMMITS + 1), 2)
+            history.overlaps = frozenset(pair for pair in pairs if rng.random() < self.overlap)
+        return history
 
 
-def investigate(history: History) -> tuple[Answer, int]:
-    """The confirmed answer, and the compiles that it took to reach the first one."""
+@dataclass(frozen=True)
+class Moment:
+    """An answer, and what had been spent when it was given."""
+
+    answer: Answer
+    compiles: int
+    runs: int
+
+
+def investigate(history: History) -> tuple[Moment, Moment]:
+    """The first answer that a user sees, right or not, and the last."""
     investigation = Investigation(history)
-    answer = investigation.without_compiling() or investigation.exactly()
-    suspect = investigation.suspect
-    is_early = suspect is not None and list(suspect.commits) == [history.culprit]
-    return answer, 0 if is_early else len(history.built)
+    answer = investigation.without_compiling()
+    early = answer or investigation.suspect
+    first = early and Moment(early, len(history.built), history.runs)
+    last = Moment(investigation.best(answer or investigation.exactly()), len(history.built), history.runs)
+    return first or last, last
 
 
 def plain_bisection(history: History) -> tuple[int, int]:

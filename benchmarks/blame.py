@@ -1,0 +1,66 @@
+"""How often the real bisection is right on made-up histories, and what it spends, beside plain bisection."""
+
+from collections.abc import Iterable, Iterator
+from statistics import fmean
+
+from benchmarks._harness import Bench, Measurement
+from benchmarks._histories import Case, History, Moment, investigate, plain_bisection
+from torchrepro.investigate.bisect.strategy import Answer
+
+SEEDS = range(1000)
+WRONG_BLAME = 1.5
+STEADY = Case()
+# With the percentage of answers that may be other than right.
+CASES = {
+    "Always fails": (STEADY, 1),
+    "Fails 50%": (Case((0.0, 0.5)), 1),
+    "30% everywhere": (Case((0.3, 0.3)), 1),
+    "Fails 20%": (Case((0.0, 0.2)), 3),
+    "50% over 5%": (Case((0.05, 0.5)), 3),
+    "42% over 3.5%": (Case((0.035, 0.42)), 3),  # The rates above are on the search's grid, and these are not.
+    "Crossing fails 1 in 5": (Case(crossing_fails=0.2), 1),
+    "Switched on": (Case(switched_on=True), 1),
+    "Commits overlap": (Case(overlap=0.02), 1),
+}
+
+
+def _truth(history: History) -> list[int]:
+    return [history.culprit] if history.rates[0] < history.rates[1] else []
+
+
+def _is_right(history: History, answer: Answer) -> bool:
+    truth = _truth(history)
+    return (answer.verdict, list(answer.commits)) == ("culprit" if truth else "flaky", truth)
+
+
+def _blames_wrongly(history: History, answer: Answer) -> bool:
+    return bool(answer.commits) and not set(_truth(history)) & set(answer.commits)
+
+
+def _percent(outcomes: Iterable[bool]) -> float:
+    return 100 * fmean(outcomes)
+
+
+def _compiles(name: str, moments: list[Moment], limit: float | None, more: str = "") -> Measurement:
+    basis = f"{fmean(moment.runs for moment in moments):.0f} test runs{more}"
+    return Measurement(name, fmean(moment.compiles for moment in moments), limit, "compiles", basis)
+
+
+def measure(bench: Bench) -> Iterator[Measurement]:
+    for name, (case, may_miss) in CASES.items():
+        rows = [(history, *investigate(history)) for history in map(case.history, SEEDS)]
+        plain = [(history, *plain_bisection(history)) for history in map(case.history, SEEDS)]
+        plain_misses = _percent([commit] != _truth(history) for history, commit, _ in plain)
+
+        misses = _percent(not _is_right(history, last.answer) for history, _, last in rows)
+        yield Measurement(f"{name}: not right", misses, may_miss, "%", f"plain bisection {plain_misses:.1f}%")
+        wrong = _percent(_blames_wrongly(history, last.answer) for history, _, last in rows)
+        wrong_at_first = _percent(_blames_wrongly(history, first.answer) for history, first, _ in rows)
+        yield Measurement(f"{name}: wrong blame", wrong, WRONG_BLAME, "%", f"first answer {wrong_at_first:.1f}%")
+
+        if case == STEADY:
+            python = [first for history, first, _ in rows if not history.native[history.culprit]]
+            yield _compiles(f"{name}: to a Python suspect", python, 0, f"; {len(python)} histories")
+        yield _compiles(f"{name}: to the first answer", [row[1] for row in rows], 2.7 if case == STEADY else None)
+        against = f"; plain bisection {fmean(builds for *_, builds in plain):.2f} of each"
+        yield _compiles(f"{name}: confirmed", [row[2] for row in rows], 3.2 if case == STEADY else None, against)
