@@ -1,0 +1,149 @@
+"""Properties of the pure search and strategy, on made-up histories."""
+
+import random
+import sys
+from dataclasses import dataclass
+from math import inf
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lab import ROOT
+from torchrepro.investigate.bisect.search import MAX_RUNS, Change, NoChange, Probe, Tally, believe, decide
+
+sys.path.append(str(ROOT))
+from benchmarks._histories import Case, History, investigate
+
+STEADY = st.just((0.0, 1.0))
+ANY_RATES = st.tuples(*[st.sampled_from([0.0, 0.05, 0.3, 0.6, 1.0])] * 2)
+TALLIES = st.builds(Tally, *[st.just(0) | st.integers(0, 12)] * 3)
+
+
+@dataclass
+class Watched(History):
+    """Fails the test at the first probe that the strategy had no business making."""
+
+    max_compiles: float = inf
+
+    def cost(self, point):
+        needs_compile = point.built_like is not None and point.binaries not in self.built
+        return inf if needs_compile and len(self.built) >= self.max_compiles else super().cost(point)
+
+    def run(self, point):
+        assert not self.seen(point).is_untestable
+        assert self.cost(point) < inf
+        assert self.runs < 10 * MAX_RUNS, "it does not end"
+        super().run(point)
+
+
+@st.composite
+def histories(draw, rates=STEADY, obstacles=False):
+    """The fault is in Python, even of a native commit, or in the binaries, or it takes both."""
+    native = [False, *draw(st.lists(st.booleans(), min_size=1, max_size=20))]
+    commits = st.integers(1, len(native) - 1)
+    native_commits = [at for at, is_native in enumerate(native) if is_native]
+    native_break = draw(st.sampled_from([0, *native_commits]) | st.just(0))
+    python_break = draw(st.just(0) | commits if native_break else commits)
+    history = Watched(random.Random(draw(st.integers(0, 999))), native, python_break, native_break, draw(rates))
+    history.crossing_works = draw(st.booleans())
+    history.overlaps = frozenset((a, b) for a, b in draw(st.lists(st.tuples(commits, commits), max_size=8)) if a < b)
+    if obstacles:
+        history.unbuildable = draw(st.frozensets(commits))
+        history.max_compiles = draw(st.just(inf) | st.integers(0, 3))
+    return history
+
+
+def search(rates, costs, untestable, seed=0):
+    """Drive the search alone along a line with these failure rates."""
+    rng, tallies = random.Random(seed), [Tally()] * len(rates)
+    for _ in range(MAX_RUNS + 1):
+        decision = decide(believe([0.02, *[1 / len(rates)] * (len(rates) - 1)], tallies), tallies, costs)
+        if not isinstance(decision, Probe):
+            return decision
+        at = decision.position
+        old, failed, costs[at] = tallies[at], rng.random() < rates[at], 0
+        tallies[at] = (
+            Tally(untestable=old.untestable + 1) if at in untestable else Tally(old.bad + failed, old.good + 1 - failed)
+        )
+    pytest.fail("it does not end")
+
+
+@given(st.integers(1, 30).flatmap(lambda n: st.tuples(st.just(n), st.integers(1, n), st.sets(st.integers(1, n)))))
+def test_the_search_leaves_just_the_commits_that_cannot_be_told_apart(line):
+    last, culprit, untestable = line
+    untestable -= {last}
+    decision = search([float(at >= culprit) for at in range(last + 1)], [0, *[300] * (last - 1), 0], untestable)
+    testable = set(range(last + 1)) - untestable
+    left = range(max(at for at in testable if at < culprit) + 1, min(at for at in testable if at >= culprit) + 1)
+    assert decision == Change(left, is_proved=len(left) == 1)
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.3, 1.0])
+def test_the_search_blames_nobody_for_a_level_rate(rate):
+    assert search([rate] * 10, [0, *[300] * 8, 0], set()) == NoChange()
+
+
+@settings(max_examples=25)
+@given(st.lists(st.floats(0, 1), min_size=2, max_size=6), st.sets(st.integers(0, 5)), st.integers(0, 999))
+def test_the_search_ends_whatever_the_rates(rates, untestable, seed):
+    search(rates, [3] * len(rates), untestable, seed)
+
+
+@settings(max_examples=300)
+@given(st.lists(st.tuples(TALLIES, st.sampled_from([0, 3, 300, inf])), min_size=2, max_size=8))
+def test_any_evidence_gives_a_usable_probe_or_a_supported_answer(line):
+    tallies, costs = zip(*line, strict=True)
+    belief = believe([1.0] * len(line), tallies)
+    assert sum(belief.chance) == pytest.approx(1)
+    match decide(belief, tallies, costs):
+        case Probe(at):
+            assert costs[at] < inf
+            assert not tallies[at].is_untestable
+        case Change(candidates, is_proved=True):
+            (at,) = candidates
+            assert tallies[at].bad
+            assert tallies[at - 1].good
+            assert belief.chance[at] >= 0.99
+
+
+@given(histories())
+def test_a_steady_failure_is_found_exactly(history):
+    answer = investigate(history)[1].answer
+    assert (answer.verdict, list(answer.commits)) == ("culprit", [history.culprit])
+
+
+@settings(max_examples=300)
+@given(histories(obstacles=True))
+def test_broken_builds_and_a_budget_only_widen_the_answer(history):
+    answer = investigate(history)[1].answer
+    if answer.verdict == "suspect":  # It claims only that undoing it cures the test.
+        assert list(answer.commits) == [history.python_break]
+    elif answer.verdict == "culprit":
+        assert list(answer.commits) == [history.culprit]
+    else:
+        assert answer.verdict == "range"
+        assert history.culprit in answer.commits
+
+
+@settings(max_examples=60)
+@given(histories(ANY_RATES, obstacles=True) | histories(st.just((0.05, 0.6))))
+def test_it_ends_and_a_culprit_was_seen_failing_and_its_parent_passing(history):
+    answer = investigate(history)[1].answer
+    if answer.verdict == "culprit":
+        (commit,), (before, after) = answer.commits, answer.evidence
+        assert (before.python, after.python) == (commit - 1, commit)
+        assert history.seen(before).good
+        assert history.seen(after).bad
+        assert answer.certainty >= 0.99
+        for point in answer.evidence:
+            low, high = sorted((point.python, point.binaries))
+            assert point.undone is None
+            assert not any(history.native[low + 1 : high + 1])
+
+
+def test_a_commit_that_another_switches_on_is_a_suspect_and_not_the_culprit():
+    history = Case(switched_on=True).history(0)
+    first, last = investigate(history)
+    assert (first.answer.verdict, list(first.answer.commits), first.compiles) == ("suspect", [history.python_break], 0)
+    assert (last.answer.verdict, list(last.answer.commits)) == ("culprit", [history.native_break])
