@@ -120,12 +120,15 @@ def _read(target: Target, step: StepRecord, results: Results) -> Trial:
         return Trial("failed", KILLED, step.message)
     file = results.get(target.id.partition("::")[0], "")
     if case is None and "::" not in target.id and step.counts.executed:
-        return Trial("passed")
-    if case is None and file and step.exit_code not in _NOTHING_TO_RUN and not step.counts.executed:
+        # A file that once failed as a whole is mended when its cases run. One that was only named stands for them all.
+        troubled = (other for other in results.cases.values() if other.status in ("failed", "flaky"))
+        if target.expected is not None or (case := next(troubled, None)) is None:
+            return Trial("passed")
+    if case is None and file and len(results.cases) == 1:
         case = file  # It could not even be imported.
     first = next((attempt for attempt in case.attempts if attempt != "skipped"), None) if case else None
     if case is None or first is None or (case is file and step.exit_code in _NOTHING_TO_RUN):
         return Trial("absent")
     if first == "passed" and case.status == "passed":
         return Trial("passed")
-    return Trial("failed", signature(case), case.message, whole_file=case.id != target.id)
+    return Trial("failed", signature(case), case.message, whole_file=case is file and case.id != target.id)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from torchrepro.core.text import first_line
 from torchrepro.core.units import plural
 from torchrepro.investigate.bisect.answers import Finding
+from torchrepro.investigate.signature import headline
 from torchrepro.report.markdown import code_block, code_span
 from torchrepro.upstream.mirror import CommitInfo
 
@@ -44,7 +45,7 @@ def _blocks(finding: Finding) -> Iterator[str]:
             )
         )
     if finding.message:
-        yield code_block(first_line(finding.message, 300))
+        yield code_block(headline(finding.message))
     if finding.evidence:
         rows = [f"| {seen.where} | {seen.failed} | {seen.passed} | {seen.untestable} |" for seen in finding.evidence]
         yield "\n".join(["| Commit | Failed | Passed | Untestable |", "|---|--:|--:|--:|", *rows])
