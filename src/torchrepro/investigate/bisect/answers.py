@@ -52,7 +52,7 @@ def _observation(site: RealSite, point: Point) -> Observation:
             f"{python}, its own image" if point.python == point.binaries else f"{python}, on the image of {binaries}"
         )
     tally = site.seen(point)
-    return Observation(where, is_exact, tally.bad, tally.good, tally.untestable if site.tried(point) else 0)
+    return Observation(where, is_exact, tally.bad, tally.good, tally.untestable)
 
 
 def _moved_a_pin(site: RealSite, low: int, high: int) -> list[int]:
@@ -77,16 +77,14 @@ def finding_of(
             images.inspect(context, end, end.id).packages if (end := site.whole(at)) else None for at in between
         )
         packages = package_changes(before, after)
-    points = dict.fromkeys(
-        [image(0), *answer.evidence, image(span.last)] if answer.verdict != "not-reproduced" else answer.evidence
-    )
+    # Looking at a good end that the search never needed would build it.
+    good = [image(0)] if site.bench.shelf.has_looked_for(site.ends[0]) else []
+    points = [point for point in dict.fromkeys([*good, *answer.evidence, image(span.last)]) if site.tried(point)]
     failures = [tried for tried in site.tried(image(span.last)) if tried.result == "failed"]
     asserted = [f"The image {end.ref} is asserted to be of {end.sha[:12]}." for end in site.ends if end.ref]
-    order = (
-        ["It failed only with its file, so it may be order-dependent."]
-        if site.scope == "file" and target.can_run_alone
-        else []
-    )
+    # Not so if the file cannot even be imported.
+    needs_file = site.scope == "file" and target.can_run_alone and any(not tried.whole_file for tried in failures)
+    order = ["It failed only with its file, so it may be order-dependent."] if needs_file else []
     finding = Finding(
         test=target.id,
         variant=target.variant,

@@ -12,6 +12,7 @@ from torchrepro.core.record import Case
 from torchrepro.core.runs import Run
 from torchrepro.core.testid import test_name
 from torchrepro.investigate.bisect.shelf import End
+from torchrepro.investigate.bisect.span import MAX_COMMITS
 from torchrepro.investigate.repro import check_all_found, chosen_cases, targets_in
 from torchrepro.investigate.triage import HISTORY_DEPTH, triage
 from torchrepro.investigate.trials import Target
@@ -42,6 +43,8 @@ def from_options(context: Context) -> list[Question]:
     request = context.request
     if not (request.test or request.command):
         raise UsageError("There is nothing to bisect.", "Add --test ID or --command CMD, or name a run.")
+    if request.bad_image and not request.bad:
+        raise UsageError("--bad-image needs --bad.", "Say which commit the image is of.")
     bad = End(
         commits.resolve(context, request.bad) if request.bad else context.mirror.latest_source(), request.bad_image
     )
@@ -124,7 +127,7 @@ def _last_passes(context: Context, run: Run, keys: set[str]) -> dict[str, Run]:
     found: dict[str, Run] = {}
     ancestors = set(
         context.mirror.git(
-            "rev-list", "--first-parent", "--max-count=5000", context.mirror.resolve(run.record.sha)
+            "rev-list", "--first-parent", f"--max-count={MAX_COMMITS}", context.mirror.resolve(run.record.sha)
         ).split()
     )
     for earlier, _ in zip(earlier_runs(context, run), range(HISTORY_DEPTH * 2), strict=False):

@@ -3,12 +3,14 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
-from torchrepro.core.errors import Conclusion, InfraError
-from torchrepro.core.holds import hold
+from torchrepro.core.errors import Conclusion, InfraError, UsageError
+from torchrepro.core.holds import hold, holds
 from torchrepro.core.runs import Run, stored_runs
 from torchrepro.core.signals import raise_if_cancelled
-from torchrepro.engine.base import Image
+from torchrepro.engine.base import KIND_LABEL, Image
+from torchrepro.investigate.bisect.ledger import E, Ledger
 from torchrepro.pipeline import images, replay
 from torchrepro.pipeline.building import build
 from torchrepro.pipeline.context import Context
@@ -20,14 +22,29 @@ class End:
     ref: str | None = None  # An image that the user says is of this commit.
     run: Run | None = None
 
+    @property
+    def key(self) -> tuple[str, str | None, str]:
+        return self.sha, self.ref, self.run.record.id if self.run else ""
+
 
 @dataclass
 class Shelf:
     context: Context
     name: str  # Of the hold that keeps `gc` away.
-    _held: set[str] = field(default_factory=set)
     _local: dict[str, Image | None] = field(default_factory=dict)
     _ends: dict[tuple[str, str | None, str], Image | None] = field(default_factory=dict)
+    _ledgers: dict[str, Ledger[Any]] = field(default_factory=dict)
+
+    def ledger(self, name: str, kind: type[E]) -> Ledger[E]:
+        """Opened once, so that all searches see each other's entries and --fresh forgets only older ones."""
+        if name not in self._ledgers:
+            self._ledgers[name] = Ledger(self.context.home, name, kind, self.context.request.fresh)
+        return self._ledgers[name]
+
+    @cached_property
+    def _held(self) -> set[str]:
+        """A resume may be interrupted before it has come back to the builds that it made."""
+        return set(holds(self.context.home).get(self.name, ()))
 
     def keep(self, image: Image | None) -> Image | None:
         if image and image.id not in self._held:
@@ -59,17 +76,22 @@ class Shelf:
             if images.moving_tag(context.config, sha) in tags or (sha in self._ever_built and self.on_this_host(sha))
         }
 
+    def has_looked_for(self, end: End) -> bool:
+        return end.key in self._ends
+
     def image_of(self, end: End) -> Image | None:
         """None if it has no image and does not build."""
-        key = (end.sha, end.ref, end.run.record.id if end.run else "")
-        if key not in self._ends:
-            self._ends[key] = self.keep(self._obtain(end))
-        return self._ends[key]
+        if end.key not in self._ends:
+            self._ends[end.key] = self.keep(self._obtain(end))
+        return self._ends[end.key]
 
     def _obtain(self, end: End) -> Image | None:
         context = self.context
         if end.ref:
-            return images.obtain_named(context, end.ref)
+            named = images.obtain_named(context, end.ref)
+            if named.labels.get(KIND_LABEL) == "commit" and (own := named.labels[images.COMMIT_LABEL]) != end.sha:
+                raise UsageError(f"{end.ref} holds commit {own[:12]}, not {end.sha[:12]}.", "Check --good and --bad.")
+            return named
         if end.run:
             try:
                 return replay.recorded_image(context, end.run)

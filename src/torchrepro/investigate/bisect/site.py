@@ -14,7 +14,7 @@ from torchrepro.investigate.bisect.ledger import Ledger, Tried
 from torchrepro.investigate.bisect.search import Tally
 from torchrepro.investigate.bisect.shelf import End, Shelf
 from torchrepro.investigate.bisect.span import Span
-from torchrepro.investigate.bisect.strategy import PATIENCE, Point, image
+from torchrepro.investigate.bisect.strategy import Point, ever_fails, image
 from torchrepro.investigate.bisect.workshop import Budget, Workshop, same_environment
 from torchrepro.investigate.trials import KILLED, Target, Trials
 from torchrepro.pipeline import images
@@ -41,14 +41,19 @@ class Bench:
     recorder: Recorder
     shelf: Shelf
     budget: Budget
-    workshops: dict[str, Workshop] = field(default_factory=dict)
+    workshops: dict[tuple[str, bool], Workshop] = field(default_factory=dict)
     overlays: dict[str, Image] = field(default_factory=dict)
-    ledgers: dict[str, Ledger[Tried]] = field(default_factory=dict)
+    spans: dict[tuple[str, str], Span] = field(default_factory=dict)
     gpus_counted: bool = False
 
     @property
     def context(self) -> Context:
         return self.recorder.context
+
+    def span(self, good: End, bad: End) -> Span:
+        if (good.sha, bad.sha) not in self.spans:
+            self.spans[good.sha, bad.sha] = Span.between(self.context.mirror, good.sha, bad.sha)
+        return self.spans[good.sha, bad.sha]
 
 
 @dataclass
@@ -59,6 +64,7 @@ class RealSite:
     target: Target
     scope: Scope
     _gone: set[int] = field(default_factory=set)
+    _needs_all_flags: bool = False  # For this test only: others keep their narrow builds.
     _trusted: dict[int, bool] = field(default_factory=dict)
     _undoing: dict[tuple[int, int], Changes | None] = field(default_factory=dict)
     _announced: range | None = None
@@ -104,14 +110,18 @@ class RealSite:
     def whole(self, position: int) -> Image | None:
         """The image of a commit, without pulling one from between the ends."""
         if position in (0, self.span.last):
-            return self.bench.shelf.image_of(self.ends[position > 0])
+            end, shelf = self.ends[position > 0], self.bench.shelf
+            if not shelf.has_looked_for(end):  # It may have to be built.
+                self.bench.budget.check_time()
+            return shelf.image_of(end)
         return self.bench.shelf.on_this_host(self.span.sha(position))
 
     def _workshop(self, position: int) -> Workshop:
         bench, model = self.bench, self.whole(position)
         assert model
-        fresh = Workshop(bench.recorder, bench.shelf, bench.budget, model, self.span.sha(position))
-        return bench.workshops.setdefault(model.id, fresh)
+        may_narrow = not self._needs_all_flags
+        fresh = Workshop(bench.recorder, bench.shelf, bench.budget, model, self.span.sha(position), may_narrow)
+        return bench.workshops.setdefault((model.id, may_narrow), fresh)
 
     def _binaries(self, point: Point) -> Image | None:
         if point.built_like is None:
@@ -128,14 +138,14 @@ class RealSite:
         target, context = self.target, self.context
         step = structs.replace(target.step, image="", name="")
         gpus = [gpu.model for gpu in context.allocate(step.needs).gpus]
-        name = "tests-" + digest_of(target.id, target.variant, self.scope, step, gpus)
-        if name not in self.bench.ledgers:
-            self.bench.ledgers[name] = Ledger(context.home, name, Tried, context.request.fresh)
-        return self.bench.ledgers[name]
+        return self.bench.shelf.ledger("tests-" + digest_of(target.id, target.variant, self.scope, step, gpus), Tried)
 
     def tried(self, point: Point) -> list[Tried]:
         binaries = self._binaries(point)
         return self._ledger.entries.get(self._key(point, binaries), []) if binaries else []
+
+    def is_absent(self, point: Point) -> bool:
+        return {tried.result for tried in self.tried(point)} == {"absent"}
 
     @property
     def expected(self) -> str | None:
@@ -190,17 +200,19 @@ class RealSite:
     def _builds_can_be_trusted(self, model: int) -> bool:
         """Builds that differ from the bad image count only if the bad commit, built so, still fails."""
         workshop = self._workshop(model)
-        if model not in self._trusted and workshop.differs_from_model:
-            self._trusted[model] = True
-            rebuilt = Point(model, model, built_like=model)
-            while not (tally := self.seen(rebuilt)).bad and not tally.is_untestable and tally.runs < PATIENCE:
-                self.run(rebuilt)
-            if not tally.bad:
-                self._trusted[model] = workshop.stop_narrowing() and not workshop.differs_from_model
-                what_next = "Compiling with all its flags" if self._trusted[model] else "No compile can be trusted"
-                self.context.progress.warn(f"The bad commit does not fail when it is built again here. {what_next}.")
-                return False
-        return self._trusted.get(model, True)
+        if model in self._trusted or not workshop.differs_from_model:
+            return self._trusted.get(model, True)
+        self._trusted[model] = True  # While we find out.
+        if ever_fails(self, Point(model, model, built_like=model)):
+            return True
+        if workshop.is_narrow:
+            self._needs_all_flags = True
+            del self._trusted[model]
+        else:
+            self._trusted[model] = False
+        what_next = "Compiling with all its flags" if workshop.is_narrow else "No compile can be trusted"
+        self.context.progress.warn(f"The bad commit does not fail when it is built again here. {what_next}.")
+        return False
 
     def _runnable(self, point: Point, binaries: Image) -> Image:
         key = self._key(point, binaries)

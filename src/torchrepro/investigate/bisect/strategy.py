@@ -83,6 +83,18 @@ class Answer:
     certainty: float | None = None
 
 
+def ever_fails(site: Site, point: Point, tries: int = PATIENCE) -> bool:
+    while not (tally := site.seen(point)).bad and not tally.is_untestable and tally.runs < tries:
+        site.run(point)
+    return bool(tally.bad)
+
+
+def ever_passes(site: Site, point: Point, tries: int) -> bool:
+    while not (tally := site.seen(point)).good and not tally.is_untestable and tally.runs < tries:
+        site.run(point)
+    return bool(tally.good)
+
+
 @dataclass
 class Investigation:
     site: Site
@@ -95,7 +107,12 @@ class Investigation:
 
     def __post_init__(self) -> None:
         self.high = len(self.site.native) - 1
-        self._image_low = self.low  # `low` moves past a break that did not last; this stays on a commit with an image.
+        self._image_low = 0  # `low` moves to a test's arrival, or past a break that did not last. This has an image.
+
+    @property
+    def start(self) -> Point:
+        """The good end of what is left."""
+        return image(self.low) if self.low == self._image_low else self.exact(self.low)
 
     def without_compiling(self) -> Answer | None:
         """None if it takes a compile to say more. There may be a suspect by then."""
@@ -144,11 +161,9 @@ class Investigation:
         return side
 
     def _ends(self) -> Answer | None:
-        ends = good, bad = image(self.low), image(self.high)
-        while not (tally := self.site.seen(bad)).bad:
-            if tally.is_untestable or tally.runs >= PATIENCE:
-                return Answer("not-reproduced", evidence=[bad])
-            self.site.run(bad)
+        if not ever_fails(self.site, image(self.high)):
+            return Answer("not-reproduced", evidence=[image(self.high)])
+        ends = good, _ = self.start, image(self.high)
         while not ((tally := self.site.seen(good)).bad or tally.good):
             if tally.is_untestable:
                 return Answer("inconclusive", evidence=ends)
@@ -181,9 +196,9 @@ class Investigation:
         return [_NO_CHANGE, *weights]
 
     def _narrow_over_images(self) -> None:
-        if not (stored := self.site.stored()):
+        if not (stored := [commit for commit in self.site.stored() if commit > self.low]):
             return
-        line = [image(commit) for commit in (self.low, *stored, self.high)]
+        line = [self.start, *map(image, (*stored, self.high))]
         while True:
             decision, _ = self._search(line, self._weights(line))
             if isinstance(decision, NoChange):
@@ -191,15 +206,16 @@ class Investigation:
             # An image costs little, so each later one is checked for a fix that did not last.
             later = range(len(line) - 2, decision.candidates[-1], -1)
             if (cured := next((at for at in later if self._fails(line[at]) is False), None)) is None:
-                self.low, self.high = line[decision.candidates[0] - 1].python, line[decision.candidates[-1]].python
-                self._image_low = self.low
+                before, after = line[decision.candidates[0] - 1], line[decision.candidates[-1]]
+                self.low, self.high = before.python, after.python
+                self._image_low = self.low if before == image(self.low) else self._image_low
                 return
             line = line[cured:]
 
     def _cross(self) -> None:
         """Learn which side broke, and search the Python side, on binaries that exist. This only steers."""
-        low, high = self.low, self.high
-        old_python_fails, new_python_fails = self._fails(Point(low, high)), self._fails(Point(high, low))
+        low, high = self._image_low, self.high
+        old_python_fails, new_python_fails = self._fails(Point(self.low, high)), self._fails(Point(high, low))
         if old_python_fails is False or (old_python_fails is None and new_python_fails):
             found = self._search_python(high if old_python_fails is False else low)
             if found and new_python_fails is False:  # It takes the new binaries too: they switched its path on.
@@ -221,19 +237,19 @@ class Investigation:
                 return found
             commit, undone = found[0], Point(self.high, self.high, undone=found[0])
             still_fails = self._fails(undone) if self.site.may_undo(commit, self.high) else None
-            if still_fails is False:
-                self.suspect = Answer("suspect", found, (image(self.high), undone))
-                return found
+            # Undoing a commit also undoes its reland, so a cure by undoing does not rule out a revert.
             later = range(commit + 1, self.high) if still_fails else self._related(commit)
             cured = next((at for at in reversed(later) if self._fails(Point(at, binaries)) is False), None)
             if cured is None:
+                if still_fails is False:
+                    self.suspect = Answer("suspect", found, (image(self.high), undone))
                 return found
             start = cured
 
     def _related(self, commit: int) -> list[int]:
         return [later for later in self.site.related(commit) if later < self.high]
 
-    def _exact(self, commit: int) -> Point:
+    def exact(self, commit: int) -> Point:
         """On binaries with the commit's own build inputs, and the bad image's toolchain."""
         native, low, high = self.site.native, self._image_low, self.high
         if not any(native[commit + 1 : high + 1]):
@@ -244,7 +260,7 @@ class Investigation:
         return Point(commit, built, built_like=high)
 
     def _line(self) -> list[Point]:
-        line = [self._exact(commit) for commit in range(self.low, self.high + 1)]
+        line = [self.exact(commit) for commit in range(self.low, self.high + 1)]
         if self.low != self._image_low:
             return line
         return [image(self.low), *line[self.site.same_toolchain(self.low, self.high) :]]
@@ -278,16 +294,14 @@ class Investigation:
             self.low, self._steer = cured.python, None
 
     def _places_of_a_cure(self, commit: int) -> list[Point]:
-        """The break must last to the bad end. Undoing it there proves that; else we look for a cure."""
-        if self.suspect and commit in self.suspect.commits:
-            return []
+        """The break must last to the bad end. These are the later commits at which it may have been mended."""
         undone = Point(self.high, self.high, undone=commit)
         is_python = not self.site.native[commit] and self.site.may_undo(commit, self.high)
         still_fails = self._fails(undone) if is_python else None
-        if still_fails is False:
-            return []
-        free = [at for at in range(commit + 1, self.high) if still_fails and self._exact(at).built_like is None]
-        return [self._exact(at) for at in sorted({*free, *self._related(commit)})]
+        if still_fails is False:  # It is there at the bad end, but it may have been reverted and relanded.
+            return [self.exact(at) for at in self._related(commit) if not self._fails(Point(at, self.high))]
+        free = [at for at in range(commit + 1, self.high) if still_fails and self.exact(at).built_like is None]
+        return [self.exact(at) for at in sorted({*free, *self._related(commit)})]
 
     def so_far(self) -> Answer:
         """When the budget has run out."""

@@ -72,8 +72,7 @@ class Workshop:
     budget: Budget
     model: Image
     model_sha: str
-    _may_narrow: bool = True
-    _ledgers: dict[str, Ledger[Built]] = field(default_factory=dict)
+    may_narrow: bool
     _found: dict[str, Image | None] = field(default_factory=dict)
 
     @property
@@ -95,39 +94,27 @@ class Workshop:
         )
 
     @cached_property
-    def _narrow_settings(self) -> Build | None:
-        """For this host's GPU only, which is several times faster when there is no warm tree to lose."""
+    def settings(self) -> Build:
+        """For this host's GPU only where it may: that is several times faster when there is no warm tree to lose."""
         context, own = self.context, self._own_settings
-        lists = [name for name in _ARCHITECTURE_LISTS if name in own.env]
-        is_warm = Compiler(self.recorder, self._toolchain_id, own).is_warm()
-        if (
-            not lists
-            or (is_warm and not context.request.native_arch)
-            or not (ours := architecture(context.gpus.usable))
-        ):
-            return None
-        return replace(own, env={**own.env, **dict.fromkeys(lists, ours)})
+        lists = [name for name in _ARCHITECTURE_LISTS if name in own.env and self.may_narrow]
+        keeps_tree = not context.request.native_arch and Compiler(self.recorder, self._toolchain_id, own).is_warm()
+        ours = architecture(context.gpus.usable) if lists and not keeps_tree else None
+        return replace(own, env={**own.env, **dict.fromkeys(lists, ours)}) if ours else own
 
     @property
-    def settings(self) -> Build:
-        return (self._may_narrow and self._narrow_settings) or self._own_settings
+    def is_narrow(self) -> bool:
+        return self.settings != self._own_settings
 
     @property
     def differs_from_model(self) -> bool:
         """Then the model's commit has to be built this way too, and must still fail."""
-        return self.settings is not self._own_settings or not self._toolchain_id
+        return self.is_narrow or not self._toolchain_id
 
-    def stop_narrowing(self) -> bool:
-        was_narrow = self.settings is not self._own_settings
-        self._may_narrow = False
-        return was_narrow
-
-    @property
+    @cached_property
     def _ledger(self) -> Ledger[Built]:
-        name = "builds-" + digest_of(self._toolchain_id or self.model.id, self.settings.command, self.settings.env)
-        if name not in self._ledgers:
-            self._ledgers[name] = Ledger(self.context.home, name, Built, self.context.request.fresh)
-        return self._ledgers[name]
+        name = digest_of(self._toolchain_id or self.model.id, self.settings.command, self.settings.env)
+        return self.shelf.ledger(f"builds-{name}", Built)
 
     def is_broken(self, sha: str) -> bool:
         return any(entry.image is None for entry in self._ledger.entries.get(sha, [])[-1:])
