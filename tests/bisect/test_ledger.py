@@ -1,0 +1,39 @@
+import shutil
+
+import pytest
+
+from lab import ROOT
+from torchrepro.core.errors import UsageError
+from torchrepro.core.state import Home
+from torchrepro.investigate.bisect.ledger import Built, Ledger, Tried
+
+
+@pytest.fixture
+def home(tmp_path):
+    home = Home(tmp_path / "state", tmp_path / "cache")
+    shutil.copytree(ROOT / "tests/fixtures/ledger-format-1", home.state / "bisect")
+    return home
+
+
+def test_format_1_still_loads(home):
+    assert Ledger(home, "builds", Built).entries == {
+        "c1": [Built(key="c1", image="i1")],
+        "c2": [Built(key="c2", image=None)],
+    }
+    assert Ledger(home, "tests", Tried).entries == {
+        "i1": [Tried(key="i1", result="passed"), Tried(key="i1", result="absent")],
+        "i1+c3": [Tried(key="i1+c3", result="failed", signature="Error: #", message="Error: 1", whole_file=True)],
+    }
+
+
+def test_a_line_that_a_kill_cut_off_costs_only_itself(home):
+    path = home.state / "bisect/builds.jsonl"
+    path.write_bytes(path.read_bytes()[:-9])
+    Ledger(home, "builds", Built).add(Built(key="c3", image="i3"))
+    assert list(Ledger(home, "builds", Built).entries) == ["c1", "c3"]
+
+
+def test_a_newer_format_is_refused(home):
+    Ledger(home, "builds", Built).add(Built(key="c3", image="i3", format=2))
+    with pytest.raises(UsageError, match="newer torchrepro"):
+        Ledger(home, "builds", Built)

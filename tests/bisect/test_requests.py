@@ -1,0 +1,112 @@
+"""The ways to ask for a bisection, and to limit one."""
+
+import pytest
+
+from knobs import answers, before_build, knob, native, other_native, other_python, python
+
+
+def test_budgets_end_with_the_range_and_stored_images_take_no_compile(host, tmp_path):
+    delay = tmp_path / "delay"
+    commits = host.history(
+        other_native(), other_native(), native("a") | before_build(f"sleep $(<{delay})"), other_native()
+    )
+    delay.write_text("1")
+    estimate = host.bisect(commits, knob("a"), "--dry-run").json["estimates"][0]
+    assert (estimate["commits"], estimate["native_commits"], estimate["compiles"]["native"]) == (4, 4, 2)
+    assert commits[-1] not in [record["sha"] for record in host.machine.records()]
+
+    # The bad end's build uses up the time, so the good end, which has no image either, is left alone.
+    late = host.bisect(commits[1:], knob("a"), "--max-time=1s", code=4)
+    assert (late.json["results"][0]["verdict"], late.json["out_of_budget"]) == ("inconclusive", True)
+    assert commits[1] not in [record["sha"] for record in host.machine.records()]
+
+    none = host.bisect(commits, knob("a"), "--max-compiles=0")
+    assert (answers(none, commits), none.json["compiles"]) == ([("range", [1, 2, 3, 4])], 0)
+    one = host.bisect(commits, knob("a"), "--max-compiles=1")
+    assert (answers(one, commits), one.json["compiles"]) == ([("range", [3, 4])], 1)
+    assert "The budget ran out" in one.json["markdown"]
+
+    delay.write_text("4")
+    timed = host.bisect(commits, knob("a"), "--max-time=4s")
+    assert (answers(timed, commits), timed.json["out_of_budget"]) == ([("range", [3, 4])], True)
+
+    delay.write_text("0")
+    images = [host.build(sha)["id"] for sha in commits[2:4]]
+    stored = host.bisect(commits, knob("a"), "--fresh")
+    assert (answers(stored, commits), stored.json["compiles"]) == ([("culprit", [3])], 0)
+
+    given = host.bisect(commits[2:4], knob("a"), "--good-image", images[0], "--bad-image", images[1])
+    assert answers(given, commits) == [("culprit", [3])]
+    assert given.json["markdown"].count("is asserted to be of") == 2
+    wrong = host.bisect(commits[:2], knob("a"), "--bad-image", images[1], code=2)
+    assert f"holds commit {commits[3][:12]}" in wrong.stderr
+
+
+def test_a_command_is_the_check_and_125_is_untestable(host):
+    commits = host.history(python("a", "return 125"), python("a", "return 0"), python("a", "return 125"), python("a"))
+    command = "--command=python -c 'import sys, torch.knobs; sys.exit(torch.knobs.python(\"a\"))'"
+    assert answers(host.bisect(commits, command), commits) == [("range", [3, 4])]
+    assert answers(host.bisect(commits[3:], command, code=4), commits) == [("inconclusive", [])]
+
+
+def test_a_run_gives_the_tests_and_the_ends(host):
+    machine = host.machine
+    body = "return not hasattr(os, 'warm') and not setattr(os, 'warm', True)"  # Its rerun passes.
+    commits = host.history(python("a"), python("b", body), other_python())
+    host.build(commits[0])
+    machine.test(commits[0], "--engine=host", "-i", "test_knobs")
+    red = machine.test(commits[-1], "--engine=host", "--build", "-i", "test_knobs", code=1)
+    assert answers(machine.run("bisect", red["id"], "--json"), commits) == [("culprit", [1])]
+    done = machine.run("bisect", red["id"], "--flaky", "--json")
+    assert answers(done, commits) == [("culprit", [1]), ("culprit", [2])]
+    assert done.json["results"][0]["good"] == commits[0]
+
+
+def test_with_no_good_end_it_looks_back_over_the_nightlies(host):
+    commits = host.history(other_python(), python("a"), other_python())
+    host.upstream.git("branch", "--force", "nightly", host.base)
+    for day, sha in ((1, commits[0]), (2, commits[2])):
+        message = f"2026-01-0{day} nightly release ({sha})"
+        night = host.upstream.git("commit-tree", "-p", "nightly", "-m", message, f"{sha}^{{tree}}")
+        host.upstream.git("branch", "--force", "nightly", night)
+    done = host.machine.run("bisect", "--engine=host", "--bad", commits[-1], "--test", knob("a"), "--json")
+    assert answers(done, commits) == [("culprit", [2])]
+    assert done.json["results"][0]["good"] == commits[0]
+
+
+def test_a_compiler_or_test_that_is_killed_gives_no_verdict(host, tmp_path):
+    fault = tmp_path / "fault"
+    dies = before_build(f"[ ! -e {fault} ] || kill -KILL $$")
+    commits = host.history(
+        dies | native("a"),
+        python("b", f"return os.kill(os.getpid(), 9) if os.path.exists('{fault}') else 1"),
+        other_native(),
+    )
+    host.build(commits[-1])
+    fault.touch()
+    for name in "ab":
+        done = host.bisect(commits, knob(name), code=3)
+        assert (done.json["results"], "SIGKILL" in done.json["reason"]) == ([], True)
+    fault.unlink()
+    assert answers(host.bisect(commits, knob("a"), knob("b")), commits) == [("culprit", [1]), ("culprit", [2])]
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        ("--good NEW --bad OLD --test TEST", "The good commit must be the older one"),
+        ("--good SIDE --bad NEW --test TEST", "is not among the 5,000 first-parent ancestors"),
+        ("--good NEW --bad NEW --test TEST", "the same commit"),
+        ("--good nonsense --bad NEW --test TEST", "is not a commit, tag or branch"),
+        ("--good OLD --bad NEW", "nothing to bisect"),
+        ("--bad NEW --good-image x --test TEST", "--good-image needs --good"),
+        ("--good OLD --bad-image x --test TEST", "--bad-image needs --bad"),
+        ("--good OLD --bad NEW --command 'x", "--command"),
+    ],
+)
+def test_a_wrong_request_is_refused_and_leaves_no_record(host, words, complaint):
+    names = {"SIDE": host.history({})[1], "NEW": host.history({})[1], "OLD": host.base, "TEST": knob("a")}
+    before = len(host.machine.records())
+    done = host.machine.run("bisect", "--engine=host", *(names.get(word, word) for word in words.split()), code=2)
+    assert complaint in done.stderr
+    assert len(host.machine.records()) == before

@@ -1,0 +1,135 @@
+"""What bisect says about each kind of history, with real git and real compiles."""
+
+from knobs import BROKEN, FILE, answers, knob, knob_file, native, other_native, other_python, python
+
+SKIP = "raise unittest.SkipTest('not today')"
+COIN = "test/test_coin.py::T::test_it"
+
+
+def test_python_commits_take_no_compile(host):
+    """F2, F10, F13, and another error in mid-range."""
+    commits = host.history(
+        python("b", SKIP) | python("c", "raise KeyError('another')"),
+        python("order"),
+        python("a") | python("b", "return 0"),
+        python("b") | python("c"),
+        {"docs/source/notes.md": "Other words.\n"},
+    )
+    tests = [*map(knob, "abcd"), "test/test_order.py::T::test_b_suffers", COIN]
+    done = host.bisect(commits, *tests)
+    assert answers(done, commits) == [
+        ("culprit", [3]),
+        ("culprit", [4]),
+        ("range", [1, 2, 3, 4]),
+        ("not-reproduced", []),
+        ("culprit", [2]),
+        ("flaky", []),
+    ]
+    first, *_, ordered, flaky = done.json["results"]
+    assert (done.json["compiles"], first["scope"], ordered["scope"]) == (0, "alone", "file")
+    assert first["posterior"] >= 0.99
+    assert "order-dependent" in ordered["notes"][0]
+    assert [bool(seen["failed"] and seen["passed"]) for seen in flaky["evidence"]] == [True, True]
+    assert f"- {commits[3]} ` Change ` by ` Test `" in done.json["markdown"]
+
+
+def test_a_skip_in_mid_range_is_never_a_pass(host):
+    commits = host.history(other_python(), python("a", SKIP), other_python(), python("a"))
+    assert answers(host.bisect(commits, knob("a")), commits) == [("range", [2, 3, 4])]
+
+    # A mistyped test is no reason to build the good end, nor to look for one.
+    mistyped = (knob("tpyo"), "test/test_knbos.py::T::test_a")
+    done = host.bisect(commits[2:], *mistyped, "--max-compiles=0", code=4)
+    assert answers(done, commits) == [("inconclusive", [])] * 2
+    assert ("built first" in done.stderr, done.json["out_of_budget"]) == (False, False)
+    alone = host.machine.run("bisect", "--engine=host", "--bad", commits[-1], "--test", mistyped[0], code=4)
+    assert "built first" not in alone.output
+
+
+def test_new_tests_are_judged_on_their_own_binaries(host):
+    """F10. On the bad binaries the third fails from its arrival, and the fourth runs before it really did."""
+    body = """
+def test_born_failing(self): self.fail()
+def test_python(self): self.assertFalse(python("a"))
+def test_native(self): self.assertFalse(native("b"))
+@unittest.skipUnless(native("b"), "no kernel")
+def test_waits(self): self.fail()
+"""
+    commits = host.history(
+        other_python(), {"test/test_new.py": knob_file(body)}, python("a"), native("b"), other_python()
+    )
+    tests = [f"test/test_new.py::T::test_{name}" for name in ("born_failing", "python", "native", "waits")]
+    done = host.bisect(commits, *tests)
+    assert answers(done, commits) == [("new-test", [2]), ("culprit", [3]), ("culprit", [4]), ("new-test", [4])]
+    assert done.json["compiles"] == 0
+
+
+def test_a_suspect_is_announced_and_then_confirmed_or_cleared(host):
+    commits = host.history(other_native(), python("a"), python("both"), native("both"), other_native())
+    tests = knob("a"), knob("both")
+    early = host.bisect(commits, *tests, "--no-confirm")
+    assert (answers(early, commits), early.json["compiles"]) == ([("suspect", [2]), ("suspect", [3])], 0)
+    assert "Compiling" not in early.stderr
+
+    done = host.bisect(commits, *tests)
+    assert (answers(done, commits), done.json["compiles"]) == ([("culprit", [2]), ("culprit", [4])], 2)
+    assert done.stderr.index(f"Suspect for {tests[1]}: {commits[3][:12]}") < done.stderr.index("Compiling")
+    assert f"Undoing {commits[3][:12]} also cures it" in done.json["results"][1]["notes"][0]
+
+
+def test_a_python_reland_is_named_and_not_the_commit_that_was_reverted(host):
+    filler = other_python
+    commits = host.history(python("a"), filler(), filler(), filler(), python("a", None), python("a"))
+    assert answers(host.bisect(commits, knob("a")), commits) == [("culprit", [6])]
+    commits.append(host.upstream.commit(other_native()))
+    assert answers(host.bisect(commits, knob("a"), "--no-confirm"), commits) == [("culprit", [6])]
+    assert answers(host.bisect(commits[-2:], knob("a")), commits) == [("already-failing", [])]
+
+
+def test_a_native_reland_is_named_and_two_tests_share_the_builds(host):
+    commits = host.history(other_python(), native("a") | native("b"), other_native(), native("a", None), native("a"))
+    done = host.bisect(commits, knob("a"), knob("b"))
+    assert answers(done, commits) == [("culprit", [5]), ("culprit", [2])]
+    compiled = [line for line in done.stderr.splitlines() if "Compiling" in line]
+    assert len(compiled) == len(set(compiled)) == done.json["compiles"] <= 3
+
+
+def test_commits_that_do_not_build_are_skipped(host):
+    """F12."""
+    commits = host.history({BROKEN: "not C++"}, native("a"), {BROKEN: None}, native("b"))
+    done = host.bisect(commits, knob("a"), knob("b"))
+    assert answers(done, commits) == [("range", [1, 2, 3]), ("culprit", [4])]
+    assert "Compiling" not in host.bisect(commits, knob("a")).stderr
+
+
+def test_submodules_come_and_go_and_python_can_feed_the_binary(host, sample):
+    """F11 and F14. A kernel includes a file of torch/_native, and two tests look for a submodule in the image."""
+    sources = {
+        **native("a", '\n#include "torch/_native/table.py"\n'),
+        **python("b", "return not os.path.exists('../third_party/one/version.txt')"),
+        **python("c", "return os.path.exists('../third_party/two/version.txt')"),
+    }
+    upstream = host.upstream
+    host.history()
+    upstream.git("submodule", "--quiet", "add", sample.path, "third_party/one")
+    commits = [upstream.commit({**sources, "torch/_native/table.py": "0\n"})]
+    commits.append(upstream.commit({"torch/_native/table.py": "1\n"}))
+    upstream.git("rm", "--quiet", "--force", "third_party/one")
+    commits.append(upstream.commit())
+    upstream.git("submodule", "--quiet", "add", sample.path, "third_party/two")
+    commits.append(upstream.commit())
+    done = host.bisect(commits, *map(knob, "abc"))
+    assert answers(done, commits) == [("culprit", [1]), ("culprit", [2]), ("culprit", [3])]
+
+
+def test_a_file_that_stops_importing_is_found(host):
+    breaks, mends = {FILE: ("import os", "import gone, os")}, {FILE: ("gone, ", "")}
+    commits = host.history(breaks, other_python())
+    done = host.bisect(commits, knob("a"))
+    assert (answers(done, commits), done.json["results"][0]["notes"]) == ([("culprit", [1])], [])
+    assert "No module named 'gone'" in done.json["markdown"]
+
+    # A whole file stands for its cases, and a test in a broken file is not a new one.
+    commits.append(host.upstream.commit(mends | python("a")))
+    assert answers(host.bisect(commits[2:], knob("a"), code=4), commits) == [("inconclusive", [])]
+    assert answers(host.bisect(commits, FILE), commits) == [("range", [1, 2, 3])]
