@@ -43,6 +43,12 @@ def enter(tool: str) -> None:
         become(tool, sys.argv[1:])
 
 
+def enter_script() -> None:
+    """The same, for a script in this folder."""
+    if Path(sys.prefix).resolve() != ENV.resolve() and not has_this_checkout():
+        become("python", sys.argv)
+
+
 def has_this_checkout() -> bool:
     """Whether this interpreter has torchrepro's dependencies, and imports torchrepro itself from this checkout."""
     if sys.version_info < (3, 11):

@@ -10,7 +10,7 @@ on:
       test_tier:
         description: How much to test
         type: choice
-        options: [sanity, critical, build-only]
+        options: [sanity, critical, delta, build-only]
         default: critical
       test_categories:
         description: What to test after the build

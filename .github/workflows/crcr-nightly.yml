@@ -27,6 +27,7 @@ jobs:
       platform: ${{ vars.TORCHREPRO_PLATFORM || 'cuda' }}
       runner: linux.rhel96
       sha: ${{ inputs.sha }}
+      tier: nightly # The platform's nightly_tier.
       categories: ${{ inputs.test_categories || 'all' }}
       hud: true
     secrets:

@@ -44,4 +44,5 @@ env:
 
 default_categories: [cpu, inductor, sgpu, mgpu]
 
+nightly_tier: delta
 hud: {name: linux-rhel9.6-cuda13.0-py3.12-gcc11-x86_64, runner: linux.rhel96}

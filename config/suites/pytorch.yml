@@ -111,3 +111,24 @@ known_durations:
 sanity_gate:
   smoke_file: test_torch
   smoke_filter: test_numel or test_element_size or test_is_set_to or test_copy_broadcast
+
+# Ties that neither names nor imports show. A changed file that fits `paths` raises the odds of `tests`.
+selection_rules:
+  # Whatever traces a program runs on meta kernels, decompositions and derivative formulas.
+  - paths: [torch/_meta_registrations.py, torch/_decomp/*, torch/_subclasses/fake*, tools/autograd/*,
+      torch/csrc/autograd/FunctionsManual.*]
+    tests: [functorch/test_aotdispatch, test_proxy_tensor]
+  - paths: [torch/_decomp/*]
+    tests: [inductor/test_torchinductor]
+  - paths: [torchgen/*, tools/autograd/*]
+    tests: [test_torch, test_autograd, test_ops, test_dispatch, test_public_bindings]
+  - paths: [.ci/docker/*triton*]
+    tests: [inductor/test_torchinductor, inductor/test_triton_*, inductor/test_cuda_repro, inductor/test_max_autotune]
+  - paths: ["*nccl*", third_party/gloo, third_party/tensorpipe]
+    tests: [distributed/test_c10d_*, distributed/test_nccl, distributed/test_store]
+  - paths: [third_party/cutlass, third_party/cudnn_frontend, third_party/flash-attention, third_party/composable_kernel]
+    tests: [test_transformers, test_matmul_cuda, nn/test_convolution]
+  - paths: [third_party/fbgemm, third_party/XNNPACK, third_party/ideep, third_party/sleef]
+    tests: [test_quantization, test_mkldnn, test_xnnpack_integration, test_unary_ufuncs]
+  - paths: [third_party/kineto]
+    tests: [profiler/*]

@@ -19,7 +19,7 @@ def run(tmp_path):
     def run(*argv, code):
         env = os.environ | {"TORCHREPRO_HOME": str(tmp_path / "home")}
         done = subprocess.run([*argv, "--json"], cwd=tmp_path, env=env, stdout=subprocess.PIPE)
-        assert done.returncode == code
+        assert code in (None, done.returncode)
         return json.loads(done.stdout)
 
     return run

@@ -76,7 +76,7 @@ def test_triggers_runners_and_timeouts_are_those_of_the_old_repository():
     assert list(WORKFLOWS["crcr-nightly-rocm.yml"]["on"]) == ["workflow_dispatch"]
     assert inputs("crcr-nightly-rocm.yml") == {
         "sha": (None,),
-        "test_tier": ("critical", "sanity", "critical", "build-only"),
+        "test_tier": ("critical", "sanity", "critical", "delta", "build-only"),
         "test_categories": ("all", "all", "inductor", "sgpu", "mgpu"),
         "no_cache": ("true",),
     }

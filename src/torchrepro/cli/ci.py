@@ -1,6 +1,7 @@
 """The commands that CI calls: build, test, sanity and nightly."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from torchrepro.cli.results import Result, exit_code, several, worst_code
 from torchrepro.cli.summary import show_dry_run, show_run, styled, table
@@ -80,6 +81,8 @@ def sanity_command(context: Context, terminal: Terminal) -> Result:
 
 def nightly_command(context: Context, terminal: Terminal) -> Result:
     context.planned_here = True
+    if not (context.request.tier or context.request.include):
+        context.request = replace(context.request, tier="nightly")
     result = show_runs(context, terminal, build_then_test(context, requested_categories(context), builds=True))
     if not context.request.dry_run:
         rows = table("Job", "Conclusion", "Test cases", "Run")

@@ -13,7 +13,7 @@ from torchrepro.cli import values
 from torchrepro.core.errors import UsageError, suggest
 from torchrepro.core.request import Request, user_path
 from torchrepro.core.testid import parse_test_id
-from torchrepro.core.units import parse_duration, parse_size
+from torchrepro.core.units import parse_budget, parse_duration, parse_size
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,11 @@ OPTIONS = {
     "rebuild_toolchain": Option("build the toolchain image again, though its recipe is the same"),
     "category": Option("cpu, inductor, sgpu or mgpu", "NAME", values.name),
     "categories": Option("names with commas, all, or build-only", "NAMES", values.separated_by_commas(values.name)),
-    "tier": Option("how much to test (default: critical)", "TIER", values.one_of("sanity", "critical", "full")),
+    "tier": Option(
+        "sanity, critical (the default), full, delta, or nightly: the platform's own",
+        "TIER",
+        values.one_of("sanity", "critical", "full", "delta", "nightly"),
+    ),
     "include": Option("run these test files, not a tier", "FILE", values.test_file, short="-i", many=True),
     "keyword": Option("run only cases that match this pytest expression", "EXPR", values.keyword, short="-k"),
     "timeout": Option("for each test command, such as 900 or 15m", "SECONDS", parse_duration),
@@ -55,6 +59,21 @@ OPTIONS = {
     "disabled_tests": Option("skip the tests on this list, and pin it in the record", "FILE-OR-URL", values.location),
     "allow_failures": Option("exit 0, not 1, when PyTorch is at fault; the record still says failure"),
     "allow_skip": Option("exit 0, not 4, when there are too few GPUs; the record still says skipped"),
+    "base": Option(
+        "for delta: the commit to compare with (default: the previous nightly's source)", "COMMIT", values.revision
+    ),
+    "tree": Option("for delta: a working tree, in place of a commit", "DIR", Path),
+    "changed": Option("the changed files of --tree", "PATH", values.location, many=True),
+    "budget": Option(
+        "for delta: what each category may add to its critical tests, such as 2h or 5%%", "BUDGET", parse_budget
+    ),
+    "durations": Option("JSON of test name to seconds (default: learned from records)", "FILE", Path),
+    "depth": Option("levels of C++ callers to follow (default: STRUCTURAL_ANALYSIS_DEPTH, or 3)", "N", values.depth),
+    "passes": Option(
+        "heuristic, structural, or both (the default)",
+        "NAMES",
+        values.separated_by_commas(values.one_of("heuristic", "structural")),
+    ),
     "untrusted": Option("for a pull request: no secrets, and none of the nightly's caches or tags"),
     "shard": Option("run one of N parts, balanced by duration", "I/N", values.shard),
     "shards": Option("how many parts to plan for (default: the category's)", "N", lambda n: values.shard(f"1/{n}")[1]),
@@ -97,7 +116,8 @@ _PLACE = ("platform", "upstream", "registry", "engine", "config_dir", "json", "q
 _COMMIT = (*_PLACE, "sha", "dry_run")
 _BUILD = ("push", "untrusted", "no_cache", "rebuild_toolchain", "memory", "allow_failures")
 _RUN = (*_COMMIT, *_BUILD, "image", "timeout", "allow_skip")
-_TEST = (*_RUN, "tier", "include", "keyword", "gpus", "disabled_tests", "jobs")
+_DELTA = ("base", "budget", "durations", "depth", "passes")
+_TEST = (*_RUN, "tier", "include", "keyword", "gpus", "disabled_tests", "jobs", *_DELTA)
 _REPLAY = ("build", "fresh", "replay", "src")
 _INSPECT = ("run", *_PLACE, "category")
 _RERUN = (*_INSPECT, "image", "gpus", "src", "test")
@@ -118,7 +138,21 @@ COMMANDS = {
     "build": Command("Build a commit into a verified image.", (*_COMMIT, *_BUILD)),
     "select": Command(
         "List the tests of each category.",
-        (*_COMMIT, "image", "tier", "category", "categories", "shards", "push", "timeout", "memory", "disabled_tests"),
+        (
+            *_COMMIT,
+            "image",
+            "tier",
+            "category",
+            "categories",
+            "shards",
+            "push",
+            "timeout",
+            "memory",
+            "disabled_tests",
+            *_DELTA,
+            "tree",
+            "changed",
+        ),
     ),
     "test": Command(
         "Run one category of tests.", ("category", *_TEST, *_REPLAY, "shard", "plan"), required=("category",)
@@ -195,6 +229,11 @@ def parse_options(
     fields = {name: _settled(value, cwd) for name, value in (defaults | chosen).items() if value is not None}
     if "include" in fields and "tier" in fields:
         raise UsageError("-i and --tier both say which files to run.", "Leave out one of them.")
+    if ("tree" in fields) != ("changed" in fields) or ("tree" in fields and fields.keys() & {"base", "sha", "push"}):
+        raise UsageError("--tree and --changed go together, in place of --sha and --base.", "Give both, or neither.")
+    for_delta = [name for name in (*_DELTA, "tree") if name in fields and name != "durations"]
+    if for_delta and ("include" in fields or fields.setdefault("tier", "delta") not in ("delta", "nightly")):
+        raise UsageError(f"{flag(for_delta[0])} applies to the delta tier.", "Leave it out, or use --tier delta.")
     if "untrusted" in fields and ("push" in fields or fields.get("engine") == "host"):
         raise UsageError("Untrusted code is never pushed, and never runs on the host.", "Leave out one of the options.")
     if "upstream" in fields and user_path(cwd, fields["upstream"]).is_dir():  # So that printed commands work anywhere.

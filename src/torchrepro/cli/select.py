@@ -1,21 +1,27 @@
 """The command select."""
 
 import json
+from typing import Any
 
 from torchrepro.cli.results import Result
 from torchrepro.cli.terminal import Terminal
+from torchrepro.core.record import UNKNOWN_COMMIT, ImageIdentity
+from torchrepro.core.text import first_line
 from torchrepro.core.units import plural
 from torchrepro.pipeline.actions import set_outputs
-from torchrepro.pipeline.choosing import DEFAULT_TIER, UNCHECKED, choose
+from torchrepro.pipeline.choosing import UNCHECKED, choose, delta_of, tier_of
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.exchange import publish
 from torchrepro.pipeline.images import NoImage, Subject, imagine_subject, obtain_subject
 from torchrepro.pipeline.nightly import requested_categories
 from torchrepro.pipeline.testing import store_plan
+from torchrepro.selection.tiers import Selection
 
 
 def _subject(context: Context, terminal: Terminal) -> Subject:
     request = context.request
+    if request.tree:
+        return Subject(ImageIdentity(ref=""), UNKNOWN_COMMIT)
     try:
         return imagine_subject(context) if request.dry_run else obtain_subject(context)
     except NoImage as missing:
@@ -23,6 +29,11 @@ def _subject(context: Context, terminal: Terminal) -> Subject:
             raise
         terminal.warn(missing.cause)
         return imagine_subject(context)
+
+
+def _line(selection: Selection, test: str) -> str:
+    keyword = f' -k "{selection.keywords[test]}"' if test in selection.keywords else ""
+    return first_line(f"{test}{keyword}" + (f"  ({selection.reasons[test]})" if selection.reasons else ""), 2000)
 
 
 def select_command(context: Context, terminal: Terminal) -> Result:
@@ -39,7 +50,7 @@ def select_command(context: Context, terminal: Terminal) -> Result:
     plans = {}
     for category, selection in chosen.items():
         terminal.show(f"{category}: {plural(len(selection.tests), 'file')}", style="bold")
-        terminal.write("".join(f"  {test}\n" for test in selection.tests))
+        terminal.write("".join(f"  {_line(selection, test)}\n" for test in selection.tests))
         if subject.identity.id:
             plan = store_plan(context, subject, category, selection)
             if request.push:
@@ -47,13 +58,18 @@ def select_command(context: Context, terminal: Terminal) -> Result:
             count = max(1, min(shards[category], len(plan.record.estimates)))
             plans[category] = {"id": plan.record.id, "shards": [f"{n + 1}/{count}" for n in range(count)]}
     set_outputs(plans=json.dumps(plans))
-    document = {
+    document: dict[str, Any] = {
         "platform": context.config.name,
         "sha": subject.sha,
-        "tier": request.tier or DEFAULT_TIER,
+        "tier": tier_of(context),
         "checked": bool(subject.identity.id),
         "categories": {category: list(selection.tests) for category, selection in chosen.items()},
         "unknown": sorted({test for selection in chosen.values() for test in selection.unknown}),
         "plans": plans,
     }
+    if tier_of(context) == "delta":
+        delta = delta_of(context, subject)
+        document |= {"base": delta.base, "changed": delta.changed, "ranked": delta.ranked, "notes": delta.notes}
+        for key in ("reasons", "keywords", "left_out"):
+            document[key] = {category: getattr(selection, key) for category, selection in chosen.items()}
     return Result(0, document)

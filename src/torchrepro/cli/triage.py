@@ -51,6 +51,11 @@ def show_triage(terminal: Terminal, triage: Triage, with_changes: bool = True) -
         )
     if triage.against and not any(triage.totals.values()):
         terminal.show("No test changed its result.")
+    subjects = {commit.sha: first_line(commit.subject, 100) for commit in triage.commits}
+    by_file = {finding.id.partition("::")[0]: finding.suspects for finding in triage.new if finding.suspects}
+    for file, suspects in list(by_file.items())[:5]:
+        terminal.show(f"Commits that fit {first_line(file)} best (a guess, for bisect to check):", style="bold")
+        terminal.show(*(f"  {commit[:12]} {subjects[commit]}" for commit in suspects))
     causes = [f"{plural(len(cause.tests), 'test')} {MARGIN}{first_line(cause.message)}" for cause in triage.causes]
     _show_list(terminal, "Failures by cause", causes[:_SHOWN], len(causes))
     if with_changes:

@@ -38,6 +38,10 @@ def count(text: str) -> int:
     return int(matching(r"[1-9][0-9]{0,4}", "a number from 1 to 99999")(text))
 
 
+def depth(text: str) -> int:
+    return int(matching("1?[0-9]|20", "a number from 0 to 20")(text))
+
+
 def command(text: str) -> str:
     lexer = shlex.shlex(text, posix=False, punctuation_chars=True)
     lexer.whitespace_split = True

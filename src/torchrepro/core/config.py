@@ -21,6 +21,7 @@ from torchrepro.core.fields import (
     SharedMemory,
     TestName,
 )
+from torchrepro.core.units import Budget, parse_budget
 from torchrepro.core.yamlfile import read_yaml
 
 _PACKAGE = Path(__file__).parent.parent
@@ -36,6 +37,7 @@ LocalImage = Annotated[
     str,
     Meta(pattern=rf"\A[a-z0-9][a-z0-9._/-]*:(?=.*\{{sha){_TAG_PART}+\Z", extra={"means": "a name such as torch:{sha}"}),
 ]
+_DEFAULT_BUDGET = Budget(4 * 3600, 0.0)
 T = TypeVar("T")
 
 
@@ -86,6 +88,7 @@ class Category(Section, frozen=True):
     min_gpus: int = 0
     max_gpus: GpuLimit = 0
     env: dict[EnvName, str] = {}
+    budget: Annotated[Budget, Meta(extra={"parse": parse_budget})] = _DEFAULT_BUDGET
     shards: Annotated[int, Meta(ge=1, le=256)] = 1
     jobs: Annotated[int, Meta(ge=1)] = 1
     sanity: tuple[TestName, ...] = ()
@@ -99,6 +102,11 @@ class SanityGate(Section, frozen=True):
     smoke_filter: str
 
 
+class SelectionRule(Section, frozen=True):
+    paths: tuple[str, ...]
+    tests: tuple[str, ...]
+
+
 class Suite(Section, frozen=True):
     categories: dict[Name, Category]
     sanity_gate: SanityGate
@@ -107,6 +115,7 @@ class Suite(Section, frozen=True):
     cuda_only: tuple[str, ...] = ()
     never: dict[str, str] = {}
     known_durations: dict[TestName, Seconds] = {}
+    selection_rules: tuple[SelectionRule, ...] = ()
 
 
 class Hud(Section, frozen=True):
@@ -132,6 +141,7 @@ class Platform(Section, frozen=True):
     may_run_nothing: dict[TestName, Reason] = {}
     disabled_tests: str | None = None
     hud: Hud | None = None
+    nightly_tier: Literal["sanity", "critical", "full", "delta"] = "critical"
 
 
 class Config(Section, frozen=True):

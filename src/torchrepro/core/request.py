@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchrepro.core.text import without_credentials
+from torchrepro.core.units import Budget
 
 
 def user_path(base: Path, given: str | Path) -> Path:
@@ -43,6 +44,14 @@ class Request:
     disabled_tests: str | None = None
     allow_failures: bool = False
     allow_skip: bool = False
+
+    base: str | None = None
+    tree: Path | None = None
+    changed: tuple[str, ...] = ()
+    budget: Budget | None = None
+    durations: Path | None = None
+    depth: int | None = None
+    passes: tuple[str, ...] = ()
 
     untrusted: bool = False
     shard: tuple[int, int] | None = None
@@ -87,6 +96,8 @@ class Request:
                 words.append(flag)
             elif value and name == "include":
                 words += [flag, *value]
+            elif isinstance(value, Budget):
+                words += [flag, str(value.seconds or f"{value.share * 100:g}%")]
             elif value and name == "shard":
                 words += [flag, f"{value[0]}/{value[1]}"]
             elif value:

@@ -1,6 +1,8 @@
 """Durations and sizes as people write them."""
 
 import re
+from contextlib import suppress
+from typing import NamedTuple
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _BYTES = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
@@ -21,6 +23,23 @@ def parse_size(text: str) -> int:
     if not 0 < size < 2**60:
         raise ValueError("expected a size such as 512m or 16g")
     return size
+
+
+class Budget(NamedTuple):
+    """One of the two is zero."""
+
+    seconds: int
+    share: float
+
+
+def parse_budget(text: str) -> Budget:
+    match = re.fullmatch(_NUMBER + "%", text.strip())
+    with suppress(ValueError):
+        if match is None:
+            return Budget(parse_duration(text), 0.0)
+        if 0 < float(match[1]) <= 100:
+            return Budget(0, float(match[1]) / 100)
+    raise ValueError("expected a duration such as 2h, or a share of the suite such as 5%")
 
 
 def exact_size(size: int) -> str:

@@ -35,6 +35,7 @@ class Finding(Struct, kw_only=True):
     variant: str = ""
     message: str = ""
     known: str | None = None  # The reason given in known_failures.yml.
+    suspects: list[str] = []  # For a new failure: the commits in between that test selection ties to it best.
     history: list[Earlier] = []  # Newest first; for failed and flaky tests.
 
 

@@ -7,6 +7,7 @@ from itertools import chain, islice
 from torchrepro.core.errors import Conclusion, InfraError, TorchreproError, UsageError
 from torchrepro.core.record import MAX_LISTED, UNKNOWN_COMMIT, Case, Status
 from torchrepro.core.runs import Run
+from torchrepro.core.testid import test_name
 from torchrepro.core.text import first_line
 from torchrepro.investigate.findings import KINDS, Cause, Earlier, Finding, PackageChange, Triage
 from torchrepro.investigate.known import KnownFailure, load_known, reason_for
@@ -16,6 +17,8 @@ from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.history import earlier_runs
 
 HISTORY_DEPTH = 7
+_SUSPECTS = 5
+_MAX_RANKED = 300
 _EXECUTED = ("passed", "failed", "flaky")
 
 
@@ -52,9 +55,23 @@ def triage(context: Context, run: Run, baselines: Sequence[Run] | None = None) -
         try:
             ends = [context.mirror.resolve(sha) for sha in (before.record.sha, record.sha)]
             result.commits = context.mirror.log(f"--max-count={MAX_LISTED}", "..".join(ends))
+            if result.new and result.commits:
+                _add_suspects(context, result, *ends)
         except TorchreproError as error:
-            result.notes.append(f"The commits in between are not listed. {first_line(error.cause)} {error.fix}")
+            result.notes.append(f"The commits in between are not all known. {first_line(error.cause)} {error.fix}")
     return result
+
+
+def _add_suspects(context: Context, result: Triage, old: str, new: str) -> None:
+    from torchrepro.pipeline.delta import suspicion
+
+    commits = [commit.sha for commit in result.commits[:_MAX_RANKED]]
+    paths = context.mirror.changed_paths(f"{old}..{new}")
+    chances = dict(zip(commits, suspicion(context, new, [paths.get(commit, []) for commit in commits]), strict=True))
+    for finding in result.new:
+        test = test_name(finding.id.partition("::")[0])
+        tied = [commit for commit in commits if chances[commit].get(test, 0.0) > 0]
+        finding.suspects = sorted(tied, key=lambda commit: -chances[commit][test])[:_SUSPECTS]
 
 
 def _earlier(context: Context, run: Run, baselines: Sequence[Run] | None, notes: list[str]) -> list[Run]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from pathlib import PurePosixPath
+from typing import TYPE_CHECKING
 
 from torchrepro.core.errors import UsageError, suggest
 from torchrepro.core.testid import test_name
@@ -9,8 +10,33 @@ from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.images import Subject
 from torchrepro.selection.tiers import Selection, select_tier
 
+if TYPE_CHECKING:
+    from torchrepro.pipeline.delta import Delta
+
+_LISTED = 40
 DEFAULT_TIER = "critical"
 UNCHECKED = "Test names are unchecked: only the commit's image knows which it accepts."
+
+
+def tier_of(context: Context) -> str:
+    tier = context.request.tier or DEFAULT_TIER
+    if tier != "nightly":
+        return tier
+    own = context.config.platform.nightly_tier
+    # A dry run promises to need no network, unless it asks for the delta by name.
+    return DEFAULT_TIER if own == "delta" and context.request.dry_run else own
+
+
+def delta_of(context: Context, subject: Subject) -> "Delta":
+    """Found once, for all categories."""
+    from torchrepro.pipeline.delta import find_delta
+
+    if "delta" not in context.memo:
+        context.memo["delta"] = find_delta(context, subject.sha, subject.contents.tests if subject.contents else None)
+        for note in context.memo["delta"].notes:
+            context.progress.warn(note)
+    found: Delta = context.memo["delta"]
+    return found
 
 
 def choose(context: Context, subject: Subject, category: str) -> Selection:
@@ -21,10 +47,16 @@ def choose(context: Context, subject: Subject, category: str) -> Selection:
             if accepted is not None and test not in accepted:
                 raise UsageError(f"Commit {subject.sha[:12]} has no test file '{test}'.", suggest(test, accepted))
         return Selection(request.include)
-    tier = request.tier or DEFAULT_TIER
+    tier = tier_of(context)
     if tier == "full" and accepted is None:
         accepted = subject.contents.tests if subject.contents else _files_in_git(context, subject.sha)
-    selection = select_tier(tier, category, context.config.suite, accepted)
+    if tier == "delta":
+        selection = delta_of(context, subject).selection(category)
+        if selection.left_out:
+            names = ", ".join(selection.left_out[:_LISTED]) + ", ..." * (len(selection.left_out) > _LISTED)
+            context.progress.say(f"The budget leaves out {len(selection.left_out)} of {category}: {names}")
+    else:
+        selection = select_tier(tier, category, context.config.suite, accepted)
     for test in selection.unknown:
         context.progress.warn(f"The {category} list names {test}, which commit {subject.sha[:12]} does not have.")
     return selection

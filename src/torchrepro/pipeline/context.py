@@ -46,6 +46,7 @@ class Context:
     lease: Lease
     group: str = field(default_factory=lambda: _actions_group() or new_run_id())
     commit: str | None = None  # Set by the first command that resolves it, so that later sessions agree.
+    memo: dict[str, Any] = field(default_factory=dict)  # What higher layers have worked out for this commit.
     planned_here: bool = False  # A build or a selection came first, so tests are not a replay of somebody else's.
 
     @classmethod

@@ -1,13 +1,18 @@
 """How long each test file takes, learned from earlier records."""
 
+import json
 from collections import Counter, defaultdict
 from itertools import islice
+from pathlib import Path
 from statistics import median
 
+from torchrepro.core.errors import UsageError
+from torchrepro.core.testid import test_name
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.history import recent_runs
 
 _RUNS = 5
+_MAX_BYTES = 2**24
 
 
 def learned_durations(context: Context, category: str, sha: str) -> dict[str, float]:
@@ -23,3 +28,18 @@ def learned_durations(context: Context, category: str, sha: str) -> dict[str, fl
         for test in totals.keys() - unfinished:
             samples[test].append(totals[test] / 10)
     return {**context.config.suite.known_durations, **{test: median(seconds) for test, seconds in samples.items()}}
+
+
+def read_durations(path: Path) -> dict[str, float]:
+    fix = 'It should be JSON such as {"test_nn": 312.5}, of at most 16 MiB.'
+    try:
+        with path.open("rb") as file:
+            listed = json.loads(file.read(_MAX_BYTES))
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.", fix) from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid JSON: {error}.", fix) from None
+    for name, seconds in listed.items() if isinstance(listed, dict) else [("its top level", None)]:
+        if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 <= seconds < 1e9:
+            raise UsageError(f"{path}: {name[:100]} has no number of seconds.", fix)
+    return {test_name(name): float(seconds) for name, seconds in listed.items()}

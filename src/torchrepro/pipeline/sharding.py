@@ -12,11 +12,12 @@ from torchrepro.core.plan import Plan
 from torchrepro.core.record import now
 from torchrepro.core.runs import Run, stored_runs
 from torchrepro.pipeline import exchange
+from torchrepro.pipeline.choosing import tier_of
 from torchrepro.pipeline.commits import requested_commit
 from torchrepro.pipeline.context import Context
 from torchrepro.selection.balance import balance
 
-PLANNING_OPTIONS = ("include", "keyword", "timeout", "memory", "disabled_tests", "build")
+PLANNING_OPTIONS = ("include", "keyword", "timeout", "memory", "disabled_tests", "build", "base", "budget", "durations")
 _UNKNOWN_SECONDS = 60.0
 
 
@@ -70,7 +71,7 @@ def plan_to_follow(context: Context, category: str) -> Run | None:
     if request.shard is None or request.flags(*PLANNING_OPTIONS, "fresh", "image", "dry_run"):
         return None
     found = find_plan(context, category)
-    return found if found and request.tier in (None, found.record.tier) else None
+    return found if found and (request.tier is None or tier_of(context) == found.record.tier) else None
 
 
 def never_run(plan: Run) -> Run:

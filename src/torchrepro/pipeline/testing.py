@@ -14,10 +14,10 @@ from torchrepro.core.runs import Run
 from torchrepro.core.state import write_atomically
 from torchrepro.pipeline import exchange, replay, sharding
 from torchrepro.pipeline.actions import current_workflow_run
-from torchrepro.pipeline.choosing import DEFAULT_TIER, UNCHECKED, choose
+from torchrepro.pipeline.choosing import UNCHECKED, choose, tier_of
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.disabled import disabled_tests
-from torchrepro.pipeline.durations import learned_durations
+from torchrepro.pipeline.durations import learned_durations, read_durations
 from torchrepro.pipeline.images import Subject, imagine_subject, obtain_subject
 from torchrepro.pipeline.overlay import with_sources
 from torchrepro.pipeline.recorder import Recorder, new_run
@@ -28,7 +28,7 @@ from torchrepro.selection.tiers import Selection
 
 SANITY = "sanity"
 _WHERE = ("upstream", "registry", "image", "engine", "config_dir", "src", "untrusted")
-_WHAT = ("tier", "keyword", "timeout", "memory", "disabled_tests", "shard", "include")
+_WHAT = ("tier", "keyword", "timeout", "memory", "disabled_tests", "shard", "base", "budget", "durations", "include")
 
 
 def run_category(context: Context, category: str) -> Run:
@@ -65,11 +65,13 @@ def _planner(context: Context, subject: Subject, category: str) -> Planner:
 
 def _plan(context: Context, subject: Subject, category: str, selection: Selection, learns: bool) -> Plan:
     durations: Mapping[str, float] = context.config.suite.known_durations
-    if learns:
+    if context.request.durations:
+        durations = read_durations(context.request.durations)
+    elif learns:
         request = context.request
         is_offline = request.dry_run or (request.image and not request.push)
         durations = learned_durations(context.derive(registry="none") if is_offline else context, category, subject.sha)
-    plan = _planner(context, subject, category).tests(selection.tests, selection.unknown, durations)
+    plan = _planner(context, subject, category).tests(selection.tests, selection.unknown, durations, selection.keywords)
     return sharding.with_estimates(plan, durations) if learns else plan
 
 
@@ -80,7 +82,7 @@ def _heading(context: Context, subject: Subject, category: str) -> dict[str, Any
     flags += request.flags(*_WHERE, *(("timeout", "memory") if category == SANITY else _WHAT))
     return {
         "category": category,
-        "tier": "" if request.include or category == SANITY else request.tier or DEFAULT_TIER,
+        "tier": "" if request.include or category == SANITY else tier_of(context),
         "filtered": category != SANITY and bool(request.include or request.keyword),
         "reproduce": context.pasteable(category, *flags),
     }

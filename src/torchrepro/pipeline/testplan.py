@@ -79,10 +79,18 @@ class Planner:
             steps = [replace(count, name="count GPUs before"), *steps, replace(count, name="count GPUs after")]
         return Plan(tuple(steps), inputs, tuple(absent))
 
-    def tests(self, tests: Sequence[str], unknown: Sequence[str], durations: Mapping[str, float]) -> Plan:
-        keyword = self.request.keyword
+    def tests(
+        self,
+        tests: Sequence[str],
+        unknown: Sequence[str],
+        durations: Mapping[str, float],
+        keywords: Mapping[str, str] | None = None,
+    ) -> Plan:
+        asked = self.request.keyword
         steps, split = [], {}
         for test in tests:
+            own = keywords.get(test) if keywords else None
+            keyword = f"({asked}) and ({own})" if asked and own else asked or own
             must_execute = self._is_critical(test) and not keyword
             seconds = 0 if keyword else round(durations.get(test, 0))
             parts = runtest.parts_needed(seconds, self.needs.timeout)
@@ -93,7 +101,7 @@ class Planner:
             times = Mount("input", runtest.TEST_TIMES, file=_TIMES)
             steps += [self._step(test, None, must_execute, times, part=(n + 1, parts)) for n in range(parts)]
         inputs = {_TIMES: runtest.times_file(split)} if split else {}
-        return self._plan(steps, inputs, [test for test in unknown if self._is_critical(test) and not keyword])
+        return self._plan(steps, inputs, [test for test in unknown if self._is_critical(test) and not asked])
 
     def sanity_gate(self) -> Plan:
         gate = self.config.suite.sanity_gate

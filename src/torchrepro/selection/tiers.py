@@ -1,8 +1,10 @@
 """The fixed tiers, and the rules that sort a test into categories."""
 
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from fnmatch import translate
+from functools import cache
 
 from torchrepro.core.config import Suite
 
@@ -11,10 +13,18 @@ from torchrepro.core.config import Suite
 class Selection:
     tests: tuple[str, ...]
     unknown: tuple[str, ...] = ()  # Listed in the config, but not a test of this commit.
+    keywords: Mapping[str, str] = field(default_factory=dict)  # A -k for those that run only in part.
+    reasons: Mapping[str, str] = field(default_factory=dict)
+    left_out: tuple[str, ...] = ()  # By the budget.
 
 
 def _matches(test: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatchcase(test, pattern) for pattern in patterns)
+    return bool(_as_one(tuple(patterns)).match(test))
+
+
+@cache
+def _as_one(patterns: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(map(translate, patterns)) or "(?!)")
 
 
 def categories_of(test: str, suite: Suite) -> list[str]:

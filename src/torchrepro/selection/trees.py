@@ -1,0 +1,93 @@
+"""The source files of a commit or of a working tree, each known by its content."""
+
+import hashlib
+import os
+from collections.abc import Collection
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Protocol
+
+import msgspec
+
+from torchrepro.core.state import write_atomically
+from torchrepro.upstream.mirror import Mirror
+
+FOLDERS = ("aten", "c10", "functorch", "test", "tools", "torch", "torchgen")
+PYTHON = (".py", ".pyi", ".pyi.in")
+NATIVE = (".cpp", ".cc", ".c", ".h", ".hpp", ".cu", ".cuh", ".hip", ".mm")
+OPERATOR_LISTS = ("/native_functions.yaml", "/derivatives.yaml")
+_MAX_FILE_BYTES = 2**23
+
+
+def is_indexed(path: str) -> bool:
+    return path.endswith(PYTHON + OPERATOR_LISTS) or (path.endswith(NATIVE) and not path.startswith("test/"))
+
+
+class Tree(Protocol):
+    @property
+    def ids(self) -> dict[str, str]:
+        """Each indexed path, with git's id of its content."""
+
+    def read(self, paths: Collection[str]) -> dict[str, bytes]: ...
+
+
+class CommitTree:
+    def __init__(self, mirror: Mirror, commit: str) -> None:
+        self.mirror, self.commit = mirror, commit
+
+    @cached_property
+    def ids(self) -> dict[str, str]:
+        entries = os.fsdecode(self.mirror.git.raw("ls-tree", "-r", "-z", self.commit, "--", *FOLDERS)).split("\0")
+        files = (entry.partition("\t") for entry in entries if entry.startswith("100"))
+        return {path: header.split()[2] for header, _, path in files if is_indexed(path) and path.isprintable()}
+
+    def read(self, paths: Collection[str]) -> dict[str, bytes]:
+        contents = self.mirror.blobs([self.ids[path] for path in paths])
+        return {path: contents[self.ids[path]][:_MAX_FILE_BYTES] for path in paths}
+
+
+class WorkingTree:
+    def __init__(self, root: Path, cache: Path) -> None:
+        self.root = root
+        self._memo = cache / f"stat-{hashlib.sha256(os.fsencode(root)).hexdigest()[:16]}"
+
+    def _stamps(self) -> dict[str, str]:
+        stamps, folders = {}, [name for name in FOLDERS if (self.root / name).is_dir()]
+        while folders:
+            folder = folders.pop()
+            with os.scandir(self.root / folder) as entries:
+                for entry in entries:
+                    path = f"{folder}/{entry.name}"
+                    if entry.is_dir(follow_symlinks=False):
+                        # A build copies every header into torch/include.
+                        folders += [] if entry.name == "__pycache__" or path == "torch/include" else [path]
+                    elif is_indexed(path) and path.isprintable() and entry.is_file():
+                        status = entry.stat()
+                        stamps[path] = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+        return stamps
+
+    @cached_property
+    def ids(self) -> dict[str, str]:
+        """A file is read again only if its size or times have changed."""
+        known: dict[str, tuple[str, str]] = {}
+        with suppress(OSError, msgspec.DecodeError):
+            known = msgspec.msgpack.decode(self._memo.read_bytes(), type=dict[str, tuple[str, str]])
+        now = {
+            path: known[path] if known.get(path, "-")[0] == stamp else (stamp, self._id_of(path))
+            for path, stamp in self._stamps().items()
+        }
+        if now != known:
+            write_atomically(self._memo, msgspec.msgpack.encode(now))
+        return {path: content_id for path, (_, content_id) in now.items()}
+
+    def _id_of(self, path: str) -> str:
+        content = self.read([path])[path]
+        return hashlib.sha1(b"blob %d\0%b" % (len(content), content), usedforsecurity=False).hexdigest()
+
+    def read(self, paths: Collection[str]) -> dict[str, bytes]:
+        def start_of(path: str) -> bytes:
+            with (self.root / path).open("rb") as file:
+                return file.read(_MAX_FILE_BYTES)
+
+        return {path: start_of(path) for path in paths}

@@ -1,0 +1,27 @@
+"""Which tests a tree probably accepts, read from discover_tests.py without running it."""
+
+import ast
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import PurePosixPath
+
+from torchrepro.core.testid import test_name
+
+DISCOVER = "tools/testing/discover_tests.py"
+
+
+def _lists(source: bytes) -> dict[str, list[str]]:
+    lists = {}
+    with suppress(SyntaxError, ValueError, RecursionError):
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.keyword) and node.arg and isinstance(node.value, ast.List):
+                constants = (item.value for item in node.value.elts if isinstance(item, ast.Constant))
+                lists[node.arg] = [value for value in constants if isinstance(value, str)]
+    return lists
+
+
+def likely_tests(paths: Iterable[str], discover_tests: bytes) -> set[str]:
+    lists = _lists(discover_tests)
+    names = {test_name(path) for path in paths if path.startswith("test/") and PurePosixPath(path).match("test_*.py")}
+    names = {name for name in names if not name.startswith(tuple(lists.get("blocklisted_patterns", ())))}
+    return names - set(lists.get("blocklisted_tests", ())) | set(lists.get("extra_tests", ()))
