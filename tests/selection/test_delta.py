@@ -139,10 +139,10 @@ def test_a_wrong_request(select, arguments, message):
 
 def test_without_tree_sitter_the_heuristic_goes_on_and_says_so(select, upstream):
     hidden = "import sys; sys.modules['tree_sitter'] = None; from torchrepro.cli.main import script; script()"
-    arguments = ("select", "--platform=sample", "--tree", upstream.path, "--changed", f"{NATIVE}/SoftMax.cpp", "--json")
+    arguments = ("select", "--platform=sample", "--tree", upstream.path, "--changed=torch/autograd", "--json")
     done = select.machine.call(sys.executable, "-c", hidden, *arguments)
     assert "no structural pass" in done.stderr
-    assert "test_nn" in done.json["ranked"][:3]
+    assert done.json["ranked"][0] == "test_autograd"
 
 
 def test_a_nightly_on_the_delta_tier_finds_the_planted_failures_with_no_critical_list(podman, machine, sample):
