@@ -35,7 +35,7 @@ build:
 
 gpu:
   vendor: nvidia
-  security_options: [label=disable] # SELinux otherwise denies the device nodes
+  # Under SELinux, turn on the boolean container_use_devices, or add security_options: [label=disable].
 
 env:
   # With "cuda" in the name, run_test.py shares a GPU among two workers, not three.

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -42,7 +43,12 @@ def mirror(source: Path, tree: Path, keep: str = "") -> None:
             shutil.copy2(entry, copy, follow_symlinks=False)
 
 
-def cache_counts(env: dict[str, str]) -> dict[str, int]:
+def sccache_counts(env: dict[str, str]) -> dict[str, int]:
+    listing = subprocess.run(["sccache", "--show-stats"], env=env, capture_output=True, text=True, check=False).stdout
+    return {name: int(count) for name, count in re.findall(r"^Cache (hits|misses) +(\d+)$", listing, re.MULTILINE)}
+
+
+def ccache_counts(env: dict[str, str]) -> dict[str, int]:
     listing = subprocess.run(["ccache", "--print-stats"], env=env, capture_output=True, text=True, check=False).stdout
     counts = dict(line.split("\t") for line in listing.splitlines() if "\t" in line)
     hits = int(counts.get("direct_cache_hit", 0)) + int(counts.get("preprocessed_cache_hit", 0))
@@ -67,7 +73,8 @@ def main() -> int:
     parser = argparse.ArgumentParser()
     for name in ("--source", "--tree", "--cache", "--out"):
         parser.add_argument(name, type=lambda text: Path(text).resolve(), required=True)
-    parser.add_argument("--key", required=True, help="names the toolchain and flags that the kept objects came from")
+    parser.add_argument("--key", help="names the toolchain and flags that the kept objects came from")
+    parser.add_argument("--against-torch", action="store_true", help="first install the wheels in --out")
     parser.add_argument("--clean", action="store_true")
     parser.add_argument("--output", action="append", default=[])
     parser.add_argument("command", nargs="+")
@@ -78,23 +85,32 @@ def main() -> int:
         remove(options.tree / KEPT)
     mirror(options.source, options.tree, keep=KEPT)
     stamp.parent.mkdir(exist_ok=True)
-    stamp.write_text(options.key)
+    stamp.write_text(options.key or "")
+    if options.against_torch:
+        install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-index", "--ignore-installed"]
+        subprocess.run([*install, *options.out.glob("*.whl")], check=True)
 
     env = {**os.environ, "CCACHE_DIR": str(options.cache), "CCACHE_COMPILERCHECK": "content"}
-    cached = bool(shutil.which("ccache")) and not options.clean
+    launcher = "sccache" if env.get("SCCACHE_BUCKET") else "ccache"
+    cached = bool(shutil.which(launcher)) and not options.clean
     if cached:
-        env |= {f"CMAKE_{language}_COMPILER_LAUNCHER": "ccache" for language in LANGUAGES}
+        env |= {f"CMAKE_{language}_COMPILER_LAUNCHER": launcher for language in LANGUAGES}
         env.setdefault("CCACHE_MAXSIZE", "50G")
-        subprocess.run(["ccache", "--zero-stats"], env=env, stdout=subprocess.DEVNULL, check=False)
+        env.setdefault("SKIP_SCCACHE_INITIALIZATION", "1")  # Else upstream's script restarts it, and loses the counts.
+        subprocess.run([launcher, "--zero-stats"], env=env, stdout=subprocess.DEVNULL, check=False)
     elif options.clean:
-        env |= {"CCACHE_DISABLE": "1"}  # PyTorch finds ccache on PATH by itself.
+        env |= {"CCACHE_DISABLE": "1", "SCCACHE_RECACHE": "1"}  # PyTorch finds them on PATH by itself.
+    elif launcher == "sccache":
+        print("Warning: the toolchain has no sccache, so the bucket is not used.", flush=True)
 
     try:
         code = subprocess.run(options.command, cwd=options.tree, env=env, check=False).returncode
     except FileNotFoundError:
         sys.exit(f"The build command {options.command[0]} does not exist.")
     if cached:
-        (options.out / "cache.json").write_text(json.dumps(cache_counts(env)))
+        (options.out / "cache.json").write_text(
+            json.dumps((ccache_counts if launcher == "ccache" else sccache_counts)(env))
+        )
     if code:
         # Other codes would read as the engine's own.
         return 137 if code in (-9, 137) else 1

@@ -9,7 +9,7 @@ def main(expectations: list[str]) -> int:
     wrong = 0
     for name, _, wanted in (expectation.partition("=") for expectation in expectations):
         found = getattr(version, name, None)
-        if f"{found}.".startswith(f"{wanted}."):
+        if f"{found}.".startswith(tuple(f"{choice}." for choice in wanted.split("|"))):
             print(f"torch.version.{name} is {found}")
         else:
             print(f"Error: torch.version.{name} is {found}, not {wanted}")

@@ -42,6 +42,9 @@ OPTIONS = {
     "quiet": Option("keep the commands' output in the logs, off the screen", short="-q"),
     "push": Option("push images and records to the registry"),
     "build": Option("build the commit first"),
+    "reuse": Option("if only Python differs from an earlier image, lay it over that; the default with --untrusted"),
+    "wheel": Option("install this wheel of torch, and take the tests from its commit", "FILE-OR-URL", values.location),
+    "only_if_needed": Option("skip the build if the platform runs none of --categories"),
     "no_cache": Option("compile from scratch, with no kept tree and no compiler cache"),
     "rebuild_toolchain": Option("build the toolchain image again, though its recipe is the same"),
     "category": Option("cpu, inductor, sgpu or mgpu", "NAME", values.name),
@@ -89,7 +92,9 @@ OPTIONS = {
     "full": Option("run all the recorded commands, not only the failed cases"),
     "repeat": Option("how often to try each test", "N", values.count),
     "flaky": Option("take newly flaky tests too"),
-    "output": Option("the folder to write to (default: report/ in the run's folder)", "DIR", Path),
+    "output": Option(
+        "where to write a build's wheels, or a report (default: report/ in the run's folder)", "DIR", Path
+    ),
     "good": Option(
         "a commit on which the tests pass (default: the last known, else searched for)", "COMMIT", values.revision
     ),
@@ -114,11 +119,11 @@ OPTIONS = {
 FROM_ENVIRONMENT = ("platform", "upstream", "registry", "config_dir")
 _PLACE = ("platform", "upstream", "registry", "engine", "config_dir", "json", "quiet")
 _COMMIT = (*_PLACE, "sha", "dry_run")
-_BUILD = ("push", "untrusted", "no_cache", "rebuild_toolchain", "memory", "allow_failures")
+_BUILD = ("push", "wheel", "untrusted", "no_cache", "rebuild_toolchain", "memory", "allow_failures")
 _RUN = (*_COMMIT, *_BUILD, "image", "timeout", "allow_skip")
 _DELTA = ("base", "budget", "durations", "depth", "passes")
 _TEST = (*_RUN, "tier", "include", "keyword", "gpus", "disabled_tests", "jobs", *_DELTA)
-_REPLAY = ("build", "fresh", "replay", "src")
+_REPLAY = ("build", "reuse", "fresh", "replay", "src")
 _INSPECT = ("run", *_PLACE, "category")
 _RERUN = (*_INSPECT, "image", "gpus", "src", "test")
 _BISECT = (
@@ -135,7 +140,9 @@ class Command:
 
 
 COMMANDS = {
-    "build": Command("Build a commit into a verified image.", (*_COMMIT, *_BUILD)),
+    "build": Command(
+        "Build a commit into a verified image.", (*_COMMIT, *_BUILD, "reuse", "output", "categories", "only_if_needed")
+    ),
     "select": Command(
         "List the tests of each category.",
         (

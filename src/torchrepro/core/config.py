@@ -55,8 +55,31 @@ class Toolchain(Section, frozen=True):
     context: tuple[RelativePath, ...] = ()
     args: dict[EnvName, str] = {}
     secrets: dict[Name, EnvName] = {}
+    architecture: Name | None = None
     from_commit: tuple[RelativePath, ...] = ()
     timeout: Seconds = 4 * 3600
+
+
+class ExtraPackage(Section, frozen=True):
+    repository: Annotated[str, Meta(pattern=r"\A[^-]", extra={"means": "a git address"})]
+    commit: str = ""
+    pin: RelativePath | None = None  # A file of PyTorch that holds the commit.
+    command: tuple[str, ...] = ("python", "-m", "pip", "wheel", "--no-build-isolation", "--no-deps", "-w", "dist", ".")
+
+
+class RemoteCache(Section, frozen=True):
+    bucket: str
+    region: str
+
+
+class PublishedWheels(Section, frozen=True):
+    index: Annotated[str, Meta(pattern=r"\Ahttps?://[^@\s]+\Z", extra={"means": "an http(s) address with no login"})]
+    extras: tuple[Name, ...] = ()
+
+
+class StepSecrets(Section, frozen=True):
+    build: tuple[EnvName, ...] = ()
+    tests: tuple[EnvName, ...] = ()
 
 
 class Build(Section, frozen=True):
@@ -68,6 +91,8 @@ class Build(Section, frozen=True):
     timeout: Seconds = 10 * 3600
     expect: dict[EnvName, str] = {}
     free_space: Bytes = 2**30
+    packages: dict[Name, ExtraPackage] = {}
+    sccache: RemoteCache | None = None
 
 
 class GpuAccess(Section, frozen=True):
@@ -81,6 +106,7 @@ class Limits(Section, frozen=True):
     shm: SharedMemory = 8 * 2**30
     pids: Annotated[int, Meta(ge=-1)] = -1
     memory: Bytes | None = None
+    swap: Bytes | None = None
 
 
 class Category(Section, frozen=True):
@@ -141,6 +167,8 @@ class Platform(Section, frozen=True):
     may_run_nothing: dict[TestName, Reason] = {}
     disabled_tests: str | None = None
     hud: Hud | None = None
+    wheel: PublishedWheels | None = None
+    secrets: StepSecrets = StepSecrets()
     nightly_tier: Literal["sanity", "critical", "full", "delta"] = "critical"
 
 
@@ -159,7 +187,7 @@ class Config(Section, frozen=True):
         """With no secrets, and a local name that no nightly looks up."""
         image = replace(self.platform.image, local=f"torchrepro-untrusted-{self.name}:{{sha}}")
         toolchain = replace(self.platform.toolchain, secrets={})
-        return replace(self, platform=replace(self.platform, image=image, toolchain=toolchain))
+        return replace(self, platform=replace(self.platform, image=image, toolchain=toolchain, secrets=StepSecrets()))
 
     @property
     def platform_names(self) -> list[str]:

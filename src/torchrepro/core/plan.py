@@ -37,6 +37,7 @@ class Needs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     shm: SharedMemory | None = None
     pids: int | None = None
     memory: Bytes | None = None
+    swap: Bytes | None = None  # On top of the memory.
     mounts: tuple[Mount, ...] = ()
 
 

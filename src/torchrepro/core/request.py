@@ -30,6 +30,9 @@ class Request:
     push: bool = False
 
     build: bool = False
+    reuse: bool = False
+    wheel: str | None = None
+    only_if_needed: bool = False
     no_cache: bool = False
     rebuild_toolchain: bool = False
 

@@ -1,5 +1,7 @@
 """HTTP with retries. Import it late: requests takes a tenth of a second to load."""
 
+from pathlib import Path
+
 import requests
 from requests.adapters import HTTPAdapter
 from urllib3.util import Retry
@@ -24,3 +26,12 @@ def read_at_most(response: requests.Response, limit: int) -> bytes:
         if len(content) >= limit:
             break
     return bytes(content[:limit])
+
+
+def save_at_most(response: requests.Response, file: Path, limit: int) -> None:
+    """Stops just past the limit, so that whoever opens the file can tell."""
+    with file.open("wb") as output:
+        for chunk in response.iter_content(2**20):
+            output.write(chunk)
+            if output.tell() > limit:
+                break

@@ -29,6 +29,7 @@ class Placement:
     volumes: Mapping[Volume, Path] = field(default_factory=dict)
     gpus: Allocation = field(default_factory=Allocation)
     keep: bool = False  # The container becomes an image afterwards.
+    secrets: tuple[str, ...] = ()  # Names of the host's variables to pass on. From the config, never a record.
     interactive: bool = False
     tty: bool = False
 
@@ -48,6 +49,7 @@ class Recipe:
     timeout: int
     fresh: bool
     owner: str
+    architecture: str | None = None
 
     @property
     def secret_folder(self) -> Path:

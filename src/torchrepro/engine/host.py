@@ -114,6 +114,7 @@ class HostEngine(Engine):
         argv, env, cwd = self._translated(step, placement)
         visible = {name for stage in VISIBLE_DEVICES.get(self.vendor or "", ()) for name in stage}
         inherited = {k: v for k, v in os.environ.items() if not _WITHHELD.fullmatch(k) and k not in visible}
+        inherited |= {name: os.environ[name] for name in placement.secrets}
         path = os.pathsep.join([*(str(_in_venv(x, "scripts")) for x in (root, *layers)), os.environ.get("PATH", "")])
         return argv, {**inherited, "PATH": path, **env, strays.MARK: strays.mark(placement.owner, placement.name)}, cwd
 

@@ -34,6 +34,7 @@ def run_line(step: Step, placement: Placement, policy: Policy) -> list[str]:
         line += ["--volume", f"{placement.source(mount)}:{mount.target}:{_mount_options(mount, policy)}"]
     for name, value in step.env.items():
         line += ["--env", f"{name}={value}"]
+    line += [f"--env={name}" for name in placement.secrets]  # With no value, podman takes it from its own environment.
     return [*line, "--workdir", step.workdir, "--entrypoint=", step.image, *step.argv]
 
 
@@ -44,7 +45,10 @@ def _limits(needs: Needs) -> list[str]:
     if needs.pids is not None:
         flags.append(f"--pids-limit={needs.pids}")
     if needs.memory is not None:
-        flags += [f"--memory={exact_size(needs.memory)}", f"--memory-swap={exact_size(needs.memory)}"]
+        flags += [
+            f"--memory={exact_size(needs.memory)}",
+            f"--memory-swap={exact_size(needs.memory + (needs.swap or 0))}",
+        ]
     return flags
 
 
@@ -75,6 +79,7 @@ def _mount_options(mount: Mount, policy: Policy) -> str:
 def build_line(recipe: Recipe, policy: Policy) -> list[str]:
     return [
         *("podman", "build", "--layers", "--force-rm", "--pull=missing", policy.proxy_flag),
+        *([f"--arch={recipe.architecture}"] if recipe.architecture else []),
         *(["--no-cache"] if recipe.fresh else []),
         *(word for name, value in recipe.args.items() for word in ("--build-arg", f"{name}={value}")),
         *(word for name in recipe.secrets for word in ("--secret", f"id={name},src={recipe.secret_folder / name}")),

@@ -114,8 +114,5 @@ class _Client:
         if response.is_redirect:  # To storage, which must not see the token.
             response = self._session.get(urljoin(response.url, response.headers["location"]), timeout=60, stream=True)
             response.raise_for_status()
-        with response, file.open("wb") as output:
-            for chunk in response.iter_content(2**20):
-                output.write(chunk)
-                if output.tell() > bundle.MAX_ZIP_BYTES:
-                    break
+        with response:
+            web.save_at_most(response, file, bundle.MAX_ZIP_BYTES)

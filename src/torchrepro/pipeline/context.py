@@ -12,7 +12,7 @@ from typing import Any
 
 from torchrepro.core.config import DATA_ROOT, SCRIPTS, Config, load_config
 from torchrepro.core.errors import UsageError
-from torchrepro.core.plan import Needs
+from torchrepro.core.plan import Needs, StepKind
 from torchrepro.core.progress import Progress
 from torchrepro.core.request import Request, user_path
 from torchrepro.core.runs import Run, new_run_id
@@ -47,6 +47,7 @@ class Context:
     group: str = field(default_factory=lambda: _actions_group() or new_run_id())
     commit: str | None = None  # Set by the first command that resolves it, so that later sessions agree.
     memo: dict[str, Any] = field(default_factory=dict)  # What higher layers have worked out for this commit.
+    runs_a_strangers_steps: bool = False
     planned_here: bool = False  # A build or a selection came first, so tests are not a replay of somebody else's.
 
     @classmethod
@@ -70,7 +71,10 @@ class Context:
             changes["registry"] = request.registry or record.registry
         elif not record.host.isolated and request.engine is None and request.image is None:
             self.progress.warn(f"Run {record.id} used the host engine, which only --engine host allows.")
-        return self.derive(**changes)
+        context = self.derive(**changes)
+        is_from_registry = run.path.parent == self.home.cache / "fetched" and run.path.name.startswith("run-")
+        context.runs_a_strangers_steps = not (run.is_own(self.home) or is_from_registry)
+        return context
 
     def pasteable(self, category: str, *flags: str) -> str:
         """The command that runs a category, as the workflows call it."""
@@ -160,11 +164,15 @@ class Context:
         found = f"this host has {len(self.gpus.usable)} to give"
         return f"These tests need {plural(needed, 'GPU')}, and {found}. {self.gpus.remark}".strip()
 
-    @cached_property
-    def secrets(self) -> tuple[bytes, ...]:
-        """Values to keep out of the toolchain's log. No other step is given them."""
-        names = self.config.platform.toolchain.secrets.values()
-        return tuple(os.fsencode(value) for name in names if len(value := os.environ.get(name, "").strip()) >= 4)
+    def secrets_for(self, kind: StepKind) -> tuple[str, ...]:
+        """The variables that a step is given, of those that are set."""
+        platform = self.config.platform
+        names = {
+            "toolchain": tuple(platform.toolchain.secrets.values()),
+            "compile": platform.secrets.build,
+            "tests": () if self.runs_a_strangers_steps else platform.secrets.tests,
+        }
+        return tuple(name for name in names.get(kind, ()) if os.environ.get(name))
 
     @cached_property
     def scripts(self) -> Path:

@@ -26,6 +26,7 @@ COMMIT_LABEL = "torchrepro.commit"
 PLATFORM_LABEL = "torchrepro.platform"
 TOOLCHAIN_LABEL = "torchrepro.toolchain"
 RECIPE_LABEL = "torchrepro.recipe"
+ASSERTED_LABEL = "torchrepro.asserted"
 BUILD_LABEL = "torchrepro.build"
 PACKAGES_LABEL = "torchrepro.packages"
 SCRIPTS_MOUNT = Mount("scripts", "/torchrepro/scripts")
@@ -131,7 +132,7 @@ def obtain_subject(context: Context) -> Subject:
             f"There is no {context.config.name} image of {sha[:12]} {where}.", f"Add --build, or run: {build}"
         )
     image, ref = found
-    return Subject(identify(image, ref), sha, inspect(context, image, ref))
+    return Subject(identify(image, ref), sha, inspect(context, image, ref), image.labels.get(ASSERTED_LABEL) == "true")
 
 
 def _named_subject(context: Context, ref: str) -> Subject:

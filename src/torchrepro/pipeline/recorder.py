@@ -1,6 +1,7 @@
 """Run steps and keep the record true at every moment, however the run ends."""
 
 import hashlib
+import os
 import shlex
 import threading
 import time
@@ -13,7 +14,7 @@ from msgspec.structs import replace
 
 from torchrepro.core.errors import Cancelled, Conclusion, InfraError, TorchreproError
 from torchrepro.core.plan import Step, Volume
-from torchrepro.core.process import Watch
+from torchrepro.core.process import Watch, redacted
 from torchrepro.core.record import FORMAT, MAX_LISTED, Counts, Record, StepRecord, now
 from torchrepro.core.runs import Run, new_run_id
 from torchrepro.core.signals import shielded
@@ -32,6 +33,7 @@ from torchrepro.upstream.markers import Markers
 from torchrepro.upstream.results import Ending, Results, merge
 
 SKIP_CODE = 125  # As for `git bisect run`. podman uses it too, but says so.
+_SHORTEST_SECRET = 4
 _NEARLY_FULL = 2**20
 _TIGHT = 4 * 2**30
 _LIMITS_IGNORED = "podman ignored the limits: without root, they need cgroups v2."
@@ -89,7 +91,9 @@ class Recorder:
         context, index = self.context, self.add(step)
         volumes: dict[Volume, Path] = {"reports": self.run.reports(index), "input": self.run.inputs}
         name = f"torchrepro-{context.lease.owner}-{self.record.id[-6:]}-{index + 1}"
-        placement = Placement(name, context.lease.owner, volumes, context.allocate(step.needs))
+        placement = Placement(
+            name, context.lease.owner, volumes, context.allocate(step.needs), secrets=context.secrets_for(step.kind)
+        )
         self.show_as(index, context.renderer.command(step, placement))
         return index, placement
 
@@ -155,16 +159,18 @@ class Recorder:
         step = self._update(index, outcome="running", started=now())
         if step.kind in ("tests", "command"):
             self.run.reports(index).mkdir(parents=True, exist_ok=True)
+        values = (os.environ[name].strip() for name in context.secrets_for(step.kind))
+        secrets = [os.fsencode(value) for value in values if len(value) >= _SHORTEST_SECRET]
         started = time.monotonic()
         try:
             with context.progress.step(step, index + 1, total) as output:
-                watch = Watch(self.run.log(index), output, context.secrets if step.kind == "toolchain" else ())
+                watch = Watch(self.run.log(index), output, secrets)
                 code = launch(watch) if launch else context.engine.run(step.planned(), placement, watch)
         except Cancelled:
             self._update(index, outcome="cancelled", duration=round(time.monotonic() - started, 3))
             raise
         finally:
-            _drop_special_files(self.run.reports(index))
+            _make_safe(self.run.reports(index), secrets)
         duration = round(time.monotonic() - started, 3)
         with watch.log.open("rb") as log:
             markers = Markers(Log(log))
@@ -226,9 +232,15 @@ class Recorder:
                     listed.append(replace(case, details=""))
 
 
-def _drop_special_files(folder: Path) -> None:
-    """A test can leave a link to a host file, or a pipe, where we and the artifact upload will read."""
+def _make_safe(folder: Path, secrets: list[bytes]) -> None:
+    """A test can leave a link to a host file, a pipe or a secret, where we and the artifact upload will read."""
     for path in list(folder.rglob("*")):
         if path.is_symlink() or not (path.is_file() or path.is_dir()):
             with suppress(OSError):
                 path.unlink()
+        elif (
+            secrets
+            and path.is_file()
+            and (clean := b"".join(redacted([path.read_bytes()], secrets))) != path.read_bytes()
+        ):
+            write_atomically(path, clean)

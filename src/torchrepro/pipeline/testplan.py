@@ -41,6 +41,7 @@ class Planner:
             shm=limits.shm,
             pids=limits.pids,
             memory=self.request.memory or limits.memory,
+            swap=limits.swap,
         )
 
     @property

@@ -45,6 +45,7 @@ def _recipe(context: Context, tag: str) -> Recipe:
         timeout=settings.timeout,
         fresh=context.request.rebuild_toolchain,
         owner=context.lease.owner,
+        architecture=settings.architecture,
     )
 
 
@@ -68,7 +69,8 @@ def ensure_toolchain(recorder: Recorder, sha: str) -> tuple[Image, str] | None:
     context = recorder.context
     engine, registry = context.engine, context.registry
     files = _context_files(context, sha) if engine.isolated else {"python": os.fsencode(sys.base_prefix)}
-    tag = f"{context.config.name}-{digest_of(files, context.config.platform.toolchain.args)}"
+    settings = context.config.platform.toolchain
+    tag = f"{context.config.name}-{digest_of(files, settings.args, *filter(None, [settings.architecture]))}"
     recipe = _recipe(context, tag)
     with locked(context.home.cache / "locks" / f"toolchain-{tag}", context.progress):
         image = None if recipe.fresh else engine.find(recipe.ref)

@@ -68,8 +68,10 @@ def judge_build_step(step: Step, markers: Markers, code: int | None, memory: int
         return _killed("A compiler", step, memory)
     tail = markers.log.tail(2**16).splitlines()
     errors = [line for line in tail if re.search(r"\berror\b|Error\b", line)][:5] or tail[-5:]
-    # Nothing of PyTorch's is compiled into a toolchain.
-    return Verdict("error" if step.kind == "toolchain" else "failed", "\n".join(errors)[:2000], stops_run=True)
+    # Nothing of PyTorch's is compiled in these two, and both use the network.
+    return Verdict(
+        "error" if step.kind in ("toolchain", "install") else "failed", "\n".join(errors)[:2000], stops_run=True
+    )
 
 
 def judge_gpu_count(markers: Markers, code: int | None, granted: int, fix: str) -> Verdict:

@@ -9,7 +9,7 @@ from torchrepro.upstream.git import Git
 from torchrepro.upstream.mirror import remove_stale_locks
 
 
-def check_out(folder: Path, url: str, commit: str, trusted: bool = True) -> None:
+def check_out(folder: Path, url: str, commit: str, trusted: bool = True, submodules: bool = True) -> None:
     """Only files that differ from the last commit are rewritten, which keeps the next compile incremental."""
     # Submodules at local paths are allowed only where the upstream itself is one.
     is_local = Path(url).exists() or url.startswith("file:")
@@ -17,14 +17,14 @@ def check_out(folder: Path, url: str, commit: str, trusted: bool = True) -> None
     anonymous = () if trusted else ("protocol.ssh.allow=never", "credential.helper=")
     git = Git(folder, (*anonymous, *(["protocol.file.allow=always"] if is_local else [])))
     try:
-        _switch(git, url, commit, ("--depth=1",))
+        _switch(git, url, commit, ("--depth=1",) if submodules else None)
     except InfraError:
         # A killed git can leave a submodule half cloned, and some servers hand out only the tips of branches.
         shutil.rmtree(folder)
-        _switch(git, url, commit, ())
+        _switch(git, url, commit, () if submodules else None)
 
 
-def _switch(git: Git, url: str, commit: str, submodule_depth: tuple[str, ...]) -> None:
+def _switch(git: Git, url: str, commit: str, submodule_depth: tuple[str, ...] | None) -> None:
     git.path.mkdir(parents=True, exist_ok=True)
     remove_stale_locks(git.path / ".git")
     git("init", "--quiet", "--template=")
@@ -42,7 +42,7 @@ def _switch(git: Git, url: str, commit: str, submodule_depth: tuple[str, ...]) -
         )
     git("checkout", "--quiet", "--force", "--no-recurse-submodules", "--detach", commit)
     git("clean", "-ffdxq")
-    if (git.path / ".gitmodules").exists():
+    if submodule_depth is not None and (git.path / ".gitmodules").exists():
         git("submodule", "--quiet", "sync", "--recursive")
         git("submodule", "--quiet", "update", "--init", "--recursive", "--force", "--jobs=4", *submodule_depth)
         git("submodule", "--quiet", "foreach", "--recursive", "git clean -ffdxq")

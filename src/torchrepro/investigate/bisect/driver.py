@@ -172,7 +172,7 @@ def bisect(context: Context, questions: Sequence[Question]) -> Outcome:
         context, plan, subject, bad.run.record if bad.run else None, purpose="bisect", category="bisect", filtered=True
     )
     budget = Budget(
-        inf if request.max_compiles is None else request.max_compiles,
+        0 if context.config.platform.wheel else inf if request.max_compiles is None else request.max_compiles,
         time.monotonic() + request.max_time if request.max_time else inf,
     )
     name = "bisect-" + digest_of([(q.target.id, q.bad.sha, q.good and q.good.sha) for q in questions])

@@ -1,6 +1,6 @@
 """Run one test at any point of a span, and remember how it went."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import inf
@@ -19,6 +19,7 @@ from torchrepro.investigate.bisect.workshop import Budget, Workshop, same_enviro
 from torchrepro.investigate.trials import KILLED, Target, Trials
 from torchrepro.pipeline import images
 from torchrepro.pipeline.context import Context
+from torchrepro.pipeline.delta import suspicion
 from torchrepro.pipeline.overlay import Changes, overlay
 from torchrepro.pipeline.recorder import Recorder
 from torchrepro.pipeline.testplan import gpu_count_step
@@ -29,6 +30,7 @@ Scope = Literal["alone", "file", "command"]
 # In runs of the test. A whole file takes so long that a compile is worth far fewer of them.
 _COSTS = {"overlay": 3.0, "pull": 20.0, "compile": 300.0}
 _FILE_RUN = 20.0
+_MAX_RANKED = 1000
 _PROSE_WEIGHT = 0.02
 _IMAGE_VARIABLES = ("PATH", "CONDA_PREFIX")
 _NEVER = Tally(untestable=2)
@@ -44,6 +46,7 @@ class Bench:
     workshops: dict[tuple[str, bool], Workshop] = field(default_factory=dict)
     overlays: dict[str, Image] = field(default_factory=dict)
     spans: dict[tuple[str, str], Span] = field(default_factory=dict)
+    suspicions: dict[tuple[str, str], list[Mapping[str, float]]] = field(default_factory=dict)
     gpus_counted: bool = False
 
     @property
@@ -79,7 +82,16 @@ class RealSite:
 
     @cached_property
     def prior(self) -> Sequence[float]:
-        return [_PROSE_WEIGHT if all(map(is_prose, paths)) else 1.0 for paths in self.span.paths]
+        """Half of it is even, so that a wrong guess of test selection costs a probe or two and no more."""
+        even = [_PROSE_WEIGHT if all(map(is_prose, paths)) else 1.0 for paths in self.span.paths]
+        if self.scope == "command" or self.span.last > _MAX_RANKED:
+            return even
+        key = (self.span.sha(0), self.span.sha(-1))
+        if key not in self.bench.suspicions:
+            self.bench.suspicions[key] = suspicion(self.context, key[1], self.span.paths)
+        chances = [chance.get(self.target.step.test, 0.0) for chance in self.bench.suspicions[key]]
+        scale = sum(even) / (sum(chances) or 1.0)
+        return [weight + scale * chance for weight, chance in zip(even, chances, strict=True)]
 
     def stored(self) -> Sequence[int]:
         inner = range(1, self.span.last)

@@ -17,7 +17,7 @@ from torchrepro.engine.gpus import architecture
 from torchrepro.investigate.bisect.ledger import Built, Ledger
 from torchrepro.investigate.bisect.shelf import Shelf
 from torchrepro.pipeline import images
-from torchrepro.pipeline.building import Compiler, build_folder
+from torchrepro.pipeline.compiler import Compiler, build_folder
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.recorder import Recorder
 from torchrepro.pipeline.toolchain import digest_of, ensure_toolchain, stored_toolchain

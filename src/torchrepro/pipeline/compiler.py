@@ -1,0 +1,213 @@
+"""The steps that turn sources into a verified image: compile, extra packages, install, verify."""
+
+import json
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote
+
+import msgspec
+
+from torchrepro.core.config import SCRIPTS, Build
+from torchrepro.core.errors import UsageError
+from torchrepro.core.plan import CHECKOUT, Mount, Needs, Step, StepKind, Volume
+from torchrepro.core.record import CompilerCache
+from torchrepro.core.state import folder_size, require_space
+from torchrepro.engine import facts
+from torchrepro.engine.base import KIND_LABEL, Image, Placement
+from torchrepro.pipeline import images
+from torchrepro.pipeline.context import Context
+from torchrepro.pipeline.recorder import Recorder
+from torchrepro.pipeline.toolchain import digest_of
+from torchrepro.upstream.checkout import check_out
+from torchrepro.upstream.mirror import FULL_ID
+
+_SOURCE = Mount("source", "/torchrepro/source")
+_OUT = Mount("out", "/torchrepro/out", writable=True)
+_CACHE = Mount("cache", "/torchrepro/cache", writable=True)
+_TREE = Mount("tree", CHECKOUT, writable=True)
+_PACKAGE_TREE = Mount("tree", "/torchrepro/package", writable=True)
+_WHEEL_EXPANSION = 4
+
+Placed = tuple[int, Placement]
+
+
+def parallel_jobs(settings: Build, cpus: int, memory: int) -> int:
+    return max(1, min(settings.max_jobs, cpus, memory // settings.memory_per_job))
+
+
+def build_folder(context: Context) -> Path:
+    kind = "untrusted" if context.request.untrusted else context.renderer.name
+    return context.home.cache / "builds" / f"{context.config.name}-{kind}"
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """Builds commits on one toolchain, in the platform's kept tree. Hold the lock on the build folder to use it."""
+
+    recorder: Recorder
+    toolchain: str
+    settings: Build
+
+    @property
+    def context(self) -> Context:
+        return self.recorder.context
+
+    @property
+    def out(self) -> Path:
+        """Where the wheels of the last build are."""
+        return build_folder(self.context) / "out"
+
+    @property
+    def recipe(self) -> str:
+        """Equal for two builds of a commit only if they would give the same image."""
+        scripts = [(SCRIPTS / name).read_bytes() for name in ("compile.py", "install.py")]
+        settings = self.settings
+        return digest_of(self._tree_key, settings.outputs, settings.expect, settings.packages, scripts)
+
+    @property
+    def _tree_key(self) -> str:
+        return digest_of(self.toolchain, self.settings.command, self.settings.env)
+
+    def is_warm(self) -> bool:
+        """The kept tree has objects from this toolchain and these flags."""
+        stamp = build_folder(self.context) / "tree" / "build" / ".torchrepro-key"
+        return stamp.is_file() and stamp.read_bytes() == self._tree_key.encode()
+
+    def _volumes(self, package: str = "") -> dict[Volume, Path]:
+        context, folder = self.context, build_folder(self.context)
+        own = folder / "packages" / package if package else folder
+        scripts = SCRIPTS if context.request.dry_run else context.scripts
+        return {
+            "scripts": scripts,
+            "source": own / "source",
+            "tree": own / "tree",
+            "cache": folder / "cache",
+            "out": self.out,
+        }
+
+    def _compile_env(self, memory: int | None) -> dict[str, str]:
+        jobs = parallel_jobs(self.settings, facts.usable_cpus(), memory or facts.usable_memory())
+        env = {"MAX_JOBS": os.environ.get("MAX_JOBS") or str(jobs), **self.settings.env}
+        # A pull request could fill a shared bucket with objects of its choosing.
+        if (remote := self.settings.sccache) and not self.context.request.untrusted:
+            env |= {"SCCACHE_BUCKET": remote.bucket, "SCCACHE_REGION": remote.region}
+        return env
+
+    def _add(self, kind: StepKind, image: str, arguments: Sequence[str], *mounts: Mount, package: str = "") -> Placed:
+        context, limits = self.context, self.context.config.platform.limits
+        memory = context.request.memory or limits.memory
+        mounts = (images.SCRIPTS_MOUNT, *mounts)
+        step = Step(
+            name=f"{kind} {package}".strip(),
+            kind=kind,
+            image=image,
+            argv=("python", f"{images.SCRIPTS_MOUNT.target}/{kind}.py", *arguments),
+            env=self._compile_env(memory) if kind == "compile" else {},
+            needs=Needs(
+                timeout=self.settings.timeout, pids=limits.pids, memory=memory, swap=limits.swap, mounts=mounts
+            ),
+        )
+        placement = Placement(
+            context.container_name(kind),
+            context.lease.owner,
+            self._volumes(package),
+            keep=kind == "install",
+            secrets=context.secrets_for(kind),
+        )
+        index = self.recorder.add(step)
+        self.recorder.show_as(index, context.renderer.command(step, placement))
+        return index, placement
+
+    def add_compile(self, package: str = "") -> Placed:
+        mounts = (_SOURCE, _PACKAGE_TREE if package else _TREE, _CACHE, _OUT)
+        arguments = [word for mount in mounts for word in (f"--{mount.volume}", mount.target)]
+        # An extra package is compiled against torch's headers, so nothing of its last build can be kept.
+        arguments += ["--against-torch"] if package else ["--key", self._tree_key]
+        arguments += [] if package else [f"--output={pattern}" for pattern in self.settings.outputs]
+        arguments += ["--clean"] if self.context.request.no_cache else []
+        command = self.settings.packages[package].command if package else self.settings.command
+        return self._add("compile", self.toolchain, [*arguments, "--", *command], *mounts, package=package)
+
+    def add_install(self, *options: str) -> Placed:
+        arguments = ["--source", _SOURCE.target, "--out", _OUT.target, "--checkout", CHECKOUT, *options]
+        return self._add("install", self.toolchain, arguments, _SOURCE, _OUT)
+
+    def add_verify(self, image: str, commits: Sequence[str]) -> Placed:
+        """torch must say that it is one of `commits`, if any are given."""
+        expected = {**({"git_version": "|".join(commits)} if commits else {}), **self.settings.expect}
+        return self._add("verify", image, [f"{name}={value}" for name, value in expected.items()])
+
+    def check_out(self, sha: str, submodules: bool = True) -> None:
+        context, volumes = self.context, self._volumes()
+        shutil.rmtree(self.out, ignore_errors=True)
+        for volume in ("tree", "cache", "out"):
+            volumes[volume].mkdir(parents=True, exist_ok=True)
+        require_space(self.out, self.settings.free_space, "a build", "Free some space: `torchrepro gc`.")
+        context.progress.say(f"Checking out {sha[:12]}")
+        check_out(volumes["source"], context.mirror.url, sha, not context.request.untrusted, submodules)
+
+    def _compiled(self, package: str = "") -> bool:
+        passed = self.recorder.execute(*self.add_compile(package))
+        for path in self.out.iterdir():  # The commit's code could leave a link to a host file where we will read.
+            if path.is_symlink() or not (path.is_file() or path.is_dir()):
+                path.unlink()
+        return passed
+
+    def _check_out_package(self, name: str, sha: str) -> None:
+        context, package, volumes = self.context, self.settings.packages[name], self._volumes(name)
+        pinned = context.mirror.files(sha, (package.pin,)).get(package.pin, b"") if package.pin else b""
+        commit = (package.commit or pinned.decode(errors="replace")).strip().lower()
+        if not FULL_ID.fullmatch(commit):
+            raise UsageError(
+                f"build.packages.{name} has no pinned commit at {sha[:12]}.",
+                "Give it `commit`, with all 40 digits, or a `pin` file that holds them.",
+            )
+        volumes["tree"].mkdir(parents=True, exist_ok=True)
+        self.recorder.record.notes.append(f"{name} is built at {commit}.")
+        check_out(volumes["source"], package.repository, commit, not context.request.untrusted)
+
+    def compile(self, sha: str) -> Image | None:
+        """An untagged image that passed its checks, or None."""
+        self.check_out(sha)
+        for name in self.settings.packages:  # First, since a wrong pin should not wait for hours of compiling.
+            self._check_out_package(name, sha)
+        compiled = self._compiled()
+        with suppress(OSError, msgspec.DecodeError):
+            counts = msgspec.json.decode((self.out / "cache.json").read_bytes(), type=CompilerCache)
+            self.recorder.record.compiler_cache = counts
+        if not (compiled and all(map(self._compiled, self.settings.packages))):
+            return None
+        labels = {images.RECIPE_LABEL: self.recipe, images.BUILD_LABEL: quote(msgspec.json.encode(self.settings), "")}
+        return self.assemble(sha, [sha], labels)
+
+    def assemble(self, sha: str, commits: Sequence[str], labels: Mapping[str, str], *options: str) -> Image | None:
+        """Install the wheels in `out`, or those that `options` name, beside the checked-out sources."""
+        engine, source = self.context.engine, self._volumes()["source"]
+        index, placement = self.add_install(*options)
+        if not self.recorder.execute(index, placement):
+            return None
+        size = folder_size(source) - folder_size(source / ".git") + _WHEEL_EXPANSION * folder_size(self.out)
+        image = engine.snapshot(placement, {**self._labels(sha), **labels}, size)
+        verified = False
+        try:
+            verified = self.recorder.execute(*self.add_verify(image.id, commits))
+        finally:
+            if not verified:
+                engine.remove_image(image.id)
+        return image if verified else None
+
+    def _labels(self, sha: str) -> dict[str, str]:
+        packages = json.loads((self.out / "packages.json").read_bytes())
+        # Percent-encoded, because podman versions differ in how they read quotes and spaces in a label.
+        listing = ",".join(f"{quote(name, ':')}={quote(version, ':+')}" for name, version in sorted(packages.items()))
+        return {
+            KIND_LABEL: "commit",
+            images.COMMIT_LABEL: sha,
+            images.PLATFORM_LABEL: self.context.config.name,
+            images.TOOLCHAIN_LABEL: self.toolchain,
+            images.PACKAGES_LABEL: listing or "none",
+        }

@@ -1,0 +1,41 @@
+"""Lay a commit that changes only Python over the image of an earlier one."""
+
+from torchrepro.core.runs import stored_runs
+from torchrepro.engine.base import KIND_LABEL, Image
+from torchrepro.pipeline import images
+from torchrepro.pipeline.context import Context
+from torchrepro.pipeline.overlay import overlay
+from torchrepro.upstream.buildinputs import is_build_input
+
+_ANCESTORS = 300
+_MAX_TRIED = 20
+
+
+def _base(context: Context, sha: str, recipe: str) -> tuple[Image, str] | None:
+    """A compiled image of an ancestor with the same build inputs, toolchain and flags. Never a pull request's."""
+    trusted = context.derive(untrusted=False)
+    trusted.registry = context.registry  # As it is: a pull request does not log in.
+    mirror = context.mirror
+    known = {run.record.sha for run in stored_runs(context.home) if run.record.category == "build"}
+    known |= {night.source for night in mirror.nightlies()}
+    tags = set(context.registry.tags if context.registry else ())
+    ancestors = mirror.git("rev-list", f"--max-count={_ANCESTORS}", sha).split()[1:]
+    stored = [old for old in ancestors if old in known or images.moving_tag(trusted.config, old) in tags]
+    for old in stored[:_MAX_TRIED]:
+        found = None if any(map(is_build_input, mirror.diff(old, sha))) else images.find_commit_image(trusted, old)
+        if found and (found[0].labels.get(KIND_LABEL), found[0].labels.get(images.RECIPE_LABEL)) == ("commit", recipe):
+            return found[0], old
+    return None
+
+
+def reuse(context: Context, sha: str, recipe: str) -> tuple[Image, str] | None:
+    """An untagged image, and the commit that its binaries are of."""
+    if (found := _base(context, context.mirror.resolve(sha), recipe)) is None:
+        return None
+    base, old = found
+    blobs = {path: blob for path, (_, blob) in context.mirror.diff(old, sha).items()}
+    contents = context.mirror.blobs([blob for blob in blobs.values() if blob])
+    changes = {path: contents[blob] if blob else None for path, blob in blobs.items()}
+    # Its own recipe, so that a later plain build does not take it for a compile.
+    labels = {images.COMMIT_LABEL: sha, images.RECIPE_LABEL: f"reuse-{old}"}
+    return overlay(context, base, changes, labels), old
