@@ -4,3 +4,8 @@ github:
   api: https://api.github.com # GITHUB_API_URL comes first
 crcr: # CRCR_CALLBACK_URL comes first
   callback: https://gwuj7w5coh4y4l66urspge6mnm0pwaxq.lambda-url.us-east-1.on.aws/github/callback
+smtp: # For --notify-email. TORCHREPRO_SMTP_SERVER and so on come first; the password is only ever TORCHREPRO_SMTP_PASSWORD
+  security: starttls # or tls, or none
+  # server: smtp.example.com:587
+  # sender: ci@example.com
+  # username: ci

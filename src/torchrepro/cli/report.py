@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ from torchrepro.cli.ci import try_to_publish
 from torchrepro.cli.results import Result, worst_code
 from torchrepro.cli.summary import show_run
 from torchrepro.cli.terminal import Terminal
-from torchrepro.core.errors import InfraError
+from torchrepro.core.errors import InfraError, TorchreproError
+from torchrepro.core.request import Request
 from torchrepro.core.runs import Run
 from torchrepro.core.state import Home
 from torchrepro.investigate.lookup import NoRun, find_runs
@@ -19,6 +21,7 @@ from torchrepro.investigate.triage import triage_runs
 from torchrepro.pipeline.context import Context
 from torchrepro.report.files import append_job_summary, write_report
 from torchrepro.report.model import Report
+from torchrepro.report.notice import Notice
 from torchrepro.report.receipts import Receipt
 
 
@@ -50,8 +53,47 @@ def _send(context: Context, terminal: Terminal, runs: Sequence[Run]) -> tuple[in
     return show_receipts(terminal, [hud.send_pull_request(context, dispatch, runs)])
 
 
+def _notify(request: Request, terminal: Terminal, notice: Notice) -> dict[str, Any]:
+    if not request.notify_email and request.notify_webhook is None:
+        return {}
+    from torchrepro.report import delivery
+
+    senders = {}
+    if request.notify_email:
+        senders["email"] = partial(delivery.mail, notice, request.notify_email, request.config_dir)
+    if request.notify_webhook is not None:
+        senders["webhook"] = partial(delivery.post, notice, request.notify_webhook, request.webhook_format)
+    if request.notify_on == "new-failures" and not notice.is_news:
+        terminal.show("Nothing is new, so nobody is notified.")
+        return {"notifications": dict.fromkeys(senders, "not-needed")}
+    statuses = {}
+    for channel, send in senders.items():
+        try:
+            send()
+            statuses[channel] = "sent"
+            terminal.show(f"Notified by {channel}.")
+        except TorchreproError as error:
+            statuses[channel] = "failed"
+            message = f"The {channel} notification failed. {error.cause} {error.fix}"
+            terminal.warn(message)
+            terminal.workflow_command("warning", message)
+    return {"notifications": statuses}
+
+
 def report_command(context: Context, terminal: Terminal) -> Result:
-    """Exits 0 when all that was asked for is written and sent, whatever it says."""
+    """Exits 0 when the report is written and the HUD and registry have what was asked for, whatever it says."""
+    try:
+        report, code, document = _report(context, terminal)
+    except TorchreproError as error:  # A night that left no record needs telling most of all.
+        _notify(context.request, terminal, Notice.of_error(error))
+        raise
+    # First, so that a full disk keeps nobody from hearing.
+    document |= _notify(context.request, terminal, Notice.of(report))
+    paths = _write(terminal, report, context.request.output or _default_folder(context.home, report.jobs[-1][0]))
+    return Result(code, document | {form: str(path) for form, path in paths.items()})
+
+
+def _report(context: Context, terminal: Terminal) -> tuple[Report, int, dict[str, Any]]:
     request = context.request
     try:
         runs = find_runs(context, request.run)
@@ -70,9 +112,7 @@ def report_command(context: Context, terminal: Terminal) -> Result:
     report = Report(triage_runs(context, runs), request.allow_failures)
     for run in runs:
         show_run(terminal, run)
-    paths = _write(terminal, report, request.output or _default_folder(context.home, runs[-1]))
-    document = {"conclusion": report.conclusion, **{form: str(path) for form, path in paths.items()}, **sent}
-    return Result(worst_code([code, *codes]), document)
+    return report, worst_code([code, *codes]), {"conclusion": report.conclusion, **sent}
 
 
 def _write(terminal: Terminal, report: Report, folder: Path) -> dict[str, Path]:

@@ -11,6 +11,7 @@ from torchrepro.core.errors import UsageError
 from torchrepro.core.runs import Run
 from torchrepro.core.state import require_space
 from torchrepro.core.text import first_line
+from torchrepro.core.usage import USAGE_FILE
 
 MAX_ZIP_BYTES = 2**30
 MAX_FILES = 200_000
@@ -24,7 +25,8 @@ _FIX = "Check that it is a zip of a run's folder, and fetch it again."
 def pack(run: Run, path: Path) -> None:
     """What a replay and triage need: no reports, and only the ends of the logs of steps that went wrong."""
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
-        for name in ("run.json", "results.jsonl", "packages.json", *(f"inputs/{name}" for name in run.record.inputs)):
+        inputs = [f"inputs/{name}" for name in run.record.inputs]
+        for name in ("run.json", "results.jsonl", "packages.json", USAGE_FILE, *inputs):
             if (run.path / name).is_file():
                 archive.write(run.path / name, name)
         for index, step in enumerate(run.record.steps):

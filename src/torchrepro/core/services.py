@@ -1,6 +1,7 @@
 """The addresses of outside services, from config/services.yml."""
 
 from pathlib import Path
+from typing import Literal
 
 from msgspec import Struct
 
@@ -16,9 +17,17 @@ class Crcr(Struct, frozen=True):
     callback: str
 
 
+class Smtp(Struct, frozen=True):
+    server: str = ""
+    security: Literal["starttls", "tls", "none"] = "starttls"
+    sender: str = ""
+    username: str = ""
+
+
 class Services(Struct, frozen=True):
     github: GitHub
     crcr: Crcr
+    smtp: Smtp = Smtp()
 
 
 def load_services(config_dir: Path | None) -> Services:

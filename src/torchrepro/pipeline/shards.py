@@ -15,6 +15,7 @@ from torchrepro.core.errors import Conclusion
 from torchrepro.core.record import MAX_LISTED, Counts, Record
 from torchrepro.core.runs import Run
 from torchrepro.core.state import Home
+from torchrepro.core.usage import read_usage, write_usage
 from torchrepro.pipeline.verdicts import conclude
 
 
@@ -84,7 +85,9 @@ def _conclusion(record: Record, shards: list[Record]) -> tuple[Conclusion, str]:
     total = record.shards
     if missing := [str(number) for number in range(1, total + 1) if number not in by_number]:
         return Conclusion.ERROR, f"There is no record of shard {', '.join(missing)} of {total}."
-    if len({(shard.sha, shard.plan) for shard in shards}) > 1 or len({s.image.id for s in shards} - {""}) > 1:
+    # With no registry, each runner makes an image of its own from the one wheel.
+    images = {shard.image.wheel or shard.image.id for shard in shards} - {""}
+    if len({(shard.sha, shard.plan) for shard in shards}) > 1 or len(images) > 1:
         return Conclusion.ERROR, "The shards did not run the same commit, image and plan."
     for conclusion in (Conclusion.RUNNING, Conclusion.CANCELLED, Conclusion.ERROR):
         for number, shard in by_number.items():
@@ -105,6 +108,7 @@ def _write(merged: Run, shards: Sequence[Run]) -> None:
         for index in range(len(shard.record.steps)):
             _link(shard.log(index), merged.log(offset + index))
         offset += len(shard.record.steps)
+    write_usage(merged.path, [host for shard in shards for host in read_usage(shard.path)])
     merged.save()
 
 

@@ -2,42 +2,15 @@
 
 import base64
 import hashlib
-from dataclasses import dataclass
 from importlib.resources import files
 
 import jinja2
 from markupsafe import Markup
 
-from torchrepro.core.record import StepRecord
-from torchrepro.core.runs import Run
 from torchrepro.core.text import first_line, printable, shorten
 from torchrepro.core.units import plural, show_duration
-from torchrepro.report.model import Report, log_tail
-
-_MAX_LOGS = 50
-
-
-@dataclass(frozen=True)
-class _Bar:
-    step: StepRecord
-    left: float  # In percent, like the width.
-    width: float
-    log: str
-
-
-def _timeline(run: Run) -> list[_Bar]:
-    steps = run.record.steps
-    spans = {i: (step.started.timestamp(), step.duration) for i, step in enumerate(steps) if step.started}
-    first = min((start for start, _ in spans.values()), default=0)
-    scale = 100 / max([0.001, *(start + duration - first for start, duration in spans.values())])
-    logged = [index for index, step in enumerate(steps) if step.outcome != "passed"][:_MAX_LOGS]
-    bars = []
-    for index, step in enumerate(steps):
-        start, duration = spans.get(index, (first, 0))
-        width = max(duration * scale, 0.5) if index in spans else 0
-        log = log_tail(run, index) if index in logged else ""
-        bars.append(_Bar(step, round(min((start - first) * scale, 99.5), 2), round(width, 2), log))
-    return bars
+from torchrepro.report.model import Report
+from torchrepro.report.timeline import Timeline
 
 
 def _read(name: str) -> str:
@@ -65,7 +38,7 @@ def render_html(report: Report) -> str:
     policy = f"default-src 'none'; style-src {_allowed(style)}; script-src {_allowed(script)}"
     return environment.from_string(_read("page.html")).render(
         report=report,
-        timeline=_timeline,
+        Timeline=Timeline,
         style=Markup(style),
         script=Markup(script),
         policy=f"{policy}; base-uri 'none'; form-action 'none'",

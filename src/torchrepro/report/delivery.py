@@ -1,0 +1,124 @@
+"""Send a notice by e-mail or to a webhook. No error from here holds the webhook's URL or the password."""
+
+import ipaddress
+import json
+import os
+import re
+import smtplib
+import ssl
+import time
+import urllib.request
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from email.message import EmailMessage
+from email.utils import formatdate, make_msgid
+from http.client import HTTPException
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from torchrepro.core.errors import InfraError, UsageError
+from torchrepro.core.services import Smtp, load_services
+from torchrepro.core.text import EMAIL_PATTERN, first_line
+from torchrepro.report.notice import Notice, for_slack, for_teams
+
+_TIMEOUT = 20
+_PORTS = {"starttls": 587, "tls": 465, "none": 25}
+_DOMAINS = {
+    "slack": (".slack.com", ".slack-gov.com"),
+    "teams": (".webhook.office.com", ".logic.azure.com", ".powerplatform.com"),
+}
+_BUSY = (429, 502, 503, 504)
+
+
+def _is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def service_at(host: str) -> str | None:
+    return next((name for name, domains in _DOMAINS.items() if host.endswith(domains)), None)
+
+
+def post(notice: Notice, url: str, service: str | None) -> None:
+    url = url or os.environ.get("TORCHREPRO_WEBHOOK_URL", "").strip()
+    fix = "Set TORCHREPRO_WEBHOOK_URL to the https:// address that Teams or Slack gave you."
+    try:
+        parts = urlsplit(url)
+        host = parts.hostname or ""
+        if not (host and (parts.scheme == "https" or (parts.scheme == "http" and _is_loopback(host)))):
+            raise UsageError("Its URL is not an https:// address." if url else "It has no URL.", fix)
+        if not (service := service or service_at(host)):
+            raise UsageError("Its address is not one of Teams or Slack.", "Add --webhook-format teams or slack.")
+        body = json.dumps(for_slack(notice) if service == "slack" else for_teams(notice)).encode()
+        status = _post(urllib.request.Request(url, body, {"Content-Type": "application/json"}), host)
+    except (OSError, ValueError, HTTPException) as error:
+        cause = getattr(error, "reason", error)  # Its own words may quote the URL.
+        cause = cause if isinstance(cause, Exception) else error
+        raise InfraError(f"It cannot be reached: {type(cause).__name__}.", f"Check the network. {fix}") from None
+    if not 200 <= status < 300:
+        raise InfraError(f"It answered with HTTP {status}.", "Check that it still exists, and --webhook-format.")
+
+
+def _post(request: urllib.request.Request, host: str) -> int:
+    # Not requests, which logs the URL where nox shows it. These handlers follow no redirect.
+    opener = urllib.request.OpenerDirector()
+    opener.add_handler(urllib.request.HTTPHandler())
+    opener.add_handler(urllib.request.HTTPSHandler(context=ssl.create_default_context()))
+    if not _is_loopback(host):
+        opener.add_handler(urllib.request.ProxyHandler())
+    for pause in (0, 1, 3):
+        time.sleep(pause)
+        with opener.open(request, timeout=_TIMEOUT) as answer:
+            status: int = answer.status
+        if status not in _BUSY:
+            break
+    return status
+
+
+def _setting(smtp: Smtp, key: str, pattern: str, expected: str) -> str:
+    variable = f"TORCHREPRO_SMTP_{key.upper()}"
+    value: str = os.environ.get(variable, "").strip() or getattr(smtp, key)
+    if not re.fullmatch(pattern, value, re.ASCII):
+        cause = f"The SMTP {key} is {'not valid' if value else 'not set'}."
+        raise UsageError(cause, f"Set {variable}, or smtp.{key} in services.yml, to {expected}.")
+    return value
+
+
+def mail(notice: Notice, recipients: Sequence[str], config_dir: Path | None) -> None:
+    smtp = load_services(config_dir).smtp
+    server = _setting(smtp, "server", r"([\w.-]+|\[[0-9a-fA-F:]+\])(:[0-9]{1,5})?", "HOST or HOST:PORT")
+    security = _setting(smtp, "security", "|".join(_PORTS), "starttls, tls or none")
+    sender = _setting(smtp, "sender", EMAIL_PATTERN, "an address such as ci@example.com")
+    username = _setting(smtp, "username", "[ -~]*", "a name in ASCII")
+    password = os.environ.get("TORCHREPRO_SMTP_PASSWORD", "")
+    if bool(username) != bool(password) or not password.isascii():
+        fix = "Set both TORCHREPRO_SMTP_USERNAME and TORCHREPRO_SMTP_PASSWORD, or neither."
+        raise UsageError("A login needs a username and a password, in ASCII.", fix)
+    message = EmailMessage()
+    message["Subject"], message["From"], message["To"] = notice.title, sender, ", ".join(recipients)
+    message["Date"], message["Message-ID"] = formatdate(), make_msgid(domain=sender.partition("@")[2])
+    message["Auto-Submitted"] = "auto-generated"
+    message.set_content("\n".join([notice.title, notice.link, "", *notice.lines]), cte="quoted-printable")
+    try:
+        parts = urlsplit(f"//{server}")
+        host, port, trust = parts.hostname or "", parts.port or _PORTS[security], ssl.create_default_context()
+        if username and security == "none" and not _is_loopback(host):
+            raise UsageError("The login would travel in the clear.", "Set the SMTP security to starttls or tls.")
+        with closing(
+            smtplib.SMTP_SSL(host, port, timeout=_TIMEOUT, context=trust)
+            if security == "tls"
+            else smtplib.SMTP(host, port, timeout=_TIMEOUT)
+        ) as client:
+            if security == "starttls":
+                client.starttls(context=trust)
+            if username:
+                client.login(username, password)
+            refused = client.send_message(message, sender, list(recipients))
+            with suppress(OSError):  # The message is already accepted.
+                client.quit()
+    except (OSError, ValueError) as error:
+        words = str(error).replace(password, "***") if password else str(error)
+        raise InfraError(f"{server}: {first_line(words, 300)}", "Check the SMTP settings.") from None
+    if refused:
+        raise InfraError(f"{server} refused {', '.join(refused)}, and took the others.", "Check the address.")

@@ -1,0 +1,208 @@
+"""Notifications, received by a real SMTP server and an HTTP server on loopback."""
+
+import email
+import email.policy
+import json
+import ssl
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
+
+import pytest
+from aiosmtpd.controller import Controller
+from aiosmtpd.smtp import AuthResult
+
+from lab import NOX, case_file, free_port
+from records import write_run
+from torchrepro.core.errors import Conclusion, UsageError
+from torchrepro.core.record import WorkflowRun
+from torchrepro.report import delivery
+from torchrepro.report.model import Report
+from torchrepro.report.notice import Notice, for_slack, for_teams
+
+SECRET = "s3cret-path"
+LOGIN = {"TORCHREPRO_SMTP_USERNAME": "ci", "TORCHREPRO_SMTP_PASSWORD": "pa55word"}
+SLACK = ("--notify-webhook", "--webhook-format", "slack")
+
+
+@pytest.fixture
+def webhook(machine):
+    hook = SimpleNamespace(posts=[], statuses=[])
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            hook.posts.append(self.rfile.read(int(self.headers["Content-Length"])).decode())
+            self.send_response(hook.statuses.pop(0) if hook.statuses else 200, self.path)
+            self.send_header("Location", self.path)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        hook.url = machine.env["TORCHREPRO_WEBHOOK_URL"] = f"http://127.0.0.1:{server.server_port}/{SECRET}"
+        yield hook
+        server.shutdown()
+
+
+@pytest.fixture
+def smtp(machine, tmp_path):
+    box = SimpleNamespace(messages=[], logins=[], certificate=tmp_path / "cert.pem")
+    servers = []
+
+    class Handler:
+        async def handle_RCPT(self, server, session, envelope, address, options):
+            if address.startswith("nobody"):
+                return "550 No such user"
+            envelope.rcpt_tos.append(address)
+            return "250 OK"
+
+        async def handle_DATA(self, server, session, envelope):
+            box.messages.append(
+                (envelope.rcpt_tos, email.message_from_bytes(envelope.content, policy=email.policy.SMTP))
+            )
+            return "250 OK"
+
+    def log_in(server, session, envelope, mechanism, login):
+        box.logins.append((login.login, login.password))
+        return AuthResult(success=True)
+
+    def start(security):
+        tls = {}
+        if security != "none":
+            make = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+            key = tmp_path / "key.pem"
+            subprocess.run([*make.split(), "-keyout", key, "-out", box.certificate], check=True, capture_output=True)
+            context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+            context.load_cert_chain(box.certificate, key)
+            tls = {"ssl_context" if security == "tls" else "tls_context": context}
+        port = free_port()
+        servers.append(Controller(Handler(), "127.0.0.1", port, authenticator=log_in, auth_require_tls=False, **tls))
+        servers[-1].start()
+        settings = {"server": f"127.0.0.1:{port}", "security": security, "sender": "ci@example.invalid"}
+        (machine.config / "services.yml").write_text(json.dumps({"smtp": settings}))
+        return box
+
+    yield start
+    for server in servers:
+        server.stop()
+
+
+def test_a_red_night_of_the_sample_reaches_both(podman, machine, sample, smtp, webhook):
+    box = smtp("none")
+    machine.test(sample.nights[-2])
+    record = machine.test(sample.nights[-1], code=1)
+    to = ["a@example.invalid", "b@example.invalid"]
+    options = ["--notify-email", *to, "--notify-webhook", "--webhook-format=teams", "--notify-on=new-failures"]
+    done = machine.call(*NOX, "--verbose", "-s", "report", "--", *machine.options, *options, "--json")
+    assert done.json["notifications"] == {"email": "sent", "webhook": "sent"}
+    [(recipients, message)] = box.messages
+    assert recipients == to
+    assert message["Subject"].startswith("Failed: ")
+    card = json.loads(webhook.posts[0])["attachments"][0]["content"]
+    for text in (message.get_content(), "\n".join(block["inlines"][0]["text"] for block in card["body"])):
+        assert all(part in text for part in (message["Subject"], record["reproduce"], record["failures"][0]["id"]))
+    stored = [path.read_bytes() for path in machine.home.glob("runs/**/*") if path.is_file()]
+    assert SECRET.encode() not in b"".join([done.output.encode(), *stored])
+
+
+@pytest.mark.parametrize("security", ["starttls", "tls"])
+def test_a_login_goes_only_to_a_verified_server(machine, smtp, security):
+    box = smtp(security)
+    write_run(machine.home / "runs", {"test_a": "passed"})
+    machine.env |= LOGIN
+    assert "CERTIFICATE_VERIFY_FAILED" in machine.run("report", "--notify-email", "a@example.invalid").stderr
+    assert box.logins == box.messages == []
+    machine.env["SSL_CERT_FILE"] = str(box.certificate)
+    done = machine.run("report", "--notify-email", "a@example.invalid", "nobody@example.invalid")
+    assert "refused nobody@example.invalid" in done.stderr
+    assert (box.logins, box.messages[0][0]) == ([(b"ci", b"pa55word")], ["a@example.invalid"])
+
+
+def test_nothing_secret_travels_in_the_clear(machine, smtp, webhook, monkeypatch):
+    box = smtp("none")
+    machine.env |= {**LOGIN, "TORCHREPRO_SMTP_SECURITY": "starttls"}
+    assert "STARTTLS" in machine.run("report", "--notify-email", "a@example.invalid", code=2).stderr
+    for name, value in LOGIN.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(delivery, "_is_loopback", lambda host: False)
+    notice = Notice("Title", ["line"], "", True)
+    with pytest.raises(UsageError, match="in the clear"):
+        delivery.mail(notice, ["a@example.invalid"], machine.config)
+    with pytest.raises(UsageError, match="not an https"):
+        delivery.post(notice, webhook.url, "slack")
+    assert box.logins == webhook.posts == []
+
+
+def test_failures_only_warn_and_keep_the_url_secret(machine, webhook):
+    write_run(machine.home / "runs", {"test_a": "passed"})
+    webhook.statuses += [429, 404, 302]
+    for words, options in {
+        "HTTP 404": SLACK,
+        "HTTP 302": SLACK,
+        "--webhook-format": ["--notify-webhook"],
+        "ConnectionRefusedError": [*SLACK, "--notify-webhook", f"http://127.0.0.1:{free_port()}/{SECRET}"],
+        "InvalidURL": [*SLACK, "--notify-webhook", f"http://127.0.0.1:{SECRET}/"],
+        "TORCHREPRO_SMTP_SERVER": ["--notify-email", "a@example.invalid"],
+    }.items():
+        done = machine.run("report", "--json", *options)
+        assert (done.json["conclusion"], *done.json["notifications"].values()) == ("success", "failed")
+        assert words in done.stderr
+        assert SECRET not in done.output
+    assert len(webhook.posts) == 3
+    assert SECRET not in machine.run("report", "--json", "--notify-webhook", f"htp:/{SECRET}", code=2).output
+    machine.run("report", "--notify-email", "a@example.invalid\nBcc: b@example.invalid", code=2)
+    machine.run("report", "--notify-on", "always", code=2)
+
+
+def test_the_host_engine_keeps_the_url_from_tests(machine, upstream, webhook):
+    body = "def test_it(self):\n    assert 'TORCHREPRO_WEBHOOK_URL' not in os.environ"
+    machine.upstream, sha = upstream.path, upstream.commit({"test/test_env.py": case_file(body)})
+    assert machine.test(sha, "--engine=host", "--build", "-i", "test_env")["counts"]["passed"] == 1
+
+
+def test_only_old_failures_go_unannounced(machine, webhook):
+    def announced(statuses, **fields):
+        run = write_run(machine.home / "runs", statuses, **fields)
+        done = machine.inspect("report", run.record.id, *SLACK, "--notify-on", "new-failures")
+        return done["notifications"]["webhook"] != "not-needed" and webhook.posts.pop()
+
+    assert "No report could be made" in (machine.run("report", *SLACK, code=2) and webhook.posts.pop())
+    assert not announced({"test_a": "passed"})
+    assert "1 new failure" in announced({"test_a": "failed"})
+    assert not announced({"test_a": "failed"})
+    assert "The disk broke" in announced({"test_a": "failed"}, conclusion=Conclusion.ERROR, reason="The disk broke")
+    assert "no record of shard 2" in announced({"test_a": "passed"}, shard=(1, 2))
+    assert "build: failure" in announced({}, category="build", conclusion=Conclusion.FAILURE)
+    assert webhook.posts == []
+
+
+def test_output_stays_text(hostile_report):
+    run, triage = hostile_report.jobs[0]
+    triage.new[0].message = "<!channel> <at>all</at> [a](b)\r\nBcc: x"
+    run.record.workflow_run = WorkflowRun("nightly", "javascript:alert(1)", "1", "1")
+    notice = Notice.of(hostile_report)
+    assert notice.link == ""
+    assert all(line.isprintable() for line in notice.lines)
+    slack = for_slack(notice)
+    [literal] = slack["blocks"].pop()["elements"]
+    assert (literal["type"], [part["type"] for part in literal["elements"]]) == ("rich_text_preformatted", ["text"])
+    assert "<!channel>" in literal["elements"][0]["text"]
+    assert "<" not in json.dumps(slack)
+    assert {block["type"] for block in for_teams(notice)["attachments"][0]["content"]["body"]} == {"RichTextBlock"}
+
+
+def test_a_huge_run_fits_and_no_command_is_cut(make_run):
+    runs = [make_run("error", text="💥" * size) for size in (5000, *[40] * 200)]
+    link = "http://127.0.0.1:9/org/repo/actions/runs/1"
+    runs[0].record.workflow_run = WorkflowRun("nightly", link, "1", "1")
+    notice = Notice.of(Report([(run, None) for run in runs]))
+    assert {line.strip() for line in notice.lines if "paste" in line} == {runs[1].record.reproduce}
+    assert "did not fit" in notice.lines[-1]
+    for form in (for_slack, for_teams):
+        assert link in json.dumps(form(notice))
+        assert len(json.dumps(form(notice))) < 13_000
+
+
+def test_the_address_tells_the_service():
+    hosts = ["hooks.slack.com", "x.webhook.office.com", "x.environment.api.powerplatform.com", "slack.com.invalid"]
+    assert list(map(delivery.service_at, hosts)) == ["slack", "teams", "teams", None]
