@@ -13,6 +13,7 @@ from torchrepro.cli import values
 from torchrepro.core.errors import UsageError, suggest
 from torchrepro.core.request import Request, user_path
 from torchrepro.core.testid import parse_test_id
+from torchrepro.core.text import EMAIL_PATTERN
 from torchrepro.core.units import parse_budget, parse_duration, parse_size
 
 
@@ -26,6 +27,7 @@ class Option:
     short: str = ""
     many: bool = False
     positional: bool = False
+    secret: bool = False  # Its value is never quoted, and may be left to the environment.
 
 
 _RUN_FORMS = "a run id, last (the default), a run's folder or zip, an Actions run's URL, or a commit"
@@ -35,7 +37,7 @@ OPTIONS = {
     "upstream": Option("PyTorch's git repository", "URL-OR-PATH", values.location),
     "image": Option("use this image as it is, and look nothing up in the registry", "REF", values.image),
     "registry": Option("where images and records are kept; none turns it off", "REPOSITORY", values.registry),
-    "engine": Option("what runs the steps (default: podman)", "podman|host", values.one_of("podman", "host")),
+    "engine": Option("what runs the steps (default: the platform's)", "podman|host", values.one_of("podman", "host")),
     "config_dir": Option("a folder whose files come before those of config/", "DIR", Path),
     "dry_run": Option("print what would be done, and do nothing"),
     "json": Option("print one JSON document on stdout, and all else on stderr"),
@@ -77,6 +79,11 @@ OPTIONS = {
         "NAMES",
         values.separated_by_commas(values.one_of("heuristic", "structural")),
     ),
+    "cells": Option(
+        "only cells with one of these in their name, such as sm89,py312",
+        "NAMES",
+        values.separated_by_commas(values.matching(r"[\w.*-]+", "a cell's name or a part of it")),
+    ),
     "untrusted": Option("for a pull request: no secrets, and none of the nightly's caches or tags"),
     "shard": Option("run one of N parts, balanced by duration", "I/N", values.shard),
     "shards": Option("how many parts to plan for (default: the category's)", "N", lambda n: values.shard(f"1/{n}")[1]),
@@ -94,6 +101,19 @@ OPTIONS = {
     "flaky": Option("take newly flaky tests too"),
     "output": Option(
         "where to write a build's wheels, or a report (default: report/ in the run's folder)", "DIR", Path
+    ),
+    "notify_email": Option(
+        "send the verdict to these people", "ADDRESS", values.matching(EMAIL_PATTERN, "an e-mail address"), many=True
+    ),
+    "notify_webhook": Option(
+        "send the verdict to Teams or Slack (default, and safer: TORCHREPRO_WEBHOOK_URL)",
+        "URL",
+        values.matching(r"(https?://\S+)?", "an https:// URL, or no value; put RUN before this option"),
+        secret=True,
+    ),
+    "webhook_format": Option("for an address that does not tell", "teams|slack", values.one_of("teams", "slack")),
+    "notify_on": Option(
+        "when to notify (default: always)", "always|new-failures", values.one_of("always", "new-failures")
     ),
     "good": Option(
         "a commit on which the tests pass (default: the last known, else searched for)", "COMMIT", values.revision
@@ -126,6 +146,7 @@ _TEST = (*_RUN, "tier", "include", "keyword", "gpus", "disabled_tests", "jobs", 
 _REPLAY = ("build", "reuse", "fresh", "replay", "src")
 _INSPECT = ("run", *_PLACE, "category")
 _RERUN = (*_INSPECT, "image", "gpus", "src", "test")
+_NOTIFY = ("notify_email", "notify_webhook", "webhook_format", "notify_on")
 _BISECT = (
     *(*_INSPECT, "test", "command", "flaky", "good", "bad", "good_image", "bad_image", "gpus", "timeout", "memory"),
     *("no_confirm", "native_arch", "max_compiles", "max_time", "fresh", "dry_run"),
@@ -166,12 +187,14 @@ COMMANDS = {
     ),
     "sanity": Command("Run the quick gate that pull requests get.", (*_RUN, *_REPLAY)),
     "nightly": Command("Build, then run every category.", (*_TEST, "categories")),
+    "matrix": Command("List the jobs of a platform's matrix, for a workflow.", (*_COMMIT, "cells", "categories")),
     "repro": Command("Run a run's failures again.", (*_RERUN, "full", "repeat", "flaky", "timeout", "dry_run")),
     "shell": Command("Open a shell where a run's test failed.", _RERUN),
     "triage": Command("Say what is new in a run, against the run before.", (*_INSPECT, "against")),
     "bisect": Command("Find the commits that broke a run's tests.", _BISECT),
     "report": Command(
-        "Write a run as HTML, Markdown and JUnit.", (*_INSPECT, "against", "output", "push", "hud", "allow_failures")
+        "Write a run as HTML, Markdown and JUnit.",
+        (*_INSPECT, "against", "output", "push", "hud", "allow_failures", *_NOTIFY),
     ),
     "announce": Command("Tell the HUD that a pull request's job has started.", ("platform", "config_dir", "json")),
     "finish": Command("End a workflow job: remove containers, keep records.", (*_PLACE, "push", "category", "shard")),
@@ -193,12 +216,13 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _checked(parse: values.Parse) -> values.Parse:
+def _checked(option: Option) -> values.Parse:
     def check(text: str) -> object:
         try:
-            return parse(text)
+            return option.parse(text)
         except ValueError as error:
-            raise argparse.ArgumentTypeError(f"{text[:80]!r} is not valid: {error}") from None
+            shown = "the value" if option.secret else repr(text[:80])
+            raise argparse.ArgumentTypeError(f"{shown} is not valid: {error}") from None
 
     return check
 
@@ -209,7 +233,9 @@ def _parser(program: str, description: str, names: Iterable[str], required: Sequ
         option = OPTIONS[name]
         settings: dict[str, Any] = {"action": "store_true"}
         if option.metavar:
-            settings = {"metavar": option.metavar, "type": _checked(option.parse)}
+            settings = {"metavar": option.metavar, "type": _checked(option)}
+        if option.secret:
+            settings |= {"nargs": "?", "const": ""}
         if option.many:
             settings |= {"nargs": "+", "action": "extend"}
         if option.positional:
@@ -241,6 +267,10 @@ def parse_options(
     for_delta = [name for name in (*_DELTA, "tree") if name in fields and name != "durations"]
     if for_delta and ("include" in fields or fields.setdefault("tier", "delta") not in ("delta", "nightly")):
         raise UsageError(f"{flag(for_delta[0])} applies to the delta tier.", "Leave it out, or use --tier delta.")
+    if "webhook_format" in fields and "notify_webhook" not in fields:
+        raise UsageError("--webhook-format sends nothing by itself.", "Add --notify-webhook.")
+    if "notify_on" in fields and not fields.keys() & {"notify_email", "notify_webhook"}:
+        raise UsageError("--notify-on sends nothing by itself.", "Add --notify-email or --notify-webhook.")
     if "untrusted" in fields and ("push" in fields or fields.get("engine") == "host"):
         raise UsageError("Untrusted code is never pushed, and never runs on the host.", "Leave out one of the options.")
     if "upstream" in fields and user_path(cwd, fields["upstream"]).is_dir():  # So that printed commands work anywhere.

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from torchrepro.core.cells import Cell, expand
 from torchrepro.core.errors import UsageError, suggest
 from torchrepro.core.fields import (
     Bytes,
@@ -21,7 +22,7 @@ from torchrepro.core.fields import (
     SharedMemory,
     TestName,
 )
-from torchrepro.core.units import Budget, parse_budget
+from torchrepro.core.units import Budget, parse_budget, parse_interval
 from torchrepro.core.yamlfile import read_yaml
 
 _PACKAGE = Path(__file__).parent.parent
@@ -152,12 +153,16 @@ class Hud(Section, frozen=True):
 class Platform(Section, frozen=True):
     suite: Name
     image: ImageNames
-    toolchain: Toolchain
+    toolchain: Toolchain = Toolchain("")
+    engine: Literal["podman", "host"] = "podman"
+    runner: tuple[str, ...] = ()
+    full_tier_script: tuple[str, ...] = ()
     extends: str = ""
     description: str = ""
     upstream: str | None = None
     registry: Repository | None = None
     http_proxy: bool = False
+    monitor_interval: Annotated[int, Meta(extra={"parse": parse_interval})] = 5
     build: Build = Build()
     gpu: GpuAccess | None = None
     limits: Limits = Limits()
@@ -172,11 +177,24 @@ class Platform(Section, frozen=True):
     nightly_tier: Literal["sanity", "critical", "full", "delta"] = "critical"
 
 
+class Matrix(Section, frozen=True):
+    builds: dict[Name, Platform | None] = {}
+    tests: dict[Name, Platform | None] = {}
+
+
+class PlatformFile(Platform, frozen=True):
+    """Only ever read, never made: each cell gives just the keys that it changes."""
+
+    matrix: Matrix = Matrix()
+
+
 class Config(Section, frozen=True):
     name: str
     platform: Platform
     suite: Suite
     folders: tuple[Path, ...]
+    family: str  # For a cell of a matrix, the platform that declares it; else the same as the name.
+    builder: str  # For a test cell, the cell whose image it uses; else the same as the name.
 
     def category(self, name: str) -> Category:
         if name not in self.suite.categories:
@@ -185,13 +203,13 @@ class Config(Section, frozen=True):
 
     def for_untrusted_code(self) -> "Config":
         """With no secrets, and a local name that no nightly looks up."""
-        image = replace(self.platform.image, local=f"torchrepro-untrusted-{self.name}:{{sha}}")
+        image = replace(self.platform.image, local=f"torchrepro-untrusted-{self.builder}:{{sha}}")
         toolchain = replace(self.platform.toolchain, secrets={})
         return replace(self, platform=replace(self.platform, image=image, toolchain=toolchain, secrets=StepSecrets()))
 
     @property
     def platform_names(self) -> list[str]:
-        return sorted({path.stem for path in _files(self.folders, "platforms") if not path.stem.startswith("_")})
+        return platform_files(self.folders)
 
     def docker_file(self, name: str) -> Path:
         places = [place for folder in self.folders for place in (folder / "docker", folder.parent / "docker")]
@@ -216,10 +234,35 @@ def config_folders(config_dir: Path | None) -> tuple[Path, ...]:
     return (config_dir, DATA_ROOT / "config")
 
 
+def platform_files(folders: tuple[Path, ...]) -> list[str]:
+    return sorted({path.stem for path in _files(folders, "platforms") if not path.stem.startswith("_")})
+
+
+def _read_cell(folders: tuple[Path, ...], name: str) -> tuple[Path, dict[str, Any], list[Cell]]:
+    """The file behind a platform or cell, the settings for that name, and the cells that it stands for."""
+    families = [family for family in platform_files(folders) if f"{name}-".startswith(f"{family}-")]
+    family = max(families, key=len, default=name)
+    path, data = _read_with_bases(folders, "platforms", family, PlatformFile)
+    cells = expand(path, family, data)
+    if name == family:
+        return path, data, list(cells.values())
+    if name not in cells:
+        raise UsageError(f"There is no platform '{name}'.", suggest(name, {*platform_files(folders), *cells}))
+    own = [cell for cell in cells.values() if name in (cell.name, cell.builder)]
+    return path, reduce(_merge, cells[name].layers, data), own
+
+
+def load_cells(name: str, config_dir: Path | None = None) -> list[Cell]:
+    return _read_cell(config_folders(config_dir), name)[2]
+
+
 def load_config(name: str, config_dir: Path | None = None) -> Config:
     folders = config_folders(config_dir)
-    platform_path, platform_data = _read_with_bases(folders, "platforms", name, Platform)
+    platform_path, platform_data, cells = _read_cell(folders, name)
     platform = convert(platform_path, platform_data, Platform)
+    if platform.engine == "podman" and not platform.toolchain.dockerfile:
+        raise UsageError(f"{platform_path}: podman needs a toolchain.", "Set toolchain.dockerfile, or engine: host.")
+    builder = next((cell.builder for cell in cells if cell.name == name), name)
     suite_path, suite_data = _read_with_bases(folders, "suites", platform.suite, Suite, named_by=platform_path)
     known = suite_data.get("categories", {})
     for category in (*platform.categories, *platform.default_categories):
@@ -229,7 +272,7 @@ def load_config(name: str, config_dir: Path | None = None) -> Config:
     for category, settings in suite.categories.items():
         if settings.max_gpus != "all" and settings.max_gpus < settings.min_gpus:
             raise UsageError(f"{suite_path}: categories.{category}: min_gpus is above max_gpus.", "Raise max_gpus.")
-    return Config(name=name, platform=platform, suite=suite, folders=folders)
+    return Config(name=name, platform=platform, suite=suite, folders=folders, family=platform_path.stem, builder=builder)
 
 
 def load_layers(config_dir: Path | None, name: str, schema: type[T]) -> T:

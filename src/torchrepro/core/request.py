@@ -56,6 +56,7 @@ class Request:
     depth: int | None = None
     passes: tuple[str, ...] = ()
 
+    cells: tuple[str, ...] = ()
     untrusted: bool = False
     shard: tuple[int, int] | None = None
     shards: int | None = None
@@ -74,6 +75,10 @@ class Request:
     repeat: int | None = None
     flaky: bool = False
     output: Path | None = None
+    notify_email: tuple[str, ...] = ()
+    notify_webhook: str | None = None  # A secret. Empty for the environment's.
+    webhook_format: str | None = None
+    notify_on: str | None = None
 
     good: str | None = None
     bad: str | None = None

@@ -17,6 +17,12 @@ def parse_duration(text: str) -> int:
     return seconds
 
 
+def parse_interval(text: str) -> int:
+    with suppress(ValueError):
+        return 0 if text.strip() == "off" else parse_duration(text)
+    raise ValueError("expected off, or a duration of a second or more, such as 5s")
+
+
 def parse_size(text: str) -> int:
     match = re.fullmatch(_NUMBER + "([kmgt]?)(?:i?b)?", text.strip().lower())
     size = round(float(match[1]) * _BYTES[match[2]]) if match else 0

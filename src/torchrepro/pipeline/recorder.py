@@ -27,6 +27,7 @@ from torchrepro.engine.gpus import ACCESS_FIX, SELINUX_FIX, Allocation
 from torchrepro.pipeline import verdicts
 from torchrepro.pipeline.actions import current_workflow_run, is_scheduled
 from torchrepro.pipeline.context import Context
+from torchrepro.pipeline.monitor import monitoring
 from torchrepro.pipeline.verdicts import Verdict
 from torchrepro.upstream.logscan import Log
 from torchrepro.upstream.markers import Markers
@@ -122,7 +123,9 @@ class Recorder:
         self.context.lease.note_run(record.id)
         try:
             self.run.save()
-            yield
+            platform = self.context.config.platform
+            with monitoring(self.run, platform.monitor_interval, platform.gpu.vendor if platform.gpu else None):
+                yield
             if record.conclusion == Conclusion.RUNNING:
                 record.conclusion, record.reason = verdicts.conclude(record)
         except Cancelled as cancelled:
