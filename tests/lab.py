@@ -6,9 +6,12 @@ import shutil
 import socket
 import subprocess
 import sys
+import threading
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from itertools import pairwise
 from pathlib import Path
 
@@ -250,6 +253,17 @@ def serve_registry(folder, password_file=None):
             yield RegistryServer(address, {"CONTAINERS_REGISTRIES_CONF": str(folder / "registries.conf")})
         finally:
             server.kill()
+
+
+@contextmanager
+def serve_folder(folder):
+    """With a folder for each project, this is a package index."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
 
 
 def _answers(address):

@@ -1,7 +1,6 @@
 """Properties of the pure search and strategy, on made-up histories."""
 
 import random
-import sys
 from dataclasses import dataclass
 from math import inf
 
@@ -9,11 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lab import ROOT
-from torchrepro.investigate.bisect.search import MAX_RUNS, Change, NoChange, Probe, Tally, believe, decide
-
-sys.path.append(str(ROOT))
 from benchmarks._histories import Case, History, investigate
+from torchrepro.investigate.bisect.search import MAX_RUNS, Change, NoChange, Probe, Tally, believe, decide
 
 STEADY = st.just((0.0, 1.0))
 ANY_RATES = st.tuples(*[st.sampled_from([0.0, 0.05, 0.3, 0.6, 1.0])] * 2)

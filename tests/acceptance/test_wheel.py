@@ -1,0 +1,56 @@
+"""The platform cpu-wheel, with its own Dockerfile, on the wheel of PyTorch 2.6.0 that PyPI publishes."""
+
+import re
+import subprocess
+import sys
+
+import platformdirs
+import yaml
+
+from lab import ROOT, TORCHREPRO, serve_folder
+
+PYTHON = "3.13"  # That of the toolchain's base image.
+
+
+def local_index():
+    """The host downloads, because a container lacks its certificates and mirrors. It takes 3 GB, once."""
+    folder = platformdirs.user_cache_path("torchrepro-acceptance") / "wheels"
+    platforms = [
+        f"--platform={name}_x86_64" for name in ("manylinux1", "manylinux2014", "manylinux_2_27", "manylinux_2_28")
+    ]
+    download = [
+        "download",
+        "--quiet",
+        "--only-binary=:all:",
+        f"--python-version={PYTHON}",
+        *platforms,
+        "-d",
+        folder / "all",
+    ]
+    if not (folder / "index").exists():
+        subprocess.run(
+            [sys.executable, "-m", "pip", *download, "torch==2.6.0", "-r", ROOT / "docker/wheel/requirements.txt"],
+            check=True,
+        )
+    for wheel in (folder / "all").iterdir():
+        link = folder / "index" / re.sub(r"[_.]+", "-", wheel.name.partition("-")[0]).lower() / wheel.name
+        link.parent.mkdir(parents=True, exist_ok=True)
+        if not link.exists():
+            link.hardlink_to(wheel)
+    return folder / "index"
+
+
+def test_a_published_wheel_runs_the_tests_of_its_commit(run, pytorch, tmp_path):
+    index = local_index()
+    (wheel,) = (index / "torch").iterdir()
+    with serve_folder(index) as url:
+        settings = {"extends": "cpu-wheel", "wheel": {"index": url}, "toolchain": {"args": {"PIP_INDEX_URL": url}}}
+        (tmp_path / "config/platforms").mkdir(parents=True)
+        (tmp_path / "config/platforms/cpu-wheel.yml").write_text(yaml.safe_dump(settings))
+        # Our repository of these sources has no history, so the wheel's own commit id is not in it.
+        options = ("--platform=cpu-wheel", "--config-dir=config", "--upstream", pytorch.upstream, "--sha", pytorch.sha)
+        record = run(
+            *TORCHREPRO, "test", "--category=cpu", *options, "--build", "--wheel", wheel, "-i", "test_dlpack", code=0
+        )
+    subprocess.run(["podman", "rmi", record["image"]["id"], record["image"]["toolchain"]])
+    assert (record["counts"]["passed"], record["counts"]["skipped"], record["sha_asserted"]) == (92, 26, True)
