@@ -46,14 +46,22 @@ jobs:
           persist-credentials: false
       - name: Build
         id: build
-        run: exec scripts/nox -s build -- --push ${SHA:+"--sha=$SHA"} ${NO_CACHE:+--no-cache}
+        run: exec scripts/nox -s build -- --push ${SHA:+"--sha=$SHA"} ${NO_CACHE:+--no-cache} ${WHEELS:+--output=wheels}
         env:
+          WHEELS: ${{ vars.TORCHREPRO_EXPORT_WHEELS == 'true' && 'yes' || '' }}
           SHA: ${{ inputs.sha }}
           NO_CACHE: ${{ inputs.no_cache && 'yes' || '' }}
           RHEL_SUBSCRIPTION_ACTIVATION_KEY: ${{ secrets.RHEL_SUBSCRIPTION_ACTIVATION_KEY }}
           RHEL_SUBSCRIPTION_ORG_ID: ${{ secrets.RHEL_SUBSCRIPTION_ORG_ID }}
           QUAY_USERNAME: ${{ secrets.QUAY_USERNAME }}
           QUAY_PASSWORD: ${{ secrets.QUAY_PASSWORD }}
+      - name: Upload the wheels
+        if: vars.TORCHREPRO_EXPORT_WHEELS == 'true'
+        uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
+        with:
+          name: wheels-${{ github.run_attempt }}
+          path: wheels
+          retention-days: 14
       - name: Remove containers and push the record
         id: finish
         if: always()

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from torchrepro.core.errors import InfraError
@@ -51,6 +51,12 @@ def checked(*arguments: str, timeout: float | None = None) -> str:
     return result.text
 
 
+@cache
+def _folders() -> list[str]:
+    """The store, and where a commit copies its layer. Asked once, because `podman info` is slow."""
+    return checked("info", "--format={{.Store.GraphRoot}}\n{{.Store.ImageCopyTmpDir}}").splitlines()
+
+
 class Podman(Engine):
     name = "podman"
     isolated = True
@@ -89,7 +95,7 @@ class Podman(Engine):
         podman("rm", "--force", "--time=0", "--ignore", *containers)  # Without --time it waits 10 s.
 
     def free_space(self) -> int:
-        return free_space(Path(checked("info", "--format={{.Store.GraphRoot}}")))
+        return free_space(Path(_folders()[0]))
 
     def fault(self, code: int, log_tail: str) -> str | None:
         last_line = log_tail.rpartition("\n")[2]
@@ -125,7 +131,7 @@ class Podman(Engine):
 
     def snapshot(self, placement: Placement, labels: Mapping[str, str], size: int) -> Image:
         try:
-            store, scratch = checked("info", "--format={{.Store.GraphRoot}}\n{{.Store.ImageCopyTmpDir}}").splitlines()
+            store, scratch = _folders()
             scratch = os.environ.get("TMPDIR") or scratch
             require_space(Path(scratch), size, "committing the image", "Point TMPDIR at a folder with more room.")
             require_space(Path(store), size, "the image", "Free some space: `torchrepro gc`.")

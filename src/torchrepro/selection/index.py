@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import signal
 import sqlite3
 from array import array
 from collections import Counter, defaultdict
@@ -57,6 +58,11 @@ class Summary(msgspec.Struct):
 def postings(packed: bytes) -> Iterator[tuple[int, int]]:
     numbers = array("H", packed)
     return zip(numbers[::2], numbers[1::2], strict=True)
+
+
+def _leave_signals_to_parent() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _parsed(path: str, content: bytes) -> bytes:
@@ -118,7 +124,7 @@ class Index:
             return
         # fork, because spawn would import nox's own main module again.
         method = get_context("fork" if os.name == "posix" else "spawn")
-        with ProcessPoolExecutor(min(4, os.cpu_count() or 1), method) as pool:
+        with ProcessPoolExecutor(min(4, os.cpu_count() or 1), method, _leave_signals_to_parent) as pool:
             for start in range(0, len(paths), _BATCH):
                 batch = paths[start : start + _BATCH]
                 yield batch, pool.map(_parsed, batch, self.tree.read(batch).values(), chunksize=16)
