@@ -12,6 +12,6 @@ import checks
 import relay_zip
 from torchrepro.cli.sessions import register
 
-register()
+register(Path(bootstrap.invoked_from()))
 checks.register()
 relay_zip.register()

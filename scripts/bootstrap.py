@@ -14,7 +14,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 ENV = ROOT / ".nox" / "env"
-BIN = ENV / "bin"
+BIN = ENV / ("Scripts" if sys.platform == "win32" else "bin")
+PYTHON = BIN / ("python.exe" if sys.platform == "win32" else "python")
 CONSTRAINTS = ROOT / "constraints.txt"
 PYPROJECT = ROOT / "pyproject.toml"
 # Each is written last, so an interrupted set-up never passes for a finished one.
@@ -23,7 +24,8 @@ DEV_STAMP = ENV / "has-dev-group"
 
 NO_PYTHON = """torchrepro needs Python 3.11 or newer, with its venv module, and found none on PATH. Install one:
   RHEL 9:          sudo dnf install python3.12
-  Debian, Ubuntu:  sudo apt-get install python3-venv"""
+  Debian, Ubuntu:  sudo apt-get install python3-venv
+  Windows:         winget install Python.Python.3.12"""
 
 
 class SetupError(Exception):
@@ -33,13 +35,19 @@ class SetupError(Exception):
 def become(tool: str, args: Sequence[str]) -> None:
     """Replace this process with one of the pinned environment's tools."""
     ensure()
+    if sys.platform == "win32":  # There exec starts a new process, and this one would end at once with code 0.
+        import signal
+        import subprocess
+
+        signal.signal(signal.SIGINT, lambda *_: None)  # The child gets Ctrl-C too, and cleans up.
+        sys.exit(subprocess.call([str(BIN / tool), *args]))
     os.execv(BIN / tool, [str(BIN / tool), *args])
 
 
 def enter(tool: str) -> None:
     """Start this nox or invoke call again in the pinned environment, unless it can do its work where it is."""
     if Path(sys.prefix).resolve() != ENV.resolve() and not has_this_checkout():
-        os.chdir(_invoked_from())
+        os.chdir(invoked_from())
         become(tool, sys.argv[1:])
 
 
@@ -76,7 +84,7 @@ def ensure() -> None:
     def is_current() -> bool:
         try:
             # bin/python is a link, which dangles once the system's Python is removed.
-            return STAMP.read_bytes() == recipe and (BIN / "python").exists()
+            return STAMP.read_bytes() == recipe and PYTHON.exists()
         except OSError:
             return False
 
@@ -122,13 +130,32 @@ def find_python() -> str:
 
 
 def _pip_install(*what: str) -> list[str]:
-    return [str(BIN / "python"), "-I", "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *what]
+    return [str(PYTHON), "-I", "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *what]
+
+
+def _lock(file: int) -> list[int]:
+    """Wait for the lock. Children get what this returns, so a pip that outlives its parent still keeps others out."""
+    if sys.platform == "win32":
+        import errno
+        import msvcrt
+
+        while True:
+            try:
+                msvcrt.locking(file, msvcrt.LK_LOCK, 1)
+                return []
+            except OSError as error:
+                if error.errno != errno.EDEADLOCK:  # Which is how it gives up after ten seconds.
+                    raise
+    else:
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX)
+        return [file]
 
 
 @contextmanager
 def _setting_up() -> Iterator[Callable[[list[str]], object]]:
     """Hold the environment's lock, lend a way to run set-up commands, and turn failure into an exit code."""
-    import fcntl
     import subprocess
 
     # Variables reach the build backend's own environment, which --constraint does not. A URI survives spaces.
@@ -139,15 +166,14 @@ def _setting_up() -> Iterator[Callable[[list[str]], object]]:
     try:
         ENV.parent.mkdir(exist_ok=True)
         with ENV.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            # Children share the lock, so a pip that outlives a killed parent still keeps others out.
+            inherited = _lock(lock.fileno())
             yield lambda argv: subprocess.run(
                 argv,
                 check=True,
                 env={**os.environ, **pins},
                 stdin=subprocess.DEVNULL,
                 stdout=2,
-                pass_fds=[lock.fileno()],
+                pass_fds=inherited,
             )
     except (SetupError, OSError, subprocess.CalledProcessError) as error:
         print(f"Cannot set up {ENV}: {error}", file=sys.stderr)
@@ -156,7 +182,7 @@ def _setting_up() -> Iterator[Callable[[list[str]], object]]:
         raise SystemExit(130) from None
 
 
-def _invoked_from() -> str:
+def invoked_from() -> str:
     """Return the user's directory. nox leaves it before it loads a noxfile, and tells only sessions where it was."""
     import traceback
 

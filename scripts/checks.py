@@ -34,6 +34,8 @@ def lint(session: nox.Session) -> None:
         ["ruff", "check"],
         ["ruff", "format", "--check"],
         ["mypy"],
+        # The host engine's path. Benchmarks and docker/rhel run only on Linux.
+        ["mypy", "--platform=win32", "--cache-dir=.mypy_cache/win32", "--exclude=^(benchmarks|docker/rhel)/"],
         ["shellcheck", *shell_scripts(bootstrap.ROOT)],
         ["lint-imports", "--no-logo"],
         ["zizmor", "--offline", "-qq", "--strict-collection", ".github"],

@@ -14,6 +14,9 @@ LANGUAGES = ("C", "CXX", "CUDA", "HIP")
 
 
 def remove(path: Path) -> None:
+    if sys.platform == "win32" and path.exists():  # It refuses to delete read-only files, which git's objects are.
+        for entry in (path, *path.rglob("*")):
+            entry.chmod(0o700)
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
@@ -103,6 +106,8 @@ def main() -> int:
     elif launcher == "sccache":
         print("Warning: the toolchain has no sccache, so the bucket is not used.", flush=True)
 
+    if sys.platform == "win32":  # It would look in System32 first, where bash is WSL's.
+        options.command[0] = shutil.which(options.command[0]) or options.command[0]
     try:
         code = subprocess.run(options.command, cwd=options.tree, env=env, check=False).returncode
     except FileNotFoundError:

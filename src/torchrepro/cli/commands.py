@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from importlib import import_module
 from typing import Any, Self
 
@@ -20,7 +21,7 @@ _MODULES = {
     **dict.fromkeys(("build", "test", "sanity", "nightly"), "ci"),
     **dict.fromkeys(("announce", "finish"), "finish"),
     **dict.fromkeys(("repro", "shell"), "repro"),
-    **{name: name for name in ("bisect", "select", "receive", "triage", "report", "runs", "doctor", "gc")},
+    **{name: name for name in ("bisect", "select", "matrix", "receive", "triage", "report", "runs", "doctor", "gc")},
     **dict.fromkeys(("sample", "demo"), "demo"),
 }
 
@@ -41,7 +42,10 @@ class Invocation:
             self.terminal.close()
 
     def run(self, name: str, request: Request | None = None) -> int:
-        self.context.request = request or self.request
+        request = request or self.request
+        if request.platform != self.context.request.platform:  # The next cell of a matrix, on the same commit.
+            self.context = replace(self.context, request=request, memo={})
+        self.context.request = request
         handler: Handler = getattr(import_module(f"torchrepro.cli.{_MODULES[name]}"), f"{name}_command")
         self.results.append(handler(self.context, self.terminal))
         return self.results[-1].exit_code

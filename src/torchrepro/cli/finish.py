@@ -26,6 +26,7 @@ def finish_command(context: Context, terminal: Terminal) -> Result:
         run
         for run in stored_runs(context.home)
         if (run.record.group, run.record.purpose) == (context.group, "ci")
+        and request.platform in (None, run.record.platform)
         and request.category in (None, run.record.category)
         and request.shard in (None, run.record.shard)
     ]

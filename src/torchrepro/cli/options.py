@@ -49,12 +49,16 @@ OPTIONS = {
     "only_if_needed": Option("skip the build if the platform runs none of --categories"),
     "no_cache": Option("compile from scratch, with no kept tree and no compiler cache"),
     "rebuild_toolchain": Option("build the toolchain image again, though its recipe is the same"),
+    "suite": Option("a file in config/suites (default: the platform's own)", "NAME", values.name),
+    "packages": Option("for --suite: install the wheels in this folder", "DIR", Path),
+    "libraries": Option("for --suite: test the libraries in this folder", "DIR", Path),
+    "artifact_run": Option("for --suite: take both from this Actions run's artifacts", "URL-OR-ID", values.location),
     "category": Option("cpu, inductor, sgpu or mgpu", "NAME", values.name),
     "categories": Option("names with commas, all, or build-only", "NAMES", values.separated_by_commas(values.name)),
     "tier": Option(
-        "sanity, critical (the default), full, delta, or nightly: the platform's own",
+        "sanity (or smoke), critical (the default), full (or all), delta, or nightly: the platform's own",
         "TIER",
-        values.one_of("sanity", "critical", "full", "delta", "nightly"),
+        values.one_of("sanity", "critical", "full", "delta", "nightly", "smoke", "all"),
     ),
     "include": Option("run these test files, not a tier", "FILE", values.test_file, short="-i", many=True),
     "keyword": Option("run only cases that match this pytest expression", "EXPR", values.keyword, short="-k"),
@@ -142,9 +146,10 @@ _COMMIT = (*_PLACE, "sha", "dry_run")
 _BUILD = ("push", "wheel", "untrusted", "no_cache", "rebuild_toolchain", "memory", "allow_failures")
 _RUN = (*_COMMIT, *_BUILD, "image", "timeout", "allow_skip")
 _DELTA = ("base", "budget", "durations", "depth", "passes")
-_TEST = (*_RUN, "tier", "include", "keyword", "gpus", "disabled_tests", "jobs", *_DELTA)
+_SUITE = ("suite", "packages", "libraries", "artifact_run")
+_TEST = (*_RUN, *_SUITE, "tier", "include", "keyword", "gpus", "disabled_tests", "jobs", *_DELTA)
 _REPLAY = ("build", "reuse", "fresh", "replay", "src")
-_INSPECT = ("run", *_PLACE, "category")
+_INSPECT = ("run", *_PLACE, "suite", "category")
 _RERUN = (*_INSPECT, "image", "gpus", "src", "test")
 _NOTIFY = ("notify_email", "notify_webhook", "webhook_format", "notify_on")
 _BISECT = (
@@ -178,6 +183,7 @@ COMMANDS = {
             "memory",
             "disabled_tests",
             *_DELTA,
+            *_SUITE,
             "tree",
             "changed",
         ),

@@ -1,7 +1,11 @@
 """The nox sessions. Each calls its command in nox's own process, so signals and exit codes are ours."""
 
+import os
+import sys
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,7 +14,7 @@ import nox
 from torchrepro.cli.main import guarded
 from torchrepro.cli.options import COMMANDS, parse_options
 from torchrepro.core.errors import UsageError
-from torchrepro.core.request import Request
+from torchrepro.core.request import Request, user_path
 
 if TYPE_CHECKING:
     from torchrepro.cli.commands import Invocation
@@ -22,6 +26,7 @@ class Session:
     help: str = ""
     platform: str | None = None
     category: str | None = None
+    cell: str | None = None  # Unlike platforms, several cells can share a call.
 
 
 SESSIONS = {
@@ -36,19 +41,50 @@ SESSIONS = {
     },
     **{
         name: Session(name)
-        for name in ("build", "sanity", "nightly", "report", "announce", "finish", "receive", "demo")
+        for name in ("build", "sanity", "nightly", "matrix", "report", "announce", "finish", "receive", "demo")
     },
 }
 
 
-def parse_sessions(names: list[str], argv: list[str], cwd: Path) -> Request:
+def cell_sessions(config_dir: Path | None) -> dict[str, Session]:
+    from torchrepro.core.config import config_folders, load_cells, load_config, platform_files
+
+    sessions = {}
+    for family in platform_files(config_folders(config_dir)):
+        for cell in (cell for cell in load_cells(family, config_dir) if cell.name != family):
+            if cell.name == cell.builder:
+                sessions[f"build-{cell.name}"] = Session("build", f"Build a cell of {family}.", cell=cell.name)
+            if cell.is_tested:
+                config = load_config(cell.name, config_dir)
+                for category in config.platform.default_categories or config.suite.categories:
+                    sessions[f"tests-{category}-{cell.name}"] = Session(
+                        "test", f"Test a cell of {family}.", category=category, cell=cell.name
+                    )
+    return sessions
+
+
+def _all_sessions(argv: list[str], cwd: Path) -> dict[str, Session]:
+    """nox wants the sessions before it hands over the options, so --config-dir is read from its command line."""
+    if "-s" in argv and argv[argv.index("-s") :][1:3] in ([name, "--"] for name in SESSIONS):
+        return SESSIONS  # A workflow's step need not pay for reading every platform.
+    words = (part for word in argv for part in word.split("=", 1 if word.startswith("--config-dir=") else 0))
+    given = [value for flag, value in pairwise(words) if flag == "--config-dir"]
+    folder = given[-1] if given else os.environ.get("TORCHREPRO_CONFIG_DIR", "").strip()
+    try:
+        return cell_sessions(user_path(cwd, folder) if folder else None) | SESSIONS
+    except UsageError as error:
+        print(f"warning: No matrix has its sessions. {error}", file=sys.stderr)
+        return SESSIONS
+
+
+def parse_sessions(names: list[str], argv: list[str], cwd: Path, known: Mapping[str, Session] = SESSIONS) -> Request:
     """Check the options against all the sessions of this call at once."""
-    sessions = [SESSIONS[name] for name in names]
+    sessions = [known[name] for name in names]
     options = [
         option
         for session in sessions
         for option in COMMANDS[session.command].options
-        if not (option == "category" and session.category)
+        if not (option == "category" and session.category) and not (option == "platform" and session.cell)
     ]
     platforms = sorted({session.platform for session in sessions if session.platform})
     if len(platforms) > 1:
@@ -62,6 +98,7 @@ def parse_sessions(names: list[str], argv: list[str], cwd: Path) -> Request:
 class _Call:
     """What the sessions of one nox call share."""
 
+    sessions: Mapping[str, Session]
     waiting: list[str] = field(default_factory=list)
     invocation: "Invocation | None" = None
     stack: ExitStack = field(default_factory=ExitStack)
@@ -77,18 +114,19 @@ class _Call:
         if self.invocation is None:
             # nox has no public way to ask which sessions are queued.
             queued = [runner.name for runner in session._runner.manifest._queue]
-            self.waiting = [name for name in (session.name, *queued) if name in SESSIONS]
-            request = parse_sessions(self.waiting, session.posargs, Path(session.invoked_from))
+            self.waiting = [name for name in (session.name, *queued) if name in self.sessions]
+            request = parse_sessions(self.waiting, session.posargs, Path(session.invoked_from), self.sessions)
             from torchrepro.cli.commands import Invocation
 
             self.invocation = self.stack.enter_context(Invocation(request))
         invocation, self.invocation = self.invocation, None
         name = self.waiting.pop(0)
-        own = SESSIONS[name]
+        own, shared = self.sessions[name], invocation.request
+        # A session that names no cell follows the one before it.
+        platform = own.cell or invocation.context.request.platform
         with self.stack as stack:
-            code = invocation.run(
-                own.command, replace(invocation.request, category=own.category) if own.category else None
-            )
+            request = replace(shared, platform=platform, category=own.category or shared.category)
+            code = invocation.run(own.command, request)
             stops = code and session._runner.global_config.stop_on_first_error
             if not self.waiting or stops or invocation.halted:
                 final = invocation.finish()
@@ -101,9 +139,9 @@ class _Call:
         return code
 
 
-def register() -> None:
-    call = _Call()
-    for name, session in SESSIONS.items():
+def register(cwd: Path) -> None:
+    call = _Call(_all_sessions(sys.argv, cwd))
+    for name, session in call.sessions.items():
 
         def run(nox_session: nox.Session) -> None:
             call(nox_session)

@@ -13,7 +13,10 @@ from torchrepro.core.errors import UsageError, suggest
 from torchrepro.core.fields import (
     Bytes,
     EnvName,
+    FileName,
+    FullCommit,
     GpuLimit,
+    LockedMemory,
     Name,
     Reason,
     RelativePath,
@@ -106,6 +109,7 @@ class GpuAccess(Section, frozen=True):
 class Limits(Section, frozen=True):
     shm: SharedMemory = 8 * 2**30
     pids: Annotated[int, Meta(ge=-1)] = -1
+    memlock: LockedMemory | None = None
     memory: Bytes | None = None
     swap: Bytes | None = None
 
@@ -122,6 +126,10 @@ class Category(Section, frozen=True):
     critical: tuple[TestName, ...] = ()
     match: tuple[str, ...] = ()
     also: tuple[str, ...] = ()
+    sanity_filters: dict[TestName, str] = {}
+    markers: str = ""
+    args: tuple[str, ...] = ()
+    config_files: tuple[RelativePath, ...] = ()
 
 
 class SanityGate(Section, frozen=True):
@@ -134,15 +142,41 @@ class SelectionRule(Section, frozen=True):
     tests: tuple[str, ...]
 
 
+class External(Section, frozen=True):
+    repository: Annotated[str, Meta(pattern=r"\A[^-]", extra={"means": "a URL or a path"})]
+    commit: FullCommit
+    paths: Annotated[tuple[RelativePath, ...], Meta(min_length=1)]
+    requirements: tuple[RelativePath, ...] = ()
+    pip: tuple[str, ...] = ()
+    args: tuple[str, ...] = ()
+    test_timeout: Seconds | None = None
+    cache: Name | None = None
+    summaries: tuple[FileName, ...] = ()
+
+
+class Libraries(Section, frozen=True):
+    names: Annotated[tuple[FileName, ...], Meta(min_length=1)]
+    probe: str = "import torch"
+
+
 class Suite(Section, frozen=True):
     categories: dict[Name, Category]
-    sanity_gate: SanityGate
+    sanity_gate: SanityGate | None = None
     extends: str = ""
     env: dict[EnvName, str] = {}
     cuda_only: tuple[str, ...] = ()
     never: dict[str, str] = {}
     known_durations: dict[TestName, Seconds] = {}
     selection_rules: tuple[SelectionRule, ...] = ()
+    external: External | None = None
+    libraries: Libraries | None = None
+    artifacts: str = "*"
+    limits: Limits = Limits()
+    gpu_groups: tuple[str, ...] = ()
+
+    @property
+    def has_layer(self) -> bool:
+        return bool(self.external or self.libraries)
 
 
 class Hud(Section, frozen=True):
@@ -195,6 +229,7 @@ class Config(Section, frozen=True):
     folders: tuple[Path, ...]
     family: str  # For a cell of a matrix, the platform that declares it; else the same as the name.
     builder: str  # For a test cell, the cell whose image it uses; else the same as the name.
+    other_suite: str | None = None  # Its name, if it is not the platform's own.
 
     def category(self, name: str) -> Category:
         if name not in self.suite.categories:
@@ -210,6 +245,12 @@ class Config(Section, frozen=True):
     @property
     def platform_names(self) -> list[str]:
         return platform_files(self.folders)
+
+    def suite_file(self, name: str) -> bytes:
+        places = [folder / "suites" / name for folder in self.folders]
+        if (found := next(filter(Path.is_file, places), None)) is None or found.stat().st_size >= 2**24:
+            raise UsageError(f"The suite needs the config file {name}, of under 16 MiB.", f"Put it at {places[0]}.")
+        return found.read_bytes()
 
     def docker_file(self, name: str) -> Path:
         places = [place for folder in self.folders for place in (folder / "docker", folder.parent / "docker")]
@@ -256,14 +297,21 @@ def load_cells(name: str, config_dir: Path | None = None) -> list[Cell]:
     return _read_cell(config_folders(config_dir), name)[2]
 
 
-def load_config(name: str, config_dir: Path | None = None) -> Config:
+def load_config(name: str, config_dir: Path | None = None, suite_name: str | None = None) -> Config:
     folders = config_folders(config_dir)
     platform_path, platform_data, cells = _read_cell(folders, name)
     platform = convert(platform_path, platform_data, Platform)
     if platform.engine == "podman" and not platform.toolchain.dockerfile:
         raise UsageError(f"{platform_path}: podman needs a toolchain.", "Set toolchain.dockerfile, or engine: host.")
     builder = next((cell.builder for cell in cells if cell.name == name), name)
-    suite_path, suite_data = _read_with_bases(folders, "suites", platform.suite, Suite, named_by=platform_path)
+    if other := None if suite_name == platform.suite else suite_name:
+        # These keys speak of the platform's own suite, and its HUD jobs are that suite's.
+        platform_data |= {"suite": other, "categories": {}, "default_categories": (), "hud": None}
+    named_by = None if other else platform_path
+    suite_path, suite_data = _read_with_bases(folders, "suites", other or platform.suite, Suite, named_by)
+    platform = convert(suite_path, _merge(platform_data, {"limits": suite_data.get("limits", {})}), Platform)
+    if platform.gpu and (groups := suite_data.get("gpu_groups")):
+        platform = replace(platform, gpu=replace(platform.gpu, groups=tuple(groups)))
     known = suite_data.get("categories", {})
     for category in (*platform.categories, *platform.default_categories):
         if category not in known:
@@ -272,7 +320,15 @@ def load_config(name: str, config_dir: Path | None = None) -> Config:
     for category, settings in suite.categories.items():
         if settings.max_gpus != "all" and settings.max_gpus < settings.min_gpus:
             raise UsageError(f"{suite_path}: categories.{category}: min_gpus is above max_gpus.", "Raise max_gpus.")
-    return Config(name=name, platform=platform, suite=suite, folders=folders, family=platform_path.stem, builder=builder)
+    return Config(
+        name=name,
+        platform=platform,
+        suite=suite,
+        folders=folders,
+        family=platform_path.stem,
+        builder=builder,
+        other_suite=other,
+    )
 
 
 def load_layers(config_dir: Path | None, name: str, schema: type[T]) -> T:

@@ -17,15 +17,20 @@ def _shared_memory(text: str) -> int | str:
     return "host" if text.lower() == "host" else parse_size(text)
 
 
+def _locked_memory(text: str) -> int:
+    return -1 if text.lower() in ("unlimited", "-1") else parse_size(text)
+
+
 def _text(pattern: str, means: str) -> Meta:
     return Meta(pattern=rf"\A(?:{pattern})\Z", extra={"means": means})
 
 
 NAME_PATTERN = r"[a-z0-9][a-z0-9_.]*(?:-[a-z0-9_.]+)*"
 REPOSITORY_PATTERN = r"[A-Za-z0-9][A-Za-z0-9.-]*(?::[0-9]+)?(?:/[a-z0-9][a-z0-9._-]*)+"
+MAX_NAME = 40
 _SEGMENTS = r"(?!.*(?:\A|/)\.\.(?:/|\Z))"
 
-Name = Annotated[str, _text(NAME_PATTERN, "a name in lower case, such as sgpu"), Meta(max_length=24)]
+Name = Annotated[str, _text(NAME_PATTERN, "a name in lower case, such as sgpu"), Meta(max_length=MAX_NAME)]
 EnvName = Annotated[str, _text(r"[A-Za-z_][A-Za-z0-9_]*", "a variable name, such as MAX_JOBS")]
 TestName = Annotated[str, _text(r"\w[\w/-]*", "a test name without test/ and .py, such as inductor/test_perf")]
 Repository = Annotated[str, _text(REPOSITORY_PATTERN, "a repository without a tag, such as quay.io/team/pytorch")]
@@ -36,6 +41,9 @@ Argument = Annotated[str, Meta(pattern=r"\A[^\x00]*\Z", max_length=100_000)]
 Seconds = Annotated[int, Meta(gt=0, extra={"parse": parse_duration})]
 Bytes = Annotated[int, Meta(gt=0, extra={"parse": parse_size})]
 GpuLimit = Annotated[int | Literal["all"], Meta(extra={"parse": _gpu_limit, "means": "a number, or all"})]
+LockedMemory = Annotated[int, Meta(ge=-1, extra={"parse": _locked_memory, "means": "a size such as 64m, or unlimited"})]
+FullCommit = Annotated[str, _text("[0-9a-f]{40}", "a commit id of 40 digits")]
+FileName = Annotated[str, _text(r"\w[\w.+-]{0,99}", "a file's name, without a folder")]
 SharedMemory = Annotated[
     int | Literal["host"], Meta(extra={"parse": _shared_memory, "means": "a size such as 16g, or host"})
 ]

@@ -47,6 +47,8 @@ def _signal_group(child: subprocess.Popen[bytes], forcibly: bool) -> None:
 @contextmanager
 def _child(argv: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
     child = None
+    if sys.platform == "win32":  # Which ignores start_new_session.
+        options["creationflags"] = subprocess.CREATE_NEW_PROCESS_GROUP
     try:
         with shielded():
             # In a session of its own, so that Ctrl-C reaches only us and we decide the order of clean-up.

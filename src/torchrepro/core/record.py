@@ -80,6 +80,7 @@ class StepRecord(Step, frozen=True, kw_only=True):
     unreported: int = 0  # Cases that were collected but have no result, as after a crash.
     message: str = ""
     hints: tuple[str, ...] = ()
+    summary: str = ""
 
     @classmethod
     def of(cls, step: Step) -> Self:
@@ -95,6 +96,8 @@ class ImageIdentity(Struct, frozen=True, kw_only=True):
     digest: Digest | None = None  # In the registry; a local digest would not pull.
     repository: str | None = None
     toolchain: str | None = None
+    layer: dict[str, str] = {}  # What a suite added: its commit, and the SHA-256 of each package and library.
+    wheel: str | None = None  # What it was made from, if not from a compile.
 
 
 class Tool(Struct, frozen=True):
@@ -150,6 +153,7 @@ class Record(Struct, kw_only=True):
     conclusion: Conclusion
     reason: str = ""
     platform: Name
+    suite: Name | None = None  # Unless it is the platform's own.
     category: Name
     tier: str = ""
     filtered: bool = False  # Narrowed by -i or -k, so it does not stand for its tier.

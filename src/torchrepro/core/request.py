@@ -36,6 +36,11 @@ class Request:
     no_cache: bool = False
     rebuild_toolchain: bool = False
 
+    suite: str | None = None
+    packages: Path | None = None
+    libraries: Path | None = None
+    artifact_run: str | None = None
+
     category: str | None = None
     categories: tuple[str, ...] = ()
     tier: str | None = None

@@ -31,7 +31,7 @@ from torchrepro.engine.gpus import VISIBLE_DEVICES
 _GPU_VARIABLE = {"nvidia": "CUDA_VISIBLE_DEVICES", "amd": "ROCR_VISIBLE_DEVICES"}
 _WITHHELD = re.compile(
     r"CI|PYTHON(PATH|HOME)|VIRTUAL_ENV|PYTEST_.*|PYTORCH_.*|TESTS?_.*|CONTINUE_THROUGH_ERROR|ACTIONS_.*|GITHUB_.*"
-    r"|RHEL_SUBSCRIPTION_.*|QUAY_.*|.*(TOKEN|SECRET|PASSWORD|_KEY).*"
+    r"|RHEL_SUBSCRIPTION_.*|QUAY_.*|.*(TOKEN|SECRET|PASSWORD|_KEY|WEBHOOK).*"
 )
 
 
@@ -116,6 +116,8 @@ class HostEngine(Engine):
         inherited = {k: v for k, v in os.environ.items() if not _WITHHELD.fullmatch(k) and k not in visible}
         inherited |= {name: os.environ[name] for name in placement.secrets}
         path = os.pathsep.join([*(str(_in_venv(x, "scripts")) for x in (root, *layers)), os.environ.get("PATH", "")])
+        if sys.platform == "win32":  # It would look in System32, where bash is WSL's, and then on our own PATH.
+            argv[0] = shutil.which(argv[0], path=path) or argv[0]
         return argv, {**inherited, "PATH": path, **env, strays.MARK: strays.mark(placement.owner, placement.name)}, cwd
 
     def run(self, step: Step, placement: Placement, watch: Watch) -> int | None:
@@ -194,19 +196,28 @@ def _lay_out_checkout(image: Path, own: Path, copy_all: bool) -> None:
         if entry.is_dir() and (copy_all or entry.name in ("test", ".additional_ci_files")):
             shutil.copytree(entry, own / entry.name, symlinks=True)
         elif entry.is_dir():
-            (own / entry.name).symlink_to(entry, target_is_directory=True)
+            _link_folder(own / entry.name, entry)
         else:
             shutil.copy2(entry, own / entry.name, follow_symlinks=False)
+
+
+def _link_folder(link: Path, folder: Path) -> None:
+    if sys.platform == "win32":  # A symbolic link takes a privilege there, and a junction does not.
+        import _winapi
+
+        _winapi.CreateJunction(str(folder), str(link))
+    else:
+        link.symlink_to(folder, target_is_directory=True)
 
 
 def _link(root: Path, target: Path, source: Path) -> None:
     if not target.parent.resolve().is_relative_to(root.resolve()):
         raise InfraError(f"The host engine cannot mount over {target.relative_to(root)}.", "Use podman.")
     target.parent.mkdir(parents=True, exist_ok=True)
-    if target.is_dir() and not target.is_symlink():
+    if target.is_dir() and target.resolve() == target.parent.resolve() / target.name:  # Neither link nor junction.
         shutil.rmtree(target)
     target.unlink(missing_ok=True)
     if source.is_dir():
-        target.symlink_to(source, target_is_directory=True)
+        _link_folder(target, source)
     else:
         shutil.copyfile(source, target)

@@ -6,8 +6,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from torchrepro.core.config import Config, load_layers
-from torchrepro.core.errors import UsageError, suggest
+from torchrepro.core.config import Config, load_cells, load_layers
+from torchrepro.core.errors import UsageError
 from torchrepro.core.fields import Name, Reason
 from torchrepro.core.record import Case
 from torchrepro.core.testid import parse_test_id
@@ -34,8 +34,12 @@ def load_known(config: Config) -> tuple[KnownFailure, ...]:
     user_folder = config.folders[0] if len(config.folders) > 1 else None
     known = load_layers(user_folder, FILE, dict[Name, tuple[KnownFailure, ...]])
     for platform in known.keys() - set(config.platform_names):
-        raise UsageError(f"{FILE}: there is no platform '{platform}'.", suggest(platform, config.platform_names))
-    return known.get(config.name, ())
+        try:
+            load_cells(platform, user_folder)
+        except UsageError as error:
+            raise UsageError(f"{FILE}: there is no platform '{platform}'.", error.fix) from None
+    names = dict.fromkeys((config.name, config.builder, config.family))
+    return tuple(entry for name in names for entry in known.get(name, ()))
 
 
 def reason_for(case: Case, known: Sequence[KnownFailure]) -> str | None:

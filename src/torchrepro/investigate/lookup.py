@@ -29,6 +29,10 @@ def find_runs(context: Context, name: str | None, category: str | None = None) -
     name = name or "last"
     category = category or context.request.category
     jobs = as_jobs(context.home, _named(context, name, category))
+    # The cells of a matrix run together.
+    jobs = [job for job in jobs if job.record.platform == context.request.platform] or jobs
+    if len(cells := sorted(job.record.platform for job in jobs if job.record.category == category)) > 1:
+        raise UsageError(f"{name} has {category} runs of {', '.join(cells)}.", "Choose one with --platform.")
     for job in jobs:
         if job.record.merged_from or not job.is_own(context.home):
             job.record.reproduce = _command_for(context, job, name)
@@ -39,7 +43,7 @@ def find_runs(context: Context, name: str | None, category: str | None = None) -
 
 def _command_for(context: Context, job: Run, name: str) -> str:
     """Built from checked fields, since people paste it and a stranger's record could say anything."""
-    record, own = job.record, context.derive(platform=job.record.platform)
+    record, own = job.record, context.derive(platform=job.record.platform, suite=job.record.suite)
     registry = ["--registry", own.request.registry] if own.request.registry else []
     if record.category == "build":
         return shlex.join(["torchrepro", "build", "--platform", record.platform, "--sha", record.sha, *registry])
@@ -52,9 +56,10 @@ def _command_for(context: Context, job: Run, name: str) -> str:
 
 def _named(context: Context, name: str, category: str | None) -> list[Run]:
     if name.startswith(("http://", "https://")):
-        from torchrepro.investigate.actions import download_runs
+        from torchrepro.pipeline.artifacts import download
 
-        return download_runs(context, name)
+        otherwise = "Name the run by its commit instead, which needs only the registry."
+        return [run for found in download(context, name, "torchrepro*", otherwise) for run in bundle.runs_in(*found)]
     if name == "last":
         return _newest_group(_local(context, category)) or _fail("There is no run on this host yet.")
     if re.fullmatch(GROUP_PATTERN, name):
@@ -74,6 +79,7 @@ def _fail(cause: str) -> list[Run]:
 def _local(context: Context, category: str | None) -> list[Run]:
     platform = context.request.platform
     runs = (run for run in stored_runs(context.home) if run.record.purpose == "ci")
+    runs = (run for run in runs if not context.request.suite or run.record.suite == context.config.other_suite)
     return [run for run in runs if platform in (None, run.record.platform) and category in (None, run.record.category)]
 
 
@@ -102,7 +108,7 @@ def _by_id(context: Context, name: str, category: str | None) -> list[Run]:
     if local and not name.startswith("actions-") and not any(run.record.shard for run in local):
         return local
     context = context.for_run(local[0]) if local else context
-    stored = exchange.stored_records(context)
+    stored = exchange.stored_records(context, any_suite=not context.request.suite)
     if named := next((record for record in stored if record.id == name), None):
         return _with_other_shards(context, exchange.fetch_record(context, named))
     here = {run.record.id for run in local}
@@ -121,10 +127,10 @@ def _with_other_shards(context: Context, run: Run) -> list[Run]:
     record = run.record
     if record.shard in (None, (1, 1)):
         return [run]
-    context = context.for_run(run)
+    context, job = context.for_run(run), (exchange.group_key(record.group), record.platform, record.category)
     found = {other.record.id: other for other in _local(context, record.category) if other.record.group == record.group}
     for stored in exchange.stored_records(context):
-        if (stored.group, stored.category) == (exchange.group_key(record.group), record.category):
+        if (stored.group, stored.platform, stored.category) == job:
             found[stored.id] = found.get(stored.id) or exchange.fetch_record(context, stored)
     return [run, *(other for other in found.values() if other.record.shard != record.shard)]
 
@@ -138,7 +144,7 @@ def _by_commit(context: Context, name: str, category: str | None) -> list[Run]:
     if len(matches) > 1:
         raise ambiguous(name, list(matches))
     sha = matches.pop() if matches else commits.resolve(context, name)
-    local = [run for run in local if run.record.sha == sha]
+    local = [run for run in local if run.record.sha == sha and (context.request.suite or not run.record.suite)]
     if local:
         context = context.for_run(local[0])
     wanted = (context.config.name, sha)

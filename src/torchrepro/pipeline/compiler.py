@@ -41,7 +41,7 @@ def parallel_jobs(settings: Build, cpus: int, memory: int) -> int:
 
 def build_folder(context: Context) -> Path:
     kind = "untrusted" if context.request.untrusted else context.renderer.name
-    return context.home.cache / "builds" / f"{context.config.name}-{kind}"
+    return context.home.cache / "builds" / f"{context.config.builder}-{kind}"
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any
 
 from torchrepro.core.config import DATA_ROOT, SCRIPTS, Config, load_config
 from torchrepro.core.errors import UsageError
-from torchrepro.core.plan import Needs, StepKind
+from torchrepro.core.plan import Needs, Volume, StepKind
 from torchrepro.core.progress import Progress
 from torchrepro.core.request import Request, user_path
 from torchrepro.core.runs import Run, new_run_id
@@ -49,6 +49,7 @@ class Context:
     memo: dict[str, Any] = field(default_factory=dict)  # What higher layers have worked out for this commit.
     runs_a_strangers_steps: bool = False
     planned_here: bool = False  # A build or a selection came first, so tests are not a replay of somebody else's.
+    foreign: bool = False  # A stranger's record named the platform, so the platform may not choose the host engine.
 
     @classmethod
     def start(cls, request: Request, progress: Progress) -> "Context":
@@ -57,14 +58,14 @@ class Context:
 
     def derive(self, **changes: Any) -> "Context":
         """For other options, within the same process."""
-        return Context(replace(self.request, **changes), self.progress, self.home, self.lease)
+        return Context(replace(self.request, **changes), self.progress, self.home, self.lease, foreign=self.foreign)
 
     def for_run(self, run: Run) -> "Context":
         """On the run's platform. Only a run made on this host may also choose the engine, upstream and registry."""
         record, request = run.record, self.request
         if request.platform not in (None, record.platform):
             raise UsageError(f"Run {record.id} is of the platform {record.platform}.", "Leave out --platform.")
-        changes: dict[str, Any] = {"platform": record.platform, "sha": None}
+        changes: dict[str, Any] = {"platform": record.platform, "suite": record.suite, "sha": None}
         if run.is_own(self.home):
             changes["engine"] = request.engine or record.host.engine
             changes["upstream"] = request.upstream or record.upstream
@@ -72,13 +73,14 @@ class Context:
         elif not record.host.isolated and request.engine is None and request.image is None:
             self.progress.warn(f"Run {record.id} used the host engine, which only --engine host allows.")
         context = self.derive(**changes)
+        context.foreign = not run.is_own(self.home)
         is_from_registry = run.path.parent == self.home.cache / "fetched" and run.path.name.startswith("run-")
         context.runs_a_strangers_steps = not (run.is_own(self.home) or is_from_registry)
         return context
 
     def pasteable(self, category: str, *flags: str) -> str:
         """The command that runs a category, as the workflows call it."""
-        options = ["--platform", self.request.platform or DEFAULT_PLATFORM, *flags]
+        options = ["--platform", self.request.platform or DEFAULT_PLATFORM, *self.request.flags("suite"), *flags]
         session = category if category == "sanity" else f"tests-{category}"
         if category in ("cpu", "inductor", "sgpu", "mgpu", "sanity") and (DATA_ROOT / "noxfile.py").exists():
             return shlex.join(["scripts/nox", "-s", session, "--", *options])
@@ -91,7 +93,7 @@ class Context:
 
     @cached_property
     def config(self) -> Config:
-        config = load_config(self.request.platform or DEFAULT_PLATFORM, self.request.config_dir)
+        config = load_config(self.request.platform or DEFAULT_PLATFORM, self.request.config_dir, self.request.suite)
         return config.for_untrusted_code() if self.request.untrusted else config
 
     def engine_named(self, name: str) -> Engine:
@@ -103,7 +105,10 @@ class Context:
     @cached_property
     def renderer(self) -> Engine:
         """The engine, unchecked: enough to print commands."""
-        return self.engine_named(self.request.engine or "podman")
+        name = self.request.engine or ("podman" if self.foreign else self.config.platform.engine)
+        if name == "host" and self.request.untrusted:
+            raise UsageError("Untrusted code never runs on the host.", "Use a platform whose engine is podman.")
+        return self.engine_named(name)
 
     @cached_property
     def engine_version(self) -> str:
@@ -178,6 +183,16 @@ class Context:
     def scripts(self) -> Path:
         """A copy to mount, because SELinux would relabel the user's own checkout."""
         return Path(shutil.copytree(SCRIPTS, self.lease.scratch / f"scripts-{secrets.token_hex(2)}"))
+
+    @cached_property
+    def suite_volumes(self) -> dict[Volume, Path]:
+        """The cache that the suite's config grants. A pull request must not fill the nightly's."""
+        external = self.config.suite.external
+        if not (external and external.cache):
+            return {}
+        folder = self.home.cache / "suites" / f"{external.cache}-{'untrusted' if self.request.untrusted else 'own'}"
+        folder.mkdir(parents=True, exist_ok=True)
+        return {"suite-cache": folder}
 
     def container_name(self, purpose: str) -> str:
         return f"torchrepro-{self.lease.owner}-{purpose}-{secrets.token_hex(2)}"

@@ -5,6 +5,7 @@ import shlex
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import unquote
 
 import msgspec
 from msgspec.structs import replace
@@ -80,6 +81,8 @@ def fixed_tag(config: Config, sha: str, image_id: str) -> str:
 
 def identify(image: Image, ref: str) -> ImageIdentity:
     identity = ImageIdentity(ref=ref, id=image.id, toolchain=image.labels.get(TOOLCHAIN_LABEL))
+    if (recipe := image.labels.get(RECIPE_LABEL, "")).startswith("wheel-"):
+        identity = replace(identity, wheel=unquote(recipe.removeprefix("wheel-")))
     # An image that was built here also lists its local digest, which no registry knows.
     pulled = [digest.partition("@") for digest in image.digests if not digest.startswith("localhost/")]
     if len({digest for _, _, digest in pulled}) == 1:

@@ -21,9 +21,9 @@ from torchrepro.pipeline.verdicts import conclude
 
 def as_jobs(home: Home, runs: Iterable[Run]) -> list[Run]:
     """One run for each category, the build first. A job that was run again counts as its last attempt."""
-    jobs: dict[tuple[str, str], dict[tuple[int, int] | None, Run]] = defaultdict(dict)
+    jobs: dict[tuple[str, str | None, str], dict[tuple[int, int] | None, Run]] = defaultdict(dict)
     for run in sorted(runs, key=lambda run: run.record.id):
-        attempts = jobs[run.record.platform, run.record.category]
+        attempts = jobs[run.record.platform, run.record.suite, run.record.category]
         if attempts and _count(run) != _count(next(iter(attempts.values()))):
             attempts.clear()
         attempts[run.record.shard] = run

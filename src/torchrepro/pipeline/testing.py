@@ -2,17 +2,18 @@
 
 import shlex
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 
 from torchrepro.core.config import Category
-from torchrepro.core.errors import Conclusion
+from torchrepro.core.errors import Conclusion, InfraError
 from torchrepro.core.plan import Plan
-from torchrepro.core.record import UNKNOWN_COMMIT, Record
+from torchrepro.core.record import UNKNOWN_COMMIT, ImageIdentity, Record
 from torchrepro.core.runs import Run
 from torchrepro.core.state import write_atomically
-from torchrepro.pipeline import exchange, replay, sharding
+from torchrepro.pipeline import exchange, layer, replay, sharding
 from torchrepro.pipeline.actions import current_workflow_run
 from torchrepro.pipeline.choosing import UNCHECKED, choose, tier_of
 from torchrepro.pipeline.context import Context
@@ -27,7 +28,7 @@ from torchrepro.pipeline.toolchain import digest_of
 from torchrepro.selection.tiers import Selection
 
 SANITY = "sanity"
-_WHERE = ("upstream", "registry", "image", "engine", "config_dir", "src", "untrusted")
+_WHERE = ("upstream", "registry", "image", "engine", "config_dir", "src", "untrusted", *layer.OPTIONS)
 _WHAT = ("tier", "keyword", "timeout", "memory", "disabled_tests", "shard", "base", "budget", "durations", "include")
 
 
@@ -37,20 +38,37 @@ def run_category(context: Context, category: str) -> Run:
     if recorded := replay.record_to_replay(context, category):
         return run_recorded(context, recorded)
     request = context.request
+    layer.check_request(context)
     if request.dry_run or context.gpu_shortage(_settings(context, category).min_gpus):
         subject = imagine_subject(context)
     else:
-        subject = with_sources(context, obtain_subject(context))
+        subject = obtain_subject(context)
+        try:
+            subject = layer.with_layer(context, subject)
+        except InfraError as error:
+            return _never_started(context, subject, category, error)
+        subject = with_sources(context, subject)
     if request.push:
         context.registry_to_push_to()
         exchange.check_publishable(subject.sha, request.src is not None)
     if request.dry_run:
         context.progress.say(UNCHECKED)
+        if context.config.suite.has_layer:
+            context.progress.warn("These lines name the commit's image. A real run adds the suite's files to it first.")
     if category == SANITY:
         plan = _planner(context, subject, category).sanity_gate()
     else:
         plan = _plan(context, subject, category, choose(context, subject, category), learns=request.shard is not None)
     return run_plan(context, plan, subject, **_heading(context, subject, category))
+
+
+def _never_started(context: Context, subject: Subject, category: str, error: InfraError) -> Run:
+    """A record all the same, so that the job is reported. It has no image, so nobody replays it."""
+    subject = replace(subject, identity=ImageIdentity(ref=subject.identity.ref))
+    recorder = start_record(context, Plan(()), subject, None, **_heading(context, subject, category))
+    with recorder.recording():
+        recorder.record.conclusion, recorder.record.reason = Conclusion.ERROR, str(error)
+    return recorder.run
 
 
 def _settings(context: Context, category: str) -> Category:
@@ -60,14 +78,17 @@ def _settings(context: Context, category: str) -> Category:
 def _planner(context: Context, subject: Subject, category: str) -> Planner:
     env = subject.contents.env if subject.contents else {}
     settings = _settings(context, category)
-    return Planner(context.config, settings, context.request, subject.runnable, env, disabled_tests(context))
+    disabled, held = disabled_tests(context), subject.identity.layer
+    return Planner(context.config, settings, context.request, subject.runnable, env, disabled, held)
 
 
 def _plan(context: Context, subject: Subject, category: str, selection: Selection, learns: bool) -> Plan:
+    if context.config.platform.full_tier_script and tier_of(context) == "full" and not context.request.include:
+        return _planner(context, subject, category).script_shards()
     durations: Mapping[str, float] = context.config.suite.known_durations
     if context.request.durations:
         durations = read_durations(context.request.durations)
-    elif learns:
+    elif learns and not (context.request.shard and current_workflow_run()):  # Each runner has learned other times.
         request = context.request
         is_offline = request.dry_run or (request.image and not request.push)
         durations = learned_durations(context.derive(registry="none") if is_offline else context, category, subject.sha)
@@ -90,6 +111,8 @@ def _heading(context: Context, subject: Subject, category: str) -> dict[str, Any
 
 def store_plan(context: Context, subject: Subject, category: str, selection: Selection) -> Run:
     """A record of steps that have not run, for other jobs to take their shards from."""
+    layer.check_request(context)
+    subject = layer.with_layer(context, subject)
     plan = _plan(context, subject, category, selection, learns=True)
     fields = {"purpose": "plan", "absent": plan.absent, "estimates": plan.estimates}
     recorder = start_record(context, Plan(()), subject, None, **fields, **_heading(context, subject, category))

@@ -2,19 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import PurePosixPath
 
 from msgspec.structs import replace
 
-from torchrepro.core.config import SCRIPTS, Category, Config
+from torchrepro.core.config import SCRIPTS, Category, Config, External
+from torchrepro.core.errors import UsageError
 from torchrepro.core.plan import CHECKOUT, REPORTS, Mount, Needs, Plan, Step
 from torchrepro.core.request import Request
 from torchrepro.core.testid import file_id
-from torchrepro.upstream import runtest
+from torchrepro.upstream import pytestlog, runtest
 
 SANITY_GATE = "test_torchrepro_sanity"
 _COUNT_GPUS = ("python", "-c", 'import torch; print("GPUs:", torch.cuda.device_count())')
 _GPU_COUNT_TIMEOUT = 600
 _TIMES, _DISABLED, _GATE = "test-times.json", "disabled-tests.json", "sanity_gate.py"
+_LOADED = "loaded.py"
 
 
 def gpu_count_step(like: Step) -> Step:
@@ -30,6 +33,7 @@ class Planner:
     image: str
     image_env: dict[str, str] = field(default_factory=dict)
     disabled_tests: bytes | None = None
+    layer: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def needs(self) -> Needs:
@@ -40,6 +44,7 @@ class Planner:
             max_gpus=category.max_gpus,
             shm=limits.shm,
             pids=limits.pids,
+            memlock=limits.memlock,
             memory=self.request.memory or limits.memory,
             swap=limits.swap,
         )
@@ -74,11 +79,51 @@ class Planner:
     def _plan(self, steps: list[Step], inputs: dict[str, bytes], absent: Sequence[str] = ()) -> Plan:
         if self.disabled_tests is not None:
             inputs[_DISABLED] = self.disabled_tests
+        if steps and (libraries := self.config.suite.libraries):
+            inputs[_LOADED] = (SCRIPTS / _LOADED).read_bytes()
+            script = Mount("input", f"/torchrepro/{_LOADED}", file=_LOADED)
+            expected = (f"{name}={self.layer.get(f'libraries/{name}', 'SHA256')}" for name in libraries.names)
+            argv = ("python", script.target, libraries.probe, *expected)
+            like = gpu_count_step(steps[0])
+            needs = replace(like.needs, mounts=(script,))
+            steps = [replace(like, name="check libraries", kind="libraries", argv=argv, needs=needs), *steps]
         if steps and self.category.max_gpus:
             # A GPU that is missing, or that drops out on the way, turns tests into skips rather than failures.
             count = replace(gpu_count_step(steps[0]), env=self.env)
             steps = [replace(count, name="count GPUs before"), *steps, replace(count, name="count GPUs after")]
         return Plan(tuple(steps), inputs, tuple(absent))
+
+    def _external(self, external: External, paths: Sequence[str]) -> Plan:
+        category, keyword = self.category, self.request.keyword
+        inputs = {pytestlog.DRIVER: (SCRIPTS / pytestlog.DRIVER).read_bytes()}
+        mounts = [
+            Mount("reports", pytestlog.RESULTS, writable=True),
+            Mount("input", pytestlog.command("")[1], file=pytestlog.DRIVER),
+            *([Mount("suite-cache", "/torchrepro/cache", writable=True)] if external.cache else []),
+        ]
+        for number, file in enumerate(category.config_files):
+            pinned = f"config-{number + 1}{PurePosixPath(file).suffix}"
+            inputs[pinned] = self.config.suite_file(file)
+            mounts.append(Mount("input", f"/torchrepro/config/{file}", file=pinned))
+        options = {"--timeout": external.test_timeout, "-m": category.markers, "-k": keyword}
+        arguments = (*(f"{flag}={value}" for flag, value in options.items() if value), *external.args, *category.args)
+        steps = [
+            Step(
+                name=path,
+                kind="tests",
+                image=self.image,
+                argv=pytestlog.command(path, *arguments),
+                env=self.env,
+                workdir="/suite",
+                needs=replace(self.needs, mounts=tuple(mounts)),
+                test=path,
+                must_execute=not keyword,
+                external=True,
+                summaries=external.summaries,
+            )
+            for path in paths
+        ]
+        return self._plan(steps, inputs)
 
     def tests(
         self,
@@ -87,12 +132,14 @@ class Planner:
         durations: Mapping[str, float],
         keywords: Mapping[str, str] | None = None,
     ) -> Plan:
+        if external := self.config.suite.external:
+            return self._external(external, tests)
         asked = self.request.keyword
         steps, split = [], {}
         for test in tests:
             own = keywords.get(test) if keywords else None
             keyword = f"({asked}) and ({own})" if asked and own else asked or own
-            must_execute = self._is_critical(test) and not keyword
+            must_execute = self._is_critical(test) and keyword in (None, self.category.sanity_filters.get(test))
             seconds = 0 if keyword else round(durations.get(test, 0))
             parts = runtest.parts_needed(seconds, self.needs.timeout)
             if parts == 1:
@@ -104,8 +151,24 @@ class Planner:
         inputs = {_TIMES: runtest.times_file(split)} if split else {}
         return self._plan(steps, inputs, [test for test in unknown if self._is_critical(test) and not asked])
 
+    def script_shards(self) -> Plan:
+        """Upstream's own test script, which chooses the files and divides them among its shards."""
+        script, request = self.config.platform.full_tier_script, self.request
+        if request.keyword:
+            raise UsageError("This platform's full tier is a script, which takes no -k.", "Add -i, or choose a tier.")
+        count = request.shard[1] if request.shard else request.shards or self.category.shards
+        step = self._step("run_test", None, False)
+        # The script passes no --save-xml, and CI is the other way to get reports.
+        env = {"TEST_CONFIG": "default", **step.env, "CI": "1", "NUM_TEST_SHARDS": str(count)}
+        steps = [
+            replace(step, name=f"{script[-1]} ({n}/{count})", argv=script, env=env | {"SHARD_NUMBER": str(n)})
+            for n in range(1, count + 1)
+        ]
+        return replace(self._plan(steps, {}), estimates=(1.0,) * count)
+
     def sanity_gate(self) -> Plan:
-        gate = self.config.suite.sanity_gate
+        if (gate := self.config.suite.sanity_gate) is None:
+            raise UsageError(f"The suite {self.config.platform.suite} has no sanity_gate.", "Use `test`, or add one.")
         checks = Mount("input", f"{CHECKOUT}/{file_id(SANITY_GATE)}", file=_GATE)
         steps = [self._step(SANITY_GATE, None, True, checks), self._step(gate.smoke_file, gate.smoke_filter, True)]
         return self._plan(steps, {_GATE: (SCRIPTS / _GATE).read_bytes()})

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 
+from torchrepro.core.errors import UsageError
 from torchrepro.core.plan import Needs, Step
 from torchrepro.core.state import locked
 from torchrepro.engine.base import Image, Placement, Recipe
@@ -23,6 +24,8 @@ def digest_of(*values: object) -> str:
 
 def _context_files(context: Context, sha: str) -> dict[str, bytes]:
     settings = context.config.platform.toolchain
+    if not settings.dockerfile:
+        raise UsageError(f"The platform {context.config.name} has no toolchain image.", "Use --engine host.")
     files = {}
     for name in (settings.dockerfile, *settings.context):
         found = context.config.docker_file(name)
@@ -59,7 +62,7 @@ def _add_step(recorder: Recorder, recipe: Recipe) -> int:
 
 def imagine_toolchain(recorder: Recorder) -> str:
     """The hash covers files of the commit, which a dry run does not fetch."""
-    recipe = _recipe(recorder.context, f"{recorder.context.config.name}-HASH")
+    recipe = _recipe(recorder.context, f"{recorder.context.config.builder}-HASH")
     _add_step(recorder, recipe)
     return recipe.ref
 
@@ -70,7 +73,7 @@ def ensure_toolchain(recorder: Recorder, sha: str) -> tuple[Image, str] | None:
     engine, registry = context.engine, context.registry
     files = _context_files(context, sha) if engine.isolated else {"python": os.fsencode(sys.base_prefix)}
     settings = context.config.platform.toolchain
-    tag = f"{context.config.name}-{digest_of(files, settings.args, *filter(None, [settings.architecture]))}"
+    tag = f"{context.config.builder}-{digest_of(files, settings.args, *filter(None, [settings.architecture]))}"
     recipe = _recipe(context, tag)
     with locked(context.home.cache / "locks" / f"toolchain-{tag}", context.progress):
         image = None if recipe.fresh else engine.find(recipe.ref)
@@ -97,7 +100,7 @@ def _write_context(folder: Path, files: dict[str, bytes]) -> None:
 
 
 def _fixed_tag(context: Context, image_id: str) -> str:
-    return f"toolchain-{context.config.name}-id-{image_id[:12]}"
+    return f"toolchain-{context.config.builder}-id-{image_id[:12]}"
 
 
 def stored_toolchain(context: Context, image_id: str) -> Image | None:

@@ -12,6 +12,7 @@ _SETTINGS = (
     f"core.hooksPath={os.devnull}",
     "core.autocrlf=false",
     "core.fsmonitor=false",
+    "core.longpaths=true",
     "gc.autoDetach=false",
     "log.showSignature=false",
     "http.lowSpeedLimit=1",

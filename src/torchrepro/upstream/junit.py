@@ -108,7 +108,7 @@ class _Reader:
         # Until PyTorch tidies the report, the class carries its module: test.dir.module.Class.
         owner = qualified.rpartition(".")[2]
         is_function = self.file.endswith(f"/{owner}.py")
-        file = case_id(attributes["file"]) if "file" in attributes and not is_function else self.file
+        file = case_id(attributes["file"].replace("\\", "/")) if "file" in attributes and not is_function else self.file
         return f"{file}::{name}" if is_function else f"{file}::{owner}::{name}"
 
 

@@ -1,0 +1,66 @@
+"""The command matrix: a platform's cells as the jobs of a workflow."""
+
+import json
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torchrepro.cli.results import Result
+from torchrepro.cli.summary import table
+from torchrepro.cli.terminal import Terminal
+from torchrepro.core.config import load_cells
+from torchrepro.core.errors import UsageError, suggest
+from torchrepro.pipeline.actions import set_outputs
+from torchrepro.pipeline.commits import requested_commit
+from torchrepro.pipeline.context import Context
+from torchrepro.pipeline.nightly import requested_categories
+
+_MAX_JOBS = 256  # GitHub's limit for one matrix.
+
+
+def _chosen(context: Context) -> dict[str, str]:
+    """The test cells that were asked for, each with its builder."""
+    cells = load_cells(context.config.name, context.request.config_dir)
+    tested = {cell.name: cell.builder for cell in cells if cell.is_tested}
+    matches = {
+        word: [name for name in tested if fnmatchcase(f"-{name}-", f"*-{word}-*")] for word in context.request.cells
+    }
+    for word in (word for word, names in matches.items() if not names):
+        raise UsageError(f"No cell of {context.config.name} matches '{word}'.", suggest(word, tested))
+    return {name: tested[name] for name in tested if not matches or any(name in names for names in matches.values())}
+
+
+def _job(cell: Context, **fields: str) -> dict[str, Any]:
+    labels = cell.config.platform.runner
+    return {"platform": cell.config.name, **fields, **({"runner": list(labels)} if labels else {})}
+
+
+def _jobs(context: Context) -> dict[str, list[dict[str, Any]]]:
+    builds, tests, reports = {}, [], []
+    for name, builder in _chosen(context).items():
+        cell = context.derive(platform=name)
+        asked = requested_categories(cell)
+        categories = [c for c in asked if c in (cell.config.platform.default_categories or asked)]
+        # Each test job fetches a published wheel itself, so there is nothing to hand over.
+        build = "" if cell.config.platform.wheel else builder
+        if not asked or (categories and build):
+            builds[builder] = _job(context.derive(platform=builder))
+        for category in categories:
+            count = cell.config.category(category).shards
+            tests += [_job(cell, category=category, shard=f"{n + 1}/{count}", build=build) for n in range(count)]
+            reports.append(_job(cell, category=category))
+    if len(tests) > _MAX_JOBS:
+        raise UsageError(f"That is {len(tests)} test jobs, and GitHub takes {_MAX_JOBS}.", "Use fewer cells or shards.")
+    return {"builds": list(builds.values()), "tests": tests, "reports": reports}
+
+
+def matrix_command(context: Context, terminal: Terminal) -> Result:
+    jobs = _jobs(context)
+    # Once, so that a nightly which lands in mid-run cannot split the jobs between two commits.
+    sha = "" if context.request.dry_run else requested_commit(context)
+    set_outputs(sha=sha, **{kind: json.dumps(listed) if listed else "" for kind, listed in jobs.items()})
+    rows = table("Cell", "Job", "Runner")
+    for job in (*jobs["builds"], *jobs["tests"]):
+        what = f"{job['category']} {job['shard']}" if "category" in job else "build"
+        rows.add_row(job["platform"], what, ", ".join(job.get("runner", ())))
+    terminal.show(rows if jobs["builds"] or jobs["tests"] else "None of those cells runs those categories.")
+    return Result(0, {"sha": sha, **jobs})
