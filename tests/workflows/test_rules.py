@@ -28,7 +28,7 @@ def sessions(step):
 def test_a_job_is_bounded_and_pinned_and_takes_inputs_through_the_environment(name):
     job = JOBS[name]
     assert WORKFLOWS[name.partition(":")[0]]["permissions"] == {}
-    assert job["permissions"].items() <= {"contents": "read", "id-token": "write"}.items()
+    assert job["permissions"].items() <= {"contents": "read", "actions": "read", "id-token": "write"}.items()
     assert "timeout-minutes" in job
     for step in job["steps"]:
         assert "${{" not in step.get("run", "")
@@ -45,7 +45,7 @@ def test_each_working_step_is_one_nox_call_and_containers_are_always_removed(nam
     called = {session: step for step in steps for session in sessions(step)}
     if set(called) != {"report"}:
         assert called["finish"]["if"] == "always()"
-    assert ("id-token" in JOBS[name]["permissions"]) == ("report" in called)
+    assert ("id-token" in JOBS[name]["permissions"]) == ("--hud" in str(called.get("report")))
 
 
 def test_only_the_build_step_has_the_subscription_and_pull_requests_have_no_secret():

@@ -9,18 +9,21 @@ from torchrepro.core.fields import (
     Bytes,
     ContainerPath,
     EnvName,
+    FileName,
     GpuLimit,
+    LockedMemory,
     Seconds,
     SharedMemory,
 )
+from torchrepro.core.testid import EXTERNAL, file_id
 
 CHECKOUT = "/pytorch"
 REPORTS = f"{CHECKOUT}/test/test-reports"
 
 # Each host decides which folder stands behind a volume, so a record never holds a host path.
-Volume = Literal["reports", "input", "scripts", "source", "tree", "cache", "out"]
+Volume = Literal["reports", "input", "scripts", "source", "tree", "cache", "out", "suite-cache"]
 InputName = Annotated[str, Meta(pattern=r"\A\w[\w.-]{0,99}\Z")]
-StepKind = Literal["toolchain", "compile", "install", "verify", "gpu-count", "tests", "command"]
+StepKind = Literal["toolchain", "compile", "install", "verify", "gpu-count", "libraries", "tests", "command"]
 
 
 class Mount(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -38,6 +41,7 @@ class Needs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     pids: int | None = None
     memory: Bytes | None = None
     swap: Bytes | None = None  # On top of the memory.
+    memlock: LockedMemory | None = None
     mounts: tuple[Mount, ...] = ()
 
 
@@ -51,6 +55,13 @@ class Step(Struct, frozen=True, kw_only=True):
     workdir: ContainerPath = "/"
     test: str = ""  # The name that run_test.py knows the file by.
     must_execute: bool = False
+    external: bool = False  # Plain pytest, and `test` is a path in the suite's repository.
+    summaries: tuple[FileName, ...] = ()  # Result files whose text goes into the record.
+
+    @property
+    def file(self) -> str:
+        """The id of a failure that has no case to blame."""
+        return EXTERNAL + self.test if self.external else file_id(self.test)
 
 
 class Plan(Struct, frozen=True):

@@ -2,6 +2,7 @@
 
 import re
 
+EXTERNAL = "suite/"  # Starts the id of each test from another repository.
 _FILE = r"(?:\./)?\w[\w/-]*(?:\.py)?"
 _NODE = re.compile(rf"{_FILE}(?:::[^\x00-\x1f]+)?")
 _PASTED = re.compile(rf"(?:\w+=\S*\s+)*python3?\s+({_FILE})\s+(\w+)\.(\S+)")
@@ -24,6 +25,8 @@ def case_id(node_id: str) -> str:
 
 def parse_test_id(text: str) -> str:
     """From a pytest id, with or without test/ and .py, or from the command that PyTorch prints with a failure."""
+    if text.startswith(EXTERNAL) and text.isprintable():
+        return text
     if pasted := _PASTED.fullmatch(text.strip()):
         return case_id("::".join(pasted.groups()))
     if _NODE.fullmatch(text.strip()) and len(text) < 2000:

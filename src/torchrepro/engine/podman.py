@@ -24,6 +24,7 @@ FIXES = {
     "unresolvable CDI devices": ACCESS_FIX["nvidia"],
     "/dev/kfd": ACCESS_FIX["amd"],
     "cgroups in hybrid mode": 'Install runc, and set runtime = "runc" under [engine] in containers.conf.',
+    "rlimit type 8": "limits.memlock exceeds this host's limit. Lower it, or raise memlock in limits.conf.",
     "rlimit": "The default ulimits exceed this host's. Lower default_ulimits under [containers] in containers.conf.",
     "container-init binary not found": "Install catatonit.",
     "lookup init binary": "Install catatonit.",

@@ -1,6 +1,8 @@
 """Render a step as a podman line for this host."""
 
+import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 from torchrepro.core.config import GpuAccess
 from torchrepro.core.plan import Mount, Needs, Step
@@ -42,6 +44,10 @@ def _limits(needs: Needs) -> list[str]:
     flags = []
     if needs.shm is not None:
         flags.append("--ipc=host" if needs.shm == "host" else f"--shm-size={exact_size(needs.shm)}")
+    if needs.memlock is not None:
+        # One --ulimit drops those of containers.conf, and podman's own defaults can exceed the host's.
+        limits = {"memlock": needs.memlock, **_host_ulimits()}
+        flags += [f"--ulimit={name}={limit}:{limit}" for name, limit in limits.items()]
     if needs.pids is not None:
         flags.append(f"--pids-limit={needs.pids}")
     if needs.memory is not None:
@@ -50,6 +56,19 @@ def _limits(needs: Needs) -> list[str]:
             f"--memory-swap={exact_size(needs.memory + (needs.swap or 0))}",
         ]
     return flags
+
+
+def _host_ulimits() -> dict[str, int]:
+    limits = {}
+    if sys.platform == "linux":
+        import resource
+
+        # podman lowers its own limit on processes to pid_max, and may not be allowed to raise it again.
+        pid_max = int(Path("/proc/sys/kernel/pid_max").read_text())
+        for name, kind, most in (("nofile", resource.RLIMIT_NOFILE, 2**20), ("nproc", resource.RLIMIT_NPROC, pid_max)):
+            hard = resource.getrlimit(kind)[1]
+            limits[name] = hard if 0 < hard < most else most
+    return limits
 
 
 def _devices(allocation: Allocation, policy: Policy) -> list[str]:

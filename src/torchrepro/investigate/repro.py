@@ -11,7 +11,6 @@ from torchrepro.core.errors import Conclusion, UsageError, suggest
 from torchrepro.core.plan import Plan
 from torchrepro.core.record import Case
 from torchrepro.core.runs import Run
-from torchrepro.core.testid import file_id
 from torchrepro.investigate.triage import triage
 from torchrepro.investigate.trials import Target, Trial, Trials, target_of
 from torchrepro.pipeline.context import Context
@@ -86,7 +85,7 @@ def chosen_cases(context: Context, run: Run) -> list[Case]:
         ]
         troubled = {case.id for case in named if case.status in ("failed", "flaky")}
         cases = [case for case in named if case.status in ("failed", "flaky") or case.id not in troubled]
-        steps = {file_id(step.test): index for index, step in enumerate(record.steps) if step.kind == "tests"}
+        steps = {step.file: index for index, step in enumerate(record.steps) if step.kind == "tests"}
         # A case may be new in --src, or have been lost in a crash.
         unseen = [test for test in request.test if not any(case.id.startswith(test) for case in cases)]
         cases += [
@@ -104,7 +103,7 @@ def chosen_cases(context: Context, run: Run) -> list[Case]:
 def check_all_found(context: Context, runs: Sequence[Run], cases: Sequence[Case]) -> None:
     for test in context.request.test:
         if not any(case.id.startswith(test) for case in cases):
-            files = {file_id(step.test) for run in runs for step in run.record.steps if step.test}
+            files = {step.file for run in runs for step in run.record.steps if step.test}
             file = test.partition("::")[0]
             raise UsageError(f"That run did not run {file}.", suggest(file, files))
 
@@ -135,7 +134,7 @@ def reproduce(context: Context, run: Run, cases: Sequence[Case]) -> tuple[Run, l
         if recorder.lacks_gpus(plan.min_gpus):
             return recorder.run, []
         counting = [step for step in plan.steps if step.kind == "gpu-count"]
-        for step in counting[:1]:
+        for step in (*counting[:1], *(step for step in plan.steps if step.kind == "libraries")):
             trials.check(step)
         _gather(context, trials, plan, evidence)
         for step in counting[-1:]:

@@ -40,7 +40,12 @@ def open_shell(context: Context, run: Run, case: Case | None) -> int:
     placement = Placement(
         context.container_name("shell"),
         context.lease.owner,
-        {"reports": recorder.run.path / "reports", "input": recorder.run.inputs, "scripts": context.scripts},
+        {
+            "reports": recorder.run.path / "reports",
+            "input": recorder.run.inputs,
+            "scripts": context.scripts,
+            **context.suite_volumes,
+        },
         context.allocate(step.needs),
         interactive=True,
         tty=sys.stdin.isatty() and sys.stdout.isatty(),

@@ -13,7 +13,7 @@ from torchrepro.core.signals import raise_if_cancelled
 from torchrepro.engine.base import Placement
 from torchrepro.investigate.signature import signature
 from torchrepro.pipeline.recorder import Recorder
-from torchrepro.upstream import runtest
+from torchrepro.upstream import pytestlog, runtest
 from torchrepro.upstream.results import Results
 
 KILLED = "killed"
@@ -51,6 +51,10 @@ class Trial:
 
 def alone(target: Target, gpus: int) -> Step:
     """Straight through the test file, which spares run_test.py's start-up and retries."""
+    if target.step.external:
+        return replace(
+            target.step, name=target.id, argv=pytestlog.only(target.step.argv, target.id), must_execute=False
+        )
     env = runtest.direct_environment(target.variant, gpus, f"{REPORTS}/{_SCRATCH}")
     return replace(
         target.step,

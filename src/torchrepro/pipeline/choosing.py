@@ -14,15 +14,19 @@ if TYPE_CHECKING:
     from torchrepro.pipeline.delta import Delta
 
 _LISTED = 40
+_SCOPES = {"smoke": "sanity", "all": "full"}
 DEFAULT_TIER = "critical"
 UNCHECKED = "Test names are unchecked: only the commit's image knows which it accepts."
 
 
 def tier_of(context: Context) -> str:
+    if context.config.suite.external:  # It has one list of paths.
+        return DEFAULT_TIER
     tier = context.request.tier or DEFAULT_TIER
+    tier = _SCOPES.get(tier, tier)
     if tier != "nightly":
         return tier
-    own = context.config.platform.nightly_tier
+    own = DEFAULT_TIER if context.config.other_suite else context.config.platform.nightly_tier
     # A dry run promises to need no network, unless it asks for the delta by name.
     return DEFAULT_TIER if own == "delta" and context.request.dry_run else own
 
@@ -41,6 +45,10 @@ def delta_of(context: Context, subject: Subject) -> "Delta":
 
 def choose(context: Context, subject: Subject, category: str) -> Selection:
     request = context.request
+    if external := context.config.suite.external:
+        if request.include:
+            raise UsageError("-i names PyTorch's test files, and this suite has its own.", "Use -k.")
+        return Selection(external.paths)
     accepted: Collection[str] | None = subject.contents.tests if subject.identity.id and subject.contents else None
     if request.include:
         for test in request.include:

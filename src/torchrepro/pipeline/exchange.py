@@ -20,7 +20,7 @@ from torchrepro.pipeline.shards import as_jobs
 _MAX_TAG = 128
 _TAG = re.compile(
     rf"(?P<form>run|plan)-(?P<platform>.+)-(?P<sha>[0-9a-f]{{40}})-(?P<category>.+)-(?P<id>{RUN_ID_PATTERN})"
-    r"-(?P<kind>[smx])(?P<group>[0-9a-f]{8})"
+    r"-(?P<kind>[smx])(?P<group>[0-9a-f]{8})(?P<suite>(?:-[0-9a-f]{8})?)"
 )
 
 
@@ -36,22 +36,30 @@ class Stored:
     id: str
     kind: str  # s: scheduled. m: any other. x: it never had an image, so it cannot be replayed.
     group: str
+    suite: str
 
 
 def group_key(group: str) -> str:
     return hashlib.sha256(group.encode()).hexdigest()[:8]
 
 
+def _suite_key(suite: str | None) -> str:
+    """A hash, because a tag has no room for another name."""
+    return f"-{group_key(suite)}" if suite else ""
+
+
 def _tag(record: Record) -> str:
     kind = "x" if not record.image.id else "s" if record.scheduled else "m"
     form = "plan" if record.purpose == "plan" else "run"
-    return f"{form}-{record.platform}-{record.sha}-{record.category}-{record.id}-{kind}{group_key(record.group)}"
+    keys = group_key(record.group) + _suite_key(record.suite)
+    return f"{form}-{record.platform}-{record.sha}-{record.category}-{record.id}-{kind}{keys}"
 
 
-def stored_records(context: Context, form: str = "run") -> list[Stored]:
+def stored_records(context: Context, form: str = "run", any_suite: bool = False) -> list[Stored]:
     """Newest first."""
     tags = context.registry.tags if context.registry else []
     found = [Stored(tag, **match.groupdict()) for tag in tags if (match := _TAG.fullmatch(tag))]
+    found = [stored for stored in found if any_suite or stored.suite == _suite_key(context.config.other_suite)]
     return sorted((stored for stored in found if stored.form == form), key=lambda stored: stored.id, reverse=True)
 
 
@@ -104,7 +112,7 @@ def publish(context: Context, run: Run) -> None:
     if record.image.id and not (is_kept and record.image.repository == registry.repository):
         record.image = replace(record.image, digest=_push_image(context, record), repository=registry.repository)
     if record.image.id and record.category != "build" and record.purpose == "ci":
-        record.reproduce = context.pasteable(
+        record.reproduce = context.derive(platform=record.platform, suite=record.suite).pasteable(
             record.category, "--sha", record.sha, "--replay", record.id, "--registry", registry.repository
         )
     run.save()

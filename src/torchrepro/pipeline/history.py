@@ -26,13 +26,14 @@ def _commands(record: Record) -> set[tuple[str, ...]]:
 
 def recent_runs(context: Context, category: str, before: str = "~") -> Iterator[Run]:
     """Usable runs whose id sorts before `before`, newest first. Each is fetched only when it is reached."""
-    platform = context.config.name
+    platform, suite = context.config.name, context.config.other_suite
     groups: dict[str, dict[str, Callable[[], Run]]] = defaultdict(dict)
     for stored in exchange.stored_records(context):
         if (stored.platform, stored.category) == (platform, category):
             groups[stored.group][stored.id] = partial(exchange.fetch_record, context, stored)
     for run in stored_runs(context.home):
-        if (run.record.platform, run.record.category, run.record.purpose) == (platform, category, "ci"):
+        record = run.record
+        if (record.platform, record.suite, record.category, record.purpose) == (platform, suite, category, "ci"):
             groups[exchange.group_key(run.record.group)][run.record.id] = partial(lambda own: own, run)
     earlier = sorted((group for group in groups.values() if max(group) < before), key=max, reverse=True)
     for group in earlier[:_MAX_OPENED]:

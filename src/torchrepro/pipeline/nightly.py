@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from torchrepro.core.errors import Conclusion
 from torchrepro.core.runs import Run
+from torchrepro.pipeline import layer
 from torchrepro.pipeline.building import build
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.testing import run_category
@@ -24,6 +25,8 @@ def build_then_test(context: Context, categories: list[str], builds: bool) -> It
     """Yields each run as it ends. A failed category does not stop the next."""
     if builds and not (context.request.image and categories):
         context.planned_here = True
+        if categories:
+            layer.check_request(context)
         yield (run := build(context))
         if run.record.conclusion != Conclusion.SUCCESS and not context.request.dry_run:
             return

@@ -19,7 +19,6 @@ from torchrepro.core.record import FORMAT, MAX_LISTED, Counts, Record, StepRecor
 from torchrepro.core.runs import Run, new_run_id
 from torchrepro.core.signals import shielded
 from torchrepro.core.state import free_space, write_atomically
-from torchrepro.core.testid import file_id
 from torchrepro.core.text import without_credentials
 from torchrepro.engine import facts
 from torchrepro.engine.base import Placement
@@ -29,6 +28,7 @@ from torchrepro.pipeline.actions import current_workflow_run, is_scheduled
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.monitor import monitoring
 from torchrepro.pipeline.verdicts import Verdict
+from torchrepro.upstream import pytestlog
 from torchrepro.upstream.logscan import Log
 from torchrepro.upstream.markers import Markers
 from torchrepro.upstream.results import Ending, Results, merge
@@ -36,6 +36,7 @@ from torchrepro.upstream.results import Ending, Results, merge
 SKIP_CODE = 125  # As for `git bisect run`. podman uses it too, but says so.
 _SHORTEST_SECRET = 4
 _NEARLY_FULL = 2**20
+_MAX_SUMMARY = 2**15
 _TIGHT = 4 * 2**30
 _LIMITS_IGNORED = "podman ignored the limits: without root, they need cgroups v2."
 
@@ -60,6 +61,7 @@ def new_run(context: Context, gpus: Allocation | None = None, **fields: Any) -> 
         workflow_run=current_workflow_run(),
         untrusted=context.request.untrusted,
         platform=context.config.name,
+        suite=context.config.other_suite,
         upstream=without_credentials(context.upstream) if context.upstream else None,
         registry=context.registry.repository if context.registry else "none",
         started=now(),
@@ -91,6 +93,7 @@ class Recorder:
         """Add a test step, with its own container and folder of reports."""
         context, index = self.context, self.add(step)
         volumes: dict[Volume, Path] = {"reports": self.run.reports(index), "input": self.run.inputs}
+        volumes |= context.suite_volumes
         name = f"torchrepro-{context.lease.owner}-{self.record.id[-6:]}-{index + 1}"
         placement = Placement(
             name, context.lease.owner, volumes, context.allocate(step.needs), secrets=context.secrets_for(step.kind)
@@ -188,6 +191,7 @@ class Recorder:
         with self._lock, shielded():
             self._keep(results)
             ending = {"outcome": verdict.outcome, "message": verdict.message, "exit_code": code, "hints": hints}
+            ending["summary"] = _summary(self.run.reports(index), step.summaries)
             step = self._update(
                 index, duration=duration, counts=results.counts(), unreported=results.unreported, **ending
             )
@@ -208,10 +212,13 @@ class Recorder:
             verdict = Verdict("error", verdicts.DISK_FULL, stops_run=True)
         if step.kind == "tests":
             ending = Ending(code, verdicts.timeout_message(step) if code is None else "", verdict is not None)
-            results = merge(index, file_id(step.test), self.run.reports(index), markers, ending)
+            read = pytestlog.merge if step.external else merge
+            results = read(index, step.file, self.run.reports(index), markers, ending)
             return verdict or verdicts.judge_tests(step, results, results.counts(), markers, code, memory), results
         if step.kind == "command":
             verdict = verdict or Verdict("timed-out" if code is None else "failed" if code else "passed")
+        if step.kind == "libraries":
+            verdict = verdict or verdicts.judge_libraries(markers, code)
         if step.kind == "gpu-count":
             access = self.context.config.platform.gpu
             fix = f"{ACCESS_FIX[access.vendor] if access else ''} {SELINUX_FIX}"
@@ -247,3 +254,14 @@ def _make_safe(folder: Path, secrets: list[bytes]) -> None:
             and (clean := b"".join(redacted([path.read_bytes()], secrets))) != path.read_bytes()
         ):
             write_atomically(path, clean)
+
+
+def _summary(reports: Path, names: tuple[str, ...]) -> str:
+    texts = []
+    for name in names:
+        try:
+            with (reports / name).open(encoding="utf-8", errors="replace") as file:
+                texts.append(file.read(_MAX_SUMMARY))
+        except OSError:
+            texts.append(f"The tests wrote no {name}.")
+    return "\n".join(texts)[:_MAX_SUMMARY]

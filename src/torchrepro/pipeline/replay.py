@@ -11,7 +11,7 @@ from torchrepro.core.runs import Run
 from torchrepro.core.text import first_line
 from torchrepro.core.units import show_size
 from torchrepro.engine.base import KIND_LABEL, Image
-from torchrepro.pipeline import exchange, images
+from torchrepro.pipeline import exchange, images, layer
 from torchrepro.pipeline.commits import requested_commit
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.images import Subject
@@ -30,6 +30,7 @@ _AFRESH = (
     "disabled_tests",
     "build",
     "push",
+    *layer.OPTIONS,
 )
 
 
@@ -77,15 +78,18 @@ def recorded_plan(context: Context, run: Run) -> Plan:
 
 def _refusal(context: Context, step: Step, record: Record) -> str | None:
     platform, needs = context.config.platform, step.needs
-    if step.kind not in ("tests", "gpu-count"):
+    if step.kind not in ("tests", "gpu-count", "libraries"):
         return "is not a test"
     if needs.shm == "host" and platform.limits.shm != "host":
         return "asks for the host's shared memory"
     if (needs.max_gpus or needs.min_gpus) and platform.gpu is None:
         return "asks for a GPU"
+    granted = platform.limits.memlock or 0
+    if needs.memlock is not None and granted != -1 and not 0 <= needs.memlock <= granted:
+        return "asks to lock more memory"
     for mount in needs.mounts:
         is_input = mount.volume == "input" and mount.file in record.inputs and not mount.writable
-        if not (is_input or (mount.volume == "reports" and mount.file is None)):
+        if not (is_input or (mount.volume in ("reports", *context.suite_volumes) and mount.file is None)):
             return f"asks to mount '{mount.volume}'"
     return None
 

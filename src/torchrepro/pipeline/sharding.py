@@ -11,13 +11,24 @@ from torchrepro.core.errors import Conclusion, UsageError
 from torchrepro.core.plan import Plan
 from torchrepro.core.record import now
 from torchrepro.core.runs import Run, stored_runs
-from torchrepro.pipeline import exchange
+from torchrepro.pipeline import exchange, layer
 from torchrepro.pipeline.choosing import tier_of
 from torchrepro.pipeline.commits import requested_commit
 from torchrepro.pipeline.context import Context
 from torchrepro.selection.balance import balance
 
-PLANNING_OPTIONS = ("include", "keyword", "timeout", "memory", "disabled_tests", "build", "base", "budget", "durations")
+PLANNING_OPTIONS = (
+    *layer.OPTIONS,
+    "include",
+    "keyword",
+    "timeout",
+    "memory",
+    "disabled_tests",
+    "build",
+    "base",
+    "budget",
+    "durations",
+)
 _UNKNOWN_SECONDS = 60.0
 
 
@@ -52,6 +63,7 @@ def find_plan(context: Context, category: str, *, run_id: str = "", group: str =
     for run in stored_runs(context.home):
         record = run.record
         is_wanted = run_id == record.id or group == record.group or sha == record.sha
+        is_wanted &= record.suite == context.config.other_suite
         if is_wanted and (record.purpose, record.platform, record.category) == ("plan", platform, category):
             return run
     for stored in exchange.stored_records(context, "plan"):

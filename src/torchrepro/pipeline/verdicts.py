@@ -85,6 +85,13 @@ def judge_gpu_count(markers: Markers, code: int | None, granted: int, fix: str) 
     return Verdict("passed")
 
 
+def judge_libraries(markers: Markers, code: int | None) -> Verdict:
+    if code == 0:
+        return Verdict("passed")
+    message = f"Nothing proves that the tests would use the libraries under test:\n{markers.log.tail(1500)}"
+    return Verdict("error", message, stops_run=True)
+
+
 def silent_files(steps: list[StepRecord], is_shard: bool) -> list[str]:
     """Files that had to execute a case, in any of their parts, and did not. A shard may not have all the parts."""
     outcomes = defaultdict(set)
@@ -104,6 +111,8 @@ def conclude(record: Record) -> tuple[Conclusion, str]:
         return Conclusion.ERROR, f"These did not finish: {', '.join(unfinished)}."
     if silent := [*record.absent, *silent_files(steps, record.shard is not None and record.shard[1] > 1)]:
         fix = "If that is expected, list each with its reason under may_run_nothing in the platform's config."
+        if any(step.external for step in steps):
+            fix = "Check the suite's paths, markers and config files."
         return Conclusion.ERROR, f"These critical files executed no test case: {', '.join(silent)}.\n{fix}"
     if counts.failed or any(step.outcome in ("failed", "timed-out") for step in steps):
         return Conclusion.FAILURE, f"{plural(counts.failed, 'test')} failed."

@@ -70,6 +70,8 @@ def _parts(report: Report) -> Iterator[tuple[str, str]]:
         yield section.heading, _list(section.heading, [_entry(entry) for entry in entries], section.total)
     if notes := report.notes:
         yield "notes", _list("Notes", [code_span(note, 500) for note in notes[:_MAX_ITEMS]], len(notes))
+    for step in (step for record in report.records for step in record.steps if step.summary):
+        yield "summaries", f"### Summary of {code_span(step.name)}\n\n{code_block(step.summary)}"
     if causes := [cause for triage in report.triages for cause in triage.causes]:
         items = [f"{plural(len(cause.tests), 'test')}: {code_span(cause.message)}" for cause in causes[:_MAX_ITEMS]]
         yield "causes", _list("Causes", items, len(causes))

@@ -47,4 +47,5 @@ def select_tier(tier: str, category: str, suite: Suite, accepted: Collection[str
         listed += sorted(test for test in accepted or () if category in categories_of(test, suite))
     names = [test for test in dict.fromkeys(listed) if settings.min_gpus or not _matches(test, suite.cuda_only)]
     unknown = tuple(test for test in names if accepted is not None and test not in accepted)
-    return Selection(tuple(test for test in names if test not in unknown), unknown)
+    keywords = settings.sanity_filters if tier == "sanity" else {}
+    return Selection(tuple(test for test in names if test not in unknown), unknown, keywords)

@@ -1,5 +1,6 @@
 """What a bisection says about each test. `bisect --json` prints these."""
 
+import shlex
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -103,7 +104,10 @@ def finding_of(
         packages=packages,
         notes=list(dict.fromkeys([*notes, *order, *asserted])),
     )
-    if site.scope != "command":
+    if (run := site.ends[1].run) and run.record.image.layer:  # Only its image has the suite's files.
+        flags = context.request.flags("platform", "registry", "config_dir")
+        finding.reproduce = shlex.join(["torchrepro", "repro", run.record.id, *flags, "--test", target.id])
+    elif site.scope != "command":
         file, _, case = target.id.partition("::")
         keyword = ["-k", case.rpartition("::")[2].partition("[")[0]] if site.scope == "alone" else []
         sha = finding.commits[-1] if finding.commits and answer.verdict != "environment" else finding.bad

@@ -43,6 +43,10 @@ def from_options(context: Context) -> list[Question]:
     request = context.request
     if not (request.test or request.command):
         raise UsageError("There is nothing to bisect.", "Add --test ID or --command CMD, or name a run.")
+    if context.config.suite.has_layer:
+        raise UsageError(
+            "Only a run of this suite has the files to test with.", "Run `test` on the bad commit, and bisect that run."
+        )
     if request.bad_image and not request.bad:
         raise UsageError("--bad-image needs --bad.", "Say which commit the image is of.")
     bad = End(
@@ -105,6 +109,10 @@ def _questions(context: Context, run: Run, cases: list[Case]) -> Iterator[Questi
     record, request = run.record, context.request
     if record.edited or record.untrusted:
         raise UsageError(f"Run {record.id} is not of a plain commit.", "Use --good, --bad and --test.")
+    if record.image.layer:  # No other image of the commit can stand in for it.
+        if request.bad_image:
+            raise UsageError(f"Only the image of run {record.id} has its suite's files.", "Leave out --bad-image.")
+        replay.recorded_image(context, run)
     plan = _renamed_inputs(replay.recorded_plan(context, run), record.category)
     given = _good_end(context)
     passed = {} if given else _last_passes(context, run, {case.key for case in cases})

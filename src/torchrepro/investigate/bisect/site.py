@@ -20,6 +20,7 @@ from torchrepro.investigate.trials import KILLED, Target, Trials
 from torchrepro.pipeline import images
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.delta import suspicion
+from torchrepro.pipeline.layer import LAYER_LABEL, layered_like
 from torchrepro.pipeline.overlay import Changes, overlay
 from torchrepro.pipeline.recorder import Recorder
 from torchrepro.pipeline.testplan import gpu_count_step
@@ -140,10 +141,17 @@ class RealSite:
             return self.whole(point.binaries)
         return self._workshop(point.built_like).built(self.span.sha(point.binaries))
 
+    @cached_property
+    def _layered(self) -> Image | None:
+        """The bad end, if it has a suite's files. Every probe gets the same, so that only PyTorch varies."""
+        bad = self.whole(self.span.last)
+        return bad if bad and LAYER_LABEL in bad.labels else None
+
     def _key(self, point: Point, binaries: Image) -> str:
         python, base = self.span.sha(point.python), self.span.sha(point.binaries)
         undone = "" if point.undone is None else f"-{self.span.sha(point.undone)}"
-        return binaries.id + ("" if python == base else f"+{python}") + undone
+        layer = f"@{self._layered.labels[LAYER_LABEL]}" if self._layered else ""
+        return binaries.id + ("" if python == base else f"+{python}") + undone + layer
 
     @cached_property
     def _ledger(self) -> Ledger[Tried]:
@@ -232,6 +240,8 @@ class RealSite:
             changes = self.span.python_between(point.binaries, point.python)
             if point.undone is not None:
                 changes = self._undoing[point.undone, point.python] or {}
+            if self._layered:
+                binaries = layered_like(self.context, binaries, self._layered)
             self.bench.overlays[key] = made = overlay(self.context, binaries, changes) if changes else binaries
             if changes:
                 self.context.lease.on_release(lambda: self.context.engine.remove_image(made.id))

@@ -1,8 +1,9 @@
-"""Fetch the records that a GitHub Actions run uploaded as artifacts."""
+"""Fetch the artifacts of a GitHub Actions run."""
 
 import os
 import re
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
 from urllib.parse import urljoin, urlsplit
 
@@ -11,14 +12,11 @@ import requests
 
 from torchrepro.core import bundle, web
 from torchrepro.core.errors import InfraError, UsageError
-from torchrepro.core.runs import Run
 from torchrepro.core.services import load_services
 from torchrepro.core.text import first_line
 from torchrepro.pipeline.context import Context
 
-ARTIFACT_PREFIX = "torchrepro"
 _RUN_PATH = re.compile(r"/(\w[\w.-]*/[\w.-]+)/actions/runs/([0-9]+)(?:/.*)?")
-_USE_COMMIT = "Name the run by its commit instead, which needs only the registry."
 _MAX_PAGES = 30
 
 
@@ -33,51 +31,56 @@ class _Listing(msgspec.Struct):
     artifacts: list[_Artifact]
 
 
-def download_runs(context: Context, url: str) -> list[Run]:
-    github, parts = load_services(context.request.config_dir).github, urlsplit(url)
-    api = os.environ.get("GITHUB_API_URL") or github.api
-    hosts = {urlsplit(known).netloc for known in (api, os.environ.get("GITHUB_SERVER_URL") or github.server)}
+def download(context: Context, url: str, pattern: str, otherwise: str) -> list[tuple[Path, str]]:
+    """Each artifact that `pattern` fits, unpacked, with words that name it. `otherwise` is the way round GitHub."""
+    github = load_services(context.request.config_dir).github
+    api, server = os.environ.get("GITHUB_API_URL") or github.api, os.environ.get("GITHUB_SERVER_URL") or github.server
+    if url.isdigit():
+        if not (repository := os.environ.get("GITHUB_REPOSITORY")):
+            raise UsageError(f"Run {url} could be of any repository.", "Give its URL, or set GITHUB_REPOSITORY.")
+        url = f"{server}/{repository}/actions/runs/{url}"
+    parts = urlsplit(url)
     match = _RUN_PATH.fullmatch(parts.path)
-    if match is None or parts.netloc not in hosts:
+    if match is None or parts.netloc not in {urlsplit(known).netloc for known in (api, server)}:
         form = f"{github.server}/OWNER/REPO/actions/runs/ID"
         fix = f"It looks like {form}. For another server, set GITHUB_SERVER_URL and GITHUB_API_URL."
         raise UsageError(f"{url} is not the address of a GitHub Actions run.", fix)
     token = (os.environ.get("GITHUB_TOKEN") or os.environ.get("GH_TOKEN") or "").strip()
     if not re.fullmatch(r"[!-~]+", token):
         raise UsageError(
-            "GitHub gives artifacts only to a token, even in a public repository.", f"Set GITHUB_TOKEN. {_USE_COMMIT}"
+            "GitHub gives artifacts only to a token, even in a public repository.", f"Set GITHUB_TOKEN. {otherwise}"
         )
-    client = _Client(f"{api.rstrip('/')}/repos/{match[1]}/actions", token)
+    client = _Client(f"{api.rstrip('/')}/repos/{match[1]}/actions", token, otherwise)
     try:
-        artifacts = [found for found in client.artifacts(match[2]) if found.name.startswith(ARTIFACT_PREFIX)]
+        artifacts = [found for found in client.artifacts(match[2]) if fnmatchcase(found.name, pattern)]
         if not artifacts:
-            raise UsageError(f"{url} has no artifact whose name starts with '{ARTIFACT_PREFIX}'.", _USE_COMMIT)
-        return [run for artifact in artifacts for run in _runs_of(context, client, artifact)]
+            raise UsageError(f"{url} has no artifact whose name fits '{pattern}'.", otherwise)
+        return [_unpacked(context, client, artifact) for artifact in artifacts]
     except requests.RequestException as error:
         # The error's own text may hold a signed address.
         raise InfraError(
-            f"Cannot fetch from GitHub ({type(error).__name__}).", f"Check the network. {_USE_COMMIT}"
+            f"Cannot fetch from GitHub ({type(error).__name__}).", f"Check the network. {otherwise}"
         ) from None
 
 
-def _runs_of(context: Context, client: "_Client", artifact: _Artifact) -> list[Run]:
+def _unpacked(context: Context, client: "_Client", artifact: _Artifact) -> tuple[Path, str]:
     name = f"The artifact {first_line(artifact.name)}"
     folder = context.home.cache / "fetched" / f"artifact-{urlsplit(client.base).hostname}-{artifact.id}"
     if not folder.exists():
         if artifact.expired:
-            raise UsageError(f"{name} has expired.", _USE_COMMIT)
+            raise UsageError(f"{name} has expired.", client.otherwise)
         if artifact.size_in_bytes > bundle.MAX_ZIP_BYTES:
-            raise UsageError(f"{name} is larger than the limit of 1 GiB.", _USE_COMMIT)
+            raise UsageError(f"{name} is larger than the limit of 1 GiB.", client.otherwise)
         archive = context.lease.scratch / f"{artifact.id}.zip"
         context.progress.say(f"Downloading {first_line(artifact.name)}")
         client.download(artifact, archive)
         bundle.unpack(archive, folder, name)
-    return bundle.runs_in(folder, name)
+    return folder, name
 
 
 class _Client:
-    def __init__(self, base: str, token: str) -> None:
-        self.base = base
+    def __init__(self, base: str, token: str, otherwise: str) -> None:
+        self.base, self.otherwise = base, otherwise
         self._session = web.session()
         self._headers = {"Authorization": f"Bearer {token}", "Accept": "application/vnd.github+json"}
 
@@ -89,13 +92,13 @@ class _Client:
         if status == 429 or (
             status == 403 and ("retry-after" in headers or headers.get("x-ratelimit-remaining") == "0")
         ):
-            raise InfraError("GitHub's rate limit is used up.", f"Try again later. {_USE_COMMIT}")
+            raise InfraError("GitHub's rate limit is used up.", f"Try again later. {self.otherwise}")
         if status in (401, 403):
             raise UsageError(f"GitHub refused the token ({status}).", "Set GITHUB_TOKEN to one that can read Actions.")
         if status == 404:
             raise UsageError("GitHub has no such run, or the token cannot see it.", "Check the address.")
         if status == 410:
-            raise UsageError("The run's artifact has expired.", _USE_COMMIT)
+            raise UsageError("The run's artifact has expired.", self.otherwise)
         response.raise_for_status()
         return response
 
@@ -105,7 +108,7 @@ class _Client:
                 try:
                     yield from msgspec.json.decode(web.read_at_most(response, 2**22), type=_Listing).artifacts
                 except ValueError:
-                    raise InfraError("GitHub's list of artifacts is not readable.", _USE_COMMIT) from None
+                    raise InfraError("GitHub's list of artifacts is not readable.", self.otherwise) from None
                 if "next" not in response.links:
                     return
 

@@ -1,0 +1,89 @@
+"""Call plain pytest, and read the events that docker/scripts/torchrepro_pytest.py writes.
+
+JUnit XML would not do: it garbles node ids, and is written only if the process lives to the end.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from torchrepro.core.record import Attempt
+from torchrepro.core.testid import EXTERNAL
+from torchrepro.upstream.junit import MAX_DETAILS, MAX_MESSAGE
+from torchrepro.upstream.markers import Markers
+from torchrepro.upstream.results import Ending, Results
+
+DRIVER = "torchrepro_pytest.py"
+RESULTS = "/torchrepro/results"
+_EVENTS = "events.jsonl"
+_NOTHING_COLLECTED = 5
+_MAX_LINE = 2**20
+
+
+class _Event(msgspec.Struct):
+    kind: Literal["collected", "start", "passed", "failed", "skipped", "end", "finished"]
+    test: str = ""
+    count: int = 0
+    seconds: float = 0.0
+    message: str = ""
+    details: str = ""
+
+
+def command(path: str, *arguments: str) -> tuple[str, ...]:
+    return ("python", f"/torchrepro/pytest/{DRIVER}", f"{RESULTS}/{_EVENTS}", path, *arguments)
+
+
+def only(argv: tuple[str, ...], test: str) -> tuple[str, ...]:
+    """The same command, for one case."""
+    return (*argv[:3], test.removeprefix(EXTERNAL), *argv[4:])
+
+
+def _events(reports: Path) -> Iterator[_Event]:
+    """Up to the first damaged line, so that a damaged file never gets to `finished`."""
+    with suppress(OSError, ValueError), (reports / _EVENTS).open("rb") as file:
+        while line := file.readline(_MAX_LINE):
+            yield msgspec.json.decode(line, type=_Event)
+
+
+def _settle(results: Results, test: str, phases: list[_Event]) -> None:
+    """A failure in set-up, a subtest or teardown outweighs a pass."""
+    kinds = {phase.kind for phase in phases}
+    attempt: Attempt = "failed" if "failed" in kinds else "passed" if "passed" in kinds else "skipped"
+    case = results.add(test, "", (attempt,), sum(phase.seconds for phase in phases))
+    for phase in phases:
+        if phase.kind == "failed":
+            results.describe(case, phase.message[:MAX_MESSAGE], phase.details[-MAX_DETAILS:])
+
+
+def merge(step: int, path: str, reports: Path, markers: Markers, ending: Ending) -> Results:
+    results, collected, finished = Results(step), 0, False
+    running: dict[str, list[_Event]] = {}
+    for event in _events(reports):
+        test = EXTERNAL + event.test if event.test else path
+        if event.kind in ("collected", "finished"):
+            collected, finished = max(collected, event.count), event.kind == "finished"
+        elif event.kind == "end":
+            _settle(results, test, running.pop(test, []))
+        else:
+            running.setdefault(test, []).append(event)
+    tail = markers.log.tail(MAX_DETAILS)
+    for test, phases in running.items():
+        if any(phase.kind == "failed" for phase in phases):
+            _settle(results, test, phases)
+        elif ending.timeout:
+            results.fail(test, "", "timed-out", ending.timeout, tail)
+        elif not ending.interrupted:
+            results.fail(test, "", "crashed", f"pytest ended in this test, with exit code {ending.exit_code}.", tail)
+    results.unreported = max(0, collected - sum("::" in test for test in results.cases))
+    if ending.interrupted or results.counts().failed:
+        return results
+    if ending.timeout:
+        results.fail(path, "", "timed-out", ending.timeout, tail)
+    elif ending.exit_code not in (0, _NOTHING_COLLECTED):
+        results.fail(path, "", "failed", f"pytest exited with code {ending.exit_code}, and no test case failed.", tail)
+    elif results.unreported or not finished:
+        results.fail(path, "", "failed", "pytest ended early: not every collected test has a result.", tail)
+    return results

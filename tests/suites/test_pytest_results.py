@@ -1,0 +1,57 @@
+"""Real pytest, on this host, through the script that containers run."""
+
+import subprocess
+import sys
+
+import pytest
+
+from torchrepro.core.config import SCRIPTS
+from torchrepro.upstream import pytestlog
+from torchrepro.upstream.logscan import Log
+from torchrepro.upstream.markers import Markers
+from torchrepro.upstream.results import Ending
+
+A, B, FILE, ALL = "suite/t/test_x.py::test_a", "suite/t/test_x.py::test_b", "suite/t/test_x.py", "suite/t"
+HEAD = "import os, pytest\ndef test_a(): pass\n"
+TEARDOWN = "@pytest.fixture\ndef f():\n    yield\n    1 / 0\ndef test_b(f): pass"
+
+
+def run(folder, source, target="t", *arguments):
+    (folder / "t").mkdir()
+    (folder / "t" / "test_x.py").write_text(source)
+    argv = [sys.executable, SCRIPTS / pytestlog.DRIVER, folder / "events.jsonl", target, *arguments]
+    with (folder / "log").open("w+b") as log:
+        code = subprocess.run(argv, cwd=folder, stdout=log, stderr=log).returncode
+        results = pytestlog.merge(0, ALL, folder, Markers(Log(log)), Ending(code))
+    return {case.id: case.status for case in results.cases.values()}
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("", {}),
+        ("import nowhere", {FILE: "failed"}),
+        ("import os; os._exit(0)", {ALL: "failed"}),
+        (HEAD + "def test_b(): os._exit(0)", {A: "passed", B: "failed"}),
+        (HEAD + "def test_b(): pytest.exit('enough', returncode=0)", {A: "passed", B: "failed"}),
+        (HEAD + "import atexit; atexit.register(os._exit, 9)", {A: "passed", ALL: "failed"}),
+        (HEAD + TEARDOWN, {A: "passed", B: "failed"}),
+        (HEAD + "@pytest.mark.skip\ndef test_b(): pass", {A: "passed", B: "skipped"}),
+        (HEAD + "@pytest.mark.xfail\ndef test_b(): 1 / 0", {A: "passed", B: "skipped"}),
+    ],
+)
+def test_only_a_test_that_ran_to_its_end_passes(tmp_path, source, expected):
+    assert run(tmp_path, source) == expected
+
+
+def test_tests_that_were_collected_and_never_run_are_a_failure(tmp_path):
+    assert run(tmp_path, HEAD, "t", "--collect-only") == {ALL: "failed"}
+
+
+def test_one_case_runs_alone(tmp_path):
+    assert run(tmp_path, HEAD + "def test_b(): pass", "t/test_x.py::test_b") == {B: "passed"}
+
+
+def test_workers_report_each_case_once_and_their_crashes(tmp_path):
+    assert run(tmp_path, HEAD + "def test_b(): os._exit(1)", "t", "-n1") == {A: "passed", B: "failed"}
+    assert (tmp_path / "events.jsonl").read_text().count('"passed"') == 1
