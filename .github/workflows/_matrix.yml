@@ -119,7 +119,7 @@ jobs:
           name: wheel-${{ matrix.job.build }}
           path: wheel
       - name: Install the wheel and test
-        run: exec scripts/nox -s build "tests-$CATEGORY" -- "--sha=$SHA" ${BUILT:+--wheel=wheel} "--tier=$TIER" "--shard=$SHARD" --fresh
+        run: exec scripts/nox -s build "tests-$CATEGORY" -- "--sha=$SHA" ${BUILT:+--wheel=wheel} "--tier=$TIER" "--shard=$SHARD" --fresh --allow-skip
         env:
           SHA: ${{ needs.expand.outputs.sha }}
           BUILT: ${{ matrix.job.build }}

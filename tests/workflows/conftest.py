@@ -49,6 +49,7 @@ class Actions:
 
     def __init__(self, machine, registry, crcr):
         self.machine, self.crcr, self.run_id = machine, crcr, 100
+        self.options = []
         self.checkout, self.stub, self.artifacts = (machine.path / name for name in ("checkout", "stub", "artifacts"))
         shutil.copytree(ROOT / ".github", self.checkout / ".github")
         for folder in (self.checkout / "scripts", self.stub, self.artifacts):
@@ -79,6 +80,7 @@ class Actions:
         text = (ROOT / ".github/workflows/_nightly.yml").read_text()
         done = self.machine.call(
             *ACT,
+            *self.options,
             event,
             f"--workflows=.github/workflows/{workflow}",
             f"--eventpath={event_file}",

@@ -1,5 +1,6 @@
 """The nox sessions. Each calls its command in nox's own process, so signals and exit codes are ours."""
 
+import logging
 import os
 import sys
 from collections.abc import Mapping
@@ -140,6 +141,8 @@ class _Call:
 
 
 def register(cwd: Path) -> None:
+    # nox shows every library's debug lines, and urllib3's hold whole URLs, of which some are secrets.
+    logging.getLogger("urllib3").setLevel(logging.ERROR)
     call = _Call(_all_sessions(sys.argv, cwd))
     for name, session in call.sessions.items():
 
