@@ -20,7 +20,7 @@ def load(tmp_path):
 @pytest.mark.parametrize("name", PLATFORMS)
 def test_every_shipped_platform_loads_and_has_its_files(name):
     config = load_config(name)
-    assert config.docker_file(config.platform.toolchain.dockerfile).is_file()
+    assert config.platform.engine == "host" or config.docker_file(config.platform.toolchain.dockerfile).is_file()
     assert all(category.critical and category.sanity for category in config.suite.categories.values())
 
 

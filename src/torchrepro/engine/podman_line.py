@@ -59,7 +59,7 @@ def _limits(needs: Needs) -> list[str]:
 
 
 def _host_ulimits() -> dict[str, int]:
-    limits = {}
+    limits: dict[str, int] = {}
     if sys.platform == "linux":
         import resource
 

@@ -6,7 +6,6 @@ import json
 import os
 import re
 import shutil
-import sys
 import tarfile
 import tempfile
 from collections.abc import Callable
@@ -100,7 +99,7 @@ class Registry:
     def pull_file(self, tag: str, file: Path, max_bytes: int) -> None:
         # Shards fetch one plan at once, and the first to finish removes its image from the user's store.
         # Runners on one host share that store even when each has a state folder of its own.
-        user = "" if sys.platform == "win32" else os.getuid()  # On Windows the folder is the user's own.
+        user = getattr(os, "getuid", lambda: "")()  # On Windows the folder is the user's own.
         with lock_for(Path(tempfile.gettempdir(), f"torchrepro-records-{user}")):
             self._pull_file(tag, file, max_bytes)
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from torchrepro.core.config import DATA_ROOT, SCRIPTS, Config, load_config
 from torchrepro.core.errors import UsageError
-from torchrepro.core.plan import Needs, Volume, StepKind
+from torchrepro.core.plan import Needs, StepKind, Volume
 from torchrepro.core.progress import Progress
 from torchrepro.core.request import Request, user_path
 from torchrepro.core.runs import Run, new_run_id
