@@ -159,7 +159,7 @@ jobs:
         with:
           persist-credentials: false
       - name: Report
-        run: exec scripts/nox -s report -- "actions-$GITHUB_RUN_ID" "--category=$CATEGORY" ${HUD:+--hud} ${ALLOW_FAILURES:+--allow-failures}
+        run: exec scripts/nox -s report -- "actions-$GITHUB_RUN_ID" "--category=$CATEGORY" --fail-on-error ${HUD:+--hud} ${ALLOW_FAILURES:+--allow-failures}
         env:
           QUAY_USERNAME: ${{ secrets.QUAY_USERNAME }}
           QUAY_PASSWORD: ${{ secrets.QUAY_PASSWORD }}

@@ -57,6 +57,7 @@ def test_printed_options_parse_back_to_the_same_request(keyword, timeout):
         ("test --category cpu --memory 64", "give a unit"),
         ("test --category cpu --no-cache", "Add --build"),
         ("build --config-dir ~nobody-at-all/x", "not a folder"),
+        ("triage http://[bad", "not valid"),
         ("build --sha=--upload-pack=x", "expected a commit"),
         ("build --platform cude", "Did you mean 'cuda'?"),
         ("build --platform _rhel9", "no platform"),

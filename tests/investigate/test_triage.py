@@ -96,3 +96,18 @@ def test_wrapped_errors_are_told_apart_by_their_cause():
         return signature(Case("t", "failed", ("failed",), 0, message=message))
 
     assert of("ValueError: at 0x7f00") == of("ValueError: at 0x7fff") != of("KeyError: 1")
+
+
+def test_a_night_that_left_a_test_out_hides_neither_its_commits_nor_its_cure(machine, runs, sample):
+    runs({"a": "passed", "c": "failed"}, sha=sample.nights[0])
+    runs({"b": "passed"}, sha=sample.nights[-2])
+    runs({"a": "failed", "b": "passed", "c": "passed"}, sha=sample.nights[-1])
+    found = machine.inspect("triage")
+    assert (names(found, "new"), names(found, "fixed")) == (["a"], ["c"])
+    assert sample.nights[1] in [commit["sha"] for commit in found["commits"]]
+
+
+def test_a_baseline_of_a_later_commit_is_pointed_out(machine, runs, sample):
+    runs({"a": "failed"}, sha=sample.nights[-1])
+    runs({"a": "failed"}, sha=sample.nights[0])
+    assert "not an ancestor" in machine.inspect("triage")["notes"][0]

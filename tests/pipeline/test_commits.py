@@ -81,3 +81,10 @@ def test_a_users_checkout_is_left_as_it_was(podman, new_machine, upstream):
     before = files()
     assert new_machine(upstream.path).run("build", "--sha", "HEAD", "--json").json["sha"] == sha
     assert files() == before
+
+
+def test_a_shallow_checkout_is_an_upstream_too(upstream, sample, tmp_path):
+    upstream.git("clone", "--quiet", "--depth=3", f"file://{upstream.path}", tmp_path / "shallow")
+    mirror = Mirror(str(tmp_path / "shallow"), Home(tmp_path / "home", tmp_path / "cache"), Progress())
+    assert mirror.diff(mirror.resolve("HEAD~2"), mirror.resolve("HEAD"))
+    assert mirror.files(sample.nights[-2], ("version.txt",))

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lab import TORCHREPRO, failed_ids, outcomes, wait_for
+from lab import TORCHREPRO, case_file, failed_ids, outcomes, wait_for
 from records import write_run
 from torchrepro.core.plan import Needs
 from torchrepro.core.record import StepRecord
@@ -37,12 +37,17 @@ def test_shards_follow_one_plan_and_add_up_to_one_result(podman, machine, sample
     assert list(outcomes(first)) == ["test_nn"]
     alone = machine.inspect("report", first["id"])
     assert alone["conclusion"] == "error"
+    machine.run("report", first["id"], "--fail-on-error", code=3)
+    assert "lacks a shard" in machine.run("test", "--category=cpu", "--replay", first["id"], code=3).stdout
 
     earlier_night(machine, test_torch=900, test_autograd=10, test_nn=1, test_dataloader=10)
     machine.configure(categories={"cpu": {"critical": ["test_torch"]}})
     second = machine.test(sha, "--shard=2/2", "--plan", plan["id"], code=1)
     assert list(outcomes(second)) == ["test_torch", "test_autograd", "test_dataloader"]
-    found = machine.inspect("triage", second["id"])
+    (machine.path / "edits/test").mkdir(parents=True)
+    (machine.path / "edits/test/test_autograd.py").write_text(case_file("def test_it(self): pass"))
+    machine.test(sha, "--shard=2/2", "--plan", plan["id"], "--src=edits")  # It is no attempt at the real shard.
+    found = machine.inspect("triage", first["id"])
     assert (found["conclusion"], {test["id"] for test in found["new"]}) == ("failure", set(sample.culprits))
     replayed = machine.run("test", "--category=cpu", "--replay", first["id"], "--json", code=1).json
     assert set(failed_ids(replayed)) == set(sample.culprits)

@@ -78,6 +78,8 @@ def test_a_changed_kernel_reaches_its_operators_tests_and_only_its_opinfo_cases(
     assert found["keywords"]["cpu"] == {"test_every_operator": "_nn_functional_zigzag_"}
     assert found["categories"]["cpu"][:4] == ["test_torch", "test_autograd", "test_nn", "test_dataloader"]
     assert found["reasons"]["cpu"]["test_calls"] == f"calls operators reached from {NATIVE}/cuda/Deep.cu"
+    both = upstream.commit({"torch/testing/_internal/opinfos.py": ("OpInfo('other')", "OpInfo('op_db'), op_db")})
+    assert select(*options, "--sha", both)["keywords"]["cpu"] == {}
     lines = select.machine.run("test", "--category=cpu", "--dry-run", *options).stdout
     assert "-i test_every_operator --save-xml -k _nn_functional_zigzag_" in lines
 
@@ -179,3 +181,13 @@ def test_the_old_scripts(select, upstream):
     assert "-i test_calls" in script("merge_test_results.py", *common, "--category=cpu").stdout
     assert "not a commit" in script("merge_test_results.py", "nope", *common[1:], code=2).stderr
     select.machine.call(*TORCHREPRO, "select", "--help")
+
+
+def test_last_nights_failures_and_changed_tests_are_outside_the_default_budget(select, upstream):
+    base = upstream.commit({"test/test_x.py": ""})
+    write_run(select.machine.home / "runs", {"a": "failed"}, sha=base)
+    (select.machine.path / "seconds.json").write_text('{"test_x": 90000, "test_ops": 90000}')
+    options = ("--sha", upstream.commit({"test/test_ops.py": ""}), "--base", base, "--durations=seconds.json")
+    reasons = select(*options)["reasons"]
+    assert (reasons["cpu"]["test_x"], reasons["cpu"]["test_ops"]) == ("failed in the last run", "changed")
+    assert select(*options, "--budget=1h")["left_out"]["cpu"] == ["test_x", "test_ops"]

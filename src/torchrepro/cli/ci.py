@@ -56,7 +56,9 @@ def _test(context: Context, terminal: Terminal, category: str) -> Result:
     request = context.request
     if request.build and request.image:
         raise UsageError("--image names a finished image, so there is nothing to build.", "Leave out one of the two.")
-    if (unused := request.flags("no_cache", "rebuild_toolchain", "reuse", "wheel")) and not (request.build or context.planned_here):
+    if (unused := request.flags("no_cache", "rebuild_toolchain", "reuse", "wheel")) and not (
+        request.build or context.planned_here
+    ):
         raise UsageError(f"{unused[0]} applies to a build, and this command makes none.", "Add --build.")
     if request.replay or request.plan:
         recorded = "--replay" if request.replay else "--plan"

@@ -110,7 +110,7 @@ def delta_script(name: str, argv: Sequence[str]) -> int:
 
     def run() -> int:
         old, new = commit(options.old), commit(options.new)
-        upstream = str(options.pytorch_dir.resolve())
+        upstream = Git(options.pytorch_dir)("rev-parse", "--show-toplevel")
         with closing(
             _context(upstream=upstream, base=old, passes=PASSES[name], depth=getattr(options, "depth", None))
         ) as context:

@@ -93,6 +93,7 @@ OPTIONS = {
     "shards": Option("how many parts to plan for (default: the category's)", "N", lambda n: values.shard(f"1/{n}")[1]),
     "plan": Option("run the plan that `select` stored under this id", "ID", values.name),
     "jobs": Option("run this many commands at once, each on GPUs of its own", "N", values.count),
+    "fail_on_error": Option("exit 3 if the run adds up to an error, as when a shard is missing"),
     "hud": Option("send the result to PyTorch's HUD"),
     "fresh": Option("use no stored record or verdict: start from today's config"),
     "replay": Option("run the steps of this record", "RUN", values.location),
@@ -200,7 +201,7 @@ COMMANDS = {
     "bisect": Command("Find the commits that broke a run's tests.", _BISECT),
     "report": Command(
         "Write a run as HTML, Markdown and JUnit.",
-        (*_INSPECT, "against", "output", "push", "hud", "allow_failures", *_NOTIFY),
+        (*_INSPECT, "against", "output", "push", "hud", "fail_on_error", "allow_failures", *_NOTIFY),
     ),
     "announce": Command("Tell the HUD that a pull request's job has started.", ("platform", "config_dir", "json")),
     "finish": Command("End a workflow job: remove containers, keep records.", (*_PLACE, "push", "category", "shard")),

@@ -12,7 +12,7 @@ from torchrepro.cli.ci import try_to_publish
 from torchrepro.cli.results import Result, worst_code
 from torchrepro.cli.summary import show_run
 from torchrepro.cli.terminal import Terminal
-from torchrepro.core.errors import InfraError, TorchreproError
+from torchrepro.core.errors import Conclusion, InfraError, TorchreproError
 from torchrepro.core.request import Request
 from torchrepro.core.runs import Run
 from torchrepro.core.state import Home
@@ -112,6 +112,8 @@ def _report(context: Context, terminal: Terminal) -> tuple[Report, int, dict[str
     report = Report(triage_runs(context, runs), request.allow_failures)
     for run in runs:
         show_run(terminal, run)
+    if request.fail_on_error and report.conclusion in (Conclusion.ERROR, Conclusion.RUNNING):
+        codes.append(InfraError.exit_code)
     return report, worst_code([code, *codes]), {"conclusion": report.conclusion, **sent}
 
 

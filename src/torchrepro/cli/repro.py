@@ -50,7 +50,9 @@ def repro_command(context: Context, terminal: Terminal) -> Result:
     for run in runs:
         (show_dry_run if request.dry_run else _show_ending)(terminal, run)
     for result in results:
-        show_reproduction(terminal, result, edited=request.src is not None)
+        show_reproduction(
+            terminal, result, edited=any(run.record.image.id not in {s.image for s in run.record.steps} for run in runs)
+        )
     document = {
         "conclusion": worst(run.record.conclusion for run in runs),
         "results": msgspec.to_builtins(results),

@@ -1,8 +1,10 @@
 """Turn an option's text into its value, or say what it should look like."""
 
+import os
 import re
 import shlex
 from collections.abc import Callable
+from urllib.parse import urlsplit
 
 from torchrepro.core.testid import test_name
 from torchrepro.core.units import parse_size
@@ -81,6 +83,15 @@ def memory(text: str) -> int:
     return size
 
 
+def location(text: str) -> str:
+    text = matching(r"[^-\x00-\x1f][^\x00-\x1f]{0,4000}", "a URL or a path")(text)
+    if "://" in text:
+        urlsplit(text)  # Its ValueError says what is wrong.
+    elif any(len(os.fsencode(part)) > 255 for part in re.split(r"[/\\]", text)):
+        raise ValueError("a name in it is too long")
+    return text
+
+
 def registry(text: str) -> str:
     from torchrepro.core.fields import REPOSITORY_PATTERN
 
@@ -92,5 +103,4 @@ def registry(text: str) -> str:
 name = matching(r"[\w][\w.-]*", "a name")
 revision = matching(r"\w[\w./+~^-]{0,250}", "a commit, tag or branch")
 image = matching(r"[A-Za-z0-9][\w./:@+-]{0,500}", "an image name or id")
-location = matching(r"[^-\x00-\x1f][^\x00-\x1f]*", "a URL or a path")
 gpu = matching(r"[0-9]{1,3}|GPU-[0-9a-fA-F-]+", "GPU numbers such as 0,1")

@@ -177,3 +177,4 @@ class Record(Struct, kw_only=True):
     steps: list[StepRecord] = []
     tool: Tool
     host: Host
+    other_hosts: tuple[Host, ...] = ()  # Of shards that ran elsewhere.

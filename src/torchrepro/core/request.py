@@ -68,6 +68,7 @@ class Request:
     plan: str | None = None
     jobs: int | None = None
     hud: bool = False
+    fail_on_error: bool = False
 
     fresh: bool = False
     replay: str | None = None

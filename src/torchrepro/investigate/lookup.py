@@ -65,7 +65,7 @@ def _named(context: Context, name: str, category: str | None) -> list[Run]:
     if re.fullmatch(GROUP_PATTERN, name):
         return _by_id(context, name, category) or _fail(f"There is no run {name}, on this host or in the registry.")
     path = user_path(context.request.cwd, name[:4000])
-    if len(name) < 250 and path.exists():
+    if path.exists():
         return _from_path(context, path)
     if name.endswith((".zip", ".json")) or not re.fullmatch(r"\w[\w./+~^-]*", name):
         return _fail(f"{path} does not exist.")
@@ -145,6 +145,7 @@ def _by_commit(context: Context, name: str, category: str | None) -> list[Run]:
         raise ambiguous(name, list(matches))
     sha = matches.pop() if matches else commits.resolve(context, name)
     local = [run for run in local if run.record.sha == sha and (context.request.suite or not run.record.suite)]
+    local.sort(key=lambda run: bool(run.record.filtered or run.record.edited))  # A quick try does not hide the job.
     if local:
         context = context.for_run(local[0])
     wanted = (context.config.name, sha)
@@ -152,7 +153,8 @@ def _by_commit(context: Context, name: str, category: str | None) -> list[Run]:
         r for r in exchange.stored_records(context) if (r.platform, r.sha) == wanted and category in (None, r.category)
     ]
     groups = [group for group in exchange.by_preference(stored) if any(r.category != "build" for r in group)]
-    if groups and (not local or any(r.kind == "s" for r in groups[0]) or groups[0][0].id > local[0].record.id):
+    is_newer = bool(groups and local and groups[0][0].kind == "m" and groups[0][0].id > local[0].record.id)
+    if groups and (not local or local[0].record.filtered or is_newer or any(r.kind == "s" for r in groups[0])):
         here = {run.record.id: run for run in local}
         return [here.get(record.id) or exchange.fetch_record(context, record) for record in groups[0]]
     return _newest_group(local) or _fail(f"There is no {context.config.name} run of commit {sha[:12]}.")

@@ -51,10 +51,16 @@ def triage(context: Context, run: Run, baselines: Sequence[Run] | None = None) -
     if record.image.toolchain and before.record.image.toolchain:
         result.toolchain_changed = record.image.toolchain != before.record.image.toolchain
     result.packages = package_changes(before.packages(), run.packages())
-    if before.record.sha != record.sha and UNKNOWN_COMMIT not in (before.record.sha, record.sha):
+    last_runs = {next((e.run for e in finding.history if e.status in _EXECUTED), None) for finding in result.new}
+    since = next((past.record for past in reversed(earlier) if past.record.id in last_runs), before.record)
+    if since is not before.record:
+        result.notes.append(f"A new failure last ran at {since.sha[:12]}, so the commits are listed from there.")
+    if since.sha != record.sha and UNKNOWN_COMMIT not in (since.sha, record.sha):
         try:
-            ends = [context.mirror.resolve(sha) for sha in (before.record.sha, record.sha)]
+            ends = [context.mirror.resolve(sha) for sha in (since.sha, record.sha)]
             result.commits = context.mirror.log(f"--max-count={MAX_LISTED}", "..".join(ends))
+            if context.mirror.git.attempt("merge-base", "--is-ancestor", *ends).code == 1:
+                result.notes.append(f"The run before is of {since.sha[:12]}, which is not an ancestor of this commit.")
             if result.new and result.commits:
                 _add_suspects(context, result, *ends)
         except TorchreproError as error:
@@ -80,7 +86,7 @@ def _earlier(context: Context, run: Run, baselines: Sequence[Run] | None, notes:
         return [other for other in baselines if other.record.category == record.category][:1]
     found: list[Run] = []
     try:
-        found.extend(islice(earlier_runs(context, run), HISTORY_DEPTH if record.failures or record.flaky else 1))
+        found.extend(islice(earlier_runs(context, run), HISTORY_DEPTH))
     except InfraError as error:
         if not run.is_own(context.home):
             raise
@@ -123,15 +129,28 @@ def compare(result: Triage, run: Run, earlier: Sequence[Run], known: Sequence[Kn
             elif case.passed_alone or last != "flaky":
                 add("possibly_order_dependent" if case.passed_alone else "newly_flaky", case)
     if earlier:
-        passing_files = {key.partition("::")[0] for key, status in now.items() if status == "passed"}
-        for case in _failures_first(earlier[0]):
+        steps = [step for step in run.record.steps if step.kind == "tests"]
+        files_run = {key.partition("::")[0] for key in now}
+        troubled_files = {step.test for step in steps if step.outcome != "passed" or "-k" in step.argv}
+        passing_files = {file for file in files_run if test_name(file) not in troubled_files}
+        for case in chain(_failures_first(earlier[0]), _failed_when_last_run(earlier, now)):
             status = now.get(case.key, "passed" if case.id in passing_files else None)
             if case.status == "failed" and status == "passed":
                 add("fixed", case)
-            elif status in (None, "skipped") and not run.record.filtered:
+            elif status in (None, "skipped") and not run.record.filtered and case.id not in files_run:
                 add("no_longer_run", case)
     by_size = sorted(causes.values(), key=len, reverse=True)
     result.causes = [Cause(headline(cases[0].message), [case.id for case in cases]) for cases in by_size]
+
+
+def _failed_when_last_run(earlier: Sequence[Run], now: dict[str, Status]) -> Iterator[Case]:
+    """Tests that pass now, and that the run before left out."""
+    waiting = {case.key for past in earlier[1:] for case in past.record.failures if now.get(case.key) == "passed"}
+    for number, past in enumerate(earlier):
+        for case in past.results() if waiting else ():
+            if case.key in waiting and case.status in _EXECUTED:
+                waiting.remove(case.key)
+                yield from [case] if number and case.status == "failed" else []
 
 
 def _failures_first(run: Run) -> Iterator[Case]:

@@ -17,10 +17,11 @@ from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.images import fixed_tag
 from torchrepro.pipeline.shards import as_jobs
 
+_KINDS = "smfx"
 _MAX_TAG = 128
 _TAG = re.compile(
     rf"(?P<form>run|plan)-(?P<platform>.+)-(?P<sha>[0-9a-f]{{40}})-(?P<category>.+)-(?P<id>{RUN_ID_PATTERN})"
-    r"-(?P<kind>[smx])(?P<group>[0-9a-f]{8})(?P<suite>(?:-[0-9a-f]{8})?)"
+    r"-(?P<kind>[smfx])(?P<group>[0-9a-f]{8})(?P<suite>(?:-[0-9a-f]{8})?)"
 )
 
 
@@ -34,7 +35,7 @@ class Stored:
     sha: str
     category: str
     id: str
-    kind: str  # s: scheduled. m: any other. x: it never had an image, so it cannot be replayed.
+    kind: str  # s: scheduled. m: manual. f: filtered, or a replay. x: it never had an image.
     group: str
     suite: str
 
@@ -49,7 +50,8 @@ def _suite_key(suite: str | None) -> str:
 
 
 def _tag(record: Record) -> str:
-    kind = "x" if not record.image.id else "s" if record.scheduled else "m"
+    kinds = {"x": not record.image.id, "f": record.filtered or record.replay_of, "s": record.scheduled, "m": True}
+    kind = next(kind for kind, applies in kinds.items() if applies)
     form = "plan" if record.purpose == "plan" else "run"
     keys = group_key(record.group) + _suite_key(record.suite)
     return f"{form}-{record.platform}-{record.sha}-{record.category}-{record.id}-{kind}{keys}"
@@ -64,11 +66,14 @@ def stored_records(context: Context, form: str = "run", any_suite: bool = False)
 
 
 def by_preference(records: Iterable[Stored]) -> list[list[Stored]]:
-    """In groups, as they ran together: the scheduled ones first, and the newest first."""
+    """In groups, as they ran together: scheduled ones, then other whole ones, each the newest first."""
     groups = defaultdict(list)
     for stored in records:
         groups[stored.group].append(stored)
-    return sorted(groups.values(), key=lambda group: all(stored.kind != "s" for stored in group))
+    return sorted(
+        groups.values(),
+        key=lambda group: min((_KINDS.index(s.kind) for s in group if s.category != "build"), default=len(_KINDS)),
+    )
 
 
 def fetch_record(context: Context, stored: Stored) -> Run:

@@ -166,7 +166,11 @@ def recorded_image(context: Context, run: Run) -> Image:
 
 def differences(then: Record, host: Host, image_id: str) -> list[str]:
     """How running `then` on `host` falls short of an exact replay."""
-    was = then.host
+    lines = (line for was in (then.host, *then.other_hosts) for line in _differences(then, was, host, image_id))
+    return list(dict.fromkeys(lines))
+
+
+def _differences(then: Record, was: Host, host: Host, image_id: str) -> list[str]:
     facts = {
         "GPUs": (_gpus(was), _gpus(host)),
         "GPU driver": (was.driver, host.driver),

@@ -57,6 +57,11 @@ def _added_up(shards: list[Record]) -> Record:
     record = replace(
         first,
         shard=None,
+        edited=tuple(dict.fromkeys(path for shard in shards for path in shard.edited)),
+        filtered=any(shard.filtered for shard in shards),
+        untrusted=any(shard.untrusted for shard in shards),
+        replay_of=next((shard.replay_of for shard in shards if shard.replay_of), None),
+        other_hosts=tuple(dict.fromkeys(shard.host for shard in shards if shard.steps and shard.host != first.host)),
         workflow_run=max(shards, key=lambda shard: shard.id).workflow_run,  # The last attempt's.
         shards=max(shard.shard[1] for shard in shards if shard.shard),
         merged_from=tuple(shard.id for shard in shards),

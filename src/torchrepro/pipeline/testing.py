@@ -11,7 +11,7 @@ from torchrepro.core.config import Category
 from torchrepro.core.errors import Conclusion, InfraError
 from torchrepro.core.plan import Plan
 from torchrepro.core.record import UNKNOWN_COMMIT, ImageIdentity, Record
-from torchrepro.core.runs import Run
+from torchrepro.core.runs import Run, new_run_id
 from torchrepro.core.state import write_atomically
 from torchrepro.pipeline import exchange, layer, replay, sharding
 from torchrepro.pipeline.actions import current_workflow_run
@@ -148,6 +148,8 @@ def prepare_replay(context: Context, run: Run) -> tuple[Plan, Subject]:
 def run_recorded(context: Context, run: Run) -> Run:
     record = run.record
     context.progress.say(f"Replaying run {record.id}, which ended in {record.conclusion}.")
+    if record.filtered:
+        context.progress.warn("That run was narrowed by -i or -k. --fresh runs the whole tier.")
     plan, subject = prepare_replay(context, run)
     flags = ["--sha", record.sha, "--replay", context.request.replay or record.id, *context.request.flags(*_WHERE)]
     return run_plan(
@@ -177,6 +179,7 @@ def start_record(context: Context, plan: Plan, subject: Subject, replayed: Recor
     run.record.notes += subject.notes
     if replayed and not context.request.dry_run:
         run.record.differences = replay.differences(replayed, run.record.host, subject.identity.id)
+        run.record.differences += [f"timeout: {context.request.timeout} s here"] if context.request.timeout else []
         for line in run.record.differences:
             context.progress.warn(f"This differs from run {replayed.id} in {line}")
         if not run.record.differences:
@@ -191,6 +194,8 @@ def run_plan(context: Context, plan: Plan, subject: Subject, replayed: Record | 
         by_content = f"shards-{digest_of(fields['plan'], subject.sha, context.config.name)}"
         fields.setdefault("group", context.group if current_workflow_run() else by_content)
         plan = sharding.part_of(plan, shard)
+    if subject.edited:  # It must not count as another attempt at a job of the plain commit.
+        fields["group"] = new_run_id()
     recorder = start_record(context, plan, subject, replayed, absent=plan.absent, **fields)
     run = recorder.run
     placed = [recorder.place(step) for step in plan.steps]
@@ -207,6 +212,8 @@ def run_plan(context: Context, plan: Plan, subject: Subject, replayed: Record | 
             return run
         configured = context.config.suite.categories.get(run.record.category, Category()).jobs
         run_steps(recorder, placed, context.request.jobs or (1 if replayed else configured))
+        if replayed and replayed.merged_from and len(replayed.merged_from) < replayed.shards:
+            raise InfraError(f"Run {replayed.id} lacks a shard, whose tests did not run.", "--fresh runs them all.")
     return run
 
 

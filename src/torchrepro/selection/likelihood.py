@@ -16,6 +16,7 @@ from torchrepro.selection.trees import FOLDERS, OPERATOR_LISTS, PYTHON
 from torchrepro.upstream.buildinputs import is_prose
 
 HEURISTIC, STRUCTURAL = "heuristic", "structural"
+CHANGED = "changed"
 # A signal at full strength multiplies a test's odds by e to this power. docs/selection.md says where they come from.
 WEIGHTS = {
     "name": (2.3, "is named after"),
@@ -37,6 +38,7 @@ WEIGHTS = {
     "operators": (2.8, "calls operators reached from"),
 }
 _MANY_OPERATORS = 60
+_FILTER_SHARE = 0.9  # A test that other changes point to as well runs whole.
 _MAX_FILTERS = 30
 _RULE_ONLY_SHARE = 0.5
 
@@ -174,6 +176,7 @@ class Ranker:
         votes = [(change.path, vote) for change in changes if (vote := self._votes[change])]
         surest = max((vote.confidence for _, vote in votes if vote.confidence is not None), default=0.0)
         chance: Scores = defaultdict(float)
+        through_operators: Scores = defaultdict(float)
         best: dict[int, tuple[float, str, _Vote]] = {}
         operators: dict[str, float] = {}
         for path, vote in votes:
@@ -181,6 +184,7 @@ class Ranker:
             weight = 1.0 if vote.confidence is None else exp((vote.confidence - surest) / 2)
             for test, share in vote.shares.items():
                 chance[test] += weight * share
+                through_operators[test] += weight * share if vote.operators else 0.0
                 if test not in best or weight * share > best[test][0]:
                     best[test] = (weight * share, path, vote)
             operators |= {name: max(value, operators.get(name, 0.0)) for name, value in vote.operators.items()}
@@ -191,14 +195,16 @@ class Ranker:
         if keywords := opinfo_filters(self.summary, operators):
             chosen = " or ".join(sorted(sorted(keywords, key=lambda word: (-keywords[word], word))[:_MAX_FILTERS]))
             result.filters = {
-                names[test]: chosen for test in self.signals.over_all_operators if names[test] in result.chance
+                names[test]: chosen
+                for test in self.signals.over_all_operators
+                if through_operators.get(test, 0.0) > _FILTER_SHARE * chance.get(test, 0.0)
             }
         return result
 
 
 def _reason(test: int, name: str, path: str, vote: _Vote) -> str:
     if not vote.signals:
-        return "changed" if path == f"test/{name}.py" else f"imports {path}"
+        return CHANGED if path == f"test/{name}.py" else f"imports {path}"
     parts = {
         signal: WEIGHTS[signal][0] * scores.get(test, 0.0)
         for signal, scores in vote.signals.items()

@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import median
 
 from torchrepro.core.config import Suite
 from torchrepro.core.units import Budget
-from torchrepro.selection.likelihood import Likelihoods
+from torchrepro.selection.likelihood import CHANGED, Likelihoods
 from torchrepro.selection.tiers import Selection, categories_of, select_tier
 
+FAILED_BEFORE = "failed in the last run"
 _START_UP = 25.0  # Seconds that any command costs.
 _UNKNOWN_SECONDS = 60.0
 # The first few are the likeliest rather than the cheapest, so that a short list is worth reading.
@@ -20,7 +21,8 @@ _HEAD_SHARE = 0.045
 _COVERAGE = 0.995  # The tail that holds the rest of the likelihood is not part of the delta.
 _OPERATORS_IN_A_FILE = 600
 _GPU_CODE = re.compile(
-    r"\.(cu|cuh|hip)$|cuda|cudnn|cublas|cutlass|nccl|rocm|miopen|triton|(?<![a-z])(hip|gpu)", re.IGNORECASE
+    r"\.(cu|cuh|hip)$|cuda|cudnn|cublas|cutlass|nccl|rocm|miopen|triton|torch/_inductor/|(?<![a-z])(hip|gpu)",
+    re.IGNORECASE,
 )
 
 
@@ -71,6 +73,7 @@ class Merge:
     accepted: Collection[str]
     durations: Durations
     budget: Budget | None = None
+    failed_before: Mapping[str, Collection[str]] = field(default_factory=dict)  # By category.
 
     def _cut(self, category: str, wanted: Iterable[tuple[str, str, str]]) -> Selection:
         """`wanted` has each test with its filter and its reason, best first. Critical tests are outside the budget."""
@@ -80,15 +83,19 @@ class Merge:
         room = budget.seconds if budget.seconds else budget.share * whole
         reasons = dict.fromkeys(critical.tests, "critical")
         keywords, left_out = {}, []
-        for test, keyword, reason in wanted:
-            if test in reasons:
+        # Left out, last night's failure would turn green with no fix.
+        again = [(test, "", FAILED_BEFORE) for test in self.failed_before.get(category, ()) if test in self.accepted]
+        for test, keyword, reason in (*again, *wanted):
+            if test in reasons or test in left_out:
                 continue
             seconds = self.durations.of(test)
             filtered = _START_UP + seconds * len(keyword.split(" or ")) / _OPERATORS_IN_A_FILE
-            # A long OpInfo test runs the reached operators only, unless the test itself changed.
-            if keyword and reason != "changed" and filtered < seconds / 4:
+            # A long OpInfo test runs the reached operators only.
+            if keyword and filtered < seconds / 4:
                 seconds, keywords[test] = filtered, keyword
-            if seconds <= room:
+            if reason in (CHANGED, FAILED_BEFORE) and self.budget is None:  # Only a budget given by name cuts these.
+                reasons[test] = reason
+            elif seconds <= room:
                 reasons[test], room = reason, room - seconds
             else:
                 left_out.append(test)
@@ -98,13 +105,13 @@ class Merge:
     def delta(
         self, category: str, ranked: Iterable[str], found: Likelihoods, on_gpu: Collection[str] | None
     ) -> Selection:
-        """`on_gpu` has the device-generic tests if GPU code changed. Otherwise each test runs in one category."""
+        """`on_gpu` has the device-generic tests if GPU code changed. Else only a changed test runs twice."""
         gpu_category = next((name for name, other in self.suite.categories.items() if other.min_gpus), None)
 
         def belongs(test: str) -> bool:
             names = categories_of(test, self.suite)
             if on_gpu is None:
-                return category in names[:1]
+                return category in (names if found.reasons[test] == CHANGED else names[:1])
             is_generic = test in on_gpu and bool(names) and not self.suite.categories[names[0]].min_gpus
             return category in names or (is_generic and category == gpu_category)
 

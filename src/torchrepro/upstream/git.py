@@ -25,9 +25,10 @@ class Git:
     path: Path
     settings: tuple[str, ...] = ()
 
-    def attempt(self, *arguments: str, stdin: bytes = b"") -> Captured:
+    def attempt(self, *arguments: str, stdin: bytes = b"", fetches_lazily: bool = True) -> Captured:
         env = {name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES}
         env |= {"GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C", "GIT_LITERAL_PATHSPECS": "1"}
+        env |= {} if fetches_lazily else {"GIT_NO_LAZY_FETCH": "1"}
         settings = [word for setting in (*_SETTINGS, *self.settings) for word in ("-c", setting)]
         result = capture(["git", *settings, "-C", str(self.path), *arguments], env=env, stdin=stdin)
         if result.code == 127:

@@ -20,6 +20,7 @@ FULL_ID = re.compile(r"[0-9a-f]{40}")
 PREFIX = re.compile(r"[0-9a-f]{4,40}")
 _NIGHTLY = re.compile(r"(\d{4}-\d\d-\d\d) nightly release \(([0-9a-f]{40})\)")
 _ABSENT = re.compile("couldn't find remote ref|not our ref|unadvertised object|invalid refspec|no such remote ref")
+_LOCAL_SERVER = "git -c uploadpack.allowFilter=true -c uploadpack.allowAnySHA1InWant=true upload-pack"
 _BRANCHES = ("main", "nightly")
 
 
@@ -42,13 +43,16 @@ class Mirror:
         self.url = url
         self.shown = without_credentials(url)
         self.path = home.cache / "mirrors" / hashlib.sha256(self.shown.encode()).hexdigest()[:16]
+        local = Path(url.removeprefix("file://"))
+        # A partial clone of a shallow one asks for each missing parent in turn, and starts git without end.
+        is_shallow = local.is_dir() and Git(local).attempt("rev-parse", "--is-shallow-repository").text == "true"
+        self._how = "--update-shallow" if is_shallow else "--filter=blob:none"
+        self.path = self.path.with_name(f"{self.path.name}-shallow") if is_shallow else self.path
         # The address is given on each call rather than stored, as it may hold a token.
-        origin = (
-            f"remote.origin.url={url}",
-            "remote.origin.promisor=true",
-            "remote.origin.partialclonefilter=blob:none",
-        )
-        self.git = Git(self.path, origin)
+        origin = [f"remote.origin.url={url}"]
+        origin += [] if is_shallow else ["remote.origin.promisor=true", "remote.origin.partialclonefilter=blob:none"]
+        origin += [f"remote.origin.uploadpack={_LOCAL_SERVER}"] if local.is_dir() else []
+        self.git = Git(self.path, tuple(origin))
         self._progress = progress
         self._updated = False
 
@@ -59,8 +63,8 @@ class Mirror:
             if not (self.path / "objects").exists():
                 self.git("init", "--quiet", "--bare", "--template=")
             remove_stale_locks(self.path)
-            options = ("--quiet", "--no-tags", "--update-shallow", "--no-write-fetch-head", "--filter=blob:none")
-            result = self.git.attempt("fetch", *options, "origin", *refspecs)
+            options = ("--quiet", "--no-tags", "--no-write-fetch-head", self._how)
+            result = self.git.attempt("fetch", *options, "origin", *refspecs, fetches_lazily=False)
         if result.code and not _ABSENT.search(result.complaint):
             raise InfraError(
                 f"Cannot fetch from {self.shown}:\n{result.complaint}", "Check the network and --upstream."
