@@ -5,10 +5,11 @@ import re
 import pytest
 from msgspec import inspect
 
-from lab import ROOT
+from lab import ROOT, TORCHREPRO
 from torchrepro.cli.options import COMMANDS
 from torchrepro.cli.sessions import SESSIONS
-from torchrepro.core.config import Platform, Suite
+from torchrepro.core.config import load_config
+from torchrepro.core.schema import Platform, Suite
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -42,3 +43,25 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings]
+
+
+def test_adding_a_platform_and_a_suite_takes_the_documented_files_and_nothing_else(podman, new_machine):
+    machine, page = new_machine(), (ROOT / "docs/config.md").read_text()
+    for name, content in re.findall(r"```yaml\n# (mine/\S+)\n(.*?)```", page, re.DOTALL):
+        (machine.path / name).parent.mkdir(parents=True)
+        (machine.path / name).write_text(content)
+    machine.call(*TORCHREPRO, "sample", "upstream")
+    (command,) = re.findall(r"```sh\ntorchrepro (.*)\n```", page)
+    _, tests = machine.call(*TORCHREPRO, *command.split(), "--json").json["runs"]
+    assert [step["test"] for step in tests["steps"]] == ["test_torch", "test_ops"]
+    assert (tests["platform"], tests["steps"][0]["env"]["PYTHONHASHSEED"]) == ("strict", "0")
+
+
+def test_each_systems_example_config_loads():
+    first_cells = "".join(re.findall(r"^\| \*\*.*?\|", (ROOT / "docs/systems.md").read_text(), re.MULTILINE))
+    examples = re.findall(r"`(?:\w+/)?([\w-]+)\.yml`", first_cells)
+    assert first_cells.count("**") == 2 * 5
+    for name in examples:
+        is_suite = (ROOT / f"config/suites/{name}.yml").exists()
+        config = load_config("rocm-wheel", suite_name=name) if is_suite else load_config(name)
+        assert config.suite.categories

@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from torchrepro.core.config import GpuAccess
 from torchrepro.core.errors import UsageError
 from torchrepro.core.plan import Mount, Needs, Step
+from torchrepro.core.schema import GpuAccess
 from torchrepro.engine import gpus
 from torchrepro.engine.base import Placement
 from torchrepro.engine.podman_line import Policy, run_line

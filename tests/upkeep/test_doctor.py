@@ -5,7 +5,8 @@ import msgspec
 import pytest
 
 from lab import free_port, serve_registry
-from torchrepro.core.config import Limits, load_config
+from torchrepro.core.config import load_config
+from torchrepro.core.schema import Limits
 from torchrepro.engine.gpus import Gpu, Inventory
 from torchrepro.pipeline.checkup import Facts, Folder, judge
 

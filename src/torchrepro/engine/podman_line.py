@@ -4,8 +4,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchrepro.core.config import GpuAccess
 from torchrepro.core.plan import Mount, Needs, Step
+from torchrepro.core.schema import GpuAccess
 from torchrepro.core.units import exact_size
 from torchrepro.engine.base import OWNER_LABEL, Placement, Recipe
 from torchrepro.engine.gpus import Allocation

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from torchrepro.core.config import Platform
 from torchrepro.core.errors import TorchreproError
+from torchrepro.core.schema import Platform
 from torchrepro.core.units import plural, show_size
 from torchrepro.engine.gpus import ACCESS_FIX, Inventory
 

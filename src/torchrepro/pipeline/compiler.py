@@ -11,10 +11,11 @@ from urllib.parse import quote
 
 import msgspec
 
-from torchrepro.core.config import SCRIPTS, Build
+from torchrepro.core.config import SCRIPTS
 from torchrepro.core.errors import UsageError
 from torchrepro.core.plan import CHECKOUT, Mount, Needs, Step, StepKind, Volume
 from torchrepro.core.record import CompilerCache
+from torchrepro.core.schema import Build
 from torchrepro.core.state import folder_size, require_space
 from torchrepro.engine import facts
 from torchrepro.engine.base import KIND_LABEL, Image, Placement

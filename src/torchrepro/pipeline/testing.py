@@ -7,11 +7,11 @@ from typing import Any
 
 import msgspec
 
-from torchrepro.core.config import Category
 from torchrepro.core.errors import Conclusion, InfraError
 from torchrepro.core.plan import Plan
 from torchrepro.core.record import UNKNOWN_COMMIT, ImageIdentity, Record
 from torchrepro.core.runs import Run, new_run_id
+from torchrepro.core.schema import Category
 from torchrepro.core.state import write_atomically
 from torchrepro.pipeline import exchange, layer, replay, sharding
 from torchrepro.pipeline.actions import current_workflow_run

@@ -6,10 +6,11 @@ from pathlib import PurePosixPath
 
 from msgspec.structs import replace
 
-from torchrepro.core.config import SCRIPTS, Category, Config, External
+from torchrepro.core.config import SCRIPTS, Config
 from torchrepro.core.errors import UsageError
 from torchrepro.core.plan import CHECKOUT, REPORTS, Mount, Needs, Plan, Step
 from torchrepro.core.request import Request
+from torchrepro.core.schema import Category, External
 from torchrepro.core.testid import file_id
 from torchrepro.upstream import pytestlog, runtest
 

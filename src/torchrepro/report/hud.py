@@ -9,10 +9,11 @@ from typing import Any
 
 import msgspec
 
-from torchrepro.core.config import Config, Hud
+from torchrepro.core.config import Config
 from torchrepro.core.errors import Conclusion, UsageError, worst
 from torchrepro.core.record import Counts, Record, WorkflowRun, now
 from torchrepro.core.runs import Run
+from torchrepro.core.schema import Hud
 from torchrepro.core.state import write_atomically
 from torchrepro.pipeline.actions import current_workflow_run
 from torchrepro.pipeline.context import Context

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import median
 
-from torchrepro.core.config import Suite
+from torchrepro.core.schema import Suite
 from torchrepro.core.units import Budget
 from torchrepro.selection.likelihood import CHANGED, Likelihoods
 from torchrepro.selection.tiers import Selection, categories_of, select_tier

@@ -9,8 +9,8 @@ from urllib.parse import unquote
 import msgspec
 from msgspec.structs import replace
 
-from torchrepro.core.config import Build
 from torchrepro.core.errors import InfraError
+from torchrepro.core.schema import Build
 from torchrepro.core.state import locked
 from torchrepro.engine.base import Image
 from torchrepro.engine.gpus import architecture
