@@ -12,6 +12,7 @@ from torchrepro.cli.terminal import Terminal
 from torchrepro.core.errors import InfraError, UsageError
 from torchrepro.core.record import Counts, WorkflowRun
 from torchrepro.core.request import user_path
+from torchrepro.core.services import load_services
 from torchrepro.core.text import first_line
 from torchrepro.pipeline.context import Context
 from torchrepro.relay.messages import Envelope
@@ -22,7 +23,8 @@ from torchrepro.report.markdown import code_block
 def receive_command(context: Context, terminal: Terminal) -> Result:
     envelope = _read_event(context.request.cwd, terminal)
     result, relay = envelope.result, envelope.relay
-    run, job = _as_partner_job(envelope)
+    server = os.environ.get("GITHUB_SERVER_URL") or load_services(context.request.config_dir).github.server
+    run, job = _as_partner_job(envelope, server)
     withheld = result.unfit_for_hud if relay.forward_to_hud else "the relay did not allow it"
     if withheld:
         status, detail = "withheld", withheld
@@ -61,11 +63,11 @@ def _read_event(cwd: Path, terminal: Terminal) -> Envelope:
         raise UsageError(f"{path} holds no valid result.", "docs/relay.md lists the fields.") from None
 
 
-def _as_partner_job(envelope: Envelope) -> tuple[WorkflowRun, Job]:
+def _as_partner_job(envelope: Envelope, server: str) -> tuple[WorkflowRun, Job]:
     """The HUD credits all that we send to our repository, so both names start with the partner's."""
     result, repository = envelope.result, envelope.relay.source_repo
     prefix = f"external ({repository.lower()})"
-    url = f"{os.environ.get('GITHUB_SERVER_URL') or 'https://github.com'}/{repository}/actions/runs/{result.run_id}"
+    url = f"{server}/{repository}/actions/runs/{result.run_id}"
     completed = result.completed_at or max(filter(None, (datetime.now(UTC), result.started_at)))
     counts = Counts(**msgspec.structs.asdict(result.test_results)) if result.test_results else None
     return (

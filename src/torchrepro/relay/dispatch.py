@@ -16,7 +16,7 @@ def dispatch(envelope: Envelope, deadline: float) -> None:
     repository, token = setting("DISPATCH_REPO"), setting("GITHUB_TOKEN")
     if not (repository and token):
         raise Refusal(502, "The relay lacks DISPATCH_REPO or GITHUB_TOKEN. Tell its operator.")
-    url = f"{setting('GITHUB_API_URL', 'https://api.github.com').rstrip('/')}/repos/{repository}/dispatches"
+    url = f"{setting('GITHUB_API_URL').rstrip('/')}/repos/{repository}/dispatches"
     body = msgspec.json.encode({"event_type": "external-ci-result", "client_payload": envelope})
     headers = {
         "Authorization": f"Bearer {token}",

@@ -50,7 +50,7 @@ class Verifier:
         token = token.strip()
         if scheme.lower() != "bearer" or not token.isascii():
             raise Refusal(401, "Send the job's OIDC token as `Authorization: Bearer TOKEN`.")
-        issuer = setting("OIDC_ISSUER", "https://token.actions.githubusercontent.com")
+        issuer = setting("OIDC_ISSUER")
         try:
             header = jwt.get_unverified_header(token)
             if header.get("alg") != "RS256":
@@ -59,7 +59,7 @@ class Verifier:
                 token,
                 self._key(setting("OIDC_JWKS_URL", f"{issuer}/.well-known/jwks"), header.get("kid")),
                 algorithms=["RS256"],
-                audience=setting("AUDIENCE", "rhel-results-relay"),
+                audience=setting("AUDIENCE"),
                 issuer=issuer,
                 leeway=_CLOCK_SKEW,
                 options={"require": ["exp"]},

@@ -1,7 +1,9 @@
 """The relay's HTTP: its refusals, its settings, and the documents that it keeps between calls."""
 
+import json
 import os
 from collections.abc import Callable
+from pathlib import Path
 from time import monotonic
 from typing import Generic, TypeVar
 
@@ -9,6 +11,9 @@ import urllib3
 
 T = TypeVar("T")
 TIMEOUT = 4.0
+# The zip and the wheel carry config/ inside the package; a checkout has it beside src/.
+_PLACES = (Path(__file__).parents[up] / "config" / "relay.json" for up in (1, 3))
+_DEFAULTS: dict[str, str] = json.loads(next(path for path in _PLACES if path.exists()).read_bytes())
 
 
 class Refusal(Exception):
@@ -20,7 +25,7 @@ class Refusal(Exception):
 
 
 def setting(name: str, default: str = "") -> str:
-    return os.environ.get(name, "").strip() or default
+    return os.environ.get(name, "").strip() or _DEFAULTS.get(name, default)
 
 
 class Document(Generic[T]):
