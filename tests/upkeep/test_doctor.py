@@ -6,11 +6,12 @@ import pytest
 
 from lab import free_port, serve_registry
 from torchrepro.core.config import load_config
-from torchrepro.core.schema import Limits
+from torchrepro.core.schema import GpuAccess, Limits
 from torchrepro.engine.gpus import Gpu, Inventory
 from torchrepro.pipeline.checkup import Facts, Folder, judge
 
 CUDA, ROCM = (load_config(name).platform for name in ("cuda", "rocm"))
+UNCONFINED = msgspec.structs.replace(CUDA, gpu=GpuAccess("nvidia", security_options=("label=disable",)))
 GPUS = (Gpu(0, "H100", "GPU-0abc"), Gpu(1, "H100", "GPU-1abc"))
 SPEC = "name: '0'\nname: '1'\nname: GPU-0abc\nname: GPU-1abc\nhostPath: /usr/lib64/libcuda.so.580.65.06"
 ROOMY = Folder("/roomy", 2**40, "xfs")
@@ -39,7 +40,13 @@ def limited(**limits):
 
 
 @pytest.mark.parametrize(
-    "changes", [{}, {"platform": ROCM}, {"devices_allowed": False}, {"cdi_specs": "name: all", "cdi_devices": 1}]
+    "changes",
+    [
+        {},
+        {"platform": ROCM},
+        {"platform": UNCONFINED, "devices_allowed": False},
+        {"cdi_specs": "name: all", "cdi_devices": 1},
+    ],
 )
 def test_a_healthy_host_has_nothing_to_mend(changes):
     assert {finding.level for finding in judge(replace(HEALTHY, **changes))} == {"ok"}
@@ -56,6 +63,7 @@ def test_a_healthy_host_has_nothing_to_mend(changes):
         ({"platform": ROCM, "missing_nodes": ["/dev/kfd"]}, "devices", "problem", "modprobe"),
         ({"platform": ROCM, "closed_nodes": ["/dev/kfd"]}, "devices", "problem", "video,render"),
         ({"platform": ROCM, "runtime": "runc"}, "rootless", "problem", "crun"),
+        ({"devices_allowed": False}, "selinux", "problem", "container_use_devices"),
         ({"platform": ROCM, "devices_allowed": False}, "selinux", "problem", "container_use_devices"),
         ({"platform": ROCM, "shm_free": 2**26}, "shm", "problem", "remount"),
         ({"platform": limited(shm=2**26)}, "shm", "problem", "limits.shm"),
