@@ -1,4 +1,4 @@
-"""A test file for the sample. `-k 'log N'` prints N bytes; `-k 'passed N'` or `-k 'failed N'` reports N cases.
+"""A test file for the sample. `-k log:N` prints N bytes; `-k passed:N` or `-k failed:N` reports N cases.
 
 It writes what pytest would without running anything, so that the time measured is mostly torchrepro's.
 """
@@ -6,7 +6,7 @@ It writes what pytest would without running anything, so that the time measured 
 import sys
 from pathlib import Path
 
-kind, amount = sys.argv[sys.argv.index("-k") + 1].split()
+kind, amount = sys.argv[sys.argv.index("-k") + 1].split(":")
 size = int(amount)
 numbers = range(1 if kind == "log" else size)
 name = "test_noncontiguous_samples_nn_functional_conv_{}_cuda_float32".format

@@ -15,7 +15,7 @@ LOADS = {
 
 
 def flood(bench: Bench, kind: str, size: int) -> Cost:
-    test = ("test", "--category", "cpu", "-i", "test_flood", "-k", f"{kind} {size}", *bench.sample)
+    test = ("test", "--category", "cpu", "-i", "test_flood", "-k", f"{kind}:{size}", *bench.sample)
     cost = bench.cost(*TORCHREPRO, *test, code=int(kind == "failed"))
     record = max(bench.home.rglob("run.json"), key=lambda path: path.stat().st_mtime)
     if kind == "log":
