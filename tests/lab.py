@@ -144,7 +144,7 @@ class Machine:
         return Path("/tmp", f"torchrepro-test-{abs(hash(self.path)):x}")
 
     def clean_up(self):
-        if "CONTAINERS_STORAGE_CONF" in self.env:
+        if (self.path / "storage.conf").exists():  # Never a store that the developer's environment names.
             self.podman("rm", "--all", "--force", "--time=0")
             self.podman("rmi", "--all", "--force")
             shutil.rmtree(self.run_root, ignore_errors=True)
