@@ -27,7 +27,7 @@ def test_hangs(self):
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if os.fork() == 0:
         os.setsid()
-    print("hanging now", os.getpid(), flush=True)
+    os.write(1, b"hanging now %d " % os.getpid())  # One write, so that the two processes' words do not mix.
     time.sleep(600)
 """,
     "segfault": """
