@@ -10,7 +10,7 @@ from torchrepro.core.request import user_path
 from torchrepro.pipeline import commits
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.durations import learned_durations, read_durations
-from torchrepro.pipeline.history import recent_runs
+from torchrepro.pipeline.history import history_source, recent_runs
 from torchrepro.selection.diffs import changes_between
 from torchrepro.selection.index import Index, has_native_parser
 from torchrepro.selection.likelihood import HEURISTIC, STRUCTURAL, Change, Likelihoods, Ranker
@@ -56,15 +56,9 @@ def ranker_for(context: Context, tree: Tree, accepted: Collection[str] | None = 
     return Ranker(index, index.summary(accepted), context.config.suite.selection_rules, depth, passes)
 
 
-def _history(context: Context) -> Context:
-    request = context.request
-    is_offline = request.tree or request.dry_run or (request.image and not request.push)
-    return context.derive(registry="none") if is_offline else context
-
-
 def _failed_before(context: Context) -> dict[str, list[str]]:
     """The files with a failure in each category's last whole run."""
-    failed, source = {}, _history(context)
+    failed, source = {}, history_source(context)
     for category in () if context.request.tree else context.config.suite.categories:
         last = next((run.record for run in recent_runs(source, category) if not run.record.filtered), None)
         failed[category] = [step.test for step in last.steps if step.counts.failed] if last else []
@@ -78,7 +72,7 @@ def _durations(context: Context, sha: str, tests: Collection[str]) -> Durations:
         if not (matched := {test: seconds for test, seconds in listed.items() if test in tests}):
             raise UsageError(f"{request.durations} names no test of this commit.", "Use names such as test_nn.")
         return Durations(matched, tests)
-    source = _history(context)
+    source = history_source(context)
     learned: dict[str, float] = dict(known)
     for category in context.config.suite.categories:
         for test, seconds in learned_durations(source, category, sha).items():

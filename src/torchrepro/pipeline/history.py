@@ -54,3 +54,10 @@ def earlier_runs(context: Context, run: Run) -> Iterator[Run]:
     for job in recent_runs(context, record.category, before):
         if not job.record.filtered or _commands(job.record) >= _commands(record):
             yield job
+
+
+def history_source(context: Context) -> Context:
+    """Without the registry, where the request promises to look nothing up in it."""
+    request = context.request
+    is_offline = request.tree or request.dry_run or (request.image and not request.push)
+    return context.derive(registry="none") if is_offline else context

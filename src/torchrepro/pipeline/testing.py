@@ -19,6 +19,7 @@ from torchrepro.pipeline.choosing import UNCHECKED, choose, tier_of
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.disabled import disabled_tests
 from torchrepro.pipeline.durations import learned_durations, read_durations
+from torchrepro.pipeline.history import history_source
 from torchrepro.pipeline.images import Subject, imagine_subject, obtain_subject
 from torchrepro.pipeline.overlay import with_sources
 from torchrepro.pipeline.recorder import Recorder, new_run
@@ -89,9 +90,7 @@ def _plan(context: Context, subject: Subject, category: str, selection: Selectio
     if context.request.durations:
         durations = read_durations(context.request.durations)
     elif learns and not (context.request.shard and current_workflow_run()):  # Each runner has learned other times.
-        request = context.request
-        is_offline = request.dry_run or (request.image and not request.push)
-        durations = learned_durations(context.derive(registry="none") if is_offline else context, category, subject.sha)
+        durations = learned_durations(history_source(context), category, subject.sha)
     plan = _planner(context, subject, category).tests(selection.tests, selection.unknown, durations, selection.keywords)
     return sharding.with_estimates(plan, durations) if learns else plan
 
