@@ -75,6 +75,7 @@ class StepSecrets(Section, frozen=True):
 
 class Build(Section, frozen=True):
     command: tuple[str, ...] = ("bash", ".ci/pytorch/build.sh")
+    incremental: tuple[str, ...] = ()
     env: dict[EnvName, str] = {}
     outputs: tuple[RelativePath, ...] = ()
     memory_per_job: Bytes = 3 * 2**30
