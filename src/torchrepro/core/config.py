@@ -17,6 +17,7 @@ from torchrepro.core.schema import (
     StepSecrets,
     Suite,
 )
+from torchrepro.core.text import PROXY_VARIABLES, login_of, without_credentials
 from torchrepro.core.yamlfile import read_yaml
 
 _PACKAGE = Path(__file__).parent.parent
@@ -44,7 +45,9 @@ class Config(Section, frozen=True):
         """With no secrets, and a local name that no nightly looks up."""
         image = replace(self.platform.image, local=f"torchrepro-untrusted-{self.builder}:{{sha}}")
         toolchain = replace(self.platform.toolchain, secrets={})
-        return replace(self, platform=replace(self.platform, image=image, toolchain=toolchain, secrets=StepSecrets()))
+        index = self.platform.pip_index and without_credentials(self.platform.pip_index)
+        platform = replace(self.platform, image=image, toolchain=toolchain, secrets=StepSecrets(), pip_index=index)
+        return replace(self, platform=platform)
 
     @property
     def platform_names(self) -> list[str]:
@@ -124,6 +127,8 @@ def load_config(name: str, config_dir: Path | None = None, suite_name: str | Non
     for category, settings in suite.categories.items():
         if settings.max_gpus != "all" and settings.max_gpus < settings.min_gpus:
             raise UsageError(f"{suite_path}: categories.{category}: min_gpus is above max_gpus.", "Raise max_gpus.")
+    _refuse_proxy_logins(platform_path, platform.toolchain.args, platform.build.env, platform.env)
+    _refuse_proxy_logins(suite_path, suite.env, *(settings.env for settings in suite.categories.values()))
     return Config(
         name=name,
         platform=platform,
@@ -133,6 +138,15 @@ def load_config(name: str, config_dir: Path | None = None, suite_name: str | Non
         builder=builder,
         other_suite=other,
     )
+
+
+def _refuse_proxy_logins(path: Path, *sections: dict[str, str]) -> None:
+    for name in PROXY_VARIABLES:
+        if any(login_of(section.get(name, "")) for section in sections):
+            raise UsageError(
+                f"{path}: {name} holds a login, which would be written into records and images.",
+                "Set it in this host's environment instead, and give the platform http_proxy: true.",
+            )
 
 
 def load_layers(config_dir: Path | None, name: str, schema: type[T]) -> T:

@@ -36,6 +36,13 @@ TestName = Annotated[str, _text(r"\w[\w/-]*", "a test name without test/ and .py
 Repository = Annotated[str, _text(REPOSITORY_PATTERN, "a repository without a tag, such as quay.io/team/pytorch")]
 RelativePath = Annotated[str, _text(_SEGMENTS + r"[\w.*][\w./*+-]*", "a relative path without '..'")]
 ContainerPath = Annotated[str, _text(_SEGMENTS + r"/[\w./+-]*", "an absolute path without '..'")]
+IndexAddress = Annotated[
+    str,
+    _text(
+        r"https?://(?:[^/@?#\s]+@)?(?:[\w.-]+|\[[0-9a-fA-F:]+\])(?::[0-9]+)?(?:/[^@\s]*)?",
+        "an http(s) address, in whose login any of / @ ? # is percent-encoded",
+    ),
+]
 Reason = Annotated[str, Meta(pattern=r"\S", extra={"means": "a reason"})]
 Argument = Annotated[str, Meta(pattern=r"\A[^\x00]*\Z", max_length=100_000)]
 Seconds = Annotated[int, Meta(gt=0, extra={"parse": parse_duration})]

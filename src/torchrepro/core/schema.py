@@ -10,6 +10,7 @@ from torchrepro.core.fields import (
     FileName,
     FullCommit,
     GpuLimit,
+    IndexAddress,
     LockedMemory,
     Name,
     Reason,
@@ -184,6 +185,8 @@ class Platform(Section, frozen=True):
     upstream: str | None = None
     registry: Repository | None = None
     http_proxy: bool = False
+    ca_bundle: str | None = None
+    pip_index: IndexAddress | None = None
     monitor_interval: Annotated[int, Meta(extra={"parse": parse_interval})] = 5
     build: Build = Build()
     gpu: GpuAccess | None = None

@@ -3,6 +3,8 @@
 import re
 
 EMAIL_PATTERN = r"[A-Za-z0-9_+'-]+(?:\.[A-Za-z0-9_+'-]+)*@[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)*"
+_PROXIES = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
+PROXY_VARIABLES = (*_PROXIES, *map(str.upper, _PROXIES))
 _ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
@@ -23,3 +25,8 @@ def first_line(text: str, limit: int = 200) -> str:
 
 def without_credentials(text: str) -> str:
     return _URL_CREDENTIALS.sub("", text)
+
+
+def login_of(address: str) -> str:
+    """Empty if it has none. A proxy's address may lack the scheme."""
+    return address.split("://", 1)[-1].rpartition("@")[0]

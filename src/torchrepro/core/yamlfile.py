@@ -73,7 +73,8 @@ class _Reader:
         try:
             return _scalar(text, schema)
         except ValueError as error:
-            raise self.error(node, key, f"'{text}' is not valid", str(error)[0].upper() + str(error)[1:]) from None
+            shown = f"***@{text.rpartition('@')[2]}" if "@" in text and ":" in text else text  # It may hold a login.
+            raise self.error(node, key, f"'{shown}' is not valid", str(error)[0].upper() + str(error)[1:]) from None
 
     def pairs(self, node: yaml.Node, key: str) -> dict[str, tuple[yaml.Node, yaml.Node]]:
         merged: dict[str, tuple[yaml.Node, yaml.Node]] = {}

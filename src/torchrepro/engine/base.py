@@ -1,5 +1,6 @@
 """What every engine offers."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -50,6 +51,12 @@ class Recipe:
     fresh: bool
     owner: str
     architecture: str | None = None
+
+    @property
+    def runs_dnf(self) -> bool:
+        """As far as the Dockerfile's own text tells, once the context is written."""
+        path = self.context / self.dockerfile
+        return path.is_file() and bool(re.search(rb"(?m)^[^#\n]*\b(microdnf|dnf|yum)\s", path.read_bytes()))
 
     @property
     def secret_folder(self) -> Path:

@@ -27,6 +27,7 @@ from torchrepro.core.state import free_space, write_atomically
 from torchrepro.engine import strays
 from torchrepro.engine.base import Engine, Image, Placement, Recipe
 from torchrepro.engine.gpus import VISIBLE_DEVICES
+from torchrepro.engine.network import Network
 
 _GPU_VARIABLE = {"nvidia": "CUDA_VISIBLE_DEVICES", "amd": "ROCR_VISIBLE_DEVICES"}
 _WITHHELD = re.compile(
@@ -49,8 +50,9 @@ class HostEngine(Engine):
     name = "host"
     isolated = False
 
-    def __init__(self, folder: Path, vendor: str | None) -> None:
+    def __init__(self, folder: Path, vendor: str | None, network: Network | None = None) -> None:
         self.folder = folder
+        self.network = network or Network()
         self.vendor = vendor
         self._layers: dict[str, list[str]] = {}
 
@@ -115,6 +117,11 @@ class HostEngine(Engine):
         visible = {name for stage in VISIBLE_DEVICES.get(self.vendor or "", ()) for name in stage}
         inherited = {k: v for k, v in os.environ.items() if not _WITHHELD.fullmatch(k) and k not in visible}
         inherited |= {name: os.environ[name] for name in placement.secrets}
+        network = self.network.for_step(step.kind)
+        inherited |= network.variables(network.ca_folder, network.private_folder(placement.name))
+        for name, setting in (("PIP_CERT", network.ca_bundle), ("PIP_INDEX_URL", network.pip_index)):
+            if setting:  # pip would prefer the host's variable.
+                inherited.pop(name, None)
         path = os.pathsep.join([*(str(_in_venv(x, "scripts")) for x in (root, *layers)), os.environ.get("PATH", "")])
         if sys.platform == "win32":  # It would look in System32, where bash is WSL's, and then on our own PATH.
             argv[0] = shutil.which(argv[0], path=path) or argv[0]
@@ -124,7 +131,8 @@ class HostEngine(Engine):
         code = None
         try:
             argv, env, cwd = self.prepare(step, placement)
-            code = stream(argv, watch, step.needs.timeout, env=env, cwd=cwd)
+            with self.network.for_step(step.kind).laid_out(placement.name, {}):
+                code = stream(argv, watch, step.needs.timeout, env=env, cwd=cwd)
             return 128 - code if code and code < 0 else code  # As a container reports a signal.
         finally:
             with shielded():
@@ -135,7 +143,8 @@ class HostEngine(Engine):
     def interact(self, step: Step, placement: Placement) -> int:
         try:
             argv, env, cwd = self.prepare(step, placement)
-            return attend(argv, env, cwd)
+            with self.network.for_step(step.kind).laid_out(placement.name, {}):
+                return attend(argv, env, cwd)
         finally:
             self.remove_owned(placement.owner)
 

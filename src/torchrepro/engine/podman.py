@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from functools import cache, partial
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from torchrepro.core.state import free_space, require_space
 from torchrepro.engine import strays
 from torchrepro.engine.base import OWNER_LABEL, Engine, Image, Placement, Recipe
 from torchrepro.engine.gpus import ACCESS_FIX
-from torchrepro.engine.podman_line import Policy, build_line, run_line
+from torchrepro.engine.podman_line import Policy, build_line, exported_inside, run_line
 
 _OLDEST = (4, 3)
 _DOCTOR = "Run `torchrepro doctor` to check this host."
@@ -78,7 +79,8 @@ class Podman(Engine):
         code = None
         try:
             remove = partial(self._remove, placement.name)
-            code = stream(self.command(step, placement), watch, step.needs.timeout, stop=remove)
+            with self._network(step, placement):
+                code = stream(self.command(step, placement), watch, step.needs.timeout, stop=remove)
             return code
         finally:
             # The container may have been in the making when it was stopped, or podman may have died, and --rm with it.
@@ -88,9 +90,14 @@ class Podman(Engine):
 
     def interact(self, step: Step, placement: Placement) -> int:
         try:
-            return attend(self.command(step, placement))
+            with self._network(step, placement):
+                return attend(self.command(step, placement))
         finally:
             self._remove(placement.name)
+
+    def _network(self, step: Step, placement: Placement) -> AbstractContextManager[None]:
+        exported = exported_inside(step, placement, self.policy)
+        return self.policy.network.for_step(step.kind).laid_out(placement.name, exported)
 
     def _remove(self, *containers: str) -> None:
         podman("rm", "--force", "--time=0", "--ignore", *containers)  # Without --time it waits 10 s.
@@ -115,9 +122,11 @@ class Podman(Engine):
             for name, variable in recipe.secrets.items():
                 (recipe.secret_folder / name).write_bytes(os.fsencode(os.environ[variable]))
             env = {**os.environ, strays.MARK: mark}
-            return stream(
-                self.toolchain_command(recipe), watch, recipe.timeout, stop=lambda: strays.stop_build(mark), env=env
-            )
+            dockerfile, network = recipe.context / recipe.dockerfile, self.policy.network
+            dockerfile.write_bytes(network.declared_in(dockerfile.read_bytes()))
+            with network.laid_out(recipe.context.name, {}):
+                command = self.toolchain_command(recipe)
+                return stream(command, watch, recipe.timeout, stop=lambda: strays.stop_build(mark), env=env)
         finally:
             shutil.rmtree(recipe.secret_folder, ignore_errors=True)
 

@@ -1,14 +1,19 @@
 """Render a step as a podman line for this host."""
 
+import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from torchrepro.core.plan import Mount, Needs, Step
 from torchrepro.core.schema import GpuAccess
+from torchrepro.core.text import PROXY_VARIABLES
 from torchrepro.core.units import exact_size
 from torchrepro.engine.base import OWNER_LABEL, Placement, Recipe
 from torchrepro.engine.gpus import Allocation
+from torchrepro.engine.network import CA_FILE, CA_MOUNT, ENV_FILE, PRIVATE_MOUNT, Network
+
+_DNF_BUNDLE = "/etc/pki/tls/certs/ca-bundle.crt"
 
 
 @dataclass(frozen=True)
@@ -19,25 +24,53 @@ class Policy:
     http_proxy: bool = False
     rootless: bool = False
     selinux: bool = False
+    network: Network = field(default_factory=Network)
 
-    @property
-    def proxy_flag(self) -> str:
-        return f"--http-proxy={str(self.http_proxy).lower()}"
+
+def _proxy_flag(passed: bool) -> str:
+    return f"--http-proxy={str(passed).lower()}"
+
+
+def exported_inside(step: Step, placement: Placement, policy: Policy) -> dict[str, str]:
+    """`podman commit` keeps every variable that podman set, so a container that becomes an image sets these itself."""
+    if not placement.keep:
+        return {}
+    names = (*(PROXY_VARIABLES if policy.http_proxy else ()), *placement.secrets)
+    from_host = {name: os.environ[name] for name in names if name in os.environ}
+    return policy.network.for_step(step.kind).variables() | from_host
 
 
 def run_line(step: Step, placement: Placement, policy: Policy) -> list[str]:
     line = ["podman", "run", *([] if placement.keep else ["--rm"]), "--name", placement.name]
-    line += ["--label", f"{OWNER_LABEL}={placement.owner}", "--init", "--log-driver=none", policy.proxy_flag]
+    line += ["--label", f"{OWNER_LABEL}={placement.owner}", "--init", "--log-driver=none"]
+    line += [_proxy_flag(policy.http_proxy and not placement.keep)]
     # Our own clock starts first. podman's ends a pasted line, or a container whose torchrepro was killed.
     line += ["--interactive"] if placement.interactive else [f"--timeout={step.needs.timeout}"]
     line += ["--tty"] if placement.tty else []
     line += _limits(step.needs) + _devices(placement.gpus, policy)
     for mount in step.needs.mounts:
         line += ["--volume", f"{placement.source(mount)}:{mount.target}:{_mount_options(mount, policy)}"]
-    for name, value in step.env.items():
+    network, exported = policy.network.for_step(step.kind), exported_inside(step, placement, policy)
+    line += _network_volumes(network, placement.name, policy, private=bool(exported))
+    for name, value in (step.env if placement.keep else network.variables() | step.env).items():
         line += ["--env", f"{name}={value}"]
-    line += [f"--env={name}" for name in placement.secrets]  # With no value, podman takes it from its own environment.
-    return [*line, "--workdir", step.workdir, "--entrypoint=", step.image, *step.argv]
+    if placement.keep:  # containers.conf can set these too.
+        line += [f"--unsetenv={name}" for name in PROXY_VARIABLES]
+    else:  # With no value, podman takes it from its own environment.
+        line += [f"--env={name}" for name in placement.secrets]
+    launcher = ("/bin/sh", "-c", f'. {PRIVATE_MOUNT / ENV_FILE} && exec "$@"', "sh") if exported else ()
+    return [*line, "--workdir", step.workdir, "--entrypoint=", step.image, *launcher, *step.argv]
+
+
+def _network_volumes(network: Network, name: str, policy: Policy, private: bool = False) -> list[str]:
+    return [
+        *(_read_only(network.ca_folder, CA_MOUNT, policy) if network.ca_bundle else ()),
+        *(_read_only(network.private_folder(name), PRIVATE_MOUNT, policy) if network.pip_index or private else ()),
+    ]
+
+
+def _read_only(source: Path, target: object, policy: Policy) -> list[str]:
+    return ["--volume", f"{source}:{target}:ro{',z' if policy.selinux else ''}"]
 
 
 def _limits(needs: Needs) -> list[str]:
@@ -96,8 +129,17 @@ def _mount_options(mount: Mount, policy: Policy) -> str:
 
 
 def build_line(recipe: Recipe, policy: Policy) -> list[str]:
+    network = policy.network
     return [
-        *("podman", "build", "--layers", "--force-rm", "--pull=missing", policy.proxy_flag),
+        *("podman", "build", "--layers", "--force-rm", "--pull=missing", _proxy_flag(policy.http_proxy)),
+        f"--unsetenv={','.join(PROXY_VARIABLES)}",
+        *_network_volumes(network, recipe.context.name, policy),
+        # dnf takes a bundle from no variable. On another system, this mount would leave an empty file.
+        *(
+            _read_only(network.ca_folder / CA_FILE, _DNF_BUNDLE, policy)
+            if network.ca_bundle and recipe.runs_dnf
+            else ()
+        ),
         *([f"--arch={recipe.architecture}"] if recipe.architecture else []),
         *(["--no-cache"] if recipe.fresh else []),
         *(word for name, value in recipe.args.items() for word in ("--build-arg", f"{name}={value}")),

@@ -23,6 +23,7 @@ from torchrepro.engine.base import Engine
 from torchrepro.engine.gpus import Allocation, Inventory, imagined, take_inventory
 from torchrepro.engine.host import HostEngine
 from torchrepro.engine.lease import Lease, reap
+from torchrepro.engine.network import Network, read_ca_bundle
 from torchrepro.engine.podman import Podman
 from torchrepro.engine.podman_line import Policy
 from torchrepro.engine.registry import Registry
@@ -96,11 +97,17 @@ class Context:
         config = load_config(self.request.platform or DEFAULT_PLATFORM, self.request.config_dir, self.request.suite)
         return config.for_untrusted_code() if self.request.untrusted else config
 
+    @cached_property
+    def network(self) -> Network:
+        platform = self.config.platform
+        bundle = read_ca_bundle(user_path(self.request.cwd, platform.ca_bundle)) if platform.ca_bundle else b""
+        return Network(bundle, platform.pip_index or "", self.home.cache / "ca", self.lease.path)
+
     def engine_named(self, name: str) -> Engine:
         platform = self.config.platform
         if name == "host":
-            return HostEngine(self.home.cache / "host", platform.gpu.vendor if platform.gpu else None)
-        return Podman(Policy(platform.gpu, platform.http_proxy, facts.is_rootless(), facts.has_selinux()))
+            return HostEngine(self.home.cache / "host", platform.gpu.vendor if platform.gpu else None, self.network)
+        return Podman(Policy(platform.gpu, platform.http_proxy, facts.is_rootless(), facts.has_selinux(), self.network))
 
     @cached_property
     def renderer(self) -> Engine:

@@ -158,7 +158,7 @@ def _run(context: Context, image: Image, arguments: tuple[str, ...], folder: Pat
     name, owner = context.container_name("layer"), context.lease.owner
     placement = Placement(name, owner, {"scripts": context.scripts, "source": folder}, keep=not exports)
     log = context.lease.scratch / f"{name}.log"
-    if (code := context.engine.run(step, placement, Watch(log))) != 0:
+    if (code := context.engine.run(step, placement, Watch(log, secrets=context.network.logins))) != 0:
         with log.open("rb") as file:
             tail = Log(file).tail(2000)
         raise InfraError(

@@ -166,7 +166,7 @@ class Recorder:
         if step.kind in ("tests", "command"):
             self.run.reports(index).mkdir(parents=True, exist_ok=True)
         values = (os.environ[name].strip() for name in context.secrets_for(step.kind))
-        secrets = [os.fsencode(value) for value in values if len(value) >= _SHORTEST_SECRET]
+        secrets = [os.fsencode(value) for value in values if len(value) >= _SHORTEST_SECRET] + context.network.logins
         started = time.monotonic()
         try:
             with context.progress.step(step, index + 1, total) as output:

@@ -27,14 +27,16 @@ class Wheel:
     files: tuple[Path, ...] = ()
 
 
-def _download(url: str, file: Path | None = None) -> bytes | None:
+def _download(context: Context, url: str, file: Path | None = None) -> bytes | None:
     """None if the server has no such thing."""
     import requests
 
     from torchrepro.core import web
 
+    bundle = context.config.platform.ca_bundle
+    verify = str(user_path(context.request.cwd, bundle)) if bundle else True
     try:
-        with web.session().get(url, timeout=60, stream=True) as response:
+        with web.session().get(url, timeout=60, stream=True, verify=verify) as response:
             if response.status_code == 404:
                 return None
             response.raise_for_status()
@@ -53,7 +55,7 @@ def _files(context: Context, given: str) -> list[Path]:
     """The wheel of torch first."""
     if given.startswith(("http://", "https://")):
         file = context.lease.scratch / Path(unquote(urlsplit(given).path)).name
-        if file.suffix != ".whl" or _download(given, file) is None:
+        if file.suffix != ".whl" or _download(context, given, file) is None:
             raise UsageError(f"{without_credentials(given).partition('?')[0]} is not a wheel.", "Check the address.")
         return [file]
     path = user_path(context.request.cwd, given)
@@ -100,7 +102,7 @@ def published_wheel(context: Context, sha: str) -> Wheel:
     nights = [night for night in context.mirror.nightlies() if night.source == sha]
     if not nights:
         raise UsageError(f"No nightly was cut from {sha[:12]}, so it has no published wheel.", "Name one with --wheel.")
-    listing = unquote((_download(f"{settings.index.rstrip('/')}/torch/") or b"").decode(errors="replace"))
+    listing = unquote((_download(context, f"{settings.index.rstrip('/')}/torch/") or b"").decode(errors="replace"))
     versions = re.findall(rf"\btorch-([0-9.]+\.dev{nights[0].date.replace('-', '')}(?:\+[\w.]+)?)-", listing)
     if not versions:
         raise InfraError(
