@@ -8,6 +8,9 @@ from torchrepro.core.text import without_credentials
 from torchrepro.upstream.git import Git
 from torchrepro.upstream.mirror import remove_stale_locks
 
+# A fetch tells the server of refs only, and without one it would be sent the whole tree again.
+_REMEMBER = ("update-ref", "refs/torchrepro/last", "HEAD")
+
 
 def check_out(folder: Path, url: str, commit: str, trusted: bool = True, submodules: bool = True) -> None:
     """Only files that differ from the last commit are rewritten, which keeps the next compile incremental."""
@@ -41,8 +44,9 @@ def _switch(git: Git, url: str, commit: str, submodule_depth: tuple[str, ...] | 
             commit,
         )
     git("checkout", "--quiet", "--force", "--no-recurse-submodules", "--detach", commit)
+    git(*_REMEMBER)
     git("clean", "-ffdxq")
     if submodule_depth is not None and (git.path / ".gitmodules").exists():
         git("submodule", "--quiet", "sync", "--recursive")
         git("submodule", "--quiet", "update", "--init", "--recursive", "--force", "--jobs=4", *submodule_depth)
-        git("submodule", "--quiet", "foreach", "--recursive", "git clean -ffdxq")
+        git("submodule", "--quiet", "foreach", "--recursive", f"git {' '.join(_REMEMBER)} && git clean -ffdxq")
