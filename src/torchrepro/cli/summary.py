@@ -71,7 +71,7 @@ def _block(record: Record) -> str:
         lines += [f"Flaky: {counts.flaky}", f"Unreported: {sum(step.unreported for step in record.steps)}"]
     elif (cache := record.compiler_cache) and (total := cache.hits + cache.misses):
         lines.append(f"Compiler cache: {cache.hits / total:.0%} hit rate ({cache.hits:,} of {total:,})")
-    elif any(step.kind == "compile" for step in record.steps):
+    elif any(step.kind == "compile" and step.outcome == "passed" for step in record.steps):
         lines.append(f"Compiler cache: {'nothing needed compiling' if cache else 'not used'}")
     return "\n".join([":::SUMMARY:::", *lines, ":::END:::"])
 

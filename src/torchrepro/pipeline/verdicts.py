@@ -9,6 +9,7 @@ from torchrepro.core.errors import Conclusion
 from torchrepro.core.plan import Step
 from torchrepro.core.record import Counts, Outcome, Record, StepRecord
 from torchrepro.core.units import plural, show_duration, show_size
+from torchrepro.upstream.builderrors import first_error
 from torchrepro.upstream.markers import Markers
 from torchrepro.upstream.results import Results
 
@@ -66,12 +67,9 @@ def judge_build_step(step: Step, markers: Markers, code: int | None, memory: int
         return Verdict("error", DISK_FULL, stops_run=True)
     if markers.mentions_sigkill():
         return _killed("A compiler", step, memory)
-    tail = markers.log.tail(2**16).splitlines()
-    errors = [line for line in tail if re.search(r"\berror\b|Error\b", line)][:5] or tail[-5:]
     # Nothing of PyTorch's is compiled in these two, and both use the network.
-    return Verdict(
-        "error" if step.kind in ("toolchain", "install") else "failed", "\n".join(errors)[:2000], stops_run=True
-    )
+    outcome: Outcome = "error" if step.kind in ("toolchain", "install") else "failed"
+    return Verdict(outcome, first_error(markers.log), stops_run=True)
 
 
 def judge_gpu_count(markers: Markers, code: int | None, granted: int, fix: str) -> Verdict:
