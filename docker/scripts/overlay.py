@@ -1,30 +1,98 @@
 """Runs in the container that becomes an overlay: put files into the checkout, and into the installed torch."""
 
+import argparse
+import filecmp
 import json
 import os
 import shutil
-import sys
 import sysconfig
 from pathlib import Path
 
+import buildtree
 import installed
 
+_PACKAGES = ("torch", "functorch")
 
-def main(folder: str, checkout: str, mode: str) -> None:
-    torch = installed.torch_folder()
-    if mode == "on-a-copy":  # Under the host engine, the installed files belong to the image below.
-        torch = shutil.copytree(torch, Path(sysconfig.get_path("purelib"), "torch"), copy_function=os.link)
-    files = Path(folder, "files")
+
+def delete(root: Path, path: Path) -> None:
+    """With the folders that it leaves empty, which Python would import as packages."""
+    if not os.path.lexists(root / path):
+        return
+    (root / path).unlink()
+    forget_bytecode(root / path)
+    for folder in (root / parent for parent in path.parents[:-1]):
+        if {entry.name for entry in folder.iterdir()} - {"__pycache__"}:
+            return
+        shutil.rmtree(folder)
+
+
+def forget_bytecode(file: Path) -> None:
+    if file.suffix == ".py":
+        for compiled in file.parent.glob(f"__pycache__/{file.stem}.*.pyc"):
+            compiled.unlink()
+
+
+def put(source: Path, target: Path) -> None:
+    """As a new file with the old one's mode. The old one may be a hard link into another image."""
+    mode = target.stat().st_mode if target.is_file() else None
+    buildtree.remove(target)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(source, target)
+    if mode:
+        target.chmod(mode)
+    forget_bytecode(target)
+
+
+def is_packaged(checkout: Path, path: Path) -> bool:
+    """As find_packages() decides it."""
+    return path.suffix == ".py" and all(
+        "." not in folder.name and (checkout / folder / "__init__.py").is_file() for folder in path.parents[:-1]
+    )
+
+
+def lay_sources(folder: Path, checkout: Path, site: Path) -> None:
+    files = folder / "files"
     changed = [path.relative_to(files) for path in files.rglob("*") if path.is_file()]
-    for path in [*map(Path, json.loads(Path(folder, "deleted.json").read_text())), *changed]:
-        for target in {Path(checkout) / path, *([torch.parent / path] if path.parts[0] == "torch" else [])}:
-            target.unlink(missing_ok=True)
-            for compiled in target.parent.glob(f"__pycache__/{target.stem}.*.pyc"):
-                compiled.unlink()
-            if (files / path).is_file():
-                target.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(files / path, target)
+    for path in map(Path, json.loads((folder / "deleted.json").read_text())):
+        delete(checkout, path)
+        if path.parts[0] == "torch":
+            delete(site, path)
+    for path in changed:
+        put(files / path, checkout / path)
+    for path in changed:
+        if path.parts[0] == "torch" and ((site / path).is_file() or is_packaged(checkout, path)):
+            put(files / path, site / path)
+
+
+def lay_built(tree: Path, checkout: Path, site: Path) -> None:
+    """Of what CMake installed in the build tree, the files that the wheel has too, where they differ."""
+    # setup.py gives this one another name.
+    renamed = {"functorch/functorch.so": f"functorch/_C{sysconfig.get_config_var('EXT_SUFFIX')}"}
+    built = [name for name in buildtree.installed_by_cmake(tree, checkout) if name.startswith(_PACKAGES)]
+    for name in (*built, "torch/version.py"):
+        target = site / renamed.get(name, name)
+        if target.is_file() and not filecmp.cmp(tree / name, target, shallow=False):
+            put(tree / name, target)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    for name in ("folder", "checkout", "--tree", "--out"):
+        parser.add_argument(name, type=Path)
+    parser.add_argument("--on-a-copy", action="store_true", help="the installed files belong to the image below")
+    options = parser.parse_args()
+
+    site = installed.torch_folder().parent
+    if options.on_a_copy:
+        below, site = site, Path(sysconfig.get_path("purelib"))
+        for package in (name for name in _PACKAGES if (below / name).is_dir()):
+            shutil.copytree(below / package, site / package, copy_function=os.link)
+    lay_sources(options.folder, options.checkout, site)
+    if options.tree:
+        lay_built(options.tree, options.checkout, site)
+        if (options.out / "outputs").exists():
+            shutil.copytree(options.out / "outputs", options.checkout, symlinks=True, dirs_exist_ok=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -70,7 +70,7 @@ def _estimate(context: Context, terminal: Terminal, asked: list[Question]) -> Re
     estimates: list[dict[str, Any]] = []
     for question in asked:
         good = question.good.sha if question.good else context.mirror.previous_source(question.bad.sha)
-        span = Span.between(context.mirror, good or question.bad.sha, question.bad.sha)
+        span = Span.between(context, good or question.bad.sha, question.bad.sha)
         native = sum(span.native)
         compiles = {"python": min(native, 1), "native": ceil(log2(max(native, 1)))}
         estimates.append(

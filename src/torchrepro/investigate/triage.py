@@ -72,7 +72,7 @@ def _add_suspects(context: Context, result: Triage, old: str, new: str) -> None:
     from torchrepro.pipeline.delta import suspicion
 
     commits = [commit.sha for commit in result.commits[:_MAX_RANKED]]
-    paths = context.mirror.changed_paths(f"{old}..{new}")
+    paths = {commit: list(diff) for commit, diff in context.mirror.diffs(f"{old}..{new}").items()}
     chances = dict(zip(commits, suspicion(context, new, [paths.get(commit, []) for commit in commits]), strict=True))
     for finding in result.new:
         test = test_name(finding.id.partition("::")[0])

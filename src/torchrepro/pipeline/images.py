@@ -2,6 +2,7 @@
 
 import hashlib
 import shlex
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -195,13 +196,13 @@ def run_script(
     image: Image,
     script: str,
     *arguments: str,
-    mount: tuple[Mount, Path] | None = None,
+    mounts: Mapping[Mount, Path] | None = None,
     keep: bool = False,
 ) -> tuple[Placement, str]:
     """Run one of docker/scripts in any PyTorch image, outside any record. Returns the last line that it printed."""
     folder = SCRIPTS_MOUNT.target
     runner = ("python",) if COMMIT_LABEL in image.labels else ("sh", f"{folder}/find_python.sh")
-    mounts = dict([(SCRIPTS_MOUNT, context.scripts), *([mount] if mount else [])])
+    mounts = {SCRIPTS_MOUNT: context.scripts, **(mounts or {})}
     needs = Needs(timeout=600, mounts=tuple(mounts))
     step = Step(
         name=script, kind="verify", image=image.id, argv=(*runner, f"{folder}/{script}", *arguments), needs=needs

@@ -12,22 +12,42 @@ import msgspec
 
 from torchrepro.core.errors import InfraError, UsageError
 from torchrepro.core.plan import CHECKOUT, Mount
-from torchrepro.core.state import write_atomically
+from torchrepro.core.state import folder_size, write_atomically
 from torchrepro.core.units import plural
 from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.pipeline import images
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.images import Subject
-from torchrepro.upstream.buildinputs import is_build_input
+from torchrepro.upstream.buildinputs import HIPIFY_SCRIPT, BuildInputs, hipified, is_build_input, unpackaged
 from torchrepro.upstream.git import Git
 
 Changes = Mapping[str, bytes | None]  # A path in the checkout, and its content. None deletes it.
 _FILES = Mount("source", "/torchrepro/overlay")
+_TREE = Mount("tree", "/torchrepro/tree")
+_OUT = Mount("out", "/torchrepro/out")
 _NOT_SOURCES = {".git", "__pycache__", "build", "dist", "third_party", "test-reports", ".pytest_cache"}
 
 
-def overlay(context: Context, base: Image, changes: Changes, labels: Mapping[str, str] | None = None) -> Image:
-    """An untagged image."""
+def _hipifies(context: Context) -> bool:
+    platform = context.config.platform
+    return "rocm" in platform.build.env.get("BUILD_ENVIRONMENT", "") or (
+        platform.gpu is not None and platform.gpu.vendor == "amd"
+    )
+
+
+def build_inputs(context: Context, *commits: str) -> BuildInputs:
+    """For changes between these commits, on this platform."""
+    return BuildInputs.of(context.mirror, commits, _hipifies(context))
+
+
+def overlay(
+    context: Context,
+    base: Image,
+    changes: Changes,
+    labels: Mapping[str, str] | None = None,
+    build: Path | None = None,
+) -> Image:
+    """An untagged image. `build` is a build folder, whose newly compiled files go in too."""
     folder = Path(tempfile.mkdtemp(dir=context.lease.scratch))
     for path, content in changes.items():
         if ".." in path.split("/") or path.startswith("/"):
@@ -36,14 +56,19 @@ def overlay(context: Context, base: Image, changes: Changes, labels: Mapping[str
             (folder / "files" / path).parent.mkdir(parents=True, exist_ok=True)
             (folder / "files" / path).write_bytes(content)
     (folder / "deleted.json").write_bytes(msgspec.json.encode([path for path, new in changes.items() if new is None]))
-    arguments = (_FILES.target, CHECKOUT, "in-place" if context.engine.isolated else "on-a-copy")
+    arguments = [_FILES.target, CHECKOUT, *([] if context.engine.isolated else ["--on-a-copy"])]
+    mounts = {_FILES: folder}
+    size = sum(len(content or b"") for content in changes.values())
+    if build:
+        arguments += ["--tree", _TREE.target, "--out", _OUT.target]
+        mounts |= {_TREE: build / "tree", _OUT: build / "out"}
+        size += folder_size(build / "tree" / "torch" / "lib")
     try:
-        placement, _ = images.run_script(context, base, "overlay.py", *arguments, mount=(_FILES, folder), keep=True)
+        placement, _ = images.run_script(context, base, "overlay.py", *arguments, mounts=mounts, keep=True)
     except UsageError as error:
         raise InfraError(f"Cannot lay files over the image. {error.cause}") from None
     finally:
         shutil.rmtree(folder)
-    size = sum(len(content or b"") for content in changes.values())
     return context.engine.snapshot(placement, {**base.labels, KIND_LABEL: "overlay", **(labels or {})}, 2 * size)
 
 
@@ -61,7 +86,7 @@ def with_sources(context: Context, subject: Subject) -> Subject:
     if not any((source / name).is_dir() for name in ("torch", "test")):
         raise UsageError(f"--src {source} has neither torch/ nor test/.", "Name the top folder of a PyTorch checkout.")
     base = images.obtain_named(context, subject.identity.id)
-    edits = _edits(source, _file_hashes(context, base), subject.sha)
+    edits = _edits(source, _file_hashes(context, base), subject.sha, _hipifies(context))
     notes = [f"--src laid {plural(len(edits.python), 'edited file')} over the image: {_some(tuple(edits.python))}"]
     if edits.native:
         notes.append(
@@ -90,28 +115,24 @@ def _file_hashes(context: Context, image: Image) -> dict[str, str]:
     return msgspec.json.decode(memo.read_bytes(), type=dict[str, str])
 
 
-def _edits(source: Path, in_image: dict[str, str], sha: str) -> Edits:
+def _edits(source: Path, in_image: dict[str, str], sha: str, hipifies: bool) -> Edits:
     """Compared by content, so that it works for any folder, whatever commit it stands on."""
-    python: dict[str, bytes | None] = {}
-    native = []
+    changes: dict[str, bytes | None] = {}
     for path in _files_of(source):
         file = source / path
-        if file.is_symlink() or not file.is_file():
-            continue
-        content = file.read_bytes()
-        if hashlib.sha256(content).hexdigest() == in_image.get(path):
-            continue
-        if is_build_input(path):
-            native.append(path)
-        else:
-            python[path] = content
-    if (source / ".git").exists():  # In a plain folder, a missing file was just not copied.
-        for path in _deleted_since(source, sha) & in_image.keys():
-            if is_build_input(path):
-                native.append(path)
-            else:
-                python[path] = None
-    return Edits(dict(sorted(python.items())), tuple(sorted(native)))
+        if file.is_file() and not file.is_symlink():
+            content = file.read_bytes()
+            if hashlib.sha256(content).hexdigest() != in_image.get(path):
+                changes[path] = content
+    # In a plain folder, a missing file was just not copied.
+    deleted = _deleted_since(source, sha) & in_image.keys() if (source / ".git").exists() else set()
+    changes |= dict.fromkeys(deleted)
+
+    native = set(filter(is_build_input, changes))
+    native |= unpackaged(in_image) ^ unpackaged((in_image.keys() | changes.keys()) - deleted)
+    if hipifies and (source / HIPIFY_SCRIPT).is_file():
+        native |= hipified((source / HIPIFY_SCRIPT).read_bytes()) & changes.keys()
+    return Edits({path: changes[path] for path in sorted(changes.keys() - native)}, tuple(sorted(native)))
 
 
 def _files_of(source: Path) -> Iterator[str]:

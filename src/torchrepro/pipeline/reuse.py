@@ -4,8 +4,7 @@ from torchrepro.core.runs import stored_runs
 from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.pipeline import images
 from torchrepro.pipeline.context import Context
-from torchrepro.pipeline.overlay import overlay
-from torchrepro.upstream.buildinputs import is_build_input
+from torchrepro.pipeline.overlay import build_inputs, overlay
 
 _ANCESTORS = 300
 _MAX_TRIED = 20
@@ -21,8 +20,9 @@ def _base(context: Context, sha: str, recipe: str) -> tuple[Image, str] | None:
     tags = set(context.registry.tags if context.registry else ())
     ancestors = mirror.git("rev-list", f"--max-count={_ANCESTORS}", sha).split()[1:]
     stored = [old for old in ancestors if old in known or images.moving_tag(trusted.config, old) in tags]
+    inputs = build_inputs(context, sha)
     for old in stored[:_MAX_TRIED]:
-        found = None if any(map(is_build_input, mirror.diff(old, sha))) else images.find_commit_image(trusted, old)
+        found = None if inputs.among(mirror.diff(old, sha), old, sha) else images.find_commit_image(trusted, old)
         if found and (found[0].labels.get(KIND_LABEL), found[0].labels.get(images.RECIPE_LABEL)) == ("commit", recipe):
             return found[0], old
     return None
@@ -33,9 +33,7 @@ def reuse(context: Context, sha: str, recipe: str) -> tuple[Image, str] | None:
     if (found := _base(context, context.mirror.resolve(sha), recipe)) is None:
         return None
     base, old = found
-    blobs = {path: blob for path, (_, blob) in context.mirror.diff(old, sha).items()}
-    contents = context.mirror.blobs([blob for blob in blobs.values() if blob])
-    changes = {path: contents[blob] if blob else None for path, blob in blobs.items()}
+    changes = context.mirror.contents(context.mirror.diff(old, sha))
     # Its own recipe, so that a later plain build does not take it for a compile.
     labels = {images.COMMIT_LABEL: sha, images.RECIPE_LABEL: f"reuse-{old}"}
     return overlay(context, base, changes, labels), old

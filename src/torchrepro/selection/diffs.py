@@ -16,12 +16,13 @@ def changes_between(mirror: Mirror, old: str, new: str) -> list[Change]:
     """A renamed file counts under both names, a deleted one under its old name, and a submodule as its path."""
     listed = mirror.diff(old, new)
     edited = [
-        path for path, blobs in listed.items() if all(blobs) and is_indexed(path) and not path.startswith("test/")
+        path for path, change in listed.items() if change.is_edit and is_indexed(path) and not path.startswith("test/")
     ]
     edited = [path for path in edited if re.fullmatch(r"[\w./+-]+", path, re.ASCII)][:_MAX_DETAILED]
     detailed = {}
     if edited:
-        mirror.blobs([blob for path in edited for blob in listed[path] if blob])  # In one request.
+        sides = (blob for path in edited for blob in (listed[path].before, listed[path].after))
+        mirror.blobs([blob for blob in sides if blob])  # In one request.
         patch = os.fsdecode(
             mirror.git.raw("diff-tree", "-r", "-p", "--unified=0", "--no-renames", old, new, "--", *edited)
         )

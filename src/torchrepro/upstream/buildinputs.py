@@ -1,6 +1,12 @@
 """Which of PyTorch's files can change without a compile. Whatever is not known to be safe is a build input."""
 
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from pathlib import PurePosixPath
+
+from torchrepro.upstream.mirror import Diff, FileChange, Mirror
 
 _PROSE = ("docs/*", ".github/workflows/*", "*.md", "*.rst", "CODEOWNERS")
 _NO_COMPILE = (
@@ -29,6 +35,11 @@ _EXCEPT = (
     "test/cpp/*",
     "third_party/*",
 )
+_NATIVE = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".hip")
+# setup.py copies or compiles these itself, so CMake alone does not bring them up to date.
+_NOT_FOR_CMAKE = ("*/templates/*", "torchgen/*", "tools/*", "third_party/*", "torch/csrc/stub.c")
+_PLAIN, _EXECUTABLE = frozenset({"100644"}), frozenset({"100755"})
+HIPIFY_SCRIPT = "tools/amd_build/build_amd.py"
 
 
 def _matches(path: str, patterns: tuple[str, ...]) -> bool:
@@ -36,7 +47,55 @@ def _matches(path: str, patterns: tuple[str, ...]) -> bool:
 
 
 def is_build_input(path: str) -> bool:
+    """By its name alone."""
     return _matches(path, _EXCEPT) or not _matches(path, _NO_COMPILE)
+
+
+def hipified(script: bytes) -> frozenset[str]:
+    """The Python files that this version of HIPIFY_SCRIPT rewrites."""
+    return frozenset(re.findall(r"""["'](torch/[\w/]+\.py)["']""", script.decode(errors="replace")))
+
+
+def unpackaged(paths: Collection[str]) -> set[str]:
+    """Files of torch/ that one kind of packaging leaves out and another takes, such as a folder with no __init__.py."""
+    packages = {path.removesuffix("/__init__.py") for path in paths if path.endswith("/__init__.py")}
+
+    def is_packaged(path: PurePosixPath) -> bool:
+        folders = path.parents[:-1]
+        return path.suffix == ".py" and all(str(folder) in packages and "." not in folder.name for folder in folders)
+
+    return {path for path in paths if path.startswith("torch/") and not is_packaged(PurePosixPath(path))}
+
+
+def _keeps_its_mode(change: FileChange) -> bool:
+    return change.modes == _PLAIN or (change.modes == _EXECUTABLE and change.is_edit)
+
+
+def is_native_edit(path: str, change: FileChange) -> bool:
+    """CMake's own incremental build takes care of it, and the wheel keeps its list of files."""
+    return change.is_edit and _keeps_its_mode(change) and path.endswith(_NATIVE) and not _matches(path, _NOT_FOR_CMAKE)
+
+
+@dataclass(frozen=True)
+class BuildInputs:
+    """Finds the changes that an overlay would not install as a compile does."""
+
+    mirror: Mirror
+    rewritten: frozenset[str]  # By the build, before it packs them.
+
+    @classmethod
+    def of(cls, mirror: Mirror, commits: Collection[str], hipifies: bool) -> "BuildInputs":
+        scripts = (mirror.files(commit, (HIPIFY_SCRIPT,)).get(HIPIFY_SCRIPT, b"") for commit in commits if hipifies)
+        return cls(mirror, hipified(b"\n".join(scripts)))
+
+    def cannot_overlay(self, path: str, change: FileChange) -> bool:
+        return is_build_input(path) or path in self.rewritten or not _keeps_its_mode(change)
+
+    def among(self, diff: Diff, old: str, new: str) -> set[str]:
+        found = {path for path, change in diff.items() if self.cannot_overlay(path, change)}
+        if any(path.startswith("torch/") and not diff[path].is_edit for path in diff.keys() - found):
+            found |= unpackaged(self.mirror.names(old, "torch")) ^ unpackaged(self.mirror.names(new, "torch"))
+        return found
 
 
 def is_prose(path: str) -> bool:

@@ -38,6 +38,30 @@ class CommitInfo(Struct, frozen=True):
     pull_request: str | None = None  # An http(s) address.
 
 
+@dataclass(frozen=True)
+class FileChange:
+    before: str | None  # Object ids.
+    after: str | None
+    modes: frozenset[str]  # Of the sides that have the file, as git writes them: 100644.
+
+    @property
+    def is_edit(self) -> bool:
+        return bool(self.before and self.after)
+
+
+Diff = dict[str, FileChange]
+
+
+def _parse_diff(raw: str) -> Diff:
+    fields = raw.lstrip("\0\n").split("\0")
+    changes = {}
+    for header, path in zip(fields[::2], fields[1::2], strict=False):
+        old_mode, new_mode, *ids = header.lstrip(":").split()[:4]
+        before, after = (name if name.strip("0") else None for name in ids)
+        changes[path] = FileChange(before, after, frozenset({old_mode, new_mode} - {"000000"}))
+    return changes
+
+
 class Mirror:
     def __init__(self, url: str, home: Home, progress: Progress) -> None:
         self.url = url
@@ -182,20 +206,20 @@ class Mirror:
             contents[header[0].decode()] = stream.read(int(header[2]) + 1)[:-1]
         return contents
 
-    def diff(self, old: str, new: str) -> dict[str, tuple[str | None, str | None]]:
-        """Each changed path, with its object before and after. A rename is a deletion and an addition."""
-        fields = os.fsdecode(self.git.raw("diff-tree", "-r", "-z", "--no-renames", old, new)).split("\0")
-        changes = {}
-        for header, path in zip(fields[::2], fields[1::2], strict=False):
-            before, after = (name if name.strip("0") else None for name in header.split()[2:4])
-            changes[path] = (before, after)
-        return changes
+    def diff(self, old: str, new: str) -> Diff:
+        """A rename is a deletion and an addition."""
+        return _parse_diff(os.fsdecode(self.git.raw("diff-tree", "-r", "-z", "--no-renames", old, new)))
 
-    def changed_paths(self, revisions: str) -> dict[str, list[str]]:
+    def diffs(self, revisions: str) -> dict[str, Diff]:
         """For each commit along first parents, against its first parent."""
-        options = ("--first-parent", "-m", "--no-renames", "--name-only", "-z", "--format=%x01%H")
+        options = ("--first-parent", "-m", "--no-renames", "--raw", "--no-abbrev", "-z", "--format=%x01%H")
         entries = os.fsdecode(self.git.raw("log", *options, revisions, "--")).split("\x01")[1:]
-        return {entry[:40]: [path for path in entry[40:].lstrip("\0\n").split("\0") if path] for entry in entries}
+        return {entry[:40]: _parse_diff(entry[40:]) for entry in entries}
+
+    def contents(self, diff: Diff) -> dict[str, bytes | None]:
+        """Of each changed file, after the change. None if it is deleted."""
+        blobs = self.blobs([change.after for change in diff.values() if change.after])
+        return {path: blobs[change.after] if change.after else None for path, change in diff.items()}
 
     def names(self, commit: str, folder: str) -> list[str]:
         self.resolve(commit)

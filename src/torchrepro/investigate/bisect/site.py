@@ -56,7 +56,7 @@ class Bench:
 
     def span(self, good: End, bad: End) -> Span:
         if (good.sha, bad.sha) not in self.spans:
-            self.spans[good.sha, bad.sha] = Span.between(self.context.mirror, good.sha, bad.sha)
+            self.spans[good.sha, bad.sha] = Span.between(self.context, good.sha, bad.sha)
         return self.spans[good.sha, bad.sha]
 
 

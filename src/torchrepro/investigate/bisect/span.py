@@ -7,9 +7,10 @@ from functools import cached_property
 from pathlib import Path
 
 from torchrepro.core.errors import UsageError
-from torchrepro.pipeline.overlay import Changes
-from torchrepro.upstream.buildinputs import is_build_input, is_prose
-from torchrepro.upstream.mirror import CommitInfo, Mirror
+from torchrepro.pipeline.context import Context
+from torchrepro.pipeline.overlay import Changes, build_inputs
+from torchrepro.upstream.buildinputs import BuildInputs, is_prose
+from torchrepro.upstream.mirror import CommitInfo, Diff, Mirror
 
 MAX_COMMITS = 5000
 _REVERT = re.compile(r'(?:Revert|Back out|Reland|Reapply)\b.*?"(.*?)(?: \(#\d+\))?"', re.IGNORECASE)
@@ -19,9 +20,11 @@ _REVERT = re.compile(r'(?:Revert|Back out|Reland|Reapply)\b.*?"(.*?)(?: \(#\d+\)
 class Span:
     mirror: Mirror
     commits: list[CommitInfo]  # The good end first.
+    inputs: BuildInputs
 
     @classmethod
-    def between(cls, mirror: Mirror, good: str, bad: str) -> "Span":
+    def between(cls, context: Context, good: str, bad: str) -> "Span":
+        mirror = context.mirror
         good, bad = mirror.resolve(good), mirror.resolve(bad)
         ancestry = mirror.git("rev-list", "--first-parent", f"--max-count={MAX_COMMITS + 1}", bad).split()
         if good not in ancestry:
@@ -31,7 +34,7 @@ class Span:
             )
         commits = mirror.log(f"--max-count={ancestry.index(good) + 1}", bad)[::-1]
         # Two nights can share a commit, and then only their images differ.
-        return cls(mirror, commits * 2 if good == bad else commits)
+        return cls(mirror, commits * 2 if good == bad else commits, build_inputs(context, good, bad))
 
     @property
     def last(self) -> int:
@@ -41,13 +44,17 @@ class Span:
         return self.commits[position].sha
 
     @cached_property
+    def _diffs(self) -> list[Diff]:
+        changed = self.mirror.diffs(f"{self.sha(0)}..{self.sha(-1)}")
+        return [{}, *(changed.get(commit.sha, {}) for commit in self.commits[1:])]
+
+    @cached_property
     def paths(self) -> list[frozenset[str]]:
-        changed = self.mirror.changed_paths(f"{self.sha(0)}..{self.sha(-1)}")
-        return [frozenset(), *(frozenset(changed.get(commit.sha, ())) for commit in self.commits[1:])]
+        return [frozenset(diff) for diff in self._diffs]
 
     @cached_property
     def native(self) -> list[bool]:
-        return [any(map(is_build_input, paths)) for paths in self.paths]
+        return [bool(self.inputs.among(diff, self.sha(at - 1), self.sha(at))) for at, diff in enumerate(self._diffs)]
 
     def related(self, position: int) -> list[int]:
         code = {path for path in self.paths[position] if not is_prose(path)}
@@ -60,20 +67,22 @@ class Span:
 
         return [later for later in range(position + 1, len(self.commits)) if is_related(later)]
 
-    def _python_changes(self, old: int, new: int) -> dict[str, tuple[str | None, str | None]]:
-        changes = self.mirror.diff(self.sha(old), self.sha(new))
-        return {path: blobs for path, blobs in changes.items() if not (is_build_input(path) or is_prose(path))}
+    def _python_changes(self, old: int, new: int) -> Diff:
+        changes = self.mirror.diff(self.sha(old), self.sha(new)).items()
+        return {
+            path: change
+            for path, change in changes
+            if not self.inputs.cannot_overlay(path, change) and not is_prose(path)
+        }
 
     def python_between(self, old: int, new: int) -> Changes:
         """What turns the Python of `old` into that of `new`."""
-        blobs = {path: blob for path, (_, blob) in self._python_changes(old, new).items()}
-        contents = self.mirror.blobs([blob for blob in blobs.values() if blob])
-        return {path: contents[blob] if blob else None for path, blob in blobs.items()}
+        return self.mirror.contents(self._python_changes(old, new))
 
     def undoing(self, position: int, at: int) -> Changes | None:
         """What takes one commit's Python changes out of a later commit. None if that conflicts, or changes nothing."""
         made, since = self._python_changes(position - 1, position), self._python_changes(position, at)
-        versions = {path: (before, after, since.get(path, (after, after))[1]) for path, (before, after) in made.items()}
+        versions = {path: (one.before, one.after, since.get(path, one).after) for path, one in made.items()}
         contents = self.mirror.blobs([blob for three in versions.values() for blob in three if blob])
         changes: dict[str, bytes | None] = {}
         for path, (before, after, now) in versions.items():

@@ -1,0 +1,193 @@
+"""Bring the kept build tree up to a commit, so that building in it gives what an empty one would.
+
+PyTorch's build writes among the sources, and would not write all of it again. So those files stay, unless the commit
+may have outdated them. Every step here can be killed: the next update picks up from what is on disk.
+"""
+
+import json
+import os
+import re
+import shutil
+import stat
+import subprocess
+import sys
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+BUILD = "build"
+MANIFEST = f"{BUILD}/install_manifest.txt"
+_COMPILED = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".hip", ".in", ".S")
+_PACKAGES = ("torch/", "torchgen/", "functorch/")
+_GENERATOR = re.compile(r"(torchgen|tools(?!/(linter|stats|test|testing)/))/.*\.py")
+_BUILD_SCRIPT = re.compile(
+    r"(.*/)?CMakeLists\.txt|.*\.(cmake|bzl)|setup\.py|pyproject\.toml|version\.txt"
+    rf"|\.ci/pytorch/[^/]*(build|common)[^/]*\.sh|{_GENERATOR.pattern}"
+)
+_SCRATCH = re.compile(r"\.git/.*|dist|(.*/)?__pycache__")
+# setuptools adds to these and never takes away, so a deleted module would stay in the wheel.
+_STAGING = ("*.egg-info", f"{BUILD}/lib.*", f"{BUILD}/bdist.*")
+
+Signature = list[int]  # Mode, size and time.
+_FOLDER = [stat.S_IFDIR, 0, 0]
+
+
+@dataclass
+class State:
+    """Kept outside the tree, since a build may clean that."""
+
+    key: str
+    sources: dict[str, list[Signature]] = field(default_factory=dict)  # Each as checked out, and as in the tree.
+    configured: bool = False  # The whole build has succeeded since the build scripts or the list of sources changed.
+    awaited: list[str] = field(default_factory=list)  # Generated files that we removed, for the build to write again.
+
+
+def remove(path: Path) -> None:
+    if sys.platform == "win32" and path.exists():  # It refuses to delete read-only files, which git's objects are.
+        for entry in (path, *path.rglob("*")):
+            entry.chmod(0o700)
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    elif os.path.lexists(path):
+        path.unlink()
+
+
+def installed_by_cmake(tree: Path, *built_at: Path) -> list[str]:
+    """`built_at` is where the tree was mounted then, if that is not where it is now."""
+    manifest = tree / MANIFEST
+    paths = map(Path, manifest.read_text(encoding="utf-8").splitlines() if manifest.is_file() else ())
+    roots = (tree.resolve(), *built_at)
+    return [path.relative_to(root).as_posix() for path in paths for root in roots if path.is_relative_to(root)]
+
+
+def _signature(status: os.stat_result) -> Signature:
+    return _FOLDER if stat.S_ISDIR(status.st_mode) else [status.st_mode, status.st_size, status.st_mtime_ns]
+
+
+def _listing(root: Path) -> dict[str, Signature]:
+    found, pending = {}, [""]
+    while pending:
+        folder = pending.pop()
+        with os.scandir(root / folder) as entries:
+            for entry in entries:
+                if (name := folder + entry.name) != BUILD:
+                    found[name] = _signature(entry.stat(follow_symlinks=False))
+                    pending += [f"{name}/"] if found[name] == _FOLDER else []
+    return found
+
+
+def _content(path: Path) -> bytes:
+    return os.fsencode(path.readlink()) if path.is_symlink() else path.read_bytes()
+
+
+def _words(path: Path) -> set[str]:
+    return set(re.findall(r"[\w.-]+", path.read_text(encoding="latin-1"))) if path.is_file() else set()
+
+
+def _stem(name: str) -> str:
+    """The same for a source and what is made from it: Config.h.in and Config.h, CUDABlas.cu and HIPBlas.hip."""
+    return re.sub("cudnn|miopen|cuda|hip|^thc|^thh", "", name.rpartition("/")[2].partition(".")[0].lower())
+
+
+class BuildTree:
+    def __init__(self, source: Path, path: Path, state_file: Path, key: str) -> None:
+        self.source, self.path, self._state_file = source, path, state_file
+        try:
+            self.state = State(**json.loads(state_file.read_bytes()))
+        except (OSError, ValueError, TypeError):
+            self.state = State("")
+        if self.state.key != key:
+            self.state = State(key)
+
+    def _save(self) -> None:
+        draft = self._state_file.with_suffix(".new")
+        draft.write_text(json.dumps(vars(self.state)))
+        draft.replace(self._state_file)
+
+    def forget(self) -> None:
+        """The next update starts from an empty tree."""
+        self.state = State(self.state.key)
+
+    def update(self) -> None:
+        """Only files whose content differs are written, which also undoes hipify's edits."""
+        if not self.state.sources:
+            remove(self._state_file)
+            for entry in self.path.iterdir():
+                remove(entry)
+        known, wanted, present = self.state.sources, _listing(self.source), _listing(self.path)
+        stale = [name for name in wanted if not self._is_current(name, wanted[name], present.get(name))]
+        removed = [name for name in known if name not in wanted]
+        generated = present.keys() - known.keys() - wanted.keys()
+        scratch = {name for name in generated if _SCRATCH.fullmatch(name)}
+
+        committed = [name for name in stale if known.get(name, [])[:1] != [wanted[name]]]
+        scripts = [name for name in (*committed, *removed) if _BUILD_SCRIPT.fullmatch(name)]
+        # CMake lists the sources when it configures, and does not notice one that comes or goes.
+        moved = [name for name in (*removed, *(set(stale) - present.keys())) if name.endswith(_COMPILED)]
+        outdated: set[str] = set()
+        if reconfigure := bool(scripts or moved):
+            files = {name for name in generated if present[name] != _FOLDER and "__pycache__/" not in name}
+            outdated = self._outdated(files, scripts, removed)
+
+        self.state.sources = known | {name: [] for name in stale}
+        self._save()
+        if reconfigure:
+            remove(self.path / BUILD / "CMakeCache.txt")  # Else an option would keep its old default.
+            for name in filter(_GENERATOR.fullmatch, present):
+                if stat.S_ISREG(present[name][0]):
+                    os.utime(self.path / name)
+                    present[name] = _signature((self.path / name).lstat())
+        for name in (*outdated, *scratch, *removed):
+            remove(self.path / name)
+        for name in sorted(stale):
+            present[name] = self._copy(name, wanted[name])
+        self.state.sources = {name: [wanted[name], present[name]] for name in wanted}
+        self._save()
+
+    def _is_current(self, name: str, wanted: Signature, present: Signature | None) -> bool:
+        if present is None or wanted[:2] != present[:2]:
+            return False
+        is_untouched = wanted == _FOLDER or self.state.sources.get(name) == [wanted, present]
+        return is_untouched or _content(self.source / name) == _content(self.path / name)
+
+    def _copy(self, name: str, wanted: Signature) -> Signature:
+        copy = self.path / name
+        remove(copy)
+        if wanted == _FOLDER:
+            copy.mkdir()
+        else:  # With the time of now, so that ninja also sees a step back in history.
+            shutil.copy(self.source / name, copy, follow_symlinks=False)
+        return _signature(copy.lstat())
+
+    def _outdated(self, generated: Collection[str], scripts: Iterable[str], removed: Iterable[str]) -> set[str]:
+        """What to remove before CMake and the generators run again. A header that is rewritten costs compiles."""
+        stems = {_stem(name) for name in removed if name.endswith(_COMPILED)}
+        unnamed = {word for name in scripts for word in _words(self.path / name) - _words(self.source / name)}
+        orphans = {name for name in generated if _stem(name) in stems or name.rpartition("/")[2] in unnamed}
+        packaged = {name for name in generated if name.startswith(_PACKAGES) and not name.endswith(_COMPILED)}
+        awaited = packaged - orphans - set(installed_by_cmake(self.path))
+        self.state.configured, self.state.awaited = False, sorted({*self.state.awaited, *awaited})
+        return orphans | packaged
+
+    def clear_packaging(self) -> None:
+        """What `cmake --install` and setuptools copied for the last wheel."""
+        for name in set(installed_by_cmake(self.path)) - self.state.sources.keys():
+            remove(self.path / name)
+        for path in [path for pattern in _STAGING for path in self.path.glob(pattern)]:
+            remove(path)
+
+    def remove_dead_outputs(self) -> list[str]:
+        """Those that no rule makes any more, such as the headers of a removed operator. Objects do no harm."""
+        if not ((self.path / BUILD / "build.ninja").is_file() and shutil.which("ninja")):
+            return []
+        command = ["ninja", "-C", str(self.path / BUILD), "-v", "-t", "cleandead"]
+        listing = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+        return [name for name in re.findall(r"^Remove (.*)", listing, re.MULTILINE) if name.endswith(_COMPILED)]
+
+    def missing(self) -> list[str]:
+        """The commit no longer generates these, or the build did not know that it had to."""
+        return [name for name in self.state.awaited if not os.path.lexists(self.path / name)]
+
+    def note_built(self) -> None:
+        self.state.configured, self.state.awaited = True, []
+        self._save()
