@@ -1,4 +1,4 @@
-"""Runs in the toolchain image: bring the kept build tree up to the commit, compile it, and hand over the wheel."""
+"""Runs in the toolchain image: compile a commit in the kept build tree, and hand over the wheel."""
 
 import argparse
 import json
@@ -9,41 +9,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-KEPT = "build"
+from buildtree import MANIFEST, BuildTree, installed_by_cmake
+
 LANGUAGES = ("C", "CXX", "CUDA", "HIP")
-
-
-def remove(path: Path) -> None:
-    if sys.platform == "win32" and path.exists():  # It refuses to delete read-only files, which git's objects are.
-        for entry in (path, *path.rglob("*")):
-            entry.chmod(0o700)
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
-
-
-def signature(path: Path) -> tuple[int, int, int]:
-    status = path.lstat()
-    return status.st_mode, status.st_size, status.st_mtime_ns
-
-
-def mirror(source: Path, tree: Path, keep: str = "") -> None:
-    """Make `tree` equal `source`, which also undoes hipify. Unchanged files keep their times."""
-    wanted = {entry.name: entry for entry in source.iterdir() if entry.name != keep}
-    for entry in tree.iterdir():
-        if entry.name not in wanted and entry.name != keep:
-            remove(entry)
-    for name, entry in wanted.items():
-        copy = tree / name
-        if entry.is_dir() and not entry.is_symlink():
-            if copy.is_symlink() or not copy.is_dir():
-                remove(copy)
-                copy.mkdir()
-            mirror(entry, copy)
-        elif not os.path.lexists(copy) or signature(copy) != signature(entry):
-            remove(copy)
-            shutil.copy2(entry, copy, follow_symlinks=False)
 
 
 def sccache_counts(env: dict[str, str]) -> dict[str, int]:
@@ -58,11 +26,14 @@ def ccache_counts(env: dict[str, str]) -> dict[str, int]:
     return {"hits": hits, "misses": int(counts.get("cache_miss", 0))}
 
 
-def hand_over(tree: Path, out: Path, outputs: list[str]) -> None:
+def hand_over_wheel(tree: Path, out: Path) -> None:
     wheels = list(tree.glob("dist/*.whl"))
     if len(wheels) != 1:
-        sys.exit(f"The build left {len(wheels)} wheels in dist/, not one.")
+        sys.exit(f"Error: The build left {len(wheels)} wheels in dist/, not one.")
     shutil.move(wheels[0], out / wheels[0].name)
+
+
+def hand_over_outputs(tree: Path, out: Path, outputs: list[str]) -> None:
     for path in (path for pattern in outputs for path in tree.glob(pattern)):
         copy = out / "outputs" / path.relative_to(tree)
         copy.parent.mkdir(parents=True, exist_ok=True)
@@ -72,56 +43,92 @@ def hand_over(tree: Path, out: Path, outputs: list[str]) -> None:
             shutil.copy2(path, copy, follow_symlinks=False)
 
 
-def main() -> int:
+def run(command: list[str], tree: Path, env: dict[str, str]) -> None:
+    # Windows would look in System32 first, where bash is WSL's.
+    program = (sys.platform == "win32" and shutil.which(command[0])) or command[0]
+    try:
+        code = subprocess.run([program, *command[1:]], cwd=tree, env=env, check=False).returncode
+    except FileNotFoundError:
+        sys.exit(f"Error: The build command {program} does not exist.")
+    if code:
+        sys.exit(137 if code in (-9, 137) else 1)  # Other codes would read as the engine's own.
+
+
+def build_wheel(tree: BuildTree, command: list[str], env: dict[str, str]) -> None:
+    tree.clear_packaging()
+    run(command, tree.path, env)
+    if dead := tree.remove_dead_outputs():
+        print(f"Building again without {len(dead)} files that are no longer generated, such as {dead[0]}.", flush=True)
+        tree.update()
+        tree.clear_packaging()
+        run(command, tree.path, env)
+    if missing := tree.missing():
+        sys.exit(f"Error: An earlier commit generated {missing[0]}, and this build did not.")
+    tree.note_built()
+
+
+def build_in_place(tree: BuildTree, command: list[str], env: dict[str, str]) -> None:
+    manifest = tree.path / MANIFEST
+    if manifest.exists():
+        os.utime(manifest, (0, 0))
+    run(command, tree.path, env)
+    # Without an install, torch/lib would still hold another commit's libraries.
+    if not (any(name.startswith("torch/") for name in installed_by_cmake(tree.path)) and manifest.stat().st_mtime):
+        sys.exit(f"Error: build.incremental must install into torch/, and list the files in {MANIFEST}.")
+    if dead := tree.remove_dead_outputs():
+        sys.exit(f"Error: {dead[0]} is no longer generated, and may have been used.")
+
+
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser()
     for name in ("--source", "--tree", "--cache", "--out"):
         parser.add_argument(name, type=lambda text: Path(text).resolve(), required=True)
-    parser.add_argument("--key", help="names the toolchain and flags that the kept objects came from")
+    parser.add_argument("--state", required=True, help="the file in --cache that says what the tree holds")
+    parser.add_argument("--key", default="", help="names the toolchain and flags that the kept objects came from")
     parser.add_argument("--against-torch", action="store_true", help="first install the wheels in --out")
-    parser.add_argument("--clean", action="store_true")
+    parser.add_argument("--empty", action="store_true", help="start from an empty tree")
+    parser.add_argument("--no-cache", action="store_true")
     parser.add_argument("--output", action="append", default=[])
+    parser.add_argument("--incremental", action="append", help="a word of the command that builds with no wheel")
     parser.add_argument("command", nargs="+")
-    options = parser.parse_args()
+    return parser.parse_args()
 
-    stamp = options.tree / KEPT / ".torchrepro-key"
-    if options.clean or not stamp.is_file() or stamp.read_text() != options.key:
-        remove(options.tree / KEPT)
-    mirror(options.source, options.tree, keep=KEPT)
-    stamp.parent.mkdir(exist_ok=True)
-    stamp.write_text(options.key or "")
+
+def main() -> None:
+    options = parse_arguments()
+    tree = BuildTree(options.source, options.tree, options.cache / options.state, options.key)
+    if options.empty:
+        tree.forget()
+    tree.update()
     if options.against_torch:
         install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-index", "--ignore-installed"]
         subprocess.run([*install, *options.out.glob("*.whl")], check=True)
 
     env = {**os.environ, "CCACHE_DIR": str(options.cache), "CCACHE_COMPILERCHECK": "content"}
     launcher = "sccache" if env.get("SCCACHE_BUCKET") else "ccache"
-    cached = bool(shutil.which(launcher)) and not options.clean
+    cached = bool(shutil.which(launcher)) and not options.no_cache
     if cached:
         env |= {f"CMAKE_{language}_COMPILER_LAUNCHER": launcher for language in LANGUAGES}
         env.setdefault("CCACHE_MAXSIZE", "50G")
         env.setdefault("SKIP_SCCACHE_INITIALIZATION", "1")  # Else upstream's script restarts it, and loses the counts.
         subprocess.run([launcher, "--zero-stats"], env=env, stdout=subprocess.DEVNULL, check=False)
-    elif options.clean:
+    elif options.no_cache:
         env |= {"CCACHE_DISABLE": "1", "SCCACHE_RECACHE": "1"}  # PyTorch finds them on PATH by itself.
     elif launcher == "sccache":
         print("Warning: the toolchain has no sccache, so the bucket is not used.", flush=True)
 
-    if sys.platform == "win32":  # It would look in System32 first, where bash is WSL's.
-        options.command[0] = shutil.which(options.command[0]) or options.command[0]
     try:
-        code = subprocess.run(options.command, cwd=options.tree, env=env, check=False).returncode
-    except FileNotFoundError:
-        sys.exit(f"The build command {options.command[0]} does not exist.")
-    if cached:
-        (options.out / "cache.json").write_text(
-            json.dumps((ccache_counts if launcher == "ccache" else sccache_counts)(env))
-        )
-    if code:
-        # Other codes would read as the engine's own.
-        return 137 if code in (-9, 137) else 1
-    hand_over(options.tree, options.out, options.output)
-    return 0
+        if options.incremental and tree.state.configured:
+            build_in_place(tree, options.incremental, env)
+        else:
+            build_wheel(tree, options.command, env)
+            hand_over_wheel(tree.path, options.out)
+    finally:
+        if cached:
+            counts = (ccache_counts if launcher == "ccache" else sccache_counts)(env)
+            (options.out / "cache.json").write_text(json.dumps(counts))
+    hand_over_outputs(tree.path, options.out, options.output)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -26,6 +26,10 @@ def test_format_1_still_loads(home):
     }
 
 
+def test_a_commit_that_failed_only_in_a_kept_tree_is_not_broken(home):
+    assert not Ledger(home, "builds", Built).entries["c2"][0].is_broken
+
+
 def test_a_line_that_a_kill_cut_off_costs_only_itself(home):
     path = home.state / "bisect/builds.jsonl"
     path.write_bytes(path.read_bytes()[:-9])

@@ -24,7 +24,9 @@ Digest = Annotated[str, Meta(pattern=r"\Asha256:[0-9a-f]{64}\Z")]
 Moment = Annotated[datetime, Meta(tz=True)]
 Attempt = Literal["passed", "failed", "skipped", "crashed", "timed-out"]
 Status = Literal["passed", "failed", "skipped", "flaky"]
-Outcome = Literal["not-run", "running", "passed", "empty", "failed", "timed-out", "killed", "error", "cancelled"]
+Outcome = Literal[
+    "not-run", "running", "passed", "empty", "failed", "timed-out", "killed", "error", "cancelled", "retried"
+]
 
 
 def now() -> datetime:

@@ -7,9 +7,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 from urllib.parse import quote
 
 import msgspec
+from msgspec.structs import replace
 
 from torchrepro.core.config import SCRIPTS
 from torchrepro.core.errors import UsageError
@@ -21,6 +23,7 @@ from torchrepro.engine import facts
 from torchrepro.engine.base import KIND_LABEL, Image, Placement
 from torchrepro.pipeline import images
 from torchrepro.pipeline.context import Context
+from torchrepro.pipeline.overlay import Changes, overlay
 from torchrepro.pipeline.recorder import Recorder
 from torchrepro.pipeline.toolchain import digest_of
 from torchrepro.upstream.checkout import check_out
@@ -33,7 +36,27 @@ _TREE = Mount("tree", CHECKOUT, writable=True)
 _PACKAGE_TREE = Mount("tree", "/torchrepro/package", writable=True)
 _WHEEL_EXPANSION = 4
 
+_STATE = "tree.json"  # In the cache folder. docker/scripts/buildtree.py writes it.
+
 Placed = tuple[int, Placement]
+# Each is slower than the one before, and trusts less of what earlier builds left.
+Method = Literal["incremental", "kept", "empty"]
+_RETRIES: dict[Method, str] = {
+    "kept": "The incremental build of {sha} failed, so the whole build was run.",
+    "empty": "The build of {sha} failed in the kept tree, so it was repeated in an empty one.",
+}
+
+
+@dataclass(frozen=True)
+class Base:
+    """An image from which a commit differs only in what an incremental build and an overlay can change."""
+
+    image: Image
+    changes: Changes
+
+
+class _TreeState(msgspec.Struct):
+    key: str
 
 
 def parallel_jobs(settings: Build, cpus: int, memory: int) -> int:
@@ -65,7 +88,7 @@ class Compiler:
     @property
     def recipe(self) -> str:
         """Equal for two builds of a commit only if they would give the same image."""
-        scripts = [(SCRIPTS / name).read_bytes() for name in ("compile.py", "install.py")]
+        scripts = [(SCRIPTS / name).read_bytes() for name in ("buildtree.py", "compile.py", "install.py")]
         settings = self.settings
         return digest_of(self._tree_key, settings.outputs, settings.expect, settings.packages, scripts)
 
@@ -75,8 +98,10 @@ class Compiler:
 
     def is_warm(self) -> bool:
         """The kept tree has objects from this toolchain and these flags."""
-        stamp = build_folder(self.context) / "tree" / "build" / ".torchrepro-key"
-        return stamp.is_file() and stamp.read_bytes() == self._tree_key.encode()
+        with suppress(OSError, ValueError):
+            state = (build_folder(self.context) / "cache" / _STATE).read_bytes()
+            return msgspec.json.decode(state, type=_TreeState).key == self._tree_key
+        return False
 
     def _volumes(self, package: str = "") -> dict[Volume, Path]:
         context, folder = self.context, build_folder(self.context)
@@ -123,13 +148,19 @@ class Compiler:
         self.recorder.show_as(index, context.renderer.command(step, placement))
         return index, placement
 
-    def add_compile(self, package: str = "") -> Placed:
+    def add_compile(self, package: str = "", method: Method = "kept") -> Placed:
         mounts = (_SOURCE, _PACKAGE_TREE if package else _TREE, _CACHE, _OUT)
         arguments = [word for mount in mounts for word in (f"--{mount.volume}", mount.target)]
+        no_cache = self.context.request.no_cache
+        if package:
+            arguments += ["--state", f"package-{package}.json", "--against-torch"]
+        else:
+            arguments += ["--state", _STATE, "--key", self._tree_key]
+            arguments += [f"--output={pattern}" for pattern in self.settings.outputs]
         # An extra package is compiled against torch's headers, so nothing of its last build can be kept.
-        arguments += ["--against-torch"] if package else ["--key", self._tree_key]
-        arguments += [] if package else [f"--output={pattern}" for pattern in self.settings.outputs]
-        arguments += ["--clean"] if self.context.request.no_cache else []
+        arguments += ["--empty"] if package or no_cache or method == "empty" else []
+        arguments += ["--no-cache"] if no_cache else []
+        arguments += [f"--incremental={word}" for word in self.settings.incremental if method == "incremental"]
         command = self.settings.packages[package].command if package else self.settings.command
         return self._add("compile", self.toolchain, [*arguments, "--", *command], *mounts, package=package)
 
@@ -151,8 +182,8 @@ class Compiler:
         context.progress.say(f"Checking out {sha[:12]}")
         check_out(volumes["source"], context.mirror.url, sha, not context.request.untrusted, submodules)
 
-    def _compiled(self, package: str = "") -> bool:
-        passed = self.recorder.execute(*self.add_compile(package))
+    def _compiled(self, package: str = "", method: Method = "kept") -> bool:
+        passed = self.recorder.execute(*self.add_compile(package, method))
         for path in self.out.iterdir():  # The commit's code could leave a link to a host file where we will read.
             if path.is_symlink() or not (path.is_file() or path.is_dir()):
                 path.unlink()
@@ -171,34 +202,57 @@ class Compiler:
         self.recorder.record.notes.append(f"{name} is built at {commit}.")
         check_out(volumes["source"], package.repository, commit, not context.request.untrusted)
 
-    def compile(self, sha: str) -> Image | None:
-        """An untagged image that passed its checks, or None."""
+    def compile(self, sha: str, base: Base | None = None) -> Image | None:
+        """An untagged image that passed its checks. None only if the commit does not build in an empty tree."""
+        record = self.recorder.record
+        methods: list[Method] = ["kept"]
+        if self.is_warm() and not self.context.request.no_cache:
+            methods = ["incremental", "kept", "empty"] if base else ["kept", "empty"]
         self.check_out(sha)
         for name in self.settings.packages:  # First, since a wrong pin should not wait for hours of compiling.
             self._check_out_package(name, sha)
-        compiled = self._compiled()
+        while (image := self._attempt(sha, methods.pop(0), base)) is None:
+            if not methods or record.steps[-1].outcome != "failed":
+                break
+            record.steps[-1] = replace(record.steps[-1], outcome="retried")
+            record.notes.append(_RETRIES[methods[0]].format(sha=sha[:12]))
+            self.context.progress.warn(record.notes[-1])
+            self.recorder.stopped = False
+            shutil.rmtree(self.out, ignore_errors=True)
+            self.out.mkdir(exist_ok=True)
+        return image
+
+    def _attempt(self, sha: str, method: Method, base: Base | None) -> Image | None:
+        compiled = self._compiled(method=method)
         with suppress(OSError, msgspec.DecodeError):
             counts = msgspec.json.decode((self.out / "cache.json").read_bytes(), type=CompilerCache)
             self.recorder.record.compiler_cache = counts
         if not (compiled and all(map(self._compiled, self.settings.packages))):
             return None
+        # Where the tree had to be configured again, the whole build ran instead.
+        if base and not any(self.out.glob("*.whl")):
+            labels = {images.COMMIT_LABEL: sha, images.RECIPE_LABEL: f"incremental-{base.image.id[:12]}"}
+            image = overlay(self.context, base.image, base.changes, labels, build_folder(self.context))
+            return self._verified(image, [sha])
         labels = {images.RECIPE_LABEL: self.recipe, images.BUILD_LABEL: quote(msgspec.json.encode(self.settings), "")}
         return self.assemble(sha, [sha], labels)
 
     def assemble(self, sha: str, commits: Sequence[str], labels: Mapping[str, str], *options: str) -> Image | None:
         """Install the wheels in `out`, or those that `options` name, beside the checked-out sources."""
-        engine, source = self.context.engine, self._volumes()["source"]
+        source = self._volumes()["source"]
         index, placement = self.add_install(*options)
         if not self.recorder.execute(index, placement):
             return None
         size = folder_size(source) - folder_size(source / ".git") + _WHEEL_EXPANSION * folder_size(self.out)
-        image = engine.snapshot(placement, {**self._labels(sha), **labels}, size)
+        return self._verified(self.context.engine.snapshot(placement, {**self._labels(sha), **labels}, size), commits)
+
+    def _verified(self, image: Image, commits: Sequence[str]) -> Image | None:
         verified = False
         try:
             verified = self.recorder.execute(*self.add_verify(image.id, commits))
         finally:
             if not verified:
-                engine.remove_image(image.id)
+                self.context.engine.remove_image(image.id)
         return image if verified else None
 
     def _labels(self, sha: str) -> dict[str, str]:

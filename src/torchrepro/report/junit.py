@@ -72,6 +72,8 @@ def _suites(run: Run, spool: IO[bytes]) -> list[tuple[str, float, _Suite]]:
 def _step_verdict(step: StepRecord, seen: Counter[str]) -> tuple[str, str] | None:
     """What the step's own cases leave unsaid."""
     message = f"{step.outcome}: {step.message}".removesuffix(": ")
+    if step.outcome == "retried":
+        return "skipped", message
     if step.outcome not in ("passed", "empty", "failed", "timed-out"):
         return "error", message
     if (missing := step.counts.failed - seen["failure"]) > 0:

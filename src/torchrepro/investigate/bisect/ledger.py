@@ -31,7 +31,8 @@ class Tried(Entry, frozen=True):
 class Built(Entry, frozen=True):
     """One compile. The key is the commit; the file names the toolchain and flags."""
 
-    image: str | None  # None if it does not build.
+    image: str | None  # None if the compile failed.
+    is_broken: bool = False  # It failed in an empty tree. Earlier releases did not try that, so theirs are made again.
 
 
 E = TypeVar("E", bound=Entry)

@@ -31,6 +31,7 @@ class End:
 class Shelf:
     context: Context
     name: str  # Of the hold that keeps `gc` away.
+    seen: dict[str, Image] = field(default_factory=dict)  # By id. They are all on this host.
     _local: dict[str, Image | None] = field(default_factory=dict)
     _ends: dict[tuple[str, str | None, str], Image | None] = field(default_factory=dict)
     _ledgers: dict[str, Ledger[Any]] = field(default_factory=dict)
@@ -47,6 +48,7 @@ class Shelf:
         return set(holds(self.context.home).get(self.name, ()))
 
     def keep(self, image: Image | None) -> Image | None:
+        self.seen |= {image.id: image} if image else {}
         if image and image.id not in self._held:
             self._held.add(image.id)
             hold(self.context.home, self.name, self._held)

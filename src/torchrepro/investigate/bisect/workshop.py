@@ -12,15 +12,17 @@ from msgspec.structs import replace
 from torchrepro.core.errors import InfraError
 from torchrepro.core.schema import Build
 from torchrepro.core.state import locked
-from torchrepro.engine.base import Image
+from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.engine.gpus import architecture
 from torchrepro.investigate.bisect.ledger import Built, Ledger
 from torchrepro.investigate.bisect.shelf import Shelf
 from torchrepro.pipeline import images
-from torchrepro.pipeline.compiler import Compiler, build_folder
+from torchrepro.pipeline.compiler import Base, Compiler, build_folder
 from torchrepro.pipeline.context import Context
+from torchrepro.pipeline.overlay import build_inputs
 from torchrepro.pipeline.recorder import Recorder
 from torchrepro.pipeline.toolchain import digest_of, ensure_toolchain, stored_toolchain
+from torchrepro.upstream.buildinputs import is_native_edit
 
 _ARCHITECTURE_LISTS = ("TORCH_CUDA_ARCH_LIST", "PYTORCH_ROCM_ARCH")
 
@@ -87,11 +89,10 @@ class Workshop:
     def _own_settings(self) -> Build:
         """The image's flags, with this host's limits."""
         ours, theirs = self.context.config.platform.build, settings_of(self.model)
-        return (
-            replace(ours, command=theirs.command, env=theirs.env, outputs=theirs.outputs, expect=theirs.expect)
-            if theirs
-            else ours
-        )
+        if theirs is None:
+            return ours
+        ours = ours if ours.command == theirs.command else replace(ours, incremental=theirs.incremental)
+        return replace(ours, command=theirs.command, env=theirs.env, outputs=theirs.outputs, expect=theirs.expect)
 
     @cached_property
     def settings(self) -> Build:
@@ -117,7 +118,7 @@ class Workshop:
         return self.shelf.ledger(f"builds-{name}", Built)
 
     def is_broken(self, sha: str) -> bool:
-        return any(entry.image is None for entry in self._ledger.entries.get(sha, [])[-1:])
+        return any(entry.is_broken for entry in self._ledger.entries.get(sha, [])[-1:])
 
     def built(self, sha: str) -> Image | None:
         for entry in self._ledger.entries.get(sha, [])[-1:]:
@@ -140,6 +141,26 @@ class Workshop:
         self.shelf.keep(found)
         return found
 
+    def _is_built_alike(self, image: Image) -> bool:
+        theirs, ours = settings_of(image), self.settings
+        if theirs is None or image.labels[KIND_LABEL] != "commit":
+            return False
+        is_same = (theirs.command, theirs.env, theirs.packages) == (ours.command, ours.env, {})
+        return is_same and image.labels[images.TOOLCHAIN_LABEL] == self._toolchain.id
+
+    def _base_for(self, sha: str) -> Base | None:
+        """Packing a wheel and installing it take longer than compiling a small change."""
+        mirror = self.context.mirror
+        if not self.settings.incremental or self.settings.packages:
+            return None
+        for image in filter(self._is_built_alike, self.shelf.seen.values()):
+            old = mirror.resolve(image.labels[images.COMMIT_LABEL])
+            diff = mirror.diff(old, sha)
+            inputs = build_inputs(self.context, old, sha).among(diff, old, sha)
+            if all(path in diff and is_native_edit(path, diff[path]) for path in inputs):
+                return Base(image, mirror.contents(diff))
+        return None
+
     def build(self, sha: str, is_end: bool) -> Image | None:
         """None if the commit does not build. A fault of the host is never taken for that."""
         if self.built(sha) or self.is_broken(sha):
@@ -148,9 +169,9 @@ class Workshop:
         self.context.progress.say(f"Compiling {sha[:12]}")
         compiler = Compiler(self.recorder, self._toolchain.id, self.settings)
         with locked(build_folder(self.context), self.context.progress):
-            image = self.shelf.keep(compiler.compile(sha))
+            image = self.shelf.keep(compiler.compile(sha, self._base_for(sha)))
         if image is None and (step := self.recorder.record.steps[-1]).outcome != "failed":
             raise InfraError(f"Compiling {sha[:12]}: {step.message}")
-        self._ledger.add(Built(key=sha, image=image.id if image else None))
+        self._ledger.add(Built(key=sha, image=image.id if image else None, is_broken=image is None))
         self.budget.compiles += not is_end
         return self.built(sha)
