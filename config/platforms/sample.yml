@@ -8,6 +8,7 @@ toolchain:
   from_commit: [.ci/docker/requirements-ci.txt, .ci/docker/ci_commit_pins/triton.txt]
   timeout: 30m
 build:
+  incremental: [python, -B, tools/build_libtorch.py]
   memory_per_job: 256m
   timeout: 30m
   free_space: 64m

@@ -1,4 +1,7 @@
 import re
+from pathlib import Path
+
+import pytest
 
 NATIVE = "aten/src/ATen/native"
 
@@ -24,21 +27,36 @@ def test_a_new_module_is_packed_without_a_compile(checkout):
     assert (checkout.site / "torch/utils/extra.py").exists()
 
 
-def test_sources_and_headers_may_appear_change_and_vanish(checkout):
+def test_sources_are_listed_only_when_it_configures(checkout):
     source, header = checkout.path / NATIVE / "Probe.cpp", checkout.path / NATIVE / "Probe.h"
     source.write_text('#include "Probe.h"\nextern "C" int probe() { return ANSWER; }\n')
     header.write_text("#define ANSWER 1\n")
-    checkout.install()
+    assert compiled(checkout.install()) == []
+    (checkout.path / "build/CMakeCache.txt").unlink()
+    assert compiled(checkout.install()) == ["Probe"]
     header.write_text("#define ANSWER 2\n")
     assert compiled(checkout.install()) == ["Probe"]
     assert evaluate(checkout, "torch._C._library.probe()") == "2"
-    source.unlink()
-    assert compiled(checkout.install()) == []
-    assert evaluate(checkout, "hasattr(torch._C._library, 'probe')") == "False"
+
+
+@pytest.mark.parametrize("generated", ["aten/src/ATen/Config.h", "torch/csrc/generated/c_shim.cpp"])
+def test_files_generated_among_the_sources_do_not_come_back_by_themselves(checkout, generated):
+    (checkout.path / generated).unlink()
+    result = checkout.build()
+    assert (result.returncode, f"{Path(generated).name}: No such file" in result.stdout) == (1, True)
+
+
+def test_the_wheel_has_only_packages_and_keeps_what_was_once_staged(checkout):
+    (checkout.path / "torch/loose").mkdir()
+    (checkout.path / "torch/loose/impl.py").write_text("")
+    (checkout.path / "torch/utils/data.py").unlink()
+    checkout.install()
+    assert not (checkout.site / "torch/loose").exists()
+    assert (checkout.site / "torch/utils/data.py").exists()
 
 
 def test_compiles_go_through_the_launcher(checkout):
-    (checkout.path / NATIVE / "Probe.cpp").write_text("")
+    (checkout.path / NATIVE / "SoftMax.cpp").touch()
     (checkout.path / "launch.sh").write_text('echo "launched $1"; exec "$@"')
     assert "launched c++" in checkout.install(CMAKE_CXX_COMPILER_LAUNCHER="sh launch.sh")
 

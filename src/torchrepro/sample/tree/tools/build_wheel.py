@@ -1,17 +1,33 @@
-"""Pack the Python sources and the built library into a wheel in dist/."""
+"""Pack torch into a wheel in dist/, with setuptools' habits."""
 
 import base64
 import hashlib
-import subprocess
+import runpy
+import shutil
 import sysconfig
 import zipfile
 from pathlib import Path
 
+STAGING = Path("build/lib.sample")
+PACKAGE_DATA = ["lib/*", "*.pyi"]
 
-def head_commit():
-    # In a container, the checkout often belongs to another user.
-    command = ["git", "-c", f"safe.directory={Path.cwd()}", "rev-parse", "HEAD"]
-    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
+
+def find_packages(folder):
+    """A folder with no __init__.py is left out, with all that is under it."""
+    if "." not in folder.name and (folder / "__init__.py").is_file():
+        yield folder
+        for entry in folder.iterdir():
+            yield from find_packages(entry)
+
+
+def stage():
+    """Nothing is ever taken out of the staging folder, and the wheel gets all of it."""
+    modules = [path for package in find_packages(Path("torch")) for path in package.glob("*.py") if path.is_file()]
+    for path in [*modules, *(path for pattern in PACKAGE_DATA for path in Path("torch").glob(pattern))]:
+        (STAGING / path).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, STAGING / path)
+    staged = (path for path in sorted(STAGING.rglob("*")) if path.is_file())
+    return {path.relative_to(STAGING).as_posix(): path.read_bytes() for path in staged}
 
 
 def record_line(name, content):
@@ -20,20 +36,15 @@ def record_line(name, content):
 
 
 def main():
-    commit = head_commit()
-    version = f"{Path('version.txt').read_text().strip()}+git{commit[:7]}"
+    version = runpy.run_path("torch/version.py")["__version__"]
     tag = "py3-none-" + sysconfig.get_platform().replace("-", "_").replace(".", "_")
     info = f"torch-{version}.dist-info"
 
-    files = {path.as_posix(): path.read_bytes() for path in sorted(Path("torch").rglob("*.py"))}
-    files["torch/lib/libtorch.so"] = Path("build/lib/libtorch.so").read_bytes()
-    files["torch/lib/native_functions.yaml"] = Path("aten/src/ATen/native/native_functions.yaml").read_bytes()
-    generated = {
-        "torch/version.py": f"__version__ = {version!r}\ngit_version = {commit!r}\ncuda = None\nhip = None\n",
+    metadata = {
         f"{info}/METADATA": f"Metadata-Version: 2.1\nName: torch\nVersion: {version}\n",
         f"{info}/WHEEL": f"Wheel-Version: 1.0\nGenerator: build_wheel\nRoot-Is-Purelib: false\nTag: {tag}\n",
     }
-    files |= {name: text.encode() for name, text in generated.items()}
+    files = stage() | {name: text.encode() for name, text in metadata.items()}
     record = "".join(record_line(name, content) for name, content in files.items())
     files[f"{info}/RECORD"] = f"{record}{info}/RECORD,,\n".encode()
 

@@ -1,0 +1,3 @@
+"""What generated code calls."""
+
+SYNCHRONIZE = "cudaDeviceSynchronize"
