@@ -55,8 +55,10 @@ def lint(session: nox.Session) -> None:
 
 
 def acceptance(session: nox.Session) -> None:
-    """Test against real PyTorch 2.6.0 in podman. Arguments go to pytest."""
-    _run(session, "pytest", "--override-ini=testpaths=tests/acceptance", *session.posargs)
+    """Test against real PyTorch 2.6.0 in podman. With --compile, compile it. Other arguments go to pytest."""
+    folder = "tests/acceptance/compiled" if "--compile" in session.posargs else "tests/acceptance"
+    arguments = [argument for argument in session.posargs if argument != "--compile"]
+    _run(session, "pytest", f"--override-ini=testpaths={folder}", *arguments)
 
 
 def benchmark(session: nox.Session) -> None:

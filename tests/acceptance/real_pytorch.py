@@ -13,6 +13,7 @@ import pytest
 from filelock import FileLock
 
 BASE_IMAGE = "docker.io/library/debian:trixie-slim"
+CACHE = platformdirs.user_cache_path("torchrepro-acceptance")
 REPOSITORY = "localhost/torchrepro-acceptance"
 PREFIX = "/miniconda/envs/cpu_torch_build"
 INSTALLED_TORCH = f"{PREFIX}/lib/python3.12/site-packages/torch"
@@ -38,6 +39,10 @@ FETCH_SOURCE = """
 find /etc/apt -name sources.list -o -name '*.sources' | xargs sed -i 's/^deb /deb-src /; s/^Types: deb$/Types: deb-src/'
 apt-get update -q && apt-get source --download-only pytorch
 """
+UNPACK = """
+apt-get update -q && apt-get install -qy xz-utils
+mkdir pytorch && tar -xf pytorch_2.6.0*.orig.tar.xz -C pytorch --strip-components=1 --no-same-owner
+"""
 CONTAINERFILE = f"""
 FROM {BASE_IMAGE}
 COPY env {PREFIX}
@@ -60,19 +65,26 @@ class RealPyTorch:
     sha: str
 
 
+def repository(unpack=UNPACK):
+    """Return a git repository of the tree that the script `unpack` makes from Debian's source package."""
+    _require("git", "podman")
+    upstream = CACHE / f"pytorch-{_digest(FETCH_SOURCE, unpack, GIT_ENVIRONMENT)}"
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with FileLock(CACHE / "lock"):
+        if not upstream.exists():
+            with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+                _make_repository(Path(scratch), unpack).rename(upstream)
+    return upstream
+
+
 def prepare():
     """Return the image and the repository, making whichever this recipe has not made before."""
-    _require("git", "podman", "tar")
-    cache = platformdirs.user_cache_path("torchrepro-acceptance", ensure_exists=True)
-    upstream = cache / f"pytorch-{_digest(FETCH_SOURCE, GIT_ENVIRONMENT)}"
-    with FileLock(cache / "lock"):
-        if not upstream.exists():
-            with tempfile.TemporaryDirectory(dir=cache) as scratch:
-                _make_repository(Path(scratch)).rename(upstream)
+    upstream = repository()
+    with FileLock(CACHE / "lock"):
         sha = _run("git", "-C", upstream, "rev-parse", "main")
         image = f"{REPOSITORY}:{_digest(sha, CONDA_PACKAGES, TEST_REQUIREMENTS, CONTAINERFILE)}"
         if not _exists(image):
-            with tempfile.TemporaryDirectory(dir=cache) as scratch:
+            with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
                 _make_image(image, upstream, Path(scratch))
     return RealPyTorch(image, upstream, sha)
 
@@ -98,13 +110,11 @@ def with_fault(image, module, old, new):
     return with_files(image, {path: text.replace(old, new) + "\n"})
 
 
-def _make_repository(scratch):
+def _make_repository(scratch, unpack):
     _require_base_image()
-    _run("podman", "run", "--rm", "-v", f"{scratch}:/out:Z", "-w", "/out", BASE_IMAGE, "sh", "-ec", FETCH_SOURCE)
-    (archive,) = scratch.glob("pytorch_2.6.0*.orig.tar.xz")
+    for script in (FETCH_SOURCE, unpack):
+        _run("podman", "run", "--rm", "-v", f"{scratch}:/out:Z", "-w", "/out", BASE_IMAGE, "sh", "-ec", script)
     tree = scratch / "pytorch"
-    tree.mkdir()
-    _run("tar", "-xf", archive, "-C", tree, "--strip-components=1", "--no-same-owner")
     for command in (["init", "-b", "main"], ["add", "--force", "."], ["commit", "-qm", "PyTorch 2.6.0"]):
         _run("git", "-C", tree, "-c", "gc.auto=0", *command, env=os.environ | GIT_ENVIRONMENT)
     return tree
