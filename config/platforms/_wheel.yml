@@ -1,4 +1,4 @@
-# What the platforms for published nightly wheels share. Anyone can build these: they need no subscription or registry.
+# What the platforms for published nightly wheels share. Anyone can build these: they need no compile or registry.
 upstream: https://github.com/pytorch/pytorch.git
 suite: pytorch
 toolchain:

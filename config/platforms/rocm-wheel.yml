@@ -1,8 +1,9 @@
 extends: _wheel
 description: Last night's published ROCm wheel, with no compile.
-wheel: {index: https://download.pytorch.org/whl/nightly/rocm7.2}
+# Upstream feeds only its two newest ROCm indexes, so this needs a bump a few times a year.
+wheel: {index: https://download.pytorch.org/whl/nightly/rocm10.1}
 image: {local: "torchrepro-rocm-wheel:{sha}", tag: "wheel_nightly_git{sha7}_rocm"}
-build: {expect: {hip: "7"}, free_space: 50g}
+build: {expect: {hip: "7"}, free_space: 50g} # ROCm 10.1 has HIP 7.16.
 gpu: {vendor: amd, groups: [video, render], security_options: [seccomp=unconfined]}
 limits: {shm: host}
 env: {BUILD_ENVIRONMENT: linux-wheel-rocm, PYTORCH_TEST_WITH_ROCM: "1"}

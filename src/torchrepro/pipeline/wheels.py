@@ -4,6 +4,7 @@ import re
 import shutil
 import zipfile
 from dataclasses import dataclass
+from datetime import date, timedelta
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
@@ -18,6 +19,7 @@ from torchrepro.pipeline.context import Context
 
 _MAX_LISTING = 2**26
 _MAX_WHEEL = 2**34
+_STALE_AFTER = timedelta(days=7)
 
 
 @dataclass(frozen=True)
@@ -105,11 +107,22 @@ def published_wheel(context: Context, sha: str) -> Wheel:
     listing = unquote((_download(context, f"{settings.index.rstrip('/')}/torch/") or b"").decode(errors="replace"))
     versions = re.findall(rf"\btorch-([0-9.]+\.dev{nights[0].date.replace('-', '')}(?:\+[\w.]+)?)-", listing)
     if not versions:
-        raise InfraError(
-            f"{settings.index} has no wheel of torch for {nights[0].date}.",
-            "It may have failed to build, or not be out yet. Try later, or name another night with --sha.",
-        )
+        raise InfraError(f"{settings.index} has no wheel of torch for {nights[0].date}.", _why(listing, nights[0].date))
     return Wheel(versions[-1], (*(night.commit for night in nights), sha))
+
+
+def _why(listing: str, night: str) -> str:
+    """What the index's other nights say about a missing one."""
+    days = sorted("-".join(day) for day in re.findall(r"\btorch-[0-9.]+\.dev(\d{4})(\d\d)(\d\d)\b", listing))
+    if not days:
+        return "It holds no nightly wheels of torch at all. Check wheel.index."
+    if days[-1] < str(date.fromisoformat(night) - _STALE_AFTER):
+        return f"Its newest is of {days[-1]}, so it seems to be no longer fed. Point wheel.index at a current one."
+    if night < days[0]:
+        return f"Its oldest is of {days[0]}, so that night's has expired or never existed. Name a later one with --sha."
+    if night < days[-1]:
+        return "It has later ones, so that night's failed to build. Name another night with --sha."
+    return "It may have failed to build, or not be out yet. Try later, or name another night with --sha."
 
 
 def install_options(context: Context, version: str | None) -> list[str]:
