@@ -1,7 +1,7 @@
 # PyTorch's tests, named as test/run_test.py names them.
 #
 # In the full tier a test belongs to the last category whose `match` fits it, and runs again wherever `also`
-# fits. The lists under `also` and `cuda_only` are derived from the sources of PyTorch 2.6.0.
+# fits. The lists under `also` and `cuda_only` are derived from the sources of PyTorch 2.6.0, plus newer files.
 extends: _categories
 
 categories:
@@ -41,6 +41,11 @@ categories:
       inductor/test_mmdecomp, inductor/test_torchinductor, inductor/test_torchinductor_*dynamic_shapes,
       inductor/test_torchinductor_opinfo, profiler/test_profiler, test_autocast, test_cpp_extensions_jit,
       test_flop_counter, test_jit_autocast, test_multiprocessing,
+      dynamo/test_callback, dynamo/test_debug_utils, dynamo/test_deviceguard, dynamo/test_higher_order_ops,
+      dynamo/test_logging, dynamo/test_minifier, dynamo/test_misc, dynamo/test_structured_trace,
+      inductor/test_benchmarking, inductor/test_custom_lowering, inductor/test_distributed_patterns,
+      inductor/test_external_callables, inductor/test_torchinductor_codegen_config_overrides,
+      profiler/test_profiler_tree, test_jit, test_out_dtype_op, test_proxy_tensor, test_tensorexpr,
     ]
 
   mgpu:
@@ -65,6 +70,10 @@ cuda_only: [
   inductor/test_snode_runtime, inductor/test_split_cat_fx_passes, inductor/test_torchinductor_strided_blocks,
   inductor/test_triton_heuristics, inductor/test_triton_kernels, inductor/test_triton_syntax,
   inductor/test_triton_wrapper, inductor/test_unbacked_symints,
+  dynamo/test_compiler_bisector, inductor/test_analysis, inductor/test_deterministic, inductor/test_fxir_backend,
+  inductor/test_inductor_annotations, inductor/test_mix_order_reduction, inductor/test_native_matmul,
+  inductor/test_nested_reduction, inductor/test_static_*_launcher, inductor/test_torchinductor_opinfo_properties,
+  inductor/test_user_streams, profiler/test_cupti*, test_compile_benchmark_util,
 ]
 
 never:
@@ -104,6 +113,7 @@ known_durations:
   inductor/test_torchinductor: 26m
   inductor/test_torchinductor_dynamic_shapes: 29m
   inductor/test_torchinductor_opinfo: 128m
+  inductor/test_torchinductor_opinfo_properties: 85m
   test_meta: 25m
   test_ops: 69m
   test_quantization: 37m

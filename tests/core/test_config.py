@@ -80,7 +80,7 @@ def test_a_file_that_cannot_stand(load, content, message):
         ("test_serialization_utils", ["cpu"]),
         ("test_ops", ["cpu", "sgpu"]),
         ("test_overrides", ["sgpu"]),
-        ("dynamo/test_misc", ["inductor"]),
+        ("dynamo/test_hooks", ["inductor"]),
         ("distributed/test_store", ["mgpu"]),
         ("onnx/test_onnx_opset", []),
     ],
@@ -98,3 +98,15 @@ def test_the_critical_lists_are_the_specified_ones():
         "sgpu": "test_nn test_torch test_cuda test_ops test_unary_ufuncs test_binary_ufuncs test_autograd",
         "mgpu": "distributed/test_c10d_common distributed/test_c10d_nccl distributed/test_distributed_spawn",
     }
+
+
+@pytest.mark.parametrize("platform", ["cuda", "rocm"])
+def test_files_whose_cases_need_a_gpu_get_one(platform):
+    suite = load_config(platform).suite
+    inductor = "torchinductor_opinfo_properties deterministic native_matmul mix_order_reduction user_streams"
+    inductor += " nested_reduction analysis fxir_backend inductor_annotations benchmarking"
+    tests = [f"inductor/test_{name}" for name in inductor.split()]
+    tests += ["profiler/test_cupti_monitor", "dynamo/test_compiler_bisector", "dynamo/test_callback", "test_jit"]
+    assert [test for test in tests if "sgpu" not in categories_of(test, suite)] == []
+    assert "inductor" in categories_of("dynamo/test_callback", suite)
+    assert suite.known_durations[tests[0]] == 85 * 60
