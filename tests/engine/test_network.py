@@ -190,3 +190,9 @@ def test_a_bad_setting_is_explained_and_its_login_is_not_shown(machine, sample, 
     output = machine.run("build", "--dry-run", "--sha", sample.nights[-1], code=2).output
     assert message in output
     assert "hunter2" not in output
+
+
+def test_doctor_names_an_unusable_bundle(podman, new_machine):
+    machine = new_machine()
+    machine.configure(ca_bundle="absent.pem")
+    assert "ca_bundle: cannot read" in machine.run("doctor", code=3).output

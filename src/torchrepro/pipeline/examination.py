@@ -61,6 +61,7 @@ def _read_config(context: Context, found: Facts) -> None:
     found.platform_name, found.platform = config.name, config.platform
     for name in (config.platform.toolchain.dockerfile, *config.platform.toolchain.context):
         config.docker_file(name)
+    _ = context.network
 
 
 def require_known_platform(context: Context) -> None:
