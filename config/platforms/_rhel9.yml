@@ -11,16 +11,17 @@ toolchain:
     CCACHE_VERSION: "4.14"
     MINIFORGE_VERSION: 26.7.2-0
     MINIFORGE_SHA256: 281b0ac7d550802efc81af633225a5e6116d29ae72f3ab4eae7168c3931a4c05
-  secrets:
+  secrets: # Optional: without them, the packages are UBI's.
     subscription_key: RHEL_SUBSCRIPTION_ACTIVATION_KEY
     subscription_org: RHEL_SUBSCRIPTION_ORG_ID
   timeout: 4h
 
 build:
   command: [bash, /opt/toolchain/build.sh]
+  incremental: [bash, /opt/toolchain/incremental.sh]
   env:
-    # Upstream's build.sh picks its branches by substrings of this name.
-    BUILD_ENVIRONMENT: linux-rhel9.6-py3.12-gcc11
+    # Upstream's build.sh picks its branches by substrings of this name. With "gcc", it rewires /usr/bin/cc.
+    BUILD_ENVIRONMENT: linux-rhel9.6-py3.12
     CFLAGS: -mf16c -mavx2 # for float16
     CXXFLAGS: -mf16c -mavx2
     LDFLAGS: -fuse-ld=lld

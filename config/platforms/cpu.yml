@@ -14,7 +14,7 @@ toolchain:
     - requirements-build.txt
 
 env:
-  BUILD_ENVIRONMENT: linux-rhel9.6-py3.12-gcc11
+  BUILD_ENVIRONMENT: linux-rhel9.6-py3.12
 
 default_categories: [cpu, inductor]
 

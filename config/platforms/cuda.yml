@@ -39,7 +39,7 @@ gpu:
 
 env:
   # With "cuda" in the name, run_test.py shares a GPU among two workers, not three.
-  BUILD_ENVIRONMENT: linux-rhel9.6-cuda13.0-py3.12-gcc11
+  BUILD_ENVIRONMENT: linux-rhel9.6-cuda13.0-py3.12
   TORCHINDUCTOR_CUTLASS_DIR: /pytorch/third_party/cutlass
 
 default_categories: [cpu, inductor, sgpu, mgpu]

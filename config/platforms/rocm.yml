@@ -22,6 +22,7 @@ build:
   env:
     BUILD_ENVIRONMENT: linux-rhel9.6-rocm7.14-py3.12 # without "rocm", the sources are not hipified
     USE_ROCM: "1"
+    USE_MSLK: "0" # as upstream does with this kind of ROCm
     PYTORCH_ROCM_ARCH: gfx90a;gfx942;gfx950;gfx1100
     HIP_CLANG_LAUNCHER: ccache # for commits that compile through FindHIP, which ignores CMake's launcher
   memory_per_job: 4g

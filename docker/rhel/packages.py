@@ -1,6 +1,6 @@
-"""Install RHEL packages under a subscription that ends with this process.
+"""Install RHEL packages: from UBI, or under a subscription that ends with this process.
 
-Usage: packages.py RHEL_VERSION [EXTRA_PACKAGE...]. Runs on RHEL 9's own Python 3.9.
+Usage: packages.py RHEL_VERSION [OPTIONAL_PACKAGE...]. Runs on RHEL 9's own Python 3.9.
 """
 
 from __future__ import annotations
@@ -14,12 +14,14 @@ from pathlib import Path
 
 ROOT = Path(os.environ.get("TOOLCHAIN_ROOT", "/"))
 
-# All in BaseOS or AppStream. BLAS is MKL, which comes with CMake and Ninja in the commit's requirements.
+# All in UBI. BLAS is MKL, which comes with CMake and Ninja in the commit's requirements. Upstream's scripts call sudo.
 PACKAGES = [
-    *("gcc", "gcc-c++", "gcc-gfortran", "gdb", "lld", "make", "patch", "perl", "pkgconf-pkg-config"),
-    *("libatomic", "libffi-devel", "numactl-devel", "openssl-devel", "zlib-devel"),
-    *("bzip2", "diffutils", "findutils", "git", "hostname", "jq", "procps-ng", "rsync", "unzip", "wget", "which", "xz"),
+    *("gcc", "gcc-c++", "gcc-gfortran", "gdb", "lld", "make", "perl"),
+    *("libatomic", "libffi-devel", "openssl-devel", "zlib-devel"),
+    *("bzip2", "diffutils", "findutils", "git", "jq", "sudo", "unzip", "wget", "which", "xz"),
 ]
+# PyTorch builds without these, and UBI does not have them all.
+OPTIONAL = ["hostname", "numactl-devel", "patch", "pkgconf-pkg-config", "procps-ng", "rsync"]
 
 # Where the identity, its certificates or the requests that carried the key end up.
 TRACES = [
@@ -52,6 +54,7 @@ def subscription_manager(*arguments: str, hide: list[str]) -> bool:
         stderr=subprocess.STDOUT,
         text=True,
         errors="replace",
+        env={**os.environ, "SMDEV_CONTAINER_OFF": "1"},  # Else it refuses to register on a subscribed host.
     )
     if done.returncode:  # On success it prints only the system's identity, which does not belong in a log.
         output = done.stdout
@@ -61,38 +64,61 @@ def subscription_manager(*arguments: str, hide: list[str]) -> bool:
     return done.returncode == 0
 
 
-def install(version: str, extra: list[str]) -> None:
-    packages = PACKAGES + extra
+def warn(message: str) -> None:
+    print(f"WARNING: {message}", file=sys.stderr, flush=True)
+
+
+def install(optional: list[str], *options: str) -> bool:
+    command = ["dnf", "-y", "--setopt=install_weak_deps=False", *options]
+    if bundle := os.environ.get("SSL_CERT_FILE"):
+        command.append(f"--setopt=sslcacert={bundle}")
+    if subprocess.run([*command, "install", "--allowerasing", *PACKAGES]).returncode:
+        return False
+    subprocess.run([*command, "--setopt=strict=False", "install", *optional])
+    return True
+
+
+def install_from_the_best_source(version: str, optional: list[str], subscribed: bool) -> str:
     # UBI's repositories follow the newest RHEL 9; only the subscribed ones can be held at one minor version.
-    options = ["-y", f"--releasever={version}", "--disablerepo=ubi-*", "--setopt=install_weak_deps=False"]
-    if subprocess.run(["dnf", *options, "install", "--allowerasing", *packages]).returncode:
-        sys.exit(f"dnf failed. The subscription must offer BaseOS and AppStream for RHEL {version}.")
+    if subscribed:
+        if install(optional, f"--releasever={version}", "--disablerepo=ubi-*"):
+            return "subscription"
+        warn(f"The subscription does not offer BaseOS and AppStream for RHEL {version}, or they failed. Using UBI.")
+    (ROOT / "etc/yum.repos.d/redhat.repo").unlink(missing_ok=True)
+    if not install(optional, "--disableplugin=subscription-manager"):
+        sys.exit("dnf failed on UBI's repositories. Check the network, and the platform's ca_bundle and http_proxy.")
+    return "ubi"
+
+
+def record(source: str, names: list[str]) -> None:
     resolved = ROOT / "etc/torchrepro/resolved.txt"
     resolved.parent.mkdir(parents=True, exist_ok=True)
     with resolved.open("a") as file:
-        query = ["rpm", "-q", "--queryformat", r"rpm.%{NAME}=%{VERSION}-%{RELEASE}\n", "glibc", *packages]
-        subprocess.run(query, stdout=file, check=True)
+        print(f"rpm.source={source}", file=file)
+        for name in names:
+            query = ["rpm", "-q", "--queryformat", "%{VERSION}-%{RELEASE}", name]
+            found = subprocess.run(query, stdout=subprocess.PIPE, text=True)
+            if found.returncode:
+                warn(f"{name} is not to be had, so the image goes without it.")
+            print(f"rpm.{name}={'none' if found.returncode else found.stdout}", file=file)
 
 
 def main(version: str, *extra: str) -> None:
     key, org = secret("subscription_key"), secret("subscription_org")
     if bool(key) != bool(org):
         sys.exit("Set both RHEL_SUBSCRIPTION_ACTIVATION_KEY and RHEL_SUBSCRIPTION_ORG_ID, or neither.")
-    # podman mounts these on a subscribed host.
-    if not key and not any(ROOT.glob("run/secrets/etc-pki-entitlement/*.pem")):
-        sys.exit(
-            "No RHEL subscription. Set RHEL_SUBSCRIPTION_ACTIVATION_KEY and RHEL_SUBSCRIPTION_ORG_ID, "
-            "or build on a subscribed host."
-        )
+    subscribed = any(ROOT.glob("run/secrets/etc-pki-entitlement/*.pem"))  # podman mounts these on a subscribed host.
+    optional = [*OPTIONAL, *extra]
     hide = [key, *filter(None, key.split(",")), org]  # Several keys may be given, and an error names one.
     for number in STOP_SIGNALS:
         signal.signal(number, lambda received, _frame: sys.exit(128 + received))
     try:
-        if key:
-            os.environ["SMDEV_CONTAINER_OFF"] = "1"  # Else it refuses to register on a subscribed host.
-            if not subscription_manager("register", f"--org={org}", f"--activationkey={key}", hide=hide):
-                sys.exit("Registration failed. Check RHEL_SUBSCRIPTION_ACTIVATION_KEY and RHEL_SUBSCRIPTION_ORG_ID.")
-        install(version, list(extra))
+        if key and subscription_manager("register", f"--org={org}", f"--activationkey={key}", hide=hide):
+            os.environ["SMDEV_CONTAINER_OFF"] = "1"  # So that dnf takes this registration, and not the host's.
+            subscribed = True
+        elif key:
+            warn("Registration failed. Check RHEL_SUBSCRIPTION_ACTIVATION_KEY and RHEL_SUBSCRIPTION_ORG_ID.")
+        record(install_from_the_best_source(version, optional, subscribed), ["glibc", *PACKAGES, *optional])
     finally:
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)

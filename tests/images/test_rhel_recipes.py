@@ -1,4 +1,4 @@
-"""The RHEL Dockerfiles cannot be built without a subscription, so check that they agree with their config."""
+"""The RHEL Dockerfiles need hosts that the tests cannot reach, so check that they agree with their config."""
 
 import re
 from fnmatch import fnmatch
@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 import yaml
+
+from torchrepro.core.config import load_config
 
 ROOT = Path(__file__).parents[2]
 
@@ -57,3 +59,24 @@ def test_each_script_and_its_variables_are_there_before_it_runs(dockerfile):
 def test_new_requirements_do_not_reinstall_the_sdk(dockerfile):
     later = dockerfile.partition("COPY commit/ ")[2]
     assert re.findall(r"(?m)^RUN bash /opt/toolchain/(\S+)", later) == ["requirements.sh"]
+
+
+@pytest.mark.parametrize("name", ["cuda", "cuda-extras", "rocm", "cpu"])
+def test_no_build_name_takes_a_branch_that_is_for_upstreams_own_images(name):
+    platform = load_config(name).platform
+    for env in (platform.build.env, platform.env):
+        assert not re.search("gcc|clang|-pch|xla|xpu|libtorch|debug|san\\b", env["BUILD_ENVIRONMENT"])
+        assert ("rocm" in env["BUILD_ENVIRONMENT"]) == (name == "rocm")
+
+
+def test_the_build_commands_are_in_the_image(dockerfile):
+    build = load("_rhel9")["build"]
+    for command in (build["command"], build["incremental"]):
+        assert re.search(rf"(?m)^COPY .*rhel/{Path(command[-1]).name} .*{Path(command[-1]).parent}/$", dockerfile)
+
+
+def test_the_libraries_that_rocm_bundles_are_on_every_search_path():
+    variables = dict(re.findall(r"(\w+)=(\S+)", (ROOT / "docker/Dockerfile.rhel9-rocm").read_text()))
+    folders = {"C_INCLUDE": "include", "CPLUS_INCLUDE": "include", "PKG_CONFIG": "lib/pkgconfig"}
+    for name, folder in (folders | {"LIBRARY": "lib", "LD_LIBRARY": "lib"}).items():
+        assert f"/opt/rocm/lib/rocm_sysdeps/{folder}" in variables[f"{name}_PATH"].split(":")

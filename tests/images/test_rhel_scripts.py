@@ -4,12 +4,16 @@ import hashlib
 import os
 import subprocess
 import tarfile
+import venv
 from pathlib import Path
 
 import pytest
 
 SCRIPTS = Path(__file__).parents[2] / "docker/rhel"
-ROCM_FILES = ["bin/hipcc", "bin/rocminfo", "lib/libamdhip64.so", "lib/librccl.so", "bitcode/ocml.bc"]
+ROCM_FILES = [
+    *("bin/hipcc", "bin/rocminfo", "lib/libamdhip64.so", "lib/librccl.so", "bitcode/ocml.bc"),
+    *("lib/rocm_sysdeps/include/zlib.h", "share/amd_smi/amdsmi/__init__.py"),
+]
 
 
 class Image:
@@ -113,6 +117,8 @@ def install_rocm(image, files):
         for name in files:
             archive.addfile(tarfile.TarInfo(f"./{name}"))
     rocm = f"{image.root}/rocm"
+    venv.create(image.root / "env", symlinks=True)
+    image.program("bin/python", f'exec {image.root}/env/bin/python "$@"')
     return image.run(
         "rocm.sh", ROCM_VERSION="7.14.0", ROCM_SHA256="", ROCM_PATH=rocm, HIP_DEVICE_LIB_PATH=f"{rocm}/bitcode"
     )
@@ -124,10 +130,17 @@ def test_rocm_records_the_checksum_of_what_it_got(image):
     assert image.resolved["rocm.url"].endswith("-7.14.0.tar.gz")
 
 
-def test_rocm_with_another_layout_is_refused(image):
-    done = install_rocm(image, ROCM_FILES[:-1])
+def test_amdsmi_is_imported_from_beside_its_library(image):
+    install_rocm(image, ROCM_FILES)
+    found = subprocess.check_output([image.root / "env/bin/python", "-Ic", "import amdsmi; print(amdsmi.__file__)"])
+    assert found.decode() == f"{image.root}/rocm/share/amd_smi/amdsmi/__init__.py\n"
+
+
+@pytest.mark.parametrize("lacking", ["ocml.bc", "rocm_sysdeps", "amd_smi"])
+def test_rocm_with_another_layout_is_refused(image, lacking):
+    done = install_rocm(image, [name for name in ROCM_FILES if lacking not in name])
     assert done.returncode == 1
-    assert "ocml.bc" in done.stderr
+    assert lacking in done.stderr
 
 
 @pytest.mark.parametrize("pins", [".ci/docker/requirements-ci.txt", ".ci/requirements-ci.txt"])
@@ -167,3 +180,11 @@ def test_the_build_leaves_only_the_torch_wheel(image):
 def test_a_failed_compile_keeps_its_exit_code(image):
     image.program(".ci/pytorch/build.sh", "exit 137")
     assert image.run("build.sh", CONDA_PREFIX="/env").returncode == 137
+
+
+@pytest.mark.parametrize("installed", [True, False])
+def test_upstream_hears_of_a_bucket_only_if_sccache_is_there(image, installed):
+    image.program(".ci/pytorch/build.sh", 'mkdir dist; printf %s "$SCCACHE_BUCKET"')
+    if installed:
+        image.program("bin/sccache")
+    assert image.run("build.sh", CONDA_PREFIX="/env", SCCACHE_BUCKET="objects").stdout == "objects" * installed

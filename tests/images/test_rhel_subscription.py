@@ -33,22 +33,39 @@ if fault == f"signal-{action}":
 if fault == action:
     sys.exit("Activation key 'second-key' not found")
 """
+# As strict as dnf: one unknown name fails the call, and without a subscription only UBI's packages are known.
 DNF = """#!/bin/sh
 echo "dnf $*" >>"$CALLS"
 [ "$FAULT" != signal-dnf ] || { kill -TERM "$PPID"; exec sleep 30; }
-[ "$FAULT" != dnf ]
+[ "$FAULT" != dnf ] || exit 1
+known=$UBI
+case "$*" in *--disablerepo=ubi-*) [ "$FAULT" != only-ubi ] || exit 1; known="$UBI numactl-devel";; esac
+for word in "$@"; do
+    case "$word" in -*|install) continue;; esac
+    case " $known " in *" $word "*) echo "$word" >>"$TOOLCHAIN_ROOT/installed"; continue;; esac
+    case "$*" in *strict=False*) ;; *) echo "No match for argument: $word"; exit 1;; esac
+done
 """
+RPM = """#!/bin/sh
+for name in "$@"; do :; done
+if [ "$name" = glibc ] || grep -qxF "$name" "$TOOLCHAIN_ROOT/installed"; then printf 1-1.el9; exit; fi
+echo "package $name is not installed"; exit 1
+"""
+UBI = (
+    "bzip2 diffutils findutils gcc gcc-c++ gcc-gfortran gdb git jq libatomic libffi-devel lld make openssl-devel perl "
+    "sqlite sudo unzip wget which xz zlib-devel"
+)
 BOTH = {"subscription_key": KEY + "\n", "subscription_org": ORG}
 HOST = {"etc-pki-entitlement/1.pem": "the host's"}
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
-def install(tmp_path, secrets, fault=""):
+def install(tmp_path, secrets, fault="", **variables):
     files = {
         "root/usr/sbin/subscription-manager": MANAGER,
         "bin/dnf": DNF,
-        "bin/rpm": "#!/bin/sh\necho rpm.gcc=11.5.0-5.el9\n",
+        "bin/rpm": RPM,
         "calls": "",
         "visible": "",
     } | {f"root/run/secrets/{name}": value for name, value in secrets.items()}
@@ -62,24 +79,37 @@ def install(tmp_path, secrets, fault=""):
         "CALLS": str(tmp_path / "calls"),
         "VISIBLE": str(tmp_path / "visible"),
         "FAULT": fault,
+        "UBI": UBI,
+        **variables,
     }
     done = subprocess.run([sys.executable, SCRIPT, "9.6", "sqlite"], env=env, capture_output=True, text=True)
     return done, (tmp_path / "calls").read_text().splitlines()
 
 
+def resolved(tmp_path):
+    return dict(line.split("=") for line in (tmp_path / "root/etc/torchrepro/resolved.txt").read_text().splitlines())
+
+
 def test_packages_are_installed_between_registering_and_unregistering(tmp_path):
-    done, (register, dnf, unregister) = install(tmp_path, BOTH)
+    done, (register, *dnf, unregister) = install(tmp_path, BOTH)
     assert done.returncode == 0
     assert (register, unregister) == (f"register --org={ORG} --activationkey={KEY}", "unregister")
-    assert {"--releasever=9.6", "gcc", "sqlite"} <= set(dnf.split())
-    assert (tmp_path / "root/etc/torchrepro/resolved.txt").read_text() == "rpm.gcc=11.5.0-5.el9\n"
+    assert all("--releasever=9.6" in call for call in dnf)
+    wanted = {
+        "rpm.source": "subscription",
+        "rpm.gcc": "1-1.el9",
+        "rpm.sqlite": "1-1.el9",
+        "rpm.numactl-devel": "1-1.el9",
+    }
+    assert wanted.items() <= resolved(tmp_path).items()
 
 
 @pytest.mark.parametrize(
     ("fault", "code"),
     [
         ("", 0),
-        ("register", 1),
+        ("register", 0),
+        ("only-ubi", 0),
         ("dnf", 1),
         ("unregister", 0),
         ("signal-register", 143),
@@ -98,27 +128,44 @@ def test_every_way_out_unregisters_and_leaves_no_secret(tmp_path, fault, code):
         assert value not in done.stdout + done.stderr + visible
 
 
-def test_a_refused_key_is_an_error_even_on_a_subscribed_host(tmp_path):
-    done, calls = install(tmp_path, BOTH | HOST, "register")
-    assert "Activation key '***' not found" in done.stderr
-    assert [call.split()[0] for call in calls] == ["register", "unregister"]
-
-
 def test_a_subscribed_host_is_used_without_touching_its_registration(tmp_path):
     done, calls = install(tmp_path, HOST)
-    assert (done.returncode, [call.split()[0] for call in calls]) == (0, ["dnf"])
+    assert (done.returncode, {call.split()[0] for call in calls}) == (0, {"dnf"})
+    assert resolved(tmp_path)["rpm.source"] == "subscription"
     assert (tmp_path / "root/run/secrets/etc-pki-entitlement/1.pem").exists()
 
 
 @pytest.mark.parametrize(
-    ("secrets", "message"),
+    ("secrets", "fault", "warning"),
     [
-        ({}, "No RHEL subscription"),
-        ({"subscription_key": "\n", "subscription_org": ""}, "No RHEL subscription"),
-        ({"subscription_key": KEY} | HOST, "Set both"),
+        ({}, "", ""),
+        ({"subscription_key": "\n", "subscription_org": ""}, "", ""),
+        (BOTH, "only-ubi", "does not offer"),
+        (HOST, "only-ubi", "does not offer"),
+        (BOTH, "register", "Activation key '***' not found"),
     ],
 )
-def test_missing_secrets_stop_the_build_before_anything_runs(tmp_path, secrets, message):
-    done, calls = install(tmp_path, secrets)
+def test_ubi_is_enough_and_the_image_says_what_it_lacks(tmp_path, secrets, fault, warning):
+    done, _ = install(tmp_path, secrets, fault)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert warning in done.stderr
+    assert "numactl-devel" in done.stderr
+    wanted = {"rpm.source": "ubi", "rpm.gcc": "1-1.el9", "rpm.sudo": "1-1.el9", "rpm.numactl-devel": "none"}
+    assert wanted.items() <= resolved(tmp_path).items()
+
+
+def test_a_missing_compiler_is_not_passed_over(tmp_path):
+    done, _ = install(tmp_path, {}, UBI=UBI.replace("gcc-c++", ""))
+    assert done.returncode == 1
+    assert "gcc-c++" in done.stdout
+
+
+def test_half_of_the_secrets_stops_the_build_before_anything_runs(tmp_path):
+    done, calls = install(tmp_path, {"subscription_key": KEY} | HOST)
     assert (done.returncode, calls) == (1, [])
-    assert message in done.stderr
+    assert "Set both" in done.stderr
+
+
+def test_dnf_gets_the_networks_ca_bundle(tmp_path):
+    _, calls = install(tmp_path, {}, SSL_CERT_FILE="/given/ca.pem")
+    assert {"--setopt=sslcacert=/given/ca.pem" in call for call in calls} == {True}
