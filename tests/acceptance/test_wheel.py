@@ -4,9 +4,9 @@ import re
 import subprocess
 import sys
 
-import platformdirs
 import yaml
 
+from acceptance.real_pytorch import CACHE
 from lab import ROOT, TORCHREPRO, serve_folder
 
 PYTHON = "3.13"  # That of the toolchain's base image.
@@ -14,7 +14,7 @@ PYTHON = "3.13"  # That of the toolchain's base image.
 
 def local_index():
     """The host downloads, because a container lacks its certificates and mirrors. It takes 3 GB, once."""
-    folder = platformdirs.user_cache_path("torchrepro-acceptance") / "wheels"
+    folder = CACHE / "wheels"
     platforms = [
         f"--platform={name}_x86_64" for name in ("manylinux1", "manylinux2014", "manylinux_2_27", "manylinux_2_28")
     ]
