@@ -11,7 +11,7 @@ from lab import case_file, failed_ids, outcomes
 from torchrepro.core.config import SCRIPTS
 from torchrepro.core.progress import Progress
 from torchrepro.core.state import Home
-from torchrepro.upstream.buildinputs import BuildInputs
+from torchrepro.upstream.buildinputs import BuildInputs, unpackaged
 from torchrepro.upstream.mirror import Mirror
 
 FOLDERS = ["torch", "torch/nn", "torch/a", "torch/a/b", "torch/loose", "torch/v1.0", "test", "docs"]
@@ -99,6 +99,11 @@ def test_random_python_changes(builder, upstream, tmp_path):
             assert state(made / "site", False) == state(images[new] / "site", False), seed
             assert state(made / "checkout", True) == state(images[new] / "checkout", True), seed
     assert 10 <= laid <= 30
+
+
+def test_a_file_that_newer_packaging_excludes_is_not_taken_for_packaged():
+    example = "torch/distributed/examples/__init__.py"
+    assert unpackaged(["torch/__init__.py", "torch/distributed/__init__.py", example]) == {example}
 
 
 def test_a_module_in_a_folder_that_is_no_package_is_red_with_reuse_too(new_machine, upstream):

@@ -38,6 +38,8 @@ _EXCEPT = (
 _NATIVE = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".hip")
 # setup.py copies or compiles these itself, so CMake alone does not bring them up to date.
 _NOT_FOR_CMAKE = ("*/templates/*", "torchgen/*", "tools/*", "third_party/*", "torch/csrc/stub.c")
+# Newer versions pack whole folders, less some examples and what .gitignore names.
+_MAY_BE_EXCLUDED = ("*/examples/*", "*/env/*", "*/gen/*", "*/log/*", "*_pb2.py")
 _PLAIN, _EXECUTABLE = frozenset({"100644"}), frozenset({"100755"})
 HIPIFY_SCRIPT = "tools/amd_build/build_amd.py"
 
@@ -64,7 +66,8 @@ def unpackaged(paths: Collection[str]) -> set[str]:
         folders = path.parents[:-1]
         return path.suffix == ".py" and all(str(folder) in packages and "." not in folder.name for folder in folders)
 
-    return {path for path in paths if path.startswith("torch/") and not is_packaged(PurePosixPath(path))}
+    ours = (path for path in paths if path.startswith("torch/"))
+    return {path for path in ours if _matches(path, _MAY_BE_EXCLUDED) or not is_packaged(PurePosixPath(path))}
 
 
 def _keeps_its_mode(change: FileChange) -> bool:
