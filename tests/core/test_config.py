@@ -24,6 +24,14 @@ def test_every_shipped_platform_loads_and_has_its_files(name):
     assert all(category.critical and category.sanity for category in config.suite.categories.values())
 
 
+def test_another_build_command_does_not_inherit_the_incremental_one(load):
+    assert load("extends: cuda\nbuild: {max_jobs: 2}").platform.build.incremental
+    assert load("extends: cuda\nbuild: {command: [make]}").platform.build.incremental == ()
+    assert load("extends: cuda\nbuild: {command: [make], incremental: [ninja]}").platform.build.incremental == (
+        "ninja",
+    )
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_yaml_as_people_save_it(load, encoding):
     text = "extends: cuda\r\ntoolchain:\r\n  args: {PYTHON_VERSION: 3.10, A: 007, B: no, C: 1e3}\r\nenv:\r\n"

@@ -181,8 +181,6 @@ def test_a_pull_request_gets_the_index_without_its_login(podman, new_machine, up
         ({"pip_index": "me:hunter2@example.invalid/simple"}, "Expected an http(s) address"),
         ({"pip_index": "https://me:hunter2/x@example.invalid/simple"}, "percent-encoded"),
         ({"pip_index": "https://me:hunter2@example.invalid/a b"}, "Expected an http(s) address"),
-        ({"build": {"env": {"https_proxy": "http://me:hunter2@example.invalid"}}}, "http_proxy: true"),
-        ({"toolchain": {"args": {"HTTP_PROXY": "me:hunter2@example.invalid"}}}, "http_proxy: true"),
     ],
 )
 def test_a_bad_setting_is_explained_and_its_login_is_not_shown(machine, sample, index, settings, message):
@@ -190,6 +188,13 @@ def test_a_bad_setting_is_explained_and_its_login_is_not_shown(machine, sample, 
     output = machine.run("build", "--dry-run", "--sha", sample.nights[-1], code=2).output
     assert message in output
     assert "hunter2" not in output
+
+
+def test_a_proxy_among_the_build_variables_is_not_in_the_image(podman, new_machine, upstream):
+    machine = new_machine(upstream.path)
+    machine.configure(build={"env": {"https_proxy": "http://me:hunter2@127.0.0.1:9"}})
+    image = machine.inspect("build", "--sha", upstream.commit())["image"]["id"]
+    assert "hunter2" not in machine.podman("inspect", image)
 
 
 def test_doctor_names_an_unusable_bundle(podman, new_machine):

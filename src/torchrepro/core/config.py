@@ -17,7 +17,7 @@ from torchrepro.core.schema import (
     StepSecrets,
     Suite,
 )
-from torchrepro.core.text import PROXY_VARIABLES, login_of, without_credentials
+from torchrepro.core.text import without_credentials
 from torchrepro.core.yamlfile import read_yaml
 
 _PACKAGE = Path(__file__).parent.parent
@@ -127,8 +127,6 @@ def load_config(name: str, config_dir: Path | None = None, suite_name: str | Non
     for category, settings in suite.categories.items():
         if settings.max_gpus != "all" and settings.max_gpus < settings.min_gpus:
             raise UsageError(f"{suite_path}: categories.{category}: min_gpus is above max_gpus.", "Raise max_gpus.")
-    _refuse_proxy_logins(platform_path, platform.toolchain.args, platform.build.env, platform.env)
-    _refuse_proxy_logins(suite_path, suite.env, *(settings.env for settings in suite.categories.values()))
     return Config(
         name=name,
         platform=platform,
@@ -138,15 +136,6 @@ def load_config(name: str, config_dir: Path | None = None, suite_name: str | Non
         builder=builder,
         other_suite=other,
     )
-
-
-def _refuse_proxy_logins(path: Path, *sections: dict[str, str]) -> None:
-    for name in PROXY_VARIABLES:
-        if any(login_of(section.get(name, "")) for section in sections):
-            raise UsageError(
-                f"{path}: {name} holds a login, which would be written into records and images.",
-                "Set it in this host's environment instead, and give the platform http_proxy: true.",
-            )
 
 
 def load_layers(config_dir: Path | None, name: str, schema: type[T]) -> T:
@@ -196,5 +185,7 @@ def _read_with_bases(
 
 def _merge(base: Any, override: Any) -> Any:
     if isinstance(base, dict) and isinstance(override, dict):
+        if "command" in override and "incremental" in base:  # It is a shortcut for one build command only.
+            base = base | {"incremental": ()}
         return base | {key: _merge(base.get(key), value) for key, value in override.items()}
     return override

@@ -27,6 +27,10 @@ def without_credentials(text: str) -> str:
     return _URL_CREDENTIALS.sub("", text)
 
 
+def without_proxies(env: dict[str, str]) -> dict[str, str]:
+    return {name: value for name, value in env.items() if name not in PROXY_VARIABLES}
+
+
 def login_of(address: str) -> str:
     """Empty if it has none. A proxy's address may lack the scheme."""
     return address.split("://", 1)[-1].rpartition("@")[0]

@@ -19,6 +19,7 @@ from torchrepro.core.plan import CHECKOUT, Mount, Needs, Step, StepKind, Volume
 from torchrepro.core.record import CompilerCache
 from torchrepro.core.schema import Build
 from torchrepro.core.state import folder_size, require_space
+from torchrepro.core.text import without_proxies
 from torchrepro.engine import facts
 from torchrepro.engine.base import KIND_LABEL, Image, Placement
 from torchrepro.pipeline import images
@@ -234,8 +235,8 @@ class Compiler:
             labels = {images.COMMIT_LABEL: sha, images.RECIPE_LABEL: f"incremental-{base.image.id[:12]}"}
             image = overlay(self.context, base.image, base.changes, labels, build_folder(self.context))
             return self._verified(image, [sha])
-        labels = {images.RECIPE_LABEL: self.recipe, images.BUILD_LABEL: quote(msgspec.json.encode(self.settings), "")}
-        return self.assemble(sha, [sha], labels)
+        settings = msgspec.json.encode(replace(self.settings, env=without_proxies(self.settings.env)))
+        return self.assemble(sha, [sha], {images.RECIPE_LABEL: self.recipe, images.BUILD_LABEL: quote(settings, "")})
 
     def assemble(self, sha: str, commits: Sequence[str], labels: Mapping[str, str], *options: str) -> Image | None:
         """Install the wheels in `out`, or those that `options` name, beside the checked-out sources."""

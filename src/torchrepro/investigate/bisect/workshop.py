@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from torchrepro.core.errors import InfraError
 from torchrepro.core.schema import Build
 from torchrepro.core.state import locked
+from torchrepro.core.text import PROXY_VARIABLES, without_proxies
 from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.engine.gpus import architecture
 from torchrepro.investigate.bisect.ledger import Built, Ledger
@@ -55,12 +56,16 @@ def settings_of(image: Image) -> Build | None:
         return None
 
 
+def _same_flags(one: Build, other: Build) -> bool:
+    return (one.command, without_proxies(one.env)) == (other.command, without_proxies(other.env))
+
+
 def same_environment(context: Context, one: Image, other: Image) -> bool:
     """Our images name their toolchain and flags. Of others, we can only compare the packages."""
     first, second = settings_of(one), settings_of(other)
     if first and second:
         is_same = one.labels[images.TOOLCHAIN_LABEL] == other.labels[images.TOOLCHAIN_LABEL]
-        return is_same and (first.command, first.env) == (second.command, second.env)
+        return is_same and _same_flags(first, second)
     lists = [{**images.inspect(context, image, image.id).packages, "pip:torch": ""} for image in (one, other)]
     return lists[0] == lists[1]
 
@@ -92,7 +97,8 @@ class Workshop:
         if theirs is None:
             return ours
         ours = ours if ours.command == theirs.command else replace(ours, incremental=theirs.incremental)
-        return replace(ours, command=theirs.command, env=theirs.env, outputs=theirs.outputs, expect=theirs.expect)
+        env = theirs.env | {name: value for name, value in ours.env.items() if name in PROXY_VARIABLES}
+        return replace(ours, command=theirs.command, env=env, outputs=theirs.outputs, expect=theirs.expect)
 
     @cached_property
     def settings(self) -> Build:
@@ -142,11 +148,10 @@ class Workshop:
         return found
 
     def _is_built_alike(self, image: Image) -> bool:
-        theirs, ours = settings_of(image), self.settings
-        if theirs is None or image.labels[KIND_LABEL] != "commit":
+        theirs = settings_of(image)
+        if theirs is None or theirs.packages or image.labels[KIND_LABEL] != "commit":
             return False
-        is_same = (theirs.command, theirs.env, theirs.packages) == (ours.command, ours.env, {})
-        return is_same and image.labels[images.TOOLCHAIN_LABEL] == self._toolchain.id
+        return _same_flags(theirs, self.settings) and image.labels[images.TOOLCHAIN_LABEL] == self._toolchain.id
 
     def _base_for(self, sha: str) -> Base | None:
         """Packing a wheel and installing it take longer than compiling a small change."""
