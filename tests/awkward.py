@@ -20,6 +20,39 @@ def test_a(self): pass
 def test_b(self): os._exit(0)
 def test_c(self): pass
 """,
+    "mimic": r"""
+def test_passes(self):
+    print("\nTest results will be stored in test-reports/python-pytest/test_mimic/test_mimic-0.xml")
+    print("Running 2 items in this shard: test/test_mimic.py::T::test_passes, test/test_mimic.py::T::test_never")
+""",
+    "exits": """
+from torch.testing._internal.attempts import Exit
+def stop(self): raise self.Exit(returncode=0)
+locals().update({"test_it[1]": lambda self: None, "test_it[2]": stop, "test_it[3]": lambda self: None})
+""",
+    "skips_later": """
+tries = []
+def test_it(self):
+    self.tries.append(1)
+    self.fail("at first") if len(self.tries) == 1 else self.skipTest("not again")
+""",
+    "starts_another": """
+def test_outer(self):
+    import subprocess
+    inner = [sys.executable, __file__, "--use-pytest", "--save-xml", "-k", "inner"]
+    self.assertEqual(subprocess.call(inner, env={**os.environ, "INNER": "1"}), 1)
+if "INNER" in os.environ:
+    def test_inner(self): self.fail("on purpose")
+""",
+    "thousands": """locals().update({f"test_{number}": lambda self: None for number in range(7500)})""",
+    "crashes_in_company": """
+def check(self):
+    # One case dies in each of its processes, but only after another piece has printed the name of a later one.
+    if self._testMethodName == "test_it[7 a, b]":
+        print("\\ntest_crashes_in_company.py::T::test_it[8 a, b] ", flush=True)
+        os.kill(os.getpid(), signal.SIGSEGV)
+locals().update(dict.fromkeys([f"test_it[{number} a, b]" for number in range(30)], check))
+""",
     "stdin": "def test_reads(self): self.assertEqual(sys.stdin.read(), '')",
     "hang": """
 def test_hangs(self):
@@ -77,4 +110,13 @@ FILES = {f"test/test_{name}.py": case_file(body) for name, body in _BODIES.items
 FILES["test/distributed/test_distributed_spawn.py"] = case_file(
     "def test_it(self): self.assertFalse(os.environ['BACKEND'] == 'gloo' and os.path.isdir(os.environ['TEMP_DIR']))"
 )
+FILES["test/test_nested.py"] = """
+from torch.testing._internal.common_utils import TestCase, run_tests
+
+class TestOuter:
+    class TestInner(TestCase):
+        locals()["test_it[a b, c.d]"] = lambda self: self.fail("nested")
+
+run_tests()
+"""
 FILES["test/test_unimportable.py"] = "import missing_module\n"

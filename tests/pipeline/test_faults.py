@@ -62,7 +62,7 @@ def test_workflow_commands_are_off_while_a_test_prints(awkward):
 
 
 def test_printed_text_does_not_fail_a_passing_test(awkward):
-    assert awkward.test(awkward.sha, "-i", "test_gossip")["counts"]["passed"] == 1
+    assert awkward.test(awkward.sha, "-i", "test_gossip", "test_mimic")["counts"]["passed"] == 2
 
 
 def test_a_test_that_ends_its_process_with_exit_code_0_fails(awkward):
@@ -184,7 +184,7 @@ def test_a_pass_on_a_retry_is_one_flaky_test_with_its_attempts(awkward):
 def test_a_file_that_cannot_be_imported_fails_and_the_run_goes_on(awkward):
     record = awkward.test(awkward.sha, "-i", "test_unimportable", "test_ok", "--allow-failures")
     assert (record["conclusion"], failed_ids(record)) == ("failure", ["test/test_unimportable.py"])
-    assert "No module named 'missing_module'" in record["failures"][0]["message"]
+    assert record["failures"][0]["message"].startswith("ModuleNotFoundError: No module named 'missing_module'\n")
     assert outcomes(record)["test_ok"] == "passed"
 
 

@@ -71,7 +71,7 @@ def test_disabled_tests_are_pinned_in_the_record(machine, sample):
     (machine.path / "disabled.json").write_text(json.dumps(listed))
     record = machine.test(sample.nights[-1], "-i", "test_nn", "--disabled-tests", "disabled.json")
     assert record["counts"]["skipped"] == 1
-    assert list(record["inputs"]) == ["disabled-tests.json"]
+    assert "disabled-tests.json" in record["inputs"]
     assert "test_softmax_large_logits" in Path(record["path"], "inputs/disabled-tests.json").read_text()
 
 

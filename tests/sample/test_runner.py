@@ -4,11 +4,21 @@ import textwrap
 
 import pytest
 
+from awkward import FILES
+
 HEADER = """\
 import ctypes, resource
 from torch.testing._internal.common_utils import TestCase, run_tests
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 class TestNew(TestCase):
+"""
+MEETING = """\
+import glob, os, time
+os.write(1, b"arrived")
+open(f"{os.getpid()}.here", "w").close()
+while len(glob.glob("*.here")) < 3:
+    time.sleep(0.01)
+os.write(1, b"left")
 """
 
 
@@ -61,8 +71,9 @@ def test_a_failure_gets_nine_tries_and_the_rest_still_run(checkout):
     result = checkout.run_test("-i", "test_new")
     assert result.returncode == 1
     assert "The following tests failed consistently: ['test/test_new.py::TestNew::test_b']" in result.stdout
-    assert outcomes(checkout) == [("test_a",), *[("test_b", "rerun", "rerun", "failure")] * 3, ("test_c", "skipped")]
-    failure = checkout.cases()[1].find("failure")
+    one_process = [("test_b", "rerun"), ("test_b", "rerun"), ("test_b", "failure")]
+    assert outcomes(checkout) == [("test_a",), *one_process * 3, ("test_c", "skipped")]
+    failure = checkout.cases()[3].find("failure")
     assert failure.get("message").startswith("AssertionError: nul #x00\n")
     assert "base repo dir:\n    python test/test_new.py TestNew.test_b\n" in failure.text
 
@@ -101,12 +112,39 @@ def test_the_device_filter_leaves_other_classes_alone(checkout):
     assert {case.get("classname") for case in checkout.cases()} == {"TestDispatch"}
 
 
+def give_time(checkout, seconds):
+    times = checkout.path / ".additional_ci_files/test-times.json"
+    times.parent.mkdir(exist_ok=True)
+    times.write_text(json.dumps({"default": {"default": {"test_new": seconds}}}))
+
+
+def test_three_pieces_of_a_file_run_at_once_on_one_stdout(checkout):
+    (checkout.path / "test/test_new.py").write_text(MEETING)
+    give_time(checkout, 1201)
+    result = checkout.run_test("-i", "test_new")
+    assert result.returncode == 0
+    assert result.stdout.rindex("arrived") < result.stdout.index("left")
+    assert result.stdout.count("left") == 3
+
+
+def test_a_nested_class_is_reported_in_a_file_that_does_not_exist(checkout):
+    (checkout.path / "test/test_new.py").write_text(FILES["test/test_nested.py"])
+    assert "test_new.py::TestOuter::TestInner::test_it[a b, c.d] FAILED" in checkout.run_test("-i", "test_new").stdout
+    assert {(case.get("file"), case.get("classname")) for case in checkout.cases()} == {
+        ("test_new/TestOuter.py", "TestInner")
+    }
+
+
+def test_a_session_that_a_test_ends_has_a_report_without_that_test(checkout):
+    (checkout.path / "test/test_new.py").write_text(FILES["test/test_exits.py"])
+    assert checkout.run_test("-i", "test_new").returncode == 0
+    assert outcomes(checkout) == [("test_it[1]",)]
+
+
 def test_shards_of_a_long_file_cover_it_exactly_once(checkout):
     tests = {f"test_{number:02}": "pass" for number in range(20)}
     add_file(checkout, **tests)
-    times = checkout.path / ".additional_ci_files/test-times.json"
-    times.parent.mkdir()
-    times.write_text(json.dumps({"default": {"default": {"test_new": 1201}}}))
+    give_time(checkout, 1201)
     assert "['test_new 1/3', 'test_new 3/3']" in checkout.run_test("-i", "test_new", "--shard", "1", "2").stdout
     assert "['test_new 2/3']" in checkout.run_test("-i", "test_new", "--shard", "2", "2").stdout
     assert sorted(outcomes(checkout)) == [(name,) for name in tests]

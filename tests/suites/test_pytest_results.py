@@ -16,14 +16,18 @@ HEAD = "import os, pytest\ndef test_a(): pass\n"
 TEARDOWN = "@pytest.fixture\ndef f():\n    yield\n    1 / 0\ndef test_b(f): pass"
 
 
-def run(folder, source, target="t", *arguments):
-    (folder / "t").mkdir()
+def cases_of(folder, source, target="t", *arguments):
+    (folder / "t").mkdir(exist_ok=True)
     (folder / "t" / "test_x.py").write_text(source)
     argv = [sys.executable, SCRIPTS / pytestlog.DRIVER, folder / "events.jsonl", target, *arguments]
     with (folder / "log").open("w+b") as log:
         code = subprocess.run(argv, cwd=folder, stdout=log, stderr=log).returncode
         results = pytestlog.merge(0, ALL, folder, Markers(Log(log)), Ending(code))
-    return {case.id: case.status for case in results.cases.values()}
+    return results.cases
+
+
+def run(*arguments):
+    return {test: case.status for test, case in cases_of(*arguments).items()}
 
 
 @pytest.mark.parametrize(
@@ -46,6 +50,20 @@ def test_only_a_test_that_ran_to_its_end_passes(tmp_path, source, expected):
 
 def test_tests_that_were_collected_and_never_run_are_a_failure(tmp_path):
     assert run(tmp_path, HEAD, "t", "--collect-only") == {ALL: "failed"}
+
+
+@pytest.mark.parametrize(("file", "test"), [("test_y.py", "suite/t/test_y.py"), ("conftest.py", ALL)])
+def test_a_file_that_fails_to_import_has_the_exception_as_its_message(tmp_path, file, test):
+    (tmp_path / "t").mkdir()
+    (tmp_path / "t" / file).write_text("raise ImportError('no y\\nInstall it.')")
+    assert cases_of(tmp_path, HEAD)[test].message.splitlines()[0] == "ImportError: no y"
+
+
+def test_a_parametrised_case_that_exits_ends_the_run_early(tmp_path):
+    source = "@pytest.mark.parametrize('v', ['a b', 'c::d', 'e'])\ndef test_b(v): v == 'c::d' and pytest.exit('', 0)"
+    cases = cases_of(tmp_path, HEAD + source)
+    assert [case.status for case in cases.values()] == ["passed", "passed", "failed"]
+    assert "ended early" in cases[f"{B}[c::d]"].message
 
 
 def test_one_case_runs_alone(tmp_path):

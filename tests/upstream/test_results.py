@@ -1,6 +1,7 @@
 """Merging, on shapes that real pytest writes and the sample does not."""
 
 import io
+import json
 
 import pytest
 from hypothesis import given
@@ -9,10 +10,12 @@ from hypothesis import strategies as st
 from torchrepro.upstream import logscan
 from torchrepro.upstream.logscan import Log
 from torchrepro.upstream.markers import Markers
-from torchrepro.upstream.results import Ending, merge
+from torchrepro.upstream.merging import merge
+from torchrepro.upstream.results import Ending
 
 FILE = "test/test_x.py"
 FAILURE = '<failure message="AssertionError: no">trace</failure>'
+RERUN = '<rerun message="AssertionError: at first">trace</rerun>'
 
 
 def case(name, inner="", attributes='classname="T" file="test_x.py"'):
@@ -27,12 +30,27 @@ def stored(name):
     return f"Test results will be stored in test-reports/python-pytest/test_x/{name}\n"
 
 
-def merged(folder, reports, log="", code=0):
+def listed(*names):
+    return f"Running {len(names)} items in this shard: {', '.join(f'{FILE}::T::{name}' for name in names)}\n"
+
+
+def progress(started, test, last=None, **more):
+    """A process that has got as far as `test`."""
+    state = {"started": started, "test": f"{FILE}::T::{test}", "last": f"{FILE}::T::{last or test}", "piece": "1"}
+    return json.dumps(state | more) + "\nthe end of a longer line}\n"
+
+
+def cases_of(folder, reports, log="", code=0):
     for name, content in reports.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(content)
-    results = merge(0, FILE, folder, Markers(Log(io.BytesIO(log.encode()))), Ending(code))
-    return {key.removeprefix(f"{FILE}::"): case.status for key, case in results.cases.items()}
+    ending = Ending(code, "Timed out." if code is None else "")
+    results = merge(0, FILE, folder, Markers(Log(io.BytesIO(log.encode()))), ending)
+    return {key.removeprefix(f"{FILE}::"): case for key, case in results.cases.items()}
+
+
+def merged(*arguments, **options):
+    return {key: case.status for key, case in cases_of(*arguments, **options).items()}
 
 
 def test_reports_are_ordered_by_timestamp_not_name(tmp_path):
@@ -87,10 +105,160 @@ def test_a_crash_among_interleaved_pieces_is_pinned_on_the_retried_test(tmp_path
     assert merged(tmp_path, reports, log) == {"T::fine": "passed", "T::crashes": "flaky"}
 
 
+@pytest.mark.parametrize(
+    ("elements", "attempts"),
+    [
+        ([RERUN, RERUN, ""], "failed failed passed"),
+        ([RERUN * 2], "failed failed passed"),  # Before pytest-rerunfailures 16.
+        ([RERUN, RERUN, FAILURE], "failed failed failed"),
+        ([RERUN, "<skipped/>"], "failed skipped"),
+        ([RERUN + "<skipped/>"], "failed skipped"),
+        ([RERUN, '<skipped type="pytest.xfail"/>'], "failed skipped"),
+        (["", RERUN], "failed passed"),  # The first attempt failed in its teardown.
+    ],
+)
+def test_a_rerun_is_one_failed_attempt(tmp_path, elements, attempts):
+    reports = {"a.xml": report(*(case("t", inner) for inner in elements))}
+    found = cases_of(tmp_path, reports, code=int(FAILURE in elements))["T::t"]
+    assert (" ".join(found.attempts), found.message) == (attempts, "AssertionError: at first")
+    assert found.status == ("flaky" if attempts.endswith("passed") else "failed")
+
+
+def test_a_rerun_that_pytest_exits_in_is_no_pass(tmp_path):
+    reports = {"a.xml": report(case("t", RERUN)), "a.xml.progress": progress(1, "t", running=True)}
+    assert cases_of(tmp_path, reports)["T::t"].attempts == ("failed", "crashed")
+
+
+@pytest.mark.parametrize(
+    ("name", "attributes", "expected"),
+    [
+        ("t", 'classname="C" file="test_x/A/B.py"', "A::B::C::t"),
+        ("t", 'classname="test.test_x.A.B"', "A::B::t"),
+        ("t[a b, c.py::d]", 'classname="test_x" file="test.py"', "t[a b, c.py::d]"),
+        ("add.Tensor", 'classname="test_aten" file="test_x/T.py"', "T::test_aten::add.Tensor"),
+        ("t", 'classname="B" file="dir/test_y/A.py"', "test/dir/test_y.py::A::B::t"),
+        ("f", 'classname="test_y" file="dir.py"', "test/dir/test_y.py::f"),
+        ("test.dir.test_y", 'classname=""', "test/dir/test_y.py"),
+    ],
+)
+def test_ids_are_those_of_pytest(tmp_path, name, attributes, expected):
+    assert merged(tmp_path, {"dir.test_y/a.xml": report(case(name, attributes=attributes))}) == {expected: "passed"}
+
+
+PIECES = [[f"test_{piece}{number}[a b, c.d::e]" for number in range(4)] for piece in "xyz"]
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(1, 150)), max_size=30), st.booleans())
+def test_no_cut_in_the_log_fails_a_run_that_passed(tmp_path_factory, turns, has_progress):
+    reports, outputs, log = {}, [], ""
+    for number, names in enumerate(PIECES):
+        reports[f"{number}.xml"] = report(*map(case, names))
+        if has_progress:
+            reports[f"{number}.xml.progress"] = progress(number, names[-1], piece=str(number))
+        log += stored(f"{number}.xml")
+        outputs.append(listed(*names) + "".join(f"\ntest_x.py::T::{name} PASSED [ 25%]" for name in names))
+    for number, length in turns:
+        log, outputs[number] = log + outputs[number][:length], outputs[number][length:]
+    results = merged(tmp_path_factory.mktemp("reports"), reports, log + "".join(outputs))
+    assert list(results.values()) == ["passed"] * 12
+
+
+@pytest.mark.parametrize("kept", [35, None])
+def test_without_progress_files_a_count_shows_an_early_end_even_if_its_list_is_cut(tmp_path, kept):
+    log = stored("a.xml") + listed("t[1]", "t[2]", "t[3]")[:kept]
+    assert "ended early" in cases_of(tmp_path, {"a.xml": report(case("t[1]"))}, log)[FILE].message
+
+
+def test_without_progress_files_a_retry_does_not_make_up_for_a_case_that_never_ran(tmp_path):
+    reports = {"a.xml": report(case("t[1]", FAILURE)), "b.xml": report(case("t[1]"), second=1)}
+    assert merged(tmp_path, reports, listed("t[1]", "t[2]")) == {"T::t[1]": "flaky", FILE: "failed"}
+
+
+@pytest.mark.parametrize("state", [progress(1, "t", last="u"), progress(1, "t", retry=True), "", "{"])
+def test_a_piece_must_show_that_it_got_to_its_end(tmp_path, state):
+    assert "ended early" in cases_of(tmp_path, {"a.xml": report(case("t")), "a.xml.progress": state})[FILE].message
+
+
+def test_a_process_that_dies_after_its_last_test_fails_the_file(tmp_path):
+    assert merged(tmp_path, {"a.xml.progress": progress(1, "t")}) == {FILE: "failed"}
+
+
+def test_a_crash_comes_before_its_retry_whichever_piece_starts_in_between(tmp_path):
+    reports = {
+        "lost.xml.progress": progress(1, "t", running=True, shares_log=True),
+        "other.xml.progress": progress(2, "u", piece="2"),
+        "other.xml": report(case("u"), second=3),
+        "retry.xml.progress": progress(3, "t", retry=True),
+        "retry.xml": report(case("t"), second=2),
+        "rest.xml.progress": progress(4, "v", resumed=True),
+        "rest.xml": report(case("v"), second=4),
+    }
+    log = "test_x.py::T::t \nGot exit code 1\nGot exit code -6 (SIGABRT)\n"
+    cases = cases_of(tmp_path, reports, log)
+    assert {key: case.status for key, case in cases.items()} == {"T::t": "flaky", "T::u": "passed", "T::v": "passed"}
+    assert "SIGABRT" in cases["T::t"].message
+
+
+def test_at_the_timeout_each_piece_names_its_own_test(tmp_path):
+    reports = {f"{name}.xml.progress": progress(1, name, piece=name, running=True) for name in "tu"}
+    cases = cases_of(tmp_path, reports, "\ntest_x.py::T::other \nGot exit code 1\n", code=None)
+    assert {key: case.attempts for key, case in cases.items()} == {"T::t": ("timed-out",), "T::u": ("timed-out",)}
+
+
+def test_a_process_that_a_test_started_passes_nothing_and_its_failures_are_disputed(tmp_path):
+    reports = {
+        "a.xml": report(case("t", FAILURE)),
+        "a.xml.progress": progress(1, "t"),
+        "inner.xml": report(case("t"), case("passes"), case("fails", FAILURE), second=1),
+        "b.xml": report(case("fails", "<skipped/>"), second=2),
+        "b.xml.progress": progress(2, "fails", resumed=True),
+    }
+    cases = cases_of(tmp_path, reports, code=1)
+    assert {key: (case.status, case.disputed) for key, case in cases.items()} == {
+        "T::t": ("failed", False),
+        "T::fails": ("failed", True),
+    }
+
+
+def test_a_disputed_failure_does_not_explain_the_exit_code(tmp_path):
+    reports = {"a.xml": report(case("t")), "a.xml.progress": progress(1, "t"), "b.xml": report(case("u", FAILURE))}
+    assert merged(tmp_path, reports, code=1) == {"T::t": "passed", "T::u": "failed", FILE: "failed"}
+
+
+FRAME = 'Traceback (most recent call last):\n  File "test_x.py", line 1, in <module>\n    import y\n'
+NEVER_STARTED = f"Got exit code 1\nNo stepcurrent file found\n{FRAME}RuntimeError: test_x 1/1 failed!\n"
+
+
+@pytest.mark.parametrize(
+    ("log", "cause"),
+    [
+        (f"{FRAME}ImportError: no y\n{NEVER_STARTED}{'noise' * 2000}", "ImportError: no y"),
+        (f"{FRAME}y.NotFound: no y\n{FRAME}RuntimeError: test_x 1/1 failed!\n", "y.NotFound: no y"),
+        (f'  File "test_x.py", line 1\n    (\n    ^\nSyntaxError: bad\n{NEVER_STARTED}', "SyntaxError: bad"),
+        (
+            f"{stored('a.xml')}E   ImportError: in conftest\n{FRAME}FileNotFoundError: 'test-reports/a.xml'\n"
+            + NEVER_STARTED,
+            "ImportError: in conftest",
+        ),
+    ],
+    ids=["far from the end", "any class", "no frame", "conftest"],
+)
+def test_a_file_that_fails_to_import_has_the_exception_as_its_message(tmp_path, log, cause):
+    assert cases_of(tmp_path, {}, log, code=1)[FILE].message.splitlines()[0] == cause
+
+
+def test_a_file_that_pytest_fails_to_collect_has_the_exception_as_its_message(tmp_path):
+    error = '<error message="collection failure">test_x.py:1: in f\n    import y\nE   ImportError: no y</error>'
+    reports = {"a.xml": report(case("test.test_x", error, 'classname=""'))}
+    assert cases_of(tmp_path, reports, code=1)[FILE].message == "ImportError: no y"
+
+
 @given(st.lists(st.sampled_from([b"mark", b"ma", b"rk", b"x" * 7, b"\n"])))
 def test_markers_are_found_once_across_chunk_borders(parts):
     content = b"".join(parts)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(logscan, "_CHUNK", 5)
-        found = Log(io.BytesIO(content)).find_all([b"mark"])[b"mark"]
+        log = Log(io.BytesIO(content))
+        found = log.find_all([b"mark"])[b"mark"]
+        assert log.count(b"mark", 0, len(content)) == len(found)
     assert found == [at + 4 for at in range(len(content)) if content.startswith(b"mark", at)]

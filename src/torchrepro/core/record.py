@@ -62,6 +62,7 @@ class Case(Struct, omit_defaults=True, gc=False):
     variant: str = ""  # The distributed backend, where run_test.py repeats a file for each.
     details: str = ""
     passed_alone: bool = False  # It failed with its file, and passed at once in a process of its own.
+    disputed: bool = False  # Only the XML says that it failed. A test may have started it, and meant it to.
 
     @property
     def key(self) -> str:

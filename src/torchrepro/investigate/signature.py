@@ -8,7 +8,13 @@ from torchrepro.core.text import first_line
 _VARYING = re.compile(r"0x[0-9a-f]+|/tmp/\S+|[-+]?\b(?:\d[\d.]*(?:e[-+]?\d+)?|nan|inf)\b", re.IGNORECASE)
 _REPEATED = re.compile(r"#(?:[,. ]+#)+")
 _INNER_EXCEPTION = re.compile(r"^[\w.]*(?:Error|Exception)\b.*", re.MULTILINE)
-_WRAPPERS = ("Caused by", "exited with error code", "and no test case failed", "before any test had a result")
+_WRAPPERS = (
+    "Caused by",
+    "exited with error code",
+    "and no test case failed",
+    "outside any test",
+    "before any test had a result",  # In older records.
+)
 
 
 def headline(message: str) -> str:
@@ -25,4 +31,5 @@ def signature(case: Case) -> str:
     first = next((attempt for attempt in case.attempts if attempt not in ("passed", "skipped")), "failed")
     if first != "failed":
         return first
-    return _REPEATED.sub("#", _VARYING.sub("#", headline(case.message)))[:160]
+    message = case.message.partition("\n")[2] if case.disputed else case.message  # The first line is ours.
+    return _REPEATED.sub("#", _VARYING.sub("#", headline(message)))[:160]

@@ -59,7 +59,7 @@ def alone(target: Target, gpus: int) -> Step:
     return replace(
         target.step,
         name=target.id,
-        argv=runtest.direct_command(target.id),
+        argv=runtest.direct_command(target.id, target.step.argv),
         env={**target.step.env, **env},
         workdir=f"{CHECKOUT}/test",
         must_execute=False,

@@ -31,7 +31,8 @@ from torchrepro.pipeline.verdicts import Verdict
 from torchrepro.upstream import pytestlog
 from torchrepro.upstream.logscan import Log
 from torchrepro.upstream.markers import Markers
-from torchrepro.upstream.results import Ending, Results, merge
+from torchrepro.upstream.merging import merge
+from torchrepro.upstream.results import Ending, Results
 
 SKIP_CODE = 125  # As for `git bisect run`. podman uses it too, but says so.
 _SHORTEST_SECRET = 4

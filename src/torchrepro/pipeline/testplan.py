@@ -58,7 +58,8 @@ class Planner:
         self, test: str, keyword: str | None, must_execute: bool, *mounts: Mount, part: tuple[int, int] | None = None
     ) -> Step:
         env = self.env
-        mounts = (Mount("reports", REPORTS, writable=True), *mounts)
+        plugin = Mount("input", runtest.plugin_path(test), file=runtest.PLUGIN)
+        mounts = (Mount("reports", REPORTS, writable=True), plugin, *mounts)
         if self.disabled_tests is not None:
             env["DISABLED_TESTS_FILE"] = runtest.DISABLED_TESTS
             mounts += (Mount("input", runtest.DISABLED_TESTS, file=_DISABLED),)
@@ -78,6 +79,8 @@ class Planner:
         return test in self.category.critical and test not in self.config.platform.may_run_nothing
 
     def _plan(self, steps: list[Step], inputs: dict[str, bytes], absent: Sequence[str] = ()) -> Plan:
+        if any(mount.file == runtest.PLUGIN for step in steps for mount in step.needs.mounts):
+            inputs[runtest.PLUGIN] = (SCRIPTS / runtest.PLUGIN).read_bytes()
         if self.disabled_tests is not None:
             inputs[_DISABLED] = self.disabled_tests
         if steps and (libraries := self.config.suite.libraries):
@@ -159,7 +162,9 @@ class Planner:
             raise UsageError("This platform's full tier is a script, which takes no -k.", "Add -i, or choose a tier.")
         count = request.shard[1] if request.shard else request.shards or self.category.shards
         step = self._step("run_test", None, False)
-        # The script passes no --save-xml, and CI is the other way to get reports.
+        # The script passes no --save-xml, and CI is the other way to get reports. Nor does it load the plugin.
+        mounts = tuple(mount for mount in step.needs.mounts if mount.file != runtest.PLUGIN)
+        step = replace(step, needs=replace(step.needs, mounts=mounts))
         env = {"TEST_CONFIG": "default", **step.env, "CI": "1", "NUM_TEST_SHARDS": str(count)}
         steps = [
             replace(step, name=f"{script[-1]} ({n}/{count})", argv=script, env=env | {"SHARD_NUMBER": str(n)})

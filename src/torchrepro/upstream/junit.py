@@ -3,11 +3,14 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import groupby
 from pathlib import Path
 from xml.parsers import expat
 
 from torchrepro.core.record import Attempt
-from torchrepro.core.testid import case_id
+from torchrepro.core.testid import case_id, file_id, test_name
+from torchrepro.upstream.tracebacks import last_exception
 
 MAX_MESSAGE = 2000
 MAX_DETAILS = 6000
@@ -37,8 +40,25 @@ def written_at(path: Path) -> tuple[bytes, int]:
 
 
 def read_cases(path: Path, file: str) -> Iterator[ReportedCase]:
-    """`file` is the id of the test file that ran, for cases that do not name theirs."""
-    reader = _Reader(file)
+    """One for each test. `file` is the id of the test file that ran, for cases that do not name theirs."""
+    # Reruns, subtests and teardown errors spread a test over several elements, in ways that differ by plugin version.
+    for _, elements in groupby(_read_elements(path, file), key=lambda element: element.id):
+        case = next(elements)
+        for later in elements:  # noqa: B031 - the rest of the group
+            case.seconds += later.seconds
+            case.reruns += later.reruns
+            if case.outcome != "failed":
+                case.outcome = later.outcome
+            if not case.message:
+                case.message, case.details = later.message, later.details
+        if case.message == "collection failure":
+            case.message = last_exception(case.details)[:MAX_MESSAGE] or case.message
+        yield case
+
+
+def _read_elements(path: Path, file: str) -> Iterator[ReportedCase]:
+    # A command can run other files than the one that it names, and each has a folder of reports.
+    reader = _Reader(file, (test_name(file).replace("/", "."), path.parent.name))
     parser = expat.ParserCreate()
     parser.buffer_text = True
     parser.StartElementHandler = reader.start
@@ -67,6 +87,7 @@ def _refuse_doctype(*_declaration: object) -> None:
 @dataclass
 class _Reader:
     file: str
+    modules: tuple[str, ...]
     finished: list[ReportedCase] = field(default_factory=list)
     case: ReportedCase | None = None
     collecting: bool = False
@@ -103,13 +124,23 @@ class _Reader:
         name, qualified = attributes.get("name", ""), attributes.get("classname", "")
         if not name:  # pytest leaves an empty element for a test that was interrupted.
             return ""
-        if not qualified:  # The file could not be collected.
-            return self.file
-        # Until PyTorch tidies the report, the class carries its module: test.dir.module.Class.
-        owner = qualified.rpartition(".")[2]
-        is_function = self.file.endswith(f"/{owner}.py")
-        file = case_id(attributes["file"].replace("\\", "/")) if "file" in attributes and not is_function else self.file
-        return f"{file}::{name}" if is_function else f"{file}::{owner}::{name}"
+        if not qualified:  # The file could not be collected, and `name` is its module.
+            return _scope(name, self.modules) or self.file
+        # pytest writes test.dir.module.Outer.Class, and PyTorch then takes all but the last part for a file.
+        file = attributes.get("file", "").replace("\\", "/")
+        if scope := _scope(f"{file.removesuffix('.py')}.{qualified}" if file else qualified, self.modules):
+            return f"{scope}::{name}"
+        return f"{case_id(file) if file else self.file}::{qualified.rpartition('.')[2]}::{name}"
+
+
+@lru_cache
+def _scope(qualified: str, modules: tuple[str, ...]) -> str | None:
+    """The id of a class or a module, if it is in one of these modules."""
+    parts = qualified.replace("/", ".").removeprefix("test.").split(".")
+    for module in (name.split(".") for name in modules):
+        if parts[: len(module)] == module:
+            return "::".join([file_id("/".join(module)), *parts[len(module) :]])
+    return None
 
 
 def _seconds(text: str) -> float:

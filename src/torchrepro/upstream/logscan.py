@@ -52,13 +52,18 @@ class Log:
     def rest_of_line(self, offset: int, limit: int = _OVERLAP) -> str:
         return printable(self.read(offset, limit).partition(b"\n")[0].decode(errors="replace")).strip()
 
-    def end_of_line(self, offset: int, limit: int) -> int:
+    def find(self, marker: bytes, offset: int, limit: int) -> int:
+        """Where the marker next starts, or the limit."""
         for start, chunk in self._chunks(offset, 2**14):
-            if (at := chunk.find(b"\n")) >= 0:
-                return start + at
+            if (at := chunk.find(marker)) >= 0:
+                return min(start + at, limit)
             if start >= limit:
                 break
         return limit
+
+    def count(self, marker: bytes, start: int, end: int) -> int:
+        lengths = ((at, min(_CHUNK + len(marker) - 1, end - at)) for at in range(start, end, _CHUNK))
+        return sum(self.read(at, length).count(marker) for at, length in lengths)
 
     def last_match(self, pattern: re.Pattern[bytes], start: int, end: int) -> tuple[int, str] | None:
         """The offset and text of the pattern's first group, where it last matches between two offsets."""

@@ -1,9 +1,10 @@
-"""What run_test.py's log says about its processes. Tests can print the same words, so none of it proves a pass."""
+"""What run_test.py's log says. Tests can print the same words, and pieces of a file can cut each other's lines."""
 
 import re
 from bisect import bisect_right
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import PurePosixPath
 
 from torchrepro.core.testid import case_id
 from torchrepro.upstream.junit import MAX_DETAILS
@@ -13,12 +14,11 @@ _ANNOUNCED = b"Test results will be stored in "
 _COLLECTED = b" items in this shard: "
 _ENDED = b"Got exit code "
 _RETRIED = b"already run items. Running only "
-_CONSISTENT = b"FAILED CONSISTENTLY: "
-_CONSISTENT_LIST = b"The following tests failed consistently: "
+_NEVER_STARTED = b"No stepcurrent file found"
 _KILLED = (b"Got exit code -9 ", b"Received signal: SIGKILL", b"non-zero exitcode -9.", b"Killed signal terminated")
-_STARTED = re.compile(rb"\n([\w/.-]+\.py::[^\s]{1,800}) ")
-_REPORT = re.compile(r"test-reports[/\\]\S+\.xml\Z")
-_NODE_ID = re.compile(r"[\w/.-]+\.py::[^\s'\"]+")
+_NODE = r"[\w/.-]+\.py::[^\s\[]{1,400}(?:\[[^\n]{0,400}?\])?"
+_STARTED = re.compile(rf"\n({_NODE}) ".encode())
+_REPORT = re.compile(r"\S*test-reports/\S+\.xml")
 
 DISK_FULL = b"No space left on device"
 _SHARED_MEMORY = "Shared memory ran out. Raise limits.shm in the platform's config, or set it to host."
@@ -40,15 +40,15 @@ HINTS = {
 
 
 @dataclass(frozen=True)
-class Process:
-    report: str  # The XML path that it announced.
+class Announced:
+    report: PurePosixPath
     offset: int
 
 
 @dataclass(frozen=True)
 class Collected:
     count: int
-    last: str
+    last: str  # Empty if other output has cut the list.
 
 
 @dataclass(frozen=True)
@@ -62,51 +62,71 @@ class Markers:
     @cached_property
     def _trouble(self) -> dict[bytes, list[int]]:
         """A second pass, which a healthy run never pays for."""
-        return self.log.find_all([_CONSISTENT, _CONSISTENT_LIST, *_KILLED, *HINTS])
+        return self.log.find_all([_NEVER_STARTED, *_KILLED, *HINTS])
 
     def _next(self, marker: bytes, offset: int) -> int | None:
         offsets = self._hits[marker]
         index = bisect_right(offsets, offset)
         return offsets[index] if index < len(offsets) else None
 
-    def processes(self) -> list[Process]:
-        found = (Process(self.log.rest_of_line(offset), offset) for offset in self._hits[_ANNOUNCED])
-        return [process for process in found if _REPORT.search(process.report)]
+    @cached_property
+    def announced(self) -> dict[str, Announced]:
+        """Each process, by the file name of the report that it said it would write."""
+        lines = ((self.log.rest_of_line(offset).replace("\\", "/"), offset) for offset in self._hits[_ANNOUNCED])
+        found = (Announced(PurePosixPath(line), offset) for line, offset in lines if _REPORT.fullmatch(line))
+        return {process.report.name: process for process in found}
 
+    @cached_property
     def collected(self) -> list[Collected]:
         """Each list of tests that a process set out to run. One list can be megabytes long."""
         lists = []
         for offset in self._hits[_COLLECTED]:
-            count = re.search(r"Running ([0-9]{1,9}) items[^\n]*\Z", self.log.text(offset - 60, min(60, offset)))
-            end = self.log.end_of_line(offset, self._next(_COLLECTED, offset) or self.log.size)
-            start = max(offset, end - 2048)
-            last = re.split(r", (?=[\w/.-]+\.py::)", self.log.text(start, end - start).strip())[-1]
-            if count and _NODE_ID.match(last):
-                lists.append(Collected(int(count[1]), case_id(last)))
+            if count := re.search(r"Running ([0-9]{1,9}) items[^\n]*\Z", self.log.text(offset - 60, min(60, offset))):
+                lists.append(Collected(int(count[1]), self._last_listed(offset, int(count[1]))))
         return lists
 
-    def retried_after(self, process: Process) -> str | None:
+    def _last_listed(self, offset: int, count: int) -> str:
+        end = self.log.find(b"\n", offset, self._next(_COLLECTED, offset) or self.log.size)
+        start = max(offset, end - 2048)
+        file = self.log.rest_of_line(offset).partition("::")[0]
+        last = f", {self.log.text(start, end - start).strip()}".rpartition(f", {file}::")[2]
+        is_whole = self.log.count(f"{file}::".encode(), offset, end) == count and re.fullmatch(r"[\w:]+(\[.*\])?", last)
+        return case_id(f"{file}::{last}") if is_whole and not last.endswith("%]") else ""
+
+    def retried_after(self, process: Announced) -> str | None:
         offset = self._next(_RETRIED, process.offset)
-        return case_id(self.log.rest_of_line(offset)) if offset else None
+        line = self.log.rest_of_line(offset) if offset else ""
+        return case_id(line) if re.fullmatch(_NODE, line) else None
 
-    def last_started(self, process: Process) -> tuple[str, str] | None:
-        """The test that the process was in when it ended, and what was printed from then on."""
-        end = self._next(_ENDED, process.offset) or self.log.size
-        if found := self.log.last_match(_STARTED, process.offset, end):
-            return case_id(found[1]), self.log.text(found[0], min(end - found[0], MAX_DETAILS)).removesuffix(
-                _ENDED.decode()
-            )
-        return None
+    def last_started(self, process: Announced) -> tuple[str, str] | None:
+        """The test that the process seems to have been in when it ended, and what was printed from then on."""
+        end = self._next(_ENDED, process.offset)
+        found = self.log.last_match(_STARTED, process.offset, end or self.log.size)
+        return (case_id(found[1]), self._up_to(found[0], end)) if found else None
 
-    def exit_code(self, process: Process) -> str:
+    def exit_code(self, process: Announced) -> str:
         """As printed, such as `-11 (SIGSEGV)`."""
         offset = self._next(_ENDED, process.offset)
         return self.log.rest_of_line(offset, 40) if offset else ""
 
-    def failed_consistently(self) -> set[str]:
-        offsets = self._trouble[_CONSISTENT] + self._trouble[_CONSISTENT_LIST][-20:]
-        lines = (self.log.rest_of_line(offset, 2**14) for offset in offsets[-1000:])
-        return {case_id(node) for line in lines for node in _NODE_ID.findall(line)}
+    def end_of(self, report: str, test: str, is_shared: bool) -> tuple[str, str]:
+        """The exit code of a process that is known to have ended in this test, and what was printed in between."""
+        start = self.announced[report].offset if report in self.announced else 0
+        if test:
+            start = self.log.find(f"{test.removeprefix('test/')} ".encode(), start, self.log.size)
+        # In a shared log, an ordinary code may be that of another piece's failure.
+        marker = _ENDED + b"-" * is_shared
+        at = self.log.find(marker, start, self.log.size) + len(_ENDED)
+        return self.log.rest_of_line(at, 40), self._up_to(start, at)
+
+    def _up_to(self, start: int, end: int | None) -> str:
+        return self.log.text(start, min((end or self.log.size) - start, MAX_DETAILS)).removesuffix(_ENDED.decode())
+
+    def before_any_test(self) -> str:
+        """The last output of the first process that, run_test.py says, did not get as far as a test."""
+        offsets = self._trouble[_NEVER_STARTED]
+        text = self.log.text(offsets[0] - MAX_DETAILS, min(offsets[0], MAX_DETAILS)) if offsets else ""
+        return re.split(r"^Executing \[.*\n", text, flags=re.MULTILINE)[-1].removesuffix(_NEVER_STARTED.decode())
 
     def mentions_sigkill(self) -> bool:
         return any(self._trouble[marker] for marker in _KILLED)

@@ -15,6 +15,7 @@ from torchrepro.core.testid import EXTERNAL
 from torchrepro.upstream.junit import MAX_DETAILS, MAX_MESSAGE
 from torchrepro.upstream.markers import Markers
 from torchrepro.upstream.results import Ending, Results
+from torchrepro.upstream.tracebacks import last_exception
 
 DRIVER = "torchrepro_pytest.py"
 RESULTS = "/torchrepro/results"
@@ -55,7 +56,9 @@ def _settle(results: Results, test: str, phases: list[_Event]) -> None:
     case = results.add(test, "", (attempt,), sum(phase.seconds for phase in phases))
     for phase in phases:
         if phase.kind == "failed":
-            results.describe(case, phase.message[:MAX_MESSAGE], phase.details[-MAX_DETAILS:])
+            # A failure to collect has no message but the last line of its traceback.
+            message = "" if "::" in test else last_exception(phase.details)
+            results.describe(case, (message or phase.message)[:MAX_MESSAGE], phase.details[-MAX_DETAILS:])
 
 
 def merge(step: int, path: str, reports: Path, markers: Markers, ending: Ending) -> Results:
@@ -76,14 +79,17 @@ def merge(step: int, path: str, reports: Path, markers: Markers, ending: Ending)
         elif ending.timeout:
             results.fail(test, "", "timed-out", ending.timeout, tail)
         elif not ending.interrupted:
-            results.fail(test, "", "crashed", f"pytest ended in this test, with exit code {ending.exit_code}.", tail)
+            message = f"pytest ended early in this test, with exit code {ending.exit_code}."
+            results.fail(test, "", "crashed", message, tail)
     results.unreported = max(0, collected - sum("::" in test for test in results.cases))
     if ending.interrupted or results.counts().failed:
         return results
     if ending.timeout:
         results.fail(path, "", "timed-out", ending.timeout, tail)
     elif ending.exit_code not in (0, _NOTHING_COLLECTED):
-        results.fail(path, "", "failed", f"pytest exited with code {ending.exit_code}, and no test case failed.", tail)
+        cause = "" if results.cases else last_exception(tail)[:MAX_MESSAGE]
+        message = f"{cause}\npytest exited with code {ending.exit_code}, and no test case failed."
+        results.fail(path, "", "failed", message.lstrip(), tail)
     elif results.unreported or not finished:
         results.fail(path, "", "failed", "pytest ended early: not every collected test has a result.", tail)
     return results

@@ -2,6 +2,7 @@
 
 import json
 import math
+from pathlib import PurePosixPath
 from typing import Any
 
 from torchrepro.core.errors import UsageError
@@ -9,6 +10,8 @@ from torchrepro.core.plan import CHECKOUT
 
 TEST_TIMES = f"{CHECKOUT}/.additional_ci_files/test-times.json"
 DISABLED_TESTS = f"{CHECKOUT}/test/.torchrepro-disabled-tests.json"
+PLUGIN = "torchrepro_progress.py"
+_LOAD_PLUGIN = ("-p", PLUGIN.removesuffix(".py"))
 SCRATCH_FOLDERS = ("barrier", "test_dir")
 _PIECE_SECONDS = 600  # run_test.py cuts a file into pieces of this length, and deals them out to `--shard`.
 
@@ -20,7 +23,12 @@ def command(test: str, keyword: str | None = None, part: tuple[int, int] | None 
         argv += [f"-k={keyword}"] if keyword.startswith("-") else ["-k", keyword]
     if part:
         argv += ["--shard", *map(str, part)]
-    return tuple(argv)
+    return (*argv, *_LOAD_PLUGIN)
+
+
+def plugin_path(test: str) -> str:
+    """Beside the test file, where Python finds it with no change to the tests' environment."""
+    return str(PurePosixPath(CHECKOUT, "test", test).with_name(PLUGIN))
 
 
 def parts_needed(seconds: float, timeout: int) -> int:
@@ -48,8 +56,8 @@ def disabled_tests_file(content: bytes, source: str) -> bytes:
     return json.dumps(pairs, sort_keys=True).encode()
 
 
-def direct_command(test: str) -> tuple[str, ...]:
-    """One case, run from test/ as run_test.py runs it, but with no retry."""
+def direct_command(test: str, recorded: tuple[str, ...]) -> tuple[str, ...]:
+    """One case, run from test/ as the recorded command runs it, but with no retry."""
     node = test.removeprefix("test/")
     file = node.partition("::")[0]
     return (
@@ -60,6 +68,7 @@ def direct_command(test: str) -> tuple[str, ...]:
         "--save-xml",
         f"--pytest-single-test={node}",
         "-vv",
+        *(_LOAD_PLUGIN if recorded[-2:] == _LOAD_PLUGIN else ()),
     )
 
 

@@ -11,6 +11,7 @@ from torchrepro.core.plan import CHECKOUT, Plan, Step
 from torchrepro.core.record import Case
 from torchrepro.core.runs import Run
 from torchrepro.core.testid import test_name
+from torchrepro.core.text import first_line
 from torchrepro.investigate.bisect.shelf import End
 from torchrepro.investigate.bisect.span import MAX_COMMITS
 from torchrepro.investigate.repro import check_all_found, chosen_cases, targets_in
@@ -65,7 +66,7 @@ def from_options(context: Context) -> list[Question]:
         target = (
             Target(request.command, _command_step(step, request.command)) if request.command else Target(test, step)
         )
-        questions.append(Question(target, category, bad, good))
+        questions.append(Question(target, category, bad, good, plan.inputs))
     return questions
 
 
@@ -97,6 +98,10 @@ def _cases(context: Context, run: Run) -> list[Case]:
     cases = chosen_cases(context, run)
     if context.request.test or not cases:
         return cases
+    for case in cases:
+        if case.disputed:
+            context.progress.warn(f"Leaving out {case.id}, which --test takes. {first_line(case.message)}")
+    cases = [case for case in cases if not case.disputed]
     old = {(test.id, test.variant) for test in triage(context, run).still_failing}
     if old:
         context.progress.say(

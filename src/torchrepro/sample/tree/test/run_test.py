@@ -7,6 +7,8 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -20,6 +22,7 @@ from tools.testing.test_selections import calculate_shards, read_times  # noqa: 
 
 PYTEST_RERUNS = int(os.environ.get("PYTORCH_NUM_PYTEST_RERUNS", "2"))
 PROCESS_RETRIES = int(os.environ.get("PYTORCH_NUM_PROCESS_RETRIES", "2"))
+PIECES_AT_ONCE = 3
 
 
 def say(message):
@@ -117,6 +120,14 @@ def run_on_each_backend(piece, options):
     return 0
 
 
+def run_and_announce(piece, options):
+    warn(f"Running {piece} ...")
+    run = run_on_each_backend if piece.name == "distributed/test_distributed_spawn" else run_piece
+    if code := run(piece, options):
+        warn(f"{piece} failed!" + (f" Received signal: {signal.Signals(-code).name}" if code < 0 else ""))
+    return code
+
+
 def main():
     options = parse_arguments()
     names = [name for name in dict.fromkeys(options.include) if name not in options.exclude]
@@ -128,14 +139,12 @@ def main():
         return 0
 
     failed = False
-    for piece in pieces:
-        warn(f"Running {piece} ...")
-        run = run_on_each_backend if piece.name == "distributed/test_distributed_spawn" else run_piece
-        if code := run(piece, options):
-            failed = True
-            warn(f"{piece} failed!" + (f" Received signal: {signal.Signals(-code).name}" if code < 0 else ""))
-            if not options.keep_going:
-                break
+    for name, own in groupby(pieces, key=lambda piece: piece.name):
+        # Each piece inherits this stdout, so any of them can write into the middle of another's line.
+        with ThreadPoolExecutor(1 if name.startswith("distributed/") else PIECES_AT_ONCE) as pool:
+            failed |= any(list(pool.map(lambda piece: run_and_announce(piece, options), own)))
+        if failed and not options.keep_going:
+            break
     return int(failed)
 
 

@@ -9,6 +9,13 @@ from collections import namedtuple
 Attempt = namedtuple("Attempt", ["verdict", "message", "details", "seconds"], defaults=["", "", 0.0])
 
 
+class Exit(KeyboardInterrupt):
+    """Stands for pytest.exit: it ends the session with this code, and the report is still written."""
+
+    def __init__(self, returncode):
+        self.returncode = returncode
+
+
 def _from_error(error):
     if isinstance(error, unittest.SkipTest):
         return Attempt("SKIPPED", str(error))

@@ -32,11 +32,13 @@ def write(path, results, started):
         timestamp=started.isoformat(timespec="microseconds"),
     )
     for item, attempts in results.items():
-        seconds = f"{attempts[-1].seconds:.3f}"
-        case = ElementTree.SubElement(
-            suite, "testcase", classname=item.cls.__name__, name=item.name, time=seconds, file=item.file
-        )
-        for attempt in attempts:
+        # Whatever comes before the last class is taken for the file, so a nested class gets one that does not exist.
+        *outer, owner = item.classes
+        file = "/".join([item.file.removesuffix(".py"), *outer]) + ".py"
+        for attempt in attempts:  # As with pytest-rerunfailures 16, each has an element of its own.
+            case = ElementTree.SubElement(
+                suite, "testcase", classname=owner, name=item.name, time=f"{attempt.seconds:.3f}", file=file
+            )
             if attempt.verdict in _CHILDREN:
                 tag, attributes = _CHILDREN[attempt.verdict]
                 child = ElementTree.SubElement(case, tag, attributes, message=_escape(attempt.message))

@@ -12,13 +12,14 @@ def parse(argv):
     parser.add_argument("--pytest-single-test", metavar="FILE::CLASS::TEST")
     parser.add_argument("-k", dest="keywords", default="", metavar="EXPR")
     parser.add_argument("-x", dest="exit_first", action="store_true")
+    parser.add_argument("-p", dest="plugins", action="append", default=[], metavar="MODULE")
     parser.add_argument("--reruns", type=int, default=0)
     parser.add_argument("--shard-id", type=int, default=1)
     parser.add_argument("--num-shards", type=int, default=1)
     parser.add_argument("--print-items", action="store_true")
     parser.add_argument("--stepcurrent", metavar="FILE", help="write each test's id here before it starts")
-    parser.add_argument("--run-only", metavar="ID", help="retry this test alone")
-    parser.add_argument("--run-after", metavar="ID", help="carry on after this test")
+    parser.add_argument("--run-only", dest="run_single", metavar="ID", help="retry this test alone")
+    parser.add_argument("--run-after", dest="stepcurrent_skip", metavar="ID", help="carry on after this test")
     return parser.parse_known_args(argv)[0]
 
 

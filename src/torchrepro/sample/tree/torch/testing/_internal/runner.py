@@ -1,27 +1,42 @@
 """Run a file's tests, with the output and exit codes that pytest has under PyTorch's plugins."""
 
 import faulthandler
+import importlib
 import os
 import sys
 import unittest
 from collections import Counter, namedtuple
 from datetime import datetime
 from pathlib import Path
+from types import SimpleNamespace
 
 from torch.testing._internal import junit
-from torch.testing._internal.attempts import Fixtures, attempt
+from torch.testing._internal.attempts import Exit, Fixtures, attempt
 from torch.testing._internal.options import matches
 
 USAGE_ERROR = 4
 
 
-class Item(namedtuple("Item", ["file", "cls", "name"])):
+class Item(namedtuple("Item", ["file", "classes", "cls", "name"])):
     def __str__(self):
-        return f"{self.file}::{self.cls.__name__}::{self.name}"
+        return "::".join([self.file, *self.classes, self.name])
 
     @property
-    def node_id(self):
+    def nodeid(self):
         return f"test/{self}"
+
+
+class Plugins:
+    """The modules that -p names, which get a few of pytest's hooks."""
+
+    def __init__(self, names):
+        self._modules = [importlib.import_module(name) for name in names if not name.startswith("no:")]
+
+    def call(self, hook, **offered):
+        for module in self._modules:
+            if function := getattr(module, f"pytest_{hook}", None):
+                code = function.__code__
+                function(*(offered[name] for name in code.co_varnames[: code.co_argcount]))
 
 
 def main_file():
@@ -31,70 +46,76 @@ def main_file():
     return path.relative_to(root).as_posix()
 
 
-def _collect(module):
-    members = vars(module).values()
-    classes = dict.fromkeys(cls for cls in members if isinstance(cls, type) and issubclass(cls, unittest.TestCase))
-    file = main_file()
-    return [Item(file, cls, name) for cls in classes for name in unittest.defaultTestLoader.getTestCaseNames(cls)]
+def _collect(scope, file, outer=()):
+    for cls in dict.fromkeys(member for member in vars(scope).values() if isinstance(member, type)):
+        classes = (*outer, cls.__name__)
+        if issubclass(cls, unittest.TestCase):
+            yield from (Item(file, classes, cls, name) for name in unittest.defaultTestLoader.getTestCaseNames(cls))
+        elif cls.__name__.startswith("Test"):
+            yield from _collect(cls, file, classes)
 
 
 def _shard_of(item, count):
     import hashlib  # Slow to import, and few files are split.
 
-    return int.from_bytes(hashlib.sha256(item.node_id.encode()).digest(), "little") % count + 1
+    return int.from_bytes(hashlib.sha256(item.nodeid.encode()).digest(), "little") % count + 1
 
 
 def _select(items, options):
     if options.pytest_single_test:
         file, *names = options.pytest_single_test.split("::")
         same_file = Path(file).resolve() == Path(sys.argv[0]).resolve()
-        items = [item for item in items if same_file and [item.cls.__name__, item.name][: len(names)] == names]
+        items = [item for item in items if same_file and [*item.classes, item.name][: len(names)] == names]
         if not items:
             raise ValueError(f"not found: {options.pytest_single_test}")
     try:
-        items = [item for item in items if matches(options.keywords, (item.file, item.cls.__name__, item.name))]
+        items = [item for item in items if matches(options.keywords, (item.file, *item.classes, item.name))]
     except ValueError as error:
         raise ValueError(f"Wrong expression passed to '-k': {options.keywords}: {error}") from None
     if options.num_shards > 1:
         items = [item for item in items if _shard_of(item, options.num_shards) == options.shard_id]
 
-    ids = [item.node_id for item in items]
-    if options.run_only:
-        done = ids.index(options.run_only)
-        print(f"stepcurrent: skipping {done} already run items. Running only {options.run_only}")
+    ids = [item.nodeid for item in items]
+    if options.run_single:
+        done = ids.index(options.run_single)
+        print(f"stepcurrent: skipping {done} already run items. Running only {options.run_single}")
         return [items[done]]
-    if options.run_after:
-        done = ids.index(options.run_after) + 1
+    if options.stepcurrent_skip:
+        done = ids.index(options.stepcurrent_skip) + 1
         print(f"stepcurrent: skipping {done} already run items.")
         return items[done:]
     return items
 
 
-def _run_item(item, reruns, fixtures, percent):
-    attempts = []
-    while not attempts or attempts[-1].verdict == "RERUN":
+def _run_item(item, reruns, fixtures, percent, plugins):
+    failures = 0
+    while True:
+        plugins.call("runtest_logstart", nodeid=item.nodeid)
         print(item, end=" ", flush=True)
         outcome = attempt(item.cls, item.name, fixtures)
-        if outcome.verdict == "FAILED" and len(attempts) < reruns:
+        if outcome.verdict == "FAILED" and failures < reruns:
             outcome = outcome._replace(verdict="RERUN")
-        attempts.append(outcome)
         reason = f" ({outcome.message})" if outcome.verdict == "SKIPPED" else ""
         print(f"{outcome.verdict} [{outcome.seconds:.4f}s]{reason}   [{percent:3d}%]")
-    return attempts
+        plugins.call("runtest_logfinish", nodeid=item.nodeid)
+        yield outcome
+        if outcome.verdict != "RERUN":
+            return
+        failures += 1
 
 
-def _run_items(items, options):
-    listing = ": " + ", ".join(item.node_id for item in items) if options.print_items else ""
+def _run_items(items, options, plugins, results):
+    listing = ": " + ", ".join(item.nodeid for item in items) if options.print_items else ""
     print(f"Running {len(items)} items in this shard{listing}\n")
-    results, fixtures = {}, Fixtures()
+    fixtures = Fixtures()
     for number, item in enumerate(items, 1):
         if options.stepcurrent:
-            Path(options.stepcurrent).write_text(item.node_id)
-        results[item] = _run_item(item, options.reruns, fixtures, 100 * number // len(items))
+            Path(options.stepcurrent).write_text(item.nodeid)
+        for outcome in _run_item(item, options.reruns, fixtures, 100 * number // len(items), plugins):
+            results.setdefault(item, []).append(outcome)
         if options.exit_first and results[item][-1].verdict == "FAILED":
             break
     fixtures.close()
-    return results
 
 
 def _summarize(results, started):
@@ -115,7 +136,7 @@ def _summarize(results, started):
 def run(module, options):
     faulthandler.enable()
     sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
-    started = datetime.now()
+    started, report = datetime.now(), None
     if options.save_xml:
         dotted = main_file().removesuffix(".py").replace("/", ".")
         report = Path(options.save_xml, dotted, f"{dotted}-{os.urandom(8).hex()}.xml")
@@ -123,14 +144,21 @@ def run(module, options):
         print(f"Test results will be stored in {report}")
         report = report.absolute()  # A test may change directory.
     print(" test session starts ".center(80, "="))
+    plugins, results = Plugins(options.plugins), {}
+    config = SimpleNamespace(option=SimpleNamespace(**vars(options), xmlpath_reruns=report))
+    plugins.call("sessionstart", session=SimpleNamespace(config=config))
     try:
-        items = _select(_collect(module), options)
+        items = _select(list(_collect(module, main_file())), options)
     except ValueError as error:
         print(f"ERROR: {error}", file=sys.stderr)
-        results, code = {}, USAGE_ERROR
+        code = USAGE_ERROR
     else:
-        results = _run_items(items, options)
-        code = _summarize(results, started)
+        plugins.call("collection_finish", session=SimpleNamespace(config=config, items=items))
+        try:
+            _run_items(items, options, plugins, results)
+            code = _summarize(results, started)
+        except Exit as stop:
+            code = stop.returncode
     if options.save_xml:
         junit.write(report, results, started)
     return code

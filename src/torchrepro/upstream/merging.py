@@ -1,0 +1,166 @@
+"""Merge one test command's XML, exit code and processes into a result for each case.
+
+Only XML can pass a test. The exit code, or a process that did not get to its end, can only add a failure.
+"""
+
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+from torchrepro.core.record import Attempt
+from torchrepro.upstream import junit
+from torchrepro.upstream.markers import Markers
+from torchrepro.upstream.processes import Processes, Stop, find_processes
+from torchrepro.upstream.results import Ending, Results
+from torchrepro.upstream.tracebacks import last_exception
+
+_FAILED: tuple[Attempt, ...] = ("failed",)
+_EXIT_0 = "Exit code 0 and the XML disagree: the runner passed, and a report says that this test failed."
+_NOT_OURS = "The runner and the XML disagree: this test failed in a process that the runner did not start."
+
+
+def _variant(report: PurePosixPath | Path) -> str:
+    """`gloo-init-env` for a report under dist-gloo-init-env/."""
+    return next((part.removeprefix("dist-") for part in report.parts[:-1] if part.startswith("dist-")), "")
+
+
+def merge(step: int, file: str, reports: Path, markers: Markers, ending: Ending) -> Results:
+    paths = sorted((path for path in reports.rglob("*.xml") if path.is_file()), key=junit.written_at)
+    processes = find_processes(reports, {path.name for path in paths}, markers)
+    merging = _Merge(Results(step), file, processes, ending)
+    for event in _in_order(paths, processes):
+        if isinstance(event, Stop):
+            merging.add_stop(event, has_report=False)
+        else:
+            merging.add_report(event, _variant(event.relative_to(reports)))
+    results = merging.results
+    if processes.stops:
+        results.unreported = max(0, processes.collected - len(results.cases))
+    _mark_disputed(results, ending.exit_code)
+    if not ending.interrupted:
+        merging.settle(markers)
+    return results
+
+
+def _mark_disputed(results: Results, exit_code: int | None) -> None:
+    for case in results.cases.values():
+        if case.status == "failed":
+            # A skip on the rerun explains exit code 0, and a crash is nothing that the XML claimed.
+            is_inner = case.disputed and case.attempts[-1] in ("failed", "skipped")
+            case.disputed = is_inner or (exit_code == 0 and case.attempts[-1] == "failed")
+            if case.disputed:
+                case.message = f"{_EXIT_0 if exit_code == 0 else _NOT_OURS}\n{case.message}"
+
+
+def _in_order(paths: list[Path], processes: Processes) -> list[Path | Stop]:
+    """A process that left no report comes before the reports of all that started after it."""
+    places = {path.name: place for place, path in enumerate(paths)}
+    lost: list[tuple[float, Path | Stop]] = []
+    earliest = len(paths)
+    for name in reversed(processes.reports):
+        if name in places:
+            earliest = min(earliest, places[name])
+        else:
+            lost.append((earliest - 0.5, processes.stops[name]))
+    return [event for _, event in sorted([*reversed(lost), *enumerate(paths)], key=lambda pair: pair[0])]
+
+
+@dataclass
+class _Merge:
+    results: Results
+    file: str
+    processes: Processes
+    ending: Ending
+    problems: list[str] = field(default_factory=list)  # Those that no test can be blamed for.
+    reported: int = 0
+
+    def __post_init__(self) -> None:
+        self._started = set(self.processes.reports)
+
+    def add_report(self, path: Path, variant: str) -> None:
+        stop = self.processes.stops.get(path.name)
+        is_ours = self.processes.from_log or path.name in self._started
+        failed_here = set()
+        try:
+            for reported in junit.read_cases(path, self.file):
+                self.reported += 1
+                if reported.id in failed_here:  # A pass in the same process is no retry.
+                    continue
+                if reported.outcome == "failed":
+                    failed_here.add(reported.id)
+                if is_ours:
+                    self._add_case(reported, variant, is_unfinished=stop is not None and stop.test == reported.id)
+                elif reported.outcome == "failed":
+                    self._add_inner_failure(reported, variant)
+        except junit.DamagedReport as damage:
+            self.problems.append(str(damage))
+        if stop:
+            self.add_stop(stop, has_report=True)
+
+    def _add_case(self, reported: junit.ReportedCase, variant: str, is_unfinished: bool) -> None:
+        reruns = _FAILED * min(reported.reruns, 100)
+        # A pass is only the lack of a failure, which is also how an attempt that was cut short looks.
+        last = () if is_unfinished and reported.outcome == "passed" else (reported.outcome,)
+        case = self.results.add(reported.id, variant, (*reruns, *last), reported.seconds)
+        case.passed_alone |= case.status == "flaky" and last == ("passed",) and not reruns
+        case.disputed &= not reruns and reported.outcome == "skipped"  # The runner's own attempt outweighs it.
+        if reruns or reported.outcome == "failed":
+            self.results.describe(case, reported.message, reported.details)
+
+    def _add_inner_failure(self, reported: junit.ReportedCase, variant: str) -> None:
+        """From a process that a test started. Its passes would be none of the runner's, and must cure nothing."""
+        known = self.results.get(reported.id, variant)
+        if known is None or known.status != "failed":
+            self.results.fail(reported.id, variant, "failed", reported.message, reported.details).disputed = True
+
+    def add_stop(self, stop: Stop, has_report: bool) -> None:
+        results, ending, variant = self.results, self.ending, _variant(stop.report)
+        results.lost_reports += not has_report
+        how = f"with exit code {stop.exit_code}" if stop.exit_code else "without a report"
+        if (ending.exit_code is None or ending.interrupted) and not stop.by_itself:
+            if ending.timeout and stop.test:
+                results.fail(stop.test, variant, "timed-out", ending.timeout, stop.output)
+        elif not stop.test:
+            self.problems.append(f"A test process ended {how}, outside any test.")
+        elif has_report:
+            results.fail(stop.test, variant, "crashed", "The run ended early: pytest exited in this test.", stop.output)
+        else:
+            # Pieces share the log, so a retry is the better witness, unless a result already accounts for it.
+            test = stop.retried if stop.retried and not results.get(stop.retried, variant) else stop.test
+            results.fail(test, variant, "crashed", f"The process crashed in this test, {how}.", stop.output)
+
+    def settle(self, markers: Markers) -> None:
+        """Whatever went wrong and has no failed case yet becomes a failure of the file."""
+        results, ending, code = self.results, self.ending, self.ending.exit_code
+        failed = [case for case in results.cases.values() if case.status == "failed"]
+        if ending.timeout:
+            if not any("timed-out" in case.attempts for case in failed):
+                results.fail(self.file, "", "timed-out", ending.timeout, markers.log.tail(junit.MAX_DETAILS))
+        elif all(case.disputed for case in failed):
+            problems = self.problems or ([] if code else self._ended_early(markers))
+            if code or problems:
+                self._fail_file(problems[0] if problems else "", markers)
+
+    def _fail_file(self, problem: str, markers: Markers) -> None:
+        start = markers.before_any_test()
+        details = start or markers.log.tail(junit.MAX_DETAILS)
+        lines = [problem or f"It exited with code {self.ending.exit_code}, and no test case failed."]
+        if exception := last_exception(details)[: junit.MAX_MESSAGE]:
+            # Once tests have run, an exception in the log may be one that they expected.
+            is_cause = start or not (problem or self.results.cases)
+            lines.insert(0 if is_cause else 1, exception)
+        self.results.fail(self.file, "", "failed", "\n".join(lines), details)
+
+    def _ended_early(self, markers: Markers) -> list[str]:
+        processes = self.processes
+        if not processes.from_log:
+            return [f"The run ended early: it did not get to {test}." for test in processes.unreached]
+        if not processes.stops and (missing := processes.collected - self.reported) > 0:
+            return [f"The run ended early: {missing:,} of {processes.collected:,} collected cases have no result."]
+        # Reports and logs may differ on the file. A line can be cut within its last name, too.
+        due = {tests.last.partition("::")[2]: tests.last for tests in markers.collected if tests.last}
+        for case in self.results.cases.values() if due else ():
+            due.pop(case.id.partition("::")[2], None)
+        for name, test in due.items():
+            if not any(case.id.partition("::")[2].startswith(name) for case in self.results.cases.values()):
+                return [f"The run ended early: it did not get to {test}."]
+        return []

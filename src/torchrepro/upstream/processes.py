@@ -1,0 +1,94 @@
+"""Which processes a test command started, and which of them did not get to their end."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+import msgspec
+
+from torchrepro.core.testid import case_id
+from torchrepro.upstream.markers import Markers
+
+_SUFFIX = ".progress"
+_MAX_LINE = 2**24
+
+
+@dataclass(frozen=True)
+class Stop:
+    """A process that ended in a test, or left no report."""
+
+    report: PurePosixPath
+    test: str  # Empty if it was in none.
+    by_itself: bool  # The runner went on, so it was not the end of the command that stopped it.
+    exit_code: str = ""  # As printed, such as `-11 (SIGSEGV)`.
+    output: str = ""
+    retried: str | None = None  # Where `test` is a guess from the log: the next that run_test.py ran alone.
+
+
+@dataclass
+class Processes:
+    reports: list[str]  # The file name that each was to write, in the order in which they started.
+    collected: int
+    stops: dict[str, Stop] = field(default_factory=dict)
+    from_log: bool = False
+    unreached: list[str] = field(default_factory=list)  # The last test of each piece that did not get to it.
+
+
+class _Progress(msgspec.Struct):
+    """What docker/scripts/torchrepro_progress.py writes."""
+
+    started: int = 0
+    piece: str = ""  # Shared by a process and those that retry or resume it.
+    shares_log: bool = False
+    retry: bool = False
+    resumed: bool = False
+    collected: int = 0
+    last: str | None = None
+    test: str = ""
+    running: bool = False
+
+
+def find_processes(folder: Path, written: set[str], markers: Markers) -> Processes:
+    """`written` has the names of the reports in the folder."""
+    files = (path for path in folder.rglob(f"*.xml{_SUFFIX}") if path.is_file())
+    kept = [(PurePosixPath(path.relative_to(folder).with_suffix("").as_posix()), _read(path)) for path in files]
+    kept.sort(key=lambda pair: pair[1].started)
+    return _from_progress(kept, written, markers) if kept else _from_log(written, markers)
+
+
+def _read(path: Path) -> _Progress:
+    with suppress(OSError, ValueError), path.open("rb") as file:
+        return msgspec.json.decode(file.readline(_MAX_LINE), type=_Progress)
+    return _Progress(piece=path.name)  # Nothing shows that it finished.
+
+
+def _from_progress(kept: list[tuple[PurePosixPath, _Progress]], written: set[str], markers: Markers) -> Processes:
+    """The log only adds words to the messages."""
+    collected = sum(state.collected for _, state in kept if not (state.retry or state.resumed))
+    found = Processes([report.name for report, _ in kept], collected)
+    final = {state.piece: state for _, state in kept}
+    for report, state in kept:
+        if state.running or report.name not in written:
+            test = case_id(state.test) if state.running else ""
+            went_on = final[state.piece] is not state
+            code, output = markers.end_of(report.name, test, state.shares_log)
+            found.stops[report.name] = Stop(report, test, went_on, code if went_on else "", output)
+    for state in final.values():
+        if state.retry or state.test != state.last:
+            found.unreached.append(case_id(state.last) if state.last and not state.retry else "its last test")
+    return found
+
+
+def _from_log(written: set[str], markers: Markers) -> Processes:
+    """For commands that do not load the plugin: upstream's own script, and the steps of older records."""
+    announced = markers.announced
+    # `--subprocess` lists a file's tests, and then each of them again by itself.
+    collected = sum(tests.count for tests in markers.collected if tests.count > 1)
+    found = Processes(list(announced), collected, from_log=True)
+    for name, process in announced.items():
+        if name not in written:
+            test, output = markers.last_started(process) or ("", "")
+            code = markers.exit_code(process)
+            retried = markers.retried_after(process) if code and not code.startswith("0") else None
+            found.stops[name] = Stop(process.report, test, bool(code), code, output, retried)
+    return found
