@@ -41,3 +41,10 @@ def test_a_newer_format_is_refused(home):
     Ledger(home, "builds", Built).add(Built(key="c3", image="i3", format=2))
     with pytest.raises(UsageError, match="newer torchrepro"):
         Ledger(home, "builds", Built)
+
+
+def test_verdicts_are_looked_up_under_the_name_that_format_1_gave_them(machine, sample):
+    test = "test/test_autograd.py::TestAutograd::test_grad_accumulates"
+    culprit = sample.culprits[test]
+    machine.run("bisect", "--engine=host", "--good", f"{culprit}~1", "--bad", culprit, "--test", test)
+    assert (machine.home / "bisect/tests-593f4f3c6317eb39.jsonl").exists()

@@ -161,10 +161,8 @@ class Planner:
         if request.keyword:
             raise UsageError("This platform's full tier is a script, which takes no -k.", "Add -i, or choose a tier.")
         count = request.shard[1] if request.shard else request.shards or self.category.shards
-        step = self._step("run_test", None, False)
         # The script passes no --save-xml, and CI is the other way to get reports. Nor does it load the plugin.
-        mounts = tuple(mount for mount in step.needs.mounts if mount.file != runtest.PLUGIN)
-        step = replace(step, needs=replace(step.needs, mounts=mounts))
+        step = runtest.without_plugin(self._step("run_test", None, False))
         env = {"TEST_CONFIG": "default", **step.env, "CI": "1", "NUM_TEST_SHARDS": str(count)}
         steps = [
             replace(step, name=f"{script[-1]} ({n}/{count})", argv=script, env=env | {"SHARD_NUMBER": str(n)})

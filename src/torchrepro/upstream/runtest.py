@@ -5,8 +5,10 @@ import math
 from pathlib import PurePosixPath
 from typing import Any
 
+from msgspec.structs import replace
+
 from torchrepro.core.errors import UsageError
-from torchrepro.core.plan import CHECKOUT
+from torchrepro.core.plan import CHECKOUT, Step
 
 TEST_TIMES = f"{CHECKOUT}/.additional_ci_files/test-times.json"
 DISABLED_TESTS = f"{CHECKOUT}/test/.torchrepro-disabled-tests.json"
@@ -29,6 +31,12 @@ def command(test: str, keyword: str | None = None, part: tuple[int, int] | None 
 def plugin_path(test: str) -> str:
     """Beside the test file, where Python finds it with no change to the tests' environment."""
     return str(PurePosixPath(CHECKOUT, "test", test).with_name(PLUGIN))
+
+
+def without_plugin(step: Step) -> Step:
+    argv = step.argv[:-2] if step.argv[-2:] == _LOAD_PLUGIN else step.argv
+    mounts = tuple(mount for mount in step.needs.mounts if mount.file != PLUGIN)
+    return replace(step, argv=argv, needs=replace(step.needs, mounts=mounts))
 
 
 def parts_needed(seconds: float, timeout: int) -> int:

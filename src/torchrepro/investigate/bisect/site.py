@@ -26,6 +26,7 @@ from torchrepro.pipeline.recorder import Recorder
 from torchrepro.pipeline.testplan import gpu_count_step
 from torchrepro.pipeline.toolchain import digest_of
 from torchrepro.upstream.buildinputs import is_prose
+from torchrepro.upstream.runtest import without_plugin
 
 Scope = Literal["alone", "file", "command"]
 # In runs of the test. A whole file takes so long that a compile is worth far fewer of them.
@@ -156,7 +157,8 @@ class RealSite:
     @cached_property
     def _ledger(self) -> Ledger[Tried]:
         target, context = self.target, self.context
-        step = structs.replace(target.step, image="", name="")
+        # The plugin only watches, so verdicts that were stored without it still hold.
+        step = structs.replace(without_plugin(target.step), image="", name="")
         gpus = [gpu.model for gpu in context.allocate(step.needs).gpus]
         return self.bench.shelf.ledger("tests-" + digest_of(target.id, target.variant, self.scope, step, gpus), Tried)
 
