@@ -13,6 +13,7 @@ import pytest
 import yaml
 
 from lab import Upstream, outcomes
+from torchrepro.engine.network import Network
 
 USER, PASSWORD = "builder-7", "p%40ss-of-the-index"
 PROXY = "http://proxy-user:proxy-password@127.0.0.1:9"
@@ -195,6 +196,12 @@ def test_a_proxy_among_the_build_variables_is_not_in_the_image(podman, new_machi
     machine.configure(build={"env": {"https_proxy": "http://me:hunter2@127.0.0.1:9"}})
     image = machine.inspect("build", "--sha", upstream.commit())["image"]["id"]
     assert "hunter2" not in machine.podman("inspect", image)
+
+
+@pytest.mark.parametrize("start", ["FROM debian", "FROM --platform=linux/amd64 \\\n  debian", "from debian \\\n  AS a"])
+def test_the_settings_are_declared_after_the_whole_from_instruction(start):
+    declared = Network(pip_index="https://localhost/").declared_in(f"{start}\nRUN true\n".encode()).decode()
+    assert declared.startswith(f"{start}\nARG PIP_CONFIG_FILE=")
 
 
 def test_doctor_names_an_unusable_bundle(podman, new_machine):

@@ -27,7 +27,10 @@ ENV_FILE = "env"
 
 _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "CONDA_SSL_VERIFY")
 _INSTALLING = ("toolchain", "compile", "install")
-_FROM = re.compile(rb"(?im)(?<!\\\n)^[ \t]*FROM(?:[ \t]+--\S+)*[ \t]+\S+(?:[ \t]+AS[ \t]+\S+)?[ \t\r]*$")
+_GAP, _WORD = r"(?:[ \t]|\\[ \t\r]*\n)+", r"[^\s\\]+"  # An instruction can go on in the next line.
+_FROM = re.compile(
+    rf"(?im)(?<!\\\n)^[ \t]*FROM(?:{_GAP}--{_WORD})*{_GAP}{_WORD}(?:{_GAP}AS{_GAP}{_WORD})?[ \t\r]*$".encode()
+)
 
 
 def read_ca_bundle(path: Path) -> bytes:
