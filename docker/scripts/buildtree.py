@@ -4,6 +4,7 @@ PyTorch's build writes among the sources, and would not write all of it again. S
 may have outdated them. Every step here can be killed: the next update picks up from what is on disk.
 """
 
+import hashlib
 import json
 import os
 import re
@@ -11,7 +12,9 @@ import shutil
 import stat
 import subprocess
 import sys
-from collections.abc import Collection, Iterable
+import threading
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -80,8 +83,16 @@ def _content(path: Path) -> bytes:
     return os.fsencode(path.readlink()) if path.is_symlink() else path.read_bytes()
 
 
+def _digest(path: Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).digest()
+
+
 def _words(path: Path) -> set[str]:
     return set(re.findall(r"[\w.-]+", path.read_text(encoding="latin-1"))) if path.is_file() else set()
+
+
+def _is_listed(name: str) -> bool:
+    return name.endswith(_COMPILED) or name.startswith("torch/utils/data/datapipes/")
 
 
 def _stem(name: str) -> str:
@@ -92,6 +103,7 @@ def _stem(name: str) -> str:
 class BuildTree:
     def __init__(self, source: Path, path: Path, state_file: Path, key: str) -> None:
         self.source, self.path, self._state_file = source, path, state_file
+        self._undone: dict[Path, tuple[bytes, int]] = {}  # What the last build had made of a source, and when.
         try:
             self.state = State(**json.loads(state_file.read_bytes()))
         except (OSError, ValueError, TypeError):
@@ -123,12 +135,14 @@ class BuildTree:
         committed = [name for name in stale if known.get(name, [])[:1] != [wanted[name]]]
         scripts = [name for name in (*committed, *removed) if _BUILD_SCRIPT.fullmatch(name)]
         # CMake lists the sources when it configures, and does not notice one that comes or goes.
-        moved = [name for name in (*removed, *(set(stale) - present.keys())) if name.endswith(_COMPILED)]
+        moved = [name for name in (*removed, *(set(stale) - present.keys())) if _is_listed(name)]
         outdated: set[str] = set()
         if reconfigure := bool(scripts or moved):
             files = {name for name in generated if present[name] != _FOLDER and "__pycache__/" not in name}
             outdated = self._outdated(files, scripts, removed)
 
+        edited = (name for name in {*stale} - {*committed} if name in present and stat.S_ISREG(present[name][0]))
+        self._undone = {self.path / name: (_digest(self.path / name), present[name][2]) for name in edited}
         self.state.sources = known | {name: [] for name in stale}
         self._save()
         if reconfigure:
@@ -159,15 +173,52 @@ class BuildTree:
             shutil.copy(self.source / name, copy, follow_symlinks=False)
         return _signature(copy.lstat())
 
-    def _outdated(self, generated: Collection[str], scripts: Iterable[str], removed: Iterable[str]) -> set[str]:
+    def _outdated(self, generated: Collection[str], scripts: Iterable[str], removed: Collection[str]) -> set[str]:
         """What to remove before CMake and the generators run again. A header that is rewritten costs compiles."""
         stems = {_stem(name) for name in removed if name.endswith(_COMPILED)}
         unnamed = {word for name in scripts for word in _words(self.path / name) - _words(self.source / name)}
         orphans = {name for name in generated if _stem(name) in stems or name.rpartition("/")[2] in unnamed}
         packaged = {name for name in generated if name.startswith(_PACKAGES) and not name.endswith(_COMPILED)}
-        awaited = packaged - orphans - set(installed_by_cmake(self.path))
+        gone = {name.rpartition("/")[2] for name in removed}  # setup.py copies some sources into the packages.
+        awaited = {name for name in packaged - orphans if name.rpartition("/")[2] not in gone}
+        awaited -= set(installed_by_cmake(self.path))
         self.state.configured, self.state.awaited = False, sorted({*self.state.awaited, *awaited})
         return orphans | packaged
+
+    @contextmanager
+    def keeping_times(self) -> Iterator[None]:
+        """While the build runs, a source that hipify edits just as it did before gets its old time back.
+
+        Else each build would compile all that includes it. Hipify runs within the commit's own script, so we can only
+        watch for it. If ninja looks first, that costs those compiles and no more.
+        """
+        done, seen = threading.Event(), {path: path.stat().st_mtime_ns for path in self._undone}
+
+        def watch() -> None:
+            while seen and not done.wait(0.05):
+                for path in list(seen):
+                    with suppress(OSError):
+                        if (time := path.stat().st_mtime_ns) != seen[path]:
+                            seen[path] = time
+                            if self._restore_time(path):
+                                del seen[path]
+
+        thread = threading.Thread(target=watch)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+    def _restore_time(self, path: Path) -> bool:
+        digest, time = self._undone[path]
+        if _digest(path) != digest:
+            return False
+        os.utime(path, ns=(time, time))
+        if _digest(path) != digest:  # It was written again in between.
+            os.utime(path)
+        return True
 
     def clear_packaging(self) -> None:
         """What `cmake --install` and setuptools copied for the last wheel."""

@@ -43,11 +43,12 @@ def hand_over_outputs(tree: Path, out: Path, outputs: list[str]) -> None:
             shutil.copy2(path, copy, follow_symlinks=False)
 
 
-def run(command: list[str], tree: Path, env: dict[str, str]) -> None:
+def run(command: list[str], tree: BuildTree, env: dict[str, str]) -> None:
     # Windows would look in System32 first, where bash is WSL's.
     program = (sys.platform == "win32" and shutil.which(command[0])) or command[0]
     try:
-        code = subprocess.run([program, *command[1:]], cwd=tree, env=env, check=False).returncode
+        with tree.keeping_times():
+            code = subprocess.run([program, *command[1:]], cwd=tree.path, env=env, check=False).returncode
     except FileNotFoundError:
         sys.exit(f"Error: The build command {program} does not exist.")
     if code:
@@ -56,12 +57,12 @@ def run(command: list[str], tree: Path, env: dict[str, str]) -> None:
 
 def build_wheel(tree: BuildTree, command: list[str], env: dict[str, str]) -> None:
     tree.clear_packaging()
-    run(command, tree.path, env)
+    run(command, tree, env)
     if dead := tree.remove_dead_outputs():
         print(f"Building again without {len(dead)} files that are no longer generated, such as {dead[0]}.", flush=True)
         tree.update()
         tree.clear_packaging()
-        run(command, tree.path, env)
+        run(command, tree, env)
     if missing := tree.missing():
         sys.exit(f"Error: An earlier commit generated {missing[0]}, and this build did not.")
     tree.note_built()
@@ -71,7 +72,7 @@ def build_in_place(tree: BuildTree, command: list[str], env: dict[str, str]) -> 
     manifest = tree.path / MANIFEST
     if manifest.exists():
         os.utime(manifest, (0, 0))
-    run(command, tree.path, env)
+    run(command, tree, env)
     # Without an install, torch/lib would still hold another commit's libraries.
     if not (any(name.startswith("torch/") for name in installed_by_cmake(tree.path)) and manifest.stat().st_mtime):
         sys.exit(f"Error: build.incremental must install into torch/, and list the files in {MANIFEST}.")

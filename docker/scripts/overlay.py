@@ -59,9 +59,11 @@ def lay_sources(folder: Path, checkout: Path, site: Path) -> None:
             delete(site, path)
     for path in changed:
         put(files / path, checkout / path)
-    for path in changed:
+    targets = {(checkout / path).resolve() for path in changed}
+    links = (path for path in checkout.glob("torch/**/*") if path.is_symlink() and path.resolve() in targets)
+    for path in (*changed, *(link.relative_to(checkout) for link in links)):  # A wheel has a copy in place of a link.
         if path.parts[0] == "torch" and ((site / path).is_file() or is_packaged(checkout, path)):
-            put(files / path, site / path)
+            put(checkout / path, site / path)
 
 
 def lay_built(tree: Path, checkout: Path, site: Path) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from knobs import answers, knob, native, other_python
+from knobs import answers, before_build, knob, native, other_python
 
 SOFTMAX = "aten/src/ATen/native/SoftMax.cpp"
 TEST = "test/test_nn.py::TestNN::test_softmax_large_logits"
@@ -57,3 +57,15 @@ def test_the_commit_whose_module_is_not_packaged_is_blamed(host):
     unpackaged = {"torch/newpkg/impl.py": "VALUE = 0\n", "torch/knob_a.py": lazy}
     commits = host.history(other_python(), unpackaged, comment(), other_python())
     assert answers(host.bisect(commits, knob("a")), commits) == [("culprit", [2])]
+
+
+def test_an_outage_is_not_stored_as_a_commit_that_does_not_build(host, tmp_path):
+    pip = "WARNING: Retrying: Temporary failure in name resolution\\nERROR: No matching distribution found for numpy"
+    downloads = before_build(f"if test -e {tmp_path}/outage; then printf '{pip}'; exit 1; fi")
+    commits = host.history(downloads | native("a"), native("b"))
+    for end in (commits[0], commits[-1]):
+        host.build(end)
+    (tmp_path / "outage").touch()
+    assert "could not download" in host.bisect(commits, knob("a"), code=3).output
+    (tmp_path / "outage").unlink()
+    assert answers(host.bisect(commits, knob("a")), commits) == [("culprit", [1])]

@@ -75,6 +75,24 @@ def test_hipify_is_undone(builder, upstream):
     assert builder.wheel() == builder.clean_wheel(sha)
 
 
+def test_a_header_that_hipify_edits_as_before_is_not_compiled_again(builder, upstream):
+    builder.machine.env["BUILD_ENVIRONMENT"] = "linux-rocm"
+    hipified = {
+        "tools/amd_build/build_amd.py": ('["torch/', '["torch/csrc/shim.h", "torch/'),
+        "torch/csrc/shim.h": ("#pragma once", "#pragma once  // cuda"),
+    }
+    builder.build(upstream.commit(hipified | before_build("sleep 1  # As long as CMake takes to start.")))
+    assert compiled(builder.build(upstream.commit())) == set()
+    otherwise = {"tools/amd_build/build_amd.py": ('"hip")\n', '"rocm")\n')}
+    assert compiled(builder.build(upstream.commit(otherwise))) == {"c_shim"}
+
+
+def test_the_copy_of_a_removed_file_is_not_waited_for(builder, upstream):
+    mirror = before_build("rm -rf torchgen/packaged; cp -r tools/autograd torchgen/packaged")
+    builder.build(upstream.commit({"tools/autograd/a.py": "", "tools/autograd/b.py": "", **mirror}))
+    assert compiled(builder.build(upstream.commit({"tools/autograd/b.py": None}))) == set()
+
+
 def test_files_and_folders_may_swap_places(builder, upstream):
     builder.build(upstream.commit({"docs/a": "", "docs/b/c": "", "torch/gone/__init__.py": ""}))
     upstream.git("rm", "-rq", "docs/a", "docs/b", "torch/gone")

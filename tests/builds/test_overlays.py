@@ -11,7 +11,8 @@ from lab import case_file, failed_ids, outcomes
 from torchrepro.core.config import SCRIPTS
 from torchrepro.core.progress import Progress
 from torchrepro.core.state import Home
-from torchrepro.upstream.buildinputs import BuildInputs, unpackaged
+from torchrepro.engine.host import HostEngine
+from torchrepro.upstream.buildinputs import BuildInputs, repackaged
 from torchrepro.upstream.mirror import Mirror
 
 FOLDERS = ["torch", "torch/nn", "torch/a", "torch/a/b", "torch/loose", "torch/v1.0", "test", "docs"]
@@ -81,6 +82,8 @@ def test_random_python_changes(builder, upstream, tmp_path):
 
     upstream.commit(dict.fromkeys([*SEED_FILES, "test/one.py"], "# First.\n"))
     (upstream.path / "test/one.py").chmod(0o755)
+    (upstream.path / "torch/alias.py").symlink_to("nn/one.py")
+    (upstream.path / "torch/nn/one.py").write_text("# Linked.\n")
     base = upstream.commit()
     mirror = Mirror(str(upstream.path), Home(tmp_path / "state", tmp_path / "cache"), Progress())
     inputs, images, laid = BuildInputs(mirror, frozenset()), {base: compile_to(tmp_path / base, base)}, 0
@@ -101,9 +104,20 @@ def test_random_python_changes(builder, upstream, tmp_path):
     assert 10 <= laid <= 30
 
 
-def test_a_file_that_newer_packaging_excludes_is_not_taken_for_packaged():
-    example = "torch/distributed/examples/__init__.py"
-    assert unpackaged(["torch/__init__.py", "torch/distributed/__init__.py", example]) == {example}
+@pytest.mark.parametrize(
+    ("added", "declined"),
+    [
+        (["new/__init__.py", "new/impl.py"], []),
+        (["new/impl.py"], ["new/impl.py"]),
+        (["generated/__init__.py"], ["generated/__init__.py"]),
+        (["loose/__init__.py", "loose/two.py"], ["loose/__init__.py"]),
+        (["examples/__init__.py", "examples/a.py"], ["examples/__init__.py", "examples/a.py"]),
+    ],
+)
+def test_files_that_change_what_is_packaged_as_they_come_or_go(added, declined):
+    old = {"torch/__init__.py", "torch/loose/one.py"}
+    new = old | {f"torch/{name}" for name in added}
+    assert repackaged(old, new) == repackaged(new, old) == {f"torch/{name}" for name in declined}
 
 
 def test_a_module_in_a_folder_that_is_no_package_is_red_with_reuse_too(new_machine, upstream):
@@ -113,6 +127,19 @@ def test_a_module_in_a_folder_that_is_no_package_is_red_with_reuse_too(new_machi
     sha = upstream.commit({"torch/newpkg/impl.py": "", "test/test_new.py": uses_it})
     assert "compile" in outcomes(machine.inspect("build", "--reuse", *on_host, sha))
     assert failed_ids(machine.test(sha, "--engine=host", "-i", "test_new", code=1)) == ["test/test_new.py::T::test_it"]
+
+
+def test_an_inexact_overlay_of_an_earlier_release_is_passed_over(new_machine, upstream):
+    machine = new_machine(upstream.path)
+    old = upstream.commit()
+    image = machine.inspect("build", "--engine=host", "--sha", old)["image"]
+    engine = HostEngine(machine.home / "cache/host", None)
+    for change, code in (({"torch/extra.py": ""}, 0), ({"torch/newpkg/impl.py": ""}, 2)):
+        sha, stored = upstream.commit(change), engine._stored(image["id"])
+        stored.labels |= {"torchrepro.commit": sha, "torchrepro.recipe": f"reuse-{old}"}
+        engine._store(image["ref"].replace(old, sha), stored)
+        done = machine.run("test", "--category=cpu", "--engine=host", "--sha", sha, "-i", "test_torch", code=code)
+    assert "is not exact" in done.stderr
 
 
 @pytest.mark.parametrize(("environment", "compiles"), [("linux-rocm", True), ("linux-cuda", False)])

@@ -201,6 +201,11 @@ class Platform(Section, frozen=True):
     secrets: StepSecrets = StepSecrets()
     nightly_tier: Literal["sanity", "critical", "full", "delta"] = "critical"
 
+    @property
+    def hipifies(self) -> bool:
+        is_for_amd = self.gpu is not None and self.gpu.vendor == "amd"
+        return is_for_amd or "rocm" in self.build.env.get("BUILD_ENVIRONMENT", "")
+
 
 class Matrix(Section, frozen=True):
     builds: dict[Name, Platform | None] = {}

@@ -28,6 +28,7 @@ from torchrepro.engine.podman import Podman
 from torchrepro.engine.podman_line import Policy
 from torchrepro.engine.registry import Registry
 from torchrepro.pipeline.actions import current_workflow_run
+from torchrepro.upstream.buildinputs import BuildInputs
 from torchrepro.upstream.mirror import Mirror
 
 DEFAULT_PLATFORM = "cuda"
@@ -102,6 +103,10 @@ class Context:
         platform = self.config.platform
         bundle = read_ca_bundle(user_path(self.request.cwd, platform.ca_bundle)) if platform.ca_bundle else b""
         return Network(bundle, platform.pip_index or "", self.home.cache / "ca", self.lease.path)
+
+    def build_inputs(self, *commits: str) -> BuildInputs:
+        """For changes between these commits, on this platform."""
+        return BuildInputs.of(self.mirror, commits, self.config.platform.hipifies)
 
     def engine_named(self, name: str) -> Engine:
         platform = self.config.platform

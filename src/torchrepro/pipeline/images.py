@@ -96,10 +96,21 @@ def fetch(context: Context, registry: Registry, ref: str) -> Image | None:
     return context.engine.find(ref) if registry.pull(ref) else None
 
 
+def local_commit_image(context: Context, sha: str) -> Image | None:
+    image = context.engine.find(local_ref(context.config, sha))
+    # Earlier releases gave --reuse this label, and laid over some changes that need a compile.
+    if image and (recipe := image.labels.get(RECIPE_LABEL, "")).startswith("reuse-"):
+        old, new = (context.mirror.resolve(commit) for commit in (recipe.removeprefix("reuse-"), sha))
+        if context.build_inputs(new).among(context.mirror.diff(old, new), old, new):
+            context.progress.warn(f"The image that --reuse made of {sha[:12]} is not exact, so it is passed over.")
+            return None
+    return image
+
+
 def find_commit_image(context: Context, sha: str) -> tuple[Image, str] | None:
     """From the local store, else from the registry."""
     ref = local_ref(context.config, sha)
-    if image := context.engine.find(ref):
+    if image := local_commit_image(context, sha):
         return image, ref
     if registry := context.registry:
         remote = f"{registry.repository}:{moving_tag(context.config, sha)}"

@@ -18,7 +18,7 @@ from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.pipeline import images
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.images import Subject
-from torchrepro.upstream.buildinputs import HIPIFY_SCRIPT, BuildInputs, hipified, is_build_input, unpackaged
+from torchrepro.upstream.buildinputs import HIPIFY_SCRIPT, hipified, is_build_input, repackaged
 from torchrepro.upstream.git import Git
 
 Changes = Mapping[str, bytes | None]  # A path in the checkout, and its content. None deletes it.
@@ -26,18 +26,6 @@ _FILES = Mount("source", "/torchrepro/overlay")
 _TREE = Mount("tree", "/torchrepro/tree")
 _OUT = Mount("out", "/torchrepro/out")
 _NOT_SOURCES = {".git", "__pycache__", "build", "dist", "third_party", "test-reports", ".pytest_cache"}
-
-
-def _hipifies(context: Context) -> bool:
-    platform = context.config.platform
-    return "rocm" in platform.build.env.get("BUILD_ENVIRONMENT", "") or (
-        platform.gpu is not None and platform.gpu.vendor == "amd"
-    )
-
-
-def build_inputs(context: Context, *commits: str) -> BuildInputs:
-    """For changes between these commits, on this platform."""
-    return BuildInputs.of(context.mirror, commits, _hipifies(context))
 
 
 def overlay(
@@ -86,7 +74,7 @@ def with_sources(context: Context, subject: Subject) -> Subject:
     if not any((source / name).is_dir() for name in ("torch", "test")):
         raise UsageError(f"--src {source} has neither torch/ nor test/.", "Name the top folder of a PyTorch checkout.")
     base = images.obtain_named(context, subject.identity.id)
-    edits = _edits(source, _file_hashes(context, base), subject.sha, _hipifies(context))
+    edits = _edits(source, _file_hashes(context, base), subject.sha, context.config.platform.hipifies)
     notes = [f"--src laid {plural(len(edits.python), 'edited file')} over the image: {_some(tuple(edits.python))}"]
     if edits.native:
         notes.append(
@@ -129,7 +117,7 @@ def _edits(source: Path, in_image: dict[str, str], sha: str, hipifies: bool) -> 
     changes |= dict.fromkeys(deleted)
 
     native = set(filter(is_build_input, changes))
-    native |= unpackaged(in_image) ^ unpackaged((in_image.keys() | changes.keys()) - deleted)
+    native |= repackaged(set(in_image), (in_image.keys() | changes.keys()) - deleted)
     if hipifies and (source / HIPIFY_SCRIPT).is_file():
         native |= hipified((source / HIPIFY_SCRIPT).read_bytes()) & changes.keys()
     return Edits({path: changes[path] for path in sorted(changes.keys() - native)}, tuple(sorted(native)))

@@ -4,7 +4,7 @@ from torchrepro.core.runs import stored_runs
 from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.pipeline import images
 from torchrepro.pipeline.context import Context
-from torchrepro.pipeline.overlay import build_inputs, overlay
+from torchrepro.pipeline.overlay import overlay
 
 _ANCESTORS = 300
 _MAX_TRIED = 20
@@ -20,7 +20,7 @@ def _base(context: Context, sha: str, recipe: str) -> tuple[Image, str] | None:
     tags = set(context.registry.tags if context.registry else ())
     ancestors = mirror.git("rev-list", f"--max-count={_ANCESTORS}", sha).split()[1:]
     stored = [old for old in ancestors if old in known or images.moving_tag(trusted.config, old) in tags]
-    inputs = build_inputs(context, sha)
+    inputs = context.build_inputs(sha)
     for old in stored[:_MAX_TRIED]:
         found = None if inputs.among(mirror.diff(old, sha), old, sha) else images.find_commit_image(trusted, old)
         if found and (found[0].labels.get(KIND_LABEL), found[0].labels.get(images.RECIPE_LABEL)) == ("commit", recipe):
@@ -35,5 +35,5 @@ def reuse(context: Context, sha: str, recipe: str) -> tuple[Image, str] | None:
     base, old = found
     changes = context.mirror.contents(context.mirror.diff(old, sha))
     # Its own recipe, so that a later plain build does not take it for a compile.
-    labels = {images.COMMIT_LABEL: sha, images.RECIPE_LABEL: f"reuse-{old}"}
+    labels = {images.COMMIT_LABEL: sha, images.RECIPE_LABEL: f"overlay-{old}"}
     return overlay(context, base, changes, labels), old

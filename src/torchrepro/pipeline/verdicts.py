@@ -9,7 +9,7 @@ from torchrepro.core.errors import Conclusion
 from torchrepro.core.plan import Step
 from torchrepro.core.record import Counts, Outcome, Record, StepRecord
 from torchrepro.core.units import plural, show_duration, show_size
-from torchrepro.upstream.builderrors import first_error
+from torchrepro.upstream.builderrors import first_error, network_fault
 from torchrepro.upstream.markers import Markers
 from torchrepro.upstream.results import Results
 
@@ -67,9 +67,13 @@ def judge_build_step(step: Step, markers: Markers, code: int | None, memory: int
         return Verdict("error", DISK_FULL, stops_run=True)
     if markers.mentions_sigkill():
         return _killed("A compiler", step, memory)
+    cause = first_error(markers.log)
+    if step.kind == "compile" and (fault := network_fault(cause, markers.log)):
+        fix = "Check the network, and the platform's ca_bundle, pip_index and http_proxy."
+        return Verdict("error", f"The build could not download something:\n{fault}\n{fix}", stops_run=True)
     # Nothing of PyTorch's is compiled in these two, and both use the network.
     outcome: Outcome = "error" if step.kind in ("toolchain", "install") else "failed"
-    return Verdict(outcome, first_error(markers.log), stops_run=True)
+    return Verdict(outcome, cause, stops_run=True)
 
 
 def judge_gpu_count(markers: Markers, code: int | None, granted: int, fix: str) -> Verdict:

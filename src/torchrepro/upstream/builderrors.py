@@ -17,6 +17,11 @@ _NEXT_JOB = re.compile(r"\[\d+/\d+\] |ninja: |FAILED: ")
 _DIAGNOSTIC = re.compile(r"\S.*: (fatal )?error( \w+)?: |.*: undefined reference to ")
 _LEAD_IN = re.compile(r"In file included from | +from |\S+: In |\S+:\d+:\d+: +required ")
 _COMPLAINT = re.compile(r"\berror\b|Error\b|\bERROR\b|^E: |command not found")
+_NETWORK = re.compile(
+    r"Temporary failure in name resolution|Name or service not known|Could ?n[o']t resolve host|Network is unreachable"
+    r"|Connection (refused|reset|timed out)|Read timed out|CERTIFICATE_VERIFY_FAILED|SSL certificate problem|ProxyError"
+    r"|(HTTP Error|returned error:) (429|5\d\d)|too many 5\d\d error"
+)
 
 
 def first_error(log: Log) -> str:
@@ -29,6 +34,14 @@ def first_error(log: Log) -> str:
     else:
         lines = []
     return _fitted(lines or _diagnostic(tail) or _last_words(tail))
+
+
+def network_fault(cause: str, log: Log) -> str | None:
+    """The line that says so. pip explains in the warnings just above its error."""
+    lines = cause.splitlines()
+    if any(map(_DIAGNOSTIC.match, lines)):
+        return None
+    return next((_fitted([line]) for line in lines + log.tail(2**13).splitlines()[-10:] if _NETWORK.search(line)), None)
 
 
 def _failed_job(lines: list[str]) -> list[str]:

@@ -30,6 +30,7 @@ _EXCEPT = (
     "torch/lib/*",
     "torch/_native/*",
     "torch/_vendor/*",
+    "torch/utils/data/datapipes/gen_pyi.py",
     "torch/utils/hipify/*",
     "torch/version.py",
     "test/cpp/*",
@@ -58,7 +59,7 @@ def hipified(script: bytes) -> frozenset[str]:
     return frozenset(re.findall(r"""["'](torch/[\w/]+\.py)["']""", script.decode(errors="replace")))
 
 
-def unpackaged(paths: Collection[str]) -> set[str]:
+def _unpackaged(paths: Collection[str]) -> set[str]:
     """Files of torch/ that one kind of packaging leaves out and another takes, such as a folder with no __init__.py."""
     packages = {path.removesuffix("/__init__.py") for path in paths if path.endswith("/__init__.py")}
 
@@ -68,6 +69,20 @@ def unpackaged(paths: Collection[str]) -> set[str]:
 
     ours = (path for path in paths if path.startswith("torch/"))
     return {path for path in ours if _matches(path, _MAY_BE_EXCLUDED) or not is_packaged(PurePosixPath(path))}
+
+
+def repackaged(old: set[str], new: set[str]) -> set[str]:
+    """Of the files that come or go between two lists, those after which only a build shows what the wheel holds."""
+    moved, affected = old ^ new, _unpackaged(old) ^ _unpackaged(new)
+    found = moved & affected
+    for path in moved:
+        if path.startswith("torch/") and path.endswith("/__init__.py"):
+            folder = path.removesuffix("__init__.py")
+            # A package that git has nothing else of may be there for generated modules.
+            is_alone = sum(other.startswith(folder) for other in moved) == 1
+            if is_alone or any(other.startswith(folder) for other in affected):
+                found.add(path)
+    return found
 
 
 def _keeps_its_mode(change: FileChange) -> bool:
@@ -97,7 +112,7 @@ class BuildInputs:
     def among(self, diff: Diff, old: str, new: str) -> set[str]:
         found = {path for path, change in diff.items() if self.cannot_overlay(path, change)}
         if any(path.startswith("torch/") and not diff[path].is_edit for path in diff.keys() - found):
-            found |= unpackaged(self.mirror.names(old, "torch")) ^ unpackaged(self.mirror.names(new, "torch"))
+            found |= repackaged(*(set(self.mirror.names(commit, "torch")) for commit in (old, new)))
         return found
 
 

@@ -56,7 +56,7 @@ class Shelf:
 
     def on_this_host(self, sha: str) -> Image | None:
         if sha not in self._local:
-            self._local[sha] = self.keep(self.context.engine.find(images.local_ref(self.context.config, sha)))
+            self._local[sha] = self.keep(images.local_commit_image(self.context, sha))
         return self._local[sha]
 
     def pull(self, sha: str) -> Image | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torchrepro.core.errors import UsageError
 from torchrepro.pipeline.context import Context
-from torchrepro.pipeline.overlay import Changes, build_inputs
+from torchrepro.pipeline.overlay import Changes
 from torchrepro.upstream.buildinputs import BuildInputs, is_prose
 from torchrepro.upstream.mirror import CommitInfo, Diff, Mirror
 
@@ -34,7 +34,7 @@ class Span:
             )
         commits = mirror.log(f"--max-count={ancestry.index(good) + 1}", bad)[::-1]
         # Two nights can share a commit, and then only their images differ.
-        return cls(mirror, commits * 2 if good == bad else commits, build_inputs(context, good, bad))
+        return cls(mirror, commits * 2 if good == bad else commits, context.build_inputs(good, bad))
 
     @property
     def last(self) -> int:

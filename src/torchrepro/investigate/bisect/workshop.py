@@ -20,7 +20,6 @@ from torchrepro.investigate.bisect.shelf import Shelf
 from torchrepro.pipeline import images
 from torchrepro.pipeline.compiler import Base, Compiler, build_folder
 from torchrepro.pipeline.context import Context
-from torchrepro.pipeline.overlay import build_inputs
 from torchrepro.pipeline.recorder import Recorder
 from torchrepro.pipeline.toolchain import digest_of, ensure_toolchain, stored_toolchain
 from torchrepro.upstream.buildinputs import is_native_edit
@@ -161,7 +160,7 @@ class Workshop:
         for image in filter(self._is_built_alike, self.shelf.seen.values()):
             old = mirror.resolve(image.labels[images.COMMIT_LABEL])
             diff = mirror.diff(old, sha)
-            inputs = build_inputs(self.context, old, sha).among(diff, old, sha)
+            inputs = self.context.build_inputs(old, sha).among(diff, old, sha)
             if all(path in diff and is_native_edit(path, diff[path]) for path in inputs):
                 return Base(image, mirror.contents(diff))
         return None
