@@ -23,9 +23,6 @@ sed -i '/CMAKE_VERBOSE_MAKEFILE/d; /^option(HAVE_SOVERSION/s/ ON)/ OFF)/' CMakeL
 sed -i 's/^set(CMAKE_INSTALL_RPATH "")/set(CMAKE_INSTALL_RPATH "${_rpath_portable_origin}")/' cmake/Dependencies.cmake
 (cd torch/csrc/jit/serialization && flatc --cpp --gen-mutable --scoped-enums mobile_bytecode.fbs)
 
-# With no optimiser, calls into OpenMP stay in files that would otherwise lose them.
-echo 'target_link_options(torch_cpu PRIVATE -fopenmp=libomp)' >>caffe2/CMakeLists.txt
-
 # Large precompiled headers cut a typical file from 25 s to 2 s.
 printf '#include <%s>\n' ATen/ATen.h ATen/core/dispatch/Dispatcher.h torch/library.h \
   torch/csrc/autograd/function.h torch/csrc/jit/ir/ir.h >>aten/src/ATen/core/ATen_pch.h

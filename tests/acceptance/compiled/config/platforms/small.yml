@@ -12,7 +12,7 @@ build:
   env:
     CC: /opt/small/clang
     CXX: /opt/small/clang++
-    CMAKE_TOOLCHAIN_FILE: /opt/small/no-avx.cmake
+    CMAKE_TOOLCHAIN_FILE: /opt/small/toolchain.cmake
     LDFLAGS: -fuse-ld=lld
     BLAS: Generic
     GENERIC_BLAS_LIBRARIES: blas

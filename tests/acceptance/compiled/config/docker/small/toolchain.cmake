@@ -4,3 +4,7 @@ foreach(language C CXX)
     set(${language}_HAS_${check} "" CACHE INTERNAL "")
   endforeach()
 endforeach()
+
+# PyTorch would find GCC's runtime. With both loaded, every thread does all of a parallel loop, and sums come out doubled.
+file(GLOB libomp /usr/lib/llvm-*/lib/libomp.so)
+set(OpenMP_libomp_LIBRARY "${libomp}" CACHE FILEPATH "")
