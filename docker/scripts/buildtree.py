@@ -7,6 +7,7 @@ may have outdated them. Every step here can be killed: the next update picks up 
 import hashlib
 import json
 import os
+import posixpath
 import re
 import shutil
 import stat
@@ -58,9 +59,10 @@ def remove(path: Path) -> None:
 def installed_by_cmake(tree: Path, *built_at: Path) -> list[str]:
     """`built_at` is where the tree was mounted then, if that is not where it is now."""
     manifest = tree / MANIFEST
-    paths = map(Path, manifest.read_text(encoding="utf-8").splitlines() if manifest.is_file() else ())
-    roots = (tree.resolve(), *built_at)
-    return [path.relative_to(root).as_posix() for path in paths for root in roots if path.is_relative_to(root)]
+    paths = manifest.read_text(encoding="utf-8").replace(os.sep, "/").splitlines() if manifest.is_file() else []
+    roots = [f"{root.as_posix()}/" for root in (tree.resolve(), *built_at)]  # pathlib takes a second for 9,000 files.
+    names = (posixpath.normpath(path[len(root) :]) for path in paths for root in roots if path.startswith(root))
+    return [name for name in names if not name.startswith("../")]
 
 
 def _signature(status: os.stat_result) -> Signature:

@@ -1,17 +1,18 @@
 """Runs in the container that becomes an overlay: put files into the checkout, and into the installed torch."""
 
 import argparse
-import filecmp
 import json
 import os
 import shutil
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import buildtree
 import installed
 
 _PACKAGES = ("torch", "functorch")
+_BLOCK = 2**16
 
 
 def delete(root: Path, path: Path) -> None:
@@ -66,15 +67,28 @@ def lay_sources(folder: Path, checkout: Path, site: Path) -> None:
             put(checkout / path, site / path)
 
 
+def differs(one: Path, other: Path) -> bool:
+    """filecmp reads 8 kB at a time, and a library has hundreds of megabytes."""
+    with one.open("rb", buffering=0) as first, other.open("rb", buffering=0) as second:
+        while (block := first.read(_BLOCK)) == second.read(_BLOCK):
+            if not block:
+                return False
+    return True
+
+
 def lay_built(tree: Path, checkout: Path, site: Path) -> None:
     """Of what CMake installed in the build tree, the files that the wheel has too, where they differ."""
     # setup.py gives this one another name.
     renamed = {"functorch/functorch.so": f"functorch/_C{sysconfig.get_config_var('EXT_SUFFIX')}"}
     built = [name for name in buildtree.installed_by_cmake(tree, checkout) if name.startswith(_PACKAGES)]
-    for name in (*built, "torch/version.py"):
+
+    def lay(name: str) -> None:
         target = site / renamed.get(name, name)
-        if target.is_file() and not filecmp.cmp(tree / name, target, shallow=False):
+        if target.is_file() and differs(tree / name, target):
             put(tree / name, target)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lay, {*built, "torch/version.py"}))
 
 
 def main() -> None:
