@@ -113,7 +113,7 @@ def test_a_crash_among_interleaved_pieces_is_pinned_on_the_retried_test(tmp_path
         ([RERUN, RERUN, FAILURE], "failed failed failed"),
         ([RERUN, "<skipped/>"], "failed skipped"),
         ([RERUN + "<skipped/>"], "failed skipped"),
-        ([RERUN, '<skipped type="pytest.xfail"/>'], "failed skipped"),
+        ([RERUN, '<skipped type="pytest.xfail"/>'], "failed passed"),
         (["", RERUN], "failed passed"),  # The first attempt failed in its teardown.
     ],
 )
@@ -122,6 +122,12 @@ def test_a_rerun_is_one_failed_attempt(tmp_path, elements, attempts):
     found = cases_of(tmp_path, reports, code=int(FAILURE in elements))["T::t"]
     assert (" ".join(found.attempts), found.message) == (attempts, "AssertionError: at first")
     assert found.status == ("flaky" if attempts.endswith("passed") else "failed")
+
+
+def test_an_expected_failure_is_a_skip_unless_it_is_a_retry(tmp_path):
+    expected = '<skipped type="pytest.xfail"/>'
+    reports = {"a.xml": report(case("t", FAILURE)), "b.xml": report(case("t", expected), case("u", expected), second=1)}
+    assert merged(tmp_path, reports) == {"T::t": "flaky", "T::u": "skipped"}
 
 
 def test_a_rerun_that_pytest_exits_in_is_no_pass(tmp_path):

@@ -28,6 +28,7 @@ class ReportedCase:
     seconds: float
     outcome: Attempt = "passed"
     reruns: int = 0
+    failed_as_expected: bool = False
     message: str = ""
     details: str = ""
 
@@ -48,7 +49,7 @@ def read_cases(path: Path, file: str) -> Iterator[ReportedCase]:
             case.seconds += later.seconds
             case.reruns += later.reruns
             if case.outcome != "failed":
-                case.outcome = later.outcome
+                case.outcome, case.failed_as_expected = later.outcome, later.failed_as_expected
             if not case.message:
                 case.message, case.details = later.message, later.details
         if case.message == "collection failure":
@@ -107,7 +108,7 @@ class _Reader:
             else:
                 case.outcome = "failed"
         elif tag == "skipped" and case.outcome == "passed":
-            case.outcome = "skipped"
+            case.outcome, case.failed_as_expected = "skipped", attributes.get("type") == "pytest.xfail"
 
     def text(self, text: str) -> None:
         if self.collecting and self.case:

@@ -100,6 +100,9 @@ class _Merge:
         reruns = _FAILED * min(reported.reruns, 100)
         # A pass is only the lack of a failure, which is also how an attempt that was cut short looks.
         last = () if is_unfinished and reported.outcome == "passed" else (reported.outcome,)
+        known = self.results.get(reported.id, variant)
+        if last == ("skipped",) and reported.failed_as_expected and (reruns or (known and known.status == "failed")):
+            last = ("passed",)  # Unlike a skip, the retry ran, and did what it should.
         case = self.results.add(reported.id, variant, (*reruns, *last), reported.seconds)
         case.passed_alone |= case.status == "flaky" and last == ("passed",) and not reruns
         case.disputed &= not reruns and reported.outcome == "skipped"  # The runner's own attempt outweighs it.
