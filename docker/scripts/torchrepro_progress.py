@@ -42,6 +42,11 @@ def pytest_sessionstart(session: Any) -> None:
 
 
 def pytest_collection_finish(session: Any) -> None:
+    global _path
+    # `--subprocess` lists a file's tests first, with no report, and takes an error there for an empty list.
+    if vars(session.config.option).get("collectonly") and session.testsfailed and not _path:
+        _path = os.path.abspath(f"test-reports/listing-{_PID}.xml.progress")  # noqa: PTH100
+        _save(started=time.time_ns(), piece=_path)
     _save(collected=len(session.items), last=session.items[-1].nodeid if session.items else "")
 
 

@@ -69,6 +69,14 @@ def pytest_generate_tests(metafunc):
 def test_it():
     pass
 """,
+    # run_test.py runs a file of this name with --subprocess.
+    "cuda_primary_ctx": """
+def pytest_generate_tests(metafunc):
+    import missing_module
+
+def test_it():
+    pass
+""",
     "starts_another": """
 class T(TestCase):
     def test_outer(self):
@@ -149,6 +157,12 @@ def test_an_import_error_is_the_message(run_file, name):
     (failure,) = run_file(name, code=1)["failures"]
     assert failure["id"] == f"test/test_{name}.py"
     assert failure["message"].splitlines()[0] == "ModuleNotFoundError: No module named 'missing_module'"
+
+
+def test_a_file_whose_cases_cannot_be_listed_is_red(run_file):
+    (failure,) = run_file("cuda_primary_ctx", code=1)["failures"]
+    assert failure["id"] == "test/test_cuda_primary_ctx.py"
+    assert "missing_module" in failure["message"]
 
 
 def test_a_failure_that_the_runner_disputes_is_red_and_not_bisected(run_file, run_command):

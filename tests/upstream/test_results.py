@@ -7,6 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from torchrepro.core.record import Case
+from torchrepro.investigate.signature import signature
 from torchrepro.upstream import logscan
 from torchrepro.upstream.logscan import Log
 from torchrepro.upstream.markers import Markers
@@ -128,6 +130,25 @@ def test_an_expected_failure_is_a_skip_unless_it_is_a_retry(tmp_path):
     expected = '<skipped type="pytest.xfail"/>'
     reports = {"a.xml": report(case("t", FAILURE)), "b.xml": report(case("t", expected), case("u", expected), second=1)}
     assert merged(tmp_path, reports) == {"T::t": "flaky", "T::u": "skipped"}
+
+
+def test_a_case_that_is_retried_in_a_process_of_its_own_is_collected_once(tmp_path):
+    reports = {
+        "a.xml.progress": progress(1, "t", running=True, collected=1),
+        "b.xml.progress": progress(2, "t", collected=1),
+        "b.xml": report(case("t")),
+    }
+    assert merged(tmp_path, reports) == {"T::t": "flaky"}
+    assert merge(0, FILE, tmp_path, Markers(Log(io.BytesIO())), Ending(0)).unreported == 0
+
+
+def test_a_collection_failure_in_an_older_record_is_the_same_failure(tmp_path):
+    details = "E   ModuleNotFoundError: No module named 'x'"
+    error = case("test_x", f'<error message="collection failure">{details}</error>', 'classname=""')
+    (new,) = cases_of(tmp_path, {"a.xml": report(error)}, code=1).values()
+    assert signature(Case(FILE, "failed", ("failed",), 0, message="collection failure", details=details)) == signature(
+        new
+    )
 
 
 def test_a_rerun_that_pytest_exits_in_is_no_pass(tmp_path):

@@ -94,7 +94,7 @@ def _remarks(record: Record) -> list[str]:
     remarks = [*record.notes, *(f"Not an exact replay. It differs in {line}" for line in record.differences)]
     for step in record.steps:
         if step.unreported:
-            remarks.append(f"{step.name}: {plural(step.unreported, 'case')} left no result, and count as not run.")
+            remarks.append(f"{step.name}: {plural(step.unreported, 'case')} left no result.")
         if step.outcome == "empty" and record.conclusion == Conclusion.SUCCESS:
             remarks.append(f"{step.name}: no test case executed.")
         remarks += [f"{step.name}: {hint}" for hint in step.hints]

@@ -4,6 +4,7 @@ import re
 
 from torchrepro.core.record import Case
 from torchrepro.core.text import first_line
+from torchrepro.upstream.tracebacks import last_exception
 
 _VARYING = re.compile(r"0x[0-9a-f]+|/tmp/\S+|[-+]?\b(?:\d[\d.]*(?:e[-+]?\d+)?|nan|inf)\b", re.IGNORECASE)
 _REPEATED = re.compile(r"#(?:[,. ]+#)+")
@@ -32,4 +33,6 @@ def signature(case: Case) -> str:
     if first != "failed":
         return first
     message = case.message.partition("\n")[2] if case.disputed else case.message  # The first line is ours.
+    if message == "collection failure":  # In older records.
+        message = last_exception(case.details) or message
     return _REPEATED.sub("#", _VARYING.sub("#", headline(message)))[:160]

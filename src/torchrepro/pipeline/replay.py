@@ -4,6 +4,7 @@ import hashlib
 
 from msgspec.structs import replace
 
+from torchrepro.core.config import SCRIPTS
 from torchrepro.core.errors import InfraError, UsageError
 from torchrepro.core.plan import Plan, Step
 from torchrepro.core.record import Host, ImageIdentity, Record
@@ -15,6 +16,7 @@ from torchrepro.pipeline import exchange, images, layer
 from torchrepro.pipeline.commits import requested_commit
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.images import Subject
+from torchrepro.upstream.runtest import PLUGIN
 
 _MAX_INPUT_BYTES = 2**24
 # Each of these asks for something other than what the nightly ran.
@@ -101,6 +103,9 @@ def _pinned(run: Run, name: str) -> bytes:
             content = file.read(_MAX_INPUT_BYTES)
         if hashlib.sha256(content).hexdigest() == run.record.inputs[name]:
             return content
+    # So that a run.json can travel alone.
+    if name == PLUGIN and hashlib.sha256(ours := (SCRIPTS / name).read_bytes()).hexdigest() == run.record.inputs[name]:
+        return ours
     raise UsageError(f"The pinned input {path} is missing or has changed.", "Fetch or copy the whole run again.")
 
 

@@ -64,7 +64,9 @@ def _read(path: Path) -> _Progress:
 
 def _from_progress(kept: list[tuple[PurePosixPath, _Progress]], written: set[str], markers: Markers) -> Processes:
     """The log only adds words to the messages."""
-    collected = sum(state.collected for _, state in kept if not (state.retry or state.resumed))
+    # `--subprocess` retries a test in a process that looks like the first.
+    firsts = {(path.parent, state.last): state.collected for path, state in kept if not (state.retry or state.resumed)}
+    collected = sum(firsts.values())
     found = Processes([report.name for report, _ in kept], collected)
     final = {state.piece: state for _, state in kept}
     for report, state in kept:

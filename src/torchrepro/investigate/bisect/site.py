@@ -157,7 +157,7 @@ class RealSite:
     @cached_property
     def _ledger(self) -> Ledger[Tried]:
         target, context = self.target, self.context
-        # The plugin only watches, so verdicts that were stored without it still hold.
+        # The plugin only watches. Leaving it out keeps the name under which earlier releases stored their verdicts.
         step = structs.replace(without_plugin(target.step), image="", name="")
         gpus = [gpu.model for gpu in context.allocate(step.needs).gpus]
         return self.bench.shelf.ledger("tests-" + digest_of(target.id, target.variant, self.scope, step, gpus), Tried)
