@@ -17,6 +17,7 @@ def git(sample, *arguments):
 
 def failures(checkout, *names):
     """Build the checkout as it stands, and return the tests that fail in the named files."""
+    (checkout.path / "build/CMakeCache.txt").unlink()  # Else it would not see a new source.
     checkout.install()
     result = checkout.run_test("-i", *names, PYTORCH_NUM_PROCESS_RETRIES="0")
     failed = set(re.findall(r"FAILED CONSISTENTLY: (\S+)", result.stdout))
@@ -85,10 +86,10 @@ def test_a_culprit_breaks_its_test_and_its_revert_mends_it(sample, checkout, nam
     assert failures(checkout, name) == set()
 
 
-@pytest.mark.parametrize(("luck", "children"), [(0, ["rerun"]), (255, [])])
+@pytest.mark.parametrize(("luck", "children"), [(0, [["rerun"], []]), (255, [[]])])
 def test_the_flaky_test_always_passes_in_the_end(sample, checkout, luck, children):
     (checkout.site / "sitecustomize.py").write_text(f"import os\nos.urandom = lambda size: bytes([{luck}]) * size\n")
     result = checkout.run_test("-i", "test_dataloader")
     assert result.returncode == 0
     assert f"Running 1 items in this shard: {sample.flaky_test}\n" in result.stdout
-    assert [[child.tag for child in case] for case in checkout.cases()] == [children]
+    assert [[child.tag for child in case] for case in checkout.cases()] == children
