@@ -1,6 +1,7 @@
 """Runs in a new commit image: torch must import, be the commit that was asked for, and have the right accelerator."""
 
 import importlib
+import os
 import sys
 
 
@@ -18,4 +19,7 @@ def main(expectations: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    code = main(sys.argv[1:])
+    sys.stdout.flush()
+    # Unloading torch takes a second, and a crash there is for the tests to find.
+    os._exit(code)
