@@ -10,11 +10,11 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 
 from benchmarks._harness import ROOT, TORCHREPRO, Bench, BrokenBenchmark, Cost, Measurement
-from torchrepro.core.record import StepRecord
-from torchrepro.core.runs import stored_runs
-from torchrepro.core.state import Home
-from torchrepro.core.testid import test_name
+from torchrepro.model.record import StepRecord
+from torchrepro.model.run import stored_runs
+from torchrepro.model.testid import test_name
 from torchrepro.sample import Sample, write_sample
+from torchrepro.util.state import Home
 
 
 def _steps(bench: Bench, kind: str) -> list[StepRecord]:

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks._harness import TORCHREPRO, Bench, Measurement
-from torchrepro.core.config import load_config
-from torchrepro.core.progress import Progress
+from torchrepro.config.loader import load_config
+from torchrepro.model.progress import Progress
 from torchrepro.selection.index import Index
 from torchrepro.selection.likelihood import HEURISTIC, STRUCTURAL, Change, Ranker
 from torchrepro.selection.merge import Durations, rank

@@ -51,7 +51,7 @@ def _contents(installed: Path) -> dict[str, bytes]:
     source = bootstrap.ROOT / "src"
     files = {path.relative_to(installed).as_posix(): path for path in installed.rglob("*") if path.is_file()}
     files |= {path.relative_to(source).as_posix(): path for path in source.glob("torchrepro/relay/*.py")}
-    files["torchrepro/config/relay.json"] = bootstrap.ROOT / "config" / "relay.json"
+    files["torchrepro/data/config/relay.json"] = bootstrap.ROOT / "config" / "relay.json"
     # Scripts name the interpreter that installed them, and RECORD holds their hashes.
     kept = [name for name in files if not name.startswith("bin/") and not name.endswith(".dist-info/RECORD")]
     return {"torchrepro/__init__.py": b"", **{name: files[name].read_bytes() for name in kept}}

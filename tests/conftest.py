@@ -11,9 +11,9 @@ from hypothesis import settings
 
 import awkward as awkward_files
 from lab import Machine, Upstream, lacking, serve_registry
-from torchrepro.core.state import write_atomically
 from torchrepro.engine.podman import why_unusable
 from torchrepro.sample import BASE_IMAGE, write_sample
+from torchrepro.util.state import write_atomically
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")

@@ -2,10 +2,10 @@
 
 import time
 
-from torchrepro.core.errors import Conclusion
-from torchrepro.core.plan import Needs
-from torchrepro.core.record import FORMAT, Case, Counts, Host, ImageIdentity, Record, StepRecord, Tool, now
-from torchrepro.core.runs import Run, new_run_id
+from torchrepro.model.plan import Needs
+from torchrepro.model.record import FORMAT, Case, Counts, Host, ImageIdentity, Record, StepRecord, Tool, now
+from torchrepro.model.run import Run, new_run_id
+from torchrepro.util.errors import Conclusion
 
 
 def write_run(runs_folder, statuses, sha="a" * 40, **fields):

@@ -8,8 +8,8 @@ from msgspec import inspect
 from lab import ROOT, TORCHREPRO
 from torchrepro.cli.options import COMMANDS
 from torchrepro.cli.sessions import SESSIONS
-from torchrepro.core.config import load_config
-from torchrepro.core.schema import Platform, Suite
+from torchrepro.config.loader import load_config
+from torchrepro.config.schema import Platform, Suite
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -3,9 +3,9 @@ import shutil
 import pytest
 
 from lab import ROOT
-from torchrepro.core.errors import UsageError
-from torchrepro.core.state import Home
 from torchrepro.investigate.bisect.ledger import Built, Ledger, Tried
+from torchrepro.util.errors import UsageError
+from torchrepro.util.state import Home
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from lab import Done, Machine, Upstream, lacking
-from torchrepro.core.config import SCRIPTS
+from torchrepro.config.loader import SCRIPTS
 from torchrepro.upstream.checkout import check_out
 
 

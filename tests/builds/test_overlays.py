@@ -8,12 +8,12 @@ import sys
 import pytest
 
 from lab import case_file, failed_ids, outcomes
-from torchrepro.core.config import SCRIPTS
-from torchrepro.core.progress import Progress
-from torchrepro.core.state import Home
+from torchrepro.config.loader import SCRIPTS
 from torchrepro.engine.host import HostEngine
+from torchrepro.model.progress import Progress
 from torchrepro.upstream.buildinputs import BuildInputs, repackaged
 from torchrepro.upstream.mirror import Mirror
+from torchrepro.util.state import Home
 
 FOLDERS = ["torch", "torch/nn", "torch/a", "torch/a/b", "torch/loose", "torch/v1.0", "test", "docs"]
 NAMES = ["__init__.py", "__init__.py", "one.py", "two.py", "one.py", "data.json", "README.md", "one.pyi"]

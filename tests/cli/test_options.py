@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from lab import NOX, TORCHREPRO
 from torchrepro.cli.options import COMMANDS, OPTIONS, parse_command
 from torchrepro.cli.sessions import parse_sessions
-from torchrepro.core.errors import UsageError
-from torchrepro.core.request import Request
+from torchrepro.options.request import Request
+from torchrepro.util.errors import UsageError
 
 SHA = "ab" * 20
 

@@ -1,8 +1,8 @@
 import pytest
 
-from torchrepro.core.config import DATA_ROOT, load_config
-from torchrepro.core.errors import UsageError
+from torchrepro.config.loader import DATA_ROOT, load_config
 from torchrepro.selection.tiers import categories_of, select_tier
+from torchrepro.util.errors import UsageError
 
 PLATFORMS = [path.stem for path in (DATA_ROOT / "config/platforms").glob("[!_]*.yml")]
 

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchrepro.core.process import redacted
+from torchrepro.util.process import redacted
 
 
 @given(st.lists(st.sampled_from([b"se", b"cret", b"s", b"ecre", b"t", b" ", b"secret"])))

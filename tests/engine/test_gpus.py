@@ -2,12 +2,12 @@ from pathlib import Path
 
 import pytest
 
-from torchrepro.core.errors import UsageError
-from torchrepro.core.plan import Mount, Needs, Step
-from torchrepro.core.schema import GpuAccess
+from torchrepro.config.schema import GpuAccess
 from torchrepro.engine import gpus
 from torchrepro.engine.base import Placement
 from torchrepro.engine.podman_line import Policy, run_line
+from torchrepro.model.plan import Mount, Needs, Step
+from torchrepro.util.errors import UsageError
 
 NVIDIA, AMD = GpuAccess("nvidia"), GpuAccess("amd", groups=("video", "render"))
 

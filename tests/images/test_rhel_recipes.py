@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from torchrepro.core.config import load_config
+from torchrepro.config.loader import load_config
 
 ROOT = Path(__file__).parents[2]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from lab import NOX, failed_ids
-from torchrepro.core.plan import Step
+from torchrepro.model.plan import Step
 
 
 def typed(record):

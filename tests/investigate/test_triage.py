@@ -3,8 +3,8 @@ import json
 import pytest
 
 from records import write_run
-from torchrepro.core.record import Case, ImageIdentity
 from torchrepro.investigate.signature import signature
+from torchrepro.model.record import Case, ImageIdentity
 
 
 def names(document, kind):

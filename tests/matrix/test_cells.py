@@ -7,11 +7,11 @@ import pytest
 import yaml
 
 from lab import NOX, ROOT, TORCHREPRO
-from torchrepro.core.config import load_config
-from torchrepro.core.errors import UsageError
+from torchrepro.config.loader import load_config
 from torchrepro.investigate.known import load_known
 from torchrepro.pipeline.images import local_ref
 from torchrepro.report.hud import job_name
+from torchrepro.util.errors import UsageError
 
 
 @pytest.fixture

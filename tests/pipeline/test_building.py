@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from lab import TORCHREPRO, outcomes, serve_registry, wait_for
-from torchrepro.core.schema import Build
+from torchrepro.config.schema import Build
 from torchrepro.pipeline.compiler import parallel_jobs
 
 NATIVE = "aten/src/ATen/native/Extra.cpp"

@@ -3,10 +3,10 @@ import subprocess
 
 import pytest
 
-from torchrepro.core.errors import InfraError, UsageError
-from torchrepro.core.progress import Progress
-from torchrepro.core.state import Home
+from torchrepro.model.progress import Progress
 from torchrepro.upstream.mirror import Mirror
+from torchrepro.util.errors import InfraError, UsageError
+from torchrepro.util.state import Home
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from lab import TORCHREPRO, case_file, failed_ids, outcomes, wait_for
 from records import write_run
-from torchrepro.core.plan import Needs
-from torchrepro.core.record import StepRecord
+from torchrepro.model.plan import Needs
+from torchrepro.model.record import StepRecord
 from torchrepro.selection.balance import balance
 
 

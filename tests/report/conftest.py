@@ -2,13 +2,13 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from torchrepro.core.errors import Conclusion
-from torchrepro.core.plan import Needs
-from torchrepro.core.record import FORMAT, Case, Counts, Host, ImageIdentity, Record, StepRecord, Tool
-from torchrepro.core.runs import Run, new_run_id
 from torchrepro.investigate.findings import Cause, Earlier, Finding, PackageChange, Triage
+from torchrepro.model.plan import Needs
+from torchrepro.model.record import FORMAT, Case, Counts, Host, ImageIdentity, Record, StepRecord, Tool
+from torchrepro.model.run import Run, new_run_id
 from torchrepro.report.model import Report
 from torchrepro.upstream.mirror import CommitInfo
+from torchrepro.util.errors import Conclusion
 
 START = datetime(2026, 1, 2, tzinfo=UTC)
 

@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from lab import lacking
-from torchrepro.core.usage import Sample, Usage, write_usage
+from torchrepro.model.usage import Sample, Usage, write_usage
 from torchrepro.report.files import write_report
 from torchrepro.report.model import Report
 

@@ -6,12 +6,12 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
-from torchrepro.core.errors import UsageError
-from torchrepro.core.record import Case, Counts
+from torchrepro.model.record import Case, Counts
 from torchrepro.report.files import append_job_summary, write_report
 from torchrepro.report.junit import write_junit
 from torchrepro.report.markdown import GITHUB_LIMIT, render_markdown
 from torchrepro.report.model import Report
+from torchrepro.util.errors import UsageError
 
 
 def written(run):

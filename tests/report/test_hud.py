@@ -6,8 +6,8 @@ import pytest
 from crcr_server import serve_crcr
 from lab import TORCHREPRO
 from records import write_run
-from torchrepro.core.config import load_config
-from torchrepro.core.record import WorkflowRun
+from torchrepro.config.loader import load_config
+from torchrepro.model.record import WorkflowRun
 from torchrepro.report import crcr as client
 from torchrepro.report.hud import job_name
 from torchrepro.report.receipts import Receipt, standing

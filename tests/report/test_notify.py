@@ -15,11 +15,11 @@ from aiosmtpd.smtp import AuthResult
 
 from lab import NOX, case_file, free_port
 from records import write_run
-from torchrepro.core.errors import Conclusion, UsageError
-from torchrepro.core.record import WorkflowRun
+from torchrepro.model.record import WorkflowRun
 from torchrepro.report import delivery
 from torchrepro.report.model import Report
 from torchrepro.report.notice import Notice, for_slack, for_teams
+from torchrepro.util.errors import Conclusion, UsageError
 
 SECRET = "s3cret-path"
 LOGIN = {"TORCHREPRO_SMTP_USERNAME": "ci", "TORCHREPRO_SMTP_PASSWORD": "pa55word"}

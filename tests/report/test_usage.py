@@ -8,8 +8,8 @@ import pytest
 
 from lab import wait_for
 from records import write_run
-from torchrepro.core.bundle import pack, unpack
-from torchrepro.core.usage import MAX_SAMPLES, Sample, Usage, read_usage, write_usage
+from torchrepro.model.bundle import pack, unpack
+from torchrepro.model.usage import MAX_SAMPLES, Sample, Usage, read_usage, write_usage
 from torchrepro.pipeline import monitor
 
 

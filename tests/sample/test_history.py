@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from torchrepro.core.errors import UsageError
 from torchrepro.sample import write_sample
+from torchrepro.util.errors import UsageError
 
 SUITE = yaml.safe_load((Path(__file__).parents[2] / "config/suites/sample.yml").read_text())
 

@@ -7,7 +7,7 @@ import pytest
 
 from lab import ROOT, TORCHREPRO, case_file
 from records import write_run
-from torchrepro.core.progress import Progress
+from torchrepro.model.progress import Progress
 from torchrepro.selection.index import Index
 from torchrepro.selection.structure import operators_reached, opinfo_filters
 from torchrepro.selection.trees import WorkingTree

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from torchrepro.core.config import SCRIPTS
+from torchrepro.config.loader import SCRIPTS
 from torchrepro.upstream import pytestlog
 from torchrepro.upstream.logscan import Log
 from torchrepro.upstream.markers import Markers

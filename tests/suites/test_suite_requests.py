@@ -3,7 +3,7 @@
 import pytest
 
 from lab import TORCHREPRO
-from torchrepro.core.config import load_config
+from torchrepro.config.loader import load_config
 
 
 @pytest.mark.parametrize(

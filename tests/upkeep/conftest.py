@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from lab import TORCHREPRO, Machine, lacking
-from torchrepro.core.errors import Conclusion
-from torchrepro.core.record import FORMAT, Host, ImageIdentity, Record, Tool, now
-from torchrepro.core.runs import Run
-from torchrepro.core.state import Home
+from torchrepro.model.record import FORMAT, Host, ImageIdentity, Record, Tool, now
+from torchrepro.model.run import Run
+from torchrepro.util.errors import Conclusion
+from torchrepro.util.state import Home
 
 
 class Keeper(Machine):

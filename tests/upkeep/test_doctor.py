@@ -5,8 +5,8 @@ import msgspec
 import pytest
 
 from lab import free_port, serve_registry
-from torchrepro.core.config import load_config
-from torchrepro.core.schema import GpuAccess, Limits
+from torchrepro.config.loader import load_config
+from torchrepro.config.schema import GpuAccess, Limits
 from torchrepro.engine.gpus import Gpu, Inventory
 from torchrepro.pipeline.checkup import Facts, Folder, judge
 

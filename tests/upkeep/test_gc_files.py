@@ -4,12 +4,12 @@ import time
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchrepro.core.errors import Conclusion
-from torchrepro.core.holds import hold, release
-from torchrepro.core.state import lock_for
 from torchrepro.engine.host import HostEngine, StoredImage
 from torchrepro.engine.lease import Lease
 from torchrepro.pipeline.garbage import Item, choose
+from torchrepro.pipeline.holds import hold, release
+from torchrepro.util.errors import Conclusion
+from torchrepro.util.state import lock_for
 
 
 def cache(machine, name, days_ago, size=10):

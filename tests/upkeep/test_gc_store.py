@@ -6,8 +6,8 @@ import time
 import psutil
 
 from lab import wait_for
-from torchrepro.core.holds import hold, release
 from torchrepro.engine.lease import Lease
+from torchrepro.pipeline.holds import hold, release
 
 EVERYTHING = ("--max-size", "1")
 TOOLCHAIN = "localhost/torchrepro-toolchain:sample-0123"

@@ -1,6 +1,6 @@
-from torchrepro.core.errors import Conclusion
-from torchrepro.core.record import Counts
 from torchrepro.engine.lease import Lease
+from torchrepro.model.record import Counts
+from torchrepro.util.errors import Conclusion
 
 
 def listed(machine, *arguments):

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchrepro.core.record import Case
 from torchrepro.investigate.signature import signature
+from torchrepro.model.record import Case
 from torchrepro.upstream import logscan
 from torchrepro.upstream.logscan import Log
 from torchrepro.upstream.markers import Markers

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from lab import NOX, failed_ids
-from torchrepro.core.plan import Step
+from torchrepro.model.plan import Step
 
 BUILD = "linux-sample / build"
 NIGHTLY, ROCM, PULL_REQUEST = "crcr-nightly.yml", "crcr-nightly-rocm.yml", "rhel96-build-test.yml"

@@ -7,10 +7,6 @@ import msgspec
 
 from torchrepro.cli.results import Result, exit_code
 from torchrepro.cli.terminal import MARGIN, Terminal
-from torchrepro.core.errors import EXIT_CODES, Conclusion, UsageError
-from torchrepro.core.state import write_atomically
-from torchrepro.core.text import printable
-from torchrepro.core.units import plural
 from torchrepro.investigate.bisect import questions
 from torchrepro.investigate.bisect.driver import bisect
 from torchrepro.investigate.bisect.questions import Question
@@ -18,6 +14,10 @@ from torchrepro.investigate.bisect.span import Span
 from torchrepro.investigate.lookup import find_runs
 from torchrepro.pipeline.context import Context
 from torchrepro.report.culprits import render_findings
+from torchrepro.util.errors import EXIT_CODES, Conclusion, UsageError
+from torchrepro.util.state import write_atomically
+from torchrepro.util.text import printable
+from torchrepro.util.units import plural
 
 
 def _questions(context: Context) -> tuple[Context, list[Question]]:

@@ -6,15 +6,15 @@ from dataclasses import replace
 from torchrepro.cli.results import Result, exit_code, several, worst_code
 from torchrepro.cli.summary import show_dry_run, show_run, styled, table
 from torchrepro.cli.terminal import Terminal
-from torchrepro.core.errors import Conclusion, InfraError, UsageError
-from torchrepro.core.runs import Run
 from torchrepro.investigate.lookup import find_runs
+from torchrepro.model.run import Run
 from torchrepro.pipeline.actions import set_outputs
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.exchange import publish
 from torchrepro.pipeline.nightly import build_then_test, requested_categories
 from torchrepro.pipeline.sharding import PLANNING_OPTIONS
 from torchrepro.pipeline.testing import SANITY, run_recorded
+from torchrepro.util.errors import Conclusion, InfraError, UsageError
 
 
 def show_runs(context: Context, terminal: Terminal, runs: Iterable[Run]) -> Result:

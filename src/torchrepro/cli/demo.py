@@ -12,16 +12,16 @@ from torchrepro.cli.results import Result, several
 from torchrepro.cli.summary import show_run
 from torchrepro.cli.terminal import Terminal
 from torchrepro.cli.triage import show_triage
-from torchrepro.core.errors import Conclusion, InfraError
-from torchrepro.core.runs import Run
-from torchrepro.core.signals import raise_if_cancelled
-from torchrepro.core.state import locked
 from torchrepro.engine.podman import why_unusable
 from torchrepro.investigate.bisect import questions
 from torchrepro.investigate.triage import triage
+from torchrepro.model.run import Run
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.nightly import build_then_test
 from torchrepro.sample import BASE_IMAGE, Sample, write_sample
+from torchrepro.util.errors import Conclusion, InfraError
+from torchrepro.util.signals import raise_if_cancelled
+from torchrepro.util.state import locked
 
 
 def sample_command(context: Context, terminal: Terminal) -> Result:
@@ -65,7 +65,7 @@ def demo_command(context: Context, terminal: Terminal) -> Result:
         raise InfraError("The host engine needs a C++ compiler, and there is none.", "Install g++ or clang.")
     terminal.quiet = True
     folder = context.home.state / "demo-upstream"
-    with locked(folder, terminal):
+    with locked(folder, terminal.say):
         shutil.rmtree(folder, ignore_errors=True)
         sample = write_sample(folder)
         context = context.derive(platform="sample", upstream=str(folder), engine=engine)

@@ -4,11 +4,11 @@ from torchrepro.cli.ci import try_to_publish
 from torchrepro.cli.report import show_receipts
 from torchrepro.cli.results import Result, worst_code
 from torchrepro.cli.terminal import Terminal
-from torchrepro.core.errors import Conclusion, UsageError
-from torchrepro.core.runs import stored_runs
+from torchrepro.model.run import stored_runs
 from torchrepro.pipeline.actions import set_outputs
 from torchrepro.pipeline.context import Context
 from torchrepro.report import hud
+from torchrepro.util.errors import Conclusion, UsageError
 
 
 def announce_command(context: Context, terminal: Terminal) -> Result:

@@ -8,11 +8,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 
-from torchrepro.cli import values
 from torchrepro.cli.main import guarded
 from torchrepro.cli.terminal import Terminal
-from torchrepro.core.errors import UsageError
-from torchrepro.core.request import Request
+from torchrepro.options import values
+from torchrepro.options.request import Request
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.delta import find_delta
 from torchrepro.selection.likelihood import HEURISTIC, STRUCTURAL
@@ -20,6 +19,7 @@ from torchrepro.selection.tiers import Selection, select_tier
 from torchrepro.selection.trees import WorkingTree
 from torchrepro.upstream.discovery import DISCOVER, likely_tests
 from torchrepro.upstream.git import Git
+from torchrepro.util.errors import UsageError
 
 PASSES = {
     "targeted_tests": (HEURISTIC,),

@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from torchrepro.cli.options import parse_command
-from torchrepro.core.errors import Cancelled, InfraError, TorchreproError
-from torchrepro.core.signals import cancellable
-from torchrepro.core.text import printable
+from torchrepro.util.errors import Cancelled, InfraError, TorchreproError
+from torchrepro.util.signals import cancellable
+from torchrepro.util.text import printable
 
 
 def guarded(action: Callable[[], int], wants_json: bool) -> int:

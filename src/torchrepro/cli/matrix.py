@@ -7,12 +7,12 @@ from typing import Any
 from torchrepro.cli.results import Result
 from torchrepro.cli.summary import table
 from torchrepro.cli.terminal import Terminal
-from torchrepro.core.config import load_cells
-from torchrepro.core.errors import UsageError, suggest
+from torchrepro.config.loader import load_cells
 from torchrepro.pipeline.actions import set_outputs
 from torchrepro.pipeline.commits import requested_commit
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.nightly import requested_categories
+from torchrepro.util.errors import UsageError, suggest
 
 _MAX_JOBS = 256  # GitHub's limit for one matrix.
 

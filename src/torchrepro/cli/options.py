@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from torchrepro import __version__
-from torchrepro.cli import values
-from torchrepro.core.errors import UsageError, suggest
-from torchrepro.core.request import Request, user_path
-from torchrepro.core.testid import parse_test_id
-from torchrepro.core.text import EMAIL_PATTERN
-from torchrepro.core.units import parse_budget, parse_duration, parse_size
+from torchrepro.model.testid import parse_test_id
+from torchrepro.options import values
+from torchrepro.options.request import Request
+from torchrepro.util.errors import UsageError, suggest
+from torchrepro.util.paths import user_path
+from torchrepro.util.text import EMAIL_PATTERN
+from torchrepro.util.units import parse_budget, parse_duration, parse_size
 
 
 @dataclass(frozen=True)

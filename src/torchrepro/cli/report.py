@@ -12,17 +12,17 @@ from torchrepro.cli.ci import try_to_publish
 from torchrepro.cli.results import Result, worst_code
 from torchrepro.cli.summary import show_run
 from torchrepro.cli.terminal import Terminal
-from torchrepro.core.errors import Conclusion, InfraError, TorchreproError
-from torchrepro.core.request import Request
-from torchrepro.core.runs import Run
-from torchrepro.core.state import Home
 from torchrepro.investigate.lookup import NoRun, find_runs
 from torchrepro.investigate.triage import triage_runs
+from torchrepro.model.run import Run
+from torchrepro.options.request import Request
 from torchrepro.pipeline.context import Context
 from torchrepro.report.files import append_job_summary, write_report
 from torchrepro.report.model import Report
 from torchrepro.report.notice import Notice
 from torchrepro.report.receipts import Receipt
+from torchrepro.util.errors import Conclusion, InfraError, TorchreproError
+from torchrepro.util.state import Home
 
 
 def _default_folder(home: Home, run: Run) -> Path:

@@ -6,14 +6,14 @@ from rich.text import Text
 from torchrepro.cli.results import Result, exit_code, worst_code
 from torchrepro.cli.summary import show_dry_run
 from torchrepro.cli.terminal import MARGIN, Terminal
-from torchrepro.core.errors import EXIT_CODES, Conclusion, UsageError, worst
-from torchrepro.core.record import Case
-from torchrepro.core.runs import Run
-from torchrepro.core.text import first_line
 from torchrepro.investigate.lookup import find_runs
 from torchrepro.investigate.repro import Reproduction, check_all_found, chosen_cases, reproduce
 from torchrepro.investigate.shell import open_shell
+from torchrepro.model.record import Case
+from torchrepro.model.run import Run
 from torchrepro.pipeline.context import Context
+from torchrepro.util.errors import EXIT_CODES, Conclusion, UsageError, worst
+from torchrepro.util.text import first_line
 
 
 def tests_of_run(context: Context) -> list[tuple[Run, list[Case]]]:

@@ -6,11 +6,11 @@ from typing import Any
 
 import msgspec
 
-from torchrepro.core import signals
-from torchrepro.core.errors import EXIT_CODES, Conclusion, worst
-from torchrepro.core.record import Counts
-from torchrepro.core.request import Request
-from torchrepro.core.runs import Run
+from torchrepro.model.record import Counts
+from torchrepro.model.run import Run
+from torchrepro.options.request import Request
+from torchrepro.util import signals
+from torchrepro.util.errors import EXIT_CODES, Conclusion, worst
 
 _BY_SEVERITY = (0, 4, 1, 3, 2)
 

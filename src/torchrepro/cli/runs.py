@@ -7,9 +7,7 @@ import msgspec
 from torchrepro.cli.results import Result
 from torchrepro.cli.summary import styled, table
 from torchrepro.cli.terminal import Terminal
-from torchrepro.core.errors import Conclusion, UsageError
-from torchrepro.core.runs import Run
-from torchrepro.core.state import Home
+from torchrepro.model.run import Run
 from torchrepro.pipeline.activity import find_jobs, run_folders
 from torchrepro.pipeline.context import Context
 from torchrepro.report.receipts import (
@@ -20,6 +18,8 @@ from torchrepro.report.receipts import (
     standing,
     stored_receipts,
 )
+from torchrepro.util.errors import Conclusion, UsageError
+from torchrepro.util.state import Home
 
 DEFAULT_LIMIT = 20
 _SHOWN = ("id", "started", "platform", "category", "purpose", "sha", "conclusion", "reason", "counts")

@@ -5,9 +5,7 @@ from typing import Any
 
 from torchrepro.cli.results import Result
 from torchrepro.cli.terminal import Terminal
-from torchrepro.core.record import UNKNOWN_COMMIT, ImageIdentity
-from torchrepro.core.text import first_line
-from torchrepro.core.units import plural
+from torchrepro.model.record import UNKNOWN_COMMIT, ImageIdentity
 from torchrepro.pipeline.actions import set_outputs
 from torchrepro.pipeline.choosing import UNCHECKED, choose, delta_of, tier_of
 from torchrepro.pipeline.context import Context
@@ -16,6 +14,8 @@ from torchrepro.pipeline.images import NoImage, Subject, imagine_subject, obtain
 from torchrepro.pipeline.nightly import requested_categories
 from torchrepro.pipeline.testing import store_plan
 from torchrepro.selection.tiers import Selection
+from torchrepro.util.text import first_line
+from torchrepro.util.units import plural
 
 
 def _subject(context: Context, terminal: Terminal) -> Subject:

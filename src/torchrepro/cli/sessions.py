@@ -14,8 +14,9 @@ import nox
 
 from torchrepro.cli.main import guarded
 from torchrepro.cli.options import COMMANDS, parse_options
-from torchrepro.core.errors import UsageError
-from torchrepro.core.request import Request, user_path
+from torchrepro.options.request import Request
+from torchrepro.util.errors import UsageError
+from torchrepro.util.paths import user_path
 
 if TYPE_CHECKING:
     from torchrepro.cli.commands import Invocation
@@ -48,7 +49,7 @@ SESSIONS = {
 
 
 def cell_sessions(config_dir: Path | None) -> dict[str, Session]:
-    from torchrepro.core.config import config_folders, load_cells, load_config, platform_files
+    from torchrepro.config.loader import config_folders, load_cells, load_config, platform_files
 
     sessions = {}
     for family in platform_files(config_folders(config_dir)):

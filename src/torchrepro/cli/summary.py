@@ -7,11 +7,11 @@ from rich.table import Table
 from rich.text import Text
 
 from torchrepro.cli.terminal import MARGIN, STYLES, Terminal
-from torchrepro.core.errors import Conclusion
-from torchrepro.core.record import Case, Record
-from torchrepro.core.runs import Run
-from torchrepro.core.text import first_line, printable
-from torchrepro.core.units import plural, show_duration
+from torchrepro.model.record import Case, Record
+from torchrepro.model.run import Run
+from torchrepro.util.errors import Conclusion
+from torchrepro.util.text import first_line, printable
+from torchrepro.util.units import plural, show_duration
 
 _MAX_CASES = 30
 _MAX_ROWS = 40

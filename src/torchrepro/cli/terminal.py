@@ -12,11 +12,12 @@ from typing import TextIO
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from torchrepro.core.progress import Output, Progress
-from torchrepro.core.record import StepRecord
-from torchrepro.core.request import Request
-from torchrepro.core.text import first_line, printable
-from torchrepro.core.units import show_duration
+from torchrepro.model.progress import Progress
+from torchrepro.model.record import StepRecord
+from torchrepro.options.request import Request
+from torchrepro.util.process import Output
+from torchrepro.util.text import first_line, printable
+from torchrepro.util.units import show_duration
 
 STYLES = {
     **dict.fromkeys(("success", "passed"), "green"),

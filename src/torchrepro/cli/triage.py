@@ -8,13 +8,13 @@ from rich.text import Text
 from torchrepro.cli.results import Result
 from torchrepro.cli.summary import styled
 from torchrepro.cli.terminal import MARGIN, Terminal
-from torchrepro.core.errors import UsageError, worst
-from torchrepro.core.text import first_line
-from torchrepro.core.units import plural
 from torchrepro.investigate.findings import KINDS, Finding, Triage
 from torchrepro.investigate.lookup import find_runs
 from torchrepro.investigate.triage import triage_runs
 from torchrepro.pipeline.context import Context
+from torchrepro.util.errors import UsageError, worst
+from torchrepro.util.text import first_line
+from torchrepro.util.units import plural
 
 _SHOWN = 20
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from torchrepro.core.plan import Mount, Step, Volume
-from torchrepro.core.process import Watch
 from torchrepro.engine.gpus import Allocation
+from torchrepro.model.plan import Mount, Step, Volume
+from torchrepro.util.process import Watch
 
 OWNER_LABEL = "torchrepro.owner"
 KIND_LABEL = "torchrepro.kind"

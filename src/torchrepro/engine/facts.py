@@ -9,11 +9,11 @@ from pathlib import Path
 import psutil
 
 import torchrepro
-from torchrepro.core.config import DATA_ROOT
-from torchrepro.core.process import capture
-from torchrepro.core.record import Host, Tool
+from torchrepro.config.loader import DATA_ROOT
 from torchrepro.engine.base import Engine
 from torchrepro.engine.gpus import Allocation
+from torchrepro.model.record import Host, Tool
+from torchrepro.util.process import capture
 
 # The instruction sets that PyTorch chooses kernels by.
 _DISPATCHED_ON = re.compile(r"avx.*|amx_.*|fma|f16c|sve2?|bf16|i8mm")
@@ -78,6 +78,8 @@ def describe_tool() -> Tool:
         )
         return Tool(torchrepro.__version__, None if described.code else described.text)
     # pip notes the commit when it installs from a git URL.
-    origins = "".join(_read(str(path)) for path in DATA_ROOT.parent.glob("torchrepro-*.dist-info/direct_url.json"))
+    origins = "".join(
+        _read(str(path)) for path in Path(torchrepro.__file__).parents[1].glob("torchrepro-*.dist-info/direct_url.json")
+    )
     commit = re.search(r'"commit_id": *"(\w+)"', origins)
     return Tool(torchrepro.__version__, commit[1] if commit else None)

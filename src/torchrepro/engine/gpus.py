@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchrepro.core.errors import UsageError
-from torchrepro.core.plan import Needs
-from torchrepro.core.process import capture
-from torchrepro.core.schema import GpuAccess
+from torchrepro.config.schema import GpuAccess
+from torchrepro.model.plan import Needs
+from torchrepro.util.errors import UsageError
+from torchrepro.util.process import capture
 
 CDI_FOLDERS = (Path("/etc/cdi"), Path("/var/run/cdi"))
 KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")

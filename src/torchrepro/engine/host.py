@@ -19,15 +19,15 @@ from pathlib import Path
 
 import msgspec
 
-from torchrepro.core.errors import InfraError
-from torchrepro.core.plan import CHECKOUT, Step
-from torchrepro.core.process import Watch, attend, stream
-from torchrepro.core.signals import shielded
-from torchrepro.core.state import free_space, write_atomically
 from torchrepro.engine import strays
 from torchrepro.engine.base import Engine, Image, Placement, Recipe
 from torchrepro.engine.gpus import VISIBLE_DEVICES
 from torchrepro.engine.network import Network
+from torchrepro.model.plan import CHECKOUT, Step
+from torchrepro.util.errors import InfraError
+from torchrepro.util.process import Watch, attend, stream
+from torchrepro.util.signals import shielded
+from torchrepro.util.state import free_space, write_atomically
 
 _GPU_VARIABLE = {"nvidia": "CUDA_VISIBLE_DEVICES", "amd": "ROCR_VISIBLE_DEVICES"}
 _WITHHELD = re.compile(

@@ -13,9 +13,9 @@ from typing import Any
 
 import psutil
 
-from torchrepro.core.errors import InfraError
-from torchrepro.core.process import background
 from torchrepro.engine.podman import checked, fix_for
+from torchrepro.util.errors import InfraError
+from torchrepro.util.process import background
 
 _PATIENCE = 120
 _STOPPED = ("configured", "created", "initialized", "exited", "stopped")

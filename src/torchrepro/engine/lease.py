@@ -10,11 +10,11 @@ from pathlib import Path
 from filelock import Timeout
 from msgspec.structs import replace
 
-from torchrepro.core import signals
-from torchrepro.core.errors import Conclusion, TorchreproError
-from torchrepro.core.runs import Run
-from torchrepro.core.state import Home, lock_for
 from torchrepro.engine.base import Engine
+from torchrepro.model.run import Run
+from torchrepro.util import signals
+from torchrepro.util.errors import Conclusion, TorchreproError
+from torchrepro.util.state import Home, lock_for
 
 
 class Lease:

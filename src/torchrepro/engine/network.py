@@ -14,10 +14,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath, PurePosixPath
 
-from torchrepro.core.errors import UsageError
-from torchrepro.core.plan import StepKind
-from torchrepro.core.state import write_atomically
-from torchrepro.core.text import PROXY_VARIABLES, login_of
+from torchrepro.model.plan import StepKind
+from torchrepro.util.errors import UsageError
+from torchrepro.util.state import write_atomically
+from torchrepro.util.text import PROXY_VARIABLES, login_of
 
 # /dev is a tmpfs. Anywhere else, the mount point would stay in the image.
 CA_MOUNT = PurePosixPath("/dev/torchrepro-ca")

@@ -9,15 +9,15 @@ from contextlib import AbstractContextManager
 from functools import cache, partial
 from pathlib import Path
 
-from torchrepro.core.errors import InfraError
-from torchrepro.core.plan import Step
-from torchrepro.core.process import Captured, Watch, attend, capture, stream
-from torchrepro.core.signals import shielded
-from torchrepro.core.state import free_space, require_space
 from torchrepro.engine import strays
 from torchrepro.engine.base import OWNER_LABEL, Engine, Image, Placement, Recipe
 from torchrepro.engine.gpus import ACCESS_FIX
 from torchrepro.engine.podman_line import Policy, build_line, exported_inside, run_line
+from torchrepro.model.plan import Step
+from torchrepro.util.errors import InfraError
+from torchrepro.util.process import Captured, Watch, attend, capture, stream
+from torchrepro.util.signals import shielded
+from torchrepro.util.state import free_space, require_space
 
 _OLDEST = (4, 3)
 _DOCTOR = "Run `torchrepro doctor` to check this host."

@@ -5,13 +5,13 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from torchrepro.core.plan import Mount, Needs, Step
-from torchrepro.core.schema import GpuAccess
-from torchrepro.core.text import PROXY_VARIABLES
-from torchrepro.core.units import exact_size
+from torchrepro.config.schema import GpuAccess
 from torchrepro.engine.base import OWNER_LABEL, Placement, Recipe
 from torchrepro.engine.gpus import Allocation
 from torchrepro.engine.network import CA_FILE, CA_MOUNT, ENV_FILE, PRIVATE_MOUNT, Network
+from torchrepro.model.plan import Mount, Needs, Step
+from torchrepro.util.text import PROXY_VARIABLES
+from torchrepro.util.units import exact_size
 
 _DNF_BUNDLE = "/etc/pki/tls/certs/ca-bundle.crt"
 

@@ -12,11 +12,11 @@ from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
-from torchrepro.core.errors import InfraError, UsageError
-from torchrepro.core.process import Captured
-from torchrepro.core.state import lock_for
 from torchrepro.engine.base import KIND_LABEL
 from torchrepro.engine.podman import checked, podman
+from torchrepro.util.errors import InfraError, UsageError
+from torchrepro.util.process import Captured
+from torchrepro.util.state import lock_for
 
 CREDENTIALS = ("QUAY_USERNAME", "QUAY_PASSWORD")
 _NOT_FOUND = re.compile(r"manifest unknown|name unknown|404 \(?Not Found|StatusCode: 404|was deleted or has expired")

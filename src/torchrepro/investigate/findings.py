@@ -5,9 +5,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from torchrepro.core.errors import Conclusion
-from torchrepro.core.record import Status
+from torchrepro.model.record import Status
 from torchrepro.upstream.mirror import CommitInfo
+from torchrepro.util.errors import Conclusion
 
 # Field of Triage, and its heading. The most urgent comes first.
 KINDS = {

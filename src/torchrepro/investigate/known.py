@@ -6,11 +6,11 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from torchrepro.core.config import Config, load_cells, load_layers
-from torchrepro.core.errors import UsageError
-from torchrepro.core.fields import Name, Reason
-from torchrepro.core.record import Case
-from torchrepro.core.testid import parse_test_id
+from torchrepro.config.loader import Config, load_cells, load_layers
+from torchrepro.model.fields import Name, Reason
+from torchrepro.model.record import Case
+from torchrepro.model.testid import parse_test_id
+from torchrepro.util.errors import UsageError
 
 FILE = "known_failures.yml"
 

@@ -5,15 +5,15 @@ import re
 import shlex
 from pathlib import Path
 
-from torchrepro.core import bundle
-from torchrepro.core.errors import UsageError, suggest
-from torchrepro.core.record import GROUP_PATTERN
-from torchrepro.core.request import user_path
-from torchrepro.core.runs import Run, stored_runs
+from torchrepro.model import bundle
+from torchrepro.model.record import GROUP_PATTERN
+from torchrepro.model.run import Run, stored_runs
 from torchrepro.pipeline import commits, exchange, sharding
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.shards import as_jobs
 from torchrepro.upstream.mirror import PREFIX, ambiguous
+from torchrepro.util.errors import UsageError, suggest
+from torchrepro.util.paths import user_path
 
 _FORMS = (
     "RUN is a run id, last, a run's folder or zip, an Actions run's URL, or a commit. `torchrepro runs` lists runs."

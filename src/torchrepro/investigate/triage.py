@@ -4,17 +4,17 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 
-from torchrepro.core.errors import Conclusion, InfraError, TorchreproError, UsageError
-from torchrepro.core.record import MAX_LISTED, UNKNOWN_COMMIT, Case, Status
-from torchrepro.core.runs import Run
-from torchrepro.core.testid import test_name
-from torchrepro.core.text import first_line
 from torchrepro.investigate.findings import KINDS, Cause, Earlier, Finding, PackageChange, Triage
 from torchrepro.investigate.known import KnownFailure, load_known, reason_for
 from torchrepro.investigate.lookup import find_runs
 from torchrepro.investigate.signature import headline, signature
+from torchrepro.model.record import MAX_LISTED, UNKNOWN_COMMIT, Case, Status
+from torchrepro.model.run import Run
+from torchrepro.model.testid import test_name
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.history import earlier_runs
+from torchrepro.util.errors import Conclusion, InfraError, TorchreproError, UsageError
+from torchrepro.util.text import first_line
 
 HISTORY_DEPTH = 7
 _SUSPECTS = 5

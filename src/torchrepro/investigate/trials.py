@@ -6,15 +6,15 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from torchrepro.core.errors import InfraError
-from torchrepro.core.plan import CHECKOUT, REPORTS, Step
-from torchrepro.core.record import Case, Outcome, StepRecord
-from torchrepro.core.signals import raise_if_cancelled
 from torchrepro.engine.base import Placement
 from torchrepro.investigate.signature import signature
+from torchrepro.model.plan import CHECKOUT, REPORTS, Step
+from torchrepro.model.record import Case, Outcome, StepRecord
 from torchrepro.pipeline.recorder import Recorder
 from torchrepro.upstream import pytestlog, runtest
 from torchrepro.upstream.results import Results
+from torchrepro.util.errors import InfraError
+from torchrepro.util.signals import raise_if_cancelled
 
 KILLED = "killed"
 _SCRATCH = "scratch"

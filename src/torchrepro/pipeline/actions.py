@@ -5,7 +5,7 @@ import re
 import secrets
 from pathlib import Path
 
-from torchrepro.core.record import WorkflowRun
+from torchrepro.model.record import WorkflowRun
 
 
 def current_workflow_run() -> WorkflowRun | None:

@@ -5,11 +5,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from torchrepro.core.errors import UsageError
-from torchrepro.core.holds import holds
-from torchrepro.core.record import Record
-from torchrepro.core.runs import Run
-from torchrepro.core.state import Home, is_locked
+from torchrepro.model.record import Record
+from torchrepro.model.run import Run
+from torchrepro.pipeline.holds import holds
+from torchrepro.util.errors import UsageError
+from torchrepro.util.state import Home, is_locked
 
 
 @dataclass

@@ -10,11 +10,12 @@ from urllib.parse import urljoin, urlsplit
 import msgspec
 import requests
 
-from torchrepro.core import bundle, web
-from torchrepro.core.errors import InfraError, UsageError
-from torchrepro.core.services import load_services
-from torchrepro.core.text import first_line
+from torchrepro.config.services import load_services
+from torchrepro.model import bundle
 from torchrepro.pipeline.context import Context
+from torchrepro.util import web
+from torchrepro.util.errors import InfraError, UsageError
+from torchrepro.util.text import first_line
 
 _RUN_PATH = re.compile(r"/(\w[\w.-]*/[\w.-]+)/actions/runs/([0-9]+)(?:/.*)?")
 _MAX_PAGES = 30

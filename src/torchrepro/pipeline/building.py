@@ -5,11 +5,9 @@ import shutil
 
 from msgspec.structs import replace
 
-from torchrepro.core.errors import Conclusion, UsageError
-from torchrepro.core.record import ImageIdentity
-from torchrepro.core.runs import Run
-from torchrepro.core.state import locked
 from torchrepro.engine.base import Image
+from torchrepro.model.record import ImageIdentity
+from torchrepro.model.run import Run
 from torchrepro.pipeline import images, wheels
 from torchrepro.pipeline.commits import requested_commit
 from torchrepro.pipeline.compiler import Compiler, build_folder
@@ -18,6 +16,8 @@ from torchrepro.pipeline.recorder import Recorder, new_run
 from torchrepro.pipeline.reuse import reuse
 from torchrepro.pipeline.toolchain import ensure_toolchain, imagine_toolchain, push_toolchain
 from torchrepro.pipeline.wheels import Wheel
+from torchrepro.util.errors import Conclusion, UsageError
+from torchrepro.util.state import locked
 
 _EXCLUSIVE = (("reuse", "push"), ("reuse", "no_cache"), ("reuse", "output"), ("reuse", "wheel"), ("wheel", "no_cache"))
 
@@ -115,7 +115,7 @@ def _build_and_push(recorder: Recorder, sha: str, ref: str, wheel: Wheel | None)
     toolchain, toolchain_tag = found
     context.lease.note_image(toolchain.id)
     compiler = Compiler(recorder, toolchain.id, context.config.platform.build)
-    with locked(build_folder(context), context.progress):
+    with locked(build_folder(context), context.progress.say):
         if (image := _make(compiler, sha, ref, wheel)) is None:
             return
         context.engine.tag(image, ref)

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from torchrepro.core.errors import TorchreproError
-from torchrepro.core.schema import Platform
-from torchrepro.core.units import plural, show_size
+from torchrepro.config.schema import Platform
 from torchrepro.engine.gpus import ACCESS_FIX, Inventory
+from torchrepro.util.errors import TorchreproError
+from torchrepro.util.units import plural, show_size
 
 Level = Literal["ok", "skipped", "warning", "problem"]
 _LEAST_ROOM = 2**30

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator
 
-from torchrepro.core.errors import UsageError
-from torchrepro.core.runs import stored_runs
+from torchrepro.model.run import stored_runs
 from torchrepro.pipeline.context import Context
 from torchrepro.upstream.mirror import FULL_ID, PREFIX, ambiguous
+from torchrepro.util.errors import UsageError
 
 
 def requested_commit(context: Context) -> str:

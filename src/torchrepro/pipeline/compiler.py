@@ -13,15 +13,12 @@ from urllib.parse import quote
 import msgspec
 from msgspec.structs import replace
 
-from torchrepro.core.config import SCRIPTS
-from torchrepro.core.errors import UsageError
-from torchrepro.core.plan import CHECKOUT, Mount, Needs, Step, StepKind, Volume
-from torchrepro.core.record import CompilerCache
-from torchrepro.core.schema import Build
-from torchrepro.core.state import folder_size, require_space
-from torchrepro.core.text import without_proxies
+from torchrepro.config.loader import SCRIPTS
+from torchrepro.config.schema import Build
 from torchrepro.engine import facts
 from torchrepro.engine.base import KIND_LABEL, Image, Placement
+from torchrepro.model.plan import CHECKOUT, Mount, Needs, Step, StepKind, Volume
+from torchrepro.model.record import CompilerCache
 from torchrepro.pipeline import images
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.overlay import Changes, overlay
@@ -29,6 +26,9 @@ from torchrepro.pipeline.recorder import Recorder
 from torchrepro.pipeline.toolchain import digest_of
 from torchrepro.upstream.checkout import check_out
 from torchrepro.upstream.mirror import FULL_ID
+from torchrepro.util.errors import UsageError
+from torchrepro.util.state import folder_size, require_space
+from torchrepro.util.text import without_proxies
 
 _SOURCE = Mount("source", "/torchrepro/source")
 _OUT = Mount("out", "/torchrepro/out", writable=True)

@@ -10,14 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from torchrepro.core.config import DATA_ROOT, SCRIPTS, Config, load_config
-from torchrepro.core.errors import UsageError
-from torchrepro.core.plan import Needs, StepKind, Volume
-from torchrepro.core.progress import Progress
-from torchrepro.core.request import Request, user_path
-from torchrepro.core.runs import Run, new_run_id
-from torchrepro.core.state import Home
-from torchrepro.core.units import plural
+from torchrepro.config.loader import DATA_ROOT, SCRIPTS, Config, load_config
 from torchrepro.engine import facts
 from torchrepro.engine.base import Engine
 from torchrepro.engine.gpus import Allocation, Inventory, imagined, take_inventory
@@ -27,9 +20,17 @@ from torchrepro.engine.network import Network, read_ca_bundle
 from torchrepro.engine.podman import Podman
 from torchrepro.engine.podman_line import Policy
 from torchrepro.engine.registry import Registry
+from torchrepro.model.plan import Needs, StepKind, Volume
+from torchrepro.model.progress import Progress
+from torchrepro.model.run import Run, new_run_id
+from torchrepro.options.request import Request
 from torchrepro.pipeline.actions import current_workflow_run
 from torchrepro.upstream.buildinputs import BuildInputs
 from torchrepro.upstream.mirror import Mirror
+from torchrepro.util.errors import UsageError
+from torchrepro.util.paths import user_path
+from torchrepro.util.state import Home
+from torchrepro.util.units import plural
 
 DEFAULT_PLATFORM = "cuda"
 _REMOTE = re.compile(r"[a-z][a-z0-9+]*://.+|[\w.-]+@[\w.-]+:.+")

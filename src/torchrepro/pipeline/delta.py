@@ -5,8 +5,6 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from torchrepro.core.errors import UsageError
-from torchrepro.core.request import user_path
 from torchrepro.pipeline import commits
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.durations import learned_durations, read_durations
@@ -18,6 +16,8 @@ from torchrepro.selection.merge import Durations, Merge, rank, touches_gpu_code
 from torchrepro.selection.structure import DEFAULT_DEPTH
 from torchrepro.selection.tiers import Selection
 from torchrepro.selection.trees import CommitTree, Tree, WorkingTree
+from torchrepro.util.errors import UsageError
+from torchrepro.util.paths import user_path
 
 _MAX_DEPTH = 20
 

@@ -1,8 +1,8 @@
 """Upstream's list of disabled tests: fetched only on request, and then pinned in the record."""
 
-from torchrepro.core.errors import InfraError, UsageError
 from torchrepro.pipeline.context import Context
 from torchrepro.upstream import runtest
+from torchrepro.util.errors import InfraError, UsageError
 
 _MAX_DISABLED_BYTES = 2**24
 
@@ -27,7 +27,7 @@ def disabled_tests(context: Context) -> bytes | None:
 def _download(url: str) -> bytes:
     import requests
 
-    from torchrepro.core.web import read_at_most, session
+    from torchrepro.util.web import read_at_most, session
 
     try:
         with session().get(url, timeout=30, stream=True) as response:

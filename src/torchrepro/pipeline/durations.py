@@ -6,10 +6,10 @@ from itertools import islice
 from pathlib import Path
 from statistics import median
 
-from torchrepro.core.errors import UsageError
-from torchrepro.core.testid import test_name
+from torchrepro.model.testid import test_name
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.history import recent_runs
+from torchrepro.util.errors import UsageError
 
 _RUNS = 5
 _MAX_BYTES = 2**24

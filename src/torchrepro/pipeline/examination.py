@@ -9,16 +9,16 @@ from typing import Any
 
 import psutil
 
-from torchrepro.core.config import config_folders
-from torchrepro.core.errors import TorchreproError, UsageError
-from torchrepro.core.process import capture
-from torchrepro.core.state import free_space
+from torchrepro.config.loader import config_folders
 from torchrepro.engine import facts, gpus, inventory
 from torchrepro.engine.podman import Podman, checked, podman
 from torchrepro.engine.podman_line import Policy
 from torchrepro.engine.registry import CREDENTIALS
 from torchrepro.pipeline.checkup import Facts, Folder
 from torchrepro.pipeline.context import Context
+from torchrepro.util.errors import TorchreproError, UsageError
+from torchrepro.util.process import capture
+from torchrepro.util.state import free_space
 
 
 def examine(context: Context) -> Facts:

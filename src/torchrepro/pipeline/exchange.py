@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from torchrepro.core import bundle
-from torchrepro.core.errors import InfraError, UsageError
-from torchrepro.core.record import RUN_ID_PATTERN, UNKNOWN_COMMIT, Record
-from torchrepro.core.runs import Run
 from torchrepro.engine.base import Image
+from torchrepro.model import bundle
+from torchrepro.model.record import RUN_ID_PATTERN, UNKNOWN_COMMIT, Record
+from torchrepro.model.run import Run
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.images import fixed_tag
 from torchrepro.pipeline.shards import as_jobs
+from torchrepro.util.errors import InfraError, UsageError
 
 _KINDS = "smfx"
 _MAX_TAG = 128

@@ -12,18 +12,18 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from torchrepro.core.errors import InfraError
-from torchrepro.core.holds import holds
-from torchrepro.core.record import Record
-from torchrepro.core.runs import Run
-from torchrepro.core.state import Home, is_locked, lock_for
 from torchrepro.engine.base import KIND_LABEL, OWNER_LABEL
 from torchrepro.engine.host import HostEngine
 from torchrepro.engine.inventory import Container, Store, StoredImage, engine_processes
 from torchrepro.engine.podman import checked
+from torchrepro.model.record import Record
+from torchrepro.model.run import Run
 from torchrepro.pipeline.activity import Jobs, find_jobs, held_images, images_of, run_folders
+from torchrepro.pipeline.holds import holds
 from torchrepro.pipeline.images import TOOLCHAIN_LABEL
 from torchrepro.pipeline.ownership import our_build_containers, our_images
+from torchrepro.util.errors import InfraError
+from torchrepro.util.state import Home, is_locked, lock_for
 
 DEFAULT_AGE = 30 * 86400
 DEBRIS = 0.0  # As a time of last use: it is of use to nobody, and goes at any age.

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from torchrepro.core.errors import UsageError
-from torchrepro.core.record import Record
-from torchrepro.core.runs import Run, stored_runs
+from torchrepro.model.record import Record
+from torchrepro.model.run import Run, stored_runs
 from torchrepro.pipeline import exchange
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.shards import as_jobs
+from torchrepro.util.errors import UsageError
 
 _MAX_OPENED = 40  # Each costs a pull, and a long row of unusable runs should not cost an hour.
 

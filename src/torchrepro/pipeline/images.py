@@ -11,18 +11,18 @@ from urllib.parse import unquote
 import msgspec
 from msgspec.structs import replace
 
-from torchrepro.core.config import Config
-from torchrepro.core.errors import InfraError, UsageError
-from torchrepro.core.fields import Argument, EnvName
-from torchrepro.core.plan import CHECKOUT, Mount, Needs, Step
-from torchrepro.core.process import Watch
-from torchrepro.core.record import UNKNOWN_COMMIT, ImageIdentity
-from torchrepro.core.state import write_atomically
+from torchrepro.config.loader import Config
 from torchrepro.engine.base import KIND_LABEL, Image, Placement
 from torchrepro.engine.registry import Registry
+from torchrepro.model.fields import Argument, EnvName
+from torchrepro.model.plan import CHECKOUT, Mount, Needs, Step
+from torchrepro.model.record import UNKNOWN_COMMIT, ImageIdentity
 from torchrepro.pipeline.commits import requested_commit
 from torchrepro.pipeline.context import Context
 from torchrepro.upstream.logscan import Log
+from torchrepro.util.errors import InfraError, UsageError
+from torchrepro.util.process import Watch
+from torchrepro.util.state import write_atomically
 
 COMMIT_LABEL = "torchrepro.commit"
 PLATFORM_LABEL = "torchrepro.platform"

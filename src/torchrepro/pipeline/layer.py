@@ -10,20 +10,20 @@ from pathlib import Path
 
 import msgspec
 
-from torchrepro.core.config import SCRIPTS
-from torchrepro.core.errors import InfraError, UsageError
-from torchrepro.core.plan import Mount, Needs, Step
-from torchrepro.core.process import Watch
-from torchrepro.core.request import user_path
-from torchrepro.core.state import folder_size, locked
-from torchrepro.core.text import without_credentials
+from torchrepro.config.loader import SCRIPTS
 from torchrepro.engine.base import KIND_LABEL, Image, Placement
+from torchrepro.model.plan import Mount, Needs, Step
 from torchrepro.pipeline import images
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.images import Subject
 from torchrepro.pipeline.toolchain import digest_of
 from torchrepro.upstream.checkout import check_out
 from torchrepro.upstream.logscan import Log
+from torchrepro.util.errors import InfraError, UsageError
+from torchrepro.util.paths import user_path
+from torchrepro.util.process import Watch
+from torchrepro.util.state import folder_size, locked
+from torchrepro.util.text import without_credentials
 
 LAYER_LABEL = "torchrepro.layer"
 OPTIONS = ("packages", "libraries", "artifact_run")
@@ -61,7 +61,7 @@ def with_layer(context: Context, subject: Subject) -> Subject:
         recipe |= {"requirements": external.requirements, "pip": pip}
     key = digest_of(held, recipe, (SCRIPTS / "layer.py").read_bytes())
     base = images.obtain_named(context, subject.identity.id)
-    with locked(context.home.cache / "locks" / f"layer-{key}", context.progress):
+    with locked(context.home.cache / "locks" / f"layer-{key}", context.progress.say):
         if (image := context.engine.find(_ref(base, key))) is None:
             with tempfile.TemporaryDirectory(dir=context.lease.scratch) as folder:
                 _lay_out(context, Path(folder), files, recipe)

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import psutil
 
-from torchrepro.core.runs import Run
-from torchrepro.core.signals import shielded
-from torchrepro.core.usage import Sample, Usage, write_usage
+from torchrepro.model.run import Run
+from torchrepro.model.usage import Sample, Usage, write_usage
+from torchrepro.util.signals import shielded
 
 DRM = Path("/sys/class/drm")
 _QUERY = ("nvidia-smi", "--query-gpu=utilization.gpu,memory.used,memory.total", "--format=csv,noheader,nounits")

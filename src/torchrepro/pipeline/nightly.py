@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from torchrepro.core.errors import Conclusion
-from torchrepro.core.runs import Run
+from torchrepro.model.run import Run
 from torchrepro.pipeline import layer
 from torchrepro.pipeline.building import build
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.testing import run_category
+from torchrepro.util.errors import Conclusion
 
 
 def requested_categories(context: Context) -> list[str]:

@@ -10,16 +10,16 @@ from pathlib import Path
 
 import msgspec
 
-from torchrepro.core.errors import InfraError, UsageError
-from torchrepro.core.plan import CHECKOUT, Mount
-from torchrepro.core.state import folder_size, write_atomically
-from torchrepro.core.units import plural
 from torchrepro.engine.base import KIND_LABEL, Image
+from torchrepro.model.plan import CHECKOUT, Mount
 from torchrepro.pipeline import images
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.images import Subject
 from torchrepro.upstream.buildinputs import HIPIFY_SCRIPT, hipified, is_build_input, repackaged
 from torchrepro.upstream.git import Git
+from torchrepro.util.errors import InfraError, UsageError
+from torchrepro.util.state import folder_size, write_atomically
+from torchrepro.util.units import plural
 
 Changes = Mapping[str, bytes | None]  # A path in the checkout, and its content. None deletes it.
 _FILES = Mount("source", "/torchrepro/overlay")

@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 
-from torchrepro.core.config import Config, load_config
-from torchrepro.core.errors import UsageError
+from torchrepro.config.loader import Config, load_config
 from torchrepro.engine.base import KIND_LABEL
 from torchrepro.engine.inventory import Container, Store, StoredImage
 from torchrepro.pipeline import images
+from torchrepro.util.errors import UsageError
 
 _KINDS = ("toolchain", "commit", "overlay", "record")
 _FIXED_NAMES = re.compile(r"localhost/torchrepro-(toolchain|overlay|record)\b.*|(?!localhost/).*:toolchain-[^/]+")

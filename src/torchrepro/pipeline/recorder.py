@@ -12,17 +12,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from torchrepro.core.errors import Cancelled, Conclusion, InfraError, TorchreproError
-from torchrepro.core.plan import Step, Volume
-from torchrepro.core.process import Watch, redacted
-from torchrepro.core.record import FORMAT, MAX_LISTED, Counts, Record, StepRecord, now
-from torchrepro.core.runs import Run, new_run_id
-from torchrepro.core.signals import shielded
-from torchrepro.core.state import free_space, write_atomically
-from torchrepro.core.text import without_credentials
 from torchrepro.engine import facts
 from torchrepro.engine.base import Placement
 from torchrepro.engine.gpus import ACCESS_FIX, SELINUX_FIX, Allocation
+from torchrepro.model.plan import Step, Volume
+from torchrepro.model.record import FORMAT, MAX_LISTED, Counts, Record, StepRecord, now
+from torchrepro.model.run import Run, new_run_id
 from torchrepro.pipeline import verdicts
 from torchrepro.pipeline.actions import current_workflow_run, is_scheduled
 from torchrepro.pipeline.context import Context
@@ -33,6 +28,11 @@ from torchrepro.upstream.logscan import Log
 from torchrepro.upstream.markers import Markers
 from torchrepro.upstream.merging import merge
 from torchrepro.upstream.results import Ending, Results
+from torchrepro.util.errors import Cancelled, Conclusion, InfraError, TorchreproError
+from torchrepro.util.process import Watch, redacted
+from torchrepro.util.signals import shielded
+from torchrepro.util.state import free_space, write_atomically
+from torchrepro.util.text import without_credentials
 
 SKIP_CODE = 125  # As for `git bisect run`. podman uses it too, but says so.
 _SHORTEST_SECRET = 4

@@ -4,19 +4,19 @@ import hashlib
 
 from msgspec.structs import replace
 
-from torchrepro.core.config import SCRIPTS
-from torchrepro.core.errors import InfraError, UsageError
-from torchrepro.core.plan import Plan, Step
-from torchrepro.core.record import Host, ImageIdentity, Record
-from torchrepro.core.runs import Run
-from torchrepro.core.text import first_line
-from torchrepro.core.units import show_size
+from torchrepro.config.loader import SCRIPTS
 from torchrepro.engine.base import KIND_LABEL, Image
+from torchrepro.model.plan import Plan, Step
+from torchrepro.model.record import Host, ImageIdentity, Record
+from torchrepro.model.run import Run
 from torchrepro.pipeline import exchange, images, layer
 from torchrepro.pipeline.commits import requested_commit
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.images import Subject
 from torchrepro.upstream.runtest import PLUGIN
+from torchrepro.util.errors import InfraError, UsageError
+from torchrepro.util.text import first_line
+from torchrepro.util.units import show_size
 
 _MAX_INPUT_BYTES = 2**24
 # Each of these asks for something other than what the nightly ran.

@@ -1,7 +1,7 @@
 """Lay a commit that changes only Python over the image of an earlier one."""
 
-from torchrepro.core.runs import stored_runs
 from torchrepro.engine.base import KIND_LABEL, Image
+from torchrepro.model.run import stored_runs
 from torchrepro.pipeline import images
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.overlay import overlay

@@ -6,12 +6,12 @@ from dataclasses import replace
 from itertools import groupby
 from queue import SimpleQueue
 
-from torchrepro.core.errors import UsageError
-from torchrepro.core.plan import Needs
-from torchrepro.core.signals import raise_if_cancelled, shielded
 from torchrepro.engine.base import Placement
 from torchrepro.engine.gpus import Allocation, Inventory
+from torchrepro.model.plan import Needs
 from torchrepro.pipeline.recorder import Recorder
+from torchrepro.util.errors import UsageError
+from torchrepro.util.signals import raise_if_cancelled, shielded
 
 
 def seats(needs: Needs, gpus: Inventory, jobs: int) -> list[Allocation]:

@@ -7,15 +7,15 @@ from statistics import median
 import msgspec
 from msgspec.structs import replace
 
-from torchrepro.core.errors import Conclusion, UsageError
-from torchrepro.core.plan import Plan
-from torchrepro.core.record import now
-from torchrepro.core.runs import Run, stored_runs
+from torchrepro.model.plan import Plan
+from torchrepro.model.record import now
+from torchrepro.model.run import Run, stored_runs
 from torchrepro.pipeline import exchange, layer
 from torchrepro.pipeline.choosing import tier_of
 from torchrepro.pipeline.commits import requested_commit
 from torchrepro.pipeline.context import Context
 from torchrepro.selection.balance import balance
+from torchrepro.util.errors import Conclusion, UsageError
 
 PLANNING_OPTIONS = (
     *layer.OPTIONS,

@@ -11,12 +11,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from torchrepro.core.errors import Conclusion
-from torchrepro.core.record import MAX_LISTED, Counts, Record
-from torchrepro.core.runs import Run
-from torchrepro.core.state import Home
-from torchrepro.core.usage import read_usage, write_usage
+from torchrepro.model.record import MAX_LISTED, Counts, Record
+from torchrepro.model.run import Run
+from torchrepro.model.usage import read_usage, write_usage
 from torchrepro.pipeline.verdicts import conclude
+from torchrepro.util.errors import Conclusion
+from torchrepro.util.state import Home
 
 
 def as_jobs(home: Home, runs: Iterable[Run]) -> list[Run]:

@@ -7,12 +7,10 @@ from typing import Any
 
 import msgspec
 
-from torchrepro.core.errors import Conclusion, InfraError
-from torchrepro.core.plan import Plan
-from torchrepro.core.record import UNKNOWN_COMMIT, ImageIdentity, Record
-from torchrepro.core.runs import Run, new_run_id
-from torchrepro.core.schema import Category
-from torchrepro.core.state import write_atomically
+from torchrepro.config.schema import Category
+from torchrepro.model.plan import Plan
+from torchrepro.model.record import UNKNOWN_COMMIT, ImageIdentity, Record
+from torchrepro.model.run import Run, new_run_id
 from torchrepro.pipeline import exchange, layer, replay, sharding
 from torchrepro.pipeline.actions import current_workflow_run
 from torchrepro.pipeline.choosing import UNCHECKED, choose, tier_of
@@ -27,6 +25,8 @@ from torchrepro.pipeline.schedule import run_steps
 from torchrepro.pipeline.testplan import Planner
 from torchrepro.pipeline.toolchain import digest_of
 from torchrepro.selection.tiers import Selection
+from torchrepro.util.errors import Conclusion, InfraError
+from torchrepro.util.state import write_atomically
 
 SANITY = "sanity"
 _WHERE = ("upstream", "registry", "image", "engine", "config_dir", "src", "untrusted", *layer.OPTIONS)

@@ -6,13 +6,13 @@ from pathlib import PurePosixPath
 
 from msgspec.structs import replace
 
-from torchrepro.core.config import SCRIPTS, Config
-from torchrepro.core.errors import UsageError
-from torchrepro.core.plan import CHECKOUT, REPORTS, Mount, Needs, Plan, Step
-from torchrepro.core.request import Request
-from torchrepro.core.schema import Category, External
-from torchrepro.core.testid import file_id
+from torchrepro.config.loader import SCRIPTS, Config
+from torchrepro.config.schema import Category, External
+from torchrepro.model.plan import CHECKOUT, REPORTS, Mount, Needs, Plan, Step
+from torchrepro.model.testid import file_id
+from torchrepro.options.request import Request
 from torchrepro.upstream import pytestlog, runtest
+from torchrepro.util.errors import UsageError
 
 SANITY_GATE = "test_torchrepro_sanity"
 _COUNT_GPUS = ("python", "-c", 'import torch; print("GPUs:", torch.cuda.device_count())')

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import msgspec
 
-from torchrepro.core.errors import UsageError
-from torchrepro.core.plan import Needs, Step
-from torchrepro.core.state import locked
 from torchrepro.engine.base import Image, Placement, Recipe
+from torchrepro.model.plan import Needs, Step
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.images import fetch
 from torchrepro.pipeline.recorder import Recorder
+from torchrepro.util.errors import UsageError
+from torchrepro.util.state import locked
 
 LOCAL_REPOSITORY = "localhost/torchrepro-toolchain"
 
@@ -75,7 +75,7 @@ def ensure_toolchain(recorder: Recorder, sha: str) -> tuple[Image, str] | None:
     settings = context.config.platform.toolchain
     tag = f"{context.config.builder}-{digest_of(files, settings.args, *filter(None, [settings.architecture]))}"
     recipe = _recipe(context, tag)
-    with locked(context.home.cache / "locks" / f"toolchain-{tag}", context.progress):
+    with locked(context.home.cache / "locks" / f"toolchain-{tag}", context.progress.say):
         image = None if recipe.fresh else engine.find(recipe.ref)
         stored = f"{registry.repository}:toolchain-{tag}" if registry and not (image or recipe.fresh) else None
         if registry and stored and (image := fetch(context, registry, stored)):

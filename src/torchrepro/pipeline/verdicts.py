@@ -5,13 +5,13 @@ import signal
 from collections import defaultdict
 from dataclasses import dataclass
 
-from torchrepro.core.errors import Conclusion
-from torchrepro.core.plan import Step
-from torchrepro.core.record import Counts, Outcome, Record, StepRecord
-from torchrepro.core.units import plural, show_duration, show_size
+from torchrepro.model.plan import Step
+from torchrepro.model.record import Counts, Outcome, Record, StepRecord
 from torchrepro.upstream.builderrors import first_error, network_fault
 from torchrepro.upstream.markers import Markers
 from torchrepro.upstream.results import Results
+from torchrepro.util.errors import Conclusion
+from torchrepro.util.units import plural, show_duration, show_size
 
 _STOP_SIGNALS = {128 + 1: "SIGHUP", 128 + signal.SIGINT: "SIGINT", 128 + signal.SIGTERM: "SIGTERM"}
 _SIGKILL = 128 + 9

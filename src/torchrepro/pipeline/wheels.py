@@ -8,14 +8,14 @@ from datetime import date, timedelta
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
-from torchrepro.core.errors import InfraError, UsageError
-from torchrepro.core.request import user_path
-from torchrepro.core.text import without_credentials
 from torchrepro.engine.base import Image
 from torchrepro.pipeline import images
 from torchrepro.pipeline.commits import requested_commit
 from torchrepro.pipeline.compiler import Compiler
 from torchrepro.pipeline.context import Context
+from torchrepro.util.errors import InfraError, UsageError
+from torchrepro.util.paths import user_path
+from torchrepro.util.text import without_credentials
 
 _MAX_LISTING = 2**26
 _MAX_WHEEL = 2**34
@@ -33,7 +33,7 @@ def _download(context: Context, url: str, file: Path | None = None) -> bytes | N
     """None if the server has no such thing."""
     import requests
 
-    from torchrepro.core import web
+    from torchrepro.util import web
 
     bundle = context.config.platform.ca_bundle
     verify = str(user_path(context.request.cwd, bundle)) if bundle else True

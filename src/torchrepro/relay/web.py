@@ -11,8 +11,8 @@ import urllib3
 
 T = TypeVar("T")
 TIMEOUT = 4.0
-# The zip and the wheel carry config/ inside the package; a checkout has it beside src/.
-_PLACES = (Path(__file__).parents[up] / "config" / "relay.json" for up in (1, 3))
+# The zip and the wheel carry config/ in the package's data/; a checkout has it beside src/.
+_PLACES = (Path(__file__).parents[1] / "data/config/relay.json", Path(__file__).parents[3] / "config/relay.json")
 _DEFAULTS: dict[str, str] = json.loads(next(path for path in _PLACES if path.exists()).read_bytes())
 
 

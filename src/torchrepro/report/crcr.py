@@ -10,10 +10,10 @@ from typing import Any, Literal
 import requests
 from msgspec import Struct
 
-from torchrepro.core import web
-from torchrepro.core.record import Counts, WorkflowRun
-from torchrepro.core.services import load_services
-from torchrepro.core.text import first_line
+from torchrepro.config.services import load_services
+from torchrepro.model.record import Counts, WorkflowRun
+from torchrepro.util import web
+from torchrepro.util.text import first_line
 
 UPSTREAM = "pytorch/pytorch"
 AUDIENCE = "pytorch-cross-repo-ci-relay"

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from torchrepro.core.text import first_line
-from torchrepro.core.units import plural
 from torchrepro.investigate.bisect.answers import Finding
 from torchrepro.investigate.signature import headline
 from torchrepro.report.markdown import code_block, code_span
 from torchrepro.upstream.mirror import CommitInfo
+from torchrepro.util.text import first_line
+from torchrepro.util.units import plural
 
 _MEANINGS = {
     "culprit": "It fails at this commit and passes at its parent:",

@@ -16,10 +16,10 @@ from http.client import HTTPException
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from torchrepro.core.errors import InfraError, UsageError
-from torchrepro.core.services import Smtp, load_services
-from torchrepro.core.text import EMAIL_PATTERN, first_line
+from torchrepro.config.services import Smtp, load_services
 from torchrepro.report.notice import Notice, for_slack, for_teams
+from torchrepro.util.errors import InfraError, UsageError
+from torchrepro.util.text import EMAIL_PATTERN, first_line
 
 _TIMEOUT = 20
 _PORTS = {"starttls": 587, "tls": 465, "none": 25}

@@ -7,10 +7,10 @@ from importlib.resources import files
 import jinja2
 from markupsafe import Markup
 
-from torchrepro.core.text import first_line, printable, shorten
-from torchrepro.core.units import plural, show_duration
 from torchrepro.report.model import Report
 from torchrepro.report.timeline import Timeline
+from torchrepro.util.text import first_line, printable, shorten
+from torchrepro.util.units import plural, show_duration
 
 
 def _read(name: str) -> str:

@@ -9,16 +9,16 @@ from typing import Any
 
 import msgspec
 
-from torchrepro.core.config import Config
-from torchrepro.core.errors import Conclusion, UsageError, worst
-from torchrepro.core.record import Counts, Record, WorkflowRun, now
-from torchrepro.core.runs import Run
-from torchrepro.core.schema import Hud
-from torchrepro.core.state import write_atomically
+from torchrepro.config.loader import Config
+from torchrepro.config.schema import Hud
+from torchrepro.model.record import Counts, Record, WorkflowRun, now
+from torchrepro.model.run import Run
 from torchrepro.pipeline.actions import current_workflow_run
 from torchrepro.pipeline.context import Context
 from torchrepro.report import crcr
 from torchrepro.report.receipts import Receipt, receipt_path
+from torchrepro.util.errors import Conclusion, UsageError, worst
+from torchrepro.util.state import write_atomically
 
 # The HUD has no word for an infrastructure fault, and a run that never ended did not pass.
 _WORDS = {Conclusion.SUCCESS: "success", Conclusion.CANCELLED: "cancelled", Conclusion.SKIPPED: "skipped"}

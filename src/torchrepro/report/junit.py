@@ -9,11 +9,11 @@ from itertools import groupby
 from tempfile import TemporaryFile
 from typing import IO
 
-from torchrepro.core.errors import Conclusion
-from torchrepro.core.record import Case, StepRecord
-from torchrepro.core.runs import Run
-from torchrepro.core.text import printable
+from torchrepro.model.record import Case, StepRecord
+from torchrepro.model.run import Run
 from torchrepro.report.model import cases, log_tail
+from torchrepro.util.errors import Conclusion
+from torchrepro.util.text import printable
 
 _TAGS = {"failed": "failure", "skipped": "skipped"}
 _CHUNK = 2**20

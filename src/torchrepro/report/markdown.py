@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterator
 
-from torchrepro.core.errors import Conclusion
-from torchrepro.core.text import first_line, printable, shorten
-from torchrepro.core.units import plural
 from torchrepro.investigate.findings import Triage
 from torchrepro.report.model import Entry, Report
+from torchrepro.util.errors import Conclusion
+from torchrepro.util.text import first_line, printable, shorten
+from torchrepro.util.units import plural
 
 GITHUB_LIMIT = 2**20  # GitHub drops a larger summary whole.
 _ROOM_FOR_NOTICE = 600

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from torchrepro.core.errors import Conclusion, worst
-from torchrepro.core.record import MAX_LISTED, Case, Counts, Record, case_key
-from torchrepro.core.runs import Run
-from torchrepro.core.units import plural
 from torchrepro.investigate.findings import KINDS, Finding, Triage
+from torchrepro.model.record import MAX_LISTED, Case, Counts, Record, case_key
+from torchrepro.model.run import Run
+from torchrepro.util.errors import Conclusion, worst
+from torchrepro.util.units import plural
 
 # A run with no triage has only "failed" and "flaky".
 _HEADINGS = {"new": KINDS["new"], "failed": "Failures", **KINDS, "flaky": "Flaky"}

@@ -8,7 +8,7 @@ from typing import Literal
 
 import msgspec
 
-from torchrepro.core.state import Home
+from torchrepro.util.state import Home
 
 MIN_CALLBACK_SUCCESS = 0.8
 MAX_TIMEOUT_RATE = 0.01

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from torchrepro.core.record import StepRecord
-from torchrepro.core.runs import Run
-from torchrepro.core.units import show_size
-from torchrepro.core.usage import Usage, read_usage
+from torchrepro.model.record import StepRecord
+from torchrepro.model.run import Run
+from torchrepro.model.usage import Usage, read_usage
 from torchrepro.report.model import log_tail
+from torchrepro.util.units import show_size
 
 _MAX_LOGS = 50
 _MAX_HOSTS = 16

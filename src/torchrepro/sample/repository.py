@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchrepro.core.errors import UsageError
 from torchrepro.sample.history import FLAKY_TEST, Commit, main_commits, nightly_commit
+from torchrepro.util.errors import UsageError
 
 _AUTHOR = "Sample Developer <sample@example.invalid>"
 

@@ -17,13 +17,13 @@ from pathlib import Path
 
 import msgspec
 
-from torchrepro.core.progress import Progress
-from torchrepro.core.state import locked, write_atomically
-from torchrepro.core.testid import file_id, test_name
+from torchrepro.model.progress import Progress
+from torchrepro.model.testid import file_id, test_name
 from torchrepro.selection.names import split_name
 from torchrepro.selection.parsing import OPERATOR, Facts, parse
 from torchrepro.selection.trees import NATIVE, PYTHON, Tree
 from torchrepro.upstream.discovery import DISCOVER, likely_tests
+from torchrepro.util.state import locked, write_atomically
 
 VERSION = 1  # Of what `parse` returns and of Summary. Raise it when either changes.
 _MAX_CALLERS = 40  # A function with more is plumbing, and says nothing about which test to run.
@@ -133,7 +133,7 @@ class Index:
         """`accepted` is the commit's own list of tests. Without it, the list is worked out from the tree."""
         identity = msgspec.msgpack.encode([sorted(self.tree.ids.items()), sorted(accepted or ())])
         path = self.folder / f"summary-{self._edition}-{hashlib.sha256(identity).hexdigest()[:16]}"
-        with locked(self.folder, self.progress):
+        with locked(self.folder, self.progress.say):
             with suppress(OSError, msgspec.DecodeError):
                 return msgspec.msgpack.decode(path.read_bytes(), type=Summary)
             if accepted is None:

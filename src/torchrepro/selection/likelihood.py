@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from math import exp, log
 
-from torchrepro.core.schema import SelectionRule
+from torchrepro.config.schema import SelectionRule
 from torchrepro.selection.index import Index, Summary
 from torchrepro.selection.parsing import OPERATOR, WORD, Facts
 from torchrepro.selection.signals import Scores, Signals

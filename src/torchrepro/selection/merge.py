@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import median
 
-from torchrepro.core.schema import Suite
-from torchrepro.core.units import Budget
+from torchrepro.config.schema import Suite
 from torchrepro.selection.likelihood import CHANGED, Likelihoods
 from torchrepro.selection.tiers import Selection, categories_of, select_tier
+from torchrepro.util.units import Budget
 
 FAILED_BEFORE = "failed in the last run"
 _START_UP = 25.0  # Seconds that any command costs.

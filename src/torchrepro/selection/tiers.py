@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from fnmatch import translate
 from functools import cache
 
-from torchrepro.core.schema import Suite
+from torchrepro.config.schema import Suite
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from typing import Protocol
 
 import msgspec
 
-from torchrepro.core.state import write_atomically
 from torchrepro.upstream.mirror import Mirror
+from torchrepro.util.state import write_atomically
 
 FOLDERS = ("aten", "c10", "functorch", "test", "tools", "torch", "torchgen")
 PYTHON = (".py", ".pyi", ".pyi.in")

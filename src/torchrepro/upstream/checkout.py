@@ -3,10 +3,10 @@
 import shutil
 from pathlib import Path
 
-from torchrepro.core.errors import InfraError
-from torchrepro.core.text import without_credentials
 from torchrepro.upstream.git import Git
 from torchrepro.upstream.mirror import remove_stale_locks
+from torchrepro.util.errors import InfraError
+from torchrepro.util.text import without_credentials
 
 # A fetch tells the server of refs only, and without one it would be sent the whole tree again.
 _REMEMBER = ("update-ref", "refs/torchrepro/last", "HEAD")

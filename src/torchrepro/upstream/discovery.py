@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import PurePosixPath
 
-from torchrepro.core.testid import test_name
+from torchrepro.model.testid import test_name
 
 DISCOVER = "tools/testing/discover_tests.py"
 

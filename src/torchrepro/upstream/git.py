@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchrepro.core.errors import InfraError
-from torchrepro.core.process import Captured, capture
+from torchrepro.util.errors import InfraError
+from torchrepro.util.process import Captured, capture
 
 _REPOSITORY_VARIABLES = {"GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR"}
 _SETTINGS = (

@@ -8,8 +8,8 @@ from itertools import groupby
 from pathlib import Path
 from xml.parsers import expat
 
-from torchrepro.core.record import Attempt
-from torchrepro.core.testid import case_id, file_id, test_name
+from torchrepro.model.record import Attempt
+from torchrepro.model.testid import case_id, file_id, test_name
 from torchrepro.upstream.tracebacks import last_exception
 
 MAX_MESSAGE = 2000

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from torchrepro.core.text import printable
+from torchrepro.util.text import printable
 
 _CHUNK = 2**22
 _OVERLAP = 1024  # Longer than any marker or test id.

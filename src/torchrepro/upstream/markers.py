@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePosixPath
 
-from torchrepro.core.testid import case_id
+from torchrepro.model.testid import case_id
 from torchrepro.upstream.junit import MAX_DETAILS
 from torchrepro.upstream.logscan import Log
 

@@ -6,7 +6,7 @@ Only XML can pass a test. The exit code, or a process that did not get to its en
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from torchrepro.core.record import Attempt
+from torchrepro.model.record import Attempt
 from torchrepro.upstream import junit
 from torchrepro.upstream.markers import Markers
 from torchrepro.upstream.processes import Processes, Stop, find_processes

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from torchrepro.core.errors import InfraError, UsageError
-from torchrepro.core.progress import Progress
-from torchrepro.core.state import Home, locked
-from torchrepro.core.text import without_credentials
+from torchrepro.model.progress import Progress
 from torchrepro.upstream.git import Git
+from torchrepro.util.errors import InfraError, UsageError
+from torchrepro.util.state import Home, locked
+from torchrepro.util.text import without_credentials
 
 FULL_ID = re.compile(r"[0-9a-f]{40}")
 PREFIX = re.compile(r"[0-9a-f]{4,40}")
@@ -82,7 +82,7 @@ class Mirror:
 
     def _fetch(self, *refspecs: str) -> bool:
         """False if the upstream has no such ref."""
-        with locked(self.path, self._progress):
+        with locked(self.path, self._progress.say):
             self.path.mkdir(parents=True, exist_ok=True)
             if not (self.path / "objects").exists():
                 self.git("init", "--quiet", "--bare", "--template=")

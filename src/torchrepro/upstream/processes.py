@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 import msgspec
 
-from torchrepro.core.testid import case_id
+from torchrepro.model.testid import case_id
 from torchrepro.upstream.markers import Markers
 
 _SUFFIX = ".progress"

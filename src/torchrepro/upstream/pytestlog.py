@@ -10,8 +10,8 @@ from typing import Literal
 
 import msgspec
 
-from torchrepro.core.record import Attempt
-from torchrepro.core.testid import EXTERNAL
+from torchrepro.model.record import Attempt
+from torchrepro.model.testid import EXTERNAL
 from torchrepro.upstream.junit import MAX_DETAILS, MAX_MESSAGE
 from torchrepro.upstream.markers import Markers
 from torchrepro.upstream.results import Ending, Results

@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from functools import cache
 
-from torchrepro.core.record import MAX_LISTED, Attempt, Case, Counts, Status, case_key
-from torchrepro.core.text import shorten
+from torchrepro.model.record import MAX_LISTED, Attempt, Case, Counts, Status, case_key
+from torchrepro.util.text import shorten
 
 _BAD: frozenset[Attempt] = frozenset({"failed", "crashed", "timed-out"})
 _BRIEF_MESSAGE = 100

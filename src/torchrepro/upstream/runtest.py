@@ -7,8 +7,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from torchrepro.core.errors import UsageError
-from torchrepro.core.plan import CHECKOUT, Step
+from torchrepro.model.plan import CHECKOUT, Step
+from torchrepro.util.errors import UsageError
 
 TEST_TIMES = f"{CHECKOUT}/.additional_ci_files/test-times.json"
 DISABLED_TESTS = f"{CHECKOUT}/test/.torchrepro-disabled-tests.json"

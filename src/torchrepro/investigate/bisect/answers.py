@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from torchrepro.core.testid import test_name
 from torchrepro.investigate.bisect.site import RealSite
 from torchrepro.investigate.bisect.strategy import Answer, Point, Verdict, image
 from torchrepro.investigate.findings import PackageChange
 from torchrepro.investigate.triage import package_changes
+from torchrepro.model.testid import test_name
 from torchrepro.pipeline import images
 from torchrepro.upstream.mirror import CommitInfo
 

@@ -5,11 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from math import inf
 
-from torchrepro.core import holds
-from torchrepro.core.errors import Conclusion
-from torchrepro.core.plan import Plan
-from torchrepro.core.record import ImageIdentity
-from torchrepro.core.runs import Run
 from torchrepro.investigate.bisect.answers import Finding, finding_of
 from torchrepro.investigate.bisect.arrival import find_arrival
 from torchrepro.investigate.bisect.questions import Question
@@ -19,10 +14,15 @@ from torchrepro.investigate.bisect.span import MAX_COMMITS
 from torchrepro.investigate.bisect.strategy import Answer, Investigation, ever_fails, ever_passes, image
 from torchrepro.investigate.bisect.workshop import Budget, OutOfTime
 from torchrepro.investigate.repro import DOUBT
+from torchrepro.model.plan import Plan
+from torchrepro.model.record import ImageIdentity
+from torchrepro.model.run import Run
+from torchrepro.pipeline import holds
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.images import Subject
 from torchrepro.pipeline.testing import start_record
 from torchrepro.pipeline.toolchain import digest_of
+from torchrepro.util.errors import Conclusion
 
 _FEW_TRIES = 3
 _FILE_TRIES = 2

@@ -8,8 +8,8 @@ from typing import Generic, Literal, TypeVar
 
 import msgspec
 
-from torchrepro.core.errors import UsageError
-from torchrepro.core.state import Home
+from torchrepro.util.errors import UsageError
+from torchrepro.util.state import Home
 
 FORMAT = 1
 

@@ -6,22 +6,22 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from torchrepro.core.errors import UsageError
-from torchrepro.core.plan import CHECKOUT, Plan, Step
-from torchrepro.core.record import Case
-from torchrepro.core.runs import Run
-from torchrepro.core.testid import test_name
-from torchrepro.core.text import first_line
 from torchrepro.investigate.bisect.shelf import End
 from torchrepro.investigate.bisect.span import MAX_COMMITS
 from torchrepro.investigate.repro import check_all_found, chosen_cases, targets_in
 from torchrepro.investigate.triage import HISTORY_DEPTH, triage
 from torchrepro.investigate.trials import Target
+from torchrepro.model.plan import CHECKOUT, Plan, Step
+from torchrepro.model.record import Case
+from torchrepro.model.run import Run
+from torchrepro.model.testid import test_name
 from torchrepro.pipeline import commits, replay
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.history import earlier_runs
 from torchrepro.pipeline.testplan import Planner
 from torchrepro.selection.tiers import categories_of
+from torchrepro.util.errors import UsageError
+from torchrepro.util.text import first_line
 
 
 @dataclass(frozen=True)

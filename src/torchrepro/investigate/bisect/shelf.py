@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from torchrepro.core.errors import Conclusion, InfraError, UsageError
-from torchrepro.core.holds import hold, holds
-from torchrepro.core.runs import Run, stored_runs
-from torchrepro.core.signals import raise_if_cancelled
 from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.investigate.bisect.ledger import E, Ledger
+from torchrepro.model.run import Run, stored_runs
 from torchrepro.pipeline import images, replay
 from torchrepro.pipeline.building import build
 from torchrepro.pipeline.context import Context
+from torchrepro.pipeline.holds import hold, holds
+from torchrepro.util.errors import Conclusion, InfraError, UsageError
+from torchrepro.util.signals import raise_if_cancelled
 
 
 @dataclass(frozen=True)

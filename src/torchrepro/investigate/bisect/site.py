@@ -8,7 +8,6 @@ from typing import Literal
 
 from msgspec import structs
 
-from torchrepro.core.plan import Step
 from torchrepro.engine.base import Image
 from torchrepro.investigate.bisect.ledger import Ledger, Tried
 from torchrepro.investigate.bisect.search import Tally
@@ -17,6 +16,7 @@ from torchrepro.investigate.bisect.span import Span
 from torchrepro.investigate.bisect.strategy import Point, ever_fails, image
 from torchrepro.investigate.bisect.workshop import Budget, Workshop, same_environment
 from torchrepro.investigate.trials import KILLED, Target, Trials
+from torchrepro.model.plan import Step
 from torchrepro.pipeline import images
 from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.delta import suspicion

@@ -9,10 +9,7 @@ from urllib.parse import unquote
 import msgspec
 from msgspec.structs import replace
 
-from torchrepro.core.errors import InfraError
-from torchrepro.core.schema import Build
-from torchrepro.core.state import locked
-from torchrepro.core.text import PROXY_VARIABLES, without_proxies
+from torchrepro.config.schema import Build
 from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.engine.gpus import architecture
 from torchrepro.investigate.bisect.ledger import Built, Ledger
@@ -23,6 +20,9 @@ from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.recorder import Recorder
 from torchrepro.pipeline.toolchain import digest_of, ensure_toolchain, stored_toolchain
 from torchrepro.upstream.buildinputs import is_native_edit
+from torchrepro.util.errors import InfraError
+from torchrepro.util.state import locked
+from torchrepro.util.text import PROXY_VARIABLES, without_proxies
 
 _ARCHITECTURE_LISTS = ("TORCH_CUDA_ARCH_LIST", "PYTORCH_ROCM_ARCH")
 
@@ -172,7 +172,7 @@ class Workshop:
         self.budget.check_time()
         self.context.progress.say(f"Compiling {sha[:12]}")
         compiler = Compiler(self.recorder, self._toolchain.id, self.settings)
-        with locked(build_folder(self.context), self.context.progress):
+        with locked(build_folder(self.context), self.context.progress.say):
             image = self.shelf.keep(compiler.compile(sha, self._base_for(sha)))
         if image is None and (step := self.recorder.record.steps[-1]).outcome != "failed":
             raise InfraError(f"Compiling {sha[:12]}: {step.message}")

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from torchrepro.core.fields import (
+from torchrepro.model.fields import (
     Argument,
     Bytes,
     ContainerPath,
@@ -15,7 +15,7 @@ from torchrepro.core.fields import (
     Seconds,
     SharedMemory,
 )
-from torchrepro.core.testid import EXTERNAL, file_id
+from torchrepro.model.testid import EXTERNAL, file_id
 
 CHECKOUT = "/pytorch"
 REPORTS = f"{CHECKOUT}/test/test-reports"

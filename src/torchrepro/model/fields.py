@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from torchrepro.core.units import parse_duration, parse_size
+from torchrepro.util.units import parse_duration, parse_size
 
 
 def _gpu_limit(text: str) -> int | str:

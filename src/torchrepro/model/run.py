@@ -11,10 +11,10 @@ from typing import Any, Self
 
 import msgspec
 
-from torchrepro.core.errors import UsageError
-from torchrepro.core.record import FORMAT, Case, Record, now
-from torchrepro.core.state import Home, write_atomically
-from torchrepro.core.text import printable
+from torchrepro.model.record import FORMAT, Case, Record, now
+from torchrepro.util.errors import UsageError
+from torchrepro.util.state import Home, write_atomically
+from torchrepro.util.text import printable
 
 MAX_RECORD_BYTES = 64 * 2**20
 _MAX_RESULT_LINE = 2**20

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 from msgspec import inspect as types
 
-from torchrepro.core.errors import UsageError, suggest
+from torchrepro.util.errors import UsageError, suggest
 
 MAX_BYTES = 2**20
 MAX_VALUES = 200_000

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from torchrepro.core.fields import (
+from torchrepro.model.fields import (
     Bytes,
     EnvName,
     FileName,
@@ -20,7 +20,7 @@ from torchrepro.core.fields import (
     SharedMemory,
     TestName,
 )
-from torchrepro.core.units import Budget, parse_budget, parse_interval
+from torchrepro.util.units import Budget, parse_budget, parse_interval
 
 _TAG_PART = r"(?:[\w.-]|\{sha7?\})"
 Tag = Annotated[

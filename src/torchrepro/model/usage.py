@@ -7,7 +7,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from torchrepro.core.state import write_atomically
+from torchrepro.util.state import write_atomically
 
 USAGE_FILE = "usage.json"
 MAX_SAMPLES = 400

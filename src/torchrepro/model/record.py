@@ -6,9 +6,9 @@ from typing import Annotated, Literal, Self
 import msgspec
 from msgspec import Meta, Struct
 
-from torchrepro.core.errors import Conclusion
-from torchrepro.core.fields import Name
-from torchrepro.core.plan import InputName, Step
+from torchrepro.model.fields import Name
+from torchrepro.model.plan import InputName, Step
+from torchrepro.util.errors import Conclusion
 
 FORMAT = 1
 MAX_LISTED = 1000  # Of failed and of flaky cases in run.json. results.jsonl has them all.

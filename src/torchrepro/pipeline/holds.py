@@ -5,8 +5,8 @@ from contextlib import suppress
 
 import msgspec
 
-from torchrepro.core.errors import UsageError
-from torchrepro.core.state import Home, write_atomically
+from torchrepro.util.errors import UsageError
+from torchrepro.util.state import Home, write_atomically
 
 
 def hold(home: Home, name: str, image_ids: Iterable[str]) -> None:

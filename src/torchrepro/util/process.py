@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from torchrepro.core.errors import InfraError
-from torchrepro.core.progress import Output
-from torchrepro.core.signals import raise_if_cancelled, shielded
-from torchrepro.core.text import printable, without_credentials
+from torchrepro.util.errors import InfraError
+from torchrepro.util.signals import raise_if_cancelled, shielded
+from torchrepro.util.text import printable, without_credentials
 
+Output = Callable[[bytes], None]
 _CHUNK = 2**20
 
 

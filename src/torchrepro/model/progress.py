@@ -1,11 +1,10 @@
 """How the layers below the terminal tell the user what is happening."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torchrepro.core.record import StepRecord
-
-Output = Callable[[bytes], None]
+from torchrepro.model.record import StepRecord
+from torchrepro.util.process import Output
 
 
 class Progress:

@@ -7,11 +7,11 @@ import zipfile
 import zlib
 from pathlib import Path, PurePosixPath
 
-from torchrepro.core.errors import UsageError
-from torchrepro.core.runs import Run
-from torchrepro.core.state import require_space
-from torchrepro.core.text import first_line
-from torchrepro.core.usage import USAGE_FILE
+from torchrepro.model.run import Run
+from torchrepro.model.usage import USAGE_FILE
+from torchrepro.util.errors import UsageError
+from torchrepro.util.state import require_space
+from torchrepro.util.text import first_line
 
 MAX_ZIP_BYTES = 2**30
 MAX_FILES = 200_000

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from torchrepro.core.config import load_layers
+from torchrepro.config.loader import load_layers
 
 
 class GitHub(Struct, frozen=True):

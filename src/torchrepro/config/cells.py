@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torchrepro.core.errors import UsageError
-from torchrepro.core.fields import MAX_NAME
+from torchrepro.model.fields import MAX_NAME
+from torchrepro.util.errors import UsageError
 
 _OF_THE_IMAGE = {"image", "toolchain", "build", "wheel", "engine", "upstream", "registry"}
 

@@ -6,8 +6,8 @@ import shlex
 from collections.abc import Callable
 from urllib.parse import urlsplit
 
-from torchrepro.core.testid import test_name
-from torchrepro.core.units import parse_size
+from torchrepro.model.testid import test_name
+from torchrepro.util.units import parse_size
 
 Parse = Callable[[str], object]
 
@@ -93,7 +93,7 @@ def location(text: str) -> str:
 
 
 def registry(text: str) -> str:
-    from torchrepro.core.fields import REPOSITORY_PATTERN
+    from torchrepro.model.fields import REPOSITORY_PATTERN
 
     return matching(f"none|{REPOSITORY_PATTERN}", "a repository without a tag, such as quay.io/team/pytorch, or none")(
         text

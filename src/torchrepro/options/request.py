@@ -1,16 +1,10 @@
 """What the user asked for. `cli.options` declares the flag behind each field."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchrepro.core.text import without_credentials
-from torchrepro.core.units import Budget
-
-
-def user_path(base: Path, given: str | Path) -> Path:
-    # Path.expanduser raises on a user who does not exist.
-    return (base / os.path.expanduser(given)).resolve()  # noqa: PTH111
+from torchrepro.util.text import without_credentials
+from torchrepro.util.units import Budget
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,9 +7,8 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from torchrepro.core.cells import Cell, expand
-from torchrepro.core.errors import UsageError, suggest
-from torchrepro.core.schema import (
+from torchrepro.config.cells import Cell, expand
+from torchrepro.config.schema import (
     Category,
     Platform,
     PlatformFile,
@@ -17,12 +16,13 @@ from torchrepro.core.schema import (
     StepSecrets,
     Suite,
 )
-from torchrepro.core.text import without_credentials
-from torchrepro.core.yamlfile import read_yaml
+from torchrepro.util.errors import UsageError, suggest
+from torchrepro.util.text import without_credentials
+from torchrepro.util.yamlfile import read_yaml
 
 _PACKAGE = Path(__file__).parent.parent
-# A wheel carries config/ and docker/ inside the package; a checkout has them beside src/.
-DATA_ROOT = _PACKAGE if (_PACKAGE / "config").is_dir() else _PACKAGE.parent.parent
+# A wheel carries config/ and docker/ in the package's data/; a checkout has them beside src/.
+DATA_ROOT = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parent.parent
 SCRIPTS = DATA_ROOT / "docker" / "scripts"
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,10 +12,9 @@ from typing import Self
 import platformdirs
 from filelock import FileLock, Timeout
 
-from torchrepro.core.errors import InfraError, UsageError
-from torchrepro.core.progress import Progress
-from torchrepro.core.request import user_path
-from torchrepro.core.units import show_size
+from torchrepro.util.errors import InfraError, UsageError
+from torchrepro.util.paths import user_path
+from torchrepro.util.units import show_size
 
 
 @dataclass(frozen=True)
@@ -68,13 +67,13 @@ def is_locked(path: Path) -> bool:
 
 
 @contextmanager
-def locked(path: Path, progress: Progress) -> Iterator[None]:
+def locked(path: Path, say: Callable[[str], None]) -> Iterator[None]:
     """Keep other jobs on this host away from `path`."""
     lock = lock_for(path)
     try:
         lock.acquire(timeout=0)
     except Timeout:
-        progress.say(f"Waiting for another job to finish with {path}")
+        say(f"Waiting for another job to finish with {path}")
         lock.acquire()
     try:
         yield

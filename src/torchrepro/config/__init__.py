@@ -1,0 +1,1 @@
+"""Read and check the platform, suite and service files."""

@@ -1,1 +1,0 @@
-"""Values and files that every layer shares: config, plans, records, errors."""

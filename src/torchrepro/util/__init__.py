@@ -1,0 +1,1 @@
+"""Small tools that know nothing of PyTorch: errors, text, files and processes."""
