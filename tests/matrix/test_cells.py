@@ -8,8 +8,8 @@ import yaml
 
 from lab import NOX, ROOT, TORCHREPRO
 from torchrepro.config.loader import load_config
+from torchrepro.images.labels import local_ref
 from torchrepro.investigate.known import load_known
-from torchrepro.pipeline.images import local_ref
 from torchrepro.report.hud import job_name
 from torchrepro.util.errors import UsageError
 

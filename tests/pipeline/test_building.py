@@ -7,7 +7,7 @@ import pytest
 
 from lab import TORCHREPRO, outcomes, serve_registry, wait_for
 from torchrepro.config.schema import Build
-from torchrepro.pipeline.compiler import parallel_jobs
+from torchrepro.images.compile import parallel_jobs
 
 NATIVE = "aten/src/ATen/native/Extra.cpp"
 SECRET = "s3cret-activation-key"

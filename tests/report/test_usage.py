@@ -10,7 +10,7 @@ from lab import wait_for
 from records import write_run
 from torchrepro.model.bundle import pack, unpack
 from torchrepro.model.usage import MAX_SAMPLES, Sample, Usage, read_usage, write_usage
-from torchrepro.pipeline import monitor
+from torchrepro.runner import monitor
 
 
 @pytest.fixture

@@ -12,12 +12,12 @@ from torchrepro.investigate.bisect.driver import bisect
 from torchrepro.investigate.bisect.questions import Question
 from torchrepro.investigate.bisect.span import Span
 from torchrepro.investigate.lookup import find_runs
-from torchrepro.pipeline.context import Context
 from torchrepro.report.culprits import render_findings
 from torchrepro.util.errors import EXIT_CODES, Conclusion, UsageError
 from torchrepro.util.state import write_atomically
 from torchrepro.util.text import printable
 from torchrepro.util.units import plural
+from torchrepro.workspace.context import Context
 
 
 def _questions(context: Context) -> tuple[Context, list[Question]]:

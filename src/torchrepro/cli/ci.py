@@ -8,13 +8,13 @@ from torchrepro.cli.summary import show_dry_run, show_run, styled, table
 from torchrepro.cli.terminal import Terminal
 from torchrepro.investigate.lookup import find_runs
 from torchrepro.model.run import Run
-from torchrepro.pipeline.actions import set_outputs
-from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.exchange import publish
 from torchrepro.pipeline.nightly import build_then_test, requested_categories
 from torchrepro.pipeline.sharding import PLANNING_OPTIONS
 from torchrepro.pipeline.testing import SANITY, run_recorded
 from torchrepro.util.errors import Conclusion, InfraError, UsageError
+from torchrepro.workspace.actions import set_outputs
+from torchrepro.workspace.context import Context
 
 
 def show_runs(context: Context, terminal: Terminal, runs: Iterable[Run]) -> Result:

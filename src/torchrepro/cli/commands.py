@@ -11,9 +11,9 @@ from typing import Any, Self
 from torchrepro.cli.results import Result, several, worst_code
 from torchrepro.cli.terminal import Terminal
 from torchrepro.options.request import Request
-from torchrepro.pipeline.context import Context
 from torchrepro.util.errors import Conclusion
 from torchrepro.util.signals import shielded
+from torchrepro.workspace.context import Context
 
 Handler = Callable[[Context, Terminal], Result]
 # Each command is the function `<name>_command` in its module, which is imported only when it is called.

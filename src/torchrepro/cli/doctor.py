@@ -7,11 +7,11 @@ from rich.text import Text
 from torchrepro.cli.results import Result
 from torchrepro.cli.terminal import Terminal
 from torchrepro.pipeline.checkup import judge
-from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.examination import examine, require_known_platform
 from torchrepro.util.errors import InfraError
 from torchrepro.util.text import printable
 from torchrepro.util.units import plural
+from torchrepro.workspace.context import Context
 
 _STYLES = {"ok": "green", "skipped": "dim", "warning": "yellow", "problem": "bold red"}
 _INDENT = " " * 19

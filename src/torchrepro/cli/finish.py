@@ -5,10 +5,10 @@ from torchrepro.cli.report import show_receipts
 from torchrepro.cli.results import Result, worst_code
 from torchrepro.cli.terminal import Terminal
 from torchrepro.model.run import stored_runs
-from torchrepro.pipeline.actions import set_outputs
-from torchrepro.pipeline.context import Context
 from torchrepro.report import hud
 from torchrepro.util.errors import Conclusion, UsageError
+from torchrepro.workspace.actions import set_outputs
+from torchrepro.workspace.context import Context
 
 
 def announce_command(context: Context, terminal: Terminal) -> Result:

@@ -8,11 +8,11 @@ from torchrepro.cli.results import Result
 from torchrepro.cli.summary import table
 from torchrepro.cli.terminal import Terminal
 from torchrepro.config.loader import load_cells
-from torchrepro.pipeline.actions import set_outputs
-from torchrepro.pipeline.commits import requested_commit
-from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.nightly import requested_categories
 from torchrepro.util.errors import UsageError, suggest
+from torchrepro.workspace.actions import set_outputs
+from torchrepro.workspace.commit import requested_commit
+from torchrepro.workspace.context import Context
 
 _MAX_JOBS = 256  # GitHub's limit for one matrix.
 

@@ -11,13 +11,13 @@ from torchrepro.cli.results import Result
 from torchrepro.cli.terminal import Terminal
 from torchrepro.config.services import load_services
 from torchrepro.model.record import Counts, WorkflowRun
-from torchrepro.pipeline.context import Context
 from torchrepro.relay.messages import Envelope
 from torchrepro.report.crcr import Job, nightly_callback, send
 from torchrepro.report.markdown import code_block
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.paths import user_path
 from torchrepro.util.text import first_line
+from torchrepro.workspace.context import Context
 
 
 def receive_command(context: Context, terminal: Terminal) -> Result:

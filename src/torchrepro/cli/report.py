@@ -16,13 +16,13 @@ from torchrepro.investigate.lookup import NoRun, find_runs
 from torchrepro.investigate.triage import triage_runs
 from torchrepro.model.run import Run
 from torchrepro.options.request import Request
-from torchrepro.pipeline.context import Context
 from torchrepro.report.files import append_job_summary, write_report
 from torchrepro.report.model import Report
 from torchrepro.report.notice import Notice
 from torchrepro.report.receipts import Receipt
 from torchrepro.util.errors import Conclusion, InfraError, TorchreproError
 from torchrepro.util.state import Home
+from torchrepro.workspace.context import Context
 
 
 def _default_folder(home: Home, run: Run) -> Path:

@@ -11,9 +11,9 @@ from torchrepro.investigate.repro import Reproduction, check_all_found, chosen_c
 from torchrepro.investigate.shell import open_shell
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
-from torchrepro.pipeline.context import Context
 from torchrepro.util.errors import EXIT_CODES, Conclusion, UsageError, worst
 from torchrepro.util.text import first_line
+from torchrepro.workspace.context import Context
 
 
 def tests_of_run(context: Context) -> list[tuple[Run, list[Case]]]:

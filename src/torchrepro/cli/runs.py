@@ -9,7 +9,6 @@ from torchrepro.cli.summary import styled, table
 from torchrepro.cli.terminal import Terminal
 from torchrepro.model.run import Run
 from torchrepro.pipeline.activity import find_jobs, run_folders
-from torchrepro.pipeline.context import Context
 from torchrepro.report.receipts import (
     MAX_TIMEOUT_RATE,
     MIN_CALLBACK_SUCCESS,
@@ -20,6 +19,7 @@ from torchrepro.report.receipts import (
 )
 from torchrepro.util.errors import Conclusion, UsageError
 from torchrepro.util.state import Home
+from torchrepro.workspace.context import Context
 
 DEFAULT_LIMIT = 20
 _SHOWN = ("id", "started", "platform", "category", "purpose", "sha", "conclusion", "reason", "counts")

@@ -5,17 +5,17 @@ from typing import Any
 
 from torchrepro.cli.results import Result
 from torchrepro.cli.terminal import Terminal
+from torchrepro.images.source import NoImage, Subject, imagine_subject, obtain_subject
 from torchrepro.model.record import UNKNOWN_COMMIT, ImageIdentity
-from torchrepro.pipeline.actions import set_outputs
 from torchrepro.pipeline.choosing import UNCHECKED, choose, delta_of, tier_of
-from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.exchange import publish
-from torchrepro.pipeline.images import NoImage, Subject, imagine_subject, obtain_subject
 from torchrepro.pipeline.nightly import requested_categories
 from torchrepro.pipeline.testing import store_plan
 from torchrepro.selection.tiers import Selection
 from torchrepro.util.text import first_line
 from torchrepro.util.units import plural
+from torchrepro.workspace.actions import set_outputs
+from torchrepro.workspace.context import Context
 
 
 def _subject(context: Context, terminal: Terminal) -> Subject:

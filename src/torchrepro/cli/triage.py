@@ -11,10 +11,10 @@ from torchrepro.cli.terminal import MARGIN, Terminal
 from torchrepro.investigate.findings import KINDS, Finding, Triage
 from torchrepro.investigate.lookup import find_runs
 from torchrepro.investigate.triage import triage_runs
-from torchrepro.pipeline.context import Context
 from torchrepro.util.errors import UsageError, worst
 from torchrepro.util.text import first_line
 from torchrepro.util.units import plural
+from torchrepro.workspace.context import Context
 
 _SHOWN = 20
 

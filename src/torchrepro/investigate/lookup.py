@@ -8,12 +8,13 @@ from pathlib import Path
 from torchrepro.model import bundle
 from torchrepro.model.record import GROUP_PATTERN
 from torchrepro.model.run import Run, stored_runs
-from torchrepro.pipeline import commits, exchange, sharding
-from torchrepro.pipeline.context import Context
+from torchrepro.pipeline import exchange, sharding
 from torchrepro.pipeline.shards import as_jobs
 from torchrepro.upstream.mirror import PREFIX, ambiguous
 from torchrepro.util.errors import UsageError, suggest
 from torchrepro.util.paths import user_path
+from torchrepro.workspace.commit import resolve
+from torchrepro.workspace.context import Context
 
 _FORMS = (
     "RUN is a run id, last, a run's folder or zip, an Actions run's URL, or a commit. `torchrepro runs` lists runs."
@@ -56,7 +57,7 @@ def _command_for(context: Context, job: Run, name: str) -> str:
 
 def _named(context: Context, name: str, category: str | None) -> list[Run]:
     if name.startswith(("http://", "https://")):
-        from torchrepro.pipeline.artifacts import download
+        from torchrepro.workspace.artifacts import download
 
         otherwise = "Name the run by its commit instead, which needs only the registry."
         return [run for found in download(context, name, "torchrepro*", otherwise) for run in bundle.runs_in(*found)]
@@ -143,7 +144,7 @@ def _by_commit(context: Context, name: str, category: str | None) -> list[Run]:
     }
     if len(matches) > 1:
         raise ambiguous(name, list(matches))
-    sha = matches.pop() if matches else commits.resolve(context, name)
+    sha = matches.pop() if matches else resolve(context, name)
     local = [run for run in local if run.record.sha == sha and (context.request.suite or not run.record.suite)]
     local.sort(key=lambda run: bool(run.record.filtered or run.record.edited))  # A quick try does not hide the job.
     if local:

@@ -12,10 +12,10 @@ from torchrepro.investigate.trials import Target, Trial, Trials, target_of
 from torchrepro.model.plan import Plan
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
-from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.replay import with_timeout
 from torchrepro.pipeline.testing import describe_set_up, prepare_replay, start_record
 from torchrepro.util.errors import Conclusion, UsageError, suggest
+from torchrepro.workspace.context import Context
 
 # Tries alone before a test that passed is believed. One that fails a third of the time gets through 2 times in 100.
 DOUBT = 10

@@ -6,15 +6,15 @@ import sys
 from msgspec.structs import replace
 
 from torchrepro.engine.base import Placement
+from torchrepro.images.source import SCRIPTS_MOUNT
 from torchrepro.investigate.repro import targets_in
 from torchrepro.investigate.trials import Trials, make_scratch
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
-from torchrepro.pipeline.context import Context
-from torchrepro.pipeline.images import SCRIPTS_MOUNT
-from torchrepro.pipeline.recorder import Recorder
 from torchrepro.pipeline.testing import prepare_replay, start_record
+from torchrepro.runner.recorder import Recorder
 from torchrepro.util.errors import UsageError
+from torchrepro.workspace.context import Context
 
 
 def open_shell(context: Context, run: Run, case: Case | None) -> int:

@@ -11,10 +11,10 @@ from torchrepro.investigate.signature import headline, signature
 from torchrepro.model.record import MAX_LISTED, UNKNOWN_COMMIT, Case, Status
 from torchrepro.model.run import Run
 from torchrepro.model.testid import test_name
-from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.history import earlier_runs
 from torchrepro.util.errors import Conclusion, InfraError, TorchreproError, UsageError
 from torchrepro.util.text import first_line
+from torchrepro.workspace.context import Context
 
 HISTORY_DEPTH = 7
 _SUSPECTS = 5

@@ -10,7 +10,7 @@ from torchrepro.engine.base import Placement
 from torchrepro.investigate.signature import signature
 from torchrepro.model.plan import CHECKOUT, REPORTS, Step
 from torchrepro.model.record import Case, Outcome, StepRecord
-from torchrepro.pipeline.recorder import Recorder
+from torchrepro.runner.recorder import Recorder
 from torchrepro.upstream import pytestlog, runtest
 from torchrepro.upstream.results import Results
 from torchrepro.util.errors import InfraError

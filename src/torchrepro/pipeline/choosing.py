@@ -4,11 +4,11 @@ from collections.abc import Collection
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
+from torchrepro.images.source import Subject
 from torchrepro.model.testid import test_name
-from torchrepro.pipeline.context import Context
-from torchrepro.pipeline.images import Subject
 from torchrepro.selection.tiers import Selection, select_tier
 from torchrepro.util.errors import UsageError, suggest
+from torchrepro.workspace.context import Context
 
 if TYPE_CHECKING:
     from torchrepro.pipeline.delta import Delta

@@ -5,8 +5,6 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from torchrepro.pipeline import commits
-from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.durations import learned_durations, read_durations
 from torchrepro.pipeline.history import history_source, recent_runs
 from torchrepro.selection.diffs import changes_between
@@ -18,6 +16,8 @@ from torchrepro.selection.tiers import Selection
 from torchrepro.selection.trees import CommitTree, Tree, WorkingTree
 from torchrepro.util.errors import UsageError
 from torchrepro.util.paths import user_path
+from torchrepro.workspace.commit import resolve
+from torchrepro.workspace.context import Context
 
 _MAX_DEPTH = 20
 
@@ -108,7 +108,7 @@ def find_delta(context: Context, sha: str, accepted: Collection[str] | None) -> 
     else:
         mirror = context.mirror
         tree = CommitTree(mirror, mirror.resolve(sha))
-        base = mirror.resolve(commits.resolve(context, request.base)) if request.base else mirror.previous_source(sha)
+        base = mirror.resolve(resolve(context, request.base)) if request.base else mirror.previous_source(sha)
         changes = changes_between(mirror, base, sha) if base else []
     ranker = ranker_for(context, tree, accepted)
     tests = accepted or ranker.summary.tests

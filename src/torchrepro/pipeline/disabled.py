@@ -1,8 +1,8 @@
 """Upstream's list of disabled tests: fetched only on request, and then pinned in the record."""
 
-from torchrepro.pipeline.context import Context
 from torchrepro.upstream import runtest
 from torchrepro.util.errors import InfraError, UsageError
+from torchrepro.workspace.context import Context
 
 _MAX_DISABLED_BYTES = 2**24
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from statistics import median
 
 from torchrepro.model.testid import test_name
-from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.history import recent_runs
 from torchrepro.util.errors import UsageError
+from torchrepro.workspace.context import Context
 
 _RUNS = 5
 _MAX_BYTES = 2**24

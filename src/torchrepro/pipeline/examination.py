@@ -15,10 +15,10 @@ from torchrepro.engine.podman import Podman, checked, podman
 from torchrepro.engine.podman_line import Policy
 from torchrepro.engine.registry import CREDENTIALS
 from torchrepro.pipeline.checkup import Facts, Folder
-from torchrepro.pipeline.context import Context
 from torchrepro.util.errors import TorchreproError, UsageError
 from torchrepro.util.process import capture
 from torchrepro.util.state import free_space
+from torchrepro.workspace.context import Context
 
 
 def examine(context: Context) -> Facts:

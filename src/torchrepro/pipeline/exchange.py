@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from torchrepro.engine.base import Image
+from torchrepro.images.labels import fixed_tag
 from torchrepro.model import bundle
 from torchrepro.model.record import RUN_ID_PATTERN, UNKNOWN_COMMIT, Record
 from torchrepro.model.run import Run
-from torchrepro.pipeline.context import Context
-from torchrepro.pipeline.images import fixed_tag
 from torchrepro.pipeline.shards import as_jobs
 from torchrepro.util.errors import InfraError, UsageError
+from torchrepro.workspace.context import Context
 
 _KINDS = "smfx"
 _MAX_TAG = 128

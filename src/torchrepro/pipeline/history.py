@@ -7,9 +7,9 @@ from functools import partial
 from torchrepro.model.record import Record
 from torchrepro.model.run import Run, stored_runs
 from torchrepro.pipeline import exchange
-from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.shards import as_jobs
 from torchrepro.util.errors import UsageError
+from torchrepro.workspace.context import Context
 
 _MAX_OPENED = 40  # Each costs a pull, and a long row of unusable runs should not cost an hour.
 

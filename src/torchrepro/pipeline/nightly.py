@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from torchrepro.images.build import build
+from torchrepro.images.suite_layer import check_request
 from torchrepro.model.run import Run
-from torchrepro.pipeline import layer
-from torchrepro.pipeline.building import build
-from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.testing import run_category
 from torchrepro.util.errors import Conclusion
+from torchrepro.workspace.context import Context
 
 
 def requested_categories(context: Context) -> list[str]:
@@ -26,7 +26,7 @@ def build_then_test(context: Context, categories: list[str], builds: bool) -> It
     if builds and not (context.request.image and categories):
         context.planned_here = True
         if categories:
-            layer.check_request(context)
+            check_request(context)
         yield (run := build(context))
         if run.record.conclusion != Conclusion.SUCCESS and not context.request.dry_run:
             return

@@ -8,7 +8,7 @@ from functools import cache
 from torchrepro.config.loader import Config, load_config
 from torchrepro.engine.base import KIND_LABEL
 from torchrepro.engine.inventory import Container, Store, StoredImage
-from torchrepro.pipeline import images
+from torchrepro.images.labels import COMMIT_LABEL, PLATFORM_LABEL, fixed_tag, local_ref, moving_tag
 from torchrepro.util.errors import UsageError
 
 _KINDS = ("toolchain", "commit", "overlay", "record")
@@ -28,11 +28,11 @@ def _is_our_name(name: str, image: StoredImage, recorded: Collection[str]) -> bo
     is_remote = not name.startswith("localhost/")
     if name in recorded or _FIXED_NAMES.fullmatch(name) or (is_remote and image.labels[KIND_LABEL] == "record"):
         return True
-    sha, config = image.labels.get(images.COMMIT_LABEL), _shipped(image.labels.get(images.PLATFORM_LABEL, ""))
+    sha, config = image.labels.get(COMMIT_LABEL), _shipped(image.labels.get(PLATFORM_LABEL, ""))
     if not (sha and config):
         return False
-    pushed = (images.moving_tag(config, sha), images.fixed_tag(config, sha, image.id))
-    return name == images.local_ref(config, sha) or (is_remote and name.rpartition(":")[2] in pushed)
+    pushed = (moving_tag(config, sha), fixed_tag(config, sha, image.id))
+    return name == local_ref(config, sha) or (is_remote and name.rpartition(":")[2] in pushed)
 
 
 def _names(image: StoredImage) -> list[str]:

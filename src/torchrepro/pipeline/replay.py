@@ -6,17 +6,19 @@ from msgspec.structs import replace
 
 from torchrepro.config.loader import SCRIPTS
 from torchrepro.engine.base import KIND_LABEL, Image
+from torchrepro.images.labels import COMMIT_LABEL, TOOLCHAIN_LABEL, fixed_tag
+from torchrepro.images.source import Subject, fetch, inspect, obtain_named
+from torchrepro.images.suite_layer import OPTIONS
 from torchrepro.model.plan import Plan, Step
 from torchrepro.model.record import Host, ImageIdentity, Record
 from torchrepro.model.run import Run
-from torchrepro.pipeline import exchange, images, layer
-from torchrepro.pipeline.commits import requested_commit
-from torchrepro.pipeline.context import Context
-from torchrepro.pipeline.images import Subject
+from torchrepro.pipeline import exchange
 from torchrepro.upstream.runtest import PLUGIN
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.text import first_line
 from torchrepro.util.units import show_size
+from torchrepro.workspace.commit import requested_commit
+from torchrepro.workspace.context import Context
 
 _MAX_INPUT_BYTES = 2**24
 # Each of these asks for something other than what the nightly ran.
@@ -32,7 +34,7 @@ _AFRESH = (
     "disabled_tests",
     "build",
     "push",
-    *layer.OPTIONS,
+    *OPTIONS,
 )
 
 
@@ -122,13 +124,13 @@ def recorded_subject(context: Context, run: Run) -> Subject:
     """The very image that the run used, unless --image names another."""
     record = run.record
     if context.request.image:
-        image, identity = images.obtain_named(context, context.request.image), ImageIdentity(ref=context.request.image)
+        image, identity = obtain_named(context, context.request.image), ImageIdentity(ref=context.request.image)
     else:
         image, identity = recorded_image(context, run), record.image
-    identity = replace(identity, id=image.id, toolchain=image.labels.get(images.TOOLCHAIN_LABEL))
-    sha = record.sha if image.id == record.image.id else image.labels.get(images.COMMIT_LABEL, record.sha)
-    asserted = record.sha_asserted if image.id == record.image.id else images.COMMIT_LABEL not in image.labels
-    return Subject(identity, sha, images.inspect(context, image, image.id), asserted)
+    identity = replace(identity, id=image.id, toolchain=image.labels.get(TOOLCHAIN_LABEL))
+    sha = record.sha if image.id == record.image.id else image.labels.get(COMMIT_LABEL, record.sha)
+    asserted = record.sha_asserted if image.id == record.image.id else COMMIT_LABEL not in image.labels
+    return Subject(identity, sha, inspect(context, image, image.id), asserted)
 
 
 def recorded_image(context: Context, run: Run) -> Image:
@@ -137,7 +139,7 @@ def recorded_image(context: Context, run: Run) -> Image:
         raise UsageError(f"Run {record.id} never had an image: {first_line(record.reason)}", "Name another run.")
     local = context.engine.find(wanted.id)
     is_built_from_commit = (
-        local and local.labels.get(KIND_LABEL) == "commit" and local.labels.get(images.COMMIT_LABEL) == record.sha
+        local and local.labels.get(KIND_LABEL) == "commit" and local.labels.get(COMMIT_LABEL) == record.sha
     )
     if local and (run.is_own(context.home) or is_built_from_commit):
         return local
@@ -150,13 +152,9 @@ def recorded_image(context: Context, run: Run) -> Image:
         # A push from another host can give the same image another digest, so the id has the last word.
         for ref in (
             f"@{wanted.digest}" * bool(wanted.digest),
-            ":" + images.fixed_tag(context.config, record.sha, wanted.id),
+            ":" + fixed_tag(context.config, record.sha, wanted.id),
         ):
-            if (
-                ref
-                and (pulled := images.fetch(context, registry, registry.repository + ref))
-                and pulled.id == wanted.id
-            ):
+            if ref and (pulled := fetch(context, registry, registry.repository + ref)) and pulled.id == wanted.id:
                 return pulled
     where = (
         f"has been removed from {wanted.repository}"

@@ -7,18 +7,19 @@ from statistics import median
 import msgspec
 from msgspec.structs import replace
 
+from torchrepro.images.suite_layer import OPTIONS
 from torchrepro.model.plan import Plan
 from torchrepro.model.record import now
 from torchrepro.model.run import Run, stored_runs
-from torchrepro.pipeline import exchange, layer
+from torchrepro.pipeline import exchange
 from torchrepro.pipeline.choosing import tier_of
-from torchrepro.pipeline.commits import requested_commit
-from torchrepro.pipeline.context import Context
 from torchrepro.selection.balance import balance
 from torchrepro.util.errors import Conclusion, UsageError
+from torchrepro.workspace.commit import requested_commit
+from torchrepro.workspace.context import Context
 
 PLANNING_OPTIONS = (
-    *layer.OPTIONS,
+    *OPTIONS,
     "include",
     "keyword",
     "timeout",

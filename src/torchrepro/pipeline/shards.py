@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from torchrepro.model.record import MAX_LISTED, Counts, Record
 from torchrepro.model.run import Run
 from torchrepro.model.usage import read_usage, write_usage
-from torchrepro.pipeline.verdicts import conclude
+from torchrepro.runner.verdicts import conclude
 from torchrepro.util.errors import Conclusion
 from torchrepro.util.state import Home
 

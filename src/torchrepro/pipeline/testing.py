@@ -8,28 +8,29 @@ from typing import Any
 import msgspec
 
 from torchrepro.config.schema import Category
+from torchrepro.images.overlay import with_sources
+from torchrepro.images.source import Subject, imagine_subject, obtain_subject
+from torchrepro.images.suite_layer import OPTIONS, check_request, with_layer
 from torchrepro.model.plan import Plan
 from torchrepro.model.record import UNKNOWN_COMMIT, ImageIdentity, Record
 from torchrepro.model.run import Run, new_run_id
-from torchrepro.pipeline import exchange, layer, replay, sharding
-from torchrepro.pipeline.actions import current_workflow_run
+from torchrepro.pipeline import exchange, replay, sharding
 from torchrepro.pipeline.choosing import UNCHECKED, choose, tier_of
-from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.disabled import disabled_tests
 from torchrepro.pipeline.durations import learned_durations, read_durations
 from torchrepro.pipeline.history import history_source
-from torchrepro.pipeline.images import Subject, imagine_subject, obtain_subject
-from torchrepro.pipeline.overlay import with_sources
-from torchrepro.pipeline.recorder import Recorder, new_run
-from torchrepro.pipeline.schedule import run_steps
 from torchrepro.pipeline.testplan import Planner
-from torchrepro.pipeline.toolchain import digest_of
+from torchrepro.runner.parallel import run_steps
+from torchrepro.runner.recorder import Recorder, new_run
 from torchrepro.selection.tiers import Selection
+from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import Conclusion, InfraError
 from torchrepro.util.state import write_atomically
+from torchrepro.workspace.actions import current_workflow_run
+from torchrepro.workspace.context import Context
 
 SANITY = "sanity"
-_WHERE = ("upstream", "registry", "image", "engine", "config_dir", "src", "untrusted", *layer.OPTIONS)
+_WHERE = ("upstream", "registry", "image", "engine", "config_dir", "src", "untrusted", *OPTIONS)
 _WHAT = ("tier", "keyword", "timeout", "memory", "disabled_tests", "shard", "base", "budget", "durations", "include")
 
 
@@ -39,13 +40,13 @@ def run_category(context: Context, category: str) -> Run:
     if recorded := replay.record_to_replay(context, category):
         return run_recorded(context, recorded)
     request = context.request
-    layer.check_request(context)
+    check_request(context)
     if request.dry_run or context.gpu_shortage(_settings(context, category).min_gpus):
         subject = imagine_subject(context)
     else:
         subject = obtain_subject(context)
         try:
-            subject = layer.with_layer(context, subject)
+            subject = with_layer(context, subject)
         except InfraError as error:
             return _never_started(context, subject, category, error)
         subject = with_sources(context, subject)
@@ -110,8 +111,8 @@ def _heading(context: Context, subject: Subject, category: str) -> dict[str, Any
 
 def store_plan(context: Context, subject: Subject, category: str, selection: Selection) -> Run:
     """A record of steps that have not run, for other jobs to take their shards from."""
-    layer.check_request(context)
-    subject = layer.with_layer(context, subject)
+    check_request(context)
+    subject = with_layer(context, subject)
     plan = _plan(context, subject, category, selection, learns=True)
     fields = {"purpose": "plan", "absent": plan.absent, "estimates": plan.estimates}
     recorder = start_record(context, Plan(()), subject, None, **fields, **_heading(context, subject, category))

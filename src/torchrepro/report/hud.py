@@ -13,12 +13,12 @@ from torchrepro.config.loader import Config
 from torchrepro.config.schema import Hud
 from torchrepro.model.record import Counts, Record, WorkflowRun, now
 from torchrepro.model.run import Run
-from torchrepro.pipeline.actions import current_workflow_run
-from torchrepro.pipeline.context import Context
 from torchrepro.report import crcr
 from torchrepro.report.receipts import Receipt, receipt_path
 from torchrepro.util.errors import Conclusion, UsageError, worst
 from torchrepro.util.state import write_atomically
+from torchrepro.workspace.actions import current_workflow_run
+from torchrepro.workspace.context import Context
 
 # The HUD has no word for an infrastructure fault, and a run that never ended did not pass.
 _WORDS = {Conclusion.SUCCESS: "success", Conclusion.CANCELLED: "cancelled", Conclusion.SKIPPED: "skipped"}

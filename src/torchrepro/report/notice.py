@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torchrepro.pipeline.actions import current_workflow_run
 from torchrepro.report.model import Report
 from torchrepro.util.errors import Conclusion, TorchreproError
 from torchrepro.util.text import first_line, printable
+from torchrepro.workspace.actions import current_workflow_run
 
 _MAX_FAILURES = 10
 _ROOM = 11_000  # Bytes of JSON. Slack refuses blocks of about 13,000 characters, and Teams 28 KB.

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from torchrepro.images.source import inspect
 from torchrepro.investigate.bisect.site import RealSite
 from torchrepro.investigate.bisect.strategy import Answer, Point, Verdict, image
 from torchrepro.investigate.findings import PackageChange
 from torchrepro.investigate.triage import package_changes
 from torchrepro.model.testid import test_name
-from torchrepro.pipeline import images
 from torchrepro.upstream.mirror import CommitInfo
 
 
@@ -74,9 +74,7 @@ def finding_of(
     positions, packages = list(answer.commits), []
     if answer.verdict == "environment":
         positions = _moved_a_pin(site, *between)
-        before, after = (
-            images.inspect(context, end, end.id).packages if (end := site.whole(at)) else None for at in between
-        )
+        before, after = (inspect(context, end, end.id).packages if (end := site.whole(at)) else None for at in between)
         packages = package_changes(before, after)
     # Looking at a good end that the search never needed would build it.
     good = [image(0)] if site.bench.shelf.has_looked_for(site.ends[0]) else []

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from math import inf
 
+from torchrepro.images.source import Subject
 from torchrepro.investigate.bisect.answers import Finding, finding_of
 from torchrepro.investigate.bisect.arrival import find_arrival
 from torchrepro.investigate.bisect.questions import Question
@@ -18,11 +19,10 @@ from torchrepro.model.plan import Plan
 from torchrepro.model.record import ImageIdentity
 from torchrepro.model.run import Run
 from torchrepro.pipeline import holds
-from torchrepro.pipeline.context import Context
-from torchrepro.pipeline.images import Subject
 from torchrepro.pipeline.testing import start_record
-from torchrepro.pipeline.toolchain import digest_of
+from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import Conclusion
+from torchrepro.workspace.context import Context
 
 _FEW_TRIES = 3
 _FILE_TRIES = 2

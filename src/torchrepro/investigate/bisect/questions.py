@@ -15,13 +15,14 @@ from torchrepro.model.plan import CHECKOUT, Plan, Step
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
 from torchrepro.model.testid import test_name
-from torchrepro.pipeline import commits, replay
-from torchrepro.pipeline.context import Context
+from torchrepro.pipeline import replay
 from torchrepro.pipeline.history import earlier_runs
 from torchrepro.pipeline.testplan import Planner
 from torchrepro.selection.tiers import categories_of
 from torchrepro.util.errors import UsageError
 from torchrepro.util.text import first_line
+from torchrepro.workspace.commit import resolve
+from torchrepro.workspace.context import Context
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def _good_end(context: Context) -> End | None:
     request = context.request
     if request.good_image and not request.good:
         raise UsageError("--good-image needs --good.", "Say which commit the image is of.")
-    return End(commits.resolve(context, request.good), request.good_image) if request.good else None
+    return End(resolve(context, request.good), request.good_image) if request.good else None
 
 
 def from_options(context: Context) -> list[Question]:
@@ -50,9 +51,7 @@ def from_options(context: Context) -> list[Question]:
         )
     if request.bad_image and not request.bad:
         raise UsageError("--bad-image needs --bad.", "Say which commit the image is of.")
-    bad = End(
-        commits.resolve(context, request.bad) if request.bad else context.mirror.latest_source(), request.bad_image
-    )
+    bad = End(resolve(context, request.bad) if request.bad else context.mirror.latest_source(), request.bad_image)
     good = _good_end(context)
     if good and (good.sha, good.ref) == (bad.sha, bad.ref):
         raise UsageError("--good and --bad are the same commit.", "The good one must be older.")

@@ -6,14 +6,16 @@ from functools import cached_property
 from typing import Any
 
 from torchrepro.engine.base import KIND_LABEL, Image
+from torchrepro.images.build import build
+from torchrepro.images.labels import COMMIT_LABEL, moving_tag
+from torchrepro.images.source import find_commit_image, local_commit_image, obtain_named
 from torchrepro.investigate.bisect.ledger import E, Ledger
 from torchrepro.model.run import Run, stored_runs
-from torchrepro.pipeline import images, replay
-from torchrepro.pipeline.building import build
-from torchrepro.pipeline.context import Context
+from torchrepro.pipeline import replay
 from torchrepro.pipeline.holds import hold, holds
 from torchrepro.util.errors import Conclusion, InfraError, UsageError
 from torchrepro.util.signals import raise_if_cancelled
+from torchrepro.workspace.context import Context
 
 
 @dataclass(frozen=True)
@@ -56,11 +58,11 @@ class Shelf:
 
     def on_this_host(self, sha: str) -> Image | None:
         if sha not in self._local:
-            self._local[sha] = self.keep(images.local_commit_image(self.context, sha))
+            self._local[sha] = self.keep(local_commit_image(self.context, sha))
         return self._local[sha]
 
     def pull(self, sha: str) -> Image | None:
-        if self.on_this_host(sha) is None and (found := images.find_commit_image(self.context, sha)):
+        if self.on_this_host(sha) is None and (found := find_commit_image(self.context, sha)):
             self._local[sha] = self.keep(found[0])
         return self._local[sha]
 
@@ -75,7 +77,7 @@ class Shelf:
         return {
             sha
             for sha in commits
-            if images.moving_tag(context.config, sha) in tags or (sha in self._ever_built and self.on_this_host(sha))
+            if moving_tag(context.config, sha) in tags or (sha in self._ever_built and self.on_this_host(sha))
         }
 
     def has_looked_for(self, end: End) -> bool:
@@ -90,8 +92,8 @@ class Shelf:
     def _obtain(self, end: End) -> Image | None:
         context = self.context
         if end.ref:
-            named = images.obtain_named(context, end.ref)
-            if named.labels.get(KIND_LABEL) == "commit" and (own := named.labels[images.COMMIT_LABEL]) != end.sha:
+            named = obtain_named(context, end.ref)
+            if named.labels.get(KIND_LABEL) == "commit" and (own := named.labels[COMMIT_LABEL]) != end.sha:
                 raise UsageError(f"{end.ref} holds commit {own[:12]}, not {end.sha[:12]}.", "Check --good and --bad.")
             return named
         if end.run:

@@ -9,6 +9,10 @@ from typing import Literal
 from msgspec import structs
 
 from torchrepro.engine.base import Image
+from torchrepro.images.labels import COMMIT_LABEL
+from torchrepro.images.overlay import Changes, overlay
+from torchrepro.images.source import inspect
+from torchrepro.images.suite_layer import LAYER_LABEL, layered_like
 from torchrepro.investigate.bisect.ledger import Ledger, Tried
 from torchrepro.investigate.bisect.search import Tally
 from torchrepro.investigate.bisect.shelf import End, Shelf
@@ -17,16 +21,13 @@ from torchrepro.investigate.bisect.strategy import Point, ever_fails, image
 from torchrepro.investigate.bisect.workshop import Budget, Workshop, same_environment
 from torchrepro.investigate.trials import KILLED, Target, Trials
 from torchrepro.model.plan import Step
-from torchrepro.pipeline import images
-from torchrepro.pipeline.context import Context
 from torchrepro.pipeline.delta import suspicion
-from torchrepro.pipeline.layer import LAYER_LABEL, layered_like
-from torchrepro.pipeline.overlay import Changes, overlay
-from torchrepro.pipeline.recorder import Recorder
 from torchrepro.pipeline.testplan import gpu_count_step
-from torchrepro.pipeline.toolchain import digest_of
+from torchrepro.runner.recorder import Recorder
 from torchrepro.upstream.buildinputs import is_prose
 from torchrepro.upstream.runtest import without_plugin
+from torchrepro.util.digest import digest_of
+from torchrepro.workspace.context import Context
 
 Scope = Literal["alone", "file", "command"]
 # In runs of the test. A whole file takes so long that a compile is worth far fewer of them.
@@ -250,13 +251,13 @@ class RealSite:
         return self.bench.overlays[key]
 
     def _step_on(self, runnable: Image, binaries: Image) -> Step:
-        step, is_ours = self.target.step, images.COMMIT_LABEL in binaries.labels
+        step, is_ours = self.target.step, COMMIT_LABEL in binaries.labels
         env = {
             name: value
             for name, value in step.env.items()
             if name not in _IMAGE_VARIABLES or "CONDA_PREFIX" not in step.env
         }
-        env |= {} if is_ours else images.inspect(self.context, binaries, binaries.id).env
+        env |= {} if is_ours else inspect(self.context, binaries, binaries.id).env
         return structs.replace(step, image=runnable.id, env=env)
 
     def _try(self, point: Point, binaries: Image) -> None:

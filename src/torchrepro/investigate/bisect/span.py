@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from torchrepro.pipeline.context import Context
-from torchrepro.pipeline.overlay import Changes
+from torchrepro.images.overlay import Changes
 from torchrepro.upstream.buildinputs import BuildInputs, is_prose
 from torchrepro.upstream.mirror import CommitInfo, Diff, Mirror
 from torchrepro.util.errors import UsageError
+from torchrepro.workspace.context import Context
 
 MAX_COMMITS = 5000
 _REVERT = re.compile(r'(?:Revert|Back out|Reland|Reapply)\b.*?"(.*?)(?: \(#\d+\))?"', re.IGNORECASE)

@@ -12,17 +12,19 @@ from msgspec.structs import replace
 from torchrepro.config.schema import Build
 from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.engine.gpus import architecture
+from torchrepro.images.compile import Base, Compiler, build_folder
+from torchrepro.images.labels import BUILD_LABEL, COMMIT_LABEL, TOOLCHAIN_LABEL
+from torchrepro.images.source import inspect
+from torchrepro.images.toolchain import ensure_toolchain, stored_toolchain
 from torchrepro.investigate.bisect.ledger import Built, Ledger
 from torchrepro.investigate.bisect.shelf import Shelf
-from torchrepro.pipeline import images
-from torchrepro.pipeline.compiler import Base, Compiler, build_folder
-from torchrepro.pipeline.context import Context
-from torchrepro.pipeline.recorder import Recorder
-from torchrepro.pipeline.toolchain import digest_of, ensure_toolchain, stored_toolchain
+from torchrepro.runner.recorder import Recorder
 from torchrepro.upstream.buildinputs import is_native_edit
+from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import InfraError
 from torchrepro.util.state import locked
 from torchrepro.util.text import PROXY_VARIABLES, without_proxies
+from torchrepro.workspace.context import Context
 
 _ARCHITECTURE_LISTS = ("TORCH_CUDA_ARCH_LIST", "PYTORCH_ROCM_ARCH")
 
@@ -50,7 +52,7 @@ class Budget:
 
 def settings_of(image: Image) -> Build | None:
     try:
-        return msgspec.json.decode(unquote(image.labels[images.BUILD_LABEL]), type=Build)
+        return msgspec.json.decode(unquote(image.labels[BUILD_LABEL]), type=Build)
     except (KeyError, ValueError):
         return None
 
@@ -63,9 +65,9 @@ def same_environment(context: Context, one: Image, other: Image) -> bool:
     """Our images name their toolchain and flags. Of others, we can only compare the packages."""
     first, second = settings_of(one), settings_of(other)
     if first and second:
-        is_same = one.labels[images.TOOLCHAIN_LABEL] == other.labels[images.TOOLCHAIN_LABEL]
+        is_same = one.labels[TOOLCHAIN_LABEL] == other.labels[TOOLCHAIN_LABEL]
         return is_same and _same_flags(first, second)
-    lists = [{**images.inspect(context, image, image.id).packages, "pip:torch": ""} for image in (one, other)]
+    lists = [{**inspect(context, image, image.id).packages, "pip:torch": ""} for image in (one, other)]
     return lists[0] == lists[1]
 
 
@@ -87,7 +89,7 @@ class Workshop:
 
     @property
     def _toolchain_id(self) -> str:
-        return self.model.labels.get(images.TOOLCHAIN_LABEL, "")
+        return self.model.labels.get(TOOLCHAIN_LABEL, "")
 
     @cached_property
     def _own_settings(self) -> Build:
@@ -150,7 +152,7 @@ class Workshop:
         theirs = settings_of(image)
         if theirs is None or theirs.packages or image.labels[KIND_LABEL] != "commit":
             return False
-        return _same_flags(theirs, self.settings) and image.labels[images.TOOLCHAIN_LABEL] == self._toolchain.id
+        return _same_flags(theirs, self.settings) and image.labels[TOOLCHAIN_LABEL] == self._toolchain.id
 
     def _base_for(self, sha: str) -> Base | None:
         """Packing a wheel and installing it take longer than compiling a small change."""
@@ -158,7 +160,7 @@ class Workshop:
         if not self.settings.incremental or self.settings.packages:
             return None
         for image in filter(self._is_built_alike, self.shelf.seen.values()):
-            old = mirror.resolve(image.labels[images.COMMIT_LABEL])
+            old = mirror.resolve(image.labels[COMMIT_LABEL])
             diff = mirror.diff(old, sha)
             inputs = self.context.build_inputs(old, sha).among(diff, old, sha)
             if all(path in diff and is_native_edit(path, diff[path]) for path in inputs):

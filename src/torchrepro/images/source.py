@@ -11,26 +11,26 @@ from urllib.parse import unquote
 import msgspec
 from msgspec.structs import replace
 
-from torchrepro.config.loader import Config
 from torchrepro.engine.base import KIND_LABEL, Image, Placement
 from torchrepro.engine.registry import Registry
+from torchrepro.images.labels import (
+    ASSERTED_LABEL,
+    COMMIT_LABEL,
+    RECIPE_LABEL,
+    TOOLCHAIN_LABEL,
+    local_ref,
+    moving_tag,
+)
 from torchrepro.model.fields import Argument, EnvName
 from torchrepro.model.plan import CHECKOUT, Mount, Needs, Step
 from torchrepro.model.record import UNKNOWN_COMMIT, ImageIdentity
-from torchrepro.pipeline.commits import requested_commit
-from torchrepro.pipeline.context import Context
 from torchrepro.upstream.logscan import Log
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.process import Watch
 from torchrepro.util.state import write_atomically
+from torchrepro.workspace.commit import requested_commit
+from torchrepro.workspace.context import Context
 
-COMMIT_LABEL = "torchrepro.commit"
-PLATFORM_LABEL = "torchrepro.platform"
-TOOLCHAIN_LABEL = "torchrepro.toolchain"
-RECIPE_LABEL = "torchrepro.recipe"
-ASSERTED_LABEL = "torchrepro.asserted"
-BUILD_LABEL = "torchrepro.build"
-PACKAGES_LABEL = "torchrepro.packages"
 SCRIPTS_MOUNT = Mount("scripts", "/torchrepro/scripts")
 
 
@@ -61,23 +61,6 @@ class Subject:
     def runnable(self) -> str:
         """The id where it is known, so that a tag which moves in mid-run changes nothing."""
         return self.overlay or self.identity.id or self.identity.ref
-
-
-def _filled(template: str, sha: str) -> str:
-    return template.format(sha=sha, sha7=sha[:7])
-
-
-def local_ref(config: Config, sha: str) -> str:
-    return "localhost/" + _filled(config.platform.image.local, sha).removeprefix("localhost/")
-
-
-def moving_tag(config: Config, sha: str) -> str:
-    return _filled(config.platform.image.tag, sha)
-
-
-def fixed_tag(config: Config, sha: str, image_id: str) -> str:
-    """Registries collect an image when its last tag moves on. This one never does."""
-    return f"{config.name}-{sha}-{image_id[:12]}"
 
 
 def identify(image: Image, ref: str) -> ImageIdentity:

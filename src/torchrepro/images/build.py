@@ -6,18 +6,19 @@ import shutil
 from msgspec.structs import replace
 
 from torchrepro.engine.base import Image
+from torchrepro.images.compile import Compiler, build_folder
+from torchrepro.images.labels import RECIPE_LABEL, fixed_tag, local_ref, moving_tag
+from torchrepro.images.reuse import reuse
+from torchrepro.images.source import identify
+from torchrepro.images.toolchain import ensure_toolchain, imagine_toolchain, push_toolchain
+from torchrepro.images.wheel import Wheel, given_wheel, install_options, install_wheel, published_wheel
 from torchrepro.model.record import ImageIdentity
 from torchrepro.model.run import Run
-from torchrepro.pipeline import images, wheels
-from torchrepro.pipeline.commits import requested_commit
-from torchrepro.pipeline.compiler import Compiler, build_folder
-from torchrepro.pipeline.context import Context
-from torchrepro.pipeline.recorder import Recorder, new_run
-from torchrepro.pipeline.reuse import reuse
-from torchrepro.pipeline.toolchain import ensure_toolchain, imagine_toolchain, push_toolchain
-from torchrepro.pipeline.wheels import Wheel
+from torchrepro.runner.recorder import Recorder, new_run
 from torchrepro.util.errors import Conclusion, UsageError
 from torchrepro.util.state import locked
+from torchrepro.workspace.commit import requested_commit
+from torchrepro.workspace.context import Context
 
 _EXCLUSIVE = (("reuse", "push"), ("reuse", "no_cache"), ("reuse", "output"), ("reuse", "wheel"), ("wheel", "no_cache"))
 
@@ -49,9 +50,9 @@ def _is_needed(context: Context) -> bool:
 def build(context: Context) -> Run:
     request, config = context.request, context.config
     _check(context)
-    wheel = wheels.given_wheel(context) if request.wheel else None
+    wheel = given_wheel(context) if request.wheel else None
     sha = requested_commit(context)
-    ref = images.local_ref(config, sha)
+    ref = local_ref(config, sha)
     flags = request.flags("upstream", "registry", "engine", "config_dir", "no_cache", "memory", "untrusted", "reuse")
     flags += ["--wheel", wheel.name] if wheel else []
     reproduce = shlex.join(["torchrepro", "build", "--platform", config.name, "--sha", sha, *flags])
@@ -71,7 +72,7 @@ def build(context: Context) -> Run:
             return run
         # Before the toolchain, so that a night with no wheel fails at once.
         if config.platform.wheel and not wheel:
-            wheel = wheels.published_wheel(context, sha)
+            wheel = published_wheel(context, sha)
         _build_and_push(recorder, sha, ref, wheel)
     return run
 
@@ -82,7 +83,7 @@ def _imagine(recorder: Recorder, sha: str, ref: str) -> None:
     compiler = Compiler(recorder, imagine_toolchain(recorder), platform.build)
     for package in () if platform.wheel or context.request.wheel else ("", *platform.build.packages):
         compiler.add_compile(package)
-    compiler.add_install(*wheels.install_options(context, None if context.request.wheel else "VERSION"))
+    compiler.add_install(*install_options(context, None if context.request.wheel else "VERSION"))
     compiler.add_verify(ref, [sha])
 
 
@@ -92,11 +93,11 @@ def _make(compiler: Compiler, sha: str, ref: str, wheel: Wheel | None) -> Image 
     if wheel:
         notes.append(f"torch is the wheel {wheel.name}; nothing was compiled.")
         recorder.record.sha_asserted = not wheel.commits
-        return wheels.install_wheel(compiler, sha, wheel)
+        return install_wheel(compiler, sha, wheel)
     if request.no_cache or request.output:
         return compiler.compile(sha)
     image, binaries = context.engine.find(ref), sha
-    if image and image.labels.get(images.RECIPE_LABEL) == compiler.recipe:
+    if image and image.labels.get(RECIPE_LABEL) == compiler.recipe:
         notes.append("This commit was already built with this toolchain and these flags.")
     elif (request.reuse or request.untrusted) and (reused := reuse(context, sha, compiler.recipe)):
         image, binaries = reused
@@ -123,11 +124,11 @@ def _build_and_push(recorder: Recorder, sha: str, ref: str, wheel: Wheel | None)
             request.output.mkdir(parents=True, exist_ok=True)
             for file in compiler.out.glob("*.whl"):
                 record.notes.append(f"Exported {shutil.copy(file, request.output)}")
-    record.image = images.identify(image, ref)
+    record.image = identify(image, ref)
     if request.push:
         registry = context.registry_to_push_to()
         context.progress.say(f"Pushing to {registry.repository}")
         push_toolchain(context, toolchain, toolchain_tag)
-        digest = registry.push(image.id, images.fixed_tag(context.config, sha, image.id))
+        digest = registry.push(image.id, fixed_tag(context.config, sha, image.id))
         record.image = replace(record.image, digest=digest, repository=registry.repository)
-        registry.push(image.id, images.moving_tag(context.config, sha))
+        registry.push(image.id, moving_tag(context.config, sha))

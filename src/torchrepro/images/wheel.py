@@ -9,13 +9,13 @@ from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
 from torchrepro.engine.base import Image
-from torchrepro.pipeline import images
-from torchrepro.pipeline.commits import requested_commit
-from torchrepro.pipeline.compiler import Compiler
-from torchrepro.pipeline.context import Context
+from torchrepro.images.compile import Compiler
+from torchrepro.images.labels import ASSERTED_LABEL, RECIPE_LABEL
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.paths import user_path
 from torchrepro.util.text import without_credentials
+from torchrepro.workspace.commit import requested_commit
+from torchrepro.workspace.context import Context
 
 _MAX_LISTING = 2**26
 _MAX_WHEEL = 2**34
@@ -139,7 +139,7 @@ def install_wheel(compiler: Compiler, sha: str, wheel: Wheel) -> Image | None:
         shutil.copyfile(file, compiler.out / file.name)
     options = install_options(compiler.context, None if wheel.files else wheel.name)
     labels = {
-        images.RECIPE_LABEL: f"wheel-{quote(wheel.name, '')}",
-        images.ASSERTED_LABEL: str(not wheel.commits).lower(),
+        RECIPE_LABEL: f"wheel-{quote(wheel.name, '')}",
+        ASSERTED_LABEL: str(not wheel.commits).lower(),
     }
     return compiler.assemble(sha, wheel.commits, labels, *options)

@@ -11,15 +11,14 @@ from pathlib import Path
 import msgspec
 
 from torchrepro.engine.base import KIND_LABEL, Image
+from torchrepro.images.source import Subject, inspect, obtain_named, run_script
 from torchrepro.model.plan import CHECKOUT, Mount
-from torchrepro.pipeline import images
-from torchrepro.pipeline.context import Context
-from torchrepro.pipeline.images import Subject
 from torchrepro.upstream.buildinputs import HIPIFY_SCRIPT, hipified, is_build_input, repackaged
 from torchrepro.upstream.git import Git
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.state import folder_size, write_atomically
 from torchrepro.util.units import plural
+from torchrepro.workspace.context import Context
 
 Changes = Mapping[str, bytes | None]  # A path in the checkout, and its content. None deletes it.
 _FILES = Mount("source", "/torchrepro/overlay")
@@ -52,7 +51,7 @@ def overlay(
         mounts |= {_TREE: build / "tree", _OUT: build / "out"}
         size += folder_size(build / "tree" / "torch" / "lib")
     try:
-        placement, _ = images.run_script(context, base, "overlay.py", *arguments, mounts=mounts, keep=True)
+        placement, _ = run_script(context, base, "overlay.py", *arguments, mounts=mounts, keep=True)
     except UsageError as error:
         raise InfraError(f"Cannot lay files over the image. {error.cause}") from None
     finally:
@@ -73,7 +72,7 @@ def with_sources(context: Context, subject: Subject) -> Subject:
         return subject
     if not any((source / name).is_dir() for name in ("torch", "test")):
         raise UsageError(f"--src {source} has neither torch/ nor test/.", "Name the top folder of a PyTorch checkout.")
-    base = images.obtain_named(context, subject.identity.id)
+    base = obtain_named(context, subject.identity.id)
     edits = _edits(source, _file_hashes(context, base), subject.sha, context.config.platform.hipifies)
     notes = [f"--src laid {plural(len(edits.python), 'edited file')} over the image: {_some(tuple(edits.python))}"]
     if edits.native:
@@ -87,7 +86,7 @@ def with_sources(context: Context, subject: Subject) -> Subject:
         return replace(subject, notes=tuple(notes), edited=edits.native)
     image = overlay(context, base, edits.python)
     context.lease.on_release(lambda: context.engine.remove_image(image.id))
-    contents = images.inspect(context, image, image.id)
+    contents = inspect(context, image, image.id)
     return replace(subject, contents=contents, overlay=image.id, notes=tuple(notes), edited=tuple(edits.python))
 
 
@@ -98,7 +97,7 @@ def _some(paths: tuple[str, ...]) -> str:
 def _file_hashes(context: Context, image: Image) -> dict[str, str]:
     memo = context.home.cache / "contents" / f"{image.id}-files"
     if not memo.exists():
-        _, answer = images.run_script(context, image, "hash_files.py", CHECKOUT, *sorted(_NOT_SOURCES))
+        _, answer = run_script(context, image, "hash_files.py", CHECKOUT, *sorted(_NOT_SOURCES))
         write_atomically(memo, answer.encode())
     return msgspec.json.decode(memo.read_bytes(), type=dict[str, str])
 

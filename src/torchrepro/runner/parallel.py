@@ -9,7 +9,7 @@ from queue import SimpleQueue
 from torchrepro.engine.base import Placement
 from torchrepro.engine.gpus import Allocation, Inventory
 from torchrepro.model.plan import Needs
-from torchrepro.pipeline.recorder import Recorder
+from torchrepro.runner.recorder import Recorder
 from torchrepro.util.errors import UsageError
 from torchrepro.util.signals import raise_if_cancelled, shielded
 

@@ -12,10 +12,10 @@ import requests
 
 from torchrepro.config.services import load_services
 from torchrepro.model import bundle
-from torchrepro.pipeline.context import Context
 from torchrepro.util import web
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.text import first_line
+from torchrepro.workspace.context import Context
 
 _RUN_PATH = re.compile(r"/(\w[\w.-]*/[\w.-]+)/actions/runs/([0-9]+)(?:/.*)?")
 _MAX_PAGES = 30

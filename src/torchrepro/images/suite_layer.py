@@ -12,18 +12,17 @@ import msgspec
 
 from torchrepro.config.loader import SCRIPTS
 from torchrepro.engine.base import KIND_LABEL, Image, Placement
+from torchrepro.images.source import SCRIPTS_MOUNT, Subject, identify, inspect, obtain_named
 from torchrepro.model.plan import Mount, Needs, Step
-from torchrepro.pipeline import images
-from torchrepro.pipeline.context import Context
-from torchrepro.pipeline.images import Subject
-from torchrepro.pipeline.toolchain import digest_of
 from torchrepro.upstream.checkout import check_out
 from torchrepro.upstream.logscan import Log
+from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.paths import user_path
 from torchrepro.util.process import Watch
 from torchrepro.util.state import folder_size, locked
 from torchrepro.util.text import without_credentials
+from torchrepro.workspace.context import Context
 
 LAYER_LABEL = "torchrepro.layer"
 OPTIONS = ("packages", "libraries", "artifact_run")
@@ -60,14 +59,14 @@ def with_layer(context: Context, subject: Subject) -> Subject:
         pip = ["pytest", *(["pytest-timeout"] if external.test_timeout else []), *external.pip]
         recipe |= {"requirements": external.requirements, "pip": pip}
     key = digest_of(held, recipe, (SCRIPTS / "layer.py").read_bytes())
-    base = images.obtain_named(context, subject.identity.id)
+    base = obtain_named(context, subject.identity.id)
     with locked(context.home.cache / "locks" / f"layer-{key}", context.progress.say):
         if (image := context.engine.find(_ref(base, key))) is None:
             with tempfile.TemporaryDirectory(dir=context.lease.scratch) as folder:
                 _lay_out(context, Path(folder), files, recipe)
                 image = _apply(context, base, Path(folder), key)
-    identity = msgspec.structs.replace(images.identify(image, _ref(base, key)), layer=held)
-    return replace(subject, identity=identity, contents=images.inspect(context, image, image.id))
+    identity = msgspec.structs.replace(identify(image, _ref(base, key)), layer=held)
+    return replace(subject, identity=identity, contents=inspect(context, image, image.id))
 
 
 def layered_like(context: Context, base: Image, model: Image) -> Image:
@@ -94,7 +93,7 @@ def _given_files(context: Context) -> dict[str, Path]:
     request, suite = context.request, context.config.suite
     fetched = []
     if request.artifact_run:
-        from torchrepro.pipeline.artifacts import download
+        from torchrepro.workspace.artifacts import download
 
         otherwise = "Download the files yourself, and pass --packages or --libraries."
         fetched = [folder for folder, _ in download(context, request.artifact_run, suite.artifacts, otherwise)]
@@ -147,7 +146,7 @@ def _apply(context: Context, base: Image, folder: Path, key: str) -> Image:
 
 
 def _run(context: Context, image: Image, arguments: tuple[str, ...], folder: Path, exports: bool) -> Placement:
-    scripts = images.SCRIPTS_MOUNT
+    scripts = SCRIPTS_MOUNT
     step = Step(
         name="layer",
         kind="install",

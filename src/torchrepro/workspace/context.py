@@ -24,13 +24,13 @@ from torchrepro.model.plan import Needs, StepKind, Volume
 from torchrepro.model.progress import Progress
 from torchrepro.model.run import Run, new_run_id
 from torchrepro.options.request import Request
-from torchrepro.pipeline.actions import current_workflow_run
 from torchrepro.upstream.buildinputs import BuildInputs
 from torchrepro.upstream.mirror import Mirror
 from torchrepro.util.errors import UsageError
 from torchrepro.util.paths import user_path
 from torchrepro.util.state import Home
 from torchrepro.util.units import plural
+from torchrepro.workspace.actions import current_workflow_run
 
 DEFAULT_PLATFORM = "cuda"
 _REMOTE = re.compile(r"[a-z][a-z0-9+]*://.+|[\w.-]+@[\w.-]+:.+")

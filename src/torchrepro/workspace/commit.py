@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 
 from torchrepro.model.run import stored_runs
-from torchrepro.pipeline.context import Context
 from torchrepro.upstream.mirror import FULL_ID, PREFIX, ambiguous
 from torchrepro.util.errors import UsageError
+from torchrepro.workspace.context import Context
 
 
 def requested_commit(context: Context) -> str:

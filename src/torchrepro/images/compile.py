@@ -17,18 +17,26 @@ from torchrepro.config.loader import SCRIPTS
 from torchrepro.config.schema import Build
 from torchrepro.engine import facts
 from torchrepro.engine.base import KIND_LABEL, Image, Placement
+from torchrepro.images.labels import (
+    BUILD_LABEL,
+    COMMIT_LABEL,
+    PACKAGES_LABEL,
+    PLATFORM_LABEL,
+    RECIPE_LABEL,
+    TOOLCHAIN_LABEL,
+)
+from torchrepro.images.overlay import Changes, overlay
+from torchrepro.images.source import SCRIPTS_MOUNT
 from torchrepro.model.plan import CHECKOUT, Mount, Needs, Step, StepKind, Volume
 from torchrepro.model.record import CompilerCache
-from torchrepro.pipeline import images
-from torchrepro.pipeline.context import Context
-from torchrepro.pipeline.overlay import Changes, overlay
-from torchrepro.pipeline.recorder import Recorder
-from torchrepro.pipeline.toolchain import digest_of
+from torchrepro.runner.recorder import Recorder
 from torchrepro.upstream.checkout import check_out
 from torchrepro.upstream.mirror import FULL_ID
+from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import UsageError
 from torchrepro.util.state import folder_size, require_space
 from torchrepro.util.text import without_proxies
+from torchrepro.workspace.context import Context
 
 _SOURCE = Mount("source", "/torchrepro/source")
 _OUT = Mount("out", "/torchrepro/out", writable=True)
@@ -127,12 +135,12 @@ class Compiler:
     def _add(self, kind: StepKind, image: str, arguments: Sequence[str], *mounts: Mount, package: str = "") -> Placed:
         context, limits = self.context, self.context.config.platform.limits
         memory = context.request.memory or limits.memory
-        mounts = (images.SCRIPTS_MOUNT, *mounts)
+        mounts = (SCRIPTS_MOUNT, *mounts)
         step = Step(
             name=f"{kind} {package}".strip(),
             kind=kind,
             image=image,
-            argv=("python", f"{images.SCRIPTS_MOUNT.target}/{kind}.py", *arguments),
+            argv=("python", f"{SCRIPTS_MOUNT.target}/{kind}.py", *arguments),
             env=self._compile_env(memory) if kind == "compile" else {},
             needs=Needs(
                 timeout=self.settings.timeout, pids=limits.pids, memory=memory, swap=limits.swap, mounts=mounts
@@ -232,11 +240,11 @@ class Compiler:
             return None
         # Where the tree had to be configured again, the whole build ran instead.
         if base and not any(self.out.glob("*.whl")):
-            labels = {images.COMMIT_LABEL: sha, images.RECIPE_LABEL: f"incremental-{base.image.id[:12]}"}
+            labels = {COMMIT_LABEL: sha, RECIPE_LABEL: f"incremental-{base.image.id[:12]}"}
             image = overlay(self.context, base.image, base.changes, labels, build_folder(self.context))
             return self._verified(image, [sha])
         settings = msgspec.json.encode(replace(self.settings, env=without_proxies(self.settings.env)))
-        return self.assemble(sha, [sha], {images.RECIPE_LABEL: self.recipe, images.BUILD_LABEL: quote(settings, "")})
+        return self.assemble(sha, [sha], {RECIPE_LABEL: self.recipe, BUILD_LABEL: quote(settings, "")})
 
     def assemble(self, sha: str, commits: Sequence[str], labels: Mapping[str, str], *options: str) -> Image | None:
         """Install the wheels in `out`, or those that `options` name, beside the checked-out sources."""
@@ -262,8 +270,8 @@ class Compiler:
         listing = ",".join(f"{quote(name, ':')}={quote(version, ':+')}" for name, version in sorted(packages.items()))
         return {
             KIND_LABEL: "commit",
-            images.COMMIT_LABEL: sha,
-            images.PLATFORM_LABEL: self.context.config.name,
-            images.TOOLCHAIN_LABEL: self.toolchain,
-            images.PACKAGES_LABEL: listing or "none",
+            COMMIT_LABEL: sha,
+            PLATFORM_LABEL: self.context.config.name,
+            TOOLCHAIN_LABEL: self.toolchain,
+            PACKAGES_LABEL: listing or "none",
         }

@@ -1,10 +1,11 @@
 """Lay a commit that changes only Python over the image of an earlier one."""
 
 from torchrepro.engine.base import KIND_LABEL, Image
+from torchrepro.images.labels import COMMIT_LABEL, RECIPE_LABEL, moving_tag
+from torchrepro.images.overlay import overlay
+from torchrepro.images.source import find_commit_image
 from torchrepro.model.run import stored_runs
-from torchrepro.pipeline import images
-from torchrepro.pipeline.context import Context
-from torchrepro.pipeline.overlay import overlay
+from torchrepro.workspace.context import Context
 
 _ANCESTORS = 300
 _MAX_TRIED = 20
@@ -19,11 +20,11 @@ def _base(context: Context, sha: str, recipe: str) -> tuple[Image, str] | None:
     known |= {night.source for night in mirror.nightlies()}
     tags = set(context.registry.tags if context.registry else ())
     ancestors = mirror.git("rev-list", f"--max-count={_ANCESTORS}", sha).split()[1:]
-    stored = [old for old in ancestors if old in known or images.moving_tag(trusted.config, old) in tags]
+    stored = [old for old in ancestors if old in known or moving_tag(trusted.config, old) in tags]
     inputs = context.build_inputs(sha)
     for old in stored[:_MAX_TRIED]:
-        found = None if inputs.among(mirror.diff(old, sha), old, sha) else images.find_commit_image(trusted, old)
-        if found and (found[0].labels.get(KIND_LABEL), found[0].labels.get(images.RECIPE_LABEL)) == ("commit", recipe):
+        found = None if inputs.among(mirror.diff(old, sha), old, sha) else find_commit_image(trusted, old)
+        if found and (found[0].labels.get(KIND_LABEL), found[0].labels.get(RECIPE_LABEL)) == ("commit", recipe):
             return found[0], old
     return None
 
@@ -35,5 +36,5 @@ def reuse(context: Context, sha: str, recipe: str) -> tuple[Image, str] | None:
     base, old = found
     changes = context.mirror.contents(context.mirror.diff(old, sha))
     # Its own recipe, so that a later plain build does not take it for a compile.
-    labels = {images.COMMIT_LABEL: sha, images.RECIPE_LABEL: f"overlay-{old}"}
+    labels = {COMMIT_LABEL: sha, RECIPE_LABEL: f"overlay-{old}"}
     return overlay(context, base, changes, labels), old

@@ -1,25 +1,19 @@
 """The toolchain image: named by a hash of its recipe, and built only when no store has it."""
 
-import hashlib
 import os
 import sys
 from pathlib import Path
 
-import msgspec
-
 from torchrepro.engine.base import Image, Placement, Recipe
+from torchrepro.images.source import fetch
 from torchrepro.model.plan import Needs, Step
-from torchrepro.pipeline.context import Context
-from torchrepro.pipeline.images import fetch
-from torchrepro.pipeline.recorder import Recorder
+from torchrepro.runner.recorder import Recorder
+from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import UsageError
 from torchrepro.util.state import locked
+from torchrepro.workspace.context import Context
 
 LOCAL_REPOSITORY = "localhost/torchrepro-toolchain"
-
-
-def digest_of(*values: object) -> str:
-    return hashlib.sha256(msgspec.json.encode(values, order="deterministic")).hexdigest()[:16]
 
 
 def _context_files(context: Context, sha: str) -> dict[str, bytes]:

@@ -18,11 +18,9 @@ from torchrepro.engine.gpus import ACCESS_FIX, SELINUX_FIX, Allocation
 from torchrepro.model.plan import Step, Volume
 from torchrepro.model.record import FORMAT, MAX_LISTED, Counts, Record, StepRecord, now
 from torchrepro.model.run import Run, new_run_id
-from torchrepro.pipeline import verdicts
-from torchrepro.pipeline.actions import current_workflow_run, is_scheduled
-from torchrepro.pipeline.context import Context
-from torchrepro.pipeline.monitor import monitoring
-from torchrepro.pipeline.verdicts import Verdict
+from torchrepro.runner import verdicts
+from torchrepro.runner.monitor import monitoring
+from torchrepro.runner.verdicts import Verdict
 from torchrepro.upstream import pytestlog
 from torchrepro.upstream.logscan import Log
 from torchrepro.upstream.markers import Markers
@@ -33,6 +31,8 @@ from torchrepro.util.process import Watch, redacted
 from torchrepro.util.signals import shielded
 from torchrepro.util.state import free_space, write_atomically
 from torchrepro.util.text import without_credentials
+from torchrepro.workspace.actions import current_workflow_run, is_scheduled
+from torchrepro.workspace.context import Context
 
 SKIP_CODE = 125  # As for `git bisect run`. podman uses it too, but says so.
 _SHORTEST_SECRET = 4

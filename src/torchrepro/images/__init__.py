@@ -1,0 +1,1 @@
+"""Every way to get an image of a commit."""

@@ -1,0 +1,1 @@
+"""Run steps, judge how they ended, and keep the record."""

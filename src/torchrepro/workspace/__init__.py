@@ -1,0 +1,1 @@
+"""What one invocation shares: its config, engine, upstream and commit."""
