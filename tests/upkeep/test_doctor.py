@@ -8,7 +8,7 @@ from lab import free_port, serve_registry
 from torchrepro.config.loader import load_config
 from torchrepro.config.schema import GpuAccess, Limits
 from torchrepro.engine.gpus import Gpu, Inventory
-from torchrepro.pipeline.checkup import Facts, Folder, judge
+from torchrepro.upkeep.doctor_checks import Facts, Folder, judge
 
 CUDA, ROCM = (load_config(name).platform for name in ("cuda", "rocm"))
 UNCONFINED = msgspec.structs.replace(CUDA, gpu=GpuAccess("nvidia", security_options=("label=disable",)))

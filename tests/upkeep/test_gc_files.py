@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from torchrepro.engine.host import HostEngine, StoredImage
 from torchrepro.engine.lease import Lease
-from torchrepro.pipeline.garbage import Item, choose
-from torchrepro.pipeline.holds import hold, release
+from torchrepro.upkeep.gc import Item, choose
+from torchrepro.upkeep.gc_pins import hold, release
 from torchrepro.util.errors import Conclusion
 from torchrepro.util.state import lock_for
 

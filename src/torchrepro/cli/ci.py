@@ -8,10 +8,10 @@ from torchrepro.cli.summary import show_dry_run, show_run, styled, table
 from torchrepro.cli.terminal import Terminal
 from torchrepro.investigate.lookup import find_runs
 from torchrepro.model.run import Run
-from torchrepro.pipeline.exchange import publish
-from torchrepro.pipeline.nightly import build_then_test, requested_categories
-from torchrepro.pipeline.sharding import PLANNING_OPTIONS
-from torchrepro.pipeline.testing import SANITY, run_recorded
+from torchrepro.store.registry import publish
+from torchrepro.testing.nightly import build_then_test, requested_categories
+from torchrepro.testing.run import SANITY, run_recorded
+from torchrepro.testing.shards import PLANNING_OPTIONS
 from torchrepro.util.errors import Conclusion, InfraError, UsageError
 from torchrepro.workspace.actions import set_outputs
 from torchrepro.workspace.context import Context

@@ -16,8 +16,8 @@ from torchrepro.engine.podman import why_unusable
 from torchrepro.investigate.bisect import questions
 from torchrepro.investigate.triage import triage
 from torchrepro.model.run import Run
-from torchrepro.pipeline.nightly import build_then_test
 from torchrepro.sample import BASE_IMAGE, Sample, write_sample
+from torchrepro.testing.nightly import build_then_test
 from torchrepro.util.errors import Conclusion, InfraError
 from torchrepro.util.signals import raise_if_cancelled
 from torchrepro.util.state import locked

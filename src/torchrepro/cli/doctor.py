@@ -6,8 +6,8 @@ from rich.text import Text
 
 from torchrepro.cli.results import Result
 from torchrepro.cli.terminal import Terminal
-from torchrepro.pipeline.checkup import judge
-from torchrepro.pipeline.examination import examine, require_known_platform
+from torchrepro.upkeep.doctor_checks import judge
+from torchrepro.upkeep.doctor_facts import examine, require_known_platform
 from torchrepro.util.errors import InfraError
 from torchrepro.util.text import printable
 from torchrepro.util.units import plural

@@ -9,7 +9,7 @@ from torchrepro.cli.results import Result
 from torchrepro.cli.terminal import Terminal
 from torchrepro.engine.inventory import Store, read_store
 from torchrepro.engine.lease import reap
-from torchrepro.pipeline.garbage import DEFAULT_AGE, FOREIGN, InUse, Item, Survey, choose
+from torchrepro.upkeep.gc import DEFAULT_AGE, FOREIGN, InUse, Item, Survey, choose
 from torchrepro.util.errors import InfraError
 from torchrepro.util.units import plural, show_size
 from torchrepro.workspace.context import Context

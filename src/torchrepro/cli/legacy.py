@@ -12,10 +12,10 @@ from torchrepro.cli.main import guarded
 from torchrepro.cli.terminal import Terminal
 from torchrepro.options import values
 from torchrepro.options.request import Request
-from torchrepro.pipeline.delta import find_delta
 from torchrepro.selection.likelihood import HEURISTIC, STRUCTURAL
 from torchrepro.selection.tiers import Selection, select_tier
 from torchrepro.selection.trees import WorkingTree
+from torchrepro.testing.delta import find_delta
 from torchrepro.upstream.discovery import DISCOVER, likely_tests
 from torchrepro.upstream.git import Git
 from torchrepro.util.errors import UsageError

@@ -8,7 +8,6 @@ from torchrepro.cli.results import Result
 from torchrepro.cli.summary import styled, table
 from torchrepro.cli.terminal import Terminal
 from torchrepro.model.run import Run
-from torchrepro.pipeline.activity import find_jobs, run_folders
 from torchrepro.report.receipts import (
     MAX_TIMEOUT_RATE,
     MIN_CALLBACK_SUCCESS,
@@ -17,6 +16,7 @@ from torchrepro.report.receipts import (
     standing,
     stored_receipts,
 )
+from torchrepro.upkeep.activity import find_jobs, run_folders
 from torchrepro.util.errors import Conclusion, UsageError
 from torchrepro.util.state import Home
 from torchrepro.workspace.context import Context

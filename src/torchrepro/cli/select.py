@@ -7,11 +7,11 @@ from torchrepro.cli.results import Result
 from torchrepro.cli.terminal import Terminal
 from torchrepro.images.source import NoImage, Subject, imagine_subject, obtain_subject
 from torchrepro.model.record import UNKNOWN_COMMIT, ImageIdentity
-from torchrepro.pipeline.choosing import UNCHECKED, choose, delta_of, tier_of
-from torchrepro.pipeline.exchange import publish
-from torchrepro.pipeline.nightly import requested_categories
-from torchrepro.pipeline.testing import store_plan
 from torchrepro.selection.tiers import Selection
+from torchrepro.store.registry import publish
+from torchrepro.testing.nightly import requested_categories
+from torchrepro.testing.run import store_plan
+from torchrepro.testing.select import UNCHECKED, choose, delta_of, tier_of
 from torchrepro.util.text import first_line
 from torchrepro.util.units import plural
 from torchrepro.workspace.actions import set_outputs

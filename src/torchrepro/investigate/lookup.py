@@ -8,8 +8,9 @@ from pathlib import Path
 from torchrepro.model import bundle
 from torchrepro.model.record import GROUP_PATTERN
 from torchrepro.model.run import Run, stored_runs
-from torchrepro.pipeline import exchange, sharding
-from torchrepro.pipeline.shards import as_jobs
+from torchrepro.store.merge import as_jobs
+from torchrepro.store.registry import by_preference, fetch_record, group_key, stored_records
+from torchrepro.testing.shards import find_plan, never_run
 from torchrepro.upstream.mirror import PREFIX, ambiguous
 from torchrepro.util.errors import UsageError, suggest
 from torchrepro.util.paths import user_path
@@ -109,17 +110,15 @@ def _by_id(context: Context, name: str, category: str | None) -> list[Run]:
     if local and not name.startswith("actions-") and not any(run.record.shard for run in local):
         return local
     context = context.for_run(local[0]) if local else context
-    stored = exchange.stored_records(context, any_suite=not context.request.suite)
+    stored = stored_records(context, any_suite=not context.request.suite)
     if named := next((record for record in stored if record.id == name), None):
-        return _with_other_shards(context, exchange.fetch_record(context, named))
+        return _with_other_shards(context, fetch_record(context, named))
     here = {run.record.id for run in local}
-    wanted = [
-        r for r in stored if r.group == exchange.group_key(name) and category in (None, r.category) and r.id not in here
-    ]
-    runs = local + [exchange.fetch_record(context, record) for record in wanted]
+    wanted = [r for r in stored if r.group == group_key(name) and category in (None, r.category) and r.id not in here]
+    runs = local + [fetch_record(context, record) for record in wanted]
     if category and all(run.record.category != category for run in runs):
-        plan = sharding.find_plan(context, category, group=name)
-        return [sharding.never_run(plan)] if plan else runs
+        plan = find_plan(context, category, group=name)
+        return [never_run(plan)] if plan else runs
     return runs
 
 
@@ -128,11 +127,11 @@ def _with_other_shards(context: Context, run: Run) -> list[Run]:
     record = run.record
     if record.shard in (None, (1, 1)):
         return [run]
-    context, job = context.for_run(run), (exchange.group_key(record.group), record.platform, record.category)
+    context, job = context.for_run(run), (group_key(record.group), record.platform, record.category)
     found = {other.record.id: other for other in _local(context, record.category) if other.record.group == record.group}
-    for stored in exchange.stored_records(context):
+    for stored in stored_records(context):
         if (stored.group, stored.platform, stored.category) == job:
-            found[stored.id] = found.get(stored.id) or exchange.fetch_record(context, stored)
+            found[stored.id] = found.get(stored.id) or fetch_record(context, stored)
     return [run, *(other for other in found.values() if other.record.shard != record.shard)]
 
 
@@ -150,12 +149,10 @@ def _by_commit(context: Context, name: str, category: str | None) -> list[Run]:
     if local:
         context = context.for_run(local[0])
     wanted = (context.config.name, sha)
-    stored = [
-        r for r in exchange.stored_records(context) if (r.platform, r.sha) == wanted and category in (None, r.category)
-    ]
-    groups = [group for group in exchange.by_preference(stored) if any(r.category != "build" for r in group)]
+    stored = [r for r in stored_records(context) if (r.platform, r.sha) == wanted and category in (None, r.category)]
+    groups = [group for group in by_preference(stored) if any(r.category != "build" for r in group)]
     is_newer = bool(groups and local and groups[0][0].kind == "m" and groups[0][0].id > local[0].record.id)
     if groups and (not local or local[0].record.filtered or is_newer or any(r.kind == "s" for r in groups[0])):
         here = {run.record.id: run for run in local}
-        return [here.get(record.id) or exchange.fetch_record(context, record) for record in groups[0]]
+        return [here.get(record.id) or fetch_record(context, record) for record in groups[0]]
     return _newest_group(local) or _fail(f"There is no {context.config.name} run of commit {sha[:12]}.")

@@ -12,8 +12,8 @@ from torchrepro.investigate.trials import Target, Trial, Trials, target_of
 from torchrepro.model.plan import Plan
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
-from torchrepro.pipeline.replay import with_timeout
-from torchrepro.pipeline.testing import describe_set_up, prepare_replay, start_record
+from torchrepro.testing.replay import with_timeout
+from torchrepro.testing.run import describe_set_up, prepare_replay, start_record
 from torchrepro.util.errors import Conclusion, UsageError, suggest
 from torchrepro.workspace.context import Context
 

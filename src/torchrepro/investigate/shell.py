@@ -11,8 +11,8 @@ from torchrepro.investigate.repro import targets_in
 from torchrepro.investigate.trials import Trials, make_scratch
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
-from torchrepro.pipeline.testing import prepare_replay, start_record
 from torchrepro.runner.recorder import Recorder
+from torchrepro.testing.run import prepare_replay, start_record
 from torchrepro.util.errors import UsageError
 from torchrepro.workspace.context import Context
 

@@ -11,7 +11,7 @@ from torchrepro.investigate.signature import headline, signature
 from torchrepro.model.record import MAX_LISTED, UNKNOWN_COMMIT, Case, Status
 from torchrepro.model.run import Run
 from torchrepro.model.testid import test_name
-from torchrepro.pipeline.history import earlier_runs
+from torchrepro.store.history import earlier_runs
 from torchrepro.util.errors import Conclusion, InfraError, TorchreproError, UsageError
 from torchrepro.util.text import first_line
 from torchrepro.workspace.context import Context
@@ -69,7 +69,7 @@ def triage(context: Context, run: Run, baselines: Sequence[Run] | None = None) -
 
 
 def _add_suspects(context: Context, result: Triage, old: str, new: str) -> None:
-    from torchrepro.pipeline.delta import suspicion
+    from torchrepro.testing.delta import suspicion
 
     commits = [commit.sha for commit in result.commits[:_MAX_RANKED]]
     paths = {commit: list(diff) for commit, diff in context.mirror.diffs(f"{old}..{new}").items()}

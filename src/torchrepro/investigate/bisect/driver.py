@@ -18,8 +18,8 @@ from torchrepro.investigate.repro import DOUBT
 from torchrepro.model.plan import Plan
 from torchrepro.model.record import ImageIdentity
 from torchrepro.model.run import Run
-from torchrepro.pipeline import holds
-from torchrepro.pipeline.testing import start_record
+from torchrepro.testing.run import start_record
+from torchrepro.upkeep.gc_pins import release
 from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import Conclusion
 from torchrepro.workspace.context import Context
@@ -203,7 +203,7 @@ def _conclude(outcome: Outcome, context: Context, hold: str) -> None:
     for finding in unfinished if budget.ran_out else ():
         finding.notes.append("The budget ran out. The same command goes on from here.")
     if not (budget.ran_out or any(finding.verdict == "suspect" for finding in unfinished)):
-        holds.release(context.home, hold)
+        release(context.home, hold)
     if any(finding.verdict == "inconclusive" for finding in outcome.findings):
         record.conclusion, record.reason = Conclusion.SKIPPED, "A test has no answer."
     else:

@@ -15,10 +15,10 @@ from torchrepro.model.plan import CHECKOUT, Plan, Step
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
 from torchrepro.model.testid import test_name
-from torchrepro.pipeline import replay
-from torchrepro.pipeline.history import earlier_runs
-from torchrepro.pipeline.testplan import Planner
 from torchrepro.selection.tiers import categories_of
+from torchrepro.store.history import earlier_runs
+from torchrepro.testing import replay
+from torchrepro.testing.plan import Planner
 from torchrepro.util.errors import UsageError
 from torchrepro.util.text import first_line
 from torchrepro.workspace.commit import resolve

@@ -11,8 +11,8 @@ from torchrepro.images.labels import COMMIT_LABEL, moving_tag
 from torchrepro.images.source import find_commit_image, local_commit_image, obtain_named
 from torchrepro.investigate.bisect.ledger import E, Ledger
 from torchrepro.model.run import Run, stored_runs
-from torchrepro.pipeline import replay
-from torchrepro.pipeline.holds import hold, holds
+from torchrepro.testing import replay
+from torchrepro.upkeep.gc_pins import hold, holds
 from torchrepro.util.errors import Conclusion, InfraError, UsageError
 from torchrepro.util.signals import raise_if_cancelled
 from torchrepro.workspace.context import Context

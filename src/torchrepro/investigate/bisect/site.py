@@ -21,9 +21,9 @@ from torchrepro.investigate.bisect.strategy import Point, ever_fails, image
 from torchrepro.investigate.bisect.workshop import Budget, Workshop, same_environment
 from torchrepro.investigate.trials import KILLED, Target, Trials
 from torchrepro.model.plan import Step
-from torchrepro.pipeline.delta import suspicion
-from torchrepro.pipeline.testplan import gpu_count_step
 from torchrepro.runner.recorder import Recorder
+from torchrepro.testing.delta import suspicion
+from torchrepro.testing.plan import gpu_count_step
 from torchrepro.upstream.buildinputs import is_prose
 from torchrepro.upstream.runtest import without_plugin
 from torchrepro.util.digest import digest_of

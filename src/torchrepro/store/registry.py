@@ -13,7 +13,7 @@ from torchrepro.images.labels import fixed_tag
 from torchrepro.model import bundle
 from torchrepro.model.record import RUN_ID_PATTERN, UNKNOWN_COMMIT, Record
 from torchrepro.model.run import Run
-from torchrepro.pipeline.shards import as_jobs
+from torchrepro.store.merge import as_jobs
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.workspace.context import Context
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 
 from torchrepro.model.testid import test_name
-from torchrepro.pipeline.history import recent_runs
+from torchrepro.store.history import recent_runs
 from torchrepro.util.errors import UsageError
 from torchrepro.workspace.context import Context
 

@@ -14,15 +14,17 @@ from torchrepro.images.suite_layer import OPTIONS, check_request, with_layer
 from torchrepro.model.plan import Plan
 from torchrepro.model.record import UNKNOWN_COMMIT, ImageIdentity, Record
 from torchrepro.model.run import Run, new_run_id
-from torchrepro.pipeline import exchange, replay, sharding
-from torchrepro.pipeline.choosing import UNCHECKED, choose, tier_of
-from torchrepro.pipeline.disabled import disabled_tests
-from torchrepro.pipeline.durations import learned_durations, read_durations
-from torchrepro.pipeline.history import history_source
-from torchrepro.pipeline.testplan import Planner
 from torchrepro.runner.parallel import run_steps
 from torchrepro.runner.recorder import Recorder, new_run
 from torchrepro.selection.tiers import Selection
+from torchrepro.store.history import history_source
+from torchrepro.store.registry import check_publishable
+from torchrepro.testing import replay
+from torchrepro.testing.disabled import disabled_tests
+from torchrepro.testing.durations import learned_durations, read_durations
+from torchrepro.testing.plan import Planner
+from torchrepro.testing.select import UNCHECKED, choose, tier_of
+from torchrepro.testing.shards import fingerprint, part_of, plan_to_follow, with_estimates
 from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import Conclusion, InfraError
 from torchrepro.util.state import write_atomically
@@ -35,7 +37,7 @@ _WHAT = ("tier", "keyword", "timeout", "memory", "disabled_tests", "shard", "bas
 
 
 def run_category(context: Context, category: str) -> Run:
-    if planned := sharding.plan_to_follow(context, category):
+    if planned := plan_to_follow(context, category):
         return _run_planned(context, planned)
     if recorded := replay.record_to_replay(context, category):
         return run_recorded(context, recorded)
@@ -52,7 +54,7 @@ def run_category(context: Context, category: str) -> Run:
         subject = with_sources(context, subject)
     if request.push:
         context.registry_to_push_to()
-        exchange.check_publishable(subject.sha, request.src is not None)
+        check_publishable(subject.sha, request.src is not None)
     if request.dry_run:
         context.progress.say(UNCHECKED)
         if context.config.suite.has_layer:
@@ -93,7 +95,7 @@ def _plan(context: Context, subject: Subject, category: str, selection: Selectio
     elif learns and not (context.request.shard and current_workflow_run()):  # Each runner has learned other times.
         durations = learned_durations(history_source(context), category, subject.sha)
     plan = _planner(context, subject, category).tests(selection.tests, selection.unknown, durations, selection.keywords)
-    return sharding.with_estimates(plan, durations) if learns else plan
+    return with_estimates(plan, durations) if learns else plan
 
 
 def _heading(context: Context, subject: Subject, category: str) -> dict[str, Any]:
@@ -189,11 +191,11 @@ def start_record(context: Context, plan: Plan, subject: Subject, replayed: Recor
 
 def run_plan(context: Context, plan: Plan, subject: Subject, replayed: Record | None = None, **fields: Any) -> Run:
     if shard := context.request.shard:
-        fields |= {"shard": shard, "plan": sharding.fingerprint(plan)}
+        fields |= {"shard": shard, "plan": fingerprint(plan)}
         # Shards that were started one by one, with no stored plan, find each other by what they ran.
         by_content = f"shards-{digest_of(fields['plan'], subject.sha, context.config.name)}"
         fields.setdefault("group", context.group if current_workflow_run() else by_content)
-        plan = sharding.part_of(plan, shard)
+        plan = part_of(plan, shard)
     if subject.edited:  # It must not count as another attempt at a job of the plain commit.
         fields["group"] = new_run_id()
     recorder = start_record(context, plan, subject, replayed, absent=plan.absent, **fields)

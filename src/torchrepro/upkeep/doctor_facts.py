@@ -14,7 +14,7 @@ from torchrepro.engine import facts, gpus, inventory
 from torchrepro.engine.podman import Podman, checked, podman
 from torchrepro.engine.podman_line import Policy
 from torchrepro.engine.registry import CREDENTIALS
-from torchrepro.pipeline.checkup import Facts, Folder
+from torchrepro.upkeep.doctor_checks import Facts, Folder
 from torchrepro.util.errors import TorchreproError, UsageError
 from torchrepro.util.process import capture
 from torchrepro.util.state import free_space

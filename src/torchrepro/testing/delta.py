@@ -5,8 +5,6 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from torchrepro.pipeline.durations import learned_durations, read_durations
-from torchrepro.pipeline.history import history_source, recent_runs
 from torchrepro.selection.diffs import changes_between
 from torchrepro.selection.index import Index, has_native_parser
 from torchrepro.selection.likelihood import HEURISTIC, STRUCTURAL, Change, Likelihoods, Ranker
@@ -14,6 +12,8 @@ from torchrepro.selection.merge import Durations, Merge, rank, touches_gpu_code
 from torchrepro.selection.structure import DEFAULT_DEPTH
 from torchrepro.selection.tiers import Selection
 from torchrepro.selection.trees import CommitTree, Tree, WorkingTree
+from torchrepro.store.history import history_source, recent_runs
+from torchrepro.testing.durations import learned_durations, read_durations
 from torchrepro.util.errors import UsageError
 from torchrepro.util.paths import user_path
 from torchrepro.workspace.commit import resolve

@@ -11,9 +11,9 @@ from torchrepro.images.suite_layer import OPTIONS
 from torchrepro.model.plan import Plan
 from torchrepro.model.record import now
 from torchrepro.model.run import Run, stored_runs
-from torchrepro.pipeline import exchange
-from torchrepro.pipeline.choosing import tier_of
 from torchrepro.selection.balance import balance
+from torchrepro.store.registry import fetch_record, group_key, stored_records
+from torchrepro.testing.select import tier_of
 from torchrepro.util.errors import Conclusion, UsageError
 from torchrepro.workspace.commit import requested_commit
 from torchrepro.workspace.context import Context
@@ -67,10 +67,10 @@ def find_plan(context: Context, category: str, *, run_id: str = "", group: str =
         is_wanted &= record.suite == context.config.other_suite
         if is_wanted and (record.purpose, record.platform, record.category) == ("plan", platform, category):
             return run
-    for stored in exchange.stored_records(context, "plan"):
-        is_wanted = run_id == stored.id or exchange.group_key(group) == stored.group or sha == stored.sha
+    for stored in stored_records(context, "plan"):
+        is_wanted = run_id == stored.id or group_key(group) == stored.group or sha == stored.sha
         if is_wanted and (stored.platform, stored.category) == (platform, category):
-            return exchange.fetch_record(context, stored)
+            return fetch_record(context, stored)
     return None
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torchrepro.model.record import Record
 from torchrepro.model.run import Run
-from torchrepro.pipeline.holds import holds
+from torchrepro.upkeep.gc_pins import holds
 from torchrepro.util.errors import UsageError
 from torchrepro.util.state import Home, is_locked
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torchrepro.images.build import build
 from torchrepro.images.suite_layer import check_request
 from torchrepro.model.run import Run
-from torchrepro.pipeline.testing import run_category
+from torchrepro.testing.run import run_category
 from torchrepro.util.errors import Conclusion
 from torchrepro.workspace.context import Context
 

@@ -12,7 +12,7 @@ from torchrepro.images.suite_layer import OPTIONS
 from torchrepro.model.plan import Plan, Step
 from torchrepro.model.record import Host, ImageIdentity, Record
 from torchrepro.model.run import Run
-from torchrepro.pipeline import exchange
+from torchrepro.store.registry import by_preference, fetch_jobs, stored_records
 from torchrepro.upstream.runtest import PLUGIN
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.text import first_line
@@ -55,14 +55,14 @@ def record_to_replay(context: Context, category: str) -> Run | None:
         return None
     sha = requested_commit(context)
     wanted = (context.config.name, sha, category)
-    records = [s for s in exchange.stored_records(context) if (s.platform, s.sha, s.category) == wanted]
-    groups = [group for group in exchange.by_preference(records) if any(stored.kind != "x" for stored in group)]
+    records = [s for s in stored_records(context) if (s.platform, s.sha, s.category) == wanted]
+    groups = [group for group in by_preference(records) if any(stored.kind != "x" for stored in group)]
     if not groups:
         say(f"Planning afresh: {context.registry.repository} has no {category} record of {sha[:12]}.")
         return None
     if others := [group[0].id for group in groups[1:]]:
         say(f"Other runs of this commit, for --replay: {', '.join(others)}")
-    return exchange.fetch_jobs(context, groups[0])[0]
+    return fetch_jobs(context, groups[0])[0]
 
 
 def recorded_plan(context: Context, run: Run) -> Plan:

@@ -11,7 +11,7 @@ from torchrepro.util.errors import UsageError, suggest
 from torchrepro.workspace.context import Context
 
 if TYPE_CHECKING:
-    from torchrepro.pipeline.delta import Delta
+    from torchrepro.testing.delta import Delta
 
 _LISTED = 40
 _SCOPES = {"smoke": "sanity", "all": "full"}
@@ -33,7 +33,7 @@ def tier_of(context: Context) -> str:
 
 def delta_of(context: Context, subject: Subject) -> "Delta":
     """Found once, for all categories."""
-    from torchrepro.pipeline.delta import find_delta
+    from torchrepro.testing.delta import find_delta
 
     if "delta" not in context.memo:
         context.memo["delta"] = find_delta(context, subject.sha, subject.contents.tests if subject.contents else None)

@@ -6,8 +6,8 @@ from functools import partial
 
 from torchrepro.model.record import Record
 from torchrepro.model.run import Run, stored_runs
-from torchrepro.pipeline import exchange
-from torchrepro.pipeline.shards import as_jobs
+from torchrepro.store.merge import as_jobs
+from torchrepro.store.registry import fetch_record, group_key, stored_records
 from torchrepro.util.errors import UsageError
 from torchrepro.workspace.context import Context
 
@@ -28,13 +28,13 @@ def recent_runs(context: Context, category: str, before: str = "~") -> Iterator[
     """Usable runs whose id sorts before `before`, newest first. Each is fetched only when it is reached."""
     platform, suite = context.config.name, context.config.other_suite
     groups: dict[str, dict[str, Callable[[], Run]]] = defaultdict(dict)
-    for stored in exchange.stored_records(context):
+    for stored in stored_records(context):
         if (stored.platform, stored.category) == (platform, category):
-            groups[stored.group][stored.id] = partial(exchange.fetch_record, context, stored)
+            groups[stored.group][stored.id] = partial(fetch_record, context, stored)
     for run in stored_runs(context.home):
         record = run.record
         if (record.platform, record.suite, record.category, record.purpose) == (platform, suite, category, "ci"):
-            groups[exchange.group_key(run.record.group)][run.record.id] = partial(lambda own: own, run)
+            groups[group_key(run.record.group)][run.record.id] = partial(lambda own: own, run)
     earlier = sorted((group for group in groups.values() if max(group) < before), key=max, reverse=True)
     for group in earlier[:_MAX_OPENED]:
         try:

@@ -19,9 +19,9 @@ from torchrepro.engine.podman import checked
 from torchrepro.images.labels import TOOLCHAIN_LABEL
 from torchrepro.model.record import Record
 from torchrepro.model.run import Run
-from torchrepro.pipeline.activity import Jobs, find_jobs, held_images, images_of, run_folders
-from torchrepro.pipeline.holds import holds
-from torchrepro.pipeline.ownership import our_build_containers, our_images
+from torchrepro.upkeep.activity import Jobs, find_jobs, held_images, images_of, run_folders
+from torchrepro.upkeep.gc_pins import holds
+from torchrepro.upkeep.ownership import our_build_containers, our_images
 from torchrepro.util.errors import InfraError
 from torchrepro.util.state import Home, is_locked, lock_for
 

@@ -1,0 +1,1 @@
+"""Choose tests, plan them, and run or replay the plan."""

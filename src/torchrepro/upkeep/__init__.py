@@ -1,0 +1,1 @@
+"""Look after a host: doctor and gc."""
