@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
 
-from torchrepro.investigate.bisect.search import Tally
-from torchrepro.investigate.bisect.strategy import Answer, Investigation, Point
+from torchrepro.bisect.search import Tally
+from torchrepro.bisect.strategy import Answer, Investigation, Point
 
 COMMITS = 60
 COMPILE_COST = 300.0

@@ -5,7 +5,7 @@ from statistics import fmean
 
 from benchmarks._harness import Bench, Measurement
 from benchmarks._histories import Case, History, Moment, investigate, plain_bisection
-from torchrepro.investigate.bisect.strategy import Answer
+from torchrepro.bisect.strategy import Answer
 
 SEEDS = range(1000)
 WRONG_BLAME = 1.5

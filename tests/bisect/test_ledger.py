@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from lab import ROOT
-from torchrepro.investigate.bisect.ledger import Built, Ledger, Tried
+from torchrepro.bisect.journal import Built, Ledger, Tried
 from torchrepro.util.errors import UsageError
 from torchrepro.util.state import Home
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks._histories import Case, History, investigate
-from torchrepro.investigate.bisect.search import MAX_RUNS, Change, NoChange, Probe, Tally, believe, decide
+from torchrepro.bisect.search import MAX_RUNS, Change, NoChange, Probe, Tally, believe, decide
 
 STEADY = st.just((0.0, 1.0))
 ANY_RATES = st.tuples(*[st.sampled_from([0.0, 0.05, 0.3, 0.6, 1.0])] * 2)

@@ -5,12 +5,12 @@ from typing import Any
 
 import msgspec
 
+from torchrepro.bisect import questions
+from torchrepro.bisect.commit_range import Span
+from torchrepro.bisect.driver import bisect
+from torchrepro.bisect.questions import Question
 from torchrepro.cli.results import Result, exit_code
 from torchrepro.cli.terminal import MARGIN, Terminal
-from torchrepro.investigate.bisect import questions
-from torchrepro.investigate.bisect.driver import bisect
-from torchrepro.investigate.bisect.questions import Question
-from torchrepro.investigate.bisect.span import Span
 from torchrepro.investigate.lookup import find_runs
 from torchrepro.report.culprits import render_findings
 from torchrepro.util.errors import EXIT_CODES, Conclusion, UsageError

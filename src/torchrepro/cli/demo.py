@@ -7,13 +7,13 @@ from typing import Any
 
 from rich.rule import Rule
 
+from torchrepro.bisect import questions
 from torchrepro.cli.bisect import answer
 from torchrepro.cli.results import Result, several
 from torchrepro.cli.summary import show_run
 from torchrepro.cli.terminal import Terminal
 from torchrepro.cli.triage import show_triage
 from torchrepro.engine.podman import why_unusable
-from torchrepro.investigate.bisect import questions
 from torchrepro.investigate.triage import triage
 from torchrepro.model.run import Run
 from torchrepro.sample import BASE_IMAGE, Sample, write_sample

@@ -1,1 +1,1 @@
-"""From a red run to its cause: repro, triage and bisect."""
+"""From a red run to its cause: triage, repro and shell."""

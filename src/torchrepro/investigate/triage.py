@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 
 from torchrepro.investigate.findings import KINDS, Cause, Earlier, Finding, PackageChange, Triage
-from torchrepro.investigate.known import KnownFailure, load_known, reason_for
+from torchrepro.investigate.known_failures import KnownFailure, load_known, reason_for
 from torchrepro.investigate.lookup import find_runs
 from torchrepro.investigate.signature import headline, signature
 from torchrepro.model.record import MAX_LISTED, UNKNOWN_COMMIT, Case, Status

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from torchrepro.investigate.bisect.answers import Finding
+from torchrepro.bisect.answers import Finding
 from torchrepro.investigate.signature import headline
 from torchrepro.report.markdown import code_block, code_span
 from torchrepro.upstream.mirror import CommitInfo

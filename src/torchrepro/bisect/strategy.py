@@ -9,7 +9,7 @@ from itertools import pairwise
 from math import inf
 from typing import Literal, Protocol
 
-from torchrepro.investigate.bisect.search import Belief, Change, NoChange, Probe, Tally, believe, decide, has_changed
+from torchrepro.bisect.search import Belief, Change, NoChange, Probe, Tally, believe, decide, has_changed
 
 Verdict = Literal[
     "culprit",

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from torchrepro.bisect.prober import RealSite
+from torchrepro.bisect.strategy import Answer, Point, Verdict, image
 from torchrepro.images.source import inspect
-from torchrepro.investigate.bisect.site import RealSite
-from torchrepro.investigate.bisect.strategy import Answer, Point, Verdict, image
 from torchrepro.investigate.findings import PackageChange
 from torchrepro.investigate.triage import package_changes
 from torchrepro.model.testid import test_name

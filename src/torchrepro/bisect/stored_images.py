@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from torchrepro.bisect.journal import E, Ledger
 from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.images.build import build
 from torchrepro.images.labels import COMMIT_LABEL, moving_tag
 from torchrepro.images.source import find_commit_image, local_commit_image, obtain_named
-from torchrepro.investigate.bisect.ledger import E, Ledger
 from torchrepro.model.run import Run, stored_runs
 from torchrepro.testing import replay
 from torchrepro.upkeep.gc_pins import hold, holds

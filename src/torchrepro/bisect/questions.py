@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from torchrepro.investigate.bisect.shelf import End
-from torchrepro.investigate.bisect.span import MAX_COMMITS
+from torchrepro.bisect.commit_range import MAX_COMMITS
+from torchrepro.bisect.stored_images import End
 from torchrepro.investigate.repro import check_all_found, chosen_cases, targets_in
 from torchrepro.investigate.triage import HISTORY_DEPTH, triage
 from torchrepro.investigate.trials import Target

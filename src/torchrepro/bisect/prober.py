@@ -8,17 +8,17 @@ from typing import Literal
 
 from msgspec import structs
 
+from torchrepro.bisect.builder import Budget, Workshop, same_environment
+from torchrepro.bisect.commit_range import Span
+from torchrepro.bisect.journal import Ledger, Tried
+from torchrepro.bisect.search import Tally
+from torchrepro.bisect.stored_images import End, Shelf
+from torchrepro.bisect.strategy import Point, ever_fails, image
 from torchrepro.engine.base import Image
 from torchrepro.images.labels import COMMIT_LABEL
 from torchrepro.images.overlay import Changes, overlay
 from torchrepro.images.source import inspect
 from torchrepro.images.suite_layer import LAYER_LABEL, layered_like
-from torchrepro.investigate.bisect.ledger import Ledger, Tried
-from torchrepro.investigate.bisect.search import Tally
-from torchrepro.investigate.bisect.shelf import End, Shelf
-from torchrepro.investigate.bisect.span import Span
-from torchrepro.investigate.bisect.strategy import Point, ever_fails, image
-from torchrepro.investigate.bisect.workshop import Budget, Workshop, same_environment
 from torchrepro.investigate.trials import KILLED, Target, Trials
 from torchrepro.model.plan import Step
 from torchrepro.runner.recorder import Recorder

@@ -9,6 +9,8 @@ from urllib.parse import unquote
 import msgspec
 from msgspec.structs import replace
 
+from torchrepro.bisect.journal import Built, Ledger
+from torchrepro.bisect.stored_images import Shelf
 from torchrepro.config.schema import Build
 from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.engine.gpus import architecture
@@ -16,8 +18,6 @@ from torchrepro.images.compile import Base, Compiler, build_folder
 from torchrepro.images.labels import BUILD_LABEL, COMMIT_LABEL, TOOLCHAIN_LABEL
 from torchrepro.images.source import inspect
 from torchrepro.images.toolchain import ensure_toolchain, stored_toolchain
-from torchrepro.investigate.bisect.ledger import Built, Ledger
-from torchrepro.investigate.bisect.shelf import Shelf
 from torchrepro.runner.recorder import Recorder
 from torchrepro.upstream.buildinputs import is_native_edit
 from torchrepro.util.digest import digest_of

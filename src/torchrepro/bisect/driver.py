@@ -5,15 +5,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from math import inf
 
+from torchrepro.bisect.answers import Finding, finding_of
+from torchrepro.bisect.builder import Budget, OutOfTime
+from torchrepro.bisect.commit_range import MAX_COMMITS
+from torchrepro.bisect.new_test import find_arrival
+from torchrepro.bisect.prober import Bench, RealSite, Scope
+from torchrepro.bisect.questions import Question
+from torchrepro.bisect.stored_images import End, Shelf
+from torchrepro.bisect.strategy import Answer, Investigation, ever_fails, ever_passes, image
 from torchrepro.images.source import Subject
-from torchrepro.investigate.bisect.answers import Finding, finding_of
-from torchrepro.investigate.bisect.arrival import find_arrival
-from torchrepro.investigate.bisect.questions import Question
-from torchrepro.investigate.bisect.shelf import End, Shelf
-from torchrepro.investigate.bisect.site import Bench, RealSite, Scope
-from torchrepro.investigate.bisect.span import MAX_COMMITS
-from torchrepro.investigate.bisect.strategy import Answer, Investigation, ever_fails, ever_passes, image
-from torchrepro.investigate.bisect.workshop import Budget, OutOfTime
 from torchrepro.investigate.repro import DOUBT
 from torchrepro.model.plan import Plan
 from torchrepro.model.record import ImageIdentity

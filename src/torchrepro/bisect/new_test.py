@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from math import inf
 
-from torchrepro.investigate.bisect.site import RealSite
-from torchrepro.investigate.bisect.strategy import Answer, Investigation, Point, ever_passes
+from torchrepro.bisect.prober import RealSite
+from torchrepro.bisect.strategy import Answer, Investigation, Point, ever_passes
 
 _TRIES = 8  # A test that fails half the time is taken for a steady failure once in 256.
 
