@@ -10,7 +10,7 @@ from lab import NOX, ROOT, TORCHREPRO
 from torchrepro.config.loader import load_config
 from torchrepro.images.labels import local_ref
 from torchrepro.investigate.known_failures import load_known
-from torchrepro.report.hud import job_name
+from torchrepro.report.hud.jobs import job_name
 from torchrepro.util.errors import UsageError
 
 

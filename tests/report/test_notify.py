@@ -16,9 +16,9 @@ from aiosmtpd.smtp import AuthResult
 from lab import NOX, case_file, free_port
 from records import write_run
 from torchrepro.model.record import WorkflowRun
-from torchrepro.report import delivery
 from torchrepro.report.model import Report
-from torchrepro.report.notice import Notice, for_slack, for_teams
+from torchrepro.report.notify import delivery
+from torchrepro.report.notify.notice import Notice, for_slack, for_teams
 from torchrepro.util.errors import Conclusion, UsageError
 
 SECRET = "s3cret-path"

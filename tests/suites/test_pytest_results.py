@@ -6,10 +6,10 @@ import sys
 import pytest
 
 from torchrepro.config.loader import SCRIPTS
-from torchrepro.upstream import pytestlog
-from torchrepro.upstream.logscan import Log
-from torchrepro.upstream.markers import Markers
-from torchrepro.upstream.results import Ending
+from torchrepro.upstream.output import pytestlog
+from torchrepro.upstream.output.logscan import Log
+from torchrepro.upstream.output.markers import Markers
+from torchrepro.upstream.output.results import Ending
 
 A, B, FILE, ALL = "suite/t/test_x.py::test_a", "suite/t/test_x.py::test_b", "suite/t/test_x.py", "suite/t"
 HEAD = "import os, pytest\ndef test_a(): pass\n"

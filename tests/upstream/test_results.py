@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from torchrepro.investigate.signature import signature
 from torchrepro.model.record import Case
-from torchrepro.upstream import logscan
-from torchrepro.upstream.logscan import Log
-from torchrepro.upstream.markers import Markers
-from torchrepro.upstream.merging import merge
-from torchrepro.upstream.results import Ending
+from torchrepro.upstream.output import logscan
+from torchrepro.upstream.output.logscan import Log
+from torchrepro.upstream.output.markers import Markers
+from torchrepro.upstream.output.merging import merge
+from torchrepro.upstream.output.results import Ending
 
 FILE = "test/test_x.py"
 FAILURE = '<failure message="AssertionError: no">trace</failure>'

@@ -5,17 +5,17 @@ from torchrepro.cli.report import show_receipts
 from torchrepro.cli.results import Result, worst_code
 from torchrepro.cli.terminal import Terminal
 from torchrepro.model.run import stored_runs
-from torchrepro.report import hud
+from torchrepro.report.hud.jobs import pull_request_dispatch, send_pull_request
 from torchrepro.util.errors import Conclusion, UsageError
 from torchrepro.workspace.actions import set_outputs
 from torchrepro.workspace.context import Context
 
 
 def announce_command(context: Context, terminal: Terminal) -> Result:
-    dispatch = hud.pull_request_dispatch()
+    dispatch = pull_request_dispatch()
     if dispatch is None:
         raise UsageError("Only a pull request's job is announced to the HUD.", "A nightly uses `report --hud` alone.")
-    return Result(*show_receipts(terminal, [hud.send_pull_request(context, dispatch, None)]))
+    return Result(*show_receipts(terminal, [send_pull_request(context, dispatch, None)]))
 
 
 def finish_command(context: Context, terminal: Terminal) -> Result:

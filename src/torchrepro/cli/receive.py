@@ -12,7 +12,7 @@ from torchrepro.cli.terminal import Terminal
 from torchrepro.config.services import load_services
 from torchrepro.model.record import Counts, WorkflowRun
 from torchrepro.relay.messages import Envelope
-from torchrepro.report.crcr import Job, nightly_callback, send
+from torchrepro.report.hud.crcr import Job, nightly_callback, send
 from torchrepro.report.markdown import code_block
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.paths import user_path

@@ -17,9 +17,9 @@ from torchrepro.investigate.triage import triage_runs
 from torchrepro.model.run import Run
 from torchrepro.options.request import Request
 from torchrepro.report.files import append_job_summary, write_report
+from torchrepro.report.hud.receipts import Receipt
 from torchrepro.report.model import Report
-from torchrepro.report.notice import Notice
-from torchrepro.report.receipts import Receipt
+from torchrepro.report.notify.notice import Notice
 from torchrepro.util.errors import Conclusion, InfraError, TorchreproError
 from torchrepro.util.state import Home
 from torchrepro.workspace.context import Context
@@ -45,18 +45,18 @@ def show_receipts(terminal: Terminal, receipts: Sequence[Receipt]) -> tuple[int,
 
 
 def _send(context: Context, terminal: Terminal, runs: Sequence[Run]) -> tuple[int, dict[str, Any]]:
-    from torchrepro.report import hud
+    from torchrepro.report.hud.jobs import pull_request_dispatch, send_nightly, send_pull_request
 
-    dispatch = hud.pull_request_dispatch()
+    dispatch = pull_request_dispatch()
     if dispatch is None:
-        return show_receipts(terminal, hud.send_nightly(context, runs))
-    return show_receipts(terminal, [hud.send_pull_request(context, dispatch, runs)])
+        return show_receipts(terminal, send_nightly(context, runs))
+    return show_receipts(terminal, [send_pull_request(context, dispatch, runs)])
 
 
 def _notify(request: Request, terminal: Terminal, notice: Notice) -> dict[str, Any]:
     if not request.notify_email and request.notify_webhook is None:
         return {}
-    from torchrepro.report import delivery
+    from torchrepro.report.notify import delivery
 
     senders = {}
     if request.notify_email:

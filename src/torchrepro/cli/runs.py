@@ -8,7 +8,7 @@ from torchrepro.cli.results import Result
 from torchrepro.cli.summary import styled, table
 from torchrepro.cli.terminal import Terminal
 from torchrepro.model.run import Run
-from torchrepro.report.receipts import (
+from torchrepro.report.hud.receipts import (
     MAX_TIMEOUT_RATE,
     MIN_CALLBACK_SUCCESS,
     MIN_DAYS_ACTIVE,

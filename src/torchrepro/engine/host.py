@@ -19,7 +19,7 @@ from pathlib import Path
 
 import msgspec
 
-from torchrepro.engine import strays
+from torchrepro.engine import orphans
 from torchrepro.engine.base import Engine, Image, Placement, Recipe
 from torchrepro.engine.gpus import VISIBLE_DEVICES
 from torchrepro.engine.network import Network
@@ -125,7 +125,11 @@ class HostEngine(Engine):
         path = os.pathsep.join([*(str(_in_venv(x, "scripts")) for x in (root, *layers)), os.environ.get("PATH", "")])
         if sys.platform == "win32":  # It would look in System32, where bash is WSL's, and then on our own PATH.
             argv[0] = shutil.which(argv[0], path=path) or argv[0]
-        return argv, {**inherited, "PATH": path, **env, strays.MARK: strays.mark(placement.owner, placement.name)}, cwd
+        return (
+            argv,
+            {**inherited, "PATH": path, **env, orphans.MARK: orphans.mark(placement.owner, placement.name)},
+            cwd,
+        )
 
     def run(self, step: Step, placement: Placement, watch: Watch) -> int | None:
         code = None
@@ -136,7 +140,7 @@ class HostEngine(Engine):
             return 128 - code if code and code < 0 else code  # As a container reports a signal.
         finally:
             with shielded():
-                strays.kill(strays.mark(placement.owner, placement.name))
+                orphans.kill(orphans.mark(placement.owner, placement.name))
             if code != 0 or not placement.keep:
                 shutil.rmtree(self._root(placement.name), ignore_errors=True)
 
@@ -191,7 +195,7 @@ class HostEngine(Engine):
         shutil.rmtree(self._root(image.layers[0]), ignore_errors=True)
 
     def remove_owned(self, owner: str) -> None:
-        strays.kill(strays.mark(owner))
+        orphans.kill(orphans.mark(owner))
         in_use = {layer for image in self.images() for layer in image.layers}
         for root in (self.folder / "roots").glob(f"*{owner}*"):
             if root.name not in in_use:

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from functools import cache, partial
 from pathlib import Path
 
-from torchrepro.engine import strays
+from torchrepro.engine import orphans
 from torchrepro.engine.base import OWNER_LABEL, Engine, Image, Placement, Recipe
 from torchrepro.engine.gpus import ACCESS_FIX
 from torchrepro.engine.podman_line import Policy, build_line, exported_inside, run_line
@@ -116,17 +116,17 @@ class Podman(Engine):
 
     def build_toolchain(self, recipe: Recipe, watch: Watch) -> int | None:
         # podman leaves its copy of a secret from env= on disk, so each goes in a file that we remove.
-        mark = strays.mark(recipe.owner, "toolchain")
+        mark = orphans.mark(recipe.owner, "toolchain")
         try:
             recipe.secret_folder.mkdir(mode=0o700)
             for name, variable in recipe.secrets.items():
                 (recipe.secret_folder / name).write_bytes(os.fsencode(os.environ[variable]))
-            env = {**os.environ, strays.MARK: mark}
+            env = {**os.environ, orphans.MARK: mark}
             dockerfile, network = recipe.context / recipe.dockerfile, self.policy.network
             dockerfile.write_bytes(network.declared_in(dockerfile.read_bytes()))
             with network.laid_out(recipe.context.name, {}):
                 command = self.toolchain_command(recipe)
-                return stream(command, watch, recipe.timeout, stop=lambda: strays.stop_build(mark), env=env)
+                return stream(command, watch, recipe.timeout, stop=lambda: orphans.stop_build(mark), env=env)
         finally:
             shutil.rmtree(recipe.secret_folder, ignore_errors=True)
 
@@ -160,7 +160,7 @@ class Podman(Engine):
         podman("rmi", "--no-prune", ref)
 
     def remove_owned(self, owner: str) -> None:
-        strays.stop_build(strays.mark(owner, "toolchain"))
+        orphans.stop_build(orphans.mark(owner, "toolchain"))
         if names := checked("ps", "--all", "--quiet", f"--filter=label={OWNER_LABEL}={owner}").split():
             self._remove(*names)
 

@@ -24,7 +24,7 @@ from torchrepro.images.labels import (
 from torchrepro.model.fields import Argument, EnvName
 from torchrepro.model.plan import CHECKOUT, Mount, Needs, Step
 from torchrepro.model.record import UNKNOWN_COMMIT, ImageIdentity
-from torchrepro.upstream.logscan import Log
+from torchrepro.upstream.output.logscan import Log
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.process import Watch
 from torchrepro.util.state import write_atomically

@@ -15,7 +15,7 @@ from torchrepro.engine.base import KIND_LABEL, Image, Placement
 from torchrepro.images.source import SCRIPTS_MOUNT, Subject, identify, inspect, obtain_named
 from torchrepro.model.plan import Mount, Needs, Step
 from torchrepro.upstream.checkout import check_out
-from torchrepro.upstream.logscan import Log
+from torchrepro.upstream.output.logscan import Log
 from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.paths import user_path

@@ -3,7 +3,7 @@
 import re
 
 from torchrepro.model.record import Case
-from torchrepro.upstream.tracebacks import last_exception
+from torchrepro.upstream.output.tracebacks import last_exception
 from torchrepro.util.text import first_line
 
 _VARYING = re.compile(r"0x[0-9a-f]+|/tmp/\S+|[-+]?\b(?:\d[\d.]*(?:e[-+]?\d+)?|nan|inf)\b", re.IGNORECASE)

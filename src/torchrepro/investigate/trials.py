@@ -11,8 +11,9 @@ from torchrepro.investigate.signature import signature
 from torchrepro.model.plan import CHECKOUT, REPORTS, Step
 from torchrepro.model.record import Case, Outcome, StepRecord
 from torchrepro.runner.recorder import Recorder
-from torchrepro.upstream import pytestlog, runtest
-from torchrepro.upstream.results import Results
+from torchrepro.upstream import runtest
+from torchrepro.upstream.output import pytestlog
+from torchrepro.upstream.output.results import Results
 from torchrepro.util.errors import InfraError
 from torchrepro.util.signals import raise_if_cancelled
 

@@ -21,11 +21,11 @@ from torchrepro.model.run import Run, new_run_id
 from torchrepro.runner import verdicts
 from torchrepro.runner.monitor import monitoring
 from torchrepro.runner.verdicts import Verdict
-from torchrepro.upstream import pytestlog
-from torchrepro.upstream.logscan import Log
-from torchrepro.upstream.markers import Markers
-from torchrepro.upstream.merging import merge
-from torchrepro.upstream.results import Ending, Results
+from torchrepro.upstream.output import pytestlog
+from torchrepro.upstream.output.logscan import Log
+from torchrepro.upstream.output.markers import Markers
+from torchrepro.upstream.output.merging import merge
+from torchrepro.upstream.output.results import Ending, Results
 from torchrepro.util.errors import Cancelled, Conclusion, InfraError, TorchreproError
 from torchrepro.util.process import Watch, redacted
 from torchrepro.util.signals import shielded

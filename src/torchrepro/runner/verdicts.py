@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from torchrepro.model.plan import Step
 from torchrepro.model.record import Counts, Outcome, Record, StepRecord
-from torchrepro.upstream.builderrors import first_error, network_fault
-from torchrepro.upstream.markers import Markers
-from torchrepro.upstream.results import Results
+from torchrepro.upstream.output.builderrors import first_error, network_fault
+from torchrepro.upstream.output.markers import Markers
+from torchrepro.upstream.output.results import Results
 from torchrepro.util.errors import Conclusion
 from torchrepro.util.units import plural, show_duration, show_size
 

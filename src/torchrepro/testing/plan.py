@@ -11,7 +11,8 @@ from torchrepro.config.schema import Category, External
 from torchrepro.model.plan import CHECKOUT, REPORTS, Mount, Needs, Plan, Step
 from torchrepro.model.testid import file_id
 from torchrepro.options.request import Request
-from torchrepro.upstream import pytestlog, runtest
+from torchrepro.upstream import runtest
+from torchrepro.upstream.output import pytestlog
 from torchrepro.util.errors import UsageError
 
 SANITY_GATE = "test_torchrepro_sanity"

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 import msgspec
 
 from torchrepro.model.testid import case_id
-from torchrepro.upstream.markers import Markers
+from torchrepro.upstream.output.markers import Markers
 
 _SUFFIX = ".progress"
 _MAX_LINE = 2**24

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from torchrepro.model.record import Attempt
-from torchrepro.upstream import junit
-from torchrepro.upstream.markers import Markers
-from torchrepro.upstream.processes import Processes, Stop, find_processes
-from torchrepro.upstream.results import Ending, Results
-from torchrepro.upstream.tracebacks import last_exception
+from torchrepro.upstream.output import junit
+from torchrepro.upstream.output.markers import Markers
+from torchrepro.upstream.output.processes import Processes, Stop, find_processes
+from torchrepro.upstream.output.results import Ending, Results
+from torchrepro.upstream.output.tracebacks import last_exception
 
 _FAILED: tuple[Attempt, ...] = ("failed",)
 _EXIT_0 = "Exit code 0 and the XML disagree: the runner passed, and a report says that this test failed."

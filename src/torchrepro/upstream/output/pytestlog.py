@@ -12,10 +12,10 @@ import msgspec
 
 from torchrepro.model.record import Attempt
 from torchrepro.model.testid import EXTERNAL
-from torchrepro.upstream.junit import MAX_DETAILS, MAX_MESSAGE
-from torchrepro.upstream.markers import Markers
-from torchrepro.upstream.results import Ending, Results
-from torchrepro.upstream.tracebacks import last_exception
+from torchrepro.upstream.output.junit import MAX_DETAILS, MAX_MESSAGE
+from torchrepro.upstream.output.markers import Markers
+from torchrepro.upstream.output.results import Ending, Results
+from torchrepro.upstream.output.tracebacks import last_exception
 
 DRIVER = "torchrepro_pytest.py"
 RESULTS = "/torchrepro/results"

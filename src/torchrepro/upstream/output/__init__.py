@@ -1,0 +1,1 @@
+"""Read what a build or a test run printed and wrote."""
