@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from lab import ROOT
-from torchrepro.bisect.journal import Built, Ledger, Tried
+from torchrepro.bisect.journal import Built, Journal, Tried
 from torchrepro.util.errors import UsageError
 from torchrepro.util.state import Home
 
@@ -11,36 +11,36 @@ from torchrepro.util.state import Home
 @pytest.fixture
 def home(tmp_path):
     home = Home(tmp_path / "state", tmp_path / "cache")
-    shutil.copytree(ROOT / "tests/fixtures/ledger-format-1", home.state / "bisect")
+    shutil.copytree(ROOT / "tests/fixtures/journal-format-1", home.state / "bisect")
     return home
 
 
 def test_format_1_still_loads(home):
-    assert Ledger(home, "builds", Built).entries == {
+    assert Journal(home, "builds", Built).entries == {
         "c1": [Built(key="c1", image="i1")],
         "c2": [Built(key="c2", image=None)],
     }
-    assert Ledger(home, "tests", Tried).entries == {
+    assert Journal(home, "tests", Tried).entries == {
         "i1": [Tried(key="i1", result="passed"), Tried(key="i1", result="absent")],
         "i1+c3": [Tried(key="i1+c3", result="failed", signature="Error: #", message="Error: 1", whole_file=True)],
     }
 
 
 def test_a_commit_that_failed_only_in_a_kept_tree_is_not_broken(home):
-    assert not Ledger(home, "builds", Built).entries["c2"][0].is_broken
+    assert not Journal(home, "builds", Built).entries["c2"][0].is_broken
 
 
 def test_a_line_that_a_kill_cut_off_costs_only_itself(home):
     path = home.state / "bisect/builds.jsonl"
     path.write_bytes(path.read_bytes()[:-9])
-    Ledger(home, "builds", Built).add(Built(key="c3", image="i3"))
-    assert list(Ledger(home, "builds", Built).entries) == ["c1", "c3"]
+    Journal(home, "builds", Built).add(Built(key="c3", image="i3"))
+    assert list(Journal(home, "builds", Built).entries) == ["c1", "c3"]
 
 
 def test_a_newer_format_is_refused(home):
-    Ledger(home, "builds", Built).add(Built(key="c3", image="i3", format=2))
+    Journal(home, "builds", Built).add(Built(key="c3", image="i3", format=2))
     with pytest.raises(UsageError, match="newer torchrepro"):
-        Ledger(home, "builds", Built)
+        Journal(home, "builds", Built)
 
 
 def test_verdicts_are_looked_up_under_the_name_that_format_1_gave_them(machine, sample):

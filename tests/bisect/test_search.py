@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks._histories import Case, History, investigate
-from torchrepro.bisect.search import MAX_RUNS, Change, NoChange, Probe, Tally, believe, decide
+from torchrepro.bisect.search import MAX_RUNS, NoRise, Probe, Rise, Tally, believe, decide
 
 STEADY = st.just((0.0, 1.0))
 ANY_RATES = st.tuples(*[st.sampled_from([0.0, 0.05, 0.3, 0.6, 1.0])] * 2)
@@ -72,12 +72,12 @@ def test_the_search_leaves_just_the_commits_that_cannot_be_told_apart(line):
     decision = search([float(at >= culprit) for at in range(last + 1)], [0, *[300] * (last - 1), 0], untestable)
     testable = set(range(last + 1)) - untestable
     left = range(max(at for at in testable if at < culprit) + 1, min(at for at in testable if at >= culprit) + 1)
-    assert decision == Change(left, is_proved=len(left) == 1)
+    assert decision == Rise(left, is_proved=len(left) == 1)
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.3, 1.0])
 def test_the_search_blames_nobody_for_a_level_rate(rate):
-    assert search([rate] * 10, [0, *[300] * 8, 0], set()) == NoChange()
+    assert search([rate] * 10, [0, *[300] * 8, 0], set()) == NoRise()
 
 
 @settings(max_examples=25)
@@ -96,7 +96,7 @@ def test_any_evidence_gives_a_usable_probe_or_a_supported_answer(line):
         case Probe(at):
             assert costs[at] < inf
             assert not tallies[at].is_untestable
-        case Change(candidates, is_proved=True):
+        case Rise(candidates, is_proved=True):
             (at,) = candidates
             assert tallies[at].bad
             assert tallies[at - 1].good

@@ -2,7 +2,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from torchrepro.investigate.findings import Cause, Earlier, Finding, PackageChange, Triage
+from torchrepro.investigate.findings import Cause, Earlier, PackageChange, Triage, TriagedTest
 from torchrepro.model.plan import Needs
 from torchrepro.model.record import FORMAT, Case, Counts, Host, ImageIdentity, Record, StepRecord, Tool
 from torchrepro.model.run import Run, new_run_id
@@ -82,7 +82,7 @@ def hostile_report(make_run, hostile):
     run.log(0).parent.mkdir()
     run.log(0).write_bytes(hostile.encode() + b"\xff")
     history = [Earlier(run.record.id, hostile, START, status) for status in ("failed", "passed")]
-    old, new = (Finding(id=c.id, category="cpu", message=hostile, history=history) for c in run.record.failures)
+    old, new = (TriagedTest(id=c.id, category="cpu", message=hostile, history=history) for c in run.record.failures)
     old.known = old.variant = hostile
     triage = Triage(
         run=run.record.id,

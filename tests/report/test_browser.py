@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from lab import lacking
-from torchrepro.model.usage import Sample, Usage, write_usage
+from torchrepro.model.usage import Usage, UsageSample, write_usage
 from torchrepro.report.files import write_report
 from torchrepro.report.model import Report
 
@@ -72,7 +72,7 @@ def test_only_success_is_green(visit, make_run):
 def test_utilisation_lines_up_with_its_step(visit, make_run):
     run = make_run("success", ["passed"] * 3)
     start = run.record.steps[1].started.timestamp()
-    write_usage(run.path, [Usage(samples=[Sample(start, start + 10, {"gpu": 50})])])
+    write_usage(run.path, [Usage(samples=[UsageSample(start, start + 10, {"gpu": 50})])])
     page = visit(Report([(run, None)]))
     plot, frame, step = (page.locator(name).bounding_box() for name in ("path", ".plot svg", "rect >> nth=1"))
     assert [plot["x"], plot["width"]] == pytest.approx([step["x"], step["width"]], abs=1)

@@ -9,7 +9,7 @@ import pytest
 from lab import wait_for
 from records import write_run
 from torchrepro.model.bundle import pack, unpack
-from torchrepro.model.usage import MAX_SAMPLES, Sample, Usage, read_usage, write_usage
+from torchrepro.model.usage import MAX_SAMPLES, Usage, UsageSample, read_usage, write_usage
 from torchrepro.runner import monitor
 
 
@@ -70,7 +70,7 @@ def test_a_file_that_cannot_be_written_fails_nothing(run):
 def test_a_long_run_stays_small_and_keeps_its_peak():
     usage = Usage()
     for at in range(5000):
-        usage.add(Sample(at, at + 1, {"cpu": at % 2 * 100, "memory": 99 if at == 777 else 1}))
+        usage.add(UsageSample(at, at + 1, {"cpu": at % 2 * 100, "memory": 99 if at == 777 else 1}))
     assert (len(usage.samples), usage.samples[0].start, usage.samples[-1].end) == (MAX_SAMPLES, 0, 5000)
     assert max(s.end - s.start for s in usage.samples) <= 2 * 5000 / MAX_SAMPLES
     assert [s.start <= 777 < s.end for s in usage.samples if s.percent["memory"] == 99] == [True]
@@ -83,7 +83,7 @@ def test_each_shard_keeps_its_plots_through_packing_and_merging(machine, make_ru
         shard.record.shard = (number, 3)
         shard.save()
         start = shard.record.started.timestamp()
-        write_usage(shard.path, [Usage(shard=number, samples=[Sample(start, start + 10, {"cpu": 11 * number})])])
+        write_usage(shard.path, [Usage(shard=number, samples=[UsageSample(start, start + 10, {"cpu": 11 * number})])])
         if number == 3:
             (shard.path / "usage.json").write_text('[{"samples": [{"start": 1')
         pack(shard, tmp_path / "shard.zip")

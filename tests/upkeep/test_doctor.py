@@ -8,14 +8,14 @@ from lab import free_port, serve_registry
 from torchrepro.config.loader import load_config
 from torchrepro.config.schema import GpuAccess, Limits
 from torchrepro.engine.gpus import Gpu, Inventory
-from torchrepro.upkeep.doctor_checks import Facts, Folder, judge
+from torchrepro.upkeep.doctor_checks import Folder, HostFacts, judge
 
 CUDA, ROCM = (load_config(name).platform for name in ("cuda", "rocm"))
 UNCONFINED = msgspec.structs.replace(CUDA, gpu=GpuAccess("nvidia", security_options=("label=disable",)))
 GPUS = (Gpu(0, "H100", "GPU-0abc"), Gpu(1, "H100", "GPU-1abc"))
 SPEC = "name: '0'\nname: '1'\nname: GPU-0abc\nname: GPU-1abc\nhostPath: /usr/lib64/libcuda.so.580.65.06"
 ROOMY = Folder("/roomy", 2**40, "xfs")
-HEALTHY = Facts(
+HEALTHY = HostFacts(
     platform=CUDA,
     runtime="crun",
     driver="overlay",

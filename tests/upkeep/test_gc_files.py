@@ -4,7 +4,7 @@ import time
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchrepro.engine.host import HostEngine, StoredImage
+from torchrepro.engine.host import HostEngine, HostImage
 from torchrepro.engine.lease import Lease
 from torchrepro.upkeep.gc import Item, choose
 from torchrepro.upkeep.gc_pins import hold, release
@@ -71,7 +71,7 @@ def test_host_engine_images_go_unless_a_held_one_rests_on_them(bare):
     engine = HostEngine(bare.state.cache / "host", None)
     for digit, layers in (("1", ["tools"]), ("2", ["held", "tools"]), ("3", ["idle", "tools"])):
         cache(bare, f"host/roots/{layers[0]}", 40)
-        engine._store(digit * 64, StoredImage(digit * 64, layers, {}))
+        engine._store(digit * 64, HostImage(digit * 64, layers, {}))
     hold(bare.state, "search", ["2" * 64])
     bare.gc()
     assert sorted(root.name for root in (engine.folder / "roots").iterdir()) == ["held", "tools"]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from torchrepro.bisect.prober import RealSite
+from torchrepro.bisect.prober import ImageProber
 from torchrepro.bisect.strategy import Answer, Point, Verdict, image
 from torchrepro.images.source import inspect
 from torchrepro.investigate.findings import PackageChange
@@ -39,8 +39,8 @@ class Finding(Struct, kw_only=True):
     reproduce: str = ""
 
 
-def _observation(site: RealSite, point: Point) -> Observation:
-    span = site.span
+def _observation(prober: ImageProber, point: Point) -> Observation:
+    span = prober.span
     python, binaries = span.sha(point.python)[:12], span.sha(point.binaries)[:12]
     low, high = sorted((point.python, point.binaries))
     is_exact = point.undone is None and not any(span.native[low + 1 : high + 1])
@@ -52,37 +52,39 @@ def _observation(site: RealSite, point: Point) -> Observation:
         where = (
             f"{python}, its own image" if point.python == point.binaries else f"{python}, on the image of {binaries}"
         )
-    tally = site.seen(point)
+    tally = prober.seen(point)
     return Observation(where, is_exact, tally.bad, tally.good, tally.untestable)
 
 
-def _moved_a_pin(site: RealSite, low: int, high: int) -> list[int]:
-    pins = site.context.config.platform.toolchain.from_commit
+def _moved_a_pin(prober: ImageProber, low: int, high: int) -> list[int]:
+    pins = prober.context.config.platform.toolchain.from_commit
     moves = (
         at
         for at in range(low + 1, high + 1)
-        for path in site.span.paths[at]
+        for path in prober.span.paths[at]
         if any(f"{path}/".startswith(f"{pin}/") for pin in pins)
     )
     return sorted(set(moves))
 
 
 def finding_of(
-    site: RealSite, category: str, answer: Answer, between: tuple[int, int], notes: Sequence[str] = ()
+    prober: ImageProber, category: str, answer: Answer, between: tuple[int, int], notes: Sequence[str] = ()
 ) -> Finding:
-    span, target, context = site.span, site.target, site.context
+    span, target, context = prober.span, prober.target, prober.context
     positions, packages = list(answer.commits), []
     if answer.verdict == "environment":
-        positions = _moved_a_pin(site, *between)
-        before, after = (inspect(context, end, end.id).packages if (end := site.whole(at)) else None for at in between)
+        positions = _moved_a_pin(prober, *between)
+        before, after = (
+            inspect(context, end, end.id).packages if (end := prober.whole(at)) else None for at in between
+        )
         packages = package_changes(before, after)
     # Looking at a good end that the search never needed would build it.
-    good = [image(0)] if site.bench.shelf.has_looked_for(site.ends[0]) else []
-    points = [point for point in dict.fromkeys([*good, *answer.evidence, image(span.last)]) if site.tried(point)]
-    failures = [tried for tried in site.tried(image(span.last)) if tried.result == "failed"]
-    asserted = [f"The image {end.ref} is asserted to be of {end.sha[:12]}." for end in site.ends if end.ref]
+    good = [image(0)] if prober.bisection.stored_images.has_looked_for(prober.ends[0]) else []
+    points = [point for point in dict.fromkeys([*good, *answer.evidence, image(span.last)]) if prober.tried(point)]
+    failures = [tried for tried in prober.tried(image(span.last)) if tried.result == "failed"]
+    asserted = [f"The image {end.ref} is asserted to be of {end.sha[:12]}." for end in prober.ends if end.ref]
     # Not so if the file cannot even be imported.
-    needs_file = site.scope == "file" and target.can_run_alone and any(not tried.whole_file for tried in failures)
+    needs_file = prober.scope == "file" and target.can_run_alone and any(not tried.whole_file for tried in failures)
     order = ["It failed only with its file, so it may be order-dependent."] if needs_file else []
     finding = Finding(
         test=target.id,
@@ -92,22 +94,22 @@ def finding_of(
         details=[span.commits[position] for position in positions],
         good=span.sha(0),
         bad=span.sha(-1),
-        scope=site.scope,
+        scope=prober.scope,
         posterior=answer.certainty,
         message=next(
-            (tried.message for tried in failures if tried.signature == site.expected),
+            (tried.message for tried in failures if tried.signature == prober.expected),
             failures[0].message if failures else "",
         ),
-        evidence=[_observation(site, point) for point in points],
+        evidence=[_observation(prober, point) for point in points],
         packages=packages,
         notes=list(dict.fromkeys([*notes, *order, *asserted])),
     )
-    if (run := site.ends[1].run) and run.record.image.layer:  # Only its image has the suite's files.
+    if (run := prober.ends[1].run) and run.record.image.layer:  # Only its image has the suite's files.
         flags = context.request.flags("platform", "registry", "config_dir")
         finding.reproduce = shlex.join(["torchrepro", "repro", run.record.id, *flags, "--test", target.id])
-    elif site.scope != "command":
+    elif prober.scope != "command":
         file, _, case = target.id.partition("::")
-        keyword = ["-k", case.rpartition("::")[2].partition("[")[0]] if site.scope == "alone" else []
+        keyword = ["-k", case.rpartition("::")[2].partition("[")[0]] if prober.scope == "alone" else []
         sha = finding.commits[-1] if finding.commits and answer.verdict != "environment" else finding.bad
         where = context.request.flags("upstream", "engine", "config_dir")
         finding.reproduce = context.pasteable(

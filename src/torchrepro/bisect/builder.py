@@ -9,8 +9,8 @@ from urllib.parse import unquote
 import msgspec
 from msgspec.structs import replace
 
-from torchrepro.bisect.journal import Built, Ledger
-from torchrepro.bisect.stored_images import Shelf
+from torchrepro.bisect.journal import Built, Journal
+from torchrepro.bisect.stored_images import StoredImages
 from torchrepro.config.schema import Build
 from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.engine.gpus import architecture
@@ -34,7 +34,7 @@ class OutOfTime(Exception):
 
 
 @dataclass
-class Budget:
+class BisectBudget:
     max_compiles: float = inf
     deadline: float = inf
     compiles: int = 0
@@ -72,12 +72,12 @@ def same_environment(context: Context, one: Image, other: Image) -> bool:
 
 
 @dataclass
-class Workshop:
+class Builder:
     """Builds like one image. Every test whose search ends at that image shares them."""
 
     recorder: Recorder
-    shelf: Shelf
-    budget: Budget
+    stored_images: StoredImages
+    budget: BisectBudget
     model: Image
     model_sha: str
     may_narrow: bool
@@ -120,17 +120,17 @@ class Workshop:
         return self.is_narrow or not self._toolchain_id
 
     @cached_property
-    def _ledger(self) -> Ledger[Built]:
+    def _journal(self) -> Journal[Built]:
         name = digest_of(self._toolchain_id or self.model.id, self.settings.command, self.settings.env)
-        return self.shelf.ledger(f"builds-{name}", Built)
+        return self.stored_images.journal(f"builds-{name}", Built)
 
     def is_broken(self, sha: str) -> bool:
-        return any(entry.is_broken for entry in self._ledger.entries.get(sha, [])[-1:])
+        return any(entry.is_broken for entry in self._journal.entries.get(sha, [])[-1:])
 
     def built(self, sha: str) -> Image | None:
-        for entry in self._ledger.entries.get(sha, [])[-1:]:
+        for entry in self._journal.entries.get(sha, [])[-1:]:
             if entry.image and entry.image not in self._found:
-                self._found[entry.image] = self.shelf.keep(self.context.engine.find(entry.image))
+                self._found[entry.image] = self.stored_images.keep(self.context.engine.find(entry.image))
             return self._found.get(entry.image or "")
         return None
 
@@ -145,7 +145,7 @@ class Workshop:
                 f"The toolchain of the image of {self.model_sha[:12]} is neither on this host nor in the registry.",
                 "Build both ends again, and name them with --good-image and --bad-image.",
             )
-        self.shelf.keep(found)
+        self.stored_images.keep(found)
         return found
 
     def _is_built_alike(self, image: Image) -> bool:
@@ -159,7 +159,7 @@ class Workshop:
         mirror = self.context.mirror
         if not self.settings.incremental or self.settings.packages:
             return None
-        for image in filter(self._is_built_alike, self.shelf.seen.values()):
+        for image in filter(self._is_built_alike, self.stored_images.seen.values()):
             old = mirror.resolve(image.labels[COMMIT_LABEL])
             diff = mirror.diff(old, sha)
             inputs = self.context.build_inputs(old, sha).among(diff, old, sha)
@@ -175,9 +175,9 @@ class Workshop:
         self.context.progress.say(f"Compiling {sha[:12]}")
         compiler = Compiler(self.recorder, self._toolchain.id, self.settings)
         with locked(build_folder(self.context), self.context.progress.say):
-            image = self.shelf.keep(compiler.compile(sha, self._base_for(sha)))
+            image = self.stored_images.keep(compiler.compile(sha, self._base_for(sha)))
         if image is None and (step := self.recorder.record.steps[-1]).outcome != "failed":
             raise InfraError(f"Compiling {sha[:12]}: {step.message}")
-        self._ledger.add(Built(key=sha, image=image.id if image else None, is_broken=image is None))
+        self._journal.add(Built(key=sha, image=image.id if image else None, is_broken=image is None))
         self.budget.compiles += not is_end
         return self.built(sha)

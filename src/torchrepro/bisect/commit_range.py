@@ -17,13 +17,13 @@ _REVERT = re.compile(r'(?:Revert|Back out|Reland|Reapply)\b.*?"(.*?)(?: \(#\d+\)
 
 
 @dataclass(frozen=True)
-class Span:
+class CommitRange:
     mirror: Mirror
     commits: list[CommitInfo]  # The good end first.
     inputs: BuildInputs
 
     @classmethod
-    def between(cls, context: Context, good: str, bad: str) -> "Span":
+    def between(cls, context: Context, good: str, bad: str) -> "CommitRange":
         mirror = context.mirror
         good, bad = mirror.resolve(good), mirror.resolve(bad)
         ancestry = mirror.git("rev-list", "--first-parent", f"--max-count={MAX_COMMITS + 1}", bad).split()

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 from math import inf
 
 from torchrepro.bisect.answers import Finding, finding_of
-from torchrepro.bisect.builder import Budget, OutOfTime
+from torchrepro.bisect.builder import BisectBudget, OutOfTime
 from torchrepro.bisect.commit_range import MAX_COMMITS
-from torchrepro.bisect.new_test import find_arrival
-from torchrepro.bisect.prober import Bench, RealSite, Scope
+from torchrepro.bisect.new_test import find_new_test
+from torchrepro.bisect.prober import Bisection, ImageProber, Scope
 from torchrepro.bisect.questions import Question
-from torchrepro.bisect.stored_images import End, Shelf
+from torchrepro.bisect.stored_images import End, StoredImages
 from torchrepro.bisect.strategy import Answer, Investigation, ever_fails, ever_passes, image
-from torchrepro.images.source import Subject
+from torchrepro.images.source import ImageUnderTest
 from torchrepro.investigate.repro import DOUBT
 from torchrepro.model.plan import Plan
 from torchrepro.model.record import ImageIdentity
@@ -31,32 +31,32 @@ _COMMITS_BACK = 16
 
 
 @dataclass
-class Outcome:
+class BisectResult:
     run: Run
-    budget: Budget
+    budget: BisectBudget
     findings: list[Finding] = field(default_factory=list)
 
 
 @dataclass
 class _Search:
-    bench: Bench
+    bisection: Bisection
     question: Question
-    site: RealSite | None = None
+    prober: ImageProber | None = None
     investigation: Investigation | None = None
     answer: Answer | None = None
     is_new: bool = False
     notes: list[str] = field(default_factory=list)
 
-    def _site(self, good: End, scope: Scope) -> RealSite:
+    def _prober(self, good: End, scope: Scope) -> ImageProber:
         bad = self.question.bad
-        return RealSite(self.bench, self.bench.span(good, bad), (good, bad), self.question.target, scope)
+        return ImageProber(self.bisection, self.bisection.span(good, bad), (good, bad), self.question.target, scope)
 
-    def _scope(self, good: End) -> RealSite:
+    def _scope(self, good: End) -> ImageProber:
         """The narrowest in which the bad end fails. A test may need the others in its file to."""
         target = self.question.target
         if not target.can_run_alone:
-            return self._site(good, "command" if target.step.kind == "command" else "file")
-        alone, file = self._site(good, "alone"), self._site(good, "file")
+            return self._prober(good, "command" if target.step.kind == "command" else "file")
+        alone, file = self._prober(good, "alone"), self._prober(good, "file")
         bad = image(alone.span.last)
         if ever_fails(alone, bad, _FEW_TRIES):
             return alone
@@ -66,18 +66,18 @@ class _Search:
 
     def start(self) -> None:
         question = self.question
-        site = self._scope(question.good or question.bad)
-        if question.good or not ever_fails(site, image(site.span.last)):
-            self._investigate(site)
-        elif earlier := self._look_back(site):
+        prober = self._scope(question.good or question.bad)
+        if question.good or not ever_fails(prober, image(prober.span.last)):
+            self._investigate(prober)
+        elif earlier := self._look_back(prober):
             self._investigate(earlier)
 
-    def _investigate(self, site: RealSite, low: int = 0) -> None:
-        self.site, self.investigation, self.answer = site, Investigation(site, low), None
+    def _investigate(self, prober: ImageProber, low: int = 0) -> None:
+        self.prober, self.investigation, self.answer = prober, Investigation(prober, low), None
         self.answer = answer = self.investigation.without_compiling()
-        bad = image(site.span.last)
-        if answer and answer.verdict == "not-reproduced" and not site.seen(bad).good:
-            if not site.tried(bad) or site.is_absent(bad):
+        bad = image(prober.span.last)
+        if answer and answer.verdict == "not-reproduced" and not prober.seen(bad).good:
+            if not prober.tried(bad) or prober.is_absent(bad):
                 self.answer = replace(answer, verdict="inconclusive")
                 self.notes.append(
                     "On the bad commit the test is skipped or does not exist, or that commit does not build."
@@ -85,70 +85,70 @@ class _Search:
             else:
                 self.notes.append("It fails on the bad image, but not as it did in the run.")
         elif answer and answer.verdict == "inconclusive":
-            self.is_new = not low and _is_too_old(site)
+            self.is_new = not low and _is_too_old(prober)
             if not self.is_new:
                 self.notes.append(
                     "The good commit cannot be tested or fails in another way, or the ends are too alike."
                 )
         if suspect := self.investigation.suspect:
-            commit = site.span.commits[suspect.commits[0]]
-            self.bench.context.progress.warn(f"Suspect for {site.target.id}: {commit.sha[:12]} {commit.subject}")
+            commit = prober.span.commits[suspect.commits[0]]
+            self.bisection.context.progress.warn(f"Suspect for {prober.target.id}: {commit.sha[:12]} {commit.subject}")
 
-    def _look_back(self, site: RealSite) -> RealSite | None:
+    def _look_back(self, prober: ImageProber) -> ImageProber | None:
         """The first ancestor, at growing distances, on which the test passes or is not there yet."""
-        budget = self.bench.budget
-        for number, sha in enumerate(_earlier_commits(self.bench.context, self.question.bad.sha)):
-            if number and not self.bench.shelf.stored_among([sha]):
+        budget = self.bisection.budget
+        for number, sha in enumerate(_earlier_commits(self.bisection.context, self.question.bad.sha)):
+            if number and not self.bisection.stored_images.stored_among([sha]):
                 if not budget.allows_compile():
                     budget.ran_out = True
-                    self.notes.append(f"It has no good end as far back as {site.span.sha(0)[:12]}.")
+                    self.notes.append(f"It has no good end as far back as {prober.span.sha(0)[:12]}.")
                     return None
                 budget.check_time()
                 budget.compiles += 1
-            site = self._site(End(sha), site.scope)
-            if ever_passes(site, image(0), _FEW_TRIES) or _is_too_old(site):
+            prober = self._prober(End(sha), prober.scope)
+            if ever_passes(prober, image(0), _FEW_TRIES) or _is_too_old(prober):
                 break
-        return site
+        return prober
 
-    def _follow_arrival(self, site: RealSite) -> None:
+    def _follow_arrival(self, prober: ImageProber) -> None:
         """A new test is still searched if it passed when it arrived."""
-        arrival = find_arrival(site)
+        arrival = find_new_test(prober)
         if isinstance(arrival, Answer):
             self.answer = arrival
-        elif arrival == site.span.last:
+        elif arrival == prober.span.last:
             self.answer = Answer("flaky")
             self.notes.append("The test arrived in the bad commit, and both passes and fails there.")
         else:
-            self.notes.append(f"The test arrived in {site.span.sha(arrival)[:12]}, and passed there.")
-            self._investigate(site, arrival)
+            self.notes.append(f"The test arrived in {prober.span.sha(arrival)[:12]}, and passed there.")
+            self._investigate(prober, arrival)
 
     def finish(self) -> None:
-        if self.is_new and self.site:
-            self._follow_arrival(self.site)
+        if self.is_new and self.prober:
+            self._follow_arrival(self.prober)
         if self.answer is None and (investigation := self.investigation):
             early = investigation.best(investigation.so_far())
-            is_enough = early.verdict == "suspect" and self.bench.context.request.no_confirm
+            is_enough = early.verdict == "suspect" and self.bisection.context.request.no_confirm
             self.answer = early if is_enough else investigation.best(investigation.exactly())
 
     def finding(self) -> Finding:
-        question, site, investigation = self.question, self.site, self.investigation
-        if site is None or investigation is None:
+        question, prober, investigation = self.question, self.prober, self.investigation
+        if prober is None or investigation is None:
             return Finding(test=question.target.id, verdict="inconclusive", bad=question.bad.sha, notes=self.notes)
         answer = self.answer or investigation.best(investigation.so_far())
         low, high, suspect = investigation.low, investigation.high, investigation.suspect
         if suspect and answer.verdict == "culprit":
             answer = replace(answer, evidence=(*answer.evidence, *suspect.evidence))
             if suspect.commits[0] < answer.commits[0]:
-                sha = site.span.sha(suspect.commits[0])[:12]
+                sha = prober.span.sha(suspect.commits[0])[:12]
                 self.notes.append(f"Undoing {sha} also cures it: the culprit switched on what that commit added.")
-        if answer.verdict == "range" and image(low) in answer.evidence and not site.same_toolchain(low, high):
+        if answer.verdict == "range" and image(low) in answer.evidence and not prober.same_toolchain(low, high):
             self.notes.append("The toolchain changed too, and may be the cause instead.")
-        return finding_of(site, question.category, answer, (low, high), self.notes)
+        return finding_of(prober, question.category, answer, (low, high), self.notes)
 
 
-def _is_too_old(site: RealSite) -> bool:
+def _is_too_old(prober: ImageProber) -> bool:
     """The good end does not have the test yet. A command's 125 says only that it cannot tell."""
-    return site.scope != "command" and site.is_absent(image(0))
+    return prober.scope != "command" and prober.is_absent(image(0))
 
 
 def _earlier_commits(context: Context, bad: str) -> Iterator[str]:
@@ -164,22 +164,22 @@ def _earlier_commits(context: Context, bad: str) -> Iterator[str]:
     yield from candidates[-1:]
 
 
-def bisect(context: Context, questions: Sequence[Question]) -> Outcome:
+def bisect(context: Context, questions: Sequence[Question]) -> BisectResult:
     request, bad = context.request, questions[0].bad
     plan = Plan(tuple(question.target.step for question in questions))
-    subject = Subject(bad.run.record.image if bad.run else ImageIdentity(ref=bad.ref or ""), bad.sha)
+    subject = ImageUnderTest(bad.run.record.image if bad.run else ImageIdentity(ref=bad.ref or ""), bad.sha)
     recorder = start_record(
         context, plan, subject, bad.run.record if bad.run else None, purpose="bisect", category="bisect", filtered=True
     )
-    budget = Budget(
+    budget = BisectBudget(
         0 if context.config.platform.wheel else inf if request.max_compiles is None else request.max_compiles,
         time.monotonic() + request.max_time if request.max_time else inf,
     )
     name = "bisect-" + digest_of([(q.target.id, q.bad.sha, q.good and q.good.sha) for q in questions])
-    bench = Bench(recorder, Shelf(context, name), budget)
-    outcome, searches = Outcome(recorder.run, budget), [_Search(bench, question) for question in questions]
+    bisection = Bisection(recorder, StoredImages(context, name), budget)
+    outcome, searches = BisectResult(recorder.run, budget), [_Search(bisection, question) for question in questions]
     for question in questions:  # A wrong range is the user's error, and leaves no record.
-        bench.span(question.good or question.bad, question.bad)
+        bisection.span(question.good or question.bad, question.bad)
     with recorder.recording():
         if recorder.lacks_gpus(plan.min_gpus):
             return outcome
@@ -196,7 +196,7 @@ def bisect(context: Context, questions: Sequence[Question]) -> Outcome:
     return outcome
 
 
-def _conclude(outcome: Outcome, context: Context, hold: str) -> None:
+def _conclude(outcome: BisectResult, context: Context, hold: str) -> None:
     budget, record = outcome.budget, outcome.run.record
     unfinished = [finding for finding in outcome.findings if finding.verdict in ("range", "suspect", "inconclusive")]
     budget.ran_out |= not budget.allows_compile() and any(finding.verdict != "inconclusive" for finding in unfinished)

@@ -14,12 +14,12 @@ from torchrepro.util.state import Home
 FORMAT = 1
 
 
-class Entry(msgspec.Struct, frozen=True, kw_only=True):
+class JournalEntry(msgspec.Struct, frozen=True, kw_only=True):
     key: str
     format: int = FORMAT
 
 
-class Tried(Entry, frozen=True):
+class Tried(JournalEntry, frozen=True):
     """One run of a test. The key names the image; the file names the test, its scope and the GPU model."""
 
     result: Literal["passed", "failed", "absent"]
@@ -28,17 +28,17 @@ class Tried(Entry, frozen=True):
     whole_file: bool = False
 
 
-class Built(Entry, frozen=True):
+class Built(JournalEntry, frozen=True):
     """One compile. The key is the commit; the file names the toolchain and flags."""
 
     image: str | None  # None if the compile failed.
     is_broken: bool = False  # It failed in an empty tree. Earlier releases did not try that, so theirs are made again.
 
 
-E = TypeVar("E", bound=Entry)
+E = TypeVar("E", bound=JournalEntry)
 
 
-class Ledger(Generic[E]):
+class Journal(Generic[E]):
     def __init__(self, home: Home, name: str, kind: type[E], forget: bool = False) -> None:
         self.path: Path = home.state / "bisect" / f"{name}.jsonl"
         self.entries: dict[str, list[E]] = defaultdict(list)
@@ -46,7 +46,7 @@ class Ledger(Generic[E]):
             self.path.unlink(missing_ok=True)
         for line in self.path.read_bytes().splitlines() if self.path.exists() else ():
             with suppress(ValueError):  # A kill can cut a line off. That run is simply made again.
-                if msgspec.json.decode(line, type=Entry).format > FORMAT:
+                if msgspec.json.decode(line, type=JournalEntry).format > FORMAT:
                     raise UsageError(f"{self.path} is from a newer torchrepro.", "Update torchrepro.")
                 entry = msgspec.json.decode(line, type=kind)
                 self.entries[entry.key].append(entry)

@@ -3,32 +3,32 @@
 from collections.abc import Callable, Sequence
 from math import inf
 
-from torchrepro.bisect.prober import RealSite
+from torchrepro.bisect.prober import ImageProber
 from torchrepro.bisect.strategy import Answer, Investigation, Point, ever_passes
 
 _TRIES = 8  # A test that fails half the time is taken for a steady failure once in 256.
 
 
-def find_arrival(site: RealSite) -> int | Answer:
+def find_new_test(prober: ImageProber) -> int | Answer:
     """The commit at which it arrived and passed, or else the answer."""
-    last, exact = site.span.last, Investigation(site).exact
+    last, exact = prober.span.last, Investigation(prober).exact
     # The bad binaries only steer: they may be what makes the test run, or what makes it fail.
-    guess = _boundary(site, lambda commit: Point(commit, last))[-1]
-    commits = _boundary(site, exact, first=(guess, guess - 1))
+    guess = _boundary(prober, lambda commit: Point(commit, last))[-1]
+    commits = _boundary(prober, exact, first=(guess, guess - 1))
     before, arrival = exact(commits[0] - 1), exact(commits[-1])
-    if ever_passes(site, arrival, _TRIES):
+    if ever_passes(prober, arrival, _TRIES):
         return commits[-1]
-    if len(commits) == 1 and site.seen(arrival).bad:
+    if len(commits) == 1 and prober.seen(arrival).bad:
         return Answer("new-test", commits, (before, arrival))
-    return Answer("range", commits if site.seen(arrival).bad else range(commits[0], last + 1), (before, arrival))
+    return Answer("range", commits if prober.seen(arrival).bad else range(commits[0], last + 1), (before, arrival))
 
 
-def _boundary(site: RealSite, point_of: Callable[[int], Point], first: Sequence[int] = ()) -> range:
+def _boundary(prober: ImageProber, point_of: Callable[[int], Point], first: Sequence[int] = ()) -> range:
     """The commits after the last one without the test, up to the first one with it."""
-    absent, present, unknown = 0, site.span.last, set()
+    absent, present, unknown = 0, prober.span.last, set()
     while left := [at for at in range(absent + 1, present) if at not in unknown]:
         at = next((at for at in first if at in left), left[len(left) // 2])
-        runs = _runs_at(site, point_of(at))
+        runs = _runs_at(prober, point_of(at))
         if runs is None:
             unknown.add(at)
         else:
@@ -36,10 +36,10 @@ def _boundary(site: RealSite, point_of: Callable[[int], Point], first: Sequence[
     return range(absent + 1, present + 1)
 
 
-def _runs_at(site: RealSite, point: Point) -> bool | None:
-    while not (site.seen(point).runs or site.cost(point) == inf):
-        site.run(point)
-    tried = site.tried(point)
-    if not tried or (tried[0].whole_file and tried[0].signature != site.expected):
+def _runs_at(prober: ImageProber, point: Point) -> bool | None:
+    while not (prober.seen(point).runs or prober.cost(point) == inf):
+        prober.run(point)
+    tried = prober.tried(point)
+    if not tried or (tried[0].whole_file and tried[0].signature != prober.expected):
         return None
     return tried[0].result != "absent"

@@ -8,11 +8,11 @@ from typing import Literal
 
 from msgspec import structs
 
-from torchrepro.bisect.builder import Budget, Workshop, same_environment
-from torchrepro.bisect.commit_range import Span
-from torchrepro.bisect.journal import Ledger, Tried
+from torchrepro.bisect.builder import BisectBudget, Builder, same_environment
+from torchrepro.bisect.commit_range import CommitRange
+from torchrepro.bisect.journal import Journal, Tried
 from torchrepro.bisect.search import Tally
-from torchrepro.bisect.stored_images import End, Shelf
+from torchrepro.bisect.stored_images import End, StoredImages
 from torchrepro.bisect.strategy import Point, ever_fails, image
 from torchrepro.engine.base import Image
 from torchrepro.images.labels import COMMIT_LABEL
@@ -40,15 +40,15 @@ _NEVER = Tally(untestable=2)
 
 
 @dataclass
-class Bench:
+class Bisection:
     """What the searches of all tests share."""
 
     recorder: Recorder
-    shelf: Shelf
-    budget: Budget
-    workshops: dict[tuple[str, bool], Workshop] = field(default_factory=dict)
+    stored_images: StoredImages
+    budget: BisectBudget
+    builders: dict[tuple[str, bool], Builder] = field(default_factory=dict)
     overlays: dict[str, Image] = field(default_factory=dict)
-    spans: dict[tuple[str, str], Span] = field(default_factory=dict)
+    spans: dict[tuple[str, str], CommitRange] = field(default_factory=dict)
     suspicions: dict[tuple[str, str], list[Mapping[str, float]]] = field(default_factory=dict)
     gpus_counted: bool = False
 
@@ -56,16 +56,16 @@ class Bench:
     def context(self) -> Context:
         return self.recorder.context
 
-    def span(self, good: End, bad: End) -> Span:
+    def span(self, good: End, bad: End) -> CommitRange:
         if (good.sha, bad.sha) not in self.spans:
-            self.spans[good.sha, bad.sha] = Span.between(self.context, good.sha, bad.sha)
+            self.spans[good.sha, bad.sha] = CommitRange.between(self.context, good.sha, bad.sha)
         return self.spans[good.sha, bad.sha]
 
 
 @dataclass
-class RealSite:
-    bench: Bench
-    span: Span
+class ImageProber:
+    bisection: Bisection
+    span: CommitRange
     ends: tuple[End, End]
     target: Target
     scope: Scope
@@ -77,7 +77,7 @@ class RealSite:
 
     @property
     def context(self) -> Context:
-        return self.bench.context
+        return self.bisection.context
 
     @property
     def native(self) -> Sequence[bool]:
@@ -90,15 +90,15 @@ class RealSite:
         if self.scope == "command" or self.span.last > _MAX_RANKED:
             return even
         key = (self.span.sha(0), self.span.sha(-1))
-        if key not in self.bench.suspicions:
-            self.bench.suspicions[key] = suspicion(self.context, key[1], self.span.paths)
-        chances = [chance.get(self.target.step.test, 0.0) for chance in self.bench.suspicions[key]]
+        if key not in self.bisection.suspicions:
+            self.bisection.suspicions[key] = suspicion(self.context, key[1], self.span.paths)
+        chances = [chance.get(self.target.step.test, 0.0) for chance in self.bisection.suspicions[key]]
         scale = sum(even) / (sum(chances) or 1.0)
         return [weight + scale * chance for weight, chance in zip(even, chances, strict=True)]
 
     def stored(self) -> Sequence[int]:
         inner = range(1, self.span.last)
-        found = self.bench.shelf.stored_among(self.span.sha(position) for position in inner)
+        found = self.bisection.stored_images.stored_among(self.span.sha(position) for position in inner)
         return [position for position in inner if self.span.sha(position) in found]
 
     def same_toolchain(self, one: int, other: int) -> bool:
@@ -125,23 +125,25 @@ class RealSite:
     def whole(self, position: int) -> Image | None:
         """The image of a commit, without pulling one from between the ends."""
         if position in (0, self.span.last):
-            end, shelf = self.ends[position > 0], self.bench.shelf
-            if not shelf.has_looked_for(end):  # It may have to be built.
-                self.bench.budget.check_time()
-            return shelf.image_of(end)
-        return self.bench.shelf.on_this_host(self.span.sha(position))
+            end, stored_images = self.ends[position > 0], self.bisection.stored_images
+            if not stored_images.has_looked_for(end):  # It may have to be built.
+                self.bisection.budget.check_time()
+            return stored_images.image_of(end)
+        return self.bisection.stored_images.on_this_host(self.span.sha(position))
 
-    def _workshop(self, position: int) -> Workshop:
-        bench, model = self.bench, self.whole(position)
+    def _builder(self, position: int) -> Builder:
+        bisection, model = self.bisection, self.whole(position)
         assert model
         may_narrow = not self._needs_all_flags
-        fresh = Workshop(bench.recorder, bench.shelf, bench.budget, model, self.span.sha(position), may_narrow)
-        return bench.workshops.setdefault((model.id, may_narrow), fresh)
+        fresh = Builder(
+            bisection.recorder, bisection.stored_images, bisection.budget, model, self.span.sha(position), may_narrow
+        )
+        return bisection.builders.setdefault((model.id, may_narrow), fresh)
 
     def _binaries(self, point: Point) -> Image | None:
         if point.built_like is None:
             return self.whole(point.binaries)
-        return self._workshop(point.built_like).built(self.span.sha(point.binaries))
+        return self._builder(point.built_like).built(self.span.sha(point.binaries))
 
     @cached_property
     def _layered(self) -> Image | None:
@@ -156,16 +158,18 @@ class RealSite:
         return binaries.id + ("" if python == base else f"+{python}") + undone + layer
 
     @cached_property
-    def _ledger(self) -> Ledger[Tried]:
+    def _journal(self) -> Journal[Tried]:
         target, context = self.target, self.context
         # The plugin only watches. Leaving it out keeps the name under which earlier releases stored their verdicts.
         step = structs.replace(without_plugin(target.step), image="", name="")
         gpus = [gpu.model for gpu in context.allocate(step.needs).gpus]
-        return self.bench.shelf.ledger("tests-" + digest_of(target.id, target.variant, self.scope, step, gpus), Tried)
+        return self.bisection.stored_images.journal(
+            "tests-" + digest_of(target.id, target.variant, self.scope, step, gpus), Tried
+        )
 
     def tried(self, point: Point) -> list[Tried]:
         binaries = self._binaries(point)
-        return self._ledger.entries.get(self._key(point, binaries), []) if binaries else []
+        return self._journal.entries.get(self._key(point, binaries), []) if binaries else []
 
     def is_absent(self, point: Point) -> bool:
         return {tried.result for tried in self.tried(point)} == {"absent"}
@@ -195,26 +199,26 @@ class RealSite:
             return point.binaries in self._gone or (
                 point.binaries in (0, self.span.last) and not self.whole(point.binaries)
             )
-        is_broken = self._workshop(point.built_like).is_broken(self.span.sha(point.binaries))
+        is_broken = self._builder(point.built_like).is_broken(self.span.sha(point.binaries))
         return is_broken or self._trusted.get(point.built_like) is False
 
     def cost(self, point: Point) -> float:
         binaries = self._binaries(point)
-        if binaries and (self.tried(point) or self._key(point, binaries) in (binaries.id, *self.bench.overlays)):
+        if binaries and (self.tried(point) or self._key(point, binaries) in (binaries.id, *self.bisection.overlays)):
             return 0.0
         work = "overlay" if binaries else "pull" if point.built_like is None else "compile"
-        if work == "compile" and not (self.bench.budget.allows_compile() or point.binaries == 0):
+        if work == "compile" and not (self.bisection.budget.allows_compile() or point.binaries == 0):
             return inf
         return _COSTS[work] / (_FILE_RUN if self.scope == "file" else 1)
 
     def run(self, point: Point) -> None:
-        self.bench.budget.check_time()
+        self.bisection.budget.check_time()
         sha = self.span.sha(point.binaries)
         if point.built_like is None:
-            binaries = self.whole(point.binaries) or self.bench.shelf.pull(sha)
+            binaries = self.whole(point.binaries) or self.bisection.stored_images.pull(sha)
             self._gone |= set() if binaries else {point.binaries}
         elif self._builds_can_be_trusted(point.built_like):
-            binaries = self._workshop(point.built_like).build(sha, is_end=point.binaries in (0, point.built_like))
+            binaries = self._builder(point.built_like).build(sha, is_end=point.binaries in (0, point.built_like))
         else:
             return
         if binaries:
@@ -222,33 +226,33 @@ class RealSite:
 
     def _builds_can_be_trusted(self, model: int) -> bool:
         """Builds that differ from the bad image count only if the bad commit, built so, still fails."""
-        workshop = self._workshop(model)
-        if model in self._trusted or not workshop.differs_from_model:
+        builder = self._builder(model)
+        if model in self._trusted or not builder.differs_from_model:
             return self._trusted.get(model, True)
         self._trusted[model] = True  # While we find out.
         if ever_fails(self, Point(model, model, built_like=model)):
             return True
-        if workshop.is_narrow:
+        if builder.is_narrow:
             self._needs_all_flags = True
             del self._trusted[model]
         else:
             self._trusted[model] = False
-        what_next = "Compiling with all its flags" if workshop.is_narrow else "No compile can be trusted"
+        what_next = "Compiling with all its flags" if builder.is_narrow else "No compile can be trusted"
         self.context.progress.warn(f"The bad commit does not fail when it is built again here. {what_next}.")
         return False
 
     def _runnable(self, point: Point, binaries: Image) -> Image:
         key = self._key(point, binaries)
-        if key not in self.bench.overlays:
+        if key not in self.bisection.overlays:
             changes = self.span.python_between(point.binaries, point.python)
             if point.undone is not None:
                 changes = self._undoing[point.undone, point.python] or {}
             if self._layered:
                 binaries = layered_like(self.context, binaries, self._layered)
-            self.bench.overlays[key] = made = overlay(self.context, binaries, changes) if changes else binaries
+            self.bisection.overlays[key] = made = overlay(self.context, binaries, changes) if changes else binaries
             if changes:
                 self.context.lease.on_release(lambda: self.context.engine.remove_image(made.id))
-        return self.bench.overlays[key]
+        return self.bisection.overlays[key]
 
     def _step_on(self, runnable: Image, binaries: Image) -> Step:
         step, is_ours = self.target.step, COMMIT_LABEL in binaries.labels
@@ -261,12 +265,12 @@ class RealSite:
         return structs.replace(step, image=runnable.id, env=env)
 
     def _try(self, point: Point, binaries: Image) -> None:
-        bench, trials = self.bench, Trials(self.bench.recorder)
+        bisection, trials = self.bisection, Trials(self.bisection.recorder)
         step = self._step_on(self._runnable(point, binaries), binaries)
         target = replace(self.target, step=step)
-        if step.needs.max_gpus and not bench.gpus_counted:
+        if step.needs.max_gpus and not bisection.gpus_counted:
             trials.check(gpu_count_step(step))
-            bench.gpus_counted = True
+            bisection.gpus_counted = True
         if self.scope == "command":
             trial = trials.command(step)
         else:
@@ -274,8 +278,8 @@ class RealSite:
         # A GPU that drops out turns into skips and errors, which must not be stored as verdicts.
         if step.needs.max_gpus and trial.result != "passed" and trial.signature not in (self.expected, KILLED):
             trials.check(gpu_count_step(step))
-        bench.budget.probes += 1
+        bisection.budget.probes += 1
         key, message = self._key(point, binaries), trial.message[:500]
-        self._ledger.add(
+        self._journal.add(
             Tried(key=key, result=trial.result, signature=trial.signature, message=message, whole_file=trial.whole_file)
         )

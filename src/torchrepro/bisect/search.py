@@ -103,7 +103,7 @@ class Probe:
 
 
 @dataclass(frozen=True)
-class Change:
+class Rise:
     """It is among these. A single one comes with a failure seen there and a pass seen just before."""
 
     candidates: range
@@ -111,7 +111,7 @@ class Change:
 
 
 @dataclass(frozen=True)
-class NoChange:
+class NoRise:
     pass
 
 
@@ -119,11 +119,11 @@ def _entropy(p: float) -> float:
     return -(p * log(p) + (1 - p) * log(1 - p)) if 0 < p < 1 else 0.0
 
 
-def decide(belief: Belief, tallies: Sequence[Tally], costs: Sequence[float]) -> Probe | Change | NoChange:
+def decide(belief: Belief, tallies: Sequence[Tally], costs: Sequence[float]) -> Probe | Rise | NoRise:
     """`costs` is what each position takes to set up, in test runs. Infinite where that cannot be done."""
     chance = belief.chance
     if chance[0] >= CERTAIN:
-        return NoChange()
+        return NoRise()
     usable = [cost < inf and not tally.is_untestable for cost, tally in zip(costs, tallies, strict=True)]
     # Hypotheses with no usable position between them cannot be told apart.
     borders = [0, *(at for at in range(1, len(tallies) - 1) if usable[at]), len(tallies) - 1]
@@ -137,9 +137,9 @@ def decide(belief: Belief, tallies: Sequence[Tally], costs: Sequence[float]) -> 
         ]
         if unseen and usable[unseen[0]] and not is_exhausted:
             return Probe(unseen[0])
-        return Change(cell, is_proved=len(cell) == 1 and not unseen)
+        return Rise(cell, is_proved=len(cell) == 1 and not unseen)
     if is_exhausted or not any(usable):
-        return Change(belief.span(), is_proved=False)
+        return Rise(belief.span(), is_proved=False)
     return Probe(
         _most_informative(belief, [cost if ok else inf for cost, ok in zip(costs, usable, strict=True)], tallies)
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from torchrepro.bisect.journal import E, Ledger
+from torchrepro.bisect.journal import E, Journal
 from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.images.build import build
 from torchrepro.images.labels import COMMIT_LABEL, moving_tag
@@ -30,19 +30,19 @@ class End:
 
 
 @dataclass
-class Shelf:
+class StoredImages:
     context: Context
     name: str  # Of the hold that keeps `gc` away.
     seen: dict[str, Image] = field(default_factory=dict)  # By id. They are all on this host.
     _local: dict[str, Image | None] = field(default_factory=dict)
     _ends: dict[tuple[str, str | None, str], Image | None] = field(default_factory=dict)
-    _ledgers: dict[str, Ledger[Any]] = field(default_factory=dict)
+    _journals: dict[str, Journal[Any]] = field(default_factory=dict)
 
-    def ledger(self, name: str, kind: type[E]) -> Ledger[E]:
+    def journal(self, name: str, kind: type[E]) -> Journal[E]:
         """Opened once, so that all searches see each other's entries and --fresh forgets only older ones."""
-        if name not in self._ledgers:
-            self._ledgers[name] = Ledger(self.context.home, name, kind, self.context.request.fresh)
-        return self._ledgers[name]
+        if name not in self._journals:
+            self._journals[name] = Journal(self.context.home, name, kind, self.context.request.fresh)
+        return self._journals[name]
 
     @cached_property
     def _held(self) -> set[str]:

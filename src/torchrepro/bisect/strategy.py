@@ -1,4 +1,4 @@
-"""The order of a bisection, cheapest evidence first. It touches nothing itself: a `Site` runs the probes.
+"""The order of a bisection, cheapest evidence first. It touches nothing itself: a `Prober` runs the probes.
 
 Commits are numbered along first parents, from the good end, 0, to the bad end.
 """
@@ -9,7 +9,7 @@ from itertools import pairwise
 from math import inf
 from typing import Literal, Protocol
 
-from torchrepro.bisect.search import Belief, Change, NoChange, Probe, Tally, believe, decide, has_changed
+from torchrepro.bisect.search import Belief, NoRise, Probe, Rise, Tally, believe, decide, has_changed
 
 Verdict = Literal[
     "culprit",
@@ -44,7 +44,7 @@ def image(commit: int) -> Point:
     return Point(commit, commit)
 
 
-class Site(Protocol):
+class Prober(Protocol):
     """One test on one history."""
 
     @property
@@ -83,21 +83,21 @@ class Answer:
     certainty: float | None = None
 
 
-def ever_fails(site: Site, point: Point, tries: int = PATIENCE) -> bool:
-    while not (tally := site.seen(point)).bad and not tally.is_untestable and tally.runs < tries:
-        site.run(point)
+def ever_fails(prober: Prober, point: Point, tries: int = PATIENCE) -> bool:
+    while not (tally := prober.seen(point)).bad and not tally.is_untestable and tally.runs < tries:
+        prober.run(point)
     return bool(tally.bad)
 
 
-def ever_passes(site: Site, point: Point, tries: int) -> bool:
-    while not (tally := site.seen(point)).good and not tally.is_untestable and tally.runs < tries:
-        site.run(point)
+def ever_passes(prober: Prober, point: Point, tries: int) -> bool:
+    while not (tally := prober.seen(point)).good and not tally.is_untestable and tally.runs < tries:
+        prober.run(point)
     return bool(tally.good)
 
 
 @dataclass
 class Investigation:
-    site: Site
+    prober: Prober
     low: int = 0
     high: int = field(init=False)
     ends_differ: bool = False
@@ -106,7 +106,7 @@ class Investigation:
     _steer: Callable[[int], bool] | None = None  # Which commits the mixed probes point to.
 
     def __post_init__(self) -> None:
-        self.high = len(self.site.native) - 1
+        self.high = len(self.prober.native) - 1
         self._image_low = 0  # `low` moves to a test's arrival, or past a break that did not last. This has an image.
 
     @property
@@ -119,20 +119,20 @@ class Investigation:
         if answer := self._ends():
             return answer
         self._narrow_over_images()
-        if any(self.site.native[self.low + 1 : self.high + 1]):
+        if any(self.prober.native[self.low + 1 : self.high + 1]):
             self._cross()
         answer = self.exactly(may_compile=False)
         return None if answer.verdict == "range" else answer
 
     def _search(
         self, line: Sequence[Point], prior: Sequence[float], may_compile: bool = True
-    ) -> tuple[Change | NoChange, Belief]:
-        site = self.site
-        tallies = [site.seen(point) for point in line]
+    ) -> tuple[Rise | NoRise, Belief]:
+        prober = self.prober
+        tallies = [prober.seen(point) for point in line]
         costs: list[float] = []
         while True:
             if not costs:
-                costs = [site.cost(point) for point in line]
+                costs = [prober.cost(point) for point in line]
                 if not may_compile:
                     costs = [
                         inf if p.built_like is not None and not t.runs else c
@@ -145,31 +145,31 @@ class Investigation:
             at = decision.position
             if self.ends_differ and costs[at]:
                 span = belief.span(0.99)
-                site.narrowed(range(line[span[0] - 1].python + 1, line[span[-1]].python + 1))
-            site.run(line[at])
+                prober.narrowed(range(line[span[0] - 1].python + 1, line[span[-1]].python + 1))
+            prober.run(line[at])
             if costs[at]:  # A build that works or fails does so for all the commits that share it.
-                tallies, costs = [site.seen(point) for point in line], []
+                tallies, costs = [prober.seen(point) for point in line], []
             else:
-                tallies[at] = site.seen(line[at])
+                tallies[at] = prober.seen(line[at])
 
     def _fails(self, point: Point) -> bool | None:
         """None if it is untestable, or will not settle."""
-        while (side := has_changed(tally := self.site.seen(point), *self._rates)) is None:
-            if tally.is_untestable or tally.runs >= _MAX_SIDE_RUNS or self.site.cost(point) == inf:
+        while (side := has_changed(tally := self.prober.seen(point), *self._rates)) is None:
+            if tally.is_untestable or tally.runs >= _MAX_SIDE_RUNS or self.prober.cost(point) == inf:
                 break
-            self.site.run(point)
+            self.prober.run(point)
         return side
 
     def _ends(self) -> Answer | None:
-        if not ever_fails(self.site, image(self.high)):
+        if not ever_fails(self.prober, image(self.high)):
             return Answer("not-reproduced", evidence=[image(self.high)])
         ends = good, _ = self.start, image(self.high)
-        while not ((tally := self.site.seen(good)).bad or tally.good):
+        while not ((tally := self.prober.seen(good)).bad or tally.good):
             if tally.is_untestable:
                 return Answer("inconclusive", evidence=ends)
-            self.site.run(good)
+            self.prober.run(good)
         decision, belief = self._search(ends, [0.3, 0.7])
-        if isinstance(decision, NoChange):
+        if isinstance(decision, NoRise):
             return self._unchanged(ends, belief)
         if not decision.is_proved:
             return Answer("inconclusive", evidence=ends)
@@ -178,17 +178,19 @@ class Investigation:
 
     def _unchanged(self, line: Sequence[Point], belief: Belief) -> Answer:
         # A flaky test can fail a few times in a row.
-        while not (ever_passed := any(self.site.seen(point).good for point in line)):
-            if self.site.seen(line[0]).runs >= _FAILURES_IN_A_ROW:
+        while not (ever_passed := any(self.prober.seen(point).good for point in line)):
+            if self.prober.seen(line[0]).runs >= _FAILURES_IN_A_ROW:
                 break
-            self.site.run(line[0])
+            self.prober.run(line[0])
         return Answer("flaky" if ever_passed else "already-failing", (), (line[0], line[-1]), belief.chance[0])
 
     def _weights(self, line: Sequence[Point], steer: Callable[[int], bool] | None = None) -> list[float]:
         """A step along the line is as likely as the commits in it. A step with no commit changes the toolchain."""
         steps = [range(one.python + 1, other.python + 1) for one, other in pairwise(line)]
-        total = sum(self.site.prior[commit] for step in steps for commit in step)
-        weights = [sum(self.site.prior[commit] for commit in step) / total if step else _ENVIRONMENT for step in steps]
+        total = sum(self.prober.prior[commit] for step in steps for commit in step)
+        weights = [
+            sum(self.prober.prior[commit] for commit in step) / total if step else _ENVIRONMENT for step in steps
+        ]
         if steer:
             chosen = [steer(step[-1] if step else -1) for step in steps]
             mass = sum(weight for weight, is_chosen in zip(weights, chosen, strict=True) if is_chosen) or 1.0
@@ -196,12 +198,12 @@ class Investigation:
         return [_NO_CHANGE, *weights]
 
     def _narrow_over_images(self) -> None:
-        if not (stored := [commit for commit in self.site.stored() if commit > self.low]):
+        if not (stored := [commit for commit in self.prober.stored() if commit > self.low]):
             return
         line = [self.start, *map(image, (*stored, self.high))]
         while True:
             decision, _ = self._search(line, self._weights(line))
-            if isinstance(decision, NoChange):
+            if isinstance(decision, NoRise):
                 return
             # An image costs little, so each later one is checked for a fix that did not last.
             later = range(len(line) - 2, decision.candidates[-1], -1)
@@ -219,24 +221,24 @@ class Investigation:
         if old_python_fails is False or (old_python_fails is None and new_python_fails):
             found = self._search_python(high if old_python_fails is False else low)
             if found and new_python_fails is False:  # It takes the new binaries too: they switched its path on.
-                self._steer = lambda commit: commit >= found[0] and (commit in found or self.site.native[commit])
+                self._steer = lambda commit: commit >= found[0] and (commit in found or self.prober.native[commit])
             elif found:
                 self._steer = found.__contains__
         elif new_python_fails is False or (new_python_fails is None and old_python_fails):
-            self._steer = lambda commit: commit < 0 or self.site.native[commit]
+            self._steer = lambda commit: commit < 0 or self.prober.native[commit]
 
     def _search_python(self, binaries: int) -> range | None:
         start = self.low
         while True:
             line = [Point(commit, binaries) for commit in range(start, self.high + 1)]
             decision, _ = self._search(line, self._weights(line))
-            if isinstance(decision, NoChange):
+            if isinstance(decision, NoRise):
                 return None
             found = range(start + decision.candidates[0], start + decision.candidates[-1] + 1)
             if not decision.is_proved:
                 return found
             commit, undone = found[0], Point(self.high, self.high, undone=found[0])
-            still_fails = self._fails(undone) if self.site.may_undo(commit, self.high) else None
+            still_fails = self._fails(undone) if self.prober.may_undo(commit, self.high) else None
             # Undoing a commit also undoes its reland, so a cure by undoing does not rule out a revert.
             later = range(commit + 1, self.high) if still_fails else self._related(commit)
             cured = next((at for at in reversed(later) if self._fails(Point(at, binaries)) is False), None)
@@ -247,15 +249,15 @@ class Investigation:
             start = cured
 
     def _related(self, commit: int) -> list[int]:
-        return [later for later in self.site.related(commit) if later < self.high]
+        return [later for later in self.prober.related(commit) if later < self.high]
 
     def exact(self, commit: int) -> Point:
         """On binaries with the commit's own build inputs, and the bad image's toolchain."""
-        native, low, high = self.site.native, self._image_low, self.high
+        native, low, high = self.prober.native, self._image_low, self.high
         if not any(native[commit + 1 : high + 1]):
             return Point(commit, high)
         built = next((at for at in range(commit, low, -1) if native[at]), low)
-        if built == low and self.site.same_toolchain(low, high):
+        if built == low and self.prober.same_toolchain(low, high):
             return Point(commit, low)
         return Point(commit, built, built_like=high)
 
@@ -263,7 +265,7 @@ class Investigation:
         line = [self.exact(commit) for commit in range(self.low, self.high + 1)]
         if self.low != self._image_low:
             return line
-        return [image(self.low), *line[self.site.same_toolchain(self.low, self.high) :]]
+        return [image(self.low), *line[self.prober.same_toolchain(self.low, self.high) :]]
 
     def exactly(self, may_compile: bool = True) -> Answer:
         """Only exact probes count here. Steering chooses the first ones, and then the plain prior has to agree."""
@@ -272,7 +274,7 @@ class Investigation:
             if self._steer and may_compile:
                 self._search(line, self._weights(line, self._steer))
             decision, belief = self._search(line, self._weights(line), may_compile)
-            if isinstance(decision, NoChange):
+            if isinstance(decision, NoRise):
                 return self._unchanged(line, belief)
             before, after = line[decision.candidates[0] - 1], line[decision.candidates[-1]]
             commits = range(before.python + 1, after.python + 1)
@@ -283,9 +285,9 @@ class Investigation:
                 return Answer("environment", (), (before, after), certainty)
             later = self._places_of_a_cure(after.python)
             if any(
-                self.site.cost(point) == inf or (not may_compile and point.built_like is not None)
+                self.prober.cost(point) == inf or (not may_compile and point.built_like is not None)
                 for point in later
-                if not self.site.seen(point).runs
+                if not self.prober.seen(point).runs
             ):
                 return Answer("range", range(after.python, self.high + 1), (before, after))
             cured = next((point for point in reversed(later) if self._fails(point) is False), None)
@@ -296,7 +298,7 @@ class Investigation:
     def _places_of_a_cure(self, commit: int) -> list[Point]:
         """The break must last to the bad end. These are the later commits at which it may have been mended."""
         undone = Point(self.high, self.high, undone=commit)
-        is_python = not self.site.native[commit] and self.site.may_undo(commit, self.high)
+        is_python = not self.prober.native[commit] and self.prober.may_undo(commit, self.high)
         still_fails = self._fails(undone) if is_python else None
         if still_fails is False:  # It is there at the bad end, but it may have been reverted and relanded.
             return [self.exact(at) for at in self._related(commit) if not self._fails(Point(at, self.high))]
@@ -308,7 +310,7 @@ class Investigation:
         if not self.ends_differ:
             return Answer("inconclusive", range(self.low + 1, self.high + 1))
         line = self._line()
-        span = believe(self._weights(line), [self.site.seen(point) for point in line]).span()
+        span = believe(self._weights(line), [self.prober.seen(point) for point in line]).span()
         before, after = line[span[0] - 1], line[span[-1]]
         return Answer("range", range(before.python + 1, after.python + 1), (before, after))
 

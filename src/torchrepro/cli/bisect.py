@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from torchrepro.bisect import questions
-from torchrepro.bisect.commit_range import Span
+from torchrepro.bisect.commit_range import CommitRange
 from torchrepro.bisect.driver import bisect
 from torchrepro.bisect.questions import Question
 from torchrepro.cli.results import Result, exit_code
@@ -70,14 +70,14 @@ def _estimate(context: Context, terminal: Terminal, asked: list[Question]) -> Re
     estimates: list[dict[str, Any]] = []
     for question in asked:
         good = question.good.sha if question.good else context.mirror.previous_source(question.bad.sha)
-        span = Span.between(context, good or question.bad.sha, question.bad.sha)
-        native = sum(span.native)
+        commits = CommitRange.between(context, good or question.bad.sha, question.bad.sha)
+        native = sum(commits.native)
         compiles = {"python": min(native, 1), "native": ceil(log2(max(native, 1)))}
         estimates.append(
-            {"test": question.target.id, "commits": span.last, "native_commits": native, "compiles": compiles}
+            {"test": question.target.id, "commits": commits.last, "native_commits": native, "compiles": compiles}
         )
         terminal.show(
-            f"{question.target.id}: {plural(span.last, 'commit')}, of which {native} change a build input.",
+            f"{question.target.id}: {plural(commits.last, 'commit')}, of which {native} change a build input.",
             f"  A Python culprit takes no compile to suspect, and up to {compiles['python']} to confirm.",
             f"  A native one takes about {plural(compiles['native'], 'compile')}, or fewer with stored images.",
         )

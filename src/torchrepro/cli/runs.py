@@ -16,7 +16,7 @@ from torchrepro.report.hud.receipts import (
     standing,
     stored_receipts,
 )
-from torchrepro.upkeep.activity import find_jobs, run_folders
+from torchrepro.upkeep.activity import find_activity, run_folders
 from torchrepro.util.errors import Conclusion, UsageError
 from torchrepro.util.state import Home
 from torchrepro.workspace.context import Context
@@ -77,7 +77,7 @@ def _show_standing(terminal: Terminal, hud: Standing) -> None:
 
 def _settled(run: Run, home: Home) -> Run:
     """As the next job will record it, if its process is dead."""
-    if run.record.conclusion == Conclusion.RUNNING and run.record.id not in find_jobs(home).runs:
+    if run.record.conclusion == Conclusion.RUNNING and run.record.id not in find_activity(home).runs:
         run = Run.open(run.path)  # It may have ended since we read it.
         if run.record.conclusion == Conclusion.RUNNING:
             run.record.conclusion, run.record.reason = Conclusion.CANCELLED, "Its process ended before the run did."

@@ -5,7 +5,7 @@ from typing import Any
 
 from torchrepro.cli.results import Result
 from torchrepro.cli.terminal import Terminal
-from torchrepro.images.source import NoImage, Subject, imagine_subject, obtain_subject
+from torchrepro.images.source import ImageUnderTest, NoImage, dry_run_image, image_under_test
 from torchrepro.model.record import UNKNOWN_COMMIT, ImageIdentity
 from torchrepro.selection.tiers import Selection
 from torchrepro.store.registry import publish
@@ -18,17 +18,17 @@ from torchrepro.workspace.actions import set_outputs
 from torchrepro.workspace.context import Context
 
 
-def _subject(context: Context, terminal: Terminal) -> Subject:
+def _subject(context: Context, terminal: Terminal) -> ImageUnderTest:
     request = context.request
     if request.tree:
-        return Subject(ImageIdentity(ref=""), UNKNOWN_COMMIT)
+        return ImageUnderTest(ImageIdentity(ref=""), UNKNOWN_COMMIT)
     try:
-        return imagine_subject(context) if request.dry_run else obtain_subject(context)
+        return dry_run_image(context) if request.dry_run else image_under_test(context)
     except NoImage as missing:
         if request.image or request.push:
             raise
         terminal.warn(missing.cause)
-        return imagine_subject(context)
+        return dry_run_image(context)
 
 
 def _line(selection: Selection, test: str) -> str:

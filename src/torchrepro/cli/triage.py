@@ -8,7 +8,7 @@ from rich.text import Text
 from torchrepro.cli.results import Result
 from torchrepro.cli.summary import styled
 from torchrepro.cli.terminal import MARGIN, Terminal
-from torchrepro.investigate.findings import KINDS, Finding, Triage
+from torchrepro.investigate.findings import KINDS, Triage, TriagedTest
 from torchrepro.investigate.lookup import find_runs
 from torchrepro.investigate.triage import triage_runs
 from torchrepro.util.errors import UsageError, worst
@@ -67,7 +67,7 @@ def show_triage(terminal: Terminal, triage: Triage, with_changes: bool = True) -
         _show_list(terminal, "Packages that changed", packages[:60], len(packages))
 
 
-def _line(finding: Finding, kind: str) -> str:
+def _line(finding: TriagedTest, kind: str) -> str:
     variant = f" [{finding.variant}]" if finding.variant else ""
     known = f" (known: {finding.known})" if finding.known else ""
     is_first_run = (

@@ -15,7 +15,7 @@ from torchrepro.model.fields import (
     Name,
     Reason,
     RelativePath,
-    Repository,
+    RepositoryName,
     Seconds,
     SharedMemory,
     TestName,
@@ -183,7 +183,7 @@ class Platform(Section, frozen=True):
     extends: str = ""
     description: str = ""
     upstream: str | None = None
-    registry: Repository | None = None
+    registry: RepositoryName | None = None
     http_proxy: bool = False
     ca_bundle: str | None = None
     pip_index: IndexAddress | None = None

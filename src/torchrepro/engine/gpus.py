@@ -60,7 +60,7 @@ class Inventory:
         return Allocation(gpus, whole_host=bool(gpus) and len(gpus) == len(self.installed))
 
 
-def imagined(chosen: Sequence[str]) -> Inventory:
+def dry_run_inventory(chosen: Sequence[str]) -> Inventory:
     """A typical host, so that a dry run can print its lines anywhere."""
     indexes = [int(name) for name in chosen if name.isdigit()]
     installed = tuple(Gpu(i, render_node=f"/dev/dri/renderD{128 + i}") for i in range(max([7, *indexes]) + 1))

@@ -36,7 +36,7 @@ _WITHHELD = re.compile(
 )
 
 
-class StoredImage(msgspec.Struct):
+class HostImage(msgspec.Struct):
     id: str
     layers: list[str]  # Folder names, this image's own first.
     labels: dict[str, str]
@@ -65,15 +65,15 @@ class HostEngine(Engine):
     def _entry(self, ref: str) -> Path:
         return self.folder / "images" / f"{hashlib.sha256(ref.encode()).hexdigest()}.json"
 
-    def _stored(self, ref: str) -> StoredImage | None:
+    def _stored(self, ref: str) -> HostImage | None:
         with suppress(FileNotFoundError, msgspec.DecodeError):
-            stored = msgspec.json.decode(self._entry(ref).read_bytes(), type=StoredImage)
+            stored = msgspec.json.decode(self._entry(ref).read_bytes(), type=HostImage)
             # A virtual environment stops working when the Python that made it is gone.
             if all(shutil.which("python", path=_in_venv(self._root(layer), "scripts")) for layer in stored.layers):
                 return stored
         return None
 
-    def _store(self, ref: str, image: StoredImage) -> None:
+    def _store(self, ref: str, image: HostImage) -> None:
         write_atomically(self._entry(ref), msgspec.json.encode(image))
 
     def find(self, ref: str) -> Image | None:
@@ -167,22 +167,22 @@ class HostEngine(Engine):
         command = self.toolchain_command(recipe)
         code = stream(command, watch, recipe.timeout)
         if code == 0:
-            stored = StoredImage(secrets.token_hex(32), [Path(command[-1]).parent.name], {})
+            stored = HostImage(secrets.token_hex(32), [Path(command[-1]).parent.name], {})
             self._store(stored.id, stored)
             self._store(recipe.ref, stored)
         return code
 
     def snapshot(self, placement: Placement, labels: Mapping[str, str], size: int) -> Image:
-        stored = StoredImage(secrets.token_hex(32), self._layers[placement.name], dict(labels))
+        stored = HostImage(secrets.token_hex(32), self._layers[placement.name], dict(labels))
         self._store(stored.id, stored)
         return Image(stored.id, labels)
 
     def tag(self, image: Image, ref: str) -> None:
         write_atomically(self._entry(ref), self._entry(image.id).read_bytes())
 
-    def images(self) -> list[StoredImage]:
+    def images(self) -> list[HostImage]:
         entries = (self.folder / "images").glob("*.json")
-        stored = (msgspec.json.decode(entry.read_bytes(), type=StoredImage) for entry in entries)
+        stored = (msgspec.json.decode(entry.read_bytes(), type=HostImage) for entry in entries)
         return list({image.id: image for image in stored}.values())
 
     def remove_image(self, ref: str) -> None:

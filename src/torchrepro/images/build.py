@@ -10,7 +10,7 @@ from torchrepro.images.compile import Compiler, build_folder
 from torchrepro.images.labels import RECIPE_LABEL, fixed_tag, local_ref, moving_tag
 from torchrepro.images.reuse import reuse
 from torchrepro.images.source import identify
-from torchrepro.images.toolchain import ensure_toolchain, imagine_toolchain, push_toolchain
+from torchrepro.images.toolchain import dry_run_toolchain, ensure_toolchain, push_toolchain
 from torchrepro.images.wheel import Wheel, given_wheel, install_options, install_wheel, published_wheel
 from torchrepro.model.record import ImageIdentity
 from torchrepro.model.run import Run
@@ -59,7 +59,7 @@ def build(context: Context) -> Run:
     run = new_run(context, category="build", sha=sha, image=ImageIdentity(ref=ref), reproduce=reproduce)
     recorder = Recorder(context, run)
     if request.dry_run:
-        _imagine(recorder, sha, ref)
+        _dry_run(recorder, sha, ref)
         return run
     is_needed = _is_needed(context)
     _ = context.engine, context.mirror  # A wrong request leaves no record.
@@ -77,10 +77,10 @@ def build(context: Context) -> Run:
     return run
 
 
-def _imagine(recorder: Recorder, sha: str, ref: str) -> None:
+def _dry_run(recorder: Recorder, sha: str, ref: str) -> None:
     context, platform = recorder.context, recorder.context.config.platform
     context.progress.say("Between these lines torchrepro checks out the commit, and commits and tags the image.")
-    compiler = Compiler(recorder, imagine_toolchain(recorder), platform.build)
+    compiler = Compiler(recorder, dry_run_toolchain(recorder), platform.build)
     for package in () if platform.wheel or context.request.wheel else ("", *platform.build.packages):
         compiler.add_compile(package)
     compiler.add_install(*install_options(context, None if context.request.wheel else "VERSION"))

@@ -73,7 +73,7 @@ def parallel_jobs(settings: Build, cpus: int, memory: int) -> int:
 
 
 def build_folder(context: Context) -> Path:
-    kind = "untrusted" if context.request.untrusted else context.renderer.name
+    kind = "untrusted" if context.request.untrusted else context.unchecked_engine.name
     return context.home.cache / "builds" / f"{context.config.builder}-{kind}"
 
 
@@ -154,7 +154,7 @@ class Compiler:
             secrets=context.secrets_for(kind),
         )
         index = self.recorder.add(step)
-        self.recorder.show_as(index, context.renderer.command(step, placement))
+        self.recorder.show_as(index, context.unchecked_engine.command(step, placement))
         return index, placement
 
     def add_compile(self, package: str = "", method: Method = "kept") -> Placed:

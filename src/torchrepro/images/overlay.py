@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from torchrepro.engine.base import KIND_LABEL, Image
-from torchrepro.images.source import Subject, inspect, obtain_named, run_script
+from torchrepro.images.source import ImageUnderTest, inspect, obtain_named, run_script
 from torchrepro.model.plan import CHECKOUT, Mount
 from torchrepro.upstream.buildinputs import HIPIFY_SCRIPT, hipified, is_build_input, repackaged
 from torchrepro.upstream.git import Git
@@ -65,7 +65,7 @@ class Edits:
     native: tuple[str, ...]
 
 
-def with_sources(context: Context, subject: Subject) -> Subject:
+def with_sources(context: Context, subject: ImageUnderTest) -> ImageUnderTest:
     """Apply --src. The overlay lasts as long as this process."""
     source = context.request.src
     if source is None:

@@ -46,7 +46,7 @@ class Contents(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Subject:
+class ImageUnderTest:
     """The image under test, and the commit that it stands for."""
 
     identity: ImageIdentity
@@ -117,9 +117,9 @@ def obtain_named(context: Context, ref: str) -> Image:
     return image
 
 
-def obtain_subject(context: Context) -> Subject:
+def image_under_test(context: Context) -> ImageUnderTest:
     if ref := context.request.image:
-        return _named_subject(context, ref)
+        return _named_image_under_test(context, ref)
     sha = requested_commit(context)
     found = find_commit_image(context, sha)
     if found is None:
@@ -130,31 +130,33 @@ def obtain_subject(context: Context) -> Subject:
             f"There is no {context.config.name} image of {sha[:12]} {where}.", f"Add --build, or run: {build}"
         )
     image, ref = found
-    return Subject(identify(image, ref), sha, inspect(context, image, ref), image.labels.get(ASSERTED_LABEL) == "true")
+    return ImageUnderTest(
+        identify(image, ref), sha, inspect(context, image, ref), image.labels.get(ASSERTED_LABEL) == "true"
+    )
 
 
-def _named_subject(context: Context, ref: str) -> Subject:
+def _named_image_under_test(context: Context, ref: str) -> ImageUnderTest:
     image = obtain_named(context, ref)
     contents = inspect(context, image, ref)
     labelled = image.labels.get(COMMIT_LABEL) if image.labels.get(KIND_LABEL) != "toolchain" else None
     own = labelled or contents.commit
     asked = context.request.sha
     if asked is None or (own and own.startswith(asked.lower())):
-        return Subject(identify(image, ref), own or UNKNOWN_COMMIT, contents, sha_asserted=own is None)
+        return ImageUnderTest(identify(image, ref), own or UNKNOWN_COMMIT, contents, sha_asserted=own is None)
     sha = requested_commit(context)
     if labelled and labelled != sha:
         raise UsageError(f"{ref} holds commit {labelled[:12]}, not {sha[:12]}.", "Leave out --sha or --image.")
     if own and own != sha:
         context.progress.warn(f"The torch in {ref} says that it was built from {own[:12]}, not {sha[:12]}.")
-    return Subject(identify(image, ref), sha, contents, sha_asserted=own != sha)
+    return ImageUnderTest(identify(image, ref), sha, contents, sha_asserted=own != sha)
 
 
-def imagine_subject(context: Context) -> Subject:
+def dry_run_image(context: Context) -> ImageUnderTest:
     """Without touching the engine: for a dry run, or a run that is skipped."""
     request = context.request
     sha = requested_commit(context) if request.sha or not request.image else UNKNOWN_COMMIT
     ref = request.image or local_ref(context.config, sha)
-    return Subject(ImageIdentity(ref=ref), sha, _remembered(context, ref), sha_asserted=bool(request.image))
+    return ImageUnderTest(ImageIdentity(ref=ref), sha, _remembered(context, ref), sha_asserted=bool(request.image))
 
 
 def _memo(context: Context, key: str) -> Path:

@@ -12,7 +12,7 @@ import msgspec
 
 from torchrepro.config.loader import SCRIPTS
 from torchrepro.engine.base import KIND_LABEL, Image, Placement
-from torchrepro.images.source import SCRIPTS_MOUNT, Subject, identify, inspect, obtain_named
+from torchrepro.images.source import SCRIPTS_MOUNT, ImageUnderTest, identify, inspect, obtain_named
 from torchrepro.model.plan import Mount, Needs, Step
 from torchrepro.upstream.checkout import check_out
 from torchrepro.upstream.output.logscan import Log
@@ -38,7 +38,7 @@ def check_request(context: Context) -> None:
     if (given and not suite.has_layer) or (request.libraries and not suite.libraries):
         option, key = ("--libraries", "libraries") if request.libraries else (given[0], "external or libraries")
         raise UsageError(f"{option} does not apply to the suite {name}.", f"Name a --suite with the key {key}.")
-    if suite.has_layer and not context.renderer.isolated:
+    if suite.has_layer and not context.unchecked_engine.isolated:
         raise UsageError(f"The suite {name} needs an image of its own.", "Use --engine podman.")
     if suite.libraries and not (request.libraries or request.artifact_run or request.dry_run):
         raise UsageError(f"The suite {name} tests a library.", "Pass --libraries DIR or --artifact-run RUN.")
@@ -47,7 +47,7 @@ def check_request(context: Context) -> None:
             raise UsageError(f"{folder} is not a folder.", "Name the folder that holds the files.")
 
 
-def with_layer(context: Context, subject: Subject) -> Subject:
+def with_layer(context: Context, subject: ImageUnderTest) -> ImageUnderTest:
     suite, external = context.config.suite, context.config.suite.external
     if not suite.has_layer:
         return subject

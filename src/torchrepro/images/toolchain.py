@@ -50,11 +50,11 @@ def _add_step(recorder: Recorder, recipe: Recipe) -> int:
     needs = Needs(timeout=recipe.timeout)
     argv = ("build", recipe.dockerfile)
     index = recorder.add(Step(name="toolchain", kind="toolchain", image=recipe.ref, argv=argv, needs=needs))
-    recorder.show_as(index, recorder.context.renderer.toolchain_command(recipe))
+    recorder.show_as(index, recorder.context.unchecked_engine.toolchain_command(recipe))
     return index
 
 
-def imagine_toolchain(recorder: Recorder) -> str:
+def dry_run_toolchain(recorder: Recorder) -> str:
     """The hash covers files of the commit, which a dry run does not fetch."""
     recipe = _recipe(recorder.context, f"{recorder.context.config.builder}-HASH")
     _add_step(recorder, recipe)

@@ -29,7 +29,7 @@ class Earlier(Struct, frozen=True):
     status: Status | Literal["not-run"]
 
 
-class Finding(Struct, kw_only=True):
+class TriagedTest(Struct, kw_only=True):
     id: str
     category: str
     variant: str = ""
@@ -60,12 +60,12 @@ class Triage(Struct, kw_only=True):
     conclusion: Conclusion
     against: str | None = None
     against_sha: str | None = None
-    new: list[Finding] = []
-    still_failing: list[Finding] = []
-    possibly_order_dependent: list[Finding] = []
-    newly_flaky: list[Finding] = []
-    fixed: list[Finding] = []
-    no_longer_run: list[Finding] = []
+    new: list[TriagedTest] = []
+    still_failing: list[TriagedTest] = []
+    possibly_order_dependent: list[TriagedTest] = []
+    newly_flaky: list[TriagedTest] = []
+    fixed: list[TriagedTest] = []
+    no_longer_run: list[TriagedTest] = []
     totals: dict[str, int] = {}  # For each of KINDS. A list holds at most 1,000.
     causes: list[Cause] = []  # The largest first.
     commits: list[CommitInfo] = []  # Between the two runs, newest first.

@@ -20,10 +20,10 @@ from torchrepro.workspace.context import Context
 # Tries alone before a test that passed is believed. One that fails a third of the time gets through 2 times in 100.
 DOUBT = 10
 
-Verdict = Literal["reproduced", "failing-differently", "flaky", "order-dependent", "not-reproduced", "not-run"]
+ReproVerdict = Literal["reproduced", "failing-differently", "flaky", "order-dependent", "not-reproduced", "not-run"]
 
 
-class Tally(Struct, frozen=True):
+class Tries(Struct, frozen=True):
     runs: int
     failures: int
 
@@ -32,9 +32,9 @@ class Reproduction(Struct, frozen=True, kw_only=True):
     test: str
     variant: str
     category: str
-    verdict: Verdict
-    alone: Tally
-    with_file: Tally
+    verdict: ReproVerdict
+    alone: Tries
+    with_file: Tries
     message: str
 
 
@@ -45,8 +45,8 @@ class Evidence:
     alone: list[Trial] = field(default_factory=list)
     with_file: list[Trial] = field(default_factory=list)
 
-    def verdict(self) -> Verdict:
-        alone, with_file = _tally(self.alone), _tally(self.with_file)
+    def verdict(self) -> ReproVerdict:
+        alone, with_file = _tries(self.alone), _tries(self.with_file)
         failed = [trial for trial in (*self.alone, *self.with_file) if trial.result == "failed"]
         if not failed:
             return "not-reproduced" if alone.runs or with_file.runs else "not-run"
@@ -64,14 +64,14 @@ class Evidence:
             variant=self.target.variant,
             category=category,
             verdict=self.verdict(),
-            alone=_tally(self.alone),
-            with_file=_tally(self.with_file),
+            alone=_tries(self.alone),
+            with_file=_tries(self.with_file),
             message=message,
         )
 
 
-def _tally(trials: Sequence[Trial]) -> Tally:
-    return Tally(sum(t.result != "absent" for t in trials), sum(t.result == "failed" for t in trials))
+def _tries(trials: Sequence[Trial]) -> Tries:
+    return Tries(sum(t.result != "absent" for t in trials), sum(t.result == "failed" for t in trials))
 
 
 def chosen_cases(context: Context, run: Run) -> list[Case]:
@@ -156,7 +156,7 @@ def _gather(context: Context, trials: Trials, plan: Plan, evidence: list[Evidenc
         try_alone(item, request.repeat or (DOUBT if item.was_flaky else 1))
     by_step = defaultdict(list)
     for item in evidence:
-        if request.full or not _tally(item.alone).failures:
+        if request.full or not _tries(item.alone).failures:
             by_step[item.target.step.name].append(item)
     for step in plan.steps:
         for _ in range(request.repeat or 1):
@@ -167,8 +167,8 @@ def _gather(context: Context, trials: Trials, plan: Plan, evidence: list[Evidenc
                 trials.check(step)
     for item in [] if request.full or request.repeat else evidence:
         # One pass alone does not tell an order-dependent test, or a cured one, from a flaky one.
-        is_cured_by_edits = request.src and not _tally(item.with_file).failures
-        if _tally(item.alone) == Tally(1, 0) and item.target.expected is not None and not is_cured_by_edits:
+        is_cured_by_edits = request.src and not _tries(item.with_file).failures
+        if _tries(item.alone) == Tries(1, 0) and item.target.expected is not None and not is_cured_by_edits:
             try_alone(item, DOUBT)
 
 

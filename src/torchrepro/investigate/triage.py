@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 
-from torchrepro.investigate.findings import KINDS, Cause, Earlier, Finding, PackageChange, Triage
+from torchrepro.investigate.findings import KINDS, Cause, Earlier, PackageChange, Triage, TriagedTest
 from torchrepro.investigate.known_failures import KnownFailure, load_known, reason_for
 from torchrepro.investigate.lookup import find_runs
 from torchrepro.investigate.signature import headline, signature
@@ -114,7 +114,7 @@ def compare(result: Triage, run: Run, earlier: Sequence[Run], known: Sequence[Kn
                 Earlier(past.record.id, past.record.sha, past.record.started, statuses.get(case.key, "not-run"))
                 for past, statuses in zip(earlier, pasts, strict=False)
             ]
-            finding = Finding(id=case.id, category=result.category, variant=case.variant, message=case.message)
+            finding = TriagedTest(id=case.id, category=result.category, variant=case.variant, message=case.message)
             finding.known, finding.history = reason_for(case, known), history if case.key in troubled else []
             getattr(result, kind).append(finding)
             if kind in ("new", "still_failing"):

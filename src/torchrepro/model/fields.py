@@ -33,7 +33,7 @@ _SEGMENTS = r"(?!.*(?:\A|/)\.\.(?:/|\Z))"
 Name = Annotated[str, _text(NAME_PATTERN, "a name in lower case, such as sgpu"), Meta(max_length=MAX_NAME)]
 EnvName = Annotated[str, _text(r"[A-Za-z_][A-Za-z0-9_]*", "a variable name, such as MAX_JOBS")]
 TestName = Annotated[str, _text(r"\w[\w/-]*", "a test name without test/ and .py, such as inductor/test_perf")]
-Repository = Annotated[str, _text(REPOSITORY_PATTERN, "a repository without a tag, such as quay.io/team/pytorch")]
+RepositoryName = Annotated[str, _text(REPOSITORY_PATTERN, "a repository without a tag, such as quay.io/team/pytorch")]
 RelativePath = Annotated[str, _text(_SEGMENTS + r"[\w.*][\w./*+-]*", "a relative path without '..'")]
 ContainerPath = Annotated[str, _text(_SEGMENTS + r"/[\w./+-]*", "an absolute path without '..'")]
 IndexAddress = Annotated[

@@ -19,7 +19,7 @@ RUN_ID_PATTERN = r"[0-9]{8}-[0-9]{6}-[0-9a-f]{8}"
 RunId = Annotated[str, Meta(pattern=rf"\A{RUN_ID_PATTERN}\Z")]
 GROUP_PATTERN = rf"{RUN_ID_PATTERN}|actions-[0-9]{{1,20}}|shards-[0-9a-f]{{16}}"
 Group = Annotated[str, Meta(pattern=rf"\A(?:{GROUP_PATTERN})\Z")]
-Commit = Annotated[str, Meta(pattern=rf"\A(?:[0-9a-f]{{40}}|{UNKNOWN_COMMIT})\Z")]
+CommitId = Annotated[str, Meta(pattern=rf"\A(?:[0-9a-f]{{40}}|{UNKNOWN_COMMIT})\Z")]
 Digest = Annotated[str, Meta(pattern=r"\Asha256:[0-9a-f]{64}\Z")]
 Moment = Annotated[datetime, Meta(tz=True)]
 Attempt = Literal["passed", "failed", "skipped", "crashed", "timed-out"]
@@ -160,7 +160,7 @@ class Record(Struct, kw_only=True):
     category: Name
     tier: str = ""
     filtered: bool = False  # Narrowed by -i or -k, so it does not stand for its tier.
-    sha: Commit
+    sha: CommitId
     sha_asserted: bool = False  # The image does not prove it; the user said so.
     upstream: str | None = None
     registry: str | None = None

@@ -19,7 +19,7 @@ Timestamp = Annotated[float, Meta(ge=0, le=2**40)]
 Size = Annotated[int, Meta(ge=0, le=2**62)]
 
 
-class Sample(Struct, frozen=True):
+class UsageSample(Struct, frozen=True):
     start: Timestamp
     end: Timestamp
     percent: dict[str, Percent]  # A figure that could not be read is absent.
@@ -31,9 +31,9 @@ class Usage(Struct, kw_only=True):
     shard: int | None = None
     memory: Size = 0
     disk: Size = 0
-    samples: Annotated[list[Sample], Meta(max_length=MAX_SAMPLES)] = []
+    samples: Annotated[list[UsageSample], Meta(max_length=MAX_SAMPLES)] = []
 
-    def add(self, sample: Sample) -> None:
+    def add(self, sample: UsageSample) -> None:
         samples = self.samples
         samples.append(sample)
         if len(samples) > MAX_SAMPLES:
@@ -41,13 +41,13 @@ class Usage(Struct, kw_only=True):
             samples[at : at + 2] = [_joined(samples[at], samples[at + 1])]
 
 
-def _joined(first: Sample, second: Sample) -> Sample:
+def _joined(first: UsageSample, second: UsageSample) -> UsageSample:
     percent = first.percent | second.percent
     weight = (second.end - second.start) / ((second.end - first.start) or 1)
     for name in first.percent.keys() & second.percent.keys():
         before, after = first.percent[name], second.percent[name]
         percent[name] = round(before + (after - before) * weight, 1) if name in _AVERAGED else max(before, after)
-    return Sample(first.start, second.end, percent)
+    return UsageSample(first.start, second.end, percent)
 
 
 def read_usage(folder: Path) -> list[Usage]:

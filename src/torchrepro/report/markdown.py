@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from torchrepro.investigate.findings import Triage
-from torchrepro.report.model import Entry, Report
+from torchrepro.report.model import Report, ReportedTest
 from torchrepro.util.errors import Conclusion
 from torchrepro.util.text import first_line, printable, shorten
 from torchrepro.util.units import plural
@@ -83,7 +83,7 @@ def _parts(report: Report) -> Iterator[tuple[str, str]]:
         yield "tracebacks", f"<details><summary>Output of <code>{name}</code></summary>\n\n{body}\n\n</details>"
 
 
-def _entry(entry: Entry) -> str:
+def _entry(entry: ReportedTest) -> str:
     finding = entry.finding
     words = [code_span(finding.id, 500), code_span(finding.variant), f"in {finding.category}"]
     if finding.known is not None:

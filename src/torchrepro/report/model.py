@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from torchrepro.investigate.findings import KINDS, Finding, Triage
+from torchrepro.investigate.findings import KINDS, Triage, TriagedTest
 from torchrepro.model.record import MAX_LISTED, Case, Counts, Record, case_key
 from torchrepro.model.run import Run
 from torchrepro.util.errors import Conclusion, worst
@@ -44,19 +44,19 @@ def log_tail(run: Run, index: int) -> str:
 
 
 @dataclass
-class Entry:
-    finding: Finding
+class ReportedTest:
+    finding: TriagedTest
     flaky: bool
     attempts: tuple[str, ...] = ()
     details: str = ""
 
 
 @dataclass
-class Section:
+class ReportSection:
     kind: str
     heading: str
     total: int = 0
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[ReportedTest] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -105,8 +105,8 @@ class Report:
         return list({(triage.against_sha, triage.sha): triage for triage in changed}.values())
 
     @cached_property
-    def sections(self) -> list[Section]:
-        sections = {kind: Section(kind, heading) for kind, heading in _HEADINGS.items()}
+    def sections(self) -> list[ReportSection]:
+        sections = {kind: ReportSection(kind, heading) for kind, heading in _HEADINGS.items()}
         for run, triage in self.jobs:
             wanted = {}
             flaky = {case.key for case in run.record.flaky}
@@ -115,7 +115,7 @@ class Report:
                 section.total += total
                 for finding in findings[: MAX_LISTED - len(section.entries)]:
                     key = case_key(finding.id, finding.variant)
-                    section.entries.append(Entry(finding, key in flaky))
+                    section.entries.append(ReportedTest(finding, key in flaky))
                     if len(section.entries) <= _MAX_DETAILED:
                         wanted[key] = section.entries[-1]
             for case in cases(run) if wanted else ():
@@ -129,14 +129,14 @@ def _end_of(details: str) -> str:
     return details if len(details) <= _MAX_DETAILS else "...\n" + details[-_MAX_DETAILS:]
 
 
-def _findings(record: Record, triage: Triage | None) -> Iterator[tuple[str, list[Finding], int]]:
-    def plain(case: Case) -> Finding:
-        return Finding(id=case.id, category=record.category, variant=case.variant, message=case.message)
+def _findings(record: Record, triage: Triage | None) -> Iterator[tuple[str, list[TriagedTest], int]]:
+    def plain(case: Case) -> TriagedTest:
+        return TriagedTest(id=case.id, category=record.category, variant=case.variant, message=case.message)
 
     sorted_out: set[tuple[str, str]] = set()
     if triage:
         for kind in KINDS:
-            findings: list[Finding] = getattr(triage, kind)
+            findings: list[TriagedTest] = getattr(triage, kind)
             sorted_out.update((finding.id, finding.variant) for finding in findings)
             yield kind, findings, triage.totals.get(kind, len(findings))
     else:

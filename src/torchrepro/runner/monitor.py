@@ -1,4 +1,4 @@
-"""Sample the host while a run goes on. The run never waits for a GPU's driver, and no fault here fails it."""
+"""UsageSample the host while a run goes on. The run never waits for a GPU's driver, and no fault here fails it."""
 
 import re
 import shutil
@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from torchrepro.model.run import Run
-from torchrepro.model.usage import Sample, Usage, write_usage
+from torchrepro.model.usage import Usage, UsageSample, write_usage
 from torchrepro.util.signals import shielded
 
 DRM = Path("/sys/class/drm")
@@ -124,5 +124,5 @@ class _Monitor:
             "io_wait": _share(waiting, total),
         }
         end = max(time.time(), self._at)  # The clock can be set back.
-        self._usage.add(Sample(round(self._at, 2), round(end, 2), percent | gpus))
+        self._usage.add(UsageSample(round(self._at, 2), round(end, 2), percent | gpus))
         self._at, self._cpu = end, cpu

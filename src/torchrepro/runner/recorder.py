@@ -20,7 +20,7 @@ from torchrepro.model.record import FORMAT, MAX_LISTED, Counts, Record, StepReco
 from torchrepro.model.run import Run, new_run_id
 from torchrepro.runner import verdicts
 from torchrepro.runner.monitor import monitoring
-from torchrepro.runner.verdicts import Verdict
+from torchrepro.runner.verdicts import StepVerdict
 from torchrepro.upstream.output import pytestlog
 from torchrepro.upstream.output.logscan import Log
 from torchrepro.upstream.output.markers import Markers
@@ -47,7 +47,7 @@ def new_run(context: Context, gpus: Allocation | None = None, **fields: Any) -> 
     run_id = new_run_id()
     dry_run = context.request.dry_run
     host = facts.describe_host(
-        context.renderer,
+        context.unchecked_engine,
         "" if dry_run else context.engine_version,
         gpus or Allocation(),
         context.gpus.driver if gpus and gpus.gpus else "",
@@ -99,7 +99,7 @@ class Recorder:
         placement = Placement(
             name, context.lease.owner, volumes, context.allocate(step.needs), secrets=context.secrets_for(step.kind)
         )
-        self.show_as(index, context.renderer.command(step, placement))
+        self.show_as(index, context.unchecked_engine.command(step, placement))
         return index, placement
 
     def note_side_by_side(self, commands: int, gpus: Allocation) -> None:
@@ -199,7 +199,9 @@ class Recorder:
         context.progress.step_ended(step, index + 1, total)
         return results
 
-    def _judge(self, index: int, placement: Placement, markers: Markers, code: int | None) -> tuple[Verdict, Results]:
+    def _judge(
+        self, index: int, placement: Placement, markers: Markers, code: int | None
+    ) -> tuple[StepVerdict, Results]:
         step, memory = self.record.steps[index], self.record.host.memory
         fault = self.context.engine.fault(code, markers.log.tail(1000)) if code and step.kind != "toolchain" else None
         if (
@@ -207,17 +209,17 @@ class Recorder:
             and code == SKIP_CODE
             and not markers.log.tail(1000).rpartition("\n")[2].startswith("Error:")
         ):
-            return Verdict("empty", "The command asked to skip this commit."), Results(index)
+            return StepVerdict("empty", "The command asked to skip this commit."), Results(index)
         verdict = verdicts.outside_cause(step, code, fault, memory)
         if code != 0 and self._is_disk_full(markers):
-            verdict = Verdict("error", verdicts.DISK_FULL, stops_run=True)
+            verdict = StepVerdict("error", verdicts.DISK_FULL, stops_run=True)
         if step.kind == "tests":
             ending = Ending(code, verdicts.timeout_message(step) if code is None else "", verdict is not None)
             read = pytestlog.merge if step.external else merge
             results = read(index, step.file, self.run.reports(index), markers, ending)
             return verdict or verdicts.judge_tests(step, results, results.counts(), markers, code, memory), results
         if step.kind == "command":
-            verdict = verdict or Verdict("timed-out" if code is None else "failed" if code else "passed")
+            verdict = verdict or StepVerdict("timed-out" if code is None else "failed" if code else "passed")
         if step.kind == "libraries":
             verdict = verdict or verdicts.judge_libraries(markers, code)
         if step.kind == "gpu-count":

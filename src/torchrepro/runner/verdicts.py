@@ -19,7 +19,7 @@ DISK_FULL = "The disk is full. Free some space: `torchrepro gc`."
 
 
 @dataclass(frozen=True)
-class Verdict:
+class StepVerdict:
     outcome: Outcome
     message: str = ""
     stops_run: bool = False
@@ -29,69 +29,71 @@ def timeout_message(step: Step) -> str:
     return f"Timed out after {show_duration(step.needs.timeout)}."
 
 
-def _killed(what: str, step: Step, host_memory: int) -> Verdict:
+def _killed(what: str, step: Step, host_memory: int) -> StepVerdict:
     limit = step.needs.memory
     room = f"the limit is {show_size(limit)}" if limit else f"no limit is set; the host has {show_size(host_memory)}"
-    return Verdict("killed", f"{what} was killed by a SIGKILL that we did not send, probably out of memory ({room}).")
+    return StepVerdict(
+        "killed", f"{what} was killed by a SIGKILL that we did not send, probably out of memory ({room})."
+    )
 
 
-def outside_cause(step: Step, code: int | None, engine_fault: str | None, host_memory: int) -> Verdict | None:
+def outside_cause(step: Step, code: int | None, engine_fault: str | None, host_memory: int) -> StepVerdict | None:
     """An ending that says nothing about PyTorch."""
     if engine_fault:
-        return Verdict("error", engine_fault, stops_run=True)
+        return StepVerdict("error", engine_fault, stops_run=True)
     if code == _SIGKILL:
         return _killed("The container", step, host_memory)
     if code in _STOP_SIGNALS:
-        return Verdict("killed", f"The container was stopped by a {_STOP_SIGNALS[code]} that we did not send.")
+        return StepVerdict("killed", f"The container was stopped by a {_STOP_SIGNALS[code]} that we did not send.")
     return None
 
 
 def judge_tests(
     step: Step, results: Results, counts: Counts, markers: Markers, code: int | None, memory: int
-) -> Verdict:
+) -> StepVerdict:
     if (results.lost_reports or counts.failed) and markers.mentions_sigkill():
         return _killed("A test", step, memory)
     if code is None:
-        return Verdict("timed-out", timeout_message(step))
+        return StepVerdict("timed-out", timeout_message(step))
     if counts.failed:
-        return Verdict("failed")
-    return Verdict("passed") if counts.executed else Verdict("empty", "No test case executed.")
+        return StepVerdict("failed")
+    return StepVerdict("passed") if counts.executed else StepVerdict("empty", "No test case executed.")
 
 
-def judge_build_step(step: Step, markers: Markers, code: int | None, memory: int) -> Verdict:
+def judge_build_step(step: Step, markers: Markers, code: int | None, memory: int) -> StepVerdict:
     if code == 0:
-        return Verdict("passed")
+        return StepVerdict("passed")
     if code is None:
-        return Verdict("error", timeout_message(step), stops_run=True)
+        return StepVerdict("error", timeout_message(step), stops_run=True)
     if markers.mentions_full_disk():
-        return Verdict("error", DISK_FULL, stops_run=True)
+        return StepVerdict("error", DISK_FULL, stops_run=True)
     if markers.mentions_sigkill():
         return _killed("A compiler", step, memory)
     cause = first_error(markers.log)
     if step.kind == "compile" and (fault := network_fault(cause, markers.log)):
         fix = "Check the network, and the platform's ca_bundle, pip_index and http_proxy."
-        return Verdict("error", f"The build could not download something:\n{fault}\n{fix}", stops_run=True)
+        return StepVerdict("error", f"The build could not download something:\n{fault}\n{fix}", stops_run=True)
     # Nothing of PyTorch's is compiled in these two, and both use the network.
     outcome: Outcome = "error" if step.kind in ("toolchain", "install") else "failed"
-    return Verdict(outcome, cause, stops_run=True)
+    return StepVerdict(outcome, cause, stops_run=True)
 
 
-def judge_gpu_count(markers: Markers, code: int | None, granted: int, fix: str) -> Verdict:
+def judge_gpu_count(markers: Markers, code: int | None, granted: int, fix: str) -> StepVerdict:
     tail = markers.log.tail(1500)
     counted = re.search(r"^GPUs: (\d+)$", tail, re.MULTILINE)
     if code != 0 or counted is None:
-        return Verdict("error", f"torch could not count the GPUs:\n{tail}\n{fix}", stops_run=True)
+        return StepVerdict("error", f"torch could not count the GPUs:\n{tail}\n{fix}", stops_run=True)
     if int(counted[1]) < granted:
         message = f"The container was given {plural(granted, 'GPU')}, and torch sees {counted[1]}.\n{fix}"
-        return Verdict("error", message, stops_run=True)
-    return Verdict("passed")
+        return StepVerdict("error", message, stops_run=True)
+    return StepVerdict("passed")
 
 
-def judge_libraries(markers: Markers, code: int | None) -> Verdict:
+def judge_libraries(markers: Markers, code: int | None) -> StepVerdict:
     if code == 0:
-        return Verdict("passed")
+        return StepVerdict("passed")
     message = f"Nothing proves that the tests would use the libraries under test:\n{markers.log.tail(1500)}"
-    return Verdict("error", message, stops_run=True)
+    return StepVerdict("error", message, stops_run=True)
 
 
 def silent_files(steps: list[StepRecord], is_shard: bool) -> list[str]:

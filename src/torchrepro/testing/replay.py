@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from torchrepro.config.loader import SCRIPTS
 from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.images.labels import COMMIT_LABEL, TOOLCHAIN_LABEL, fixed_tag
-from torchrepro.images.source import Subject, fetch, inspect, obtain_named
+from torchrepro.images.source import ImageUnderTest, fetch, inspect, obtain_named
 from torchrepro.images.suite_layer import OPTIONS
 from torchrepro.model.plan import Plan, Step
 from torchrepro.model.record import Host, ImageIdentity, Record
@@ -120,7 +120,7 @@ def with_timeout(plan: Plan, seconds: int | None) -> Plan:
     return replace(plan, steps=tuple(steps))
 
 
-def recorded_subject(context: Context, run: Run) -> Subject:
+def recorded_image_under_test(context: Context, run: Run) -> ImageUnderTest:
     """The very image that the run used, unless --image names another."""
     record = run.record
     if context.request.image:
@@ -130,7 +130,7 @@ def recorded_subject(context: Context, run: Run) -> Subject:
     identity = replace(identity, id=image.id, toolchain=image.labels.get(TOOLCHAIN_LABEL))
     sha = record.sha if image.id == record.image.id else image.labels.get(COMMIT_LABEL, record.sha)
     asserted = record.sha_asserted if image.id == record.image.id else COMMIT_LABEL not in image.labels
-    return Subject(identity, sha, inspect(context, image, image.id), asserted)
+    return ImageUnderTest(identity, sha, inspect(context, image, image.id), asserted)
 
 
 def recorded_image(context: Context, run: Run) -> Image:

@@ -9,7 +9,7 @@ import msgspec
 
 from torchrepro.config.schema import Category
 from torchrepro.images.overlay import with_sources
-from torchrepro.images.source import Subject, imagine_subject, obtain_subject
+from torchrepro.images.source import ImageUnderTest, dry_run_image, image_under_test
 from torchrepro.images.suite_layer import OPTIONS, check_request, with_layer
 from torchrepro.model.plan import Plan
 from torchrepro.model.record import UNKNOWN_COMMIT, ImageIdentity, Record
@@ -44,9 +44,9 @@ def run_category(context: Context, category: str) -> Run:
     request = context.request
     check_request(context)
     if request.dry_run or context.gpu_shortage(_settings(context, category).min_gpus):
-        subject = imagine_subject(context)
+        subject = dry_run_image(context)
     else:
-        subject = obtain_subject(context)
+        subject = image_under_test(context)
         try:
             subject = with_layer(context, subject)
         except InfraError as error:
@@ -66,7 +66,7 @@ def run_category(context: Context, category: str) -> Run:
     return run_plan(context, plan, subject, **_heading(context, subject, category))
 
 
-def _never_started(context: Context, subject: Subject, category: str, error: InfraError) -> Run:
+def _never_started(context: Context, subject: ImageUnderTest, category: str, error: InfraError) -> Run:
     """A record all the same, so that the job is reported. It has no image, so nobody replays it."""
     subject = replace(subject, identity=ImageIdentity(ref=subject.identity.ref))
     recorder = start_record(context, Plan(()), subject, None, **_heading(context, subject, category))
@@ -79,14 +79,14 @@ def _settings(context: Context, category: str) -> Category:
     return Category(timeout=1800) if category == SANITY else context.config.category(category)
 
 
-def _planner(context: Context, subject: Subject, category: str) -> Planner:
+def _planner(context: Context, subject: ImageUnderTest, category: str) -> Planner:
     env = subject.contents.env if subject.contents else {}
     settings = _settings(context, category)
     disabled, held = disabled_tests(context), subject.identity.layer
     return Planner(context.config, settings, context.request, subject.runnable, env, disabled, held)
 
 
-def _plan(context: Context, subject: Subject, category: str, selection: Selection, learns: bool) -> Plan:
+def _plan(context: Context, subject: ImageUnderTest, category: str, selection: Selection, learns: bool) -> Plan:
     if context.config.platform.full_tier_script and tier_of(context) == "full" and not context.request.include:
         return _planner(context, subject, category).script_shards()
     durations: Mapping[str, float] = context.config.suite.known_durations
@@ -98,7 +98,7 @@ def _plan(context: Context, subject: Subject, category: str, selection: Selectio
     return with_estimates(plan, durations) if learns else plan
 
 
-def _heading(context: Context, subject: Subject, category: str) -> dict[str, Any]:
+def _heading(context: Context, subject: ImageUnderTest, category: str) -> dict[str, Any]:
     request = context.request
     flags = [] if subject.sha == UNKNOWN_COMMIT else ["--sha", subject.sha]
     flags += ["--fresh"] if context.registry and not request.image else []
@@ -111,7 +111,7 @@ def _heading(context: Context, subject: Subject, category: str) -> dict[str, Any
     }
 
 
-def store_plan(context: Context, subject: Subject, category: str, selection: Selection) -> Run:
+def store_plan(context: Context, subject: ImageUnderTest, category: str, selection: Selection) -> Run:
     """A record of steps that have not run, for other jobs to take their shards from."""
     check_request(context)
     subject = with_layer(context, subject)
@@ -137,13 +137,13 @@ def _run_planned(context: Context, planned: Run) -> Run:
     )
 
 
-def prepare_replay(context: Context, run: Run) -> tuple[Plan, Subject]:
+def prepare_replay(context: Context, run: Run) -> tuple[Plan, ImageUnderTest]:
     """The recorded steps on the recorded image, which is not pulled if nothing is going to run."""
     plan, record = replay.recorded_plan(context, run), run.record
     if context.request.dry_run or context.gpu_shortage(plan.min_gpus):
-        subject = Subject(record.image, record.sha, sha_asserted=record.sha_asserted)
+        subject = ImageUnderTest(record.image, record.sha, sha_asserted=record.sha_asserted)
         return replay.on_image(plan, context.request.image or record.image.id or "IMAGE"), subject
-    subject = with_sources(context, replay.recorded_subject(context, run))
+    subject = with_sources(context, replay.recorded_image_under_test(context, run))
     return replay.on_image(plan, subject.runnable), subject
 
 
@@ -166,7 +166,9 @@ def run_recorded(context: Context, run: Run) -> Run:
     )
 
 
-def start_record(context: Context, plan: Plan, subject: Subject, replayed: Record | None, /, **fields: Any) -> Recorder:
+def start_record(
+    context: Context, plan: Plan, subject: ImageUnderTest, replayed: Record | None, /, **fields: Any
+) -> Recorder:
     gpus = max((context.allocate(step.needs) for step in plan.steps), key=lambda a: len(a.gpus), default=None)
     run = new_run(
         context,
@@ -189,7 +191,9 @@ def start_record(context: Context, plan: Plan, subject: Subject, replayed: Recor
     return Recorder(context, run)
 
 
-def run_plan(context: Context, plan: Plan, subject: Subject, replayed: Record | None = None, **fields: Any) -> Run:
+def run_plan(
+    context: Context, plan: Plan, subject: ImageUnderTest, replayed: Record | None = None, **fields: Any
+) -> Run:
     if shard := context.request.shard:
         fields |= {"shard": shard, "plan": fingerprint(plan)}
         # Shards that were started one by one, with no stored plan, find each other by what they ran.

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
-from torchrepro.images.source import Subject
+from torchrepro.images.source import ImageUnderTest
 from torchrepro.model.testid import test_name
 from torchrepro.selection.tiers import Selection, select_tier
 from torchrepro.util.errors import UsageError, suggest
@@ -31,7 +31,7 @@ def tier_of(context: Context) -> str:
     return DEFAULT_TIER if own == "delta" and context.request.dry_run else own
 
 
-def delta_of(context: Context, subject: Subject) -> "Delta":
+def delta_of(context: Context, subject: ImageUnderTest) -> "Delta":
     """Found once, for all categories."""
     from torchrepro.testing.delta import find_delta
 
@@ -43,7 +43,7 @@ def delta_of(context: Context, subject: Subject) -> "Delta":
     return found
 
 
-def choose(context: Context, subject: Subject, category: str) -> Selection:
+def choose(context: Context, subject: ImageUnderTest, category: str) -> Selection:
     request = context.request
     if external := context.config.suite.external:
         if request.include:

@@ -1,4 +1,4 @@
-"""The runs of this home, and what its live jobs and unfinished bisects are using."""
+"""The runs of this home, and what its live processes and unfinished bisects are using."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,7 +13,7 @@ from torchrepro.util.state import Home, is_locked
 
 
 @dataclass
-class Jobs:
+class Activity:
     alive: set[str] = field(default_factory=set)  # Owners, as on container labels.
     dead: set[str] = field(default_factory=set)
     runs: set[str] = field(default_factory=set)
@@ -24,22 +24,22 @@ def images_of(record: Record) -> set[str]:
     return {record.image.id, record.image.toolchain or "", *(step.image for step in record.steps)} - {""}
 
 
-def find_jobs(home: Home) -> Jobs:
-    jobs = Jobs()
+def find_activity(home: Home) -> Activity:
+    activity = Activity()
     for lease in (home.state / "live").glob("*/"):
         if not is_locked(lease):
-            jobs.dead.add(lease.name)
+            activity.dead.add(lease.name)
             continue
-        jobs.alive.add(lease.name)
+        activity.alive.add(lease.name)
         with suppress(FileNotFoundError):  # It may end as we look.
             for kind, _, name in (marker.name.partition("-") for marker in list(lease.iterdir())):
-                {"run": jobs.runs, "image": jobs.images}.get(kind, set()).add(name)
-    for run_id in list(jobs.runs):
+                {"run": activity.runs, "image": activity.images}.get(kind, set()).add(name)
+    for run_id in list(activity.runs):
         with suppress(UsageError, FileNotFoundError):
             record = Run.open(home.runs / run_id).record
-            jobs.images |= images_of(record)
-            jobs.runs |= {record.replay_of or run_id}
-    return jobs
+            activity.images |= images_of(record)
+            activity.runs |= {record.replay_of or run_id}
+    return activity
 
 
 def held_images(home: Home) -> set[str]:

@@ -19,7 +19,7 @@ _MOVE_STORE = "graphroot in storage.conf"
 
 
 @dataclass(frozen=True)
-class Finding:
+class Check:
     check: str
     level: Level
     message: str
@@ -35,7 +35,7 @@ class Folder:
 
 
 @dataclass
-class Facts:
+class HostFacts:
     platform_name: str = ""
     platform: Platform | None = None
     config_error: TorchreproError | None = None
@@ -67,7 +67,7 @@ class Facts:
     logged_in: bool = False
 
 
-def judge(facts: Facts) -> list[Finding]:
+def judge(facts: HostFacts) -> list[Check]:
     findings = [_config(facts), _engine(facts)]
     if not facts.engine_error:
         findings += [*_rootless(facts), *_store(facts)]
@@ -78,41 +78,41 @@ def judge(facts: Facts) -> list[Finding]:
     return findings
 
 
-def _problem(check: str, error: TorchreproError, fallback: str) -> Finding:
+def _problem(check: str, error: TorchreproError, fallback: str) -> Check:
     # The general advice is to run doctor, which is no help here.
-    return Finding(check, "problem", error.cause, fallback if "doctor" in error.fix or not error.fix else error.fix)
+    return Check(check, "problem", error.cause, fallback if "doctor" in error.fix or not error.fix else error.fix)
 
 
-def _config(facts: Facts) -> Finding:
+def _config(facts: HostFacts) -> Check:
     if facts.config_error:
         return _problem("config", facts.config_error, "docs/config.md lists the keys.")
-    return Finding("config", "ok", f"The platform {facts.platform_name} is valid.")
+    return Check("config", "ok", f"The platform {facts.platform_name} is valid.")
 
 
-def _engine(facts: Facts) -> Finding:
+def _engine(facts: HostFacts) -> Check:
     if error := facts.engine_error or facts.start_error:
         return _problem("engine", error, "Run `podman --log-level=debug info`, and check containers.conf.")
-    return Finding("engine", "ok", f"podman {facts.version} with {facts.runtime} starts a container.")
+    return Check("engine", "ok", f"podman {facts.version} with {facts.runtime} starts a container.")
 
 
-def _rootless(facts: Facts) -> Iterator[Finding]:
+def _rootless(facts: HostFacts) -> Iterator[Check]:
     if facts.rootless and facts.mapped_ids < _IDS_IN_AN_IMAGE:
         fix = (
             "Give your user 65536 unused ids, as in `sudo usermod --add-subuids 100000-165535 --add-subgids"
             " 100000-165535 $USER`, then run `podman system migrate`."
         )
-        yield Finding("rootless", "problem", "You have too few subordinate ids to unpack an image.", fix)
+        yield Check("rootless", "problem", "You have too few subordinate ids to unpack an image.", fix)
     else:
-        yield Finding("rootless", "ok", "Subordinate ids are set up." if facts.rootless else "podman runs as root.")
+        yield Check("rootless", "ok", "Subordinate ids are set up." if facts.rootless else "podman runs as root.")
 
 
-def _limits(facts: Facts, platform: Platform) -> Iterator[Finding]:
+def _limits(facts: HostFacts, platform: Platform) -> Iterator[Check]:
     if facts.engine_error:
         return
     is_v1_rootless = facts.rootless and facts.cgroups == "v1"
     missing = [name for name in ("memory", "pids") if is_v1_rootless or name not in facts.controllers]
     if not missing:
-        yield Finding("limits", "ok", "Memory and process limits can be set.")
+        yield Check("limits", "ok", "Memory and process limits can be set.")
         return
     if is_v1_rootless:
         fix = "Boot with systemd.unified_cgroup_hierarchy=1, or run as root."
@@ -122,23 +122,23 @@ def _limits(facts: Facts, platform: Platform) -> Iterator[Finding]:
         fix = "Enable these cgroup controllers on the kernel's command line."
     wanted = {"memory": platform.limits.memory is not None, "pids": platform.limits.pids > 0}
     level: Level = "problem" if any(wanted[name] for name in missing) else "warning"
-    yield Finding("limits", level, f"podman cannot limit {' or '.join(missing)} here.", fix)
+    yield Check("limits", level, f"podman cannot limit {' or '.join(missing)} here.", fix)
 
 
-def _store(facts: Facts) -> Iterator[Finding]:
+def _store(facts: HostFacts) -> Iterator[Check]:
     store = facts.folders["store"]
     is_remote = store.filesystem.startswith(_NETWORK_FILESYSTEMS)
     if is_remote:
         message = f"{store.path} is on {store.filesystem}, which cannot hold image layers."
-        yield Finding("store", "problem", message, f"Point {_MOVE_STORE} at a local disk.")
+        yield Check("store", "problem", message, f"Point {_MOVE_STORE} at a local disk.")
     if facts.driver == "vfs":
         fix = 'Install fuse-overlayfs, and set driver = "overlay" and a new graphroot in storage.conf.'
-        yield Finding("store", "problem", "The vfs driver copies the whole image for each layer and container.", fix)
+        yield Check("store", "problem", "The vfs driver copies the whole image for each layer and container.", fix)
     elif not is_remote:
-        yield Finding("store", "ok", f"{store.path} uses {facts.driver} on {store.filesystem}.")
+        yield Check("store", "ok", f"{store.path} uses {facts.driver} on {store.filesystem}.")
 
 
-def _disks(facts: Facts) -> Iterator[Finding]:
+def _disks(facts: HostFacts) -> Iterator[Check]:
     for_a_build = facts.platform.build.free_space if facts.platform else 0
     settings = {"store": _MOVE_STORE, "temporary": "TMPDIR"}
     for role, folder in facts.folders.items():
@@ -146,34 +146,34 @@ def _disks(facts: Facts) -> Iterator[Finding]:
         move = f"{settings.get(role, 'TORCHREPRO_HOME')} at another folder."
         fix = f"Point {move}" if role == "temporary" else f"Run `torchrepro gc`, or point {move}"
         if not folder.writable:
-            yield Finding("disk", "problem", f"You cannot write to the {role} folder {folder.path}.", f"Point {move}")
+            yield Check("disk", "problem", f"You cannot write to the {role} folder {folder.path}.", f"Point {move}")
         elif folder.free < min(_LEAST_ROOM, for_a_build or _LEAST_ROOM):
-            yield Finding("disk", "problem", f"{room}.", fix)
+            yield Check("disk", "problem", f"{room}.", fix)
         elif folder.free < for_a_build and role != "state":
-            yield Finding("disk", "warning", f"{room}, and a build may need {show_size(for_a_build)}.", fix)
+            yield Check("disk", "warning", f"{room}, and a build may need {show_size(for_a_build)}.", fix)
         else:
-            yield Finding("disk", "ok", f"{room}.")
+            yield Check("disk", "ok", f"{room}.")
 
 
-def _gpus(facts: Facts, platform: Platform) -> Iterator[Finding]:
+def _gpus(facts: HostFacts, platform: Platform) -> Iterator[Check]:
     access, found = platform.gpu, facts.gpus
     if access is None:
-        yield Finding("gpu", "skipped", "This platform uses no GPU.")
+        yield Check("gpu", "skipped", "This platform uses no GPU.")
         return
     if found.usable:
         models = ", ".join(dict.fromkeys(gpu.model for gpu in found.usable))
-        yield Finding("gpu", "ok", f"{plural(len(found.usable), 'GPU')}: {models}. {found.remark}".strip())
+        yield Check("gpu", "ok", f"{plural(len(found.usable), 'GPU')}: {models}. {found.remark}".strip())
     else:
         message = f"There is no usable GPU, so GPU categories are skipped. {found.remark}".strip()
-        yield Finding("gpu", "warning", message, "If this host has one, check its driver and that it is visible.")
+        yield Check("gpu", "warning", message, "If this host has one, check its driver and that it is visible.")
     if found.installed:
         yield _cdi(facts, access.cdi_kind) if access.vendor == "nvidia" else _amd_nodes(facts)
         if facts.rootless and access.groups and facts.runtime not in ("crun", ""):
             message = f"Without root, {facts.runtime} cannot pass your groups on to a container."
-            yield Finding("rootless", "problem", message, 'Install crun, and set runtime = "crun" in containers.conf.')
+            yield Check("rootless", "problem", message, 'Install crun, and set runtime = "crun" in containers.conf.')
 
 
-def _cdi(facts: Facts, kind: str) -> Finding:
+def _cdi(facts: HostFacts, kind: str) -> Check:
     specs, found = facts.cdi_specs, facts.gpus
     drivers = set(re.findall(r"libcuda\.so\.(\d+\.\d+(?:\.\d+)?)", specs))
     uuids = set(re.findall(r"GPU-[0-9a-f-]+", specs))
@@ -187,30 +187,30 @@ def _cdi(facts: Facts, kind: str) -> Finding:
     elif uuids and (absent := [gpu.uuid for gpu in found.installed if gpu.uuid and gpu.uuid not in uuids]):
         message = f"The CDI file does not know {absent[0]}."
     else:
-        return Finding("cdi", "ok", f"The CDI file for {kind} matches this host.")
-    return Finding("cdi", "problem", message, ACCESS_FIX["nvidia"])
+        return Check("cdi", "ok", f"The CDI file for {kind} matches this host.")
+    return Check("cdi", "problem", message, ACCESS_FIX["nvidia"])
 
 
-def _amd_nodes(facts: Facts) -> Finding:
+def _amd_nodes(facts: HostFacts) -> Check:
     if nodes := ", ".join(facts.missing_nodes):
-        return Finding("devices", "problem", f"These do not exist: {nodes}.", "Run `sudo modprobe amdgpu`.")
+        return Check("devices", "problem", f"These do not exist: {nodes}.", "Run `sudo modprobe amdgpu`.")
     if nodes := ", ".join(facts.closed_nodes):
         fix = "Run `sudo usermod -aG video,render $USER`, and log in again."
-        return Finding("devices", "problem", f"You cannot open {nodes}.", fix)
-    return Finding("devices", "ok", "You can open /dev/kfd and the render nodes.")
+        return Check("devices", "problem", f"You cannot open {nodes}.", fix)
+    return Check("devices", "ok", "You can open /dev/kfd and the render nodes.")
 
 
-def _selinux(facts: Facts, platform: Platform) -> Finding:
+def _selinux(facts: HostFacts, platform: Platform) -> Check:
     if not facts.selinux:
-        return Finding("selinux", "ok", "SELinux is not enforcing.")
+        return Check("selinux", "ok", "SELinux is not enforcing.")
     is_confined = platform.gpu and "label=disable" not in platform.gpu.security_options
     if is_confined and facts.gpus.installed and not facts.devices_allowed:
         fix = "Run `sudo setsebool -P container_use_devices on`. It lets every container open the devices it is given."
-        return Finding("selinux", "problem", "SELinux keeps containers from opening the GPUs.", fix)
-    return Finding("selinux", "ok", "SELinux is enforcing, and allows what this platform needs.")
+        return Check("selinux", "problem", "SELinux keeps containers from opening the GPUs.", fix)
+    return Check("selinux", "ok", "SELinux is enforcing, and allows what this platform needs.")
 
 
-def _shm(facts: Facts, platform: Platform) -> Finding:
+def _shm(facts: HostFacts, platform: Platform) -> Check:
     shm = platform.limits.shm
     if shm == "host":
         message = f"Containers share /dev/shm, which has {show_size(facts.shm_free)} free"
@@ -219,18 +219,18 @@ def _shm(facts: Facts, platform: Platform) -> Finding:
         size, message = shm, f"Each container gets {show_size(shm)} of /dev/shm"
         fix = "Raise limits.shm in the platform's config."
     if size < _LEAST_SHM:
-        return Finding("shm", "problem", f"{message}: too little for NCCL and data loaders.", fix)
-    return Finding("shm", "ok", f"{message}.")
+        return Check("shm", "problem", f"{message}: too little for NCCL and data loaders.", fix)
+    return Check("shm", "ok", f"{message}.")
 
 
-def _registry(facts: Facts) -> Finding:
+def _registry(facts: HostFacts) -> Check:
     if not facts.registry:
-        return Finding("registry", "skipped", "Not checked: the registry is none.")
+        return Check("registry", "skipped", "Not checked: the registry is none.")
     if facts.engine_error:
-        return Finding("registry", "skipped", "Not checked: it is reached through podman.")
+        return Check("registry", "skipped", "Not checked: it is reached through podman.")
     if facts.registry_error:
         return _problem("registry", facts.registry_error, "Check the network.")
     if not facts.logged_in:
         fix = "To --push, set QUAY_USERNAME and QUAY_PASSWORD, or run `podman login`."
-        return Finding("registry", "warning", f"{facts.registry} answers, and you are not logged in.", fix)
-    return Finding("registry", "ok", f"{facts.registry} answers, and accepts your login.")
+        return Check("registry", "warning", f"{facts.registry} answers, and you are not logged in.", fix)
+    return Check("registry", "ok", f"{facts.registry} answers, and accepts your login.")

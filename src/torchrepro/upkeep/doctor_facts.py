@@ -14,15 +14,15 @@ from torchrepro.engine import facts, gpus, inventory
 from torchrepro.engine.podman import Podman, checked, podman
 from torchrepro.engine.podman_line import Policy
 from torchrepro.engine.registry import CREDENTIALS
-from torchrepro.upkeep.doctor_checks import Facts, Folder
+from torchrepro.upkeep.doctor_checks import Folder, HostFacts
 from torchrepro.util.errors import TorchreproError, UsageError
 from torchrepro.util.process import capture
 from torchrepro.util.state import free_space
 from torchrepro.workspace.context import Context
 
 
-def examine(context: Context) -> Facts:
-    found = Facts(rootless=facts.is_rootless(), selinux=facts.has_selinux())
+def examine(context: Context) -> HostFacts:
+    found = HostFacts(rootless=facts.is_rootless(), selinux=facts.has_selinux())
     found.config_error = _failure(lambda: _read_config(context, found))
     found.engine_error = _failure(lambda: _read_engine(found))
     if not found.engine_error:
@@ -56,7 +56,7 @@ def _failure(action: Callable[[], object]) -> TorchreproError | None:
     return None
 
 
-def _read_config(context: Context, found: Facts) -> None:
+def _read_config(context: Context, found: HostFacts) -> None:
     config = context.config
     found.platform_name, found.platform = config.name, config.platform
     for name in (config.platform.toolchain.dockerfile, *config.platform.toolchain.context):
@@ -72,7 +72,7 @@ def require_known_platform(context: Context) -> None:
         raise error
 
 
-def _read_engine(found: Facts) -> None:
+def _read_engine(found: HostFacts) -> None:
     found.version = Podman(Policy()).version()
     info = inventory.read_info()
     host: dict[str, Any] = info["host"]

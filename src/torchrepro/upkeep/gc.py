@@ -19,7 +19,7 @@ from torchrepro.engine.podman import checked
 from torchrepro.images.labels import TOOLCHAIN_LABEL
 from torchrepro.model.record import Record
 from torchrepro.model.run import Run
-from torchrepro.upkeep.activity import Jobs, find_jobs, held_images, images_of, run_folders
+from torchrepro.upkeep.activity import Activity, find_activity, held_images, images_of, run_folders
 from torchrepro.upkeep.gc_pins import holds
 from torchrepro.upkeep.ownership import our_build_containers, our_images
 from torchrepro.util.errors import InfraError
@@ -89,7 +89,7 @@ class Survey:
             for entry in sorted(folder.iterdir())
             if entry.suffix != ".lock"
         ]
-        self.jobs, self.held, self.is_bisecting = find_jobs(home), held_images(home), bool(holds(home))
+        self.activity, self.held, self.is_bisecting = find_activity(home), held_images(home), bool(holds(home))
         self.records = sorted(filter(None, self.folders.values()), key=lambda record: record.started)
         self.last_use = {image: r.started.timestamp() for r in self.records for image in images_of(r)}
 
@@ -114,8 +114,8 @@ class Survey:
         owner = container.labels.get(OWNER_LABEL, "none")
         if owner == "none":
             return FOREIGN
-        if owner in self.jobs.alive | self.jobs.dead:
-            return _JOB if owner in self.jobs.alive else ""
+        if owner in self.activity.alive | self.activity.dead:
+            return _JOB if owner in self.activity.alive else ""
         # Another home's lease is out of sight, and its stopped container may be about to become an image.
         is_active = container.running or is_attended or container.changed > self.stale_before
         return "a job of another home may be using it" if is_active else ""
@@ -124,11 +124,11 @@ class Survey:
         self, key: str, name: str, size: int, made: float, parents: Sequence[str], act: Callable[[], None]
     ) -> Item:
         def remove() -> None:
-            if _why_keep_image(key, find_jobs(self.home), held_images(self.home)):
+            if _why_keep_image(key, find_activity(self.home), held_images(self.home)):
                 raise InUse
             act()
 
-        kept = _why_keep_image(key, self.jobs, self.held)
+        kept = _why_keep_image(key, self.activity, self.held)
         return Item("image", key, name, size, max(made, self.last_use.get(key, 0), 1), kept, tuple(parents), remove)
 
     def _images(self, ours: set[str]) -> Iterator[Item]:
@@ -143,7 +143,7 @@ class Survey:
             item = self._image(image.id, name, size, image.created, parents, partial(_remove_image, image))
             # A job makes these on its way, and no container or record names them at first.
             is_passing = image.labels[KIND_LABEL] == "record" or (not image.names and image.created > self.recently)
-            yield replace(item, kept=_JOB) if is_passing and self.jobs.alive else item
+            yield replace(item, kept=_JOB) if is_passing and self.activity.alive else item
 
     def _host_images(self) -> Iterator[Item]:
         engine = HostEngine(self.home.cache / "host", None)
@@ -163,7 +163,7 @@ class Survey:
             if Path(sys.prefix).resolve().is_relative_to(path.resolve()):
                 kept = "torchrepro is running from it"
             # Only a build tree is locked for as long as it is read.
-            elif not is_trash and (is_locked(path) or (self.jobs.alive and not is_build)):
+            elif not is_trash and (is_locked(path) or (self.activity.alive and not is_build)):
                 kept = _JOB
             elif not is_trash and is_build and self.is_bisecting:
                 kept = _BISECT
@@ -176,7 +176,7 @@ class Survey:
             yield Item("run", str(path), path.name, _measure(path)[0], DEBRIS, remove=partial(_remove_path, path))
         for path, record in self.folders.items():
             size, used = _measure(path)
-            kept = _JOB if path.name in self.jobs.runs else ""
+            kept = _JOB if path.name in self.activity.runs else ""
             if record:
                 used = (record.finished or record.started).timestamp()
                 if self.is_bisecting and (record.purpose == "bisect" or record.image.id in self.held):
@@ -184,8 +184,8 @@ class Survey:
             yield Item("run", str(path), path.name, size, used, kept, remove=partial(_remove_path, path))
 
 
-def _why_keep_image(key: str, jobs: Jobs, held: set[str]) -> str:
-    return _JOB if key in jobs.images else _BISECT if key in held else ""
+def _why_keep_image(key: str, activity: Activity, held: set[str]) -> str:
+    return _JOB if key in activity.images else _BISECT if key in held else ""
 
 
 def _names_given(record: Record) -> list[str]:

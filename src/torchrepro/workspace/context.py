@@ -13,7 +13,7 @@ from typing import Any
 from torchrepro.config.loader import DATA_ROOT, SCRIPTS, Config, load_config
 from torchrepro.engine import facts
 from torchrepro.engine.base import Engine
-from torchrepro.engine.gpus import Allocation, Inventory, imagined, take_inventory
+from torchrepro.engine.gpus import Allocation, Inventory, dry_run_inventory, take_inventory
 from torchrepro.engine.host import HostEngine
 from torchrepro.engine.lease import Lease, reap
 from torchrepro.engine.network import Network, read_ca_bundle
@@ -116,7 +116,7 @@ class Context:
         return Podman(Policy(platform.gpu, platform.http_proxy, facts.is_rootless(), facts.has_selinux(), self.network))
 
     @cached_property
-    def renderer(self) -> Engine:
+    def unchecked_engine(self) -> Engine:
         """The engine, unchecked: enough to print commands."""
         name = self.request.engine or ("podman" if self.foreign else self.config.platform.engine)
         if name == "host" and self.request.untrusted:
@@ -125,7 +125,7 @@ class Context:
 
     @cached_property
     def engine_version(self) -> str:
-        return self.renderer.version()
+        return self.unchecked_engine.version()
 
     @cached_property
     def engine(self) -> Engine:
@@ -133,8 +133,8 @@ class Context:
         _ = self.engine_version
         for run_id in reap(self.home, self.engine_named):
             self.progress.warn(f"Cleared up after run {run_id}, whose torchrepro was killed.")
-        self.lease.note_engine(self.renderer)
-        return self.renderer
+        self.lease.note_engine(self.unchecked_engine)
+        return self.unchecked_engine
 
     @cached_property
     def upstream(self) -> str | None:
@@ -155,13 +155,13 @@ class Context:
     @cached_property
     def registry(self) -> Registry | None:
         repository = self.request.registry or self.config.platform.registry
-        if repository in (None, "none") or not self.renderer.isolated:
+        if repository in (None, "none") or not self.unchecked_engine.isolated:
             return None
         return Registry(str(repository), lambda: self.lease.scratch, log_in=not self.request.untrusted)
 
     def registry_to_push_to(self) -> Registry:
         if self.registry is None:
-            cause = "--push needs a registry." if self.renderer.isolated else "The host engine cannot push."
+            cause = "--push needs a registry." if self.unchecked_engine.isolated else "The host engine cannot push."
             raise UsageError(cause, "Pass --registry REPOSITORY and use podman, or leave out --push.")
         return self.registry
 
@@ -170,7 +170,7 @@ class Context:
         found = take_inventory(self.config.platform.gpu, self.request.gpus, os.environ)
         if self.request.dry_run and not found.installed and self.config.platform.gpu:
             self.progress.say("This host has no GPU, so the lines are for a host with eight.")
-            return imagined(self.request.gpus)
+            return dry_run_inventory(self.request.gpus)
         return found
 
     def allocate(self, needs: Needs) -> Allocation:
