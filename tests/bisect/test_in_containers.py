@@ -23,7 +23,7 @@ def test_a_new_triton_is_an_environment_change(contained, sample):
     (machine.config / "docker").mkdir()
     (machine.config / "docker/Dockerfile.triton").write_text(
         f"FROM {ours}\nCOPY commit/{PIN} /pin\n"
-        "RUN cd /opt/venv/lib/*/prober-packages && mkdir triton.dist-info"
+        "RUN cd /opt/venv/lib/*/site-packages && mkdir triton.dist-info"
         ' && printf "Name: triton\\nVersion: $(cat /pin)\\n" > triton.dist-info/METADATA\n'
     )
     machine.configure(toolchain={"dockerfile": "Dockerfile.triton"})

@@ -1,4 +1,4 @@
-"""UsageSample the host while a run goes on. The run never waits for a GPU's driver, and no fault here fails it."""
+"""Sample the host while a run goes on. The run never waits for a GPU's driver, and no fault here fails it."""
 
 import re
 import shutil

@@ -11,7 +11,7 @@ from torchrepro.util.state import Home
 @pytest.fixture
 def home(tmp_path):
     home = Home(tmp_path / "state", tmp_path / "cache")
-    shutil.copytree(ROOT / "tests/fixtures/journal-format-1", home.state / "bisect")
+    shutil.copytree(ROOT / "tests/fixtures/ledger-format-1", home.state / "bisect")
     return home
 
 
