@@ -15,8 +15,8 @@ from invoke.context import Context
 from invoke.exceptions import Exit
 from invoke.tasks import Task
 
+from torchrepro.cli.commands import COMMANDS
 from torchrepro.cli.main import main
-from torchrepro.cli.options import COMMANDS
 
 # invoke's parser has no optional positionals, and exits 1 on a usage error or Ctrl-C. So ours takes the whole line.
 if sys.argv[1:] and sys.argv[1] in COMMANDS:

@@ -1,17 +1,11 @@
 """The three faces, without an engine."""
 
-import shlex
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from lab import NOX, TORCHREPRO
-from torchrepro.cli.options import COMMANDS, OPTIONS, parse_command
 from torchrepro.cli.sessions import parse_sessions
-from torchrepro.options.request import Request
 from torchrepro.util.errors import UsageError
 
 SHA = "ab" * 20
@@ -25,21 +19,6 @@ def bare(new_machine):
     machine.program("git", f'case "$*" in *describe*) ;; *) touch {machine.path}/called;; esac; exit 1')
     yield machine
     assert not (machine.path / "called").exists()
-
-
-def test_every_option_is_a_field_and_belongs_to_a_command():
-    assert set(OPTIONS) == {field.name for field in fields(Request)} - {"cwd"}
-    assert set(OPTIONS) == {name for command in COMMANDS.values() for name in command.options}
-
-
-@given(
-    st.from_regex(r"(not )?\(?[-:./\\\[a-c]+ or _\)?", fullmatch=True).filter(lambda k: k.count("(") == k.count(")")),
-    st.integers(1, 10**6),
-)
-def test_printed_options_parse_back_to_the_same_request(keyword, timeout):
-    request = Request(cwd=Path("/"), category="cpu", keyword=keyword, timeout=timeout, include=("a", "b/c"), push=True)
-    line = shlex.join(["test", *request.flags("category", "keyword", "timeout", "include", "push")])
-    assert parse_command(shlex.split(line), Path("/")) == ("test", request)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 from msgspec import inspect
 
 from lab import ROOT, TORCHREPRO
-from torchrepro.cli.options import COMMANDS
+from torchrepro.cli.commands import COMMANDS
 from torchrepro.cli.sessions import SESSIONS
 from torchrepro.config.loader import load_config
 from torchrepro.config.schema import Platform, Suite

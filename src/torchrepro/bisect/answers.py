@@ -12,6 +12,7 @@ from torchrepro.investigate.findings import PackageChange
 from torchrepro.investigate.triage import package_changes
 from torchrepro.model.testid import test_name
 from torchrepro.upstream.mirror import CommitInfo
+from torchrepro.workspace.reproduce import command_line
 
 
 class Observation(Struct, frozen=True):
@@ -105,14 +106,13 @@ def finding_of(
         notes=list(dict.fromkeys([*notes, *order, *asserted])),
     )
     if (run := prober.ends[1].run) and run.record.image.layer:  # Only its image has the suite's files.
-        flags = context.request.flags("platform", "registry", "config_dir")
+        flags = context.options.words("platform", "registry", "config_dir")
         finding.reproduce = shlex.join(["torchrepro", "repro", run.record.id, *flags, "--test", target.id])
     elif prober.scope != "command":
         file, _, case = target.id.partition("::")
         keyword = ["-k", case.rpartition("::")[2].partition("[")[0]] if prober.scope == "alone" else []
         sha = finding.commits[-1] if finding.commits and answer.verdict != "environment" else finding.bad
-        where = context.request.flags("upstream", "engine", "config_dir")
-        finding.reproduce = context.pasteable(
-            category, "--sha", sha, "--build", *where, "-i", test_name(file), *keyword
-        )
+        where = context.options.words("suite", "upstream", "engine", "config_dir")
+        words = ["--platform", context.config.name, "--sha", sha, "--build", *where, "-i", test_name(file), *keyword]
+        finding.reproduce = command_line(category, words)
     return finding

@@ -37,6 +37,7 @@ class OutOfTime(Exception):
 class BisectBudget:
     max_compiles: float = inf
     deadline: float = inf
+    native_arch: bool = False  # Compile for this host's GPU only, even with a warm tree to lose.
     compiles: int = 0
     probes: int = 0
     ran_out: bool = False
@@ -106,7 +107,7 @@ class Builder:
         """For this host's GPU only where it may: that is several times faster when there is no warm tree to lose."""
         context, own = self.context, self._own_settings
         lists = [name for name in _ARCHITECTURE_LISTS if name in own.env and self.may_narrow]
-        keeps_tree = not context.request.native_arch and Compiler(self.recorder, self._toolchain_id, own).is_warm()
+        keeps_tree = not self.budget.native_arch and Compiler(self.recorder, self._toolchain_id, own).is_warm()
         ours = architecture(context.gpus.usable) if lists and not keeps_tree else None
         return replace(own, env={**own.env, **dict.fromkeys(lists, ours)}) if ours else own
 

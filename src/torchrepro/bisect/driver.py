@@ -16,9 +16,11 @@ from torchrepro.bisect.strategy import Answer, Investigation, ever_fails, ever_p
 from torchrepro.images.source import ImageUnderTest
 from torchrepro.investigate.repro import DOUBT
 from torchrepro.model.plan import Plan
+from torchrepro.model.provenance import Provenance
 from torchrepro.model.record import ImageIdentity
 from torchrepro.model.run import Run
-from torchrepro.testing.run import start_record
+from torchrepro.options.investigation import BisectOptions
+from torchrepro.testing.start import note_differences, start_record
 from torchrepro.upkeep.gc_pins import release
 from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import Conclusion
@@ -41,6 +43,7 @@ class BisectResult:
 class _Search:
     bisection: Bisection
     question: Question
+    no_confirm: bool
     prober: ImageProber | None = None
     investigation: Investigation | None = None
     answer: Answer | None = None
@@ -127,7 +130,7 @@ class _Search:
             self._follow_arrival(self.prober)
         if self.answer is None and (investigation := self.investigation):
             early = investigation.best(investigation.so_far())
-            is_enough = early.verdict == "suspect" and self.bisection.context.request.no_confirm
+            is_enough = early.verdict == "suspect" and self.no_confirm
             self.answer = early if is_enough else investigation.best(investigation.exactly())
 
     def finding(self) -> Finding:
@@ -164,20 +167,28 @@ def _earlier_commits(context: Context, bad: str) -> Iterator[str]:
     yield from candidates[-1:]
 
 
-def bisect(context: Context, questions: Sequence[Question]) -> BisectResult:
-    request, bad = context.request, questions[0].bad
+def bisect(context: Context, questions: Sequence[Question], options: BisectOptions) -> BisectResult:
+    bad = questions[0].bad
     plan = Plan(tuple(question.target.step for question in questions))
-    subject = ImageUnderTest(bad.run.record.image if bad.run else ImageIdentity(ref=bad.ref or ""), bad.sha)
+    replayed = bad.run.record if bad.run else None
+    identity = replayed.image if replayed else ImageIdentity(ref=bad.ref or "")
+    image_under_test = ImageUnderTest(identity, bad.sha, provenance=Provenance(image_supplied=True))
     recorder = start_record(
-        context, plan, subject, bad.run.record if bad.run else None, purpose="bisect", category="bisect", filtered=True
+        context, "bisect", plan, image_under_test, purpose="bisect", filtered=True, replayed=replayed
     )
+    if replayed:
+        note_differences(recorder, replayed)
     budget = BisectBudget(
-        0 if context.config.platform.wheel else inf if request.max_compiles is None else request.max_compiles,
-        time.monotonic() + request.max_time if request.max_time else inf,
+        0 if context.config.platform.wheel else inf if options.max_compiles is None else options.max_compiles,
+        time.monotonic() + options.max_time if options.max_time else inf,
+        options.native_arch,
     )
     name = "bisect-" + digest_of([(q.target.id, q.bad.sha, q.good and q.good.sha) for q in questions])
     bisection = Bisection(recorder, StoredImages(context, name), budget)
-    outcome, searches = BisectResult(recorder.run, budget), [_Search(bisection, question) for question in questions]
+    outcome, searches = (
+        BisectResult(recorder.run, budget),
+        [_Search(bisection, question, options.no_confirm) for question in questions],
+    )
     for question in questions:  # A wrong range is the user's error, and leaves no record.
         bisection.span(question.good or question.bad, question.bad)
     with recorder.recording():

@@ -1,7 +1,7 @@
 """Turn a request into questions: which tests, how to run them, and between which ends."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -12,9 +12,11 @@ from torchrepro.investigate.repro import check_all_found, chosen_cases, targets_
 from torchrepro.investigate.triage import HISTORY_DEPTH, triage
 from torchrepro.investigate.trials import Target
 from torchrepro.model.plan import CHECKOUT, Plan, Step
+from torchrepro.model.provenance import Doubt
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
 from torchrepro.model.testid import test_name
+from torchrepro.options.investigation import BisectOptions, CaseOptions
 from torchrepro.selection.tiers import categories_of
 from torchrepro.store.history import earlier_runs
 from torchrepro.testing import replay
@@ -34,38 +36,38 @@ class Question:
     inputs: dict[str, bytes] = field(default_factory=dict)
 
 
-def _good_end(context: Context) -> End | None:
-    request = context.request
-    if request.good_image and not request.good:
+def _good_end(context: Context, options: BisectOptions) -> End | None:
+    if options.good_image and not options.good:
         raise UsageError("--good-image needs --good.", "Say which commit the image is of.")
-    return End(resolve(context, request.good), request.good_image) if request.good else None
+    return End(resolve(context, options.good), options.good_image) if options.good else None
 
 
-def from_options(context: Context) -> list[Question]:
-    request = context.request
-    if not (request.test or request.command):
+def from_options(
+    context: Context, options: BisectOptions, tests: Sequence[str], category: str | None
+) -> list[Question]:
+    if not (tests or options.command):
         raise UsageError("There is nothing to bisect.", "Add --test ID or --command CMD, or name a run.")
     if context.config.suite.has_layer:
         raise UsageError(
             "Only a run of this suite has the files to test with.", "Run `test` on the bad commit, and bisect that run."
         )
-    if request.bad_image and not request.bad:
+    if options.bad_image and not options.bad:
         raise UsageError("--bad-image needs --bad.", "Say which commit the image is of.")
-    bad = End(resolve(context, request.bad) if request.bad else context.mirror.latest_source(), request.bad_image)
-    good = _good_end(context)
+    bad = End(resolve(context, options.bad) if options.bad else context.mirror.latest_source(), options.bad_image)
+    good = _good_end(context, options)
     if good and (good.sha, good.ref) == (bad.sha, bad.ref):
         raise UsageError("--good and --bad are the same commit.", "The good one must be older.")
     questions = []
-    for test in request.test or ("",):
-        category = request.category or _category_of(context, test)
-        plan = Planner(context.config, context.config.category(category), request, "").tests(
+    for test in tests or ("",):
+        own = category or _category_of(context, test)
+        plan = Planner(context.config, context.config.category(own), context.options, "").tests(
             [test_name(test.partition("::")[0]) or "command"], (), {}
         )
         step = next(step for step in plan.steps if step.kind == "tests")
         target = (
-            Target(request.command, _command_step(step, request.command)) if request.command else Target(test, step)
+            Target(options.command, _command_step(step, options.command)) if options.command else Target(test, step)
         )
-        questions.append(Question(target, category, bad, good, plan.inputs))
+        questions.append(Question(target, own, bad, good, plan.inputs))
     return questions
 
 
@@ -87,15 +89,15 @@ def _command_step(step: Step, command: str) -> Step:
     )
 
 
-def from_runs(context: Context, runs: list[Run]) -> list[Question]:
-    chosen = [(run, _cases(context, run)) for run in runs if run.record.category != "build"]
-    check_all_found(context, runs, [case for _, cases in chosen for case in cases])
-    return [question for run, cases in chosen if cases for question in _questions(context, run, cases)]
+def from_runs(context: Context, runs: list[Run], options: BisectOptions, wanted: CaseOptions) -> list[Question]:
+    chosen = [(run, _cases(context, run, wanted)) for run in runs if not run.record.is_build]
+    check_all_found(wanted.test, runs, [case for _, cases in chosen for case in cases])
+    return [question for run, cases in chosen if cases for question in _questions(context, run, cases, options)]
 
 
-def _cases(context: Context, run: Run) -> list[Case]:
-    cases = chosen_cases(context, run)
-    if context.request.test or not cases:
+def _cases(context: Context, run: Run, wanted: CaseOptions) -> list[Case]:
+    cases = chosen_cases(context, run, wanted)
+    if wanted.test or not cases:
         return cases
     for case in cases:
         if case.disputed:
@@ -109,20 +111,22 @@ def _cases(context: Context, run: Run) -> list[Case]:
     return [case for case in cases if (case.id, case.variant) not in old]
 
 
-def _questions(context: Context, run: Run, cases: list[Case]) -> Iterator[Question]:
-    record, request = run.record, context.request
-    if record.edited or record.untrusted:
+def _questions(context: Context, run: Run, cases: list[Case], options: BisectOptions) -> Iterator[Question]:
+    record = run.record
+    if {Doubt.EDITED, Doubt.UNTRUSTED}.intersection(run.provenance.doubts()):
         raise UsageError(f"Run {record.id} is not of a plain commit.", "Use --good, --bad and --test.")
     if record.image.layer:  # No other image of the commit can stand in for it.
-        if request.bad_image:
+        if options.bad_image:
             raise UsageError(f"Only the image of run {record.id} has its suite's files.", "Leave out --bad-image.")
         replay.recorded_image(context, run)
     plan = _renamed_inputs(replay.recorded_plan(context, run), record.category)
-    given = _good_end(context)
+    given = _good_end(context, options)
     passed = {} if given else _last_passes(context, run, {case.key for case in cases})
-    for case, target in zip(cases, targets_in(run, replay.with_timeout(plan, request.timeout), cases), strict=True):
+    for case, target in zip(
+        cases, targets_in(run, replay.with_timeout(plan, context.options.timeout), cases), strict=True
+    ):
         good = given or (End(passed[case.key].record.sha, run=passed[case.key]) if case.key in passed else None)
-        yield Question(target, record.category, End(record.sha, request.bad_image, run), good, plan.inputs)
+        yield Question(target, record.category, End(record.sha, options.bad_image, run), good, plan.inputs)
 
 
 def _renamed_inputs(plan: Plan, category: str) -> Plan:

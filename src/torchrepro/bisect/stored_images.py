@@ -11,6 +11,7 @@ from torchrepro.images.build import build
 from torchrepro.images.labels import COMMIT_LABEL, moving_tag
 from torchrepro.images.source import find_commit_image, local_commit_image, obtain_named
 from torchrepro.model.run import Run, stored_runs
+from torchrepro.options.testing import BuildOptions
 from torchrepro.testing import replay
 from torchrepro.upkeep.gc_pins import hold, holds
 from torchrepro.util.errors import Conclusion, InfraError, UsageError
@@ -41,7 +42,7 @@ class StoredImages:
     def journal(self, name: str, kind: type[E]) -> Journal[E]:
         """Opened once, so that all searches see each other's entries and --fresh forgets only older ones."""
         if name not in self._journals:
-            self._journals[name] = Journal(self.context.home, name, kind, self.context.request.fresh)
+            self._journals[name] = Journal(self.context.home, name, kind, self.context.options.fresh)
         return self._journals[name]
 
     @cached_property
@@ -104,7 +105,7 @@ class StoredImages:
         if image := self.pull(end.sha):
             return image
         context.progress.say(f"{end.sha[:12]} has no image, so it is built first.")
-        record = build(context.derive(sha=end.sha)).record
+        record = build(context.for_commit(end.sha), BuildOptions()).record
         raise_if_cancelled()
         if record.conclusion == Conclusion.ERROR:
             raise InfraError(f"Building {end.sha[:12]} failed. {record.reason}")

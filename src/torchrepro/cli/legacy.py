@@ -11,7 +11,8 @@ from pathlib import Path
 from torchrepro.cli.main import guarded
 from torchrepro.cli.terminal import Terminal
 from torchrepro.options import values
-from torchrepro.options.request import Request
+from torchrepro.options.testing import DeltaOptions, PlanOptions
+from torchrepro.options.workspace import OutputOptions, WorkspaceOptions
 from torchrepro.selection.likelihood import HEURISTIC, STRUCTURAL
 from torchrepro.selection.tiers import Selection, select_tier
 from torchrepro.selection.trees import WorkingTree
@@ -20,6 +21,7 @@ from torchrepro.upstream.discovery import DISCOVER, likely_tests
 from torchrepro.upstream.git import Git
 from torchrepro.util.errors import UsageError
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.workspace import Workspace
 
 PASSES = {
     "targeted_tests": (HEURISTIC,),
@@ -47,9 +49,9 @@ def _only(selection: Selection, ranked: Sequence[str]) -> Selection:
     return Selection(tuple(test for test in ranked if test in selection.tests), keywords=selection.keywords)
 
 
-def _context(**fields: object) -> Context:
-    request = Request(cwd=Path.cwd(), registry="none", json=True, **fields)  # type: ignore[arg-type]
-    return Context.start(request, Terminal(request))
+def _context(upstream: str | None = None) -> Context:
+    workspace = Workspace(Path.cwd(), Terminal(OutputOptions(json=True)))  # stdout is for the commands.
+    return Context.start(workspace, WorkspaceOptions(upstream=upstream, registry="none"))
 
 
 def tier_script(argv: Sequence[str]) -> int:
@@ -111,13 +113,13 @@ def delta_script(name: str, argv: Sequence[str]) -> int:
     def run() -> int:
         old, new = commit(options.old), commit(options.new)
         upstream = Git(options.pytorch_dir)("rev-parse", "--show-toplevel")
-        with closing(
-            _context(upstream=upstream, base=old, passes=PASSES[name], depth=getattr(options, "depth", None))
-        ) as context:
+        context = _context(upstream)
+        asked = DeltaOptions(base=old, passes=PASSES[name], depth=getattr(options, "depth", None))
+        with closing(context.workspace):
             names = [options.category] if options.category else list(context.config.suite.categories)
             for category in names:
                 context.config.category(category)
-            delta = find_delta(context, new, None)
+            delta = find_delta(context, new, None, PlanOptions(delta=asked))
         # As in the old system, the caller adds the critical tests, and falls back when there is nothing.
         chosen = {category: _only(delta.selection(category), delta.ranked) for category in names}
         if options.json:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from torchrepro.cli.options import parse_command
+from torchrepro.cli.parser import parse_command
 from torchrepro.util.errors import Cancelled, InfraError, TorchreproError
 from torchrepro.util.signals import cancellable
 from torchrepro.util.text import printable
@@ -39,11 +39,11 @@ def guarded(action: Callable[[], int], wants_json: bool) -> int:
 
 def main(argv: Sequence[str]) -> int:
     def run() -> int:
-        name, request = parse_command(argv, Path.cwd())
-        from torchrepro.cli.commands import Invocation
+        name, arguments = parse_command(argv, Path.cwd())
+        from torchrepro.cli.invocation import Invocation
 
-        with Invocation(request) as invocation:
-            invocation.run(name)
+        with Invocation(arguments, Path.cwd()) as invocation:
+            invocation.run(name, arguments)
             return invocation.finish()
 
     return guarded(run, "--json" in argv)

@@ -8,7 +8,7 @@ import msgspec
 
 from torchrepro.model.record import Counts
 from torchrepro.model.run import Run
-from torchrepro.options.request import Request
+from torchrepro.options.workspace import ExitOptions
 from torchrepro.util import signals
 from torchrepro.util.errors import EXIT_CODES, Conclusion, worst
 
@@ -26,15 +26,15 @@ def worst_code(codes: Sequence[int]) -> int:
     return max(codes, key=lambda code: _BY_SEVERITY.index(code) if code in _BY_SEVERITY else code, default=0)
 
 
-def exit_code(run: Run, request: Request) -> int:
+def exit_code(run: Run, options: ExitOptions, dry_run: bool) -> int:
     record = run.record
     if record.conclusion == Conclusion.CANCELLED:
         signal = signals.received()
         return 128 + signal if signal else EXIT_CODES[record.conclusion]
     is_allowed = (
-        request.dry_run
-        or (request.allow_failures and record.conclusion == Conclusion.FAILURE)
-        or (request.allow_skip and record.too_few_gpus and record.conclusion == Conclusion.SKIPPED)
+        dry_run
+        or (options.allow_failures and record.conclusion == Conclusion.FAILURE)
+        or (options.allow_skip and record.too_few_gpus and record.conclusion == Conclusion.SKIPPED)
     )
     return 0 if is_allowed else EXIT_CODES[record.conclusion]
 

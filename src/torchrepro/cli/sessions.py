@@ -5,21 +5,21 @@ import os
 import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import nox
 
+from torchrepro.cli.commands import COMMANDS
 from torchrepro.cli.main import guarded
-from torchrepro.cli.options import COMMANDS, parse_options
-from torchrepro.options.request import Request
+from torchrepro.cli.parser import Arguments, parse_options
 from torchrepro.util.errors import UsageError
 from torchrepro.util.paths import user_path
 
 if TYPE_CHECKING:
-    from torchrepro.cli.commands import Invocation
+    from torchrepro.cli.invocation import Invocation
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def _all_sessions(argv: list[str], cwd: Path) -> dict[str, Session]:
         return SESSIONS
 
 
-def parse_sessions(names: list[str], argv: list[str], cwd: Path, known: Mapping[str, Session] = SESSIONS) -> Request:
+def parse_sessions(names: list[str], argv: list[str], cwd: Path, known: Mapping[str, Session] = SESSIONS) -> Arguments:
     """Check the options against all the sessions of this call at once."""
     sessions = [known[name] for name in names]
     options = [
@@ -103,6 +103,7 @@ class _Call:
     sessions: Mapping[str, Session]
     waiting: list[str] = field(default_factory=list)
     invocation: "Invocation | None" = None
+    cell: str | None = None
     stack: ExitStack = field(default_factory=ExitStack)
 
     def __call__(self, session: nox.Session) -> None:
@@ -117,18 +118,18 @@ class _Call:
             # nox has no public way to ask which sessions are queued.
             queued = [runner.name for runner in session._runner.manifest._queue]
             self.waiting = [name for name in (session.name, *queued) if name in self.sessions]
-            request = parse_sessions(self.waiting, session.posargs, Path(session.invoked_from), self.sessions)
-            from torchrepro.cli.commands import Invocation
+            arguments = parse_sessions(self.waiting, session.posargs, Path(session.invoked_from), self.sessions)
+            from torchrepro.cli.invocation import Invocation
 
-            self.invocation = self.stack.enter_context(Invocation(request))
+            self.invocation = self.stack.enter_context(Invocation(arguments, Path(session.invoked_from)))
         invocation, self.invocation = self.invocation, None
         name = self.waiting.pop(0)
-        own, shared = self.sessions[name], invocation.request
+        own, shared = self.sessions[name], invocation.arguments
         # A session that names no cell follows the one before it.
-        platform = own.cell or invocation.context.request.platform
+        self.cell = own.cell or self.cell
         with self.stack as stack:
-            request = replace(shared, platform=platform, category=own.category or shared.category)
-            code = invocation.run(own.command, request)
+            fixed = {"platform": self.cell, "category": own.category}
+            code = invocation.run(own.command, {**shared, **{key: value for key, value in fixed.items() if value}})
             stops = code and session._runner.global_config.stop_on_first_error
             if not self.waiting or stops or invocation.halted:
                 final = invocation.finish()

@@ -36,13 +36,13 @@ def show_dry_run(terminal: Terminal, run: Run) -> None:
 def show_run(terminal: Terminal, run: Run) -> None:
     record = run.record
     terminal.show("", _block(record), "")
-    if record.category != "build" and record.steps:
+    if not record.is_build and record.steps:
         terminal.show(_steps(record), "")
     for note in _remarks(record):
         terminal.show(note, style="yellow")
     show_cases(terminal, "Flaky", record.flaky, record.counts.flaky)
     terminal.show(f"Record: {run.path}")
-    if record.category == "build" and record.image.id:
+    if record.is_build and record.image.id:
         pushed = f", pushed as {record.image.repository}@{record.image.digest}" if record.image.digest else ""
         terminal.show(f"Image: {record.image.ref}{pushed}")
     heading = f" {record.platform} {record.category} at {record.sha[:12]}"
@@ -57,7 +57,7 @@ def show_run(terminal: Terminal, run: Run) -> None:
         level = "error" if record.conclusion in (Conclusion.FAILURE, Conclusion.ERROR) and not is_allowed else "warning"
         ending = "completed with failures" if is_allowed else record.conclusion
         terminal.workflow_command(level, f"{heading.strip()}, {ending}: {first_line(record.reason)}")
-    if record.conclusion != Conclusion.SUCCESS or record.category != "build":
+    if record.conclusion != Conclusion.SUCCESS or not record.is_build:
         terminal.show("To run this again:", Text(printable(f"  {record.reproduce}"), "bold"))
 
 
@@ -65,7 +65,7 @@ def _block(record: Record) -> str:
     """For scripts that read the old system's logs. Only lines without the margin are ours."""
     outcomes = ", ".join(f"{count} {outcome}" for outcome, count in Counter(s.outcome for s in record.steps).items())
     lines = [f"Conclusion: {record.conclusion}", f"Commands: {outcomes or 'none'}"]
-    if record.category != "build":
+    if not record.is_build:
         counts = record.counts
         lines += [f"Passed: {counts.passed}", f"Failed: {counts.failed}", f"Skipped: {counts.skipped}"]
         lines += [f"Flaky: {counts.flaky}", f"Unreported: {sum(step.unreported for step in record.steps)}"]

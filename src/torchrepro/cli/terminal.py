@@ -14,7 +14,7 @@ from rich.text import Text
 
 from torchrepro.model.progress import Progress
 from torchrepro.model.record import StepRecord
-from torchrepro.options.request import Request
+from torchrepro.options.workspace import OutputOptions
 from torchrepro.util.process import Output
 from torchrepro.util.text import first_line, printable
 from torchrepro.util.units import show_duration
@@ -36,13 +36,13 @@ class _Console(Console):
 
 
 class Terminal(Progress):
-    def __init__(self, request: Request) -> None:
-        self.quiet = request.quiet
+    def __init__(self, options: OutputOptions, allows_failures: bool = False) -> None:
+        self.quiet = options.quiet
         self.hides_test_steps = False  # A bisection has hundreds, and says what they mean instead.
-        self.allows_failures = request.allow_failures
+        self.allows_failures = allows_failures
         self.in_actions = os.environ.get("GITHUB_ACTIONS") == "true"
         # Actions reads the two streams in no fixed order, and commands must be switched off before any test output.
-        self.stream: TextIO = sys.stderr if request.json else sys.stdout
+        self.stream: TextIO = sys.stderr if options.json else sys.stdout
         self.console = _console(self.stream)
         self.aside = self.console if self.in_actions else _console(sys.stderr)
         self._resume = secrets.token_hex(16)

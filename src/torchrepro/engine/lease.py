@@ -8,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 
 from filelock import Timeout
-from msgspec.structs import replace
 
 from torchrepro.engine.base import Engine
 from torchrepro.model.run import Run
@@ -81,8 +80,6 @@ def reap(home: Home, engine_named: Callable[[str], Engine]) -> list[str]:
 def _close(path: Path) -> bool:
     if not (path / "run.json").exists() or (run := Run.open(path)).record.conclusion != Conclusion.RUNNING:
         return False
-    record = run.record
-    record.conclusion, record.reason = Conclusion.CANCELLED, "torchrepro was killed before the run ended."
-    record.steps = [replace(step, outcome="cancelled") if step.outcome == "running" else step for step in record.steps]
+    run.record.cancel_as_killed()
     run.save()
     return True

@@ -73,7 +73,7 @@ def parallel_jobs(settings: Build, cpus: int, memory: int) -> int:
 
 
 def build_folder(context: Context) -> Path:
-    kind = "untrusted" if context.request.untrusted else context.unchecked_engine.name
+    kind = "untrusted" if context.options.untrusted else context.unchecked_engine.name
     return context.home.cache / "builds" / f"{context.config.builder}-{kind}"
 
 
@@ -84,6 +84,7 @@ class Compiler:
     recorder: Recorder
     toolchain: str
     settings: Build
+    no_cache: bool = False
 
     @property
     def context(self) -> Context:
@@ -115,7 +116,7 @@ class Compiler:
     def _volumes(self, package: str = "") -> dict[Volume, Path]:
         context, folder = self.context, build_folder(self.context)
         own = folder / "packages" / package if package else folder
-        scripts = SCRIPTS if context.request.dry_run else context.scripts
+        scripts = SCRIPTS if context.options.dry_run else context.workspace.scripts
         return {
             "scripts": scripts,
             "source": own / "source",
@@ -128,13 +129,13 @@ class Compiler:
         jobs = parallel_jobs(self.settings, facts.usable_cpus(), memory or facts.usable_memory())
         env = {"MAX_JOBS": os.environ.get("MAX_JOBS") or str(jobs), **self.settings.env}
         # A pull request could fill a shared bucket with objects of its choosing.
-        if (remote := self.settings.sccache) and not self.context.request.untrusted:
+        if (remote := self.settings.sccache) and not self.context.options.untrusted:
             env |= {"SCCACHE_BUCKET": remote.bucket, "SCCACHE_REGION": remote.region}
         return env
 
     def _add(self, kind: StepKind, image: str, arguments: Sequence[str], *mounts: Mount, package: str = "") -> Placed:
         context, limits = self.context, self.context.config.platform.limits
-        memory = context.request.memory or limits.memory
+        memory = context.options.memory or limits.memory
         mounts = (SCRIPTS_MOUNT, *mounts)
         step = Step(
             name=f"{kind} {package}".strip(),
@@ -147,7 +148,7 @@ class Compiler:
             ),
         )
         placement = Placement(
-            context.container_name(kind),
+            context.workspace.container_name(kind),
             context.lease.owner,
             self._volumes(package),
             keep=kind == "install",
@@ -160,15 +161,14 @@ class Compiler:
     def add_compile(self, package: str = "", method: Method = "kept") -> Placed:
         mounts = (_SOURCE, _PACKAGE_TREE if package else _TREE, _CACHE, _OUT)
         arguments = [word for mount in mounts for word in (f"--{mount.volume}", mount.target)]
-        no_cache = self.context.request.no_cache
         if package:
             arguments += ["--state", f"package-{package}.json", "--against-torch"]
         else:
             arguments += ["--state", _STATE, "--key", self._tree_key]
             arguments += [f"--output={pattern}" for pattern in self.settings.outputs]
         # An extra package is compiled against torch's headers, so nothing of its last build can be kept.
-        arguments += ["--empty"] if package or no_cache or method == "empty" else []
-        arguments += ["--no-cache"] if no_cache else []
+        arguments += ["--empty"] if package or self.no_cache or method == "empty" else []
+        arguments += ["--no-cache"] if self.no_cache else []
         arguments += [f"--incremental={word}" for word in self.settings.incremental if method == "incremental"]
         command = self.settings.packages[package].command if package else self.settings.command
         return self._add("compile", self.toolchain, [*arguments, "--", *command], *mounts, package=package)
@@ -189,7 +189,7 @@ class Compiler:
             volumes[volume].mkdir(parents=True, exist_ok=True)
         require_space(self.out, self.settings.free_space, "a build", "Free some space: `torchrepro gc`.")
         context.progress.say(f"Checking out {sha[:12]}")
-        check_out(volumes["source"], context.mirror.url, sha, not context.request.untrusted, submodules)
+        check_out(volumes["source"], context.mirror.url, sha, not context.options.untrusted, submodules)
 
     def _compiled(self, package: str = "", method: Method = "kept") -> bool:
         passed = self.recorder.execute(*self.add_compile(package, method))
@@ -209,13 +209,13 @@ class Compiler:
             )
         volumes["tree"].mkdir(parents=True, exist_ok=True)
         self.recorder.record.notes.append(f"{name} is built at {commit}.")
-        check_out(volumes["source"], package.repository, commit, not context.request.untrusted)
+        check_out(volumes["source"], package.repository, commit, not context.options.untrusted)
 
     def compile(self, sha: str, base: Base | None = None) -> Image | None:
         """An untagged image that passed its checks. None only if the commit does not build in an empty tree."""
         record = self.recorder.record
         methods: list[Method] = ["kept"]
-        if self.is_warm() and not self.context.request.no_cache:
+        if self.is_warm() and not self.no_cache:
             methods = ["incremental", "kept", "empty"] if base else ["kept", "empty"]
         self.check_out(sha)
         for name in self.settings.packages:  # First, since a wrong pin should not wait for hours of compiling.

@@ -13,6 +13,7 @@ import msgspec
 from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.images.source import ImageUnderTest, inspect, obtain_named, run_script
 from torchrepro.model.plan import CHECKOUT, Mount
+from torchrepro.model.provenance import Provenance
 from torchrepro.upstream.buildinputs import HIPIFY_SCRIPT, hipified, is_build_input, repackaged
 from torchrepro.upstream.git import Git
 from torchrepro.util.errors import InfraError, UsageError
@@ -67,7 +68,7 @@ class Edits:
 
 def with_sources(context: Context, subject: ImageUnderTest) -> ImageUnderTest:
     """Apply --src. The overlay lasts as long as this process."""
-    source = context.request.src
+    source = context.options.src
     if source is None:
         return subject
     if not any((source / name).is_dir() for name in ("torch", "test")):
@@ -82,12 +83,14 @@ def with_sources(context: Context, subject: ImageUnderTest) -> ImageUnderTest:
         )
     for note in notes:
         context.progress.warn(note)
+    provenance = subject.provenance.joined(Provenance(edited=tuple(edits.python) or edits.native))
+    subject = replace(subject, notes=tuple(notes), provenance=provenance)
     if not edits.python:
-        return replace(subject, notes=tuple(notes), edited=edits.native)
+        return subject
     image = overlay(context, base, edits.python)
     context.lease.on_release(lambda: context.engine.remove_image(image.id))
     contents = inspect(context, image, image.id)
-    return replace(subject, contents=contents, overlay=image.id, notes=tuple(notes), edited=tuple(edits.python))
+    return replace(subject, contents=contents, overlay=image.id)
 
 
 def _some(paths: tuple[str, ...]) -> str:

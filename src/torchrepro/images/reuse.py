@@ -1,5 +1,6 @@
 """Lay a commit that changes only Python over the image of an earlier one."""
 
+from torchrepro.config.loader import load_config
 from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.images.labels import COMMIT_LABEL, RECIPE_LABEL, moving_tag
 from torchrepro.images.overlay import overlay
@@ -13,17 +14,16 @@ _MAX_TRIED = 20
 
 def _base(context: Context, sha: str, recipe: str) -> tuple[Image, str] | None:
     """A compiled image of an ancestor with the same build inputs, toolchain and flags. Never a pull request's."""
-    trusted = context.derive(untrusted=False)
-    trusted.registry = context.registry  # As it is: a pull request does not log in.
+    trusted = load_config(context.config.name, context.options.config_dir)  # With the nightly's names for images.
     mirror = context.mirror
-    known = {run.record.sha for run in stored_runs(context.home) if run.record.category == "build"}
+    known = {run.record.sha for run in stored_runs(context.home) if run.record.is_build}
     known |= {night.source for night in mirror.nightlies()}
     tags = set(context.registry.tags if context.registry else ())
     ancestors = mirror.git("rev-list", f"--max-count={_ANCESTORS}", sha).split()[1:]
-    stored = [old for old in ancestors if old in known or moving_tag(trusted.config, old) in tags]
+    stored = [old for old in ancestors if old in known or moving_tag(trusted, old) in tags]
     inputs = context.build_inputs(sha)
     for old in stored[:_MAX_TRIED]:
-        found = None if inputs.among(mirror.diff(old, sha), old, sha) else find_commit_image(trusted, old)
+        found = None if inputs.among(mirror.diff(old, sha), old, sha) else find_commit_image(context, old, trusted)
         if found and (found[0].labels.get(KIND_LABEL), found[0].labels.get(RECIPE_LABEL)) == ("commit", recipe):
             return found[0], old
     return None

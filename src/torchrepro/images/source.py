@@ -4,13 +4,14 @@ import hashlib
 import shlex
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote
 
 import msgspec
 from msgspec.structs import replace
 
+from torchrepro.config.loader import Config
 from torchrepro.engine.base import KIND_LABEL, Image, Placement
 from torchrepro.engine.registry import Registry
 from torchrepro.images.labels import (
@@ -23,6 +24,7 @@ from torchrepro.images.labels import (
 )
 from torchrepro.model.fields import Argument, EnvName
 from torchrepro.model.plan import CHECKOUT, Mount, Needs, Step
+from torchrepro.model.provenance import Provenance
 from torchrepro.model.record import UNKNOWN_COMMIT, ImageIdentity
 from torchrepro.upstream.output.logscan import Log
 from torchrepro.util.errors import InfraError, UsageError
@@ -52,9 +54,8 @@ class ImageUnderTest:
     identity: ImageIdentity
     sha: str
     contents: Contents | None = None
-    sha_asserted: bool = False
+    provenance: Provenance = field(default_factory=Provenance)  # What the image adds to a run's.
     overlay: str = ""  # The id of the image that has --src's edits.
-    edited: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
 
     @property
@@ -79,8 +80,8 @@ def fetch(context: Context, registry: Registry, ref: str) -> Image | None:
     return context.engine.find(ref) if registry.pull(ref) else None
 
 
-def local_commit_image(context: Context, sha: str) -> Image | None:
-    image = context.engine.find(local_ref(context.config, sha))
+def local_commit_image(context: Context, sha: str, config: Config | None = None) -> Image | None:
+    image = context.engine.find(local_ref(config or context.config, sha))
     # Earlier releases gave --reuse this label, and laid over some changes that need a compile.
     if image and (recipe := image.labels.get(RECIPE_LABEL, "")).startswith("reuse-"):
         old, new = (context.mirror.resolve(commit) for commit in (recipe.removeprefix("reuse-"), sha))
@@ -90,10 +91,10 @@ def local_commit_image(context: Context, sha: str) -> Image | None:
     return image
 
 
-def find_commit_image(context: Context, sha: str) -> tuple[Image, str] | None:
+def find_commit_image(context: Context, sha: str, config: Config | None = None) -> tuple[Image, str] | None:
     """From the local store, else from the registry."""
-    ref = local_ref(context.config, sha)
-    if image := local_commit_image(context, sha):
+    ref = local_ref(config or context.config, sha)
+    if image := local_commit_image(context, sha, config):
         return image, ref
     if registry := context.registry:
         remote = f"{registry.repository}:{moving_tag(context.config, sha)}"
@@ -118,21 +119,28 @@ def obtain_named(context: Context, ref: str) -> Image:
 
 
 def image_under_test(context: Context) -> ImageUnderTest:
-    if ref := context.request.image:
+    if ref := context.options.image:
         return _named_image_under_test(context, ref)
     sha = requested_commit(context)
     found = find_commit_image(context, sha)
     if found is None:
         where = f"on this host or in {context.registry.repository}" if context.registry else "on this host"
-        flags = context.request.flags("platform", "upstream", "registry", "engine", "config_dir")
+        flags = context.options.words("platform", "upstream", "registry", "engine", "config_dir")
         build = shlex.join(["torchrepro", "build", "--sha", sha, *flags])
         raise NoImage(
             f"There is no {context.config.name} image of {sha[:12]} {where}.", f"Add --build, or run: {build}"
         )
     image, ref = found
     return ImageUnderTest(
-        identify(image, ref), sha, inspect(context, image, ref), image.labels.get(ASSERTED_LABEL) == "true"
+        identify(image, ref),
+        sha,
+        inspect(context, image, ref),
+        Provenance(sha_asserted=image.labels.get(ASSERTED_LABEL) == "true"),
     )
+
+
+def _supplied(asserted: bool) -> Provenance:
+    return Provenance(image_supplied=True, sha_asserted=asserted)
 
 
 def _named_image_under_test(context: Context, ref: str) -> ImageUnderTest:
@@ -140,23 +148,28 @@ def _named_image_under_test(context: Context, ref: str) -> ImageUnderTest:
     contents = inspect(context, image, ref)
     labelled = image.labels.get(COMMIT_LABEL) if image.labels.get(KIND_LABEL) != "toolchain" else None
     own = labelled or contents.commit
-    asked = context.request.sha
+    asked = context.options.sha
     if asked is None or (own and own.startswith(asked.lower())):
-        return ImageUnderTest(identify(image, ref), own or UNKNOWN_COMMIT, contents, sha_asserted=own is None)
+        return ImageUnderTest(identify(image, ref), own or UNKNOWN_COMMIT, contents, _supplied(asserted=own is None))
     sha = requested_commit(context)
     if labelled and labelled != sha:
         raise UsageError(f"{ref} holds commit {labelled[:12]}, not {sha[:12]}.", "Leave out --sha or --image.")
     if own and own != sha:
         context.progress.warn(f"The torch in {ref} says that it was built from {own[:12]}, not {sha[:12]}.")
-    return ImageUnderTest(identify(image, ref), sha, contents, sha_asserted=own != sha)
+    return ImageUnderTest(identify(image, ref), sha, contents, _supplied(asserted=own != sha))
 
 
 def dry_run_image(context: Context) -> ImageUnderTest:
     """Without touching the engine: for a dry run, or a run that is skipped."""
-    request = context.request
-    sha = requested_commit(context) if request.sha or not request.image else UNKNOWN_COMMIT
-    ref = request.image or local_ref(context.config, sha)
-    return ImageUnderTest(ImageIdentity(ref=ref), sha, _remembered(context, ref), sha_asserted=bool(request.image))
+    options = context.options
+    sha = requested_commit(context) if options.sha or not options.image else UNKNOWN_COMMIT
+    ref = options.image or local_ref(context.config, sha)
+    return ImageUnderTest(
+        ImageIdentity(ref=ref),
+        sha,
+        _remembered(context, ref),
+        _supplied(asserted=True) if options.image else Provenance(),
+    )
 
 
 def _memo(context: Context, key: str) -> Path:
@@ -198,13 +211,13 @@ def run_script(
     """Run one of docker/scripts in any PyTorch image, outside any record. Returns the last line that it printed."""
     folder = SCRIPTS_MOUNT.target
     runner = ("python",) if COMMIT_LABEL in image.labels else ("sh", f"{folder}/find_python.sh")
-    mounts = {SCRIPTS_MOUNT: context.scripts, **(mounts or {})}
+    mounts = {SCRIPTS_MOUNT: context.workspace.scripts, **(mounts or {})}
     needs = Needs(timeout=600, mounts=tuple(mounts))
     step = Step(
         name=script, kind="verify", image=image.id, argv=(*runner, f"{folder}/{script}", *arguments), needs=needs
     )
     volumes = {mount.volume: path for mount, path in mounts.items()}
-    placement = Placement(context.container_name(Path(script).stem), context.lease.owner, volumes, keep=keep)
+    placement = Placement(context.workspace.container_name(Path(script).stem), context.lease.owner, volumes, keep=keep)
     log = context.lease.scratch / f"{placement.name}.log"
     code = context.engine.run(step, placement, Watch(log))
     with log.open("rb") as file:

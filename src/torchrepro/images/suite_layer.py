@@ -14,6 +14,7 @@ from torchrepro.config.loader import SCRIPTS
 from torchrepro.engine.base import KIND_LABEL, Image, Placement
 from torchrepro.images.source import SCRIPTS_MOUNT, ImageUnderTest, identify, inspect, obtain_named
 from torchrepro.model.plan import Mount, Needs, Step
+from torchrepro.options.testing import LayerOptions
 from torchrepro.upstream.checkout import check_out
 from torchrepro.upstream.output.logscan import Log
 from torchrepro.util.digest import digest_of
@@ -25,33 +26,32 @@ from torchrepro.util.text import without_credentials
 from torchrepro.workspace.context import Context
 
 LAYER_LABEL = "torchrepro.layer"
-OPTIONS = ("packages", "libraries", "artifact_run")
 _KEPT = "/torchrepro/layer"  # The image keeps what it was made from, so that bisect can put it on other commits.
 _GIVEN = "/torchrepro/given"
 _TIMEOUT = 3600
 
 
-def check_request(context: Context) -> None:
+def check_layer(context: Context, options: LayerOptions) -> None:
     """Before anything is built or fetched."""
-    request, suite, name = context.request, context.config.suite, context.config.platform.suite
-    given = request.flags(*OPTIONS)
-    if (given and not suite.has_layer) or (request.libraries and not suite.libraries):
-        option, key = ("--libraries", "libraries") if request.libraries else (given[0], "external or libraries")
+    suite, name = context.config.suite, context.config.platform.suite
+    given = options.given()
+    if (given and not suite.has_layer) or (options.libraries and not suite.libraries):
+        option, key = ("--libraries", "libraries") if options.libraries else (given[0], "external or libraries")
         raise UsageError(f"{option} does not apply to the suite {name}.", f"Name a --suite with the key {key}.")
     if suite.has_layer and not context.unchecked_engine.isolated:
         raise UsageError(f"The suite {name} needs an image of its own.", "Use --engine podman.")
-    if suite.libraries and not (request.libraries or request.artifact_run or request.dry_run):
+    if suite.libraries and not (options.libraries or options.artifact_run or context.options.dry_run):
         raise UsageError(f"The suite {name} tests a library.", "Pass --libraries DIR or --artifact-run RUN.")
-    for folder in filter(None, (request.packages, request.libraries)):
+    for folder in filter(None, (options.packages, options.libraries)):
         if not folder.is_dir():
             raise UsageError(f"{folder} is not a folder.", "Name the folder that holds the files.")
 
 
-def with_layer(context: Context, subject: ImageUnderTest) -> ImageUnderTest:
+def with_layer(context: Context, subject: ImageUnderTest, options: LayerOptions) -> ImageUnderTest:
     suite, external = context.config.suite, context.config.suite.external
     if not suite.has_layer:
         return subject
-    files = _given_files(context)
+    files = _given_files(context, options)
     held = {name: _sha256(path) for name, path in files.items()}
     recipe: dict[str, object] = {"requirements": [], "pip": [], "env": suite.env}
     if external:
@@ -88,25 +88,25 @@ def _sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _given_files(context: Context) -> dict[str, Path]:
+def _given_files(context: Context, options: LayerOptions) -> dict[str, Path]:
     """By their path in the layer."""
-    request, suite = context.request, context.config.suite
+    suite = context.config.suite
     fetched = []
-    if request.artifact_run:
+    if options.artifact_run:
         from torchrepro.workspace.artifacts import download
 
         otherwise = "Download the files yourself, and pass --packages or --libraries."
-        fetched = [folder for folder, _ in download(context, request.artifact_run, suite.artifacts, otherwise)]
-    wheels = _matching([request.packages] if request.packages else fetched, "*.whl")
-    if not wheels and (request.packages or (fetched and not suite.libraries)):
-        raise UsageError(f"{request.packages or request.artifact_run} holds no wheel.", "Name the built packages.")
+        fetched = [folder for folder, _ in download(context, options.artifact_run, suite.artifacts, otherwise)]
+    wheels = _matching([options.packages] if options.packages else fetched, "*.whl")
+    if not wheels and (options.packages or (fetched and not suite.libraries)):
+        raise UsageError(f"{options.packages or options.artifact_run} holds no wheel.", "Name the built packages.")
     if own := [wheel.name for wheel in wheels if wheel.name.lower().startswith("torch-")]:
         raise UsageError(f"{own[0]} would replace the torch under test.", "Remove it, or use a wheel platform.")
     found = [(f"packages/{wheel.name}", wheel) for wheel in wheels]
     for name in suite.libraries.names if suite.libraries else ():
-        copies = _matching([request.libraries] if request.libraries else fetched, f"{name}.so*")
+        copies = _matching([options.libraries] if options.libraries else fetched, f"{name}.so*")
         if not (copies := [path for path in copies if re.fullmatch(r"\.so[.\d]*", path.name.removeprefix(name))]):
-            raise UsageError(f"{request.libraries or request.artifact_run} holds no {name}.so.", "Name its build.")
+            raise UsageError(f"{options.libraries or options.artifact_run} holds no {name}.so.", "Name its build.")
         found += [(f"libraries/{name}", path) for path in copies]
     files: dict[str, Path] = {}
     for name, path in found:
@@ -126,7 +126,7 @@ def _lay_out(context: Context, folder: Path, files: Mapping[str, Path], recipe: 
         shutil.copyfile(path, folder / name)
     (folder / "recipe.json").write_bytes(msgspec.json.encode(recipe))
     if external := context.config.suite.external:
-        local, shown = user_path(context.request.cwd, external.repository), without_credentials(external.repository)
+        local, shown = user_path(context.workspace.cwd, external.repository), without_credentials(external.repository)
         context.progress.say(f"Fetching {external.commit[:12]} from {shown}")
         try:
             check_out(folder / "suite", str(local) if local.is_dir() else external.repository, external.commit)
@@ -154,8 +154,8 @@ def _run(context: Context, image: Image, arguments: tuple[str, ...], folder: Pat
         argv=("sh", f"{scripts.target}/find_python.sh", f"{scripts.target}/layer.py", *arguments),
         needs=Needs(timeout=_TIMEOUT, mounts=(scripts, Mount("source", _GIVEN, writable=exports))),
     )
-    name, owner = context.container_name("layer"), context.lease.owner
-    placement = Placement(name, owner, {"scripts": context.scripts, "source": folder}, keep=not exports)
+    name, owner = context.workspace.container_name("layer"), context.lease.owner
+    placement = Placement(name, owner, {"scripts": context.workspace.scripts, "source": folder}, keep=not exports)
     log = context.lease.scratch / f"{name}.log"
     if (code := context.engine.run(step, placement, Watch(log, secrets=context.network.logins))) != 0:
         with log.open("rb") as file:

@@ -30,7 +30,7 @@ def _context_files(context: Context, sha: str) -> dict[str, bytes]:
     return files | {f"commit/{name}": content for name, content in pins.items() if ".." not in name.split("/")}
 
 
-def _recipe(context: Context, tag: str) -> Recipe:
+def _recipe(context: Context, tag: str, rebuild: bool) -> Recipe:
     settings = context.config.platform.toolchain
     wanted = settings.secrets.items()
     return Recipe(
@@ -38,9 +38,9 @@ def _recipe(context: Context, tag: str) -> Recipe:
         context=context.lease.path / f"context-{tag}",
         dockerfile=settings.dockerfile,
         args=settings.args,
-        secrets={name: variable for name, variable in wanted if os.environ.get(variable) or context.request.dry_run},
+        secrets={name: variable for name, variable in wanted if os.environ.get(variable) or context.options.dry_run},
         timeout=settings.timeout,
-        fresh=context.request.rebuild_toolchain,
+        fresh=rebuild,
         owner=context.lease.owner,
         architecture=settings.architecture,
     )
@@ -54,21 +54,21 @@ def _add_step(recorder: Recorder, recipe: Recipe) -> int:
     return index
 
 
-def dry_run_toolchain(recorder: Recorder) -> str:
+def dry_run_toolchain(recorder: Recorder, rebuild: bool) -> str:
     """The hash covers files of the commit, which a dry run does not fetch."""
-    recipe = _recipe(recorder.context, f"{recorder.context.config.builder}-HASH")
+    recipe = _recipe(recorder.context, f"{recorder.context.config.builder}-HASH", rebuild)
     _add_step(recorder, recipe)
     return recipe.ref
 
 
-def ensure_toolchain(recorder: Recorder, sha: str) -> tuple[Image, str] | None:
+def ensure_toolchain(recorder: Recorder, sha: str, rebuild: bool = False) -> tuple[Image, str] | None:
     """The image and its tag, or None if it failed to build."""
     context = recorder.context
     engine, registry = context.engine, context.registry
     files = _context_files(context, sha) if engine.isolated else {"python": os.fsencode(sys.base_prefix)}
     settings = context.config.platform.toolchain
     tag = f"{context.config.builder}-{digest_of(files, settings.args, *filter(None, [settings.architecture]))}"
-    recipe = _recipe(context, tag)
+    recipe = _recipe(context, tag, rebuild)
     with locked(context.home.cache / "locks" / f"toolchain-{tag}", context.progress.say):
         image = None if recipe.fresh else engine.find(recipe.ref)
         stored = f"{registry.repository}:toolchain-{tag}" if registry and not (image or recipe.fresh) else None

@@ -14,7 +14,7 @@ from torchrepro.images.labels import ASSERTED_LABEL, RECIPE_LABEL
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.paths import user_path
 from torchrepro.util.text import without_credentials
-from torchrepro.workspace.commit import requested_commit
+from torchrepro.workspace.commit import requested_commit, settle_commit
 from torchrepro.workspace.context import Context
 
 _MAX_LISTING = 2**26
@@ -36,7 +36,7 @@ def _download(context: Context, url: str, file: Path | None = None) -> bytes | N
     from torchrepro.util import web
 
     bundle = context.config.platform.ca_bundle
-    verify = str(user_path(context.request.cwd, bundle)) if bundle else True
+    verify = str(user_path(context.workspace.cwd, bundle)) if bundle else True
     try:
         with web.session().get(url, timeout=60, stream=True, verify=verify) as response:
             if response.status_code == 404:
@@ -60,7 +60,7 @@ def _files(context: Context, given: str) -> list[Path]:
         if file.suffix != ".whl" or _download(context, given, file) is None:
             raise UsageError(f"{without_credentials(given).partition('?')[0]} is not a wheel.", "Check the address.")
         return [file]
-    path = user_path(context.request.cwd, given)
+    path = user_path(context.workspace.cwd, given)
     found = sorted(path.rglob("*.whl")) if path.is_dir() else [path] * path.is_file()
     torch = [file for file in found if file.match("torch-*.whl")]
     if len(torch) != 1:
@@ -77,23 +77,23 @@ def _own_commit(file: Path) -> str | None:
     return match[1].decode() if match else None
 
 
-def given_wheel(context: Context) -> Wheel:
+def given_wheel(context: Context, given: str) -> Wheel:
     """--wheel, which also settles the commit: the tests must be the wheel's own."""
-    request = context.request
-    files = _files(context, str(request.wheel))
+    asked = context.options.sha
+    files = _files(context, given)
     own, source = _own_commit(files[0]), None
     try:
         source = context.mirror.resolve(own) if own else None
     except UsageError:
-        if not request.sha:
+        if not asked:
             raise
     if source is None:
-        if not request.sha:
+        if not asked:
             raise UsageError(f"{files[0].name} does not say which commit it is of.", "Say so, with --sha.")
-        context.progress.warn(f"Nothing shows that {files[0].name} is of {request.sha}; that is taken on your word.")
-    elif request.sha and requested_commit(context) != source:
-        raise UsageError(f"{files[0].name} is of commit {source[:12]}, not {request.sha}.", "Leave out --sha.")
-    context.commit = source or requested_commit(context)
+        context.progress.warn(f"Nothing shows that {files[0].name} is of {asked}; that is taken on your word.")
+    elif asked and requested_commit(context) != source:
+        raise UsageError(f"{files[0].name} is of commit {source[:12]}, not {asked}.", "Leave out --sha.")
+    settle_commit(context, source or requested_commit(context))
     return Wheel(files[0].name, (own,) if own and source else (), tuple(files))
 
 

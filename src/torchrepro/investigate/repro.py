@@ -12,8 +12,10 @@ from torchrepro.investigate.trials import Target, Trial, Trials, target_of
 from torchrepro.model.plan import Plan
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
+from torchrepro.options.investigation import CaseOptions, ReproOptions
 from torchrepro.testing.replay import with_timeout
-from torchrepro.testing.run import describe_set_up, prepare_replay, start_record
+from torchrepro.testing.run import describe_set_up, prepare_replay
+from torchrepro.testing.start import note_differences, start_record
 from torchrepro.util.errors import Conclusion, UsageError, suggest
 from torchrepro.workspace.context import Context
 
@@ -74,34 +76,34 @@ def _tries(trials: Sequence[Trial]) -> Tries:
     return Tries(sum(t.result != "absent" for t in trials), sum(t.result == "failed" for t in trials))
 
 
-def chosen_cases(context: Context, run: Run) -> list[Case]:
+def chosen_cases(context: Context, run: Run, options: CaseOptions) -> list[Case]:
     """The failures, or what --test names; with --flaky, the newly flaky tests too."""
-    request, record = context.request, run.record
-    if request.test:
+    record = run.record
+    if options.test:
         named = [
             c
             for c in run.results()
-            if c.id in request.test or (c.status == "failed" and c.id.partition("::")[0] in request.test)
+            if c.id in options.test or (c.status == "failed" and c.id.partition("::")[0] in options.test)
         ]
         troubled = {case.id for case in named if case.status in ("failed", "flaky")}
         cases = [case for case in named if case.status in ("failed", "flaky") or case.id not in troubled]
         steps = {step.file: index for index, step in enumerate(record.steps) if step.kind == "tests"}
         # A case may be new in --src, or have been lost in a crash.
-        unseen = [test for test in request.test if not any(case.id.startswith(test) for case in cases)]
+        unseen = [test for test in options.test if not any(case.id.startswith(test) for case in cases)]
         cases += [
             Case(test, "skipped", (), steps[file]) for test in unseen if (file := test.partition("::")[0]) in steps
         ]
         return [case for case in cases if 0 <= case.step < len(record.steps)]
     cases = list(record.failures)
-    if request.flaky and record.flaky:
+    if options.flaky and record.flaky:
         found = triage(context, run)
         wanted = {(test.id, test.variant) for test in (*found.newly_flaky, *found.possibly_order_dependent)}
         cases += [case for case in record.flaky if (case.id, case.variant) in wanted]
     return cases
 
 
-def check_all_found(context: Context, runs: Sequence[Run], cases: Sequence[Case]) -> None:
-    for test in context.request.test:
+def check_all_found(tests: Sequence[str], runs: Sequence[Run], cases: Sequence[Case]) -> None:
+    for test in tests:
         if not any(case.id.startswith(test) for case in cases):
             files = {step.file for run in runs for step in run.record.steps if step.test}
             file = test.partition("::")[0]
@@ -113,19 +115,22 @@ def targets_in(run: Run, plan: Plan, cases: Sequence[Case]) -> list[Target]:
     return [target_of(case, plan.steps[case.step], run.record.steps[case.step].outcome) for case in cases]
 
 
-def reproduce(context: Context, run: Run, cases: Sequence[Case]) -> tuple[Run, list[Reproduction]]:
-    request, category = context.request, run.record.category
+def reproduce(
+    context: Context, run: Run, cases: Sequence[Case], options: ReproOptions
+) -> tuple[Run, list[Reproduction]]:
+    category = run.record.category
     plan, subject = prepare_replay(context, run)
-    plan = with_timeout(plan, request.timeout)
-    recorder = start_record(context, plan, subject, run.record, purpose="repro", category=category, filtered=True)
+    plan = with_timeout(plan, context.options.timeout)
+    recorder = start_record(context, category, plan, subject, purpose="repro", filtered=True, replayed=run.record)
+    note_differences(recorder, run.record)
     record, trials = recorder.record, Trials(recorder)
     evidence = [
         Evidence(target, case.status == "flaky")
         for target, case in zip(targets_in(run, plan, cases), cases, strict=True)
     ]
-    if request.dry_run:
+    if context.options.dry_run:
         first = [trials.step_alone(e.target) if e.target.can_run_alone else e.target.step for e in evidence]
-        for step in plan.steps if request.full else first:
+        for step in plan.steps if options.full else first:
             recorder.place(step)
         describe_set_up(recorder.run, plan)
         return recorder.run, []
@@ -136,38 +141,36 @@ def reproduce(context: Context, run: Run, cases: Sequence[Case]) -> tuple[Run, l
         counting = [step for step in plan.steps if step.kind == "gpu-count"]
         for step in (*counting[:1], *(step for step in plan.steps if step.kind == "libraries")):
             trials.check(step)
-        _gather(context, trials, plan, evidence)
+        _gather(options, trials, plan, evidence, is_edited=context.options.src is not None)
         for step in counting[-1:]:
             trials.check(step)
-        record.conclusion, record.reason = _conclusion(evidence, request.full and bool(record.counts.failed))
+        record.conclusion, record.reason = _conclusion(evidence, options.full and bool(record.counts.failed))
     return recorder.run, [item.summed_up(category) for item in evidence]
 
 
-def _gather(context: Context, trials: Trials, plan: Plan, evidence: list[Evidence]) -> None:
-    request = context.request
-
+def _gather(options: ReproOptions, trials: Trials, plan: Plan, evidence: list[Evidence], is_edited: bool) -> None:
     def try_alone(item: Evidence, total: int) -> None:
         while item.target.can_run_alone and len(item.alone) < total:
             item.alone.append(trials.alone(item.target))
             if item.alone[-1].result == "absent":
                 return
 
-    for item in [] if request.full else evidence:
-        try_alone(item, request.repeat or (DOUBT if item.was_flaky else 1))
+    for item in [] if options.full else evidence:
+        try_alone(item, options.repeat or (DOUBT if item.was_flaky else 1))
     by_step = defaultdict(list)
     for item in evidence:
-        if request.full or not _tries(item.alone).failures:
+        if options.full or not _tries(item.alone).failures:
             by_step[item.target.step.name].append(item)
     for step in plan.steps:
-        for _ in range(request.repeat or 1):
+        for _ in range(options.repeat or 1):
             if items := by_step.get(step.name):
                 for item, trial in zip(items, trials.with_file([item.target for item in items]), strict=True):
                     item.with_file.append(trial)
-            elif request.full and step.kind == "tests":
+            elif options.full and step.kind == "tests":
                 trials.check(step)
-    for item in [] if request.full or request.repeat else evidence:
+    for item in [] if options.full or options.repeat else evidence:
         # One pass alone does not tell an order-dependent test, or a cured one, from a flaky one.
-        is_cured_by_edits = request.src and not _tries(item.with_file).failures
+        is_cured_by_edits = is_edited and not _tries(item.with_file).failures
         if _tries(item.alone) == Tries(1, 0) and item.target.expected is not None and not is_cured_by_edits:
             try_alone(item, DOUBT)
 

@@ -12,7 +12,8 @@ from torchrepro.investigate.trials import Trials, make_scratch
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
 from torchrepro.runner.recorder import Recorder
-from torchrepro.testing.run import prepare_replay, start_record
+from torchrepro.testing.run import prepare_replay
+from torchrepro.testing.start import note_differences, start_record
 from torchrepro.util.errors import UsageError
 from torchrepro.workspace.context import Context
 
@@ -22,8 +23,10 @@ def open_shell(context: Context, run: Run, case: Case | None) -> int:
     plan, subject = prepare_replay(context, run)
     if shortage := context.gpu_shortage(plan.min_gpus):
         raise UsageError(shortage, "Use a host with more GPUs.")
-    record = start_record(context, plan, subject, run.record, purpose="repro", category=run.record.category).record
+    record = start_record(context, run.record.category, plan, subject, purpose="repro", replayed=run.record).record
     recorder = Recorder(context, Run(context.lease.scratch / "shell", record))  # Nothing of it is kept.
+    record.host = replace(record.host, secrets=())
+    note_differences(recorder, run.record)
     step = next((step for step in plan.steps if step.kind == "tests"), None)
     if case:
         (target,) = targets_in(run, plan, [case])
@@ -38,12 +41,12 @@ def open_shell(context: Context, run: Run, case: Case | None) -> int:
     )
     recorder.pin(plan.inputs)
     placement = Placement(
-        context.container_name("shell"),
+        context.workspace.container_name("shell"),
         context.lease.owner,
         {
             "reports": recorder.run.path / "reports",
             "input": recorder.run.inputs,
-            "scripts": context.scripts,
+            "scripts": context.workspace.scripts,
             **context.suite_volumes,
         },
         context.allocate(step.needs),

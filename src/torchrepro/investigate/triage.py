@@ -22,16 +22,15 @@ _MAX_RANKED = 300
 _EXECUTED = ("passed", "failed", "flaky")
 
 
-def triage_runs(context: Context, runs: Sequence[Run]) -> list[tuple[Run, Triage | None]]:
+def triage_runs(
+    context: Context, runs: Sequence[Run], against: str | None, category: str | None
+) -> list[tuple[Run, Triage | None]]:
     """None for a build."""
-    against = context.request.against
-    baselines = None if against is None else find_runs(context.for_run(runs[0]), against)
-    categories = {run.record.category for run in runs} - {"build"}
+    baselines = None if against is None else find_runs(context.for_run(runs[0]), against, category)
+    categories = {run.record.category for run in runs if not run.record.is_build}
     if baselines and categories and categories.isdisjoint(other.record.category for other in baselines):
         raise UsageError(f"{against} has no {' or '.join(sorted(categories))} run.", "Name a run of the same category.")
-    return [
-        (run, None if run.record.category == "build" else triage(context.for_run(run), run, baselines)) for run in runs
-    ]
+    return [(run, None if run.record.is_build else triage(context.for_run(run), run, baselines)) for run in runs]
 
 
 def triage(context: Context, run: Run, baselines: Sequence[Run] | None = None) -> Triage:
@@ -88,10 +87,10 @@ def _earlier(context: Context, run: Run, baselines: Sequence[Run] | None, notes:
     try:
         found.extend(islice(earlier_runs(context, run), HISTORY_DEPTH))
     except InfraError as error:
-        if not run.is_own(context.home):
+        if not run.is_own:
             raise
         notes.append(f"Only this host's runs were compared. {first_line(error.cause)}")
-        found = list(islice(earlier_runs(context.derive(registry="none"), run), HISTORY_DEPTH))
+        found = list(islice(earlier_runs(context.without_registry(), run), HISTORY_DEPTH))
     return found
 
 

@@ -5,15 +5,18 @@ from typing import Annotated, Literal, Self
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from torchrepro.model.fields import Name
 from torchrepro.model.plan import InputName, Step
+from torchrepro.model.provenance import Provenance
 from torchrepro.util.errors import Conclusion
 
 FORMAT = 1
 MAX_LISTED = 1000  # Of failed and of flaky cases in run.json. results.jsonl has them all.
 MAX_SHARDS = 256
 UNKNOWN_COMMIT = "unknown"
+BUILD = "build"  # The category of a build's record.
 
 RUN_ID_PATTERN = r"[0-9]{8}-[0-9]{6}-[0-9a-f]{8}"
 RunId = Annotated[str, Meta(pattern=rf"\A{RUN_ID_PATTERN}\Z")]
@@ -22,6 +25,7 @@ Group = Annotated[str, Meta(pattern=rf"\A(?:{GROUP_PATTERN})\Z")]
 CommitId = Annotated[str, Meta(pattern=rf"\A(?:[0-9a-f]{{40}}|{UNKNOWN_COMMIT})\Z")]
 Digest = Annotated[str, Meta(pattern=r"\Asha256:[0-9a-f]{64}\Z")]
 Moment = Annotated[datetime, Meta(tz=True)]
+Purpose = Literal["ci", "plan", "repro", "bisect"]
 Attempt = Literal["passed", "failed", "skipped", "crashed", "timed-out"]
 Status = Literal["passed", "failed", "skipped", "flaky"]
 Outcome = Literal[
@@ -123,6 +127,9 @@ class Host(Struct, frozen=True, kw_only=True):
     memory: int = 0
     gpus: tuple[str, ...] = ()  # The models of those that the run was given.
     driver: str = ""
+    # None is from a release that did not keep the key.
+    secrets: tuple[str, ...] | None = None  # The names of those that the tests were given.
+    variables: tuple[str, ...] | None = None  # NAME=value, for those of the host's that reach a test and may sway it.
 
 
 class WorkflowRun(Struct, frozen=True):
@@ -141,27 +148,30 @@ class Record(Struct, kw_only=True):
     format: int
     id: RunId
     group: Group  # Shared by the runs of one nightly.
-    purpose: Literal["ci", "plan", "repro", "bisect"] = "ci"
+    purpose: Purpose = "ci"
     workflow_run: WorkflowRun | None = None
-    untrusted: bool = False
     scheduled: bool = False
-    replay_of: RunId | None = None
     shard: tuple[Annotated[int, Meta(ge=1)], Annotated[int, Meta(ge=1, le=MAX_SHARDS)]] | None = None
     plan: str = ""  # A hash of the whole plan, which the shards of one job must agree on.
     estimates: tuple[float, ...] = ()
     side_by_side: int = 1
     shards: int = 1
     merged_from: tuple[RunId, ...] = ()  # The shards that this record adds up.
-    edited: tuple[str, ...] = ()  # Files that --src laid over the image.
     conclusion: Conclusion
     reason: str = ""
     platform: Name
     suite: Name | None = None  # Unless it is the platform's own.
     category: Name
     tier: str = ""
-    filtered: bool = False  # Narrowed by -i or -k, so it does not stand for its tier.
     sha: CommitId
-    sha_asserted: bool = False  # The image does not prove it; the user said so.
+    # These eight are read and written as `provenance`. None is from a release that did not keep the key.
+    filtered: bool = False
+    edited: tuple[str, ...] = ()
+    replay_of: RunId | None = None
+    foreign: bool | None = None
+    untrusted: bool = False
+    sha_asserted: bool = False
+    image_supplied: bool | None = None
     upstream: str | None = None
     registry: str | None = None
     image: ImageIdentity
@@ -181,3 +191,35 @@ class Record(Struct, kw_only=True):
     tool: Tool
     host: Host
     other_hosts: tuple[Host, ...] = ()  # Of shards that ran elsewhere.
+
+    @property
+    def is_build(self) -> bool:
+        # Earlier releases let a suite name a category so.
+        return self.category == BUILD and not any(step.kind == "tests" for step in self.steps)
+
+    @property
+    def provenance(self) -> Provenance:
+        """Where an old record does not say, the less trusting answer."""
+        return Provenance(
+            filtered=self.filtered,
+            edited=self.edited,
+            replay_of=self.replay_of,
+            foreign=self.replay_of is not None if self.foreign is None else self.foreign,
+            untrusted=self.untrusted,
+            sha_asserted=self.sha_asserted and bool(self.image.id),
+            image_supplied=not self.is_build if self.image_supplied is None else self.image_supplied,
+            upstream=self.upstream,
+        )
+
+    @provenance.setter
+    def provenance(self, provenance: Provenance) -> None:
+        for name, value in msgspec.structs.asdict(provenance).items():
+            setattr(self, name, value)
+
+    def cancel_as_killed(self) -> None:
+        """For a running record whose process is dead."""
+        self.conclusion, self.reason = Conclusion.CANCELLED, "torchrepro was killed before the run ended."
+        self.end_running_steps("cancelled")
+
+    def end_running_steps(self, outcome: Outcome) -> None:
+        self.steps = [replace(step, outcome=outcome) if step.outcome == "running" else step for step in self.steps]

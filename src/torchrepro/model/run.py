@@ -5,12 +5,14 @@ import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import IntEnum
 from io import BytesIO
 from pathlib import Path
 from typing import Any, Self
 
 import msgspec
 
+from torchrepro.model.provenance import Provenance
 from torchrepro.model.record import FORMAT, Case, Record, now
 from torchrepro.util.errors import UsageError
 from torchrepro.util.state import Home, write_atomically
@@ -27,6 +29,14 @@ def new_run_id() -> str:
     return f"{moment:%Y%m%d-%H%M%S}-{moment.microsecond // 1000:03x}{secrets.randbits(20):05x}"
 
 
+class Origin(IntEnum):
+    """Where a run's folder came from, the least trusted first."""
+
+    STRANGER = 0  # A folder, a zip or an artifact.
+    REGISTRY = 1
+    OWN = 2
+
+
 class _Versioned(msgspec.Struct):
     format: int
 
@@ -35,11 +45,11 @@ class _Versioned(msgspec.Struct):
 class Run:
     path: Path
     record: Record
+    origin: Origin = Origin.STRANGER
     set_up: list[str] = field(default_factory=list)  # Of a dry run: the shell lines that its commands need first.
-    merged_from_own: bool = False
 
     @classmethod
-    def open(cls, path: Path) -> Self:
+    def open(cls, path: Path, origin: Origin = Origin.STRANGER) -> Self:
         file = path / "run.json"
         if not file.is_file():
             raise UsageError(f"{path} holds no run.json.", "Name a run's folder.")
@@ -55,13 +65,20 @@ class Run:
             record = msgspec.json.decode(content, type=Record)
             if any(not 0 <= case.step < len(record.steps) for case in (*record.failures, *record.flaky)):
                 raise ValueError("a test belongs to no step")
-            return cls(path, record)
+            return cls(path, record, origin)
         except (ValueError, RecursionError) as error:
             raise UsageError(f"{file} is cut off or damaged: {printable(str(error))}.", _FETCH_AGAIN) from None
 
-    def is_own(self, home: Home) -> bool:
+    @property
+    def is_own(self) -> bool:
         """Made on this host, so it may name this host's images, folders and engine."""
-        return self.merged_from_own or self.path.resolve().parent == home.runs.resolve()
+        return self.origin == Origin.OWN
+
+    @property
+    def provenance(self) -> Provenance:
+        """A stranger's record has no say in whether it is one."""
+        is_foreign = self.origin == Origin.STRANGER
+        return self.record.provenance.joined(Provenance(foreign=is_foreign, image_supplied=is_foreign))
 
     def packages(self) -> dict[str, str] | None:
         """Those of the run's image."""
@@ -115,6 +132,6 @@ def stored_runs(home: Home) -> Iterator[Run]:
     """Newest first. A damaged record is passed over here, and explained when it is asked for by name."""
     for file in sorted(home.runs.glob("[0-9]*/run.json"), reverse=True):
         try:
-            yield Run.open(file.parent)
+            yield Run.open(file.parent, Origin.OWN)
         except UsageError:
             continue

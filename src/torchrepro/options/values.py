@@ -7,9 +7,8 @@ from collections.abc import Callable
 from urllib.parse import urlsplit
 
 from torchrepro.model.testid import test_name
+from torchrepro.util.text import EMAIL_PATTERN
 from torchrepro.util.units import parse_size
-
-Parse = Callable[[str], object]
 
 
 def matching(pattern: str, expected: str) -> Callable[[str], str]:
@@ -40,6 +39,10 @@ def count(text: str) -> int:
     return int(matching(r"[1-9][0-9]{0,4}", "a number from 1 to 99999")(text))
 
 
+def count_or_zero(text: str) -> int:
+    return 0 if text == "0" else count(text)
+
+
 def depth(text: str) -> int:
     return int(matching("1?[0-9]|20", "a number from 0 to 20")(text))
 
@@ -57,6 +60,14 @@ def shard(text: str) -> tuple[int, int]:
     if not (match and 1 <= int(match[1]) <= int(match[2]) <= 256):
         raise ValueError("expected I/N, such as 1/4, with I from 1 to N and N at most 256")
     return int(match[1]), int(match[2])
+
+
+def show_shard(value: tuple[int, int]) -> str:
+    return f"{value[0]}/{value[1]}"
+
+
+def shard_count(text: str) -> int:
+    return shard(f"1/{text}")[1]
 
 
 def keyword(text: str) -> str:
@@ -103,4 +114,7 @@ def registry(text: str) -> str:
 name = matching(r"[\w][\w.-]*", "a name")
 revision = matching(r"\w[\w./+~^-]{0,250}", "a commit, tag or branch")
 image = matching(r"[A-Za-z0-9][\w./:@+-]{0,500}", "an image name or id")
+cell = matching(r"[\w.*-]+", "a cell's name or a part of it")
+email = matching(EMAIL_PATTERN, "an e-mail address")
+webhook = matching(r"(https?://\S+)?", "an https:// URL, or no value; put RUN before this option")
 gpu = matching(r"[0-9]{1,3}|GPU-[0-9a-fA-F-]+", "GPU numbers such as 0,1")

@@ -57,13 +57,13 @@ def _parts(report: Report) -> Iterator[tuple[str, str]]:
     yield "the verdict", f"## {_MARKS.get(report.conclusion, '⚠️')} {report.verdict} ({report.subject})"
     rows = ["| Job | Conclusion | Test cases | Run |", "|---|---|---|---|"]
     for record in report.records:
-        counts = "" if record.category == "build" else record.counts
+        counts = "" if record.is_build else record.counts
         rows.append(f"| {record.category} | {record.conclusion} | {counts} | `{record.id}` |")
     yield "the jobs", "\n".join(rows)
     for record in report.records:
         if record.reason:
             yield "reasons", f"**{record.category}: {record.conclusion}**\n\n{code_block(shorten(record.reason, 2000))}"
-        if record.reproduce and (record.conclusion != Conclusion.SUCCESS or record.category != "build"):
+        if record.reproduce and (record.conclusion != Conclusion.SUCCESS or not record.is_build):
             yield "commands", f"To run {record.category} again:\n\n{code_block(record.reproduce)}"
     for section in report.sections:
         entries = section.entries[:_MAX_ITEMS]

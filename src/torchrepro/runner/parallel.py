@@ -6,6 +6,8 @@ from dataclasses import replace
 from itertools import groupby
 from queue import SimpleQueue
 
+from msgspec import structs
+
 from torchrepro.engine.base import Placement
 from torchrepro.engine.gpus import Allocation, Inventory
 from torchrepro.model.plan import Needs
@@ -23,18 +25,25 @@ def seats(needs: Needs, gpus: Inventory, jobs: int) -> list[Allocation]:
     return [gpus.allocation_of(gpus.usable[seat * each : (seat + 1) * each]) for seat in range(count)]
 
 
-def run_steps(recorder: Recorder, placed: Sequence[tuple[int, Placement]], jobs: int) -> None:
+def arrange(recorder: Recorder, jobs: int) -> list[Allocation]:
+    """The seats of the record's steps, which the record then shows. A single one means that they run in turn."""
+    context, needs = recorder.context, [step.needs for step in recorder.record.steps]
+    if jobs == 1 or not needs:
+        return [Allocation()]
+    if len({need.max_gpus for need in needs}) > 1:
+        raise UsageError("These commands need different GPUs, so they cannot run side by side.", "Leave out --jobs.")
+    places = seats(needs[0], context.gpus if needs[0].max_gpus else Inventory(), jobs)
+    if len(places) < jobs:
+        context.progress.say(f"Running {len(places)} at a time, not {jobs}: each command has GPUs of its own.")
+    if len(places) > 1:
+        models = tuple(gpu.model for place in places for gpu in place.gpus)
+        recorder.record.side_by_side = len(places)
+        recorder.record.host = structs.replace(recorder.record.host, gpus=models)
+    return places
+
+
+def run_steps(recorder: Recorder, placed: Sequence[tuple[int, Placement]], places: Sequence[Allocation]) -> None:
     context, steps = recorder.context, recorder.record.steps
-    needs = [steps[index].needs for index, _ in placed]
-    places = [Allocation()]
-    if jobs > 1 and needs:
-        if len({need.max_gpus for need in needs}) > 1:
-            raise UsageError(
-                "These commands need different GPUs, so they cannot run side by side.", "Leave out --jobs."
-            )
-        places = seats(needs[0], context.gpus if needs[0].max_gpus else Inventory(), jobs)
-        if len(places) < jobs:
-            context.progress.say(f"Running {len(places)} at a time, not {jobs}: each command has GPUs of its own.")
     if len(places) == 1:
         for index, placement in placed:
             if not recorder.stopped:
@@ -42,7 +51,7 @@ def run_steps(recorder: Recorder, placed: Sequence[tuple[int, Placement]], jobs:
         return
     in_use = tuple(gpu for place in places for gpu in place.gpus)
     everything = context.gpus.allocation_of(in_use) if in_use else Allocation()
-    recorder.note_side_by_side(len(places), everything)
+    context.progress.side_by_side = True
     for kind, batch in groupby(placed, key=lambda item: steps[item[0]].kind):
         _side_by_side(recorder, list(batch), places if kind == "tests" else [everything])
 

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -16,8 +15,9 @@ from torchrepro.engine import facts
 from torchrepro.engine.base import Placement
 from torchrepro.engine.gpus import ACCESS_FIX, SELINUX_FIX, Allocation
 from torchrepro.model.plan import Step, Volume
-from torchrepro.model.record import FORMAT, MAX_LISTED, Counts, Record, StepRecord, now
-from torchrepro.model.run import Run, new_run_id
+from torchrepro.model.provenance import Provenance
+from torchrepro.model.record import FORMAT, MAX_LISTED, Counts, ImageIdentity, Record, StepRecord, now
+from torchrepro.model.run import Origin, Run, new_run_id
 from torchrepro.runner import verdicts
 from torchrepro.runner.monitor import monitoring
 from torchrepro.runner.verdicts import StepVerdict
@@ -30,7 +30,6 @@ from torchrepro.util.errors import Cancelled, Conclusion, InfraError, Torchrepro
 from torchrepro.util.process import Watch, redacted
 from torchrepro.util.signals import shielded
 from torchrepro.util.state import free_space, write_atomically
-from torchrepro.util.text import without_credentials
 from torchrepro.workspace.actions import current_workflow_run, is_scheduled
 from torchrepro.workspace.context import Context
 
@@ -42,10 +41,17 @@ _TIGHT = 4 * 2**30
 _LIMITS_IGNORED = "podman ignored the limits: without root, they need cgroups v2."
 
 
-def new_run(context: Context, gpus: Allocation | None = None, **fields: Any) -> Run:
+def new_run(
+    context: Context,
+    category: str,
+    sha: str,
+    image: ImageIdentity,
+    provenance: Provenance,
+    gpus: Allocation | None = None,
+) -> Run:
     """In memory only, until it is recorded."""
     run_id = new_run_id()
-    dry_run = context.request.dry_run
+    dry_run = context.options.dry_run
     host = facts.describe_host(
         context.unchecked_engine,
         "" if dry_run else context.engine_version,
@@ -55,24 +61,25 @@ def new_run(context: Context, gpus: Allocation | None = None, **fields: Any) -> 
     record = Record(
         format=FORMAT,
         id=run_id,
-        group=fields.pop("group", context.group),
+        group=context.group,
         conclusion=Conclusion.SKIPPED if dry_run else Conclusion.RUNNING,
         reason="This is a dry run." if dry_run else "",
         scheduled=is_scheduled(),
         workflow_run=current_workflow_run(),
-        untrusted=context.request.untrusted,
+        category=category,
+        sha=sha,
+        image=image,
         platform=context.config.name,
         suite=context.config.other_suite,
-        upstream=without_credentials(context.upstream) if context.upstream else None,
         registry=context.registry.repository if context.registry else "none",
         started=now(),
         tool=facts.describe_tool(),
         host=host,
-        **fields,
     )
+    record.provenance = provenance
     if not host.isolated:
         record.notes.append("The host engine ran this: it was not isolated, and no limit but the timeout applied.")
-    return Run(context.home.runs / run_id, record)
+    return Run(context.home.runs / run_id, record, Origin.OWN)
 
 
 class Recorder:
@@ -101,11 +108,6 @@ class Recorder:
         )
         self.show_as(index, context.unchecked_engine.command(step, placement))
         return index, placement
-
-    def note_side_by_side(self, commands: int, gpus: Allocation) -> None:
-        self.context.progress.side_by_side = True
-        self.record.side_by_side = commands
-        self.record.host = replace(self.record.host, gpus=tuple(gpu.model for gpu in gpus.gpus))
 
     def lacks_gpus(self, needed: int) -> bool:
         """If so, the run is concluded."""
@@ -143,14 +145,13 @@ class Recorder:
         finally:
             with shielded():
                 self.context.progress.side_by_side = False
-                ended = "cancelled" if record.conclusion == Conclusion.CANCELLED else "error"
-                record.steps = [replace(s, outcome=ended) if s.outcome == "running" else s for s in record.steps]
+                record.end_running_steps("cancelled" if record.conclusion == Conclusion.CANCELLED else "error")
                 record.finished = now()
                 self.run.save()
 
-    def _update(self, index: int, **changes: Any) -> StepRecord:
+    def _save(self, index: int, step: StepRecord) -> StepRecord:
         with self._lock, shielded():
-            self.record.steps[index] = replace(self.record.steps[index], **changes)
+            self.record.steps[index] = step
             self.record.counts = sum((step.counts for step in self.record.steps), Counts())
             self.run.save()
         return self.record.steps[index]
@@ -163,7 +164,7 @@ class Recorder:
     def observe(self, index: int, placement: Placement, launch: Callable[[Watch], int | None] | None = None) -> Results:
         """Run one step, by default in a container."""
         context, total = self.context, len(self.record.steps)
-        step = self._update(index, outcome="running", started=now())
+        step = self._save(index, replace(self.record.steps[index], outcome="running", started=now()))
         if step.kind in ("tests", "command"):
             self.run.reports(index).mkdir(parents=True, exist_ok=True)
         values = (os.environ[name].strip() for name in context.secrets_for(step.kind))
@@ -174,7 +175,7 @@ class Recorder:
                 watch = Watch(self.run.log(index), output, secrets)
                 code = launch(watch) if launch else context.engine.run(step.planned(), placement, watch)
         except Cancelled:
-            self._update(index, outcome="cancelled", duration=round(time.monotonic() - started, 3))
+            self._save(index, replace(step, outcome="cancelled", duration=round(time.monotonic() - started, 3)))
             raise
         finally:
             _make_safe(self.run.reports(index), secrets)
@@ -191,11 +192,18 @@ class Recorder:
         self.stopped |= verdict.stops_run
         with self._lock, shielded():
             self._keep(results)
-            ending = {"outcome": verdict.outcome, "message": verdict.message, "exit_code": code, "hints": hints}
-            ending["summary"] = _summary(self.run.reports(index), step.summaries)
-            step = self._update(
-                index, duration=duration, counts=results.counts(), unreported=results.unreported, **ending
+            step = replace(
+                step,
+                outcome=verdict.outcome,
+                message=verdict.message,
+                exit_code=code,
+                hints=hints,
+                summary=_summary(self.run.reports(index), step.summaries),
+                duration=duration,
+                counts=results.counts(),
+                unreported=results.unreported,
             )
+            self._save(index, step)
         context.progress.step_ended(step, index + 1, total)
         return results
 

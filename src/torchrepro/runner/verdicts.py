@@ -120,7 +120,7 @@ def conclude(record: Record) -> tuple[Conclusion, str]:
         return Conclusion.ERROR, f"These critical files executed no test case: {', '.join(silent)}.\n{fix}"
     if counts.failed or any(step.outcome in ("failed", "timed-out") for step in steps):
         return Conclusion.FAILURE, f"{plural(counts.failed, 'test')} failed."
-    if record.category == "build" or counts.executed:
+    if record.is_build or counts.executed:
         return Conclusion.SUCCESS, ""
     if not any(step.kind == "tests" for step in steps):
         return Conclusion.SKIPPED, "The list of tests is empty."

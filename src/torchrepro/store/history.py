@@ -58,6 +58,6 @@ def earlier_runs(context: Context, run: Run) -> Iterator[Run]:
 
 def history_source(context: Context) -> Context:
     """Without the registry, where the request promises to look nothing up in it."""
-    request = context.request
-    is_offline = request.tree or request.dry_run or (request.image and not request.push)
-    return context.derive(registry="none") if is_offline else context
+    options = context.options
+    is_offline = options.dry_run or (options.image and not options.push)
+    return context.without_registry() if is_offline else context

@@ -7,10 +7,12 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import reduce
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from torchrepro.model.provenance import Provenance
 from torchrepro.model.record import MAX_LISTED, Counts, Record
 from torchrepro.model.run import Run
 from torchrepro.model.usage import read_usage, write_usage
@@ -28,7 +30,7 @@ def as_jobs(home: Home, runs: Iterable[Run]) -> list[Run]:
             attempts.clear()
         attempts[run.record.shard] = run
     merged = [_merge(home, sorted(job.values(), key=lambda run: run.record.shard or ())) for job in jobs.values()]
-    return sorted(merged, key=lambda run: run.record.category != "build")
+    return sorted(merged, key=lambda run: not run.record.is_build)
 
 
 def _count(run: Run) -> int:
@@ -49,7 +51,7 @@ def _merge(home: Home, shards: Sequence[Run]) -> Run:
                 draft.rename(folder)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
-    return Run(folder, Run.open(folder).record, merged_from_own=all(shard.is_own(home) for shard in shards))
+    return Run(folder, Run.open(folder).record, min(shard.origin for shard in shards))
 
 
 def _added_up(shards: list[Record]) -> Record:
@@ -57,10 +59,6 @@ def _added_up(shards: list[Record]) -> Record:
     record = replace(
         first,
         shard=None,
-        edited=tuple(dict.fromkeys(path for shard in shards for path in shard.edited)),
-        filtered=any(shard.filtered for shard in shards),
-        untrusted=any(shard.untrusted for shard in shards),
-        replay_of=next((shard.replay_of for shard in shards if shard.replay_of), None),
         other_hosts=tuple(dict.fromkeys(shard.host for shard in shards if shard.steps and shard.host != first.host)),
         workflow_run=max(shards, key=lambda shard: shard.id).workflow_run,  # The last attempt's.
         shards=max(shard.shard[1] for shard in shards if shard.shard),
@@ -74,6 +72,7 @@ def _added_up(shards: list[Record]) -> Record:
         failures=[],
         flaky=[],
     )
+    record.provenance = reduce(Provenance.joined, (shard.provenance for shard in shards))
     for shard in shards:
         offset = len(record.steps)
         record.steps += shard.steps

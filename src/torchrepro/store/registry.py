@@ -11,11 +11,15 @@ from msgspec.structs import replace
 from torchrepro.engine.base import Image
 from torchrepro.images.labels import fixed_tag
 from torchrepro.model import bundle
+from torchrepro.model.provenance import Doubt
 from torchrepro.model.record import RUN_ID_PATTERN, UNKNOWN_COMMIT, Record
-from torchrepro.model.run import Run
+from torchrepro.model.run import Origin, Run
+from torchrepro.options.testing import RunOptions
+from torchrepro.options.workspace import WorkspaceOptions
 from torchrepro.store.merge import as_jobs
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.reproduce import reproduce_line
 
 _KINDS = "smfx"
 _MAX_TAG = 128
@@ -50,7 +54,8 @@ def _suite_key(suite: str | None) -> str:
 
 
 def _tag(record: Record) -> str:
-    kinds = {"x": not record.image.id, "f": record.filtered or record.replay_of, "s": record.scheduled, "m": True}
+    is_partial = record.provenance.doubts(Doubt.ASSERTED)
+    kinds = {"x": not record.image.id, "f": is_partial, "s": record.scheduled, "m": True}
     kind = next(kind for kind, applies in kinds.items() if applies)
     form = "plan" if record.purpose == "plan" else "run"
     keys = group_key(record.group) + _suite_key(record.suite)
@@ -85,7 +90,7 @@ def fetch_record(context: Context, stored: Stored) -> Run:
         context.registry.pull_file(stored.tag, archive, bundle.MAX_ZIP_BYTES)
         bundle.unpack(archive, folder, f"The record {stored.tag}")
         archive.unlink()
-    run = Run.open(folder)
+    run = Run.open(folder, Origin.REGISTRY)
     if _tag(run.record) != stored.tag:
         raise UsageError(f"The record under {stored.tag} is of another run.", "Delete that tag, or pass --fresh.")
     return run
@@ -106,7 +111,7 @@ def publish(context: Context, run: Run) -> None:
     """Push the record, and its image if the registry may lack it. A record that is there already stays as it is."""
     record, registry = run.record, context.registry_to_push_to()
     check_publishable(record.sha, bool(record.edited))
-    if record.untrusted or record.purpose not in ("ci", "plan") or not run.is_own(context.home):
+    if record.untrusted or record.purpose not in ("ci", "plan") or not run.is_own:
         raise UsageError(f"Run {record.id} is not this host's own run of a trusted commit.", "Leave out --push.")
     if len(_tag(record)) > _MAX_TAG:
         raise UsageError(f"The tag {_tag(record)} is too long.", "Give the platform or category a shorter name.")
@@ -116,10 +121,11 @@ def publish(context: Context, run: Run) -> None:
     is_kept = fixed_tag(context.config, record.sha, record.image.id) in registry.tags
     if record.image.id and not (is_kept and record.image.repository == registry.repository):
         record.image = replace(record.image, digest=_push_image(context, record), repository=registry.repository)
-    if record.image.id and record.category != "build" and record.purpose == "ci":
-        record.reproduce = context.derive(platform=record.platform, suite=record.suite).pasteable(
-            record.category, "--sha", record.sha, "--replay", record.id, "--registry", registry.repository
+    if record.image.id and not record.is_build and record.purpose == "ci":
+        where = WorkspaceOptions(
+            platform=record.platform, suite=record.suite, sha=record.sha, registry=registry.repository
         )
+        record.reproduce = reproduce_line(record.category, where, RunOptions(replay=record.id))
     run.save()
     archive = context.lease.scratch / f"{record.id}.zip"
     bundle.pack(run, archive)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from torchrepro.options.testing import DeltaOptions, PlanOptions
 from torchrepro.selection.diffs import changes_between
 from torchrepro.selection.index import Index, has_native_parser
 from torchrepro.selection.likelihood import HEURISTIC, STRUCTURAL, Change, Likelihoods, Ranker
@@ -40,51 +41,50 @@ class Delta:
         )
 
 
-def _depth(context: Context) -> int:
+def _depth(given: int | None) -> int:
     text = os.environ.get("STRUCTURAL_ANALYSIS_DEPTH", "").strip() or str(DEFAULT_DEPTH)
     if not (text.isascii() and text.isdigit() and len(text) < 3 and int(text) <= _MAX_DEPTH):
         raise UsageError(f"STRUCTURAL_ANALYSIS_DEPTH is '{text[:20]}'.", f"Set it to a number from 0 to {_MAX_DEPTH}.")
-    return int(text) if context.request.depth is None else context.request.depth
+    return int(text) if given is None else given
 
 
-def ranker_for(context: Context, tree: Tree, accepted: Collection[str] | None = None) -> Ranker:
-    passes = context.request.passes or (HEURISTIC, STRUCTURAL)
+def ranker_for(context: Context, tree: Tree, options: DeltaOptions, accepted: Collection[str] | None = None) -> Ranker:
+    passes = options.passes or (HEURISTIC, STRUCTURAL)
     if STRUCTURAL in passes and not has_native_parser():
         context.progress.warn("tree-sitter is not installed, so there is no structural pass. The heuristic goes on.")
         passes = (HEURISTIC,)
-    depth, index = _depth(context), Index(tree, context.home.cache / "index", context.progress)
+    depth, index = _depth(options.depth), Index(tree, context.home.cache / "index", context.progress)
     return Ranker(index, index.summary(accepted), context.config.suite.selection_rules, depth, passes)
 
 
-def _failed_before(context: Context) -> dict[str, list[str]]:
+def _failed_before(source: Context) -> dict[str, list[str]]:
     """The files with a failure in each category's last whole run."""
-    failed, source = {}, history_source(context)
-    for category in () if context.request.tree else context.config.suite.categories:
+    failed = {}
+    for category in source.config.suite.categories:
         last = next((run.record for run in recent_runs(source, category) if not run.record.filtered), None)
         failed[category] = [step.test for step in last.steps if step.counts.failed] if last else []
     return failed
 
 
-def _durations(context: Context, sha: str, tests: Collection[str]) -> Durations:
-    request, known = context.request, context.config.suite.known_durations
-    if request.durations:
-        listed = read_durations(request.durations)
+def _durations(source: Context, sha: str, tests: Collection[str], file: Path | None) -> Durations:
+    known = source.config.suite.known_durations
+    if file:
+        listed = read_durations(file)
         if not (matched := {test: seconds for test, seconds in listed.items() if test in tests}):
-            raise UsageError(f"{request.durations} names no test of this commit.", "Use names such as test_nn.")
+            raise UsageError(f"{file} names no test of this commit.", "Use names such as test_nn.")
         return Durations(matched, tests)
-    source = history_source(context)
     learned: dict[str, float] = dict(known)
-    for category in context.config.suite.categories:
+    for category in source.config.suite.categories:
         for test, seconds in learned_durations(source, category, sha).items():
             learned[test] = seconds if learned.get(test) in (None, known.get(test)) else max(seconds, learned[test])
     return Durations(learned, tests, is_complete=len(learned) > len(tests) / 2)
 
 
-def _changes_in_tree(context: Context, root: Path) -> list[Change]:
+def _changes_in_tree(context: Context, root: Path, changed: Sequence[str]) -> list[Change]:
     if not all((root / name).is_dir() for name in ("torch", "test")):
         raise UsageError(f"--tree {root} lacks torch/ or test/.", "Name the top folder of a PyTorch checkout.")
     changes = []
-    for given in context.request.changed:
+    for given in changed:
         path = user_path(root, given.replace("\\", "/"))
         if not path.is_relative_to(root):
             raise UsageError(f"--changed {given} is outside {root}.", "Give paths from the tree's top folder.")
@@ -99,20 +99,24 @@ def _changes_in_tree(context: Context, root: Path) -> list[Change]:
     return changes
 
 
-def find_delta(context: Context, sha: str, accepted: Collection[str] | None) -> Delta:
-    request = context.request
+def find_delta(context: Context, sha: str, accepted: Collection[str] | None, plan: PlanOptions) -> Delta:
+    options = plan.delta
+    source = context.without_registry() if options.tree else history_source(context)
     base = None
     tree: Tree
-    if request.tree:
-        tree, changes = WorkingTree(request.tree, context.home.cache / "index"), _changes_in_tree(context, request.tree)
+    if options.tree:
+        tree, changes = (
+            WorkingTree(options.tree, context.home.cache / "index"),
+            _changes_in_tree(context, options.tree, options.changed),
+        )
     else:
         mirror = context.mirror
         tree = CommitTree(mirror, mirror.resolve(sha))
-        base = mirror.resolve(resolve(context, request.base)) if request.base else mirror.previous_source(sha)
+        base = mirror.resolve(resolve(context, options.base)) if options.base else mirror.previous_source(sha)
         changes = changes_between(mirror, base, sha) if base else []
-    ranker = ranker_for(context, tree, accepted)
+    ranker = ranker_for(context, tree, options, accepted)
     tests = accepted or ranker.summary.tests
-    durations = _durations(context, sha, tests)
+    durations = _durations(source, sha, tests, plan.durations)
     found = ranker.likelihoods(changes)
     paths = [change.path for change in changes]
     # Where no CPU job runs, the GPU job is the only one that can take a device-generic test.
@@ -126,12 +130,18 @@ def find_delta(context: Context, sha: str, accepted: Collection[str] | None) -> 
         paths,
         rank(found.chance, durations),
         found,
-        Merge(context.config.suite, frozenset(tests), durations, request.budget, _failed_before(context)),
+        Merge(
+            context.config.suite,
+            frozenset(tests),
+            durations,
+            options.budget,
+            {} if options.tree else _failed_before(source),
+        ),
         on_gpu,
     )
     if not delta.ranked:
         cause = (
-            "No test is tied to the changes" if base or request.tree else "There is no earlier nightly to compare with"
+            "No test is tied to the changes" if base or options.tree else "There is no earlier nightly to compare with"
         )
         delta.notes.append(f"{cause}, so the full tier runs, cut at the budget.")
     return delta
@@ -139,5 +149,5 @@ def find_delta(context: Context, sha: str, accepted: Collection[str] | None) -> 
 
 def suspicion(context: Context, sha: str, commits_paths: Sequence[Collection[str]]) -> list[Mapping[str, float]]:
     """The ranking in reverse: for each commit, how likely each test is to notice it."""
-    ranker = ranker_for(context, CommitTree(context.mirror, sha))
+    ranker = ranker_for(context, CommitTree(context.mirror, sha), DeltaOptions())
     return [ranker.likelihoods(map(Change, sorted(paths)[:200])).chance for paths in commits_paths]

@@ -7,15 +7,15 @@ from torchrepro.workspace.context import Context
 _MAX_DISABLED_BYTES = 2**24
 
 
-def disabled_tests(context: Context) -> bytes | None:
-    source = context.request.disabled_tests or context.config.platform.disabled_tests
+def disabled_tests(context: Context, given: str | None) -> bytes | None:
+    source = given or context.config.platform.disabled_tests
     if source in (None, "none"):
         return None
     if str(source).startswith(("http://", "https://")):
-        content = b"{}" if context.request.dry_run else _download(str(source))
+        content = b"{}" if context.options.dry_run else _download(str(source))
     else:
         try:
-            with (context.request.cwd / str(source)).open("rb") as file:
+            with (context.workspace.cwd / str(source)).open("rb") as file:
                 content = file.read(_MAX_DISABLED_BYTES + 1)
         except OSError as error:
             raise UsageError(f"Cannot read {source}: {error.strerror}.", "Name a JSON file or a URL.") from None

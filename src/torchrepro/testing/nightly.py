@@ -1,17 +1,19 @@
 """The whole pipeline on this host."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
+from torchrepro.config.loader import Config
 from torchrepro.images.build import build
-from torchrepro.images.suite_layer import check_request
+from torchrepro.images.suite_layer import check_layer
 from torchrepro.model.run import Run
+from torchrepro.options.testing import BuildOptions, PlanOptions, RunOptions
 from torchrepro.testing.run import run_category
 from torchrepro.util.errors import Conclusion
 from torchrepro.workspace.context import Context
 
 
-def requested_categories(context: Context) -> list[str]:
-    config, asked = context.config, context.request.categories
+def requested_categories(config: Config, asked: tuple[str, ...]) -> list[str]:
     if asked in ((), ("all",)):
         return list(config.platform.default_categories or config.suite.categories)
     if asked == ("build-only",):
@@ -21,16 +23,19 @@ def requested_categories(context: Context) -> list[str]:
     return list(asked)
 
 
-def build_then_test(context: Context, categories: list[str], builds: bool) -> Iterator[Run]:
+def build_then_test(
+    context: Context, categories: Sequence[str], building: BuildOptions, options: PlanOptions, how: RunOptions
+) -> Iterator[Run]:
     """Yields each run as it ends. A failed category does not stop the next."""
-    if builds and not (context.request.image and categories):
-        context.planned_here = True
+    if how.build:
+        context = replace(context, planned_here=True)
+    if how.build and not (context.options.image and categories):
         if categories:
-            check_request(context)
-        yield (run := build(context))
-        if run.record.conclusion != Conclusion.SUCCESS and not context.request.dry_run:
+            check_layer(context, options.layer)
+        yield (run := build(context, building))
+        if run.record.conclusion != Conclusion.SUCCESS and not context.options.dry_run:
             return
     for category in categories:
-        yield (run := run_category(context, category))
+        yield (run := run_category(context, category, options, how))
         if run.record.conclusion == Conclusion.CANCELLED:
             return

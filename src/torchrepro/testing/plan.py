@@ -10,7 +10,7 @@ from torchrepro.config.loader import SCRIPTS, Config
 from torchrepro.config.schema import Category, External
 from torchrepro.model.plan import CHECKOUT, REPORTS, Mount, Needs, Plan, Step
 from torchrepro.model.testid import file_id
-from torchrepro.options.request import Request
+from torchrepro.options.workspace import WorkspaceOptions
 from torchrepro.upstream import runtest
 from torchrepro.upstream.output import pytestlog
 from torchrepro.util.errors import UsageError
@@ -31,8 +31,9 @@ def gpu_count_step(like: Step) -> Step:
 class Planner:
     config: Config
     category: Category
-    request: Request
+    options: WorkspaceOptions  # Its --timeout and --memory.
     image: str
+    keyword: str | None = None
     image_env: dict[str, str] = field(default_factory=dict)
     disabled_tests: bytes | None = None
     layer: Mapping[str, str] = field(default_factory=dict)
@@ -41,13 +42,13 @@ class Planner:
     def needs(self) -> Needs:
         limits, category = self.config.platform.limits, self.category
         return Needs(
-            timeout=self.request.timeout or category.timeout,
+            timeout=self.options.timeout or category.timeout,
             min_gpus=category.min_gpus,
             max_gpus=category.max_gpus,
             shm=limits.shm,
             pids=limits.pids,
             memlock=limits.memlock,
-            memory=self.request.memory or limits.memory,
+            memory=self.options.memory or limits.memory,
             swap=limits.swap,
         )
 
@@ -99,7 +100,7 @@ class Planner:
         return Plan(tuple(steps), inputs, tuple(absent))
 
     def _external(self, external: External, paths: Sequence[str]) -> Plan:
-        category, keyword = self.category, self.request.keyword
+        category, keyword = self.category, self.keyword
         inputs = {pytestlog.DRIVER: (SCRIPTS / pytestlog.DRIVER).read_bytes()}
         mounts = [
             Mount("reports", pytestlog.RESULTS, writable=True),
@@ -139,7 +140,7 @@ class Planner:
     ) -> Plan:
         if external := self.config.suite.external:
             return self._external(external, tests)
-        asked = self.request.keyword
+        asked = self.keyword
         steps, split = [], {}
         for test in tests:
             own = keywords.get(test) if keywords else None
@@ -156,12 +157,11 @@ class Planner:
         inputs = {_TIMES: runtest.times_file(split)} if split else {}
         return self._plan(steps, inputs, [test for test in unknown if self._is_critical(test) and not asked])
 
-    def script_shards(self) -> Plan:
+    def script_shards(self, count: int) -> Plan:
         """Upstream's own test script, which chooses the files and divides them among its shards."""
-        script, request = self.config.platform.full_tier_script, self.request
-        if request.keyword:
+        script = self.config.platform.full_tier_script
+        if self.keyword:
             raise UsageError("This platform's full tier is a script, which takes no -k.", "Add -i, or choose a tier.")
-        count = request.shard[1] if request.shard else request.shards or self.category.shards
         # The script passes no --save-xml, and CI is the other way to get reports. Nor does it load the plugin.
         step = runtest.without_plugin(self._step("run_test", None, False))
         env = {"TEST_CONFIG": "default", **step.env, "CI": "1", "NUM_TEST_SHARDS": str(count)}

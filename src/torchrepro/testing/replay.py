@@ -8,50 +8,35 @@ from torchrepro.config.loader import SCRIPTS
 from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.images.labels import COMMIT_LABEL, TOOLCHAIN_LABEL, fixed_tag
 from torchrepro.images.source import ImageUnderTest, fetch, inspect, obtain_named
-from torchrepro.images.suite_layer import OPTIONS
 from torchrepro.model.plan import Plan, Step
-from torchrepro.model.record import Host, ImageIdentity, Record
+from torchrepro.model.provenance import Provenance
+from torchrepro.model.record import ImageIdentity, Record
 from torchrepro.model.run import Run
+from torchrepro.options.declaration import Effect, Group, given
 from torchrepro.store.registry import by_preference, fetch_jobs, stored_records
 from torchrepro.upstream.runtest import PLUGIN
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.text import first_line
-from torchrepro.util.units import show_size
 from torchrepro.workspace.commit import requested_commit
 from torchrepro.workspace.context import Context
 
 _MAX_INPUT_BYTES = 2**24
-# Each of these asks for something other than what the nightly ran.
-_AFRESH = (
-    "fresh",
-    "shard",
-    "image",
-    "tier",
-    "include",
-    "keyword",
-    "timeout",
-    "memory",
-    "disabled_tests",
-    "build",
-    "push",
-    *OPTIONS,
-)
 
 
 class ImageGone(InfraError):
     pass
 
 
-def record_to_replay(context: Context, category: str) -> Run | None:
+def record_to_replay(context: Context, category: str, *options: Group) -> Run | None:
     """The registry's record of the commit, unless the request asks for something else. Says which it is."""
-    request, say = context.request, context.progress.say
+    say = context.progress.say
     if context.planned_here:
         return None
     if context.registry is None:
         say("Planning afresh from today's config, as there is no registry to hold a record.")
         return None
-    if options := [word for word in request.flags(*_AFRESH, "dry_run") if word.startswith("--")]:
-        say(f"Planning afresh from today's config, because of {options[0].partition('=')[0]}.")
+    if flags := given(Effect.STOPS_REPLAY, *options, context.options):
+        say(f"Planning afresh from today's config, because of {flags[0]}.")
         return None
     sha = requested_commit(context)
     wanted = (context.config.name, sha, category)
@@ -67,7 +52,7 @@ def record_to_replay(context: Context, category: str) -> Run | None:
 
 def recorded_plan(context: Context, run: Run) -> Plan:
     record = run.record
-    if record.purpose not in ("ci", "plan") or record.category == "build":
+    if record.purpose not in ("ci", "plan") or record.is_build:
         raise UsageError(f"Run {record.id} is not a test run.", "Name the run whose tests failed.")
     steps = tuple(step.planned() for step in record.steps)
     for step in steps:
@@ -123,14 +108,16 @@ def with_timeout(plan: Plan, seconds: int | None) -> Plan:
 def recorded_image_under_test(context: Context, run: Run) -> ImageUnderTest:
     """The very image that the run used, unless --image names another."""
     record = run.record
-    if context.request.image:
-        image, identity = obtain_named(context, context.request.image), ImageIdentity(ref=context.request.image)
+    if context.options.image:
+        image, identity = obtain_named(context, context.options.image), ImageIdentity(ref=context.options.image)
     else:
         image, identity = recorded_image(context, run), record.image
     identity = replace(identity, id=image.id, toolchain=image.labels.get(TOOLCHAIN_LABEL))
     sha = record.sha if image.id == record.image.id else image.labels.get(COMMIT_LABEL, record.sha)
     asserted = record.sha_asserted if image.id == record.image.id else COMMIT_LABEL not in image.labels
-    return ImageUnderTest(identity, sha, inspect(context, image, image.id), asserted)
+    supplied = bool(context.options.image) or run.provenance.image_supplied
+    provenance = Provenance(sha_asserted=asserted, image_supplied=supplied)
+    return ImageUnderTest(identity, sha, inspect(context, image, image.id), provenance)
 
 
 def recorded_image(context: Context, run: Run) -> Image:
@@ -141,7 +128,7 @@ def recorded_image(context: Context, run: Run) -> Image:
     is_built_from_commit = (
         local and local.labels.get(KIND_LABEL) == "commit" and local.labels.get(COMMIT_LABEL) == record.sha
     )
-    if local and (run.is_own(context.home) or is_built_from_commit):
+    if local and (run.is_own or is_built_from_commit):
         return local
     if wanted.repository and (registry is None or registry.repository != wanted.repository):
         raise UsageError(
@@ -165,47 +152,3 @@ def recorded_image(context: Context, run: Run) -> Image:
         f"The image {wanted.id[:12]} of run {record.id} {where}.",
         f"Build {record.sha[:12]} again and name it with --image, or use `test --fresh`. Neither is exact.",
     )
-
-
-def differences(then: Record, host: Host, image_id: str) -> list[str]:
-    """How running `then` on `host` falls short of an exact replay."""
-    lines = (line for was in (then.host, *then.other_hosts) for line in _differences(then, was, host, image_id))
-    return list(dict.fromkeys(lines))
-
-
-def _differences(then: Record, was: Host, host: Host, image_id: str) -> list[str]:
-    facts = {
-        "GPUs": (_gpus(was), _gpus(host)),
-        "GPU driver": (was.driver, host.driver),
-        "architecture": (was.machine, host.machine),
-        "CPU cores": (was.cpus, host.cpus),
-        "memory": (show_size(round(was.memory, -9)), show_size(round(host.memory, -9))),
-        "kernel": (was.kernel, host.kernel),
-        "engine": (f"{was.engine} {was.engine_version}", f"{host.engine} {host.engine_version}"),
-        "rootless": (was.rootless, host.rootless),
-        "SELinux": (was.selinux, host.selinux),
-        "ulimits": (was.ulimits, host.ulimits),
-        "image": (then.image.id[:12], image_id[:12] or then.image.id[:12]),
-    }
-    lines = [f"{name}: {_shown(old)} then, {_shown(new)} here" for name, (old, new) in facts.items() if old != new]
-    for word, features in (
-        ("lacks", {*was.cpu_features} - {*host.cpu_features}),
-        ("adds", {*host.cpu_features} - {*was.cpu_features}),
-    ):
-        if features:
-            lines.append(f"CPU features: this host {word} {', '.join(sorted(features))}")
-    if missing := then.merged_from and then.shards - len(then.merged_from):
-        lines.append(f"shards: {missing} of that run's {then.shards} left no record, so their tests are left out")
-    if then.side_by_side > 1:
-        lines.append(f"load: that run had {then.side_by_side} commands running at once")
-    if then.edited:
-        lines.append(f"edits: that run had {len(then.edited)} files from --src, which the record does not hold")
-    return [first_line(line, 400) for line in lines]
-
-
-def _gpus(host: Host) -> str:
-    return ", ".join(f"{host.gpus.count(model)} x {model}" for model in dict.fromkeys(host.gpus))
-
-
-def _shown(value: object) -> str:
-    return {True: "yes", False: "no"}[value] if isinstance(value, bool) else str(value or "none")

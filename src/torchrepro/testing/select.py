@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from torchrepro.images.source import ImageUnderTest
 from torchrepro.model.testid import test_name
+from torchrepro.options.testing import PlanOptions
 from torchrepro.selection.tiers import Selection, select_tier
 from torchrepro.util.errors import UsageError, suggest
 from torchrepro.workspace.context import Context
@@ -19,47 +20,47 @@ DEFAULT_TIER = "critical"
 UNCHECKED = "Test names are unchecked: only the commit's image knows which it accepts."
 
 
-def tier_of(context: Context) -> str:
+def tier_of(context: Context, options: PlanOptions) -> str:
     if context.config.suite.external:  # It has one list of paths.
         return DEFAULT_TIER
-    tier = context.request.tier or DEFAULT_TIER
+    tier = options.tier or DEFAULT_TIER
     tier = _SCOPES.get(tier, tier)
     if tier != "nightly":
         return tier
     own = DEFAULT_TIER if context.config.other_suite else context.config.platform.nightly_tier
     # A dry run promises to need no network, unless it asks for the delta by name.
-    return DEFAULT_TIER if own == "delta" and context.request.dry_run else own
+    return DEFAULT_TIER if own == "delta" and context.options.dry_run else own
 
 
-def delta_of(context: Context, subject: ImageUnderTest) -> "Delta":
+def delta_of(context: Context, subject: ImageUnderTest, options: PlanOptions) -> "Delta":
     """Found once, for all categories."""
     from torchrepro.testing.delta import find_delta
 
-    if "delta" not in context.memo:
-        context.memo["delta"] = find_delta(context, subject.sha, subject.contents.tests if subject.contents else None)
-        for note in context.memo["delta"].notes:
+    def find() -> "Delta":
+        delta = find_delta(context, subject.sha, subject.contents.tests if subject.contents else None, options)
+        for note in delta.notes:
             context.progress.warn(note)
-    found: Delta = context.memo["delta"]
-    return found
+        return delta
+
+    return context.workspace.once(("delta", context.options, subject.sha, options), find)
 
 
-def choose(context: Context, subject: ImageUnderTest, category: str) -> Selection:
-    request = context.request
+def choose(context: Context, subject: ImageUnderTest, category: str, options: PlanOptions) -> Selection:
     if external := context.config.suite.external:
-        if request.include:
+        if options.include:
             raise UsageError("-i names PyTorch's test files, and this suite has its own.", "Use -k.")
         return Selection(external.paths)
     accepted: Collection[str] | None = subject.contents.tests if subject.identity.id and subject.contents else None
-    if request.include:
-        for test in request.include:
+    if options.include:
+        for test in options.include:
             if accepted is not None and test not in accepted:
                 raise UsageError(f"Commit {subject.sha[:12]} has no test file '{test}'.", suggest(test, accepted))
-        return Selection(request.include)
-    tier = tier_of(context)
+        return Selection(options.include)
+    tier = tier_of(context, options)
     if tier == "full" and accepted is None:
         accepted = subject.contents.tests if subject.contents else _files_in_git(context, subject.sha)
     if tier == "delta":
-        selection = delta_of(context, subject).selection(category)
+        selection = delta_of(context, subject, options).selection(category)
         if selection.left_out:
             names = ", ".join(selection.left_out[:_LISTED]) + ", ..." * (len(selection.left_out) > _LISTED)
             context.progress.say(f"The budget leaves out {len(selection.left_out)} of {category}: {names}")

@@ -7,10 +7,11 @@ from statistics import median
 import msgspec
 from msgspec.structs import replace
 
-from torchrepro.images.suite_layer import OPTIONS
 from torchrepro.model.plan import Plan
 from torchrepro.model.record import now
 from torchrepro.model.run import Run, stored_runs
+from torchrepro.options.declaration import Effect, given
+from torchrepro.options.testing import PlanOptions, RunOptions
 from torchrepro.selection.balance import balance
 from torchrepro.store.registry import fetch_record, group_key, stored_records
 from torchrepro.testing.select import tier_of
@@ -18,18 +19,6 @@ from torchrepro.util.errors import Conclusion, UsageError
 from torchrepro.workspace.commit import requested_commit
 from torchrepro.workspace.context import Context
 
-PLANNING_OPTIONS = (
-    *OPTIONS,
-    "include",
-    "keyword",
-    "timeout",
-    "memory",
-    "disabled_tests",
-    "build",
-    "base",
-    "budget",
-    "durations",
-)
 _UNKNOWN_SECONDS = 60.0
 
 
@@ -74,17 +63,17 @@ def find_plan(context: Context, category: str, *, run_id: str = "", group: str =
     return None
 
 
-def plan_to_follow(context: Context, category: str) -> Run | None:
+def plan_to_follow(context: Context, category: str, options: PlanOptions, how: RunOptions) -> Run | None:
     """What --plan names; or for a shard that asks for nothing else, what `select` last decided."""
-    request = context.request
-    if request.plan:
-        if (found := find_plan(context, category, run_id=request.plan)) is None:
-            raise UsageError(f"There is no {category} plan {request.plan}.", "`select --push` makes and stores one.")
+    if how.plan:
+        if (found := find_plan(context, category, run_id=how.plan)) is None:
+            raise UsageError(f"There is no {category} plan {how.plan}.", "`select --push` makes and stores one.")
         return found
-    if request.shard is None or request.flags(*PLANNING_OPTIONS, "fresh", "image", "dry_run"):
+    asks_for_more = set(given(Effect.NEEDS_NEW_PLAN, context.options, options, how)) - {"--tier"}
+    if how.shard is None or asks_for_more or context.options.image or context.options.dry_run:
         return None
     found = find_plan(context, category)
-    return found if found and (request.tier is None or tier_of(context) == found.record.tier) else None
+    return found if found and (options.tier is None or tier_of(context, options) == found.record.tier) else None
 
 
 def never_run(plan: Run) -> Run:

@@ -66,7 +66,7 @@ def _read_config(context: Context, found: HostFacts) -> None:
 
 def require_known_platform(context: Context) -> None:
     """A mistyped option is the request's fault, not the host's."""
-    config_folders(context.request.config_dir)
+    config_folders(context.options.config_dir)
     error = _failure(lambda: context.config)
     if isinstance(error, UsageError) and error.cause.startswith("There is no platform"):
         raise error

@@ -190,7 +190,7 @@ def _why_keep_image(key: str, activity: Activity, held: set[str]) -> str:
 
 def _names_given(record: Record) -> list[str]:
     image = record.image
-    names = [image.ref] if record.sha[:7] in image.ref and "--image" not in record.reproduce else []
+    names = [] if record.provenance.image_supplied else [image.ref]
     return [*names, f"{image.repository}@{image.digest}"]
 
 

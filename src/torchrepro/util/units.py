@@ -48,6 +48,10 @@ def parse_budget(text: str) -> Budget:
     raise ValueError("expected a duration such as 2h, or a share of the suite such as 5%")
 
 
+def show_budget(budget: Budget) -> str:
+    return str(budget.seconds or f"{budget.share * 100:.9f}".rstrip("0").removesuffix(".") + "%")
+
+
 def exact_size(size: int) -> str:
     """In podman's notation."""
     unit = next(unit for unit in ("g", "m", "k", "") if size % _BYTES[unit] == 0)

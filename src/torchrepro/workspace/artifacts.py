@@ -34,7 +34,7 @@ class _Listing(msgspec.Struct):
 
 def download(context: Context, url: str, pattern: str, otherwise: str) -> list[tuple[Path, str]]:
     """Each artifact that `pattern` fits, unpacked, with words that name it. `otherwise` is the way round GitHub."""
-    github = load_services(context.request.config_dir).github
+    github = load_services(context.options.config_dir).github
     api, server = os.environ.get("GITHUB_API_URL") or github.api, os.environ.get("GITHUB_SERVER_URL") or github.server
     if url.isdigit():
         if not (repository := os.environ.get("GITHUB_REPOSITORY")):

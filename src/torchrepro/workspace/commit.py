@@ -10,16 +10,22 @@ from torchrepro.workspace.context import Context
 
 
 def requested_commit(context: Context) -> str:
-    if context.commit is None:
-        name = context.request.sha
-        context.commit = resolve(context, name) if name else context.mirror.latest_source()
-    return context.commit
+    """Found once, so that a nightly which lands in mid-run cannot split the commands between two commits."""
+    name = context.options.sha
+    return context.workspace.once(
+        ("commit", context.upstream, name), lambda: resolve(context, name) if name else context.mirror.latest_source()
+    )
+
+
+def settle_commit(context: Context, sha: str) -> None:
+    """For the rest of the invocation, as when a wheel says which commit it is."""
+    context.workspace.settle(("commit", context.upstream, context.options.sha), sha)
 
 
 def resolve(context: Context, name: str) -> str:
     digits = name.lower()
     # With --image nothing is fetched, so the user's word for the commit has to do.
-    if FULL_ID.fullmatch(digits) and (context.request.dry_run or context.request.image):
+    if FULL_ID.fullmatch(digits) and (context.options.dry_run or context.options.image):
         return digits
     if PREFIX.fullmatch(digits):
         for known in _known_commits(context):
@@ -37,6 +43,6 @@ def _known_commits(context: Context) -> Iterator[set[str]]:
     records = (run.record for run in stored_runs(context.home))
     # A record of `--image X --sha Y` holds a commit that nobody checked.
     yield {record.sha for record in records if record.platform == context.config.name and not record.sha_asserted}
-    if context.registry and not (context.request.image or context.request.dry_run):
+    if context.registry and not (context.options.image or context.options.dry_run):
         in_tag = re.compile(rf"(?:run-)?{re.escape(context.config.name)}-([0-9a-f]{{40}})-")
         yield {match[1] for tag in context.registry.tags if (match := in_tag.match(tag))}

@@ -1,16 +1,13 @@
-"""What one invocation shares: its request, config, engine, upstream and commit. Each is found when needed."""
+"""A workspace, seen through one set of options: their config, engine, upstream and registry, each found when needed."""
 
 import os
 import re
-import secrets
-import shlex
-import shutil
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Self
 
-from torchrepro.config.loader import DATA_ROOT, SCRIPTS, Config, load_config
+from torchrepro.config.loader import Config, load_config
 from torchrepro.engine import facts
 from torchrepro.engine.base import Engine
 from torchrepro.engine.gpus import Allocation, Inventory, dry_run_inventory, take_inventory
@@ -22,87 +19,103 @@ from torchrepro.engine.podman_line import Policy
 from torchrepro.engine.registry import Registry
 from torchrepro.model.plan import Needs, StepKind, Volume
 from torchrepro.model.progress import Progress
+from torchrepro.model.provenance import Provenance
 from torchrepro.model.run import Run, new_run_id
-from torchrepro.options.request import Request
+from torchrepro.options.workspace import WorkspaceOptions
 from torchrepro.upstream.buildinputs import BuildInputs
 from torchrepro.upstream.mirror import Mirror
 from torchrepro.util.errors import UsageError
 from torchrepro.util.paths import user_path
 from torchrepro.util.state import Home
+from torchrepro.util.text import without_credentials
 from torchrepro.util.units import plural
 from torchrepro.workspace.actions import current_workflow_run
+from torchrepro.workspace.workspace import Workspace
 
 DEFAULT_PLATFORM = "cuda"
 _REMOTE = re.compile(r"[a-z][a-z0-9+]*://.+|[\w.-]+@[\w.-]+:.+")
 
 
-def _actions_group() -> str | None:
-    """The jobs of one workflow run belong together, and so do their later attempts."""
-    return f"actions-{run.id}" if (run := current_workflow_run()) else None
-
-
-@dataclass
+@dataclass(frozen=True)
 class Context:
-    request: Request
-    progress: Progress
-    home: Home
-    lease: Lease
-    group: str = field(default_factory=lambda: _actions_group() or new_run_id())
-    commit: str | None = None  # Set by the first command that resolves it, so that later sessions agree.
-    memo: dict[str, Any] = field(default_factory=dict)  # What higher layers have worked out for this commit.
-    runs_a_strangers_steps: bool = False
+    workspace: Workspace
+    options: WorkspaceOptions
+    group: str
+    inherited: Provenance = field(default_factory=Provenance)  # From the run or plan whose steps are followed.
     planned_here: bool = False  # A build or a selection came first, so tests are not a replay of somebody else's.
-    foreign: bool = False  # A stranger's record named the platform, so the platform may not choose the host engine.
+    config_names_engine: bool = True  # Not if another host's record named the platform.
 
     @classmethod
-    def start(cls, request: Request, progress: Progress) -> "Context":
-        home = Home.from_environment(request.cwd)
-        return cls(request, progress, home, Lease(home))
+    def start(cls, workspace: Workspace, options: WorkspaceOptions) -> Self:
+        # The jobs of one workflow run belong together, and so do their later attempts.
+        run = current_workflow_run()
+        return cls(workspace, options, f"actions-{run.id}" if run else workspace.id)
 
-    def derive(self, **changes: Any) -> "Context":
-        """For other options, within the same process."""
-        return Context(replace(self.request, **changes), self.progress, self.home, self.lease, foreign=self.foreign)
+    @property
+    def home(self) -> Home:
+        return self.workspace.home
 
-    def for_run(self, run: Run) -> "Context":
+    @property
+    def lease(self) -> Lease:
+        return self.workspace.lease
+
+    @property
+    def progress(self) -> Progress:
+        return self.workspace.progress
+
+    def using(self, options: WorkspaceOptions) -> Self:
+        return replace(self, options=options)
+
+    def on_platform(self, name: str) -> Self:
+        return self.using(replace(self.options, platform=name))
+
+    def without_registry(self) -> Self:
+        return self.using(replace(self.options, registry="none"))
+
+    def for_commit(self, sha: str) -> Self:
+        """Its runs form a group of their own."""
+        return replace(self, options=replace(self.options, sha=sha), group=new_run_id())
+
+    def inheriting(self, run: Run) -> Self:
+        """For running that run's or plan's steps, which get no more trust than they had."""
+        inherited = self.inherited.joined(run.provenance.passed_on())
+        options = replace(self.options, untrusted=self.options.untrusted or inherited.untrusted)
+        return replace(self, options=options, inherited=inherited)
+
+    def for_run(self, run: Run) -> Self:
         """On the run's platform. Only a run made on this host may also choose the engine, upstream and registry."""
-        record, request = run.record, self.request
-        if request.platform not in (None, record.platform):
+        record, asked = run.record, self.options
+        if asked.platform not in (None, record.platform):
             raise UsageError(f"Run {record.id} is of the platform {record.platform}.", "Leave out --platform.")
-        changes: dict[str, Any] = {"platform": record.platform, "suite": record.suite, "sha": None}
-        if run.is_own(self.home):
-            changes["engine"] = request.engine or record.host.engine
-            changes["upstream"] = request.upstream or record.upstream
-            changes["registry"] = request.registry or record.registry
-        elif not record.host.isolated and request.engine is None and request.image is None:
-            self.progress.warn(f"Run {record.id} used the host engine, which only --engine host allows.")
-        context = self.derive(**changes)
-        context.foreign = not run.is_own(self.home)
-        is_from_registry = run.path.parent == self.home.cache / "fetched" and run.path.name.startswith("run-")
-        context.runs_a_strangers_steps = not (run.is_own(self.home) or is_from_registry)
-        return context
+        options = replace(asked, platform=record.platform, suite=record.suite, sha=None)
+        if run.is_own:
+            options = replace(
+                options,
+                engine=asked.engine or record.host.engine,
+                upstream=asked.upstream or record.upstream,
+                registry=asked.registry or record.registry,
+            )
+        elif not record.host.isolated and asked.engine is None and asked.image is None:
+            warning = f"Run {record.id} used the host engine, which only --engine host allows."
+            self.workspace.once(warning, partial(self.progress.warn, warning))
+        return replace(self, options=options, config_names_engine=run.is_own).inheriting(run)
 
-    def pasteable(self, category: str, *flags: str) -> str:
-        """The command that runs a category, as the workflows call it."""
-        options = ["--platform", self.request.platform or DEFAULT_PLATFORM, *self.request.flags("suite"), *flags]
-        session = category if category == "sanity" else f"tests-{category}"
-        if category in ("cpu", "inductor", "sgpu", "mgpu", "sanity") and (DATA_ROOT / "noxfile.py").exists():
-            return shlex.join(["scripts/nox", "-s", session, "--", *options])
-        return shlex.join(
-            ["torchrepro", *([category] if category == "sanity" else ["test", "--category", category]), *options]
-        )
-
-    def close(self) -> None:
-        self.lease.release()
+    @property
+    def provenance(self) -> Provenance:
+        """What every run that is made in this context starts from."""
+        upstream = without_credentials(self.upstream) if self.upstream else None
+        return Provenance(untrusted=self.options.untrusted, upstream=upstream).joined(self.inherited)
 
     @cached_property
     def config(self) -> Config:
-        config = load_config(self.request.platform or DEFAULT_PLATFORM, self.request.config_dir, self.request.suite)
-        return config.for_untrusted_code() if self.request.untrusted else config
+        names = (self.options.platform or DEFAULT_PLATFORM, self.options.config_dir, self.options.suite)
+        config = self.workspace.once(("config", names), lambda: load_config(*names))
+        return config.for_untrusted_code() if self.options.untrusted else config
 
     @cached_property
     def network(self) -> Network:
         platform = self.config.platform
-        bundle = read_ca_bundle(user_path(self.request.cwd, platform.ca_bundle)) if platform.ca_bundle else b""
+        bundle = read_ca_bundle(user_path(self.workspace.cwd, platform.ca_bundle)) if platform.ca_bundle else b""
         return Network(bundle, platform.pip_index or "", self.home.cache / "ca", self.lease.path)
 
     def build_inputs(self, *commits: str) -> BuildInputs:
@@ -118,14 +131,14 @@ class Context:
     @cached_property
     def unchecked_engine(self) -> Engine:
         """The engine, unchecked: enough to print commands."""
-        name = self.request.engine or ("podman" if self.foreign else self.config.platform.engine)
-        if name == "host" and self.request.untrusted:
+        name = self.options.engine or (self.config.platform.engine if self.config_names_engine else "podman")
+        if name == "host" and self.options.untrusted:
             raise UsageError("Untrusted code never runs on the host.", "Use a platform whose engine is podman.")
         return self.engine_named(name)
 
     @cached_property
     def engine_version(self) -> str:
-        return self.unchecked_engine.version()
+        return self.workspace.once(("version", self.unchecked_engine.name), self.unchecked_engine.version)
 
     @cached_property
     def engine(self) -> Engine:
@@ -138,10 +151,10 @@ class Context:
 
     @cached_property
     def upstream(self) -> str | None:
-        given = self.request.upstream or self.config.platform.upstream
+        given = self.options.upstream or self.config.platform.upstream
         if given is None or _REMOTE.fullmatch(given):
             return given
-        return str(user_path(self.request.cwd, given))
+        return str(user_path(self.workspace.cwd, given))
 
     @cached_property
     def mirror(self) -> Mirror:
@@ -150,14 +163,16 @@ class Context:
         path = Path(self.upstream)
         if not _REMOTE.fullmatch(self.upstream) and not ((path / ".git").exists() or (path / "objects").is_dir()):
             raise UsageError(f"{path} is not a git repository.", "Give --upstream a URL or a repository's top folder.")
-        return Mirror(self.upstream, self.home, self.progress)
+        return self.workspace.once(("mirror", self.upstream), partial(Mirror, self.upstream, self.home, self.progress))
 
     @cached_property
     def registry(self) -> Registry | None:
-        repository = self.request.registry or self.config.platform.registry
+        repository = self.options.registry or self.config.platform.registry
         if repository in (None, "none") or not self.unchecked_engine.isolated:
             return None
-        return Registry(str(repository), lambda: self.lease.scratch, log_in=not self.request.untrusted)
+        log_in = not self.options.untrusted
+        connect = partial(Registry, str(repository), lambda: self.lease.scratch, log_in)
+        return self.workspace.once(("registry", repository, log_in), connect)
 
     def registry_to_push_to(self) -> Registry:
         if self.registry is None:
@@ -167,10 +182,13 @@ class Context:
 
     @cached_property
     def gpus(self) -> Inventory:
-        found = take_inventory(self.config.platform.gpu, self.request.gpus, os.environ)
-        if self.request.dry_run and not found.installed and self.config.platform.gpu:
+        return self.workspace.once(("gpus", self.config.platform.gpu, self.options.gpus), self._find_gpus)
+
+    def _find_gpus(self) -> Inventory:
+        found = take_inventory(self.config.platform.gpu, self.options.gpus, os.environ)
+        if self.options.dry_run and not found.installed and self.config.platform.gpu:
             self.progress.say("This host has no GPU, so the lines are for a host with eight.")
-            return dry_run_inventory(self.request.gpus)
+            return dry_run_inventory(self.options.gpus)
         return found
 
     def allocate(self, needs: Needs) -> Allocation:
@@ -188,24 +206,17 @@ class Context:
         names = {
             "toolchain": tuple(platform.toolchain.secrets.values()),
             "compile": platform.secrets.build,
-            "tests": () if self.runs_a_strangers_steps else platform.secrets.tests,
+            "tests": () if self.inherited.foreign else platform.secrets.tests,
         }
         return tuple(name for name in names.get(kind, ()) if os.environ.get(name))
 
     @cached_property
-    def scripts(self) -> Path:
-        """A copy to mount, because SELinux would relabel the user's own checkout."""
-        return Path(shutil.copytree(SCRIPTS, self.lease.scratch / f"scripts-{secrets.token_hex(2)}"))
-
-    @cached_property
     def suite_volumes(self) -> dict[Volume, Path]:
-        """The cache that the suite's config grants. A pull request must not fill the nightly's."""
+        """The cache that the suite's config grants. Untrusted steps must not fill the nightly's."""
         external = self.config.suite.external
         if not (external and external.cache):
             return {}
-        folder = self.home.cache / "suites" / f"{external.cache}-{'untrusted' if self.request.untrusted else 'own'}"
+        owner = "untrusted" if self.options.untrusted or self.inherited.foreign else "own"
+        folder = self.home.cache / "suites" / f"{external.cache}-{owner}"
         folder.mkdir(parents=True, exist_ok=True)
         return {"suite-cache": folder}
-
-    def container_name(self, purpose: str) -> str:
-        return f"torchrepro-{self.lease.owner}-{purpose}-{secrets.token_hex(2)}"

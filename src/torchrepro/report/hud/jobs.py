@@ -11,7 +11,7 @@ import msgspec
 
 from torchrepro.config.loader import Config
 from torchrepro.config.schema import Hud
-from torchrepro.model.record import Counts, Record, WorkflowRun, now
+from torchrepro.model.record import Counts, WorkflowRun, now
 from torchrepro.model.run import Run
 from torchrepro.report.hud import crcr
 from torchrepro.report.hud.receipts import Receipt, receipt_path
@@ -44,21 +44,10 @@ def _workflow_run(recorded: WorkflowRun | None = None) -> WorkflowRun:
     )
 
 
-def _refusal(record: Record) -> str | None:
-    reasons = {
-        "ran with --src": bool(record.edited),
-        "was narrowed by a filter": record.filtered,
-        "is a replay": record.replay_of is not None,
-        "is of a pull request": record.untrusted,
-        "is of an image that does not prove its commit": record.sha_asserted and bool(record.image.id),
-    }
-    return next((reason for reason, applies in reasons.items() if applies), None)
-
-
 def send_nightly(context: Context, runs: Sequence[Run]) -> list[Receipt]:
     for run in runs:
-        if refusal := _refusal(run.record):
-            raise UsageError(f"Run {run.record.id} {refusal}, so it is not a nightly's result.", "Leave out --hud.")
+        if doubts := run.record.provenance.doubts():
+            raise UsageError(f"Run {run.record.id} {doubts[0]}, so it is not a nightly's result.", "Leave out --hud.")
     receipts = []
     for run in runs:
         record = run.record
@@ -70,11 +59,11 @@ def send_nightly(context: Context, runs: Sequence[Run]) -> list[Receipt]:
             _WORDS.get(record.conclusion, "failure"),
             record.started,
             record.finished or record.started,
-            None if record.category == "build" else record.counts,
+            None if record.is_build else record.counts,
         )
         body = crcr.nightly_callback(record.sha, _workflow_run(record.workflow_run), job)
         timed_out = any(step.outcome == "timed-out" or step.message.startswith("Timed out") for step in record.steps)
-        delivery = crcr.send(context.request.config_dir, body)
+        delivery = crcr.send(context.options.config_dir, body)
         receipts.append(
             Receipt(record.id, record.platform, job.name, record.started, timed_out, delivery.status, delivery.detail)
         )
@@ -97,7 +86,7 @@ def send_pull_request(context: Context, dispatch: dict[str, Any], runs: Sequence
     """With None, the job has started. It succeeds only if a test run did, so a job that died early is a failure."""
     records = [run.record for run in runs or ()]
     conclusion = worst(record.conclusion for record in records)
-    if conclusion in (Conclusion.SUCCESS, Conclusion.SKIPPED) and all(r.category == "build" for r in records):
+    if conclusion in (Conclusion.SUCCESS, Conclusion.SKIPPED) and all(r.is_build for r in records):
         conclusion = Conclusion.ERROR
     name, started = (
         f"{_names(context.config).name} / {_PULL_REQUEST_JOB}",
@@ -108,5 +97,5 @@ def send_pull_request(context: Context, dispatch: dict[str, Any], runs: Sequence
         counts = sum((record.counts for record in records), Counts())
         job = crcr.Job(name, _WORDS.get(conclusion, "failure"), started, now(), counts)
     body = crcr.pull_request_callback(dispatch, _workflow_run(), job, os.environ.get("CHECK_RUN_ID", ""))
-    delivery = crcr.send(context.request.config_dir, body)
+    delivery = crcr.send(context.options.config_dir, body)
     return Receipt(context.group, context.config.name, name, started, False, delivery.status, delivery.detail)

@@ -27,11 +27,11 @@ class Notice:
     def of(cls, report: Report) -> "Notice":
         lines = []
         for record in report.records:
-            counts = "" if record.category == "build" else f" ({record.counts})"
+            counts = "" if record.is_build else f" ({record.counts})"
             lines.append(f"{record.category}: {record.conclusion}{counts}, run {record.id}")
             if record.reason and not (record.conclusion == Conclusion.FAILURE and record.failures):
                 lines.append(f"  {first_line(record.reason, 300)}")
-            if record.reproduce and (record.conclusion != Conclusion.SUCCESS or record.category != "build"):
+            if record.reproduce and (record.conclusion != Conclusion.SUCCESS or not record.is_build):
                 lines.append("  " + printable(record.reproduce).replace("\n", " "))
         for section in (section for section in report.sections if section.kind == "new"):
             shown = [entry.finding for entry in section.entries[:_MAX_FAILURES]]

@@ -17,7 +17,7 @@ _STYLES = {"ok": "green", "skipped": "dim", "warning": "yellow", "problem": "bol
 _INDENT = " " * 19
 
 
-def doctor_command(context: Context, terminal: Terminal) -> Result:
+def run(context: Context, terminal: Terminal) -> Result:
     require_known_platform(context)
     findings = judge(examine(context))
     for finding in findings:

@@ -20,17 +20,17 @@ from torchrepro.util.text import first_line
 from torchrepro.workspace.context import Context
 
 
-def receive_command(context: Context, terminal: Terminal) -> Result:
-    envelope = _read_event(context.request.cwd, terminal)
+def run(context: Context, terminal: Terminal) -> Result:
+    envelope = _read_event(context.workspace.cwd, terminal)
     result, relay = envelope.result, envelope.relay
-    server = os.environ.get("GITHUB_SERVER_URL") or load_services(context.request.config_dir).github.server
+    server = os.environ.get("GITHUB_SERVER_URL") or load_services(context.options.config_dir).github.server
     run, job = _as_partner_job(envelope, server)
     withheld = result.unfit_for_hud if relay.forward_to_hud else "the relay did not allow it"
     if withheld:
         status, detail = "withheld", withheld
     else:
         body = nightly_callback((result.delivery_id or "").lower(), run, job, result.event_type or "nightly")
-        delivery = send(context.request.config_dir, body)
+        delivery = send(context.options.config_dir, body)
         status, detail = delivery.status, first_line(delivery.detail, 500)
     facts = {
         "Job": job.name,

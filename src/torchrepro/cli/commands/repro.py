@@ -1,4 +1,4 @@
-"""The commands repro and shell."""
+"""The command repro."""
 
 import msgspec
 from rich.text import Text
@@ -8,37 +8,47 @@ from torchrepro.cli.summary import show_dry_run
 from torchrepro.cli.terminal import MARGIN, Terminal
 from torchrepro.investigate.lookup import find_runs
 from torchrepro.investigate.repro import Reproduction, check_all_found, chosen_cases, reproduce
-from torchrepro.investigate.shell import open_shell
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
+from torchrepro.options.investigation import CaseOptions, LookupOptions, ReproOptions
+from torchrepro.options.workspace import ExitOptions, JobOptions
 from torchrepro.util.errors import EXIT_CODES, Conclusion, UsageError, worst
 from torchrepro.util.text import first_line
 from torchrepro.workspace.context import Context
 
 
-def tests_of_run(context: Context) -> list[tuple[Run, list[Case]]]:
-    runs = find_runs(context, context.request.run)
-    tests = [run for run in runs if run.record.category != "build"]
+def tests_of_run(
+    context: Context, name: str | None, category: str | None, wanted: CaseOptions
+) -> list[tuple[Run, list[Case]]]:
+    runs = find_runs(context, name, category)
+    tests = [run for run in runs if not run.record.is_build]
     if not tests:
         raise UsageError(
             f"Run {runs[0].record.id} is a build, with no tests.", f"Repeat it with: {runs[0].record.reproduce}"
         )
-    chosen = [(run, chosen_cases(context.for_run(run), run)) for run in tests]
-    check_all_found(context, tests, [case for _, cases in chosen for case in cases])
+    chosen = [(run, chosen_cases(context.for_run(run), run, wanted)) for run in tests]
+    check_all_found(wanted.test, tests, [case for _, cases in chosen for case in cases])
     return chosen
 
 
-def repro_command(context: Context, terminal: Terminal) -> Result:
-    request = context.request
-    chosen = tests_of_run(context)
+def run(
+    context: Context,
+    terminal: Terminal,
+    lookup: LookupOptions,
+    jobs: JobOptions,
+    wanted: CaseOptions,
+    options: ReproOptions,
+) -> Result:
+    dry_run = context.options.dry_run
+    chosen = tests_of_run(context, lookup.run, jobs.category, wanted)
     runs: list[Run] = []
     results: list[Reproduction] = []
     for original, cases in chosen:
-        if not (cases or (request.full and original.record.image.id)):
+        if not (cases or (options.full and original.record.image.id)):
             continue
-        if original.record.counts.failed > len(original.record.failures) and not request.test:
+        if original.record.counts.failed > len(original.record.failures) and not wanted.test:
             terminal.warn(f"Taking the first {len(cases):,} of {original.record.counts.failed:,} failures.")
-        run, found = reproduce(context.for_run(original), original, cases)
+        run, found = reproduce(context.for_run(original), original, cases, options)
         runs.append(run)
         results += found
         if run.record.conclusion == Conclusion.CANCELLED:
@@ -48,7 +58,7 @@ def repro_command(context: Context, terminal: Terminal) -> Result:
         terminal.show(f"No test failed ({ended}), so there is nothing to repeat. --full runs every command.")
         return Result(EXIT_CODES[Conclusion.SKIPPED], {"conclusion": Conclusion.SKIPPED, "results": [], "runs": []})
     for run in runs:
-        (show_dry_run if request.dry_run else _show_ending)(terminal, run)
+        (show_dry_run if dry_run else _show_ending)(terminal, run)
     for result in results:
         show_reproduction(
             terminal, result, edited=any(run.record.image.id not in {s.image for s in run.record.steps} for run in runs)
@@ -59,7 +69,7 @@ def repro_command(context: Context, terminal: Terminal) -> Result:
         "differences": list(dict.fromkeys(line for run in runs for line in run.record.differences)),
         "runs": [run.document() for run in runs],
     }
-    return Result(worst_code([exit_code(run, request) for run in runs]), document, tuple(runs))
+    return Result(worst_code([exit_code(run, ExitOptions(), dry_run) for run in runs]), document, tuple(runs))
 
 
 def _show_ending(terminal: Terminal, run: Run) -> None:
@@ -90,12 +100,3 @@ def show_reproduction(terminal: Terminal, result: Reproduction, edited: bool = F
     )
     if result.message:
         terminal.show(f"  {MARGIN}{first_line(result.message)}")
-
-
-def shell_command(context: Context, terminal: Terminal) -> Result:
-    chosen = tests_of_run(context)
-    run, cases = next(((run, cases) for run, cases in chosen if cases), chosen[0])
-    if len(others := [case for _, found in chosen for case in found]) > 1:
-        terminal.say(f"Taking the first of {len(others)} tests; --test chooses another.")
-    code = open_shell(context.for_run(run), run, cases[0] if cases else None)
-    return Result(code, {"exit_code": code})

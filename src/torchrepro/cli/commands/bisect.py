@@ -1,5 +1,6 @@
 """The command bisect."""
 
+from functools import reduce
 from math import ceil, log2
 from typing import Any
 
@@ -12,6 +13,8 @@ from torchrepro.bisect.questions import Question
 from torchrepro.cli.results import Result, exit_code
 from torchrepro.cli.terminal import MARGIN, Terminal
 from torchrepro.investigate.lookup import find_runs
+from torchrepro.options.investigation import BisectOptions, CaseOptions, LookupOptions
+from torchrepro.options.workspace import ExitOptions, JobOptions
 from torchrepro.report.culprits import render_findings
 from torchrepro.util.errors import EXIT_CODES, Conclusion, UsageError
 from torchrepro.util.state import write_atomically
@@ -20,30 +23,33 @@ from torchrepro.util.units import plural
 from torchrepro.workspace.context import Context
 
 
-def _questions(context: Context) -> tuple[Context, list[Question]]:
-    request = context.request
-    if request.test and request.command:
+def run(
+    context: Context,
+    terminal: Terminal,
+    lookup: LookupOptions,
+    jobs: JobOptions,
+    wanted: CaseOptions,
+    options: BisectOptions,
+) -> Result:
+    if wanted.test and options.command:
         raise UsageError("--test and --command both say what to run.", "Leave out one of them.")
-    if request.run and (request.bad or request.command):
+    if lookup.run and (options.bad or options.command):
         raise UsageError("A run gives the bad commit and the tests.", "Leave out the run, or --bad and --command.")
-    if not request.run and (request.bad or request.good or request.command):
-        return context, questions.from_options(context)
-    runs = find_runs(context, request.run)
-    context = context.for_run(runs[-1])
-    return context, questions.from_runs(context, runs)
-
-
-def bisect_command(context: Context, terminal: Terminal) -> Result:
-    context, asked = _questions(context)
+    if not lookup.run and (options.bad or options.good or options.command):
+        asked = questions.from_options(context, options, wanted.test, jobs.category)
+    else:
+        runs = find_runs(context, lookup.run, jobs.category)
+        context = reduce(Context.inheriting, runs, context.for_run(runs[-1]))
+        asked = questions.from_runs(context, runs, options, wanted)
     if not asked:
         terminal.show("That run has no new failure. --test names any test, and --flaky takes newly flaky ones.")
         return Result(EXIT_CODES[Conclusion.SKIPPED], {"results": [], "compiles": 0, "probes": 0})
-    return _estimate(context, terminal, asked) if context.request.dry_run else answer(context, terminal, asked)
+    return _estimate(context, terminal, asked) if context.options.dry_run else answer(context, terminal, asked, options)
 
 
-def answer(context: Context, terminal: Terminal, asked: list[Question]) -> Result:
+def answer(context: Context, terminal: Terminal, asked: list[Question], options: BisectOptions) -> Result:
     terminal.quiet = terminal.hides_test_steps = True
-    outcome = bisect(context, asked)
+    outcome = bisect(context, asked, options)
     budget, run = outcome.budget, outcome.run
     markdown = render_findings(outcome.findings, budget.compiles, budget.probes)
     if outcome.findings:
@@ -63,7 +69,7 @@ def answer(context: Context, terminal: Terminal, asked: list[Question]) -> Resul
         "markdown": markdown,
         "path": str(run.path),
     }
-    return Result(exit_code(run, context.request), document)
+    return Result(exit_code(run, ExitOptions(), dry_run=False), document)
 
 
 def _estimate(context: Context, terminal: Terminal, asked: list[Question]) -> Result:

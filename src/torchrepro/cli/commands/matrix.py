@@ -8,6 +8,7 @@ from torchrepro.cli.results import Result
 from torchrepro.cli.summary import table
 from torchrepro.cli.terminal import Terminal
 from torchrepro.config.loader import load_cells
+from torchrepro.options.workspace import JobOptions
 from torchrepro.testing.nightly import requested_categories
 from torchrepro.util.errors import UsageError, suggest
 from torchrepro.workspace.actions import set_outputs
@@ -17,33 +18,31 @@ from torchrepro.workspace.context import Context
 _MAX_JOBS = 256  # GitHub's limit for one matrix.
 
 
-def _chosen(context: Context) -> dict[str, str]:
+def _chosen(context: Context, words: tuple[str, ...]) -> dict[str, str]:
     """The test cells that were asked for, each with its builder."""
-    cells = load_cells(context.config.name, context.request.config_dir)
+    cells = load_cells(context.config.name, context.options.config_dir)
     tested = {cell.name: cell.builder for cell in cells if cell.is_tested}
-    matches = {
-        word: [name for name in tested if fnmatchcase(f"-{name}-", f"*-{word}-*")] for word in context.request.cells
-    }
+    matches = {word: [name for name in tested if fnmatchcase(f"-{name}-", f"*-{word}-*")] for word in words}
     for word in (word for word, names in matches.items() if not names):
         raise UsageError(f"No cell of {context.config.name} matches '{word}'.", suggest(word, tested))
     return {name: tested[name] for name in tested if not matches or any(name in names for names in matches.values())}
 
 
-def _job(cell: Context, **fields: str) -> dict[str, Any]:
+def _job(cell: Context, **keys: str) -> dict[str, Any]:
     labels = cell.config.platform.runner
-    return {"platform": cell.config.name, **fields, **({"runner": list(labels)} if labels else {})}
+    return {"platform": cell.config.name, **keys, **({"runner": list(labels)} if labels else {})}
 
 
-def _jobs(context: Context) -> dict[str, list[dict[str, Any]]]:
+def _jobs(context: Context, options: JobOptions) -> dict[str, list[dict[str, Any]]]:
     builds, tests, reports = {}, [], []
-    for name, builder in _chosen(context).items():
-        cell = context.derive(platform=name)
-        asked = requested_categories(cell)
+    for name, builder in _chosen(context, options.cells).items():
+        cell = context.on_platform(name)
+        asked = requested_categories(cell.config, options.categories)
         categories = [c for c in asked if c in (cell.config.platform.default_categories or asked)]
         # Each test job fetches a published wheel itself, so there is nothing to hand over.
         build = "" if cell.config.platform.wheel else builder
         if not asked or (categories and build):
-            builds[builder] = _job(context.derive(platform=builder))
+            builds[builder] = _job(context.on_platform(builder))
         for category in categories:
             count = cell.config.category(category).shards
             tests += [_job(cell, category=category, shard=f"{n + 1}/{count}", build=build) for n in range(count)]
@@ -53,10 +52,10 @@ def _jobs(context: Context) -> dict[str, list[dict[str, Any]]]:
     return {"builds": list(builds.values()), "tests": tests, "reports": reports}
 
 
-def matrix_command(context: Context, terminal: Terminal) -> Result:
-    jobs = _jobs(context)
+def run(context: Context, terminal: Terminal, options: JobOptions) -> Result:
+    jobs = _jobs(context, options)
     # Once, so that a nightly which lands in mid-run cannot split the jobs between two commits.
-    sha = "" if context.request.dry_run else requested_commit(context)
+    sha = "" if context.options.dry_run else requested_commit(context)
     set_outputs(sha=sha, **{kind: json.dumps(listed) if listed else "" for kind, listed in jobs.items()})
     rows = table("Cell", "Job", "Runner")
     for job in (*jobs["builds"], *jobs["tests"]):

@@ -11,6 +11,8 @@ from torchrepro.cli.terminal import MARGIN, Terminal
 from torchrepro.investigate.findings import KINDS, Triage, TriagedTest
 from torchrepro.investigate.lookup import find_runs
 from torchrepro.investigate.triage import triage_runs
+from torchrepro.options.investigation import LookupOptions
+from torchrepro.options.workspace import JobOptions
 from torchrepro.util.errors import UsageError, worst
 from torchrepro.util.text import first_line
 from torchrepro.util.units import plural
@@ -19,10 +21,10 @@ from torchrepro.workspace.context import Context
 _SHOWN = 20
 
 
-def triage_command(context: Context, terminal: Terminal) -> Result:
+def run(context: Context, terminal: Terminal, lookup: LookupOptions, jobs: JobOptions) -> Result:
     """Exits 0 when it could compare, whatever it found."""
-    runs = find_runs(context, context.request.run)
-    found = [triage for _, triage in triage_runs(context, runs) if triage]
+    runs = find_runs(context, lookup.run, jobs.category)
+    found = [triage for _, triage in triage_runs(context, runs, lookup.against, jobs.category) if triage]
     if not found:
         record = runs[0].record
         raise UsageError(f"Run {record.id} is a build, which ended in {record.conclusion}.", "`report` shows why.")

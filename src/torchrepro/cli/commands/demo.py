@@ -1,21 +1,24 @@
-"""The sample upstream, and a tour of torchrepro on it."""
+"""The command demo: a tour of torchrepro on the sample."""
 
 import os
-import shlex
 import shutil
+from dataclasses import replace
 from typing import Any
 
 from rich.rule import Rule
 
 from torchrepro.bisect import questions
-from torchrepro.cli.bisect import answer
+from torchrepro.cli.commands.bisect import answer
+from torchrepro.cli.commands.triage import show_triage
 from torchrepro.cli.results import Result, several
 from torchrepro.cli.summary import show_run
 from torchrepro.cli.terminal import Terminal
-from torchrepro.cli.triage import show_triage
 from torchrepro.engine.podman import why_unusable
 from torchrepro.investigate.triage import triage
 from torchrepro.model.run import Run
+from torchrepro.options.investigation import BisectOptions, CaseOptions
+from torchrepro.options.testing import BuildOptions, PlanOptions, RunOptions
+from torchrepro.options.workspace import WorkspaceOptions
 from torchrepro.sample import BASE_IMAGE, Sample, write_sample
 from torchrepro.testing.nightly import build_then_test
 from torchrepro.util.errors import Conclusion, InfraError
@@ -24,18 +27,10 @@ from torchrepro.util.state import locked
 from torchrepro.workspace.context import Context
 
 
-def sample_command(context: Context, terminal: Terminal) -> Result:
-    assert context.request.directory
-    sample = write_sample(context.request.directory)
-    terminal.show(f"Wrote the sample upstream to {sample.path}. Its last nightly is red:")
-    terminal.show(f"  torchrepro nightly --platform sample --upstream {shlex.quote(str(sample.path))} --categories cpu")
-    return Result(0, {"path": str(sample.path), "nights": sample.nights, "culprits": sample.culprits})
-
-
 def _choose_engine(context: Context, terminal: Terminal) -> str:
-    if context.request.engine:
-        terminal.show(f"The demo uses the {context.request.engine} engine, as asked.")
-        return context.request.engine
+    if context.options.engine:
+        terminal.show(f"The demo uses the {context.options.engine} engine, as asked.")
+        return context.options.engine
     if problem := why_unusable(BASE_IMAGE):
         terminal.warn(f"The demo uses the host engine, which isolates nothing, because: {problem}")
         return "host"
@@ -44,21 +39,21 @@ def _choose_engine(context: Context, terminal: Terminal) -> str:
 
 
 def _night(context: Context, terminal: Terminal, sha: str, expected: Conclusion) -> list[Run]:
-    night = context.derive(sha=sha)
+    night = context.for_commit(sha)
     runs = []
-    for run in build_then_test(night, ["cpu"], builds=True):
+    for run in build_then_test(night, ["cpu"], BuildOptions(), PlanOptions(), RunOptions(build=True)):
         raise_if_cancelled()
         runs.append(run)
-        if run.record.conclusion != Conclusion.SUCCESS or run.record.category != "build":
+        if run.record.conclusion != Conclusion.SUCCESS or not run.record.is_build:
             show_run(terminal, run)
-    if (record := runs[-1].record).conclusion != expected or record.category == "build":
+    if (record := runs[-1].record).conclusion != expected or record.is_build:
         raise InfraError(
             f"The demo's {record.category} run ended in {record.conclusion}.", f"Its logs are in {runs[-1].path}."
         )
     return runs
 
 
-def demo_command(context: Context, terminal: Terminal) -> Result:
+def run(context: Context, terminal: Terminal) -> Result:
     """Exits 0 when it finds what was planted."""
     engine = _choose_engine(context, terminal)
     if engine == "host" and not shutil.which(os.environ.get("CXX", "c++")):
@@ -68,7 +63,7 @@ def demo_command(context: Context, terminal: Terminal) -> Result:
     with locked(folder, terminal.say):
         shutil.rmtree(folder, ignore_errors=True)
         sample = write_sample(folder)
-        context = context.derive(platform="sample", upstream=str(folder), engine=engine)
+        context = context.using(WorkspaceOptions(platform="sample", upstream=str(folder), engine=engine))
         terminal.show(Rule("Yesterday's nightly of a small stand-in for PyTorch"))
         _night(context, terminal, sample.nights[-2], Conclusion.SUCCESS)
         terminal.show(Rule("Tonight's nightly"))
@@ -87,8 +82,9 @@ def _investigate(context: Context, terminal: Terminal, sample: Sample, red: Run)
     show_triage(terminal, triage(context, red))
     terminal.show(Rule("torchrepro bisect"))
     # The flaky test fails on only half of the nights, so it is named.
-    context = context.derive(test=(*(case.id for case in red.record.failures), sample.flaky_test), fresh=True)
-    result = answer(context, terminal, questions.from_runs(context, [red]))
+    wanted = CaseOptions(test=(*(case.id for case in red.record.failures), sample.flaky_test))
+    context, options = context.using(replace(context.options, fresh=True)), BisectOptions()
+    result = answer(context, terminal, questions.from_runs(context, [red], options, wanted), options)
     raise_if_cancelled()
     findings: list[dict[str, Any]] = result.document["results"]
     return findings

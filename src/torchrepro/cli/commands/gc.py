@@ -9,35 +9,36 @@ from torchrepro.cli.results import Result
 from torchrepro.cli.terminal import Terminal
 from torchrepro.engine.inventory import Store, read_store
 from torchrepro.engine.lease import reap
+from torchrepro.options.upkeep import UpkeepOptions
 from torchrepro.upkeep.gc import DEFAULT_AGE, FOREIGN, InUse, Item, Survey, choose
 from torchrepro.util.errors import InfraError
 from torchrepro.util.units import plural, show_size
 from torchrepro.workspace.context import Context
 
 
-def gc_command(context: Context, terminal: Terminal) -> Result:
-    request, now = context.request, time.time()
-    older_than = request.older_than or (None if request.max_size else DEFAULT_AGE)
+def run(context: Context, terminal: Terminal, options: UpkeepOptions) -> Result:
+    dry_run, now = context.options.dry_run, time.time()
+    older_than = options.older_than or (None if options.max_size else DEFAULT_AGE)
     try:
         store = read_store()
     except InfraError as error:
         terminal.warn(f"podman's images and containers are left out: {error.cause}")
         store = Store()
     items = Survey(context.home, store, now, older_than).items()
-    removed, errors = _remove(choose(items, now, older_than, request.max_size), request.dry_run, terminal)
-    if not request.dry_run:
+    removed, errors = _remove(choose(items, now, older_than, options.max_size), dry_run, terminal)
+    if not dry_run:
         reap(context.home, context.engine_named)
     kept = [item for item in items if item.kept not in ("", FOREIGN)]
     for reason, count in Counter(item.kept for item in kept).items():
         terminal.show(f"Kept {plural(count, 'item')}: {reason}.", style="dim")
     freed = sum(item.size for item in removed)
     left = sum(item.size for item in items) - freed
-    outcome = f"{'Would free' if request.dry_run else 'Freed'} {show_size(freed)}" if removed else "Nothing was removed"
+    outcome = f"{'Would free' if dry_run else 'Freed'} {show_size(freed)}" if removed else "Nothing was removed"
     terminal.show(f"{outcome}, leaving {show_size(left)}.", style="bold")
-    if request.max_size and left > request.max_size:
-        terminal.warn(f"What has to stay is more than --max-size {show_size(request.max_size)}.")
+    if options.max_size and left > options.max_size:
+        terminal.warn(f"What has to stay is more than --max-size {show_size(options.max_size)}.")
     document = {
-        "dry_run": request.dry_run,
+        "dry_run": dry_run,
         "removed": [_entry(item) for item in removed],
         "kept": [_entry(item) | {"reason": item.kept} for item in kept],
         "errors": errors,

@@ -8,14 +8,15 @@ from typing import Any
 
 import msgspec
 
-from torchrepro.cli.ci import try_to_publish
+from torchrepro.cli.jobs import try_to_publish
 from torchrepro.cli.results import Result, worst_code
 from torchrepro.cli.summary import show_run
 from torchrepro.cli.terminal import Terminal
 from torchrepro.investigate.lookup import NoRun, find_runs
 from torchrepro.investigate.triage import triage_runs
-from torchrepro.model.run import Run
-from torchrepro.options.request import Request
+from torchrepro.model.run import Origin, Run
+from torchrepro.options.investigation import LookupOptions, ReportOptions
+from torchrepro.options.workspace import ExitOptions, JobOptions, OutputOptions
 from torchrepro.report.files import append_job_summary, write_report
 from torchrepro.report.hud.receipts import Receipt
 from torchrepro.report.model import Report
@@ -53,17 +54,17 @@ def _send(context: Context, terminal: Terminal, runs: Sequence[Run]) -> tuple[in
     return show_receipts(terminal, [send_pull_request(context, dispatch, runs)])
 
 
-def _notify(request: Request, terminal: Terminal, notice: Notice) -> dict[str, Any]:
-    if not request.notify_email and request.notify_webhook is None:
+def _notify(options: ReportOptions, config_dir: Path | None, terminal: Terminal, notice: Notice) -> dict[str, Any]:
+    if not options.notify_email and options.notify_webhook is None:
         return {}
     from torchrepro.report.notify import delivery
 
     senders = {}
-    if request.notify_email:
-        senders["email"] = partial(delivery.mail, notice, request.notify_email, request.config_dir)
-    if request.notify_webhook is not None:
-        senders["webhook"] = partial(delivery.post, notice, request.notify_webhook, request.webhook_format)
-    if request.notify_on == "new-failures" and not notice.is_news:
+    if options.notify_email:
+        senders["email"] = partial(delivery.mail, notice, options.notify_email, config_dir)
+    if options.notify_webhook is not None:
+        senders["webhook"] = partial(delivery.post, notice, options.notify_webhook, options.webhook_format)
+    if options.notify_on == "new-failures" and not notice.is_news:
         terminal.show("Nothing is new, so nobody is notified.")
         return {"notifications": dict.fromkeys(senders, "not-needed")}
     statuses = {}
@@ -80,39 +81,50 @@ def _notify(request: Request, terminal: Terminal, notice: Notice) -> dict[str, A
     return {"notifications": statuses}
 
 
-def report_command(context: Context, terminal: Terminal) -> Result:
+def run(
+    context: Context,
+    terminal: Terminal,
+    lookup: LookupOptions,
+    jobs: JobOptions,
+    options: ReportOptions,
+    output: OutputOptions,
+    exits: ExitOptions,
+) -> Result:
     """Exits 0 when the report is written and the HUD and registry have what was asked for, whatever it says."""
     try:
-        report, code, document = _report(context, terminal)
+        report, code, document = _report(context, terminal, lookup, jobs.category, options.hud, exits)
     except TorchreproError as error:  # A night that left no record needs telling most of all.
-        _notify(context.request, terminal, Notice.of_error(error))
+        _notify(options, context.options.config_dir, terminal, Notice.of_error(error))
         raise
     # First, so that a full disk keeps nobody from hearing.
-    document |= _notify(context.request, terminal, Notice.of(report))
-    paths = _write(terminal, report, context.request.output or _default_folder(context.home, report.jobs[-1][0]))
+    document |= _notify(options, context.options.config_dir, terminal, Notice.of(report))
+    paths = _write(terminal, report, output.output or _default_folder(context.home, report.jobs[-1][0]))
     return Result(code, document | {form: str(path) for form, path in paths.items()})
 
 
-def _report(context: Context, terminal: Terminal) -> tuple[Report, int, dict[str, Any]]:
-    request = context.request
+def _report(
+    context: Context, terminal: Terminal, lookup: LookupOptions, category: str | None, hud: bool, exits: ExitOptions
+) -> tuple[Report, int, dict[str, Any]]:
     try:
-        runs = find_runs(context, request.run)
+        runs = find_runs(context, lookup.run, category)
     except NoRun:
-        if request.hud:  # A pull request's job was announced, and has to be ended.
+        if hud:  # A pull request's job was announced, and has to be ended.
             _send(context, terminal, [])
         raise
     codes = []
-    if request.push:
+    if context.options.push:
         ids = [run_id for run in runs for run_id in run.record.merged_from or [run.record.id]]
-        own = [Run.open(context.home.runs / run_id) for run_id in ids if (context.home.runs / run_id).exists()]
+        own = [
+            Run.open(context.home.runs / run_id, Origin.OWN) for run_id in ids if (context.home.runs / run_id).exists()
+        ]
         codes += [try_to_publish(context.for_run(run), terminal, run) for run in own]
-        runs = find_runs(context, request.run)
+        runs = find_runs(context, lookup.run, category)
     # Before the triage, which needs more to be in order than the HUD does.
-    code, sent = _send(context, terminal, runs) if request.hud else (0, {})
-    report = Report(triage_runs(context, runs), request.allow_failures)
+    code, sent = _send(context, terminal, runs) if hud else (0, {})
+    report = Report(triage_runs(context, runs, lookup.against, category), exits.allow_failures)
     for run in runs:
         show_run(terminal, run)
-    if request.fail_on_error and report.conclusion in (Conclusion.ERROR, Conclusion.RUNNING):
+    if exits.fail_on_error and report.conclusion in (Conclusion.ERROR, Conclusion.RUNNING):
         codes.append(InfraError.exit_code)
     return report, worst_code([code, *codes]), {"conclusion": report.conclusion, **sent}
 

@@ -8,6 +8,8 @@ from torchrepro.cli.results import Result
 from torchrepro.cli.summary import styled, table
 from torchrepro.cli.terminal import Terminal
 from torchrepro.model.run import Run
+from torchrepro.options.upkeep import UpkeepOptions
+from torchrepro.options.workspace import JobOptions
 from torchrepro.report.hud.receipts import (
     MAX_TIMEOUT_RATE,
     MIN_CALLBACK_SUCCESS,
@@ -25,15 +27,15 @@ DEFAULT_LIMIT = 20
 _SHOWN = ("id", "started", "platform", "category", "purpose", "sha", "conclusion", "reason", "counts")
 
 
-def runs_command(context: Context, terminal: Terminal) -> Result:
-    request, home = context.request, context.home
+def run(context: Context, terminal: Terminal, jobs: JobOptions, options: UpkeepOptions) -> Result:
+    platform, home = context.options.platform, context.home
     runs: list[Run] = []
     unreadable, more = [], False
     for folder, run in run_folders(home):
         if isinstance(run, UsageError):
             unreadable.append({"id": folder.name, "path": str(folder), "reason": f"{run.cause} {run.fix}".strip()})
-        elif request.platform in (None, run.record.platform) and request.category in (None, run.record.category):
-            if more := len(runs) == (request.limit or DEFAULT_LIMIT):
+        elif platform in (None, run.record.platform) and jobs.category in (None, run.record.category):
+            if more := len(runs) == (options.limit or DEFAULT_LIMIT):
                 break
             runs.append(_settled(run, home))
     rows = table("Run", "Started", "Platform", "Category", "Commit", "Conclusion", "Test cases")
@@ -43,13 +45,13 @@ def runs_command(context: Context, terminal: Terminal) -> Result:
         category = record.category + ("" if record.purpose == "ci" else f" ({record.purpose})")
         counts = ", ".join(f"{n:,} {status}" for status, n in msgspec.structs.asdict(record.counts).items() if n)
         rows.add_row(record.id, when, record.platform, category, record.sha[:12], styled(record.conclusion), counts)
-    filters = " ".join(request.flags("platform", "category"))
+    filters = " ".join([*context.options.words("platform"), *jobs.words("category")])
     terminal.show(rows if runs else f"There are no runs in {home.runs}{f' with {filters}' if filters else ''}.")
     if more:
         terminal.say("There are older runs: raise --limit.")
     for entry in unreadable:
         terminal.warn(entry["reason"])
-    hud = standing([r for r in stored_receipts(home) if request.platform in (None, r.platform)])
+    hud = standing([r for r in stored_receipts(home) if platform in (None, r.platform)])
     if hud:
         _show_standing(terminal, hud)
     return Result(
@@ -80,7 +82,7 @@ def _settled(run: Run, home: Home) -> Run:
     if run.record.conclusion == Conclusion.RUNNING and run.record.id not in find_activity(home).runs:
         run = Run.open(run.path)  # It may have ended since we read it.
         if run.record.conclusion == Conclusion.RUNNING:
-            run.record.conclusion, run.record.reason = Conclusion.CANCELLED, "Its process ended before the run did."
+            run.record.cancel_as_killed()
     return run
 
 

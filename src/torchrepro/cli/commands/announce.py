@@ -1,0 +1,15 @@
+"""The command announce."""
+
+from torchrepro.cli.commands.report import show_receipts
+from torchrepro.cli.results import Result
+from torchrepro.cli.terminal import Terminal
+from torchrepro.report.hud.jobs import pull_request_dispatch, send_pull_request
+from torchrepro.util.errors import UsageError
+from torchrepro.workspace.context import Context
+
+
+def run(context: Context, terminal: Terminal) -> Result:
+    dispatch = pull_request_dispatch()
+    if dispatch is None:
+        raise UsageError("Only a pull request's job is announced to the HUD.", "A nightly uses `report --hud` alone.")
+    return Result(*show_receipts(terminal, [send_pull_request(context, dispatch, None)]))

@@ -1,0 +1,27 @@
+"""The command test."""
+
+from torchrepro.cli.commands import sanity
+from torchrepro.cli.jobs import run_tests
+from torchrepro.cli.results import Result
+from torchrepro.cli.terminal import Terminal
+from torchrepro.options.testing import BuildOptions, PlanOptions, RunOptions
+from torchrepro.options.workspace import ExitOptions, JobOptions
+from torchrepro.workspace.context import Context
+from torchrepro.workspace.reproduce import SANITY
+
+
+def run(
+    context: Context,
+    terminal: Terminal,
+    jobs: JobOptions,
+    building: BuildOptions,
+    options: PlanOptions,
+    how: RunOptions,
+    exits: ExitOptions,
+) -> Result:
+    if jobs.category == SANITY:
+        return sanity.run(context, terminal, building, options.layer, how, exits)
+    assert jobs.category
+    if how.replay is None:
+        context.config.category(jobs.category)
+    return run_tests(context, terminal, jobs.category, building, options, how, exits)

@@ -1,0 +1,71 @@
+"""Run jobs, and show each as it ends: what build, test, sanity and nightly share."""
+
+from collections.abc import Iterable
+
+from torchrepro.cli.results import Result, exit_code, worst_code
+from torchrepro.cli.summary import show_dry_run, show_run
+from torchrepro.cli.terminal import Terminal
+from torchrepro.investigate.lookup import find_runs
+from torchrepro.model.run import Run
+from torchrepro.options.declaration import Effect, given
+from torchrepro.options.testing import BuildOptions, PlanOptions, RunOptions
+from torchrepro.options.workspace import ExitOptions
+from torchrepro.store.registry import publish
+from torchrepro.testing.nightly import build_then_test
+from torchrepro.testing.run import run_recorded
+from torchrepro.util.errors import Conclusion, InfraError, UsageError
+from torchrepro.workspace.context import Context
+
+
+def show_runs(context: Context, terminal: Terminal, runs: Iterable[Run], exits: ExitOptions) -> Result:
+    """The document is the last run's."""
+    dry_run, ended, codes = context.options.dry_run, [], []
+    for run in runs:
+        if context.options.push and not dry_run and run.record.conclusion != Conclusion.CANCELLED:
+            codes.append(try_to_publish(context, terminal, run))
+        (show_dry_run if dry_run else show_run)(terminal, run)
+        ended.append(run)
+        codes.append(exit_code(run, exits, dry_run))
+    return Result(worst_code(codes), ended[-1].document(), tuple(ended))
+
+
+def try_to_publish(context: Context, terminal: Terminal, run: Run) -> int:
+    """A registry that is down makes the exit code an error, but loses no result and stops no later category."""
+    try:
+        publish(context, run)
+    except InfraError as error:
+        terminal.warn(f"Run {run.record.id} was not pushed. {error}\n`report {run.record.id} --push` tries again.")
+        return error.exit_code
+    return 0
+
+
+def run_tests(
+    context: Context,
+    terminal: Terminal,
+    category: str,
+    building: BuildOptions,
+    options: PlanOptions,
+    how: RunOptions,
+    exits: ExitOptions,
+) -> Result:
+    _check(context, building, options, how)
+    if how.replay is None:
+        return show_runs(context, terminal, build_then_test(context, [category], building, options, how), exits)
+    (run,) = find_runs(context, how.replay, category)
+    if context.options.sha and not run.record.sha.startswith(context.options.sha.lower()):
+        raise UsageError(f"Run {run.record.id} is of commit {run.record.sha[:12]}.", "Leave out --sha.")
+    context = context.for_run(run)
+    return show_runs(context, terminal, [run_recorded(context, run, how)], exits)
+
+
+def _check(context: Context, building: BuildOptions, options: PlanOptions, how: RunOptions) -> None:
+    if how.build and context.options.image:
+        raise UsageError("--image names a finished image, so there is nothing to build.", "Leave out one of the two.")
+    if (unused := building.given()) and not (how.build or context.planned_here):
+        raise UsageError(f"{unused[0]} applies to a build, and this command makes none.", "Add --build.")
+    others = given(Effect.NEEDS_NEW_PLAN, options, how, context.options)
+    if how.replay:
+        others += [name for name in how.given() if name in ("--shard", "--plan")]
+    if others and (how.replay or how.plan):
+        recorded = "--replay" if how.replay else "--plan"
+        raise UsageError(f"{recorded} runs recorded steps, so {others[0]} cannot apply.", "Leave out one of the two.")

@@ -1,0 +1,124 @@
+"""Turn a command line into checked values, for the script, invoke and nox alike."""
+
+import argparse
+import difflib
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from torchrepro import __version__
+from torchrepro.cli.commands import COMMANDS, OPTIONS
+from torchrepro.options.declaration import Option, Parse, flag
+from torchrepro.options.testing import DeltaOptions
+from torchrepro.util.errors import UsageError, suggest
+from torchrepro.util.paths import user_path
+
+Arguments = Mapping[str, Any]  # By option name. Each group takes its own from them.
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message[0].upper()}{message[1:]}.", f"`{self.prog} --help` lists the options.")
+
+
+def _checked(option: Option) -> Parse:
+    def check(text: str) -> object:
+        try:
+            return option.parse(text)
+        except ValueError as error:
+            shown = "the value" if option.secret else repr(text[:80])
+            raise argparse.ArgumentTypeError(f"{shown} is not valid: {error}") from None
+
+    return check
+
+
+def _parser(program: str, description: str, names: Iterable[str], required: Sequence[str]) -> _Parser:
+    parser = _Parser(program, description=description, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    for name in dict.fromkeys(names):
+        option = OPTIONS[name]
+        help_text = option.help.replace("%", "%%")
+        settings: dict[str, Any] = {"action": "store_true"}
+        if option.metavar:
+            settings = {"metavar": option.metavar, "type": _checked(option)}
+        if option.secret:
+            settings |= {"nargs": "?", "const": ""}
+        if option.many:
+            settings |= {"nargs": "+", "action": "extend"}
+        if option.positional:
+            parser.add_argument(name, help=help_text, nargs=None if name in required else "?", default=None, **settings)
+        else:
+            flags = [*filter(None, [option.short]), flag(name)]
+            parser.add_argument(*flags, help=help_text, required=name in required, **settings)
+    return parser
+
+
+def parse_options(
+    program: str, description: str, names: Sequence[str], argv: Sequence[str], cwd: Path, required: Sequence[str] = ()
+) -> Arguments:
+    given, extra = _parser(program, description, names, required).parse_known_args(argv)
+    if extra:
+        word = extra[0].partition("=")[0]
+        nearest = difflib.get_close_matches(word, [flag(n) for n in names if not OPTIONS[n].positional], n=1)
+        guess = f"Did you mean {nearest[0]}? " if nearest else ""
+        raise UsageError(f"'{word}' is not an option of `{program}`.", f"{guess}`{program} --help` lists them.")
+    chosen = {name: value for name, value in vars(given).items() if value is not None}
+    unset = [name for name in names if OPTIONS[name].from_environment and name not in chosen]
+    defaults = {name: _from_environment(name) for name in unset}
+    arguments = {name: _settled(value, cwd) for name, value in (defaults | chosen).items() if value is not None}
+    _check_together(arguments)
+    if arguments.keys() & DeltaOptions.declared():
+        arguments.setdefault("tier", "delta")
+    if "upstream" in arguments and (folder := user_path(cwd, arguments["upstream"])).is_dir():
+        arguments["upstream"] = str(folder)  # So that printed commands work anywhere.
+    return arguments
+
+
+def _check_together(given: Arguments) -> None:
+    if "include" in given and "tier" in given:
+        raise UsageError("-i and --tier both say which files to run.", "Leave out one of them.")
+    if ("tree" in given) != ("changed" in given) or ("tree" in given and given.keys() & {"base", "sha", "push"}):
+        raise UsageError("--tree and --changed go together, in place of --sha and --base.", "Give both, or neither.")
+    for_delta = [name for name in DeltaOptions.declared() if name in given]
+    if for_delta and ("include" in given or given.get("tier", "delta") not in ("delta", "nightly")):
+        raise UsageError(f"{flag(for_delta[0])} applies to the delta tier.", "Leave it out, or use --tier delta.")
+    if "webhook_format" in given and "notify_webhook" not in given:
+        raise UsageError("--webhook-format sends nothing by itself.", "Add --notify-webhook.")
+    if "notify_on" in given and not given.keys() & {"notify_email", "notify_webhook"}:
+        raise UsageError("--notify-on sends nothing by itself.", "Add --notify-email or --notify-webhook.")
+    if "untrusted" in given and ("push" in given or given.get("engine") == "host"):
+        raise UsageError("Untrusted code is never pushed, and never runs on the host.", "Leave out one of the options.")
+
+
+def _from_environment(name: str) -> object:
+    variable = f"TORCHREPRO_{name.upper()}"
+    try:
+        return OPTIONS[name].parse(text) if (text := os.environ.get(variable, "").strip()) else None
+    except ValueError as error:
+        raise UsageError(f"{variable} is not valid: {error}.", f"Unset it, or pass {flag(name)}.") from None
+
+
+def _settled(value: Any, cwd: Path) -> Any:
+    if isinstance(value, Path):
+        return user_path(cwd, value)
+    return tuple(dict.fromkeys(value)) if isinstance(value, list) else value
+
+
+def parse_command(argv: Sequence[str], cwd: Path) -> tuple[str, Arguments]:
+    if not argv or argv[0] in ("-h", "--help", "--version"):
+        print(f"torchrepro {__version__}" if "--version" in argv else _overview())
+        raise SystemExit(0 if argv else UsageError.exit_code)
+    name, *rest = argv
+    if name not in COMMANDS:
+        raise UsageError(f"There is no command '{name}'.", suggest(name, COMMANDS))
+    command = COMMANDS[name]
+    return name, parse_options(f"torchrepro {name}", command.help, command.options, rest, cwd, command.required)
+
+
+def _overview() -> str:
+    commands = "\n".join(f"  {name:<9} {command.help}" for name, command in COMMANDS.items())
+    return (
+        "usage: torchrepro COMMAND [OPTIONS]\n\n"
+        "Build and test PyTorch commits exactly as the nightly CI does.\n\n"
+        f"{commands}\n\n`torchrepro COMMAND --help` lists a command's options."
+    )

@@ -1,0 +1,59 @@
+"""What a run is, and whose. It follows the run into its shards, replays and repros."""
+
+from enum import StrEnum
+from typing import Self
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+
+class Doubt(StrEnum):
+    """A reason why a run does not stand for its commit. Each ends the sentence "Run X ..."."""
+
+    EDITED = "ran with --src"
+    FILTERED = "was narrowed by a filter"
+    REPLAY = "is a replay"
+    FOREIGN = "ran a stranger's steps"
+    UNTRUSTED = "is of a pull request"
+    ASSERTED = "is of an image that does not prove its commit"
+
+
+class Provenance(Struct, frozen=True, kw_only=True):
+    filtered: bool = False  # Narrowed by -i or -k, so it does not stand for its tier.
+    edited: tuple[str, ...] = ()  # Files that --src laid over the image.
+    replay_of: str | None = None
+    foreign: bool = False  # Its steps came from a folder, zip or artifact that anyone could have written.
+    untrusted: bool = False
+    sha_asserted: bool = False  # The image does not prove its commit; the user said which it is.
+    image_supplied: bool = False  # Somebody else named the image, so that name is not ours to remove.
+    upstream: str | None = None
+
+    def doubts(self, *despite: Doubt) -> list[Doubt]:
+        """Empty if the run stands for its commit. This is the one answer to that question."""
+        applies = {
+            Doubt.EDITED: bool(self.edited),
+            Doubt.FILTERED: self.filtered,
+            Doubt.REPLAY: self.replay_of is not None,
+            Doubt.FOREIGN: self.foreign,
+            Doubt.UNTRUSTED: self.untrusted,
+            Doubt.ASSERTED: self.sha_asserted,
+        }
+        return [doubt for doubt in Doubt if applies[doubt] and doubt not in despite]
+
+    def joined(self, other: "Provenance") -> Self:
+        """No doubt is ever lost."""
+        return replace(
+            self,
+            filtered=self.filtered or other.filtered,
+            edited=tuple(dict.fromkeys((*self.edited, *other.edited))),
+            replay_of=self.replay_of or other.replay_of,
+            foreign=self.foreign or other.foreign,
+            untrusted=self.untrusted or other.untrusted,
+            sha_asserted=self.sha_asserted or other.sha_asserted,
+            image_supplied=self.image_supplied or other.image_supplied,
+            upstream=self.upstream or other.upstream,
+        )
+
+    def passed_on(self) -> "Provenance":
+        """What stays true wherever the same steps run. The rest is the image's, or this host's."""
+        return Provenance(filtered=self.filtered, foreign=self.foreign, untrusted=self.untrusted)

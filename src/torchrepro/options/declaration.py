@@ -1,0 +1,106 @@
+"""How an option is declared. The parser, the `reproduce` line, the replay rule and the docs all read this."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, fields
+from enum import Flag, auto
+from typing import Any, Self
+
+from torchrepro.util.text import without_credentials
+
+Parse = Callable[[str], object]
+
+
+class Effect(Flag):
+    """What giving an option does to a test run."""
+
+    NONE = 0
+    REPEATED = auto()  # The run's `reproduce` line has it.
+    STOPS_REPLAY = auto()  # `test` plans afresh, where it would have replayed the registry's record.
+    NEEDS_NEW_PLAN = auto()  # It cannot apply to recorded steps, so --replay and --plan refuse it.
+    FILTERS = auto()  # The run no longer stands for its commit.
+
+    PLANS = REPEATED | STOPS_REPLAY | NEEDS_NEW_PLAN
+    NARROWS = PLANS | FILTERS
+
+
+def _show(value: Any) -> str:
+    return ",".join(value) if isinstance(value, tuple) else str(value)
+
+
+@dataclass(frozen=True)
+class Option:
+    help: str
+    metavar: str = ""  # Empty for a switch.
+    parse: Parse = str
+    effect: Effect = Effect.NONE
+    show: Callable[[Any], str] = _show  # The inverse of `parse`.
+    short: str = ""
+    many: bool = False
+    positional: bool = False
+    secret: bool = False  # Its value is never quoted, and may be left to the environment.
+    from_environment: bool = False  # TORCHREPRO_<NAME> is its default.
+
+    def words(self, name: str, value: Any) -> list[str]:
+        """The words of a command line that give it this value."""
+        if not self.metavar or self.secret:
+            return [flag(name)]
+        if self.many:
+            return [flag(name), *value]
+        text = without_credentials(self.show(value))
+        if self.positional:
+            return [text]
+        return [f"{flag(name)}={text}"] if text.startswith("-") else [flag(name), text]
+
+
+def declare(default: Any, option: Option) -> Any:
+    """A field of a group. Its name is the option's."""
+    return field(default=default, metadata={"option": option})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Group:
+    """Options that are read together. A field is either declared, or is another group."""
+
+    @classmethod
+    def declared(cls) -> dict[str, Option]:
+        options: dict[str, Option] = {}
+        for own in fields(cls):
+            options |= own.default.declared() if isinstance(own.default, Group) else {own.name: own.metadata["option"]}
+        return options
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> Self:
+        """Takes its own from all the values of a command line."""
+        chosen = {own.name: values[own.name] for own in fields(cls) if own.name in values}
+        inner = {own.name: own.default.of(values) for own in fields(cls) if isinstance(own.default, Group)}
+        return cls(**chosen, **inner)
+
+    def _given(self) -> Iterator[tuple[str, Option, Any]]:
+        for own in fields(self):
+            value = getattr(self, own.name)
+            if isinstance(value, Group):
+                yield from value._given()
+            elif value != own.default:
+                yield own.name, own.metadata["option"], value
+
+    def given(self, effect: Effect = Effect.NONE) -> list[str]:
+        """The flags that were given, of those with this effect."""
+        return [flag(name) for name, option, _ in self._given() if effect in option.effect]
+
+    def words(self, *names: str) -> list[str]:
+        """What gives these options their values again. With no name, all of them."""
+        given = (entry for entry in self._given() if not names or entry[0] in names)
+        return [word for name, option, value in given for word in option.words(name, value)]
+
+    def repeated(self) -> list[str]:
+        """This group's part of a `reproduce` line."""
+        given = (entry for entry in self._given() if Effect.REPEATED in entry[1].effect)
+        return [word for name, option, value in given for word in option.words(name, value)]
+
+
+def given(effect: Effect, *groups: Group) -> list[str]:
+    return [name for group in groups for name in group.given(effect)]

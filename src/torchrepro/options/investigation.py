@@ -1,0 +1,93 @@
+"""The options of the commands that start from a run."""
+
+from dataclasses import dataclass
+
+from torchrepro.model.testid import parse_test_id
+from torchrepro.options import values
+from torchrepro.options.declaration import Group, Option, declare
+from torchrepro.util.units import parse_duration
+
+_RUN_FORMS = "a run id, last (the default), a run's folder or zip, an Actions run's URL, or a commit"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LookupOptions(Group):
+    """Which run."""
+
+    run: str | None = declare(None, Option(_RUN_FORMS, "RUN", values.location, positional=True))
+    against: str | None = declare(
+        None, Option("the run to compare with (default: that of the nearest earlier commit)", "RUN", values.location)
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaseOptions(Group):
+    """Which of a run's tests."""
+
+    test: tuple[str, ...] = declare(
+        (), Option("only these, as test/test_nn.py::Class::test_name", "ID", parse_test_id, many=True)
+    )
+    flaky: bool = declare(False, Option("take newly flaky tests too"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReproOptions(Group):
+    """How failures are run again."""
+
+    full: bool = declare(False, Option("run all the recorded commands, not only the failed cases"))
+    repeat: int | None = declare(None, Option("how often to try each test", "N", values.count))
+
+
+@dataclass(frozen=True, kw_only=True)
+class BisectOptions(Group):
+    """A bisection's ends and budget."""
+
+    command: str | None = declare(
+        None, Option("your own check, run in /pytorch: 0 is good, 125 untestable, else bad", "CMD", values.command)
+    )
+    good: str | None = declare(
+        None,
+        Option(
+            "a commit on which the tests pass (default: the last known, else searched for)", "COMMIT", values.revision
+        ),
+    )
+    bad: str | None = declare(
+        None,
+        Option("a later commit on which they fail (default: the latest nightly's source)", "COMMIT", values.revision),
+    )
+    good_image: str | None = declare(None, Option("an image of the good commit", "REF", values.image))
+    bad_image: str | None = declare(None, Option("an image of the bad commit", "REF", values.image))
+    no_confirm: bool = declare(False, Option("stop at a suspect, with no compile to prove it"))
+    native_arch: bool = declare(False, Option("compile for this host's GPU only, even with a warm build tree"))
+    max_compiles: int | None = declare(
+        None, Option("end with the remaining range after this many", "N", values.count_or_zero)
+    )
+    max_time: int | None = declare(
+        None, Option("start no probe after this long, such as 4h", "DURATION", parse_duration)
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportOptions(Group):
+    """Who is told."""
+
+    hud: bool = declare(False, Option("send the result to PyTorch's HUD"))
+    notify_email: tuple[str, ...] = declare(
+        (), Option("send the verdict to these people", "ADDRESS", values.email, many=True)
+    )
+    # Empty for the environment's.
+    notify_webhook: str | None = declare(
+        None,
+        Option(
+            "send the verdict to Teams or Slack (default, and safer: TORCHREPRO_WEBHOOK_URL)",
+            "URL",
+            values.webhook,
+            secret=True,
+        ),
+    )
+    webhook_format: str | None = declare(
+        None, Option("for an address that does not tell", "teams|slack", values.one_of("teams", "slack"))
+    )
+    notify_on: str | None = declare(
+        None, Option("when to notify (default: always)", "always|new-failures", values.one_of("always", "new-failures"))
+    )

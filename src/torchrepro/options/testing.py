@@ -1,0 +1,142 @@
+"""The options of building and testing."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchrepro.options import values
+from torchrepro.options.declaration import Effect, Group, Option, declare
+from torchrepro.util.units import Budget, parse_budget, show_budget
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildOptions(Group):
+    """How an image is made."""
+
+    wheel: str | None = declare(
+        None, Option("install this wheel of torch, and take the tests from its commit", "FILE-OR-URL", values.location)
+    )
+    reuse: bool = declare(
+        False, Option("if only Python differs from an earlier image, lay it over that; the default with --untrusted")
+    )
+    no_cache: bool = declare(False, Option("compile from scratch, with no kept tree and no compiler cache"))
+    rebuild_toolchain: bool = declare(False, Option("build the toolchain image again, though its recipe is the same"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaOptions(Group):
+    """The delta tier."""
+
+    base: str | None = declare(
+        None,
+        Option(
+            "for delta: the commit to compare with (default: the previous nightly's source)",
+            "COMMIT",
+            values.revision,
+            Effect.PLANS,
+        ),
+    )
+    budget: Budget | None = declare(
+        None,
+        Option(
+            "for delta: what each category may add to its critical tests, such as 2h or 5%",
+            "BUDGET",
+            parse_budget,
+            Effect.PLANS,
+            show_budget,
+        ),
+    )
+    depth: int | None = declare(
+        None,
+        Option(
+            "levels of C++ callers to follow (default: STRUCTURAL_ANALYSIS_DEPTH, or 3)",
+            "N",
+            values.depth,
+            Effect.PLANS,
+        ),
+    )
+    passes: tuple[str, ...] = declare(
+        (),
+        Option(
+            "heuristic, structural, or both (the default)",
+            "NAMES",
+            values.separated_by_commas(values.one_of("heuristic", "structural")),
+            Effect.PLANS,
+        ),
+    )
+    tree: Path | None = declare(
+        None, Option("for delta: a working tree, in place of a commit", "DIR", Path, Effect.NARROWS)
+    )
+    changed: tuple[str, ...] = declare(
+        (), Option("the changed files of --tree", "PATH", values.location, Effect.NARROWS, many=True)
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerOptions(Group):
+    """What a suite adds to the image."""
+
+    packages: Path | None = declare(
+        None, Option("for --suite: install the wheels in this folder", "DIR", Path, Effect.PLANS)
+    )
+    libraries: Path | None = declare(
+        None, Option("for --suite: test the libraries in this folder", "DIR", Path, Effect.PLANS)
+    )
+    artifact_run: str | None = declare(
+        None,
+        Option("for --suite: take both from this Actions run's artifacts", "URL-OR-ID", values.location, Effect.PLANS),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanOptions(Group):
+    """Which tests are planned."""
+
+    tier: str | None = declare(
+        None,
+        Option(
+            "sanity (or smoke), critical (the default), full (or all), delta, or nightly: the platform's own",
+            "TIER",
+            values.one_of("sanity", "critical", "full", "delta", "nightly", "smoke", "all"),
+            Effect.PLANS,
+        ),
+    )
+    keyword: str | None = declare(
+        None,
+        Option("run only cases that match this pytest expression", "EXPR", values.keyword, Effect.NARROWS, short="-k"),
+    )
+    include: tuple[str, ...] = declare(
+        (), Option("run these test files, not a tier", "FILE", values.test_file, Effect.NARROWS, short="-i", many=True)
+    )
+    disabled_tests: str | None = declare(
+        None,
+        Option("skip the tests on this list, and pin it in the record", "FILE-OR-URL", values.location, Effect.PLANS),
+    )
+    durations: Path | None = declare(
+        None, Option("JSON of test name to seconds (default: learned from records)", "FILE", Path, Effect.PLANS)
+    )
+    delta: DeltaOptions = DeltaOptions()
+    layer: LayerOptions = LayerOptions()
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(Group):
+    """How a plan is found and run."""
+
+    build: bool = declare(False, Option("build the commit first", effect=Effect.STOPS_REPLAY | Effect.NEEDS_NEW_PLAN))
+    replay: str | None = declare(None, Option("run the steps of this record", "RUN", values.location, Effect.REPEATED))
+    plan: str | None = declare(
+        None, Option("run the plan that `select` stored under this id", "ID", values.name, Effect.REPEATED)
+    )
+    shard: tuple[int, int] | None = declare(
+        None,
+        Option(
+            "run one of N parts, balanced by duration",
+            "I/N",
+            values.shard,
+            Effect.REPEATED | Effect.STOPS_REPLAY,
+            values.show_shard,
+        ),
+    )
+    jobs: int | None = declare(
+        None, Option("run this many commands at once, each on GPUs of its own", "N", values.count, Effect.REPEATED)
+    )

@@ -1,0 +1,20 @@
+"""The options of the commands that look after a host."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchrepro.options import values
+from torchrepro.options.declaration import Group, Option, declare
+from torchrepro.util.units import parse_duration, parse_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpkeepOptions(Group):
+    """Upkeep, and the sample."""
+
+    limit: int | None = declare(None, Option("how many runs to list (default: 20)", "N", values.count))
+    older_than: int | None = declare(None, Option("remove what is older than this, such as 14d", "AGE", parse_duration))
+    max_size: int | None = declare(
+        None, Option("remove the oldest until the rest fits in this, such as 200g", "SIZE", parse_size)
+    )
+    directory: Path | None = declare(None, Option("a new or empty folder", "DIR", Path, positional=True))

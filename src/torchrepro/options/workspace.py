@@ -1,0 +1,136 @@
+"""The options that most commands share."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchrepro.options import values
+from torchrepro.options.declaration import Effect, Group, Option, declare
+from torchrepro.util.units import parse_duration
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkspaceOptions(Group):
+    """What is tested, and where."""
+
+    platform: str | None = declare(
+        None,
+        Option(
+            "a file in config/platforms (default: cuda)", "NAME", values.name, Effect.REPEATED, from_environment=True
+        ),
+    )
+    suite: str | None = declare(
+        None, Option("a file in config/suites (default: the platform's own)", "NAME", values.name, Effect.REPEATED)
+    )
+    sha: str | None = declare(
+        None,
+        Option(
+            "commit, prefix, tag or branch (default: the latest nightly's source)",
+            "COMMIT",
+            values.revision,
+            Effect.REPEATED,
+        ),
+    )
+    fresh: bool = declare(
+        False, Option("use no stored record or verdict: start from today's config", effect=Effect.PLANS)
+    )
+    upstream: str | None = declare(
+        None, Option("PyTorch's git repository", "URL-OR-PATH", values.location, Effect.REPEATED, from_environment=True)
+    )
+    registry: str | None = declare(
+        None,
+        Option(
+            "where images and records are kept; none turns it off",
+            "REPOSITORY",
+            values.registry,
+            Effect.REPEATED,
+            from_environment=True,
+        ),
+    )
+    image: str | None = declare(
+        None,
+        Option(
+            "use this image as it is, and look nothing up in the registry",
+            "REF",
+            values.image,
+            Effect.REPEATED | Effect.STOPS_REPLAY,
+        ),
+    )
+    engine: str | None = declare(
+        None,
+        Option(
+            "what runs the steps (default: the platform's)",
+            "podman|host",
+            values.one_of("podman", "host"),
+            Effect.REPEATED,
+        ),
+    )
+    config_dir: Path | None = declare(
+        None,
+        Option(
+            "a folder whose files come before those of config/", "DIR", Path, Effect.REPEATED, from_environment=True
+        ),
+    )
+    src: Path | None = declare(
+        None, Option("lay this checkout's Python and tests over the image", "DIR", Path, Effect.REPEATED)
+    )
+    untrusted: bool = declare(
+        False,
+        Option("for a pull request: no secrets, and none of the nightly's caches or tags", effect=Effect.REPEATED),
+    )
+    gpus: tuple[str, ...] = declare(
+        (), Option("use only these of the host's GPUs", "0,1", values.separated_by_commas(values.gpu), Effect.REPEATED)
+    )
+    timeout: int | None = declare(
+        None, Option("for each test command, such as 900 or 15m", "SECONDS", parse_duration, Effect.PLANS)
+    )
+    memory: int | None = declare(None, Option("for each container, such as 64g", "SIZE", values.memory, Effect.PLANS))
+    push: bool = declare(False, Option("push images and records to the registry", effect=Effect.STOPS_REPLAY))
+    dry_run: bool = declare(False, Option("print what would be done, and do nothing", effect=Effect.STOPS_REPLAY))
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobOptions(Group):
+    """Which jobs."""
+
+    category: str | None = declare(None, Option("cpu, inductor, sgpu or mgpu", "NAME", values.name))
+    categories: tuple[str, ...] = declare(
+        (), Option("names with commas, all, or build-only", "NAMES", values.separated_by_commas(values.name))
+    )
+    cells: tuple[str, ...] = declare(
+        (),
+        Option(
+            "only cells with one of these in their name, such as sm89,py312",
+            "NAMES",
+            values.separated_by_commas(values.cell),
+        ),
+    )
+    shards: int | None = declare(
+        None, Option("how many parts to plan for (default: the category's)", "N", values.shard_count)
+    )
+    only_if_needed: bool = declare(False, Option("skip the build if the platform runs none of --categories"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputOptions(Group):
+    """What is printed and written."""
+
+    json: bool = declare(False, Option("print one JSON document on stdout, and all else on stderr"))
+    quiet: bool = declare(False, Option("keep the commands' output in the logs, off the screen", short="-q"))
+    output: Path | None = declare(
+        None, Option("where to write a build's wheels, or a report (default: report/ in the run's folder)", "DIR", Path)
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExitOptions(Group):
+    """The exit code."""
+
+    allow_failures: bool = declare(
+        False, Option("exit 0, not 1, when PyTorch is at fault; the record still says failure")
+    )
+    allow_skip: bool = declare(
+        False, Option("exit 0, not 4, when there are too few GPUs; the record still says skipped")
+    )
+    fail_on_error: bool = declare(
+        False, Option("exit 3 if the run adds up to an error or was cancelled, as when a job or a shard is missing")
+    )

@@ -1,0 +1,71 @@
+"""How a replay falls short of being exact."""
+
+from collections.abc import Iterator
+
+from torchrepro.model.record import Host, Record
+from torchrepro.util.text import first_line
+from torchrepro.util.units import show_size
+
+
+def differences(then: Record, here: Record) -> list[str]:
+    lines = [line for host in (then.host, *then.other_hosts) for line in _of_hosts(host, here.host)]
+    lines += _of_runs(then, here)
+    return list(dict.fromkeys(first_line(line, 400) for line in lines))
+
+
+def _of_hosts(then: Host, here: Host) -> Iterator[str]:
+    facts = {
+        "GPUs": (_gpus(then), _gpus(here)),
+        "GPU driver": (then.driver, here.driver),
+        "architecture": (then.machine, here.machine),
+        "CPU cores": (then.cpus, here.cpus),
+        "memory": (show_size(round(then.memory, -9)), show_size(round(here.memory, -9))),
+        "kernel": (then.kernel, here.kernel),
+        "engine": (f"{then.engine} {then.engine_version}", f"{here.engine} {here.engine_version}"),
+        "rootless": (then.rootless, here.rootless),
+        "SELinux": (then.selinux, here.selinux),
+        "ulimits": (then.ulimits, here.ulimits),
+    }
+    yield from (_changed(name, old, new) for name, (old, new) in facts.items() if old != new)
+    if lacking := {*then.cpu_features} - {*here.cpu_features}:
+        yield f"CPU features: this host lacks {', '.join(sorted(lacking))}"
+    if added := {*here.cpu_features} - {*then.cpu_features}:
+        yield f"CPU features: this host adds {', '.join(sorted(added))}"
+    if then.secrets is not None and {*then.secrets} != {*(here.secrets or ())}:
+        yield _changed("secrets", ", ".join(then.secrets), ", ".join(here.secrets or ()))
+    yield from _of_variables(then, here)
+
+
+def _of_variables(then: Host, here: Host) -> Iterator[str]:
+    if then.variables is None and not then.isolated:
+        yield "variables: that run took the host's, and its record does not say which"
+        return
+    old, new = (dict(entry.partition("=")[::2] for entry in host.variables or ()) for host in (then, here))
+    for name in sorted(old.keys() | new.keys()):
+        if old.get(name) != new.get(name):
+            yield f"the variable {name}: {old.get(name, 'unset')} then, {new.get(name, 'unset')} here"
+
+
+def _of_runs(then: Record, here: Record) -> Iterator[str]:
+    if here.image.id and here.image.id != then.image.id:
+        yield _changed("image", then.image.id[:12], here.image.id[:12])
+    if then.merged_from and (missing := then.shards - len(then.merged_from)):
+        yield f"shards: {missing} of that run's {then.shards} left no record, so their tests are left out"
+    if then.side_by_side != here.side_by_side:
+        yield _changed("commands running at once", then.side_by_side, here.side_by_side)
+    if then.edited:
+        yield f"edits: that run had {len(then.edited)} files from --src, which the record does not hold"
+
+
+def _changed(name: str, old: object, new: object) -> str:
+    return f"{name}: {_shown(old)} then, {_shown(new)} here"
+
+
+def _gpus(host: Host) -> str:
+    return ", ".join(f"{host.gpus.count(model)} x {model}" for model in dict.fromkeys(host.gpus))
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return str(value or "none")

@@ -1,0 +1,108 @@
+"""Plan a category's tests from today's config, to run at once or to store for shards."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from torchrepro.config.schema import Category
+from torchrepro.images.source import ImageUnderTest
+from torchrepro.images.suite_layer import check_layer, with_layer
+from torchrepro.model.plan import Plan
+from torchrepro.model.record import UNKNOWN_COMMIT, Purpose
+from torchrepro.model.run import Run
+from torchrepro.options.declaration import Effect
+from torchrepro.options.testing import PlanOptions, RunOptions
+from torchrepro.runner.recorder import Recorder
+from torchrepro.selection.tiers import Selection
+from torchrepro.store.history import history_source
+from torchrepro.testing.disabled import disabled_tests
+from torchrepro.testing.durations import learned_durations, read_durations
+from torchrepro.testing.plan import Planner
+from torchrepro.testing.select import choose, tier_of
+from torchrepro.testing.shards import with_estimates
+from torchrepro.testing.start import start_record
+from torchrepro.util.errors import Conclusion
+from torchrepro.workspace.actions import current_workflow_run
+from torchrepro.workspace.context import Context
+from torchrepro.workspace.reproduce import SANITY, reproduce_line
+
+
+@dataclass(frozen=True)
+class FreshJob:
+    context: Context
+    category: str
+    options: PlanOptions
+    how: RunOptions
+
+    @property
+    def settings(self) -> Category:
+        return Category(timeout=1800) if self.category == SANITY else self.context.config.category(self.category)
+
+    @property
+    def tier(self) -> str:
+        return "" if self.options.include or self.category == SANITY else tier_of(self.context, self.options)
+
+    def _planner(self, image: ImageUnderTest) -> Planner:
+        return Planner(
+            self.context.config,
+            self.settings,
+            self.context.options,
+            image.runnable,
+            self.options.keyword,
+            image.contents.env if image.contents else {},
+            disabled_tests(self.context, self.options.disabled_tests),
+            image.identity.layer,
+        )
+
+    def plan(self, image: ImageUnderTest) -> Plan:
+        if self.category == SANITY:
+            return self._planner(image).sanity_gate()
+        selection = choose(self.context, image, self.category, self.options)
+        return self._plan(image, selection, self.how.shard[1] if self.how.shard else None)
+
+    def _plan(self, image: ImageUnderTest, selection: Selection, shards: int | None) -> Plan:
+        """With `shards`, it has the estimates that balance them."""
+        if self.context.config.platform.full_tier_script and self.tier == "full":
+            return self._planner(image).script_shards(shards or self.settings.shards)
+        durations = self._durations(image.sha, is_sharded=shards is not None)
+        plan = self._planner(image).tests(selection.tests, selection.unknown, durations, selection.keywords)
+        return with_estimates(plan, durations) if shards else plan
+
+    def _durations(self, sha: str, is_sharded: bool) -> Mapping[str, float]:
+        if self.options.durations:
+            return read_durations(self.options.durations)
+        # Shards on several runners must agree, and each runner has learned other times.
+        if not is_sharded or (self.how.shard and current_workflow_run()):
+            return self.context.config.suite.known_durations
+        return learned_durations(history_source(self.context), self.category, sha)
+
+    def start(self, plan: Plan, image: ImageUnderTest, purpose: Purpose = "ci") -> Recorder:
+        filtered = bool(self.options.given(Effect.FILTERS))
+        recorder = start_record(self.context, self.category, plan, image, purpose=purpose, filtered=filtered)
+        recorder.record.tier, recorder.record.reproduce = self.tier, self._reproduce(image.sha)
+        return recorder
+
+    def _reproduce(self, sha: str) -> str:
+        context = self.context
+        may_find_steps = bool(context.registry or self.how.shard) and not context.options.image
+        where = replace(
+            context.options,
+            platform=context.config.name,
+            sha=None if sha == UNKNOWN_COMMIT else sha,
+            fresh=may_find_steps,
+        )
+        return reproduce_line(self.category, where, self.how, self.options)
+
+    def store_plan(self, image: ImageUnderTest, selection: Selection, shards: int) -> Run:
+        """A record of steps that have not run, for other jobs to take their shards from."""
+        check_layer(self.context, self.options.layer)
+        image = with_layer(self.context, image, self.options.layer)
+        plan = self._plan(image, selection, shards)
+        recorder = self.start(Plan(()), image, "plan")
+        for step in plan.steps:
+            recorder.add(step)
+        recorder.pin(plan.inputs)
+        record = recorder.record
+        record.absent, record.estimates = plan.absent, plan.estimates
+        record.conclusion, record.reason = Conclusion.SKIPPED, "This is a plan, which `test --plan` runs."
+        recorder.run.save()
+        return recorder.run

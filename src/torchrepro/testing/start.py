@@ -1,0 +1,46 @@
+"""Start the record of a run of tests, and say how a replay differs from its original."""
+
+from msgspec.structs import replace
+
+from torchrepro.images.source import ImageUnderTest
+from torchrepro.model.plan import Plan
+from torchrepro.model.provenance import Provenance
+from torchrepro.model.record import Purpose, Record
+from torchrepro.runner.recorder import Recorder, new_run
+from torchrepro.testing.differences import differences
+from torchrepro.workspace.context import Context
+
+
+def start_record(
+    context: Context,
+    category: str,
+    plan: Plan,
+    image: ImageUnderTest,
+    *,
+    purpose: Purpose = "ci",
+    filtered: bool = False,
+    replayed: Record | None = None,
+) -> Recorder:
+    gpus = max((context.allocate(step.needs) for step in plan.steps), key=lambda given: len(given.gpus), default=None)
+    own = Provenance(filtered=filtered, replay_of=(replayed.replay_of or replayed.id) if replayed else None)
+    run = new_run(
+        context, category, image.sha, image.identity, context.provenance.joined(image.provenance).joined(own), gpus
+    )
+    run.record.purpose = purpose
+    run.record.notes += image.notes
+    run.record.host = replace(run.record.host, secrets=context.secrets_for("tests"))
+    return Recorder(context, run)
+
+
+def note_differences(recorder: Recorder, replayed: Record) -> None:
+    """Once the record says how this run is going to go."""
+    context, record = recorder.context, recorder.record
+    if context.options.dry_run:
+        return
+    record.differences = differences(replayed, record)
+    if context.options.timeout:
+        record.differences.append(f"timeout: {context.options.timeout} s here")
+    for line in record.differences:
+        context.progress.warn(f"This differs from run {replayed.id} in {line}")
+    if not record.differences:
+        context.progress.say(f"This host matches that of run {replayed.id} in all that the record holds.")

@@ -1,0 +1,48 @@
+"""What lasts for a whole invocation: its state folder, its lease, and whatever is costly to find twice."""
+
+import secrets
+import shutil
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from torchrepro.config.loader import SCRIPTS
+from torchrepro.engine.lease import Lease
+from torchrepro.model.progress import Progress
+from torchrepro.model.run import new_run_id
+from torchrepro.util.state import Home
+
+T = TypeVar("T")
+
+
+class Workspace:
+    def __init__(self, cwd: Path, progress: Progress) -> None:
+        self.cwd = cwd  # Where relative paths start. nox changes the process's own directory.
+        self.progress = progress
+        self.home = Home.from_environment(cwd)
+        self.lease = Lease(self.home)
+        self.id = new_run_id()
+        self._found: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, find: Callable[[], T]) -> T:
+        """The first answer for a key stands, so that the commands of one invocation agree."""
+        if key not in self._found:
+            self._found[key] = find()
+        found: T = self._found[key]
+        return found
+
+    def settle(self, key: Hashable, value: object) -> None:
+        """Make this the answer of `once` from now on."""
+        self._found[key] = value
+
+    @cached_property
+    def scripts(self) -> Path:
+        """A copy to mount, because SELinux would relabel the user's own checkout."""
+        return Path(shutil.copytree(SCRIPTS, self.lease.scratch / "scripts"))
+
+    def container_name(self, purpose: str) -> str:
+        return f"torchrepro-{self.lease.owner}-{purpose}-{secrets.token_hex(2)}"
+
+    def close(self) -> None:
+        self.lease.release()

@@ -1,0 +1,131 @@
+"""An option is declared once, and everything else follows from that."""
+
+import shlex
+import shutil
+import sys
+from importlib import import_module
+from inspect import get_annotations
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lab import ROOT, TORCHREPRO
+from torchrepro.cli.commands import COMMANDS, GROUPS, OPTIONS
+from torchrepro.cli.parser import parse_command
+from torchrepro.options.declaration import Effect
+from torchrepro.options.testing import PlanOptions, RunOptions
+from torchrepro.options.workspace import OutputOptions, WorkspaceOptions
+from torchrepro.util.errors import UsageError
+from torchrepro.workspace.reproduce import reproduce_line
+
+SHA = "ab" * 20
+# The first that an option accepts is its example. Zero comes first, because it is the easiest to lose.
+TEXTS = ["0", "2/3", "2.5%", "64g", "1,2", "host", "structural", "delta", "none", "slack", "always", "a@b.c", "2", "x"]
+
+
+def example(name):
+    option = OPTIONS[name]
+    if not option.metavar or option.secret:
+        return option.words(name, None)
+    for text in TEXTS:
+        try:
+            value = option.parse(text)
+        except ValueError:
+            continue
+        return option.words(name, (value,) if option.many else value)
+    raise AssertionError(f"Add a text that --{name} accepts.")
+
+
+def groups_of(command, words):
+    arguments = parse_command([command, *words], Path("/"))[1]
+    return [group.of(arguments) for group in GROUPS]
+
+
+def test_each_option_is_declared_once_and_belongs_to_a_command():
+    assert sum(len(group.declared()) for group in GROUPS) == len(OPTIONS)
+    assert set(OPTIONS) == {name for command in COMMANDS.values() for name in command.options}
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_command_receives_every_option_that_it_accepts(command):
+    own = get_annotations(import_module(f"torchrepro.cli.commands.{command}").run).values()
+    groups = [WorkspaceOptions, OutputOptions, *(group for group in own if hasattr(group, "declared"))]
+    assert set(COMMANDS[command].options) <= {name for group in groups for name in group.declared()}
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_every_option_round_trips(name):
+    command = next(command for command, about in COMMANDS.items() if name in about.options)
+    company = {
+        "tree": ["changed"],
+        "changed": ["tree"],
+        "webhook_format": ["notify_webhook"],
+        "notify_on": ["notify_email"],
+    }
+    names = dict.fromkeys([name, *COMMANDS[command].required, *company.get(name, ())])
+    groups = groups_of(command, [word for own in names for word in example(own)])
+    assert any(group.words(name) for group in groups)
+    assert groups_of(command, [word for group in groups for word in group.words()]) == groups
+
+
+@given(st.from_regex(r"(not )?[-:./\\\[a-c]+ or _", fullmatch=True), st.integers(1, 10**6))
+def test_awkward_text_survives_the_reproduce_line(keyword, timeout):
+    groups = WorkspaceOptions(timeout=timeout), PlanOptions(keyword=keyword, include=("a", "b/c")), RunOptions(jobs=2)
+    _, *words = shlex.split(reproduce_line("mine", *groups))
+    arguments = parse_command(words, Path("/"))[1]
+    assert tuple(type(group).of(arguments) for group in groups) == groups
+
+
+def test_whatever_changes_a_plan_stops_a_replay_and_is_repeated():
+    assert all(Effect.PLANS in option.effect for option in PlanOptions.declared().values())
+
+
+@pytest.mark.parametrize("name", [name for name in COMMANDS["test"].options if Effect.REPEATED in OPTIONS[name].effect])
+def test_the_reproduce_line_has_each_option_that_shapes_a_run(name):
+    groups = groups_of("test", ["--category", "cpu", *example(name)])
+    assert f"--{name.replace('_', '-')}" in shlex.split(reproduce_line("cpu", *groups))
+
+
+def test_options_that_cannot_go_together_are_refused():
+    with pytest.raises(UsageError, match="--depth applies to the delta tier"):
+        groups_of("select", ["--depth", "0", "--tier", "full"])
+
+
+def test_a_new_test_option_takes_one_declaration_and_its_reader(new_machine, tmp_path):
+    copy = tmp_path / "copy"
+    for folder in ("src", "config", "docker", "docs", "scripts"):
+        shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(ROOT / "pyproject.toml", copy)
+
+    def insert(file, before, line):
+        path = copy / "src/torchrepro" / file
+        assert path.read_text().count(before) == 1
+        path.write_text(path.read_text().replace(before, line + before))
+
+    declaration = 'declare(None, Option("leave out this file", "FILE", values.test_file, Effect.NARROWS))'
+    insert("options/testing.py", "    delta: DeltaOptions", f"    exclude: str | None = {declaration}\n")
+    reader = "    selection = Selection(tuple(test for test in selection.tests if test != options.exclude))\n"
+    insert("testing/select.py", "    for test in selection.unknown:", reader)
+    machine = new_machine(PYTHONPATH=str(copy / "src"))
+    test = (*TORCHREPRO, "test", "--category", "cpu", "--sha", SHA, "--exclude", "test_nn")
+
+    assert "leave out this file" in machine.call(*test, "--help").stdout
+    done = machine.call(*test, "--dry-run", "--json")
+    files = [step["test"] for step in done.json["steps"]]
+    assert "test_torch" in files
+    assert "test_nn" not in files
+    assert done.json["reproduce"].endswith("--exclude test_nn")
+    assert done.json["filtered"]
+    assert "Planning afresh from today's config, because of --exclude" in done.stderr
+    assert "--exclude cannot apply" in machine.call(*test, "--replay", "last", code=2).stderr
+    machine.call(sys.executable, copy / "scripts/options_page.py")
+    page = (copy / "docs/options.md").read_text()
+    assert "| `--exclude FILE` | Leave out this file | `select`, `test`, `nightly` | narrows |" in page
+
+
+def test_the_options_page_is_current():
+    import options_page
+
+    assert (ROOT / "docs/options.md").read_text() == options_page.page(), "Run scripts/options_page.py."
