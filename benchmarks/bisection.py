@@ -11,15 +11,14 @@ from dataclasses import dataclass, field
 
 from benchmarks._harness import ROOT, TORCHREPRO, Bench, BrokenBenchmark, Cost, Measurement
 from torchrepro.model.record import StepRecord
-from torchrepro.model.run import stored_runs
+from torchrepro.model.run import Run
 from torchrepro.model.testid import test_name
 from torchrepro.sample import Sample, write_sample
-from torchrepro.util.state import Home
 
 
 def _steps(bench: Bench, kind: str) -> list[StepRecord]:
     """Newest run first."""
-    runs = stored_runs(Home(bench.home, bench.home / "cache"))
+    runs = (Run.open(path.parent) for path in sorted(bench.home.glob("runs/*/run.json"), reverse=True))
     return [step for run in runs for step in run.record.steps if step.kind == kind]
 
 
@@ -30,8 +29,8 @@ def _untouched_host(outer: Bench) -> Iterator[Bench]:
         # The demo takes no --config-dir, so its images get another name in a copy laid out as the wheel is.
         package = shutil.copytree(ROOT / "src/torchrepro", bench.scratch / "torchrepro")
         for data in ("config", "docker"):
-            shutil.copytree(ROOT / data, package / data)
-        platform = package / "config/platforms/sample.yml"
+            shutil.copytree(ROOT / data, package / "data" / data)
+        platform = package / "data/config/platforms/sample.yml"
         platform.write_text(platform.read_text().replace("torchrepro-sample:", "torchrepro-benchmark:"))
         bench.env["PYTHONPATH"] = os.pathsep.join(filter(None, (str(bench.scratch), os.environ.get("PYTHONPATH"))))
         try:

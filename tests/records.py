@@ -3,7 +3,7 @@
 import time
 
 from torchrepro.model.plan import Needs
-from torchrepro.model.record import FORMAT, Case, Counts, Host, ImageIdentity, Record, StepRecord, Tool, now
+from torchrepro.model.record import FORMAT, MAX_LISTED, Case, Counts, Host, ImageIdentity, Record, StepRecord, Tool, now
 from torchrepro.model.run import Run, new_run_id
 from torchrepro.util.errors import Conclusion
 
@@ -31,6 +31,7 @@ def write_run(runs_folder, statuses, sha="a" * 40, **fields):
     run_id = new_run_id()
     defaults = {
         "group": run_id,
+        "foreign": False,
         "platform": "sample",
         "category": "cpu",
         "conclusion": Conclusion.FAILURE if counts.failed else Conclusion.SUCCESS,
@@ -45,8 +46,8 @@ def write_run(runs_folder, statuses, sha="a" * 40, **fields):
         id=run_id,
         sha=sha,
         counts=counts,
-        failures=[case for case in cases if case.status == "failed"],
-        flaky=[case for case in cases if case.status == "flaky"],
+        failures=[case for case in cases if case.status == "failed"][:MAX_LISTED],
+        flaky=[case for case in cases if case.status == "flaky"][:MAX_LISTED],
         tool=Tool("0"),
         **defaults | fields,
     )

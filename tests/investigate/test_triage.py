@@ -52,16 +52,10 @@ def test_every_kind_of_change_and_what_lies_between(machine, runs, sample):
     assert "pip:torch" not in text
 
 
-def test_the_baseline_is_the_last_comparable_run(machine, runs):
-    oldest = runs({"a": "failed", "b": "passed"})
-    baseline = runs({"b": "passed"})
-    runs({"b": "failed"}, category="sgpu")
-    runs({"b": "failed"}, platform="cuda")
-    runs({"b": "failed"}, edited=("torch/x.py",))
-    runs({"b": "failed"}, purpose="repro")
-    runs({})
-    tonight = runs({"a": "failed", "b": "failed"})
-    runs({"b": "failed"})
+def test_a_failure_is_old_if_the_last_run_that_had_the_test_failed_too(machine, runs, sample):
+    oldest = runs({"a": "failed", "b": "passed"}, sha=sample.nights[0])
+    baseline = runs({"b": "passed"}, sha=sample.nights[-2])
+    tonight = runs({"a": "failed", "b": "failed"}, sha=sample.nights[-1])
     found = machine.inspect("triage", tonight.record.id)
     assert (found["against"], names(found, "new"), names(found, "still_failing")) == (baseline.record.id, ["b"], ["a"])
     assert [earlier["status"] for earlier in found["still_failing"][0]["history"]] == ["not-run", "failed"]
@@ -107,7 +101,8 @@ def test_a_night_that_left_a_test_out_hides_neither_its_commits_nor_its_cure(mac
     assert sample.nights[1] in [commit["sha"] for commit in found["commits"]]
 
 
-def test_a_baseline_of_a_later_commit_is_pointed_out(machine, runs, sample):
-    runs({"a": "failed"}, sha=sample.nights[-1])
+def test_a_later_commit_is_a_baseline_only_by_name_and_is_pointed_out(machine, runs, sample):
+    later = runs({"a": "failed"}, sha=sample.nights[-1])
     runs({"a": "failed"}, sha=sample.nights[0])
-    assert "not an ancestor" in machine.inspect("triage")["notes"][0]
+    assert machine.inspect("triage")["against"] is None
+    assert "not an ancestor" in machine.inspect("triage", "--against", later.record.id)["notes"][0]

@@ -160,15 +160,15 @@ def test_the_host_engine_keeps_the_url_from_tests(machine, upstream, webhook):
     assert machine.test(sha, "--engine=host", "--build", "-i", "test_env")["counts"]["passed"] == 1
 
 
-def test_only_old_failures_go_unannounced(machine, webhook):
-    def announced(statuses, **fields):
-        run = write_run(machine.home / "runs", statuses, **fields)
+def test_only_old_failures_go_unannounced(machine, webhook, sample):
+    def announced(statuses, night=-1, **fields):
+        run = write_run(machine.home / "runs", statuses, sha=sample.nights[night], **fields)
         done = machine.inspect("report", run.record.id, *SLACK, "--notify-on", "new-failures")
         return done["notifications"]["webhook"] != "not-needed" and webhook.posts.pop()
 
     assert "No report could be made" in (machine.run("report", *SLACK, code=2) and webhook.posts.pop())
-    assert not announced({"test_a": "passed"})
-    assert "1 new failure" in announced({"test_a": "failed"})
+    assert not announced({"test_a": "passed"}, night=0)
+    assert "1 new failure" in announced({"test_a": "failed"}, night=-2)
     assert not announced({"test_a": "failed"})
     assert "The disk broke" in announced({"test_a": "failed"}, conclusion=Conclusion.ERROR, reason="The disk broke")
     assert "no record of shard 2" in announced({"test_a": "passed"}, shard=(1, 2))

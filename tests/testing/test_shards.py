@@ -66,7 +66,7 @@ def test_shards_with_no_stored_plan_agree_and_an_empty_one_is_harmless(podman, m
         (None, "error"),
         ({"plan": "another"}, "error"),
         ({"sha": "b" * 40}, "error"),
-        ({"conclusion": "running"}, "running"),
+        ({"conclusion": "running"}, "cancelled"),
         ({"conclusion": "cancelled"}, "cancelled"),
     ],
 )

@@ -3,13 +3,14 @@
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 from msgspec.structs import replace
 
 from torchrepro.bisect.commit_range import MAX_COMMITS
 from torchrepro.bisect.stored_images import End
 from torchrepro.investigate.repro import check_all_found, chosen_cases, targets_in
-from torchrepro.investigate.triage import HISTORY_DEPTH, triage
+from torchrepro.investigate.triage import HISTORY_DEPTH, tests_that_are
 from torchrepro.investigate.trials import Target
 from torchrepro.model.plan import CHECKOUT, Plan, Step
 from torchrepro.model.provenance import Doubt
@@ -18,7 +19,7 @@ from torchrepro.model.run import Run
 from torchrepro.model.testid import test_name
 from torchrepro.options.investigation import BisectOptions, CaseOptions
 from torchrepro.selection.tiers import categories_of
-from torchrepro.store.history import earlier_runs
+from torchrepro.store.history import baselines
 from torchrepro.testing import replay
 from torchrepro.testing.plan import Planner
 from torchrepro.util.errors import UsageError
@@ -103,12 +104,12 @@ def _cases(context: Context, run: Run, wanted: CaseOptions) -> list[Case]:
         if case.disputed:
             context.progress.warn(f"Leaving out {case.id}, which --test takes. {first_line(case.message)}")
     cases = [case for case in cases if not case.disputed]
-    old = {(test.id, test.variant) for test in triage(context, run).still_failing}
+    old = tests_that_are(context, run, "still_failing")
     if old:
         context.progress.say(
             f"Leaving out {len(old):,} of {run.record.category} that failed before; --test takes them."
         )
-    return [case for case in cases if (case.id, case.variant) not in old]
+    return [case for case in cases if case.key not in old]
 
 
 def _questions(context: Context, run: Run, cases: list[Case], options: BisectOptions) -> Iterator[Question]:
@@ -146,7 +147,8 @@ def _last_passes(context: Context, run: Run, keys: set[str]) -> dict[str, Run]:
             "rev-list", "--first-parent", f"--max-count={MAX_COMMITS}", context.mirror.resolve(run.record.sha)
         ).split()
     )
-    for earlier, _ in zip(earlier_runs(context, run), range(HISTORY_DEPTH * 2), strict=False):
+    # Two nights can share a commit, and then only their images differ.
+    for earlier in islice(baselines(context, run, with_own_commit=True), HISTORY_DEPTH * 2):
         if earlier.record.sha in ancestors:
             found = {
                 case.key: earlier for case in earlier.results() if case.status == "passed" and case.key in keys

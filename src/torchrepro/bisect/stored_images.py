@@ -10,7 +10,8 @@ from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.images.build import build
 from torchrepro.images.labels import COMMIT_LABEL, moving_tag
 from torchrepro.images.source import find_commit_image, local_commit_image, obtain_named
-from torchrepro.model.run import Run, stored_runs
+from torchrepro.model.listing import Rank, local_listings
+from torchrepro.model.run import Run
 from torchrepro.options.testing import BuildOptions
 from torchrepro.testing import replay
 from torchrepro.upkeep.gc_pins import hold, holds
@@ -69,7 +70,7 @@ class StoredImages:
 
     @cached_property
     def _ever_built(self) -> set[str]:
-        built = {run.record.sha for run in stored_runs(self.context.home) if run.record.image.id}
+        built = {run.sha for run in local_listings(self.context.home) if run.rank != Rank.NO_IMAGE}
         return built | {nightly.source for nightly in self.context.mirror.nightlies()}
 
     def stored_among(self, commits: Iterable[str]) -> set[str]:

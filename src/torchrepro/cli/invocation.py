@@ -9,16 +9,37 @@ from inspect import get_annotations
 from pathlib import Path
 from typing import Any, Self
 
+import msgspec
+
 from torchrepro.cli.parser import Arguments
 from torchrepro.cli.results import Result, several, worst_code
 from torchrepro.cli.terminal import Terminal
-from torchrepro.options.workspace import ExitOptions, OutputOptions, WorkspaceOptions
-from torchrepro.util.errors import Conclusion
+from torchrepro.config.categories import requested_categories
+from torchrepro.model.record import DueJob
+from torchrepro.options.workspace import ExitOptions, JobOptions, OutputOptions, WorkspaceOptions
+from torchrepro.store.due import drop_pending, write_pending
+from torchrepro.store.runs import Query, RunStore
+from torchrepro.util.errors import Conclusion, UsageError
 from torchrepro.util.signals import shielded
+from torchrepro.util.text import first_line
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.reproduce import SANITY
 from torchrepro.workspace.workspace import Workspace
 
 _PLANNING_COMMANDS = ("build", "select", "nightly")
+
+
+def _jobs_of(command: str, context: Context, options: JobOptions) -> list[DueJob]:
+    if command == "nightly":
+        categories = requested_categories(context.config, options.categories)
+    else:
+        categories = {"test": [str(options.category)], "sanity": [SANITY]}.get(command, [])
+    try:
+        return msgspec.convert(
+            [{"category": name, "platform": context.options.platform} for name in categories], list[DueJob]
+        )
+    except msgspec.ValidationError:  # No config has such a name, so the command itself refuses it.
+        return []
 
 
 class Invocation:
@@ -26,19 +47,45 @@ class Invocation:
         self.arguments, self.cwd = arguments, cwd
         self.results: list[Result] = []
         self._has_planned = False
+        self._expected: list[tuple[str, Arguments]] = []
+        self._pending: Context | None = None
 
     def __enter__(self) -> Self:
         self.terminal = Terminal(OutputOptions.of(self.arguments), ExitOptions.of(self.arguments).allow_failures)
         self.workspace = Workspace(self.cwd, self.terminal)
         return self
 
-    def __exit__(self, *_error: object) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         with shielded():
+            with suppress(OSError):
+                self._settle_pending(error)
             self.workspace.close()
             self.terminal.close()
 
+    def expect(self, name: str, arguments: Arguments) -> None:
+        """Note a command that this call is going to run, so that a call which ends early never reads as green."""
+        context = Context.start(self.workspace, WorkspaceOptions.of(arguments))
+        if (name, arguments) in self._expected or context.options.dry_run:
+            return
+        self._expected.append((name, arguments))
+        due = self.workspace.due
+        due += [job for job in _jobs_of(name, context, JobOptions.of(arguments)) if job not in due]
+        if due and not self.results and (name == "nightly" or len(self._expected) > 1):
+            self._pending = context
+            write_pending(context)
+
+    def _settle_pending(self, error: BaseException | None) -> None:
+        if self._pending is None:
+            return
+        has_record = any(run.call == self.workspace.id for run in RunStore(self._pending).on_this_host(Query()))
+        if has_record or isinstance(error, UsageError):  # A wrong request leaves no record.
+            drop_pending(self._pending)
+        else:
+            write_pending(self._pending, first_line(str(error or "")))
+
     def run(self, name: str, arguments: Arguments) -> int:
         """A command's function gets the groups of options that its signature names, and no others."""
+        self.expect(name, arguments)
         context = replace(Context.start(self.workspace, WorkspaceOptions.of(arguments)), planned_here=self._has_planned)
         command = import_module(f"torchrepro.cli.commands.{name}").run
         groups = get_annotations(command).items()

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from torchrepro.cli.results import Result, exit_code, worst_code
 from torchrepro.cli.summary import show_dry_run, show_run
 from torchrepro.cli.terminal import Terminal
-from torchrepro.investigate.lookup import find_runs
 from torchrepro.model.run import Run
 from torchrepro.options.declaration import Effect, given
 from torchrepro.options.testing import BuildOptions, PlanOptions, RunOptions
 from torchrepro.options.workspace import ExitOptions
-from torchrepro.store.registry import publish
+from torchrepro.store.lookup import find_runs
+from torchrepro.store.runs import RunStore
 from torchrepro.testing.nightly import build_then_test
 from torchrepro.testing.run import run_recorded
 from torchrepro.util.errors import Conclusion, InfraError, UsageError
@@ -32,7 +32,7 @@ def show_runs(context: Context, terminal: Terminal, runs: Iterable[Run], exits: 
 def try_to_publish(context: Context, terminal: Terminal, run: Run) -> int:
     """A registry that is down makes the exit code an error, but loses no result and stops no later category."""
     try:
-        publish(context, run)
+        RunStore(context).publish(run)
     except InfraError as error:
         terminal.warn(f"Run {run.record.id} was not pushed. {error}\n`report {run.record.id} --push` tries again.")
         return error.exit_code

@@ -5,7 +5,8 @@ from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.images.labels import COMMIT_LABEL, RECIPE_LABEL, moving_tag
 from torchrepro.images.overlay import overlay
 from torchrepro.images.source import find_commit_image
-from torchrepro.model.run import stored_runs
+from torchrepro.model.listing import local_listings
+from torchrepro.model.record import BUILD
 from torchrepro.workspace.context import Context
 
 _ANCESTORS = 300
@@ -16,7 +17,7 @@ def _base(context: Context, sha: str, recipe: str) -> tuple[Image, str] | None:
     """A compiled image of an ancestor with the same build inputs, toolchain and flags. Never a pull request's."""
     trusted = load_config(context.config.name, context.options.config_dir)  # With the nightly's names for images.
     mirror = context.mirror
-    known = {run.record.sha for run in stored_runs(context.home) if run.record.is_build}
+    known = {run.sha for run in local_listings(context.home) if run.category == BUILD}
     known |= {night.source for night in mirror.nightlies()}
     tags = set(context.registry.tags if context.registry else ())
     ancestors = mirror.git("rev-list", f"--max-count={_ANCESTORS}", sha).split()[1:]

@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from torchrepro.investigate.triage import triage
+from torchrepro.investigate.triage import tests_that_are
 from torchrepro.investigate.trials import Target, Trial, Trials, target_of
 from torchrepro.model.plan import Plan
 from torchrepro.model.record import Case
@@ -94,11 +94,10 @@ def chosen_cases(context: Context, run: Run, options: CaseOptions) -> list[Case]
             Case(test, "skipped", (), steps[file]) for test in unseen if (file := test.partition("::")[0]) in steps
         ]
         return [case for case in cases if 0 <= case.step < len(record.steps)]
-    cases = list(record.failures)
+    cases = run.listed("failed")
     if options.flaky and record.flaky:
-        found = triage(context, run)
-        wanted = {(test.id, test.variant) for test in (*found.newly_flaky, *found.possibly_order_dependent)}
-        cases += [case for case in record.flaky if (case.id, case.variant) in wanted]
+        wanted = tests_that_are(context, run, "newly_flaky", "possibly_order_dependent")
+        cases += [case for case in run.listed("flaky") if case.key in wanted]
     return cases
 
 

@@ -144,26 +144,26 @@ class CompilerCache(Struct, frozen=True):
     misses: int
 
 
-class Record(Struct, kw_only=True):
+class DueJob(Struct, frozen=True, omit_defaults=True):
+    category: Name
+    platform: Name | None = None  # Where the call named one.
+
+
+class Header(Struct, kw_only=True):
+    """The part of a record that says which run it is. It is far quicker to read than the whole."""
+
     format: int
     id: RunId
     group: Group  # Shared by the runs of one nightly.
+    call: RunId | None = None  # Shared by the runs of one call, whose shards may each join another group.
+    due: tuple[DueJob, ...] = ()  # The test jobs that the call was going to run.
     purpose: Purpose = "ci"
-    workflow_run: WorkflowRun | None = None
     scheduled: bool = False
-    shard: tuple[Annotated[int, Meta(ge=1)], Annotated[int, Meta(ge=1, le=MAX_SHARDS)]] | None = None
-    plan: str = ""  # A hash of the whole plan, which the shards of one job must agree on.
-    estimates: tuple[float, ...] = ()
-    side_by_side: int = 1
-    shards: int = 1
-    merged_from: tuple[RunId, ...] = ()  # The shards that this record adds up.
-    conclusion: Conclusion
-    reason: str = ""
     platform: Name
     suite: Name | None = None  # Unless it is the platform's own.
     category: Name
-    tier: str = ""
     sha: CommitId
+    image: ImageIdentity
     # These eight are read and written as `provenance`. None is from a release that did not keep the key.
     filtered: bool = False
     edited: tuple[str, ...] = ()
@@ -173,8 +173,39 @@ class Record(Struct, kw_only=True):
     sha_asserted: bool = False
     image_supplied: bool | None = None
     upstream: str | None = None
+
+    @property
+    def provenance(self) -> Provenance:
+        """Where an old record does not say, the less trusting answer."""
+        return Provenance(
+            filtered=self.filtered,
+            edited=self.edited,
+            replay_of=self.replay_of,
+            foreign=self.replay_of is not None if self.foreign is None else self.foreign,
+            untrusted=self.untrusted,
+            sha_asserted=self.sha_asserted and bool(self.image.id),
+            image_supplied=self.category != BUILD if self.image_supplied is None else self.image_supplied,
+            upstream=self.upstream,
+        )
+
+    @provenance.setter
+    def provenance(self, provenance: Provenance) -> None:
+        for name, value in msgspec.structs.asdict(provenance).items():
+            setattr(self, name, value)
+
+
+class Record(Header, kw_only=True):
+    conclusion: Conclusion
+    reason: str = ""
+    tier: str = ""
+    workflow_run: WorkflowRun | None = None
+    shard: tuple[Annotated[int, Meta(ge=1)], Annotated[int, Meta(ge=1, le=MAX_SHARDS)]] | None = None
+    plan: str = ""  # A hash of the whole plan, which the shards of one job must agree on.
+    estimates: tuple[float, ...] = ()
+    side_by_side: int = 1
+    shards: int = 1
+    merged_from: tuple[RunId, ...] = ()  # The shards that this record adds up.
     registry: str | None = None
-    image: ImageIdentity
     started: Moment
     finished: Moment | None = None
     counts: Counts = Counts()
@@ -196,25 +227,6 @@ class Record(Struct, kw_only=True):
     def is_build(self) -> bool:
         # Earlier releases let a suite name a category so.
         return self.category == BUILD and not any(step.kind == "tests" for step in self.steps)
-
-    @property
-    def provenance(self) -> Provenance:
-        """Where an old record does not say, the less trusting answer."""
-        return Provenance(
-            filtered=self.filtered,
-            edited=self.edited,
-            replay_of=self.replay_of,
-            foreign=self.replay_of is not None if self.foreign is None else self.foreign,
-            untrusted=self.untrusted,
-            sha_asserted=self.sha_asserted and bool(self.image.id),
-            image_supplied=not self.is_build if self.image_supplied is None else self.image_supplied,
-            upstream=self.upstream,
-        )
-
-    @provenance.setter
-    def provenance(self, provenance: Provenance) -> None:
-        for name, value in msgspec.structs.asdict(provenance).items():
-            setattr(self, name, value)
 
     def cancel_as_killed(self) -> None:
         """For a running record whose process is dead."""

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from io import BytesIO
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import msgspec
 
 from torchrepro.model.provenance import Provenance
 from torchrepro.model.record import FORMAT, Case, Record, now
 from torchrepro.util.errors import UsageError
-from torchrepro.util.state import Home, write_atomically
+from torchrepro.util.state import write_atomically
 from torchrepro.util.text import printable
 
 MAX_RECORD_BYTES = 64 * 2**20
@@ -46,6 +46,7 @@ class Run:
     path: Path
     record: Record
     origin: Origin = Origin.STRANGER
+    is_missing: bool = False  # It stands for a job that was due and left no record.
     set_up: list[str] = field(default_factory=list)  # Of a dry run: the shell lines that its commands need first.
 
     @classmethod
@@ -127,11 +128,12 @@ class Run:
         except ValueError as error:
             raise UsageError(f"{path} is cut off or damaged: {printable(str(error))}.", _FETCH_AGAIN) from None
 
-
-def stored_runs(home: Home) -> Iterator[Run]:
-    """Newest first. A damaged record is passed over here, and explained when it is asked for by name."""
-    for file in sorted(home.runs.glob("[0-9]*/run.json"), reverse=True):
-        try:
-            yield Run.open(file.parent, Origin.OWN)
-        except UsageError:
-            continue
+    def listed(self, status: Literal["failed", "flaky"]) -> list[Case]:
+        """All the cases with this status, where the record's own list is cut short for display."""
+        record = self.record
+        cases, count = (
+            (record.failures, record.counts.failed) if status == "failed" else (record.flaky, record.counts.flaky)
+        )
+        if len(cases) >= count or not (self.path / "results.jsonl").exists():
+            return list(cases)
+        return [case for case in self.results() if case.status == status]

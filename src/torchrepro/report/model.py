@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from torchrepro.investigate.findings import KINDS, Triage, TriagedTest
+from torchrepro.model.provenance import Doubt
 from torchrepro.model.record import MAX_LISTED, Case, Counts, Record, case_key
 from torchrepro.model.run import Run
 from torchrepro.util.errors import Conclusion, worst
@@ -85,13 +86,21 @@ class Report:
         return f"{self.records[0].platform} at {self.records[0].sha[:12]}"
 
     @property
+    def doubts(self) -> list[Doubt]:
+        """Why a success would not be the commit's."""
+        doubts = (doubt for record in self.records for doubt in record.provenance.doubts(Doubt.UNTRUSTED))
+        return list(dict.fromkeys(doubts))
+
+    @property
     def verdict(self) -> str:
-        new = sum(section.total for section in self.sections if section.kind == "new")
-        compared = all(triage.against for triage in self.triages if triage.new)
+        if self.conclusion == Conclusion.SUCCESS and self.doubts:
+            return f"Passed, but this run {self.doubts[0]}"
         is_allowed = self.allows_failures and self.conclusion == Conclusion.FAILURE
-        return ("Tests completed with failures" if is_allowed else _VERDICTS[self.conclusion]) + (
-            f": {plural(new, 'new failure')}" if new and compared else ""
-        )
+        verdict = "Tests completed with failures" if is_allowed else _VERDICTS[self.conclusion]
+        new = sum(section.total for section in self.sections if section.kind == "new")
+        if new and all(triage.against for triage in self.triages if triage.new):
+            return f"{verdict}: {plural(new, 'new failure')}"
+        return verdict
 
     @property
     def notes(self) -> list[str]:

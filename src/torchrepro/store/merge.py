@@ -10,9 +10,10 @@ from contextlib import suppress
 from functools import reduce
 from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
-from torchrepro.model.provenance import Provenance
+from torchrepro.model.provenance import Doubt, Provenance
 from torchrepro.model.record import MAX_LISTED, Counts, Record
 from torchrepro.model.run import Run
 from torchrepro.model.usage import read_usage, write_usage
@@ -22,15 +23,23 @@ from torchrepro.util.state import Home
 
 
 def as_jobs(home: Home, runs: Iterable[Run]) -> list[Run]:
-    """One run for each category, the build first. A job that was run again counts as its last attempt."""
-    jobs: dict[tuple[str, str | None, str], dict[tuple[int, int] | None, Run]] = defaultdict(dict)
+    """One run for each category, the build first."""
+    attempts = defaultdict(list)
     for run in sorted(runs, key=lambda run: run.record.id):
-        attempts = jobs[run.record.platform, run.record.suite, run.record.category]
-        if attempts and _count(run) != _count(next(iter(attempts.values()))):
-            attempts.clear()
-        attempts[run.record.shard] = run
-    merged = [_merge(home, sorted(job.values(), key=lambda run: run.record.shard or ())) for job in jobs.values()]
-    return sorted(merged, key=lambda run: not run.record.is_build)
+        attempts[run.record.platform, run.record.suite, run.record.category].append(run)
+    jobs = [_merge(home, _last_attempt(job)) for job in attempts.values()]
+    return sorted(jobs, key=lambda run: not run.record.is_build)
+
+
+def _last_attempt(runs: list[Run]) -> list[Run]:
+    """The newest run of each shard, in their order. A replay or a filtered run never replaces the job itself."""
+    runs = [run for run in runs if not run.record.provenance.doubts(Doubt.UNTRUSTED, Doubt.ASSERTED)] or runs
+    newest: dict[int, Run] = {}
+    for run in reversed(runs):
+        if _count(run) != _count(runs[-1]):  # The job was divided in another way before that.
+            break
+        newest.setdefault(run.record.shard[0] if run.record.shard else 1, run)
+    return [newest[number] for number in sorted(newest)]
 
 
 def _count(run: Run) -> int:
@@ -40,7 +49,7 @@ def _count(run: Run) -> int:
 def _merge(home: Home, shards: Sequence[Run]) -> Run:
     if _count(shards[0]) == 1:
         return shards[0]
-    key = hashlib.sha256(b"".join((shard.path / "run.json").read_bytes() for shard in shards)).hexdigest()[:24]
+    key = hashlib.sha256(msgspec.json.encode([shard.record for shard in shards])).hexdigest()[:24]
     folder = home.cache / "merged" / key
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)

@@ -13,7 +13,7 @@ from torchrepro.selection.merge import Durations, Merge, rank, touches_gpu_code
 from torchrepro.selection.structure import DEFAULT_DEPTH
 from torchrepro.selection.tiers import Selection
 from torchrepro.selection.trees import CommitTree, Tree, WorkingTree
-from torchrepro.store.history import history_source, recent_runs
+from torchrepro.store.history import history_source, runs_of_ancestors
 from torchrepro.testing.durations import learned_durations, read_durations
 from torchrepro.util.errors import UsageError
 from torchrepro.util.paths import user_path
@@ -57,12 +57,12 @@ def ranker_for(context: Context, tree: Tree, options: DeltaOptions, accepted: Co
     return Ranker(index, index.summary(accepted), context.config.suite.selection_rules, depth, passes)
 
 
-def _failed_before(source: Context) -> dict[str, list[str]]:
-    """The files with a failure in each category's last whole run."""
+def _failed_before(source: Context, sha: str) -> dict[str, list[str]]:
+    """The files with a failure in each category's run of the nearest earlier commit."""
     failed = {}
     for category in source.config.suite.categories:
-        last = next((run.record for run in recent_runs(source, category) if not run.record.filtered), None)
-        failed[category] = [step.test for step in last.steps if step.counts.failed] if last else []
+        last = next(runs_of_ancestors(source, category, sha), None)
+        failed[category] = [step.test for step in last.record.steps if step.counts.failed] if last else []
     return failed
 
 
@@ -135,7 +135,7 @@ def find_delta(context: Context, sha: str, accepted: Collection[str] | None, pla
             frozenset(tests),
             durations,
             options.budget,
-            {} if options.tree else _failed_before(source),
+            {} if options.tree else _failed_before(source, sha),
         ),
         on_gpu,
     )

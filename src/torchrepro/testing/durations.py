@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 
 from torchrepro.model.testid import test_name
-from torchrepro.store.history import recent_runs
+from torchrepro.store.history import runs_of_other_commits
 from torchrepro.util.errors import UsageError
 from torchrepro.workspace.context import Context
 
@@ -16,9 +16,8 @@ _MAX_BYTES = 2**24
 
 
 def learned_durations(context: Context, category: str, sha: str) -> dict[str, float]:
-    """From other commits only, so that one shard's own record does not change what the next shard computes."""
     samples = defaultdict(list)
-    others = (run.record for run in recent_runs(context, category) if run.record.sha != sha)
+    others = (run.record for run in runs_of_other_commits(context, category, sha))
     for record in islice(others, _RUNS):
         whole = [step for step in record.steps if step.kind == "tests" and "-k" not in step.argv]
         unfinished = {step.test for step in whole if step.outcome not in ("passed", "failed", "empty", "timed-out")}

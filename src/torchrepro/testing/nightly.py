@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from torchrepro.config.loader import Config
 from torchrepro.images.build import build
 from torchrepro.images.suite_layer import check_layer
 from torchrepro.model.run import Run
@@ -11,16 +10,6 @@ from torchrepro.options.testing import BuildOptions, PlanOptions, RunOptions
 from torchrepro.testing.run import run_category
 from torchrepro.util.errors import Conclusion
 from torchrepro.workspace.context import Context
-
-
-def requested_categories(config: Config, asked: tuple[str, ...]) -> list[str]:
-    if asked in ((), ("all",)):
-        return list(config.platform.default_categories or config.suite.categories)
-    if asked == ("build-only",):
-        return []
-    for category in asked:
-        config.category(category)
-    return list(asked)
 
 
 def build_then_test(

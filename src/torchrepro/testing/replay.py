@@ -1,5 +1,6 @@
 """Turn a record back into a plan. The record may be a stranger's, so it gets no more than the config grants."""
 
+import dataclasses
 import hashlib
 
 from msgspec.structs import replace
@@ -8,12 +9,13 @@ from torchrepro.config.loader import SCRIPTS
 from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.images.labels import COMMIT_LABEL, TOOLCHAIN_LABEL, fixed_tag
 from torchrepro.images.source import ImageUnderTest, fetch, inspect, obtain_named
+from torchrepro.model.listing import Rank
 from torchrepro.model.plan import Plan, Step
 from torchrepro.model.provenance import Provenance
 from torchrepro.model.record import ImageIdentity, Record
 from torchrepro.model.run import Run
 from torchrepro.options.declaration import Effect, Group, given
-from torchrepro.store.registry import by_preference, fetch_jobs, stored_records
+from torchrepro.store.runs import Query, RunStore, by_preference
 from torchrepro.upstream.runtest import PLUGIN
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.text import first_line
@@ -39,15 +41,15 @@ def record_to_replay(context: Context, category: str, *options: Group) -> Run | 
         say(f"Planning afresh from today's config, because of {flags[0]}.")
         return None
     sha = requested_commit(context)
-    wanted = (context.config.name, sha, category)
-    records = [s for s in stored_records(context) if (s.platform, s.sha, s.category) == wanted]
-    groups = [group for group in by_preference(records) if any(stored.kind != "x" for stored in group)]
+    store = RunStore(context)
+    records = store.in_registry(dataclasses.replace(Query.of_job(context.config, category), sha=sha))
+    groups = [group for group in by_preference(records) if any(run.rank != Rank.NO_IMAGE for run in group)]
     if not groups:
         say(f"Planning afresh: {context.registry.repository} has no {category} record of {sha[:12]}.")
         return None
     if others := [group[0].id for group in groups[1:]]:
         say(f"Other runs of this commit, for --replay: {', '.join(others)}")
-    return fetch_jobs(context, groups[0])[0]
+    return store.open_jobs(groups[0])[0]
 
 
 def recorded_plan(context: Context, run: Run) -> Plan:

@@ -110,7 +110,7 @@ def _run_again(context: Context, run: Run, how: RunOptions, replayed: Record | N
 
 def _group(context: Context, record: Record, of_plan: str | None) -> str:
     if record.edited:  # It must not count as another attempt at a job of the plain commit.
-        return context.workspace.id
+        return context.call
     if of_plan:
         return of_plan
     if record.shard and record.shard[1] > 1 and not current_workflow_run():

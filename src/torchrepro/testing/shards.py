@@ -1,5 +1,6 @@
 """Plans that several jobs share, and each job's part of one."""
 
+import dataclasses
 import hashlib
 from collections.abc import Mapping
 from statistics import median
@@ -7,15 +8,15 @@ from statistics import median
 import msgspec
 from msgspec.structs import replace
 
+from torchrepro.model.listing import Rank
 from torchrepro.model.plan import Plan
-from torchrepro.model.record import now
-from torchrepro.model.run import Run, stored_runs
+from torchrepro.model.run import Run
 from torchrepro.options.declaration import Effect, given
 from torchrepro.options.testing import PlanOptions, RunOptions
 from torchrepro.selection.balance import balance
-from torchrepro.store.registry import fetch_record, group_key, stored_records
+from torchrepro.store.runs import Query, RunStore
 from torchrepro.testing.select import tier_of
-from torchrepro.util.errors import Conclusion, UsageError
+from torchrepro.util.errors import UsageError
 from torchrepro.workspace.commit import requested_commit
 from torchrepro.workspace.context import Context
 
@@ -47,36 +48,22 @@ def part_of(plan: Plan, shard: tuple[int, int]) -> Plan:
     return replace(plan, steps=steps)
 
 
-def find_plan(context: Context, category: str, *, run_id: str = "", group: str = "") -> Run | None:
-    """The newest one with that id, of that group, or else of the requested commit."""
-    platform, sha = context.config.name, "" if run_id or group else requested_commit(context)
-    for run in stored_runs(context.home):
-        record = run.record
-        is_wanted = run_id == record.id or group == record.group or sha == record.sha
-        is_wanted &= record.suite == context.config.other_suite
-        if is_wanted and (record.purpose, record.platform, record.category) == ("plan", platform, category):
-            return run
-    for stored in stored_records(context, "plan"):
-        is_wanted = run_id == stored.id or group_key(group) == stored.group or sha == stored.sha
-        if is_wanted and (stored.platform, stored.category) == (platform, category):
-            return fetch_record(context, stored)
-    return None
-
-
 def plan_to_follow(context: Context, category: str, options: PlanOptions, how: RunOptions) -> Run | None:
     """What --plan names; or for a shard that asks for nothing else, what `select` last decided."""
-    if how.plan:
-        if (found := find_plan(context, category, run_id=how.plan)) is None:
-            raise UsageError(f"There is no {category} plan {how.plan}.", "`select --push` makes and stores one.")
-        return found
     asks_for_more = set(given(Effect.NEEDS_NEW_PLAN, context.options, options, how)) - {"--tier"}
-    if how.shard is None or asks_for_more or context.options.image or context.options.dry_run:
+    if not how.plan and (how.shard is None or asks_for_more or context.options.image or context.options.dry_run):
         return None
-    found = find_plan(context, category)
-    return found if found and (options.tier is None or tier_of(context, options) == found.record.tier) else None
-
-
-def never_run(plan: Run) -> Run:
-    """A plan as the result of its job, when no shard of it left a record."""
-    ending = {"conclusion": Conclusion.ERROR, "reason": "No shard of this job left a record.", "finished": now()}
-    return Run(plan.path, replace(plan.record, purpose="ci", **ending))
+    store = RunStore(context)
+    plans = dataclasses.replace(Query.of_job(context.config, category), purpose="plan")
+    if how.plan:
+        named = dataclasses.replace(plans, id=how.plan)
+        if not (found := store.on_this_host(named) or store.in_registry(named)):
+            raise UsageError(f"There is no {category} plan {how.plan}.", "`select --push` makes and stores one.")
+        return store.open(found[0])
+    of_commit = dataclasses.replace(plans, sha=requested_commit(context))
+    for find in (store.on_this_host, store.in_registry):
+        # A plan that was narrowed is followed only by name.
+        if found := [plan for plan in find(of_commit) if plan.rank != Rank.PARTIAL]:
+            newest = store.open(found[0])
+            return newest if options.tier is None or tier_of(context, options) == newest.record.tier else None
+    return None

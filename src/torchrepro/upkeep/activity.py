@@ -7,6 +7,7 @@ from pathlib import Path
 
 from torchrepro.model.record import Record
 from torchrepro.model.run import Run
+from torchrepro.store.local import open_local
 from torchrepro.upkeep.gc_pins import holds
 from torchrepro.util.errors import UsageError
 from torchrepro.util.state import Home, is_locked
@@ -50,7 +51,7 @@ def run_folders(home: Home) -> Iterator[tuple[Path, Run | UsageError]]:
     """Newest first, each with its run or the reason why it cannot be read."""
     for folder in sorted(home.runs.glob("[0-9]*-[0-9]*-*/"), reverse=True):
         try:
-            yield folder, Run.open(folder)
+            yield folder, open_local(home, folder)
         except UsageError as error:
             yield folder, error
         except OSError as error:

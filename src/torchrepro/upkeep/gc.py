@@ -75,26 +75,45 @@ def choose(items: Sequence[Item], now: float, older_than: int | None, max_size: 
     return chosen
 
 
+@dataclass(frozen=True)
+class _Use:
+    """What gc needs of a record. Thousands of whole ones would not fit in memory."""
+
+    started: float
+    ended: float
+    is_bisect: bool
+    image: str
+    images: set[str]
+    names: list[str]  # Those that the run gave its image.
+
+    @classmethod
+    def of(cls, record: Record) -> "_Use":
+        image, ended = record.image, record.finished or record.started
+        names = [f"{image.repository}@{image.digest}", *([] if record.provenance.image_supplied else [image.ref])]
+        is_bisect = record.purpose == "bisect"
+        return cls(record.started.timestamp(), ended.timestamp(), is_bisect, image.id, images_of(record), names)
+
+
 class Survey:
     def __init__(self, home: Home, store: Store, now: float, older_than: int | None) -> None:
         """Read `store` first: a job that starts after it has nothing in it."""
         self.home, self.store = home, store
         self.recently = now - _GRACE
         self.stale_before = now - min(older_than or _GRACE, _GRACE)
-        self.folders = {path: run.record if isinstance(run, Run) else None for path, run in run_folders(home)}
+        self.folders = {path: _Use.of(run.record) if isinstance(run, Run) else None for path, run in run_folders(home)}
         self.caches = [
             entry
-            for folder in (*sorted(home.cache.glob("*/")), home.state / "reports")
+            for folder in (*sorted(home.cache.glob("*/")), home.state / "reports", home.state / "pending")
             if folder.name not in _NOT_CACHES and folder.is_dir()
             for entry in sorted(folder.iterdir())
             if entry.suffix != ".lock"
         ]
         self.activity, self.held, self.is_bisecting = find_activity(home), held_images(home), bool(holds(home))
-        self.records = sorted(filter(None, self.folders.values()), key=lambda record: record.started)
-        self.last_use = {image: r.started.timestamp() for r in self.records for image in images_of(r)}
+        self.uses = sorted(filter(None, self.folders.values()), key=lambda use: use.started)
+        self.last_use = {image: use.started for use in self.uses for image in use.images}
 
     def items(self) -> list[Item]:
-        ours = our_images(self.store, {name for record in self.records for name in _names_given(record)})
+        ours = our_images(self.store, {name for use in self.uses for name in use.names})
         return [*self._containers(ours), *self._images(ours), *self._host_images(), *self._caches(), *self._runs()]
 
     def _containers(self, ours: set[str]) -> Iterator[Item]:
@@ -174,24 +193,18 @@ class Survey:
     def _runs(self) -> Iterator[Item]:
         for path in self.home.runs.glob(f"{_TRASH}*"):
             yield Item("run", str(path), path.name, _measure(path)[0], DEBRIS, remove=partial(_remove_path, path))
-        for path, record in self.folders.items():
+        for path, use in self.folders.items():
             size, used = _measure(path)
             kept = _JOB if path.name in self.activity.runs else ""
-            if record:
-                used = (record.finished or record.started).timestamp()
-                if self.is_bisecting and (record.purpose == "bisect" or record.image.id in self.held):
+            if use:
+                used = use.ended
+                if self.is_bisecting and (use.is_bisect or use.image in self.held):
                     kept = _BISECT
             yield Item("run", str(path), path.name, size, used, kept, remove=partial(_remove_path, path))
 
 
 def _why_keep_image(key: str, activity: Activity, held: set[str]) -> str:
     return _JOB if key in activity.images else _BISECT if key in held else ""
-
-
-def _names_given(record: Record) -> list[str]:
-    image = record.image
-    names = [] if record.provenance.image_supplied else [image.ref]
-    return [*names, f"{image.repository}@{image.digest}"]
 
 
 def _measure(path: Path) -> tuple[int, float]:

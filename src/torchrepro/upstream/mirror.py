@@ -22,6 +22,7 @@ _NIGHTLY = re.compile(r"(\d{4}-\d\d-\d\d) nightly release \(([0-9a-f]{40})\)")
 _ABSENT = re.compile("couldn't find remote ref|not our ref|unadvertised object|invalid refspec|no such remote ref")
 _LOCAL_SERVER = "git -c uploadpack.allowFilter=true -c uploadpack.allowAnySHA1InWant=true upload-pack"
 _BRANCHES = ("main", "nightly")
+_MAX_ANCESTORS = 20_000  # Over a year of PyTorch.
 
 
 @dataclass(frozen=True)
@@ -160,6 +161,10 @@ class Mirror:
                 link = re.search(r"^Pull Request resolved: (https?://[\w./-]+)", body, re.MULTILINE)
                 commits.append(CommitInfo(sha, author, subject, link[1] if link else None))
         return commits
+
+    def ancestors(self, commit: str) -> list[str]:
+        """The commit itself, then those before it, the nearest first."""
+        return self.git("rev-list", f"--max-count={_MAX_ANCESTORS}", self.resolve(commit)).split()
 
     def nightlies(self) -> list[Nightly]:
         """Newest first."""

@@ -16,6 +16,15 @@ def current_workflow_run() -> WorkflowRun | None:
     return WorkflowRun(env("GITHUB_WORKFLOW", ""), url, run_id, env("GITHUB_RUN_ATTEMPT") or "1")
 
 
+def workflow_group() -> str | None:
+    """The jobs of one workflow run belong together, and so do their later attempts."""
+    return f"actions-{run.id}" if (run := current_workflow_run()) else None
+
+
+def is_workflow_group(group: str) -> bool:
+    return group.startswith("actions-")
+
+
 def is_scheduled() -> bool:
     return os.environ.get("GITHUB_EVENT_NAME") == "schedule"
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from torchrepro.model.run import stored_runs
+from torchrepro.model.listing import local_listings
 from torchrepro.upstream.mirror import FULL_ID, PREFIX, ambiguous
 from torchrepro.util.errors import UsageError
 from torchrepro.workspace.context import Context
@@ -40,9 +40,10 @@ def resolve(context: Context, name: str) -> str:
 
 
 def _known_commits(context: Context) -> Iterator[set[str]]:
-    records = (run.record for run in stored_runs(context.home))
     # A record of `--image X --sha Y` holds a commit that nobody checked.
-    yield {record.sha for record in records if record.platform == context.config.name and not record.sha_asserted}
+    yield {
+        run.sha for run in local_listings(context.home) if run.platform == context.config.name and not run.sha_asserted
+    }
     if context.registry and not (context.options.image or context.options.dry_run):
         in_tag = re.compile(rf"(?:run-)?{re.escape(context.config.name)}-([0-9a-f]{{40}})-")
         yield {match[1] for tag in context.registry.tags if (match := in_tag.match(tag))}

@@ -20,6 +20,7 @@ from torchrepro.engine.registry import Registry
 from torchrepro.model.plan import Needs, StepKind, Volume
 from torchrepro.model.progress import Progress
 from torchrepro.model.provenance import Provenance
+from torchrepro.model.record import Purpose
 from torchrepro.model.run import Run, new_run_id
 from torchrepro.options.workspace import WorkspaceOptions
 from torchrepro.upstream.buildinputs import BuildInputs
@@ -29,7 +30,7 @@ from torchrepro.util.paths import user_path
 from torchrepro.util.state import Home
 from torchrepro.util.text import without_credentials
 from torchrepro.util.units import plural
-from torchrepro.workspace.actions import current_workflow_run
+from torchrepro.workspace.actions import workflow_group
 from torchrepro.workspace.workspace import Workspace
 
 DEFAULT_PLATFORM = "cuda"
@@ -41,15 +42,15 @@ class Context:
     workspace: Workspace
     options: WorkspaceOptions
     group: str
+    call: str  # Ties together the runs of one call, even where they join different groups.
+    purpose: Purpose = "ci"
     inherited: Provenance = field(default_factory=Provenance)  # From the run or plan whose steps are followed.
     planned_here: bool = False  # A build or a selection came first, so tests are not a replay of somebody else's.
     config_names_engine: bool = True  # Not if another host's record named the platform.
 
     @classmethod
     def start(cls, workspace: Workspace, options: WorkspaceOptions) -> Self:
-        # The jobs of one workflow run belong together, and so do their later attempts.
-        run = current_workflow_run()
-        return cls(workspace, options, f"actions-{run.id}" if run else workspace.id)
+        return cls(workspace, options, workflow_group() or workspace.id, workspace.id)
 
     @property
     def home(self) -> Home:
@@ -74,7 +75,8 @@ class Context:
 
     def for_commit(self, sha: str) -> Self:
         """Its runs form a group of their own."""
-        return replace(self, options=replace(self.options, sha=sha), group=new_run_id())
+        group = new_run_id()
+        return replace(self, options=replace(self.options, sha=sha), group=group, call=group)
 
     def inheriting(self, run: Run) -> Self:
         """For running that run's or plan's steps, which get no more trust than they had."""

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from torchrepro.config.loader import SCRIPTS
 from torchrepro.engine.lease import Lease
 from torchrepro.model.progress import Progress
+from torchrepro.model.record import DueJob
 from torchrepro.model.run import new_run_id
 from torchrepro.util.state import Home
 
@@ -23,6 +24,7 @@ class Workspace:
         self.home = Home.from_environment(cwd)
         self.lease = Lease(self.home)
         self.id = new_run_id()
+        self.due: list[DueJob] = []  # Every record of the invocation names them.
         self._found: dict[Hashable, Any] = {}
 
     def once(self, key: Hashable, find: Callable[[], T]) -> T:

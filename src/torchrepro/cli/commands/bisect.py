@@ -1,5 +1,6 @@
 """The command bisect."""
 
+from dataclasses import replace
 from functools import reduce
 from math import ceil, log2
 from typing import Any
@@ -12,10 +13,10 @@ from torchrepro.bisect.driver import bisect
 from torchrepro.bisect.questions import Question
 from torchrepro.cli.results import Result, exit_code
 from torchrepro.cli.terminal import MARGIN, Terminal
-from torchrepro.investigate.lookup import find_runs
 from torchrepro.options.investigation import BisectOptions, CaseOptions, LookupOptions
 from torchrepro.options.workspace import ExitOptions, JobOptions
 from torchrepro.report.culprits import render_findings
+from torchrepro.store.lookup import find_runs
 from torchrepro.util.errors import EXIT_CODES, Conclusion, UsageError
 from torchrepro.util.state import write_atomically
 from torchrepro.util.text import printable
@@ -49,7 +50,8 @@ def run(
 
 def answer(context: Context, terminal: Terminal, asked: list[Question], options: BisectOptions) -> Result:
     terminal.quiet = terminal.hides_test_steps = True
-    outcome = bisect(context, asked, options)
+    # The builds of its ends are its own too, and must not become the `last` run that a resume starts from.
+    outcome = bisect(replace(context, purpose="bisect"), asked, options)
     budget, run = outcome.budget, outcome.run
     markdown = render_findings(outcome.findings, budget.compiles, budget.probes)
     if outcome.findings:

@@ -3,9 +3,10 @@
 from torchrepro.cli.jobs import try_to_publish
 from torchrepro.cli.results import Result, worst_code
 from torchrepro.cli.terminal import Terminal
-from torchrepro.model.run import stored_runs
+from torchrepro.model.listing import key_of
 from torchrepro.options.testing import RunOptions
 from torchrepro.options.workspace import JobOptions
+from torchrepro.store.runs import Query, RunStore
 from torchrepro.util.errors import Conclusion
 from torchrepro.workspace.actions import set_outputs
 from torchrepro.workspace.context import Context
@@ -14,14 +15,9 @@ from torchrepro.workspace.context import Context
 def run(context: Context, terminal: Terminal, jobs: JobOptions, how: RunOptions) -> Result:
     """For a step that runs however the job ended."""
     _ = context.engine  # Removes the containers of killed processes, and closes their records.
-    runs = [
-        run
-        for run in stored_runs(context.home)
-        if (run.record.group, run.record.purpose) == (context.group, "ci")
-        and context.options.platform in (None, run.record.platform)
-        and jobs.category in (None, run.record.category)
-        and how.shard in (None, run.record.shard)
-    ]
+    store = RunStore(context)
+    query = Query(group_key=key_of(context.group), platform=context.options.platform, category=jobs.category)
+    runs = [run for run in map(store.open, store.on_this_host(query)) if how.shard in (None, run.record.shard)]
     set_outputs(paths="\n".join(str(run.path) for run in runs))
     ended = [run for run in runs if run.record.conclusion != Conclusion.RUNNING]
     codes = [try_to_publish(context, terminal, run) for run in ended] if context.options.push else []

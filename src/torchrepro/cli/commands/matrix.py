@@ -7,9 +7,9 @@ from typing import Any
 from torchrepro.cli.results import Result
 from torchrepro.cli.summary import table
 from torchrepro.cli.terminal import Terminal
+from torchrepro.config.categories import requested_categories
 from torchrepro.config.loader import load_cells
 from torchrepro.options.workspace import JobOptions
-from torchrepro.testing.nightly import requested_categories
 from torchrepro.util.errors import UsageError, suggest
 from torchrepro.workspace.actions import set_outputs
 from torchrepro.workspace.commit import requested_commit

@@ -6,9 +6,10 @@ from torchrepro.cli.jobs import show_runs
 from torchrepro.cli.results import Result, several
 from torchrepro.cli.summary import styled, table
 from torchrepro.cli.terminal import Terminal
+from torchrepro.config.categories import requested_categories
 from torchrepro.options.testing import BuildOptions, PlanOptions, RunOptions
 from torchrepro.options.workspace import ExitOptions, JobOptions
-from torchrepro.testing.nightly import build_then_test, requested_categories
+from torchrepro.testing.nightly import build_then_test
 from torchrepro.workspace.context import Context
 
 

@@ -12,15 +12,16 @@ from torchrepro.cli.jobs import try_to_publish
 from torchrepro.cli.results import Result, worst_code
 from torchrepro.cli.summary import show_run
 from torchrepro.cli.terminal import Terminal
-from torchrepro.investigate.lookup import NoRun, find_runs
 from torchrepro.investigate.triage import triage_runs
-from torchrepro.model.run import Origin, Run
+from torchrepro.model.run import Run
 from torchrepro.options.investigation import LookupOptions, ReportOptions
 from torchrepro.options.workspace import ExitOptions, JobOptions, OutputOptions
 from torchrepro.report.files import append_job_summary, write_report
 from torchrepro.report.hud.receipts import Receipt
 from torchrepro.report.model import Report
 from torchrepro.report.notify.notice import Notice
+from torchrepro.store.local import open_local
+from torchrepro.store.lookup import NoRun, find_runs
 from torchrepro.util.errors import Conclusion, InfraError, TorchreproError
 from torchrepro.util.state import Home
 from torchrepro.workspace.context import Context
@@ -45,12 +46,14 @@ def show_receipts(terminal: Terminal, receipts: Sequence[Receipt]) -> tuple[int,
     return InfraError.exit_code if failed else 0, {"hud": msgspec.to_builtins(receipts)}
 
 
-def _send(context: Context, terminal: Terminal, runs: Sequence[Run]) -> tuple[int, dict[str, Any]]:
+def _send(
+    context: Context, terminal: Terminal, runs: Sequence[Run], category: str | None
+) -> tuple[int, dict[str, Any]]:
     from torchrepro.report.hud.jobs import pull_request_dispatch, send_nightly, send_pull_request
 
     dispatch = pull_request_dispatch()
     if dispatch is None:
-        return show_receipts(terminal, send_nightly(context, runs))
+        return show_receipts(terminal, send_nightly(context, runs, with_missing=category is not None))
     return show_receipts(terminal, [send_pull_request(context, dispatch, runs)])
 
 
@@ -109,24 +112,27 @@ def _report(
         runs = find_runs(context, lookup.run, category)
     except NoRun:
         if hud:  # A pull request's job was announced, and has to be ended.
-            _send(context, terminal, [])
+            _send(context, terminal, [], category)
         raise
     codes = []
     if context.options.push:
-        ids = [run_id for run in runs for run_id in run.record.merged_from or [run.record.id]]
+        ids = [run_id for run in runs if not run.is_missing for run_id in run.record.merged_from or [run.record.id]]
         own = [
-            Run.open(context.home.runs / run_id, Origin.OWN) for run_id in ids if (context.home.runs / run_id).exists()
+            open_local(context.home, context.home.runs / run_id)
+            for run_id in ids
+            if (context.home.runs / run_id).exists()
         ]
         codes += [try_to_publish(context.for_run(run), terminal, run) for run in own]
         runs = find_runs(context, lookup.run, category)
     # Before the triage, which needs more to be in order than the HUD does.
-    code, sent = _send(context, terminal, runs) if hud else (0, {})
+    code, sent = _send(context, terminal, runs, category) if hud else (0, {})
     report = Report(triage_runs(context, runs, lookup.against, category), exits.allow_failures)
     for run in runs:
         show_run(terminal, run)
-    if exits.fail_on_error and report.conclusion in (Conclusion.ERROR, Conclusion.RUNNING):
+    if exits.fail_on_error and report.conclusion in (Conclusion.ERROR, Conclusion.RUNNING, Conclusion.CANCELLED):
         codes.append(InfraError.exit_code)
-    return report, worst_code([code, *codes]), {"conclusion": report.conclusion, **sent}
+    doubts = {"doubts": report.doubts} if report.doubts else {}
+    return report, worst_code([code, *codes]), {"conclusion": report.conclusion, **doubts, **sent}
 
 
 def _write(terminal: Terminal, report: Report, folder: Path) -> dict[str, Path]:

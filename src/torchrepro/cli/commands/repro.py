@@ -6,12 +6,12 @@ from rich.text import Text
 from torchrepro.cli.results import Result, exit_code, worst_code
 from torchrepro.cli.summary import show_dry_run
 from torchrepro.cli.terminal import MARGIN, Terminal
-from torchrepro.investigate.lookup import find_runs
 from torchrepro.investigate.repro import Reproduction, check_all_found, chosen_cases, reproduce
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
 from torchrepro.options.investigation import CaseOptions, LookupOptions, ReproOptions
 from torchrepro.options.workspace import ExitOptions, JobOptions
+from torchrepro.store.lookup import find_runs
 from torchrepro.util.errors import EXIT_CODES, Conclusion, UsageError, worst
 from torchrepro.util.text import first_line
 from torchrepro.workspace.context import Context
@@ -46,8 +46,10 @@ def run(
     for original, cases in chosen:
         if not (cases or (options.full and original.record.image.id)):
             continue
-        if original.record.counts.failed > len(original.record.failures) and not wanted.test:
-            terminal.warn(f"Taking the first {len(cases):,} of {original.record.counts.failed:,} failures.")
+        if original.record.counts.failed > len(cases) and not wanted.test:
+            terminal.warn(
+                f"This copy of the run lists only {len(cases):,} of its {original.record.counts.failed:,} failures."
+            )
         run, found = reproduce(context.for_run(original), original, cases, options)
         runs.append(run)
         results += found

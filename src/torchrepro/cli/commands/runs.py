@@ -18,9 +18,8 @@ from torchrepro.report.hud.receipts import (
     standing,
     stored_receipts,
 )
-from torchrepro.upkeep.activity import find_activity, run_folders
-from torchrepro.util.errors import Conclusion, UsageError
-from torchrepro.util.state import Home
+from torchrepro.upkeep.activity import run_folders
+from torchrepro.util.errors import UsageError
 from torchrepro.workspace.context import Context
 
 DEFAULT_LIMIT = 20
@@ -37,7 +36,7 @@ def run(context: Context, terminal: Terminal, jobs: JobOptions, options: UpkeepO
         elif platform in (None, run.record.platform) and jobs.category in (None, run.record.category):
             if more := len(runs) == (options.limit or DEFAULT_LIMIT):
                 break
-            runs.append(_settled(run, home))
+            runs.append(run)
     rows = table("Run", "Started", "Platform", "Category", "Commit", "Conclusion", "Test cases")
     rows.columns[0].no_wrap = True  # So that an id can be copied.
     for record in (run.record for run in runs):
@@ -75,15 +74,6 @@ def _show_standing(terminal: Terminal, hud: Standing) -> None:
     terminal.show("", rows)
     if hud.unsent:
         terminal.warn(f"The HUD never got these runs: {', '.join(hud.unsent[-10:])}")
-
-
-def _settled(run: Run, home: Home) -> Run:
-    """As the next job will record it, if its process is dead."""
-    if run.record.conclusion == Conclusion.RUNNING and run.record.id not in find_activity(home).runs:
-        run = Run.open(run.path)  # It may have ended since we read it.
-        if run.record.conclusion == Conclusion.RUNNING:
-            run.record.cancel_as_killed()
-    return run
 
 
 def _entry(run: Run) -> dict[str, Any]:

@@ -5,14 +5,14 @@ from typing import Any
 
 from torchrepro.cli.results import Result
 from torchrepro.cli.terminal import Terminal
+from torchrepro.config.categories import requested_categories
 from torchrepro.images.source import ImageUnderTest, NoImage, dry_run_image, image_under_test
 from torchrepro.model.record import UNKNOWN_COMMIT, ImageIdentity
 from torchrepro.options.testing import PlanOptions, RunOptions
 from torchrepro.options.workspace import JobOptions
 from torchrepro.selection.tiers import Selection
-from torchrepro.store.registry import publish
+from torchrepro.store.runs import RunStore
 from torchrepro.testing.fresh import FreshJob
-from torchrepro.testing.nightly import requested_categories
 from torchrepro.testing.select import UNCHECKED, choose, delta_of, tier_of
 from torchrepro.util.text import first_line
 from torchrepro.util.units import plural
@@ -53,7 +53,7 @@ def run(context: Context, terminal: Terminal, jobs: JobOptions, options: PlanOpt
         if subject.identity.id:
             plan = FreshJob(context, category, options, RunOptions()).store_plan(subject, selection, shards[category])
             if context.options.push:
-                publish(context, plan)
+                RunStore(context).publish(plan)
             count = max(1, min(shards[category], len(plan.record.estimates)))
             plans[category] = {"id": plan.record.id, "shards": [f"{n + 1}/{count}" for n in range(count)]}
     set_outputs(plans=json.dumps(plans))

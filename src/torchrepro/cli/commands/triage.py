@@ -9,10 +9,10 @@ from torchrepro.cli.results import Result
 from torchrepro.cli.summary import styled
 from torchrepro.cli.terminal import MARGIN, Terminal
 from torchrepro.investigate.findings import KINDS, Triage, TriagedTest
-from torchrepro.investigate.lookup import find_runs
 from torchrepro.investigate.triage import triage_runs
 from torchrepro.options.investigation import LookupOptions
 from torchrepro.options.workspace import JobOptions
+from torchrepro.store.lookup import find_runs
 from torchrepro.util.errors import UsageError, worst
 from torchrepro.util.text import first_line
 from torchrepro.util.units import plural

@@ -11,7 +11,7 @@ import msgspec
 
 from torchrepro.config.loader import Config
 from torchrepro.config.schema import Hud
-from torchrepro.model.record import Counts, WorkflowRun, now
+from torchrepro.model.record import UNKNOWN_COMMIT, Counts, WorkflowRun, now
 from torchrepro.model.run import Run
 from torchrepro.report.hud import crcr
 from torchrepro.report.hud.receipts import Receipt, receipt_path
@@ -44,7 +44,8 @@ def _workflow_run(recorded: WorkflowRun | None = None) -> WorkflowRun:
     )
 
 
-def send_nightly(context: Context, runs: Sequence[Run]) -> list[Receipt]:
+def send_nightly(context: Context, runs: Sequence[Run], with_missing: bool = False) -> list[Receipt]:
+    """A job with no record may yet run, so it is sent as failed only when its caller knows that it has ended."""
     for run in runs:
         if doubts := run.record.provenance.doubts():
             raise UsageError(f"Run {run.record.id} {doubts[0]}, so it is not a nightly's result.", "Leave out --hud.")
@@ -53,6 +54,9 @@ def send_nightly(context: Context, runs: Sequence[Run]) -> list[Receipt]:
         record = run.record
         if record.conclusion == Conclusion.SKIPPED:
             context.progress.say(f"The {record.category} run was skipped, so the HUD is told nothing.")
+            continue
+        if run.is_missing and not (with_missing and record.sha != UNKNOWN_COMMIT):
+            context.progress.warn(f"The {record.category} job left no record, so the HUD is told nothing.")
             continue
         job = crcr.Job(
             job_name(context.for_run(run).config, record.category),

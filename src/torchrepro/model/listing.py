@@ -1,0 +1,100 @@
+"""What is known of a stored run without opening it, and the index that keeps that for this host's runs."""
+
+import hashlib
+import os
+from contextlib import suppress
+from enum import StrEnum
+from typing import Self
+
+import msgspec
+
+from torchrepro.model.provenance import Doubt
+from torchrepro.model.record import FORMAT, DueJob, Header, Purpose
+from torchrepro.model.run import MAX_RECORD_BYTES
+from torchrepro.util.state import Home, write_atomically
+
+_WORTH_SAVING = 50  # Reading this many records again costs less than writing the index.
+
+
+class Rank(StrEnum):
+    """How well a run answers for its commit, the best first. The letters are in the registry's tags."""
+
+    SCHEDULED = "s"
+    MANUAL = "m"
+    PARTIAL = "f"  # Filtered, a replay, or the like.
+    NO_IMAGE = "x"
+
+
+def key_of(name: str | None) -> str:
+    """For a group or a suite. A hash, because a tag has no room for the name."""
+    return hashlib.sha256(name.encode()).hexdigest()[:8] if name else ""
+
+
+class Listing(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    id: str
+    purpose: Purpose
+    platform: str
+    suite_key: str
+    category: str
+    sha: str
+    group_key: str
+    rank: Rank
+    # A registry's tag does not tell these.
+    folder: str = ""
+    call: str | None = None
+    due: tuple[DueJob, ...] = ()
+    sha_asserted: bool = False
+
+    @classmethod
+    def of(cls, record: Header, folder: str = "") -> Self:
+        if not record.image.id:
+            rank = Rank.NO_IMAGE
+        elif record.provenance.doubts(Doubt.ASSERTED):
+            rank = Rank.PARTIAL
+        else:
+            rank = Rank.SCHEDULED if record.scheduled else Rank.MANUAL
+        identity = (record.id, record.purpose, record.platform, key_of(record.suite), record.category, record.sha)
+        return cls(*identity, key_of(record.group), rank, folder, record.call, record.due, record.sha_asserted)
+
+
+class _IndexEntry(msgspec.Struct, array_like=True, gc=False):
+    stamp: tuple[int, int]  # The size of run.json and when it last changed.
+    listing: Listing | None  # None if it cannot be read.
+
+
+def local_listings(home: Home) -> list[Listing]:
+    """Newest first."""
+    return [listing for listing in read_index(home).values() if listing]
+
+
+def read_index(home: Home) -> dict[str, Listing | None]:
+    """By folder, newest first, with None for a record that cannot be read. The records have the last word."""
+    path = home.cache / "index" / "runs-1.json"
+    known: dict[str, _IndexEntry] = {}
+    with suppress(OSError, ValueError):
+        known = msgspec.json.decode(path.read_bytes(), type=dict[str, _IndexEntry])
+    entries, read_again = {}, 0
+    # Plain strings, as pathlib would take most of the time with thousands of runs.
+    for name in sorted(os.listdir(home.runs) if home.runs.is_dir() else (), reverse=True):  # noqa: PTH208
+        file = f"{home.runs}/{name}/run.json"
+        try:
+            status = os.stat(file)  # noqa: PTH116
+        except OSError:  # Not written yet, or not a run.
+            continue
+        if name[0].isdigit():
+            stamp, entry = (status.st_size, status.st_ctime_ns), known.get(name)
+            if entry is None or entry.stamp != stamp or entry.listing is None:
+                entry, read_again = _IndexEntry(stamp, _read(file, name)), read_again + 1
+            entries[name] = entry
+    if read_again >= _WORTH_SAVING:
+        with suppress(OSError):
+            write_atomically(path, msgspec.json.encode(entries))
+    return {name: entry.listing for name, entry in entries.items()}
+
+
+def _read(file: str, folder: str) -> Listing | None:
+    with suppress(OSError, ValueError, RecursionError), open(file, "rb") as opened:  # noqa: PTH123
+        if os.fstat(opened.fileno()).st_size <= MAX_RECORD_BYTES:
+            header = msgspec.json.decode(opened.read(), type=Header)
+            return Listing.of(header, folder) if header.format <= FORMAT else None
+    return None

@@ -1,0 +1,122 @@
+"""The jobs that a group owes. One that left no record is a result too, and never a green one."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+import torchrepro
+from torchrepro.model.listing import key_of
+from torchrepro.model.record import FORMAT, UNKNOWN_COMMIT, DueJob, Header, Host, ImageIdentity, Record, Tool, now
+from torchrepro.model.run import Origin, Run
+from torchrepro.util.errors import Conclusion, UsageError
+from torchrepro.util.state import Home
+from torchrepro.workspace.context import DEFAULT_PLATFORM, Context
+
+_NEVER_RAN = "This job was due, and left no record."
+
+
+def with_missing(jobs: list[Run], plans: Sequence[Run], category: str | None) -> list[Run]:
+    """`plans` are due as well. `category` is the one job that was asked about, if any."""
+    missing = [_never_run(plan) for plan in plans if not _has(jobs, DueJob(plan.record.category, plan.record.platform))]
+    for owing in jobs:
+        for job in _owed_by(owing):
+            if not _has([*jobs, *missing], job):
+                missing.append(_missing(job, owing, jobs))
+    stopped = [run.record for run in jobs if run.record.is_build and run.record.conclusion != Conclusion.SUCCESS]
+    if missing and stopped and category is None:  # The build's own ending says why, and is not green.
+        stopped[0].notes.append(f"These jobs never ran: {', '.join(run.record.category for run in missing)}.")
+        return jobs
+    return [*jobs, *missing]
+
+
+def _owed_by(run: Run) -> tuple[DueJob, ...]:
+    record = run.record
+    # Outside a workflow each category's shards form a group of their own, which only this host can tie to the others.
+    is_apart = not (run.is_own or record.workflow_run or record.group == record.call)
+    return () if is_apart else record.due
+
+
+def _has(runs: Sequence[Run], job: DueJob) -> bool:
+    return any(run.record.category == job.category and job.platform in (None, run.record.platform) for run in runs)
+
+
+def _never_run(plan: Run) -> Run:
+    reason = "No shard of this job left a record."
+    record = replace(plan.record, purpose="ci", conclusion=Conclusion.ERROR, reason=reason, finished=now())
+    return Run(plan.path, record, plan.origin, is_missing=True)
+
+
+def _missing(job: DueJob, owing: Run, jobs: Sequence[Run]) -> Run:
+    like = owing.record
+    record = _blank(like, job)
+    record.started, record.workflow_run = like.finished or like.started, like.workflow_run
+    record.host, record.registry = Host(engine=like.host.engine), like.registry
+    endings = {run.record.conclusion for run in jobs}
+    if Conclusion.RUNNING in endings:
+        record.conclusion, record.reason = Conclusion.RUNNING, "This job is due, and has not started."
+    elif Conclusion.CANCELLED in endings:
+        record.conclusion, record.reason = (
+            Conclusion.CANCELLED,
+            "This job was due, and was cancelled before it started.",
+        )
+    return Run(owing.path, record, owing.origin, is_missing=True)
+
+
+def _blank(like: Header, job: DueJob) -> Record:
+    platform = job.platform or like.platform
+    record = Record(
+        format=FORMAT,
+        id=f"{like.id[:-8]}{key_of(f'{like.id} {platform} {job.category}')}",  # Always the same.
+        group=like.group,
+        call=like.call,
+        due=like.due,
+        platform=platform,
+        suite=like.suite,
+        category=job.category,
+        sha=like.sha,
+        image=ImageIdentity(ref=""),
+        conclusion=Conclusion.ERROR,
+        reason=_NEVER_RAN,
+        started=now(),
+        tool=Tool(torchrepro.__version__),
+        host=Host(),
+    )
+    record.provenance = like.provenance
+    return record
+
+
+def _pending_folder(home: Home) -> Path:
+    return home.state / "pending"
+
+
+def write_pending(context: Context, reason: str = "") -> None:
+    """A stand-in for a call's first record. Without it, a call that dies early would leave an older one as `last`."""
+    workspace, options = context.workspace, context.options
+    like = Header(
+        format=FORMAT,
+        id=workspace.id,
+        group=context.group,
+        call=workspace.id,
+        due=tuple(workspace.due),
+        platform=options.platform or DEFAULT_PLATFORM,
+        suite=options.suite,
+        category=workspace.due[0].category,
+        sha=UNKNOWN_COMMIT,
+        image=ImageIdentity(ref=""),
+    )
+    record = replace(_blank(like, workspace.due[0]), id=workspace.id, reason=f"{_NEVER_RAN} {reason}".strip())
+    Run(_pending_folder(context.home) / workspace.id, record).save()
+
+
+def drop_pending(context: Context) -> None:
+    shutil.rmtree(_pending_folder(context.home) / context.workspace.id, ignore_errors=True)
+
+
+def pending_runs(home: Home) -> Iterator[Run]:
+    """Newest first."""
+    for folder in sorted(_pending_folder(home).glob("[0-9]*"), reverse=True):
+        with suppress(UsageError, OSError):  # Its call may be removing it.
+            yield Run(folder, Run.open(folder).record, Origin.OWN, is_missing=True)

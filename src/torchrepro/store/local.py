@@ -1,0 +1,21 @@
+"""The runs in this host's state folder."""
+
+from pathlib import Path
+
+from torchrepro.model.run import Origin, Run
+from torchrepro.util.errors import Conclusion
+from torchrepro.util.state import Home, is_locked
+
+
+def open_local(home: Home, folder: Path) -> Run:
+    """If its process is dead, it reads as the next invocation will record it."""
+    run = Run.open(folder, Origin.OWN)
+    if run.record.conclusion == Conclusion.RUNNING and not _is_alive(home, run.record.id):
+        run = Run.open(folder, Origin.OWN)  # It may have ended since we read it.
+        if run.record.conclusion == Conclusion.RUNNING:
+            run.record.cancel_as_killed()
+    return run
+
+
+def _is_alive(home: Home, run_id: str) -> bool:
+    return any(is_locked(marker.parent) for marker in (home.state / "live").glob(f"*/run-{run_id}"))

@@ -1,0 +1,243 @@
+"""Find the runs that a RUN argument stands for."""
+
+import hashlib
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from torchrepro.model import bundle
+from torchrepro.model.listing import Listing, key_of
+from torchrepro.model.record import BUILD, GROUP_PATTERN, UNKNOWN_COMMIT
+from torchrepro.model.run import Run
+from torchrepro.options.testing import RunOptions
+from torchrepro.options.workspace import WorkspaceOptions
+from torchrepro.store.due import pending_runs, with_missing
+from torchrepro.store.local import open_local
+from torchrepro.store.merge import as_jobs
+from torchrepro.store.runs import Query, RunStore, by_preference
+from torchrepro.upstream.mirror import PREFIX, ambiguous
+from torchrepro.util.errors import UsageError, suggest
+from torchrepro.util.paths import user_path
+from torchrepro.workspace.actions import is_workflow_group
+from torchrepro.workspace.commit import resolve
+from torchrepro.workspace.context import Context
+from torchrepro.workspace.reproduce import reproduce_line
+
+_FORMS = (
+    "RUN is a run id, last, a run's folder or zip, an Actions run's URL, or a commit. `torchrepro runs` lists runs."
+)
+
+
+class NoRun(UsageError):
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause, _FORMS)
+
+
+def find_runs(context: Context, name: str | None, category: str | None = None) -> list[Run]:
+    """One run for each job that ran or was due, with its shards added up. The build, if there is one, comes first."""
+    name = name or "last"
+    jobs = _Lookup(context, category).named(name)
+    # The cells of a matrix run together.
+    jobs = [job for job in jobs if job.record.platform == context.options.platform] or jobs
+    if len(cells := sorted(job.record.platform for job in jobs if job.record.category == category)) > 1:
+        raise UsageError(f"{name} has {category} runs of {', '.join(cells)}.", "Choose one with --platform.")
+    for job in jobs:
+        if job.record.merged_from or job.is_missing or not job.is_own:
+            job.record.reproduce = _command_for(context, job, name)
+    if category and all(job.record.category != category for job in jobs):
+        raise UsageError(f"{name} has no {category} run.", suggest(category, {job.record.category for job in jobs}))
+    return [job for job in jobs if category in (None, job.record.category)]
+
+
+def _command_for(context: Context, job: Run, name: str) -> str:
+    """Built from checked fields, since people paste it and a stranger's record could say anything."""
+    record = job.record
+    sha = None if record.sha == UNKNOWN_COMMIT else record.sha
+    where = WorkspaceOptions(platform=record.platform, sha=sha, registry=context.options.registry)
+    if record.is_build:
+        return shlex.join(["torchrepro", "build", *where.words()])
+    where = replace(where, suite=record.suite)
+    if not any(step.started for step in record.steps):
+        return reproduce_line(record.category, replace(where, fresh=True))
+    is_elsewhere = "/" in name or name.endswith(".zip")
+    return reproduce_line(record.category, where, RunOptions(replay=name if is_elsewhere else record.id))
+
+
+@dataclass(frozen=True)
+class _Lookup:
+    context: Context
+    category: str | None
+
+    @cached_property
+    def _store(self) -> RunStore:
+        return RunStore(self.context)
+
+    @cached_property
+    def _query(self) -> Query:
+        """What the options narrow a search to. Not by category, as a job that never ran is known only to the others."""
+        options = self.context.options
+        suite_key = key_of(self.context.config.other_suite) if options.suite else None
+        return Query(platform=options.platform, suite_key=suite_key)
+
+    def named(self, name: str) -> list[Run]:
+        if name.startswith(("http://", "https://")):
+            return self._from_actions(name)
+        if name == "last":
+            return self._last()
+        if re.fullmatch(GROUP_PATTERN, name):
+            return self._by_id(name)
+        path = user_path(self.context.workspace.cwd, name[:4000])
+        if path.exists():
+            return self._from_path(path)
+        if name.endswith((".zip", ".json")) or not re.fullmatch(r"\w[\w./+~^-]*", name):
+            raise NoRun(f"{path} does not exist.")
+        return self._by_commit(name)
+
+    def _is_about_the_job(self, listing: Listing) -> bool:
+        return self.category in (None, listing.category, *(job.category for job in listing.due))
+
+    def _store_of(self, listing: Listing) -> RunStore:
+        """A run of this host names the registry that holds the rest of its group."""
+        return RunStore(self.context.for_run(self._store.open(listing))) if listing.folder else self._store
+
+    def _with_its_calls(self, group: list[Listing]) -> list[Listing]:
+        """One call is one result, though its shards may have joined several groups."""
+        local = self._store.on_this_host(self._query)
+        calls = {listing.call for listing in group} - {None}
+        keys = {listing.group_key for listing in local if listing.call in calls} | {group[0].group_key}
+        linked = [listing for listing in local if listing.group_key in keys]
+        return list({listing.id: listing for listing in (*group, *linked)}.values())
+
+    def _open_group(self, store: RunStore, group: list[Listing], plans: Sequence[Listing] = ()) -> list[Run]:
+        group = self._with_its_calls(group) if group else []
+        own = [listing for listing in group if self.category in (None, listing.category)]
+        # Only plans whose job has no record are worth a pull.
+        ran = {(listing.platform, listing.category) for listing in group}
+        waiting = {(plan.platform, plan.category): plan for plan in reversed(plans)}
+        unrun = [store.open(plan) for job, plan in waiting.items() if job not in ran]
+        return with_missing(store.open_jobs(own or group), unrun, self.category)
+
+    def _local_group(self, listing: Listing) -> list[Run]:
+        group = replace(self._query, group_key=listing.group_key)
+        return self._open_group(self._store, self._store.on_this_host(group))
+
+    def _last(self) -> list[Run]:
+        local = self._store.on_this_host(self._query)
+        newest = next(filter(self._is_about_the_job, local), None)
+        calls = {listing.call for listing in self._store.on_this_host(Query())}
+        for pending in pending_runs(self.context.home):
+            listing = Listing.of(pending.record)
+            is_later = listing.call not in calls and (newest is None or listing.id > newest.id)
+            if is_later and self._query.select([listing]) and self._is_about_the_job(listing):
+                return with_missing([pending], (), self.category)
+        jobs = self._local_group(newest) if newest else []
+        for folder in self._store.unreadable[:1]:
+            if newest is None or folder > newest.id:
+                self._refuse_to_pass_over(folder, jobs)
+        if not jobs:
+            raise NoRun("There is no run on this host yet.")
+        return jobs
+
+    def _refuse_to_pass_over(self, folder: str, older: list[Run]) -> None:
+        """The last run cannot be read, and an older one must not answer for it."""
+        try:
+            Run.open(self.context.home.runs / folder)
+        except UsageError as error:
+            if not any(job.is_missing for job in older):
+                raise UsageError(
+                    error.cause, "It is the last run. Name another: `torchrepro runs` lists them."
+                ) from None
+            self.context.progress.warn(error.cause)
+
+    def _by_id(self, name: str) -> list[Run]:
+        home = self.context.home
+        if (home.runs / name).exists():
+            return self._whole_job(open_local(home, home.runs / name))
+        group = replace(self._query, group_key=key_of(name))
+        local = self._store.on_this_host(group)
+        # The jobs of a workflow run, and shards, may have run on other hosts too.
+        if local and not is_workflow_group(name) and not any(self._store.open(run).record.shard for run in local):
+            return self._open_group(self._store, local)
+        store = self._store_of(local[0]) if local else self._store
+        if named := store.in_registry(replace(self._query, platform=None, id=name)):
+            return self._whole_job(store.open(named[0]))
+        runs = store.find(replace(group, platform=None))
+        # A workflow runs every plan that it makes. Elsewhere, a plan is due only when its job is asked about.
+        are_plans_due = self.category or is_workflow_group(name)
+        plans = store.find(replace(group, purpose="plan", category=self.category)) if are_plans_due else []
+        if not (runs or plans):
+            raise NoRun(f"There is no run {name}, on this host or in the registry.")
+        return self._open_group(store, runs, plans)
+
+    def _whole_job(self, run: Run) -> list[Run]:
+        """A shard's id stands for its whole job."""
+        record = run.record
+        if record.shard in (None, (1, 1)):
+            return [run]
+        store = RunStore(self.context.for_run(run))
+        job = Query(
+            platform=record.platform,
+            suite_key=key_of(record.suite),
+            category=record.category,
+            group_key=key_of(record.group),
+        )
+        others = (store.open(listing) for listing in store.find(job) if listing.id != record.id)
+        return as_jobs(self.context.home, [run, *(other for other in others if other.record.shard != record.shard)])
+
+    def _by_commit(self, name: str) -> list[Run]:
+        """The newest scheduled run of the commit, else the newest whole one."""
+        query = replace(self._query, suite_key=self._query.suite_key or "")
+
+        def with_tests(listings: list[Listing]) -> list[Listing]:
+            about = filter(self._is_about_the_job, listings)
+            return [listing for listing in about if self.category or listing.due or listing.category != BUILD]
+
+        local = with_tests(self._store.on_this_host(self._query))
+        sha = self._commit(name, {listing.sha for listing in local})
+        store = next((self._store_of(listing) for listing in replace(query, sha=sha).select(local)), self._store)
+        platform = store.context.config.name
+        found = store.find(replace(query, platform=platform, sha=sha))
+        groups = by_preference(with_tests(found))
+        if not groups:
+            raise NoRun(f"There is no {platform} run of commit {sha[:12]}.")
+        return self._open_group(store, Query(group_key=groups[0][0].group_key).select(found))
+
+    def _commit(self, name: str, tested: set[str]) -> str:
+        matches = [sha for sha in tested if PREFIX.fullmatch(name.lower()) and sha.startswith(name.lower())]
+        if len(matches) > 1:
+            raise ambiguous(name, matches)
+        return matches[0] if matches else resolve(self.context, name)
+
+    def _from_actions(self, url: str) -> list[Run]:
+        from torchrepro.workspace.artifacts import download
+
+        otherwise = "Name the run by its commit instead, which needs only the registry."
+        folders = download(self.context, url, "torchrepro*", otherwise)
+        runs = [run for folder, shown_as in folders for run in bundle.runs_in(folder, shown_as)]
+        return with_missing(as_jobs(self.context.home, runs), (), self.category)
+
+    def _from_path(self, path: Path) -> list[Run]:
+        home = self.context.home
+        folder = self._folder_of(path)
+        runs = [
+            open_local(home, run.path) if run.path.resolve().parent == home.runs.resolve() else run
+            for run in bundle.runs_in(folder, str(path))
+        ]
+        jobs = as_jobs(home, runs)
+        is_one_run = runs[0].path == folder  # Like a run's id, its own folder asks about it alone.
+        return jobs if is_one_run else with_missing(jobs, (), self.category)
+
+    def _folder_of(self, path: Path) -> Path:
+        if path.is_dir() or path.name == "run.json":
+            return path if path.is_dir() else path.parent
+        if not path.is_file():
+            raise NoRun(f"{path} is neither a folder nor a file.")
+        status = path.stat()
+        key = hashlib.sha256(f"{path} {status.st_size} {status.st_mtime_ns}".encode(errors="replace")).hexdigest()[:24]
+        folder = self.context.home.cache / "fetched" / f"zip-{key}"
+        if not folder.exists():
+            bundle.unpack(path, folder, str(path))
+        return folder

@@ -1,0 +1,96 @@
+"""The one way to find, open and publish runs, wherever they are kept."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from torchrepro.config.loader import Config
+from torchrepro.model.listing import Listing, Rank, key_of, read_index
+from torchrepro.model.record import BUILD, Purpose
+from torchrepro.model.run import Run
+from torchrepro.store.local import open_local
+from torchrepro.store.merge import as_jobs
+from torchrepro.store.registry import fetch_record, push_record, registry_listings
+from torchrepro.workspace.context import Context
+
+
+@dataclass(frozen=True, kw_only=True)
+class Query:
+    """None matches anything."""
+
+    purpose: Purpose = "ci"
+    platform: str | None = None
+    suite_key: str | None = None
+    category: str | None = None
+    sha: str | None = None
+    id: str | None = None
+    group_key: str | None = None
+
+    @classmethod
+    def of_job(cls, config: Config, category: str) -> "Query":
+        return cls(platform=config.name, suite_key=key_of(config.other_suite), category=category)
+
+    def select(self, listings: Iterable[Listing]) -> list[Listing]:
+        wanted = [(name, value) for name, value in vars(self).items() if value is not None]
+        return [listing for listing in listings if all(getattr(listing, name) == value for name, value in wanted)]
+
+
+@dataclass(frozen=True)
+class RunStore:
+    """This host's runs as they were when first asked for, and those in the context's registry."""
+
+    context: Context
+
+    @cached_property
+    def _index(self) -> dict[str, Listing | None]:
+        return read_index(self.context.home)
+
+    @property
+    def unreadable(self) -> list[str]:
+        """The folders of this host whose record is damaged or too new, newest first."""
+        return [folder for folder, listing in self._index.items() if listing is None]
+
+    def on_this_host(self, query: Query) -> list[Listing]:
+        return query.select(filter(None, self._index.values()))
+
+    def in_registry(self, query: Query) -> list[Listing]:
+        registry = self.context.registry
+        return _newest_first(query.select(registry_listings(registry) if registry else ()))
+
+    def find(self, query: Query) -> list[Listing]:
+        """Newest first, and none is opened. Of a run that is in both places, this host's copy."""
+        both = (*self.in_registry(query), *self.on_this_host(query))
+        return _newest_first({listing.id: listing for listing in both}.values())
+
+    def open(self, listing: Listing) -> Run:
+        home = self.context.home
+        return open_local(home, home.runs / listing.folder) if listing.folder else fetch_record(self.context, listing)
+
+    def open_jobs(self, listings: Iterable[Listing]) -> list[Run]:
+        return as_jobs(self.context.home, map(self.open, listings))
+
+    def publish(self, run: Run) -> None:
+        push_record(self.context, run)
+
+
+def _newest_first(listings: Iterable[Listing]) -> list[Listing]:
+    return sorted(listings, key=lambda listing: listing.id, reverse=True)
+
+
+def in_groups(listings: Iterable[Listing]) -> list[list[Listing]]:
+    """As they ran together, in the order of each group's first."""
+    groups = defaultdict(list)
+    for listing in listings:
+        groups[listing.group_key].append(listing)
+    return list(groups.values())
+
+
+def by_preference(listings: Iterable[Listing]) -> list[list[Listing]]:
+    """Scheduled groups, then other whole ones, then the rest. Among equals the order is kept."""
+
+    def rank(group: list[Listing]) -> int:
+        tests = [listing for listing in group if listing.category != BUILD]
+        return min(list(Rank).index(listing.rank) for listing in tests or group)
+
+    return sorted(in_groups(listings), key=rank)
