@@ -21,7 +21,7 @@ from torchrepro.store.due import drop_pending, write_pending
 from torchrepro.store.runs import Query, RunStore
 from torchrepro.util.errors import Conclusion, UsageError
 from torchrepro.util.signals import shielded
-from torchrepro.util.text import first_line
+from torchrepro.util.text import shorten
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.reproduce import SANITY
 from torchrepro.workspace.workspace import Workspace
@@ -81,7 +81,7 @@ class Invocation:
         if has_record or isinstance(error, UsageError):  # A wrong request leaves no record.
             drop_pending(self._pending)
         else:
-            write_pending(self._pending, first_line(str(error or "")))
+            write_pending(self._pending, shorten(str(error or ""), 2000))
 
     def run(self, name: str, arguments: Arguments) -> int:
         """A command's function gets the groups of options that its signature names, and no others."""
