@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
 
+from torchrepro.bisect.points import Point
 from torchrepro.bisect.search import Tally
-from torchrepro.bisect.strategy import Answer, Investigation, Point
+from torchrepro.bisect.strategy import Answer, Investigation
 
 COMMITS = 60
 COMPILE_COST = 300.0

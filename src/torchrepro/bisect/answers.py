@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from torchrepro.bisect.points import Point, image
 from torchrepro.bisect.prober import ImageProber
-from torchrepro.bisect.strategy import Answer, Point, Verdict, image
+from torchrepro.bisect.strategy import Answer, Verdict
 from torchrepro.images.source import inspect
 from torchrepro.investigate.findings import PackageChange
 from torchrepro.investigate.triage import package_changes

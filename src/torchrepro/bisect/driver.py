@@ -9,10 +9,11 @@ from torchrepro.bisect.answers import Finding, finding_of
 from torchrepro.bisect.builder import BisectBudget, OutOfTime
 from torchrepro.bisect.commit_range import MAX_COMMITS
 from torchrepro.bisect.new_test import find_new_test
+from torchrepro.bisect.points import ever_fails, ever_passes, image
 from torchrepro.bisect.prober import Bisection, ImageProber, Scope
 from torchrepro.bisect.questions import Question
 from torchrepro.bisect.stored_images import End, StoredImages
-from torchrepro.bisect.strategy import Answer, Investigation, ever_fails, ever_passes, image
+from torchrepro.bisect.strategy import Answer, Investigation
 from torchrepro.images.source import ImageUnderTest
 from torchrepro.investigate.repro import DOUBT
 from torchrepro.model.plan import Plan

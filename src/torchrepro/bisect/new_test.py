@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from math import inf
 
+from torchrepro.bisect.points import Point, ever_passes
 from torchrepro.bisect.prober import ImageProber
-from torchrepro.bisect.strategy import Answer, Investigation, Point, ever_passes
+from torchrepro.bisect.strategy import Answer, Investigation
 
 _TRIES = 8  # A test that fails half the time is taken for a steady failure once in 256.
 
@@ -20,7 +21,9 @@ def find_new_test(prober: ImageProber) -> int | Answer:
         return commits[-1]
     if len(commits) == 1 and prober.seen(arrival).bad:
         return Answer("new-test", commits, (before, arrival))
-    return Answer("range", commits if prober.seen(arrival).bad else range(commits[0], last + 1), (before, arrival))
+    if not prober.seen(arrival).bad:  # It failed in another way there, so ours may have come with any later commit.
+        commits = range(commits[0], last + 1)
+    return Answer("range", commits, (before, arrival))
 
 
 def _boundary(prober: ImageProber, point_of: Callable[[int], Point], first: Sequence[int] = ()) -> range:
@@ -31,8 +34,10 @@ def _boundary(prober: ImageProber, point_of: Callable[[int], Point], first: Sequ
         runs = _runs_at(prober, point_of(at))
         if runs is None:
             unknown.add(at)
+        elif runs:
+            present = at
         else:
-            absent, present = (absent, at) if runs else (at, present)
+            absent = at
     return range(absent + 1, present + 1)
 
 

@@ -1,4 +1,4 @@
-"""Run one test at any point of a span, and remember how it went."""
+"""Run one test at any point of a commit range, and remember how it went."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,9 +11,9 @@ from msgspec import structs
 from torchrepro.bisect.builder import BisectBudget, Builder, same_environment
 from torchrepro.bisect.commit_range import CommitRange
 from torchrepro.bisect.journal import Journal, Tried
+from torchrepro.bisect.points import Point, ever_fails, image
 from torchrepro.bisect.search import Tally
 from torchrepro.bisect.stored_images import End, StoredImages
-from torchrepro.bisect.strategy import Point, ever_fails, image
 from torchrepro.engine.base import Image
 from torchrepro.images.labels import COMMIT_LABEL
 from torchrepro.images.overlay import Changes, overlay
@@ -36,7 +36,7 @@ _FILE_RUN = 20.0
 _MAX_RANKED = 1000
 _PROSE_WEIGHT = 0.02
 _IMAGE_VARIABLES = ("PATH", "CONDA_PREFIX")
-_NEVER = Tally(untestable=2)
+_OUT_OF_REACH = Tally(untestable=2)
 
 
 @dataclass
@@ -117,7 +117,9 @@ class ImageProber:
 
     def narrowed(self, commits: range) -> None:
         # Each stage starts wide again before it catches up with the one before.
-        if commits and not (self._announced and self._announced[0] in commits and self._announced[-1] in commits):
+        announced = self._announced
+        is_old_news = announced and announced[0] in commits and announced[-1] in commits
+        if commits and not is_old_news:
             self._announced = commits
             ends = f"{self.span.sha(commits[0])[:12]} to {self.span.sha(commits[-1])[:12]}"
             self.context.progress.say(f"{self.target.id.rpartition('::')[2]}: {len(commits)} left, {ends}")
@@ -125,7 +127,8 @@ class ImageProber:
     def whole(self, position: int) -> Image | None:
         """The image of a commit, without pulling one from between the ends."""
         if position in (0, self.span.last):
-            end, stored_images = self.ends[position > 0], self.bisection.stored_images
+            end = self.ends[0] if position == 0 else self.ends[1]
+            stored_images = self.bisection.stored_images
             if not stored_images.has_looked_for(end):  # It may have to be built.
                 self.bisection.budget.check_time()
             return stored_images.image_of(end)
@@ -179,35 +182,44 @@ class ImageProber:
         """With no record to go by, the original failure is the first one on the bad end."""
         if self.target.expected is not None:
             return self.target.expected
-        # A file that fails only when it is run directly lacks what run_test.py sets up.
-        failures = (t for t in self.tried(image(self.span.last)) if not (t.whole_file and self.scope == "alone"))
-        return next((tried.signature for tried in failures if tried.result == "failed"), None)
+        for tried in self.tried(image(self.span.last)):
+            # A file that fails only when it is run directly lacks what run_test.py sets up.
+            lacks_set_up = tried.whole_file and self.scope == "alone"
+            if tried.result == "failed" and not lacks_set_up:
+                return tried.signature
+        return None
 
     def seen(self, point: Point) -> Tally:
         if self._is_out_of_reach(point):
-            return _NEVER
-        tried = self.tried(point)
-        expected = self.expected if tried else None
-        bad, good = (
-            sum(t.result == "failed" and t.signature == expected for t in tried),
-            sum(t.result == "passed" for t in tried),
-        )
-        return Tally(bad, good, len(tried) - bad - good)
+            return _OUT_OF_REACH
+        return self._tally(self.tried(point))
+
+    def _tally(self, runs: Sequence[Tried]) -> Tally:
+        expected = self.expected if runs else None
+        bad = sum(tried.result == "failed" and tried.signature == expected for tried in runs)
+        good = sum(tried.result == "passed" for tried in runs)
+        return Tally(bad, good, untestable=len(runs) - bad - good)
 
     def _is_out_of_reach(self, point: Point) -> bool:
-        if point.built_like is None:
-            return point.binaries in self._gone or (
-                point.binaries in (0, self.span.last) and not self.whole(point.binaries)
-            )
-        is_broken = self._builder(point.built_like).is_broken(self.span.sha(point.binaries))
-        return is_broken or self._trusted.get(point.built_like) is False
+        if point.built_like is not None:
+            is_broken = self._builder(point.built_like).is_broken(self.span.sha(point.binaries))
+            return is_broken or self._trusted.get(point.built_like) is False
+        if point.binaries in self._gone:
+            return True
+        is_end = point.binaries in (0, self.span.last)
+        return is_end and self.whole(point.binaries) is None
 
     def cost(self, point: Point) -> float:
-        binaries = self._binaries(point)
-        if binaries and (self.tried(point) or self._key(point, binaries) in (binaries.id, *self.bisection.overlays)):
-            return 0.0
-        work = "overlay" if binaries else "pull" if point.built_like is None else "compile"
-        if work == "compile" and not (self.bisection.budget.allows_compile() or point.binaries == 0):
+        if binaries := self._binaries(point):
+            key = self._key(point, binaries)
+            if self.tried(point) or key == binaries.id or key in self.bisection.overlays:
+                return 0.0
+            work = "overlay"
+        elif not point.is_compiled:
+            work = "pull"
+        elif self.bisection.budget.allows_compile() or point.binaries == 0:  # The ends are not in the budget.
+            work = "compile"
+        else:
             return inf
         return _COSTS[work] / (_FILE_RUN if self.scope == "file" else 1)
 
@@ -216,7 +228,8 @@ class ImageProber:
         sha = self.span.sha(point.binaries)
         if point.built_like is None:
             binaries = self.whole(point.binaries) or self.bisection.stored_images.pull(sha)
-            self._gone |= set() if binaries else {point.binaries}
+            if binaries is None:
+                self._gone.add(point.binaries)
         elif self._builds_can_be_trusted(point.built_like):
             binaries = self._builder(point.built_like).build(sha, is_end=point.binaries in (0, point.built_like))
         else:
@@ -227,8 +240,10 @@ class ImageProber:
     def _builds_can_be_trusted(self, model: int) -> bool:
         """Builds that differ from the bad image count only if the bad commit, built so, still fails."""
         builder = self._builder(model)
-        if model in self._trusted or not builder.differs_from_model:
-            return self._trusted.get(model, True)
+        if model in self._trusted:
+            return self._trusted[model]
+        if not builder.differs_from_model:
+            return True
         self._trusted[model] = True  # While we find out.
         if ever_fails(self, Point(model, model, built_like=model)):
             return True
@@ -255,13 +270,12 @@ class ImageProber:
         return self.bisection.overlays[key]
 
     def _step_on(self, runnable: Image, binaries: Image) -> Step:
-        step, is_ours = self.target.step, COMMIT_LABEL in binaries.labels
-        env = {
-            name: value
-            for name, value in step.env.items()
-            if name not in _IMAGE_VARIABLES or "CONDA_PREFIX" not in step.env
-        }
-        env |= {} if is_ours else inspect(self.context, binaries, binaries.id).env
+        step = self.target.step
+        env = dict(step.env)
+        if "CONDA_PREFIX" in env:  # These lead to the Python of the image that the step was recorded on.
+            env = {name: value for name, value in env.items() if name not in _IMAGE_VARIABLES}
+        if COMMIT_LABEL not in binaries.labels:  # It is not one of ours, so its Python may be anywhere.
+            env |= inspect(self.context, binaries, binaries.id).env
         return structs.replace(step, image=runnable.id, env=env)
 
     def _try(self, point: Point, binaries: Image) -> None:

@@ -6,26 +6,52 @@ k - 1 and k; one more says that it is the same everywhere. Both rates are unknow
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, product
 from math import exp, inf, log
+from typing import NamedTuple
 
 # Above the 0.99 that we promise: once both neighbours are built, more runs cost little.
 CERTAIN = 0.998
 MAX_RUNS = 800
 
+# Failure rates, each with its prior weight: after a rise, before one, and with no rise.
 _NEVER, _ALWAYS = 0.001, 0.997
 _AFTER = {0.1: 1, 0.2: 1, 0.35: 1, 0.5: 1, 0.7: 1, 0.9: 1, _ALWAYS: 6}
 _BEFORE = {_NEVER: 16, 0.02: 1, 0.05: 1, 0.12: 1, 0.3: 0.5}
 _LEVEL = {_NEVER: 2, **dict.fromkeys((0.03, 0.07, 0.13, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9), 1), _ALWAYS: 3}
-
-
-def _grid(weights: dict[tuple[float, float], float]) -> list[tuple[float, ...]]:
-    total = sum(weights.values())
-    return [(log(w / total), b, log(b), log(1 - b), a, log(a), log(1 - a)) for (b, a), w in weights.items()]
-
-
 # A rise to less than three times the old rate would take thousands of runs to place, and counts as no change.
-_RISES = _grid({(b, a): wb * wa for b, wb in _BEFORE.items() for a, wa in _AFTER.items() if a >= 2.9 * b})
+_LEAST_RISE = 2.9
+_NEGLIGIBLE = 30  # A likelihood this far below the best one, in logs, adds nothing.
+_ODDS_OF_A_SIDE = 200
+
+
+class _Rates(NamedTuple):
+    """One pair of failure rates. The logs are taken once, because weighing is most of a search's time."""
+
+    before: float
+    after: float
+    log_prior: float
+    log_bad_before: float
+    log_good_before: float
+    log_bad_after: float
+    log_good_after: float
+
+
+def _grid(weights: dict[tuple[float, float], float]) -> list[_Rates]:
+    total = sum(weights.values())
+    return [
+        _Rates(before, after, log(weight / total), log(before), log(1 - before), log(after), log(1 - after))
+        for (before, after), weight in weights.items()
+    ]
+
+
+_RISES = _grid(
+    {
+        (before, after): _BEFORE[before] * _AFTER[after]
+        for before, after in product(_BEFORE, _AFTER)
+        if after >= _LEAST_RISE * before
+    }
+)
 _LEVELS = _grid({(rate, rate): weight for rate, weight in _LEVEL.items()})
 
 
@@ -36,13 +62,17 @@ class Tally:
     untestable: int = 0  # Did not build, was absent or skipped, or failed in another way.
 
     @property
+    def telling(self) -> int:
+        return self.bad + self.good
+
+    @property
     def runs(self) -> int:
-        return self.bad + self.good + self.untestable
+        return self.telling + self.untestable
 
     @property
     def is_untestable(self) -> bool:
         """Once could be another flake."""
-        return self.untestable > max(1, 3 * (self.bad + self.good))
+        return self.untestable > max(1, 3 * self.telling)
 
 
 @dataclass(frozen=True)
@@ -57,44 +87,62 @@ class Belief:
         likeliest = max(range(1, len(self.chance)), key=self.chance.__getitem__)
         return self.before[likeliest], self.after[likeliest]
 
-    def span(self, certainty: float = CERTAIN) -> range:
-        """The hypotheses that are left, if there is a change."""
+    def chance_of(self, hypotheses: range) -> float:
+        return sum(self.chance[hypotheses.start : hypotheses.stop])
+
+    def candidates(self, certainty: float = CERTAIN) -> range:
+        """The hypotheses that are left, if there is a change: all but an unlikely tail at each end."""
         total = sum(self.chance[1:]) or 1.0
         tail = (1 - certainty) / 2 * total
-        running = list(accumulate(self.chance[1:]))
-        first = next((k for k, mass in enumerate(running, 1) if mass > tail), 1)
-        return range(first, next((k for k, mass in enumerate(running, 1) if mass >= total - tail), len(running)) + 1)
+        running = list(enumerate(accumulate(self.chance[1:]), start=1))
+        first = next((hypothesis for hypothesis, mass in running if mass > tail), 1)
+        last = next((hypothesis for hypothesis, mass in running if mass >= total - tail), len(running))
+        return range(first, last + 1)
 
 
-def _weigh(grid: list[tuple[float, ...]], *counts: int) -> tuple[float, float, float]:
-    """The log likelihood of (bad, good) counts before and after a change, and the expected rates."""
-    bad_before, good_before, bad_after, good_after = counts
+class _Fit(NamedTuple):
+    """How well one hypothesis explains the runs, and the failure rates that it then expects."""
+
+    log_likelihood: float
+    before: float
+    after: float
+
+
+def _fit(grid: list[_Rates], bad_before: int, good_before: int, bad_after: int = 0, good_after: int = 0) -> _Fit:
     logs = [
-        weight + bad_before * lb + good_before * lnb + bad_after * la + good_after * lna
-        for weight, _, lb, lnb, _, la, lna in grid
+        rates.log_prior
+        + bad_before * rates.log_bad_before
+        + good_before * rates.log_good_before
+        + bad_after * rates.log_bad_after
+        + good_after * rates.log_good_after
+        for rates in grid
     ]
-    top = max(logs)
+    top = max(logs)  # Likelihoods are taken relative to it, or they would underflow.
     total = before = after = 0.0
-    for value, row in zip(logs, grid, strict=True):
-        if value > top - 30:
+    for value, rates in zip(logs, grid, strict=True):
+        if value > top - _NEGLIGIBLE:
             share = exp(value - top)
-            total, before, after = total + share, before + share * row[1], after + share * row[4]
-    return top + log(total), before / total, after / total
+            total += share
+            before += share * rates.before
+            after += share * rates.after
+    return _Fit(top + log(total), before / total, after / total)
 
 
 def believe(prior: Sequence[float], tallies: Sequence[Tally]) -> Belief:
     """`prior` has a positive weight for each hypothesis, and `tallies` an entry for each position."""
     all_bad, all_good = sum(tally.bad for tally in tallies), sum(tally.good for tally in tallies)
-    rows = [_weigh(_LEVELS, all_bad, all_good, 0, 0)]
+    fits = [_fit(_LEVELS, all_bad, all_good)]
     bad = good = 0
     for position, tally in enumerate(tallies[:-1]):
-        bad, good = bad + tally.bad, good + tally.good
-        is_new = position == 0 or tally.bad or tally.good
-        rows.append(_weigh(_RISES, bad, good, all_bad - bad, all_good - good) if is_new else rows[-1])
-    top = max(row[0] for row in rows)
-    weights = [weight * exp(row[0] - top) for weight, row in zip(prior, rows, strict=True)]
+        if position == 0 or tally.telling:
+            bad, good = bad + tally.bad, good + tally.good
+            fits.append(_fit(_RISES, bad, good, all_bad - bad, all_good - good))
+        else:  # No run tells this hypothesis from the one before.
+            fits.append(fits[-1])
+    top = max(fit.log_likelihood for fit in fits)
+    weights = [weight * exp(fit.log_likelihood - top) for weight, fit in zip(prior, fits, strict=True)]
     total = sum(weights)
-    return Belief([weight / total for weight in weights], [row[1] for row in rows], [row[2] for row in rows])
+    return Belief([weight / total for weight in weights], [fit.before for fit in fits], [fit.after for fit in fits])
 
 
 @dataclass(frozen=True)
@@ -121,56 +169,71 @@ def _entropy(p: float) -> float:
 
 def decide(belief: Belief, tallies: Sequence[Tally], costs: Sequence[float]) -> Probe | Rise | NoRise:
     """`costs` is what each position takes to set up, in test runs. Infinite where that cannot be done."""
-    chance = belief.chance
-    if chance[0] >= CERTAIN:
+    if belief.chance[0] >= CERTAIN:
         return NoRise()
-    usable = [cost < inf and not tally.is_untestable for cost, tally in zip(costs, tallies, strict=True)]
-    # Hypotheses with no usable position between them cannot be told apart.
-    borders = [0, *(at for at in range(1, len(tallies) - 1) if usable[at]), len(tallies) - 1]
-    cell = max(
-        (range(low + 1, high + 1) for low, high in pairwise(borders)), key=lambda c: sum(chance[c.start : c.stop])
-    )
+    costs = [inf if tally.is_untestable else cost for cost, tally in zip(costs, tallies, strict=True)]
+    usable = [cost < inf for cost in costs]
     is_exhausted = sum(tally.runs for tally in tallies) >= MAX_RUNS
-    if sum(chance[cell.start : cell.stop]) >= CERTAIN:
-        unseen = [
-            at for at, seen in ((cell[-1], tallies[cell[-1]].bad), (cell[0] - 1, tallies[cell[0] - 1].good)) if not seen
-        ]
-        if unseen and usable[unseen[0]] and not is_exhausted:
-            return Probe(unseen[0])
-        return Rise(cell, is_proved=len(cell) == 1 and not unseen)
+    likeliest = max(_indistinguishable(usable), key=belief.chance_of)
+    if belief.chance_of(likeliest) >= CERTAIN:
+        unseen = _unseen_side(likeliest, tallies)
+        if unseen is not None and usable[unseen] and not is_exhausted:
+            return Probe(unseen)
+        return Rise(likeliest, is_proved=len(likeliest) == 1 and unseen is None)
     if is_exhausted or not any(usable):
-        return Rise(belief.span(), is_proved=False)
-    return Probe(
-        _most_informative(belief, [cost if ok else inf for cost, ok in zip(costs, usable, strict=True)], tallies)
-    )
+        return Rise(belief.candidates(), is_proved=False)
+    return Probe(_most_informative(belief, costs, tallies))
+
+
+def _indistinguishable(usable: Sequence[bool]) -> list[range]:
+    """Groups of hypotheses that have no usable position between them."""
+    last = len(usable) - 1
+    borders = [0, *(position for position in range(1, last) if usable[position]), last]
+    return [range(low + 1, high + 1) for low, high in pairwise(borders)]
+
+
+def _unseen_side(hypotheses: range, tallies: Sequence[Tally]) -> int | None:
+    """A position at which these predict a failure or a pass that nobody has seen yet."""
+    before, after = hypotheses[0] - 1, hypotheses[-1]
+    if not tallies[after].bad:
+        return after
+    return None if tallies[before].good else before
 
 
 def _most_informative(belief: Belief, costs: Sequence[float], tallies: Sequence[Tally]) -> int:
+    """A run tells as much as its result is uncertain, less what would be uncertain even if we knew the answer."""
     chance, before, after = belief.chance, belief.before, belief.after
     entropy = {rate: _entropy(rate) for rate in {*before, *after}}
-    rate = sum(p * b for p, b in zip(chance, before, strict=True))
-    noise = sum(p * entropy[b] for p, b in zip(chance, before, strict=True))
-    broken = [at for at, tally in enumerate(tallies) if tally.is_untestable]
-    passed, best, best_value = 0.0, 0, -inf
+    # At the good end, every hypothesis predicts its earlier rate.
+    failure_rate = sum(share * rate for share, rate in zip(chance, before, strict=True))
+    noise = sum(share * entropy[rate] for share, rate in zip(chance, before, strict=True))
+    already_risen = 0.0
+    untestable = [position for position, tally in enumerate(tallies) if tally.is_untestable]
+    best, best_value = 0, -inf
     for position, cost in enumerate(costs):
         if position:  # From here on, hypothesis `position` predicts its later rate.
-            p = chance[position]
-            rate += p * (after[position] - before[position])
-            noise += p * (entropy[after[position]] - entropy[before[position]])
-            passed += p
+            share = chance[position]
+            failure_rate += share * (after[position] - before[position])
+            noise += share * (entropy[after[position]] - entropy[before[position]])
+            already_risen += share
         if cost == inf:
             continue
-        value = per_run = max(_entropy(rate) - noise, 1e-12)
+        value = gain_per_run = max(_entropy(failure_rate) - noise, 1e-12)
         if cost:  # Once it is set up, it is run until we know which side it is on.
-            split = max(_entropy(min(passed, 1.0)), per_run)
-            risk = 1 + 3 / min(abs(position - at) for at in broken) if broken else 1  # Broken commits come in rows.
-            value = split / (cost * risk + split / per_run)
+            whole_gain = max(_entropy(min(already_risen, 1.0)), gain_per_run)
+            runs = whole_gain / gain_per_run
+            value = whole_gain / (cost * _risk(position, untestable) + runs)
         if value > best_value:
             best, best_value = position, value
     return best
 
 
+def _risk(position: int, untestable: Sequence[int]) -> float:
+    """Broken commits come in rows, so setting up a neighbour of one is likely to be wasted."""
+    return 1 + 3 / min(abs(position - other) for other in untestable) if untestable else 1
+
+
 def has_changed(tally: Tally, before: float, after: float) -> bool | None:
     """Whether one probe fails at the later rate rather than the earlier. None while that is open."""
     odds = tally.bad * log(after / before) + tally.good * log((1 - after) / (1 - before))
-    return odds > 0 if abs(odds) >= log(200) else None
+    return odds > 0 if abs(odds) >= log(_ODDS_OF_A_SIDE) else None

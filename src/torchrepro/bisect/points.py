@@ -1,0 +1,82 @@
+"""The places at which a test can be run, and what the strategy asks of whoever runs it there.
+
+Commits are numbered along first parents, from the good end, 0, to the bad end.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torchrepro.bisect.search import Tally
+
+PATIENCE = 30  # Passes on the bad end before giving up. A test that fails one time in five slips by once in 800.
+
+
+@dataclass(frozen=True)
+class Point:
+    """One commit's Python on one commit's binaries."""
+
+    python: int
+    binaries: int
+    built_like: int | None = None  # Compiled with this image's toolchain and flags. None: the commit's own image.
+    undone: int | None = None  # With this commit's Python changes taken out.
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.built_like is not None
+
+
+def image(commit: int) -> Point:
+    return Point(commit, commit)
+
+
+def commits_between(before: Point, after: Point) -> range:
+    """Those that `after` has and `before` lacks. None if only the toolchain differs."""
+    return range(before.python + 1, after.python + 1)
+
+
+class Prober(Protocol):
+    """One test on one history."""
+
+    @property
+    def native(self) -> Sequence[bool]:
+        """For each commit, whether it changes a build input."""
+
+    @property
+    def prior(self) -> Sequence[float]: ...
+
+    def stored(self) -> Sequence[int]:
+        """Commits between the ends that have an image."""
+
+    def same_toolchain(self, one: int, other: int) -> bool: ...
+
+    def may_undo(self, commit: int, at: int) -> bool:
+        """It applies cleanly and leaves the test's file alone."""
+
+    def related(self, commit: int) -> Sequence[int]:
+        """Later commits that revert it or change its files."""
+
+    def seen(self, point: Point) -> Tally: ...
+
+    def cost(self, point: Point) -> float:
+        """Of setting it up, in test runs."""
+
+    def run(self, point: Point) -> None: ...
+
+    def narrowed(self, commits: range) -> None: ...
+
+
+def ever_fails(prober: Prober, point: Point, tries: int = PATIENCE) -> bool:
+    while not prober.seen(point).bad and _has_tries_left(prober.seen(point), tries):
+        prober.run(point)
+    return prober.seen(point).bad > 0
+
+
+def ever_passes(prober: Prober, point: Point, tries: int) -> bool:
+    while not prober.seen(point).good and _has_tries_left(prober.seen(point), tries):
+        prober.run(point)
+    return prober.seen(point).good > 0
+
+
+def _has_tries_left(tally: Tally, tries: int) -> bool:
+    return tally.runs < tries and not tally.is_untestable
