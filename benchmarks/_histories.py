@@ -30,6 +30,7 @@ class History:
     unbuildable: frozenset[int] = frozenset()
     overlaps: frozenset[tuple[int, int]] = frozenset()  # Pairs of commits, older first, that change the same lines.
     tallies: dict[Point, Tally] = field(default_factory=dict)
+    stored_tallies: dict[Point, Tally] = field(default_factory=dict)
     built: set[int] = field(default_factory=set)
     runs: int = 0
 
@@ -60,6 +61,18 @@ class History:
         if point.built_like is not None and point.binaries in self.built and point.binaries in self.unbuildable:
             return Tally(untestable=2)
         return self.tallies.get(point, Tally())
+
+    def remembered(self, point: Point) -> Tally:
+        return self.stored_tallies.get(point, Tally())
+
+    def forget(self) -> None:
+        self.stored_tallies = {}
+
+    def resume(self) -> None:
+        """As a new process does: the builds stay, and the runs so far become stored verdicts."""
+        for point, tally in self.tallies.items():
+            self.stored_tallies[point] = self.remembered(point) + tally
+        self.tallies, self.runs = {}, 0
 
     def cost(self, point: Point) -> float:
         if point.built_like is not None and point.binaries not in self.built:

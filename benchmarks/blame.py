@@ -8,6 +8,7 @@ from benchmarks._histories import Case, History, Moment, investigate, plain_bise
 from torchrepro.bisect.strategy import Answer
 
 SEEDS = range(1000)
+SEEDS_RUN_AGAIN = range(200)
 WRONG_BLAME = 1.5
 STEADY = Case()
 # With the percentage of answers that may be other than right.
@@ -46,6 +47,19 @@ def _compiles(name: str, moments: list[Moment], limit: float | None, more: str =
     return Measurement(name, fmean(moment.compiles for moment in moments), limit, "compiles", basis)
 
 
+def _run_again(name: str, case: Case, may_miss: float) -> Iterator[Measurement]:
+    """The same bisection on its own stored verdicts, which is what a resume repeats at most."""
+    repeats, misses = [], []
+    for history in map(case.history, SEEDS_RUN_AGAIN):
+        _, first = investigate(history)
+        history.resume()
+        _, again = investigate(history)
+        repeats.append(Moment(again.answer, again.compiles - first.compiles, again.runs))
+        misses.append(not _is_right(history, again.answer))
+    yield Measurement(f"{name}: not right when run again", _percent(misses), may_miss, "%", "")
+    yield _compiles(f"{name}: run again", repeats, 0 if case == STEADY else None)
+
+
 def measure(bench: Bench) -> Iterator[Measurement]:
     for name, (case, may_miss) in CASES.items():
         rows = [(history, *investigate(history)) for history in map(case.history, SEEDS)]
@@ -64,3 +78,4 @@ def measure(bench: Bench) -> Iterator[Measurement]:
         yield _compiles(f"{name}: to the first answer", [row[1] for row in rows], 2.7 if case == STEADY else None)
         against = f"; plain bisection {fmean(builds for *_, builds in plain):.2f} of each"
         yield _compiles(f"{name}: confirmed", [row[2] for row in rows], 3.2 if case == STEADY else None, against)
+        yield from _run_again(name, case, may_miss)

@@ -90,4 +90,4 @@ def test_a_kill_at_each_stage_loses_nothing(contained):
     )
     assert not hold.exists()
     again = contained.bisect(commits, knob("a")).json
-    assert (again["results"], again["probes"]) == (done.json["results"], 0)
+    assert (again["results"][0]["commits"], again["compiles"]) == ([commits[2]], 0)

@@ -34,7 +34,14 @@ def test_a_line_that_a_kill_cut_off_costs_only_itself(home):
     path = home.state / "bisect/builds.jsonl"
     path.write_bytes(path.read_bytes()[:-9])
     Journal(home, "builds", Built).add(Built(key="c3", image="i3"))
-    assert list(Journal(home, "builds", Built).entries) == ["c1", "c3"]
+    assert list(Journal(home, "builds", Built).earlier) == ["c1", "c3"]
+
+
+def test_dropping_the_earlier_entries_keeps_ours_on_disk(home):
+    journal, ours = Journal(home, "tests", Tried), Tried(key="i1", result="failed")
+    journal.add(ours)
+    journal.drop_earlier()
+    assert Journal(home, "tests", Tried).earlier == {"i1": [ours]}
 
 
 def test_a_newer_format_is_refused(home):

@@ -1,6 +1,7 @@
 """Properties of the pure search and strategy, on made-up histories."""
 
 import random
+from contextlib import suppress
 from dataclasses import dataclass
 from math import inf
 
@@ -9,11 +10,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks._histories import Case, History, investigate
-from torchrepro.bisect.search import MAX_RUNS, NoRise, Probe, Rise, Tally, believe, decide
+from torchrepro.bisect.search import MAX_RUNS, NoRise, Probe, Rise, Tally, believe, decide, disagree
+from torchrepro.bisect.strategy import Investigation
 
 STEADY = st.just((0.0, 1.0))
 ANY_RATES = st.tuples(*[st.sampled_from([0.0, 0.05, 0.3, 0.6, 1.0])] * 2)
 TALLIES = st.builds(Tally, *[st.just(0) | st.integers(0, 12)] * 3)
+
+
+class Interrupted(Exception):
+    pass
 
 
 @dataclass
@@ -21,6 +27,7 @@ class Watched(History):
     """Fails the test at the first probe that the strategy had no business making."""
 
     max_compiles: float = inf
+    max_runs: float = inf
 
     def cost(self, point):
         needs_compile = point.built_like is not None and point.binaries not in self.built
@@ -30,6 +37,8 @@ class Watched(History):
         assert not self.seen(point).is_untestable
         assert self.cost(point) < inf
         assert self.runs < 10 * MAX_RUNS, "it does not end"
+        if self.runs >= self.max_runs:
+            raise Interrupted
         super().run(point)
 
 
@@ -143,3 +152,86 @@ def test_a_commit_that_another_switches_on_is_a_suspect_and_not_the_culprit():
     first, last = investigate(history)
     assert (first.answer.verdict, list(first.answer.commits), first.compiles) == ("suspect", [history.python_break], 0)
     assert (last.answer.verdict, list(last.answer.commits)) == ("culprit", [history.native_break])
+
+
+def interrupt(history, after_runs):
+    history.max_runs = after_runs
+    with suppress(Interrupted):
+        investigate(history)
+    history.max_runs = inf
+    history.resume()
+
+
+@settings(max_examples=300)
+@given(histories(), st.integers(1, 60), st.data())
+def test_whatever_was_stored_the_commit_that_breaks_the_test_now_is_blamed(history, after_runs, data):
+    truth = history.python_break, history.native_break, history.rates, history.crossing_works
+    history.python_break, history.native_break = data.draw(st.tuples(*[st.integers(0, len(history.native))] * 2))
+    history.rates, history.crossing_works = data.draw(ANY_RATES | STEADY), data.draw(st.booleans())
+    interrupt(history, after_runs)
+    history.python_break, history.native_break, history.rates, history.crossing_works = truth
+
+    first, last = investigate(history)
+    assert (last.answer.verdict, list(last.answer.commits)) == ("culprit", [history.culprit])
+    before, after = last.answer.evidence
+    assert history.seen(before).good and history.seen(after).bad
+    assert list(first.answer.commits) in ([history.python_break], [history.culprit])
+
+
+@pytest.mark.parametrize(("rate", "verdict"), [(0.0, "not-reproduced"), (0.4, "flaky"), (1.0, "already-failing")])
+@pytest.mark.parametrize("seed", range(10))
+def test_nobody_is_blamed_once_the_test_does_the_same_on_every_commit(rate, verdict, seed):
+    history = Case().history(seed)
+    investigate(history)
+    history.resume()
+    history.rates = (rate, rate)
+    assert investigate(history)[0].answer.verdict == verdict
+
+
+@settings(max_examples=200)
+@given(histories(obstacles=True), st.integers(1, 20))
+def test_a_range_holds_the_culprit_of_now(history, earlier_break):
+    truth = history.python_break, history.native_break
+    history.python_break, history.native_break = earlier_break, 0
+    interrupt(history, inf)
+    history.python_break, history.native_break = truth
+    answer = investigate(history)[1].answer
+    assert (history.python_break if answer.verdict == "suspect" else history.culprit) in answer.commits
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_resume_repeats_no_compile_and_few_runs(seed):
+    history = Case().history(seed)
+    _, first = investigate(history)
+    history.resume()
+    _, again = investigate(history)
+    assert (again.answer.commits, again.compiles) == (first.answer.commits, first.compiles)
+    assert again.runs <= 20
+    assert history.stored_tallies
+
+
+def test_a_range_that_time_left_unchecked_says_that_it_rests_on_stored_verdicts():
+    history = Watched(random.Random(0), [False] * 30, 12, 0, (0.0, 1.0))
+    investigate(history)
+    history.resume()
+    history.max_runs = 10
+    investigation = Investigation(history)
+    with pytest.raises(Interrupted):
+        investigation.without_compiling()
+    answer = investigation.so_far()
+    assert (answer.verdict, 12 in answer.commits, answer.rests_on_stored) == ("range", True, True)
+
+
+@pytest.mark.parametrize(
+    ("stored", "now", "expected"),
+    [
+        (Tally(good=30), Tally(bad=1), True),
+        (Tally(bad=12), Tally(good=3), True),
+        (Tally(untestable=2), Tally(good=4), True),
+        (Tally(bad=6, good=24), Tally(bad=2, good=3), False),
+        (Tally(good=1), Tally(bad=1), False),
+        (Tally(), Tally(bad=12), False),
+    ],
+)
+def test_runs_disagree_only_beyond_what_flakiness_explains(stored, now, expected):
+    assert disagree(stored, now) == disagree(now, stored) == expected

@@ -6,7 +6,7 @@ from itertools import pairwise
 from math import inf
 
 from torchrepro.bisect.points import Point, Prober, commits_between
-from torchrepro.bisect.search import Belief, NoRise, Probe, Rise, Tally, believe, decide, has_changed
+from torchrepro.bisect.search import MAX_RUNS, Belief, NoRise, Probe, Rise, Tally, believe, decide, has_changed
 
 TOOLCHAIN = -1  # Among commits, it stands for a step that changes the toolchain alone.
 _TOOLCHAIN_WEIGHT = 1.0  # Against 1 for all the commits together.
@@ -25,6 +25,11 @@ def prior_along(prober: Prober, line: Sequence[Point], favoured: Collection[int]
     return [_NO_CHANGE_WEIGHT, *weights]
 
 
+def even_prior(line: Sequence[Point]) -> list[float]:
+    steps = len(line) - 1
+    return [_NO_CHANGE_WEIGHT, *[1 / steps] * steps]
+
+
 def _steered(weights: Sequence[float], favoured: Sequence[bool]) -> list[float]:
     """The favoured steps share nearly all the weight. The rest keep a little, since steering can be wrong."""
     steps = list(zip(weights, favoured, strict=True))
@@ -39,10 +44,19 @@ def points_around(line: Sequence[Point], steps: range) -> tuple[Point, Point]:
 
 @dataclass
 class Evidence:
+    """The runs of this bisection, and with `remembers` also those that earlier ones stored."""
+
     prober: Prober
+    remembers: bool = False
+    has_remembered: bool = False  # Then what it has found may be stale.
 
     def tally(self, point: Point) -> Tally:
-        return self.prober.seen(point)
+        seen = self.prober.seen(point)
+        if not self.remembers or seen.is_untestable:  # No old pass makes it worth running again.
+            return seen
+        remembered = self.prober.remembered(point)
+        self.has_remembered |= remembered.runs > 0
+        return seen + remembered
 
     def cost(self, point: Point, may_compile: bool) -> float:
         # A point that has been run has its binaries.
@@ -64,9 +78,11 @@ class Evidence:
         self, line: Sequence[Point], prior: Sequence[float], may_compile: bool = True, announces: bool = True
     ) -> tuple[Rise | NoRise, Belief]:
         tallies, costs = self._survey(line, may_compile)
+        # Stored runs pile up with each resume, and must not use up the patience of this one.
+        stored_runs = sum(tally.runs for tally in tallies) - sum(self.prober.seen(point).runs for point in line)
         while True:
             belief = believe(prior, tallies)
-            decision = decide(belief, tallies, costs)
+            decision = decide(belief, tallies, costs, MAX_RUNS + stored_runs)
             if not isinstance(decision, Probe):
                 return decision, belief
             at = decision.position
@@ -74,10 +90,12 @@ class Evidence:
             if needs_setting_up and announces:
                 self.prober.narrowed(commits_between(*points_around(line, belief.candidates(0.99))))
             self.prober.run(line[at])
-            if needs_setting_up:  # A build that works or fails does so for all the commits that share it.
+            tally = self.tally(line[at])
+            # A build that works, fails or is found unfit to be run does so for all the commits that share it.
+            if needs_setting_up or tally.runs <= tallies[at].runs:
                 tallies, costs = self._survey(line, may_compile)
             else:
-                tallies[at] = self.tally(line[at])
+                tallies[at] = tally
 
     def _survey(self, line: Sequence[Point], may_compile: bool) -> tuple[list[Tally], list[float]]:
         return [self.tally(point) for point in line], [self.cost(point, may_compile) for point in line]

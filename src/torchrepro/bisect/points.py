@@ -56,7 +56,14 @@ class Prober(Protocol):
     def related(self, commit: int) -> Sequence[int]:
         """Later commits that revert it or change its files."""
 
-    def seen(self, point: Point) -> Tally: ...
+    def seen(self, point: Point) -> Tally:
+        """The runs of this bisection. Only they are evidence."""
+
+    def remembered(self, point: Point) -> Tally:
+        """The runs that earlier bisections stored. They only steer."""
+
+    def forget(self) -> None:
+        """What was remembered has proved wrong, so none of it is to steer again."""
 
     def cost(self, point: Point) -> float:
         """Of setting it up, in test runs."""

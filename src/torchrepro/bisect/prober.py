@@ -171,8 +171,12 @@ class ImageProber:
         )
 
     def tried(self, point: Point) -> list[Tried]:
+        """By this process. The host, the network and our reading of results may have changed since any other."""
+        return self._runs_in(self._journal.added, point)
+
+    def _runs_in(self, entries: Mapping[str, list[Tried]], point: Point) -> list[Tried]:
         binaries = self._binaries(point)
-        return self._journal.entries.get(self._key(point, binaries), []) if binaries else []
+        return entries.get(self._key(point, binaries), []) if binaries else []
 
     def is_absent(self, point: Point) -> bool:
         return {tried.result for tried in self.tried(point)} == {"absent"}
@@ -194,6 +198,17 @@ class ImageProber:
             return _OUT_OF_REACH
         return self._tally(self.tried(point))
 
+    def remembered(self, point: Point) -> Tally:
+        return self._tally(self._runs_in(self._journal.earlier, point))
+
+    def forget(self) -> None:
+        if self._journal.earlier:
+            self._journal.drop_earlier()
+            self.context.progress.warn(
+                f"{self.target.id} does not behave as its stored verdicts say, so they are dropped."
+                " Something outside the images may have changed."
+            )
+
     def _tally(self, runs: Sequence[Tried]) -> Tally:
         expected = self.expected if runs else None
         bad = sum(tried.result == "failed" and tried.signature == expected for tried in runs)
@@ -212,7 +227,7 @@ class ImageProber:
     def cost(self, point: Point) -> float:
         if binaries := self._binaries(point):
             key = self._key(point, binaries)
-            if self.tried(point) or key == binaries.id or key in self.bisection.overlays:
+            if key == binaries.id or key in self.bisection.overlays:
                 return 0.0
             work = "overlay"
         elif not point.is_compiled:

@@ -7,7 +7,7 @@ k - 1 and k; one more says that it is the same everywhere. Both rates are unknow
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise, product
-from math import exp, inf, log
+from math import exp, inf, lgamma, log
 from typing import NamedTuple
 
 # Above the 0.99 that we promise: once both neighbours are built, more runs cost little.
@@ -23,6 +23,8 @@ _LEVEL = {_NEVER: 2, **dict.fromkeys((0.03, 0.07, 0.13, 0.2, 0.3, 0.4, 0.5, 0.6,
 _LEAST_RISE = 2.9
 _NEGLIGIBLE = 30  # A likelihood this far below the best one, in logs, adds nothing.
 _ODDS_OF_A_SIDE = 200
+_ODDS_OF_A_DISAGREEMENT = 30  # Low, because a false alarm costs only test runs.
+_STEADINESS = 0.1  # The Dirichlet prior of a tally. Far below 1, since most tests do the same every time.
 
 
 class _Rates(NamedTuple):
@@ -60,6 +62,9 @@ class Tally:
     bad: int = 0  # Failed as the original did.
     good: int = 0
     untestable: int = 0  # Did not build, was absent or skipped, or failed in another way.
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(self.bad + other.bad, self.good + other.good, self.untestable + other.untestable)
 
     @property
     def telling(self) -> int:
@@ -167,13 +172,15 @@ def _entropy(p: float) -> float:
     return -(p * log(p) + (1 - p) * log(1 - p)) if 0 < p < 1 else 0.0
 
 
-def decide(belief: Belief, tallies: Sequence[Tally], costs: Sequence[float]) -> Probe | Rise | NoRise:
+def decide(
+    belief: Belief, tallies: Sequence[Tally], costs: Sequence[float], max_runs: int = MAX_RUNS
+) -> Probe | Rise | NoRise:
     """`costs` is what each position takes to set up, in test runs. Infinite where that cannot be done."""
     if belief.chance[0] >= CERTAIN:
         return NoRise()
     costs = [inf if tally.is_untestable else cost for cost, tally in zip(costs, tallies, strict=True)]
     usable = [cost < inf for cost in costs]
-    is_exhausted = sum(tally.runs for tally in tallies) >= MAX_RUNS
+    is_exhausted = sum(tally.runs for tally in tallies) >= max_runs
     likeliest = max(_indistinguishable(usable), key=belief.chance_of)
     if belief.chance_of(likeliest) >= CERTAIN:
         unseen = _unseen_side(likeliest, tallies)
@@ -237,3 +244,17 @@ def has_changed(tally: Tally, before: float, after: float) -> bool | None:
     """Whether one probe fails at the later rate rather than the earlier. None while that is open."""
     odds = tally.bad * log(after / before) + tally.good * log((1 - after) / (1 - before))
     return odds > 0 if abs(odds) >= log(_ODDS_OF_A_SIDE) else None
+
+
+def disagree(one: Tally, other: Tally) -> bool:
+    """Whether two sets of runs of one probe are far likelier to come from two behaviours than from one."""
+    odds = _log_chance(one) + _log_chance(other) - _log_chance(one + other)
+    return odds >= log(_ODDS_OF_A_DISAGREEMENT)
+
+
+def _log_chance(tally: Tally) -> float:
+    """Of these runs, if the share of each outcome is unknown."""
+    counts = (tally.bad, tally.good, tally.untestable)
+    weight = len(counts) * _STEADINESS
+    each = sum(lgamma(_STEADINESS + count) - lgamma(_STEADINESS) for count in counts)
+    return each - (lgamma(weight + tally.runs) - lgamma(weight))

@@ -1,13 +1,17 @@
-"""The order of a bisection, cheapest evidence first. It touches nothing itself: a `Prober` runs the probes."""
+"""The order of a bisection, cheapest evidence first. It touches nothing itself: a `Prober` runs the probes.
+
+Stored verdicts say where to look, and nothing more. The ends are compared on runs that are made now, and a place that
+stored verdicts led to is proved again on such runs. If that fails, they are dropped and the search starts over.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 from typing import Literal
 
-from torchrepro.bisect.evidence import TOOLCHAIN, Evidence, points_around, prior_along
+from torchrepro.bisect.evidence import TOOLCHAIN, Evidence, even_prior, points_around, prior_along
 from torchrepro.bisect.points import Point, Prober, commits_between, ever_fails, image
-from torchrepro.bisect.search import Belief, NoRise, believe
+from torchrepro.bisect.search import Belief, NoRise, Rise, believe, disagree
 
 Verdict = Literal[
     "culprit",
@@ -30,18 +34,26 @@ class Answer:
     commits: Sequence[int] = ()
     evidence: Sequence[Point] = ()
     certainty: float | None = None
+    rests_on_stored: bool = False
 
 
 class Investigation:
     def __init__(self, prober: Prober, low: int = 0) -> None:
         self.prober = prober
-        self.low, self.high = low, len(prober.native) - 1
         self.ends_differ = False
+        self._first = low
+        self._ends: tuple[Point, ...] = ()
+        self._rates = (0.0, 1.0)  # Of failure, before and after the break.
+        self._proof = Evidence(prober)
+        self._reset(remembers=True)
+
+    def _reset(self, remembers: bool) -> None:
+        """All that stored verdicts may have had a say in."""
+        self.low, self.high = self._first, len(self.prober.native) - 1
         self.suspect: Answer | None = None
         self._image_low = 0  # `low` moves to a test's arrival, or past a break that did not last. This has an image.
-        self._rates = (0.0, 1.0)  # Of failure, before and after the break.
         self._favoured: set[int] = set()  # The commits that the mixed probes point to.
-        self._evidence = Evidence(prober)
+        self._steering = Evidence(self.prober, remembers)
 
     @property
     def start(self) -> Point:
@@ -50,13 +62,19 @@ class Investigation:
 
     def without_compiling(self) -> Answer | None:
         """None if it takes a compile to say more. There may be a suspect by then."""
-        if answer := self._compare_ends():
+        answer = self._compare_ends()
+        if any(disagree(self.prober.remembered(end), self.prober.seen(end)) for end in self._ends):
+            self.prober.forget()
+        if answer:
             return answer
+        self._narrow()
+        answer = self.exactly(may_compile=False)
+        return None if answer.verdict == "range" else answer
+
+    def _narrow(self) -> None:
         self._narrow_over_images()
         if self._native_after(self.low):
             self._cross()
-        answer = self.exactly(may_compile=False)
-        return None if answer.verdict == "range" else answer
 
     def _native_after(self, commit: int) -> list[int]:
         return [later for later in range(commit + 1, self.high + 1) if self.prober.native[later]]
@@ -65,7 +83,7 @@ class Investigation:
         return [later for later in self.prober.related(commit) if later < self.high]
 
     def _fails(self, point: Point) -> bool | None:
-        return self._evidence.fails(point, self._rates)
+        return self._proof.fails(point, self._rates)
 
     def _last_passing(self, points: Sequence[Point]) -> Point | None:
         return next((point for point in reversed(points) if self._fails(point) is False), None)
@@ -79,15 +97,16 @@ class Investigation:
     def _compare_ends(self) -> Answer | None:
         """None if the test fails more often on the bad end, so that there is something to search for."""
         bad = image(self.high)
+        self._ends = (bad,)  # Looking at the good end may build it, so that waits until the bad one has failed.
         if not ever_fails(self.prober, bad):
             return Answer("not-reproduced", evidence=[bad])
         good = self.start
-        ends = (good, bad)
+        ends = self._ends = (good, bad)
         while not self.prober.seen(good).telling:
             if self.prober.seen(good).is_untestable:
                 return Answer("inconclusive", evidence=ends)
             self.prober.run(good)
-        decision, belief = self._evidence.search(ends, _PRIOR_OF_THE_ENDS, announces=False)
+        decision, belief = self._proof.search(ends, _PRIOR_OF_THE_ENDS, announces=False)
         if isinstance(decision, NoRise):
             return self._unchanged(ends, belief)
         if not decision.is_proved:
@@ -110,7 +129,7 @@ class Investigation:
             return
         line = [self.start, *inner, image(self.high)]
         while True:
-            decision, _ = self._evidence.search(line, prior_along(self.prober, line))
+            decision, _ = self._steering.search(line, prior_along(self.prober, line))
             if isinstance(decision, NoRise):
                 return
             before, after = points_around(line, decision.candidates)
@@ -126,8 +145,8 @@ class Investigation:
     def _cross(self) -> None:
         """Learn which side broke, and search the Python side, on binaries that exist. This only steers."""
         old_binaries, new_binaries = self._image_low, self.high
-        old_python_fails = self._fails(Point(self.low, new_binaries))
-        new_python_fails = self._fails(Point(self.high, old_binaries))
+        old_python_fails = self._steering.fails(Point(self.low, new_binaries), self._rates)
+        new_python_fails = self._steering.fails(Point(self.high, old_binaries), self._rates)
         # A pass clears its Python or its binaries. Where one crossing cannot be tested, the other has to do.
         if old_python_fails is False:
             self._favour_python(new_binaries, needs_new_binaries=new_python_fails is False)
@@ -145,7 +164,7 @@ class Investigation:
     def _search_python(self, binaries: int) -> range | None:
         line = [Point(commit, binaries) for commit in range(self.low, self.high + 1)]
         while True:
-            decision, _ = self._evidence.search(line, prior_along(self.prober, line))
+            decision, _ = self._steering.search(line, prior_along(self.prober, line))
             if isinstance(decision, NoRise):
                 return None
             found = commits_between(*points_around(line, decision.candidates))
@@ -159,7 +178,8 @@ class Investigation:
             if cured is None:
                 break
             line = line[line.index(cured) :]
-        if still_fails is False:
+        # A cure means nothing unless that image still fails, which so far only stored verdicts may have said.
+        if still_fails is False and (not self._steering.has_remembered or self._fails(image(self.high))):
             self.suspect = Answer("suspect", found, (image(self.high), self._without(commit)))
         return found
 
@@ -182,12 +202,50 @@ class Investigation:
         return [image(self.low), *line]  # The good commit twice: the first step changes only the toolchain.
 
     def exactly(self, may_compile: bool = True) -> Answer:
+        answer = self._locate(may_compile)
+        is_last_word = may_compile or answer.verdict != "range"
+        if not (self._steering.has_remembered and is_last_word):
+            return answer
+        if proved := self._proved_now(answer):
+            return proved
+        self.prober.forget()
+        self._reset(remembers=False)
+        self._narrow()
+        return self._locate(may_compile)
+
+    def _proved_now(self, answer: Answer) -> Answer | None:
+        """The same answer from runs of this bisection alone, or None if they do not bear it out."""
+        before, after = answer.evidence
+        if answer.verdict == "range":
+            return answer if self._range_holds(before, after) else None
+        if answer.verdict not in ("culprit", "environment"):  # It found no rise, yet the ends differ now.
+            return None
+        good, bad = self._ends
+        line = list(dict.fromkeys([good, before, after, bad]))  # The break is earlier, here or later.
+        step = line.index(after)
+        decision, belief = self._proof.search(line, even_prior(line), announces=False)
+        if decision != Rise(range(step, step + 1), is_proved=True):
+            return None
+        return replace(answer, certainty=min(belief.chance[step], answer.certainty or 1.0))
+
+    def _range_holds(self, before: Point, after: Point) -> bool:
+        """Its borders are on their sides, and what could not be tested between them still cannot."""
+        if self.prober.remembered(before).runs and self._fails(before) is not False:
+            return False
+        if self.prober.remembered(after).runs and not self._fails(after):
+            return False
+        inner = [self.exact(commit) for commit in range(before.python + 1, after.python)]
+        untestable = [point for point in inner if self.prober.remembered(point).is_untestable]
+        # One cause hides a row of commits, so its first and last stand for it.
+        return all(self._fails(point) is None for point in (*untestable[:1], *untestable[-1:]))
+
+    def _locate(self, may_compile: bool) -> Answer:
         """Only exact probes count here. Steering chooses the first ones, and then the plain prior has to agree."""
         while True:
             line = self._exact_line()
             if self._favoured and may_compile:
-                self._evidence.search(line, prior_along(self.prober, line, self._favoured))
-            decision, belief = self._evidence.search(line, prior_along(self.prober, line), may_compile)
+                self._steering.search(line, prior_along(self.prober, line, self._favoured))
+            decision, belief = self._steering.search(line, prior_along(self.prober, line), may_compile)
             if isinstance(decision, NoRise):
                 return self._unchanged(line, belief)
             before, after = points_around(line, decision.candidates)
@@ -198,8 +256,8 @@ class Investigation:
             if not commits:
                 return Answer("environment", (), (before, after), certainty)
             later = self._places_of_a_cure(after.python)
-            untried = [point for point in later if not self._evidence.tally(point).runs]
-            if any(self._evidence.cost(point, may_compile) == inf for point in untried):
+            untried = [point for point in later if not self._steering.tally(point).runs]
+            if any(self._steering.cost(point, may_compile) == inf for point in untried):
                 return Answer("range", range(after.python, self.high + 1), (before, after))
             cured = self._last_passing(later)
             if cured is None:
@@ -217,13 +275,14 @@ class Investigation:
         return [self.exact(at) for at in sorted(places)]
 
     def so_far(self) -> Answer:
-        """When the budget has run out."""
+        """When the budget has run out. Nothing can be run, so here stored verdicts count, and the answer says so."""
         if not self.ends_differ:
             return Answer("inconclusive", range(self.low + 1, self.high + 1))
         line = self._exact_line()
-        belief = believe(prior_along(self.prober, line), [self._evidence.tally(point) for point in line])
+        belief = believe(prior_along(self.prober, line), [self._steering.tally(point) for point in line])
         before, after = points_around(line, belief.candidates())
-        return Answer("range", commits_between(before, after), (before, after))
+        commits = commits_between(before, after)
+        return Answer("range", commits, (before, after), rests_on_stored=self._steering.has_remembered)
 
     def best(self, answer: Answer) -> Answer:
         """A suspect says more than a range that holds it."""
