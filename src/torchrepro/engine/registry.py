@@ -9,6 +9,7 @@ import shutil
 import tarfile
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -19,10 +20,28 @@ from torchrepro.util.process import Captured
 from torchrepro.util.state import lock_for
 
 CREDENTIALS = ("QUAY_USERNAME", "QUAY_PASSWORD")
-_NOT_FOUND = re.compile(r"manifest unknown|name unknown|404 \(?Not Found|StatusCode: 404|was deleted or has expired")
+_NOT_FOUND = re.compile(
+    r"manifest unknown|name unknown|name not known|404 \(?Not Found|StatusCode: 404|was deleted or has expired"
+)
+# Only for these two requests does "not found" speak of the image or the repository. For a blob, for one
+# architecture's manifest, for a token or for the registry's front door, it is a fault.
+_THE_MANIFEST = re.compile(r"initializing source \S+ (?:\S+ )?reading manifest (?!.*bearer token)")
+_THE_TAG_LIST = re.compile(r"fetching tags list: (?!.*bearer token)")
+_MIRRORS = re.compile(r"\(Mirrors also failed: .*\]\): ", re.DOTALL)
+_PAGE_OF_TAGS = re.compile(rb"GET https?://(\S+/tags/list[^\s\"]*)")
 _DENIED = re.compile("unauthorized|authentication required|denied|invalid username", re.IGNORECASE)
 _FILE = "record.zip"
 _MAX_TAGS = 1_000_000
+
+
+def _without_log(result: Captured) -> Captured:
+    """podman's log lines come before and after its error, and may quote the errors of earlier tries."""
+    return replace(result, stderr=re.sub(rb"(?m)^time=.* level=.*\n", b"", result.stderr))
+
+
+def _is_absent(result: Captured, request: re.Pattern[str]) -> bool:
+    error = _MIRRORS.sub("", _without_log(result).stderr.decode(errors="replace"))
+    return bool(request.search(error) and _NOT_FOUND.search(error))
 
 
 class Registry:
@@ -57,21 +76,26 @@ class Registry:
     @cached_property
     def tags(self) -> list[str]:
         """As they were when first asked for, and those that we have pushed since."""
-        options = ("--list-tags", f"--limit={_MAX_TAGS}", "--format={{.Tag}}")
-        result = self._call("search", *options, self.repository, timeout=600)
-        if result.code and not _NOT_FOUND.search(result.complaint):
-            raise self._error(f"list the tags of {self.repository}", result)
-        return [] if result.code else result.text.split()
+        return self._list_tags(f"list the tags of {self.repository}", timeout=600)
 
     def ping(self) -> None:
-        result = self._call("search", "--list-tags", "--limit=1", self.repository, timeout=30)
-        if result.code and not _NOT_FOUND.search(result.complaint):
-            raise self._error(f"reach {self.repository}", result)
+        self._list_tags(f"reach {self.repository}", timeout=30)
+
+    def _list_tags(self, action: str, timeout: float) -> list[str]:
+        # podman words a lost later page just as it does an absent repository. Only its log tells them apart.
+        options = ("--log-level=debug", "--list-tags", f"--limit={_MAX_TAGS}", "--format=json")
+        result = self._call("search", *options, self.repository, timeout=timeout)
+        if not result.code:
+            return [tag for listing in json.loads(result.text or "[]") for tag in listing["Tags"]]
+        got_first_page = len(set(_PAGE_OF_TAGS.findall(result.stderr))) > 1
+        if _is_absent(result, _THE_TAG_LIST) and not got_first_page:
+            return []
+        raise self._error(action, _without_log(result))
 
     def pull(self, ref: str) -> bool:
         """False only if the registry says that it has no such image."""
         result = self._call("pull", "--quiet", "--", ref)
-        if result.code and not _NOT_FOUND.search(result.complaint):
+        if result.code and not _is_absent(result, _THE_MANIFEST):
             raise self._error(f"pull {ref}", result)
         return not result.code
 
