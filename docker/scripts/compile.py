@@ -106,6 +106,8 @@ def main() -> None:
         subprocess.run([*install, *options.out.glob("*.whl")], check=True)
 
     env = {**os.environ, "CCACHE_DIR": str(options.cache), "CCACHE_COMPILERCHECK": "content"}
+    # PyTorch may find sccache on PATH by itself, and the step's own cache folder does not last.
+    env.setdefault("SCCACHE_DIR", str(options.cache / "sccache"))
     launcher = "sccache" if env.get("SCCACHE_BUCKET") else "ccache"
     cached = bool(shutil.which(launcher)) and not options.no_cache
     if cached:

@@ -1,7 +1,8 @@
 """The host engine: the same steps in a virtual environment, with no isolation.
 
 An image is a folder with a virtual environment and a checkout. A step gets a folder of its own, whose environment
-sees the image's packages and whose checkout links to the image's, apart from a private copy of test/.
+sees the image's packages and whose checkout links to the image's, apart from a private copy of test/. Its
+temporary files and caches are its own too, as in a container, so that no step runs code that another commit generated.
 """
 
 import hashlib
@@ -12,9 +13,10 @@ import secrets
 import shutil
 import sys
 import sysconfig
+import tempfile
 import venv
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -34,6 +36,17 @@ _WITHHELD = re.compile(
     r"CI|PYTHON(PATH|HOME)|VIRTUAL_ENV|PYTEST_.*|PYTORCH_.*|TESTS?_.*|CONTINUE_THROUGH_ERROR|ACTIONS_.*|GITHUB_.*"
     r"|RHEL_SUBSCRIPTION_.*|QUAY_.*|.*(TOKEN|SECRET|PASSWORD|_KEY|WEBHOOK).*"
 )
+_CACHE_VARIABLES = (
+    "XDG_CACHE_HOME",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "TRITON_CACHE_DIR",
+    "TORCH_EXTENSIONS_DIR",
+    "CUDA_CACHE_PATH",
+    "MIOPEN_CUSTOM_CACHE_DIR",
+    "MIOPEN_USER_DB_PATH",
+)
+# A socket's path holds about 100 bytes. Our folder takes 30 of them, and multiprocessing 32.
+_LONGEST_TEMPORARY = 40
 
 
 class HostImage(msgspec.Struct):
@@ -44,6 +57,17 @@ class HostImage(msgspec.Struct):
 
 def _in_venv(root: Path, what: str) -> Path:
     return Path(sysconfig.get_path(what, "venv", {"base": root / "venv", "platbase": root / "venv"}))
+
+
+def _temporary_parent() -> Path:
+    folder = tempfile.gettempdir()
+    is_too_long = os.name == "posix" and len(os.fsencode(folder)) > _LONGEST_TEMPORARY
+    return Path("/tmp" if is_too_long and os.access("/tmp", os.W_OK) else folder)
+
+
+def _site_line(folder: Path) -> str:
+    """In ASCII, because Python reads a .pth file in the locale's encoding."""
+    return f"import os, site; site.addsitedir(os.fsdecode({os.fsencode(folder)!r}))\n"
 
 
 class HostEngine(Engine):
@@ -98,7 +122,26 @@ class HostEngine(Engine):
         argv, env, cwd = self._translated(step, placement)
         return ["env", "-C", str(cwd), *(f"{name}={value}" for name, value in env.items()), *argv]
 
-    def prepare(self, step: Step, placement: Placement) -> tuple[list[str], dict[str, str], Path]:
+    @contextmanager
+    def _private_folders(self, placement: Placement) -> Iterator[dict[str, str]]:
+        """The variables that name them. They do not last into an image."""
+        caches = self._root(placement.name) / "caches"
+        temporary = tempfile.mkdtemp(prefix=f"torchrepro-{placement.owner}-", dir=_temporary_parent())
+        try:
+            variables = dict.fromkeys(("TMPDIR", "TEMP", "TMP"), temporary)
+            for name in _CACHE_VARIABLES:
+                (caches / name.lower()).mkdir(parents=True)
+                variables[name] = str(caches / name.lower())
+            yield variables
+        finally:
+            with shielded():
+                orphans.kill(orphans.mark(placement.owner, placement.name))  # First, or they may write again.
+                for folder in (temporary, caches):
+                    shutil.rmtree(folder, ignore_errors=True)
+
+    def prepare(
+        self, step: Step, placement: Placement, folders: Mapping[str, str]
+    ) -> tuple[list[str], dict[str, str], Path]:
         """Lay out the step's folder. Returns its command, whole environment and working folder."""
         image = self._stored(step.image)
         if image is None:
@@ -107,8 +150,8 @@ class HostEngine(Engine):
         layers = [self._root(layer) for layer in image.layers]
         self._layers[placement.name] = [placement.name, *image.layers]
         venv.EnvBuilder(system_site_packages=True, symlinks=os.name == "posix").create(root / "venv")
-        sites = "".join(f"import site; site.addsitedir({str(_in_venv(x, 'purelib'))!r})\n" for x in layers)
-        (_in_venv(root, "purelib") / "layers.pth").write_text(sites, encoding="utf-8")
+        sites = "".join(_site_line(_in_venv(layer, "purelib")) for layer in layers)
+        (_in_venv(root, "purelib") / "layers.pth").write_text(sites, encoding="ascii")
         if checkout := next((x / CHECKOUT[1:] for x in layers if (x / CHECKOUT[1:]).is_dir()), None):
             _lay_out_checkout(checkout, root / CHECKOUT[1:], copy_all=placement.keep)
         for mount in step.needs.mounts:
@@ -127,28 +170,28 @@ class HostEngine(Engine):
             argv[0] = shutil.which(argv[0], path=path) or argv[0]
         return (
             argv,
-            {**inherited, "PATH": path, **env, orphans.MARK: orphans.mark(placement.owner, placement.name)},
+            {**inherited, **folders, "PATH": path, **env, orphans.MARK: orphans.mark(placement.owner, placement.name)},
             cwd,
         )
 
     def run(self, step: Step, placement: Placement, watch: Watch) -> int | None:
         code = None
         try:
-            argv, env, cwd = self.prepare(step, placement)
-            with self.network.for_step(step.kind).laid_out(placement.name, {}):
-                code = stream(argv, watch, step.needs.timeout, env=env, cwd=cwd)
+            with self._private_folders(placement) as folders:
+                argv, env, cwd = self.prepare(step, placement, folders)
+                with self.network.for_step(step.kind).laid_out(placement.name, {}):
+                    code = stream(argv, watch, step.needs.timeout, env=env, cwd=cwd)
             return 128 - code if code and code < 0 else code  # As a container reports a signal.
         finally:
-            with shielded():
-                orphans.kill(orphans.mark(placement.owner, placement.name))
             if code != 0 or not placement.keep:
                 shutil.rmtree(self._root(placement.name), ignore_errors=True)
 
     def interact(self, step: Step, placement: Placement) -> int:
         try:
-            argv, env, cwd = self.prepare(step, placement)
-            with self.network.for_step(step.kind).laid_out(placement.name, {}):
-                return attend(argv, env, cwd)
+            with self._private_folders(placement) as folders:
+                argv, env, cwd = self.prepare(step, placement, folders)
+                with self.network.for_step(step.kind).laid_out(placement.name, {}):
+                    return attend(argv, env, cwd)
         finally:
             self.remove_owned(placement.owner)
 
@@ -196,6 +239,8 @@ class HostEngine(Engine):
 
     def remove_owned(self, owner: str) -> None:
         orphans.kill(orphans.mark(owner))
+        for folder in _temporary_parent().glob(f"torchrepro-{owner}-*"):
+            shutil.rmtree(folder, ignore_errors=True)
         in_use = {layer for image in self.images() for layer in image.layers}
         for root in (self.folder / "roots").glob(f"*{owner}*"):
             if root.name not in in_use:
