@@ -61,6 +61,10 @@ def test_yaml_as_people_save_it(load, encoding):
         ("image: {tag: latest}", ["image.tag", "{sha}"]),
         ("toolchain: {context: [../secrets]}", ["without '..'"]),
         ("may_run_nothing: {test_nn: }", ["a reason"]),
+        ("registry: quay.io/team/torch:latest", ["without a tag", "or none"]),
+        ("nightly_tier: critcal", ["Did you mean 'critical'?"]),
+        ("default_categories: cpu,spgu", ["no category 'spgu'"]),
+        ("default_categories: build-only", ["needs a category", "--categories build-only"]),
         ("env: {}\nenv: {}", ["appears twice"]),
         ("env:\n\tA: 1", ["mine.yml:3: not valid YAML"]),
         ("env: " + "[" * 5000, ["mine.yml"]),
@@ -118,3 +122,33 @@ def test_files_whose_cases_need_a_gpu_get_one(platform):
     assert [test for test in tests if "sgpu" not in categories_of(test, suite)] == []
     assert "inductor" in categories_of("dynamo/test_callback", suite)
     assert suite.known_durations[tests[0]] == 85 * 60
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("registry", "none", None),
+        ("registry", "localhost:5000/team/torch", "localhost:5000/team/torch"),
+        ("nightly_tier", "smoke", "sanity"),
+        ("nightly_tier", "all", "full"),
+        ("nightly_tier", "delta", "delta"),
+        ("default_categories", "cpu, sgpu,cpu", ("cpu", "sgpu")),
+        ("default_categories", "mgpu", ("mgpu",)),
+        ("default_categories", "all", ()),
+        ("default_categories", "[all]", ()),
+        ("disabled_tests", "none", "none"),
+        ("engine", "host", "host"),
+    ],
+)
+def test_a_key_takes_what_its_option_takes(load, key, text, value):
+    assert getattr(load(f"extends: cuda\n{key}: {text}\n").platform, key) == value
+
+
+@pytest.mark.parametrize("name", ["build", "sanity", "all", "build-only"])
+def test_a_category_cannot_have_a_name_that_means_something_else(load, tmp_path, name):
+    with pytest.raises(UsageError, match=f"(?s)mine.yml:2: categories: '{name}' is not valid.*Rename"):
+        load(f"extends: cuda\ncategories: {{{name}: {{timeout: 1h}}}}")
+    (tmp_path / "suites").mkdir()
+    (tmp_path / "suites/own.yml").write_text(f"categories:\n  {name}: {{critical: [test_nn]}}")
+    with pytest.raises(UsageError, match=f"(?s)own.yml:2: categories: '{name}' is not valid.*Rename"):
+        load("extends: sample\nsuite: own")

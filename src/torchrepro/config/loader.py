@@ -119,6 +119,13 @@ def load_config(name: str, config_dir: Path | None = None, suite_name: str | Non
     platform = convert(suite_path, _merge(platform_data, {"limits": suite_data.get("limits", {})}), Platform)
     if platform.gpu and (groups := suite_data.get("gpu_groups")):
         platform = replace(platform, gpu=replace(platform.gpu, groups=tuple(groups)))
+    if platform.default_categories == ("all",):
+        platform = replace(platform, default_categories=())
+    if "build-only" in platform.default_categories:
+        raise UsageError(
+            f"{platform_path}: default_categories: a platform needs a category to test.",
+            "Name one here, and pass --categories build-only to leave it out.",
+        )
     known = suite_data.get("categories", {})
     for category in (*platform.categories, *platform.default_categories):
         if category not in known:

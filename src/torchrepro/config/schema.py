@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 from torchrepro.model.fields import (
     Bytes,
+    CategoryName,
     EnvName,
     FileName,
     FullCommit,
@@ -13,9 +14,10 @@ from torchrepro.model.fields import (
     IndexAddress,
     LockedMemory,
     Name,
+    Names,
     Reason,
+    RegistryOrNone,
     RelativePath,
-    RepositoryName,
     Seconds,
     SharedMemory,
     TestName,
@@ -29,6 +31,9 @@ Tag = Annotated[
 LocalImage = Annotated[
     str,
     Meta(pattern=rf"\A[a-z0-9][a-z0-9._/-]*:(?=.*\{{sha){_TAG_PART}+\Z", extra={"means": "a name such as torch:{sha}"}),
+]
+Tier = Annotated[
+    Literal["sanity", "critical", "full", "delta"], Meta(extra={"aliases": {"smoke": "sanity", "all": "full"}})
 ]
 _DEFAULT_BUDGET = Budget(4 * 3600, 0.0)
 
@@ -149,7 +154,7 @@ class Libraries(Section, frozen=True):
 
 
 class Suite(Section, frozen=True):
-    categories: dict[Name, Category]
+    categories: dict[CategoryName, Category]
     sanity_gate: SanityGate | None = None
     extends: str = ""
     env: dict[EnvName, str] = {}
@@ -183,7 +188,7 @@ class Platform(Section, frozen=True):
     extends: str = ""
     description: str = ""
     upstream: str | None = None
-    registry: RepositoryName | None = None
+    registry: RegistryOrNone = None
     http_proxy: bool = False
     ca_bundle: str | None = None
     pip_index: IndexAddress | None = None
@@ -192,14 +197,14 @@ class Platform(Section, frozen=True):
     gpu: GpuAccess | None = None
     limits: Limits = Limits()
     env: dict[EnvName, str] = {}
-    categories: dict[Name, Category] = {}
-    default_categories: tuple[Name, ...] = ()
+    categories: dict[CategoryName, Category] = {}
+    default_categories: Names = ()
     may_run_nothing: dict[TestName, Reason] = {}
     disabled_tests: str | None = None
     hud: Hud | None = None
     wheel: PublishedWheels | None = None
     secrets: StepSecrets = StepSecrets()
-    nightly_tier: Literal["sanity", "critical", "full", "delta"] = "critical"
+    nightly_tier: Tier = "critical"
 
     @property
     def hipifies(self) -> bool:

@@ -1,5 +1,6 @@
 """Checked field types, shared by config and records. `extra` tells the YAML reader how to parse and explain."""
 
+import re
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -21,6 +22,20 @@ def _locked_memory(text: str) -> int:
     return -1 if text.lower() in ("unlimited", "-1") else parse_size(text)
 
 
+def _registry(text: str) -> str | None:
+    if not re.fullmatch(f"none|{REPOSITORY_PATTERN}", text):
+        raise ValueError("expected a repository without a tag, such as quay.io/team/pytorch, or none")
+    return None if text == "none" else text
+
+
+def _category(text: str) -> str:
+    if text in _RESERVED_CATEGORIES:
+        raise ValueError(f"rename the category: {', '.join(_RESERVED_CATEGORIES)} each mean something else already")
+    if not re.fullmatch(NAME_PATTERN, text):
+        raise ValueError("expected a name in lower case, such as sgpu")
+    return text
+
+
 def _text(pattern: str, means: str) -> Meta:
     return Meta(pattern=rf"\A(?:{pattern})\Z", extra={"means": means})
 
@@ -28,12 +43,16 @@ def _text(pattern: str, means: str) -> Meta:
 NAME_PATTERN = r"[a-z0-9][a-z0-9_.]*(?:-[a-z0-9_.]+)*"
 REPOSITORY_PATTERN = r"[A-Za-z0-9][A-Za-z0-9.-]*(?::[0-9]+)?(?:/[a-z0-9][a-z0-9._-]*)+"
 MAX_NAME = 40
+# The records of builds and of the gate have the first two as their category, and --categories takes the others.
+_RESERVED_CATEGORIES = ("build", "sanity", "all", "build-only")
 _SEGMENTS = r"(?!.*(?:\A|/)\.\.(?:/|\Z))"
 
 Name = Annotated[str, _text(NAME_PATTERN, "a name in lower case, such as sgpu"), Meta(max_length=MAX_NAME)]
+CategoryName = Annotated[str, Meta(max_length=MAX_NAME, extra={"parse": _category})]
+Names = Annotated[tuple[Name, ...], Meta(extra={"separator": ","})]
 EnvName = Annotated[str, _text(r"[A-Za-z_][A-Za-z0-9_]*", "a variable name, such as MAX_JOBS")]
 TestName = Annotated[str, _text(r"\w[\w/-]*", "a test name without test/ and .py, such as inductor/test_perf")]
-RepositoryName = Annotated[str, _text(REPOSITORY_PATTERN, "a repository without a tag, such as quay.io/team/pytorch")]
+RegistryOrNone = Annotated[str, Meta(extra={"parse": _registry})] | None
 RelativePath = Annotated[str, _text(_SEGMENTS + r"[\w.*][\w./*+-]*", "a relative path without '..'")]
 ContainerPath = Annotated[str, _text(_SEGMENTS + r"/[\w./+-]*", "an absolute path without '..'")]
 IndexAddress = Annotated[

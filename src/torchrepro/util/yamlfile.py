@@ -44,6 +44,15 @@ def _is_null(node: yaml.Node) -> bool:
     return node.tag == "tag:yaml.org,2002:null"
 
 
+def _as_list(node: yaml.Node, separator: str) -> yaml.Node:
+    """A list may be written as on the command line."""
+    if _is_null(node) or not isinstance(node, yaml.ScalarNode):
+        return node
+    words = dict.fromkeys(word.strip() for word in node.value.split(separator))
+    items = [yaml.ScalarNode(node.tag, word, node.start_mark) for word in words]
+    return yaml.SequenceNode("tag:yaml.org,2002:seq", items, node.start_mark)
+
+
 class _Reader:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -65,6 +74,8 @@ class _Reader:
             raise self.error(node, key, f"aliases expand to more than {MAX_VALUES:,} values")
         if isinstance(schema, types.UnionType):  # Only `X | None`: other unions bring their own parser.
             return None if _is_null(node) else self.read(node, schema.types[0], key)
+        if isinstance(schema, types.Metadata) and (separator := (schema.extra or {}).get("separator")):
+            return self.read(_as_list(node, separator), schema.type, key)
         if isinstance(schema, types.VarTupleType):
             return [self.read(item, schema.item_type, key) for item in self.expect(node, yaml.SequenceNode, key)]
         if isinstance(schema, types.DictType | types.StructType):
@@ -109,6 +120,7 @@ def _scalar(text: str, schema: types.Type) -> Any:
         raise ValueError("remove the NUL character.")
     if isinstance(schema, types.Metadata):
         extra = schema.extra or {}
+        text = extra.get("aliases", {}).get(text.lower(), text)
         try:
             return extra["parse"](text) if "parse" in extra else _scalar(text, schema.type)
         except ValueError as error:
