@@ -1,3 +1,4 @@
+import os
 import shutil
 from dataclasses import replace
 
@@ -105,6 +106,27 @@ def test_a_missing_or_old_podman_and_a_bad_config_are_all_reported(bare):
     bare.configure(limitz={})
     found = findings(bare, code=3)
     assert "too old" in found["engine"] and "limitz" in found["config"]
+
+
+def test_the_host_engine_needs_no_podman_and_no_cdi_file(bare):
+    bare.show_gpus(1)
+    passed = findings(bare, "--engine=host", code=0, level="ok")
+    assert passed.keys() == {"config", "engine", "disk", "gpu"}
+    assert "virtual environment" in passed["engine"]
+
+    bare.configure(engine="host", toolchain={"dockerfile": "Unused"}, registry="127.0.0.1:1/ci")
+    assert "host engine" in findings(bare, code=0, level="skipped")["registry"]
+    assert "not installed" in findings(bare, "--engine=podman", code=3)["engine"]
+
+
+def test_a_python_that_cannot_make_a_virtual_environment_is_a_problem_for_the_host_engine(bare):
+    # Debian's venv stops so when python3-venv is not installed.
+    (bare.path / "site").mkdir()
+    (bare.path / "site/sitecustomize.py").write_text(
+        "import os, sys\nif 'venv' in sys.orig_argv:\n    os.write(2, b'ensurepip is not available')\n    os._exit(1)\n"
+    )
+    bare.env["PYTHONPATH"] = os.pathsep.join([str(bare.path / "site"), bare.env.get("PYTHONPATH", "")])
+    assert "python3-venv" in findings(bare, "--engine=host", code=3)["engine"]
 
 
 def test_a_runtime_that_rejects_hybrid_cgroups_is_recognised(keeper):

@@ -59,7 +59,7 @@ def _in_venv(root: Path, what: str) -> Path:
     return Path(sysconfig.get_path(what, "venv", {"base": root / "venv", "platbase": root / "venv"}))
 
 
-def _temporary_parent() -> Path:
+def temporary_parent() -> Path:
     folder = tempfile.gettempdir()
     is_too_long = os.name == "posix" and len(os.fsencode(folder)) > _LONGEST_TEMPORARY
     return Path("/tmp" if is_too_long and os.access("/tmp", os.W_OK) else folder)
@@ -126,7 +126,7 @@ class HostEngine(Engine):
     def _private_folders(self, placement: Placement) -> Iterator[dict[str, str]]:
         """The variables that name them. They do not last into an image."""
         caches = self._root(placement.name) / "caches"
-        temporary = tempfile.mkdtemp(prefix=f"torchrepro-{placement.owner}-", dir=_temporary_parent())
+        temporary = tempfile.mkdtemp(prefix=f"torchrepro-{placement.owner}-", dir=temporary_parent())
         try:
             variables = dict.fromkeys(("TMPDIR", "TEMP", "TMP"), temporary)
             for name in _CACHE_VARIABLES:
@@ -239,7 +239,7 @@ class HostEngine(Engine):
 
     def remove_owned(self, owner: str) -> None:
         orphans.kill(orphans.mark(owner))
-        for folder in _temporary_parent().glob(f"torchrepro-{owner}-*"):
+        for folder in temporary_parent().glob(f"torchrepro-{owner}-*"):
             shutil.rmtree(folder, ignore_errors=True)
         in_use = {layer for image in self.images() for layer in image.layers}
         for root in (self.folder / "roots").glob(f"*{owner}*"):

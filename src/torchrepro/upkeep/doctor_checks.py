@@ -40,6 +40,7 @@ class HostFacts:
     platform: Platform | None = None
     config_error: TorchreproError | None = None
 
+    uses_podman: bool = True
     version: str = ""
     runtime: str = ""
     driver: str = ""
@@ -69,12 +70,14 @@ class HostFacts:
 
 def judge(facts: HostFacts) -> list[Check]:
     findings = [_config(facts), _engine(facts)]
-    if not facts.engine_error:
+    if facts.uses_podman and not facts.engine_error:
         findings += [*_rootless(facts), *_store(facts)]
     findings += _disks(facts)
     if platform := facts.platform:
-        findings += [*_gpus(facts, platform), _selinux(facts, platform), _shm(facts, platform)]
-        findings += [*_limits(facts, platform), _registry(facts)]
+        findings += _gpus(facts, platform)
+        if facts.uses_podman:
+            findings += [_selinux(facts, platform), _shm(facts, platform), *_limits(facts, platform)]
+        findings.append(_registry(facts))
     return findings
 
 
@@ -92,6 +95,8 @@ def _config(facts: HostFacts) -> Check:
 def _engine(facts: HostFacts) -> Check:
     if error := facts.engine_error or facts.start_error:
         return _problem("engine", error, "Run `podman --log-level=debug info`, and check containers.conf.")
+    if not facts.uses_podman:
+        return Check("engine", "ok", f"{facts.version} makes a virtual environment for the host engine.")
     return Check("engine", "ok", f"podman {facts.version} with {facts.runtime} starts a container.")
 
 
@@ -166,8 +171,11 @@ def _gpus(facts: HostFacts, platform: Platform) -> Iterator[Check]:
     else:
         message = f"There is no usable GPU, so GPU categories are skipped. {found.remark}".strip()
         yield Check("gpu", "warning", message, "If this host has one, check its driver and that it is visible.")
-    if found.installed:
-        yield _cdi(facts, access.cdi_kind) if access.vendor == "nvidia" else _amd_nodes(facts)
+    if found.installed and access.vendor == "amd":
+        yield _amd_nodes(facts)
+    if found.installed and facts.uses_podman:
+        if access.vendor == "nvidia":
+            yield _cdi(facts, access.cdi_kind)
         if facts.rootless and access.groups and facts.runtime not in ("crun", ""):
             message = f"Without root, {facts.runtime} cannot pass your groups on to a container."
             yield Check("rootless", "problem", message, 'Install crun, and set runtime = "crun" in containers.conf.')
@@ -224,6 +232,8 @@ def _shm(facts: HostFacts, platform: Platform) -> Check:
 
 
 def _registry(facts: HostFacts) -> Check:
+    if not facts.uses_podman:
+        return Check("registry", "skipped", "Not checked: the host engine uses none.")
     if not facts.registry:
         return Check("registry", "skipped", "Not checked: the registry is none.")
     if facts.engine_error:

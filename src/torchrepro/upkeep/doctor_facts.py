@@ -1,7 +1,9 @@
 """Gather the facts that `doctor` judges. Nothing is pulled, and no setting is changed."""
 
 import os
+import platform
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -11,11 +13,12 @@ import psutil
 
 from torchrepro.config.loader import config_folders
 from torchrepro.engine import facts, gpus, inventory
+from torchrepro.engine.host import temporary_parent
 from torchrepro.engine.podman import Podman, checked, podman
 from torchrepro.engine.podman_line import Policy
 from torchrepro.engine.registry import CREDENTIALS
 from torchrepro.upkeep.doctor_checks import Folder, HostFacts
-from torchrepro.util.errors import TorchreproError, UsageError
+from torchrepro.util.errors import InfraError, TorchreproError, UsageError
 from torchrepro.util.process import capture
 from torchrepro.util.state import free_space
 from torchrepro.workspace.context import Context
@@ -23,10 +26,16 @@ from torchrepro.workspace.context import Context
 
 def examine(context: Context) -> HostFacts:
     found = HostFacts(rootless=facts.is_rootless(), selinux=facts.has_selinux())
+    found.uses_podman = context.options.engine != "host"  # Until the config says more.
     found.config_error = _failure(lambda: _read_config(context, found))
-    found.engine_error = _failure(lambda: _read_engine(found))
-    if not found.engine_error:
-        found.start_error = _failure(lambda: _start_container(found.selinux))
+    if found.uses_podman:
+        found.engine_error = _failure(lambda: _read_podman(found))
+        if not found.engine_error:
+            found.start_error = _failure(lambda: _start_container(found.selinux))
+    else:
+        found.version = f"Python {platform.python_version()}"
+        found.start_error = _failure(_make_virtual_environment)
+        found.folders["temporary"] = _folder(temporary_parent())
     found.folders |= {"state": _folder(context.home.state), "cache": _folder(context.home.cache)}
     found.shm_free = free_space(Path("/dev/shm"))
     if found.selinux:
@@ -59,8 +68,10 @@ def _failure(action: Callable[[], object]) -> TorchreproError | None:
 def _read_config(context: Context, found: HostFacts) -> None:
     config = context.config
     found.platform_name, found.platform = config.name, config.platform
-    for name in (config.platform.toolchain.dockerfile, *config.platform.toolchain.context):
-        config.docker_file(name)
+    found.uses_podman = (context.options.engine or config.platform.engine) == "podman"
+    if found.uses_podman:
+        for name in (config.platform.toolchain.dockerfile, *config.platform.toolchain.context):
+            config.docker_file(name)
     _ = context.network
 
 
@@ -72,7 +83,7 @@ def require_known_platform(context: Context) -> None:
         raise error
 
 
-def _read_engine(found: HostFacts) -> None:
+def _read_podman(found: HostFacts) -> None:
     found.version = Podman(Policy()).version()
     info = inventory.read_info()
     host: dict[str, Any] = info["host"]
@@ -93,6 +104,16 @@ def _start_container(selinux: bool) -> None:
         checked("run", *flags, "/run/podman-init", "--version", timeout=90)
     finally:
         shutil.rmtree(root, ignore_errors=True)
+
+
+def _make_virtual_environment() -> None:
+    with tempfile.TemporaryDirectory(prefix="torchrepro-doctor-") as folder:
+        made = capture([sys.executable, "-m", "venv", "--system-site-packages", folder], timeout=120)
+    if made.code:
+        raise InfraError(
+            f"{sys.executable} cannot make a virtual environment:\n{made.complaint}",
+            "Install its venv and ensurepip modules, which Debian and Ubuntu have in python3-venv.",
+        )
 
 
 def _folder(path: Path) -> Folder:

@@ -85,7 +85,9 @@ COMMANDS = {
     "finish": Command("End a workflow job: remove containers, keep records.", (*_PLACE, "push", "category", "shard")),
     "receive": Command("Show a partner's result from the relay, and forward it.", ("config_dir", "json")),
     "runs": Command("List the runs on this host.", ("platform", "config_dir", "category", "limit", "json")),
-    "doctor": Command("Check this host, and say how to mend it.", ("platform", "registry", "config_dir", "json")),
+    "doctor": Command(
+        "Check this host, and say how to mend it.", ("platform", "registry", "engine", "config_dir", "json")
+    ),
     "gc": Command("Free disk space that torchrepro uses.", ("older_than", "max_size", "dry_run", "json")),
     "sample": Command("Write a small repository shaped like PyTorch.", ("directory", "json"), required=("directory",)),
     "demo": Command("Show the whole story on the sample, with no GPU.", ("engine", "json", "quiet")),
