@@ -30,7 +30,7 @@ def test_python_commits_take_no_compile(host):
     assert first["posterior"] >= 0.99
     assert "order-dependent" in ordered["notes"][0]
     assert [bool(seen["failed"] and seen["passed"]) for seen in flaky["evidence"]] == [True, True]
-    assert f"- {commits[3]} ` Rise ` by ` Test `" in done.json["markdown"]
+    assert f"- {commits[3]} ` Change ` by ` Test `" in done.json["markdown"]
 
 
 def test_a_skip_in_mid_range_is_never_a_pass(host):

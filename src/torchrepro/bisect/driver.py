@@ -145,6 +145,8 @@ class _Search:
             if suspect.commits[0] < answer.commits[0]:
                 sha = prober.span.sha(suspect.commits[0])[:12]
                 self.notes.append(f"Undoing {sha} also cures it: the culprit switched on what that commit added.")
+        if answer.rests_on_stored:
+            self.notes.append("The range rests in part on stored verdicts, which there was no time to check.")
         if answer.verdict == "range" and image(low) in answer.evidence and not prober.same_toolchain(low, high):
             self.notes.append("The toolchain changed too, and may be the cause instead.")
         return finding_of(prober, question.category, answer, (low, high), self.notes)
