@@ -42,12 +42,12 @@ class Finding(Struct, kw_only=True):
 
 
 def _observation(prober: ImageProber, point: Point) -> Observation:
-    span = prober.span
-    python, binaries = span.sha(point.python)[:12], span.sha(point.binaries)[:12]
+    commit_range = prober.commit_range
+    python, binaries = commit_range.sha(point.python)[:12], commit_range.sha(point.binaries)[:12]
     low, high = sorted((point.python, point.binaries))
-    is_exact = point.undone is None and not any(span.native[low + 1 : high + 1])
+    is_exact = point.undone is None and not any(commit_range.native[low + 1 : high + 1])
     if point.undone is not None:
-        where = f"{python} with {span.sha(point.undone)[:12]} undone"
+        where = f"{python} with {commit_range.sha(point.undone)[:12]} undone"
     elif point.built_like is not None:
         where = f"{python}, compiled" if point.python == point.binaries else f"{python}, on a compile of {binaries}"
     else:
@@ -63,7 +63,7 @@ def _moved_a_pin(prober: ImageProber, low: int, high: int) -> list[int]:
     moves = (
         at
         for at in range(low + 1, high + 1)
-        for path in prober.span.paths[at]
+        for path in prober.commit_range.paths[at]
         if any(f"{path}/".startswith(f"{pin}/") for pin in pins)
     )
     return sorted(set(moves))
@@ -72,7 +72,7 @@ def _moved_a_pin(prober: ImageProber, low: int, high: int) -> list[int]:
 def finding_of(
     prober: ImageProber, category: str, answer: Answer, between: tuple[int, int], notes: Sequence[str] = ()
 ) -> Finding:
-    span, target, context = prober.span, prober.target, prober.context
+    commit_range, target, context = prober.commit_range, prober.target, prober.context
     positions, packages = list(answer.commits), []
     if answer.verdict == "environment":
         positions = _moved_a_pin(prober, *between)
@@ -82,8 +82,10 @@ def finding_of(
         packages = package_changes(before, after)
     # Looking at a good end that the search never needed would build it.
     good = [image(0)] if prober.bisection.stored_images.has_looked_for(prober.ends[0]) else []
-    points = [point for point in dict.fromkeys([*good, *answer.evidence, image(span.last)]) if prober.tried(point)]
-    failures = [tried for tried in prober.tried(image(span.last)) if tried.result == "failed"]
+    points = [
+        point for point in dict.fromkeys([*good, *answer.evidence, image(commit_range.last)]) if prober.tried(point)
+    ]
+    failures = [tried for tried in prober.tried(image(commit_range.last)) if tried.result == "failed"]
     asserted = [f"The image {end.ref} is asserted to be of {end.sha[:12]}." for end in prober.ends if end.ref]
     # Not so if the file cannot even be imported.
     needs_file = prober.scope == "file" and target.can_run_alone and any(not tried.whole_file for tried in failures)
@@ -92,10 +94,10 @@ def finding_of(
         test=target.id,
         variant=target.variant,
         verdict=answer.verdict,
-        commits=[span.sha(position) for position in positions],
-        details=[span.commits[position] for position in positions],
-        good=span.sha(0),
-        bad=span.sha(-1),
+        commits=[commit_range.sha(position) for position in positions],
+        details=[commit_range.commits[position] for position in positions],
+        good=commit_range.sha(0),
+        bad=commit_range.sha(-1),
         scope=prober.scope,
         posterior=answer.certainty,
         message=next(

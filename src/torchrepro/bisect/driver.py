@@ -53,7 +53,9 @@ class _Search:
 
     def _prober(self, good: End, scope: Scope) -> ImageProber:
         bad = self.question.bad
-        return ImageProber(self.bisection, self.bisection.span(good, bad), (good, bad), self.question.target, scope)
+        return ImageProber(
+            self.bisection, self.bisection.commit_range(good, bad), (good, bad), self.question.target, scope
+        )
 
     def _scope(self, good: End) -> ImageProber:
         """The narrowest in which the bad end fails. A test may need the others in its file to."""
@@ -61,7 +63,7 @@ class _Search:
         if not target.can_run_alone:
             return self._prober(good, "command" if target.step.kind == "command" else "file")
         alone, file = self._prober(good, "alone"), self._prober(good, "file")
-        bad = image(alone.span.last)
+        bad = image(alone.commit_range.last)
         if ever_fails(alone, bad, _FEW_TRIES):
             return alone
         if ever_fails(file, bad, _FILE_TRIES):  # A flaky test does that by luck, and files are slow to run.
@@ -71,7 +73,7 @@ class _Search:
     def start(self) -> None:
         question = self.question
         prober = self._scope(question.good or question.bad)
-        if question.good or not ever_fails(prober, image(prober.span.last)):
+        if question.good or not ever_fails(prober, image(prober.commit_range.last)):
             self._investigate(prober)
         elif earlier := self._look_back(prober):
             self._investigate(earlier)
@@ -79,7 +81,7 @@ class _Search:
     def _investigate(self, prober: ImageProber, low: int = 0) -> None:
         self.prober, self.investigation, self.answer = prober, Investigation(prober, low), None
         self.answer = answer = self.investigation.without_compiling()
-        bad = image(prober.span.last)
+        bad = image(prober.commit_range.last)
         if answer and answer.verdict == "not-reproduced" and not prober.seen(bad).good:
             if not prober.tried(bad) or prober.is_absent(bad):
                 self.answer = replace(answer, verdict="inconclusive")
@@ -95,7 +97,7 @@ class _Search:
                     "The good commit cannot be tested or fails in another way, or the ends are too alike."
                 )
         if suspect := self.investigation.suspect:
-            commit = prober.span.commits[suspect.commits[0]]
+            commit = prober.commit_range.commits[suspect.commits[0]]
             self.bisection.context.progress.warn(f"Suspect for {prober.target.id}: {commit.sha[:12]} {commit.subject}")
 
     def _look_back(self, prober: ImageProber) -> ImageProber | None:
@@ -105,7 +107,7 @@ class _Search:
             if number and not self.bisection.stored_images.stored_among([sha]):
                 if not budget.allows_compile():
                     budget.ran_out = True
-                    self.notes.append(f"It has no good end as far back as {prober.span.sha(0)[:12]}.")
+                    self.notes.append(f"It has no good end as far back as {prober.commit_range.sha(0)[:12]}.")
                     return None
                 budget.check_time()
                 budget.compiles += 1
@@ -119,11 +121,11 @@ class _Search:
         arrival = find_new_test(prober)
         if isinstance(arrival, Answer):
             self.answer = arrival
-        elif arrival == prober.span.last:
+        elif arrival == prober.commit_range.last:
             self.answer = Answer("flaky")
             self.notes.append("The test arrived in the bad commit, and both passes and fails there.")
         else:
-            self.notes.append(f"The test arrived in {prober.span.sha(arrival)[:12]}, and passed there.")
+            self.notes.append(f"The test arrived in {prober.commit_range.sha(arrival)[:12]}, and passed there.")
             self._investigate(prober, arrival)
 
     def finish(self) -> None:
@@ -143,7 +145,7 @@ class _Search:
         if suspect and answer.verdict == "culprit":
             answer = replace(answer, evidence=(*answer.evidence, *suspect.evidence))
             if suspect.commits[0] < answer.commits[0]:
-                sha = prober.span.sha(suspect.commits[0])[:12]
+                sha = prober.commit_range.sha(suspect.commits[0])[:12]
                 self.notes.append(f"Undoing {sha} also cures it: the culprit switched on what that commit added.")
         if answer.rests_on_stored:
             self.notes.append("The range rests in part on stored verdicts, which there was no time to check.")
@@ -193,7 +195,7 @@ def bisect(context: Context, questions: Sequence[Question], options: BisectOptio
         [_Search(bisection, question, options.no_confirm) for question in questions],
     )
     for question in questions:  # A wrong range is the user's error, and leaves no record.
-        bisection.span(question.good or question.bad, question.bad)
+        bisection.commit_range(question.good or question.bad, question.bad)
     with recorder.recording():
         if recorder.lacks_gpus(plan.min_gpus):
             return outcome

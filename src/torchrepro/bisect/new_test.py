@@ -12,7 +12,7 @@ _TRIES = 8  # A test that fails half the time is taken for a steady failure once
 
 def find_new_test(prober: ImageProber) -> int | Answer:
     """The commit at which it arrived and passed, or else the answer."""
-    last, exact = prober.span.last, Investigation(prober).exact
+    last, exact = prober.commit_range.last, Investigation(prober).exact
     # The bad binaries only steer: they may be what makes the test run, or what makes it fail.
     guess = _boundary(prober, lambda commit: Point(commit, last))[-1]
     commits = _boundary(prober, exact, first=(guess, guess - 1))
@@ -28,7 +28,7 @@ def find_new_test(prober: ImageProber) -> int | Answer:
 
 def _boundary(prober: ImageProber, point_of: Callable[[int], Point], first: Sequence[int] = ()) -> range:
     """The commits after the last one without the test, up to the first one with it."""
-    absent, present, unknown = 0, prober.span.last, set()
+    absent, present, unknown = 0, prober.commit_range.last, set()
     while left := [at for at in range(absent + 1, present) if at not in unknown]:
         at = next((at for at in first if at in left), left[len(left) // 2])
         runs = _runs_at(prober, point_of(at))

@@ -48,7 +48,7 @@ class Bisection:
     budget: BisectBudget
     builders: dict[tuple[str, bool], Builder] = field(default_factory=dict)
     overlays: dict[str, Image] = field(default_factory=dict)
-    spans: dict[tuple[str, str], CommitRange] = field(default_factory=dict)
+    commit_ranges: dict[tuple[str, str], CommitRange] = field(default_factory=dict)
     suspicions: dict[tuple[str, str], list[Mapping[str, float]]] = field(default_factory=dict)
     gpus_counted: bool = False
 
@@ -56,16 +56,16 @@ class Bisection:
     def context(self) -> Context:
         return self.recorder.context
 
-    def span(self, good: End, bad: End) -> CommitRange:
-        if (good.sha, bad.sha) not in self.spans:
-            self.spans[good.sha, bad.sha] = CommitRange.between(self.context, good.sha, bad.sha)
-        return self.spans[good.sha, bad.sha]
+    def commit_range(self, good: End, bad: End) -> CommitRange:
+        if (good.sha, bad.sha) not in self.commit_ranges:
+            self.commit_ranges[good.sha, bad.sha] = CommitRange.between(self.context, good.sha, bad.sha)
+        return self.commit_ranges[good.sha, bad.sha]
 
 
 @dataclass
 class ImageProber:
     bisection: Bisection
-    span: CommitRange
+    commit_range: CommitRange
     ends: tuple[End, End]
     target: Target
     scope: Scope
@@ -81,39 +81,39 @@ class ImageProber:
 
     @property
     def native(self) -> Sequence[bool]:
-        return self.span.native
+        return self.commit_range.native
 
     @cached_property
     def prior(self) -> Sequence[float]:
         """Half of it is even, so that a wrong guess of test selection costs a probe or two and no more."""
-        even = [_PROSE_WEIGHT if all(map(is_prose, paths)) else 1.0 for paths in self.span.paths]
-        if self.scope == "command" or self.span.last > _MAX_RANKED:
+        even = [_PROSE_WEIGHT if all(map(is_prose, paths)) else 1.0 for paths in self.commit_range.paths]
+        if self.scope == "command" or self.commit_range.last > _MAX_RANKED:
             return even
-        key = (self.span.sha(0), self.span.sha(-1))
+        key = (self.commit_range.sha(0), self.commit_range.sha(-1))
         if key not in self.bisection.suspicions:
-            self.bisection.suspicions[key] = suspicion(self.context, key[1], self.span.paths)
+            self.bisection.suspicions[key] = suspicion(self.context, key[1], self.commit_range.paths)
         chances = [chance.get(self.target.step.test, 0.0) for chance in self.bisection.suspicions[key]]
         scale = sum(even) / (sum(chances) or 1.0)
         return [weight + scale * chance for weight, chance in zip(even, chances, strict=True)]
 
     def stored(self) -> Sequence[int]:
-        inner = range(1, self.span.last)
-        found = self.bisection.stored_images.stored_among(self.span.sha(position) for position in inner)
-        return [position for position in inner if self.span.sha(position) in found]
+        inner = range(1, self.commit_range.last)
+        found = self.bisection.stored_images.stored_among(self.commit_range.sha(position) for position in inner)
+        return [position for position in inner if self.commit_range.sha(position) in found]
 
     def same_toolchain(self, one: int, other: int) -> bool:
         first, second = self.whole(one), self.whole(other)
-        is_one_commit = self.span.sha(one) == self.span.sha(other)
+        is_one_commit = self.commit_range.sha(one) == self.commit_range.sha(other)
         return bool(first and second and not is_one_commit and same_environment(self.context, first, second))
 
     def may_undo(self, commit: int, at: int) -> bool:
         if (commit, at) not in self._undoing:
-            touches_test = self.target.id.partition("::")[0] in self.span.paths[commit]
-            self._undoing[commit, at] = None if touches_test else self.span.undoing(commit, at)
+            touches_test = self.target.id.partition("::")[0] in self.commit_range.paths[commit]
+            self._undoing[commit, at] = None if touches_test else self.commit_range.undoing(commit, at)
         return self._undoing[commit, at] is not None
 
     def related(self, commit: int) -> Sequence[int]:
-        return self.span.related(commit)
+        return self.commit_range.related(commit)
 
     def narrowed(self, commits: range) -> None:
         # Each stage starts wide again before it catches up with the one before.
@@ -121,42 +121,47 @@ class ImageProber:
         is_old_news = announced and announced[0] in commits and announced[-1] in commits
         if commits and not is_old_news:
             self._announced = commits
-            ends = f"{self.span.sha(commits[0])[:12]} to {self.span.sha(commits[-1])[:12]}"
+            ends = f"{self.commit_range.sha(commits[0])[:12]} to {self.commit_range.sha(commits[-1])[:12]}"
             self.context.progress.say(f"{self.target.id.rpartition('::')[2]}: {len(commits)} left, {ends}")
 
     def whole(self, position: int) -> Image | None:
         """The image of a commit, without pulling one from between the ends."""
-        if position in (0, self.span.last):
+        if position in (0, self.commit_range.last):
             end = self.ends[0] if position == 0 else self.ends[1]
             stored_images = self.bisection.stored_images
             if not stored_images.has_looked_for(end):  # It may have to be built.
                 self.bisection.budget.check_time()
             return stored_images.image_of(end)
-        return self.bisection.stored_images.on_this_host(self.span.sha(position))
+        return self.bisection.stored_images.on_this_host(self.commit_range.sha(position))
 
     def _builder(self, position: int) -> Builder:
         bisection, model = self.bisection, self.whole(position)
         assert model
         may_narrow = not self._needs_all_flags
         fresh = Builder(
-            bisection.recorder, bisection.stored_images, bisection.budget, model, self.span.sha(position), may_narrow
+            bisection.recorder,
+            bisection.stored_images,
+            bisection.budget,
+            model,
+            self.commit_range.sha(position),
+            may_narrow,
         )
         return bisection.builders.setdefault((model.id, may_narrow), fresh)
 
     def _binaries(self, point: Point) -> Image | None:
         if point.built_like is None:
             return self.whole(point.binaries)
-        return self._builder(point.built_like).built(self.span.sha(point.binaries))
+        return self._builder(point.built_like).built(self.commit_range.sha(point.binaries))
 
     @cached_property
     def _layered(self) -> Image | None:
         """The bad end, if it has a suite's files. Every probe gets the same, so that only PyTorch varies."""
-        bad = self.whole(self.span.last)
+        bad = self.whole(self.commit_range.last)
         return bad if bad and LAYER_LABEL in bad.labels else None
 
     def _key(self, point: Point, binaries: Image) -> str:
-        python, base = self.span.sha(point.python), self.span.sha(point.binaries)
-        undone = "" if point.undone is None else f"-{self.span.sha(point.undone)}"
+        python, base = self.commit_range.sha(point.python), self.commit_range.sha(point.binaries)
+        undone = "" if point.undone is None else f"-{self.commit_range.sha(point.undone)}"
         layer = f"@{self._layered.labels[LAYER_LABEL]}" if self._layered else ""
         return binaries.id + ("" if python == base else f"+{python}") + undone + layer
 
@@ -186,7 +191,7 @@ class ImageProber:
         """With no record to go by, the original failure is the first one on the bad end."""
         if self.target.expected is not None:
             return self.target.expected
-        for tried in self.tried(image(self.span.last)):
+        for tried in self.tried(image(self.commit_range.last)):
             # A file that fails only when it is run directly lacks what run_test.py sets up.
             lacks_set_up = tried.whole_file and self.scope == "alone"
             if tried.result == "failed" and not lacks_set_up:
@@ -217,11 +222,11 @@ class ImageProber:
 
     def _is_out_of_reach(self, point: Point) -> bool:
         if point.built_like is not None:
-            is_broken = self._builder(point.built_like).is_broken(self.span.sha(point.binaries))
+            is_broken = self._builder(point.built_like).is_broken(self.commit_range.sha(point.binaries))
             return is_broken or self._trusted.get(point.built_like) is False
         if point.binaries in self._gone:
             return True
-        is_end = point.binaries in (0, self.span.last)
+        is_end = point.binaries in (0, self.commit_range.last)
         return is_end and self.whole(point.binaries) is None
 
     def cost(self, point: Point) -> float:
@@ -240,7 +245,7 @@ class ImageProber:
 
     def run(self, point: Point) -> None:
         self.bisection.budget.check_time()
-        sha = self.span.sha(point.binaries)
+        sha = self.commit_range.sha(point.binaries)
         if point.built_like is None:
             binaries = self.whole(point.binaries) or self.bisection.stored_images.pull(sha)
             if binaries is None:
@@ -274,7 +279,7 @@ class ImageProber:
     def _runnable(self, point: Point, binaries: Image) -> Image:
         key = self._key(point, binaries)
         if key not in self.bisection.overlays:
-            changes = self.span.python_between(point.binaries, point.python)
+            changes = self.commit_range.python_between(point.binaries, point.python)
             if point.undone is not None:
                 changes = self._undoing[point.undone, point.python] or {}
             if self._layered:
