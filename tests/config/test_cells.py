@@ -92,7 +92,7 @@ def test_one_build_serves_two_cells_with_records_and_baselines_of_their_own(mach
     ambiguous = machine.call(*TORCHREPRO, "triage", "--category=cpu", *where, code=2)
     assert "Choose one with --platform" in ambiguous.stderr
 
-    machine.call(*NOX, "-s", sessions[1], "--", *options)
+    machine.call(*NOX, "-s", *sessions[:2], "--", *options, "--sha", sample.nights[-1])
     triage = machine.call(*TORCHREPRO, "triage", "--json", *where).stdout
     assert a["id"] in triage
     assert b["id"] not in triage

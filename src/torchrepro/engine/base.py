@@ -71,6 +71,10 @@ class Engine(ABC):
     def version(self) -> str:
         """Raises InfraError if the engine cannot work."""
 
+    def variables(self) -> tuple[str, ...]:
+        """NAME=value, for those of this host's that reach a step and can change its result."""
+        return ()
+
     @abstractmethod
     def command(self, step: Step, placement: Placement) -> list[str]:
         """The one rendering of a step: printed by a dry run, kept in the record, and run."""

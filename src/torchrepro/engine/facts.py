@@ -68,6 +68,7 @@ def describe_host(engine: Engine, engine_version: str, gpus: Allocation, driver:
         memory=usable_memory(),
         gpus=tuple(gpu.model for gpu in gpus.gpus),
         driver=driver,
+        variables=engine.variables(),
     )
 
 

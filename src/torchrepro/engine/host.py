@@ -15,7 +15,7 @@ import sys
 import sysconfig
 import tempfile
 import venv
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -30,11 +30,17 @@ from torchrepro.util.errors import InfraError
 from torchrepro.util.process import Watch, attend, stream
 from torchrepro.util.signals import shielded
 from torchrepro.util.state import free_space, write_atomically
+from torchrepro.util.text import without_credentials
 
 _GPU_VARIABLE = {"nvidia": "CUDA_VISIBLE_DEVICES", "amd": "ROCR_VISIBLE_DEVICES"}
 _WITHHELD = re.compile(
     r"CI|PYTHON(PATH|HOME)|VIRTUAL_ENV|PYTEST_.*|PYTORCH_.*|TESTS?_.*|CONTINUE_THROUGH_ERROR|ACTIONS_.*|GITHUB_.*"
     r"|RHEL_SUBSCRIPTION_.*|QUAY_.*|.*(TOKEN|SECRET|PASSWORD|_KEY|WEBHOOK).*"
+)
+# Of the variables that a step inherits, those that can change a result.
+_INFLUENTIAL = re.compile(
+    r"(OMP|GOMP|KMP|MKL|OPENBLAS|ONEDNN|DNNL|ATEN|CUDA|CUBLAS|CUDNN|NCCL|RCCL|GLOO|HIP|HSA|ROCM|MIOPEN|TRITON|LC)_.*"
+    r"|TORCH(?!REPRO).*|PYTHON.*|LD_(LIBRARY_PATH|PRELOAD)|MALLOC_.*|LANG|TZ|CC|CXX"
 )
 _CACHE_VARIABLES = (
     "XDG_CACHE_HOME",
@@ -74,7 +80,10 @@ class HostEngine(Engine):
     name = "host"
     isolated = False
 
-    def __init__(self, folder: Path, vendor: str | None, network: Network | None = None) -> None:
+    def __init__(
+        self, folder: Path, vendor: str | None, network: Network | None = None, secret_names: Collection[str] = ()
+    ) -> None:
+        self.secret_names = secret_names  # Withheld from every step that is not given them.
         self.folder = folder
         self.network = network or Network()
         self.vendor = vendor
@@ -82,6 +91,19 @@ class HostEngine(Engine):
 
     def version(self) -> str:
         return f"Python {platform.python_version()}"
+
+    def _inherited(self) -> dict[str, str]:
+        visible = [name for stage in VISIBLE_DEVICES.get(self.vendor or "", ()) for name in stage]
+        withheld = {*visible, *self.secret_names, *_CACHE_VARIABLES}
+        return {
+            name: value for name, value in os.environ.items() if not (name in withheld or _WITHHELD.fullmatch(name))
+        }
+
+    def variables(self) -> tuple[str, ...]:
+        inherited = sorted(self._inherited().items())
+        return tuple(
+            f"{name}={without_credentials(value)}" for name, value in inherited if _INFLUENTIAL.fullmatch(name)
+        )
 
     def _root(self, name: str) -> Path:
         return self.folder / "roots" / name
@@ -157,8 +179,7 @@ class HostEngine(Engine):
         for mount in step.needs.mounts:
             _link(root, root / mount.target[1:], placement.source(mount))
         argv, env, cwd = self._translated(step, placement)
-        visible = {name for stage in VISIBLE_DEVICES.get(self.vendor or "", ()) for name in stage}
-        inherited = {k: v for k, v in os.environ.items() if not _WITHHELD.fullmatch(k) and k not in visible}
+        inherited = self._inherited()
         inherited |= {name: os.environ[name] for name in placement.secrets}
         network = self.network.for_step(step.kind)
         inherited |= network.variables(network.ca_folder, network.private_folder(placement.name))

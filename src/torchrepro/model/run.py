@@ -1,5 +1,6 @@
 """A run's folder: its record, results, logs, reports and pinned inputs."""
 
+import json
 import re
 import secrets
 from collections.abc import Iterable, Iterator
@@ -90,7 +91,12 @@ class Run:
         return None
 
     def save(self) -> None:
-        write_atomically(self.path / "run.json", msgspec.json.format(msgspec.json.encode(self.record)) + b"\n")
+        try:
+            content = msgspec.json.encode(self.record)
+        except UnicodeEncodeError:  # A path or a variable holds bytes that the locale could not decode.
+            text = json.dumps(msgspec.to_builtins(self.record), ensure_ascii=False)
+            content = text.encode(errors="surrogateescape").decode(errors="replace").encode()
+        write_atomically(self.path / "run.json", msgspec.json.format(content) + b"\n")
 
     def document(self) -> dict[str, Any]:
         return {**msgspec.to_builtins(self.record), "path": str(self.path)}

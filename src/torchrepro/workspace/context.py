@@ -127,7 +127,10 @@ class Context:
     def engine_named(self, name: str) -> Engine:
         platform = self.config.platform
         if name == "host":
-            return HostEngine(self.home.cache / "host", platform.gpu.vendor if platform.gpu else None, self.network)
+            secrets = (*platform.secrets.build, *platform.secrets.tests, *platform.toolchain.secrets.values())
+            return HostEngine(
+                self.home.cache / "host", platform.gpu.vendor if platform.gpu else None, self.network, secrets
+            )
         return Podman(Policy(platform.gpu, platform.http_proxy, facts.is_rootless(), facts.has_selinux(), self.network))
 
     @cached_property
