@@ -19,8 +19,9 @@ from torchrepro.cli.commands import COMMANDS
 from torchrepro.cli.main import main
 
 # invoke's parser has no optional positionals, and exits 1 on a usage error or Ctrl-C. So ours takes the whole line.
-if sys.argv[1:] and sys.argv[1] in COMMANDS:
-    raise SystemExit(main(sys.argv[1:]))
+words = [word for word in sys.argv[1:] if not word.startswith("--search-root=")]  # scripts/invoke adds that.
+if words and words[0] in COMMANDS:
+    raise SystemExit(main(words))
 
 
 def _list_in(collection: Collection, name: str, summary: str) -> None:
