@@ -183,7 +183,11 @@ def _setting_up() -> Iterator[Callable[[list[str]], object]]:
 
 
 def invoked_from() -> str:
-    """Return the user's directory. nox leaves it before it loads a noxfile, and tells only sessions where it was."""
+    """Return the user's directory, for starting again there and for a relative --config-dir.
+
+    nox leaves it before it loads a noxfile and tells only sessions where it was, and $PWD is stale when a program
+    starts nox. So this looks in the frames of nox that are loading us.
+    """
     import traceback
 
     for frame, _ in traceback.walk_stack(None):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -10,7 +11,7 @@ import threading
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from itertools import pairwise
 from pathlib import Path
@@ -29,6 +30,13 @@ _NOT_INHERITED = ("GITHUB_", "ACTIONS_", "QUAY_", "RHEL_", "TORCHREPRO_", "CUDA_
 def lacking(reason):
     """CI has everything that the tests need, so there a missing piece is a failure."""
     (pytest.fail if os.environ.get("TORCHREPRO_REQUIRE_ENGINE") else pytest.skip)(reason)
+
+
+@cache
+def nox_sessions():
+    """The tags of each session, in the order of `nox --list`."""
+    listing = subprocess.check_output([*NOX, "--list"], text=True)
+    return {name: tags.split(",") for name, tags in re.findall(r"^- (\S+)(?: \[(.*?)\])?", listing, re.MULTILINE)}
 
 
 def wait_for(condition, seconds=60):

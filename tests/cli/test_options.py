@@ -1,12 +1,8 @@
 """The three faces, without an engine."""
 
-from pathlib import Path
-
 import pytest
 
 from lab import NOX, TORCHREPRO
-from torchrepro.cli.sessions import parse_sessions
-from torchrepro.util.errors import UsageError
 
 SHA = "ab" * 20
 
@@ -61,13 +57,6 @@ def test_an_error_is_still_one_json_document(bare):
 def test_a_misspelt_flag_stops_nox_before_any_session_starts(bare):
     done = bare.call(*NOX, "-s", "build-cuda", "tests-sgpu", "--", "--sha", SHA, "--timout", "5", code=2)
     assert "Did you mean --timeout?" in done.stderr
-
-
-def test_a_flag_of_no_queued_session_is_refused():
-    with pytest.raises(UsageError, match="'-k' is not an option"):
-        parse_sessions(["build-cuda"], ["-k", "foo"], Path())
-    with pytest.raises(UsageError, match="one platform"):
-        parse_sessions(["build-cuda", "build-rocm"], [], Path())
 
 
 def test_relative_paths_start_where_nox_was_called(bare):

@@ -7,7 +7,6 @@ from msgspec import inspect
 
 from lab import ROOT, TORCHREPRO
 from torchrepro.cli.commands import COMMANDS
-from torchrepro.cli.sessions import SESSIONS
 from torchrepro.config.loader import load_config
 from torchrepro.config.schema import Platform, Suite
 
@@ -26,7 +25,7 @@ def keys(schema):
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("commands.md", [*COMMANDS, *SESSIONS]),
+        ("commands.md", [*COMMANDS]),
         ("config.md", [*keys(inspect.type_info(Platform)), *keys(inspect.type_info(Suite))]),
     ],
 )

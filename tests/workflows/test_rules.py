@@ -6,8 +6,7 @@ import shlex
 import pytest
 import yaml
 
-from lab import ROOT
-from torchrepro.cli.sessions import SESSIONS
+from lab import ROOT, nox_sessions
 
 # BaseLoader keeps `on` a string.
 WORKFLOWS = {
@@ -40,7 +39,7 @@ def test_each_working_step_is_one_nox_call_and_containers_are_always_removed(nam
     steps = [step for step in JOBS[name]["steps"] if "run" in step]
     for step in steps:
         assert sessions(step)
-        assert set(sessions(step)) <= set(SESSIONS)
+        assert set(sessions(step)) <= set(nox_sessions())
         assert not re.search(r"[;&|`<>\n]|\$\(", step["run"])
     called = {session: step for step in steps for session in sessions(step)}
     if set(called) != {"report"}:

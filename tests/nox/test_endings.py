@@ -1,0 +1,117 @@
+"""How a call ends: which sessions still run, what nox reports, and the exit code. These use the host engine."""
+
+import json
+import signal
+
+import pytest
+
+from lab import case_file
+
+OTHERS = """
+    @nox.session(python=False)
+    def passes(session): ...
+
+    @nox.session(python=False)
+    def fails(session): session.error("no")
+"""
+
+
+@pytest.fixture
+def call(machine, nox_with):
+    """Runs sessions, and gives the output with what nox's own report says of each."""
+    machine.configure(engine="host")
+
+    def call(sessions, *options, code, source=OTHERS):
+        done = machine.call(*nox_with(source), "--report=nox.json", *sessions.split(), "--", *options, code=code)
+        return done, reported(machine)
+
+    return call
+
+
+def reported(machine):
+    return {entry["name"]: entry["result"] for entry in json.loads((machine.path / "nox.json").read_text())["sessions"]}
+
+
+@pytest.fixture
+def green(machine, sample):
+    return [*map(str, machine.options), "--sha", sample.nights[-2]]
+
+
+@pytest.fixture
+def broken(machine, upstream):
+    machine.upstream = upstream.path
+    return [*map(str, machine.options), "--sha", upstream.commit({"aten/src/ATen/native/Broken.cpp": "int x = y;\n"})]
+
+
+def test_our_last_session_leaves_nox_to_report_and_go_on_and_the_code_is_ours(call, green):
+    done, results = call("-s tests-sgpu passes", *green, "--json", code=4)
+    assert results == {"tests-sgpu": "failed", "passes": "success"}
+    assert done.json["conclusion"] == "skipped"
+
+
+def test_an_error_leaves_nox_to_report_and_go_on_and_is_the_one_document(call, green):
+    done, results = call("-s tests-cpu passes tests-inductor", *green, "--json", "--timeout=0", code=2)
+    assert results == {"tests-cpu": "failed", "passes": "success", "tests-inductor": "aborted"}
+    assert done.json["exit_code"] == 2
+
+
+@pytest.mark.parametrize("sessions", ["fails tests-sgpu", "tests-sgpu fails"])
+@pytest.mark.parametrize("options", [[], ["--allow-skip"]])
+def test_a_users_failing_session_fails_the_call(call, green, sessions, options):
+    call(f"-s {sessions}", *green, *options, code=1)
+
+
+def test_stop_on_first_error_still_gives_our_code_and_document(call, green):
+    done, results = call("--stop-on-first-error -s tests-sgpu tests-mgpu passes", *green, "--json", code=4)
+    assert (results, done.json["category"]) == ({"tests-sgpu": "failed"}, "sgpu")
+
+
+@pytest.mark.parametrize(
+    ("options", "code", "build", "tests"),
+    [([], 1, "failed", "aborted"), (["--allow-failures"], 0, "success", "skipped")],
+)
+def test_a_failed_build_stops_our_sessions_and_no_others(machine, call, broken, options, code, build, tests):
+    done, results = call("-s build tests-cpu passes", *broken, "--json", *options, code=code)
+    assert results == {"build": build, "tests-cpu": tests, "passes": "success"}
+    assert done.json["conclusion"] == "failure"
+    assert [record["category"] for record in machine.records()] == ["build"]
+
+
+def test_allowing_a_build_to_fail_does_not_excuse_a_session_that_allows_nothing(call, broken):
+    source = f"""
+        @nox.session(python=False)
+        def mine(session):
+            session.notify("build", {[*broken, "--allow-failures"]})
+            session.notify("tests-cpu", {broken})
+    """
+    assert call("-s mine", source=source, code=1)[1]["tests-cpu"] == "aborted"
+
+
+def test_quiet_and_allow_failures_belong_to_the_session_that_has_them(machine, call, upstream):
+    machine.upstream = upstream.path
+    sha = upstream.commit({"test/test_red.py": case_file("def test_it(self): self.fail()")})
+    options = [*map(str, machine.options), "--sha", sha, "--build", "-i", "test_red"]
+    source = f"""
+        @nox.session(python=False)
+        def mine(session):
+            session.notify("tests-cpu", {[*options, "--quiet", "--allow-failures"]})
+            session.notify("tests-inductor", {options})
+    """
+    done, results = call("-s mine", source=source, code=1)
+    assert results == {"mine": "success", "tests-cpu": "success", "tests-inductor": "failed"}
+    assert done.stdout.count("| Running test_red") == 1
+    assert len({record["group"] for record in machine.records()}) == 1
+
+
+def test_a_signal_starts_no_other_session_and_nox_still_reports(machine, nox_with, upstream):
+    machine.upstream = upstream.path
+    sha = upstream.commit(
+        {"tools/build_libtorch.py": "import time\nprint('hanging now', flush=True)\ntime.sleep(600)\n"}
+    )
+    nox = (*nox_with(OTHERS), "--report=nox.json", "-s", "build", "passes", "tests-cpu")
+    with machine.started(*nox, "--", *machine.options, "--engine=host", "--sha", sha) as process:
+        machine.wait_for_log(b"hanging now")
+        process.terminate()
+        assert process.wait(30) == 128 + signal.SIGTERM
+    assert reported(machine) == {"build": "failed"}
+    assert not list(machine.home.glob("live/*/"))
