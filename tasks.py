@@ -1,6 +1,8 @@
-"""torchrepro's commands, for invoke: invoke COMMAND OPTIONS"""
+"""torchrepro's commands, for invoke: scripts/invoke COMMAND OPTIONS"""
 
+import shlex
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent / "scripts"))
@@ -10,30 +12,72 @@ bootstrap.enter("invoke")
 # invoke turns bytecode caching off, which would have every call compile torchrepro again.
 sys.dont_write_bytecode = False
 
-from invoke.collection import Collection
 from invoke.context import Context
 from invoke.exceptions import Exit
+from invoke.parser.argument import Argument
 from invoke.tasks import Task
 
-from torchrepro.cli.commands import COMMANDS
+from torchrepro.cli.commands import COMMANDS, OPTIONS
 from torchrepro.cli.main import main
 
 # invoke's parser has no optional positionals, and exits 1 on a usage error or Ctrl-C. So ours takes the whole line.
-words = [word for word in sys.argv[1:] if not word.startswith("--search-root=")]  # scripts/invoke adds that.
-if words and words[0] in COMMANDS:
-    raise SystemExit(main(words))
+line = [word for word in sys.argv[1:] if not word.startswith("--search-root=")]  # scripts/invoke adds that.
+if line and line[0] in COMMANDS:
+    raise SystemExit(main(line))
 
 
-def _list_in(collection: Collection, name: str, summary: str) -> None:
-    """Add a task that is there for `invoke --list`, and refuses to run."""
+class Command(Task[Callable[..., None]]):
+    """A torchrepro command as a task. Your own tasks can call it with its words: `build(c, "--sha", sha)`."""
 
-    def refuse(context: Context) -> None:
-        raise Exit(f"The command must come first, before any option: invoke {name} [OPTIONS]", code=2)
+    def __init__(self, name: str) -> None:
+        command = COMMANDS[name]
+        self.options = {option: OPTIONS[option] for option in command.options}
+        positionals = [option for option in self.options.values() if option.positional]
+        usage = " ".join([f"invoke {name}", *(f"[{option.metavar}]" for option in positionals), "[OPTIONS]"])
 
-    refuse.__doc__ = summary
-    collection.add_task(Task(refuse, name=name))
+        def body(c: Context, *words: object, **parsed_by_invoke: object) -> None:
+            if parsed_by_invoke:
+                raise Exit(f"The command must come first, before any option or task: {usage}", code=2)
+            argv = [name, *map(str, words)]
+            if c.config.run.dry:
+                print(shlex.join(["torchrepro", *argv]))
+            elif code := main(argv):
+                raise Exit(code=code)
+
+        body.__doc__ = "\n\n".join([command.help, usage, *(f"{p.metavar}: {p.help}" for p in positionals)])
+        super().__init__(body, name=name, positional=[])
+
+    def get_arguments(self, ignore_unknown_help: object = None) -> list[Argument]:
+        """For `invoke --help COMMAND` and for tab completion."""
+        return [
+            Argument(
+                names=[name.replace("_", "-"), *option.short[1:]],
+                kind=str if option.metavar else bool,
+                help=option.help,
+            )
+            for name, option in self.options.items()
+            if not option.positional
+        ]
 
 
-namespace = Collection()
-for name, command in COMMANDS.items():
-    _list_in(namespace, name, command.help)
+build = Command("build")
+select = Command("select")
+test = Command("test")
+sanity = Command("sanity")
+nightly = Command("nightly")
+matrix = Command("matrix")
+repro = Command("repro")
+shell = Command("shell")
+triage = Command("triage")
+bisect = Command("bisect")
+report = Command("report")
+announce = Command("announce")
+finish = Command("finish")
+receive = Command("receive")
+runs = Command("runs")
+doctor = Command("doctor")
+gc = Command("gc")
+sample = Command("sample")
+demo = Command("demo")
+
+# Add your own tasks here, with invoke's @task. docs/nox.md has an example.
