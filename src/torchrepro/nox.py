@@ -198,6 +198,7 @@ class _Call:
     codes: list[int] = field(default_factory=list)
     failed_sessions: set[str] = field(default_factory=set)
     wants_json: bool = False
+    has_more: bool = False  # Commands that were foreseen have not started.
     manifest: Manifest | None = None
     invocation: "Invocation | None" = None  # Only while further commands may run.
     stack: ExitStack = field(default_factory=ExitStack)
@@ -251,6 +252,9 @@ class _Call:
             invocation.arguments, terminal = shared, invocation.terminal
             terminal.quiet, terminal.allows_failures = "quiet" in arguments, "allow_failures" in arguments
             terminal.hides_test_steps = False  # An earlier bisect leaves it set.
+            for request, its_arguments in due:
+                invocation.expect(request.command, its_arguments)
+            self.has_more = len(due) > 1
             code = invocation.run(command, arguments)
             if invocation.halted:
                 invocation.finish()
@@ -260,7 +264,7 @@ class _Call:
 
     def _finish(self) -> int:
         with self.stack:
-            return self.invocation.finish() if self.invocation else 0
+            return self.invocation.finish(is_early=self.has_more) if self.invocation else 0
 
     def end(self) -> None:
         """Runs as Python exits. Only then has nox written its report, and can no session ask for another command."""

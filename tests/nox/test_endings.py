@@ -13,6 +13,11 @@ OTHERS = """
 
     @nox.session(python=False)
     def fails(session): session.error("no")
+
+    @nox.session(python=False)
+    def dies(session):
+        import os
+        os.kill(os.getpid(), 9)
 """
 
 
@@ -101,6 +106,18 @@ def test_quiet_and_allow_failures_belong_to_the_session_that_has_them(machine, c
     assert results == {"mine": "success", "tests-cpu": "success", "tests-inductor": "failed"}
     assert done.stdout.count("| Running test_red") == 1
     assert len({record["group"] for record in machine.records()}) == 1
+
+
+def test_a_call_that_ends_between_two_sessions_is_never_green(machine, nox_with, call, green):
+    def last():
+        return machine.inspect("report", "last", code=None)["conclusion"]
+
+    call("-s build", *green, code=0)
+    assert last() == "success"
+    machine.call(*nox_with(OTHERS), "-s", "build", "dies", "tests-cpu", "--", *green, code=-signal.SIGKILL)
+    assert last() == "error"
+    done, _ = call("--stop-on-first-error -s build fails tests-cpu", *green, "--json", code=1)
+    assert (done.json["conclusion"], last()) == ("error", "error")
 
 
 def test_a_signal_starts_no_other_session_and_nox_still_reports(machine, nox_with, upstream):

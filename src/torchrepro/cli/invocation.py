@@ -101,10 +101,13 @@ class Invocation:
         failed_build = any(r.is_build and r.conclusion != Conclusion.SUCCESS for r in records)
         return failed_build or self.results[-1].exit_code > 128
 
-    def finish(self) -> int:
+    def finish(self, is_early: bool = False) -> int:
         if OutputOptions.of(self.arguments).json:
+            document = self._document()
+            if is_early and document.get("conclusion") == Conclusion.SUCCESS:
+                document |= {"conclusion": Conclusion.ERROR, "reason": "The call ended before all its commands ran."}
             with suppress(OSError):
-                print(json.dumps(self._document(), indent=2), file=sys.stdout, flush=True)
+                print(json.dumps(document, indent=2), file=sys.stdout, flush=True)
         return worst_code([result.exit_code for result in self.results])
 
     def _document(self) -> dict[str, Any]:
