@@ -120,6 +120,22 @@ def test_a_call_that_ends_between_two_sessions_is_never_green(machine, nox_with,
     assert (done.json["conclusion"], last()) == ("error", "error")
 
 
+def test_a_job_that_one_call_runs_twice_is_green_only_if_both_runs_are(machine, call, upstream):
+    machine.upstream = upstream.path
+    red, mended = (upstream.commit({"test/test_it.py": case_file(f"def test_it(self): assert {n}")}) for n in (0, 1))
+    source = f"""
+        @nox.session(python=False)
+        def mine(session):
+            try:
+                run(session, "test", "--category", "cpu", "--sha", "{red}")
+            finally:
+                run(session, "test", "--category", "cpu", "--sha", "{mended}")
+    """
+    call("-s mine", *machine.options, "--build", "-i", "test_it", source=source, code=1)
+    assert machine.records()[-1]["conclusion"] == "success"
+    assert machine.inspect("report", "last")["conclusion"] == "failure"
+
+
 def test_a_signal_starts_no_other_session_and_nox_still_reports(machine, nox_with, upstream):
     machine.upstream = upstream.path
     sha = upstream.commit(

@@ -38,7 +38,12 @@ def _last_attempt(runs: list[Run]) -> list[Run]:
     for run in reversed(runs):
         if _count(run) != _count(runs[-1]):  # The job was divided in another way before that.
             break
-        newest.setdefault(run.record.shard[0] if run.record.shard else 1, run)
+        number = run.record.shard[0] if run.record.shard else 1
+        kept = newest.setdefault(number, run).record
+        # A call that runs a job twice, as a user's nox session may, asks for both results. It is not trying again.
+        is_same_call = kept.call and kept.call == run.record.call
+        if is_same_call and kept.conclusion == Conclusion.SUCCESS and run.record.conclusion != Conclusion.SUCCESS:
+            newest[number] = run
     return [newest[number] for number in sorted(newest)]
 
 
