@@ -120,6 +120,7 @@ def test_a_nightly_that_dies_before_its_first_record_is_the_last_run(night, foun
     assert set(found().values()) == {"success"}  # A wrong request is no night.
     machine.run("nightly", "--categories=cpu,inductor", code=3)
     assert found() == {"cpu": "error", "inductor": "error"}
+    assert machine.inspect("triage")["no_longer_run"] == []
     assert "cannot clone" in machine.run("report", "--fail-on-error", code=3).stdout
 
 

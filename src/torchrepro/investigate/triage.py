@@ -38,12 +38,13 @@ def triage(context: Context, run: Run, given: Sequence[Run] | None = None) -> Tr
     result = Triage(
         run=record.id, platform=record.platform, category=record.category, sha=record.sha, conclusion=record.conclusion
     )
-    earlier = _earlier(context, run, given, result.notes)
+    earlier = [] if run.is_missing else _earlier(context, run, given, result.notes)
     _list_tests(result, Comparison(run, earlier), load_known(context.config))
     if record.conclusion not in (Conclusion.SUCCESS, Conclusion.FAILURE):
         result.notes.append(f"This run ended in {record.conclusion}. {first_line(record.reason)}".strip())
-    if not earlier:
+    if not (earlier or run.is_missing):
         result.notes.append("There is no earlier run to compare with, so every failure counts as new.")
+    if not earlier:
         return result
     before = earlier[0]
     result.against, result.against_sha = before.record.id, before.record.sha
