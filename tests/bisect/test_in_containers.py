@@ -15,7 +15,6 @@ def compiles(machine):
 
 
 def test_a_new_triton_is_an_environment_change(contained, sample):
-    """F15."""
     machine = contained.machine
     ours = machine.podman(
         "inspect", '--format={{index .Labels "torchrepro.toolchain"}}', f"torchrepro-sample:{sample.nights[-2]}"

@@ -7,7 +7,6 @@ COIN = "test/test_coin.py::T::test_it"
 
 
 def test_python_commits_take_no_compile(host):
-    """F2, F10, F13, and another error in mid-range."""
     commits = host.history(
         python("b", SKIP) | python("c", "raise KeyError('another')"),
         python("order"),
@@ -47,7 +46,7 @@ def test_a_skip_in_mid_range_is_never_a_pass(host):
 
 
 def test_new_tests_are_judged_on_their_own_binaries(host):
-    """F10. On the bad binaries the third fails from its arrival, and the fourth runs before it really did."""
+    """On the bad binaries the third fails from its arrival, and the fourth runs before it really did."""
     body = """
 def test_born_failing(self): self.fail()
 def test_python(self): self.assertFalse(python("a"))
@@ -95,7 +94,6 @@ def test_a_native_reland_is_named_and_two_tests_share_the_builds(host):
 
 
 def test_commits_that_do_not_build_are_skipped(host):
-    """F12."""
     commits = host.history({BROKEN: "not C++"}, native("a"), {BROKEN: None}, native("b"))
     done = host.bisect(commits, knob("a"), knob("b"))
     assert answers(done, commits) == [("range", [1, 2, 3]), ("culprit", [4])]
@@ -103,7 +101,7 @@ def test_commits_that_do_not_build_are_skipped(host):
 
 
 def test_submodules_come_and_go_and_python_can_feed_the_binary(host, sample):
-    """F11 and F14. A kernel includes a file of torch/_native, and two tests look for a submodule in the image."""
+    """A kernel includes a file of torch/_native, and two tests look for a submodule in the image."""
     sources = {
         **native("a", '\n#include "torch/_native/table.py"\n'),
         **python("b", "return not os.path.exists('../third_party/one/version.txt')"),

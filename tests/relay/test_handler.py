@@ -8,7 +8,7 @@ from torchrepro.relay import dispatch
 from torchrepro.relay.allowlist import parse_allowlist
 
 
-def test_r11_the_body_cannot_speak_for_the_token_or_the_allowlist(post, github):
+def test_the_body_cannot_speak_for_the_token_or_the_allowlist(post, github):
     github.allow("[partner/backend]")
     claimed = {"source_repo": "other/repo", "forward_to_hud": True}
     reply = post(**claimed, relay=claimed, run_id=1, job_name="tests", **{f"extra{n}": n for n in range(10)})
@@ -37,18 +37,18 @@ def test_r11_the_body_cannot_speak_for_the_token_or_the_allowlist(post, github):
     ],
     ids=str,
 )
-def test_r12_dispatch_retries_what_can_succeed(post, github, monkeypatch, answers, status, tries):
+def test_dispatch_retries_what_can_succeed(post, github, monkeypatch, answers, status, tries):
     monkeypatch.setattr(dispatch, "TIMEOUT", 0.5)
     github.dispatch.answers = list(answers)
     assert (post().status, len(github.dispatch.requests)) == (status, tries)
 
 
-def test_r12_a_short_rate_limit_is_waited_out(post, github, clock):
+def test_a_short_rate_limit_is_waited_out(post, github, clock):
     github.dispatch.answers.insert(0, (403, b"", ("Retry-After", "3")))
     assert (post().status, clock.pauses) == (200, [3])
 
 
-def test_r12_the_answer_comes_before_the_lambda_is_stopped(post, github):
+def test_the_answer_comes_before_the_lambda_is_stopped(post, github):
     github.dispatch.answers = ["hang"]
     start = time.monotonic()
     assert (post(seconds=2).status, len(github.dispatch.requests)) == (502, 1)
@@ -63,7 +63,7 @@ def test_a_missing_setting_is_named(post, monkeypatch, name, status):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_r13_a_base64_body_is_decoded(post, github, encoding):
+def test_a_base64_body_is_decoded(post, github, encoding):
     body = '{"status": "completed", "conclusion": "failure", "job_name": "größe"}'.encode(encoding)
     reply = post(raw=base64.b64encode(body).decode(), base64=True)
     assert reply.status == 200 and "delivery_id" in reply.json["message"]
@@ -95,7 +95,7 @@ def test_r13_a_base64_body_is_decoded(post, github, encoding):
     ],
     ids=lambda options: ascii(options)[:50],
 )
-def test_r13_a_bad_body_is_400(post, github, options):
+def test_a_bad_body_is_400(post, github, options):
     assert (post(**options).status, github.dispatch.requests) == (400, [])
 
 
@@ -119,7 +119,7 @@ def test_only_post_is_accepted(post):
         ("", None),
     ],
 )
-def test_r14_both_forms_of_the_allowlist(post, github, entries, forwards):
+def test_both_forms_of_the_allowlist_are_read(post, github, entries, forwards):
     github.allow(entries)
     assert post().status == (403 if forwards is None else 200)
     sent = [request.json["client_payload"]["relay"]["forward_to_hud"] for request in github.dispatch.requests]
@@ -127,7 +127,7 @@ def test_r14_both_forms_of_the_allowlist(post, github, entries, forwards):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_r14_an_allowlist_saved_on_windows(post, github, encoding):
+def test_an_allowlist_saved_on_windows_is_read(post, github, encoding):
     text = "allowed_repos:\r\n  - repo: partner/backend\r\n    forward_to_hud: true\r\n"
     github.allowlist.answers = [(200, text.encode(encoding))]
     assert post().json["forward_to_hud"] is True
@@ -147,7 +147,7 @@ def test_r14_an_allowlist_saved_on_windows(post, github, encoding):
     ],
     ids=str,
 )
-def test_r14_a_bad_list_is_503_and_never_cached(post, github, answer):
+def test_a_bad_allowlist_is_503_and_never_cached(post, github, answer):
     github.allowlist.answers.insert(0, answer)
     assert [post().status, post().status] == [503, 200]
 

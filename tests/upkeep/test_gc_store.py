@@ -18,7 +18,7 @@ def commit_image(machine, digit):
     return machine.image(f"torchrepro-sample:{sha}", TOOLCHAIN, kind="commit", commit=sha, platform="sample")
 
 
-def test_f7_only_our_idle_images_go(keeper):
+def test_only_our_idle_images_go(keeper):
     toolchain = keeper.image(TOOLCHAIN, "base", kind="toolchain")
     idle, held, retagged, built_on, in_use, noted = (commit_image(keeper, digit) for digit in "123456")
     keeper.podman("tag", idle, "registry.invalid/ci:sample_nightly_main_git1111111")
@@ -69,7 +69,7 @@ def build_until_killed(machine, text, meanwhile=lambda: None):
                 process.kill()
 
 
-def test_f7_the_containers_of_an_interrupted_build_go_and_other_people_s_stay(keeper):
+def test_the_containers_of_an_interrupted_build_go_and_other_people_s_stay(keeper):
     keeper.image(TOOLCHAIN, "base", kind="toolchain", recipe="other")
     wait = 'ENV STEP=1\nRUN ["/pause", "-P"]\n'
     build_until_killed(keeper, f"FROM base\n{wait}")
