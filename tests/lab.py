@@ -7,8 +7,10 @@ import shutil
 import socket
 import subprocess
 import sys
+import sysconfig
 import threading
 import time
+import venv
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -21,6 +23,7 @@ import requests
 import yaml
 
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 TORCHREPRO = (sys.executable, "-m", "torchrepro")
 NOX = (sys.executable, "-m", "nox", "-f", str(ROOT / "noxfile.py"))
 INVOKE = (sys.executable, "-m", "invoke")
@@ -45,6 +48,15 @@ def wait_for(condition, seconds=60):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.05)
     return value
+
+
+def install_beside_ours(source, env):
+    """Make an environment that has `source` installed, and borrows our dependencies to save downloading them."""
+    venv.create(env, symlinks=True)
+    # Our own torchrepro stays out: .pth files do not nest.
+    (next(env.glob("lib/*/site-packages")) / "lent.pth").write_text(sysconfig.get_path("purelib"))
+    pip = [sys.executable, "-m", "pip", "--python", env / "bin/python"]
+    subprocess.run([*pip, "install", "--no-deps", "--no-build-isolation", "--ignore-installed", source], check=True)
 
 
 def case_file(body, imports="os, signal, sys, time, unittest"):

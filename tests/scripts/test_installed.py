@@ -3,10 +3,10 @@
 import os
 import subprocess
 import sys
-import sysconfig
-import venv
 
 import pytest
+
+from lab import install_beside_ours
 
 
 def run(*argv, **options):
@@ -32,11 +32,7 @@ def git_url(checkout, scratch):
 @pytest.mark.parametrize("source", [wheel, git_url])
 def test_the_demo_runs_outside_the_checkout(source, checkout, tmp_path):
     env = tmp_path / "env"
-    venv.create(env, symlinks=True)
-    # Lends our dependencies, to save downloading them. Our own torchrepro stays out: .pth files do not nest.
-    (next(env.glob("lib/*/site-packages")) / "lent.pth").write_text(sysconfig.get_path("purelib"))
-    pip = [sys.executable, "-m", "pip", "--python", env / "bin/python"]
-    run(*pip, "install", "--no-deps", "--no-build-isolation", "--ignore-installed", source(checkout, tmp_path))
+    install_beside_ours(source(checkout, tmp_path), env)
 
     outside = {"cwd": tmp_path, "env": os.environ | {"TORCHREPRO_HOME": str(tmp_path / "home"), "PYTHONPATH": ""}}
     run(env / "bin/python", "-c", "import sys, torchrepro as t; assert t.__file__.startswith(sys.prefix)", **outside)
