@@ -1,6 +1,8 @@
+import importlib.metadata
 import json
 import os
 import shutil
+import zipfile
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -119,3 +121,17 @@ def stand_in_gpus(podman):
     yield kinds
     for path in paths:
         path.unlink()
+
+
+@pytest.fixture(scope="session")
+def wheels(tmp_path_factory):
+    """The pytest that runs these tests, packed up again, so that no index is needed."""
+    folder = tmp_path_factory.mktemp("wheels")
+    for name in ("pytest", "pytest_timeout", "pluggy", "iniconfig", "packaging", "pygments"):
+        found = importlib.metadata.distribution(name)
+        with zipfile.ZipFile(folder / f"{name}-{found.version}-py3-none-any.whl", "w") as wheel:
+            for file in found.files:
+                is_spare = "lexers" in file.parts and file.stem not in ("__init__", "_mapping", "diff", "python")
+                if ".." not in file.parts and file.suffix != ".pyc" and not is_spare:  # Those take long to install.
+                    wheel.write(file.locate(), str(file))
+    return folder

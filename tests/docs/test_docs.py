@@ -5,12 +5,10 @@ import re
 import pytest
 from msgspec import inspect
 
-from lab import ROOT, TORCHREPRO
+from lab import PAGES, ROOT, TORCHREPRO
 from torchrepro.cli.commands import COMMANDS
 from torchrepro.config.loader import load_config
 from torchrepro.config.schema import Platform, Suite
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def keys(schema):
@@ -50,7 +48,7 @@ def test_adding_a_platform_and_a_suite_takes_the_documented_files_and_nothing_el
         (machine.path / name).parent.mkdir(parents=True)
         (machine.path / name).write_text(content)
     machine.call(*TORCHREPRO, "sample", "upstream")
-    (command,) = re.findall(r"```sh\ntorchrepro (.*)\n```", page)
+    (command,) = re.findall(r"```sh\nscripts/invoke (.*)\n```", page)
     _, tests = machine.call(*TORCHREPRO, *command.split(), "--json").json["runs"]
     assert [step["test"] for step in tests["steps"]] == ["test_torch", "test_ops"]
     assert (tests["platform"], tests["steps"][0]["env"]["PYTHONHASHSEED"]) == ("strict", "0")

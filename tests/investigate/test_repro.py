@@ -1,9 +1,8 @@
 import re
-import shlex
 
 import pytest
 
-from lab import INVOKE, NOX, ROOT, case_file, failed_ids
+from lab import case_file, failed_ids
 
 AUTOGRAD = "test/test_autograd.py::TestAutograd::test_grad_accumulates"
 
@@ -124,28 +123,3 @@ def test_the_shell_has_the_failing_command_ready(red):
     assert "test_grad_accumulates FAILED" in done.stdout
     assert "ended with 1 in /pytorch/test" in done.stdout
     assert len(red.records()) == 1
-
-
-def test_the_guide_works_as_written(podman, machine, sample, sources):
-    """With the sample's platform, commit and checkout in place of the reader's."""
-    guide = (ROOT / "docs/red-nightly.md").read_text()
-    lines = [line for block in re.findall(r"```sh\n(.*?)```", guide, re.DOTALL) for line in block.splitlines()]
-    machine.test(sample.nights[-2])
-    sources.git("revert", "--no-commit", sample.culprits[AUTOGRAD])
-    ours = {"abc123": sample.nights[-1][:7], "tests-sgpu": "tests-cpu", "~/pytorch": str(sources.path), "ID": AUTOGRAD}
-    codes = {}
-    for line in lines:
-        program, *words = (ours.get(word, word) for word in shlex.split(line, comments=True))
-        options = ["--platform=sample"] if words == ["doctor"] else machine.options
-        done = machine.call(*{"invoke": INVOKE, "scripts/nox": NOX}[program], *words, *options, cwd=ROOT, code=None)
-        codes[" ".join(line.partition("#")[0].split()[1:])] = done.code
-    assert codes == {
-        "doctor": 0,
-        "-s tests-sgpu -- --sha abc123": 1,
-        "triage abc123": 0,
-        "report abc123": 0,
-        "repro abc123": 1,
-        "shell abc123": 0,
-        "repro abc123 --test ID --src ~/pytorch": 0,
-        "bisect abc123": 0,
-    }

@@ -137,9 +137,3 @@ def test_a_nightly_runs_every_category_and_is_not_green_without_gpus(machine, sa
     assert [run["conclusion"] for run in document["runs"]] == ["success"] * 3 + ["skipped"] * 2
     allowed = machine.run("nightly", "--sha", sample.nights[-2], "--categories=sgpu", "--allow-skip", "--json").json
     assert allowed["conclusion"] == "skipped"
-
-
-def test_the_demo_uses_podman_and_shows_the_planted_failures(machine, sample):
-    done = machine.call(*NOX, "-s", "demo")
-    assert "The demo uses podman." in done.stdout
-    assert all(test in done.stdout for test in sample.culprits)

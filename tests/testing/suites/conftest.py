@@ -1,4 +1,3 @@
-import importlib.metadata
 import io
 import json
 import subprocess
@@ -8,20 +7,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import yaml
-
-
-@pytest.fixture(scope="session")
-def wheels(tmp_path_factory):
-    """The pytest that runs these tests, packed up again, so that no index is needed."""
-    folder = tmp_path_factory.mktemp("wheels")
-    for name in ("pytest", "pytest_timeout", "pluggy", "iniconfig", "packaging", "pygments"):
-        found = importlib.metadata.distribution(name)
-        with zipfile.ZipFile(folder / f"{name}-{found.version}-py3-none-any.whl", "w") as wheel:
-            for file in found.files:
-                is_spare = "lexers" in file.parts and file.stem not in ("__init__", "_mapping", "diff", "python")
-                if ".." not in file.parts and file.suffix != ".pyc" and not is_spare:  # Those take long to install.
-                    wheel.write(file.locate(), str(file))
-    return folder
 
 
 @pytest.fixture

@@ -1,0 +1,95 @@
+"""Every command in a `sh` or `console` block of the pages is run as printed, from a clone with nothing installed.
+
+A new command needs nothing here if it starts with `scripts/` and exits 0. Otherwise, add a line to one of the tables
+below. The placeholders, such as RUN, and the stand-ins are in conftest.py.
+"""
+
+import re
+import subprocess
+
+import pytest
+
+from lab import PAGES
+
+# In each table, the first pattern that is found in a command applies.
+EXIT_CODES = {
+    r"tests-sgpu -- --sha abc123$": 1,  # That night is red.
+    r"tests-sgpu-rtx": 1,
+    r"invoke repro (?!.*--src)": 1,  # The checkout has the fix.
+    r"^scripts/|^token=\$\(curl |^jq |^export ": 0,
+}
+# For where the exit code says too little.
+OUTPUTS = {r"-s demo": "The demo uses podman.", r"tests-sgpu -- --sha abc123$": "Replaying run"}
+# These are only parsed, and a session among them must exist.
+NOT_RUN = {
+    r"-s selftest": "it would run this test again",
+    r"-s (benchmark|acceptance)": "it takes many minutes, and a benchmark needs an idle machine",
+    r"^aws ": "it needs an AWS account",
+    r"^\.ci/": "it installs system packages as root; CI itself starts with it",
+    r"/tmp/pins": "it installs the newest version of everything, and rewrites the pins",
+}
+LANGUAGES = {"sh", "console", "json", "python", "text", "toml", "yaml"}
+
+
+def fences(page):
+    return re.findall(r"^ *```(\S*)\n(.*?)^ *```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def commands_in(language, text):
+    lines = re.split(r"(?<![\\|&])\n", text)
+    if language == "console":
+        lines = [line.strip().removeprefix("$ ") for line in lines if line.strip().startswith("$ ")]
+    return [command for line in lines if (command := re.sub(r"(^|\s)# .*", "", line).strip())]
+
+
+def first_match(table, command):
+    return next((value for pattern, value in table.items() if re.search(pattern, command)), None)
+
+
+BLOCKS = {
+    f"{page.stem}-{number}": commands_in(*block)
+    for page in PAGES
+    for number, block in enumerate((block for block in fences(page) if block[0] in ("sh", "console")), 1)
+}
+COMMANDS = [command for block in BLOCKS.values() for command in block]
+
+
+def test_each_block_says_what_it_holds():
+    assert [(page.name, text) for page in PAGES for language, text in fences(page) if language not in LANGUAGES] == []
+    assert [name for name, block in BLOCKS.items() if not block] == []
+
+
+def test_each_command_is_run_or_has_a_reason_and_parses():
+    assert [command for command in COMMANDS if first_match(EXIT_CODES | NOT_RUN, command) is None] == []
+    subprocess.run(["bash", "-n"], input="\n".join(COMMANDS), text=True, check=True)
+
+
+def test_the_tables_have_no_spare_line():
+    patterns = EXIT_CODES | OUTPUTS | NOT_RUN
+    assert [pattern for pattern in patterns if not any(re.search(pattern, command) for command in COMMANDS)] == []
+
+
+@pytest.mark.xdist_group("reader")
+@pytest.mark.parametrize("block", BLOCKS.values(), ids=BLOCKS)
+def test_the_commands_work_as_printed(reader, block, new_machine):
+    # One shell for the block, as a later command may use an earlier one's variable.
+    script = ["set -u -o pipefail"]
+    for command in block:
+        code = first_match(EXIT_CODES, command)
+        if first_match(NOT_RUN, command):
+            if not command.startswith("scripts/nox "):
+                continue
+            command, code = command.replace(" ", " --list ", 1), 0
+        assert code is not None, f"No table has `{command}`."
+        assert not re.search(r"://|\w\.[a-z]{2,3}/", command), f"`{command}` names a host. Use a placeholder."
+        command = re.sub(r"\S+", lambda word: str(reader.placeholders.get(word[0], word[0])), command)
+        script += [command, f'code=$?; [ $code = {code} ] || {{ echo "Exit code $code, not {code}"; exit 1; }}']
+
+    if any(re.search(r"\bgc\b", command) for command in block):  # It must not see the developer's images.
+        machine = new_machine(PATH=reader.env["PATH"])
+        machine.own_store()
+    else:
+        machine = reader
+    output = machine.call("bash", "-xc", "\n".join(script), cwd=reader.clone).output
+    for command in block:
+        assert (first_match(OUTPUTS, command) or "") in output
