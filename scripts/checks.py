@@ -24,8 +24,15 @@ def register() -> None:
 
 
 def selftest(session: nox.Session) -> None:
-    """Run this repository's tests. Arguments go to pytest."""
-    _run(session, "pytest", "--numprocesses=auto", "--dist=loadgroup", *session.posargs)
+    """Run this repository's quick tests. --all adds the slow ones, and --coverage prints what they reach."""
+    arguments = ["--numprocesses=auto", "--dist=loadgroup", *(word for word in session.posargs if word != "--coverage")]
+    if "--coverage" not in session.posargs:
+        _run(session, "pytest", *arguments)
+        return
+    _run(session, "coverage", "erase")
+    _run(session, "coverage", "run", "--module", "pytest", *arguments)
+    _run(session, "coverage", "combine", "--quiet")
+    _run(session, "coverage", "report")
 
 
 def lint(session: nox.Session) -> None:
@@ -58,7 +65,7 @@ def acceptance(session: nox.Session) -> None:
     """Test against real PyTorch 2.6.0 in podman. With --compile, compile it. Other arguments go to pytest."""
     folder = "tests/acceptance/compiled" if "--compile" in session.posargs else "tests/acceptance"
     arguments = [argument for argument in session.posargs if argument != "--compile"]
-    _run(session, "pytest", f"--override-ini=testpaths={folder}", *arguments)
+    _run(session, "pytest", f"--override-ini=testpaths={folder}", "--all", *arguments)
 
 
 def benchmark(session: nox.Session) -> None:

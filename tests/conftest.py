@@ -20,6 +20,23 @@ from torchrepro.util.state import write_atomically
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
 
+# A test that uses one of these, even through another fixture, is slow. `builder` and `host` compile repeatedly.
+SLOW_FIXTURES = {"podman", "keeper", "browser", "release", "builder", "host"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run the slow tests too")
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -m reads the marks.
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker("slow")
+    if not any(map(config.getoption, ("all", "file_or_dir", "keyword", "markexpr"))):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
 
 @pytest.fixture(scope="session")
 def sample(tmp_path_factory):

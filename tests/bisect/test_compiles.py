@@ -26,6 +26,7 @@ def bisector(request):
     return request.getfixturevalue(request.param)
 
 
+@pytest.mark.slow
 def test_edits_to_native_files_are_probed_with_no_wheel(bisector):
     commits = bisector.history(comment(), other_python(), CULPRIT, comment())
     done = bisector.bisect(commits, TEST)

@@ -70,6 +70,7 @@ def tree(tmp_path, monkeypatch):
     return tree
 
 
+@pytest.mark.slow
 def test_the_tree_gets_what_the_wheel_would_and_stays_clean(tree, tmp_path):
     tree.commit({"core.c": ("1", "2"), "extension.c": ("1", "2"), "torch/runtime.h": ("One", "Two")})
     before = (tree.path / "torch/runtime.h").stat().st_mtime_ns

@@ -154,6 +154,7 @@ def test_a_proxy_reaches_the_steps_and_no_image_or_log(runner, sample, upstream,
     assert 0 < starts[0] < starts[1]
 
 
+@pytest.mark.slow
 def test_the_host_engine_takes_them_too(new_machine, upstream, index):
     machine = new_machine(upstream.path)
     machine.configure(**index.settings)

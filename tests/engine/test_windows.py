@@ -65,6 +65,7 @@ def runner(new_machine, upstream):
     return make
 
 
+@pytest.mark.slow
 def test_the_scripts_build_one_wheel_and_test_it_in_shards_on_other_runners(runner, tmp_path):
     def call(machine, *arguments, cell="-sm120", code=None):
         return machine.call(*TORCHREPRO, *arguments, f"--platform=windows-py312-cu130{cell}", "--json", code=code).json

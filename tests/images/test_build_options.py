@@ -61,6 +61,7 @@ def test_last_nights_wheel_is_tested_with_its_own_tests_and_an_older_one_is_neve
     assert machine.inspect("build", "--wheel", f"{index}/torch/{published.name}")["sha"] == sample.nights[-1]
 
 
+@pytest.mark.slow
 def test_an_exported_wheel_settles_its_commit_on_another_machine(new_machine, sample, wheel, tmp_path):
     other = new_machine(sample.path)
     record = other.inspect(
@@ -143,6 +144,7 @@ def test_named_secrets_reach_their_steps_and_nothing_that_is_kept(podman, new_ma
     assert machine.inspect("repro", copy, code=1)["results"][0]["message"].startswith("AssertionError: none")
 
 
+@pytest.mark.slow
 def test_a_remote_cache_takes_the_place_of_ccache(new_machine, upstream):
     machine = new_machine(upstream.path)
     stats = "printf 'Cache hits      3\\nCache hits (C/C++) 3\\nCache misses   1\\n'"

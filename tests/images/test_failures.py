@@ -72,6 +72,7 @@ def steps(record):
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_damaged_tree_does_not_fail_the_commit(new_machine, upstream, damage, failed):
     machine = new_machine(upstream.path)
     imports = {"torch/__init__.py": ("__all__", "import torch.testing._internal.generated.operators\n\n__all__")}
@@ -83,6 +84,7 @@ def test_a_damaged_tree_does_not_fail_the_commit(new_machine, upstream, damage, 
     assert machine.inspect("report", "--fail-on-error")["conclusion"] == "success"
 
 
+@pytest.mark.slow
 def test_a_commit_fails_only_in_an_empty_tree_and_the_summary_has_the_cause(new_machine, upstream):
     machine = new_machine(upstream.path)
     sha = upstream.commit({BROKEN: "int x = y;\n"})

@@ -120,6 +120,7 @@ def test_files_that_change_what_is_packaged_as_they_come_or_go(added, declined):
     assert repackaged(old, new) == repackaged(new, old) == {f"torch/{name}" for name in declined}
 
 
+@pytest.mark.slow
 def test_a_module_in_a_folder_that_is_no_package_is_red_with_reuse_too(new_machine, upstream):
     machine, on_host = new_machine(upstream.path), ("--engine=host", "--sha")
     machine.run("build", *on_host, upstream.commit())
@@ -129,6 +130,7 @@ def test_a_module_in_a_folder_that_is_no_package_is_red_with_reuse_too(new_machi
     assert failed_ids(machine.test(sha, "--engine=host", "-i", "test_new", code=1)) == ["test/test_new.py::T::test_it"]
 
 
+@pytest.mark.slow
 def test_an_inexact_overlay_of_an_earlier_release_is_passed_over(new_machine, upstream):
     machine = new_machine(upstream.path)
     old = upstream.commit()
@@ -143,6 +145,7 @@ def test_an_inexact_overlay_of_an_earlier_release_is_passed_over(new_machine, up
 
 
 @pytest.mark.parametrize(("environment", "compiles"), [("linux-rocm", True), ("linux-cuda", False)])
+@pytest.mark.slow
 def test_python_that_hipify_rewrites_is_compiled_on_rocm_only(new_machine, upstream, environment, compiles):
     machine, on_host = new_machine(upstream.path), ("--engine=host", "--sha")
     machine.configure(build={"env": {"BUILD_ENVIRONMENT": environment}})

@@ -4,6 +4,8 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 from lab import NOX
 
 CALL = """
@@ -14,6 +16,7 @@ print(json.dumps(lambda_handler(json.load(sys.stdin), None)))
 """
 
 
+@pytest.mark.slow
 def test_the_zip_is_reproducible_and_answers_in_a_clean_interpreter(github, tmp_path):
     version = f"--python-version={sys.version_info.major}.{sys.version_info.minor}"
     architecture = f"--architecture={platform.machine().replace('aarch64', 'arm64')}"

@@ -154,6 +154,7 @@ def test_failures_only_warn_and_keep_the_url_secret(machine, webhook):
     machine.run("report", "--notify-on", "always", code=2)
 
 
+@pytest.mark.slow
 def test_the_host_engine_keeps_the_url_from_tests(machine, upstream, webhook):
     body = "def test_it(self):\n    assert 'TORCHREPRO_WEBHOOK_URL' not in os.environ"
     machine.upstream, sha = upstream.path, upstream.commit({"test/test_env.py": case_file(body)})

@@ -207,6 +207,7 @@ def test_a_closed_pipe_does_not_lose_the_run(awkward):
     assert awkward.records()[0]["counts"]["passed"] == 21
 
 
+@pytest.mark.slow
 def test_the_host_engine_gives_the_same_results_and_leaves_nothing_running(new_machine, awkward_upstream):
     machine = new_machine(awkward_upstream.path, CI="true", GITHUB_TOKEN="token")
     files = ("test_ok", "test_segfault", "test_hang", "test_stdin", "test_environment")

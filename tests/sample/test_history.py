@@ -63,6 +63,7 @@ def test_the_culprits_are_in_the_last_night_and_touch_no_test(sample):
     assert changed == ["torch/autograd/__init__.py", "aten/src/ATen/native/SoftMax.cpp"]
 
 
+@pytest.mark.slow
 def test_only_the_last_night_is_red(sample, checkout):
     categories = SUITE["categories"].values()
     names = {name for category in categories for name in category["sanity"] + category["critical"]}

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 # On one worker, so that the environments are made once.
-pytestmark = pytest.mark.xdist_group("entry-points")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("entry-points")]
 
 PROBE = """
 import json, nox

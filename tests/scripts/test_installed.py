@@ -29,11 +29,16 @@ def git_url(checkout, scratch):
     return f"git+{repository.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
-def test_the_demo_runs_outside_the_checkout(source, checkout, tmp_path):
+@pytest.mark.parametrize(("source", "command"), [(wheel, "demo"), (git_url, "nightly")])
+@pytest.mark.slow
+def test_it_runs_outside_the_checkout(source, command, checkout, tmp_path):
     env = tmp_path / "env"
     install_beside_ours(source(checkout, tmp_path), env)
 
     outside = {"cwd": tmp_path, "env": os.environ | {"TORCHREPRO_HOME": str(tmp_path / "home"), "PYTHONPATH": ""}}
     run(env / "bin/python", "-c", "import sys, torchrepro as t; assert t.__file__.startswith(sys.prefix)", **outside)
-    run(env / "bin/torchrepro", "demo", "--engine", "host", **outside)
+    options = ["--engine=host"]
+    if command == "nightly":  # One whole demo is enough.
+        run(env / "bin/torchrepro", "sample", "upstream", **outside)
+        options += ["--platform=sample", "--upstream=upstream", "--categories=cpu", "--tier=sanity"]
+    run(env / "bin/torchrepro", command, *options, **outside)

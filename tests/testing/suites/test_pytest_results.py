@@ -70,6 +70,7 @@ def test_one_case_runs_alone(tmp_path):
     assert run(tmp_path, HEAD + "def test_b(): pass", "t/test_x.py::test_b") == {B: "passed"}
 
 
+@pytest.mark.slow
 def test_workers_report_each_case_once_and_their_crashes(tmp_path):
     assert run(tmp_path, HEAD + "def test_b(): os._exit(1)", "t", "-n1") == {A: "passed", B: "failed"}
     assert (tmp_path / "events.jsonl").read_text().count('"passed"') == 1
