@@ -11,7 +11,7 @@ import sysconfig
 import threading
 import time
 import venv
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -168,8 +168,15 @@ class Machine:
             self.podman("rm", "--all", "--force", "--time=0")
             self.podman("rmi", "--all", "--force")
             shutil.rmtree(self.run_root, ignore_errors=True)
-        elif built := [image for record in self.records() for image in new_images(record)]:
+        elif built := self._built_images():
             subprocess.run(["podman", "rmi", "--force", "--no-prune", *built], env=self.env, capture_output=True)
+
+    def _built_images(self):
+        images = []
+        for path in self.home.glob("runs/*/run.json"):
+            with suppress(ValueError):  # A test may have damaged it.
+                images += new_images(json.loads(path.read_bytes()))
+        return images
 
     def podman(self, *arguments):
         return subprocess.check_output(["podman", *map(str, arguments)], env=self.env, text=True).strip()
