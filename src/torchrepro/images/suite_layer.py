@@ -13,6 +13,7 @@ import msgspec
 from torchrepro.config.loader import SCRIPTS
 from torchrepro.engine.base import KIND_LABEL, Image, Placement
 from torchrepro.images.source import SCRIPTS_MOUNT, ImageUnderTest, identify, inspect, obtain_named
+from torchrepro.images.wheel import is_torch_wheel
 from torchrepro.model.plan import Mount, Needs, Step
 from torchrepro.options.testing import LayerOptions
 from torchrepro.upstream.checkout import check_out
@@ -23,6 +24,7 @@ from torchrepro.util.paths import user_path
 from torchrepro.util.process import Watch
 from torchrepro.util.state import folder_size, locked
 from torchrepro.util.text import without_credentials
+from torchrepro.workspace.artifacts import download
 from torchrepro.workspace.context import Context
 
 LAYER_LABEL = "torchrepro.layer"
@@ -93,14 +95,12 @@ def _given_files(context: Context, options: LayerOptions) -> dict[str, Path]:
     suite = context.config.suite
     fetched = []
     if options.artifact_run:
-        from torchrepro.workspace.artifacts import download
-
         otherwise = "Download the files yourself, and pass --packages or --libraries."
         fetched = [folder for folder, _ in download(context, options.artifact_run, suite.artifacts, otherwise)]
     wheels = _matching([options.packages] if options.packages else fetched, "*.whl")
     if not wheels and (options.packages or (fetched and not suite.libraries)):
         raise UsageError(f"{options.packages or options.artifact_run} holds no wheel.", "Name the built packages.")
-    if own := [wheel.name for wheel in wheels if wheel.name.lower().startswith("torch-")]:
+    if own := [wheel.name for wheel in wheels if is_torch_wheel(wheel)]:
         raise UsageError(f"{own[0]} would replace the torch under test.", "Remove it, or use a wheel platform.")
     found = [(f"packages/{wheel.name}", wheel) for wheel in wheels]
     for name in suite.libraries.names if suite.libraries else ():

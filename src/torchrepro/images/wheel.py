@@ -1,25 +1,27 @@
-"""Published wheels: find the one for a commit, or the commit of one."""
+"""Make a commit image from a wheel of torch: one that the user gives, or the one that was published that night."""
 
 import re
 import shutil
 import zipfile
+from contextlib import suppress
 from dataclasses import dataclass
-from datetime import date, timedelta
+from datetime import date
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
 from torchrepro.engine.base import Image
 from torchrepro.images.compile import Compiler
 from torchrepro.images.labels import ASSERTED_LABEL, RECIPE_LABEL
-from torchrepro.util.errors import InfraError, UsageError
+from torchrepro.images.wheel_index import nightly_version
+from torchrepro.util.errors import UsageError
 from torchrepro.util.paths import user_path
-from torchrepro.util.text import without_credentials
+from torchrepro.util.web import NotFound, is_url, shown_url
 from torchrepro.workspace.commit import requested_commit, settle_commit
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.downloads import downloader
 
-_MAX_LISTING = 2**26
 _MAX_WHEEL = 2**34
-_STALE_AFTER = timedelta(days=7)
+_FIX = "Check the network and the address."
 
 
 @dataclass(frozen=True)
@@ -29,40 +31,32 @@ class Wheel:
     files: tuple[Path, ...] = ()
 
 
-def _download(context: Context, url: str, file: Path | None = None) -> bytes | None:
-    """None if the server has no such thing."""
-    import requests
+def is_torch_wheel(file: Path) -> bool:
+    from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
-    from torchrepro.util import web
-
-    bundle = context.config.platform.ca_bundle
-    verify = str(user_path(context.workspace.cwd, bundle)) if bundle else True
     try:
-        with web.session().get(url, timeout=60, stream=True, verify=verify) as response:
-            if response.status_code == 404:
-                return None
-            response.raise_for_status()
-            if file is None:
-                return web.read_at_most(response, _MAX_LISTING)
-            web.save_at_most(response, file, _MAX_WHEEL)
-            return b""
-    except requests.RequestException as error:
-        shown = without_credentials(url).partition("?")[0]
-        raise InfraError(
-            f"Cannot fetch {shown} ({type(error).__name__}).", "Check the network and the address."
-        ) from None
+        return parse_wheel_filename(file.name)[0] == "torch"
+    except InvalidWheelFilename:
+        raise UsageError(f"{file.name} is not named as a wheel is.", "Restore its name, which pip reads.") from None
+
+
+def _downloaded(context: Context, url: str) -> Path:
+    file = context.lease.scratch / Path(unquote(urlsplit(url).path)).name
+    if file.suffix == ".whl":
+        with suppress(NotFound):
+            downloader(context, _FIX).save(url, file, _MAX_WHEEL)
+            return file
+    raise UsageError(f"{shown_url(url)} is not a wheel.", "Check the address.")
 
 
 def _files(context: Context, given: str) -> list[Path]:
     """The wheel of torch first."""
-    if given.startswith(("http://", "https://")):
-        file = context.lease.scratch / Path(unquote(urlsplit(given).path)).name
-        if file.suffix != ".whl" or _download(context, given, file) is None:
-            raise UsageError(f"{without_credentials(given).partition('?')[0]} is not a wheel.", "Check the address.")
-        return [file]
+    if is_url(given):
+        return [_downloaded(context, given)]
     path = user_path(context.workspace.cwd, given)
-    found = sorted(path.rglob("*.whl")) if path.is_dir() else [path] * path.is_file()
-    torch = [file for file in found if file.match("torch-*.whl")]
+    candidates = sorted(path.rglob("*.whl")) if path.is_dir() else [path]
+    found = [file for file in candidates if file.is_file()]
+    torch = list(filter(is_torch_wheel, found))
     if len(torch) != 1:
         raise UsageError(f"{path} has {len(torch)} wheels of torch, not one.", "Name a torch-*.whl, or its folder.")
     return [*torch, *(file for file in found if file not in torch)]
@@ -104,25 +98,8 @@ def published_wheel(context: Context, sha: str) -> Wheel:
     nights = [night for night in context.mirror.nightlies() if night.source == sha]
     if not nights:
         raise UsageError(f"No nightly was cut from {sha[:12]}, so it has no published wheel.", "Name one with --wheel.")
-    listing = unquote((_download(context, f"{settings.index.rstrip('/')}/torch/") or b"").decode(errors="replace"))
-    versions = re.findall(rf"\btorch-([0-9.]+\.dev{nights[0].date.replace('-', '')}(?:\+[\w.]+)?)-", listing)
-    if not versions:
-        raise InfraError(f"{settings.index} has no wheel of torch for {nights[0].date}.", _why(listing, nights[0].date))
-    return Wheel(versions[-1], (*(night.commit for night in nights), sha))
-
-
-def _why(listing: str, night: str) -> str:
-    """What the index's other nights say about a missing one."""
-    days = sorted("-".join(day) for day in re.findall(r"\btorch-[0-9.]+\.dev(\d{4})(\d\d)(\d\d)\b", listing))
-    if not days:
-        return "It holds no nightly wheels of torch at all. Check wheel.index."
-    if days[-1] < str(date.fromisoformat(night) - _STALE_AFTER):
-        return f"Its newest is of {days[-1]}, so it seems to be no longer fed. Point wheel.index at a current one."
-    if night < days[0]:
-        return f"Its oldest is of {days[0]}, so that night's has expired or never existed. Name a later one with --sha."
-    if night < days[-1]:
-        return "It has later ones, so that night's failed to build. Name another night with --sha."
-    return "It may have failed to build, or not be out yet. Try later, or name another night with --sha."
+    version = nightly_version(downloader(context, _FIX), settings.index, date.fromisoformat(nights[0].date))
+    return Wheel(version, (*(night.commit for night in nights), sha))
 
 
 def install_options(context: Context, version: str | None) -> list[str]:

@@ -3,22 +3,28 @@
 import os
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import urljoin, urlsplit
 
 import msgspec
-import requests
 
 from torchrepro.config.services import load_services
 from torchrepro.model import bundle
-from torchrepro.util import web
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.text import first_line
+from torchrepro.util.web import Downloader, shown_url
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.downloads import downloader
+
+if TYPE_CHECKING:
+    from requests import Response
 
 _RUN_PATH = re.compile(r"/(\w[\w.-]*/[\w.-]+)/actions/runs/([0-9]+)(?:/.*)?")
 _MAX_PAGES = 30
+_MAX_LISTING = 2**22
 
 
 class _Artifact(msgspec.Struct):
@@ -45,23 +51,18 @@ def download(context: Context, url: str, pattern: str, otherwise: str) -> list[t
     if match is None or parts.netloc not in {urlsplit(known).netloc for known in (api, server)}:
         form = f"{github.server}/OWNER/REPO/actions/runs/ID"
         fix = f"It looks like {form}. For another server, set GITHUB_SERVER_URL and GITHUB_API_URL."
-        raise UsageError(f"{url} is not the address of a GitHub Actions run.", fix)
+        raise UsageError(f"{shown_url(url)} is not the address of a GitHub Actions run.", fix)
     token = (os.environ.get("GITHUB_TOKEN") or os.environ.get("GH_TOKEN") or "").strip()
     if not re.fullmatch(r"[!-~]+", token):
         raise UsageError(
             "GitHub gives artifacts only to a token, even in a public repository.", f"Set GITHUB_TOKEN. {otherwise}"
         )
-    client = _Client(f"{api.rstrip('/')}/repos/{match[1]}/actions", token, otherwise)
-    try:
-        artifacts = [found for found in client.artifacts(match[2]) if fnmatchcase(found.name, pattern)]
-        if not artifacts:
-            raise UsageError(f"{url} has no artifact whose name fits '{pattern}'.", otherwise)
-        return [_unpacked(context, client, artifact) for artifact in artifacts]
-    except requests.RequestException as error:
-        # The error's own text may hold a signed address.
-        raise InfraError(
-            f"Cannot fetch from GitHub ({type(error).__name__}).", f"Check the network. {otherwise}"
-        ) from None
+    base = f"{api.rstrip('/')}/repos/{match[1]}/actions"
+    client = _Client(downloader(context, f"Check the network. {otherwise}"), base, token, otherwise)
+    artifacts = [found for found in client.artifacts(match[2]) if fnmatchcase(found.name, pattern)]
+    if not artifacts:
+        raise UsageError(f"{shown_url(url)} has no artifact whose name fits '{pattern}'.", otherwise)
+    return [_unpacked(context, client, artifact) for artifact in artifacts]
 
 
 def _unpacked(context: Context, client: "_Client", artifact: _Artifact) -> tuple[Path, str]:
@@ -80,43 +81,42 @@ def _unpacked(context: Context, client: "_Client", artifact: _Artifact) -> tuple
 
 
 class _Client:
-    def __init__(self, base: str, token: str, otherwise: str) -> None:
+    def __init__(self, downloader: Downloader, base: str, token: str, otherwise: str) -> None:
         self.base, self.otherwise = base, otherwise
-        self._session = web.session()
+        self._downloader = downloader
         self._headers = {"Authorization": f"Bearer {token}", "Accept": "application/vnd.github+json"}
 
-    def _get(self, path: str, follow: bool = True) -> requests.Response:
-        response = self._session.get(
-            self.base + path, headers=self._headers, timeout=60, stream=True, allow_redirects=follow
-        )
-        headers, status = response.headers, response.status_code
-        if status == 429 or (
-            status == 403 and ("retry-after" in headers or headers.get("x-ratelimit-remaining") == "0")
-        ):
-            raise InfraError("GitHub's rate limit is used up.", f"Try again later. {self.otherwise}")
-        if status in (401, 403):
-            raise UsageError(f"GitHub refused the token ({status}).", "Set GITHUB_TOKEN to one that can read Actions.")
-        if status == 404:
-            raise UsageError("GitHub has no such run, or the token cannot see it.", "Check the address.")
-        if status == 410:
-            raise UsageError("The run's artifact has expired.", self.otherwise)
-        response.raise_for_status()
-        return response
+    @contextmanager
+    def _get(self, path: str, follow: bool = True) -> Iterator["Response"]:
+        with self._downloader.get(self.base + path, self._headers, follow) as response:
+            headers, status = response.headers, response.status_code
+            asks_to_wait = "retry-after" in headers or headers.get("x-ratelimit-remaining") == "0"
+            if status == 429 or (status == 403 and asks_to_wait):
+                raise InfraError("GitHub's rate limit is used up.", f"Try again later. {self.otherwise}")
+            if status in (401, 403):
+                fix = "Set GITHUB_TOKEN to one that can read Actions."
+                raise UsageError(f"GitHub refused the token ({status}).", fix)
+            if status == 404:
+                raise UsageError("GitHub has no such run, or the token cannot see it.", "Check the address.")
+            if status == 410:
+                raise UsageError("The run's artifact has expired.", self.otherwise)
+            yield response
 
     def artifacts(self, run_id: str) -> Iterator[_Artifact]:
         for page in range(1, _MAX_PAGES + 1):
             with self._get(f"/runs/{run_id}/artifacts?per_page=100&page={page}") as response:
-                try:
-                    yield from msgspec.json.decode(web.read_at_most(response, 2**22), type=_Listing).artifacts
-                except ValueError:
-                    raise InfraError("GitHub's list of artifacts is not readable.", self.otherwise) from None
-                if "next" not in response.links:
-                    return
+                listing = b"".join(self._downloader.body(response, _MAX_LISTING))
+            try:
+                yield from msgspec.json.decode(listing, type=_Listing).artifacts
+            except ValueError:
+                raise InfraError("GitHub's list of artifacts is not readable.", self.otherwise) from None
+            if "next" not in response.links:
+                return
 
     def download(self, artifact: _Artifact, file: Path) -> None:
-        response = self._get(f"/artifacts/{artifact.id}/zip", follow=False)
-        if response.is_redirect:  # To storage, which must not see the token.
-            response = self._session.get(urljoin(response.url, response.headers["location"]), timeout=60, stream=True)
-            response.raise_for_status()
-        with response:
-            web.save_at_most(response, file, bundle.MAX_ZIP_BYTES)
+        with self._get(f"/artifacts/{artifact.id}/zip", follow=False) as response:
+            if response.is_redirect:  # To storage, which must not see the token.
+                self._downloader.save(urljoin(response.url, response.headers["location"]), file, bundle.MAX_ZIP_BYTES)
+            else:
+                with file.open("wb") as output:
+                    output.writelines(self._downloader.body(response, bundle.MAX_ZIP_BYTES))
