@@ -8,7 +8,7 @@ from msgspec import Struct
 from torchrepro.bisect.points import Point, image
 from torchrepro.bisect.prober import ImageProber
 from torchrepro.bisect.strategy import Answer, Verdict
-from torchrepro.images.source import inspect
+from torchrepro.images.contents import inspect
 from torchrepro.investigate.findings import PackageChange
 from torchrepro.investigate.triage import package_changes
 from torchrepro.model.testid import test_name

@@ -15,8 +15,8 @@ from torchrepro.config.schema import Build
 from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.engine.gpus import architecture
 from torchrepro.images.compile import Base, Compiler, build_folder
+from torchrepro.images.contents import inspect
 from torchrepro.images.labels import BUILD_LABEL, COMMIT_LABEL, TOOLCHAIN_LABEL
-from torchrepro.images.source import inspect
 from torchrepro.images.toolchain import ensure_toolchain, stored_toolchain
 from torchrepro.runner.recorder import Recorder
 from torchrepro.upstream.buildinputs import is_native_edit

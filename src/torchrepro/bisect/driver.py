@@ -14,7 +14,7 @@ from torchrepro.bisect.prober import Bisection, ImageProber, Scope
 from torchrepro.bisect.questions import Question
 from torchrepro.bisect.stored_images import End, StoredImages
 from torchrepro.bisect.strategy import Answer, Investigation
-from torchrepro.images.source import ImageUnderTest
+from torchrepro.images.under_test import ImageUnderTest
 from torchrepro.investigate.repro import DOUBT
 from torchrepro.model.plan import Plan
 from torchrepro.model.provenance import Provenance

@@ -15,9 +15,12 @@ from torchrepro.bisect.points import Point, ever_fails, image
 from torchrepro.bisect.search import Tally
 from torchrepro.bisect.stored_images import End, StoredImages
 from torchrepro.engine.base import Image
+from torchrepro.images.compile import CompiledImage
+from torchrepro.images.contents import inspect
 from torchrepro.images.labels import COMMIT_LABEL
 from torchrepro.images.overlay import Changes, overlay
-from torchrepro.images.source import inspect
+from torchrepro.images.reuse import OverlaidImage
+from torchrepro.images.stored import StoredCommitImage
 from torchrepro.images.suite_layer import LAYER_LABEL, layered_like
 from torchrepro.investigate.trials import KILLED, Target, Trials
 from torchrepro.model.plan import Step
@@ -31,7 +34,7 @@ from torchrepro.workspace.context import Context
 
 Scope = Literal["alone", "file", "command"]
 # In runs of the test. A whole file takes so long that a compile is worth far fewer of them.
-_COSTS = {"overlay": 3.0, "pull": 20.0, "compile": 300.0}
+_COSTS = {"overlay": OverlaidImage.cost, "pull": StoredCommitImage.cost, "compile": CompiledImage.cost}
 _FILE_RUN = 20.0
 _MAX_RANKED = 1000
 _PROSE_WEIGHT = 0.02

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from torchrepro.bisect.commit_range import MAX_COMMITS
 from torchrepro.bisect.stored_images import End
+from torchrepro.images.stored import RecordedImage
 from torchrepro.investigate.repro import check_all_found, chosen_cases, targets_in
 from torchrepro.investigate.triage import HISTORY_DEPTH, tests_that_are
 from torchrepro.investigate.trials import Target
@@ -119,7 +120,7 @@ def _questions(context: Context, run: Run, cases: list[Case], options: BisectOpt
     if record.image.layer:  # No other image of the commit can stand in for it.
         if options.bad_image:
             raise UsageError(f"Only the image of run {record.id} has its suite's files.", "Leave out --bad-image.")
-        replay.recorded_image(context, run)
+        RecordedImage(context, run).require()
     plan = _renamed_inputs(replay.recorded_plan(context, run), record.category)
     given = _good_end(context, options)
     passed = {} if given else _last_passes(context, run, {case.key for case in cases})

@@ -7,16 +7,14 @@ from typing import Any
 
 from torchrepro.bisect.journal import E, Journal
 from torchrepro.engine.base import KIND_LABEL, Image
-from torchrepro.images.build import build
+from torchrepro.images.build import NewlyBuiltImage
 from torchrepro.images.labels import COMMIT_LABEL, moving_tag
-from torchrepro.images.source import find_commit_image, local_commit_image, obtain_named
+from torchrepro.images.source import BuildFailed, ImageSource, first_image
+from torchrepro.images.stored import NamedImage, RecordedImage, StoredCommitImage
 from torchrepro.model.listing import Rank, local_listings
 from torchrepro.model.run import Run
-from torchrepro.options.testing import BuildOptions
-from torchrepro.testing import replay
 from torchrepro.upkeep.gc_pins import hold, holds
-from torchrepro.util.errors import Conclusion, InfraError, UsageError
-from torchrepro.util.signals import raise_if_cancelled
+from torchrepro.util.errors import UsageError
 from torchrepro.workspace.context import Context
 
 
@@ -26,9 +24,12 @@ class End:
     ref: str | None = None  # An image that the user says is of this commit.
     run: Run | None = None
 
-    @property
-    def key(self) -> tuple[str, str | None, str]:
-        return self.sha, self.ref, self.run.record.id if self.run else ""
+    def sources(self, context: Context) -> list[ImageSource]:
+        """In the order in which they are tried."""
+        if self.ref:
+            return [NamedImage(context, self.ref)]
+        recorded = [RecordedImage(context, self.run)] if self.run else []
+        return [*recorded, StoredCommitImage(context, self.sha), NewlyBuiltImage(context, self.sha)]
 
 
 @dataclass
@@ -37,7 +38,7 @@ class StoredImages:
     name: str  # Of the hold that keeps `gc` away.
     seen: dict[str, Image] = field(default_factory=dict)  # By id. They are all on this host.
     _local: dict[str, Image | None] = field(default_factory=dict)
-    _ends: dict[tuple[str, str | None, str], Image | None] = field(default_factory=dict)
+    _ends: dict[tuple[str, ...], Image | None] = field(default_factory=dict)
     _journals: dict[str, Journal[Any]] = field(default_factory=dict)
 
     def journal(self, name: str, kind: type[E]) -> Journal[E]:
@@ -60,12 +61,12 @@ class StoredImages:
 
     def on_this_host(self, sha: str) -> Image | None:
         if sha not in self._local:
-            self._local[sha] = self.keep(local_commit_image(self.context, sha))
+            self._local[sha] = self.keep(StoredCommitImage(self.context, sha).on_this_host())
         return self._local[sha]
 
     def pull(self, sha: str) -> Image | None:
-        if self.on_this_host(sha) is None and (found := find_commit_image(self.context, sha)):
-            self._local[sha] = self.keep(found[0])
+        if self.on_this_host(sha) is None:
+            self._local[sha] = self.keep(StoredCommitImage(self.context, sha).obtain())
         return self._local[sha]
 
     @cached_property
@@ -82,33 +83,27 @@ class StoredImages:
             if moving_tag(context.config, sha) in tags or (sha in self._ever_built and self.on_this_host(sha))
         }
 
+    def _key(self, end: End) -> tuple[str, ...]:
+        return end.sha, *(source.key for source in end.sources(self.context))
+
     def has_looked_for(self, end: End) -> bool:
-        return end.key in self._ends
+        return self._key(end) in self._ends
 
     def image_of(self, end: End) -> Image | None:
         """None if it has no image and does not build."""
-        if end.key not in self._ends:
-            self._ends[end.key] = self.keep(self._obtain(end))
-        return self._ends[end.key]
+        key = self._key(end)
+        if key not in self._ends:
+            self._ends[key] = self.keep(self._obtain(end))
+            self._local.pop(end.sha, None)  # It may have been pulled or built just now.
+        return self._ends[key]
 
     def _obtain(self, end: End) -> Image | None:
-        context = self.context
-        if end.ref:
-            named = obtain_named(context, end.ref)
-            if named.labels.get(KIND_LABEL) == "commit" and (own := named.labels[COMMIT_LABEL]) != end.sha:
+        try:
+            image = first_image(end.sources(self.context))
+        except BuildFailed:
+            return None
+        if end.ref and image and image.labels.get(KIND_LABEL) == "commit":
+            own = image.labels[COMMIT_LABEL]
+            if own != end.sha:
                 raise UsageError(f"{end.ref} holds commit {own[:12]}, not {end.sha[:12]}.", "Check --good and --bad.")
-            return named
-        if end.run:
-            try:
-                return replay.recorded_image(context, end.run)
-            except replay.ImageGone as gone:
-                context.progress.warn(f"{gone.cause} Another image of its commit takes its place.")
-        if image := self.pull(end.sha):
-            return image
-        context.progress.say(f"{end.sha[:12]} has no image, so it is built first.")
-        record = build(context.for_commit(end.sha), BuildOptions()).record
-        raise_if_cancelled()
-        if record.conclusion == Conclusion.ERROR:
-            raise InfraError(f"Building {end.sha[:12]} failed. {record.reason}")
-        del self._local[end.sha]
-        return self.on_this_host(end.sha)
+        return image

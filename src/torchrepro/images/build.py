@@ -3,23 +3,26 @@
 import dataclasses
 import shlex
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from torchrepro.engine.base import Image
-from torchrepro.images.compile import Compiler, build_folder
-from torchrepro.images.labels import RECIPE_LABEL, fixed_tag, local_ref, moving_tag
-from torchrepro.images.reuse import reuse
-from torchrepro.images.source import identify
+from torchrepro.images.compile import CompiledImage, Compiler, build_folder
+from torchrepro.images.labels import fixed_tag, local_ref, moving_tag
+from torchrepro.images.reuse import AlreadyBuiltImage, OverlaidImage
+from torchrepro.images.source import BuildFailed, ImageSource, first_image
 from torchrepro.images.toolchain import dry_run_toolchain, ensure_toolchain, push_toolchain
-from torchrepro.images.wheel import Wheel, given_wheel, install_options, install_wheel, published_wheel
+from torchrepro.images.under_test import identify
+from torchrepro.images.wheel import Wheel, WheelImage, given_wheel, published_wheel
 from torchrepro.model.provenance import Provenance
 from torchrepro.model.record import BUILD, ImageIdentity
 from torchrepro.model.run import Run
 from torchrepro.options.testing import BuildOptions
 from torchrepro.runner.recorder import Recorder, new_run
-from torchrepro.util.errors import Conclusion, UsageError
+from torchrepro.util.errors import Conclusion, InfraError, UsageError
+from torchrepro.util.signals import raise_if_cancelled
 from torchrepro.util.state import locked
 from torchrepro.workspace.commit import requested_commit
 from torchrepro.workspace.context import Context
@@ -46,6 +49,22 @@ def _check(context: Context, options: BuildOptions, export_to: Path | None) -> N
         context.registry_to_push_to()
 
 
+def sources_for(
+    compiler: Compiler, options: BuildOptions, wheel: Wheel | None, *, exports: bool, untrusted: bool
+) -> list[ImageSource]:
+    """In the order in which they are tried. The last one gives an image or fails."""
+    if wheel:
+        return [WheelImage(compiler, wheel)]
+    must_compile = options.no_cache or exports  # Only a compile leaves wheels to export.
+    may_overlay = options.reuse or untrusted
+    candidates = [
+        (AlreadyBuiltImage(compiler), not must_compile),
+        (OverlaidImage(compiler), may_overlay and not must_compile),
+        (CompiledImage(compiler), True),
+    ]
+    return [source for source, applies in candidates if applies]
+
+
 def build(context: Context, options: BuildOptions, export_to: Path | None = None, is_needed: bool = True) -> Run:
     config = context.config
     _check(context, options, export_to)
@@ -59,70 +78,48 @@ def build(context: Context, options: BuildOptions, export_to: Path | None = None
     run.record.reproduce = shlex.join(["torchrepro", "build", "--platform", config.name, "--sha", sha, *words])
     recorder = Recorder(context, run)
     if context.options.dry_run:
-        _dry_run(recorder, options, sha, ref)
+        _dry_run(recorder, options, export_to, wheel)
         return run
     _ = context.engine, context.mirror  # A wrong request leaves no record.
     with recorder.recording():
         if not is_needed:
-            run.record.conclusion, run.record.reason = (
-                Conclusion.SKIPPED,
-                "This platform runs none of those categories.",
-            )
+            run.record.conclusion = Conclusion.SKIPPED
+            run.record.reason = "This platform runs none of those categories."
             return run
         # Before the toolchain, so that a night with no wheel fails at once.
         if config.platform.wheel and not wheel:
             wheel = published_wheel(context, sha)
-        _build_and_push(recorder, options, export_to, wheel)
+        with suppress(BuildFailed):  # The record concludes from its steps.
+            _build_and_push(recorder, options, export_to, wheel)
     return run
 
 
-def _dry_run(recorder: Recorder, options: BuildOptions, sha: str, ref: str) -> None:
+def _dry_run(recorder: Recorder, options: BuildOptions, export_to: Path | None, wheel: Wheel | None) -> None:
+    """It looks nothing up, so it shows the most that the build may have to do."""
     context, platform = recorder.context, recorder.context.config.platform
     context.progress.say("Between these lines torchrepro checks out the commit, and commits and tags the image.")
-    compiler = Compiler(
-        recorder, dry_run_toolchain(recorder, options.rebuild_toolchain), platform.build, options.no_cache
-    )
-    for package in () if platform.wheel or options.wheel else ("", *platform.build.packages):
-        compiler.add_compile(package)
-    compiler.add_install(*install_options(context, None if options.wheel else "VERSION"))
-    compiler.add_verify(ref, [sha])
-
-
-def _make(compiler: Compiler, options: BuildOptions, exports: bool, wheel: Wheel | None) -> Image | None:
-    context, recorder = compiler.context, compiler.recorder
-    sha, ref, notes = recorder.record.sha, recorder.record.image.ref, recorder.record.notes
-    if wheel:
-        notes.append(f"torch is the wheel {wheel.name}; nothing was compiled.")
-        recorder.record.sha_asserted = not wheel.commits
-        return install_wheel(compiler, sha, wheel)
-    if options.no_cache or exports:
-        return compiler.compile(sha)
-    image, binaries = context.engine.find(ref), sha
-    if image and image.labels.get(RECIPE_LABEL) == compiler.recipe:
-        notes.append("This commit was already built with this toolchain and these flags.")
-    elif (options.reuse or context.options.untrusted) and (reused := reuse(context, sha, compiler.recipe)):
-        image, binaries = reused
-        notes.append(f"Only Python differs from {binaries[:12]}, so its binaries are reused.")
-    else:
-        return compiler.compile(sha)
-    return image if recorder.execute(*compiler.add_verify(image.id, [binaries])) else None
+    if platform.wheel and not wheel:
+        wheel = Wheel("VERSION", (recorder.record.sha,))
+    toolchain = dry_run_toolchain(recorder, options.rebuild_toolchain)
+    compiler = Compiler(recorder, toolchain, platform.build, options.no_cache)
+    sources = sources_for(compiler, options, wheel, exports=bool(export_to), untrusted=context.options.untrusted)
+    max(sources, key=lambda source: source.cost).add_steps()
 
 
 def _build_and_push(recorder: Recorder, options: BuildOptions, export_to: Path | None, wheel: Wheel | None) -> None:
     context, record = recorder.context, recorder.record
     sha, ref = record.sha, record.image.ref
     # A commit's own installers run in the toolchain's build, and the result is shared.
-    found = ensure_toolchain(
-        recorder, context.mirror.latest_source() if context.options.untrusted else sha, options.rebuild_toolchain
-    )
-    if found is None:
-        return
+    pins_from = context.mirror.latest_source() if context.options.untrusted else sha
+    if (found := ensure_toolchain(recorder, pins_from, options.rebuild_toolchain)) is None:
+        raise BuildFailed
     toolchain, toolchain_tag = found
     context.lease.note_image(toolchain.id)
     compiler = Compiler(recorder, toolchain.id, context.config.platform.build, options.no_cache)
+    sources = sources_for(compiler, options, wheel, exports=bool(export_to), untrusted=context.options.untrusted)
     with locked(build_folder(context), context.progress.say):
-        if (image := _make(compiler, options, export_to is not None, wheel)) is None:
-            return
+        image = first_image(sources)
+        assert image
         context.engine.tag(image, ref)
         if export_to:
             export_to.mkdir(parents=True, exist_ok=True)
@@ -136,3 +133,27 @@ def _build_and_push(recorder: Recorder, options: BuildOptions, export_to: Path |
         digest = registry.push(image.id, fixed_tag(context.config, sha, image.id))
         record.image = replace(record.image, digest=digest, repository=registry.repository)
         registry.push(image.id, moving_tag(context.config, sha))
+
+
+@dataclasses.dataclass(frozen=True)
+class NewlyBuiltImage(ImageSource):
+    """For another command that needs an image: a plain `build`, with a record of its own."""
+
+    context: Context
+    sha: str
+
+    cost = CompiledImage.cost
+
+    @property
+    def key(self) -> str:
+        return local_ref(self.context.config, self.sha)
+
+    def obtain(self) -> Image | None:
+        self.context.progress.say(f"{self.sha[:12]} has no image, so it is built first.")
+        record = build(self.context.for_commit(self.sha), BuildOptions()).record
+        raise_if_cancelled()
+        if record.conclusion == Conclusion.ERROR:
+            raise InfraError(f"Building {self.sha[:12]} failed. {record.reason}")
+        if record.conclusion != Conclusion.SUCCESS:
+            raise BuildFailed
+        return self.context.engine.find(self.key)

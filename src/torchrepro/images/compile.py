@@ -1,5 +1,6 @@
-"""The steps that turn sources into a verified image: compile, extra packages, install, verify."""
+"""The steps that turn sources into a verified image (compile, extra packages, install, verify), as an image source."""
 
+import dataclasses
 import json
 import os
 import shutil
@@ -24,11 +25,13 @@ from torchrepro.images.labels import (
     PLATFORM_LABEL,
     RECIPE_LABEL,
     TOOLCHAIN_LABEL,
+    recipe_label,
 )
 from torchrepro.images.overlay import Changes, overlay
-from torchrepro.images.source import SCRIPTS_MOUNT
-from torchrepro.model.plan import CHECKOUT, Mount, Needs, Step, StepKind, Volume
-from torchrepro.model.record import CompilerCache
+from torchrepro.images.scripts import script_placement, script_step
+from torchrepro.images.source import BuildFailed, ImageSource
+from torchrepro.model.plan import CHECKOUT, Mount, Needs, StepKind, Volume
+from torchrepro.model.record import CompilerCache, Record
 from torchrepro.runner.recorder import Recorder
 from torchrepro.upstream.checkout import check_out
 from torchrepro.upstream.mirror import FULL_ID
@@ -114,16 +117,9 @@ class Compiler:
         return False
 
     def _volumes(self, package: str = "") -> dict[Volume, Path]:
-        context, folder = self.context, build_folder(self.context)
+        folder = build_folder(self.context)
         own = folder / "packages" / package if package else folder
-        scripts = SCRIPTS if context.options.dry_run else context.workspace.scripts
-        return {
-            "scripts": scripts,
-            "source": own / "source",
-            "tree": own / "tree",
-            "cache": folder / "cache",
-            "out": self.out,
-        }
+        return {"source": own / "source", "tree": own / "tree", "cache": folder / "cache", "out": self.out}
 
     def _compile_env(self, memory: int | None) -> dict[str, str]:
         jobs = parallel_jobs(self.settings, facts.usable_cpus(), memory or facts.usable_memory())
@@ -136,24 +132,14 @@ class Compiler:
     def _add(self, kind: StepKind, image: str, arguments: Sequence[str], *mounts: Mount, package: str = "") -> Placed:
         context, limits = self.context, self.context.config.platform.limits
         memory = context.options.memory or limits.memory
-        mounts = (SCRIPTS_MOUNT, *mounts)
-        step = Step(
+        needs = Needs(timeout=self.settings.timeout, pids=limits.pids, memory=memory, swap=limits.swap, mounts=mounts)
+        step = replace(
+            script_step(f"{kind}.py", kind, image, arguments, needs),
             name=f"{kind} {package}".strip(),
-            kind=kind,
-            image=image,
-            argv=("python", f"{SCRIPTS_MOUNT.target}/{kind}.py", *arguments),
             env=self._compile_env(memory) if kind == "compile" else {},
-            needs=Needs(
-                timeout=self.settings.timeout, pids=limits.pids, memory=memory, swap=limits.swap, mounts=mounts
-            ),
         )
-        placement = Placement(
-            context.workspace.container_name(kind),
-            context.lease.owner,
-            self._volumes(package),
-            keep=kind == "install",
-            secrets=context.secrets_for(kind),
-        )
+        placement = script_placement(context, kind, self._volumes(package), keep=kind == "install")
+        placement = dataclasses.replace(placement, secrets=context.secrets_for(kind))
         index = self.recorder.add(step)
         self.recorder.show_as(index, context.unchecked_engine.command(step, placement))
         return index, placement
@@ -240,7 +226,7 @@ class Compiler:
             return None
         # Where the tree had to be configured again, the whole build ran instead.
         if base and not any(self.out.glob("*.whl")):
-            labels = {COMMIT_LABEL: sha, RECIPE_LABEL: f"incremental-{base.image.id[:12]}"}
+            labels = {COMMIT_LABEL: sha, RECIPE_LABEL: recipe_label("incremental", base.image.id[:12])}
             image = overlay(self.context, base.image, base.changes, labels, build_folder(self.context))
             return self._verified(image, [sha])
         settings = msgspec.json.encode(replace(self.settings, env=without_proxies(self.settings.env)))
@@ -275,3 +261,46 @@ class Compiler:
             TOOLCHAIN_LABEL: self.toolchain,
             PACKAGES_LABEL: listing or "none",
         }
+
+
+@dataclass(frozen=True)
+class BuildSource(ImageSource):
+    """A source of the command `build`. Its steps go into the build's record, and the last one verifies the image."""
+
+    compiler: Compiler
+
+    @property
+    def context(self) -> Context:
+        return self.compiler.context
+
+    @property
+    def record(self) -> Record:
+        return self.compiler.recorder.record
+
+    @property
+    def key(self) -> str:
+        return self.compiler.recipe
+
+    def add_steps(self) -> None:
+        self.compiler.add_verify(self.record.image.ref, [self.record.sha])
+
+    def verified(self, image: Image, commit: str) -> Image:
+        """`commit` is the one that its binaries are of."""
+        if not self.compiler.recorder.execute(*self.compiler.add_verify(image.id, [commit])):
+            raise BuildFailed
+        return image
+
+
+class CompiledImage(BuildSource):
+    cost = 300.0
+
+    def add_steps(self) -> None:
+        for package in ("", *self.compiler.settings.packages):
+            self.compiler.add_compile(package)
+        self.compiler.add_install()
+        super().add_steps()
+
+    def obtain(self) -> Image:
+        if (image := self.compiler.compile(self.record.sha)) is None:
+            raise BuildFailed
+        return image

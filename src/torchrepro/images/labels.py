@@ -1,5 +1,9 @@
 """The labels and tags of our images. Other releases and other hosts read them, so they keep their names."""
 
+from collections.abc import Mapping
+from typing import Literal
+from urllib.parse import quote, unquote
+
 from torchrepro.config.loader import Config
 
 COMMIT_LABEL = "torchrepro.commit"
@@ -9,6 +13,24 @@ RECIPE_LABEL = "torchrepro.recipe"
 ASSERTED_LABEL = "torchrepro.asserted"
 BUILD_LABEL = "torchrepro.build"
 PACKAGES_LABEL = "torchrepro.packages"
+
+# A whole compile's recipe is a bare hash. Any other is one of these, with a detail:
+RecipeKind = Literal[
+    "wheel",  # The wheel's file name or version.
+    "overlay",  # The commit whose binaries it has.
+    "incremental",  # The id of the image that the new binaries were laid over.
+    "reuse",  # An overlay by an earlier release, which also laid over some changes that need a compile.
+]
+
+
+def recipe_label(kind: RecipeKind, detail: str) -> str:
+    return f"{kind}-{quote(detail, '')}"
+
+
+def recipe_detail(labels: Mapping[str, str], kind: RecipeKind) -> str | None:
+    """None if the image was made in another way."""
+    found, _, detail = labels.get(RECIPE_LABEL, "").partition("-")
+    return unquote(detail) if found == kind else None
 
 
 def _filled(template: str, sha: str) -> str:

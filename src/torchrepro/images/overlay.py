@@ -11,17 +11,21 @@ from pathlib import Path
 import msgspec
 
 from torchrepro.engine.base import KIND_LABEL, Image
-from torchrepro.images.source import ImageUnderTest, inspect, obtain_named, run_script
+from torchrepro.images.contents import file_hashes, inspect
+from torchrepro.images.scripts import Script, run_script
+from torchrepro.images.stored import NamedImage
+from torchrepro.images.under_test import ImageUnderTest
 from torchrepro.model.plan import CHECKOUT, Mount
 from torchrepro.model.provenance import Provenance
 from torchrepro.upstream.buildinputs import HIPIFY_SCRIPT, hipified, is_build_input, repackaged
 from torchrepro.upstream.git import Git
-from torchrepro.util.errors import InfraError, UsageError
-from torchrepro.util.state import folder_size, write_atomically
+from torchrepro.util.errors import UsageError
+from torchrepro.util.state import folder_size
 from torchrepro.util.units import plural
 from torchrepro.workspace.context import Context
 
 Changes = Mapping[str, bytes | None]  # A path in the checkout, and its content. None deletes it.
+_OVERLAY = Script("overlay.py", failure="Cannot lay files over the image {image}")
 _FILES = Mount("source", "/torchrepro/overlay")
 _TREE = Mount("tree", "/torchrepro/tree")
 _OUT = Mount("out", "/torchrepro/out")
@@ -52,9 +56,7 @@ def overlay(
         mounts |= {_TREE: build / "tree", _OUT: build / "out"}
         size += folder_size(build / "tree" / "torch" / "lib")
     try:
-        placement, _ = run_script(context, base, "overlay.py", *arguments, mounts=mounts, keep=True)
-    except UsageError as error:
-        raise InfraError(f"Cannot lay files over the image. {error.cause}") from None
+        placement, _ = run_script(context, base, _OVERLAY, *arguments, mounts=mounts, keep=True)
     finally:
         shutil.rmtree(folder)
     return context.engine.snapshot(placement, {**base.labels, KIND_LABEL: "overlay", **(labels or {})}, 2 * size)
@@ -66,15 +68,15 @@ class Edits:
     native: tuple[str, ...]
 
 
-def with_sources(context: Context, subject: ImageUnderTest) -> ImageUnderTest:
+def with_sources(context: Context, tested: ImageUnderTest) -> ImageUnderTest:
     """Apply --src. The overlay lasts as long as this process."""
     source = context.options.src
     if source is None:
-        return subject
+        return tested
     if not any((source / name).is_dir() for name in ("torch", "test")):
         raise UsageError(f"--src {source} has neither torch/ nor test/.", "Name the top folder of a PyTorch checkout.")
-    base = obtain_named(context, subject.identity.id)
-    edits = _edits(source, _file_hashes(context, base), subject.sha, context.config.platform.hipifies)
+    base = NamedImage(context, tested.identity.id).obtain()
+    edits = _edits(source, file_hashes(context, base, _NOT_SOURCES), tested.sha, context.config.platform.hipifies)
     notes = [f"--src laid {plural(len(edits.python), 'edited file')} over the image: {_some(tuple(edits.python))}"]
     if edits.native:
         notes.append(
@@ -83,26 +85,18 @@ def with_sources(context: Context, subject: ImageUnderTest) -> ImageUnderTest:
         )
     for note in notes:
         context.progress.warn(note)
-    provenance = subject.provenance.joined(Provenance(edited=tuple(edits.python) or edits.native))
-    subject = replace(subject, notes=tuple(notes), provenance=provenance)
+    provenance = tested.provenance.joined(Provenance(edited=tuple(edits.python) or edits.native))
+    tested = replace(tested, notes=tuple(notes), provenance=provenance)
     if not edits.python:
-        return subject
+        return tested
     image = overlay(context, base, edits.python)
     context.lease.on_release(lambda: context.engine.remove_image(image.id))
     contents = inspect(context, image, image.id)
-    return replace(subject, contents=contents, overlay=image.id)
+    return replace(tested, contents=contents, overlay=image.id)
 
 
 def _some(paths: tuple[str, ...]) -> str:
     return ", ".join(paths[:8]) + (f" and {len(paths) - 8:,} more" if len(paths) > 8 else "") or "none differs"
-
-
-def _file_hashes(context: Context, image: Image) -> dict[str, str]:
-    memo = context.home.cache / "contents" / f"{image.id}-files"
-    if not memo.exists():
-        _, answer = run_script(context, image, "hash_files.py", CHECKOUT, *sorted(_NOT_SOURCES))
-        write_atomically(memo, answer.encode())
-    return msgspec.json.decode(memo.read_bytes(), type=dict[str, str])
 
 
 def _edits(source: Path, in_image: dict[str, str], sha: str, hipifies: bool) -> Edits:

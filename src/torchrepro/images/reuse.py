@@ -1,41 +1,72 @@
-"""Lay a commit that changes only Python over the image of an earlier one."""
+"""The sources that spare a build its compile: the commit's own earlier image, or an ancestor's with an overlay."""
+
+from functools import cached_property
 
 from torchrepro.config.loader import load_config
 from torchrepro.engine.base import KIND_LABEL, Image
-from torchrepro.images.labels import COMMIT_LABEL, RECIPE_LABEL, moving_tag
+from torchrepro.images.compile import BuildSource
+from torchrepro.images.labels import COMMIT_LABEL, RECIPE_LABEL, moving_tag, recipe_label
 from torchrepro.images.overlay import overlay
-from torchrepro.images.source import find_commit_image
+from torchrepro.images.stored import StoredCommitImage
 from torchrepro.model.listing import local_listings
 from torchrepro.model.record import BUILD
-from torchrepro.workspace.context import Context
 
 _ANCESTORS = 300
 _MAX_TRIED = 20
 
 
-def _base(context: Context, sha: str, recipe: str) -> tuple[Image, str] | None:
-    """A compiled image of an ancestor with the same build inputs, toolchain and flags. Never a pull request's."""
-    trusted = load_config(context.config.name, context.options.config_dir)  # With the nightly's names for images.
-    mirror = context.mirror
-    known = {run.sha for run in local_listings(context.home) if run.category == BUILD}
-    known |= {night.source for night in mirror.nightlies()}
-    tags = set(context.registry.tags if context.registry else ())
-    ancestors = mirror.git("rev-list", f"--max-count={_ANCESTORS}", sha).split()[1:]
-    stored = [old for old in ancestors if old in known or moving_tag(trusted, old) in tags]
-    inputs = context.build_inputs(sha)
-    for old in stored[:_MAX_TRIED]:
-        found = None if inputs.among(mirror.diff(old, sha), old, sha) else find_commit_image(context, old, trusted)
-        if found and (found[0].labels.get(KIND_LABEL), found[0].labels.get(RECIPE_LABEL)) == ("commit", recipe):
-            return found[0], old
-    return None
+class AlreadyBuiltImage(BuildSource):
+    """The image that this host compiled before, with the same toolchain and flags."""
+
+    cost = 1.0
+
+    def obtain(self) -> Image | None:
+        image = self.context.engine.find(self.record.image.ref)
+        if image is None or image.labels.get(RECIPE_LABEL) != self.key:
+            return None
+        self.record.notes.append("This commit was already built with this toolchain and these flags.")
+        return self.verified(image, self.record.sha)
 
 
-def reuse(context: Context, sha: str, recipe: str) -> tuple[Image, str] | None:
-    """An untagged image, and the commit that its binaries are of."""
-    if (found := _base(context, context.mirror.resolve(sha), recipe)) is None:
+class OverlaidImage(BuildSource):
+    """A commit that changes only Python, laid over the image of an earlier one."""
+
+    cost = 3.0
+
+    @property
+    def key(self) -> str:
+        """Not the compiler's recipe, so that a later plain build does not take the image for a compile."""
+        return recipe_label("overlay", self._base[1] if self._base else "")
+
+    def obtain(self) -> Image | None:
+        if self._base is None:
+            return None
+        base, old = self._base
+        mirror = self.context.mirror
+        changes = mirror.contents(mirror.diff(old, self.record.sha))
+        image = overlay(self.context, base, changes, {COMMIT_LABEL: self.record.sha, RECIPE_LABEL: self.key})
+        self.record.notes.append(f"Only Python differs from {old[:12]}, so its binaries are reused.")
+        return self.verified(image, old)
+
+    @cached_property
+    def _base(self) -> tuple[Image, str] | None:
+        """A compiled image of an ancestor with the same build inputs, toolchain and flags. Never a pull request's."""
+        context, mirror = self.context, self.context.mirror
+        sha = mirror.resolve(self.record.sha)
+        trusted = load_config(context.config.name, context.options.config_dir)  # With the nightly's names for images.
+        known = {run.sha for run in local_listings(context.home) if run.category == BUILD}
+        known |= {night.source for night in mirror.nightlies()}
+        tags = set(context.registry.tags if context.registry else ())
+        ancestors = mirror.git("rev-list", f"--max-count={_ANCESTORS}", sha).split()[1:]
+        stored = [old for old in ancestors if old in known or moving_tag(trusted, old) in tags]
+        inputs = context.build_inputs(sha)
+        for old in stored[:_MAX_TRIED]:
+            if inputs.among(mirror.diff(old, sha), old, sha):
+                continue
+            image = StoredCommitImage(context, old, trusted).obtain()
+            if image and self._is_compiled_alike(image):
+                return image, old
         return None
-    base, old = found
-    changes = context.mirror.contents(context.mirror.diff(old, sha))
-    # Its own recipe, so that a later plain build does not take it for a compile.
-    labels = {COMMIT_LABEL: sha, RECIPE_LABEL: f"overlay-{old}"}
-    return overlay(context, base, changes, labels), old
+
+    def _is_compiled_alike(self, image: Image) -> bool:
+        return image.labels.get(KIND_LABEL) == "commit" and image.labels.get(RECIPE_LABEL) == self.compiler.recipe

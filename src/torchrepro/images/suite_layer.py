@@ -11,17 +11,18 @@ from pathlib import Path
 import msgspec
 
 from torchrepro.config.loader import SCRIPTS
-from torchrepro.engine.base import KIND_LABEL, Image, Placement
-from torchrepro.images.source import SCRIPTS_MOUNT, ImageUnderTest, identify, inspect, obtain_named
+from torchrepro.engine.base import KIND_LABEL, Image
+from torchrepro.images.contents import inspect
+from torchrepro.images.scripts import Script, run_script
+from torchrepro.images.stored import NamedImage
+from torchrepro.images.under_test import ImageUnderTest, identify
 from torchrepro.images.wheel import is_torch_wheel
-from torchrepro.model.plan import Mount, Needs, Step
+from torchrepro.model.plan import Mount
 from torchrepro.options.testing import LayerOptions
 from torchrepro.upstream.checkout import check_out
-from torchrepro.upstream.output.logscan import Log
 from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.paths import user_path
-from torchrepro.util.process import Watch
 from torchrepro.util.state import folder_size, locked
 from torchrepro.util.text import without_credentials
 from torchrepro.workspace.artifacts import download
@@ -30,7 +31,13 @@ from torchrepro.workspace.context import Context
 LAYER_LABEL = "torchrepro.layer"
 _KEPT = "/torchrepro/layer"  # The image keeps what it was made from, so that bisect can put it on other commits.
 _GIVEN = "/torchrepro/given"
-_TIMEOUT = 3600
+_LAYER = Script(
+    "layer.py",
+    failure="Cannot add the suite's files to the image",
+    fix="Check the suite's requirements, and the files that you passed.",
+    kind="install",
+    timeout=3600,
+)
 
 
 def check_layer(context: Context, options: LayerOptions) -> None:
@@ -49,10 +56,10 @@ def check_layer(context: Context, options: LayerOptions) -> None:
             raise UsageError(f"{folder} is not a folder.", "Name the folder that holds the files.")
 
 
-def with_layer(context: Context, subject: ImageUnderTest, options: LayerOptions) -> ImageUnderTest:
+def with_layer(context: Context, tested: ImageUnderTest, options: LayerOptions) -> ImageUnderTest:
     suite, external = context.config.suite, context.config.suite.external
     if not suite.has_layer:
-        return subject
+        return tested
     files = _given_files(context, options)
     held = {name: _sha256(path) for name, path in files.items()}
     recipe: dict[str, object] = {"requirements": [], "pip": [], "env": suite.env}
@@ -60,15 +67,15 @@ def with_layer(context: Context, subject: ImageUnderTest, options: LayerOptions)
         held["suite"] = f"{without_credentials(external.repository)}@{external.commit}"
         pip = ["pytest", *(["pytest-timeout"] if external.test_timeout else []), *external.pip]
         recipe |= {"requirements": external.requirements, "pip": pip}
-    key = digest_of(held, recipe, (SCRIPTS / "layer.py").read_bytes())
-    base = obtain_named(context, subject.identity.id)
+    key = digest_of(held, recipe, (SCRIPTS / _LAYER.file).read_bytes())
+    base = NamedImage(context, tested.identity.id).obtain()
     with locked(context.home.cache / "locks" / f"layer-{key}", context.progress.say):
         if (image := context.engine.find(_ref(base, key))) is None:
             with tempfile.TemporaryDirectory(dir=context.lease.scratch) as folder:
                 _lay_out(context, Path(folder), files, recipe)
                 image = _apply(context, base, Path(folder), key)
     identity = msgspec.structs.replace(identify(image, _ref(base, key)), layer=held)
-    return replace(subject, identity=identity, contents=inspect(context, image, image.id))
+    return replace(tested, identity=identity, contents=inspect(context, image, image.id))
 
 
 def layered_like(context: Context, base: Image, model: Image) -> Image:
@@ -77,7 +84,8 @@ def layered_like(context: Context, base: Image, model: Image) -> Image:
     if image := base if base.labels.get(LAYER_LABEL) == key else context.engine.find(_ref(base, key)):
         return image
     with tempfile.TemporaryDirectory(dir=context.lease.scratch) as folder:
-        _run(context, model, ("export", _KEPT, _GIVEN), Path(folder), exports=True)
+        mounts = {Mount("source", _GIVEN, writable=True): Path(folder)}
+        run_script(context, model, _LAYER, "export", _KEPT, _GIVEN, mounts=mounts)
         return _apply(context, base, Path(folder), key)
 
 
@@ -138,30 +146,9 @@ def _lay_out(context: Context, folder: Path, files: Mapping[str, Path], recipe: 
 
 def _apply(context: Context, base: Image, folder: Path, key: str) -> Image:
     context.progress.say(f"Adding the suite's files to the image {base.id[:12]}")
-    placement = _run(context, base, ("apply", _GIVEN, _KEPT), folder, exports=False)
+    mounts = {Mount("source", _GIVEN): folder}
+    placement, _ = run_script(context, base, _LAYER, "apply", _GIVEN, _KEPT, mounts=mounts, keep=True)
     labels = {**base.labels, KIND_LABEL: "overlay", LAYER_LABEL: key}
     image = context.engine.snapshot(placement, labels, 4 * folder_size(folder))
     context.engine.tag(image, _ref(base, key))
     return image
-
-
-def _run(context: Context, image: Image, arguments: tuple[str, ...], folder: Path, exports: bool) -> Placement:
-    scripts = SCRIPTS_MOUNT
-    step = Step(
-        name="layer",
-        kind="install",
-        image=image.id,
-        argv=("sh", f"{scripts.target}/find_python.sh", f"{scripts.target}/layer.py", *arguments),
-        needs=Needs(timeout=_TIMEOUT, mounts=(scripts, Mount("source", _GIVEN, writable=exports))),
-    )
-    name, owner = context.workspace.container_name("layer"), context.lease.owner
-    placement = Placement(name, owner, {"scripts": context.workspace.scripts, "source": folder}, keep=not exports)
-    log = context.lease.scratch / f"{name}.log"
-    if (code := context.engine.run(step, placement, Watch(log, secrets=context.network.logins))) != 0:
-        with log.open("rb") as file:
-            tail = Log(file).tail(2000)
-        raise InfraError(
-            f"Cannot add the suite's files to the image{' in time' if code is None else ''}:\n{tail}",
-            context.engine.fault(code or 0, tail) or "Check the suite's requirements, and the files that you passed.",
-        )
-    return placement

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from torchrepro.engine.base import Image, Placement, Recipe
-from torchrepro.images.source import fetch
+from torchrepro.images.stored import pull
 from torchrepro.model.plan import Needs, Step
 from torchrepro.runner.recorder import Recorder
 from torchrepro.util.digest import digest_of
@@ -72,7 +72,7 @@ def ensure_toolchain(recorder: Recorder, sha: str, rebuild: bool = False) -> tup
     with locked(context.home.cache / "locks" / f"toolchain-{tag}", context.progress.say):
         image = None if recipe.fresh else engine.find(recipe.ref)
         stored = f"{registry.repository}:toolchain-{tag}" if registry and not (image or recipe.fresh) else None
-        if registry and stored and (image := fetch(context, registry, stored)):
+        if registry and stored and (image := pull(context, registry, stored)):
             engine.tag(image, recipe.ref)
         if image is None:
             _write_context(recipe.context, files)
@@ -101,7 +101,7 @@ def stored_toolchain(context: Context, image_id: str) -> Image | None:
     """That very image, from this host or the registry."""
     image, registry = context.engine.find(image_id), context.registry
     if image is None and registry:
-        image = fetch(context, registry, f"{registry.repository}:{_fixed_tag(context, image_id)}")
+        image = pull(context, registry, f"{registry.repository}:{_fixed_tag(context, image_id)}")
     return image if image and image.id == image_id else None
 
 

@@ -7,11 +7,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import unquote, urlsplit
 
 from torchrepro.engine.base import Image
-from torchrepro.images.compile import Compiler
-from torchrepro.images.labels import ASSERTED_LABEL, RECIPE_LABEL
+from torchrepro.images.compile import BuildSource
+from torchrepro.images.labels import ASSERTED_LABEL, RECIPE_LABEL, recipe_label
+from torchrepro.images.source import BuildFailed
 from torchrepro.images.wheel_index import nightly_version
 from torchrepro.util.errors import UsageError
 from torchrepro.util.paths import user_path
@@ -102,21 +103,38 @@ def published_wheel(context: Context, sha: str) -> Wheel:
     return Wheel(version, (*(night.commit for night in nights), sha))
 
 
-def install_options(context: Context, version: str | None) -> list[str]:
-    settings = context.config.platform.wheel
-    if settings is None:  # A platform that compiles has torch's dependencies in its toolchain.
-        return []
-    extras = f"[{','.join(settings.extras)}]" if settings.extras else ""
-    return [f"--index={settings.index}", *([f"--requirement=torch{extras}=={version}"] if version else [])]
+@dataclass(frozen=True)
+class WheelImage(BuildSource):
+    wheel: Wheel
 
+    cost = 40.0
 
-def install_wheel(compiler: Compiler, sha: str, wheel: Wheel) -> Image | None:
-    compiler.check_out(sha, submodules=False)
-    for file in wheel.files:
-        shutil.copyfile(file, compiler.out / file.name)
-    options = install_options(compiler.context, None if wheel.files else wheel.name)
-    labels = {
-        RECIPE_LABEL: f"wheel-{quote(wheel.name, '')}",
-        ASSERTED_LABEL: str(not wheel.commits).lower(),
-    }
-    return compiler.assemble(sha, wheel.commits, labels, *options)
+    @property
+    def key(self) -> str:
+        return recipe_label("wheel", self.wheel.name)
+
+    def add_steps(self) -> None:
+        self.compiler.add_install(*self._install_options())
+        self.compiler.add_verify(self.record.image.ref, self.wheel.commits)
+
+    def obtain(self) -> Image:
+        compiler, record, wheel = self.compiler, self.record, self.wheel
+        record.notes.append(f"torch is the wheel {wheel.name}; nothing was compiled.")
+        record.sha_asserted = not wheel.commits
+        compiler.check_out(record.sha, submodules=False)
+        for file in wheel.files:
+            shutil.copyfile(file, compiler.out / file.name)
+        labels = {RECIPE_LABEL: self.key, ASSERTED_LABEL: "false" if wheel.commits else "true"}
+        if (image := compiler.assemble(record.sha, wheel.commits, labels, *self._install_options())) is None:
+            raise BuildFailed
+        return image
+
+    def _install_options(self) -> list[str]:
+        published = self.context.config.platform.wheel
+        if published is None:  # A platform that compiles has torch's dependencies in its toolchain.
+            return []
+        options = [f"--index={published.index}"]
+        if not self.wheel.files:
+            extras = f"[{','.join(published.extras)}]" if published.extras else ""
+            options.append(f"--requirement=torch{extras}=={self.wheel.name}")
+        return options

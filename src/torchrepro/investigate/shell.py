@@ -1,14 +1,16 @@
 """A shell in the container of a recorded step."""
 
+import dataclasses
 import shlex
 import sys
+from pathlib import Path
 
 from msgspec.structs import replace
 
-from torchrepro.engine.base import Placement
-from torchrepro.images.source import SCRIPTS_MOUNT
+from torchrepro.images.scripts import SCRIPTS_MOUNT, script_placement
 from torchrepro.investigate.repro import targets_in
 from torchrepro.investigate.trials import Trials, make_scratch
+from torchrepro.model.plan import Volume
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
 from torchrepro.runner.recorder import Recorder
@@ -40,16 +42,10 @@ def open_shell(context: Context, run: Run, case: Case | None) -> int:
         needs=replace(step.needs, mounts=(*step.needs.mounts, SCRIPTS_MOUNT)),
     )
     recorder.pin(plan.inputs)
-    placement = Placement(
-        context.workspace.container_name("shell"),
-        context.lease.owner,
-        {
-            "reports": recorder.run.path / "reports",
-            "input": recorder.run.inputs,
-            "scripts": context.workspace.scripts,
-            **context.suite_volumes,
-        },
-        context.allocate(step.needs),
+    volumes: dict[Volume, Path] = {"reports": recorder.run.path / "reports", "input": recorder.run.inputs}
+    placement = dataclasses.replace(
+        script_placement(context, "shell", volumes | context.suite_volumes),
+        gpus=context.allocate(step.needs),
         interactive=True,
         tty=sys.stdin.isatty() and sys.stdout.isatty(),
     )

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from torchrepro.config.schema import Category
-from torchrepro.images.source import ImageUnderTest
 from torchrepro.images.suite_layer import check_layer, with_layer
+from torchrepro.images.under_test import ImageUnderTest
 from torchrepro.model.plan import Plan
 from torchrepro.model.record import UNKNOWN_COMMIT, Purpose
 from torchrepro.model.run import Run

@@ -6,27 +6,19 @@ import hashlib
 from msgspec.structs import replace
 
 from torchrepro.config.loader import SCRIPTS
-from torchrepro.engine.base import KIND_LABEL, Image
-from torchrepro.images.labels import COMMIT_LABEL, TOOLCHAIN_LABEL, fixed_tag
-from torchrepro.images.source import ImageUnderTest, fetch, inspect, obtain_named
 from torchrepro.model.listing import Rank
 from torchrepro.model.plan import Plan, Step
-from torchrepro.model.provenance import Provenance
-from torchrepro.model.record import ImageIdentity, Record
+from torchrepro.model.record import Record
 from torchrepro.model.run import Run
 from torchrepro.options.declaration import Effect, Group, given
 from torchrepro.store.runs import Query, RunStore, by_preference
 from torchrepro.upstream.runtest import PLUGIN
-from torchrepro.util.errors import InfraError, UsageError
+from torchrepro.util.errors import UsageError
 from torchrepro.util.text import first_line
 from torchrepro.workspace.commit import requested_commit
 from torchrepro.workspace.context import Context
 
 _MAX_INPUT_BYTES = 2**24
-
-
-class ImageGone(InfraError):
-    pass
 
 
 def record_to_replay(context: Context, category: str, *options: Group) -> Run | None:
@@ -105,52 +97,3 @@ def on_image(plan: Plan, image: str) -> Plan:
 def with_timeout(plan: Plan, seconds: int | None) -> Plan:
     steps = (replace(step, needs=replace(step.needs, timeout=seconds or step.needs.timeout)) for step in plan.steps)
     return replace(plan, steps=tuple(steps))
-
-
-def recorded_image_under_test(context: Context, run: Run) -> ImageUnderTest:
-    """The very image that the run used, unless --image names another."""
-    record = run.record
-    if context.options.image:
-        image, identity = obtain_named(context, context.options.image), ImageIdentity(ref=context.options.image)
-    else:
-        image, identity = recorded_image(context, run), record.image
-    identity = replace(identity, id=image.id, toolchain=image.labels.get(TOOLCHAIN_LABEL))
-    sha = record.sha if image.id == record.image.id else image.labels.get(COMMIT_LABEL, record.sha)
-    asserted = record.sha_asserted if image.id == record.image.id else COMMIT_LABEL not in image.labels
-    supplied = bool(context.options.image) or run.provenance.image_supplied
-    provenance = Provenance(sha_asserted=asserted, image_supplied=supplied)
-    return ImageUnderTest(identity, sha, inspect(context, image, image.id), provenance)
-
-
-def recorded_image(context: Context, run: Run) -> Image:
-    record, wanted, registry = run.record, run.record.image, context.registry
-    if not wanted.id:
-        raise UsageError(f"Run {record.id} never had an image: {first_line(record.reason)}", "Name another run.")
-    local = context.engine.find(wanted.id)
-    is_built_from_commit = (
-        local and local.labels.get(KIND_LABEL) == "commit" and local.labels.get(COMMIT_LABEL) == record.sha
-    )
-    if local and (run.is_own or is_built_from_commit):
-        return local
-    if wanted.repository and (registry is None or registry.repository != wanted.repository):
-        raise UsageError(
-            f"The image of run {record.id} is in {first_line(wanted.repository)}, not the configured registry.",
-            "If you trust it, name it with --registry, or name the image with --image.",
-        )
-    if registry and wanted.repository:
-        # A push from another host can give the same image another digest, so the id has the last word.
-        for ref in (
-            f"@{wanted.digest}" * bool(wanted.digest),
-            ":" + fixed_tag(context.config, record.sha, wanted.id),
-        ):
-            if ref and (pulled := fetch(context, registry, registry.repository + ref)) and pulled.id == wanted.id:
-                return pulled
-    where = (
-        f"has been removed from {wanted.repository}"
-        if wanted.repository
-        else "is not on this host, and was never pushed"
-    )
-    raise ImageGone(
-        f"The image {wanted.id[:12]} of run {record.id} {where}.",
-        f"Build {record.sha[:12]} again and name it with --image, or use `test --fresh`. Neither is exact.",
-    )

@@ -8,8 +8,8 @@ import msgspec
 
 from torchrepro.config.schema import Category
 from torchrepro.images.overlay import with_sources
-from torchrepro.images.source import ImageUnderTest, dry_run_image, image_under_test
 from torchrepro.images.suite_layer import check_layer, with_layer
+from torchrepro.images.under_test import ImageUnderTest, dry_run_image, image_under_test, recorded_image_under_test
 from torchrepro.model.plan import Plan
 from torchrepro.model.provenance import Provenance
 from torchrepro.model.record import ImageIdentity, Record
@@ -76,7 +76,7 @@ def prepare_replay(context: Context, run: Run) -> tuple[Plan, ImageUnderTest]:
         provenance = Provenance(sha_asserted=record.sha_asserted, image_supplied=run.provenance.image_supplied)
         image = ImageUnderTest(record.image, record.sha, provenance=provenance)
         return replay.on_image(plan, context.options.image or record.image.id or "IMAGE"), image
-    image = with_sources(context, replay.recorded_image_under_test(context, run))
+    image = with_sources(context, recorded_image_under_test(context, run))
     return replay.on_image(plan, image.runnable), image
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
-from torchrepro.images.source import ImageUnderTest
+from torchrepro.images.under_test import ImageUnderTest
 from torchrepro.model.testid import test_name
 from torchrepro.options.testing import PlanOptions
 from torchrepro.selection.tiers import Selection, select_tier

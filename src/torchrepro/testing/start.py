@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from torchrepro.images.source import ImageUnderTest
+from torchrepro.images.under_test import ImageUnderTest
 from torchrepro.model.plan import Plan
 from torchrepro.model.provenance import Provenance
 from torchrepro.model.record import Purpose, Record

@@ -6,7 +6,8 @@ from typing import Any
 from torchrepro.cli.results import Result
 from torchrepro.cli.terminal import Terminal
 from torchrepro.config.categories import requested_categories
-from torchrepro.images.source import ImageUnderTest, NoImage, dry_run_image, image_under_test
+from torchrepro.images.stored import NoImage
+from torchrepro.images.under_test import ImageUnderTest, dry_run_image, image_under_test
 from torchrepro.model.record import UNKNOWN_COMMIT, ImageIdentity
 from torchrepro.options.testing import PlanOptions, RunOptions
 from torchrepro.options.workspace import JobOptions

@@ -1,0 +1,70 @@
+"""Learn what is in an image, once for each image."""
+
+import hashlib
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from torchrepro.engine.base import Image
+from torchrepro.images.scripts import Script, run_script
+from torchrepro.model.fields import Argument, EnvName
+from torchrepro.model.plan import CHECKOUT
+from torchrepro.util.errors import UsageError
+from torchrepro.util.state import Home, write_atomically
+from torchrepro.workspace.context import Context
+
+_DESCRIBE = Script(
+    "describe.py",
+    failure="{image} is not a usable PyTorch image",
+    fix=f"It needs Python, torch, and the sources in {CHECKOUT}.",
+    error=UsageError,
+)
+_HASH_FILES = replace(_DESCRIBE, file="hash_files.py")
+
+
+class Contents(msgspec.Struct, frozen=True):
+    tests: frozenset[str]
+    commit: str | None
+    env: dict[EnvName, Argument]  # What a command needs to find the image's Python.
+    packages: dict[str, str]
+
+
+def _memo(home: Home, name: str) -> Path:
+    return home.cache / "contents" / hashlib.sha256(name.encode()).hexdigest()
+
+
+def remembered_contents(home: Home, name: str) -> Contents | None:
+    """Of the image that last had this id or name."""
+    with suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode(_memo(home, name).read_bytes(), type=Contents)
+    return None
+
+
+def inspect(context: Context, image: Image, ref: str) -> Contents:
+    context.lease.note_image(image.id)
+    contents = remembered_contents(context.home, image.id) or _describe(context, image)
+    for name in (image.id, ref):
+        if remembered_contents(context.home, name) != contents:
+            write_atomically(_memo(context.home, name), msgspec.json.encode(contents))
+    return contents
+
+
+def _describe(context: Context, image: Image) -> Contents:
+    """discover_tests.py is the commit's code, so it runs in the container."""
+    _, answer = run_script(context, image, _DESCRIBE, CHECKOUT)
+    try:
+        return msgspec.json.decode(answer, type=Contents)
+    except msgspec.DecodeError as error:
+        raise UsageError(f"The image {image.id[:12]} gave no usable list of tests: {error}.") from None
+
+
+def file_hashes(context: Context, image: Image, skipped: Collection[str]) -> dict[str, str]:
+    """The SHA-256 of each file of the image's checkout, outside the folders that are named in `skipped`."""
+    memo = context.home.cache / "contents" / f"{image.id}-files"
+    if not memo.exists():
+        _, answer = run_script(context, image, _HASH_FILES, CHECKOUT, *sorted(skipped))
+        write_atomically(memo, answer.encode())
+    return msgspec.json.decode(memo.read_bytes(), type=dict[str, str])

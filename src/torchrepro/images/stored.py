@@ -1,0 +1,153 @@
+"""The sources of images that exist already: stored under their commit, named by the user, or recorded by a run."""
+
+from dataclasses import dataclass
+
+from torchrepro.config.loader import Config
+from torchrepro.engine.base import KIND_LABEL, Image
+from torchrepro.engine.registry import Registry
+from torchrepro.images.contents import inspect
+from torchrepro.images.labels import COMMIT_LABEL, fixed_tag, local_ref, moving_tag, recipe_detail
+from torchrepro.images.source import ImageSource
+from torchrepro.model.run import Run
+from torchrepro.util.errors import InfraError, UsageError
+from torchrepro.util.text import first_line
+from torchrepro.workspace.context import Context
+
+_PULL = 20.0
+
+
+class NoImage(UsageError):
+    pass
+
+
+def pull(context: Context, registry: Registry, ref: str) -> Image | None:
+    context.progress.say(f"Pulling {ref}")
+    return context.engine.find(ref) if registry.pull(ref) else None
+
+
+@dataclass(frozen=True)
+class StoredCommitImage(ImageSource):
+    """The platform's image of a commit: from this host, else from the registry."""
+
+    context: Context
+    sha: str
+    config: Config | None = None  # Whose local name to look for, if not the context's.
+
+    cost = _PULL
+
+    @property
+    def key(self) -> str:
+        return local_ref(self.config or self.context.config, self.sha)
+
+    def obtain(self) -> Image | None:
+        return self.on_this_host() or self._from_registry()
+
+    def on_this_host(self) -> Image | None:
+        context = self.context
+        image = context.engine.find(self.key)
+        if image and (base := recipe_detail(image.labels, "reuse")):
+            old, new = context.mirror.resolve(base), context.mirror.resolve(self.sha)
+            if context.build_inputs(new).among(context.mirror.diff(old, new), old, new):
+                context.progress.warn(
+                    f"The image that --reuse made of {self.sha[:12]} is not exact, so it is passed over."
+                )
+                return None
+        return image
+
+    def _from_registry(self) -> Image | None:
+        context, registry = self.context, self.context.registry
+        if registry is None:
+            return None
+        remote = f"{registry.repository}:{moving_tag(context.config, self.sha)}"
+        if (image := pull(context, registry, remote)) is None:
+            return None
+        commit = image.labels.get(COMMIT_LABEL) or inspect(context, image, remote).commit
+        if commit and commit != self.sha:  # A tag's seven digits can belong to two commits.
+            return None
+        context.engine.tag(image, self.key)
+        return image
+
+
+@dataclass(frozen=True)
+class NamedImage(ImageSource):
+    """The image of this name or id. No other may take its place, so its absence is an error."""
+
+    context: Context
+    ref: str
+
+    cost = _PULL
+
+    @property
+    def key(self) -> str:
+        return self.ref
+
+    def obtain(self) -> Image:
+        context, ref = self.context, self.ref
+        image = context.engine.find(ref)
+        host = ref.partition("/")[0]
+        if image is None and context.engine.isolated and "/" in ref and host != "localhost":
+            # The platform's password goes to the platform's registry only.
+            is_ours = bool(context.registry and context.registry.repository.partition("/")[0] == host)
+            image = pull(context, Registry(ref, lambda: context.lease.scratch, log_in=is_ours), ref)
+        if image is None:
+            raise NoImage(f"There is no image {ref}.", "Check the name: `podman images` lists those on this host.")
+        return image
+
+
+@dataclass(frozen=True)
+class RecordedImage(ImageSource):
+    """The very image that a run used."""
+
+    context: Context
+    run: Run
+
+    cost = _PULL
+
+    @property
+    def key(self) -> str:
+        return self.run.record.image.id
+
+    def obtain(self) -> Image | None:
+        if (image := self._find()) is None:
+            self.context.progress.warn(f"{self._where_it_went()} Another image of its commit takes its place.")
+        return image
+
+    def require(self) -> Image:
+        """For a replay, in which no other image may take its place."""
+        if (image := self._find()) is None:
+            sha = self.run.record.sha
+            fix = f"Build {sha[:12]} again and name it with --image, or use `test --fresh`. Neither is exact."
+            raise InfraError(self._where_it_went(), fix)
+        return image
+
+    def _find(self) -> Image | None:
+        record = self.run.record
+        if not self.key:
+            raise UsageError(f"Run {record.id} never had an image: {first_line(record.reason)}", "Name another run.")
+        if local := self.context.engine.find(self.key):
+            is_of_commit = (local.labels.get(KIND_LABEL), local.labels.get(COMMIT_LABEL)) == ("commit", record.sha)
+            if self.run.is_own or is_of_commit:  # A stranger's record may not choose among this host's other images.
+                return local
+        return self._from_registry() if record.image.repository else None
+
+    def _from_registry(self) -> Image | None:
+        context, registry, record = self.context, self.context.registry, self.run.record
+        repository, digest = record.image.repository or "", record.image.digest
+        if registry is None or registry.repository != repository:
+            raise UsageError(
+                f"The image of run {record.id} is in {first_line(repository)}, not the configured registry.",
+                "If you trust it, name it with --registry, or name the image with --image.",
+            )
+        by_tag = f"{repository}:{fixed_tag(context.config, record.sha, self.key)}"
+        for ref in (f"{repository}@{digest}", by_tag) if digest else (by_tag,):
+            # A push from another host can give the same image another digest, so the id has the last word.
+            if (image := pull(context, registry, ref)) and image.id == self.key:
+                return image
+        return None
+
+    def _where_it_went(self) -> str:
+        record = self.run.record
+        name = f"The image {self.key[:12]} of run {record.id}"
+        if record.image.repository:
+            return f"{name} has been removed from {record.image.repository}."
+        return f"{name} is not on this host, and was never pushed."

@@ -1,0 +1,106 @@
+"""The image that tests run in, and the commit that it stands for."""
+
+import shlex
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from torchrepro.engine.base import KIND_LABEL, Image
+from torchrepro.images.contents import Contents, inspect, remembered_contents
+from torchrepro.images.labels import ASSERTED_LABEL, COMMIT_LABEL, TOOLCHAIN_LABEL, local_ref, recipe_detail
+from torchrepro.images.stored import NamedImage, NoImage, RecordedImage, StoredCommitImage
+from torchrepro.model.provenance import Provenance
+from torchrepro.model.record import UNKNOWN_COMMIT, ImageIdentity
+from torchrepro.model.run import Run
+from torchrepro.util.errors import UsageError
+from torchrepro.workspace.commit import requested_commit
+from torchrepro.workspace.context import Context
+
+
+@dataclass(frozen=True)
+class ImageUnderTest:
+    identity: ImageIdentity
+    sha: str
+    contents: Contents | None = None
+    provenance: Provenance = field(default_factory=Provenance)  # What the image adds to a run's.
+    overlay: str = ""  # The id of the image that has --src's edits.
+    notes: tuple[str, ...] = ()
+
+    @property
+    def runnable(self) -> str:
+        """The id where it is known, so that a tag which moves in mid-run changes nothing."""
+        return self.overlay or self.identity.id or self.identity.ref
+
+
+def identify(image: Image, ref: str) -> ImageIdentity:
+    labels = image.labels
+    identity = ImageIdentity(
+        ref=ref, id=image.id, toolchain=labels.get(TOOLCHAIN_LABEL), wheel=recipe_detail(labels, "wheel")
+    )
+    # An image that was built here also lists its local digest, which no registry knows.
+    pulled = [digest.partition("@") for digest in image.digests if not digest.startswith("localhost/")]
+    if len({digest for _, _, digest in pulled}) == 1:
+        repository, _, digest = pulled[0]
+        return replace(identity, repository=repository, digest=digest)
+    return identity
+
+
+def image_under_test(context: Context) -> ImageUnderTest:
+    if ref := context.options.image:
+        return _named_image_under_test(context, ref)
+    sha = requested_commit(context)
+    stored = StoredCommitImage(context, sha)
+    if (image := stored.obtain()) is None:
+        where = f"on this host or in {context.registry.repository}" if context.registry else "on this host"
+        flags = context.options.words("platform", "upstream", "registry", "engine", "config_dir")
+        build = shlex.join(["torchrepro", "build", "--sha", sha, *flags])
+        raise NoImage(
+            f"There is no {context.config.name} image of {sha[:12]} {where}.", f"Add --build, or run: {build}"
+        )
+    provenance = Provenance(sha_asserted=image.labels.get(ASSERTED_LABEL) == "true")
+    return ImageUnderTest(identify(image, stored.key), sha, inspect(context, image, stored.key), provenance)
+
+
+def _supplied(asserted: bool) -> Provenance:
+    return Provenance(image_supplied=True, sha_asserted=asserted)
+
+
+def _named_image_under_test(context: Context, ref: str) -> ImageUnderTest:
+    image = NamedImage(context, ref).obtain()
+    contents = inspect(context, image, ref)
+    labelled = image.labels.get(COMMIT_LABEL) if image.labels.get(KIND_LABEL) != "toolchain" else None
+    own = labelled or contents.commit
+    asked = context.options.sha
+    if asked is None or (own and own.startswith(asked.lower())):
+        return ImageUnderTest(identify(image, ref), own or UNKNOWN_COMMIT, contents, _supplied(asserted=own is None))
+    sha = requested_commit(context)
+    if labelled and labelled != sha:
+        raise UsageError(f"{ref} holds commit {labelled[:12]}, not {sha[:12]}.", "Leave out --sha or --image.")
+    if own and own != sha:
+        context.progress.warn(f"The torch in {ref} says that it was built from {own[:12]}, not {sha[:12]}.")
+    return ImageUnderTest(identify(image, ref), sha, contents, _supplied(asserted=own != sha))
+
+
+def recorded_image_under_test(context: Context, run: Run) -> ImageUnderTest:
+    """The very image that the run used, unless --image names another."""
+    record = run.record
+    if ref := context.options.image:
+        image, identity = NamedImage(context, ref).obtain(), ImageIdentity(ref=ref)
+    else:
+        image, identity = RecordedImage(context, run).require(), record.image
+    identity = replace(identity, id=image.id, toolchain=image.labels.get(TOOLCHAIN_LABEL))
+    if image.id == record.image.id:
+        sha, asserted = record.sha, record.sha_asserted
+    else:
+        sha, asserted = image.labels.get(COMMIT_LABEL, record.sha), COMMIT_LABEL not in image.labels
+    provenance = Provenance(sha_asserted=asserted, image_supplied=bool(ref) or run.provenance.image_supplied)
+    return ImageUnderTest(identity, sha, inspect(context, image, image.id), provenance)
+
+
+def dry_run_image(context: Context) -> ImageUnderTest:
+    """Without touching the engine: for a dry run, or a run that is skipped."""
+    options = context.options
+    sha = requested_commit(context) if options.sha or not options.image else UNKNOWN_COMMIT
+    ref = options.image or local_ref(context.config, sha)
+    provenance = _supplied(asserted=True) if options.image else Provenance()
+    return ImageUnderTest(ImageIdentity(ref=ref), sha, remembered_contents(context.home, ref), provenance)
