@@ -128,6 +128,13 @@ def test_an_actions_run_is_downloaded_without_sending_the_token_to_storage(machi
     assert machine.inspect("triage", f"{github}/1/job/99")["run"] == run.record.id
 
 
+def test_a_downloaded_artifact_that_is_damaged_is_downloaded_again(machine, github):
+    before = machine.inspect("triage", f"{github}/1")
+    (results,) = machine.home.glob("cache/fetched/artifact-*/results.jsonl")
+    results.write_text("")
+    assert machine.inspect("triage", f"{github}/1") == before
+
+
 @pytest.mark.parametrize(
     ("number", "token", "code", "message"),
     [

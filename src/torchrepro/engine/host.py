@@ -26,6 +26,7 @@ from torchrepro.engine.base import Engine, Image, Placement, Recipe
 from torchrepro.engine.gpus import VISIBLE_DEVICES
 from torchrepro.engine.network import Network
 from torchrepro.model.plan import CHECKOUT, Step
+from torchrepro.util.cache import read_json
 from torchrepro.util.errors import InfraError
 from torchrepro.util.process import Watch, attend, stream
 from torchrepro.util.signals import shielded
@@ -124,7 +125,7 @@ class HostEngine(Engine):
 
     def find(self, ref: str) -> Image | None:
         stored = self._stored(ref)
-        return Image(stored.id, stored.labels) if stored else None
+        return Image(stored.id, stored.labels) if stored and self._stored(stored.id) else None  # Steps go by the id.
 
     def _translated(self, step: Step, placement: Placement) -> tuple[list[str], dict[str, str], Path]:
         root = self._root(placement.name)
@@ -246,7 +247,7 @@ class HostEngine(Engine):
 
     def images(self) -> list[HostImage]:
         entries = (self.folder / "images").glob("*.json")
-        stored = (msgspec.json.decode(entry.read_bytes(), type=HostImage) for entry in entries)
+        stored = filter(None, (read_json(entry, HostImage) for entry in entries))
         return list({image.id: image for image in stored}.values())
 
     def remove_image(self, ref: str) -> None:

@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -35,6 +34,7 @@ from torchrepro.model.record import CompilerCache, Record
 from torchrepro.runner.recorder import Recorder
 from torchrepro.upstream.checkout import check_out
 from torchrepro.upstream.mirror import FULL_ID
+from torchrepro.util.cache import read_json
 from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import UsageError
 from torchrepro.util.state import folder_size, require_space
@@ -111,10 +111,8 @@ class Compiler:
 
     def is_warm(self) -> bool:
         """The kept tree has objects from this toolchain and these flags."""
-        with suppress(OSError, ValueError):
-            state = (build_folder(self.context) / "cache" / _STATE).read_bytes()
-            return msgspec.json.decode(state, type=_TreeState).key == self._tree_key
-        return False
+        state = read_json(build_folder(self.context) / "cache" / _STATE, _TreeState)
+        return state is not None and state.key == self._tree_key
 
     def _volumes(self, package: str = "") -> dict[Volume, Path]:
         folder = build_folder(self.context)
@@ -219,8 +217,7 @@ class Compiler:
 
     def _attempt(self, sha: str, method: Method, base: Base | None) -> Image | None:
         compiled = self._compiled(method=method)
-        with suppress(OSError, msgspec.DecodeError):
-            counts = msgspec.json.decode((self.out / "cache.json").read_bytes(), type=CompilerCache)
+        if counts := read_json(self.out / "cache.json", CompilerCache):
             self.recorder.record.compiler_cache = counts
         if not (compiled and all(map(self._compiled, self.settings.packages))):
             return None

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from torchrepro.engine.base import Image
 from torchrepro.images.scripts import Script, run_script
 from torchrepro.model.fields import Argument, EnvName
 from torchrepro.model.plan import CHECKOUT
+from torchrepro.util.cache import read_json
 from torchrepro.util.errors import UsageError
 from torchrepro.util.state import Home, write_atomically
 from torchrepro.workspace.context import Context
@@ -38,9 +38,7 @@ def _memo(home: Home, name: str) -> Path:
 
 def remembered_contents(home: Home, name: str) -> Contents | None:
     """Of the image that last had this id or name."""
-    with suppress(OSError, msgspec.DecodeError):
-        return msgspec.json.decode(_memo(home, name).read_bytes(), type=Contents)
-    return None
+    return read_json(_memo(home, name), Contents)
 
 
 def inspect(context: Context, image: Image, ref: str) -> Contents:
@@ -64,7 +62,8 @@ def _describe(context: Context, image: Image) -> Contents:
 def file_hashes(context: Context, image: Image, skipped: Collection[str]) -> dict[str, str]:
     """The SHA-256 of each file of the image's checkout, outside the folders that are named in `skipped`."""
     memo = context.home.cache / "contents" / f"{image.id}-files"
-    if not memo.exists():
+    if (hashes := read_json(memo, dict[str, str])) is None:
         _, answer = run_script(context, image, _HASH_FILES, CHECKOUT, *sorted(skipped))
+        hashes = msgspec.json.decode(answer, type=dict[str, str])
         write_atomically(memo, answer.encode())
-    return msgspec.json.decode(memo.read_bytes(), type=dict[str, str])
+    return hashes

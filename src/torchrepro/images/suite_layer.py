@@ -1,6 +1,5 @@
 """Put a suite's checkout, packages and libraries into one image on top of the commit image."""
 
-import hashlib
 import re
 import shutil
 import tempfile
@@ -20,6 +19,7 @@ from torchrepro.images.wheel import is_torch_wheel
 from torchrepro.model.plan import Mount
 from torchrepro.options.testing import LayerOptions
 from torchrepro.upstream.checkout import check_out
+from torchrepro.util.cache import file_sha256
 from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.paths import user_path
@@ -61,7 +61,7 @@ def with_layer(context: Context, tested: ImageUnderTest, options: LayerOptions) 
     if not suite.has_layer:
         return tested
     files = _given_files(context, options)
-    held = {name: _sha256(path) for name, path in files.items()}
+    held = {name: file_sha256(path) for name, path in files.items()}
     recipe: dict[str, object] = {"requirements": [], "pip": [], "env": suite.env}
     if external:
         held["suite"] = f"{without_credentials(external.repository)}@{external.commit}"
@@ -93,11 +93,6 @@ def _ref(base: Image, key: str) -> str:
     return f"localhost/torchrepro-overlay:{base.id[:12]}-{key}"
 
 
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def _given_files(context: Context, options: LayerOptions) -> dict[str, Path]:
     """By their path in the layer."""
     suite = context.config.suite
@@ -118,7 +113,7 @@ def _given_files(context: Context, options: LayerOptions) -> dict[str, Path]:
         found += [(f"libraries/{name}", path) for path in copies]
     files: dict[str, Path] = {}
     for name, path in found:
-        if not (first := files.setdefault(name, path)).samefile(path) and _sha256(first) != _sha256(path):
+        if not (first := files.setdefault(name, path)).samefile(path) and file_sha256(first) != file_sha256(path):
             raise UsageError(f"{first} and {path} differ, and only one can be tested.", "Remove the other.")
     return files
 

@@ -8,7 +8,7 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from importlib.util import find_spec
 from math import log, log1p, sqrt
@@ -23,7 +23,8 @@ from torchrepro.selection.names import split_name
 from torchrepro.selection.parsing import OPERATOR, Facts, parse
 from torchrepro.selection.trees import NATIVE, PYTHON, Tree
 from torchrepro.upstream.discovery import DISCOVER, likely_tests
-from torchrepro.util.state import locked, write_atomically
+from torchrepro.util.cache import read_packed, write_packed
+from torchrepro.util.state import locked
 
 VERSION = 1  # Of what `parse` returns and of Summary. Raise it when either changes.
 _MAX_CALLERS = 40  # A function with more is plumbing, and says nothing about which test to run.
@@ -83,26 +84,36 @@ class Index:
     def _key(self, path: str) -> str:
         return f"{self.tree.ids[path]}{Path(path).suffix}"
 
+    @property
+    def _database(self) -> Path:
+        return self.folder / f"facts-{self._edition}.sqlite"
+
     def _connect(self) -> sqlite3.Connection:
         self.folder.mkdir(parents=True, exist_ok=True)
-        database = sqlite3.connect(self.folder / f"facts-{self._edition}.sqlite", timeout=600)
+        database = sqlite3.connect(self._database, timeout=600)
         database.execute("CREATE TABLE IF NOT EXISTS facts (key TEXT PRIMARY KEY, value BLOB)")
         return database
 
     def facts(self, paths: Iterable[str]) -> Iterator[tuple[str, Facts]]:
         paths = [path for path in paths if path in self.tree.ids]
+        done = 0
         try:
-            self._parse_missing(paths)
-        except sqlite3.DatabaseError:  # It is only a cache.
-            (self.folder / f"facts-{self._edition}.sqlite").unlink(missing_ok=True)
-            self._parse_missing(paths)
+            for entry in self._read(paths):
+                yield entry
+                done += 1
+        except (sqlite3.DatabaseError, msgspec.DecodeError, UnicodeDecodeError):  # Damage can show at any row.
+            self._database.unlink(missing_ok=True)
+            yield from self._read(paths[done:])
+
+    def _read(self, paths: list[str]) -> Iterator[tuple[str, Facts]]:
+        self._parse_missing(paths)
         decode = msgspec.msgpack.Decoder(Facts).decode
         with closing(self._connect()) as database:
             for path in paths:
-                yield (
-                    path,
-                    decode(database.execute("SELECT value FROM facts WHERE key = ?", [self._key(path)]).fetchone()[0]),
-                )
+                # A damaged row may be missing or of any type.
+                query = "SELECT CAST(value AS BLOB) FROM facts WHERE key = ? AND value IS NOT NULL"
+                row = database.execute(query, [self._key(path)]).fetchone()
+                yield path, decode(row[0] if row else b"")
 
     def _parse_missing(self, paths: list[str]) -> None:
         with closing(self._connect()) as database:
@@ -134,15 +145,15 @@ class Index:
         identity = msgspec.msgpack.encode([sorted(self.tree.ids.items()), sorted(accepted or ())])
         path = self.folder / f"summary-{self._edition}-{hashlib.sha256(identity).hexdigest()[:16]}"
         with locked(self.folder, self.progress.say):
-            with suppress(OSError, msgspec.DecodeError):
-                return msgspec.msgpack.decode(path.read_bytes(), type=Summary)
+            if summary := read_packed(path, Summary):
+                return summary
             if accepted is None:
                 rules = self.tree.read([DISCOVER])[DISCOVER] if DISCOVER in self.tree.ids else b""
                 accepted = likely_tests(self.tree.ids, rules)
             summary = _summarise(self, sorted(test for test in accepted if file_id(test) in self.tree.ids))
             for old in sorted(self.folder.glob("summary-*"), key=lambda file: -file.stat().st_mtime)[_KEPT_SUMMARIES:]:
                 old.unlink()
-            write_atomically(path, msgspec.msgpack.encode(summary))
+            write_packed(path, summary)
         return summary
 
 

@@ -3,15 +3,12 @@
 import hashlib
 import os
 from collections.abc import Collection
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
-import msgspec
-
 from torchrepro.upstream.mirror import Mirror
-from torchrepro.util.state import write_atomically
+from torchrepro.util.cache import read_packed, write_packed
 
 FOLDERS = ("aten", "c10", "functorch", "test", "tools", "torch", "torchgen")
 PYTHON = (".py", ".pyi", ".pyi.in")
@@ -70,15 +67,13 @@ class WorkingTree:
     @cached_property
     def ids(self) -> dict[str, str]:
         """A file is read again only if its size or times have changed."""
-        known: dict[str, tuple[str, str]] = {}
-        with suppress(OSError, msgspec.DecodeError):
-            known = msgspec.msgpack.decode(self._memo.read_bytes(), type=dict[str, tuple[str, str]])
+        known = read_packed(self._memo, dict[str, tuple[str, str]]) or {}
         now = {
             path: known[path] if known.get(path, "-")[0] == stamp else (stamp, self._id_of(path))
             for path, stamp in self._stamps().items()
         }
         if now != known:
-            write_atomically(self._memo, msgspec.msgpack.encode(now))
+            write_packed(self._memo, now)
         return {path: content_id for path, (_, content_id) in now.items()}
 
     def _id_of(self, path: str) -> str:

@@ -19,6 +19,7 @@ from torchrepro.store.local import open_local
 from torchrepro.store.merge import as_jobs
 from torchrepro.store.runs import Query, RunStore, by_preference
 from torchrepro.upstream.mirror import PREFIX, ambiguous
+from torchrepro.util.cache import ensure_folder
 from torchrepro.util.errors import UsageError, suggest
 from torchrepro.util.paths import user_path
 from torchrepro.workspace.actions import is_workflow_group
@@ -238,6 +239,5 @@ class _Lookup:
         status = path.stat()
         key = hashlib.sha256(f"{path} {status.st_size} {status.st_mtime_ns}".encode(errors="replace")).hexdigest()[:24]
         folder = self.context.home.cache / "fetched" / f"zip-{key}"
-        if not folder.exists():
-            bundle.unpack(path, folder, str(path))
+        ensure_folder(folder, lambda draft: bundle.unpack(path, draft, str(path)))
         return folder

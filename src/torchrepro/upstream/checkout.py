@@ -18,11 +18,11 @@ def check_out(folder: Path, url: str, commit: str, trusted: bool = True, submodu
     is_local = Path(url).exists() or url.startswith("file:")
     # A pull request chooses its submodules' addresses, and must not reach private ones with this host's logins.
     anonymous = () if trusted else ("protocol.ssh.allow=never", "credential.helper=")
-    git = Git(folder, (*anonymous, *(["protocol.file.allow=always"] if is_local else [])))
+    git = Git(folder, (*anonymous, *(["protocol.file.allow=always"] if is_local else [])), is_cache=True)
     try:
         _switch(git, url, commit, ("--depth=1",) if submodules else None)
     except InfraError:
-        # A killed git can leave a submodule half cloned, and some servers hand out only the tips of branches.
+        # It may be damaged or have a submodule half cloned, and some servers hand out only the tips of branches.
         shutil.rmtree(folder)
         _switch(git, url, commit, () if submodules else None)
 

@@ -24,11 +24,13 @@ _SETTINGS = (
 class Git:
     path: Path
     settings: tuple[str, ...] = ()
+    is_cache: bool = False  # Then git must not pass over it, when it is damaged, for a repository further up.
 
     def attempt(self, *arguments: str, stdin: bytes = b"", fetches_lazily: bool = True) -> Captured:
         env = {name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES}
         env |= {"GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C", "GIT_LITERAL_PATHSPECS": "1"}
         env |= {} if fetches_lazily else {"GIT_NO_LAZY_FETCH": "1"}
+        env |= {"GIT_CEILING_DIRECTORIES": str(self.path.resolve().parent)} if self.is_cache else {}
         settings = [word for setting in (*_SETTINGS, *self.settings) for word in ("-c", setting)]
         result = capture(["git", *settings, "-C", str(self.path), *arguments], env=env, stdin=stdin)
         if result.code == 127:

@@ -4,8 +4,9 @@ import hashlib
 import io
 import os
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
+import shutil
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from msgspec import Struct
@@ -13,6 +14,7 @@ from msgspec import Struct
 from torchrepro.model.progress import Progress
 from torchrepro.upstream.git import Git
 from torchrepro.util.errors import InfraError, UsageError
+from torchrepro.util.process import Captured
 from torchrepro.util.state import Home, locked
 from torchrepro.util.text import without_credentials
 
@@ -20,6 +22,12 @@ FULL_ID = re.compile(r"[0-9a-f]{40}")
 PREFIX = re.compile(r"[0-9a-f]{4,40}")
 _NIGHTLY = re.compile(r"(\d{4}-\d\d-\d\d) nightly release \(([0-9a-f]{40})\)")
 _ABSENT = re.compile("couldn't find remote ref|not our ref|unadvertised object|invalid refspec|no such remote ref")
+# What git says of a damaged repository. It only prompts a check, which takes too long to follow every failure.
+_SUSPECT = re.compile(
+    rb"(?m)^(error|fatal|warning): .*(corrupt|is empty|too small|broken|inflate|unpack|index|pack(file|ed-refs)|graph"
+    rb"|not a git repository|bad (\w+ )?(config|object|ref|tree|shallow)"
+    rb"|(unable to|[Cc]ould not|cannot) (read (\w+ object )?[0-9a-f]{40}|parse))"
+)
 _LOCAL_SERVER = "git -c uploadpack.allowFilter=true -c uploadpack.allowAnySHA1InWant=true upload-pack"
 _BRANCHES = ("main", "nightly")
 _MAX_ANCESTORS = 20_000  # Over a year of PyTorch.
@@ -63,6 +71,20 @@ def _parse_diff(raw: str) -> Diff:
     return changes
 
 
+@dataclass(frozen=True)
+class _MendingGit(Git):
+    """Repeats a command that met with damage, after `mend`. git reports some damage and still exits with 0."""
+
+    mend: Callable[[], None] = field(kw_only=True)
+
+    def attempt(self, *arguments: str, stdin: bytes = b"", fetches_lazily: bool = True) -> Captured:
+        result = super().attempt(*arguments, stdin=stdin, fetches_lazily=fetches_lazily)
+        if not _SUSPECT.search(result.stderr):
+            return result
+        self.mend()
+        return super().attempt(*arguments, stdin=stdin, fetches_lazily=fetches_lazily)
+
+
 class Mirror:
     def __init__(self, url: str, home: Home, progress: Progress) -> None:
         self.url = url
@@ -77,19 +99,41 @@ class Mirror:
         origin = [f"remote.origin.url={url}"]
         origin += [] if is_shallow else ["remote.origin.promisor=true", "remote.origin.partialclonefilter=blob:none"]
         origin += [f"remote.origin.uploadpack={_LOCAL_SERVER}"] if local.is_dir() else []
-        self.git = Git(self.path, tuple(origin))
+        self.git = _MendingGit(self.path, tuple(origin), is_cache=True, mend=self._mend)
+        self._offline = replace(self.git, settings=())  # With no remote, git fetches no missing object.
         self._progress = progress
         self._updated = False
+        self._checked = False
 
-    def _fetch(self, *refspecs: str) -> bool:
-        """False if the upstream has no such ref."""
+    def _mend(self) -> None:
+        """Fetch a damaged mirror anew. It is checked once, since the damage may be the upstream's."""
+        if self._checked:
+            return
+        self._checked = True
+        with locked(self.path, self._progress.say):
+            if self.git.attempt("fsck", "--no-dangling", fetches_lazily=False).code == 0:
+                return
+            self._progress.warn(f"The copy of {self.shown} in {self.path} is damaged, so it is fetched again.")
+            shutil.rmtree(self.path, ignore_errors=True)
+        self._updated = False
+        self.update()
+
+    def _fetch_under_lock(self, refspecs: tuple[str, ...]) -> Captured:
+        git = Git(self.path, self.git.settings, is_cache=True)  # It must not mend, which takes the same lock.
         with locked(self.path, self._progress.say):
             self.path.mkdir(parents=True, exist_ok=True)
             if not (self.path / "objects").exists():
-                self.git("init", "--quiet", "--bare", "--template=")
+                git("init", "--quiet", "--bare", "--template=")
             remove_stale_locks(self.path)
             options = ("--quiet", "--no-tags", "--no-write-fetch-head", self._how)
-            result = self.git.attempt("fetch", *options, "origin", *refspecs, fetches_lazily=False)
+            return git.attempt("fetch", *options, "origin", *refspecs, fetches_lazily=False)
+
+    def _fetch(self, *refspecs: str) -> bool:
+        """False if the upstream has no such ref."""
+        result = self._fetch_under_lock(refspecs)
+        if _SUSPECT.search(result.stderr):
+            self._mend()
+            result = self._fetch_under_lock(refspecs)
         if result.code and not _ABSENT.search(result.complaint):
             raise InfraError(
                 f"Cannot fetch from {self.shown}:\n{result.complaint}", "Check the network and --upstream."
@@ -107,10 +151,10 @@ class Mirror:
         self._updated = True
 
     def _commits_matching(self, prefix: str) -> list[str]:
-        """Never asks the upstream: git fetches a missing object from a partial clone's remote unless it has none."""
+        """Never asks the upstream."""
         if not (self.path / "objects").exists():
             return []
-        objects = Git(self.path)("rev-parse", f"--disambiguate={prefix}").split()
+        objects = self._offline("rev-parse", f"--disambiguate={prefix}").split()
         return [name for name in objects if self.git("cat-file", "-t", name) == "commit"]
 
     def resolve(self, name: str) -> str:
@@ -201,10 +245,10 @@ class Mirror:
         if not ids:
             return {}
         wanted = "".join(f"{blob}\n" for blob in dict.fromkeys(ids)).encode()
-        known = Git(self.path).attempt("cat-file", "--batch-check", stdin=wanted).text
+        known = self._offline.attempt("cat-file", "--batch-check", stdin=wanted).text
         if missing := [line.split()[0] for line in known.splitlines() if line.endswith("missing")]:
             options = ("--quiet", "--no-tags", "--no-write-fetch-head", "--filter=blob:none", "--stdin")
-            git = Git(self.path, (*self.git.settings, "fetch.negotiationAlgorithm=noop"))
+            git = replace(self.git, settings=(*self.git.settings, "fetch.negotiationAlgorithm=noop"))
             git.raw("fetch", *options, "origin", stdin="\n".join(missing).encode())
         stream, contents = io.BytesIO(self.git.raw("cat-file", "--batch", stdin=wanted)), {}
         while header := stream.readline().split():

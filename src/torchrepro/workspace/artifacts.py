@@ -13,6 +13,7 @@ import msgspec
 
 from torchrepro.config.services import load_services
 from torchrepro.model import bundle
+from torchrepro.util.cache import ensure_folder
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.text import first_line
 from torchrepro.util.web import Downloader, shown_url
@@ -68,7 +69,8 @@ def download(context: Context, url: str, pattern: str, otherwise: str) -> list[t
 def _unpacked(context: Context, client: "_Client", artifact: _Artifact) -> tuple[Path, str]:
     name = f"The artifact {first_line(artifact.name)}"
     folder = context.home.cache / "fetched" / f"artifact-{urlsplit(client.base).hostname}-{artifact.id}"
-    if not folder.exists():
+
+    def fetch(draft: Path) -> None:
         if artifact.expired:
             raise UsageError(f"{name} has expired.", client.otherwise)
         if artifact.size_in_bytes > bundle.MAX_ZIP_BYTES:
@@ -76,7 +78,9 @@ def _unpacked(context: Context, client: "_Client", artifact: _Artifact) -> tuple
         archive = context.lease.scratch / f"{artifact.id}.zip"
         context.progress.say(f"Downloading {first_line(artifact.name)}")
         client.download(artifact, archive)
-        bundle.unpack(archive, folder, name)
+        bundle.unpack(archive, draft, name)
+
+    ensure_folder(folder, fetch)
     return folder, name
 
 
