@@ -38,6 +38,7 @@ def files_in(folder):
     return sorted(path for path in folder.rglob("*") if path.is_file() and not path.is_symlink())
 
 
+@pytest.mark.slow
 def test_commands_answer_as_before_when_every_cache_is_damaged(machine, sample, upstream, tmp_path, damage):
     cache, sha = machine.home / "cache", sample.nights[-1]
     archive = shutil.make_archive(tmp_path / "run", "zip", write_run(tmp_path / "elsewhere", {"a": "failed"}).path)
@@ -59,6 +60,7 @@ def test_commands_answer_as_before_when_every_cache_is_damaged(machine, sample, 
     assert answers() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_ref", [False, True], ids=["by id", "by name"])
 def test_a_host_image_that_lost_one_of_its_entries_is_built_again(machine, sample, has_ref):
     build = ("build", "--engine=host", "--sha", sample.nights[-1])
