@@ -29,7 +29,7 @@ def _fill(home: Path, green: Path, red: Path, size: int) -> None:
 
 def _triage(bench: Bench, home: Path, is_indexed: bool) -> Cost:
     if not is_indexed:
-        (home / "cache/index/runs-1.json").unlink(missing_ok=True)
+        (home / "cache/index/runs-1").unlink(missing_ok=True)
     return bench.cost("env", f"TORCHREPRO_HOME={home}", *TORCHREPRO, "triage")
 
 

@@ -146,3 +146,12 @@ def test_the_records_have_the_last_word_over_their_index(add, machine, content):
     assert [(listing.id, listing.sha) for listing in listings] == [
         (run.record.id, run.record.sha) for run in runs[:0:-1]
     ]
+
+
+@pytest.mark.parametrize("file", ["run.json", "results.jsonl"])
+def test_the_sum_of_shards_is_made_again_when_its_cache_is_damaged(add, machine, file):
+    for shard, status in enumerate(("passed", "failed"), 1):
+        add({f"a{shard}": status}, shard=(shard, 2), group="actions-2")
+    with context_of(machine) as context:
+        (find_runs(context, "last")[0].path / file).write_text("")
+        assert [case.status for case in find_runs(context, "last")[0].results()] == ["passed", "failed"]

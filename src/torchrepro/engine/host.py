@@ -16,7 +16,7 @@ import sysconfig
 import tempfile
 import venv
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
@@ -113,11 +113,12 @@ class HostEngine(Engine):
         return self.folder / "images" / f"{hashlib.sha256(ref.encode()).hexdigest()}.json"
 
     def _stored(self, ref: str) -> HostImage | None:
-        with suppress(FileNotFoundError, msgspec.DecodeError):
-            stored = msgspec.json.decode(self._entry(ref).read_bytes(), type=HostImage)
-            # A virtual environment stops working when the Python that made it is gone.
-            if all(shutil.which("python", path=_in_venv(self._root(layer), "scripts")) for layer in stored.layers):
-                return stored
+        stored = read_json(self._entry(ref), HostImage)
+        # A virtual environment stops working when the Python that made it is gone.
+        if stored and all(
+            shutil.which("python", path=_in_venv(self._root(layer), "scripts")) for layer in stored.layers
+        ):
+            return stored
         return None
 
     def _store(self, ref: str, image: HostImage) -> None:

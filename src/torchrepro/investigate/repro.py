@@ -41,7 +41,7 @@ class Reproduction(Struct, frozen=True, kw_only=True):
 
 
 @dataclass
-class Evidence:
+class Attempts:
     target: Target
     was_flaky: bool = False
     alone: list[Trial] = field(default_factory=list)
@@ -118,13 +118,13 @@ def reproduce(
     context: Context, run: Run, cases: Sequence[Case], options: ReproOptions
 ) -> tuple[Run, list[Reproduction]]:
     category = run.record.category
-    plan, subject = prepare_replay(context, run)
+    plan, image = prepare_replay(context, run)
     plan = with_timeout(plan, context.options.timeout)
-    recorder = start_record(context, category, plan, subject, purpose="repro", filtered=True, replayed=run.record)
+    recorder = start_record(context, category, plan, image, purpose="repro", filtered=True, replayed=run.record)
     note_differences(recorder, run.record)
     record, trials = recorder.record, Trials(recorder)
     evidence = [
-        Evidence(target, case.status == "flaky")
+        Attempts(target, case.status == "flaky")
         for target, case in zip(targets_in(run, plan, cases), cases, strict=True)
     ]
     if context.options.dry_run:
@@ -147,8 +147,8 @@ def reproduce(
     return recorder.run, [item.summed_up(category) for item in evidence]
 
 
-def _gather(options: ReproOptions, trials: Trials, plan: Plan, evidence: list[Evidence], is_edited: bool) -> None:
-    def try_alone(item: Evidence, total: int) -> None:
+def _gather(options: ReproOptions, trials: Trials, plan: Plan, evidence: list[Attempts], is_edited: bool) -> None:
+    def try_alone(item: Attempts, total: int) -> None:
         while item.target.can_run_alone and len(item.alone) < total:
             item.alone.append(trials.alone(item.target))
             if item.alone[-1].result == "absent":
@@ -174,7 +174,7 @@ def _gather(options: ReproOptions, trials: Trials, plan: Plan, evidence: list[Ev
             try_alone(item, DOUBT)
 
 
-def _conclusion(evidence: list[Evidence], others_failed: bool) -> tuple[Conclusion, str]:
+def _conclusion(evidence: list[Attempts], others_failed: bool) -> tuple[Conclusion, str]:
     verdicts = [item.verdict() for item in evidence]
     if others_failed or set(verdicts) - {"not-reproduced", "not-run"}:
         return Conclusion.FAILURE, "Tests failed again."

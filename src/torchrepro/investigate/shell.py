@@ -22,10 +22,10 @@ from torchrepro.workspace.context import Context
 
 def open_shell(context: Context, run: Run, case: Case | None) -> int:
     """Returns the shell's exit code. With no failing case, the first test command is the one that is ready."""
-    plan, subject = prepare_replay(context, run)
+    plan, image = prepare_replay(context, run)
     if shortage := context.gpu_shortage(plan.min_gpus):
         raise UsageError(shortage, "Use a host with more GPUs.")
-    record = start_record(context, run.record.category, plan, subject, purpose="repro", replayed=run.record).record
+    record = start_record(context, run.record.category, plan, image, purpose="repro", replayed=run.record).record
     recorder = Recorder(context, Run(context.lease.scratch / "shell", record))  # Nothing of it is kept.
     record.host = replace(record.host, secrets=())
     note_differences(recorder, run.record)

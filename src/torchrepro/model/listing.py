@@ -11,7 +11,8 @@ import msgspec
 from torchrepro.model.provenance import Doubt
 from torchrepro.model.record import FORMAT, DueJob, Header, Purpose
 from torchrepro.model.run import MAX_RECORD_BYTES
-from torchrepro.util.state import Home, write_atomically
+from torchrepro.util.cache import read_packed, write_packed
+from torchrepro.util.state import Home
 
 _WORTH_SAVING = 50  # Reading this many records again costs less than writing the index.
 
@@ -69,10 +70,8 @@ def local_listings(home: Home) -> list[Listing]:
 
 def read_index(home: Home) -> dict[str, Listing | None]:
     """By folder, newest first, with None for a record that cannot be read. The records have the last word."""
-    path = home.cache / "index" / "runs-1.json"
-    known: dict[str, _IndexEntry] = {}
-    with suppress(OSError, ValueError):
-        known = msgspec.json.decode(path.read_bytes(), type=dict[str, _IndexEntry])
+    path = home.cache / "index" / "runs-1"
+    known = read_packed(path, dict[str, _IndexEntry]) or {}
     entries, read_again = {}, 0
     # Plain strings, as pathlib would take most of the time with thousands of runs.
     for name in sorted(os.listdir(home.runs) if home.runs.is_dir() else (), reverse=True):  # noqa: PTH208
@@ -88,7 +87,7 @@ def read_index(home: Home) -> dict[str, Listing | None]:
             entries[name] = entry
     if read_again >= _WORTH_SAVING:
         with suppress(OSError):
-            write_atomically(path, msgspec.json.encode(entries))
+            write_packed(path, entries)
     return {name: entry.listing for name, entry in entries.items()}
 
 

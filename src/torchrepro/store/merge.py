@@ -3,10 +3,8 @@
 import hashlib
 import os
 import shutil
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from functools import reduce
 from pathlib import Path
 
@@ -18,6 +16,7 @@ from torchrepro.model.record import MAX_LISTED, Counts, Record
 from torchrepro.model.run import Run
 from torchrepro.model.usage import read_usage, write_usage
 from torchrepro.runner.verdicts import conclude
+from torchrepro.util.cache import ensure_folder
 from torchrepro.util.errors import Conclusion
 from torchrepro.util.state import Home
 
@@ -56,15 +55,7 @@ def _merge(home: Home, shards: Sequence[Run]) -> Run:
         return shards[0]
     key = hashlib.sha256(msgspec.json.encode([shard.record for shard in shards])).hexdigest()[:24]
     folder = home.cache / "merged" / key
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(prefix=".merging-", dir=folder.parent))
-        try:
-            _write(Run(draft, _added_up([shard.record for shard in shards])), shards)
-            with suppress(OSError):  # Another job merged the same shards meanwhile.
-                draft.rename(folder)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+    ensure_folder(folder, lambda draft: _write(Run(draft, _added_up([shard.record for shard in shards])), shards))
     return Run(folder, Run.open(folder).record, min(shard.origin for shard in shards))
 
 
@@ -118,6 +109,7 @@ def _conclusion(record: Record, shards: list[Record]) -> tuple[Conclusion, str]:
 
 
 def _write(merged: Run, shards: Sequence[Run]) -> None:
+    merged.save()
     offset = 0
     for shard in shards:
         merged.add_results(replace(case, step=case.step + offset) for case in shard.results())
@@ -127,7 +119,6 @@ def _write(merged: Run, shards: Sequence[Run]) -> None:
             _link(shard.log(index), merged.log(offset + index))
         offset += len(shard.record.steps)
     write_usage(merged.path, [host for shard in shards for host in read_usage(shard.path)])
-    merged.save()
 
 
 def _link(source: Path, target: Path) -> None:

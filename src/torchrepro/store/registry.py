@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -14,6 +15,7 @@ from torchrepro.model.record import RUN_ID_PATTERN, UNKNOWN_COMMIT, Record
 from torchrepro.model.run import Origin, Run
 from torchrepro.options.testing import RunOptions
 from torchrepro.options.workspace import WorkspaceOptions
+from torchrepro.util.cache import ensure_folder
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.reproduce import reproduce_line
@@ -49,13 +51,16 @@ def registry_listings(registry: Registry) -> Iterator[Listing]:
 def fetch_record(context: Context, listing: Listing) -> Run:
     tag = _tag(listing)
     folder = context.home.cache / "fetched" / tag
-    if not folder.exists():
+
+    def pull(draft: Path) -> None:
         assert context.registry
         _ = context.engine
         archive = context.lease.scratch / f"{listing.id}.zip"
         context.registry.pull_file(tag, archive, bundle.MAX_ZIP_BYTES)
-        bundle.unpack(archive, folder, f"The record {tag}")
+        bundle.unpack(archive, draft, f"The record {tag}")
         archive.unlink()
+
+    ensure_folder(folder, pull)
     run = Run.open(folder, Origin.REGISTRY)
     if _tag(Listing.of(run.record)) != tag:
         raise UsageError(f"The record under {tag} is of another run.", "Delete that tag, or pass --fresh.")

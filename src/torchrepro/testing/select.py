@@ -32,42 +32,42 @@ def tier_of(context: Context, options: PlanOptions) -> str:
     return DEFAULT_TIER if own == "delta" and context.options.dry_run else own
 
 
-def delta_of(context: Context, subject: ImageUnderTest, options: PlanOptions) -> "Delta":
+def delta_of(context: Context, image: ImageUnderTest, options: PlanOptions) -> "Delta":
     """Found once, for all categories."""
     from torchrepro.testing.delta import find_delta
 
     def find() -> "Delta":
-        delta = find_delta(context, subject.sha, subject.contents.tests if subject.contents else None, options)
+        delta = find_delta(context, image.sha, image.contents.tests if image.contents else None, options)
         for note in delta.notes:
             context.progress.warn(note)
         return delta
 
-    return context.workspace.once(("delta", context.options, subject.sha, options), find)
+    return context.workspace.once(("delta", context.options, image.sha, options), find)
 
 
-def choose(context: Context, subject: ImageUnderTest, category: str, options: PlanOptions) -> Selection:
+def choose(context: Context, image: ImageUnderTest, category: str, options: PlanOptions) -> Selection:
     if external := context.config.suite.external:
         if options.include:
             raise UsageError("-i names PyTorch's test files, and this suite has its own.", "Use -k.")
         return Selection(external.paths)
-    accepted: Collection[str] | None = subject.contents.tests if subject.identity.id and subject.contents else None
+    accepted: Collection[str] | None = image.contents.tests if image.identity.id and image.contents else None
     if options.include:
         for test in options.include:
             if accepted is not None and test not in accepted:
-                raise UsageError(f"Commit {subject.sha[:12]} has no test file '{test}'.", suggest(test, accepted))
+                raise UsageError(f"Commit {image.sha[:12]} has no test file '{test}'.", suggest(test, accepted))
         return Selection(options.include)
     tier = tier_of(context, options)
     if tier == "full" and accepted is None:
-        accepted = subject.contents.tests if subject.contents else _files_in_git(context, subject.sha)
+        accepted = image.contents.tests if image.contents else _files_in_git(context, image.sha)
     if tier == "delta":
-        selection = delta_of(context, subject, options).selection(category)
+        selection = delta_of(context, image, options).selection(category)
         if selection.left_out:
             names = ", ".join(selection.left_out[:_LISTED]) + ", ..." * (len(selection.left_out) > _LISTED)
             context.progress.say(f"The budget leaves out {len(selection.left_out)} of {category}: {names}")
     else:
         selection = select_tier(tier, category, context.config.suite, accepted)
     for test in selection.unknown:
-        context.progress.warn(f"The {category} list names {test}, which commit {subject.sha[:12]} does not have.")
+        context.progress.warn(f"The {category} list names {test}, which commit {image.sha[:12]} does not have.")
     return selection
 
 

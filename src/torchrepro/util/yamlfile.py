@@ -29,7 +29,7 @@ def read_yaml(path: Path, schema: Any) -> Any:
         raise UsageError(f"{path} is larger than 1 MiB.", "Check that it is the right file.")
     try:
         node = yaml.compose(content, Loader=yaml.SafeLoader)
-        return {} if node is None else _Reader(path).read(node, types.type_info(schema), "")
+        return {} if node is None else _YamlReader(path).read(node, types.type_info(schema), "")
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         fix = "Indent with spaces, and put quotes around values that hold : # * { or [."
@@ -53,7 +53,7 @@ def _as_list(node: yaml.Node, separator: str) -> yaml.Node:
     return yaml.SequenceNode("tag:yaml.org,2002:seq", items, node.start_mark)
 
 
-class _Reader:
+class _YamlReader:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.values = 0

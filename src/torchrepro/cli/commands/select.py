@@ -43,16 +43,16 @@ def run(context: Context, terminal: Terminal, jobs: JobOptions, options: PlanOpt
     shards = {category: jobs.shards or context.config.category(category).shards for category in categories}
     if context.options.push:
         context.registry_to_push_to()
-    subject = _image(context, terminal, options.delta.tree is not None)
-    if not subject.identity.id:
+    image = _image(context, terminal, options.delta.tree is not None)
+    if not image.identity.id:
         terminal.say(UNCHECKED)
-    chosen = {category: choose(context, subject, category, options) for category in categories}
+    chosen = {category: choose(context, image, category, options) for category in categories}
     plans = {}
     for category, selection in chosen.items():
         terminal.show(f"{category}: {plural(len(selection.tests), 'file')}", style="bold")
         terminal.write("".join(f"  {_line(selection, test)}\n" for test in selection.tests))
-        if subject.identity.id:
-            plan = FreshJob(context, category, options, RunOptions()).store_plan(subject, selection, shards[category])
+        if image.identity.id:
+            plan = FreshJob(context, category, options, RunOptions()).store_plan(image, selection, shards[category])
             if context.options.push:
                 RunStore(context).publish(plan)
             count = max(1, min(shards[category], len(plan.record.estimates)))
@@ -60,15 +60,15 @@ def run(context: Context, terminal: Terminal, jobs: JobOptions, options: PlanOpt
     set_outputs(plans=json.dumps(plans))
     document: dict[str, Any] = {
         "platform": context.config.name,
-        "sha": subject.sha,
+        "sha": image.sha,
         "tier": tier_of(context, options),
-        "checked": bool(subject.identity.id),
+        "checked": bool(image.identity.id),
         "categories": {category: list(selection.tests) for category, selection in chosen.items()},
         "unknown": sorted({test for selection in chosen.values() for test in selection.unknown}),
         "plans": plans,
     }
     if tier_of(context, options) == "delta":
-        delta = delta_of(context, subject, options)
+        delta = delta_of(context, image, options)
         document |= {"base": delta.base, "changed": delta.changed, "ranked": delta.ranked, "notes": delta.notes}
         for key in ("reasons", "keywords", "left_out"):
             document[key] = {category: getattr(selection, key) for category, selection in chosen.items()}
