@@ -9,7 +9,6 @@ from torchrepro.model.run import Run
 from torchrepro.options.declaration import Effect, given
 from torchrepro.options.testing import BuildOptions, PlanOptions, RunOptions
 from torchrepro.options.workspace import ExitOptions
-from torchrepro.store.lookup import find_runs
 from torchrepro.store.runs import RunStore
 from torchrepro.testing.nightly import build_then_test
 from torchrepro.testing.run import run_recorded
@@ -51,6 +50,8 @@ def run_tests(
     _check(context, building, options, how)
     if how.replay is None:
         return show_runs(context, terminal, build_then_test(context, [category], building, options, how), exits)
+    from torchrepro.store.lookup import find_runs
+
     (run,) = find_runs(context, how.replay, category)
     if context.options.sha and not run.record.sha.startswith(context.options.sha.lower()):
         raise UsageError(f"Run {run.record.id} is of commit {run.record.sha[:12]}.", "Leave out --sha.")

@@ -8,7 +8,6 @@ import os
 import re
 import shlex
 import shutil
-import ssl
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -34,6 +33,8 @@ _FROM = re.compile(
 
 
 def read_ca_bundle(path: Path) -> bytes:
+    import ssl
+
     fix = "Set ca_bundle to a file of PEM certificates on this host."
     try:
         content = path.read_bytes()

@@ -6,38 +6,32 @@ import shlex
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from torchrepro.engine import facts
 from torchrepro.engine.base import Placement
-from torchrepro.engine.gpus import ACCESS_FIX, SELINUX_FIX, Allocation
+from torchrepro.engine.gpus import Allocation
 from torchrepro.model.plan import Step, Volume
 from torchrepro.model.provenance import Provenance
 from torchrepro.model.record import FORMAT, MAX_LISTED, Counts, ImageIdentity, Record, StepRecord, now
 from torchrepro.model.run import Origin, Run, new_run_id
-from torchrepro.runner import verdicts
+from torchrepro.runner.conclusion import conclude
 from torchrepro.runner.monitor import monitoring
-from torchrepro.runner.verdicts import StepVerdict
-from torchrepro.upstream.output import pytestlog
-from torchrepro.upstream.output.logscan import Log
-from torchrepro.upstream.output.markers import Markers
-from torchrepro.upstream.output.merging import merge
-from torchrepro.upstream.output.results import Ending, Results
 from torchrepro.util.errors import Cancelled, Conclusion, InfraError, TorchreproError
-from torchrepro.util.process import Watch, redacted
+from torchrepro.util.process import Watch
 from torchrepro.util.signals import shielded
-from torchrepro.util.state import free_space, write_atomically
+from torchrepro.util.state import write_atomically
 from torchrepro.workspace.actions import current_workflow_run, is_scheduled
 from torchrepro.workspace.context import Context
 
-SKIP_CODE = 125  # As for `git bisect run`. podman uses it too, but says so.
+if TYPE_CHECKING:
+    from torchrepro.upstream.output.results import Results
+
 _SHORTEST_SECRET = 4
-_NEARLY_FULL = 2**20
-_MAX_SUMMARY = 2**15
-_TIGHT = 4 * 2**30
 _LIMITS_IGNORED = "podman ignored the limits: without root, they need cgroups v2."
 
 
@@ -136,7 +130,7 @@ class Recorder:
             with monitoring(self.run, platform.monitor_interval, platform.gpu.vendor if platform.gpu else None):
                 yield
             if record.conclusion == Conclusion.RUNNING:
-                record.conclusion, record.reason = verdicts.conclude(record)
+                record.conclusion, record.reason = conclude(record)
         except Cancelled as cancelled:
             record.conclusion, record.reason = Conclusion.CANCELLED, str(cancelled)
         except (InfraError, OSError) as error:
@@ -164,8 +158,12 @@ class Recorder:
         self.observe(index, placement, launch)
         return self.record.steps[index].outcome == "passed"
 
-    def observe(self, index: int, placement: Placement, launch: Callable[[Watch], int | None] | None = None) -> Results:
+    def observe(
+        self, index: int, placement: Placement, launch: Callable[[Watch], int | None] | None = None
+    ) -> "Results":
         """Run one step, by default in a container."""
+        from torchrepro.runner.ending import make_safe, read_ending  # A dry run does without the readers of results.
+
         context, total = self.context, len(self.record.steps)
         step = self._save(index, replace(self.record.steps[index], outcome="running", started=now()))
         if step.kind in ("tests", "command"):
@@ -181,17 +179,12 @@ class Recorder:
             self._save(index, replace(step, outcome="cancelled", duration=round(time.monotonic() - started, 3)))
             raise
         finally:
-            _make_safe(self.run.reports(index), secrets)
+            make_safe(self.run.reports(index), secrets)
         duration = round(time.monotonic() - started, 3)
-        with watch.log.open("rb") as log:
-            markers = Markers(Log(log))
-            verdict, results = self._judge(index, placement, markers, code)
-            if (
-                "Resource limits are not supported" in markers.log.text(0, 300)
-                and _LIMITS_IGNORED not in self.record.notes
-            ):
-                self.record.notes.append(_LIMITS_IGNORED)
-            hints = () if verdict.outcome in ("passed", "empty") else markers.hints()
+        ending = read_ending(context, self.run, index, placement, code)
+        verdict, results = ending.verdict, ending.results
+        if ending.limits_ignored and _LIMITS_IGNORED not in self.record.notes:
+            self.record.notes.append(_LIMITS_IGNORED)
         self.stopped |= verdict.stops_run
         with self._lock, shielded():
             self._keep(results)
@@ -200,8 +193,8 @@ class Recorder:
                 outcome=verdict.outcome,
                 message=verdict.message,
                 exit_code=code,
-                hints=hints,
-                summary=_summary(self.run.reports(index), step.summaries),
+                hints=ending.hints,
+                summary=ending.summary,
                 duration=duration,
                 counts=results.counts(),
                 unreported=results.unreported,
@@ -210,43 +203,7 @@ class Recorder:
         context.progress.step_ended(step, index + 1, total)
         return results
 
-    def _judge(
-        self, index: int, placement: Placement, markers: Markers, code: int | None
-    ) -> tuple[StepVerdict, Results]:
-        step, memory = self.record.steps[index], self.record.host.memory
-        fault = self.context.engine.fault(code, markers.log.tail(1000)) if code and step.kind != "toolchain" else None
-        if (
-            step.kind == "command"
-            and code == SKIP_CODE
-            and not markers.log.tail(1000).rpartition("\n")[2].startswith("Error:")
-        ):
-            return StepVerdict("empty", "The command asked to skip this commit."), Results(index)
-        verdict = verdicts.outside_cause(step, code, fault, memory)
-        if code != 0 and self._is_disk_full(markers):
-            verdict = StepVerdict("error", verdicts.DISK_FULL, stops_run=True)
-        if step.kind == "tests":
-            ending = Ending(code, verdicts.timeout_message(step) if code is None else "", verdict is not None)
-            read = pytestlog.merge if step.external else merge
-            results = read(index, step.file, self.run.reports(index), markers, ending)
-            return verdict or verdicts.judge_tests(step, results, results.counts(), markers, code, memory), results
-        if step.kind == "command":
-            verdict = verdict or StepVerdict("timed-out" if code is None else "failed" if code else "passed")
-        if step.kind == "libraries":
-            verdict = verdict or verdicts.judge_libraries(markers, code)
-        if step.kind == "gpu-count":
-            access = self.context.config.platform.gpu
-            fix = f"{ACCESS_FIX[access.vendor] if access else ''} {SELINUX_FIX}"
-            verdict = verdict or verdicts.judge_gpu_count(markers, code, len(placement.gpus.gpus), fix)
-        return verdict or verdicts.judge_build_step(step, markers, code, memory), Results(index)
-
-    def _is_disk_full(self, markers: Markers) -> bool:
-        """A test may print the words on a healthy host; and a container's files are freed when it ends."""
-        free = free_space(self.run.path)
-        return free < _NEARLY_FULL or (
-            markers.mentions_full_disk() and min(free, self.context.engine.free_space()) < _TIGHT
-        )
-
-    def _keep(self, results: Results) -> None:
+    def _keep(self, results: "Results") -> None:
         with self._lock:
             if results.cases:
                 self.run.add_results(results.cases.values())
@@ -254,28 +211,3 @@ class Recorder:
                 listed = {"failed": self.record.failures, "flaky": self.record.flaky}.get(case.status)
                 if listed is not None and len(listed) < MAX_LISTED:
                     listed.append(replace(case, details=""))
-
-
-def _make_safe(folder: Path, secrets: list[bytes]) -> None:
-    """A test can leave a link to a host file, a pipe or a secret, where we and the artifact upload will read."""
-    for path in list(folder.rglob("*")):
-        if path.is_symlink() or not (path.is_file() or path.is_dir()):
-            with suppress(OSError):
-                path.unlink()
-        elif (
-            secrets
-            and path.is_file()
-            and (clean := b"".join(redacted([path.read_bytes()], secrets))) != path.read_bytes()
-        ):
-            write_atomically(path, clean)
-
-
-def _summary(reports: Path, names: tuple[str, ...]) -> str:
-    texts = []
-    for name in names:
-        try:
-            with (reports / name).open(encoding="utf-8", errors="replace") as file:
-                texts.append(file.read(_MAX_SUMMARY))
-        except OSError:
-            texts.append(f"The tests wrote no {name}.")
-    return "\n".join(texts)[:_MAX_SUMMARY]

@@ -15,7 +15,7 @@ from torchrepro.model.provenance import Doubt, Provenance
 from torchrepro.model.record import MAX_LISTED, Counts, Record
 from torchrepro.model.run import Run
 from torchrepro.model.usage import read_usage, write_usage
-from torchrepro.runner.verdicts import conclude
+from torchrepro.runner.conclusion import conclude
 from torchrepro.util.cache import ensure_folder
 from torchrepro.util.errors import Conclusion
 from torchrepro.util.state import Home

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from torchrepro.images.build import build
 from torchrepro.images.suite_layer import check_layer
 from torchrepro.model.run import Run
 from torchrepro.options.testing import BuildOptions, PlanOptions, RunOptions
@@ -19,6 +18,8 @@ def build_then_test(
     if how.build:
         context = replace(context, planned_here=True)
     if how.build and not (context.options.image and categories):
+        from torchrepro.images.build import build  # Most calls only test, and start sooner without it.
+
         if categories:
             check_layer(context, options.layer)
         yield (run := build(context, building))

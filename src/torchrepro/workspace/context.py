@@ -11,7 +11,6 @@ from torchrepro.config.loader import Config, load_config
 from torchrepro.engine import facts
 from torchrepro.engine.base import Engine
 from torchrepro.engine.gpus import Allocation, Inventory, dry_run_inventory, take_inventory
-from torchrepro.engine.host import HostEngine
 from torchrepro.engine.lease import Lease, reap
 from torchrepro.engine.network import Network, read_ca_bundle
 from torchrepro.engine.podman import Podman
@@ -127,6 +126,8 @@ class Context:
     def engine_named(self, name: str) -> Engine:
         platform = self.config.platform
         if name == "host":
+            from torchrepro.engine.host import HostEngine
+
             secrets = (*platform.secrets.build, *platform.secrets.tests, *platform.toolchain.secrets.values())
             return HostEngine(
                 self.home.cache / "host", platform.gpu.vendor if platform.gpu else None, self.network, secrets

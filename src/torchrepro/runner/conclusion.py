@@ -1,0 +1,38 @@
+"""What a run's steps add up to. Success has to be proved."""
+
+from collections import defaultdict
+
+from torchrepro.model.record import Record, StepRecord
+from torchrepro.util.errors import Conclusion
+from torchrepro.util.units import plural
+
+
+def silent_files(steps: list[StepRecord], is_shard: bool) -> list[str]:
+    """Files that had to execute a case, in any of their parts, and did not. A shard may not have all the parts."""
+    outcomes = defaultdict(set)
+    for step in steps:
+        if step.must_execute and not (is_shard and step.name != step.test):
+            outcomes[step.test].add(step.outcome)
+    return [test for test, seen in outcomes.items() if seen == {"empty"}]
+
+
+def conclude(record: Record) -> tuple[Conclusion, str]:
+    steps, counts = record.steps, record.counts
+    if broken := [step for step in steps if step.outcome in ("error", "killed")]:
+        return Conclusion.ERROR, f"{broken[0].name}: {broken[0].message}"
+    if failed := [step for step in steps if step.outcome == "failed" and step.kind != "tests"]:
+        return Conclusion.FAILURE, f"{failed[0].name} failed:\n{failed[0].message}"
+    if unfinished := [step.name for step in steps if step.outcome in ("not-run", "running", "cancelled")]:
+        return Conclusion.ERROR, f"These did not finish: {', '.join(unfinished)}."
+    if silent := [*record.absent, *silent_files(steps, record.shard is not None and record.shard[1] > 1)]:
+        fix = "If that is expected, list each with its reason under may_run_nothing in the platform's config."
+        if any(step.external for step in steps):
+            fix = "Check the suite's paths, markers and config files."
+        return Conclusion.ERROR, f"These critical files executed no test case: {', '.join(silent)}.\n{fix}"
+    if counts.failed or any(step.outcome in ("failed", "timed-out") for step in steps):
+        return Conclusion.FAILURE, f"{plural(counts.failed, 'test')} failed."
+    if record.is_build or counts.executed:
+        return Conclusion.SUCCESS, ""
+    if not any(step.kind == "tests" for step in steps):
+        return Conclusion.SKIPPED, "The list of tests is empty."
+    return Conclusion.SKIPPED, "Every test case was skipped." if counts.skipped else "No test case matched."

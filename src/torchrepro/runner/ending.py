@@ -1,0 +1,103 @@
+"""Read what a step left behind: its log and its folder of reports."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchrepro.engine.base import Engine, Placement
+from torchrepro.engine.gpus import ACCESS_FIX, SELINUX_FIX
+from torchrepro.model.run import Run
+from torchrepro.runner import verdicts
+from torchrepro.runner.verdicts import StepVerdict
+from torchrepro.upstream.output import pytestlog
+from torchrepro.upstream.output.logscan import Log
+from torchrepro.upstream.output.markers import Markers
+from torchrepro.upstream.output.merging import merge
+from torchrepro.upstream.output.results import Ending, Results
+from torchrepro.util.process import redacted
+from torchrepro.util.state import free_space, write_atomically
+from torchrepro.workspace.context import Context
+
+_SKIP_CODE = 125  # As for `git bisect run`. podman uses it too, but says so.
+_NEARLY_FULL = 2**20
+_TIGHT = 4 * 2**30
+_MAX_SUMMARY = 2**15
+
+
+@dataclass(frozen=True)
+class StepEnding:
+    verdict: StepVerdict
+    results: Results
+    hints: tuple[str, ...]
+    summary: str
+    limits_ignored: bool
+
+
+def read_ending(context: Context, run: Run, index: int, placement: Placement, code: int | None) -> StepEnding:
+    with run.log(index).open("rb") as log:
+        markers = Markers(Log(log))
+        verdict, results = _judge(context, run, index, placement, markers, code)
+        return StepEnding(
+            verdict,
+            results,
+            hints=() if verdict.outcome in ("passed", "empty") else markers.hints(),
+            summary=_summary(run.reports(index), run.record.steps[index].summaries),
+            limits_ignored="Resource limits are not supported" in markers.log.text(0, 300),
+        )
+
+
+def _judge(
+    context: Context, run: Run, index: int, placement: Placement, markers: Markers, code: int | None
+) -> tuple[StepVerdict, Results]:
+    step, memory, tail = run.record.steps[index], run.record.host.memory, markers.log.tail(1000)
+    if step.kind == "command" and code == _SKIP_CODE and not tail.rpartition("\n")[2].startswith("Error:"):
+        return StepVerdict("empty", "The command asked to skip this commit."), Results(index)
+    fault = context.engine.fault(code, tail) if code and step.kind != "toolchain" else None
+    verdict = verdicts.outside_cause(step, code, fault, memory)
+    if code != 0 and _is_disk_full(context.engine, run.path, markers):
+        verdict = StepVerdict("error", verdicts.DISK_FULL, stops_run=True)
+    if step.kind == "tests":
+        ending = Ending(code, verdicts.timeout_message(step) if code is None else "", verdict is not None)
+        read = pytestlog.merge if step.external else merge
+        results = read(index, step.file, run.reports(index), markers, ending)
+        return verdict or verdicts.judge_tests(step, results, results.counts(), markers, code, memory), results
+    if step.kind == "command":
+        verdict = verdict or StepVerdict("timed-out" if code is None else "failed" if code else "passed")
+    if step.kind == "libraries":
+        verdict = verdict or verdicts.judge_libraries(markers, code)
+    if step.kind == "gpu-count":
+        access = context.config.platform.gpu
+        fix = f"{ACCESS_FIX[access.vendor] if access else ''} {SELINUX_FIX}"
+        verdict = verdict or verdicts.judge_gpu_count(markers, code, len(placement.gpus.gpus), fix)
+    return verdict or verdicts.judge_build_step(step, markers, code, memory), Results(index)
+
+
+def _is_disk_full(engine: Engine, folder: Path, markers: Markers) -> bool:
+    """A test may print the words on a healthy host; and a container's files are freed when it ends."""
+    free = free_space(folder)
+    return free < _NEARLY_FULL or (markers.mentions_full_disk() and min(free, engine.free_space()) < _TIGHT)
+
+
+def make_safe(folder: Path, secrets: list[bytes]) -> None:
+    """A test can leave a link to a host file, a pipe or a secret, where we and the artifact upload will read."""
+    for path in list(folder.rglob("*")):
+        if path.is_symlink() or not (path.is_file() or path.is_dir()):
+            with suppress(OSError):
+                path.unlink()
+        elif (
+            secrets
+            and path.is_file()
+            and (clean := b"".join(redacted([path.read_bytes()], secrets))) != path.read_bytes()
+        ):
+            write_atomically(path, clean)
+
+
+def _summary(reports: Path, names: tuple[str, ...]) -> str:
+    texts = []
+    for name in names:
+        try:
+            with (reports / name).open(encoding="utf-8", errors="replace") as file:
+                texts.append(file.read(_MAX_SUMMARY))
+        except OSError:
+            texts.append(f"The tests wrote no {name}.")
+    return "\n".join(texts)[:_MAX_SUMMARY]
