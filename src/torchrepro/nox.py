@@ -14,6 +14,7 @@ import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -80,11 +81,11 @@ class _Request:
     def has(self, switch: str) -> bool:
         return switch in (*self.words, *self.posargs)
 
-    @property
+    @cached_property
     def platform(self) -> str | None:
         return _take("--platform", self.words)[0]
 
-    @property
+    @cached_property
     def fixed(self) -> dict[str, str]:
         """What the session's name promises, so that no option may change it."""
         values = {"category": _take("--category", self.words)[0], "platform": self.cell}

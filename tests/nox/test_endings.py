@@ -75,6 +75,7 @@ def test_stop_on_first_error_still_gives_our_code_and_document(call, green):
     ("options", "code", "build", "tests"),
     [([], 1, "failed", "aborted"), (["--allow-failures"], 0, "success", "skipped")],
 )
+@pytest.mark.slow
 def test_a_failed_build_stops_our_sessions_and_no_others(machine, call, broken, options, code, build, tests):
     done, results = call("-s build tests-cpu passes", *broken, "--json", *options, code=code)
     assert results == {"build": build, "tests-cpu": tests, "passes": "success"}
@@ -82,6 +83,7 @@ def test_a_failed_build_stops_our_sessions_and_no_others(machine, call, broken, 
     assert [record["category"] for record in machine.records()] == ["build"]
 
 
+@pytest.mark.slow
 def test_allowing_a_build_to_fail_does_not_excuse_a_session_that_allows_nothing(call, broken):
     source = f"""
         @nox.session(python=False)
@@ -92,6 +94,7 @@ def test_allowing_a_build_to_fail_does_not_excuse_a_session_that_allows_nothing(
     assert call("-s mine", source=source, code=1)[1]["tests-cpu"] == "aborted"
 
 
+@pytest.mark.slow
 def test_quiet_and_allow_failures_belong_to_the_session_that_has_them(machine, call, upstream):
     machine.upstream = upstream.path
     sha = upstream.commit({"test/test_red.py": case_file("def test_it(self): self.fail()")})
@@ -108,6 +111,7 @@ def test_quiet_and_allow_failures_belong_to_the_session_that_has_them(machine, c
     assert len({record["group"] for record in machine.records()}) == 1
 
 
+@pytest.mark.slow
 def test_a_call_that_ends_between_two_sessions_is_never_green(machine, nox_with, call, green):
     def last():
         return machine.inspect("report", "last", code=None)["conclusion"]
@@ -120,6 +124,7 @@ def test_a_call_that_ends_between_two_sessions_is_never_green(machine, nox_with,
     assert (done.json["conclusion"], last()) == ("error", "error")
 
 
+@pytest.mark.slow
 def test_a_job_that_one_call_runs_twice_is_green_only_if_both_runs_are(machine, call, upstream):
     machine.upstream = upstream.path
     red, mended = (upstream.commit({"test/test_it.py": case_file(f"def test_it(self): assert {n}")}) for n in (0, 1))
@@ -136,6 +141,7 @@ def test_a_job_that_one_call_runs_twice_is_green_only_if_both_runs_are(machine, 
     assert machine.inspect("report", "last")["conclusion"] == "failure"
 
 
+@pytest.mark.slow
 def test_a_signal_starts_no_other_session_and_nox_still_reports(machine, nox_with, upstream):
     machine.upstream = upstream.path
     sha = upstream.commit(

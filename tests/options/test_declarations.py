@@ -3,6 +3,7 @@
 import shlex
 import shutil
 import sys
+from dataclasses import FrozenInstanceError, replace
 from importlib import import_module
 from inspect import get_annotations
 from pathlib import Path
@@ -76,6 +77,15 @@ def test_awkward_text_survives_the_reproduce_line(keyword, timeout):
     _, *words = shlex.split(reproduce_line("mine", *groups))
     arguments = parse_command(words, Path("/"))[1]
     assert tuple(type(group).of(arguments) for group in groups) == groups
+
+
+def test_a_group_is_a_frozen_value():
+    options = replace(PlanOptions(tier="full"), keyword="a")
+    assert {options, PlanOptions(keyword="a", tier="full")} == {options} != {PlanOptions()}
+    with pytest.raises(FrozenInstanceError):
+        options.tier = "sanity"
+    with pytest.raises(TypeError, match="no option teir"):
+        PlanOptions(teir="full")
 
 
 def test_whatever_changes_a_plan_stops_a_replay_and_is_repeated():

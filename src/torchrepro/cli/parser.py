@@ -1,7 +1,6 @@
 """Turn a command line into checked values, for the script, invoke and nox alike."""
 
 import argparse
-import difflib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -58,6 +57,8 @@ def parse_options(
 ) -> Arguments:
     given, extra = _parser(program, description, names, required).parse_known_args(argv)
     if extra:
+        import difflib
+
         word = extra[0].partition("=")[0]
         nearest = difflib.get_close_matches(word, [flag(n) for n in names if not OPTIONS[n].positional], n=1)
         guess = f"Did you mean {nearest[0]}? " if nearest else ""

@@ -15,7 +15,7 @@ from torchrepro.images.contents import inspect
 from torchrepro.images.scripts import Script, run_script
 from torchrepro.images.stored import NamedImage
 from torchrepro.images.under_test import ImageUnderTest, identify
-from torchrepro.images.wheel import is_torch_wheel
+from torchrepro.images.wheel_index import is_torch_wheel
 from torchrepro.model.plan import Mount
 from torchrepro.options.testing import LayerOptions
 from torchrepro.upstream.checkout import check_out

@@ -13,7 +13,7 @@ from torchrepro.engine.base import Image
 from torchrepro.images.compile import BuildSource
 from torchrepro.images.labels import ASSERTED_LABEL, RECIPE_LABEL, recipe_label
 from torchrepro.images.source import BuildFailed
-from torchrepro.images.wheel_index import nightly_version
+from torchrepro.images.wheel_index import is_torch_wheel, nightly_version
 from torchrepro.util.errors import UsageError
 from torchrepro.util.paths import user_path
 from torchrepro.util.web import NotFound, is_url, shown_url
@@ -30,15 +30,6 @@ class Wheel:
     name: str  # A file's, or a version on the index.
     commits: tuple[str, ...]  # What its torch may say that it is. Empty if only the user vouches for it.
     files: tuple[Path, ...] = ()
-
-
-def is_torch_wheel(file: Path) -> bool:
-    from packaging.utils import InvalidWheelFilename, parse_wheel_filename
-
-    try:
-        return parse_wheel_filename(file.name)[0] == "torch"
-    except InvalidWheelFilename:
-        raise UsageError(f"{file.name} is not named as a wheel is.", "Restore its name, which pip reads.") from None
 
 
 def _downloaded(context: Context, url: str) -> Path:

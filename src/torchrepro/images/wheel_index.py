@@ -1,15 +1,25 @@
-"""Read a package index's list of nightly wheels of torch, and say why a night is missing from it."""
+"""Read wheels' names, as in a package index's list of nightlies, and say why a night is missing from it."""
 
 import re
 from contextlib import suppress
 from datetime import date, datetime, timedelta
+from pathlib import Path
 from urllib.parse import unquote
 
-from torchrepro.util.errors import InfraError
+from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.web import Downloader, NotFound, shown_url
 
 _MAX_LISTING = 2**26
 _STALE_AFTER = timedelta(days=7)
+
+
+def is_torch_wheel(file: Path) -> bool:
+    from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+
+    try:
+        return parse_wheel_filename(file.name)[0] == "torch"
+    except InvalidWheelFilename:
+        raise UsageError(f"{file.name} is not named as a wheel is.", "Restore its name, which pip reads.") from None
 
 
 def nightly_version(downloader: Downloader, index: str, night: date) -> str:

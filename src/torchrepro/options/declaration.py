@@ -1,9 +1,9 @@
 """How an option is declared. The parser, the `reproduce` line, the replay rule and the docs all read this."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import FrozenInstanceError, dataclass, field, fields
 from enum import Flag, auto
-from typing import Any, Self
+from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
 
 from torchrepro.util.text import without_credentials
 
@@ -27,8 +27,7 @@ def _show(value: Any) -> str:
     return ",".join(value) if isinstance(value, tuple) else str(value)
 
 
-@dataclass(frozen=True)
-class Option:
+class Option(NamedTuple):
     help: str
     metavar: str = ""  # Empty for a switch.
     parse: Parse = str
@@ -61,8 +60,34 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Group:
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+class _Frozen:
+    """Each subclass is a frozen dataclass. They share these methods, since generating them for each slows --help."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    def __init_subclass__(cls) -> None:
+        dataclass(kw_only=True, init=False, eq=False, repr=False)(cls)
+
+    def __init__(self, **values: object) -> None:
+        vars(self).update({own.name: values.pop(own.name, own.default) for own in fields(self)})
+        if values:
+            raise TypeError(f"{type(self).__name__} has no option {min(values)}")
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise FrozenInstanceError(name)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash(tuple(vars(self).values()))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({vars(self)})"
+
+
+class Group(_Frozen):
     """Options that are read together. A field is either declared, or is another group."""
 
     @classmethod

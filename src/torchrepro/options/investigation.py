@@ -1,7 +1,5 @@
 """The options of the commands that start from a run."""
 
-from dataclasses import dataclass
-
 from torchrepro.model.testid import parse_test_id
 from torchrepro.options import values
 from torchrepro.options.declaration import Group, Option, declare
@@ -10,7 +8,6 @@ from torchrepro.util.units import parse_duration
 _RUN_FORMS = "a run id, last (the default), a run's folder or zip, an Actions run's URL, or a commit"
 
 
-@dataclass(frozen=True, kw_only=True)
 class LookupOptions(Group):
     """Which run."""
 
@@ -20,7 +17,6 @@ class LookupOptions(Group):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class CaseOptions(Group):
     """Which of a run's tests."""
 
@@ -30,7 +26,6 @@ class CaseOptions(Group):
     flaky: bool = declare(False, Option("take newly flaky tests too"))
 
 
-@dataclass(frozen=True, kw_only=True)
 class ReproOptions(Group):
     """How failures are run again."""
 
@@ -38,7 +33,6 @@ class ReproOptions(Group):
     repeat: int | None = declare(None, Option("how often to try each test", "N", values.count))
 
 
-@dataclass(frozen=True, kw_only=True)
 class BisectOptions(Group):
     """A bisection's ends and budget."""
 
@@ -67,7 +61,6 @@ class BisectOptions(Group):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class ReportOptions(Group):
     """Who is told."""
 

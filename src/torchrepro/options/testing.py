@@ -1,6 +1,5 @@
 """The options of building and testing."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 from torchrepro.options import values
@@ -8,7 +7,6 @@ from torchrepro.options.declaration import Effect, Group, Option, declare
 from torchrepro.util.units import Budget, parse_budget, show_budget
 
 
-@dataclass(frozen=True, kw_only=True)
 class BuildOptions(Group):
     """How an image is made."""
 
@@ -22,7 +20,6 @@ class BuildOptions(Group):
     rebuild_toolchain: bool = declare(False, Option("build the toolchain image again, though its recipe is the same"))
 
 
-@dataclass(frozen=True, kw_only=True)
 class DeltaOptions(Group):
     """The delta tier."""
 
@@ -71,7 +68,6 @@ class DeltaOptions(Group):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class LayerOptions(Group):
     """What a suite adds to the image."""
 
@@ -87,7 +83,6 @@ class LayerOptions(Group):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class PlanOptions(Group):
     """Which tests are planned."""
 
@@ -118,7 +113,6 @@ class PlanOptions(Group):
     layer: LayerOptions = LayerOptions()
 
 
-@dataclass(frozen=True, kw_only=True)
 class RunOptions(Group):
     """How a plan is found and run."""
 

@@ -1,6 +1,5 @@
 """The options of the commands that look after a host."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 from torchrepro.options import values
@@ -8,7 +7,6 @@ from torchrepro.options.declaration import Group, Option, declare
 from torchrepro.util.units import parse_duration, parse_size
 
 
-@dataclass(frozen=True, kw_only=True)
 class UpkeepOptions(Group):
     """Upkeep, and the sample."""
 

@@ -1,6 +1,5 @@
 """The options that most commands share."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 from torchrepro.options import values
@@ -8,7 +7,6 @@ from torchrepro.options.declaration import Effect, Group, Option, declare
 from torchrepro.util.units import parse_duration
 
 
-@dataclass(frozen=True, kw_only=True)
 class WorkspaceOptions(Group):
     """What is tested, and where."""
 
@@ -88,7 +86,6 @@ class WorkspaceOptions(Group):
     dry_run: bool = declare(False, Option("print what would be done, and do nothing", effect=Effect.STOPS_REPLAY))
 
 
-@dataclass(frozen=True, kw_only=True)
 class JobOptions(Group):
     """Which jobs."""
 
@@ -110,7 +107,6 @@ class JobOptions(Group):
     only_if_needed: bool = declare(False, Option("skip the build if the platform runs none of --categories"))
 
 
-@dataclass(frozen=True, kw_only=True)
 class OutputOptions(Group):
     """What is printed and written."""
 
@@ -121,7 +117,6 @@ class OutputOptions(Group):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class ExitOptions(Group):
     """The exit code."""
 

@@ -1,6 +1,5 @@
 """Errors that say whose problem it is, and the conclusions that exit codes stand for."""
 
-import difflib
 import signal
 from collections.abc import Iterable
 from enum import StrEnum
@@ -62,6 +61,8 @@ class Cancelled(KeyboardInterrupt):
 
 def suggest(word: str, known: Iterable[str]) -> str:
     """The fix for a misspelt name: the nearest known one, and all of them when they are few."""
+    import difflib
+
     names = sorted(known)
     nearest = difflib.get_close_matches(word.lower(), names, n=1, cutoff=0.5)
     guess = f"Did you mean '{nearest[0]}'? " if nearest else ""

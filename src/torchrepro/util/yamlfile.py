@@ -4,6 +4,7 @@ The type decides what a scalar means, not YAML's guess, so `3.10`, `007` and `no
 """
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ def read_yaml(path: Path, schema: Any) -> Any:
     if len(content) > MAX_BYTES:
         raise UsageError(f"{path} is larger than 1 MiB.", "Check that it is the right file.")
     try:
-        node = yaml.compose(content, Loader=yaml.SafeLoader)
+        node = _compose(content)
         return {} if node is None else _YamlReader(path).read(node, types.type_info(schema), "")
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -38,6 +39,20 @@ def read_yaml(path: Path, schema: Any) -> Any:
         raise UsageError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
     except RecursionError:
         raise UsageError(f"{path} is nested too deeply.", "Check that it is the right file.") from None
+
+
+def _compose(content: bytes) -> Any:
+    """libyaml is much quicker. But its errors say less, and its own composer would crash on deep nesting."""
+    if yaml.__with_libyaml__:
+
+        class Loader(yaml.composer.Composer, yaml.CSafeLoader):
+            def __init__(self, stream: bytes) -> None:
+                yaml.CSafeLoader.__init__(self, stream)
+                yaml.composer.Composer.__init__(self)
+
+        with suppress(yaml.YAMLError):
+            return Loader(content).get_single_node()
+    return yaml.compose(content, Loader=yaml.SafeLoader)
 
 
 def _is_null(node: yaml.Node) -> bool:

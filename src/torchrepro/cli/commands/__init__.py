@@ -3,7 +3,7 @@
 This file imports little, so that --help is quick.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from torchrepro.options.declaration import Group
 from torchrepro.options.investigation import BisectOptions, CaseOptions, LookupOptions, ReportOptions, ReproOptions
@@ -29,8 +29,7 @@ GROUPS: tuple[type[Group], ...] = (
 OPTIONS = {name: option for group in GROUPS for name, option in group.declared().items()}
 
 
-@dataclass(frozen=True)
-class Command:
+class Command(NamedTuple):
     help: str
     takes: tuple[str | type[Group], ...]  # Single options, and whole groups.
     without: tuple[str, ...] = ()
