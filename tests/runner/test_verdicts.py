@@ -17,8 +17,13 @@ COUNTS = {"passed": Counts(passed=2), "failed": Counts(passed=1, failed=1), "tim
 
 
 def step(outcome, name="test_x", **fields):
-    defaults = {"kind": "tests", "test": name.split()[0], "counts": COUNTS.get(outcome, Counts())}
-    return StepRecord(name=name, image="i", argv=("x",), needs=Needs(timeout=9), outcome=outcome, **defaults | fields)
+    defaults = {
+        "kind": "tests",
+        "test": name.split()[0],
+        "argv": ("x", "--shard") if "(" in name else ("x",),
+        "counts": COUNTS.get(outcome, Counts()),
+    }
+    return StepRecord(name=name, image="i", needs=Needs(timeout=9), outcome=outcome, **defaults | fields)
 
 
 @pytest.fixture(scope="module")

@@ -23,8 +23,10 @@ from torchrepro.model.run import Run
 from torchrepro.options.investigation import BisectOptions
 from torchrepro.testing.start import note_differences, start_record
 from torchrepro.upkeep.gc_pins import release
+from torchrepro.upstream.mirror import Mirror
 from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import Conclusion
+from torchrepro.util.state import Home
 from torchrepro.workspace.context import Context
 
 _FEW_TRIES = 3
@@ -103,7 +105,7 @@ class _Search:
     def _look_back(self, prober: ImageProber) -> ImageProber | None:
         """The first ancestor, at growing distances, on which the test passes or is not there yet."""
         budget = self.bisection.budget
-        for number, sha in enumerate(_earlier_commits(self.bisection.context, self.question.bad.sha)):
+        for number, sha in enumerate(_earlier_commits(self.bisection.context.mirror, self.question.bad.sha)):
             if number and not self.bisection.stored_images.stored_among([sha]):
                 if not budget.allows_compile():
                     budget.ran_out = True
@@ -159,9 +161,8 @@ def _is_too_old(prober: ImageProber) -> bool:
     return prober.scope != "command" and prober.is_absent(image(0))
 
 
-def _earlier_commits(context: Context, bad: str) -> Iterator[str]:
+def _earlier_commits(mirror: Mirror, bad: str) -> Iterator[str]:
     """Nightlies where there are some, because they have images."""
-    mirror = context.mirror
     ancestors = mirror.git("rev-list", "--first-parent", f"--max-count={MAX_COMMITS}", mirror.resolve(bad)).split()[1:]
     sources = {nightly.source for nightly in mirror.nightlies()}
     nights = [sha for sha in ancestors if sha in sources][:_NIGHTS_BACK]
@@ -208,18 +209,18 @@ def bisect(context: Context, questions: Sequence[Question], options: BisectOptio
         except OutOfTime:
             pass
         outcome.findings = [search.finding() for search in searches]
-        _conclude(outcome, context, name)
+        _conclude(outcome, context.home, name)
     return outcome
 
 
-def _conclude(outcome: BisectResult, context: Context, hold: str) -> None:
+def _conclude(outcome: BisectResult, home: Home, hold: str) -> None:
     budget, record = outcome.budget, outcome.run.record
     unfinished = [finding for finding in outcome.findings if finding.verdict in ("range", "suspect", "inconclusive")]
     budget.ran_out |= not budget.allows_compile() and any(finding.verdict != "inconclusive" for finding in unfinished)
     for finding in unfinished if budget.ran_out else ():
         finding.notes.append("The budget ran out. The same command goes on from here.")
     if not (budget.ran_out or any(finding.verdict == "suspect" for finding in unfinished)):
-        release(context.home, hold)
+        release(home, hold)
     if any(finding.verdict == "inconclusive" for finding in outcome.findings):
         record.conclusion, record.reason = Conclusion.SKIPPED, "A test has no answer."
     else:

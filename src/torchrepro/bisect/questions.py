@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from torchrepro.bisect.commit_range import MAX_COMMITS
 from torchrepro.bisect.stored_images import End
+from torchrepro.config.loader import Config
 from torchrepro.images.stored import RecordedImage
 from torchrepro.investigate.repro import check_all_found, chosen_cases, targets_in
 from torchrepro.investigate.triage import HISTORY_DEPTH, tests_that_are
@@ -61,7 +62,7 @@ def from_options(
         raise UsageError("--good and --bad are the same commit.", "The good one must be older.")
     questions = []
     for test in tests or ("",):
-        own = category or _category_of(context, test)
+        own = category or _category_of(context.config, test)
         plan = Planner(context.config, context.config.category(own), context.options, "").tests(
             [test_name(test.partition("::")[0]) or "command"], (), {}
         )
@@ -73,9 +74,9 @@ def from_options(
     return questions
 
 
-def _category_of(context: Context, test: str) -> str:
+def _category_of(config: Config, test: str) -> str:
     """Of those that the file is in, one with a GPU if the case names that device."""
-    suite = context.config.suite
+    suite = config.suite
     file, _, case = test.partition("::")
     names = categories_of(test_name(file), suite) or [next(iter(suite.categories))]
     with_gpu = [name for name in (*names, *suite.categories) if suite.categories[name].min_gpus]

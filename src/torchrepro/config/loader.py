@@ -27,6 +27,10 @@ SCRIPTS = DATA_ROOT / "docker" / "scripts"
 T = TypeVar("T")
 
 
+class UnknownName(UsageError):
+    """The request, and not a config file, names a platform or suite that does not exist."""
+
+
 class Config(Section, frozen=True):
     name: str
     platform: Platform
@@ -95,7 +99,7 @@ def _read_cell(folders: tuple[Path, ...], name: str) -> tuple[Path, dict[str, An
     if name == family:
         return path, data, list(cells.values())
     if name not in cells:
-        raise UsageError(f"There is no platform '{name}'.", suggest(name, {*platform_files(folders), *cells}))
+        raise UnknownName(f"There is no platform '{name}'.", suggest(name, {*platform_files(folders), *cells}))
     own = [cell for cell in cells.values() if name in (cell.name, cell.builder)]
     return path, reduce(_merge, cells[name].layers, data), own
 
@@ -180,7 +184,8 @@ def _read_with_bases(
                 raise UsageError(f"{source}: extends: '{name}' leads back to this file.", "Remove the cycle.")
             known = {path.stem for path in files if chain or not path.stem.startswith("_")}
             where = f"{source}: there" if source else "There"
-            raise UsageError(f"{where} is no {kind[:-1]} '{name}'.", suggest(name, known))
+            error = UsageError if source else UnknownName
+            raise error(f"{where} is no {kind[:-1]} '{name}'.", suggest(name, known))
         chain.append(path)
         layer = read_yaml(path, schema)
         name = layer.pop("extends", "")

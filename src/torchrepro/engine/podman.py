@@ -20,7 +20,7 @@ from torchrepro.util.signals import shielded
 from torchrepro.util.state import free_space, require_space
 
 _OLDEST = (4, 3)
-_DOCTOR = "Run `torchrepro doctor` to check this host."
+RUN_DOCTOR = "Run `torchrepro doctor` to check this host."
 FIXES = {
     "unresolvable CDI devices": ACCESS_FIX["nvidia"],
     "/dev/kfd": ACCESS_FIX["amd"],
@@ -36,7 +36,7 @@ FIXES = {
 
 
 def fix_for(message: str) -> str:
-    return next((fix for symptom, fix in FIXES.items() if symptom.lower() in message.lower()), _DOCTOR)
+    return next((fix for symptom, fix in FIXES.items() if symptom.lower() in message.lower()), RUN_DOCTOR)
 
 
 def podman(*arguments: str, timeout: float | None = None) -> Captured:

@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+from torchrepro.config.loader import Config
 from torchrepro.engine.base import Image, Placement, Recipe
 from torchrepro.images.stored import pull
 from torchrepro.model.plan import Needs, Step
@@ -93,18 +94,18 @@ def _write_context(folder: Path, files: dict[str, bytes]) -> None:
         os.utime(path, (0, 0))
 
 
-def _fixed_tag(context: Context, image_id: str) -> str:
-    return f"toolchain-{context.config.builder}-id-{image_id[:12]}"
+def _fixed_tag(config: Config, image_id: str) -> str:
+    return f"toolchain-{config.builder}-id-{image_id[:12]}"
 
 
 def stored_toolchain(context: Context, image_id: str) -> Image | None:
     """That very image, from this host or the registry."""
     image, registry = context.engine.find(image_id), context.registry
     if image is None and registry:
-        image = pull(context, registry, f"{registry.repository}:{_fixed_tag(context, image_id)}")
+        image = pull(context, registry, f"{registry.repository}:{_fixed_tag(context.config, image_id)}")
     return image if image and image.id == image_id else None
 
 
 def push_toolchain(context: Context, image: Image, tag: str) -> None:
-    for name in (_fixed_tag(context, image.id), f"toolchain-{tag}"):
+    for name in (_fixed_tag(context.config, image.id), f"toolchain-{tag}"):
         context.registry_to_push_to().push(image.id, name)

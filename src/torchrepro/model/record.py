@@ -93,6 +93,11 @@ class StepRecord(Step, frozen=True, kw_only=True):
     def of(cls, step: Step) -> Self:
         return cls(**msgspec.structs.asdict(step))
 
+    @property
+    def ran_out_of_time(self) -> bool:
+        """For a build's step that is an `error`, as it says nothing of the commit."""
+        return self.outcome == "timed-out" or (self.exit_code is None and self.duration >= self.needs.timeout)
+
     def planned(self) -> Step:
         return Step(**{name: getattr(self, name) for name in Step.__struct_fields__})
 

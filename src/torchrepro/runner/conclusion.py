@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from torchrepro.model.record import Record, StepRecord
+from torchrepro.upstream.runtest import is_part
 from torchrepro.util.errors import Conclusion
 from torchrepro.util.units import plural
 
@@ -11,7 +12,7 @@ def silent_files(steps: list[StepRecord], is_shard: bool) -> list[str]:
     """Files that had to execute a case, in any of their parts, and did not. A shard may not have all the parts."""
     outcomes = defaultdict(set)
     for step in steps:
-        if step.must_execute and not (is_shard and step.name != step.test):
+        if step.must_execute and not (is_shard and is_part(step)):
             outcomes[step.test].add(step.outcome)
     return [test for test, seen in outcomes.items() if seen == {"empty"}]
 

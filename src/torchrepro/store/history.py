@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from torchrepro.model.listing import Listing, Rank, key_of
+from torchrepro.model.progress import Progress
 from torchrepro.model.provenance import Doubt
 from torchrepro.model.record import UNKNOWN_COMMIT, Record
 from torchrepro.model.run import Run
@@ -62,7 +63,7 @@ def baselines(context: Context, run: Run, with_own_commit: bool = False) -> Iter
             continue
         # Two runs of unknown commits are not known to be of the same one.
         is_of_own_commit = job.record.sha == record.sha != UNKNOWN_COMMIT
-        if _has_whole_results(context, job) and (
+        if _has_whole_results(context.progress, job) and (
             with_own_commit or not is_of_own_commit or _shows_new_toolchain(job, run)
         ):
             yield job
@@ -106,11 +107,11 @@ def _covers(baseline: Record, record: Record) -> bool:
     return not baseline.filtered or {step.argv for step in baseline.steps} >= {step.argv for step in record.steps}
 
 
-def _has_whole_results(context: Context, run: Run) -> bool:
+def _has_whole_results(progress: Progress, run: Run) -> bool:
     try:
         for _ in run.results():
             pass
     except UsageError as damaged:
-        context.progress.warn(f"Passing over an earlier run. {damaged.cause}")
+        progress.warn(f"Passing over an earlier run. {damaged.cause}")
         return False
     return True

@@ -47,17 +47,17 @@ def find_runs(context: Context, name: str | None, category: str | None = None) -
         raise UsageError(f"{name} has {category} runs of {', '.join(cells)}.", "Choose one with --platform.")
     for job in jobs:
         if job.record.merged_from or job.is_missing or not job.is_own:
-            job.record.reproduce = _command_for(context, job, name)
+            job.record.reproduce = _command_for(context.options, job, name)
     if category and all(job.record.category != category for job in jobs):
         raise UsageError(f"{name} has no {category} run.", suggest(category, {job.record.category for job in jobs}))
     return [job for job in jobs if category in (None, job.record.category)]
 
 
-def _command_for(context: Context, job: Run, name: str) -> str:
+def _command_for(options: WorkspaceOptions, job: Run, name: str) -> str:
     """Built from checked fields, since people paste it and a stranger's record could say anything."""
     record = job.record
     sha = None if record.sha == UNKNOWN_COMMIT else record.sha
-    where = WorkspaceOptions(platform=record.platform, sha=sha, registry=context.options.registry)
+    where = WorkspaceOptions(platform=record.platform, sha=sha, registry=options.registry)
     if record.is_build:
         return shlex.join(["torchrepro", "build", *where.words()])
     where = replace(where, suite=record.suite)

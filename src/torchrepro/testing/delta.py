@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from torchrepro.model.progress import Progress
 from torchrepro.options.testing import DeltaOptions, PlanOptions
 from torchrepro.selection.diffs import changes_between
 from torchrepro.selection.index import Index, has_native_parser
@@ -80,7 +81,7 @@ def _durations(source: Context, sha: str, tests: Collection[str], file: Path | N
     return Durations(learned, tests, is_complete=len(learned) > len(tests) / 2)
 
 
-def _changes_in_tree(context: Context, root: Path, changed: Sequence[str]) -> list[Change]:
+def _changes_in_tree(progress: Progress, root: Path, changed: Sequence[str]) -> list[Change]:
     if not all((root / name).is_dir() for name in ("torch", "test")):
         raise UsageError(f"--tree {root} lacks torch/ or test/.", "Name the top folder of a PyTorch checkout.")
     changes = []
@@ -89,7 +90,7 @@ def _changes_in_tree(context: Context, root: Path, changed: Sequence[str]) -> li
         if not path.is_relative_to(root):
             raise UsageError(f"--changed {given} is outside {root}.", "Give paths from the tree's top folder.")
         if not path.exists():
-            context.progress.say(f"{given} does not exist, so it counts as deleted.")
+            progress.say(f"{given} does not exist, so it counts as deleted.")
         files = (
             [file for file in sorted(path.rglob("*")) if file.is_file()]
             if path.is_dir() and "third_party" not in path.parts
@@ -107,7 +108,7 @@ def find_delta(context: Context, sha: str, accepted: Collection[str] | None, pla
     if options.tree:
         tree, changes = (
             WorkingTree(options.tree, context.home.cache / "index"),
-            _changes_in_tree(context, options.tree, options.changed),
+            _changes_in_tree(context.progress, options.tree, options.changed),
         )
     else:
         mirror = context.mirror

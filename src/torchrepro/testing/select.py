@@ -8,6 +8,7 @@ from torchrepro.images.under_test import ImageUnderTest
 from torchrepro.model.testid import test_name
 from torchrepro.options.testing import PlanOptions
 from torchrepro.selection.tiers import Selection, select_tier
+from torchrepro.upstream.mirror import Mirror
 from torchrepro.util.errors import UsageError, suggest
 from torchrepro.workspace.context import Context
 
@@ -58,7 +59,7 @@ def choose(context: Context, image: ImageUnderTest, category: str, options: Plan
         return Selection(options.include)
     tier = tier_of(context, options)
     if tier == "full" and accepted is None:
-        accepted = image.contents.tests if image.contents else _files_in_git(context, image.sha)
+        accepted = image.contents.tests if image.contents else _files_in_git(context.mirror, image.sha)
     if tier == "delta":
         selection = delta_of(context, image, options).selection(category)
         if selection.left_out:
@@ -71,6 +72,6 @@ def choose(context: Context, image: ImageUnderTest, category: str, options: Plan
     return selection
 
 
-def _files_in_git(context: Context, sha: str) -> list[str]:
+def _files_in_git(mirror: Mirror, sha: str) -> list[str]:
     """Near enough for a preview. The real list also leaves out files that run only as part of another."""
-    return [test_name(path) for path in context.mirror.names(sha, "test") if PurePosixPath(path).match("test_*.py")]
+    return [test_name(path) for path in mirror.names(sha, "test") if PurePosixPath(path).match("test_*.py")]

@@ -7,6 +7,7 @@ from typing import Literal
 
 from torchrepro.config.schema import Platform
 from torchrepro.engine.gpus import ACCESS_FIX, Inventory
+from torchrepro.engine.podman import RUN_DOCTOR
 from torchrepro.util.errors import TorchreproError
 from torchrepro.util.units import plural, show_size
 
@@ -83,7 +84,7 @@ def judge(facts: HostFacts) -> list[Check]:
 
 def _problem(check: str, error: TorchreproError, fallback: str) -> Check:
     # The general advice is to run doctor, which is no help here.
-    return Check(check, "problem", error.cause, fallback if "doctor" in error.fix or not error.fix else error.fix)
+    return Check(check, "problem", error.cause, fallback if error.fix in ("", RUN_DOCTOR) else error.fix)
 
 
 def _config(facts: HostFacts) -> Check:

@@ -11,14 +11,14 @@ from typing import Any
 
 import psutil
 
-from torchrepro.config.loader import config_folders
+from torchrepro.config.loader import UnknownName, config_folders
 from torchrepro.engine import facts, gpus, inventory
 from torchrepro.engine.host import temporary_parent
 from torchrepro.engine.podman import Podman, checked, podman
 from torchrepro.engine.podman_line import Policy
 from torchrepro.engine.registry import CREDENTIALS
 from torchrepro.upkeep.doctor_checks import Folder, HostFacts
-from torchrepro.util.errors import InfraError, TorchreproError, UsageError
+from torchrepro.util.errors import InfraError, TorchreproError
 from torchrepro.util.process import capture
 from torchrepro.util.state import free_space
 from torchrepro.workspace.context import Context
@@ -79,7 +79,7 @@ def require_known_platform(context: Context) -> None:
     """A mistyped option is the request's fault, not the host's."""
     config_folders(context.options.config_dir)
     error = _failure(lambda: context.config)
-    if isinstance(error, UsageError) and error.cause.startswith("There is no platform"):
+    if isinstance(error, UnknownName):
         raise error
 
 

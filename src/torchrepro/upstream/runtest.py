@@ -39,6 +39,11 @@ def without_plugin(step: Step) -> Step:
     return replace(step, argv=argv, needs=replace(step.needs, mounts=mounts))
 
 
+def is_part(step: Step) -> bool:
+    """It runs only some of its file."""
+    return "--shard" in step.argv and not step.external
+
+
 def parts_needed(seconds: float, timeout: int) -> int:
     """Enough that each is expected to take at most half of the timeout, but no more than there are pieces."""
     return max(1, min(math.ceil(2 * seconds / timeout), math.ceil(seconds / _PIECE_SECONDS)))

@@ -27,10 +27,10 @@ from torchrepro.util.state import locked
 from torchrepro.workspace.context import Context
 
 
-def _choose_engine(context: Context, terminal: Terminal) -> str:
-    if context.options.engine:
-        terminal.show(f"The demo uses the {context.options.engine} engine, as asked.")
-        return context.options.engine
+def _choose_engine(options: WorkspaceOptions, terminal: Terminal) -> str:
+    if options.engine:
+        terminal.show(f"The demo uses the {options.engine} engine, as asked.")
+        return options.engine
     if problem := why_unusable(BASE_IMAGE):
         terminal.warn(f"The demo uses the host engine, which isolates nothing, because: {problem}")
         return "host"
@@ -55,7 +55,7 @@ def _night(context: Context, terminal: Terminal, sha: str, expected: Conclusion)
 
 def run(context: Context, terminal: Terminal) -> Result:
     """Exits 0 when it finds what was planted."""
-    engine = _choose_engine(context, terminal)
+    engine = _choose_engine(context.options, terminal)
     if engine == "host" and not shutil.which(os.environ.get("CXX", "c++")):
         raise InfraError("The host engine needs a C++ compiler, and there is none.", "Install g++ or clang.")
     terminal.quiet = True

@@ -66,7 +66,7 @@ def send_nightly(context: Context, runs: Sequence[Run], with_missing: bool = Fal
             None if record.is_build else record.counts,
         )
         body = crcr.nightly_callback(record.sha, _workflow_run(record.workflow_run), job)
-        timed_out = any(step.outcome == "timed-out" or step.message.startswith("Timed out") for step in record.steps)
+        timed_out = any(step.ran_out_of_time for step in record.steps)
         delivery = crcr.send(context.options.config_dir, body)
         receipts.append(
             Receipt(record.id, record.platform, job.name, record.started, timed_out, delivery.status, delivery.detail)
