@@ -171,6 +171,8 @@ def _parse(requests: Sequence[_Request], cwd: Path) -> Iterator[tuple[_Request, 
         defaults = {"sha": before.get("sha"), "platform": _one_platform(sharing) or before.get("platform")}
         # The last word wins, so `build-cpu -- --platform sample` builds the sample.
         words = [f"--{name}={value}" for name, value in defaults.items() if value and name in names]
+        if "untrusted" in before and "untrusted" in names:  # It goes with the commit.
+            words.append("--untrusted")
         words += [*_take("--category", request.words)[1], *request.posargs]
         arguments = dict(parse_options(program, "", names, words, cwd, required))
         if request.posargs == posargs_before and "platform" in before and not request.platform:

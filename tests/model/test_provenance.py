@@ -59,9 +59,9 @@ def test_an_old_replay_is_taken_for_a_strangers_and_an_old_image_name_for_the_us
     ],
 )
 def test_only_trusted_steps_get_secrets_when_they_run_again(machine, tmp_path, origin, fields, gets_secret):
-    machine.configure(secrets={"tests": ["LICENCE"]})
+    machine.configure(secrets={"tests": ["LICENCE"], "build": ["LICENCE"]})
     machine.env["LICENCE"] = "hush"
     run = Run.open(write_run(tmp_path, {}, **fields).path, origin)
     with context_of(machine) as context:
         assert bool(context.for_run(run).secrets_for("tests")) == gets_secret
-        assert bool(context.inheriting(run).secrets_for("tests")) == gets_secret
+        assert bool(context.inheriting(run).secrets_for("compile")) == gets_secret

@@ -124,3 +124,8 @@ def test_the_documented_session_runs(machine, nox_with):
 def test_every_session_but_the_cells_is_documented():
     page = (ROOT / "docs/nox.md").read_text()
     assert [name for name, tags in nox_sessions().items() if "cell" not in tags and f"`{name}`" not in page] == []
+
+
+def test_a_notified_session_that_follows_a_pull_requests_commit_is_untrusted_too(machine, nox_with):
+    nox = nox_with(notifying(("build", [*DRY, "--untrusted"]), ("sanity", ["--dry-run", "--json"])))
+    assert [run["untrusted"] for run in machine.call(*nox, "-s", "mine").json["runs"]] == [True, True]

@@ -21,12 +21,24 @@ def test_a_filtered_plan_is_followed_only_by_name_and_stays_filtered(machine, sa
     assert (named["conclusion"], named["filtered"]) == ("success", True)
     assert "narrowed by a filter" in machine.run("report", named["id"], "--hud", code=2).stderr
     assert not machine.test(sha, "--shard=1/1", code=1)["filtered"]
+    assert "is of commit" in machine.test(sample.nights[-2], "--plan", plan["id"], code=2)["reason"]
 
 
 def test_the_replays_of_one_call_are_one_result(machine, sample):
     night = nox(machine, "tests-cpu tests-inductor", "--sha", sample.nights[-1], code=1)
-    nox(machine, "tests-cpu tests-inductor", "--replay", night["id"], code=1)
-    assert machine.inspect("report", "last")["conclusion"] == "failure"
+    for name in (night["id"], "last"):
+        replays = nox(machine, "tests-cpu tests-inductor", "--replay", name, code=1)["runs"]
+        assert [run["replay_of"] for run in replays] == [run["id"] for run in night["runs"]]
+        assert "last" not in shlex.split(replays[0]["reproduce"])
+        assert machine.inspect("report", "last")["conclusion"] == "failure"
+
+
+def test_another_host_finds_the_shards_of_all_a_calls_categories(new_machine, sample, registry_server, repository):
+    runner, other = (new_machine(sample.path, **registry_server.env) for _ in range(2))
+    options = ("--sha", sample.nights[-1], "--registry", repository)
+    for shard in ("1/2", "2/2"):
+        nox(runner, "tests-cpu tests-inductor", *options, "--shard", shard, "--push", code=None)
+    assert other.inspect("report", *options[1:])["conclusion"] == "failure"
 
 
 @pytest.mark.parametrize("whose", ["stranger", "pull request"])

@@ -10,6 +10,7 @@ from records import write_run
 from torchrepro.model.listing import read_index
 from torchrepro.model.record import DueJob
 from torchrepro.model.run import new_run_id
+from torchrepro.store.due import write_pending
 from torchrepro.store.lookup import find_runs
 from torchrepro.util.errors import Conclusion, UsageError
 
@@ -155,3 +156,40 @@ def test_the_sum_of_shards_is_made_again_when_its_cache_is_damaged(add, machine,
     with context_of(machine) as context:
         (find_runs(context, "last")[0].path / file).write_text("")
         assert [case.status for case in find_runs(context, "last")[0].results()] == ["passed", "failed"]
+
+
+def test_a_workflows_plans_are_due_however_its_group_is_named(add, found):
+    for category in ("cpu", "inductor"):
+        add({}, group="actions-2", category=category, purpose="plan")
+    add({"a": "passed"}, group="actions-2")
+    assert found("last") == found(SHA) == {"cpu": "success", "inductor": "error"}
+
+
+def test_the_first_attempts_tests_say_nothing_of_the_commit_that_a_second_attempt_built(add, found):
+    for category, statuses in (("build", {}), ("cpu", {"a": "passed"})):
+        add(statuses, group="actions-2", category=category, call=new_run_id(), **({} if statuses else {"steps": []}))
+    add({}, group="actions-2", category="build", steps=[], sha="c" * 40, call=new_run_id())
+    assert found("actions-2") == found("last") == {"build": "success", "cpu": "error"}
+    assert found(SHA) == {"build": "success", "cpu": "success"}
+    add({}, group="actions-2", purpose="plan", sha="c" * 40)
+    assert found("actions-2", "cpu") == {"cpu": "error"}
+
+
+def test_a_filtered_failure_counts_against_its_own_call(night, found):
+    night("cpu", {"a": "failed"}, filtered=True, due=())
+    night("cpu", {"b": "passed"}, due=())
+    assert found() == {"cpu": "failure"}
+
+
+def test_a_cell_that_never_ran_is_not_answered_for_by_an_older_run(night, found):
+    night("cpu", {"a": "passed"}, platform="cuda", due=(DueJob("cpu", "cuda"), DueJob("cpu", "sample")))
+    assert found() == found("last", "cpu") == {"cpu": "error"}
+
+
+def test_last_is_never_what_this_call_has_yet_to_do(night, machine):
+    with context_of(machine) as context:
+        context.workspace.due += DUE
+        write_pending(context)
+        assert find_runs(context, "last", "cpu")[0].record.group == "actions-1"
+        night("cpu", {"a": "passed"}, call=context.call, group=context.call)
+        assert find_runs(context, "last", "inductor")[0].record.group == "actions-1"

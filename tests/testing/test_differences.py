@@ -43,7 +43,8 @@ def test_every_fact_about_the_host_is_compared(then, fact):
         ({}, {"side_by_side": 2}, "commands running at once: 1 then, 2 here"),
         ({"side_by_side": 2}, {}, "commands running at once: 2 then, 1 here"),
         ({}, {"image": ImageIdentity(ref="x", id="2" * 64)}, "image: 111111111111 then, 222222222222 here"),
-        ({"edited": ("a.py",)}, {}, "edits: that run had 1 files"),
+        ({"edited": ("a.py",)}, {}, "edits: that run had 1 file from"),
+        ({}, {"edited": ("a.py",)}, "edits: this run has 1 file from"),
         ({"host": replace(HOST, isolated=False, variables=None)}, {}, "its record does not say which"),
     ],
 )

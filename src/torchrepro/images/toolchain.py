@@ -39,7 +39,11 @@ def _recipe(context: Context, tag: str, rebuild: bool) -> Recipe:
         context=context.lease.path / f"context-{tag}",
         dockerfile=settings.dockerfile,
         args=settings.args,
-        secrets={name: variable for name, variable in wanted if os.environ.get(variable) or context.options.dry_run},
+        secrets={
+            name: variable
+            for name, variable in wanted
+            if variable in context.secrets_for("toolchain") or context.options.dry_run
+        },
         timeout=settings.timeout,
         fresh=rebuild,
         owner=context.lease.owner,

@@ -19,10 +19,15 @@ _NEVER_RAN = "This job was due, and left no record."
 
 
 def with_missing(jobs: list[Run], plans: Sequence[Run], category: str | None) -> list[Run]:
-    """`plans` are due as well. `category` is the one job that was asked about, if any."""
-    missing = [_never_run(plan) for plan in plans if not _has(jobs, DueJob(plan.record.category, plan.record.platform))]
+    """`plans` are those that no job followed. `category` is the one job that was asked about, if any."""
+    missing = [_never_run(plan) for plan in plans]
+    for build in (run for run in jobs if run.record.is_build):
+        for outdated in (run.record for run in jobs if _is_outdated_by(run.record, build.record)):
+            if not _has(missing, job := DueJob(outdated.category, outdated.platform)):
+                missing.append(_missing(job, build, jobs))
+    jobs = [run for run in jobs if not _has(missing, DueJob(run.record.category, run.record.platform))]
     for owing in jobs:
-        for job in _owed_by(owing):
+        for job in owing.record.due:
             if not _has([*jobs, *missing], job):
                 missing.append(_missing(job, owing, jobs))
     stopped = [run.record for run in jobs if run.record.is_build and run.record.conclusion != Conclusion.SUCCESS]
@@ -32,11 +37,10 @@ def with_missing(jobs: list[Run], plans: Sequence[Run], category: str | None) ->
     return [*jobs, *missing]
 
 
-def _owed_by(run: Run) -> tuple[DueJob, ...]:
-    record = run.record
-    # Outside a workflow each category's shards form a group of their own, which only this host can tie to the others.
-    is_apart = not (run.is_own or record.workflow_run or record.group == record.call)
-    return () if is_apart else record.due
+def _is_outdated_by(job: Record, build: Record) -> bool:
+    """A workflow that is run again may build a newer commit, of which the first attempt's tests say nothing."""
+    is_of_earlier_call = job.id < build.id and (job.call is None or job.call != build.call)
+    return is_of_earlier_call and job.platform == build.platform and job.sha != build.sha
 
 
 def _has(runs: Sequence[Run], job: DueJob) -> bool:

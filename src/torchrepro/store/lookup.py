@@ -12,7 +12,7 @@ from torchrepro.model import bundle
 from torchrepro.model.listing import Listing, key_of
 from torchrepro.model.record import BUILD, GROUP_PATTERN, UNKNOWN_COMMIT
 from torchrepro.model.run import Run
-from torchrepro.options.testing import RunOptions
+from torchrepro.options.testing import PlanOptions, RunOptions
 from torchrepro.options.workspace import WorkspaceOptions
 from torchrepro.store.due import pending_runs, with_missing
 from torchrepro.store.local import open_local
@@ -57,14 +57,19 @@ def _command_for(options: WorkspaceOptions, job: Run, name: str) -> str:
     """Built from checked fields, since people paste it and a stranger's record could say anything."""
     record = job.record
     sha = None if record.sha == UNKNOWN_COMMIT else record.sha
-    where = WorkspaceOptions(platform=record.platform, sha=sha, registry=options.registry)
+    where = WorkspaceOptions(
+        platform=record.platform, sha=sha, registry=options.registry, config_dir=options.config_dir
+    )
     if record.is_build:
         return shlex.join(["torchrepro", "build", *where.words()])
     where = replace(where, suite=record.suite)
-    if not any(step.started for step in record.steps):
+    if any(step.started for step in record.steps):
+        is_elsewhere = "/" in name or name.endswith(".zip")
+        return reproduce_line(record.category, where, RunOptions(replay=name if is_elsewhere else record.id))
+    if not job.is_own:
         return reproduce_line(record.category, replace(where, fresh=True))
-    is_elsewhere = "/" in name or name.endswith(".zip")
-    return reproduce_line(record.category, where, RunOptions(replay=name if is_elsewhere else record.id))
+    where = replace(where, fresh=True, upstream=record.upstream, engine=record.host.engine or None)
+    return reproduce_line(record.category, where, PlanOptions(tier=record.tier or None))
 
 
 @dataclass(frozen=True)
@@ -78,10 +83,8 @@ class _Lookup:
 
     @cached_property
     def _query(self) -> Query:
-        """What the options narrow a search to. Not by category, as a job that never ran is known only to the others."""
-        options = self.context.options
-        suite_key = key_of(self.context.config.other_suite) if options.suite else None
-        return Query(platform=options.platform, suite_key=suite_key)
+        """Not by platform or category, as a job that never ran is known only to the other jobs of its group."""
+        return Query(suite_key=key_of(self.context.config.other_suite) if self.context.options.suite else None)
 
     def named(self, name: str) -> list[Run]:
         if name.startswith(("http://", "https://")):
@@ -97,33 +100,52 @@ class _Lookup:
             raise NoRun(f"{path} does not exist.")
         return self._by_commit(name)
 
+    def _is_asked_for(self, platform: str, category: str) -> bool:
+        return self.context.options.platform in (None, platform) and self.category in (None, category)
+
     def _is_about_the_job(self, listing: Listing) -> bool:
-        return self.category in (None, listing.category, *(job.category for job in listing.due))
+        """It is a run of the job, or says that the job was due. What this very call has yet to do does not count."""
+        due = () if listing.call == self.context.call else listing.due
+        jobs = [
+            (listing.platform, listing.category),
+            *((job.platform or listing.platform, job.category) for job in due),
+        ]
+        return any(self._is_asked_for(*job) for job in jobs)
 
     def _store_of(self, listing: Listing) -> RunStore:
         """A run of this host names the registry that holds the rest of its group."""
-        return RunStore(self.context.for_run(self._store.open(listing))) if listing.folder else self._store
+        if not listing.folder:
+            return self._store
+        return RunStore(self.context.on_platform(listing.platform).for_run(self._store.open(listing)))
 
     def _with_its_calls(self, group: list[Listing]) -> list[Listing]:
         """One call is one result, though its shards may have joined several groups."""
         local = self._store.on_this_host(self._query)
         calls = {listing.call for listing in group} - {None}
         keys = {listing.group_key for listing in local if listing.call in calls} | {group[0].group_key}
-        linked = [listing for listing in local if listing.group_key in keys]
+        commits = {listing.sha for listing in group}
+        linked = [run for run in local if run.call in calls or (run.group_key in keys and run.sha in commits)]
         return list({listing.id: listing for listing in (*group, *linked)}.values())
 
     def _open_group(self, store: RunStore, group: list[Listing], plans: Sequence[Listing] = ()) -> list[Run]:
         group = self._with_its_calls(group) if group else []
-        own = [listing for listing in group if self.category in (None, listing.category)]
-        # Only plans whose job has no record are worth a pull.
-        ran = {(listing.platform, listing.category) for listing in group}
-        waiting = {(plan.platform, plan.category): plan for plan in reversed(plans)}
-        unrun = [store.open(plan) for job, plan in waiting.items() if job not in ran]
-        return with_missing(store.open_jobs(own or group), unrun, self.category)
+        asked = [listing for listing in group if self._is_asked_for(listing.platform, listing.category)]
+        newest_plans = {(plan.platform, plan.category): plan for plan in reversed(plans)}.values()
+        ran = {(listing.platform, listing.category, listing.sha) for listing in group}
+        unrun = [store.open(plan) for plan in newest_plans if (plan.platform, plan.category, plan.sha) not in ran]
+        return with_missing(store.open_jobs(asked or group), unrun, self.category)
 
-    def _local_group(self, listing: Listing) -> list[Run]:
-        group = replace(self._query, group_key=listing.group_key)
-        return self._open_group(self._store, self._store.on_this_host(group))
+    def _group_of(self, store: RunStore, listing: Listing, sha: str | None = None) -> list[Run]:
+        """Without `sha`, only a workflow's group is looked for in the registry too."""
+        query = replace(self._query, group_key=listing.group_key, sha=sha)
+        if is_workflow_group(store.open(listing).record.group):
+            store = self._store_of(listing) if listing.folder else store
+            return self._open_group(store, store.find(query), self._plans(store, query))
+        return self._open_group(store, store.find(query) if sha else store.on_this_host(query))
+
+    def _plans(self, store: RunStore, group: Query) -> list[Listing]:
+        plans = store.find(replace(group, purpose="plan"))
+        return [plan for plan in plans if self._is_asked_for(plan.platform, plan.category)]
 
     def _last(self) -> list[Run]:
         local = self._store.on_this_host(self._query)
@@ -131,10 +153,10 @@ class _Lookup:
         calls = {listing.call for listing in self._store.on_this_host(Query())}
         for pending in pending_runs(self.context.home):
             listing = Listing.of(pending.record)
-            is_later = listing.call not in calls and (newest is None or listing.id > newest.id)
+            is_later = listing.call not in (*calls, self.context.call) and (newest is None or listing.id > newest.id)
             if is_later and self._query.select([listing]) and self._is_about_the_job(listing):
                 return with_missing([pending], (), self.category)
-        jobs = self._local_group(newest) if newest else []
+        jobs = self._group_of(self._store, newest) if newest else []
         for folder in self._store.unreadable[:1]:
             if newest is None or folder > newest.id:
                 self._refuse_to_pass_over(folder, jobs)
@@ -163,12 +185,12 @@ class _Lookup:
         if local and not is_workflow_group(name) and not any(self._store.open(run).record.shard for run in local):
             return self._open_group(self._store, local)
         store = self._store_of(local[0]) if local else self._store
-        if named := store.in_registry(replace(self._query, platform=None, id=name)):
+        if named := store.in_registry(replace(self._query, id=name)):
             return self._whole_job(store.open(named[0]))
-        runs = store.find(replace(group, platform=None))
+        runs = store.find(group)
         # A workflow runs every plan that it makes. Elsewhere, a plan is due only when its job is asked about.
         are_plans_due = self.category or is_workflow_group(name)
-        plans = store.find(replace(group, purpose="plan", category=self.category)) if are_plans_due else []
+        plans = self._plans(store, group) if are_plans_due else []
         if not (runs or plans):
             raise NoRun(f"There is no run {name}, on this host or in the registry.")
         return self._open_group(store, runs, plans)
@@ -198,13 +220,14 @@ class _Lookup:
 
         local = with_tests(self._store.on_this_host(self._query))
         sha = self._commit(name, {listing.sha for listing in local})
-        store = next((self._store_of(listing) for listing in replace(query, sha=sha).select(local)), self._store)
-        platform = store.context.config.name
-        found = store.find(replace(query, platform=platform, sha=sha))
-        groups = by_preference(with_tests(found))
+        own = replace(query, sha=sha).select(local)[:1]
+        store = self._store_of(own[0]) if own else self._store
+        platform = self.context.options.platform or store.context.config.name
+        found = with_tests(store.find(replace(query, sha=sha)))
+        groups = by_preference(run for run in found if self.context.options.platform or run.platform == platform)
         if not groups:
             raise NoRun(f"There is no {platform} run of commit {sha[:12]}.")
-        return self._open_group(store, Query(group_key=groups[0][0].group_key).select(found))
+        return self._group_of(store, groups[0][0], sha)
 
     def _commit(self, name: str, tested: set[str]) -> str:
         matches = [sha for sha in tested if PREFIX.fullmatch(name.lower()) and sha.startswith(name.lower())]

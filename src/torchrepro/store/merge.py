@@ -32,7 +32,13 @@ def as_jobs(home: Home, runs: Iterable[Run]) -> list[Run]:
 
 def _last_attempt(runs: list[Run]) -> list[Run]:
     """The newest run of each shard, in their order. A replay or a filtered run never replaces the job itself."""
-    runs = [run for run in runs if not run.record.provenance.doubts(Doubt.UNTRUSTED, Doubt.ASSERTED)] or runs
+    sound = [run for run in runs if not run.record.provenance.doubts(Doubt.UNTRUSTED, Doubt.ASSERTED)]
+    if sound:  # But whatever went wrong in the same call still counts.
+        ids, calls = {run.record.id for run in sound}, {run.record.call for run in sound} - {None}
+        ids |= {
+            run.record.id for run in runs if run.record.call in calls and run.record.conclusion != Conclusion.SUCCESS
+        }
+        runs = [run for run in runs if run.record.id in ids]
     newest: dict[int, Run] = {}
     for run in reversed(runs):
         if _count(run) != _count(runs[-1]):  # The job was divided in another way before that.

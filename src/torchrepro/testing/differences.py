@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torchrepro.model.record import Host, Record
 from torchrepro.util.text import first_line
-from torchrepro.util.units import show_size
+from torchrepro.util.units import plural, show_size
 
 
 def differences(then: Record, here: Record) -> list[str]:
@@ -53,8 +53,10 @@ def _of_runs(then: Record, here: Record) -> Iterator[str]:
         yield f"shards: {missing} of that run's {then.shards} left no record, so their tests are left out"
     if then.side_by_side != here.side_by_side:
         yield _changed("commands running at once", then.side_by_side, here.side_by_side)
+    if here.edited:
+        yield f"edits: this run has {plural(len(here.edited), 'file')} from --src"
     if then.edited:
-        yield f"edits: that run had {len(then.edited)} files from --src, which the record does not hold"
+        yield f"edits: that run had {plural(len(then.edited), 'file')} from --src, which the record does not hold"
 
 
 def _changed(name: str, old: object, new: object) -> str:

@@ -13,7 +13,7 @@ from torchrepro.images.under_test import ImageUnderTest, dry_run_image, image_un
 from torchrepro.model.plan import Plan
 from torchrepro.model.provenance import Provenance
 from torchrepro.model.record import ImageIdentity, Record
-from torchrepro.model.run import Run
+from torchrepro.model.run import Origin, Run
 from torchrepro.options.testing import PlanOptions, RunOptions
 from torchrepro.runner.parallel import arrange, run_steps
 from torchrepro.runner.recorder import Recorder
@@ -24,9 +24,10 @@ from torchrepro.testing.select import UNCHECKED
 from torchrepro.testing.shards import fingerprint, part_of, plan_to_follow
 from torchrepro.testing.start import note_differences, start_record
 from torchrepro.util.digest import digest_of
-from torchrepro.util.errors import Conclusion, InfraError
+from torchrepro.util.errors import Conclusion, InfraError, UsageError
 from torchrepro.util.state import write_atomically
 from torchrepro.workspace.actions import current_workflow_run
+from torchrepro.workspace.commit import requested_commit
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.reproduce import reproduce_line
 
@@ -81,6 +82,9 @@ def prepare_replay(context: Context, run: Run) -> tuple[Plan, ImageUnderTest]:
 
 
 def _run_planned(context: Context, planned: Run, how: RunOptions) -> Run:
+    asked = context.options.sha
+    if asked and not planned.record.sha.startswith(asked.lower()) and requested_commit(context) != planned.record.sha:
+        raise UsageError(f"The plan {planned.record.id} is of commit {planned.record.sha[:12]}.", "Leave out --sha.")
     context.progress.say(f"Following the plan {planned.record.id}.")
     if planned.record.filtered:
         context.progress.warn("That plan was narrowed by -i or -k, so this run does not stand for its tier.")
@@ -92,7 +96,8 @@ def run_recorded(context: Context, run: Run, how: RunOptions) -> Run:
     context.progress.say(f"Replaying run {record.id}, which ended in {record.conclusion}.")
     if record.filtered:
         context.progress.warn("That run was narrowed by -i or -k. --fresh runs the whole tier.")
-    return _run_again(context, run, replace(how, replay=how.replay or record.id), replayed=record)
+    name = how.replay if run.origin == Origin.STRANGER else record.id  # `last` will soon mean another.
+    return _run_again(context, run, replace(how, replay=name), replayed=record)
 
 
 def _run_again(context: Context, run: Run, how: RunOptions, replayed: Record | None) -> Run:
@@ -114,8 +119,10 @@ def _group(context: Context, record: Record, of_plan: str | None) -> str:
     if of_plan:
         return of_plan
     if record.shard and record.shard[1] > 1 and not current_workflow_run():
-        # Shards that were started one by one, with no stored plan, find each other by what they ran.
-        return f"shards-{digest_of(record.plan, record.sha, record.platform)}"
+        # Shards that were started one by one, with no stored plan, find each other by what was asked of them.
+        # All categories share the group, so that another host finds them together.
+        asked = (record.sha, record.platform, record.suite, record.tier, record.shard[1])
+        return f"shards-{digest_of(*asked, record.plan if record.filtered else '')}"
     return context.group
 
 

@@ -208,11 +208,13 @@ class Context:
 
     def secrets_for(self, kind: StepKind) -> tuple[str, ...]:
         """The variables that a step is given, of those that are set."""
+        if self.inherited.foreign:  # A stranger chose the steps, or the commit that a bisect compiles.
+            return ()
         platform = self.config.platform
         names = {
             "toolchain": tuple(platform.toolchain.secrets.values()),
             "compile": platform.secrets.build,
-            "tests": () if self.inherited.foreign else platform.secrets.tests,
+            "tests": platform.secrets.tests,
         }
         return tuple(name for name in names.get(kind, ()) if os.environ.get(name))
 
