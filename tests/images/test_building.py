@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -143,3 +144,14 @@ def test_a_cancelled_compile_leaves_no_container_and_the_next_build_works(builde
 @pytest.mark.parametrize(("cpus", "gib", "jobs"), [(128, 1024, 56), (16, 1024, 16), (64, 30, 10), (4, 1, 1)])
 def test_parallel_jobs_fit_cores_and_memory(cpus, gib, jobs):
     assert parallel_jobs(Build(), cpus, gib * 2**30) == jobs
+
+
+def test_a_toolchain_build_is_repeated_when_another_job_removes_an_image_under_it(podman, new_machine, upstream):
+    machine = new_machine(upstream.path)
+    error = "Error: checking if cached image exists from a previous build: getting top layer info: layer not known"
+    once = f'[ "$1" = build ] && mkdir {machine.path}/failed 2>/dev/null && {{ echo "{error}"; exit 125; }}'
+    machine.program("podman", f'{once}\nexec {shutil.which("podman")} "$@"')
+    machine.configure(toolchain={"args": {"UNUSED": os.urandom(4).hex()}})  # A new recipe whose steps are all cached.
+    toolchain, *_ = machine.inspect("build", "--sha", upstream.commit())["steps"]
+    machine.podman("untag", toolchain["image"], toolchain["image"])
+    assert (toolchain["outcome"], (machine.path / "failed").exists()) == ("passed", True)

@@ -20,6 +20,7 @@ from torchrepro.util.signals import shielded
 from torchrepro.util.state import free_space, require_space
 
 _OLDEST = (4, 3)
+_BUILD_TRIES = 3
 RUN_DOCTOR = "Run `torchrepro doctor` to check this host."
 FIXES = {
     "unresolvable CDI devices": ACCESS_FIX["nvidia"],
@@ -51,6 +52,13 @@ def checked(*arguments: str, timeout: float | None = None) -> str:
     if result.code:
         raise InfraError(f"podman {arguments[0]} failed:\n{result.complaint}", fix_for(result.complaint))
     return result.text
+
+
+def _lost_a_cached_layer(log: Path) -> bool:
+    """`podman build` fails if another process removes any image while it searches the store for a cached step."""
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - 1000))
+        return bool(re.search(rb"(?m)^Error: checking if cached image exists.* not known", file.read()))
 
 
 @cache
@@ -126,7 +134,11 @@ class Podman(Engine):
             dockerfile.write_bytes(network.declared_in(dockerfile.read_bytes()))
             with network.laid_out(recipe.context.name, {}):
                 command = self.toolchain_command(recipe)
-                return stream(command, watch, recipe.timeout, stop=lambda: orphans.stop_build(mark), env=env)
+                for _ in range(_BUILD_TRIES):
+                    code = stream(command, watch, recipe.timeout, stop=lambda: orphans.stop_build(mark), env=env)
+                    if not (code and _lost_a_cached_layer(watch.log)):
+                        break
+                return code
         finally:
             shutil.rmtree(recipe.secret_folder, ignore_errors=True)
 
