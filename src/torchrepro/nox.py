@@ -157,6 +157,8 @@ def _foresee(runner: SessionRunner) -> Iterator[_Request]:
                     is_whole_statement = isinstance(statement, ast.Expr) and statement.value is node
                     is_certain = is_reached and is_whole_statement and len(words) == len(arguments)
                     yield _Request(name, command, words if is_certain else (), posargs, is_certain=is_certain)
+                case ast.Call():  # Any other call may skip the session.
+                    is_reached = False
 
 
 def _parse(requests: Sequence[_Request], cwd: Path) -> Iterator[tuple[_Request, Arguments]]:

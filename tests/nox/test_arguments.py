@@ -129,3 +129,17 @@ def test_every_session_but_the_cells_is_documented():
 def test_a_notified_session_that_follows_a_pull_requests_commit_is_untrusted_too(machine, nox_with):
     nox = nox_with(notifying(("build", [*DRY, "--untrusted"]), ("sanity", ["--dry-run", "--json"])))
     assert [run["untrusted"] for run in machine.call(*nox, "-s", "mine").json["runs"]] == [True, True]
+
+
+def test_a_job_that_a_helper_skips_was_never_due(machine, nox_with):
+    nox = nox_with("""
+        def need_a_licence(session):
+            session.skip("there is none")
+
+        @nox.session(python=False)
+        def mine(session):
+            need_a_licence(session)
+            run(session, "test", "--category", "sgpu")
+    """)
+    options = ("--sha", SHA, "--image=unused", "--registry=none", "--allow-skip", "--json")
+    assert machine.call(*nox, "-s", "tests-mgpu", "mine", "--", *options).json["due"] == [{"category": "mgpu"}]

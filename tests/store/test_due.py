@@ -193,3 +193,22 @@ def test_last_is_never_what_this_call_has_yet_to_do(night, machine):
         assert find_runs(context, "last", "cpu")[0].record.group == "actions-1"
         night("cpu", {"a": "passed"}, call=context.call, group=context.call)
         assert find_runs(context, "last", "inductor")[0].record.group == "actions-1"
+
+
+@pytest.mark.parametrize(("order", "kept"), [(1, 300), (-1, 300), (1, 0)])
+def test_a_damaged_record_keeps_its_group_and_its_commit_from_reading_as_green(add, found, order, kept):
+    jobs = [("inductor", "passed"), ("cpu", "failed")][::order]
+    runs = {category: add({"a": status}, group="actions-2", category=category) for category, status in jobs}
+    file = runs["cpu"].path / "run.json"
+    file.write_text(file.read_text()[:kept])
+    for name in ("last", "actions-2", SHA):
+        with pytest.raises(UsageError, match=runs["cpu"].record.id):
+            found(name)
+    add({"a": "passed"}, sha="c" * 40)
+    assert found() == found("c" * 40) == {"cpu": "success"}
+
+
+def test_a_commit_is_answered_for_by_its_own_run_in_a_call_of_several_commits(night, found):
+    night("cpu", {"a": "failed"}, due=())
+    night("cpu", {"a": "passed"}, due=(), sha="c" * 40)
+    assert (found("last"), found(SHA), found("c" * 40)) == ({"cpu": "failure"}, {"cpu": "failure"}, {"cpu": "success"})

@@ -137,3 +137,7 @@ def test_a_nightly_runs_every_category_and_is_not_green_without_gpus(machine, sa
     assert [run["conclusion"] for run in document["runs"]] == ["success"] * 3 + ["skipped"] * 2
     allowed = machine.run("nightly", "--sha", sample.nights[-2], "--categories=sgpu", "--allow-skip", "--json").json
     assert allowed["conclusion"] == "skipped"
+
+
+def test_the_sanity_gate_passes_on_the_host_engine(machine, sample):
+    assert machine.inspect("sanity", "--engine=host", "--build", "--sha", sample.nights[-2])["counts"]["passed"] > 1

@@ -1,8 +1,9 @@
 """The host engine: the same steps in a virtual environment, with no isolation.
 
 An image is a folder with a virtual environment and a checkout. A step gets a folder of its own, whose environment
-sees the image's packages and whose checkout links to the image's, apart from a private copy of test/. Its
-temporary files and caches are its own too, as in a container, so that no step runs code that another commit generated.
+sees the image's packages and whose checkout links to the image's, apart from a private copy of test/ and tools/. Its
+temporary files and caches are its own too, as in a container, so that no step runs code that another commit
+generated.
 """
 
 import hashlib
@@ -273,8 +274,8 @@ class HostEngine(Engine):
 def _lay_out_checkout(image: Path, own: Path, copy_all: bool) -> None:
     own.mkdir()
     for entry in image.iterdir():
-        # run_test.py resolves its own path, and writes beside it.
-        if entry.is_dir() and (copy_all or entry.name in ("test", ".additional_ci_files")):
+        # run_test.py resolves its own path and writes beside it, and tools/ finds the tests from its own path.
+        if entry.is_dir() and (copy_all or entry.name in ("test", "tools", ".additional_ci_files")):
             shutil.copytree(entry, own / entry.name, symlinks=True)
         elif entry.is_dir():
             _link_folder(own / entry.name, entry)

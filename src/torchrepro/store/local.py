@@ -1,7 +1,11 @@
 """The runs in this host's state folder."""
 
+import re
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from torchrepro.model.record import Record
 from torchrepro.model.run import Origin, Run
 from torchrepro.util.errors import Conclusion
 from torchrepro.util.state import Home, is_locked
@@ -19,3 +23,15 @@ def open_local(home: Home, folder: Path) -> Run:
 
 def _is_alive(home: Home, run_id: str) -> bool:
     return any(is_locked(marker.parent) for marker in (home.state / "live").glob(f"*/run-{run_id}"))
+
+
+def may_belong_with(damaged: Path, records: Sequence[Record]) -> bool:
+    """By what is left of its record: it is of their group, or it came later and may be of their commit."""
+    head = ""
+    with suppress(OSError), (damaged / "run.json").open("rb") as file:
+        head = file.read(4096).decode(errors="replace")
+    told = dict(re.findall(r'"(group|sha)": *"([\w-]+)"', head))
+    return any(
+        told.get("group") == record.group or (damaged.name > record.id and told.get("sha", record.sha) == record.sha)
+        for record in records
+    )

@@ -15,12 +15,12 @@ from torchrepro.model.run import Run
 from torchrepro.options.testing import PlanOptions, RunOptions
 from torchrepro.options.workspace import WorkspaceOptions
 from torchrepro.store.due import pending_runs, with_missing
-from torchrepro.store.local import open_local
+from torchrepro.store.local import may_belong_with, open_local
 from torchrepro.store.merge import as_jobs
 from torchrepro.store.runs import Query, RunStore, by_preference
 from torchrepro.upstream.mirror import PREFIX, ambiguous
 from torchrepro.util.cache import ensure_folder
-from torchrepro.util.errors import UsageError, suggest
+from torchrepro.util.errors import Conclusion, UsageError, suggest
 from torchrepro.util.paths import user_path
 from torchrepro.workspace.actions import is_workflow_group
 from torchrepro.workspace.commit import resolve
@@ -127,8 +127,10 @@ class _Lookup:
         linked = [run for run in local if run.call in calls or (run.group_key in keys and run.sha in commits)]
         return list({listing.id: listing for listing in (*group, *linked)}.values())
 
-    def _open_group(self, store: RunStore, group: list[Listing], plans: Sequence[Listing] = ()) -> list[Run]:
-        group = self._with_its_calls(group) if group else []
+    def _open_group(
+        self, store: RunStore, group: list[Listing], plans: Sequence[Listing] = (), sha: str | None = None
+    ) -> list[Run]:
+        group = Query(sha=sha).select(self._with_its_calls(group)) if group else []
         asked = [listing for listing in group if self._is_asked_for(listing.platform, listing.category)]
         newest_plans = {(plan.platform, plan.category): plan for plan in reversed(plans)}.values()
         ran = {(listing.platform, listing.category, listing.sha) for listing in group}
@@ -140,8 +142,8 @@ class _Lookup:
         query = replace(self._query, group_key=listing.group_key, sha=sha)
         if is_workflow_group(store.open(listing).record.group):
             store = self._store_of(listing) if listing.folder else store
-            return self._open_group(store, store.find(query), self._plans(store, query))
-        return self._open_group(store, store.find(query) if sha else store.on_this_host(query))
+            return self._open_group(store, store.find(query), self._plans(store, query), sha)
+        return self._open_group(store, store.find(query) if sha else store.on_this_host(query), sha=sha)
 
     def _plans(self, store: RunStore, group: Query) -> list[Listing]:
         plans = store.find(replace(group, purpose="plan"))
@@ -162,7 +164,7 @@ class _Lookup:
                 self._refuse_to_pass_over(folder, jobs)
         if not jobs:
             raise NoRun("There is no run on this host yet.")
-        return jobs
+        return self._unless_damaged(jobs)
 
     def _refuse_to_pass_over(self, folder: str, older: list[Run]) -> None:
         """The last run cannot be read, and an older one must not answer for it."""
@@ -174,6 +176,17 @@ class _Lookup:
                     error.cause, "It is the last run. Name another: `torchrepro runs` lists them."
                 ) from None
             self.context.progress.warn(error.cause)
+
+    def _unless_damaged(self, jobs: list[Run]) -> list[Run]:
+        """Jobs are not green together while a record that may be one of theirs cannot be read."""
+        records = [job.record for job in jobs]
+        if all(record.conclusion == Conclusion.SUCCESS for record in records):
+            ids = {run_id for record in records for run_id in (record.id, *record.merged_from)}
+            for folder in (self.context.home.runs / name for name in self._store.unreadable if name not in ids):
+                if may_belong_with(folder, records):
+                    fix = "Delete that folder, or name one run by its id."
+                    raise UsageError(f"{folder} cannot be read, and may be one of these runs.", fix)
+        return jobs
 
     def _by_id(self, name: str) -> list[Run]:
         home = self.context.home
@@ -193,7 +206,7 @@ class _Lookup:
         plans = self._plans(store, group) if are_plans_due else []
         if not (runs or plans):
             raise NoRun(f"There is no run {name}, on this host or in the registry.")
-        return self._open_group(store, runs, plans)
+        return self._unless_damaged(self._open_group(store, runs, plans))
 
     def _whole_job(self, run: Run) -> list[Run]:
         """A shard's id stands for its whole job."""
@@ -227,7 +240,7 @@ class _Lookup:
         groups = by_preference(run for run in found if self.context.options.platform or run.platform == platform)
         if not groups:
             raise NoRun(f"There is no {platform} run of commit {sha[:12]}.")
-        return self._group_of(store, groups[0][0], sha)
+        return self._unless_damaged(self._group_of(store, groups[0][0], sha))
 
     def _commit(self, name: str, tested: set[str]) -> str:
         matches = [sha for sha in tested if PREFIX.fullmatch(name.lower()) and sha.startswith(name.lower())]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torchrepro.options.declaration import Group
 from torchrepro.options.investigation import BisectOptions, CaseOptions, LookupOptions, ReportOptions, ReproOptions
-from torchrepro.options.testing import BuildOptions, PlanOptions, RunOptions
+from torchrepro.options.testing import BuildOptions, LayerOptions, PlanOptions, RunOptions
 from torchrepro.options.upkeep import UpkeepOptions
 from torchrepro.options.workspace import ExitOptions, JobOptions, OutputOptions, WorkspaceOptions
 
@@ -63,7 +63,8 @@ COMMANDS = {
         required=("category",),
     ),
     "sanity": Command(
-        "Run the quick gate that pull requests get.", (*_BUILD_AND_RUN, "build", "replay", "fresh", "src")
+        "Run the quick gate that pull requests get.",
+        (*_BUILD_AND_RUN, "suite", LayerOptions, "build", "replay", "fresh", "src"),
     ),
     "nightly": Command(
         "Build, then run every category.", (*_TEST, "jobs", "categories"), without=("reuse", "tree", "changed")
