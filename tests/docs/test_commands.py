@@ -14,6 +14,7 @@ from lab import PAGES
 # In each table, the first pattern that is found in a command applies.
 EXIT_CODES = {
     r"tests-sgpu -- --sha abc123$": 1,  # That night is red.
+    r"-t gpu -- --sha abc123$": 1,
     r"tests-sgpu-rtx": 1,
     r"invoke repro (?!.*--src)": 1,  # The checkout has the fix.
     r"^scripts/|^token=\$\(curl |^jq |^export ": 0,
