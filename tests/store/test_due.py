@@ -127,6 +127,7 @@ def test_a_nightly_that_dies_before_its_first_record_is_the_last_run(night, foun
 
 def test_a_report_says_that_a_filtered_pass_is_not_the_commits(add, machine):
     add({"a": "passed"}, filtered=True)
+    assert "Passed, but this run was narrowed" in machine.run("report").stdout
     document = machine.inspect("report")
     assert document["doubts"] == ["was narrowed by a filter"]
     assert "Passed, but this run was narrowed" in (machine.path / document["markdown"]).read_text()

@@ -3,7 +3,6 @@
 import hashlib
 import re
 import shlex
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,12 +14,13 @@ from torchrepro.model.run import Run
 from torchrepro.options.testing import PlanOptions, RunOptions
 from torchrepro.options.workspace import WorkspaceOptions
 from torchrepro.store.due import pending_runs, with_missing
-from torchrepro.store.local import may_belong_with, open_local
+from torchrepro.store.groups import Groups
+from torchrepro.store.local import open_local
 from torchrepro.store.merge import as_jobs
 from torchrepro.store.runs import Query, RunStore, by_preference
 from torchrepro.upstream.mirror import PREFIX, ambiguous
 from torchrepro.util.cache import ensure_folder
-from torchrepro.util.errors import Conclusion, UsageError, suggest
+from torchrepro.util.errors import UsageError, suggest
 from torchrepro.util.paths import user_path
 from torchrepro.workspace.actions import is_workflow_group
 from torchrepro.workspace.commit import resolve
@@ -78,13 +78,8 @@ class _Lookup:
     category: str | None
 
     @cached_property
-    def _store(self) -> RunStore:
-        return RunStore(self.context)
-
-    @cached_property
-    def _query(self) -> Query:
-        """Not by platform or category, as a job that never ran is known only to the other jobs of its group."""
-        return Query(suite_key=key_of(self.context.config.other_suite) if self.context.options.suite else None)
+    def _groups(self) -> Groups:
+        return Groups(self.context, self.category)
 
     def named(self, name: str) -> list[Run]:
         if name.startswith(("http://", "https://")):
@@ -100,71 +95,22 @@ class _Lookup:
             raise NoRun(f"{path} does not exist.")
         return self._by_commit(name)
 
-    def _is_asked_for(self, platform: str, category: str) -> bool:
-        return self.context.options.platform in (None, platform) and self.category in (None, category)
-
-    def _is_about_the_job(self, listing: Listing) -> bool:
-        """It is a run of the job, or says that the job was due. What this very call has yet to do does not count."""
-        due = () if listing.call == self.context.call else listing.due
-        jobs = [
-            (listing.platform, listing.category),
-            *((job.platform or listing.platform, job.category) for job in due),
-        ]
-        return any(self._is_asked_for(*job) for job in jobs)
-
-    def _store_of(self, listing: Listing) -> RunStore:
-        """A run of this host names the registry that holds the rest of its group."""
-        if not listing.folder:
-            return self._store
-        return RunStore(self.context.on_platform(listing.platform).for_run(self._store.open(listing)))
-
-    def _with_its_calls(self, group: list[Listing]) -> list[Listing]:
-        """One call is one result, though its shards may have joined several groups."""
-        local = self._store.on_this_host(self._query)
-        calls = {listing.call for listing in group} - {None}
-        keys = {listing.group_key for listing in local if listing.call in calls} | {group[0].group_key}
-        commits = {listing.sha for listing in group}
-        linked = [run for run in local if run.call in calls or (run.group_key in keys and run.sha in commits)]
-        return list({listing.id: listing for listing in (*group, *linked)}.values())
-
-    def _open_group(
-        self, store: RunStore, group: list[Listing], plans: Sequence[Listing] = (), sha: str | None = None
-    ) -> list[Run]:
-        group = Query(sha=sha).select(self._with_its_calls(group)) if group else []
-        asked = [listing for listing in group if self._is_asked_for(listing.platform, listing.category)]
-        newest_plans = {(plan.platform, plan.category): plan for plan in reversed(plans)}.values()
-        ran = {(listing.platform, listing.category, listing.sha) for listing in group}
-        unrun = [store.open(plan) for plan in newest_plans if (plan.platform, plan.category, plan.sha) not in ran]
-        return with_missing(store.open_jobs(asked or group), unrun, self.category)
-
-    def _group_of(self, store: RunStore, listing: Listing, sha: str | None = None) -> list[Run]:
-        """Without `sha`, only a workflow's group is looked for in the registry too."""
-        query = replace(self._query, group_key=listing.group_key, sha=sha)
-        if is_workflow_group(store.open(listing).record.group):
-            store = self._store_of(listing) if listing.folder else store
-            return self._open_group(store, store.find(query), self._plans(store, query), sha)
-        return self._open_group(store, store.find(query) if sha else store.on_this_host(query), sha=sha)
-
-    def _plans(self, store: RunStore, group: Query) -> list[Listing]:
-        plans = store.find(replace(group, purpose="plan"))
-        return [plan for plan in plans if self._is_asked_for(plan.platform, plan.category)]
-
     def _last(self) -> list[Run]:
-        local = self._store.on_this_host(self._query)
-        newest = next(filter(self._is_about_the_job, local), None)
-        calls = {listing.call for listing in self._store.on_this_host(Query())}
+        local = self._groups.store.on_this_host(self._groups.query)
+        newest = next(filter(self._groups.is_about_the_job, local), None)
+        calls = {listing.call for listing in self._groups.store.on_this_host(Query())}
         for pending in pending_runs(self.context.home):
             listing = Listing.of(pending.record)
             is_later = listing.call not in (*calls, self.context.call) and (newest is None or listing.id > newest.id)
-            if is_later and self._query.select([listing]) and self._is_about_the_job(listing):
+            if is_later and self._groups.query.select([listing]) and self._groups.is_about_the_job(listing):
                 return with_missing([pending], (), self.category)
-        jobs = self._group_of(self._store, newest) if newest else []
-        for folder in self._store.unreadable[:1]:
+        jobs = self._groups.group_of(self._groups.store, newest) if newest else []
+        for folder in self._groups.store.unreadable[:1]:
             if newest is None or folder > newest.id:
                 self._refuse_to_pass_over(folder, jobs)
         if not jobs:
             raise NoRun("There is no run on this host yet.")
-        return self._unless_damaged(jobs)
+        return self._groups.unless_damaged(jobs)
 
     def _refuse_to_pass_over(self, folder: str, older: list[Run]) -> None:
         """The last run cannot be read, and an older one must not answer for it."""
@@ -177,36 +123,29 @@ class _Lookup:
                 ) from None
             self.context.progress.warn(error.cause)
 
-    def _unless_damaged(self, jobs: list[Run]) -> list[Run]:
-        """Jobs are not green together while a record that may be one of theirs cannot be read."""
-        records = [job.record for job in jobs]
-        if all(record.conclusion == Conclusion.SUCCESS for record in records):
-            ids = {run_id for record in records for run_id in (record.id, *record.merged_from)}
-            for folder in (self.context.home.runs / name for name in self._store.unreadable if name not in ids):
-                if may_belong_with(folder, records):
-                    fix = "Delete that folder, or name one run by its id."
-                    raise UsageError(f"{folder} cannot be read, and may be one of these runs.", fix)
-        return jobs
-
     def _by_id(self, name: str) -> list[Run]:
         home = self.context.home
         if (home.runs / name).exists():
             return self._whole_job(open_local(home, home.runs / name))
-        group = replace(self._query, group_key=key_of(name))
-        local = self._store.on_this_host(group)
+        group = replace(self._groups.query, group_key=key_of(name))
+        local = self._groups.store.on_this_host(group)
         # The jobs of a workflow run, and shards, may have run on other hosts too.
-        if local and not is_workflow_group(name) and not any(self._store.open(run).record.shard for run in local):
-            return self._open_group(self._store, local)
-        store = self._store_of(local[0]) if local else self._store
-        if named := store.in_registry(replace(self._query, id=name)):
+        if (
+            local
+            and not is_workflow_group(name)
+            and not any(self._groups.store.open(run).record.shard for run in local)
+        ):
+            return self._groups.open_group(self._groups.store, local)
+        store = self._groups.store_of(local[0]) if local else self._groups.store
+        if named := store.in_registry(replace(self._groups.query, id=name)):
             return self._whole_job(store.open(named[0]))
         runs = store.find(group)
         # A workflow runs every plan that it makes. Elsewhere, a plan is due only when its job is asked about.
         are_plans_due = self.category or is_workflow_group(name)
-        plans = self._plans(store, group) if are_plans_due else []
+        plans = self._groups.plans(store, group) if are_plans_due else []
         if not (runs or plans):
             raise NoRun(f"There is no run {name}, on this host or in the registry.")
-        return self._unless_damaged(self._open_group(store, runs, plans))
+        return self._groups.unless_damaged(self._groups.open_group(store, runs, plans))
 
     def _whole_job(self, run: Run) -> list[Run]:
         """A shard's id stands for its whole job."""
@@ -225,22 +164,22 @@ class _Lookup:
 
     def _by_commit(self, name: str) -> list[Run]:
         """The newest scheduled run of the commit, else the newest whole one."""
-        query = replace(self._query, suite_key=self._query.suite_key or "")
+        query = replace(self._groups.query, suite_key=self._groups.query.suite_key or "")
 
         def with_tests(listings: list[Listing]) -> list[Listing]:
-            about = filter(self._is_about_the_job, listings)
+            about = filter(self._groups.is_about_the_job, listings)
             return [listing for listing in about if self.category or listing.due or listing.category != BUILD]
 
-        local = with_tests(self._store.on_this_host(self._query))
+        local = with_tests(self._groups.store.on_this_host(self._groups.query))
         sha = self._commit(name, {listing.sha for listing in local})
         own = replace(query, sha=sha).select(local)[:1]
-        store = self._store_of(own[0]) if own else self._store
+        store = self._groups.store_of(own[0]) if own else self._groups.store
         platform = self.context.options.platform or store.context.config.name
         found = with_tests(store.find(replace(query, sha=sha)))
         groups = by_preference(run for run in found if self.context.options.platform or run.platform == platform)
         if not groups:
             raise NoRun(f"There is no {platform} run of commit {sha[:12]}.")
-        return self._unless_damaged(self._group_of(store, groups[0][0], sha))
+        return self._groups.unless_damaged(self._groups.group_of(store, groups[0][0], sha))
 
     def _commit(self, name: str, tested: set[str]) -> str:
         matches = [sha for sha in tested if PREFIX.fullmatch(name.lower()) and sha.startswith(name.lower())]

@@ -129,6 +129,8 @@ def _report(
     report = Report(triage_runs(context, runs, lookup.against, category), exits.allow_failures)
     for run in runs:
         show_run(terminal, run)
+    if report.doubts and report.conclusion == Conclusion.SUCCESS:
+        terminal.show(f"{report.verdict}.", style="yellow")
     if exits.fail_on_error and report.conclusion in (Conclusion.ERROR, Conclusion.RUNNING, Conclusion.CANCELLED):
         codes.append(InfraError.exit_code)
     doubts = {"doubts": report.doubts} if report.doubts else {}
