@@ -4,7 +4,7 @@ import hashlib
 import os
 from contextlib import suppress
 from enum import StrEnum
-from typing import Self
+from typing import BinaryIO, Self
 
 import msgspec
 
@@ -14,6 +14,7 @@ from torchrepro.model.run import MAX_RECORD_BYTES
 from torchrepro.util.cache import read_packed, write_packed
 from torchrepro.util.state import Home
 
+_HEADER_BYTES = 8192
 _WORTH_SAVING = 50  # Reading this many records again costs less than writing the index.
 
 
@@ -94,6 +95,18 @@ def read_index(home: Home) -> dict[str, Listing | None]:
 def _read(file: str, folder: str) -> Listing | None:
     with suppress(OSError, ValueError, RecursionError), open(file, "rb") as opened:  # noqa: PTH123
         if os.fstat(opened.fileno()).st_size <= MAX_RECORD_BYTES:
-            header = msgspec.json.decode(opened.read(), type=Header)
+            header = msgspec.json.decode(_header_part(opened), type=Header)
             return Listing.of(header, folder) if header.format <= FORMAT else None
     return None
+
+
+def _header_part(file: BinaryIO) -> bytes:
+    """Every release writes the header's keys before `started`, and the long lists after it. Else all of the file."""
+    start = file.read(_HEADER_BYTES)
+    header, found, _ = start.partition(b',\n  "started": ')
+    if found and start.startswith(b'{\n  "format": '):
+        file.seek(-4, os.SEEK_END)
+        if file.read().rstrip().endswith(b"\n}"):  # It is not cut off.
+            return header + b"}"
+    file.seek(0)
+    return file.read()
