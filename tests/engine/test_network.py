@@ -10,10 +10,13 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import pytest
+import requests
 import yaml
 
+from direct import context_of
 from lab import Upstream, outcomes
 from torchrepro.engine.network import Network
+from torchrepro.workspace.downloads import downloader
 
 USER, PASSWORD = "builder-7", "p%40ss-of-the-index"
 PROXY = "http://proxy-user:proxy-password@127.0.0.1:9"
@@ -209,3 +212,12 @@ def test_doctor_names_an_unusable_bundle(podman, new_machine):
     machine = new_machine()
     machine.configure(ca_bundle="absent.pem")
     assert "ca_bundle: cannot read" in machine.run("doctor", code=3).output
+
+
+@pytest.mark.parametrize("is_usual", [False, True])
+def test_our_own_downloads_trust_the_bundle_and_the_usual_authorities(machine, index, is_usual):
+    bundles = [str(index.ca), requests.utils.DEFAULT_CA_BUNDLE_PATH]
+    ours, machine.env["REQUESTS_CA_BUNDLE"] = bundles[::-1] if is_usual else bundles
+    machine.configure(ca_bundle=ours)
+    with context_of(machine) as context:
+        assert downloader(context, "").read(f"{index.url}/open/repository/HEAD", 100).startswith(b"ref: ")

@@ -1,14 +1,19 @@
 """Downloads that torchrepro makes itself, on the platform's network."""
 
-from torchrepro.engine.network import read_ca_bundle
-from torchrepro.util.paths import user_path
+import os
+from pathlib import Path
+
 from torchrepro.util.web import Downloader
 from torchrepro.workspace.context import Context
 
 
 def downloader(context: Context, fix: str) -> Downloader:
-    if not (name := context.config.platform.ca_bundle):
+    """It trusts the usual authorities too, since a bundle for a private index need not know GitHub's."""
+    if not context.network.ca_bundle:
         return Downloader(fix)
-    bundle = user_path(context.workspace.cwd, name)
-    read_ca_bundle(bundle)  # This says what is wrong with a bundle, where requests would blame the server.
-    return Downloader(fix, bundle)
+    from requests.utils import DEFAULT_CA_BUNDLE_PATH
+
+    usual = Path(os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE") or DEFAULT_CA_BUNDLE_PATH)
+    both = context.lease.scratch / "authorities.pem"
+    both.write_bytes(context.network.ca_bundle + (b"\n" + usual.read_bytes() if usual.is_file() else b""))
+    return Downloader(fix, both)
