@@ -9,6 +9,7 @@ import random
 import shutil
 import signal
 import sys
+from collections import Counter
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -91,7 +92,7 @@ class Host:
         return ["--sha", commit.sha, "--upstream", commit.upstream]
 
     def call(self, *commands, killed_at_save=None):
-        """Several commands are one call, as under nox. Returns the exit code and the JSON document."""
+        """Several commands are one call, as under nox. `killed_at_save` counts records, then saves of the last."""
         output, errors = self.machine.path / "stdout", self.machine.path / "stderr"
         self.witness.write_text("")
         if (child := os.fork()) == 0:
@@ -111,10 +112,11 @@ class Host:
             self.machine.env, TORCHREPRO_PLATFORM="sample", TORCHREPRO_CONFIG_DIR=str(self.machine.config)
         )
         sys.stdout, sys.stderr = output.open("w"), errors.open("w")
-        save, saves = Run.save, count(1)
+        save, saves = Run.save, Counter()
 
         def save_or_die(run):
-            if next(saves) == killed_at_save:
+            saves[run.path] += 1
+            if (len(saves), saves[run.path]) == killed_at_save:
                 os.kill(os.getpid(), signal.SIGKILL)
             save(run)
 
@@ -163,7 +165,9 @@ class Play:
         return ["test", "--category", category, *self.host.on(commit), *options]
 
     def nightly(self):
-        commit, kill = self._commit(), self.random.choice([None, self.random.randint(2, 16)])
+        # The note of the call is its first record. A kill at another's first save falls between two jobs.
+        moment = (self.random.randint(2, 4), self.random.choice([1, 1, 2, 3]))
+        commit, kill = self._commit(), self.random.choice([None, moment, moment])
         call = Call(commit, list(FILES))
         code, _ = self._do(call, ["nightly", *self.host.on(commit)], killed_at_save=kill)
         call.is_whole = code >= 0
