@@ -4,7 +4,6 @@ import hashlib
 import re
 import shlex
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 
 from torchrepro.model import bundle
@@ -40,7 +39,7 @@ class NoRun(UsageError):
 def find_runs(context: Context, name: str | None, category: str | None = None) -> list[Run]:
     """One run for each job that ran or was due, with its shards added up. The build, if there is one, comes first."""
     name = name or "last"
-    jobs = _Lookup(context, category).named(name)
+    jobs = _Lookup(Groups(context, category)).named(name)
     # The cells of a matrix run together.
     jobs = [job for job in jobs if job.record.platform == context.options.platform] or jobs
     if len(cells := sorted(job.record.platform for job in jobs if job.record.category == category)) > 1:
@@ -74,12 +73,11 @@ def _command_for(options: WorkspaceOptions, job: Run, name: str) -> str:
 
 @dataclass(frozen=True)
 class _Lookup:
-    context: Context
-    category: str | None
+    groups: Groups
 
-    @cached_property
-    def _groups(self) -> Groups:
-        return Groups(self.context, self.category)
+    @property
+    def context(self) -> Context:
+        return self.groups.context
 
     def named(self, name: str) -> list[Run]:
         if name.startswith(("http://", "https://")):
@@ -96,21 +94,21 @@ class _Lookup:
         return self._by_commit(name)
 
     def _last(self) -> list[Run]:
-        local = self._groups.store.on_this_host(self._groups.query)
-        newest = next(filter(self._groups.is_about_the_job, local), None)
-        calls = {listing.call for listing in self._groups.store.on_this_host(Query())}
+        local = self.groups.store.on_this_host(self.groups.query)
+        newest = next(filter(self.groups.is_about_the_job, local), None)
+        calls = {listing.call for listing in self.groups.store.on_this_host(Query())}
         for pending in pending_runs(self.context.home):
             listing = Listing.of(pending.record)
             is_later = listing.call not in (*calls, self.context.call) and (newest is None or listing.id > newest.id)
-            if is_later and self._groups.query.select([listing]) and self._groups.is_about_the_job(listing):
-                return with_missing([pending], (), self.category)
-        jobs = self._groups.group_of(self._groups.store, newest) if newest else []
-        for folder in self._groups.store.unreadable[:1]:
+            if is_later and self.groups.query.select([listing]) and self.groups.is_about_the_job(listing):
+                return with_missing([pending], (), self.groups.category)
+        jobs = self.groups.group_of(self.groups.store, newest) if newest else []
+        for folder in self.groups.store.unreadable[:1]:
             if newest is None or folder > newest.id:
                 self._refuse_to_pass_over(folder, jobs)
         if not jobs:
             raise NoRun("There is no run on this host yet.")
-        return self._groups.unless_damaged(jobs)
+        return self.groups.unless_damaged(jobs)
 
     def _refuse_to_pass_over(self, folder: str, older: list[Run]) -> None:
         """The last run cannot be read, and an older one must not answer for it."""
@@ -127,25 +125,21 @@ class _Lookup:
         home = self.context.home
         if (home.runs / name).exists():
             return self._whole_job(open_local(home, home.runs / name))
-        group = replace(self._groups.query, group_key=key_of(name))
-        local = self._groups.store.on_this_host(group)
+        group = replace(self.groups.query, group_key=key_of(name))
+        local = self.groups.store.on_this_host(group)
         # The jobs of a workflow run, and shards, may have run on other hosts too.
-        if (
-            local
-            and not is_workflow_group(name)
-            and not any(self._groups.store.open(run).record.shard for run in local)
-        ):
-            return self._groups.open_group(self._groups.store, local)
-        store = self._groups.store_of(local[0]) if local else self._groups.store
-        if named := store.in_registry(replace(self._groups.query, id=name)):
+        if local and not is_workflow_group(name) and not any(self.groups.store.open(run).record.shard for run in local):
+            return self.groups.open_group(self.groups.store, local)
+        store = self.groups.store_of(local[0]) if local else self.groups.store
+        if named := store.in_registry(replace(self.groups.query, id=name)):
             return self._whole_job(store.open(named[0]))
         runs = store.find(group)
         # A workflow runs every plan that it makes. Elsewhere, a plan is due only when its job is asked about.
-        are_plans_due = self.category or is_workflow_group(name)
-        plans = self._groups.plans(store, group) if are_plans_due else []
+        are_plans_due = self.groups.category or is_workflow_group(name)
+        plans = self.groups.plans(store, group) if are_plans_due else []
         if not (runs or plans):
             raise NoRun(f"There is no run {name}, on this host or in the registry.")
-        return self._groups.unless_damaged(self._groups.open_group(store, runs, plans))
+        return self.groups.unless_damaged(self.groups.open_group(store, runs, plans))
 
     def _whole_job(self, run: Run) -> list[Run]:
         """A shard's id stands for its whole job."""
@@ -164,22 +158,22 @@ class _Lookup:
 
     def _by_commit(self, name: str) -> list[Run]:
         """The newest scheduled run of the commit, else the newest whole one."""
-        query = replace(self._groups.query, suite_key=self._groups.query.suite_key or "")
+        query = replace(self.groups.query, suite_key=self.groups.query.suite_key or "")
 
         def with_tests(listings: list[Listing]) -> list[Listing]:
-            about = filter(self._groups.is_about_the_job, listings)
-            return [listing for listing in about if self.category or listing.due or listing.category != BUILD]
+            about = filter(self.groups.is_about_the_job, listings)
+            return [listing for listing in about if self.groups.category or listing.due or listing.category != BUILD]
 
-        local = with_tests(self._groups.store.on_this_host(self._groups.query))
+        local = with_tests(self.groups.store.on_this_host(self.groups.query))
         sha = self._commit(name, {listing.sha for listing in local})
         own = replace(query, sha=sha).select(local)[:1]
-        store = self._groups.store_of(own[0]) if own else self._groups.store
+        store = self.groups.store_of(own[0]) if own else self.groups.store
         platform = self.context.options.platform or store.context.config.name
         found = with_tests(store.find(replace(query, sha=sha)))
         groups = by_preference(run for run in found if self.context.options.platform or run.platform == platform)
         if not groups:
             raise NoRun(f"There is no {platform} run of commit {sha[:12]}.")
-        return self._groups.unless_damaged(self._groups.group_of(store, groups[0][0], sha))
+        return self.groups.unless_damaged(self.groups.group_of(store, groups[0][0], sha))
 
     def _commit(self, name: str, tested: set[str]) -> str:
         matches = [sha for sha in tested if PREFIX.fullmatch(name.lower()) and sha.startswith(name.lower())]
@@ -193,7 +187,7 @@ class _Lookup:
         otherwise = "Name the run by its commit instead, which needs only the registry."
         folders = download(self.context, url, "torchrepro*", otherwise)
         runs = [run for folder, shown_as in folders for run in bundle.runs_in(folder, shown_as)]
-        return with_missing(as_jobs(self.context.home, runs), (), self.category)
+        return with_missing(as_jobs(self.context.home, runs), (), self.groups.category)
 
     def _from_path(self, path: Path) -> list[Run]:
         home = self.context.home
@@ -204,7 +198,7 @@ class _Lookup:
         ]
         jobs = as_jobs(home, runs)
         is_one_run = runs[0].path == folder  # Like a run's id, its own folder asks about it alone.
-        return jobs if is_one_run else with_missing(jobs, (), self.category)
+        return jobs if is_one_run else with_missing(jobs, (), self.groups.category)
 
     def _folder_of(self, path: Path) -> Path:
         if path.is_dir() or path.name == "run.json":
