@@ -30,6 +30,7 @@ _SUSPECT = re.compile(
 )
 _LOCAL_SERVER = "git -c uploadpack.allowFilter=true -c uploadpack.allowAnySHA1InWant=true upload-pack"
 _BRANCHES = ("main", "nightly")
+RELEASES = "refs/releases"  # The release branches, once something was looked for in them.
 _MAX_ANCESTORS = 20_000  # Over a year of PyTorch.
 
 
@@ -146,9 +147,13 @@ class Mirror:
         self._progress.say(f"Fetching main and nightly from {self.shown}")
         refspecs = [f"+refs/heads/{branch}:refs/heads/{branch}" for branch in _BRANCHES]
         if not self._fetch(*refspecs):  # A fork may lack one of them.
-            for refspec in refspecs:
-                self._fetch(refspec)
+            for branch in _BRANCHES:  # And a clone of the user's own may have it only as a remote's.
+                places = ("heads", "remotes/upstream", "remotes/origin") if Path(self.url).is_dir() else ("heads",)
+                any(self._fetch(f"+refs/{place}/{branch}:refs/heads/{branch}") for place in places)
         self._updated = True
+
+    def update_releases(self) -> None:
+        self._fetch(f"+refs/heads/release/*:{RELEASES}/own/*", f"+refs/remotes/origin/release/*:{RELEASES}/of-origin/*")
 
     def _commits_matching(self, prefix: str) -> list[str]:
         """Never asks the upstream."""
@@ -159,17 +164,23 @@ class Mirror:
 
     def resolve(self, name: str) -> str:
         """The full id of a prefix, tag or branch. A nightly commit stands for its source."""
-        commit = self._by_prefix(name.lower()) if PREFIX.fullmatch(name.lower()) else None
-        commit = commit or self._by_ref(name) or self._in_local_upstream(name)
-        if commit is None:
+        if (commit := self.find(name)) is None:
             raise UsageError(
                 f"'{name}' is not a commit, tag or branch of {self.shown}.",
                 "A prefix needs 4 digits and a commit of main or nightly; for any other commit give all 40.",
             )
-        nightly = _NIGHTLY.match(self.subject(commit))
-        return self.resolve(nightly[2]) if nightly else commit
+        nightly = self.nightly_at(commit)
+        return self.resolve(nightly.source) if nightly else commit
 
-    def _by_prefix(self, prefix: str) -> str | None:
+    def find(self, name: str) -> str | None:
+        commit = self.by_prefix(name.lower()) if PREFIX.fullmatch(name.lower()) else None
+        return commit or self._by_ref(name) or self.in_local_upstream(name)
+
+    def nightly_at(self, commit: str) -> Nightly | None:
+        found = _NIGHTLY.match(self.subject(commit))
+        return Nightly(found[1], commit, found[2]) if found else None
+
+    def by_prefix(self, prefix: str) -> str | None:
         if FULL_ID.fullmatch(prefix) and self._commits_matching(prefix):
             return prefix
         self.update()
@@ -186,12 +197,12 @@ class Mirror:
         local = f"refs/asked/{hashlib.sha256(name.encode()).hexdigest()}"
         return self.git("rev-parse", f"{local}^{{commit}}") if self._fetch(f"+{name}:{local}") else None
 
-    def _in_local_upstream(self, name: str) -> str | None:
+    def in_local_upstream(self, name: str) -> str | None:
         """A developer's own clone also knows its other branches' commits, and HEAD~2."""
         if not Path(self.url).is_dir():
             return None
         found = Git(Path(self.url)).attempt("rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
-        return None if found.code else self._by_prefix(found.text)
+        return None if found.code else self.by_prefix(found.text)
 
     def subject(self, commit: str) -> str:
         return self.git("log", "-1", "--format=%s", commit)

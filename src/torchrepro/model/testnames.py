@@ -1,0 +1,254 @@
+"""The ways in which people name a test, and how well a name fits a test's id."""
+
+import re
+import shlex
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from enum import IntEnum
+from typing import NamedTuple
+
+from torchrepro.model.testid import EXTERNAL, case_id, parse_test_id
+from torchrepro.model.variables import split_variables
+from torchrepro.util.errors import UsageError
+from torchrepro.util.text import printable
+
+DEVICES = ("cpu", "cuda", "xpu", "mps", "meta", "xla", "hpu", "lazy")
+_MAX_TEXT = 10_000
+_MAX_LISTED = 20
+_EXPECTED = "expected a test such as test/test_nn.py::Class::test_name, Class.test_name, or the line that runs it"
+_ONE_TEST = "it names more than one test; give --test once for each"
+
+_DTYPES = r"(?:_(?:b?float\d\w*|u?int\d+|complex\d+|q\w*int\w+|bool|\*))*"
+# What a log, pytest, PyTorch or a shell puts before a command.
+_MARGIN = re.compile(
+    r"(?:\d{4}-\S+Z(?: +|$))?(?:\[rank\d+\]: *)?(?:[E|](?: +|$))?(?:To execute this test, .*? dir: *)?"
+    r"(?:\([\w.-]+\) )?(?:[^\s=]*[$#%>❯] +)?(?:cd \S+ *(?:&&|;) *)?"  # noqa: RUF001
+)
+_EXPORT = re.compile(r"export (.*?)(?: *(?:&&|;) *|$)")
+_MODES = {"--dynamo": "PYTORCH_TEST_WITH_DYNAMO=1", "--inductor": "PYTORCH_TEST_WITH_INDUCTOR=1"}  # run_test.py's.
+_LABEL = re.compile(
+    r"(?:\[gw\d+\] +)?(?:\[ *\d+%\] +)?"
+    r"(?:(?:FAILED CONSISTENTLY|TIMED OUT|FAILED|FAIL|ERROR|RERUN|PASSED|SKIPPED|DISABLED|UNSTABLE)"
+    r"(?: \[[\d.]+s\])?:? +)?"
+)
+# What pytest prints after an id. A parameter in brackets may hold anything.
+_AFTER_ID = re.compile(r"([^\[]*?(?:\[.*?\])?) +(?:- |<- |\.\.\. |(?:PASSED|FAILED|ERROR|SKIPPED|RERUN|XFAIL)\b).*")
+_UNITTEST = re.compile(r"(test\S*) \(([\w.]+)\S*\)(?: .*)?")
+_PATH = re.compile(r"""^.*?\.py(?=::|$)""")
+_WINDOWS_PATH = re.compile(r"""[^\s"']*\\[^\s"':]*\.(?:py|exe)\b""")
+_PROGRAM = re.compile(r"(?:.*/)?(?:python[\d.]*|py|pytest|py\.test|run_test\.py)(?:\.exe)?")
+_WITH_CLASS = re.compile(r"(?:([\w.]+?)\.)??(_*[A-Z]\w*)(?:(?:\.|::)(test\S*))?")
+_WITHOUT_CLASS = re.compile(r"(?:([\w.]+)\.)?(test\w*(?:\[\S*\])?)")
+_FLAGS_WITH_VALUES = ("-m", "-p", "-W", "-X", "-n", "-o", "-c", "--deselect", "--ignore", "--rootdir", "--exclude")
+
+
+class Fit(IntEnum):
+    SAME = 0  # Apart from the device, the dtype and pytest's parameters.
+    LONGER = 1
+    INSIDE = 2
+    NONE = 3
+
+
+class NamedTest(NamedTuple):
+    id: str = ""  # If it can be read as one. A bare `test_a` can, and has terms too.
+    file: str = ""
+    terms: tuple[str, ...] = ()  # The class, the function, or both.
+    is_keyword: bool = False  # From -k, so a part of a name will do.
+    module: str = ""  # A file that decides between tests of one name.
+
+    def fit(self, test_id: str) -> Fit:
+        file, _, case = test_id.partition("::")
+        owner, _, function = case.partition("[")[0].rpartition("::")
+        if not (case and self.terms) or self.file not in ("", file):
+            return Fit.NONE
+        return max(_fit(term, owner, function, case) for term in self.terms)
+
+    def best_among(self, ids: Iterable[str]) -> tuple[Fit, list[str]]:
+        fits = {test_id: fit for test_id in ids if (fit := self.fit(test_id)) != Fit.NONE}
+        closest = min(fits.values(), default=Fit.NONE)
+        best = sorted(test_id for test_id, fit in fits.items() if fit == closest)
+        return closest, [test_id for test_id in best if test_id.startswith(f"{self.module}::")] or best
+
+    @property
+    def loosened(self) -> "NamedTest":
+        """An id as a name, for when it lacks its device."""
+        file, _, case = self.id.partition("::")
+        return NamedTest(file=file, terms=tuple(filter(None, case.split("::"))))
+
+    def accepts(self, fit: Fit) -> bool:
+        return fit == Fit.SAME or (self.is_keyword and fit != Fit.NONE)
+
+    def only(self, text: str, fit: Fit, ids: Sequence[str], where: str) -> str:
+        """The one test that is meant."""
+        if len(ids) == 1 and self.accepts(fit) and not ids[0].endswith("_*"):
+            return ids[0]
+        more = [f"and {len(ids) - _MAX_LISTED:,} more"] if len(ids) > _MAX_LISTED else []
+        listed = "".join(f"\n  {line}" for line in (*ids[:_MAX_LISTED], *more))
+        if not self.accepts(fit):
+            nearest = f" These come nearest:{listed}" if ids else ""
+            raise UsageError(f"'{text}' names no test {where}.{nearest}", "Give --test the id, as FILE::CLASS::NAME.")
+        star = " In place of * comes what the test's decorators add, such as a dtype." if "_*" in listed else ""
+        raise UsageError(f"'{text}' fits several tests {where}:{listed}", f"Give --test the one that you mean.{star}")
+
+
+def is_for_a_device(test_id: str) -> bool:
+    owner, _, function = test_id.partition("[")[0].rpartition("::")
+    return any(owner.endswith(device.upper()) and f"_{device}" in function for device in DEVICES)
+
+
+def _fit(term: str, owner: str, function: str, case: str) -> Fit:
+    device = next((device for device in DEVICES if owner.endswith(device.upper())), "")
+    innermost = owner.rpartition("::")[2]
+    if term in (innermost, innermost.removesuffix(device.upper()), function, case.removeprefix(f"{owner}::")):
+        return Fit.SAME
+    if function.startswith(f"{term}_"):
+        suffix = f"{f'(?:_{device})?' if device else ''}{_DTYPES}"
+        return Fit.SAME if re.fullmatch(suffix, function.removeprefix(term)) else Fit.LONGER
+    return Fit.INSIDE if term.lower() in case.lower() else Fit.NONE
+
+
+def parse_pasted_test(text: str) -> str:
+    """For --test: the leading variables, and then the id, or else the name for `read_name`."""
+    if text.startswith(EXTERNAL):
+        return parse_test_id(text)
+    if len(text) > _MAX_TEXT:
+        raise ValueError(f"{_EXPECTED}, in at most {_MAX_TEXT:,} characters")
+    lines = [line.strip() for line in re.sub(r"\s\\\r?\n", " ", printable(text)).splitlines()]
+    variables, lines = _exported(line for line in lines if not re.fullmatch(r"```\w*", line))
+    if len(lines) > 1:  # PyTorch prints its line between two sentences.
+        lines = [line for line in lines if re.search(r"\.py\b", line)]
+    if len(lines) != 1:
+        raise ValueError(_ONE_TEST if lines else _EXPECTED)
+    leading, line = split_variables(lines[0])
+    variables += leading + [_MODES[word] for word in line.split() if word in _MODES and "run_test.py" in line]
+    name = read_name(line)
+    words = [f"{key}={shlex.quote(value)}" for key, _, value in (variable.partition("=") for variable in variables)]
+    return " ".join([*words, line if name.terms else name.id])
+
+
+def _exported(lines: Iterable[str]) -> tuple[list[str], list[str]]:
+    """The variables that the lines set by themselves, and what is left of each."""
+    variables, others = [], []
+    for whole in lines:
+        line = _without_start(_MARGIN, whole.strip("`").strip())
+        while export := _EXPORT.match(line):
+            own, rest = split_variables(f"{export[1]} ")
+            if rest:
+                raise ValueError("its `export` cannot be read; give the variable with --env")
+            variables += own
+            line = _without_start(_MARGIN, line[export.end() :])
+        own, rest = split_variables(f"{line} ")
+        if rest.strip():
+            others.append(line)
+        else:
+            variables += own
+    return variables, others
+
+
+def _without_start(pattern: re.Pattern[str], line: str) -> str:
+    start = pattern.match(line)
+    return line[start.end() :] if start else line
+
+
+def read_name(line: str) -> NamedTest:
+    if line.startswith(EXTERNAL):
+        return NamedTest(line)
+    with suppress(ValueError):
+        if re.match(r"python3? (?!\S*/test/)", line):
+            return NamedTest(parse_test_id(line))
+    line = _without_start(_LABEL, line).strip("`")
+    if line[:1] in "'\"" and line[:1] == line[-1:]:
+        line = line[1:-1]
+    if unittest := _UNITTEST.fullmatch(line):
+        function = unittest[1]
+        return _dotted(f"{unittest[2].removesuffix('.' + function)}.{function}")
+    first = line.partition(" ")[0]
+    if "::" in first and (trimmed := _AFTER_ID.fullmatch(line)):
+        line = trimmed[1]
+    if "::" in first or first == line:
+        return _word(line)
+    return _command(line)
+
+
+def _word(word: str) -> NamedTest:
+    """An id or a path, or a name with no file."""
+    if path := _PATH.match(word):
+        return NamedTest(parse_test_id(_in_checkout(path[0]) + word[path.end() :]))
+    as_id, dotted = "", NamedTest()
+    with suppress(ValueError):
+        as_id = parse_test_id(word)
+    with suppress(ValueError):
+        dotted = _dotted(word)
+    if not (as_id or dotted.terms):
+        raise ValueError(_EXPECTED)
+    return dotted._replace(id=as_id)
+
+
+def _in_checkout(path: str) -> str:
+    path = path.replace("\\", "/").removeprefix("./")
+    if path.startswith("test/"):
+        return path
+    for start in ("/pytorch/test/", "/test/"):
+        if start in path:
+            return "test/" + path.rpartition(start)[2]
+    return path.rpartition("/")[2] if re.match(r"[/~]|\.\./|\w:/", path) else path
+
+
+def _dotted(text: str) -> NamedTest:
+    """As unittest names a test: module.Class.function, of which the start may be missing."""
+    match = _WITH_CLASS.fullmatch(text) or _WITHOUT_CLASS.fullmatch(text)
+    if not match:
+        raise ValueError(_EXPECTED)
+    module = (match[1] or "").replace(".", "/")
+    return NamedTest(terms=tuple(filter(None, match.groups()[1:])), module=case_id(module) if module else "")
+
+
+def _command(line: str) -> NamedTest:
+    """A line that runs a test file, pytest or run_test.py, or the end of such a line."""
+    words = shlex.split(_WINDOWS_PATH.sub(lambda path: path[0].replace("\\", "/"), line))
+    files, names, keywords = [], [], []
+    for before, word in zip(["", *words], words, strict=False):
+        flag, _, value = word.partition("=")
+        if re.match(r"\d?[|>;&]", word):
+            break
+        if value and flag.isidentifier() and flag.isupper() and not before.startswith("-"):
+            raise ValueError(f"it sets {flag} after its start; give that with --env")
+        if before == "-k" or (word.startswith("-k") and word != "-k"):
+            keywords.append(word if before == "-k" else word[2:].removeprefix("="))
+        elif flag in ("--include", "--pytest-single-test") and value:
+            files.append(value)
+        elif word.startswith("-") or before in _FLAGS_WITH_VALUES or _PROGRAM.fullmatch(word):
+            continue
+        elif _PATH.match(word) or before in ("-i", "--include"):
+            files.append(word)
+        elif re.match(r"test|[\w.]*[A-Z]\w*(\.|$)", word) and "/" not in word:
+            names.append(word)
+        elif not before:
+            raise ValueError(_EXPECTED)
+    if files and "::" in files[-1]:  # The file may have come first on its own.
+        files = [file for file in files if "::" in file or not files[-1].startswith(file)]
+    if files and not _PATH.match(files[0]):  # run_test.py's -i takes file.Class.function too.
+        files[0], _, rest = files[0].partition(".")
+        names += [rest] if rest else []
+    if max(map(len, (files, names, keywords))) > 1:
+        raise ValueError(_ONE_TEST)
+    file, _, case = _word(files[0]).id.partition("::") if files else ("", "", "")
+    name = _dotted(names[0]) if names else NamedTest(terms=tuple(filter(None, case.split("::"))))
+    if keywords:
+        return NamedTest(file=file, terms=(*name.terms, *_keyword_terms(keywords[0])), is_keyword=True)
+    if file and (case or len(name.terms) in (0, 2)):
+        return NamedTest("::".join([file, *name.terms]))
+    if not name.terms:
+        raise ValueError(_EXPECTED)
+    return name._replace(file=file)
+
+
+def _keyword_terms(expression: str) -> list[str]:
+    terms: list[str] = []
+    for word in re.split(r"\s+and\s+", expression.strip()):
+        if not re.fullmatch(r"[^\s()]+", word):
+            raise ValueError("its -k must be a name, or names joined by `and`; give --test once for each test")
+        word = word.strip("*")
+        dotted = re.fullmatch(r"(?:\w+\.)*?(_*[A-Z]\w*)(?:\.|::)(.+)", word)
+        terms += dotted.groups() if dotted else [word]
+    return terms

@@ -1,0 +1,118 @@
+"""Find the test that a name means, with no run to look in: from the source of a commit's tests."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import PurePosixPath
+
+from torchrepro.model.testnames import DEVICES, Fit, NamedTest, is_for_a_device, read_name
+from torchrepro.upstream.testsource import SourceTest, SourceTree
+
+_DEFINED = re.compile(rb"^[ \t]*(?:class (\w+)|(?:async )?def (test\w*))", re.MULTILINE)
+_MAKES_TESTS = re.compile(rb"setattr\(|globals\(\)\[")  # Then the source does not show every name.
+
+
+def find_test(text: str, trees: Sequence[SourceTree], devices: Callable[[], Sequence[str]]) -> str:
+    """The first tree with the test decides. `devices` are those that a name with no device may mean."""
+    name = read_name(text)
+    file, _, case = name.id.partition("::")
+    if name.id and not name.terms:
+        return _in_its_runner(trees[0], file, case) or _completed(text, trees[0], name, devices)
+    if any(file in tree.blobs for tree in trees):
+        return name.id
+    chosen, nearest = _named_devices(name) or devices(), []
+    for tree in trees:
+        nearest.append(_best_in(tree, name, chosen))
+        if nearest[-1][0] == Fit.SAME:
+            break
+    fit, ids = min(nearest, key=lambda found: found[0])
+    if not name.accepts(fit) and (unseen := _made_at_import(trees[0], name)):
+        fit, ids = Fit.SAME, unseen
+    return name.only(text, fit, ids, f"at {' or '.join(tree.sha[:12] for tree in trees)}")
+
+
+def _completed(text: str, tree: SourceTree, given: NamedTest, devices: Callable[[], Sequence[str]]) -> str:
+    """An id of a whole class, or one that lacks its device, would show as absent only after a build."""
+    name = given.loosened
+    if not name.terms or (len(name.terms) > 1 and is_for_a_device(given.id)):
+        return given.id
+    fit, ids = _best_in(tree, name, _named_devices(name) or devices())
+    ids = [test_id for test_id in ids if len(name.terms) == 1 or test_id == given.id or is_for_a_device(test_id)]
+    is_meant = fit != Fit.SAME or not ids or given.id in ids
+    return given.id if is_meant else name.only(text, fit, ids, f"at {tree.sha[:12]}")
+
+
+def _named_devices(name: NamedTest) -> list[str]:
+    return [device for device in DEVICES if any(_names_device(term, device) for term in name.terms)]
+
+
+def _names_device(term: str, device: str) -> bool:
+    return term.endswith(device.upper()) or bool(re.search(f"_{device}(_|$)", term))
+
+
+def _in_its_runner(tree: SourceTree, file: str, case: str) -> str | None:
+    """The line that PyTorch prints names the file that defines a class, which may refuse to be run."""
+    if not case or file not in tree.blobs or tree.runs_itself(file):
+        return None
+    owner, _, function = case.rpartition("::")
+    runners = [runner for runner in _runners(tree, file) if tree.definition(runner, owner, function)]
+    return f"{runners[0]}::{case}" if len(runners) == 1 else None
+
+
+def _runners(tree: SourceTree, file: str) -> list[str]:
+    if tree.runs_itself(file):
+        return [file]
+    mention = f"{PurePosixPath(file).stem} import".encode()
+    mentioning = (path for path, source in tree.read(tree.blobs).items() if mention in source)
+    return [path for path in mentioning if tree.runs_itself(path) and file in tree.imported_files(path)]
+
+
+def _files_for(tree: SourceTree, name: NamedTest) -> list[str]:
+    """Parsing every file would take a minute, so only those whose text defines such a class, or else function."""
+    if name.file:
+        return (_runners(tree, name.file) or [name.file]) if name.file in tree.blobs else []
+    term = next((term for term in name.terms if term.lstrip("_")[:1].isupper()), name.terms[0])
+
+    def is_like(defined: str) -> bool:
+        is_inside = term.lower() in defined.lower() if name.is_keyword else defined.startswith(f"{term}_")
+        return is_inside or bool(
+            re.fullmatch(r"[A-Z0-9]*|[_\[].*", term.removeprefix(defined)) and term.startswith(defined)
+        )
+
+    files = [
+        path
+        for path, source in tree.read(tree.blobs).items()
+        if any(is_like((owner or function).decode()) for owner, function in _DEFINED.findall(source))
+    ]
+    return sorted({runner for file in files for runner in _runners(tree, file)})
+
+
+def _best_in(tree: SourceTree, name: NamedTest, devices: Sequence[str]) -> tuple[Fit, list[str]]:
+    made_from: dict[str, str] = {}
+    for file in _files_for(tree, name):
+        for test in sorted(tree.tests(file), key=lambda test: len(test.name)):
+            made_from |= dict.fromkeys(_ids(test, name.terms, devices), test.name)
+    fit, ids = name._replace(file="").best_among(made_from)
+    # Any test with parameters might make a name that starts with its own. The one with the longest is meant.
+    guessed = [test_id for test_id in ids if test_id.rpartition("::")[2] in name.terms]
+    longest = max((len(made_from[test_id]) for test_id in guessed), default=0)
+    return fit, [test_id for test_id in ids if len(made_from[test_id]) >= longest]
+
+
+def _ids(test: SourceTest, terms: Sequence[str], devices: Sequence[str]) -> Iterator[str]:
+    """What is not in the source comes from the terms, or else is a *."""
+    for device in devices if test.for_each_device else [""]:
+        plain = f"{test.name}_{device}" if device else test.name
+        functions = [term for term in terms if term.startswith(f"{plain}[")]
+        if test.has_parameters:
+            whole = (term for term in terms if not device or _names_device(term, device))
+            functions += [term for term in whole if test.may_generate(term) and term not in (test.name, plain)]
+        for function in functions or [f"{plain}_*" if test.has_parameters else plain]:
+            yield "::".join(filter(None, (test.file, test.owner + device.upper(), function)))
+
+
+def _made_at_import(tree: SourceTree, name: NamedTest) -> list[str]:
+    """A class and a function are taken on trust in a file that makes tests as it is imported."""
+    if len(name.terms) != 2 or not name.terms[1].startswith("test"):
+        return []
+    files = tree.read(_files_for(tree, name))
+    return ["::".join((file, *name.terms)) for file, source in files.items() if _MAKES_TESTS.search(source)]
