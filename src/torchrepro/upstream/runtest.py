@@ -2,18 +2,20 @@
 
 import json
 import math
+from collections.abc import Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
 from msgspec.structs import replace
 
-from torchrepro.model.plan import CHECKOUT, Step
+from torchrepro.model.plan import CHECKOUT, Mount, Step
 from torchrepro.util.errors import UsageError
 
 TEST_TIMES = f"{CHECKOUT}/.additional_ci_files/test-times.json"
 DISABLED_TESTS = f"{CHECKOUT}/test/.torchrepro-disabled-tests.json"
 PLUGIN = "torchrepro_progress.py"
 _LOAD_PLUGIN = ("-p", PLUGIN.removesuffix(".py"))
+_SINGLE_TEST = "--pytest-single-test="
 SCRATCH_FOLDERS = ("barrier", "test_dir")
 _PIECE_SECONDS = 600  # run_test.py cuts a file into pieces of this length, and deals them out to `--shard`.
 
@@ -31,6 +33,21 @@ def command(test: str, keyword: str | None = None, part: tuple[int, int] | None 
 def plugin_path(test: str) -> str:
     """Beside the test file, where Python finds it with no change to the tests' environment."""
     return str(PurePosixPath(CHECKOUT, "test", test).with_name(PLUGIN))
+
+
+def beside(step: Step, test: str, name: str) -> str:
+    """A path beside the script that runs this test, where its Python finds modules."""
+    script = step.argv[1] if step.external else f"{CHECKOUT}/{test.partition('::')[0]}"
+    return str(PurePosixPath(script).with_name(name))
+
+
+def with_plugin(step: Step, test: str, plugin: str, *files: str) -> Step:
+    """A step that runs pytest directly, with one more plugin and its files, all of them pinned inputs."""
+    mounts = (Mount("input", beside(step, test, name), file=name) for name in (plugin, *files))
+    # Ahead of the plugin that reports progress, which must see the tests as this one leaves them.
+    at = len(step.argv) - 2 * (step.argv[-2:] == _LOAD_PLUGIN)
+    argv = (*step.argv[:at], "-p", plugin.removesuffix(".py"), *step.argv[at:])
+    return replace(step, argv=argv, needs=replace(step.needs, mounts=(*step.needs.mounts, *mounts)))
 
 
 def without_plugin(step: Step) -> Step:
@@ -79,10 +96,21 @@ def direct_command(test: str, recorded: tuple[str, ...]) -> tuple[str, ...]:
         f"./{file}" if file.startswith("-") else file,
         "--use-pytest",
         "--save-xml",
-        f"--pytest-single-test={node}",
+        _SINGLE_TEST + node,
         "-vv",
         *(_LOAD_PLUGIN if recorded[-2:] == _LOAD_PLUGIN else ()),
     )
+
+
+def without_single_test(direct: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(word for word in direct if not word.startswith(_SINGLE_TEST))
+
+
+def plain_commands(tests: Sequence[str]) -> list[tuple[str, ...]]:
+    """These tests of one file, in this order, from the root of a checkout: under unittest, and under pytest."""
+    script = ("python", tests[0].partition("::")[0])
+    names = (test.partition("::")[2].replace("::", ".") for test in tests)
+    return [(*script, *names), (*script, "--use-pytest", _SINGLE_TEST + tests[0], *tests[1:])]
 
 
 def direct_environment(variant: str, gpus: int, scratch: str) -> dict[str, str]:

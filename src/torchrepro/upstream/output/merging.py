@@ -12,18 +12,35 @@ from torchrepro.upstream.output.markers import Markers
 from torchrepro.upstream.output.processes import Processes, Stop, find_processes
 from torchrepro.upstream.output.results import Ending, Results
 from torchrepro.upstream.output.tracebacks import last_exception
+from torchrepro.upstream.output.tries import find_tries, has_tries
 
 _FAILED: tuple[Attempt, ...] = ("failed",)
 _EXIT_0 = "Exit code 0 and the XML disagree: the runner passed, and a report says that this test failed."
 _NOT_OURS = "The runner and the XML disagree: this test failed in a process that the runner did not start."
 
 
-def _variant(report: PurePosixPath | Path) -> str:
+def variant_of(report: PurePosixPath | Path) -> str:
     """`gloo-init-env` for a report under dist-gloo-init-env/."""
     return next((part.removeprefix("dist-") for part in report.parts[:-1] if part.startswith("dist-")), "")
 
 
 def merge(step: int, file: str, reports: Path, markers: Markers, ending: Ending) -> Results:
+    if not has_tries(reports):
+        return _merge_processes(step, file, reports, markers, ending)
+    results = Results(step)
+    for folder, own_markers, own_ending in find_tries(reports, markers.log):
+        own = _merge_processes(step, file, folder, own_markers, own_ending)
+        results.tries.append((own_ending.exit_code, own))
+        for case in own.cases.values():
+            summed = results.add(case.id, case.variant, case.attempts, case.seconds)
+            if case.message:
+                results.describe(summed, case.message, case.details)
+    if ending.exit_code != 0 and not ending.interrupted and all(code == 0 for code, _ in results.tries):
+        results.fail(file, "", "failed", "The run ended early, between two tries.", markers.log.tail(junit.MAX_DETAILS))
+    return results
+
+
+def _merge_processes(step: int, file: str, reports: Path, markers: Markers, ending: Ending) -> Results:
     paths = sorted((path for path in reports.rglob("*.xml") if path.is_file()), key=junit.written_at)
     processes = find_processes(reports, {path.name for path in paths}, markers)
     merging = _Merge(Results(step), file, processes, ending)
@@ -31,7 +48,7 @@ def merge(step: int, file: str, reports: Path, markers: Markers, ending: Ending)
         if isinstance(event, Stop):
             merging.add_stop(event, has_report=False)
         else:
-            merging.add_report(event, _variant(event.relative_to(reports)))
+            merging.add_report(event, variant_of(event.relative_to(reports)))
     results = merging.results
     if processes.stops:
         results.unreported = max(0, processes.collected - len(results.cases))
@@ -116,7 +133,7 @@ class _Merge:
             self.results.fail(reported.id, variant, "failed", reported.message, reported.details).disputed = True
 
     def add_stop(self, stop: Stop, has_report: bool) -> None:
-        results, ending, variant = self.results, self.ending, _variant(stop.report)
+        results, ending, variant = self.results, self.ending, variant_of(stop.report)
         results.lost_reports += not has_report
         how = f"with exit code {stop.exit_code}" if stop.exit_code else "without a report"
         if (ending.exit_code is None or ending.interrupted) and not stop.by_itself:

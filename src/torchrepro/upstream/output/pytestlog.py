@@ -5,6 +5,7 @@ JUnit XML would not do: it garbles node ids, and is written only if the process 
 
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Literal
 
@@ -47,6 +48,11 @@ def _events(reports: Path) -> Iterator[_Event]:
     with suppress(OSError, ValueError), (reports / _EVENTS).open("rb") as file:
         while line := file.readline(_MAX_LINE):
             yield msgspec.json.decode(line, type=_Event)
+
+
+def started_before(reports: Path, test: str) -> list[str]:
+    started = (EXTERNAL + event.test for event in _events(reports) if event.kind == "start")
+    return list(dict.fromkeys(takewhile(test.__ne__, started)))
 
 
 def _settle(results: Results, test: str, phases: list[_Event]) -> None:

@@ -28,6 +28,7 @@ class Results:
     lost_reports: int = 0
     unreported: int = 0
     described: int = 0
+    tries: list[tuple[int | None, "Results"]] = field(default_factory=list)  # Of forks, each with its exit code.
 
     def counts(self) -> Counts:
         seen = Counter(case.status for case in self.cases.values())

@@ -1,0 +1,34 @@
+"""Which tests ran before one that failed. A command can have many processes: passes, pieces and retries."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchrepro.upstream.output import junit
+from torchrepro.upstream.output.merging import variant_of
+
+
+@dataclass(frozen=True)
+class Predecessors:
+    all: Sequence[str]  # In the order in which they ran.
+    in_process: Sequence[str]  # The rest can reach the test only through files.
+
+
+def predecessors(reports: Path, test: str, variant: str, collected: Sequence[str]) -> Predecessors:
+    """Of the test's first failure. `collected` has all the tests of its file, in their usual order."""
+    file = test.partition("::")[0]
+    paths = (p for p in reports.rglob("*.xml") if p.is_file() and variant_of(p.relative_to(reports)) == variant)
+    reported: list[str] = []
+    for path in sorted(paths, key=junit.written_at):
+        start = len(reported)
+        with suppress(junit.DamagedReport):
+            for case in junit.read_cases(path, file):
+                if case.id == test and (case.reruns or case.outcome == "failed"):
+                    latest_first = dict.fromkeys(reversed(reported))  # A retry repeats a test.
+                    return Predecessors([*reversed(latest_first)], reported[start:])
+                if case.id != test and case.id.startswith(f"{file}::"):
+                    reported.append(case.id)
+    # A crash or a hang leaves no report, so the tests of its process are those that have none.
+    before, known = collected[: collected.index(test)] if test in collected else [], set(reported)
+    return Predecessors(before, [other for other in before if other not in known])

@@ -1,0 +1,165 @@
+"""Find the commit that a name of a version stands for: a night, a release, a build or a pull request."""
+
+import re
+from dataclasses import dataclass
+from datetime import date
+
+from torchrepro.options.revision import FORMS, GIT_NAME, Revision, parse_revision, split_ancestry
+from torchrepro.upstream.mirror import RELEASES, Mirror, Nightly
+from torchrepro.upstream.pull_requests import mentions
+from torchrepro.util.errors import UsageError
+from torchrepro.util.text import without_credentials
+
+
+@dataclass(frozen=True)
+class NamedCommit:
+    sha: str
+    night: Nightly | None = None  # If the name is of one night. Two nights can share a commit.
+    warning: str = ""
+
+
+def find_version(mirror: Mirror, name: str) -> NamedCommit:
+    """What git knows by the name comes first."""
+    base, steps = split_ancestry(name)
+    revision = parse_revision(name)
+    if commit := _known_to_git(mirror, name):
+        is_also_a_night = revision and revision.night == base and base.isdigit() and commit.startswith(base)
+        warning = f"{base} is taken for a commit's prefix. Write a night with dashes." if is_also_a_night else ""
+        return _at(mirror, commit, warning)
+    if revision is None:
+        raise UsageError(
+            f"'{name}' is not a commit, tag or branch of {mirror.shown}.",
+            f"Name {FORMS}. A prefix needs 4 digits and a commit of main or nightly; for any other give all 40.",
+        )
+    found = _by_meaning(mirror, revision, without_credentials(base))
+    return NamedCommit(_ancestor(mirror, found.sha, steps, name), warning=found.warning) if steps else found
+
+
+def _at(mirror: Mirror, commit: str, warning: str = "") -> NamedCommit:
+    night = mirror.nightly_at(commit)
+    return NamedCommit(mirror.resolve(night.source) if night else commit, night, warning)
+
+
+def _known_to_git(mirror: Mirror, name: str) -> str | None:
+    """Steps are taken as git takes them, so nightly~1 is the night before."""
+    base, steps = split_ancestry(name)
+    if not re.fullmatch(GIT_NAME, name):
+        return None
+    if (commit := mirror.find(name)) or not (steps or base == "nightly"):
+        return commit
+    # A clone of the user's own may have the branch only as a remote's.
+    commit = mirror.find(base) or (_nightlies(mirror)[0].commit if base == "nightly" else None)
+    return commit and _ancestor(mirror, commit, steps, name)
+
+
+def _ancestor(mirror: Mirror, commit: str, steps: str, name: str) -> str:
+    found = mirror.git.attempt("rev-parse", "--verify", "--quiet", commit + steps)
+    if found.code:
+        raise UsageError(f"'{without_credentials(name)}' leads to a parent that does not exist.", "Take fewer steps.")
+    return found.text
+
+
+def _by_meaning(mirror: Mirror, revision: Revision, name: str) -> NamedCommit:
+    if revision.pull:
+        return _pull_request(mirror, revision, name)
+    if revision.commit:
+        return _commit(mirror, revision.commit, name)
+    if revision.night:
+        return _night(mirror, revision, name)
+    if revision.unreleased:
+        raise UsageError(
+            f"'{name}' fits every commit on the way to that release.",
+            "Give the +git part of the version too, or what `torch.version.git_version` says.",
+        )
+    tag = f"v{_in_full(revision.version)}" + (f"-rc{revision.candidate}" if revision.candidate else "")
+    if commit := mirror.find(f"refs/tags/{tag}"):
+        return _at(mirror, commit)
+    raise UsageError(
+        f"'{name}' is not a commit, tag or branch of {mirror.shown}, which has no release {tag}.",
+        "Check the version. If --upstream is a clone of your own, run `git fetch --tags` there.",
+    )
+
+
+def _in_full(version: str) -> str:
+    """As for pip, 2.6 is 2.6.0."""
+    return version if version.count(".") == 2 else f"{version}.0"
+
+
+def _commit(mirror: Mirror, prefix: str, name: str) -> NamedCommit:
+    if (commit := mirror.by_prefix(prefix) or mirror.in_local_upstream(prefix)) is None:
+        mirror.update_releases()
+        commit = mirror.by_prefix(prefix)
+    if commit is None:
+        raise UsageError(
+            f"The commit of '{name}' is not on main, nightly or a release branch of {mirror.shown}.",
+            "Give all 40 digits, which `torch.version.git_version` has. If it is of a fork, name that with --upstream.",
+        )
+    return _at(mirror, commit)
+
+
+def _nightlies(mirror: Mirror) -> list[Nightly]:
+    if not (nightlies := mirror.nightlies()):
+        raise UsageError(f"{mirror.shown} has no nightly release on a branch named nightly.", "Name a commit instead.")
+    return nightlies
+
+
+def _night(mirror: Mirror, revision: Revision, name: str) -> NamedCommit:
+    try:
+        day = date.fromisoformat(revision.night).isoformat()
+    except ValueError:
+        raise UsageError(f"'{name}' is no commit, and holds no real date.", "Write a night as 2026-08-21.") from None
+    nightlies = _nightlies(mirror)
+    night = next((night for night in nightlies if night.date == day), None)
+    if night is None:
+        raise UsageError(f"{mirror.shown} has no nightly of {day}.", _nearest(day, [night.date for night in nightlies]))
+    sha = mirror.resolve(night.source)
+    if revision.version:  # torchvision's nightlies have the same dates, and a typo in one can name another night.
+        stated = re.match(rb"\d+\.\d+\.\d+", mirror.files(sha, ("version.txt",)).get("version.txt", b""))
+        if stated and stated[0].decode() != _in_full(revision.version):
+            raise UsageError(
+                f"The nightly of {day} was torch {stated[0].decode()}, so it is not '{name}'.",
+                f"Check the version, or name the night as {day}.",
+            )
+    return NamedCommit(sha, night)
+
+
+def _nearest(day: str, dates: list[str]) -> str:
+    before = max((other for other in dates if other < day), default=None)
+    after = min((other for other in dates if other > day), default=None)
+    if before and after:
+        return f"The nearest are {before} and {after}."
+    return f"The newest is {before}." if before else f"The oldest is {after}."
+
+
+def _pull_request(mirror: Mirror, revision: Revision, name: str) -> NamedCommit:
+    """Its last landing, on main or else on a release branch."""
+    number = revision.pull
+    mirror.update()
+    found = mentions(mirror, number, "refs/heads/main")
+    if not any(mention.lands(number) for mention in found):
+        mirror.update_releases()
+        found = mentions(mirror, number, RELEASES)
+    landings = [mention for mention in found if mention.lands(number)]
+    if not _is_ours(mirror, revision.repository):
+        landings = [landing for landing in landings if landing.repository == revision.repository]
+        if not landings:
+            raise UsageError(f"'{name}' is of another repository than {mirror.shown}.", "Name that with --upstream.")
+    if not landings:
+        raise UsageError(
+            f"Pull request #{number} has not landed on main or a release branch of {mirror.shown}.",
+            f"For its own newest commit, name pull/{number}/head.",
+        )
+    last, *earlier = landings
+    warnings = []
+    if earlier:
+        others = ", ".join(landing.sha[:12] for landing in earlier)
+        warnings.append(f"#{number} landed more than once, and the last landing is taken. The earlier ones: {others}.")
+    if revert := next((later for later in found[: found.index(last)] if later.reverts(last, number)), None):
+        warnings.append(f"#{number} was reverted in {revert.sha[:12]}.")
+    return NamedCommit(last.sha, warning=" ".join(warnings))
+
+
+def _is_ours(mirror: Mirror, repository: str) -> bool:
+    """Every repository has a #1300. A mirror or a clone has PyTorch's, whatever it is called."""
+    address = mirror.shown.lower().rstrip("/").removesuffix(".git")
+    return repository in ("", "pytorch/pytorch") or address.endswith((f"/{repository}", f":{repository}"))
