@@ -12,6 +12,7 @@ from nox.command import CommandFailed
 import bootstrap
 
 SHELL_SHEBANG = re.compile(rb"#!.*\b(ba|da)?sh\b")
+LINUX_ONLY = "^(benchmarks/|docker/rhel/|docker/scripts/torchrepro_forks.py)"
 NO_ACTIONLINT = (
     "actionlint is not on PATH. Run .ci/prepare as root, or "
     "`micromamba create -p DIR -c conda-forge actionlint` and add DIR/bin to PATH."
@@ -43,8 +44,8 @@ def lint(session: nox.Session) -> None:
         ["ruff", "check"],
         ["ruff", "format", "--check"],
         ["mypy"],
-        # The host engine's path. Benchmarks and docker/rhel run only on Linux.
-        ["mypy", "--platform=win32", "--cache-dir=.mypy_cache/win32", "--exclude=^(benchmarks|docker/rhel)/"],
+        # The host engine's path.
+        ["mypy", "--platform=win32", "--cache-dir=.mypy_cache/win32", f"--exclude={LINUX_ONLY}"],
         ["shellcheck", *shell_scripts(bootstrap.ROOT)],
         ["lint-imports", "--no-logo"],
         ["zizmor", "--offline", "-qq", "--strict-collection", ".github"],
