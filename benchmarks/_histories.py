@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
 
-from torchrepro.bisect.points import Point
-from torchrepro.bisect.search import Tally
-from torchrepro.bisect.strategy import Answer, Investigation
+from torchrepro.bisect.commits.points import Point
+from torchrepro.bisect.failure.strategy import Answer, Investigation
+from torchrepro.search.posterior import Tally
 
 COMMITS = 60
 COMPILE_COST = 300.0
@@ -31,6 +31,7 @@ class History:
     overlaps: frozenset[tuple[int, int]] = frozenset()  # Pairs of commits, older first, that change the same lines.
     tallies: dict[Point, Tally] = field(default_factory=dict)
     stored_tallies: dict[Point, Tally] = field(default_factory=dict)
+    recorded: tuple[Tally, Tally] = (Tally(), Tally())
     built: set[int] = field(default_factory=set)
     runs: int = 0
 
@@ -54,7 +55,13 @@ class History:
     def related(self, commit: int) -> Sequence[int]:
         return sorted(later for earlier, later in self.overlaps if earlier == commit)
 
-    def narrowed(self, commits: range) -> None:
+    def reverts(self, commits: range) -> Sequence[int]:
+        return ()
+
+    def explain(self, reason: str) -> None:
+        pass
+
+    def narrowed(self, before: Point, after: Point) -> None:
         pass
 
     def seen(self, point: Point) -> Tally:
@@ -103,6 +110,7 @@ class Case:
     switched_on: bool = False
     crossing_fails: float = 0.0
     overlap: float = 0.0
+    recorded: tuple[Tally, Tally] = (Tally(), Tally())
 
     def history(self, seed: int) -> History:
         rng = random.Random(seed)
@@ -112,6 +120,7 @@ class Case:
         while self.switched_on and not (0 < breaks[0] < breaks[1] and native[breaks[1]] and not native[breaks[0]]):
             breaks = (rng.randint(1, COMMITS), rng.randint(1, COMMITS))
         history = History(rng, native, *breaks, self.rates, crossing_works=rng.random() >= self.crossing_fails)
+        history.recorded = self.recorded
         if self.overlap:
             pairs = combinations(range(1, COMMITS + 1), 2)
             history.overlaps = frozenset(pair for pair in pairs if rng.random() < self.overlap)
@@ -135,6 +144,12 @@ def investigate(history: History) -> tuple[Moment, Moment]:
     first = early and Moment(early, len(history.built), history.runs)
     last = Moment(investigation.best(answer or investigation.exactly()), len(history.built), history.runs)
     return first or last, last
+
+
+def unconfirmed(history: History) -> Answer | None:
+    """What `--no-confirm` says before any compile."""
+    investigation = Investigation(history, may_confirm=False)
+    return investigation.without_compiling() or investigation.suspect
 
 
 def plain_bisection(history: History) -> tuple[int, int]:

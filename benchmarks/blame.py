@@ -4,17 +4,22 @@ from collections.abc import Iterable, Iterator
 from statistics import fmean
 
 from benchmarks._harness import Bench, Measurement
-from benchmarks._histories import Case, History, Moment, investigate, plain_bisection
-from torchrepro.bisect.strategy import Answer
+from benchmarks._histories import Case, History, Moment, investigate, plain_bisection, unconfirmed
+from torchrepro.bisect.failure.strategy import Answer
+from torchrepro.search.posterior import Tally
 
 SEEDS = range(1000)
 SEEDS_RUN_AGAIN = range(200)
 WRONG_BLAME = 1.5
+STEADY_RUNS = 18
 STEADY = Case()
+STEADY_RECORDS = (Tally(good=7), Tally(bad=3))  # A week of passes, and a failure in each of run_test.py's processes.
 # With the percentage of answers that may be other than right.
 CASES = {
     "Always fails": (STEADY, 1),
+    "Always fails, from a run": (Case(recorded=STEADY_RECORDS), 1),
     "Fails 50%": (Case((0.0, 0.5)), 1),
+    "Fails 50%, from a run that looks steady": (Case((0.0, 0.5), recorded=STEADY_RECORDS), WRONG_BLAME),
     "30% everywhere": (Case((0.3, 0.3)), 1),
     "Fails 20%": (Case((0.0, 0.2)), 3),
     "50% over 5%": (Case((0.05, 0.5)), 3),
@@ -71,6 +76,10 @@ def measure(bench: Bench) -> Iterator[Measurement]:
         wrong = _percent(_blames_wrongly(history, last.answer) for history, _, last in rows)
         wrong_at_first = _percent(_blames_wrongly(history, first.answer) for history, first, _ in rows)
         yield Measurement(f"{name}: wrong blame", wrong, WRONG_BLAME, "%", f"first answer {wrong_at_first:.1f}%")
+        if wrong_at_first > WRONG_BLAME and not case.switched_on:  # There the suspect is never the culprit.
+            suspects = [(history, unconfirmed(history)) for history in map(case.history, SEEDS)]
+            wrong = _percent(answer is not None and _blames_wrongly(history, answer) for history, answer in suspects)
+            yield Measurement(f"{name}: wrong blame with --no-confirm", wrong, WRONG_BLAME, "%", "")
 
         if case == STEADY:
             python = [first for history, first, _ in rows if not history.native[history.culprit]]
@@ -78,4 +87,7 @@ def measure(bench: Bench) -> Iterator[Measurement]:
         yield _compiles(f"{name}: to the first answer", [row[1] for row in rows], 2.7 if case == STEADY else None)
         against = f"; plain bisection {fmean(builds for *_, builds in plain):.2f} of each"
         yield _compiles(f"{name}: confirmed", [row[2] for row in rows], 3.2 if case == STEADY else None, against)
+        if case == STEADY:
+            runs = [last.runs for *_, last in rows]
+            yield Measurement(f"{name}: confirmed in", fmean(runs), STEADY_RUNS, "runs", f"at most {max(runs)}")
         yield from _run_again(name, case, may_miss)

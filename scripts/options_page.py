@@ -35,6 +35,8 @@ def page() -> str:
             usage = option.metavar if option.positional else f"{flag(name)} {option.metavar}".strip()
             spellings = [f"`{usage}{'...' if option.many else ''}`", *([f"`{option.short}`"] if option.short else [])]
             meaning = option.help[0].upper() + option.help[1:]
+            if option.repeats:
+                meaning += "; may be repeated"
             if option.from_environment:
                 meaning += f"; also from `TORCHREPRO_{name.upper()}`"
             commands = ", ".join(f"`{command}`" for command, about in COMMANDS.items() if name in about.options)

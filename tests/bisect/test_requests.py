@@ -95,7 +95,9 @@ def test_a_compiler_or_test_that_is_killed_gives_no_verdict(host, tmp_path):
     ("words", "complaint"),
     [
         ("--good NEW --bad OLD --test TEST", "The good commit must be the older one"),
-        ("--good SIDE --bad NEW --test TEST", "is not among the 5,000 first-parent ancestors"),
+        ("--good OLD --bad NEW --find-fix --test TEST", "With --find-fix the bad commit must be the older one"),
+        ("--good NEW --find-fix --test TEST", "--find-fix needs the older commit"),
+        ("--good STRANGER --bad NEW --test TEST", "No way of up to 5,000 commits"),
         ("--good NEW --bad NEW --test TEST", "the same commit"),
         ("--good nonsense --bad NEW --test TEST", "is not a commit, tag or branch"),
         ("--good OLD --bad NEW", "nothing to bisect"),
@@ -105,7 +107,8 @@ def test_a_compiler_or_test_that_is_killed_gives_no_verdict(host, tmp_path):
     ],
 )
 def test_a_wrong_request_is_refused_and_leaves_no_record(host, words, complaint):
-    names = {"SIDE": host.history({})[1], "NEW": host.history({})[1], "OLD": host.base, "TEST": knob("a")}
+    names = {"NEW": host.history({})[1], "OLD": host.base, "TEST": knob("a")}
+    names["STRANGER"] = host.upstream.git("commit-tree", "-m", "Another root", "HEAD^{tree}")
     before = len(host.machine.records())
     done = host.machine.run("bisect", "--engine=host", *(names.get(word, word) for word in words.split()), code=2)
     assert complaint in done.stderr

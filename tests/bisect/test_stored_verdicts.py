@@ -2,7 +2,7 @@
 
 import pytest
 
-from knobs import answers, knob, knob_file, other_python, python
+from knobs import FILE, answers, knob, knob_file, other_python, python
 
 DROPPED = "stored verdicts"
 
@@ -56,3 +56,14 @@ def test_a_new_test_that_passes_now_on_its_arrival_is_searched_from_there(host, 
     assert answers(host.bisect(commits, test), commits) == [("new-test", [1])]
     outage.unlink()
     assert answers(host.bisect(commits, test), commits) == [("culprit", [3])]
+
+
+def test_a_whole_files_verdicts_that_name_no_case_still_steer(host):
+    commits = host.history(other_python(), python("a"), other_python())
+    host.bisect(commits, FILE)
+    journal = max(host.machine.home.glob("bisect/tests-*"), key=lambda path: path.stat().st_mtime)
+    stored = journal.read_text()
+    assert '"signature":"T::test_a: ' in stored
+    journal.write_text(stored.replace('"signature":"T::test_a: ', '"signature":"'))  # As format 1 was first written.
+    done = host.bisect(commits, FILE)
+    assert (answers(done, commits), DROPPED in done.stderr) == ([("culprit", [2])], False)

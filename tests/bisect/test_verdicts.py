@@ -34,7 +34,9 @@ def test_python_commits_take_no_compile(host):
 
 def test_a_skip_in_mid_range_is_never_a_pass(host):
     commits = host.history(other_python(), python("a", SKIP), other_python(), python("a"))
-    assert answers(host.bisect(commits, knob("a")), commits) == [("range", [2, 3, 4])]
+    done = host.bisect(commits, knob("a"))
+    assert answers(done, commits) == [("range", [2, 3, 4])]
+    assert f"It was skipped at {commits[2][:12]}, {commits[3][:12]}" in done.json["markdown"]
 
     # A mistyped test is no reason to build the good end, nor to look for one.
     mistyped = (knob("tpyo"), "test/test_knbos.py::T::test_a")
@@ -59,7 +61,7 @@ def test_waits(self): self.fail()
     )
     tests = [f"test/test_new.py::T::test_{name}" for name in ("born_failing", "python", "native", "waits")]
     done = host.bisect(commits, *tests)
-    assert answers(done, commits) == [("new-test", [2]), ("culprit", [3]), ("culprit", [4]), ("new-test", [4])]
+    assert answers(done, commits) == [("new-test", [2]), ("culprit", [3]), ("culprit", [4]), ("unskipped", [4])]
     assert done.json["compiles"] == 0
 
 
@@ -97,7 +99,11 @@ def test_commits_that_do_not_build_are_skipped(host):
     commits = host.history({BROKEN: "not C++"}, native("a"), {BROKEN: None}, native("b"))
     done = host.bisect(commits, knob("a"), knob("b"))
     assert answers(done, commits) == [("range", [1, 2, 3]), ("culprit", [4])]
-    assert "Compiling" not in host.bisect(commits, knob("a")).stderr
+    assert done.json["results"][0]["notes"] == [
+        f"PyTorch does not compile at {commits[1][:12]}, {commits[2][:12]}, so the search cannot tell there."
+    ]
+    again = host.bisect(commits, knob("a"), "--max-compiles=0")
+    assert ("Compiling" in again.stderr, "budget" in again.json["markdown"]) == (False, False)
 
 
 def test_submodules_come_and_go_and_python_can_feed_the_binary(host, sample):
@@ -129,5 +135,5 @@ def test_a_file_that_stops_importing_is_found(host):
 
     # A whole file stands for its cases, and a test in a broken file is not a new one.
     commits.append(host.upstream.commit(mends | python("a")))
-    assert answers(host.bisect(commits[2:], knob("a"), code=4), commits) == [("inconclusive", [])]
+    assert answers(host.bisect(commits[2:], knob("a")), commits) == [("changed-failure", [3])]
     assert answers(host.bisect(commits, FILE), commits) == [("range", [1, 2, 3])]

@@ -11,7 +11,8 @@ from torchrepro.config.schema import Build
 from torchrepro.images.compile import parallel_jobs
 
 NATIVE = "aten/src/ATen/native/Extra.cpp"
-SECRET = "s3cret-activation-key"
+# Each worker has its own, as one looks for it in every command line while another hands it to grep.
+SECRET = f"s3cret-activation-key-{os.getpid()}"
 
 
 @pytest.fixture

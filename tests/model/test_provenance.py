@@ -16,6 +16,7 @@ provenances = st.builds(
     Provenance,
     **dict.fromkeys(("filtered", "foreign", "untrusted", "sha_asserted", "image_supplied"), st.booleans()),
     edited=st.sampled_from([(), ("a.py",)]),
+    extra_env=st.sampled_from([(), ("A=1",)]),
     replay_of=st.sampled_from([None, new_run_id()]),
 )
 
@@ -65,3 +66,9 @@ def test_only_trusted_steps_get_secrets_when_they_run_again(machine, tmp_path, o
     with context_of(machine) as context:
         assert bool(context.for_run(run).secrets_for("tests")) == gets_secret
         assert bool(context.inheriting(run).secrets_for("compile")) == gets_secret
+
+
+def test_variables_stay_a_doubt_wherever_the_steps_run():
+    passed_on = Provenance(extra_env=("A=1", "B=1")).passed_on()
+    assert passed_on.doubts() == [Doubt.EXTRA_ENV]
+    assert passed_on.joined(Provenance(extra_env=("A=2",))).extra_env == ("A=2", "B=1")

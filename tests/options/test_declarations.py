@@ -24,6 +24,7 @@ from torchrepro.workspace.reproduce import reproduce_line
 SHA = "ab" * 20
 # The first that an option accepts is its example. Zero comes first, because it is the easiest to lose.
 TEXTS = ["0", "2/3", "2.5%", "64g", "1,2", "host", "structural", "delta", "none", "slack", "always", "a@b.c", "2", "x"]
+TEXTS += ["time", "A=b"]
 
 
 def example(name):
@@ -35,7 +36,7 @@ def example(name):
             value = option.parse(text)
         except ValueError:
             continue
-        return option.words(name, (value,) if option.many else value)
+        return option.words(name, (value,) if option.many or option.repeats else value)
     raise AssertionError(f"Add a text that --{name} accepts.")
 
 

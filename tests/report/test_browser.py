@@ -1,14 +1,21 @@
 """The page, in real Chromium."""
 
 import shutil
+from typing import get_args
 
+import msgspec
 import pytest
 from playwright.sync_api import sync_playwright
 
 from lab import lacking
+from torchrepro.bisect.answers import Finding, Observation
+from torchrepro.bisect.failure.strategy import Verdict
+from torchrepro.bisect.metric.result import Metric, MetricChange, MetricStep, Samples
+from torchrepro.bisect.packages.result import CulpritPackage
 from torchrepro.model.usage import Usage, UsageSample, write_usage
 from torchrepro.report.files import write_report
 from torchrepro.report.model import Report
+from torchrepro.upstream.mirror import CommitInfo
 
 
 @pytest.fixture(scope="module")
@@ -77,3 +84,54 @@ def test_utilisation_lines_up_with_its_step(visit, make_run):
     plot, frame, step = (page.locator(name).bounding_box() for name in ("path", ".plot svg", "rect >> nth=1"))
     assert [plot["x"], plot["width"]] == pytest.approx([step["x"], step["width"]], abs=1)
     assert plot["height"] == pytest.approx(frame["height"] / 2, abs=1)
+
+
+def bisection(make_run, findings):
+    run = make_run("success", ["failed"])
+    run.record.purpose = "bisect"
+    (run.path / "bisect.json").write_bytes(msgspec.json.encode(findings))
+    return Report([(run, None)])
+
+
+def test_every_verdict_of_a_bisection_is_shown_as_text(visit, make_run, hostile):
+    findings = [
+        Finding(
+            test=hostile,
+            verdict=verdict,
+            bad="b" * 40,
+            details=[CommitInfo("c" * 40, hostile, hostile, "javascript:window.hacked=1")],
+            culprit_packages=[CulpritPackage("pip:numpy", "1.0", hostile, "2.1")],
+            evidence=[Observation(hostile, True, 3, 0, 1, hostile)],
+            message=hostile,
+            notes=[hostile],
+            command=hostile,
+            environment={hostile: hostile},
+        )
+        for verdict in get_args(Verdict)
+    ]
+    page = visit(bisection(make_run, findings))
+    assert page.locator("h2 .badge").all_inner_texts() == list(get_args(Verdict))
+    assert page.locator("img, a[href^=javascript]").count() == 0
+    assert page.evaluate("[window.hacked, document.scripts.length]") == [None, 1]
+    assert "first bad: 2.1" in page.inner_text("section")
+
+
+def test_a_step_is_marked_between_its_two_commits_and_an_outlier_does_not_flatten_it(visit, make_run):
+    columns = [(1.0, [1.0, 1.01, 0.99, 1.0, 50.0]), (None, []), (1.0, [1.0, 1.02]), (1.2, [1.2, 1.21]), (1.2, [1.2])]
+    samples = [
+        Samples(commit=f"{at}" * 40, position=at, where=f"at {at}", exact=True, typical=typical, values=values)
+        for at, (typical, values) in enumerate(columns)
+    ]
+    change = MetricChange(size=0.2, interval=(0.19, 0.21), pairs=10)
+    commits, sides = [CommitInfo("3" * 40, "A", "Slower")], ("at 2", "at 3")
+    step = MetricStep(verdict="culprit", commits=commits, sides=sides, before=1.0, after=1.2, change=change, share=1.0)
+    metric = Metric(before=1.0, after=1.2, name="time", unit="s", change=change, steps=[step], measurements=samples)
+    page = visit(bisection(make_run, [Finding(test="check", verdict="culprit", bad="4" * 40, metric=metric)]))
+    assert [page.locator(name).count() for name in (".column", "circle", "circle.beyond")] == [5, 10, 1]
+    band, parent, child = (
+        page.locator(name).bounding_box() for name in (".band rect", ".typical >> nth=1", ".typical >> nth=2")
+    )
+    middles = [bar["x"] + bar["width"] / 2 for bar in (parent, child)]
+    assert [band["x"], band["x"] + band["width"]] == pytest.approx(middles, abs=2)
+    assert parent["y"] - child["y"] > band["height"] / 2
+    assert "+0.2 s (+20.0%)" in page.inner_text("table")

@@ -1,5 +1,10 @@
 from pathlib import Path
 
+import msgspec
+
+from torchrepro.bisect.answers import Finding
+from torchrepro.report.bisect_page import write_page
+
 CASES = [("test_bad", "failed", 0), ("test_good", "passed", 0)]
 
 
@@ -20,3 +25,16 @@ def test_a_users_run_folder_is_not_written_to(machine, make_run, tmp_path):
     assert set(run.path.iterdir()) == before
     assert str(tmp_path / "out" / "report.html") in machine.run("report", run.path, "--output", tmp_path / "out").stdout
     assert "--output" in machine.run("report", run.path, "--output", run.path / "run.json", code=3).stderr
+
+
+def test_a_bisections_page_shows_its_findings_and_damaged_ones_are_refused(machine, make_run):
+    run = make_run("success", ["failed"], CASES, folder=machine.home / "runs")
+    run.record.purpose = "bisect"
+    run.save()
+    findings = [Finding(test="test_bad", verdict="flaky", bad="b" * 40)]
+    (run.path / "bisect.json").write_bytes(msgspec.json.encode(findings))
+    page = Path(machine.run("report", run.record.id, "--json").json["html"]).read_text()
+    assert "Bisect: flaky" in page
+    assert page == write_page(run, findings).read_text()
+    (run.path / "bisect.json").write_text('[{"test": ')
+    assert "cut off or damaged" in machine.run("report", run.record.id, code=2).stderr

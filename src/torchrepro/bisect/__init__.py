@@ -1,1 +1,1 @@
-"""From a failing test to the commit that broke it. `search` and `strategy` decide; the rest acts."""
+"""From a symptom to its cause: a commit, a fix or a package."""

@@ -1,38 +1,37 @@
 """Answer each question: first all that needs no compile, for every test, and then the rest."""
 
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from math import inf
 
-from torchrepro.bisect.answers import Finding, finding_of
-from torchrepro.bisect.builder import BisectBudget, OutOfTime
-from torchrepro.bisect.commit_range import MAX_COMMITS
-from torchrepro.bisect.new_test import find_new_test
-from torchrepro.bisect.points import ever_fails, ever_passes, image
-from torchrepro.bisect.prober import Bisection, ImageProber, Scope
+from torchrepro.bisect.answers import Finding
+from torchrepro.bisect.bisection import Bisection
+from torchrepro.bisect.bug_report import environment_of, plain_command
+from torchrepro.bisect.commits.builder import BisectBudget, OutOfTime
+from torchrepro.bisect.commits.stored_images import StoredImages
+from torchrepro.bisect.failure.recorded import recorded_tallies
+from torchrepro.bisect.failure.search import FailureSearch
+from torchrepro.bisect.metric.search import MetricSearch
 from torchrepro.bisect.questions import Question
-from torchrepro.bisect.stored_images import End, StoredImages
-from torchrepro.bisect.strategy import Answer, Investigation
 from torchrepro.images.under_test import ImageUnderTest
-from torchrepro.investigate.repro import DOUBT
 from torchrepro.model.plan import Plan
 from torchrepro.model.provenance import Provenance
-from torchrepro.model.record import ImageIdentity
+from torchrepro.model.record import ImageIdentity, case_key
 from torchrepro.model.run import Run
 from torchrepro.options.investigation import BisectOptions
 from torchrepro.testing.start import note_differences, start_record
 from torchrepro.upkeep.gc_pins import release
-from torchrepro.upstream.mirror import Mirror
 from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import Conclusion
-from torchrepro.util.state import Home
 from torchrepro.workspace.context import Context
 
-_FEW_TRIES = 3
-_FILE_TRIES = 2
-_NIGHTS_BACK = 64
-_COMMITS_BACK = 16
+_ONLY_WHEELS = (
+    "This platform installs published wheels and compiles nothing, and only a compile can say more."
+    " A platform that compiles can go on between the two nights."
+)
+_OUT_OF_BUDGET = "The budget ran out. The same command goes on from here."
+_NO_COMPILES = "The budget ran out: only a compile can say more, and --max-compiles allows none."
 
 
 @dataclass
@@ -42,135 +41,20 @@ class BisectResult:
     findings: list[Finding] = field(default_factory=list)
 
 
-@dataclass
-class _Search:
-    bisection: Bisection
-    question: Question
-    no_confirm: bool
-    prober: ImageProber | None = None
-    investigation: Investigation | None = None
-    answer: Answer | None = None
-    is_new: bool = False
-    notes: list[str] = field(default_factory=list)
-
-    def _prober(self, good: End, scope: Scope) -> ImageProber:
-        bad = self.question.bad
-        return ImageProber(
-            self.bisection, self.bisection.commit_range(good, bad), (good, bad), self.question.target, scope
-        )
-
-    def _scope(self, good: End) -> ImageProber:
-        """The narrowest in which the bad end fails. A test may need the others in its file to."""
-        target = self.question.target
-        if not target.can_run_alone:
-            return self._prober(good, "command" if target.step.kind == "command" else "file")
-        alone, file = self._prober(good, "alone"), self._prober(good, "file")
-        bad = image(alone.commit_range.last)
-        if ever_fails(alone, bad, _FEW_TRIES):
-            return alone
-        if ever_fails(file, bad, _FILE_TRIES):  # A flaky test does that by luck, and files are slow to run.
-            return alone if ever_fails(alone, bad, DOUBT) else file
-        return file if file.seen(bad).good and not alone.seen(bad).good else alone
-
-    def start(self) -> None:
-        question = self.question
-        prober = self._scope(question.good or question.bad)
-        if question.good or not ever_fails(prober, image(prober.commit_range.last)):
-            self._investigate(prober)
-        elif earlier := self._look_back(prober):
-            self._investigate(earlier)
-
-    def _investigate(self, prober: ImageProber, low: int = 0) -> None:
-        self.prober, self.investigation, self.answer = prober, Investigation(prober, low), None
-        self.answer = answer = self.investigation.without_compiling()
-        bad = image(prober.commit_range.last)
-        if answer and answer.verdict == "not-reproduced" and not prober.seen(bad).good:
-            if not prober.tried(bad) or prober.is_absent(bad):
-                self.answer = replace(answer, verdict="inconclusive")
-                self.notes.append(
-                    "On the bad commit the test is skipped or does not exist, or that commit does not build."
-                )
-            else:
-                self.notes.append("It fails on the bad image, but not as it did in the run.")
-        elif answer and answer.verdict == "inconclusive":
-            self.is_new = not low and _is_too_old(prober)
-            if not self.is_new:
-                self.notes.append(
-                    "The good commit cannot be tested or fails in another way, or the ends are too alike."
-                )
-        if suspect := self.investigation.suspect:
-            commit = prober.commit_range.commits[suspect.commits[0]]
-            self.bisection.context.progress.warn(f"Suspect for {prober.target.id}: {commit.sha[:12]} {commit.subject}")
-
-    def _look_back(self, prober: ImageProber) -> ImageProber | None:
-        """The first ancestor, at growing distances, on which the test passes or is not there yet."""
-        budget = self.bisection.budget
-        for number, sha in enumerate(_earlier_commits(self.bisection.context.mirror, self.question.bad.sha)):
-            if number and not self.bisection.stored_images.stored_among([sha]):
-                if not budget.allows_compile():
-                    budget.ran_out = True
-                    self.notes.append(f"It has no good end as far back as {prober.commit_range.sha(0)[:12]}.")
-                    return None
-                budget.check_time()
-                budget.compiles += 1
-            prober = self._prober(End(sha), prober.scope)
-            if ever_passes(prober, image(0), _FEW_TRIES) or _is_too_old(prober):
-                break
-        return prober
-
-    def _follow_arrival(self, prober: ImageProber) -> None:
-        """A new test is still searched if it passed when it arrived."""
-        arrival = find_new_test(prober)
-        if isinstance(arrival, Answer):
-            self.answer = arrival
-        elif arrival == prober.commit_range.last:
-            self.answer = Answer("flaky")
-            self.notes.append("The test arrived in the bad commit, and both passes and fails there.")
-        else:
-            self.notes.append(f"The test arrived in {prober.commit_range.sha(arrival)[:12]}, and passed there.")
-            self._investigate(prober, arrival)
-
-    def finish(self) -> None:
-        if self.is_new and self.prober:
-            self._follow_arrival(self.prober)
-        if self.answer is None and (investigation := self.investigation):
-            early = investigation.best(investigation.so_far())
-            is_enough = early.verdict == "suspect" and self.no_confirm
-            self.answer = early if is_enough else investigation.best(investigation.exactly())
-
-    def finding(self) -> Finding:
-        question, prober, investigation = self.question, self.prober, self.investigation
-        if prober is None or investigation is None:
-            return Finding(test=question.target.id, verdict="inconclusive", bad=question.bad.sha, notes=self.notes)
-        answer = self.answer or investigation.best(investigation.so_far())
-        low, high, suspect = investigation.low, investigation.high, investigation.suspect
-        if suspect and answer.verdict == "culprit":
-            answer = replace(answer, evidence=(*answer.evidence, *suspect.evidence))
-            if suspect.commits[0] < answer.commits[0]:
-                sha = prober.commit_range.sha(suspect.commits[0])[:12]
-                self.notes.append(f"Undoing {sha} also cures it: the culprit switched on what that commit added.")
-        if answer.rests_on_stored:
-            self.notes.append("The range rests in part on stored verdicts, which there was no time to check.")
-        if answer.verdict == "range" and image(low) in answer.evidence and not prober.same_toolchain(low, high):
-            self.notes.append("The toolchain changed too, and may be the cause instead.")
-        return finding_of(prober, question.category, answer, (low, high), self.notes)
-
-
-def _is_too_old(prober: ImageProber) -> bool:
-    """The good end does not have the test yet. A command's 125 says only that it cannot tell."""
-    return prober.scope != "command" and prober.is_absent(image(0))
-
-
-def _earlier_commits(mirror: Mirror, bad: str) -> Iterator[str]:
-    """Nightlies where there are some, because they have images."""
-    ancestors = mirror.git("rev-list", "--first-parent", f"--max-count={MAX_COMMITS}", mirror.resolve(bad)).split()[1:]
-    sources = {nightly.source for nightly in mirror.nightlies()}
-    nights = [sha for sha in ancestors if sha in sources][:_NIGHTS_BACK]
-    candidates, distance = (nights, 1) if nights else (ancestors, _COMMITS_BACK)
-    while distance < len(candidates):
-        yield candidates[distance - 1]
-        distance *= 2
-    yield from candidates[-1:]
+def _searches(
+    bisection: Bisection, questions: Sequence[Question], options: BisectOptions
+) -> Sequence[FailureSearch | MetricSearch]:
+    if options.metric:
+        return [MetricSearch(bisection, question, options) for question in questions]
+    keys = [case_key(question.target.id, question.target.variant) for question in questions]
+    runs = {run.record.id: run for question in questions if (run := question.bad.run)}
+    recorded = {name: recorded_tallies(bisection.context, run, set(keys)) for name, run in runs.items()}
+    searches = [FailureSearch(bisection, question, options) for question in questions]
+    for search, key in zip(searches, keys, strict=True):
+        # The records are of the test without --env.
+        if (run := search.question.bad.run) and not bisection.context.options.env:
+            search.recorded = recorded[run.record.id][key]
+    return searches
 
 
 def bisect(context: Context, questions: Sequence[Question], options: BisectOptions) -> BisectResult:
@@ -191,10 +75,7 @@ def bisect(context: Context, questions: Sequence[Question], options: BisectOptio
     )
     name = "bisect-" + digest_of([(q.target.id, q.bad.sha, q.good and q.good.sha) for q in questions])
     bisection = Bisection(recorder, StoredImages(context, name), budget)
-    outcome, searches = (
-        BisectResult(recorder.run, budget),
-        [_Search(bisection, question, options.no_confirm) for question in questions],
-    )
+    outcome, searches = BisectResult(recorder.run, budget), _searches(bisection, questions, options)
     for question in questions:  # A wrong range is the user's error, and leaves no record.
         bisection.commit_range(question.good or question.bad, question.bad)
     with recorder.recording():
@@ -203,24 +84,30 @@ def bisect(context: Context, questions: Sequence[Question], options: BisectOptio
         for question in questions:
             recorder.pin(question.inputs)
         try:
-            for stage in (_Search.start, _Search.finish):
-                for search in searches:
-                    stage(search)
+            for search in searches:
+                search.start()
+            for search in searches:
+                search.finish()
         except OutOfTime:
             pass
         outcome.findings = [search.finding() for search in searches]
-        _conclude(outcome, context.home, name)
+        for finding, question in zip(outcome.findings, (search.question for search in searches), strict=True):
+            finding.command = plain_command(question.target, finding.scope, context.options.env, bool(options.script))
+            finding.environment = environment_of(bisection, question)
+        _conclude(outcome, context, name)
     return outcome
 
 
-def _conclude(outcome: BisectResult, home: Home, hold: str) -> None:
+def _conclude(outcome: BisectResult, context: Context, hold: str) -> None:
     budget, record = outcome.budget, outcome.run.record
-    unfinished = [finding for finding in outcome.findings if finding.verdict in ("range", "suspect", "inconclusive")]
-    budget.ran_out |= not budget.allows_compile() and any(finding.verdict != "inconclusive" for finding in unfinished)
-    for finding in unfinished if budget.ran_out else ():
-        finding.notes.append("The budget ran out. The same command goes on from here.")
-    if not (budget.ran_out or any(finding.verdict == "suspect" for finding in unfinished)):
-        release(home, hold)
+    unfinished = [finding for finding in outcome.findings if finding.unfinished]
+    only_wheels = context.config.platform.wheel and not budget.ran_out
+    budget.ran_out |= bool(unfinished) and not (only_wheels or budget.allows_compile())
+    can_go_on = budget.max_compiles > 0 or time.monotonic() >= budget.deadline
+    for finding in unfinished if only_wheels or budget.ran_out else ():
+        finding.notes.append(_ONLY_WHEELS if only_wheels else _OUT_OF_BUDGET if can_go_on else _NO_COMPILES)
+    if only_wheels or not unfinished:
+        release(context.home, hold)
     if any(finding.verdict == "inconclusive" for finding in outcome.findings):
         record.conclusion, record.reason = Conclusion.SKIPPED, "A test has no answer."
     else:

@@ -28,6 +28,10 @@ class Tried(JournalEntry, frozen=True):
     message: str = ""
     whole_file: bool = False
 
+    @property
+    def state(self) -> tuple[str, str]:
+        return self.result, self.signature
+
 
 class Built(JournalEntry, frozen=True):
     """One compile. The key is the commit; the file names the toolchain and flags."""

@@ -1,32 +1,39 @@
 """Turn a request into questions: which tests, how to run them, and between which ends."""
 
-import shlex
+import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from itertools import islice
 
 from msgspec.structs import replace
 
-from torchrepro.bisect.commit_range import MAX_COMMITS
-from torchrepro.bisect.stored_images import End
+from torchrepro.bisect.checks import check_of
+from torchrepro.bisect.commits.commit_range import MAX_COMMITS
+from torchrepro.bisect.commits.stored_images import End
+from torchrepro.bisect.ends import good_end, named_ends
 from torchrepro.config.loader import Config
 from torchrepro.images.stored import RecordedImage
-from torchrepro.investigate.repro import check_all_found, chosen_cases, targets_in
+from torchrepro.investigate.cases import check_all_found, chosen_cases, targets_in, with_ids
 from torchrepro.investigate.triage import HISTORY_DEPTH, tests_that_are
 from torchrepro.investigate.trials import Target
-from torchrepro.model.plan import CHECKOUT, Plan, Step
+from torchrepro.model.plan import Plan, Step
 from torchrepro.model.provenance import Doubt
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
 from torchrepro.model.testid import test_name
+from torchrepro.model.variables import by_name
 from torchrepro.options.investigation import BisectOptions, CaseOptions
 from torchrepro.selection.tiers import categories_of
 from torchrepro.store.history import baselines
+from torchrepro.store.lookup import find_runs
 from torchrepro.testing import replay
 from torchrepro.testing.plan import Planner
+from torchrepro.upstream.testsearch import find_test
+from torchrepro.upstream.testsource import SourceTree
+from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import UsageError
 from torchrepro.util.text import first_line
-from torchrepro.workspace.commit import resolve
 from torchrepro.workspace.context import Context
 
 
@@ -39,39 +46,80 @@ class Question:
     inputs: dict[str, bytes] = field(default_factory=dict)
 
 
-def _good_end(context: Context, options: BisectOptions) -> End | None:
-    if options.good_image and not options.good:
-        raise UsageError("--good-image needs --good.", "Say which commit the image is of.")
-    return End(resolve(context, options.good), options.good_image) if options.good else None
+def choose(
+    context: Context, run: str | None, category: str | None, wanted: CaseOptions, options: BisectOptions
+) -> tuple[Context, list[Question]]:
+    """The questions, and the context in which to answer them."""
+    ways = {"--test": wanted.test, "--command": options.command, "--script": options.script}
+    if len(given := [flag for flag, value in ways.items() if value]) > 1:
+        raise UsageError(f"{given[0]} and {given[1]} both say what to run.", "Leave out one of them.")
+    has_check = options.command or options.script
+    if options.files.file and not has_check:
+        raise UsageError("--file brings files for a check of your own.", "Add --script FILE or --command CMD.")
+    if run and (options.bad or has_check):
+        raise UsageError(
+            "A run gives the bad commit and the tests.", "Leave out the run, or --bad, --command and --script."
+        )
+    if not run and (options.bad or options.good or has_check):
+        asked = from_options(context, options, wanted.test, category)
+    else:
+        runs = find_runs(context, run, category)
+        context = reduce(Context.inheriting, runs, context.for_run(runs[-1]))
+        context = _with_variables_of(context, runs)
+        asked = from_runs(context, runs, options, with_ids(wanted, runs))
+    return context, [_keyed_by(question, context.given_secrets("tests")) for question in asked]
+
+
+def _with_variables_of(context: Context, runs: Sequence[Run]) -> Context:
+    """Their --env counts as given: other runs say nothing of these tests, and each printed command needs it."""
+    first, *others = [run.record.extra_env for run in runs if not run.record.is_build] or [()]
+    shared = [one for one in first if "=" in one and all(one in other for other in others)]
+    env = by_name([*shared, *context.options.env])
+    return context.using(dataclasses.replace(context.options, env=tuple(env.values())))
+
+
+def _keyed_by(question: Question, secrets: dict[str, str]) -> Question:
+    """A step cannot hold secrets, yet its verdicts depend on them. So few digits cannot confirm a guess at one."""
+    step = question.target.step
+    step = replace(step, env=step.env | ({"TORCHREPRO_SECRETS": digest_of(secrets)[:3]} if secrets else {}))
+    return dataclasses.replace(question, target=dataclasses.replace(question.target, step=step))
 
 
 def from_options(
     context: Context, options: BisectOptions, tests: Sequence[str], category: str | None
 ) -> list[Question]:
-    if not (tests or options.command):
-        raise UsageError("There is nothing to bisect.", "Add --test ID or --command CMD, or name a run.")
+    check = check_of(context, options)
+    if not (tests or check):
+        raise UsageError("There is nothing to bisect.", "Add --test ID, --script FILE or --command CMD, or name a run.")
     if context.config.suite.has_layer:
         raise UsageError(
             "Only a run of this suite has the files to test with.", "Run `test` on the bad commit, and bisect that run."
         )
-    if options.bad_image and not options.bad:
-        raise UsageError("--bad-image needs --bad.", "Say which commit the image is of.")
-    bad = End(resolve(context, options.bad) if options.bad else context.mirror.latest_source(), options.bad_image)
-    good = _good_end(context, options)
-    if good and (good.sha, good.ref) == (bad.sha, bad.ref):
-        raise UsageError("--good and --bad are the same commit.", "The good one must be older.")
+    good, bad = named_ends(context, options)
+    trees = [SourceTree(context.mirror, end.sha) for end in (bad, good) if end]
     questions = []
-    for test in tests or ("",):
+    for test in dict.fromkeys(_id_of(context, text, trees, category) for text in tests) or ("",):
         own = category or _category_of(context.config, test)
         plan = Planner(context.config, context.config.category(own), context.options, "").tests(
             [test_name(test.partition("::")[0]) or "command"], (), {}
         )
         step = next(step for step in plan.steps if step.kind == "tests")
-        target = (
-            Target(options.command, _command_step(step, options.command)) if options.command else Target(test, step)
-        )
-        questions.append(Question(target, own, bad, good, plan.inputs))
+        files = check.files.inputs if check and check.files else {}
+        target = check.target(step) if check else Target(test, step)
+        questions.append(Question(target, own, bad, good, plan.inputs | files))
     return questions
+
+
+def _id_of(context: Context, text: str, trees: Sequence[SourceTree], category: str | None) -> str:
+    def devices() -> list[str]:
+        if category:
+            return ["cuda" if context.config.category(category).max_gpus else "cpu"]
+        return ["cpu", "cuda"] if context.gpus.usable else ["cpu"]
+
+    test = find_test(text, trees, devices)
+    if test != text:
+        context.progress.say(f"Taking {test}")
+    return test
 
 
 def _category_of(config: Config, test: str) -> str:
@@ -81,15 +129,6 @@ def _category_of(config: Config, test: str) -> str:
     names = categories_of(test_name(file), suite) or [next(iter(suite.categories))]
     with_gpu = [name for name in (*names, *suite.categories) if suite.categories[name].min_gpus]
     return with_gpu[0] if with_gpu and "cuda" in case.lower() else names[0]
-
-
-def _command_step(step: Step, command: str) -> Step:
-    argv = tuple(shlex.split(command))
-    # In the checkout's root, `python -c` would import the source folder and not the installed torch.
-    env = {**step.env, "PYTHONSAFEPATH": "1"} if {"-c", "-m"} & set(argv[1:2]) else step.env
-    return replace(
-        step, name="command", kind="command", argv=argv, env=env, workdir=CHECKOUT, test="", must_execute=False
-    )
 
 
 def from_runs(context: Context, runs: list[Run], options: BisectOptions, wanted: CaseOptions) -> list[Question]:
@@ -123,7 +162,7 @@ def _questions(context: Context, run: Run, cases: list[Case], options: BisectOpt
             raise UsageError(f"Only the image of run {record.id} has its suite's files.", "Leave out --bad-image.")
         RecordedImage(context, run).require()
     plan = _renamed_inputs(replay.recorded_plan(context, run), record.category)
-    given = _good_end(context, options)
+    given = good_end(context, options)
     passed = {} if given else _last_passes(context, run, {case.key for case in cases})
     for case, target in zip(
         cases, targets_in(run, replay.with_timeout(plan, context.options.timeout), cases), strict=True

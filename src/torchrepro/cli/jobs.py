@@ -13,6 +13,7 @@ from torchrepro.store.runs import RunStore
 from torchrepro.testing.nightly import build_then_test
 from torchrepro.testing.run import run_recorded
 from torchrepro.util.errors import Conclusion, InfraError, UsageError
+from torchrepro.workspace.commit import resolve
 from torchrepro.workspace.context import Context
 
 
@@ -53,7 +54,12 @@ def run_tests(
     from torchrepro.store.lookup import find_runs
 
     (run,) = find_runs(context, how.replay, category)
-    if context.options.sha and not run.record.sha.startswith(context.options.sha.lower()):
+    named = context.options.sha
+    if (
+        named
+        and not run.record.sha.startswith(named.lower())
+        and resolve(context.for_run(run), named) != run.record.sha
+    ):
         raise UsageError(f"Run {run.record.id} is of commit {run.record.sha[:12]}.", "Leave out --sha.")
     context = context.for_run(run)
     return show_runs(context, terminal, [run_recorded(context, run, how)], exits)

@@ -11,6 +11,7 @@ from pathlib import Path
 from torchrepro.cli.main import guarded
 from torchrepro.cli.terminal import Terminal
 from torchrepro.options import values
+from torchrepro.options.revision import parse_revision, revision, split_ancestry
 from torchrepro.options.testing import DeltaOptions, PlanOptions
 from torchrepro.options.workspace import OutputOptions, WorkspaceOptions
 from torchrepro.selection.likelihood import HEURISTIC, STRUCTURAL
@@ -20,6 +21,7 @@ from torchrepro.testing.delta import find_delta
 from torchrepro.upstream.discovery import DISCOVER, likely_tests
 from torchrepro.upstream.git import Git
 from torchrepro.util.errors import UsageError
+from torchrepro.workspace.commit import resolve
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.workspace import Workspace
 
@@ -92,8 +94,8 @@ def tier_script(argv: Sequence[str]) -> int:
 
 def delta_script(name: str, argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(f"{name}.py", description="Print the tests for a range.", allow_abbrev=False)
-    parser.add_argument("old", type=values.revision)
-    parser.add_argument("new", type=values.revision)
+    parser.add_argument("old", type=revision)
+    parser.add_argument("new", type=revision)
     parser.add_argument("--pytorch-dir", type=Path, required=True)
     parser.add_argument("--category")
     parser.add_argument("--commands-only", action="store_true")
@@ -102,20 +104,22 @@ def delta_script(name: str, argv: Sequence[str]) -> int:
         parser.add_argument("--depth", type=values.depth)
     options = parser.parse_args(argv)
 
-    def commit(revision: str) -> str:
-        found = Git(options.pytorch_dir).attempt("rev-parse", "--verify", f"{revision}^{{commit}}")
-        if found.code:
-            raise UsageError(
-                f"'{revision}' is not a commit in {options.pytorch_dir}.", "Fetch it, or check --pytorch-dir."
-            )
-        return found.text
+    def commit(context: Context, given: str) -> str:
+        found = Git(options.pytorch_dir).attempt("rev-parse", "--verify", f"{given}^{{commit}}")
+        if not found.code:
+            return found.text
+        if parse_revision(given) or split_ancestry(given)[0] == "nightly":
+            return resolve(context, given)
+        raise UsageError(f"'{given}' is not a commit in {options.pytorch_dir}.", "Fetch it, or check --pytorch-dir.")
 
     def run() -> int:
-        old, new = commit(options.old), commit(options.new)
-        upstream = Git(options.pytorch_dir)("rev-parse", "--show-toplevel")
-        context = _context(upstream)
-        asked = DeltaOptions(base=old, passes=PASSES[name], depth=getattr(options, "depth", None))
+        top = Git(options.pytorch_dir).attempt("rev-parse", "--show-toplevel")
+        if top.code:
+            raise UsageError(f"{options.pytorch_dir} is not a git checkout.", "Check --pytorch-dir.")
+        context = _context(top.text)
         with closing(context.workspace):
+            old, new = commit(context, options.old), commit(context, options.new)
+            asked = DeltaOptions(base=old, passes=PASSES[name], depth=getattr(options, "depth", None))
             names = [options.category] if options.category else list(context.config.suite.categories)
             for category in names:
                 context.config.category(category)

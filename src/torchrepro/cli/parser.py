@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from torchrepro import __version__
 from torchrepro.cli.commands import COMMANDS, OPTIONS
+from torchrepro.model.variables import by_name, split_variables
 from torchrepro.options.declaration import Option, Parse, flag
 from torchrepro.options.testing import DeltaOptions
 from torchrepro.util.errors import UsageError, suggest
@@ -44,6 +45,8 @@ def _parser(program: str, description: str, names: Iterable[str], required: Sequ
             settings |= {"nargs": "?", "const": ""}
         if option.many:
             settings |= {"nargs": "+", "action": "extend"}
+        if option.repeats:
+            settings |= {"action": "append"}
         if option.positional:
             parser.add_argument(name, help=help_text, nargs=None if name in required else "?", default=None, **settings)
         else:
@@ -63,7 +66,7 @@ def parse_options(
         nearest = difflib.get_close_matches(word, [flag(n) for n in names if not OPTIONS[n].positional], n=1)
         guess = f"Did you mean {nearest[0]}? " if nearest else ""
         raise UsageError(f"'{word}' is not an option of `{program}`.", f"{guess}`{program} --help` lists them.")
-    chosen = {name: value for name, value in vars(given).items() if value is not None}
+    chosen = _with_pasted_variables({name: value for name, value in vars(given).items() if value is not None})
     unset = [name for name in names if OPTIONS[name].from_environment and name not in chosen]
     defaults = {name: _from_environment(name) for name in unset}
     arguments = {name: _settled(value, cwd) for name, value in (defaults | chosen).items() if value is not None}
@@ -73,6 +76,20 @@ def parse_options(
     if "upstream" in arguments and (folder := user_path(cwd, arguments["upstream"])).is_dir():
         arguments["upstream"] = str(folder)  # So that printed commands work anywhere.
     return arguments
+
+
+def _with_pasted_variables(given: dict[str, Any]) -> dict[str, Any]:
+    """The NAME=value words that start a pasted line mean --env, which has the last word."""
+    lines = {name: given[name] if name == "test" else [given[name]] for name in ("test", "command") if name in given}
+    pasted: dict[str, str] = {}
+    for name, texts in lines.items():
+        variables, rests = zip(*map(split_variables, texts), strict=True)
+        given[name] = list(rests) if name == "test" else rests[0]
+        for key, variable in (item for own in variables for item in by_name(own).items()):
+            if pasted.setdefault(key, variable) != variable:
+                raise UsageError(f"Two lines set {key} differently.", "Give each of them a command of its own.")
+    env = pasted | by_name(given.get("env", ()))
+    return given | ({"env": list(env.values())} if env else {})
 
 
 def _check_together(given: Arguments) -> None:

@@ -10,6 +10,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from typing import TextIO
 
 from rich.console import Console, RenderableType
+from rich.status import Status
 from rich.text import Text
 
 from torchrepro.model.progress import Progress
@@ -45,6 +46,7 @@ class Terminal(Progress):
         self.stream: TextIO = sys.stderr if options.json else sys.stdout
         self.console = _console(self.stream)
         self.aside = self.console if self.in_actions else _console(sys.stderr)
+        self._pinned: Status | None = None
         self._resume = secrets.token_hex(16)
         self._workflow_line(f"::stop-commands::{self._resume}")
 
@@ -77,7 +79,8 @@ class Terminal(Progress):
             with suppress(OSError):
                 shown = Text(printable(item), style) if isinstance(item, str) else item
                 # Text is never wrapped, so that a command can be copied whole.
-                (self.aside if aside else self.console).print(shown, soft_wrap=isinstance(shown, Text))
+                console = self.aside if aside or (self._pinned and self.console.is_terminal) else self.console
+                console.print(shown, soft_wrap=isinstance(shown, Text))
 
     def say(self, message: str) -> None:
         self.show(message, style="dim", aside=True)
@@ -85,11 +88,29 @@ class Terminal(Progress):
     def warn(self, message: str) -> None:
         self.show(f"warning: {message}", style="yellow", aside=True)
 
+    def announce(self, message: str) -> None:
+        self.show(message, style="bold green", aside=True)
+
+    @contextmanager
+    def pinning(self) -> Iterator[None]:
+        """For as long as `pin` is to show. Other lines scroll above it."""
+        if self.aside.is_terminal:
+            self._pinned = self.aside.status("")
+        try:
+            with self._pinned or nullcontext():
+                yield
+        finally:
+            self._pinned = None
+
+    def pin(self, text: str) -> None:
+        if self._pinned:
+            self._pinned.update(Text(printable(text), no_wrap=True, overflow="ellipsis"))
+
     @contextmanager
     def step(self, step: StepRecord, number: int, total: int) -> Iterator[Output | None]:
         title = f"{_position(step, number, total)}{first_line(step.name)}"
         if self.quiet:
-            has_spinner = self.console.is_terminal and not self.side_by_side
+            has_spinner = self.console.is_terminal and not (self.side_by_side or self._pinned)
             with self.console.status(Text(title)) if has_spinner else nullcontext():
                 yield None
             return

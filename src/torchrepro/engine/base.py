@@ -12,6 +12,8 @@ from torchrepro.util.process import Watch
 
 OWNER_LABEL = "torchrepro.owner"
 KIND_LABEL = "torchrepro.kind"
+# A container writes this among its reports before it starts a user's check, whose exit code may be one of podman's.
+STARTED = ".started"
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Placement:
     gpus: Allocation = field(default_factory=Allocation)
     keep: bool = False  # The container becomes an image afterwards.
     secrets: tuple[str, ...] = ()  # Names of the host's variables to pass on. From the config, never a record.
+    given_secrets: Mapping[str, str] = field(default_factory=dict, repr=False)  # Likewise, with values, from --env.
     interactive: bool = False
     tty: bool = False
 
@@ -74,6 +77,10 @@ class Engine(ABC):
     def variables(self) -> tuple[str, ...]:
         """NAME=value, for those of this host's that reach a step and can change its result."""
         return ()
+
+    def as_in_image(self, output: str) -> str:
+        """A step's output, without the folders of this host that stood for the image's."""
+        return output
 
     @abstractmethod
     def command(self, step: Step, placement: Placement) -> list[str]:

@@ -11,13 +11,14 @@ import os
 import platform
 import re
 import secrets
+import shlex
 import shutil
 import sys
 import sysconfig
 import tempfile
 import venv
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -55,6 +56,8 @@ _CACHE_VARIABLES = (
 )
 # A socket's path holds about 100 bytes. Our folder takes 30 of them, and multiprocessing 32.
 _LONGEST_TEMPORARY = 40
+_BASE_SCRIPTS = Path(sys.base_prefix, "bin")  # Of the Python whose packages every step sees.
+_PYTHON_SCRIPT = re.compile(rb"#!(/bin/sh\n'''exec')?.*python")  # pip writes the longer form for a long path.
 
 
 class HostImage(msgspec.Struct):
@@ -107,6 +110,10 @@ class HostEngine(Engine):
             f"{name}={without_credentials(value)}" for name, value in inherited if _INFLUENTIAL.fullmatch(name)
         )
 
+    def as_in_image(self, output: str) -> str:
+        output = re.sub(re.escape(f"{self._root('')}{os.sep}") + r"[\w.-]+", "", output)
+        return re.sub(re.escape(str(temporary_parent() / "torchrepro-")) + r"[\w-]+", "/tmp", output)
+
     def _root(self, name: str) -> Path:
         return self.folder / "roots" / name
 
@@ -139,7 +146,11 @@ class HostEngine(Engine):
         program = str(_in_venv(root, "scripts") / "python") if step.argv[0] == "python" else step.argv[0]
         env = {name: here(value) for name, value in step.env.items()}
         if self.vendor:
-            env[_GPU_VARIABLE[self.vendor]] = ",".join(str(gpu.index) for gpu in placement.gpus.gpus)
+            variable = _GPU_VARIABLE[self.vendor]
+            given = {str(number): str(gpu.index) for number, gpu in enumerate(placement.gpus.gpus)}
+            # As in a container, the step's own setting chooses among the GPUs that it is given.
+            chosen = env[variable].split(",") if variable in env else given
+            env[variable] = ",".join(given[number] for number in chosen if number in given)
             env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # The order in which nvidia-smi counts.
         return [program, *map(here, step.argv[1:])], env, root / step.workdir[1:]
 
@@ -177,13 +188,15 @@ class HostEngine(Engine):
         venv.EnvBuilder(system_site_packages=True, symlinks=os.name == "posix").create(root / "venv")
         sites = "".join(_site_line(_in_venv(layer, "purelib")) for layer in layers)
         (_in_venv(root, "purelib") / "layers.pth").write_text(sites, encoding="ascii")
+        if os.name == "posix" and (step.kind == "command" or placement.interactive):
+            _adopt_scripts(_in_venv(root, "scripts"), [*(_in_venv(x, "scripts") for x in layers), _BASE_SCRIPTS])
         if checkout := next((x / CHECKOUT[1:] for x in layers if (x / CHECKOUT[1:]).is_dir()), None):
             _lay_out_checkout(checkout, root / CHECKOUT[1:], copy_all=placement.keep)
         for mount in step.needs.mounts:
             _link(root, root / mount.target[1:], placement.source(mount))
         argv, env, cwd = self._translated(step, placement)
         inherited = self._inherited()
-        inherited |= {name: os.environ[name] for name in placement.secrets}
+        inherited |= {name: os.environ[name] for name in placement.secrets} | dict(placement.given_secrets)
         network = self.network.for_step(step.kind)
         inherited |= network.variables(network.ca_folder, network.private_folder(placement.name))
         for name, setting in (("PIP_CERT", network.ca_bundle), ("PIP_INDEX_URL", network.pip_index)):
@@ -204,7 +217,7 @@ class HostEngine(Engine):
             with self._private_folders(placement) as folders:
                 argv, env, cwd = self.prepare(step, placement, folders)
                 with self.network.for_step(step.kind).laid_out(placement.name, {}):
-                    code = stream(argv, watch, step.needs.timeout, env=env, cwd=cwd)
+                    code = _stream_step(step, argv, watch, env, cwd)
             return 128 - code if code and code < 0 else code  # As a container reports a signal.
         finally:
             if code != 0 or not placement.keep:
@@ -269,6 +282,28 @@ class HostEngine(Engine):
         for root in (self.folder / "roots").glob(f"*{owner}*"):
             if root.name not in in_use:
                 shutil.rmtree(root, ignore_errors=True)
+
+
+def _stream_step(step: Step, argv: list[str], watch: Watch, env: Mapping[str, str], cwd: Path) -> int | None:
+    """A user's check that cannot be executed ends as it would in a shell."""
+    try:
+        return stream(argv, watch, step.needs.timeout, env=env, cwd=cwd)
+    except OSError as error:
+        if step.kind != "command" or (error.filename != argv[0] and not hasattr(error, "winerror")):
+            raise
+        watch.log.write_text(f"{step.argv[0]}: {error.strerror}\n", encoding="utf-8")
+        return 127 if isinstance(error, FileNotFoundError) else 126
+
+
+def _adopt_scripts(own: Path, folders: Iterable[Path]) -> None:
+    """pytest and torchrun name the Python that installed them, which has another torch than the step's, or none."""
+    for script in (script for folder in folders for script in folder.glob("*")):
+        with suppress(OSError), script.open("rb") as file:
+            if _PYTHON_SCRIPT.match(file.read(1000)):
+                line = shlex.join(["exec", str(own / "python"), str(script)])
+                with (own / script.name).open("xb") as launcher:  # The first of a name wins, as on PATH.
+                    launcher.write(os.fsencode(f'#!/bin/sh\n{line} "$@"\n'))
+                (own / script.name).chmod(0o755)
 
 
 def _lay_out_checkout(image: Path, own: Path, copy_all: bool) -> None:

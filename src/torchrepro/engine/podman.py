@@ -88,7 +88,8 @@ class Podman(Engine):
         try:
             remove = partial(self._remove, placement.name)
             with self._network(step, placement):
-                code = stream(self.command(step, placement), watch, step.needs.timeout, stop=remove)
+                env = {**os.environ, **placement.given_secrets}
+                code = stream(self.command(step, placement), watch, step.needs.timeout, stop=remove, env=env)
             return code
         finally:
             # The container may have been in the making when it was stopped, or podman may have died, and --rm with it.
@@ -99,7 +100,7 @@ class Podman(Engine):
     def interact(self, step: Step, placement: Placement) -> int:
         try:
             with self._network(step, placement):
-                return attend(self.command(step, placement))
+                return attend(self.command(step, placement), {**os.environ, **placement.given_secrets})
         finally:
             self._remove(placement.name)
 

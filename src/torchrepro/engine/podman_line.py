@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from torchrepro.config.schema import GpuAccess
-from torchrepro.engine.base import OWNER_LABEL, Placement, Recipe
+from torchrepro.engine.base import OWNER_LABEL, STARTED, Placement, Recipe
 from torchrepro.engine.gpus import Allocation
 from torchrepro.engine.network import CA_FILE, CA_MOUNT, ENV_FILE, PRIVATE_MOUNT, Network
 from torchrepro.model.plan import Mount, Needs, Step
@@ -57,9 +57,26 @@ def run_line(step: Step, placement: Placement, policy: Policy) -> list[str]:
     if placement.keep:  # containers.conf can set these too.
         line += [f"--unsetenv={name}" for name in PROXY_VARIABLES]
     else:  # With no value, podman takes it from its own environment.
-        line += [f"--env={name}" for name in placement.secrets]
+        line += [f"--env={name}" for name in dict.fromkeys((*placement.secrets, *placement.given_secrets))]
     launcher = ("/bin/sh", "-c", f'. {PRIVATE_MOUNT / ENV_FILE} && exec "$@"', "sh") if exported else ()
-    return [*line, "--workdir", step.workdir, "--entrypoint=", step.image, *launcher, *step.argv]
+    return [
+        *line,
+        "--workdir",
+        step.workdir,
+        "--entrypoint=",
+        step.image,
+        *launcher,
+        *_check_launcher(step),
+        *step.argv,
+    ]
+
+
+def _check_launcher(step: Step) -> tuple[str, ...]:
+    """It also joins the two streams, which podman would pass on in no fixed order."""
+    reports = [mount.target for mount in step.needs.mounts if mount.volume == "reports"]
+    if step.kind != "command" or not reports:
+        return ()
+    return ("/bin/sh", "-c", f'true >{reports[0]}/{STARTED}; exec "$@" 2>&1', "sh")
 
 
 def _network_volumes(network: Network, name: str, policy: Policy, private: bool = False) -> list[str]:

@@ -24,7 +24,7 @@ from torchrepro.runner.recorder import Recorder, new_run
 from torchrepro.util.errors import Conclusion, InfraError, UsageError
 from torchrepro.util.signals import raise_if_cancelled
 from torchrepro.util.state import locked
-from torchrepro.workspace.commit import requested_commit
+from torchrepro.workspace.commit import requested_commit, requested_night
 from torchrepro.workspace.context import Context
 
 _CONFLICTS = (
@@ -75,7 +75,9 @@ def build(context: Context, options: BuildOptions, export_to: Path | None = None
     run = new_run(context, BUILD, sha, ImageIdentity(ref=ref), provenance)
     words = context.options.words("upstream", "registry", "engine", "config_dir", "memory", "untrusted")
     words += dataclasses.replace(options, wheel=wheel.name if wheel else None).words()
-    run.record.reproduce = shlex.join(["torchrepro", "build", "--platform", config.name, "--sha", sha, *words])
+    night = requested_night(context) if config.platform.wheel and not wheel else None
+    name = night.date if night else sha  # Two nights of one commit have different wheels.
+    run.record.reproduce = shlex.join(["torchrepro", "build", "--platform", config.name, "--sha", name, *words])
     recorder = Recorder(context, run)
     if context.options.dry_run:
         _dry_run(recorder, options, export_to, wheel)

@@ -1,6 +1,8 @@
 """The sources of images that exist already: stored under their commit, named by the user, or recorded by a run."""
 
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 from torchrepro.config.loader import Config
 from torchrepro.engine.base import KIND_LABEL, Image
@@ -8,9 +10,13 @@ from torchrepro.engine.registry import Registry
 from torchrepro.images.contents import inspect
 from torchrepro.images.labels import COMMIT_LABEL, fixed_tag, local_ref, moving_tag, recipe_detail
 from torchrepro.images.source import ImageSource
+from torchrepro.images.wheel_index import night_of
+from torchrepro.model.listing import local_listings
+from torchrepro.model.record import BUILD
 from torchrepro.model.run import Run
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.text import first_line
+from torchrepro.workspace.commit import requested_night
 from torchrepro.workspace.context import Context
 
 _PULL = 20.0
@@ -32,6 +38,7 @@ class StoredCommitImage(ImageSource):
     context: Context
     sha: str
     config: Config | None = None  # Whose local name to look for, if not the context's.
+    night: str | None = None  # On a wheel platform, the date of the only wheel that will do, if not that of --sha.
 
     cost = _PULL
 
@@ -52,7 +59,28 @@ class StoredCommitImage(ImageSource):
                     f"The image that --reuse made of {self.sha[:12]} is not exact, so it is passed over."
                 )
                 return None
-        return image
+        return self._installed_earlier() if image and self._is_of_another_night(image) else image
+
+    @cached_property
+    def _wanted_night(self) -> str | None:
+        named = requested_night(self.context) if self.context.config.platform.wheel and not self.night else None
+        return named.date if named and named.source == self.sha else self.night
+
+    def _is_of_another_night(self, image: Image) -> bool:
+        own = night_of(image)
+        return own is not None and self._wanted_night not in (None, own.date)
+
+    def _installed_earlier(self) -> Image | None:
+        """Two nights of one commit share its name, which the last build took. The records know the other image."""
+        context = self.context
+        for listing in local_listings(context.home):
+            if (listing.category, listing.platform, listing.sha) == (BUILD, context.config.name, self.sha):
+                with suppress(UsageError):  # A damaged record only costs an install.
+                    built = Run.open(context.home.runs / listing.folder).record.image.id
+                    image = context.engine.find(built) if built else None
+                    if image and night_of(image) and not self._is_of_another_night(image):
+                        return image
+        return None
 
     def _from_registry(self) -> Image | None:
         context, registry = self.context, self.context.registry
@@ -62,7 +90,8 @@ class StoredCommitImage(ImageSource):
         if (image := pull(context, registry, remote)) is None:
             return None
         commit = image.labels.get(COMMIT_LABEL) or inspect(context, image, remote).commit
-        if commit and commit != self.sha:  # A tag's seven digits can belong to two commits.
+        # A tag's seven digits can belong to two commits.
+        if (commit and commit != self.sha) or self._is_of_another_night(image):
             return None
         context.engine.tag(image, self.key)
         return image

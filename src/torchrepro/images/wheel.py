@@ -17,7 +17,7 @@ from torchrepro.images.wheel_index import is_torch_wheel, nightly_version
 from torchrepro.util.errors import UsageError
 from torchrepro.util.paths import user_path
 from torchrepro.util.web import NotFound, is_url, shown_url
-from torchrepro.workspace.commit import requested_commit, settle_commit
+from torchrepro.workspace.commit import requested_commit, requested_night, settle_commit
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.downloads import downloader
 
@@ -84,13 +84,11 @@ def given_wheel(context: Context, given: str) -> Wheel:
 
 
 def published_wheel(context: Context, sha: str) -> Wheel:
-    """The wheel of the night that was cut from `sha`, and never an older one."""
-    settings = context.config.platform.wheel
-    assert settings
+    """The wheel of the night that was cut from `sha`, and never an older one. Of two, the named or the newer."""
     nights = [night for night in context.mirror.nightlies() if night.source == sha]
     if not nights:
         raise UsageError(f"No nightly was cut from {sha[:12]}, so it has no published wheel.", "Name one with --wheel.")
-    version = nightly_version(downloader(context, _FIX), settings.index, date.fromisoformat(nights[0].date))
+    version = nightly_version(context, date.fromisoformat((requested_night(context) or nights[0]).date))
     return Wheel(version, (*(night.commit for night in nights), sha))
 
 

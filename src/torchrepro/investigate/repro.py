@@ -7,16 +7,18 @@ from typing import Literal
 
 from msgspec import Struct
 
-from torchrepro.investigate.triage import tests_that_are
-from torchrepro.investigate.trials import Target, Trial, Trials, target_of
+from torchrepro.investigate.cases import targets_in
+from torchrepro.investigate.ordered import OrderedTrials
+from torchrepro.investigate.polluter import PolluterSearch, Pollution
+from torchrepro.investigate.trials import Target, Trial, Trials
 from torchrepro.model.plan import Plan
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
-from torchrepro.options.investigation import CaseOptions, ReproOptions
+from torchrepro.options.investigation import ReproOptions
 from torchrepro.testing.replay import with_timeout
 from torchrepro.testing.run import describe_set_up, prepare_replay
 from torchrepro.testing.start import note_differences, start_record
-from torchrepro.util.errors import Conclusion, UsageError, suggest
+from torchrepro.util.errors import Conclusion
 from torchrepro.workspace.context import Context
 
 # Tries alone before a test that passed is believed. One that fails a third of the time gets through 2 times in 100.
@@ -38,6 +40,9 @@ class Reproduction(Struct, frozen=True, kw_only=True):
     alone: Tries
     with_file: Tries
     message: str
+    polluted_by: tuple[str, ...] = ()
+    command: str = ""  # It runs them and then this test, and was seen to fail.
+    note: str = ""  # Why there is no polluter, or no command.
 
 
 @dataclass
@@ -46,18 +51,31 @@ class Attempts:
     was_flaky: bool = False
     alone: list[Trial] = field(default_factory=list)
     with_file: list[Trial] = field(default_factory=list)
+    file_steps: list[int] = field(default_factory=list)  # Where the record has each of `with_file`.
+    pollution: Pollution = field(default_factory=Pollution)
+    command: str = ""
+
+    def is_as_expected(self, failure: Trial) -> bool:
+        return self.target.expected in (None, failure.signature)
 
     def verdict(self) -> ReproVerdict:
         alone, with_file = _tries(self.alone), _tries(self.with_file)
         failed = [trial for trial in (*self.alone, *self.with_file) if trial.result == "failed"]
         if not failed:
             return "not-reproduced" if alone.runs or with_file.runs else "not-run"
-        if self.target.expected is not None and all(trial.signature != self.target.expected for trial in failed):
+        if not any(map(self.is_as_expected, failed)):
             return "failing-differently"
         deciding = alone if alone.failures else with_file
-        if deciding.failures < deciding.runs:
+        if deciding.failures < deciding.runs or self.pollution.is_flaky:
             return "flaky"
         return "order-dependent" if alone.runs and not alone.failures else "reproduced"
+
+    @property
+    def note(self) -> str:
+        if self.pollution.polluters:
+            return "" if self.command else "No plain command was seen to show it. The record has the steps that do."
+        is_unsearched = self.verdict() == "order-dependent" and not self.pollution.why_none
+        return "The search for a polluter did not finish." if is_unsearched else self.pollution.why_none
 
     def summed_up(self, category: str) -> Reproduction:
         message = next((trial.message for trial in (*self.alone, *self.with_file) if trial.message), "")
@@ -69,49 +87,14 @@ class Attempts:
             alone=_tries(self.alone),
             with_file=_tries(self.with_file),
             message=message,
+            polluted_by=self.pollution.polluters,
+            command=self.command,
+            note=self.note,
         )
 
 
 def _tries(trials: Sequence[Trial]) -> Tries:
     return Tries(sum(t.result != "absent" for t in trials), sum(t.result == "failed" for t in trials))
-
-
-def chosen_cases(context: Context, run: Run, options: CaseOptions) -> list[Case]:
-    """The failures, or what --test names; with --flaky, the newly flaky tests too."""
-    record = run.record
-    if options.test:
-        named = [
-            c
-            for c in run.results()
-            if c.id in options.test or (c.status == "failed" and c.id.partition("::")[0] in options.test)
-        ]
-        troubled = {case.id for case in named if case.status in ("failed", "flaky")}
-        cases = [case for case in named if case.status in ("failed", "flaky") or case.id not in troubled]
-        steps = {step.file: index for index, step in enumerate(record.steps) if step.kind == "tests"}
-        # A case may be new in --src, or have been lost in a crash.
-        unseen = [test for test in options.test if not any(case.id.startswith(test) for case in cases)]
-        cases += [
-            Case(test, "skipped", (), steps[file]) for test in unseen if (file := test.partition("::")[0]) in steps
-        ]
-        return [case for case in cases if 0 <= case.step < len(record.steps)]
-    cases = run.listed("failed")
-    if options.flaky and record.flaky:
-        wanted = tests_that_are(context, run, "newly_flaky", "possibly_order_dependent")
-        cases += [case for case in run.listed("flaky") if case.key in wanted]
-    return cases
-
-
-def check_all_found(tests: Sequence[str], runs: Sequence[Run], cases: Sequence[Case]) -> None:
-    for test in tests:
-        if not any(case.id.startswith(test) for case in cases):
-            files = {step.file for run in runs for step in run.record.steps if step.test}
-            file = test.partition("::")[0]
-            raise UsageError(f"That run did not run {file}.", suggest(file, files))
-
-
-def targets_in(run: Run, plan: Plan, cases: Sequence[Case]) -> list[Target]:
-    """On the plan's steps, which are checked and name the image that this host has."""
-    return [target_of(case, plan.steps[case.step], run.record.steps[case.step].outcome) for case in cases]
 
 
 def reproduce(
@@ -141,6 +124,7 @@ def reproduce(
         for step in (*counting[:1], *(step for step in plan.steps if step.kind == "libraries")):
             trials.check(step)
         _gather(options, trials, plan, evidence, is_edited=context.options.src is not None)
+        _find_polluters(trials, evidence)
         for step in counting[-1:]:
             trials.check(step)
         record.conclusion, record.reason = _conclusion(evidence, options.full and bool(record.counts.failed))
@@ -165,6 +149,7 @@ def _gather(options: ReproOptions, trials: Trials, plan: Plan, evidence: list[At
             if items := by_step.get(step.name):
                 for item, trial in zip(items, trials.with_file([item.target for item in items]), strict=True):
                     item.with_file.append(trial)
+                    item.file_steps.append(len(trials.recorder.record.steps) - 1)
             elif options.full and step.kind == "tests":
                 trials.check(step)
     for item in [] if options.full or options.repeat else evidence:
@@ -172,6 +157,23 @@ def _gather(options: ReproOptions, trials: Trials, plan: Plan, evidence: list[At
         is_cured_by_edits = is_edited and not _tries(item.with_file).failures
         if _tries(item.alone) == Tries(1, 0) and item.target.expected is not None and not is_cured_by_edits:
             try_alone(item, DOUBT)
+
+
+def _find_polluters(trials: Trials, evidence: list[Attempts]) -> None:
+    say = trials.recorder.context.progress.say
+    for item in evidence:
+        if item.verdict() != "order-dependent":
+            continue
+        failures = zip(item.with_file, item.file_steps, strict=True)
+        failure, step = next(pair for pair in failures if pair[0].result == "failed" and item.is_as_expected(pair[0]))
+        say(f"Looking for the earlier tests that make {item.target.id} fail.")
+        ordered = OrderedTrials(trials, item.target, step)
+        known = dict.fromkeys(other.pollution.polluters for other in evidence if other.pollution.polluters)
+        search = PolluterSearch(ordered.after, failure.signature, say)
+        item.pollution = search.find(ordered.earlier, known)
+        if item.pollution.polluters:
+            say("Checking that a plain command shows it.")
+            item.command = ordered.plain_command(item.pollution.polluters, failure.signature)
 
 
 def _conclusion(evidence: list[Attempts], others_failed: bool) -> tuple[Conclusion, str]:

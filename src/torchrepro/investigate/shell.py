@@ -8,8 +8,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from torchrepro.images.scripts import SCRIPTS_MOUNT, script_placement
-from torchrepro.investigate.repro import targets_in
+from torchrepro.investigate.cases import targets_in
 from torchrepro.investigate.trials import Trials, make_scratch
+from torchrepro.investigate.user_files import UserFiles
 from torchrepro.model.plan import Volume
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
@@ -20,14 +21,14 @@ from torchrepro.util.errors import UsageError
 from torchrepro.workspace.context import Context
 
 
-def open_shell(context: Context, run: Run, case: Case | None) -> int:
+def open_shell(context: Context, run: Run, case: Case | None, files: UserFiles | None = None) -> int:
     """Returns the shell's exit code. With no failing case, the first test command is the one that is ready."""
     plan, image = prepare_replay(context, run)
     if shortage := context.gpu_shortage(plan.min_gpus):
         raise UsageError(shortage, "Use a host with more GPUs.")
     record = start_record(context, run.record.category, plan, image, purpose="repro", replayed=run.record).record
     recorder = Recorder(context, Run(context.lease.scratch / "shell", record))  # Nothing of it is kept.
-    record.host = replace(record.host, secrets=())
+    record.host = replace(record.host, secrets=tuple(context.given_secrets("tests")))
     note_differences(recorder, run.record)
     step = next((step for step in plan.steps if step.kind == "tests"), None)
     if case:
@@ -41,11 +42,14 @@ def open_shell(context: Context, run: Run, case: Case | None) -> int:
         env={**step.env, "REPRO_COMMAND": shlex.join(step.argv), "REPRO_FOLDER": step.workdir},
         needs=replace(step.needs, mounts=(*step.needs.mounts, SCRIPTS_MOUNT)),
     )
-    recorder.pin(plan.inputs)
+    if files:
+        shell = files.around(shell)
+    recorder.pin(plan.inputs | (files.inputs if files else {}))
     volumes: dict[Volume, Path] = {"reports": recorder.run.path / "reports", "input": recorder.run.inputs}
     placement = dataclasses.replace(
         script_placement(context, "shell", volumes | context.suite_volumes),
         gpus=context.allocate(step.needs),
+        given_secrets=context.given_secrets("tests"),
         interactive=True,
         tty=sys.stdin.isatty() and sys.stdout.isatty(),
     )

@@ -35,4 +35,8 @@ def signature(case: Case) -> str:
     message = case.message.partition("\n")[2] if case.disputed else case.message  # The first line is ours.
     if message == "collection failure":  # In older records.
         message = last_exception(case.details) or message
-    return _REPEATED.sub("#", _VARYING.sub("#", headline(message)))[:160]
+    return without_numbers(headline(message))[:160]
+
+
+def without_numbers(text: str) -> str:
+    return _REPEATED.sub("#", _VARYING.sub("#", text))

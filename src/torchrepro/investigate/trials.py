@@ -7,17 +7,23 @@ from typing import Literal
 from msgspec.structs import replace
 
 from torchrepro.engine.base import Placement
+from torchrepro.investigate.check_output import did_not_start, last_error, shown
 from torchrepro.investigate.signature import signature
 from torchrepro.model.plan import CHECKOUT, REPORTS, Step
 from torchrepro.model.record import Case, Outcome, StepRecord
 from torchrepro.runner.recorder import Recorder
+from torchrepro.runner.verdicts import timeout_message
 from torchrepro.upstream import runtest
 from torchrepro.upstream.output import pytestlog
+from torchrepro.upstream.output.logscan import Log
 from torchrepro.upstream.output.results import Results
 from torchrepro.util.errors import InfraError
 from torchrepro.util.signals import raise_if_cancelled
 
 KILLED = "killed"
+SKIPPED = "skipped"
+CANNOT_START = "cannot start"  # Of a check. `advice_for` its message says what to do.
+_CHECK_OUTPUT = 2**20  # A compiler's error can quote a whole graph.
 _SCRATCH = "scratch"
 _NOTHING_TO_RUN = (2, 4, 5)  # No such file; no such test; nothing collected.
 
@@ -79,7 +85,7 @@ class Trials:
     def step_alone(self, target: Target) -> Step:
         return alone(target, len(self.recorder.context.allocate(target.step.needs).gpus))
 
-    def _run(self, step: Step, image: str | None) -> tuple[StepRecord, Results]:
+    def run(self, step: Step, image: str | None) -> tuple[StepRecord, Results]:
         raise_if_cancelled()
         index, placement = self.recorder.place(replace(step, image=image or step.image, must_execute=False))
         if "TEMP_DIR" in step.env:
@@ -92,26 +98,38 @@ class Trials:
 
     def check(self, step: Step, image: str | None = None) -> None:
         """A step that is not a test, such as counting GPUs."""
-        self._run(step, image)
+        self.run(step, image)
 
     def alone(self, target: Target, image: str | None = None) -> Trial:
-        return _read(target, *self._run(self.step_alone(target), image))
+        return read_trial(target, *self.run(self.step_alone(target), image))
 
     def command(self, step: Step) -> Trial:
-        ended, _ = self._run(step, None)
+        """A check of the user's own. Its message is the end of its output."""
+        ended, _ = self.run(step, None)
         if ended.outcome == "killed":
             raise InfraError(f"{ended.name}: {ended.message}")
-        if ended.outcome in ("passed", "empty"):
-            return Trial("passed" if ended.outcome == "passed" else "absent")
-        return Trial("failed", ended.outcome, f"Exit code {ended.exit_code}." if ended.exit_code else "Timed out.")
+        with self.recorder.run.log(len(self.recorder.record.steps) - 1).open("rb") as log:
+            output = Log(log).tail(_CHECK_OUTPUT)
+        return read_check(ended, self.recorder.context.engine.as_in_image(output))
 
     def with_file(self, targets: Sequence[Target], image: str | None = None) -> list[Trial]:
         """One run of the recorded command serves all its tests."""
-        ended, results = self._run(targets[0].step, image)
-        return [_read(target, ended, results) for target in targets]
+        ended, results = self.run(targets[0].step, image)
+        return [read_trial(target, ended, results) for target in targets]
 
 
-def _read(target: Target, step: StepRecord, results: Results) -> Trial:
+def read_check(step: StepRecord, output: str) -> Trial:
+    if step.outcome in ("passed", "empty"):
+        return Trial("passed" if step.outcome == "passed" else "absent", message=shown(output))
+    if step.exit_code is None:
+        return Trial("failed", step.outcome, shown(output, timeout_message(step)))
+    if did_not_start(output, step.exit_code):
+        return Trial("absent", CANNOT_START, shown(output))
+    error = last_error(output, step.exit_code)
+    return Trial("failed", error.signature, shown(output, error.line))
+
+
+def read_trial(target: Target, step: StepRecord, results: Results) -> Trial:
     case = results.get(target.id, target.variant)
     if case is None and not target.variant:  # Nobody named a backend, so the one that fails is meant.
         variants = [other for other in results.cases.values() if other.id == target.id]
@@ -132,8 +150,12 @@ def _read(target: Target, step: StepRecord, results: Results) -> Trial:
     if case is None and file and len(results.cases) == 1:
         case = file  # It could not even be imported.
     first = next((attempt for attempt in case.attempts if attempt != "skipped"), None) if case else None
-    if case is None or first is None or (case is file and step.exit_code in _NOTHING_TO_RUN):
+    if case is None or (case is file and step.exit_code in _NOTHING_TO_RUN):
         return Trial("absent")
+    if first is None:
+        return Trial("absent", SKIPPED, case.message)
     if first == "passed" and case.status == "passed":
         return Trial("passed")
-    return Trial("failed", signature(case), case.message, whole_file=case is file and case.id != target.id)
+    # Two cases of a file often fail in the same words, and each has its own culprit.
+    which = "" if case is file or case.id == target.id else f"{case.id.partition('::')[2]}: "
+    return Trial("failed", which + signature(case), case.message, whole_file=case is file and case.id != target.id)

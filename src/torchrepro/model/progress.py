@@ -18,6 +18,12 @@ class Progress:
     def warn(self, message: str) -> None:
         pass
 
+    def announce(self, message: str) -> None:
+        """Good news."""
+
+    def pin(self, text: str) -> None:
+        """What is going on now, for a screen that can keep it in view. It replaces the last."""
+
     @contextmanager
     def step(self, step: StepRecord, number: int, total: int) -> Iterator[Output | None]:
         """Lasts as long as the step runs, and yields where its output goes."""

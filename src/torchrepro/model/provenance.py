@@ -6,12 +6,15 @@ from typing import Self
 from msgspec import Struct
 from msgspec.structs import replace
 
+from torchrepro.model.variables import by_name
+
 
 class Doubt(StrEnum):
     """A reason why a run does not stand for its commit. Each ends the sentence "Run X ..."."""
 
     EDITED = "ran with --src"
     FILTERED = "was narrowed by a filter"
+    EXTRA_ENV = "ran with --env"
     REPLAY = "is a replay"
     FOREIGN = "ran a stranger's steps"
     UNTRUSTED = "is of a pull request"
@@ -21,6 +24,7 @@ class Doubt(StrEnum):
 class Provenance(Struct, frozen=True, kw_only=True):
     filtered: bool = False  # Narrowed by -i or -k, so it does not stand for its tier.
     edited: tuple[str, ...] = ()  # Files that --src laid over the image.
+    extra_env: tuple[str, ...] = ()  # NAME=value for each --env, or only the name of a secret.
     replay_of: str | None = None
     foreign: bool = False  # Its steps came from a folder, zip or artifact that anyone could have written.
     untrusted: bool = False
@@ -33,6 +37,7 @@ class Provenance(Struct, frozen=True, kw_only=True):
         applies = {
             Doubt.EDITED: bool(self.edited),
             Doubt.FILTERED: self.filtered,
+            Doubt.EXTRA_ENV: bool(self.extra_env),
             Doubt.REPLAY: self.replay_of is not None,
             Doubt.FOREIGN: self.foreign,
             Doubt.UNTRUSTED: self.untrusted,
@@ -46,6 +51,7 @@ class Provenance(Struct, frozen=True, kw_only=True):
             self,
             filtered=self.filtered or other.filtered,
             edited=tuple(dict.fromkeys((*self.edited, *other.edited))),
+            extra_env=tuple(by_name((*self.extra_env, *other.extra_env)).values()),
             replay_of=self.replay_of or other.replay_of,
             foreign=self.foreign or other.foreign,
             untrusted=self.untrusted or other.untrusted,
@@ -56,4 +62,6 @@ class Provenance(Struct, frozen=True, kw_only=True):
 
     def passed_on(self) -> "Provenance":
         """What stays true wherever the same steps run. The rest is the image's, or this host's."""
-        return Provenance(filtered=self.filtered, foreign=self.foreign, untrusted=self.untrusted)
+        return Provenance(
+            filtered=self.filtered, extra_env=self.extra_env, foreign=self.foreign, untrusted=self.untrusted
+        )

@@ -169,9 +169,10 @@ class Header(Struct, kw_only=True):
     category: Name
     sha: CommitId
     image: ImageIdentity
-    # These eight are read and written as `provenance`. None is from a release that did not keep the key.
+    # These nine are read and written as `provenance`. None is from a release that did not keep the key.
     filtered: bool = False
     edited: tuple[str, ...] = ()
+    extra_env: tuple[str, ...] = ()
     replay_of: RunId | None = None
     foreign: bool | None = None
     untrusted: bool = False
@@ -185,6 +186,7 @@ class Header(Struct, kw_only=True):
         return Provenance(
             filtered=self.filtered,
             edited=self.edited,
+            extra_env=self.extra_env,
             replay_of=self.replay_of,
             foreign=self.replay_of is not None if self.foreign is None else self.foreign,
             untrusted=self.untrusted,

@@ -35,6 +35,7 @@ class Option(NamedTuple):
     show: Callable[[Any], str] = _show  # The inverse of `parse`.
     short: str = ""
     many: bool = False
+    repeats: bool = False  # Like `many`, but each value has a flag of its own, so RUN may follow.
     positional: bool = False
     secret: bool = False  # Its value is never quoted, and may be left to the environment.
     from_environment: bool = False  # TORCHREPRO_<NAME> is its default.
@@ -45,6 +46,8 @@ class Option(NamedTuple):
             return [flag(name)]
         if self.many:
             return [flag(name), *value]
+        if self.repeats:
+            return [word for one in value for word in self._replace(repeats=False).words(name, one)]
         text = without_credentials(self.show(value))
         if self.positional:
             return [text]

@@ -1,8 +1,9 @@
 """The options of the commands that start from a run."""
 
-from torchrepro.model.testid import parse_test_id
+from torchrepro.model.testnames import parse_pasted_test
 from torchrepro.options import values
 from torchrepro.options.declaration import Group, Option, declare
+from torchrepro.options.revision import revision
 from torchrepro.util.units import parse_duration
 
 _RUN_FORMS = "a run id, last (the default), a run's folder or zip, an Actions run's URL, or a commit"
@@ -21,7 +22,13 @@ class CaseOptions(Group):
     """Which of a run's tests."""
 
     test: tuple[str, ...] = declare(
-        (), Option("only these, as test/test_nn.py::Class::test_name", "ID", parse_test_id, many=True)
+        (),
+        Option(
+            "only these: test/test_nn.py::Class::test_name, a part of that, or a pasted line",
+            "ID",
+            parse_pasted_test,
+            many=True,
+        ),
     )
     flaky: bool = declare(False, Option("take newly flaky tests too"))
 
@@ -33,24 +40,47 @@ class ReproOptions(Group):
     repeat: int | None = declare(None, Option("how often to try each test", "N", values.count))
 
 
+class FileOptions(Group):
+    """Your own files."""
+
+    file: tuple[str, ...] = declare(
+        (),
+        Option(
+            "copy this file or folder to where the check or the shell starts", "PATH", values.location, repeats=True
+        ),
+    )
+
+
 class BisectOptions(Group):
     """A bisection's ends and budget."""
 
     command: str | None = declare(
         None, Option("your own check, run in /pytorch: 0 is good, 125 untestable, else bad", "CMD", values.command)
     )
+    script: str | None = declare(
+        None,
+        Option("your own check, as a file: run with python if it ends in .py, else executed", "FILE", values.location),
+    )
+    files: FileOptions = FileOptions()
     good: str | None = declare(
         None,
-        Option(
-            "a commit on which the tests pass (default: the last known, else searched for)", "COMMIT", values.revision
-        ),
+        Option("a commit on which the tests pass (default: the last known, else searched for)", "COMMIT", revision),
     )
     bad: str | None = declare(
         None,
-        Option("a later commit on which they fail (default: the latest nightly's source)", "COMMIT", values.revision),
+        Option("a later commit on which they fail (default: the latest nightly's source)", "COMMIT", revision),
     )
     good_image: str | None = declare(None, Option("an image of the good commit", "REF", values.image))
     bad_image: str | None = declare(None, Option("an image of the bad commit", "REF", values.image))
+    find_fix: bool = declare(False, Option("find the commit that made them pass; --bad is then the older end"))
+    metric: str | None = declare(
+        None,
+        Option(
+            "find where the check's time, peak memory, or the number in this pattern's group changed",
+            "time|memory|REGEX",
+            values.metric,
+        ),
+    )
     no_confirm: bool = declare(False, Option("stop at a suspect, with no compile to prove it"))
     native_arch: bool = declare(False, Option("compile for this host's GPU only, even with a warm build tree"))
     max_compiles: int | None = declare(

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from torchrepro.options import values
 from torchrepro.options.declaration import Effect, Group, Option, declare
+from torchrepro.options.revision import revision
 from torchrepro.util.units import Budget, parse_budget, show_budget
 
 
@@ -28,7 +29,7 @@ class DeltaOptions(Group):
         Option(
             "for delta: the commit to compare with (default: the previous nightly's source)",
             "COMMIT",
-            values.revision,
+            revision,
             Effect.PLANS,
         ),
     )

@@ -7,8 +7,11 @@ from collections.abc import Callable
 from urllib.parse import urlsplit
 
 from torchrepro.model.testid import test_name
+from torchrepro.model.variables import split_variables
 from torchrepro.util.text import EMAIL_PATTERN
 from torchrepro.util.units import parse_size
+
+_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:[^"\\]|\\.)*\"""", re.DOTALL)
 
 
 def matching(pattern: str, expected: str) -> Callable[[str], str]:
@@ -48,10 +51,21 @@ def depth(text: str) -> int:
 
 
 def command(text: str) -> str:
-    lexer = shlex.shlex(text, posix=False, punctuation_chars=True)
-    lexer.whitespace_split = True
-    if not shlex.split(text) or any(set(word) <= set("();<>|&") for word in lexer):
+    if len(text) > 50_000 or re.search("[\0\ud800-\udfff]", text):
+        raise ValueError("expected at most 50,000 characters of UTF-8; --script takes a file")
+    words = shlex.split(split_variables(text)[1])
+    if not words or re.match(r"\w+=|$", words[0]) or re.search("[();<>|&]", _QUOTED.sub("", text)):
         raise ValueError("expected a program and its arguments; for a shell's syntax, write sh -c '...'")
+    return text
+
+
+def metric(text: str) -> str:
+    try:
+        has_group = re.compile(text).groups > 0
+    except (re.error, RecursionError, OverflowError) as error:
+        raise ValueError(f"expected time, memory or a regular expression: {error}") from None
+    if not (has_group or text in ("time", "memory")) or len(text) > 1000:
+        raise ValueError(r"expected time, memory, or a pattern with a group around the number, as in 'took (\S+) ms'")
     return text
 
 
@@ -112,7 +126,6 @@ def registry(text: str) -> str:
 
 
 name = matching(r"[\w][\w.-]*", "a name")
-revision = matching(r"\w[\w./+~^-]{0,250}", "a commit, tag or branch")
 image = matching(r"[A-Za-z0-9][\w./:@+-]{0,500}", "an image name or id")
 cell = matching(r"[\w.*-]+", "a cell's name or a part of it")
 email = matching(EMAIL_PATTERN, "an e-mail address")

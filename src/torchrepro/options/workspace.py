@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+from torchrepro.model.variables import as_shown, parse_variable
 from torchrepro.options import values
 from torchrepro.options.declaration import Effect, Group, Option, declare
+from torchrepro.options.revision import revision
 from torchrepro.util.units import parse_duration
 
 
@@ -22,9 +24,9 @@ class WorkspaceOptions(Group):
     sha: str | None = declare(
         None,
         Option(
-            "commit, prefix, tag or branch (default: the latest nightly's source)",
+            "commit, tag, branch, version, night or pull request (default: the latest nightly's source)",
             "COMMIT",
-            values.revision,
+            revision,
             Effect.REPEATED,
         ),
     )
@@ -77,6 +79,17 @@ class WorkspaceOptions(Group):
     )
     gpus: tuple[str, ...] = declare(
         (), Option("use only these of the host's GPUs", "0,1", values.separated_by_commas(values.gpu), Effect.REPEATED)
+    )
+    env: tuple[str, ...] = declare(
+        (),
+        Option(
+            "set this variable for the tests or the check",
+            "NAME=VALUE",
+            parse_variable,
+            Effect.REPEATED,
+            as_shown,
+            repeats=True,
+        ),
     )
     timeout: int | None = declare(
         None, Option("for each test command, such as 900 or 15m", "SECONDS", parse_duration, Effect.PLANS)

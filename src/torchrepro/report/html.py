@@ -25,8 +25,9 @@ def _without_controls(value: object) -> object:
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
-def render_html(report: Report) -> str:
+def render_page(template: str, **variables: object) -> str:
     environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_read),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         finalize=_without_controls,
@@ -36,10 +37,10 @@ def render_html(report: Report) -> str:
     environment.filters.update(first_line=first_line, shorten=shorten, plural=plural, duration=show_duration)
     style, script = _read("style.css"), _read("script.js")
     policy = f"default-src 'none'; style-src {_allowed(style)}; script-src {_allowed(script)}"
-    return environment.from_string(_read("page.html")).render(
-        report=report,
-        Timeline=Timeline,
-        style=Markup(style),
-        script=Markup(script),
-        policy=f"{policy}; base-uri 'none'; form-action 'none'",
+    return environment.get_template(template).render(
+        **variables, style=Markup(style), script=Markup(script), policy=f"{policy}; base-uri 'none'; form-action 'none'"
     )
+
+
+def render_html(report: Report) -> str:
+    return render_page("page.html", report=report, Timeline=Timeline)

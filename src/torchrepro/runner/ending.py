@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchrepro.engine.base import Engine, Placement
+from torchrepro.engine.base import STARTED, Engine, Placement
 from torchrepro.engine.gpus import ACCESS_FIX, SELINUX_FIX
 from torchrepro.model.run import Run
 from torchrepro.runner import verdicts
@@ -18,7 +18,7 @@ from torchrepro.util.process import redacted
 from torchrepro.util.state import free_space, write_atomically
 from torchrepro.workspace.context import Context
 
-_SKIP_CODE = 125  # As for `git bisect run`. podman uses it too, but says so.
+_SKIP_CODE = 125  # As for `git bisect run`.
 _NEARLY_FULL = 2**20
 _TIGHT = 4 * 2**30
 _MAX_SUMMARY = 2**15
@@ -50,9 +50,10 @@ def _judge(
     context: Context, run: Run, index: int, placement: Placement, markers: Markers, code: int | None
 ) -> tuple[StepVerdict, Results]:
     step, memory, tail = run.record.steps[index], run.record.host.memory, markers.log.tail(1000)
-    if step.kind == "command" and code == _SKIP_CODE and not tail.rpartition("\n")[2].startswith("Error:"):
+    is_own_code = step.kind == "toolchain" or (step.kind == "command" and (run.reports(index) / STARTED).exists())
+    fault = context.engine.fault(code, tail) if code and not is_own_code else None
+    if step.kind == "command" and code == _SKIP_CODE and not fault:
         return StepVerdict("empty", "The command asked to skip this commit."), Results(index)
-    fault = context.engine.fault(code, tail) if code and step.kind != "toolchain" else None
     verdict = verdicts.outside_cause(step, code, fault, memory)
     if code != 0 and _is_disk_full(context.engine, run.path, markers):
         verdict = StepVerdict("error", verdicts.DISK_FULL, stops_run=True)

@@ -25,6 +25,7 @@ from torchrepro.util.errors import Cancelled, Conclusion, InfraError, Torchrepro
 from torchrepro.util.process import Watch
 from torchrepro.util.signals import shielded
 from torchrepro.util.state import write_atomically
+from torchrepro.util.text import login_of
 from torchrepro.workspace.actions import current_workflow_run, is_scheduled
 from torchrepro.workspace.context import Context
 
@@ -101,7 +102,12 @@ class Recorder:
         volumes |= context.suite_volumes
         name = f"torchrepro-{context.lease.owner}-{self.record.id[-6:]}-{index + 1}"
         placement = Placement(
-            name, context.lease.owner, volumes, context.allocate(step.needs), secrets=context.secrets_for(step.kind)
+            name,
+            context.lease.owner,
+            volumes,
+            context.allocate(step.needs),
+            secrets=context.secrets_for(step.kind),
+            given_secrets=context.given_secrets(step.kind),
         )
         self.show_as(index, context.unchecked_engine.command(step, placement))
         return index, placement
@@ -168,7 +174,10 @@ class Recorder:
         step = self._save(index, replace(self.record.steps[index], outcome="running", started=now()))
         if step.kind in ("tests", "command"):
             self.run.reports(index).mkdir(parents=True, exist_ok=True)
-        values = (os.environ[name].strip() for name in context.secrets_for(step.kind))
+        values = [os.environ[name].strip() for name in context.secrets_for(step.kind)]
+        values += [
+            form for value in context.given_secrets(step.kind).values() for form in (value.strip(), login_of(value))
+        ]
         secrets = [os.fsencode(value) for value in values if len(value) >= _SHORTEST_SECRET] + context.network.logins
         started = time.monotonic()
         try:

@@ -10,6 +10,7 @@ from torchrepro.model import bundle
 from torchrepro.model.listing import Listing, key_of
 from torchrepro.model.record import BUILD, GROUP_PATTERN, UNKNOWN_COMMIT
 from torchrepro.model.run import Run
+from torchrepro.options.revision import is_revision, parse_revision
 from torchrepro.options.testing import PlanOptions, RunOptions
 from torchrepro.options.workspace import WorkspaceOptions
 from torchrepro.store.due import pending_runs, with_missing
@@ -21,6 +22,7 @@ from torchrepro.upstream.mirror import PREFIX, ambiguous
 from torchrepro.util.cache import ensure_folder
 from torchrepro.util.errors import UsageError, suggest
 from torchrepro.util.paths import user_path
+from torchrepro.util.web import is_url
 from torchrepro.workspace.actions import is_workflow_group
 from torchrepro.workspace.commit import resolve
 from torchrepro.workspace.context import Context
@@ -63,7 +65,8 @@ def _command_for(options: WorkspaceOptions, job: Run, name: str) -> str:
         return shlex.join(["torchrepro", "build", *where.words()])
     where = replace(where, suite=record.suite)
     if any(step.started for step in record.steps):
-        is_elsewhere = "/" in name or name.endswith(".zip")
+        # A name of a version can come to mean another run.
+        is_elsewhere = ("/" in name or name.endswith(".zip")) and not parse_revision(name)
         return reproduce_line(record.category, where, RunOptions(replay=name if is_elsewhere else record.id))
     if not job.is_own:
         return reproduce_line(record.category, replace(where, fresh=True))
@@ -80,16 +83,16 @@ class _Lookup:
         return self.groups.context
 
     def named(self, name: str) -> list[Run]:
-        if name.startswith(("http://", "https://")):
-            return self._from_actions(name)
+        if is_url(name):
+            return self._by_commit(name) if is_revision(name) else self._from_actions(name)
         if name == "last":
             return self._last()
         if re.fullmatch(GROUP_PATTERN, name):
             return self._by_id(name)
         path = user_path(self.context.workspace.cwd, name[:4000])
-        if path.exists():
+        if path.exists() and not (name.endswith(".whl") and is_revision(name)):
             return self._from_path(path)
-        if name.endswith((".zip", ".json")) or not re.fullmatch(r"\w[\w./+~^-]*", name):
+        if name.endswith((".zip", ".json")) or not is_revision(name):
             raise NoRun(f"{path} does not exist.")
         return self._by_commit(name)
 

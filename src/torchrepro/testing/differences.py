@@ -1,8 +1,9 @@
 """How a replay falls short of being exact."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torchrepro.model.record import Host, Record
+from torchrepro.model.variables import plain_variables
 from torchrepro.util.text import first_line
 from torchrepro.util.units import plural, show_size
 
@@ -11,6 +12,17 @@ def differences(then: Record, here: Record) -> list[str]:
     lines = [line for host in (then.host, *then.other_hosts) for line in _of_hosts(host, here.host)]
     lines += _of_runs(then, here)
     return list(dict.fromkeys(first_line(line, 400) for line in lines))
+
+
+def changed_variables(then: Record, given: Sequence[str]) -> list[str]:
+    """What --env makes of that run's steps. Secrets are compared by name, with the hosts."""
+    lines = (
+        f"the variable {name}: {step.env.get(name, 'unset')} then, {value} here"
+        for name, value in plain_variables(given).items()
+        for step in then.steps
+        if step.env.get(name) != value
+    )
+    return [first_line(line.replace("\n", " "), 400) for line in dict.fromkeys(lines)]
 
 
 def _of_hosts(then: Host, here: Host) -> Iterator[str]:

@@ -10,6 +10,7 @@ from torchrepro.config.loader import SCRIPTS, Config
 from torchrepro.config.schema import Category, External
 from torchrepro.model.plan import CHECKOUT, REPORTS, Mount, Needs, Plan, Step
 from torchrepro.model.testid import file_id
+from torchrepro.model.variables import plain_variables
 from torchrepro.options.workspace import WorkspaceOptions
 from torchrepro.upstream import runtest
 from torchrepro.upstream.output import pytestlog
@@ -31,7 +32,7 @@ def gpu_count_step(like: Step) -> Step:
 class Planner:
     config: Config
     category: Category
-    options: WorkspaceOptions  # Its --timeout and --memory.
+    options: WorkspaceOptions  # Its --timeout, --memory and --env.
     image: str
     keyword: str | None = None
     image_env: dict[str, str] = field(default_factory=dict)
@@ -54,7 +55,8 @@ class Planner:
 
     @property
     def env(self) -> dict[str, str]:
-        return {**self.image_env, **self.config.suite.env, **self.config.platform.env, **self.category.env}
+        configured = {**self.config.suite.env, **self.config.platform.env, **self.category.env}
+        return {**self.image_env, **configured, **plain_variables(self.options.env)}
 
     def _step(
         self, test: str, keyword: str | None, must_execute: bool, *mounts: Mount, part: tuple[int, int] | None = None

@@ -10,6 +10,7 @@ from torchrepro.model.listing import Rank
 from torchrepro.model.plan import Plan, Step
 from torchrepro.model.record import Record
 from torchrepro.model.run import Run
+from torchrepro.model.variables import plain_variables
 from torchrepro.options.declaration import Effect, Group, given
 from torchrepro.store.runs import Query, RunStore, by_preference
 from torchrepro.upstream.runtest import PLUGIN
@@ -45,10 +46,11 @@ def record_to_replay(context: Context, category: str, *options: Group) -> Run | 
 
 
 def recorded_plan(context: Context, run: Run) -> Plan:
+    """With the variables of --env."""
     record = run.record
     if record.purpose not in ("ci", "plan") or record.is_build:
         raise UsageError(f"Run {record.id} is not a test run.", "Name the run whose tests failed.")
-    steps = tuple(step.planned() for step in record.steps)
+    steps = tuple(replace(step.planned(), env=step.env | plain_variables(context.options.env)) for step in record.steps)
     for step in steps:
         if refusal := _refusal(context, step, record):
             raise UsageError(

@@ -96,6 +96,8 @@ def run_recorded(context: Context, run: Run, how: RunOptions) -> Run:
     context.progress.say(f"Replaying run {record.id}, which ended in {record.conclusion}.")
     if record.filtered:
         context.progress.warn("That run was narrowed by -i or -k. --fresh runs the whole tier.")
+    if record.extra_env:
+        context.progress.warn("That run was made with --env, and its steps keep those variables. --fresh drops them.")
     name = how.replay if run.origin == Origin.STRANGER else record.id  # `last` will soon mean another.
     return _run_again(context, run, replace(how, replay=name), replayed=record)
 
@@ -114,14 +116,15 @@ def _run_again(context: Context, run: Run, how: RunOptions, replayed: Record | N
 
 
 def _group(context: Context, record: Record, of_plan: str | None) -> str:
-    if record.edited:  # It must not count as another attempt at a job of the plain commit.
+    # It must not count as another attempt at a job of the plain commit.
+    if record.edited or (of_plan and record.extra_env):
         return context.call
     if of_plan:
         return of_plan
     if record.shard and record.shard[1] > 1 and not current_workflow_run():
         # Shards that were started one by one, with no stored plan, find each other by what was asked of them.
         # All categories share the group, so that another host finds them together.
-        asked = (record.sha, record.platform, record.suite, record.tier, record.shard[1])
+        asked = (record.sha, record.platform, record.suite, record.tier, record.shard[1], *record.extra_env)
         return f"shards-{digest_of(*asked, record.plan if record.filtered else '')}"
     return context.group
 

@@ -6,8 +6,9 @@ from torchrepro.images.under_test import ImageUnderTest
 from torchrepro.model.plan import Plan
 from torchrepro.model.provenance import Provenance
 from torchrepro.model.record import Purpose, Record
+from torchrepro.model.variables import as_shown
 from torchrepro.runner.recorder import Recorder, new_run
-from torchrepro.testing.differences import differences
+from torchrepro.testing.differences import changed_variables, differences
 from torchrepro.workspace.context import Context
 
 
@@ -22,13 +23,18 @@ def start_record(
     replayed: Record | None = None,
 ) -> Recorder:
     gpus = max((context.allocate(step.needs) for step in plan.steps), key=lambda given: len(given.gpus), default=None)
-    own = Provenance(filtered=filtered, replay_of=(replayed.replay_of or replayed.id) if replayed else None)
+    own = Provenance(
+        filtered=filtered,
+        extra_env=tuple(map(as_shown, context.options.env)),
+        replay_of=(replayed.replay_of or replayed.id) if replayed else None,
+    )
     run = new_run(
         context, category, image.sha, image.identity, context.provenance.joined(image.provenance).joined(own), gpus
     )
     run.record.purpose = purpose
     run.record.notes += image.notes
-    run.record.host = replace(run.record.host, secrets=context.secrets_for("tests"))
+    secrets = dict.fromkeys((*context.secrets_for("tests"), *context.given_secrets("tests")))
+    run.record.host = replace(run.record.host, secrets=tuple(secrets))
     return Recorder(context, run)
 
 
@@ -37,7 +43,7 @@ def note_differences(recorder: Recorder, replayed: Record) -> None:
     context, record = recorder.context, recorder.record
     if context.options.dry_run:
         return
-    record.differences = differences(replayed, record)
+    record.differences = differences(replayed, record) + changed_variables(replayed, context.options.env)
     if context.options.timeout:
         record.differences.append(f"timeout: {context.options.timeout} s here")
     for line in record.differences:

@@ -4,8 +4,10 @@ import re
 from collections.abc import Iterator
 
 from torchrepro.model.listing import local_listings
-from torchrepro.upstream.mirror import FULL_ID, PREFIX, ambiguous
+from torchrepro.upstream.mirror import FULL_ID, PREFIX, Nightly, ambiguous
+from torchrepro.upstream.versions import NamedCommit, find_version
 from torchrepro.util.errors import UsageError
+from torchrepro.util.text import first_line, without_credentials
 from torchrepro.workspace.context import Context
 
 
@@ -17,12 +19,47 @@ def requested_commit(context: Context) -> str:
     )
 
 
+def requested_night(context: Context) -> Nightly | None:
+    """If --sha names a night, and not only its commit."""
+    return named_commit(context, context.options.sha).night if context.options.sha else None
+
+
+def for_night(context: Context, night: Nightly) -> Context:
+    """As if --sha had named it."""
+    context.workspace.settle(("name", context.upstream, night.commit), NamedCommit(night.source, night))
+    return context.for_commit(night.commit)
+
+
 def settle_commit(context: Context, sha: str) -> None:
     """For the rest of the invocation, as when a wheel says which commit it is."""
     context.workspace.settle(("commit", context.upstream, context.options.sha), sha)
 
 
 def resolve(context: Context, name: str) -> str:
+    return named_commit(context, name).sha
+
+
+def named_commit(context: Context, name: str) -> NamedCommit:
+    """For a name that a user gave. It is looked up once, and they are told once what it was taken for."""
+    return context.workspace.once(("name", context.upstream, name), lambda: _look_up(context, name))
+
+
+def _look_up(context: Context, name: str) -> NamedCommit:
+    if sha := _without_git(context, name):
+        return NamedCommit(sha)
+    shown = without_credentials(name)
+    if context.upstream is None:
+        raise UsageError(f"No stored run or image has the commit '{shown}'.", "Pass --upstream URL-OR-PATH.")
+    found = find_version(context.mirror, name)
+    if not found.sha.startswith(name.lower()):
+        night = f", the source of the nightly of {found.night.date}" if found.night else ""
+        context.progress.say(f"{shown} is {found.sha[:12]}{night}: {first_line(context.mirror.subject(found.sha))}")
+    if found.warning:
+        context.progress.warn(found.warning)
+    return found
+
+
+def _without_git(context: Context, name: str) -> str | None:
     digits = name.lower()
     # With --image nothing is fetched, so the user's word for the commit has to do.
     if FULL_ID.fullmatch(digits) and (context.options.dry_run or context.options.image):
@@ -34,9 +71,7 @@ def resolve(context: Context, name: str) -> str:
                 raise ambiguous(name, matches)
             if matches:
                 return matches[0]
-    if context.upstream is None:
-        raise UsageError(f"No stored run or image has the commit '{name}'.", "Pass --upstream URL-OR-PATH.")
-    return context.mirror.resolve(name)
+    return None
 
 
 def _known_commits(context: Context) -> Iterator[set[str]]:

@@ -21,6 +21,7 @@ from torchrepro.model.progress import Progress
 from torchrepro.model.provenance import Provenance
 from torchrepro.model.record import Purpose
 from torchrepro.model.run import Run, new_run_id
+from torchrepro.model.variables import secret_variables
 from torchrepro.options.workspace import WorkspaceOptions
 from torchrepro.upstream.buildinputs import BuildInputs
 from torchrepro.upstream.mirror import Mirror
@@ -217,6 +218,16 @@ class Context:
             "tests": platform.secrets.tests,
         }
         return tuple(name for name in names.get(kind, ()) if os.environ.get(name))
+
+    def given_secrets(self, kind: StepKind) -> dict[str, str]:
+        """Those among --env. They stay out of the steps, which are recorded."""
+        secrets = secret_variables(self.options.env) if kind in ("tests", "command") else {}
+        if secrets and (self.inherited.foreign or self.options.untrusted):
+            raise UsageError(
+                f"{min(secrets)} looks like a secret, which untrusted code and a stranger's steps never get.",
+                "Leave out that --env.",
+            )
+        return secrets
 
     @cached_property
     def suite_volumes(self) -> dict[Volume, Path]:

@@ -58,7 +58,7 @@ COMMANDS = {
     ),
     "test": Command(
         "Run one category of tests.",
-        ("category", *_TEST, RunOptions, "fresh", "src"),
+        ("category", *_TEST, RunOptions, "fresh", "src", "env"),
         without=("tree", "changed"),
         required=("category",),
     ),
@@ -70,12 +70,12 @@ COMMANDS = {
         "Build, then run every category.", (*_TEST, "jobs", "categories"), without=("reuse", "tree", "changed")
     ),
     "matrix": Command("List the jobs of a platform's matrix, for a workflow.", (*_COMMIT, "cells", "categories")),
-    "repro": Command("Run a run's failures again.", (*_RERUN, CaseOptions, ReproOptions, "timeout", "dry_run")),
-    "shell": Command("Open a shell where a run's test failed.", (*_RERUN, "test")),
+    "repro": Command("Run a run's failures again.", (*_RERUN, "env", CaseOptions, ReproOptions, "timeout", "dry_run")),
+    "shell": Command("Open a shell where a run's test failed.", (*_RERUN, "test", "env", "file")),
     "triage": Command("Say what is new in a run, against an earlier commit's.", (*_LOOKUP, "against")),
     "bisect": Command(
         "Find the commits that broke a run's tests.",
-        (*_LOOKUP, CaseOptions, BisectOptions, "gpus", "timeout", "memory", "fresh", "dry_run"),
+        (*_LOOKUP, CaseOptions, BisectOptions, "env", "gpus", "timeout", "memory", "fresh", "dry_run"),
     ),
     "report": Command(
         "Write a run as HTML, Markdown and JUnit.",

@@ -1,27 +1,33 @@
 """The command bisect."""
 
 from dataclasses import replace
-from functools import reduce
 from math import ceil, log2
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from torchrepro.bisect import questions
-from torchrepro.bisect.commit_range import CommitRange
+from torchrepro.bisect.commits.commit_range import CommitRange
+from torchrepro.bisect.direction import directed
 from torchrepro.bisect.driver import bisect
 from torchrepro.bisect.questions import Question
+from torchrepro.cli.rendered import show_markdown
 from torchrepro.cli.results import Result, exit_code
 from torchrepro.cli.terminal import MARGIN, Terminal
 from torchrepro.options.investigation import BisectOptions, CaseOptions, LookupOptions
 from torchrepro.options.workspace import ExitOptions, JobOptions
-from torchrepro.report.culprits import render_findings
-from torchrepro.store.lookup import find_runs
-from torchrepro.util.errors import EXIT_CODES, Conclusion, UsageError
+from torchrepro.report.bisect_page import FINDINGS_FILE, write_page
+from torchrepro.report.culprits import findings_blocks, portable
+from torchrepro.util.errors import EXIT_CODES, Conclusion
 from torchrepro.util.state import write_atomically
-from torchrepro.util.text import printable
 from torchrepro.util.units import plural
 from torchrepro.workspace.context import Context
+
+_FAILURE_RUNS = "A steady failure takes about 18 test runs, and a rare one 300."
+_METRIC_RUNS = "An exact number takes about 40 runs, and a noisy one 250."
+_RESUMES = "Every verdict so far is kept. The same command goes on from here."
+_METRIC_RESUMES = "The images are kept. The same command uses them, and measures afresh."
 
 
 def run(
@@ -32,35 +38,37 @@ def run(
     wanted: CaseOptions,
     options: BisectOptions,
 ) -> Result:
-    if wanted.test and options.command:
-        raise UsageError("--test and --command both say what to run.", "Leave out one of them.")
-    if lookup.run and (options.bad or options.command):
-        raise UsageError("A run gives the bad commit and the tests.", "Leave out the run, or --bad and --command.")
-    if not lookup.run and (options.bad or options.good or options.command):
-        asked = questions.from_options(context, options, wanted.test, jobs.category)
-    else:
-        runs = find_runs(context, lookup.run, jobs.category)
-        context = reduce(Context.inheriting, runs, context.for_run(runs[-1]))
-        asked = questions.from_runs(context, runs, options, wanted)
+    context, asked = questions.choose(context, lookup.run, jobs.category, wanted, options)
     if not asked:
         terminal.show("That run has no new failure. --test names any test, and --flaky takes newly flaky ones.")
         return Result(EXIT_CODES[Conclusion.SKIPPED], {"results": [], "compiles": 0, "probes": 0})
-    return _estimate(context, terminal, asked) if context.options.dry_run else answer(context, terminal, asked, options)
+    asked = directed(context, asked, options)
+    return (_estimate if context.options.dry_run else answer)(context, terminal, asked, options)
 
 
 def answer(context: Context, terminal: Terminal, asked: list[Question], options: BisectOptions) -> Result:
     terminal.quiet = terminal.hides_test_steps = True
     # The builds of its ends are its own too, and must not become the `last` run that a resume starts from.
-    outcome = bisect(replace(context, purpose="bisect"), asked, options)
+    with terminal.pinning():
+        outcome = bisect(replace(context, purpose="bisect"), asked, options)
     budget, run = outcome.budget, outcome.run
-    markdown = render_findings(outcome.findings, budget.compiles, budget.probes)
+    folders = (context.home.state, context.home.cache, context.workspace.cwd, Path.home())
+    blocks = findings_blocks(outcome.findings, budget.compiles, budget.probes, folders)
+    markdown = "\n\n".join(blocks) + "\n"
     if outcome.findings:
         write_atomically(run.path / "bisect.md", markdown.encode())
-        terminal.write(printable(f"\n{markdown}"))
+        write_atomically(run.path / FINDINGS_FILE, msgspec.json.encode(outcome.findings))
+        write_page(run, outcome.findings)
+        show_markdown(terminal, blocks)
+        if own := [one.reproduce for one in outcome.findings if portable(one.reproduce) != one.reproduce]:
+            terminal.show("", "In its image, with this host's options:", *(f"  {line}" for line in own), aside=True)
+        for line in dict.fromkeys(finding.next_command for finding in outcome.findings if finding.next_command):
+            terminal.show("", "To search the other way round:", f"  {line}")
+        terminal.say(f"To paste: {run.path / 'bisect.md'}, or see bisect.html beside it.")
     else:
         ending = f"{run.record.conclusion.upper()}: {run.record.reason}".replace("\n", f"\n  {MARGIN}")
-        terminal.show(ending, "Every verdict so far is kept. The same command goes on from here.", style="yellow")
-    terminal.say(f"Record: {run.path}")
+        terminal.show(ending, _METRIC_RESUMES if options.metric else _RESUMES, style="yellow")
+        terminal.say(f"Record: {run.path}")
     document = {
         "results": msgspec.to_builtins(outcome.findings),
         "compiles": budget.compiles,
@@ -74,7 +82,7 @@ def answer(context: Context, terminal: Terminal, asked: list[Question], options:
     return Result(exit_code(run, ExitOptions(), dry_run=False), document)
 
 
-def _estimate(context: Context, terminal: Terminal, asked: list[Question]) -> Result:
+def _estimate(context: Context, terminal: Terminal, asked: list[Question], options: BisectOptions) -> Result:
     estimates: list[dict[str, Any]] = []
     for question in asked:
         good = question.good.sha if question.good else context.mirror.previous_source(question.bad.sha)
@@ -85,9 +93,18 @@ def _estimate(context: Context, terminal: Terminal, asked: list[Question]) -> Re
             {"test": question.target.id, "commits": commits.last, "native_commits": native, "compiles": compiles}
         )
         terminal.show(
-            f"{question.target.id}: {plural(commits.last, 'commit')}, of which {native} change a build input.",
-            f"  A Python culprit takes no compile to suspect, and up to {compiles['python']} to confirm.",
-            f"  A native one takes about {plural(compiles['native'], 'compile')}, or fewer with stored images.",
+            f"{question.target.id}: {plural(commits.last, 'commit')}, of which {native} change a build input."
         )
-    terminal.show("An end with no image is built first. A steady failure takes about 30 test runs, and a rare one 300.")
+        if not context.config.platform.wheel:
+            terminal.show(
+                f"  A Python culprit takes no compile to suspect, and up to {compiles['python']} to confirm.",
+                f"  A native one takes about {plural(compiles['native'], 'compile')}, or fewer with stored images.",
+            )
+    if context.config.platform.wheel:
+        terminal.show(
+            "Nothing is compiled. The ends' wheels are installed, and one more each time the nights are halved."
+        )
+    else:
+        terminal.show("An end with no image is built first.")
+    terminal.show(_METRIC_RUNS if options.metric else _FAILURE_RUNS)
     return Result(0, {"results": [], "compiles": 0, "probes": 0, "estimates": estimates})

@@ -1,34 +1,23 @@
 """The command repro."""
 
+import shlex
+from dataclasses import replace
+
 import msgspec
 from rich.text import Text
 
 from torchrepro.cli.results import Result, exit_code, worst_code
 from torchrepro.cli.summary import show_dry_run
 from torchrepro.cli.terminal import MARGIN, Terminal
-from torchrepro.investigate.repro import Reproduction, check_all_found, chosen_cases, reproduce
-from torchrepro.model.record import Case
+from torchrepro.investigate.cases import tests_of_run
+from torchrepro.investigate.repro import Reproduction, reproduce
 from torchrepro.model.run import Run
+from torchrepro.model.testid import EXTERNAL
 from torchrepro.options.investigation import CaseOptions, LookupOptions, ReproOptions
 from torchrepro.options.workspace import ExitOptions, JobOptions
-from torchrepro.store.lookup import find_runs
-from torchrepro.util.errors import EXIT_CODES, Conclusion, UsageError, worst
+from torchrepro.util.errors import EXIT_CODES, Conclusion, worst
 from torchrepro.util.text import first_line
 from torchrepro.workspace.context import Context
-
-
-def tests_of_run(
-    context: Context, name: str | None, category: str | None, wanted: CaseOptions
-) -> list[tuple[Run, list[Case]]]:
-    runs = find_runs(context, name, category)
-    tests = [run for run in runs if not run.record.is_build]
-    if not tests:
-        raise UsageError(
-            f"Run {runs[0].record.id} is a build, with no tests.", f"Repeat it with: {runs[0].record.reproduce}"
-        )
-    chosen = [(run, chosen_cases(context.for_run(run), run, wanted)) for run in tests]
-    check_all_found(wanted.test, tests, [case for _, cases in chosen for case in cases])
-    return chosen
 
 
 def run(
@@ -43,6 +32,7 @@ def run(
     chosen = tests_of_run(context, lookup.run, jobs.category, wanted)
     runs: list[Run] = []
     results: list[Reproduction] = []
+    shells: list[list[str]] = []
     for original, cases in chosen:
         if not (cases or (options.full and original.record.image.id)):
             continue
@@ -53,6 +43,7 @@ def run(
         run, found = reproduce(context.for_run(original), original, cases, options)
         runs.append(run)
         results += found
+        shells += [_shell_line(context, original, lookup.run)] * len(found)
         if run.record.conclusion == Conclusion.CANCELLED:
             break
     if not runs:
@@ -61,10 +52,11 @@ def run(
         return Result(EXIT_CODES[Conclusion.SKIPPED], {"conclusion": Conclusion.SKIPPED, "results": [], "runs": []})
     for run in runs:
         (show_dry_run if dry_run else _show_ending)(terminal, run)
-    for result in results:
+    for result, shell in zip(results, shells, strict=True):
         show_reproduction(
             terminal, result, edited=any(run.record.image.id not in {s.image for s in run.record.steps} for run in runs)
         )
+        _show_pollution(terminal, result, shell)
     document = {
         "conclusion": worst(run.record.conclusion for run in runs),
         "results": msgspec.to_builtins(results),
@@ -102,3 +94,26 @@ def show_reproduction(terminal: Terminal, result: Reproduction, edited: bool = F
     )
     if result.message:
         terminal.show(f"  {MARGIN}{first_line(result.message)}")
+
+
+def _shell_line(context: Context, run: Run, name: str | None) -> list[str]:
+    """An id outlasts `last`, but finds only a run of this host or the registry."""
+    where = run.record.id if run.is_own or name is None else name
+    options = replace(context.options, sha=None).repeated()
+    return ["torchrepro", "shell", where, "--category", run.record.category, *options]
+
+
+def _show_pollution(terminal: Terminal, result: Reproduction, shell: list[str]) -> None:
+    for number, test in enumerate(result.polluted_by):
+        terminal.show(f"  {'together with' if number else 'Polluted by'} {first_line(test, 500)}", style="bold")
+    if result.note:
+        terminal.show(f"  {result.note}")
+    if result.command:
+        is_external = result.test.startswith(EXTERNAL)
+        terminal.show(
+            f"  To see it, run this at the root of {'the suite' if is_external else 'a checkout'}:",
+            f"    {result.command}",
+            "  To get there in the image:",
+            f"    {shlex.join([*shell, '--test', result.test])}",
+            *([] if is_external else ["    cd .."]),
+        )

@@ -1,8 +1,8 @@
 const filter = document.getElementById("filter");
 const rows = [...document.querySelectorAll(".row")].map((row) => [row, row.textContent.toLowerCase()]);
 
-filter.hidden = false;
-filter.addEventListener("input", () => {
+filter?.removeAttribute("hidden");
+filter?.addEventListener("input", () => {
   const words = filter.value.toLowerCase().split(/\s+/).filter(Boolean);
   let shown = 0;
   for (const [row, text] of rows) {

@@ -9,8 +9,8 @@ from urllib.parse import unquote
 import msgspec
 from msgspec.structs import replace
 
+from torchrepro.bisect.commits.stored_images import StoredImages
 from torchrepro.bisect.journal import Built, Journal
-from torchrepro.bisect.stored_images import StoredImages
 from torchrepro.config.schema import Build
 from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.engine.gpus import architecture

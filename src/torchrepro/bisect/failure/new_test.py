@@ -3,33 +3,45 @@
 from collections.abc import Callable, Sequence
 from math import inf
 
-from torchrepro.bisect.points import Point, ever_passes
-from torchrepro.bisect.prober import ImageProber
-from torchrepro.bisect.strategy import Answer, Investigation
+from torchrepro.bisect.commits.points import Point, ever_passes, image
+from torchrepro.bisect.failure.prober import ImageProber
+from torchrepro.bisect.failure.strategy import Answer, Investigation
 
 _TRIES = 8  # A test that fails half the time is taken for a steady failure once in 256.
 
 
-def find_new_test(prober: ImageProber) -> int | Answer:
+def images_around_arrival(prober: ImageProber) -> tuple[int, int]:
+    """The last commit with an image that lacks the test, and the first with one that has it."""
+    commits = _boundary(prober, image, [0, *prober.stored(), prober.commit_range.last])
+    return commits[0] - 1, commits[-1]
+
+
+def passes_on_its_image(prober: ImageProber, commit: int) -> bool:
+    return ever_passes(prober, image(commit), _TRIES)
+
+
+def find_new_test(prober: ImageProber, investigation: Investigation) -> int | Answer:
     """The commit at which it arrived and passed, or else the answer."""
-    last, exact = prober.commit_range.last, Investigation(prober).exact
+    high, exact = investigation.high, investigation.exact
     # The bad binaries only steer: they may be what makes the test run, or what makes it fail.
-    guess = _boundary(prober, lambda commit: Point(commit, last))[-1]
-    commits = _boundary(prober, exact, first=(guess, guess - 1))
+    guess = _boundary(prober, lambda commit: Point(commit, high), range(high + 1))[-1]
+    commits = _boundary(prober, exact, range(high + 1), first=(guess, guess - 1))
     before, arrival = exact(commits[0] - 1), exact(commits[-1])
     if ever_passes(prober, arrival, _TRIES):
         return commits[-1]
     if len(commits) == 1 and prober.seen(arrival).bad:
         return Answer("new-test", commits, (before, arrival))
     if not prober.seen(arrival).bad:  # It failed in another way there, so ours may have come with any later commit.
-        commits = range(commits[0], last + 1)
+        commits = range(commits[0], prober.commit_range.last + 1)
     return Answer("range", commits, (before, arrival))
 
 
-def _boundary(prober: ImageProber, point_of: Callable[[int], Point], first: Sequence[int] = ()) -> range:
+def _boundary(
+    prober: ImageProber, point_of: Callable[[int], Point], among: Sequence[int], first: Sequence[int] = ()
+) -> range:
     """The commits after the last one without the test, up to the first one with it."""
-    absent, present, unknown = 0, prober.commit_range.last, set()
-    while left := [at for at in range(absent + 1, present) if at not in unknown]:
+    absent, present, unknown = among[0], among[-1], set()
+    while left := [at for at in among if absent < at < present and at not in unknown]:
         at = next((at for at in first if at in left), left[len(left) // 2])
         runs = _runs_at(prober, point_of(at))
         if runs is None:
@@ -45,6 +57,6 @@ def _runs_at(prober: ImageProber, point: Point) -> bool | None:
     while not (prober.seen(point).runs or prober.cost(point) == inf):
         prober.run(point)
     tried = prober.tried(point)
-    if not tried or (tried[0].whole_file and tried[0].signature != prober.expected):
+    if not tried or (tried[0].whole_file and tried[0].signature != prober.oracle.expected):
         return None
     return tried[0].result != "absent"

@@ -3,11 +3,12 @@
 Commits are numbered along first parents, from the good end, 0, to the bad end.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from torchrepro.bisect.search import Tally
+from torchrepro.search.evidence import Oracle
+from torchrepro.search.posterior import Tally
 
 PATIENCE = 30  # Passes on the bad end before giving up. A test that fails one time in five slips by once in 800.
 
@@ -30,12 +31,22 @@ def image(commit: int) -> Point:
     return Point(commit, commit)
 
 
+def exact(commit: int, native: Sequence[bool], low: int, high: int, same_toolchain: Callable[[], bool]) -> Point:
+    """On binaries with the commit's own build inputs, and the toolchain of `high`. `low` and `high` have images."""
+    if not any(native[commit + 1 : high + 1]):
+        return Point(commit, high)
+    last_native = next((at for at in range(commit, low, -1) if native[at]), low)
+    if last_native == low and same_toolchain():
+        return Point(commit, low)
+    return Point(commit, last_native, built_like=high)
+
+
 def commits_between(before: Point, after: Point) -> range:
     """Those that `after` has and `before` lacks. None if only the toolchain differs."""
     return range(before.python + 1, after.python + 1)
 
 
-class Prober(Protocol):
+class Prober(Oracle[Point], Protocol):
     """One test on one history."""
 
     @property
@@ -44,6 +55,10 @@ class Prober(Protocol):
 
     @property
     def prior(self) -> Sequence[float]: ...
+
+    @property
+    def recorded(self) -> tuple[Tally, Tally]:
+        """How it went in the nights before the break, and in the night that failed."""
 
     def stored(self) -> Sequence[int]:
         """Commits between the ends that have an image."""
@@ -56,21 +71,14 @@ class Prober(Protocol):
     def related(self, commit: int) -> Sequence[int]:
         """Later commits that revert it or change its files."""
 
-    def seen(self, point: Point) -> Tally:
-        """The runs of this bisection. Only they are evidence."""
+    def reverts(self, commits: range) -> Sequence[int]:
+        """Later commits whose subject quotes one of these."""
 
-    def remembered(self, point: Point) -> Tally:
-        """The runs that earlier bisections stored. They only steer."""
+    def explain(self, reason: str) -> None:
+        """Why the search turns where it does."""
 
     def forget(self) -> None:
         """What was remembered has proved wrong, so none of it is to steer again."""
-
-    def cost(self, point: Point) -> float:
-        """Of setting it up, in test runs."""
-
-    def run(self, point: Point) -> None: ...
-
-    def narrowed(self, commits: range) -> None: ...
 
 
 def ever_fails(prober: Prober, point: Point, tries: int = PATIENCE) -> bool:

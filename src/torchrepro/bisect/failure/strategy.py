@@ -6,15 +6,19 @@ stored verdicts led to is proved again on such runs. If that fails, they are dro
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from math import inf
 from typing import Literal
 
-from torchrepro.bisect.evidence import TOOLCHAIN, Evidence, even_prior, points_around, prior_along
-from torchrepro.bisect.points import Point, Prober, commits_between, ever_fails, image
-from torchrepro.bisect.search import Belief, NoRise, Rise, believe, disagree
+from torchrepro.bisect.commits.points import Point, Prober, commits_between, ever_fails, exact, image
+from torchrepro.bisect.failure.priors import ENDS_ALIKE, TOOLCHAIN, axis_along, steered
+from torchrepro.search.evidence import Axis, Evidence
+from torchrepro.search.posterior import CERTAIN, Belief, disagree
 
 Verdict = Literal[
     "culprit",
+    "fix",
+    "no-change",
     "suspect",
     "range",
     "flaky",
@@ -22,10 +26,21 @@ Verdict = Literal[
     "already-failing",
     "not-reproduced",
     "new-test",
+    "unskipped",
+    "skipped",
+    "removed",
+    "changed-failure",
     "inconclusive",
 ]
 _FAILURES_IN_A_ROW = 12
-_PRIOR_OF_THE_ENDS = (0.3, 0.7)  # That they are alike, and that they differ.
+# Before anything else is tried. A test that fails half the time looks steady after these once in 16.
+_FAILURES_TO_START = 5
+_MOST_RECORDED = 2  # Of those may come from records, since this host may not be as steady as the one that made them.
+# While the test is steady, these stages stop at less than certainty, and the runs of later stages add to theirs.
+_SURE_OF_THE_ENDS, _SURE_OF_A_CROSSING, _SURE_OF_A_GUESS, _SURE_OF_A_CURE, _SURE_TO_COMPILE = 0.8, 0.9, 0.8, 0.95, 0.99
+_MISLED = 0.05  # How often mixed probes are taken to point away from the culprit, in a proof.
+_MISLED_AT_FIRST = 0.003  # The same, where they only choose what to compile.
+_CHEAP = 35.0  # In test runs. A pull is, and installing a wheel is not.
 
 
 @dataclass(frozen=True)
@@ -38,13 +53,14 @@ class Answer:
 
 
 class Investigation:
-    def __init__(self, prober: Prober, low: int = 0) -> None:
+    def __init__(self, prober: Prober, low: int = 0, may_confirm: bool = True) -> None:
         self.prober = prober
+        self._sure_of_a_cure = _SURE_OF_A_CURE if may_confirm else CERTAIN  # A suspect may be the last word.
         self.ends_differ = False
         self._first = low
         self._ends: tuple[Point, ...] = ()
-        self._rates = (0.0, 1.0)  # Of failure, before and after the break.
-        self._proof = Evidence(prober)
+        before, after = prober.recorded
+        self._proof = Evidence(prober, recorded=(before, replace(after, bad=min(after.bad, _MOST_RECORDED))))
         self._reset(remembers=True)
 
     def _reset(self, remembers: bool) -> None:
@@ -53,12 +69,17 @@ class Investigation:
         self.suspect: Answer | None = None
         self._image_low = 0  # `low` moves to a test's arrival, or past a break that did not last. This has an image.
         self._favoured: set[int] = set()  # The commits that the mixed probes point to.
-        self._steering = Evidence(self.prober, remembers)
+        self._steering = replace(self._proof, remembers=remembers)
 
     @property
     def start(self) -> Point:
         """The good end of what is left."""
         return image(self.low) if self.low == self._image_low else self.exact(self.low)
+
+    @property
+    def follows_binaries(self) -> bool:
+        """The crossing has cleared the Python commits."""
+        return TOOLCHAIN in self._favoured
 
     def without_compiling(self) -> Answer | None:
         """None if it takes a compile to say more. There may be a suspect by then."""
@@ -68,6 +89,8 @@ class Investigation:
         if answer:
             return answer
         self._narrow()
+        if self._favoured and all(map(self._takes_a_compile, self._favoured)):
+            return None
         answer = self.exactly(may_compile=False)
         return None if answer.verdict == "range" else answer
 
@@ -76,6 +99,9 @@ class Investigation:
         if self._native_after(self.low):
             self._cross()
 
+    def _takes_a_compile(self, commit: int) -> bool:
+        return commit == TOOLCHAIN or self.exact(commit - 1).is_compiled or self.exact(commit).is_compiled
+
     def _native_after(self, commit: int) -> list[int]:
         return [later for later in range(commit + 1, self.high + 1) if self.prober.native[later]]
 
@@ -83,7 +109,7 @@ class Investigation:
         return [later for later in self.prober.related(commit) if later < self.high]
 
     def _fails(self, point: Point) -> bool | None:
-        return self._proof.fails(point, self._rates)
+        return self._proof.fails(point)
 
     def _last_passing(self, points: Sequence[Point]) -> Point | None:
         return next((point for point in reversed(points) if self._fails(point) is False), None)
@@ -92,7 +118,11 @@ class Investigation:
         return Point(self.high, self.high, undone=commit)
 
     def _fails_without(self, commit: int) -> bool | None:
-        return self._fails(self._without(commit)) if self.prober.may_undo(commit, self.high) else None
+        return (
+            self._proof.fails(self._without(commit), self._sure_of_a_cure)
+            if self.prober.may_undo(commit, self.high)
+            else None
+        )
 
     def _compare_ends(self) -> Answer | None:
         """None if the test fails more often on the bad end, so that there is something to search for."""
@@ -100,18 +130,24 @@ class Investigation:
         self._ends = (bad,)  # Looking at the good end may build it, so that waits until the bad one has failed.
         if not ever_fails(self.prober, bad):
             return Answer("not-reproduced", evidence=[bad])
+        while (known := self.prober.seen(bad) + self._proof.recorded[1]).runs < _FAILURES_TO_START and not known.good:
+            self.prober.run(bad)
         good = self.start
         ends = self._ends = (good, bad)
         while not self.prober.seen(good).telling:
             if self.prober.seen(good).is_untestable:
                 return Answer("inconclusive", evidence=ends)
             self.prober.run(good)
-        decision, belief = self._proof.search(ends, _PRIOR_OF_THE_ENDS, announces=False)
-        if isinstance(decision, NoRise):
-            return self._unchanged(ends, belief)
-        if not decision.is_proved:
+        return self._unless_ends_differ(_SURE_OF_THE_ENDS)
+
+    def _unless_ends_differ(self, certainty: float) -> Answer | None:
+        ends = self._ends
+        axis = Axis(ends, no_change=ENDS_ALIKE)
+        if (found := self._proof.locate(axis, certainty)) is None:
+            return self._unchanged(ends, self._proof.belief(axis))
+        if not found.is_proved:
             return Answer("inconclusive", evidence=ends)
-        self._rates, self.ends_differ = belief.rates, True
+        self.ends_differ = True
         return None
 
     def _unchanged(self, line: Sequence[Point], belief: Belief) -> Answer:
@@ -127,14 +163,13 @@ class Investigation:
         inner = [image(commit) for commit in self.prober.stored() if commit > self.low]
         if not inner:
             return
+        self.prober.explain(f"Images or wheels in between: {len(inner)}. Those are tried first.")
         line = [self.start, *inner, image(self.high)]
         while True:
-            decision, _ = self._steering.search(line, prior_along(self.prober, line))
-            if isinstance(decision, NoRise):
+            if (found := self._steering.locate(axis_along(self.prober.prior, line))) is None:
                 return
-            before, after = points_around(line, decision.candidates)
-            # An image costs little, so each later one is checked for a fix that did not last.
-            cured = self._last_passing(line[line.index(after) + 1 : -1])
+            before, after = found.before, found.after
+            cured = self._last_passing(self._may_be_cured(commits_between(before, after), line[line.index(after) :]))
             if cured is None:
                 break
             line = line[line.index(cured) :]
@@ -142,17 +177,31 @@ class Investigation:
         if before == image(self.low):
             self._image_low = self.low
 
+    def _may_be_cured(self, commits: range, later: Sequence[Point]) -> list[Point]:
+        """The images to check for a fix that did not last: each that costs little, and each that follows a revert."""
+        reverts = self.prober.reverts(commits)
+        return [
+            point
+            for before, point in pairwise(later[:-1])
+            if self.prober.cost(point) < _CHEAP or any(at in commits_between(before, point) for at in reverts)
+        ]
+
     def _cross(self) -> None:
         """Learn which side broke, and search the Python side, on binaries that exist. This only steers."""
         old_binaries, new_binaries = self._image_low, self.high
-        old_python_fails = self._steering.fails(Point(self.low, new_binaries), self._rates)
-        new_python_fails = self._steering.fails(Point(self.high, old_binaries), self._rates)
+        old_python_fails = self._steering.fails(Point(self.low, new_binaries), _SURE_OF_A_CROSSING)
+        new_python_fails = (
+            None if old_python_fails else self._steering.fails(Point(self.high, old_binaries), _SURE_OF_A_CROSSING)
+        )
         # A pass clears its Python or its binaries. Where one crossing cannot be tested, the other has to do.
         if old_python_fails is False:
+            self.prober.explain("The good Python is good on the bad binaries, so Python is searched on those.")
             self._favour_python(new_binaries, needs_new_binaries=new_python_fails is False)
         elif old_python_fails is None and new_python_fails:
+            self.prober.explain("The bad Python is bad on the good binaries, so Python is searched on those.")
             self._favour_python(old_binaries, needs_new_binaries=False)
-        elif new_python_fails is False or (new_python_fails is None and old_python_fails):
+        elif old_python_fails or new_python_fails is False:
+            self.prober.explain("The result follows the binaries, so it is a native commit or the environment.")
             self._favoured = {TOOLCHAIN, *self._native_after(self.low)}
 
     def _favour_python(self, binaries: int, needs_new_binaries: bool) -> None:
@@ -164,14 +213,15 @@ class Investigation:
     def _search_python(self, binaries: int) -> range | None:
         line = [Point(commit, binaries) for commit in range(self.low, self.high + 1)]
         while True:
-            decision, _ = self._steering.search(line, prior_along(self.prober, line))
-            if isinstance(decision, NoRise):
+            if (boundary := self._steering.locate(axis_along(self.prober.prior, line), _SURE_OF_A_GUESS)) is None:
                 return None
-            found = commits_between(*points_around(line, decision.candidates))
-            if not decision.is_proved:
+            found = commits_between(boundary.before, boundary.after)
+            if not boundary.is_proved:
                 return found
             commit = found[0]
-            still_fails = self._fails_without(commit)
+            was_steady, still_fails = self._steering.is_steady, self._fails_without(commit)
+            if was_steady and not self._steering.is_steady:  # So the guess was made on too few runs.
+                continue
             # Undoing a commit also undoes its reland, so a cure by undoing does not rule out a revert.
             later = range(commit + 1, self.high) if still_fails else self._related(commit)
             cured = self._last_passing([Point(at, binaries) for at in later])
@@ -184,14 +234,8 @@ class Investigation:
         return found
 
     def exact(self, commit: int) -> Point:
-        """On binaries with the commit's own build inputs, and the bad image's toolchain."""
-        native, low, high = self.prober.native, self._image_low, self.high
-        if not any(native[commit + 1 : high + 1]):
-            return Point(commit, high)
-        last_native = next((at for at in range(commit, low, -1) if native[at]), low)
-        if last_native == low and self.prober.same_toolchain(low, high):
-            return Point(commit, low)
-        return Point(commit, last_native, built_like=high)
+        low, high = self._image_low, self.high
+        return exact(commit, self.prober.native, low, high, lambda: self.prober.same_toolchain(low, high))
 
     def _exact_line(self) -> list[Point]:
         line = [self.exact(commit) for commit in range(self.low, self.high + 1)]
@@ -202,6 +246,8 @@ class Investigation:
         return [image(self.low), *line]  # The good commit twice: the first step changes only the toolchain.
 
     def exactly(self, may_compile: bool = True) -> Answer:
+        if may_compile and not self.suspect and (alike := self._unless_ends_differ(_SURE_TO_COMPILE)):
+            return alike
         answer = self._locate(may_compile)
         is_last_word = may_compile or answer.verdict != "range"
         if not (self._steering.has_remembered and is_last_word):
@@ -222,11 +268,10 @@ class Investigation:
             return None
         good, bad = self._ends
         line = list(dict.fromkeys([good, before, after, bad]))  # The break is earlier, here or later.
-        step = line.index(after)
-        decision, belief = self._proof.search(line, even_prior(line), announces=False)
-        if decision != Rise(range(step, step + 1), is_proved=True):
+        found = self._proof.locate(Axis(line))
+        if not (found and found.is_proved and found.after == after):
             return None
-        return replace(answer, certainty=min(belief.chance[step], answer.certainty or 1.0))
+        return replace(answer, certainty=min(found.certainty, answer.certainty or 1.0))
 
     def _range_holds(self, before: Point, after: Point) -> bool:
         """Its borders are on their sides, and what could not be tested between them still cannot."""
@@ -240,28 +285,30 @@ class Investigation:
         return all(self._fails(point) is None for point in (*untestable[:1], *untestable[-1:]))
 
     def _locate(self, may_compile: bool) -> Answer:
-        """Only exact probes count here. Steering chooses the first ones, and then the plain prior has to agree."""
+        """Only exact probes are run here, and a commit is named only when it and its parent have been."""
         while True:
             line = self._exact_line()
-            if self._favoured and may_compile:
-                self._steering.search(line, prior_along(self.prober, line, self._favoured))
-            decision, belief = self._steering.search(line, prior_along(self.prober, line), may_compile)
-            if isinstance(decision, NoRise):
-                return self._unchanged(line, belief)
-            before, after = points_around(line, decision.candidates)
+            axis = axis_along(self.prober.prior, line, may_compile)
+            if self._steering.is_steady:
+                axis = steered(axis, self._favoured, _MISLED)
+            elif self._favoured:  # Steering chooses the first probes, and then the plain prior has to agree.
+                self._steering.locate(steered(axis, self._favoured, _MISLED_AT_FIRST))
+            if (found := self._steering.locate(axis)) is None:
+                return self._unchanged(line, self._steering.belief(axis))
+            before, after, certainty = found.before, found.after, found.certainty
             commits = commits_between(before, after)
-            if not decision.is_proved:
+            if not found.is_proved:
                 return Answer("range", commits, (before, after))
-            certainty = belief.chance[decision.candidates[0]]
             if not commits:
                 return Answer("environment", (), (before, after), certainty)
             later = self._places_of_a_cure(after.python)
             untried = [point for point in later if not self._steering.tally(point).runs]
-            if any(self._steering.cost(point, may_compile) == inf for point in untried):
+            if any(point in axis.closed or self.prober.cost(point) == inf for point in untried):
                 return Answer("range", range(after.python, self.high + 1), (before, after))
             cured = self._last_passing(later)
             if cured is None:
                 return Answer("culprit", commits, (before, after), certainty)
+            self.prober.explain("That break was mended later, so the search goes on from there.")
             self.low, self._favoured = cured.python, set()
 
     def _places_of_a_cure(self, commit: int) -> list[Point]:
@@ -278,9 +325,8 @@ class Investigation:
         """When the budget has run out. Nothing can be run, so here stored verdicts count, and the answer says so."""
         if not self.ends_differ:
             return Answer("inconclusive", range(self.low + 1, self.high + 1))
-        line = self._exact_line()
-        belief = believe(prior_along(self.prober, line), [self._steering.tally(point) for point in line])
-        before, after = points_around(line, belief.candidates())
+        axis = axis_along(self.prober.prior, self._exact_line())
+        before, after = axis.around(self._steering.belief(axis).candidates())
         commits = commits_between(before, after)
         return Answer("range", commits, (before, after), rests_on_stored=self._steering.has_remembered)
 

@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -16,25 +16,39 @@ MAX_COMMITS = 5000
 _REVERT = re.compile(r'(?:Revert|Back out|Reland|Reapply)\b.*?"(.*?)(?: \(#\d+\))?"', re.IGNORECASE)
 
 
+def _quotes(revert: str, subject: str) -> bool:
+    quoted = _REVERT.match(revert)
+    return bool(quoted and quoted[1] and quoted[1] in subject)
+
+
 @dataclass(frozen=True)
 class CommitRange:
+    """The way from the good end to the bad one: back to where their branches meet, and forward from there."""
+
     mirror: Mirror
     commits: list[CommitInfo]  # The good end first.
     inputs: BuildInputs
+    steps_back: int = 0  # Each of the first steps takes a commit away, and each of the others adds one.
 
     @classmethod
     def between(cls, context: Context, good: str, bad: str) -> "CommitRange":
         mirror = context.mirror
         good, bad = mirror.resolve(good), mirror.resolve(bad)
-        ancestry = mirror.git("rev-list", "--first-parent", f"--max-count={MAX_COMMITS + 1}", bad).split()
-        if good not in ancestry:
+        of_good, of_bad = (
+            mirror.git("rev-list", "--first-parent", f"--max-count={MAX_COMMITS + 1}", end).split()
+            for end in (good, bad)
+        )
+        shared = set(of_good)
+        base = next((commit for commit in of_bad if commit in shared), None)
+        if base is None or of_good.index(base) + of_bad.index(base) > MAX_COMMITS:
             raise UsageError(
-                f"{good[:12]} is not among the {MAX_COMMITS:,} first-parent ancestors of {bad[:12]}.",
-                "The good commit must be the older one, on the same branch.",
+                f"No way of up to {MAX_COMMITS:,} commits leads from {good[:12]} to {bad[:12]}.",
+                "Name two commits of one history that are closer together.",
             )
-        commits = mirror.log(f"--max-count={ancestry.index(good) + 1}", bad)[::-1]
+        back = mirror.log(f"--max-count={of_good.index(base)}", good)
+        commits = [*back, *mirror.log(f"--max-count={of_bad.index(base) + 1}", bad)[::-1]]
         # Two nights can share a commit, and then only their images differ.
-        return cls(mirror, commits * 2 if good == bad else commits, context.build_inputs(good, bad))
+        return cls(mirror, commits * 2 if good == bad else commits, context.build_inputs(good, bad), len(back))
 
     @property
     def last(self) -> int:
@@ -43,10 +57,24 @@ class CommitRange:
     def sha(self, position: int) -> str:
         return self.commits[position].sha
 
+    def is_taken_away(self, position: int) -> bool:
+        return 0 < position <= self.steps_back
+
+    def change(self, position: int) -> CommitInfo:
+        """The commit that the step to this position adds or takes away."""
+        return self.commits[position - self.is_taken_away(position)]
+
     @cached_property
     def _diffs(self) -> list[Diff]:
-        changed = self.mirror.diffs(f"{self.sha(0)}..{self.sha(-1)}")
-        return [{}, *(changed.get(commit.sha, {}) for commit in self.commits[1:])]
+        base = self.sha(self.steps_back)
+        changed = self.mirror.diffs(f"{base}..{self.sha(0)}") | self.mirror.diffs(f"{base}..{self.sha(-1)}")
+        diffs: list[Diff] = [{}]
+        for at in range(1, len(self.commits)):
+            diff = changed.get(self.change(at).sha, {})
+            if self.is_taken_away(at):
+                diff = {path: replace(one, before=one.after, after=one.before) for path, one in diff.items()}
+            diffs.append(diff)
+        return diffs
 
     @cached_property
     def paths(self) -> list[frozenset[str]]:
@@ -59,13 +87,17 @@ class CommitRange:
     def related(self, position: int) -> list[int]:
         code = {path for path in self.paths[position] if not is_prose(path)}
 
-        def is_related(later: int) -> bool:
-            quoted = _REVERT.match(self.commits[later].subject)
-            return bool(
-                code & self.paths[later] or (quoted and quoted[1] and quoted[1] in self.commits[position].subject)
-            )
+        reverts = self.reverts(range(position, position + 1))
+        return [at for at in range(position + 1, len(self.commits)) if code & self.paths[at] or at in reverts]
 
-        return [later for later in range(position + 1, len(self.commits)) if is_related(later)]
+    def reverts(self, positions: range) -> list[int]:
+        """The later steps that quote the subject of one of these, or are quoted by it."""
+        subjects = [self.change(at).subject for at in positions]
+        return [
+            at
+            for at in range(positions.stop, len(self.commits))
+            if any(_quotes(self.change(at).subject, one) or _quotes(one, self.change(at).subject) for one in subjects)
+        ]
 
     def _python_changes(self, old: int, new: int) -> Diff:
         changes = self.mirror.diff(self.sha(old), self.sha(new)).items()

@@ -4,14 +4,15 @@ import random
 from contextlib import suppress
 from dataclasses import dataclass
 from math import inf
+from statistics import fmean
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks._histories import Case, History, investigate
-from torchrepro.bisect.search import MAX_RUNS, NoRise, Probe, Rise, Tally, believe, decide, disagree
-from torchrepro.bisect.strategy import Investigation
+from torchrepro.bisect.failure.strategy import Investigation
+from torchrepro.search.posterior import MAX_RUNS, NoRise, Probe, Rise, Tally, believe, decide, disagree
 
 STEADY = st.just((0.0, 1.0))
 ANY_RATES = st.tuples(*[st.sampled_from([0.0, 0.05, 0.3, 0.6, 1.0])] * 2)
@@ -235,3 +236,16 @@ def test_a_range_that_time_left_unchecked_says_that_it_rests_on_stored_verdicts(
 )
 def test_runs_disagree_only_beyond_what_flakiness_explains(stored, now, expected):
     assert disagree(stored, now) == disagree(now, stored) == expected
+
+
+def test_a_steady_failure_takes_few_runs_and_fewer_with_its_records():
+    def mean_runs(case):
+        return fmean(investigate(case.history(seed))[1].runs for seed in range(60))
+
+    assert mean_runs(Case(recorded=(Tally(good=7), Tally(bad=3)))) + 1 < mean_runs(Case()) <= 18
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_records_of_a_steady_failure_blame_nobody_for_a_test_that_is_flaky_here(seed):
+    history = Case((0.3, 0.3), recorded=(Tally(good=7), Tally(bad=30))).history(seed)
+    assert investigate(history)[1].answer.verdict == "flaky"

@@ -1,10 +1,11 @@
-"""The images of whole commits that a bisection starts from: supplied, recorded, stored, or else built."""
+"""The images of whole commits that a bisection starts from: supplied, recorded, stored, published or built."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from torchrepro.bisect.commits.nights import PublishedImage, published_nights
 from torchrepro.bisect.journal import E, Journal
 from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.images.build import NewlyBuiltImage
@@ -23,13 +24,16 @@ class End:
     sha: str
     ref: str | None = None  # An image that the user says is of this commit.
     run: Run | None = None
+    night: str | None = None  # On a wheel platform, the date of its wheel. Two nights can share a commit.
 
     def sources(self, context: Context) -> list[ImageSource]:
         """In the order in which they are tried."""
         if self.ref:
             return [NamedImage(context, self.ref)]
         recorded = [RecordedImage(context, self.run)] if self.run else []
-        return [*recorded, StoredCommitImage(context, self.sha), NewlyBuiltImage(context, self.sha)]
+        has_wheels = context.config.platform.wheel
+        made = PublishedImage(context, self.sha, self.night) if has_wheels else NewlyBuiltImage(context, self.sha)
+        return [*recorded, StoredCommitImage(context, self.sha, night=self.night), made]
 
 
 @dataclass
@@ -65,23 +69,46 @@ class StoredImages:
         return self._local[sha]
 
     def pull(self, sha: str) -> Image | None:
+        """From the registry, or else from a published wheel. What a commit broke shows on its first night."""
         if self.on_this_host(sha) is None:
-            self._local[sha] = self.keep(StoredCommitImage(self.context, sha).obtain())
+            published = PublishedImage(self.context, sha, prefers_oldest=True)
+            sources = [StoredCommitImage(self.context, sha), *([published] if self._has_wheels else [])]
+            self._local[sha] = self.keep(first_image(sources))
         return self._local[sha]
+
+    @property
+    def _has_wheels(self) -> bool:
+        return self.context.config.platform.wheel is not None
+
+    @cached_property
+    def _nightly_sources(self) -> set[str]:
+        return {nightly.source for nightly in self.context.mirror.nightlies()}
+
+    def _is_published(self, sha: str) -> bool:
+        if not (self._has_wheels and sha in self._nightly_sources):
+            return False
+        return any(night.source == sha for night in published_nights(self.context))
 
     @cached_property
     def _ever_built(self) -> set[str]:
         built = {run.sha for run in local_listings(self.context.home) if run.rank != Rank.NO_IMAGE}
-        return built | {nightly.source for nightly in self.context.mirror.nightlies()}
+        return built | self._nightly_sources
 
     def stored_among(self, commits: Iterable[str]) -> set[str]:
+        """Those that have an image, or a wheel to make one of."""
         context = self.context
         tags = set(context.registry.tags if context.registry else ())
         return {
             sha
             for sha in commits
-            if moving_tag(context.config, sha) in tags or (sha in self._ever_built and self.on_this_host(sha))
+            if moving_tag(context.config, sha) in tags
+            or (sha in self._ever_built and self.on_this_host(sha))
+            or self._is_published(sha)
         }
+
+    def nights_to_try(self) -> set[str]:
+        """The nights' commits. Where nothing is compiled, only those that have an image or a wheel."""
+        return self.stored_among(self._nightly_sources) if self._has_wheels else self._nightly_sources
 
     def _key(self, end: End) -> tuple[str, ...]:
         return end.sha, *(source.key for source in end.sources(self.context))

@@ -1,0 +1,51 @@
+"""What a reader of a bug report needs to see the failure with no torchrepro: a plain command, and the environment."""
+
+import shlex
+from collections.abc import Sequence
+
+from torchrepro.bisect.bisection import Bisection
+from torchrepro.bisect.questions import Question
+from torchrepro.images.contents import inspect
+from torchrepro.investigate.trials import Target
+from torchrepro.model.testid import EXTERNAL
+from torchrepro.model.variables import plain_variables, split_variables
+from torchrepro.upstream import runtest
+
+_PACKAGES = ("torch", "triton", "pytorch-triton", "pytorch-triton-rocm", "triton-rocm", "numpy")
+
+
+def plain_command(target: Target, scope: str, env: Sequence[str], is_script: bool) -> str:
+    step = target.step
+    file, _, case = target.id.partition("::")
+    if is_script:
+        line = shlex.join(["python", target.id] if target.id.endswith(".py") else [f"./{target.id}"])
+    elif step.kind == "command":
+        line = split_variables(target.id)[1]
+    elif step.external:
+        line = shlex.join(["python", "-m", "pytest", (target.id if scope == "alone" else file).removeprefix(EXTERNAL)])
+    elif scope == "file" or not case or target.variant:  # Only run_test.py sets a backend up.
+        line = shlex.join(runtest.command(step.test)[:4])
+    else:
+        with_unittest, with_pytest = runtest.plain_commands([target.id])
+        line = shlex.join(with_unittest if "::" in case and "[" not in case else with_pytest)
+    shown = {name: value for name, value in step.env.items() if name.startswith("PYTORCH_")} | plain_variables(env)
+    return " ".join([*(f"{name}={shlex.quote(value)}" for name, value in shown.items()), line])
+
+
+def environment_of(bisection: Bisection, question: Question) -> dict[str, str]:
+    """Of the bad end, on this host."""
+    context, host, step = bisection.context, bisection.recorder.record.host, question.target.step
+    stored_images = bisection.stored_images
+    image = stored_images.image_of(question.bad) if stored_images.has_looked_for(question.bad) else None
+    packages = inspect(context, image, image.id).packages if image else {}
+    gpus = [gpu.model for gpu in context.allocate(step.needs).gpus]
+    facts = {
+        "Platform": context.config.name,
+        "Commit": question.bad.sha,
+        **{name: packages.get(f"pip:{name}", "") for name in _PACKAGES},
+        "GPU": ", ".join(f"{gpus.count(model)} x {model}" for model in dict.fromkeys(gpus)),
+        "Driver": context.gpus.driver if gpus else "",
+        "CPU": host.cpu,
+        "Kernel": f"{host.kernel} {host.machine}".strip(),
+    }
+    return {name: value for name, value in facts.items() if value}

@@ -1,0 +1,55 @@
+"""Turn --script or --command into a step."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+from msgspec.structs import replace
+
+from torchrepro.investigate.trials import Target
+from torchrepro.investigate.user_files import UserFiles
+from torchrepro.model.plan import CHECKOUT, Step
+from torchrepro.options.investigation import BisectOptions
+from torchrepro.util.errors import UsageError
+from torchrepro.workspace.context import Context
+
+_CODE_OR_MODULE = re.compile(r"-[A-Za-z]*[cm]")
+
+
+@dataclass(frozen=True)
+class UserCheck:
+    name: str  # It goes into bug reports, so it has no folder of this host.
+    argv: tuple[str, ...]
+    files: UserFiles | None
+
+    def target(self, like: Step) -> Target:
+        """With the limits and variables of a test's step."""
+        step = replace(like, name="command", kind="command", argv=self.argv, workdir=CHECKOUT, test="")
+        if self.files:
+            step = self.files.around(step)
+        elif _runs_code_or_module(self.argv):
+            # In the checkout's root, `python -c` would import the source folder and not the installed torch.
+            step = replace(step, env={**step.env, "PYTHONSAFEPATH": "1"})
+        return Target(self.name, replace(step, must_execute=False))
+
+
+def _runs_code_or_module(argv: Sequence[str]) -> bool:
+    """A shell's own -c counts unless it is known to run a file, which needs its folder to import from."""
+    if argv[0].endswith("sh") and len(argv) > 2 and ".py" in argv[2]:
+        lines = re.split(r"[;&|\n]", argv[2])
+        return any(_runs_code_or_module(("", *line.split())) for line in lines)
+    return any(map(_CODE_OR_MODULE.fullmatch, takewhile(lambda word: ".py" not in word, argv[1:])))
+
+
+def check_of(context: Context, options: BisectOptions) -> UserCheck | None:
+    has_files = options.script or options.files.file
+    files = UserFiles.read(context.workspace.cwd, options.script, options.files.file) if has_files else None
+    if files and (name := files.script):
+        if not name.isprintable():
+            raise UsageError(f"The script's name {name!r} is not printable.", "Rename it.")
+        is_python = name.endswith(".py")
+        path = name if is_python and not name.startswith("-") else f"./{name}"
+        return UserCheck(name, ("python", path) if is_python else (path,), files)
+    return UserCheck(options.command, tuple(shlex.split(options.command)), files) if options.command else None

@@ -1,0 +1,169 @@
+"""Run one test at any point of a commit range."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from msgspec import structs
+
+from torchrepro.bisect.bisection import Bisection
+from torchrepro.bisect.commits.point_images import PointImages
+from torchrepro.bisect.commits.points import Point, commits_between, ever_fails, image
+from torchrepro.bisect.commits.renames import earlier_names
+from torchrepro.bisect.commits.stored_images import End
+from torchrepro.bisect.journal import Tried
+from torchrepro.bisect.oracle import ImageOracle, Scope
+from torchrepro.bisect.view import RangeView, describe
+from torchrepro.investigate.trials import Target
+from torchrepro.model.testid import test_name
+from torchrepro.search.posterior import Tally
+from torchrepro.testing.delta import suspicion
+from torchrepro.upstream.buildinputs import is_prose
+from torchrepro.upstream.runtest import plugin_path
+from torchrepro.workspace.context import Context
+
+_FILE_RUN = 20.0  # In runs of one test. A whole file takes so long that a compile is worth far fewer of them.
+_MAX_RANKED = 1000
+_PROSE_WEIGHT = 0.02
+_OUT_OF_REACH = Tally(untestable=2)
+
+
+def _renamed(target: Target, test: str) -> Target:
+    step, name = target.step, test_name(test.partition("::")[0])
+    mounts = tuple(
+        structs.replace(mount, target=plugin_path(name)) if mount.target == plugin_path(step.test) else mount
+        for mount in step.needs.mounts
+    )
+    argv = tuple(name if word == step.test else word for word in step.argv)
+    step = structs.replace(step, test=name, argv=argv, needs=structs.replace(step.needs, mounts=mounts))
+    return replace(target, id=test, step=step)
+
+
+class ImageProber:
+    def __init__(
+        self, bisection: Bisection, ends: tuple[End, End], target: Target, scope: Scope, recorded: tuple[Tally, Tally]
+    ) -> None:
+        self.recorded = recorded
+        self.bisection, self.target, self.scope = bisection, target, scope
+        self.commit_range = bisection.commit_range(*ends)
+        self.images = PointImages(bisection, self.commit_range, ends)
+        self.oracle = ImageOracle(bisection, target, scope, lambda: self._key(image(self.commit_range.last)))
+        self._trusted: dict[int, bool] = {}
+        self.view = RangeView(bisection.context.progress, self.commit_range, target.id)
+
+    @property
+    def context(self) -> Context:
+        return self.bisection.context
+
+    @property
+    def native(self) -> Sequence[bool]:
+        return self.commit_range.native
+
+    @cached_property
+    def prior(self) -> Sequence[float]:
+        """Half of it is even, so that a wrong guess of test selection costs a probe or two and no more."""
+        even = [_PROSE_WEIGHT if all(map(is_prose, paths)) else 1.0 for paths in self.commit_range.paths]
+        if self.scope == "command" or self.commit_range.last > _MAX_RANKED:
+            return even
+        key = (self.commit_range.sha(0), self.commit_range.sha(-1))
+        if key not in self.bisection.suspicions:
+            self.bisection.suspicions[key] = suspicion(self.context, key[1], self.commit_range.paths)
+        chances = [chance.get(self.target.step.test, 0.0) for chance in self.bisection.suspicions[key]]
+        scale = sum(even) / (sum(chances) or 1.0)
+        return [weight + scale * chance for weight, chance in zip(even, chances, strict=True)]
+
+    def stored(self) -> Sequence[int]:
+        return self.images.stored()
+
+    def same_toolchain(self, one: int, other: int) -> bool:
+        return self.images.same_toolchain(one, other)
+
+    def may_undo(self, commit: int, at: int) -> bool:
+        touches_test = self.target_at(commit).id.partition("::")[0] in self.commit_range.paths[commit]
+        return not touches_test and self.images.may_undo(commit, at)
+
+    def related(self, commit: int) -> Sequence[int]:
+        return self.commit_range.related(commit)
+
+    def reverts(self, commits: range) -> Sequence[int]:
+        return self.commit_range.reverts(commits)
+
+    def explain(self, reason: str) -> None:
+        self.view.say(reason)
+
+    def narrowed(self, before: Point, after: Point) -> None:
+        self.view.narrowed(commits_between(before, after))
+
+    @cached_property
+    def renames(self) -> list[tuple[int, str]]:
+        """Below each position the test has that id. The latest comes first."""
+        return [] if self.scope == "command" else earlier_names(self.commit_range, self.target.id)
+
+    def renamed_since_good_end(self) -> Target | None:
+        """What the test is called on the bad end, if it goes by the name that it has on the good one."""
+        good, bad = self.images.ends
+        names = earlier_names(self.bisection.commit_range(bad, good), self.target.id)
+        return _renamed(self.target, names[-1][1]) if names else None
+
+    def target_at(self, commit: int) -> Target:
+        names = [name for position, name in self.renames if commit < position]
+        return _renamed(self.target, names[-1]) if names else self.target
+
+    def _key(self, point: Point) -> str | None:
+        binaries = self.images.binaries(point)
+        return self.images.key(point, binaries) if binaries else None
+
+    def tried(self, point: Point) -> list[Tried]:
+        return self.oracle.tried(self._key(point))
+
+    def is_absent(self, point: Point) -> bool:
+        return {tried.result for tried in self.tried(point)} == {"absent"}
+
+    def seen(self, point: Point) -> Tally:
+        is_distrusted = point.built_like is not None and self._trusted.get(point.built_like) is False
+        if is_distrusted or self.images.is_out_of_reach(point):
+            return _OUT_OF_REACH
+        return self.oracle.seen(self._key(point))
+
+    def remembered(self, point: Point) -> Tally:
+        return self.oracle.remembered(self._key(point))
+
+    def forget(self) -> None:
+        self.oracle.forget()
+
+    def cost(self, point: Point) -> float:
+        return self.images.cost(point) / (_FILE_RUN if self.scope == "file" else 1)
+
+    def run(self, point: Point) -> None:
+        self.bisection.budget.check_time()
+        if point.built_like is not None and not self._builds_can_be_trusted(point.built_like):
+            return
+        where = describe(self.commit_range, point)
+        self.view.trying(point.python, where)
+        if (binaries := self.images.obtain(point)) is None:
+            self.view.tried(where, "no image could be made")
+            return
+        key, target = self.images.key(point, binaries), self.target_at(point.python)
+        runs = len(self.oracle.tried(key))
+        self.oracle.run(key, self.images.runnable(point, binaries), binaries, target)
+        for tried in self.oracle.tried(key)[runs:]:
+            self.view.tried(where, self.oracle.describe(tried))
+
+    def _builds_can_be_trusted(self, model: int) -> bool:
+        """Builds that differ from the bad image count only if the bad commit, built so, still fails."""
+        builder = self.images.builder(model)
+        if model in self._trusted:
+            return self._trusted[model]
+        if not builder.differs_from_model:
+            return True
+        self._trusted[model] = True  # While we find out.
+        if ever_fails(self, Point(model, model, built_like=model)):
+            return True
+        if builder.is_narrow:
+            self.images.needs_all_flags = True
+            del self._trusted[model]
+        else:
+            self._trusted[model] = False
+        what_next = "Compiling with all its flags" if builder.is_narrow else "No compile can be trusted"
+        self.context.progress.warn(f"The bad commit does not fail when it is built again here. {what_next}.")
+        return False

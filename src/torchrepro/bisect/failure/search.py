@@ -1,0 +1,236 @@
+"""One test's search, from choosing how to run it to its finding."""
+
+from dataclasses import dataclass, field, replace
+from math import inf
+
+from torchrepro.bisect.answers import Finding
+from torchrepro.bisect.bisection import Bisection
+from torchrepro.bisect.commits.commit_range import CommitRange
+from torchrepro.bisect.commits.earlier import earlier_commits
+from torchrepro.bisect.commits.points import Point, ever_fails, ever_passes, image
+from torchrepro.bisect.commits.stored_images import End
+from torchrepro.bisect.failure.finding import finding_of
+from torchrepro.bisect.failure.new_test import find_new_test, images_around_arrival, passes_on_its_image
+from torchrepro.bisect.failure.obstacles import lacks_compiles, obstacles
+from torchrepro.bisect.failure.prober import ImageProber
+from torchrepro.bisect.failure.strategy import Answer, Investigation
+from torchrepro.bisect.failure.unusual_ends import (
+    ALIKE,
+    FEW_TRIES,
+    EndReading,
+    is_too_old,
+    read_bad_end,
+    read_good_end,
+    same_on_both_ends,
+)
+from torchrepro.bisect.oracle import ABSENT, Scope
+from torchrepro.bisect.packages.result import PackageAnswer
+from torchrepro.bisect.packages.search import find_packages
+from torchrepro.bisect.questions import Question
+from torchrepro.investigate.check_output import advice_for
+from torchrepro.investigate.repro import DOUBT
+from torchrepro.options.investigation import BisectOptions
+from torchrepro.search.posterior import Tally
+
+_FILE_TRIES = 2
+_IRREGULAR = "It both passes and fails in this range, too irregularly for the runs to place the change."
+
+
+@dataclass
+class FailureSearch:
+    bisection: Bisection
+    question: Question
+    options: BisectOptions
+    recorded: tuple[Tally, Tally] = (Tally(), Tally())
+    prober: ImageProber | None = None
+    investigation: Investigation | None = None
+    answer: Answer | None = None
+    is_new: bool = False
+    next_command: str = ""
+    packages: PackageAnswer = field(default_factory=PackageAnswer)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def _may_confirm(self) -> bool:
+        return self.bisection.budget.allows_compile() and not self.options.no_confirm
+
+    def _prober(self, good: End, scope: Scope) -> ImageProber:
+        return ImageProber(self.bisection, (good, self.question.bad), self.question.target, scope, self.recorded)
+
+    def _scope(self, good: End) -> ImageProber:
+        """The narrowest in which the bad end fails. A test may need the others in its file to."""
+        target = self.question.target
+        if not target.can_run_alone:
+            return self._prober(good, "command" if target.step.kind == "command" else "file")
+        alone, file = self._prober(good, "alone"), self._prober(good, "file")
+        bad = image(alone.commit_range.last)
+        if ever_fails(alone, bad, FEW_TRIES):
+            return alone
+        if ever_fails(file, bad, _FILE_TRIES):  # A flaky test does that by luck, and files are slow to run.
+            return alone if ever_fails(alone, bad, DOUBT) else file
+        return file if file.seen(bad).good and not alone.seen(bad).good else alone
+
+    def start(self) -> None:
+        prober = self._follow_rename(self._scope(self.question.good or self.question.bad))
+        if self.question.good or not ever_fails(prober, image(prober.commit_range.last)):
+            self._investigate(prober)
+        elif earlier := self._look_back(prober):
+            self._investigate(earlier)
+
+    def _follow_rename(self, prober: ImageProber) -> ImageProber:
+        """A test may be given by its name on the good end. It is taken so if it fails under the bad end's name."""
+        asked, bad = self.question, image(prober.commit_range.last)
+        is_gone = prober.scope == "alone" and {tried.state for tried in prober.tried(bad)} == {ABSENT}
+        if not (asked.good and is_gone and (renamed := prober.renamed_since_good_end())):
+            return prober
+        self.question = replace(asked, target=renamed)
+        if (other := self._scope(asked.good)).seen(bad).bad:
+            return other
+        self.question = asked
+        if other.seen(bad).good:
+            self.notes.append(f"On the bad end the test is {renamed.id}, which passes.")
+        return prober
+
+    def _investigate(self, prober: ImageProber, low: int = 0) -> None:
+        self.prober, self.investigation, self.answer = prober, Investigation(prober, low, self._may_confirm), None
+        self.answer = answer = self.investigation.without_compiling()
+        if answer and answer.verdict == "not-reproduced":
+            if not prober.seen(answer.evidence[0]).good:
+                self.answer = None  # It is no answer yet, should the time run out here.
+            reading = read_bad_end(prober, self.question, self.options)
+            self.answer = answer
+            self._follow(prober, reading)
+        elif answer and answer.verdict == "inconclusive":
+            self._follow(prober, ALIKE if low else read_good_end(prober))
+        elif answer and prober.oracle.sought and answer.verdict in ("already-failing", "flaky"):
+            self._follow(prober, same_on_both_ends(prober))
+        elif answer is None and (suspect := self.investigation.suspect):
+            commit = prober.commit_range.change(suspect.commits[0])
+            prober.context.progress.announce(f"Suspect for {prober.target.id}: {commit.sha[:12]} {commit.subject}")
+        elif answer is None and self.investigation.follows_binaries:
+            self._try_packages(prober, self.investigation)
+
+    def _follow(self, prober: ImageProber, reading: EndReading) -> None:
+        self.notes += filter(None, [reading.note])
+        self.is_new, self.next_command = reading.is_new, reading.next_command
+        if reading.is_inconclusive:
+            self.answer = Answer("inconclusive")
+        elif reading.is_new:
+            self.answer = None
+        elif reading.sought or reading.former:
+            prober.oracle.sought, prober.oracle.former = reading.sought, reading.former
+            self._investigate(prober)
+
+    def _try_packages(self, prober: ImageProber, investigation: Investigation) -> None:
+        """Before any compile, since a swap takes seconds."""
+        low, high = investigation.low, investigation.high
+        if investigation.start != image(low) or prober.same_toolchain(low, high):
+            return
+        self.packages = find_packages(prober, image(low), image(high))
+        if self.packages.culprits:
+            self.answer = Answer("environment", evidence=(image(low), Point(low, high), image(high)))
+            self.notes.append("No commit was compiled, so a native commit may have a part in it too.")
+
+    def _look_back(self, prober: ImageProber) -> ImageProber | None:
+        """The first ancestor, at growing distances, on which the test passes or is not there yet."""
+        budget = self.bisection.budget
+        if not (earlier := list(earlier_commits(self.bisection.stored_images, self.question.bad.sha))):
+            lacking = "wheel" if prober.context.config.platform.wheel else "commit"
+            self.notes.append(f"It fails on the bad end, and there is no earlier {lacking} to compare with.")
+            self.answer = Answer("inconclusive")
+            return None
+        for number, sha in enumerate(earlier):
+            if number and not self.bisection.stored_images.stored_among([sha]):
+                if not budget.allows_compile():
+                    budget.ran_out = True
+                    self.notes.append(f"It has no good end as far back as {prober.commit_range.sha(0)[:12]}.")
+                    return None
+                budget.check_time()
+                budget.compiles += 1
+            prober = self._prober(End(sha), prober.scope)
+            if ever_passes(prober, image(0), FEW_TRIES) or is_too_old(prober):
+                break
+        return prober
+
+    def _follow_arrival(self, prober: ImageProber) -> None:
+        """A new test is still searched if it passed when it arrived."""
+        absent, present = images_around_arrival(prober)
+        commits = prober.commit_range
+        if present < commits.last and passes_on_its_image(prober, present):
+            self.notes.append(f"The test does not run on the good end, but it passes at {commits.sha(present)[:12]}.")
+            self._investigate(self._prober(End(commits.sha(present)), prober.scope))
+            return
+        present = present if prober.seen(image(present)).bad else commits.last
+        if absent:
+            prober = self._prober(End(commits.sha(absent)), prober.scope)
+        self.prober, self.investigation = prober, Investigation(prober)
+        self.investigation.high = high = present - absent
+        arrival = find_new_test(prober, self.investigation)
+        if isinstance(arrival, Answer):
+            self.answer = arrival
+        elif arrival == prober.commit_range.last:
+            self.answer = Answer("flaky")
+            self.notes.append("The test runs only on the bad commit, and both passes and fails there.")
+        else:
+            passed = self.investigation.exact(arrival)
+            how = "last ran at" if prober.commit_range.is_taken_away(arrival) else "arrived in"
+            self.notes.append(f"The test {how} {prober.commit_range.sha(arrival)[:12]}, and passed there.")
+            if prober.cost(Investigation(prober).exact(arrival)) < inf:
+                self._investigate(prober, arrival)
+            else:  # Only on the nearer image could it be run there.
+                self.answer = Answer("range", range(arrival + 1, high + 1), (passed, image(high)))
+
+    def finish(self) -> None:
+        if self.is_new and self.prober:
+            self._follow_arrival(self.prober)
+        if self.answer is None and (investigation := self.investigation):
+            early = investigation.best(investigation.so_far())
+            is_enough = early.verdict == "suspect" and self.options.no_confirm
+            self.answer = early if is_enough else investigation.best(investigation.exactly())
+        if self.prober and self.answer and self.answer.verdict == "environment" and not self.packages.culprits:
+            self.packages = find_packages(self.prober, *self.answer.evidence)
+
+    def finding(self) -> Finding:
+        question, prober, investigation = self.question, self.prober, self.investigation
+        if prober is None or investigation is None or not self.bisection.stored_images.has_looked_for(question.bad):
+            test, bad = question.target.id, question.bad.sha
+            return Finding(test=test, verdict="inconclusive", bad=bad, notes=self.notes, unfinished=not self.answer)
+        answer = self.answer or investigation.best(investigation.so_far())
+        low, high, suspect = investigation.low, investigation.high, investigation.suspect
+        notes, inside = list(self.notes), []
+        if suspect and answer.verdict == "culprit":
+            answer = replace(answer, evidence=(*answer.evidence, *suspect.evidence))
+            if any(tried.result == "passed" for tried in prober.tried(suspect.evidence[-1])):
+                notes += _what_undoing_shows(prober.commit_range, suspect.commits[0], answer.commits[0])
+        elif answer.verdict == "culprit":  # A range with no native commit has no suspect, but this is tried there too.
+            culprit = answer.commits[0]
+            if {tried.result for tried in prober.tried(Point(high, high, undone=culprit))} == {"passed"}:
+                notes += _what_undoing_shows(prober.commit_range, culprit, culprit)
+        if answer.rests_on_stored:
+            notes.append("The range rests in part on stored verdicts, which there was no time to check.")
+        if answer.verdict == "range":
+            inside = [investigation.exact(commit) for commit in answer.commits[:-1]]
+            if image(low) in answer.evidence and not prober.same_toolchain(low, high):
+                inside.append(investigation.exact(low))
+                notes.append("The toolchain changed too, and may be the cause instead.")
+        # Packages that cured nothing say little once a commit is named.
+        packages = self.packages if answer.verdict in ("environment", "range") else PackageAnswer()
+        finding = finding_of(prober, question, answer, (low, high), packages)
+        finding.good = question.good.sha if question.good else finding.good
+        finding.unfinished = self.answer is None or answer.verdict == "suspect" or lacks_compiles(prober, inside)
+        reasons = obstacles(prober, inside)
+        if answer.verdict == "range" and not (reasons or finding.unfinished):
+            reasons += [_IRREGULAR] * any(prober.seen(point).is_mixed for point in (*inside, *answer.evidence))
+        finding.notes = list(dict.fromkeys([*notes, *reasons, *finding.notes]))
+        if prober.scope == "command" and answer.verdict in ("inconclusive", "already-failing"):
+            finding.notes += filter(None, [advice_for(finding.message)])
+        finding.next_command = self.next_command
+        return finding
+
+
+def _what_undoing_shows(commits: CommitRange, suspect: int, culprit: int) -> list[str]:
+    sha = commits.change(suspect).sha[:12]
+    if commits.is_taken_away(suspect):
+        return [f"The Python of {sha} applies cleanly to the bad end, and cures it there."]
+    switched_on = f"Undoing {sha} also cures it: the culprit switched on what that commit added."
+    return [switched_on] if suspect < culprit else []

@@ -1,0 +1,106 @@
+"""What it means when the bad end does not fail as it should, or the good end does not pass."""
+
+from dataclasses import dataclass
+
+from torchrepro.bisect.commits.points import Point, ever_passes, image
+from torchrepro.bisect.direction import bisect_line, with_ends_swapped
+from torchrepro.bisect.ends import is_an_earlier_wheel
+from torchrepro.bisect.failure.prober import ImageProber
+from torchrepro.bisect.oracle import ABSENT, State
+from torchrepro.bisect.questions import Question
+from torchrepro.investigate.trials import CANNOT_START, SKIPPED
+from torchrepro.options.investigation import BisectOptions
+
+FEW_TRIES = 3
+
+
+@dataclass(frozen=True)
+class EndReading:
+    note: str = ""
+    is_inconclusive: bool = False
+    sought: State | None = None  # Search again, with this as bad.
+    former: State | None = None  # Search again, with this as good.
+    is_new: bool = False
+    next_command: str = ""
+
+
+ALIKE = EndReading("The two ends cannot be told apart.")
+
+
+def _steady_state(prober: ImageProber, end: int) -> State | None:
+    states = {tried.state for tried in prober.tried(image(end))}
+    return states.pop() if len(states) == 1 else None
+
+
+def _result_at(prober: ImageProber, end: int) -> str:
+    return prober.oracle.describe(prober.tried(image(end))[-1])
+
+
+def _has_failed(prober: ImageProber, end: int) -> bool:
+    return any(tried.result == "failed" for tried in prober.tried(image(end)))
+
+
+def is_too_old(prober: ImageProber) -> bool:
+    """The good end does not have the test yet. A command's 125 says only that it cannot tell."""
+    return prober.scope != "command" and prober.is_absent(image(0))
+
+
+def read_bad_end(prober: ImageProber, question: Question, options: BisectOptions) -> EndReading:
+    last = prober.commit_range.last
+    state = _steady_state(prober, last)
+    if prober.seen(image(last)).good:
+        is_reversed = (options.good or options.find_fix) and not _has_failed(prober, last) and _good_end_fails(prober)
+        return _the_other_way_round(prober, question, options) if is_reversed else EndReading()
+    if not prober.tried(image(last)):
+        return EndReading("The bad commit has no image, and does not build.", is_inconclusive=True)
+    if not prober.is_absent(image(last)):
+        return EndReading("It fails on the bad image, but not as it did in the run.")
+    if prober.scope == "command":
+        cause = "cannot start" if state and state[1] == CANNOT_START else "exits 125"
+        return EndReading(f"The check {cause} on the bad end, which says nothing of any commit.", is_inconclusive=True)
+    result = _result_at(prober, last)
+    may_have_changed = question.good and not options.find_fix and prober.target.expected is None
+    if state and may_have_changed and (state[1] == SKIPPED or _existed_before(prober)):
+        return EndReading(f"On the bad end the test does not fail. It is {result}.", sought=state)
+    hint = " If it came with the fix, give it as a --script." if options.find_fix else ""
+    return EndReading(f"On the bad commit the test is {result}.{hint}", is_inconclusive=True)
+
+
+def _existed_before(prober: ImageProber) -> bool:
+    """A mistyped name is no reason to build the good end, so its tests are tried on the bad image."""
+    old_tests = Point(0, prober.commit_range.last)
+    return ever_passes(prober, old_tests, 1) or any(tried.state != ABSENT for tried in prober.tried(old_tests))
+
+
+def _good_end_fails(prober: ImageProber) -> bool:
+    bisection, good = prober.bisection, prober.images.ends[0]
+    can_be_had = bisection.budget.allows_compile() or good.ref or bisection.stored_images.stored_among([good.sha])
+    return bool(can_be_had) and not ever_passes(prober, image(0), FEW_TRIES) and _has_failed(prober, 0)
+
+
+def _the_other_way_round(prober: ImageProber, question: Question, options: BisectOptions) -> EndReading:
+    good, bad = prober.images.ends
+    find_fix = is_an_earlier_wheel(good, bad) if good.sha == bad.sha else not prober.commit_range.steps_back
+    how = "with --find-fix" if find_fix else "with the ends swapped"
+    return EndReading(
+        f"The bad end passes and the good end fails. To find the commit, bisect {how}.",
+        next_command=bisect_line(prober.context, [question], with_ends_swapped(options, question, find_fix)),
+    )
+
+
+def read_good_end(prober: ImageProber) -> EndReading:
+    state, oracle = _steady_state(prober, 0), prober.oracle
+    if not oracle.sought and is_too_old(prober):
+        return EndReading(is_new=True)
+    if state and state[0] == "failed" and not (oracle.former or oracle.sought):
+        return EndReading(f"The good end does not pass. It fails in another way: {state[1]}", former=state)
+    if prober.seen(image(0)).telling:
+        return ALIKE
+    if prober.tried(image(0)):
+        return EndReading(f"The good commit cannot be tested. Its last result was: {_result_at(prober, 0)}.")
+    return EndReading("The good commit has no image, and does not build.")
+
+
+def same_on_both_ends(prober: ImageProber) -> EndReading:
+    result = _result_at(prober, prober.commit_range.last)
+    return EndReading(f"The test is {result} on the good end too.", is_inconclusive=True)

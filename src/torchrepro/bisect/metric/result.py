@@ -1,0 +1,55 @@
+"""What a finding says about a metric."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from torchrepro.upstream.mirror import CommitInfo
+
+Blame = Literal["culprit", "suspect", "range", "environment"]  # From the firmest answer down.
+
+
+class MetricChange(Struct, frozen=True, kw_only=True):
+    size: float  # The typical difference within a pair of runs.
+    interval: tuple[float, float]  # With 99% confidence.
+    pairs: int
+
+
+class MetricStep(Struct, frozen=True, kw_only=True):
+    verdict: Blame
+    commits: list[CommitInfo]  # One, unless it is a range.
+    sides: tuple[str, str]  # The `where` of the two measurements that were compared.
+    # These are None where the time ran out first.
+    before: float | None
+    after: float | None
+    change: MetricChange | None = None
+    share: float | None = None  # Of the change between the ends.
+    is_gradual: bool = False
+    is_taken_away: bool = False  # The range leads backwards here, so the step comes from losing the commit.
+
+    @property
+    def is_contrary(self) -> bool:
+        """It goes against the change between the ends, as a revert or a partial fix does."""
+        return self.share is not None and self.share < 0
+
+
+class Samples(Struct, frozen=True, kw_only=True):
+    """All the runs of one commit on one set of binaries."""
+
+    commit: str
+    position: int  # In commits from the first end.
+    where: str
+    exact: bool  # On binaries with that commit's own build inputs.
+    typical: float | None  # The trimmed mean. None if no run gave a number.
+    values: list[float]
+    untestable: int = 0
+
+
+class Metric(Struct, frozen=True, kw_only=True):
+    before: float
+    after: float
+    name: str = ""  # time, memory, or the pattern.
+    unit: str = ""  # s, B, or none.
+    change: MetricChange | None = None
+    steps: list[MetricStep] = []
+    measurements: list[Samples] = []

@@ -1,0 +1,89 @@
+"""Which release of one package, between the good image's and the bad image's, is the first on which the test fails?"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from packaging.version import InvalidVersion, Version
+
+from torchrepro.bisect.packages.environment import PackageSet, listed, plain
+from torchrepro.bisect.packages.index import IndexFailed, public
+from torchrepro.bisect.packages.swaps import Swap, SwapFailed, SwapOracle
+from torchrepro.search.evidence import Axis, Boundary, Evidence
+
+
+def between(versions: Iterable[Version], before: Version, after: Version) -> list[Version]:
+    """In order from `before` to `after`, which is backwards for a downgrade."""
+    low, high = sorted((before, after))
+    wants_all = before.is_prerelease or after.is_prerelease
+    inner = (version for version in versions if low < version < high and (wants_all or not version.is_prerelease))
+    return sorted(inner, reverse=after < before)
+
+
+@dataclass
+class ReleaseSearch:
+    """The other packages of the cure stay as in the good image, so that only this one varies."""
+
+    swaps: SwapOracle
+    proof: Evidence[Swap]
+    cure: PackageSet
+    name: str
+    first_bad: str | None = None
+    notes: list[str] = field(default_factory=list)
+    _versions: dict[Swap, str] = field(default_factory=dict)  # Along the axis.
+
+    def run(self) -> None:
+        change = self.swaps.diff.change(self.name)
+        try:
+            before, after = public(change.before or ""), public(change.after or "")
+        except InvalidVersion:  # It was added or removed, or has versions with no order.
+            return
+        if before == after:
+            return
+        try:
+            self._search(before, after)
+        except (IndexFailed, SwapFailed) as error:
+            self.swaps.context.progress.warn(str(error))
+            self.notes.append(f"The releases of {self.name} could not be fetched from the index, or installed.")
+        finally:  # Also when the time has run out.
+            if self._versions and self.first_bad is None:
+                axis = Axis(list(self._versions))
+                good, bad = (plain(self._versions[end]) for end in axis.around(self.proof.belief(axis).candidates()))
+                self.notes.append(f"The first bad release of {self.name} is one after {good}, up to {bad}.")
+
+    def _search(self, before: Version, after: Version) -> None:
+        name, change, others = self.name, self.swaps.diff.change(self.name), self.cure - {self.name}
+        if not self.proof.fails(Swap(others)):
+            self.notes.append(f"The releases of {name} were not searched, as it cannot be varied alone.")
+            return
+        releases = self.swaps.index.releases(name, self.swaps.diff.bad)
+        inner = between(releases, before, after)
+        if not inner and not {before, after} <= releases.keys():
+            self.notes.append(f"The index does not list the releases of {name} that differ.")
+            return
+        usable = {Swap(others, release): release.version for release in map(releases.get, inner) if release}
+        self._versions = {Swap(self.cure): change.before or "", **usable, Swap(others): change.after or ""}
+        if not ((found := self._locate(Axis(list(self._versions)))) and found.is_proved):
+            return
+        good, bad = self._versions[found.before], self._versions[found.after]
+        if unlisted := [version for version in (good, bad) if public(version) not in releases]:
+            self.notes.append(f"The index does not list {name} {plain(unlisted[0])}, and may lack releases near it.")
+            self._versions = {found.before: good, found.after: bad}  # The range that is left.
+            return
+        self.first_bad = bad
+        if before < after:
+            self.notes.append(f"The last good release of {name} is {plain(good)}.")
+        else:
+            self.notes.append(f"The bad image has the older {name}, so the search went back: {plain(good)} fixed it.")
+        if skipped := between(inner, public(good), public(bad)):
+            versions = listed(map(str, skipped))
+            self.notes.append(f"Not tried, being yanked or with no wheel for this Python: {name} {versions}.")
+
+    def _locate(self, axis: Axis[Swap]) -> Boundary[Swap] | None:
+        """Stored verdicts say where to look first, and then runs of this search have to place the change there."""
+        steering = replace(self.proof, remembers=True, answered=list(self.proof.answered))
+        found = steering.locate(axis)
+        if not steering.has_remembered:
+            return found
+        for point in (found.before, found.after) if found else ():
+            self.proof.fails(point)
+        return self.proof.locate(axis)

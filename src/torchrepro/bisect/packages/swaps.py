@@ -1,0 +1,183 @@
+"""Run the test on the bad image with some of the good image's packages, or one release from an index, laid over it."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from torchrepro.bisect.commits.points import Point
+from torchrepro.bisect.failure.prober import ImageProber
+from torchrepro.bisect.packages.environment import PackageDiff, PackageSet, PythonEnvironment, listed, plain
+from torchrepro.bisect.packages.index import PackageIndex, Release
+from torchrepro.engine.base import KIND_LABEL, Image
+from torchrepro.images.reuse import OverlaidImage
+from torchrepro.images.scripts import Script, run_script
+from torchrepro.model.plan import Mount
+from torchrepro.search.evidence import Oracle
+from torchrepro.search.posterior import Tally
+from torchrepro.util.digest import digest_of
+from torchrepro.util.errors import InfraError
+from torchrepro.util.state import folder_size
+
+T = TypeVar("T")
+
+
+class SwapFailed(InfraError):
+    """The image does not allow it. That ends the search for packages, and leaves the verdict as it is."""
+
+
+_SWAP = Script("swap.py", failure="Cannot swap the packages of the image {image}", error=SwapFailed, timeout=3600)
+_PACKAGES = Mount("source", "/torchrepro/packages")
+_WHEELS = Mount("out", "/torchrepro/wheels")
+_UNPACKED = 5  # Times a wheel's size, at most.
+
+
+@dataclass(frozen=True)
+class Swap:
+    names: PackageSet = frozenset()  # These are as in the good image.
+    release: Release | None = None
+
+
+class SwapOracle(Oracle[Swap]):
+    """The images, and what was copied out of the good one, serve all tests and last as long as this process."""
+
+    def __init__(self, prober: ImageProber, good: Point, bad: Point) -> None:
+        self.prober, self.context, self.good, self.bad = prober, prober.context, good, bad
+        self.index = PackageIndex(self.context)
+        self.tried: dict[Swap, None] = {}  # In order.
+        self._misses: Counter[Swap] = Counter()  # Tries for which no image could be made.
+
+    def binaries(self, point: Point) -> Image:
+        binaries = self.prober.images.binaries(point)
+        assert binaries
+        return binaries
+
+    def _key_of(self, point: Point) -> str:
+        return self.prober.images.key(point, self.binaries(point))
+
+    def _image_of(self, point: Point) -> Image:
+        return self.prober.images.runnable(point, self.binaries(point))
+
+    def _describe(self, image: Image) -> PythonEnvironment:
+        return _decoded(run_script(self.context, image, _SWAP, "describe")[1], PythonEnvironment)
+
+    @cached_property
+    def diff(self) -> PackageDiff:
+        good, bad = (
+            self.context.workspace.once(("python packages", image.id), partial(self._describe, image))
+            for image in map(self._image_of, (self.good, self.bad))
+        )
+        return PackageDiff(good, bad, can_remove=self.context.engine.isolated)
+
+    def key(self, swap: Swap) -> str:
+        if swap == Swap():
+            return self._key_of(self.bad)
+        wheel = swap.release and (swap.release.file, swap.release.sha256)
+        return f"{self._key_of(self.bad)}&{digest_of(self._key_of(self.good), sorted(swap.names), wheel)}"
+
+    def words(self, swap: Swap) -> str:
+        versions = self._versions(swap)
+        parts = [f"no {name}" if version is None else f"{name} {plain(version)}" for name, version in versions.items()]
+        return f"the bad image with {listed(parts, 4)}"
+
+    def _versions(self, swap: Swap) -> dict[str, str | None]:
+        versions = {name: self.diff.change(name).before for name in sorted(swap.names)}
+        return versions | ({swap.release.name: swap.release.version} if swap.release else {})
+
+    def seen(self, point: Swap) -> Tally:
+        return self.prober.oracle.seen(self.key(point)) + Tally(untestable=self._misses[point])
+
+    def remembered(self, point: Swap) -> Tally:
+        return self.prober.oracle.remembered(self.key(point))
+
+    def cost(self, point: Swap) -> float:
+        is_made = point == Swap() or self.key(point) in self.prober.bisection.overlays
+        return 0.0 if is_made else OverlaidImage.cost
+
+    def run(self, point: Swap) -> None:
+        if point == Swap():
+            self.prober.run(self.bad)
+            return
+        prober, bisection, key, where = self.prober, self.prober.bisection, self.key(point), self.words(point)
+        bisection.budget.check_time()
+        prober.view.trying(self.bad.python, where)
+        self.tried[point] = None
+        if key not in bisection.overlays and not self._misses[point] and (image := self._lay(point)):
+            bisection.overlays[key] = image
+        if key not in bisection.overlays:
+            self._misses[point] += 1
+            prober.view.tried(where, "no image could be made")
+            return
+        prober.oracle.run(key, bisection.overlays[key], self.binaries(self.bad), prober.target_at(self.bad.python))
+        prober.view.tried(where, prober.oracle.describe(prober.oracle.tried(key)[-1]))
+
+    def narrowed(self, before: Swap, after: Swap) -> None:
+        """The view's range is one of commits, which stays as it is."""
+
+    def _export(self) -> Path:
+        folder, names = Path(tempfile.mkdtemp(dir=self.context.lease.scratch)), self.diff.swappable
+        packages = f"--packages={msgspec.json.encode(sorted(names & self.diff.good.packages.keys())).decode()}"
+        mounts = {msgspec.structs.replace(_PACKAGES, writable=True): folder}
+        run_script(self.context, self._image_of(self.good), _SWAP, "export", _PACKAGES.target, packages, mounts=mounts)
+        return folder
+
+    def _lay(self, swap: Swap) -> Image | None:
+        """None if the release is gone from the index, or Python does not find what was laid."""
+        context, base = self.context, self._image_of(self.bad)
+        exported = context.workspace.once(("exported", self._key_of(self.good), base.id), self._export)
+        arguments = ["lay", _PACKAGES.target, f"--packages={msgspec.json.encode(self._versions(swap)).decode()}"]
+        arguments += [] if context.engine.isolated else ["--on-a-copy"]
+        size = sum(folder_size(exported / name) for name in swap.names)
+        with tempfile.TemporaryDirectory(dir=context.lease.scratch) as folder:
+            if swap.release:
+                if (wheel := self.index.download(swap.release, Path(folder))) is None:
+                    return None
+                arguments += ["--wheel", f"{_WHEELS.target}/{wheel.name}"]
+                size += _UNPACKED * wheel.stat().st_size
+            mounts = {_PACKAGES: exported, _WHEELS: Path(folder)}
+            placement, answer = run_script(context, base, _SWAP, *arguments, mounts=mounts, keep=True)
+        image = context.engine.snapshot(placement, {**base.labels, KIND_LABEL: "overlay"}, 2 * size)
+        context.lease.note_image(image.id)
+        context.lease.on_release(lambda: context.engine.remove_image(image.id))
+        if missed := _decoded(answer, list[str]):
+            context.progress.warn(f"Python finds another copy of {listed(missed)} than the one that was laid.")
+            return None
+        return image
+
+
+@dataclass
+class GroupOracle(Oracle[frozenset[PackageSet]]):
+    """A point is some groups of packages."""
+
+    swaps: SwapOracle
+
+    def seen(self, point: frozenset[PackageSet]) -> Tally:
+        return self.swaps.seen(swap_of(point))
+
+    def remembered(self, point: frozenset[PackageSet]) -> Tally:
+        return self.swaps.remembered(swap_of(point))
+
+    def cost(self, point: frozenset[PackageSet]) -> float:
+        return self.swaps.cost(swap_of(point))
+
+    def run(self, point: frozenset[PackageSet]) -> None:
+        self.swaps.run(swap_of(point))
+
+    def narrowed(self, before: frozenset[PackageSet], after: frozenset[PackageSet]) -> None:
+        self.swaps.narrowed(swap_of(before), swap_of(after))
+
+
+def swap_of(groups: Iterable[PackageSet]) -> Swap:
+    return Swap(frozenset(name for group in groups for name in group))
+
+
+def _decoded(answer: str, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(answer, type=kind)
+    except msgspec.DecodeError as error:
+        raise SwapFailed(f"The image gave no usable account of its packages: {error}.") from None

@@ -1,0 +1,100 @@
+"""Which of a run's tests are meant."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torchrepro.investigate.triage import tests_that_are
+from torchrepro.investigate.trials import Target, target_of
+from torchrepro.model.plan import Plan
+from torchrepro.model.record import Case
+from torchrepro.model.run import Run
+from torchrepro.model.testnames import Fit, is_for_a_device, read_name
+from torchrepro.options.investigation import CaseOptions
+from torchrepro.store.lookup import find_runs
+from torchrepro.util.errors import UsageError, suggest
+from torchrepro.workspace.context import Context
+
+
+def tests_of_run(
+    context: Context, name: str | None, category: str | None, wanted: CaseOptions
+) -> list[tuple[Run, list[Case]]]:
+    runs = find_runs(context, name, category)
+    tests = [run for run in runs if not run.record.is_build]
+    if not tests:
+        raise UsageError(
+            f"Run {runs[0].record.id} is a build, with no tests.", f"Repeat it with: {runs[0].record.reproduce}"
+        )
+    wanted = with_ids(wanted, tests)
+    chosen = [(run, chosen_cases(context.for_run(run), run, wanted)) for run in tests]
+    check_all_found(wanted.test, tests, [case for _, cases in chosen for case in cases])
+    return chosen
+
+
+def with_ids(wanted: CaseOptions, runs: Sequence[Run]) -> CaseOptions:
+    """Each name of --test becomes the id of the test that it fits in these runs."""
+    files = {step.file for run in runs for step in run.record.steps if step.kind == "tests"}
+
+    def id_of(text: str) -> str:
+        name = read_name(text)
+        if name.id in files:
+            return name.id
+        known = {case.id for run in runs for case in run.results()}
+        if name.id.partition("::")[0] in files:
+            # Any other id that the run lacks may be new in --src, or have been lost in a crash.
+            fit, ids = name.loosened.best_among(filter(is_for_a_device, known))
+            lacks_device = fit == Fit.SAME and name.id not in known and len(name.loosened.terms) > 1
+            return name.only(text, fit, ids, "in that run") if lacks_device else name.id
+        if not name.terms:
+            return _as_imported(name.id, known) or name.id
+        fit, ids = name.best_among(known)
+        if name.id and not name.accepts(fit):
+            return name.id  # `check_all_found` says that its file did not run.
+        return name.only(text, fit, ids, "in that run")
+
+    return replace(wanted, test=tuple(dict.fromkeys(map(id_of, wanted.test))))
+
+
+def _as_imported(test: str, known: set[str]) -> str | None:
+    """The line that PyTorch prints names test/jit/test_x.py, whose classes run in test/test_jit.py."""
+    file, _, case = test.partition("::")
+    folder, is_inside, _ = file.removeprefix("test/").partition("/")
+    ids = [other for other in known if other.startswith(f"test/test_{folder}") and other.endswith(f"::{case}")]
+    return ids[0] if is_inside and len(ids) == 1 else None
+
+
+def chosen_cases(context: Context, run: Run, options: CaseOptions) -> list[Case]:
+    """The failures, or what --test names; with --flaky, the newly flaky tests too."""
+    record = run.record
+    if options.test:
+        named = [
+            c
+            for c in run.results()
+            if c.id in options.test or (c.status == "failed" and c.id.partition("::")[0] in options.test)
+        ]
+        troubled = {case.id for case in named if case.status in ("failed", "flaky")}
+        cases = [case for case in named if case.status in ("failed", "flaky") or case.id not in troubled]
+        steps = {step.file: index for index, step in enumerate(record.steps) if step.kind == "tests"}
+        # A case may be new in --src, or have been lost in a crash.
+        unseen = [test for test in options.test if not any(case.id.startswith(test) for case in cases)]
+        cases += [
+            Case(test, "skipped", (), steps[file]) for test in unseen if (file := test.partition("::")[0]) in steps
+        ]
+        return [case for case in cases if 0 <= case.step < len(record.steps)]
+    cases = run.listed("failed")
+    if options.flaky and record.flaky:
+        wanted = tests_that_are(context, run, "newly_flaky", "possibly_order_dependent")
+        cases += [case for case in run.listed("flaky") if case.key in wanted]
+    return cases
+
+
+def check_all_found(tests: Sequence[str], runs: Sequence[Run], cases: Sequence[Case]) -> None:
+    for test in tests:
+        if not any(case.id.startswith(test) for case in cases):
+            files = {step.file for run in runs for step in run.record.steps if step.test}
+            file = test.partition("::")[0]
+            raise UsageError(f"That run did not run {file}.", suggest(file, files))
+
+
+def targets_in(run: Run, plan: Plan, cases: Sequence[Case]) -> list[Target]:
+    """On the plan's steps, which are checked and name the image that this host has."""
+    return [target_of(case, plan.steps[case.step], run.record.steps[case.step].outcome) for case in cases]

@@ -1,0 +1,123 @@
+"""Read how a check of the user's own ended: whether it started at all, and what its last error was."""
+
+import re
+import signal
+from typing import NamedTuple
+
+from torchrepro.investigate.signature import without_numbers
+from torchrepro.upstream.output.tracebacks import last_exception
+from torchrepro.util.text import shorten
+
+MAX_SHOWN = 2000
+_SIGNALS = {128 + number: number.name for number in signal.Signals}
+_RANK = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
+# A progress bar leaves its line unfinished.
+_TRACEBACK = re.compile(r"Traceback \(most recent call last\):$|^E {3}", re.MULTILINE)
+_IGNORED = re.compile(r"^Exception ignored .*\n(?:Traceback .*\n)?(?: .*\n)*.*", re.MULTILINE)  # As Python shuts down.
+_PYTEST_ASSERT = re.compile(r"^E +assert .*", re.MULTILINE)
+# The source line of a frame in the copy of the user's files.
+_OWN_FRAME = re.compile(r'^ +File "[^"]*/check(?:-\w+)?/[^"]+", line .*\n {4}(.*)', re.MULTILINE)
+# These say only that something else failed, whose traceback came before.
+_WRAPPER = re.compile(r"CalledProcessError: .*|ChildFailedError|^Exception: Caused by")
+_WARNING = re.compile(r"^\S.*:\d+: \w*Warning: .*(?:\n {2}\S.*)?|^\[?[WI]\d{3,4} .*", re.MULTILINE)
+_COMPLAINT = re.compile(r"error|fail|fatal|assert|abort|mismatch|wrong|unexpected", re.IGNORECASE)
+# Paths, temporary names, versions, times with their units, and commit ids and other hexadecimal.
+_VARYING = re.compile(
+    r"""(?<![\w.])(?:[A-Z]:\\|\.{0,2}/)[^\s'"]+|\btmp[\w.]{6,}|\bv?\d+\.\d+\.\d[\w.+-]*"""
+    r"|\b\d[\d.]* ?(?:[mnuµ]?s|[kKMG]i?B)\b|\b(?:git)?(?=[a-f-]*\d)[0-9a-f]{7}[0-9a-f-]*\b"
+)
+_LAST_LINES = 3
+_MAX_COMPARED = 1000
+
+_SYNTAX_ERROR = re.compile(r"(?:Syntax|Indentation|Tab)Error: .*|.*: (?:line )?\d+: [Ss]yntax error.*")
+_MISSING_FILE = re.compile(
+    r".*python[\w.]*: (?:can't open file .*|No module named (?!torch)\S+)|\S*sh: (?:\d+: )?(?:cannot|Can't) open .*"
+    r"|ERROR: file or directory not found.*"
+)
+_NO_PROGRAM = re.compile(r".*(?:not found|No such file or directory|Permission denied|Is a directory|format error)")
+_MISSING_LATER = re.compile(
+    r"^(?:E +)?(?:ModuleNotFoundError: No module named '(?!torch\b)|FileNotFoundError: )", re.MULTILINE
+)
+
+
+class LastError(NamedTuple):
+    signature: str  # Without what differs from run to run, or from commit to commit.
+    line: str
+
+
+def _steady(text: str) -> str:
+    return without_numbers(_VARYING.sub("#", text))
+
+
+def _last_exception(output: str) -> tuple[str, str, str]:
+    """What came before it, its first line, and what tells it from another."""
+    if not (line := last_exception(output)):
+        return "", "", ""
+    *_, place = re.finditer(rf"^(?:E +)?{re.escape(line[:300])}.*", output, re.MULTILINE)
+    before, parts = output[: place.start()], [line]
+    if ":" not in line:  # Only the line that raised it tells one bare `assert` from another.
+        parts += [f"at {source}" for source in re.findall(r"^(?: {4}|> +)(\w.*)", before, re.MULTILINE)[-1:]]
+    elif line.rstrip().endswith(":"):  # TorchScript and NumPy begin their messages on the next line.
+        parts += re.findall(r"[^\W\d]{2}.*", output[place.end() : place.end() + _MAX_COMPARED])[:1]
+    if line.startswith("AssertionError"):  # All of a script's calls of assert_close fail in the same words.
+        parts += [f"in {source}" for source in _OWN_FRAME.findall(before.rpartition("Traceback (most")[2])]
+    return before, line, _steady(" ".join(map(str.strip, parts))[: 5 * _MAX_COMPARED])[:_MAX_COMPARED]
+
+
+def _raised(output: str, code: int) -> LastError | None:
+    before, line, signature = _last_exception(_PYTEST_ASSERT.sub("E   AssertionError", output))
+    if (wrapper := _WRAPPER.search(signature)) and (inner := _last_exception(before))[1]:
+        line, signature = inner[1], f"{inner[2]} | {wrapper[0]}"
+    return LastError(signature if code == 1 else f"exit {code} | {signature}", line) if line else None
+
+
+def last_error(output: str, code: int) -> LastError:
+    if code in _SIGNALS:
+        return LastError(_SIGNALS[code], f"Ended by {_SIGNALS[code]}.")
+    output = _IGNORED.sub("", _WARNING.sub("", _RANK.sub("", output)))
+    if _TRACEBACK.search(output) and (raised := _raised(output, code)):
+        return raised
+    lines = (re.sub(r"\w*\d\w*", "#", _steady(line[:300])).strip() for line in output.splitlines()[-50:])
+    worded = [line for line in lines if re.search(r"[^\W\d]", line)]
+    last = list(dict.fromkeys(reversed(worded)))[:_LAST_LINES]
+    telling = next(([line] for line in last if _COMPLAINT.search(line)), last)
+    return LastError(" | ".join([f"exit {code}", *telling]), f"Exit code {code}.")
+
+
+def did_not_start(output: str, code: int) -> bool:
+    """A program or its interpreter gave up before the check proper ran. A shell may have printed something first."""
+    lines = [line for line in _WARNING.sub("", output).splitlines() if line.strip()]
+    if not lines or _TRACEBACK.search(output):
+        return False
+    if code in (126, 127):
+        return bool(_NO_PROGRAM.fullmatch(lines[-1]))
+    is_python_or_shell = code in (1, 2) and len(lines) <= 5
+    if is_python_or_shell and any(map(_SYNTAX_ERROR.fullmatch, lines)):
+        return True
+    return any(map(_MISSING_FILE.fullmatch, lines if code == 4 else lines[-1:]))  # 4 is pytest's.
+
+
+def shown(output: str, ending: str = "") -> str:
+    """The last whole lines that fit, and then `ending`, unless it is among the last of them already."""
+    is_near_the_end = ending in output[-MAX_SHOWN // 2 :]
+    text = output if is_near_the_end else f"{output}\n{shorten(ending, MAX_SHOWN // 4)}".lstrip("\n")
+    if len(text) <= MAX_SHOWN:
+        return text
+    tail = text[4 - MAX_SHOWN :]
+    return "...\n" + (tail.partition("\n")[2] or tail)
+
+
+def advice_for(output: str) -> str:
+    """What to do about a check that did not start, or that lacked a file. Empty for any other output."""
+    lines = output.splitlines()
+    if any(map(_SYNTAX_ERROR.fullmatch, lines)):
+        return "The image's Python or shell cannot read the check. Correct it, and give it with --script FILE."
+    if "bad interpreter" in output[-300:]:
+        return "The image lacks the program that the script's #! line names, or that line ends as on Windows."
+    if output.endswith(("Permission denied", "format error")):
+        return "The check cannot be executed. --script takes a .py file, a script with a #! line, or a program."
+    if _MISSING_LATER.search(output):
+        return "The check lacks a module or a file. --file PATH lays yours beside it; a package must be in the image."
+    if any(_MISSING_FILE.fullmatch(line) or _NO_PROGRAM.fullmatch(line) for line in lines):
+        return "The check runs in the image, which has none of your files. Bring them with --script FILE and --file."
+    return ""

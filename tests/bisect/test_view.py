@@ -1,0 +1,92 @@
+"""What a bisection shows while it runs, and what it gives to paste."""
+
+import os
+import pty
+import shlex
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from knobs import knob, other_native, other_python, python
+from lab import TORCHREPRO
+from torchrepro.bisect.answers import Finding
+from torchrepro.bisect.view import bar
+from torchrepro.report.culprits import findings_blocks, portable
+from torchrepro.util.text import printable
+
+
+@pytest.mark.parametrize(
+    ("commits", "left", "trying", "shown"),
+    [
+        (6, range(1, 7), None, "[######]"),
+        (6, range(3, 6), 4, "[..#?#.]"),
+        (6, range(1, 7), 0, "[?#####]"),
+        (5000, range(5000, 5001), None, "[" + "." * 29 + "#]"),
+    ],
+)
+def test_the_bar_shows_what_is_left_and_what_is_tried(commits, left, trying, shown):
+    assert bar(commits, left, trying) == shown
+
+
+def test_the_markdown_has_no_folder_of_this_host_and_a_note_stays_text():
+    finding = Finding(
+        test="check.py",
+        verdict="inconclusive",
+        bad="0" * 40,
+        scope="command",
+        message='File "/home/me/work/check.py", and /pytorch/home/me/x.py',
+        notes=["It fails in another way: ask @someone about #12 at <b>https://example.com</b>"],
+        reproduce="torchrepro test --upstream /srv/pytorch --config-dir /srv/config --sha 1234 -i test_nn",
+    )
+    blocks = findings_blocks([finding], 0, 2, [Path("/home/me"), Path("/")])
+    assert '```text\nFile ".../work/check.py", and /pytorch/home/me/x.py\n```' in blocks
+    assert "It fails in another way: ask ` @someone ` about ` #12 ` at ` <b>https://example.com</b> `" in blocks
+    assert blocks[-2:] == ["```text\ntorchrepro test --sha 1234 -i test_nn\n```", "This took 2 test runs."]
+    assert portable("torchrepro test --image localhost/mine:1 -i test_nn") == ""
+    remote = "torchrepro test --image quay.io/a/b:1 --registry quay.io/a/b"
+    assert portable(remote) == remote
+
+
+def on_a_terminal(machine, argv):
+    ours, theirs = pty.openpty()
+    env = machine.env | {"TERM": "xterm-256color", "COLUMNS": "100"}
+    with subprocess.Popen(list(map(str, argv)), env=env, stdin=subprocess.DEVNULL, stdout=theirs, stderr=theirs) as job:
+        os.close(theirs)
+        output = b""
+        with suppress(OSError):  # That is how a terminal ends.
+            while chunk := os.read(ours, 2**16):
+                output += chunk
+    os.close(ours)
+    assert job.returncode == 0, output
+    return printable(output.decode())
+
+
+def test_a_terminal_gets_the_search_live_and_the_answer_rendered(host):
+    machine = host.machine
+    commits = host.history(other_native(), other_python(), python("a"), other_python(), other_native())
+    arguments = host.arguments(commits, knob("a"), "--no-confirm", "--env=PYTORCH_MODE=a b", "--env=MY_TOKEN=hunter2")
+    shown = on_a_terminal(machine, [*TORCHREPRO, "bisect", *machine.options, *arguments])
+    assert f"Trying {commits[-1][:12]}, its own image" in shown
+    assert f"[..#..] 1 left, {commits[3][:12]}: it was" in shown
+    assert f"Suspect for {knob('a')}" in shown
+    assert [mark for mark in ("warning", "###", "```", "|---") if mark in shown.partition("Suspect for")[2]] == []
+
+    assert "--engine host" in shown.partition("with this host's options")[2]
+
+    run = max(machine.home.glob("runs/*/bisect.md")).parent
+    markdown = (run / "bisect.md").read_text()
+    assert "\nPYTORCH_MODE='a b' python test/test_knobs.py T.test_a\n" in markdown
+    assert f"torch: 2.14.0a0+git{commits[-1][:7]}" in markdown
+    unwanted = (str(machine.path.parent), "--build", "compile", "hunter2")
+    assert [word for word in unwanted if word in markdown] == []
+    assert commits[3][:12] in (run / "bisect.html").read_text()
+
+
+def test_the_line_to_see_it_again_takes_no_compile_and_fails(host):
+    commits = host.history(python("a"), other_python())
+    (result,) = host.bisect(commits, knob("a")).json["results"]
+    words = shlex.split(result["reproduce"].partition(" -- ")[2])
+    again = host.machine.call(*TORCHREPRO, "test", "--category=cpu", *words, "--json", code=1).json
+    assert ([failure["id"] for failure in again["failures"]], "--build" in words) == ([knob("a")], False)
