@@ -51,6 +51,7 @@ BLOCKS = {
     f"{page.stem}-{number}": commands_in(*block)
     for page in PAGES
     for number, block in enumerate((block for block in fences(page) if block[0] in ("sh", "console")), 1)
+    if (page.name, block[0]) != ("bisect.md", "console")  # test_recipes.py runs those, on a history of their own.
 }
 COMMANDS = [command for block in BLOCKS.values() for command in block]
 
