@@ -120,17 +120,18 @@ class Registry:
         finally:
             podman("rmi", image.removeprefix("sha256:"))
 
-    def pull_file(self, tag: str, file: Path, max_bytes: int) -> None:
+    def pull_file(self, tag: str, file: Path, max_bytes: int) -> bool:
+        """False only if the registry says that it has no such tag."""
         # Shards fetch one plan at once, and the first to finish removes its image from the user's store.
         # Runners on one host share that store even when each has a state folder of its own.
         user = getattr(os, "getuid", lambda: "")()  # On Windows the folder is the user's own.
         with lock_for(Path(tempfile.gettempdir(), f"torchrepro-records-{user}")):
-            self._pull_file(tag, file, max_bytes)
+            return self._pull_file(tag, file, max_bytes)
 
-    def _pull_file(self, tag: str, file: Path, max_bytes: int) -> None:
+    def _pull_file(self, tag: str, file: Path, max_bytes: int) -> bool:
         ref, saved = f"{self.repository}:{tag}", self._scratch() / f"saved-{os.urandom(4).hex()}"
         if not self.pull(ref):
-            raise InfraError(f"{ref} is listed, but cannot be pulled.", "Try again.")
+            return False
         try:
             if int(checked("image", "inspect", "--format={{.Size}}", ref)) > max_bytes:
                 raise UsageError(f"{ref} is larger than the limit for a record.", "Delete that tag, or pass --fresh.")
@@ -143,3 +144,4 @@ class Registry:
         finally:
             podman("rmi", ref)
             shutil.rmtree(saved, ignore_errors=True)
+        return True

@@ -3,6 +3,7 @@
 from torchrepro.model.testnames import parse_pasted_test
 from torchrepro.options import values
 from torchrepro.options.declaration import Group, Option, declare
+from torchrepro.options.hud import HudOptions
 from torchrepro.options.revision import revision
 from torchrepro.util.units import parse_duration
 
@@ -94,7 +95,7 @@ class BisectOptions(Group):
 class ReportOptions(Group):
     """Who is told."""
 
-    hud: bool = declare(False, Option("send the result to PyTorch's HUD"))
+    to_hud: HudOptions = HudOptions()
     notify_email: tuple[str, ...] = declare(
         (), Option("send the verdict to these people", "ADDRESS", values.email, many=True)
     )

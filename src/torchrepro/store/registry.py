@@ -56,7 +56,8 @@ def fetch_record(context: Context, listing: Listing) -> Run:
         assert context.registry
         _ = context.engine
         archive = context.lease.scratch / f"{listing.id}.zip"
-        context.registry.pull_file(tag, archive, bundle.MAX_ZIP_BYTES)
+        if not context.registry.pull_file(tag, archive, bundle.MAX_ZIP_BYTES):
+            raise InfraError(f"{context.registry.repository}:{tag} is listed, but cannot be pulled.", "Try again.")
         bundle.unpack(archive, draft, f"The record {tag}")
         archive.unlink()
 

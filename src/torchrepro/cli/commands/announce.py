@@ -1,6 +1,6 @@
 """The command announce."""
 
-from torchrepro.cli.commands.report import show_receipts
+from torchrepro.cli.hud import show_receipts
 from torchrepro.cli.results import Result
 from torchrepro.cli.terminal import Terminal
 from torchrepro.report.hud.jobs import pull_request_dispatch, send_pull_request

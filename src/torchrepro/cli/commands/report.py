@@ -1,23 +1,21 @@
 """The `report` command."""
 
 import os
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
+from torchrepro.cli.hud import tell_hud
 from torchrepro.cli.jobs import try_to_publish
 from torchrepro.cli.results import Result, worst_code
 from torchrepro.cli.summary import show_run
 from torchrepro.cli.terminal import Terminal
 from torchrepro.investigate.triage import triage_runs
 from torchrepro.model.run import Run
+from torchrepro.options.hud import HudOptions
 from torchrepro.options.investigation import LookupOptions, ReportOptions
 from torchrepro.options.workspace import ExitOptions, JobOptions, OutputOptions
 from torchrepro.report.files import append_job_summary, write_report
-from torchrepro.report.hud.receipts import Receipt
 from torchrepro.report.model import Report
 from torchrepro.report.notify.notice import Notice
 from torchrepro.store.local import open_local
@@ -31,30 +29,6 @@ def _default_folder(home: Home, run: Run) -> Path:
     """A run folder that is not ours stays as it is."""
     beside = run.path / "report"
     return beside if beside.resolve().is_relative_to(home.runs.resolve()) else home.state / "reports" / run.record.id
-
-
-def show_receipts(terminal: Terminal, receipts: Sequence[Receipt]) -> tuple[int, dict[str, Any]]:
-    for receipt in receipts:
-        if receipt.status == "sent":
-            terminal.show(f"Sent to the HUD: {receipt.job}")
-            continue
-        again = f" `report {receipt.run} --hud` sends it again." if receipt.status == "failed" else ""
-        message = f"HUD, {receipt.job}: {receipt.status}. {receipt.detail}{again}"
-        terminal.warn(message)
-        terminal.workflow_command("error" if receipt.status == "failed" else "warning", message)
-    failed = any(receipt.status == "failed" for receipt in receipts)
-    return InfraError.exit_code if failed else 0, {"hud": msgspec.to_builtins(receipts)}
-
-
-def _send(
-    context: Context, terminal: Terminal, runs: Sequence[Run], category: str | None
-) -> tuple[int, dict[str, Any]]:
-    from torchrepro.report.hud.jobs import pull_request_dispatch, send_nightly, send_pull_request
-
-    dispatch = pull_request_dispatch()
-    if dispatch is None:
-        return show_receipts(terminal, send_nightly(context, runs, with_missing=category is not None))
-    return show_receipts(terminal, [send_pull_request(context, dispatch, runs)])
 
 
 def _notify(options: ReportOptions, config_dir: Path | None, terminal: Terminal, notice: Notice) -> dict[str, Any]:
@@ -95,7 +69,7 @@ def run(
 ) -> Result:
     """Exits 0 when the report is written and the HUD and registry have what was asked for, whatever it says."""
     try:
-        report, code, document = _report(context, terminal, lookup, jobs.category, options.hud, exits)
+        report, code, document = _report(context, terminal, lookup, jobs.category, options.to_hud, exits)
     except TorchreproError as error:  # A night that left no record needs telling most of all.
         _notify(options, context.options.config_dir, terminal, Notice.of_error(error))
         raise
@@ -106,13 +80,17 @@ def run(
 
 
 def _report(
-    context: Context, terminal: Terminal, lookup: LookupOptions, category: str | None, hud: bool, exits: ExitOptions
+    context: Context,
+    terminal: Terminal,
+    lookup: LookupOptions,
+    category: str | None,
+    hud: HudOptions,
+    exits: ExitOptions,
 ) -> tuple[Report, int, dict[str, Any]]:
     try:
         runs = find_runs(context, lookup.run, category)
     except NoRun:
-        if hud:  # A pull request's job was announced, and has to be ended.
-            _send(context, terminal, [], category)
+        tell_hud(context, terminal, [], category, hud)  # A pull request's job was announced, and has to be ended.
         raise
     codes = []
     if context.options.push:
@@ -125,7 +103,7 @@ def _report(
         codes += [try_to_publish(context.for_run(run), terminal, run) for run in own]
         runs = find_runs(context, lookup.run, category)
     # Before the triage, which needs more to be in order than the HUD does.
-    code, sent = _send(context, terminal, runs, category) if hud else (0, {})
+    code, sent = tell_hud(context, terminal, runs, category, hud)
     report = Report(triage_runs(context, runs, lookup.against, category), exits.allow_failures)
     for run in runs:
         show_run(terminal, run)

@@ -1,0 +1,39 @@
+"""Send results to the HUD, and show what became of them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from torchrepro.cli.terminal import Terminal
+from torchrepro.model.run import Run
+from torchrepro.options.hud import HudOptions
+from torchrepro.report.hud.receipts import Receipt
+from torchrepro.util.errors import InfraError
+from torchrepro.workspace.context import Context
+
+
+def show_receipts(terminal: Terminal, receipts: Sequence[Receipt]) -> tuple[int, dict[str, Any]]:
+    for receipt in receipts:
+        if receipt.status == "sent":
+            terminal.show(f"Sent to the HUD: {receipt.job}")
+            continue
+        again = f" `report {receipt.run} --hud` sends it again." if receipt.status == "failed" else ""
+        message = f"HUD, {receipt.job}: {receipt.status}. {receipt.detail}{again}"
+        terminal.warn(message)
+        terminal.workflow_command("error" if receipt.status == "failed" else "warning", message)
+    failed = any(receipt.status == "failed" for receipt in receipts)
+    return InfraError.exit_code if failed else 0, {"hud": msgspec.to_builtins(receipts)}
+
+
+def tell_hud(
+    context: Context, terminal: Terminal, runs: Sequence[Run], category: str | None, options: HudOptions
+) -> tuple[int, dict[str, Any]]:
+    if not options.hud:
+        return 0, {}
+    from torchrepro.report.hud.jobs import pull_request_dispatch, send_nightly, send_pull_request
+
+    dispatch = pull_request_dispatch()
+    if dispatch is None:
+        return show_receipts(terminal, send_nightly(context, runs, with_missing=category is not None))
+    return show_receipts(terminal, [send_pull_request(context, dispatch, runs)])

@@ -1,0 +1,9 @@
+"""The options for PyTorch's HUD."""
+
+from torchrepro.options.declaration import Group, Option, declare
+
+
+class HudOptions(Group):
+    """What the HUD is told."""
+
+    hud: bool = declare(False, Option("send the result to PyTorch's HUD"))
