@@ -38,6 +38,14 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _without_pytest_addopts():
+    """The developer's options are for this pytest, and not for one that a test starts."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("PYTEST_ADDOPTS", raising=False)
+        yield
+
+
 @pytest.fixture(scope="session")
 def sample(tmp_path_factory):
     return write_sample(tmp_path_factory.mktemp("sample"))
