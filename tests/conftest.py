@@ -13,6 +13,7 @@ from hypothesis import settings
 
 import awkward as awkward_files
 from lab import Machine, Upstream, lacking, serve_registry
+from quay_server import serve_quay
 from torchrepro.engine.podman import why_unusable
 from torchrepro.sample import BASE_IMAGE, write_sample
 from torchrepro.util.state import write_atomically
@@ -127,6 +128,14 @@ def registry_server(podman, tmp_path_factory):
 def repository(registry_server):
     """A repository of its own in a real registry."""
     return f"{registry_server.address}/test/r{os.urandom(4).hex()}"
+
+
+@pytest.fixture
+def quay(registry_server, tmp_path):
+    """The real registry as Quay would show it. `own` is a repository of this test's own."""
+    with serve_quay(registry_server.address, tmp_path) as server:
+        server.own = server.repository(f"q{os.urandom(4).hex()}")
+        yield server
 
 
 @pytest.fixture(scope="session")

@@ -1,18 +1,13 @@
 """Which answers of a real registry mean that something is absent, as podman reports them."""
 
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from types import SimpleNamespace
 
 import pytest
-import requests
 
 from torchrepro.engine.registry import Registry
 from torchrepro.util.errors import InfraError
 
 TAGS = ["a", "b", "c"]
-_FORWARDED = ("Content-Type", "Docker-Content-Digest", "Link")
 
 
 def error_body(code):
@@ -22,85 +17,76 @@ def error_body(code):
 BODIES = {"html": b"<h1>Not Found</h1>", "empty": b"", "name": error_body("NAME_UNKNOWN")}
 
 
-@pytest.fixture
-def proxy(registry_server, tmp_path, monkeypatch):
-    """It pages the tags two at a time, as Quay does by the hundred, and answers 404 for paths that hold `loses`."""
-    settings = SimpleNamespace(loses=None, body=b"")
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            if settings.loses and settings.loses in self.path:
-                return self.answer(404, {"Content-Type": "application/json"}, settings.body)
-            path, _, query = self.path.partition("?")
-            real = requests.get(f"http://{registry_server.address}{path}", headers={"Accept": self.accepted()})
-            headers = {name: real.headers[name] for name in _FORWARDED if name in real.headers}
-            if not (real.ok and path.endswith("/tags/list")):
-                return self.answer(real.status_code, headers, real.content)
-            tags = sorted(real.json()["tags"])
-            if "last=" not in query:
-                headers["Link"] = f'<{path}?last={tags[1]}>; rel="next"'
-            page = tags[2:] if "last=" in query else tags[:2]
-            return self.answer(200, headers, json.dumps({"tags": page}).encode())
-
-        def accepted(self):
-            return ", ".join(self.headers.get_all("Accept", ["*/*"]))
-
-        def answer(self, status, headers, body):
-            self.send_response(status)
-            for name, value in {**headers, "Content-Length": len(body)}.items():
-                self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(body)
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        settings.address = f"127.0.0.1:{server.server_port}"
-        entries = (
-            f'[[registry]]\nlocation = "{x}"\ninsecure = true\n' for x in (settings.address, registry_server.address)
-        )
-        (tmp_path / "registries.conf").write_text("".join(entries))
-        monkeypatch.setenv("CONTAINERS_REGISTRIES_CONF", str(tmp_path / "registries.conf"))
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield settings
-        server.shutdown()
+def losing(part, body):
+    return lambda _, path: (404, body) if part in path else None
 
 
 @pytest.fixture
-def registry(proxy, repository, tmp_path):
-    """A repository with three records, behind the proxy."""
+def empty(quay, tmp_path, monkeypatch):
+    monkeypatch.setenv("CONTAINERS_REGISTRIES_CONF", quay.env["CONTAINERS_REGISTRIES_CONF"])
+    return Registry(quay.own, lambda: tmp_path, log_in=False)
+
+
+@pytest.fixture
+def registry(empty, quay, tmp_path):
+    """A repository with three records, on two pages."""
+    quay.page_size = 2
     for tag in TAGS:
-        (tmp_path / "record").write_text(f"{repository}:{tag}")
-        Registry(repository, lambda: tmp_path, log_in=False).push_file(tmp_path / "record", tag)
-    return Registry(f"{proxy.address}/{repository.partition('/')[2]}", lambda: tmp_path, log_in=False)
+        (tmp_path / "record").write_text(f"{quay.own}:{tag}")
+        empty.push_file(tmp_path / "record", tag)
+    return empty
 
 
-def test_a_lost_page_of_tags_is_an_error_and_not_an_empty_list(registry, proxy):
-    proxy.loses = "last="
-    for proxy.body in BODIES.values():
+def test_a_lost_page_of_tags_is_an_error_and_not_an_empty_list(registry, quay):
+    for body in BODIES.values():
+        quay.fault = losing("last=", body)
         with pytest.raises(InfraError, match="list the tags"):
-            _ = registry.tags
-    proxy.loses = None
-    assert registry.tags == TAGS
+            registry.list_tags()
+    quay.fault = None
+    assert registry.list_tags() == TAGS
 
 
-def test_an_absent_repository_has_no_tags_and_no_images(proxy, tmp_path):
-    registry = Registry(f"{proxy.address}/test/absent", lambda: tmp_path, log_in=False)
+def test_an_absent_repository_has_no_tags_and_no_images(empty):
+    empty.ping()
+    assert (empty.list_tags(), empty.pull(f"{empty.repository}:a")) == ([], False)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "1 error occurred: * getting repository tags: fetching tags list: {}",
+        "initializing source docker://r:a: reading manifest a in r: {}",
+    ],
+)
+def test_podman_5_words_an_absent_repository_in_its_own_way(machine, monkeypatch, tmp_path, words):
+    machine.program("podman", f"echo 'Error: {words.format('repository name not known to registry')}' >&2; exit 125")
+    monkeypatch.setenv("PATH", machine.env["PATH"])
+    registry = Registry("r", lambda: tmp_path, log_in=False)
+    assert not (registry.list_tags() if "tags list" in words else registry.pull("r:a"))
+
+
+def test_quay_s_401_for_an_absent_repository_is_explained(empty, quay):
+    quay.hides_absent_repositories = True
+    for action in (empty.ping, empty.list_tags, lambda: empty.pull(f"{empty.repository}:a")):
+        with pytest.raises(InfraError, match="repository that does not exist: create it"):
+            action()
+
+
+def test_a_ping_lists_no_tags(registry, quay):
     registry.ping()
-    assert (registry.tags, registry.pull(f"{registry.repository}:a")) == ([], False)
+    assert quay.pages_listed == 0
 
 
-def test_an_image_that_lacks_a_blob_is_an_error_and_not_absent(registry, proxy):
-    proxy.loses = "/blobs/"
-    for proxy.body in (*BODIES.values(), error_body("BLOB_UNKNOWN")):
+def test_an_image_that_lacks_a_blob_is_an_error_and_not_absent(registry, quay):
+    for body in (*BODIES.values(), error_body("BLOB_UNKNOWN")):
+        quay.fault = losing("/blobs/", body)
         with pytest.raises(InfraError, match="Cannot pull"):
             registry.pull(f"{registry.repository}:a")
     assert not registry.pull(f"{registry.repository}:absent")
 
 
-def test_a_server_that_is_no_registry_is_an_error_and_not_empty(registry, proxy):
-    proxy.loses, proxy.body = "/", BODIES["html"]
-    for action in (registry.ping, lambda: registry.tags, lambda: registry.pull(f"{registry.repository}:a")):
+def test_a_server_that_is_no_registry_is_an_error_and_not_empty(registry, quay):
+    quay.fault = losing("/", BODIES["html"])
+    for action in (registry.ping, registry.list_tags, lambda: registry.pull(f"{registry.repository}:a")):
         with pytest.raises(InfraError):
             action()

@@ -119,9 +119,9 @@ class Actions:
 
 
 @pytest.fixture
-def actions(machine, registry_server, repository):
+def actions(machine, quay):
     if not shutil.which("act"):
         lacking("act is not installed; .ci/prepare installs it")
-    machine.env |= registry_server.env
+    machine.env |= quay.env
     with serve_crcr() as crcr:
-        yield Actions(machine, repository, crcr)
+        yield Actions(machine, quay.own, crcr)

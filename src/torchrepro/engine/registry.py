@@ -10,8 +10,9 @@ import tarfile
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
+
+from filelock import FileLock
 
 from torchrepro.engine.base import KIND_LABEL
 from torchrepro.engine.podman import checked, podman
@@ -32,6 +33,7 @@ _PAGE_OF_TAGS = re.compile(rb"GET https?://(\S+/tags/list[^\s\"]*)")
 _DENIED = re.compile("unauthorized|authentication required|denied|invalid username", re.IGNORECASE)
 _FILE = "record.zip"
 _MAX_TAGS = 1_000_000
+_LISTING_SECONDS = 1800
 
 
 def _without_log(result: Captured) -> Captured:
@@ -42,6 +44,12 @@ def _without_log(result: Captured) -> Captured:
 def _is_absent(result: Captured, request: re.Pattern[str]) -> bool:
     error = _MIRRORS.sub("", _without_log(result).stderr.decode(errors="replace"))
     return bool(request.search(error) and _NOT_FOUND.search(error))
+
+
+def host_lock(name: str) -> FileLock:
+    """Runners on one host share the user's image store, even when each has a state folder of its own."""
+    user = getattr(os, "getuid", lambda: "")()  # On Windows the folder is the user's own.
+    return lock_for(Path(tempfile.gettempdir(), f"torchrepro-{name}-{user}"))
 
 
 class Registry:
@@ -68,29 +76,30 @@ class Registry:
         if "no space left" in result.complaint.lower():
             fix = "Free some space: `torchrepro gc`."
         elif _DENIED.search(result.complaint):
-            fix = "Set QUAY_USERNAME and QUAY_PASSWORD, or run `podman login`."
+            fix = (
+                "Set QUAY_USERNAME and QUAY_PASSWORD, or run `podman login`. Quay gives the same answer for a "
+                "repository that does not exist: create it there first, and give that account access to it."
+            )
         else:
             fix = "Check the network, or pass --registry none to use only what is on this host."
         return InfraError(f"Cannot {action}:\n{result.complaint}", fix)
 
-    @cached_property
-    def tags(self) -> list[str]:
-        """As they were when first asked for, and those that we have pushed since."""
-        return self._list_tags(f"list the tags of {self.repository}", timeout=600)
-
     def ping(self) -> None:
-        self._list_tags(f"reach {self.repository}", timeout=30)
+        """By asking for one image that is not there, as a list of tags can take minutes."""
+        result = self._call("pull", "--quiet", f"{self.repository}:torchrepro-ping", timeout=30)
+        if result.code and not _is_absent(result, _THE_MANIFEST):
+            raise self._error(f"reach {self.repository}", result)
 
-    def _list_tags(self, action: str, timeout: float) -> list[str]:
+    def list_tags(self) -> list[str]:
         # podman words a lost later page just as it does an absent repository. Only its log tells them apart.
         options = ("--log-level=debug", "--list-tags", f"--limit={_MAX_TAGS}", "--format=json")
-        result = self._call("search", *options, self.repository, timeout=timeout)
+        result = self._call("search", *options, self.repository, timeout=_LISTING_SECONDS)
         if not result.code:
             return [tag for listing in json.loads(result.text or "[]") for tag in listing["Tags"]]
         got_first_page = len(set(_PAGE_OF_TAGS.findall(result.stderr))) > 1
         if _is_absent(result, _THE_TAG_LIST) and not got_first_page:
             return []
-        raise self._error(action, _without_log(result))
+        raise self._error(f"list the tags of {self.repository}", _without_log(result))
 
     def pull(self, ref: str) -> bool:
         """False only if the registry says that it has no such image."""
@@ -105,8 +114,6 @@ class Registry:
         result = self._call("push", "--quiet", f"--digestfile={digest_file}", image, f"{self.repository}:{tag}")
         if result.code:
             raise self._error(f"push {self.repository}:{tag}", result)
-        if "tags" in self.__dict__:
-            self.tags.append(tag)
         return digest_file.read_text().strip()
 
     def push_file(self, file: Path, tag: str) -> None:
@@ -123,9 +130,7 @@ class Registry:
     def pull_file(self, tag: str, file: Path, max_bytes: int) -> bool:
         """False only if the registry says that it has no such tag."""
         # Shards fetch one plan at once, and the first to finish removes its image from the user's store.
-        # Runners on one host share that store even when each has a state folder of its own.
-        user = getattr(os, "getuid", lambda: "")()  # On Windows the folder is the user's own.
-        with lock_for(Path(tempfile.gettempdir(), f"torchrepro-records-{user}")):
+        with host_lock("records"):
             return self._pull_file(tag, file, max_bytes)
 
     def _pull_file(self, tag: str, file: Path, max_bytes: int) -> bool:

@@ -77,6 +77,11 @@ class Run:
         return self.origin == Origin.OWN
 
     @property
+    def is_whole(self) -> bool:
+        """The job left a record, and so did each of its shards."""
+        return not self.is_missing and len(self.record.merged_from) in (0, self.record.shards)
+
+    @property
     def provenance(self) -> Provenance:
         """A stranger's record has no say in whether it is one."""
         is_foreign = self.origin == Origin.STRANGER

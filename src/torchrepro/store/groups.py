@@ -70,8 +70,9 @@ class Groups:
     def group_of(self, store: RunStore, listing: Listing, sha: str | None = None) -> list[Run]:
         """Without `sha`, only a workflow's group is looked for in the registry too."""
         query = replace(self.query, group_key=listing.group_key, sha=sha)
-        if is_workflow_group(store.open(listing).record.group):
+        if is_workflow_group(group := store.open(listing).record.group):
             store = self.store_of(listing) if listing.folder else store
+            store.look_for_jobs(group, self.category)
             return self.open_group(store, store.find(query), self.plans(store, query), sha)
         return self.open_group(store, store.find(query) if sha else store.on_this_host(query), sha=sha)
 

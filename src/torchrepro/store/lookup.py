@@ -18,6 +18,7 @@ from torchrepro.store.groups import Groups
 from torchrepro.store.local import open_local
 from torchrepro.store.merge import as_jobs
 from torchrepro.store.runs import Query, RunStore, by_preference
+from torchrepro.store.search import NotFound, search
 from torchrepro.upstream.mirror import PREFIX, ambiguous
 from torchrepro.util.cache import ensure_folder
 from torchrepro.util.errors import UsageError, suggest
@@ -33,7 +34,7 @@ _FORMS = (
 )
 
 
-class NoRun(UsageError):
+class NoRun(NotFound):
     def __init__(self, cause: str) -> None:
         super().__init__(cause, _FORMS)
 
@@ -41,17 +42,13 @@ class NoRun(UsageError):
 def find_runs(context: Context, name: str | None, category: str | None = None) -> list[Run]:
     """One run for each job that ran or was due, with its shards added up. The build, if there is one, comes first."""
     name = name or "last"
-    jobs = _Lookup(Groups(context, category)).named(name)
-    # The cells of a matrix run together.
-    jobs = [job for job in jobs if job.record.platform == context.options.platform] or jobs
+    jobs = search(context.workspace, lambda: _Lookup(Groups(context, category)).of_the_job(name))
     if len(cells := sorted(job.record.platform for job in jobs if job.record.category == category)) > 1:
         raise UsageError(f"{name} has {category} runs of {', '.join(cells)}.", "Choose one with --platform.")
     for job in jobs:
         if job.record.merged_from or job.is_missing or not job.is_own:
             job.record.reproduce = _command_for(context.options, job, name)
-    if category and all(job.record.category != category for job in jobs):
-        raise UsageError(f"{name} has no {category} run.", suggest(category, {job.record.category for job in jobs}))
-    return [job for job in jobs if category in (None, job.record.category)]
+    return jobs
 
 
 def _command_for(options: WorkspaceOptions, job: Run, name: str) -> str:
@@ -82,7 +79,15 @@ class _Lookup:
     def context(self) -> Context:
         return self.groups.context
 
-    def named(self, name: str) -> list[Run]:
+    def of_the_job(self, name: str) -> list[Run]:
+        jobs, category = self._named(name), self.groups.category
+        # The cells of a matrix run together.
+        jobs = [job for job in jobs if job.record.platform == self.context.options.platform] or jobs
+        if category and category not in (categories := {job.record.category for job in jobs}):
+            raise NotFound(f"{name} has no {category} run.", suggest(category, categories))
+        return [job for job in jobs if category in (None, job.record.category)]
+
+    def _named(self, name: str) -> list[Run]:
         if is_url(name):
             return self._by_commit(name) if is_revision(name) else self._from_actions(name)
         if name == "last":
@@ -134,6 +139,7 @@ class _Lookup:
         if local and not is_workflow_group(name) and not any(self.groups.store.open(run).record.shard for run in local):
             return self.groups.open_group(self.groups.store, local)
         store = self.groups.store_of(local[0]) if local else self.groups.store
+        store.look_for_jobs(name, self.groups.category)
         if named := store.in_registry(replace(self.groups.query, id=name)):
             return self._whole_job(store.open(named[0]))
         runs = store.find(group)
@@ -156,6 +162,7 @@ class _Lookup:
             category=record.category,
             group_key=key_of(record.group),
         )
+        store.look_for_jobs(record.group, record.category)
         others = (store.open(listing) for listing in store.find(job) if listing.id != record.id)
         return as_jobs(self.context.home, [run, *(other for other in others if other.record.shard != record.shard)])
 

@@ -2,21 +2,23 @@
 
 import re
 from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from torchrepro.engine.base import Image
-from torchrepro.engine.registry import Registry
+from torchrepro.engine.tag_index import JOB_PREFIX, IndexedRegistry
 from torchrepro.images.labels import fixed_tag
 from torchrepro.model import bundle
-from torchrepro.model.listing import Listing, Rank
-from torchrepro.model.record import RUN_ID_PATTERN, UNKNOWN_COMMIT, Record
+from torchrepro.model.listing import Listing, Rank, key_of
+from torchrepro.model.record import BUILD, RUN_ID_PATTERN, UNKNOWN_COMMIT, Record
 from torchrepro.model.run import Origin, Run
 from torchrepro.options.testing import RunOptions
 from torchrepro.options.workspace import WorkspaceOptions
 from torchrepro.util.cache import ensure_folder
 from torchrepro.util.errors import InfraError, UsageError
+from torchrepro.workspace.actions import is_workflow_group
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.reproduce import reproduce_line
 
@@ -27,13 +29,31 @@ _TAG = re.compile(
 )
 
 
+class RecordGone(UsageError):
+    """It has expired or was deleted, and is no longer among the registry's listings."""
+
+
 def _tag(run: Listing) -> str:
     form = "plan" if run.purpose == "plan" else "run"
     keys = run.group_key + (f"-{run.suite_key}" if run.suite_key else "")
     return f"{form}-{run.platform}-{run.sha}-{run.category}-{run.id}-{run.rank}{keys}"
 
 
-def registry_listings(registry: Registry) -> Iterator[Listing]:
+def _job_list(group_key: str, platform: str, suite_key: str, category: str, part: int | str) -> str:
+    """The name under which one job of a workflow run lists its attempts. `part` is a shard's number, or "plan"."""
+    return f"{JOB_PREFIX}{group_key}-{key_of(f'{platform} {suite_key} {category}')}-{part}"
+
+
+def read_job_lists(registry: IndexedRegistry, group_key: str, platform: str, suite_key: str, category: str) -> None:
+    """Learn of the job's plan and records by their exact names, which no cache or other writer can hide."""
+    if category != BUILD:
+        registry.read_job_list(_job_list(group_key, platform, suite_key, category, "plan"))
+    for shard in count(1):
+        if not registry.read_job_list(_job_list(group_key, platform, suite_key, category, shard)):
+            return
+
+
+def registry_listings(registry: IndexedRegistry) -> Iterator[Listing]:
     """What the records' tags say, which is enough to choose one without pulling any."""
     for tag in filter(None, map(_TAG.fullmatch, registry.tags)):
         yield Listing(
@@ -57,7 +77,8 @@ def fetch_record(context: Context, listing: Listing) -> Run:
         _ = context.engine
         archive = context.lease.scratch / f"{listing.id}.zip"
         if not context.registry.pull_file(tag, archive, bundle.MAX_ZIP_BYTES):
-            raise InfraError(f"{context.registry.repository}:{tag} is listed, but cannot be pulled.", "Try again.")
+            context.registry.forget(tag)
+            raise RecordGone(f"Run {listing.id} is no longer in {context.registry.repository}.", "Name another run.")
         bundle.unpack(archive, draft, f"The record {tag}")
         archive.unlink()
 
@@ -81,12 +102,22 @@ def push_record(context: Context, run: Run) -> None:
     check_publishable(record.sha, bool(record.edited))
     if record.untrusted or record.purpose not in ("ci", "plan") or not run.is_own:
         raise UsageError(f"Run {record.id} is not this host's own run of a trusted commit.", "Leave out --push.")
-    tag = _tag(Listing.of(record))
+    listing = Listing.of(record)
+    tag = _tag(listing)
     if len(tag) > _MAX_TAG:
         raise UsageError(f"The tag {tag} is too long.", "Give the platform or category a shorter name.")
-    if tag in registry.tags:
-        return
     _ = context.engine
+    if not (tag in registry.tags and registry.pull_file(tag, context.lease.scratch / tag, bundle.MAX_ZIP_BYTES)):
+        _push(context, run, tag)
+    if is_workflow_group(record.group):
+        part = "plan" if record.purpose == "plan" else record.shard[0] if record.shard else 1
+        job = (listing.group_key, listing.platform, listing.suite_key, listing.category)
+        registry.add_to_job_list(_job_list(*job, part), tag)
+    registry.save_index()
+
+
+def _push(context: Context, run: Run, tag: str) -> None:
+    record, registry = run.record, context.registry_to_push_to()
     is_kept = fixed_tag(context.config, record.sha, record.image.id) in registry.tags
     if record.image.id and not (is_kept and record.image.repository == registry.repository):
         record.image = replace(record.image, digest=_push_image(context, record), repository=registry.repository)

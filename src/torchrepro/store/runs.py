@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from torchrepro.config.loader import Config
@@ -11,7 +11,8 @@ from torchrepro.model.record import BUILD, Purpose
 from torchrepro.model.run import Run
 from torchrepro.store.local import open_local
 from torchrepro.store.merge import as_jobs
-from torchrepro.store.registry import fetch_record, push_record, registry_listings
+from torchrepro.store.registry import fetch_record, push_record, read_job_lists, registry_listings
+from torchrepro.workspace.actions import is_workflow_group
 from torchrepro.workspace.context import Context
 
 
@@ -58,6 +59,20 @@ class RunStore:
         registry = self.context.registry
         return _newest_first(query.select(registry_listings(registry) if registry else ()))
 
+    def look_for_jobs(self, group: str, category: str | None = None) -> None:
+        """Ask for each job of a workflow run by name, so that `find` has its newest attempt. Or for one job."""
+        context, registry = self.context, self.context.registry
+        if registry is None or not is_workflow_group(group):
+            return
+        config = context.config
+        own = (BUILD, *(config.platform.default_categories or config.suite.categories))
+        jobs = {(config.name, key_of(config.other_suite), name) for name in ([category] if category else own)}
+        asked = Query(group_key=key_of(group), platform=context.options.platform, category=category)
+        known = (*self.in_registry(asked), *self.in_registry(replace(asked, purpose="plan")))
+        jobs |= {(listing.platform, listing.suite_key, listing.category) for listing in known}
+        for job in sorted(jobs):
+            read_job_lists(registry, key_of(group), *job)
+
     def find(self, query: Query) -> list[Listing]:
         """Newest first, and none is opened. Of a run that is in both places, this host's copy."""
         both = (*self.in_registry(query), *self.on_this_host(query))
@@ -72,6 +87,11 @@ class RunStore:
 
     def publish(self, run: Run) -> None:
         push_record(self.context, run)
+
+    def index_jobs(self, group: str) -> None:
+        """Put back into the registry's index what jobs that ended at the same moment wrote over."""
+        self.look_for_jobs(group)
+        self.context.registry_to_push_to().save_index()
 
 
 def _newest_first(listings: Iterable[Listing]) -> list[Listing]:

@@ -6,13 +6,14 @@ import hashlib
 from msgspec.structs import replace
 
 from torchrepro.config.loader import SCRIPTS
-from torchrepro.model.listing import Rank
+from torchrepro.model.listing import Listing, Rank
 from torchrepro.model.plan import Plan, Step
 from torchrepro.model.record import Record
 from torchrepro.model.run import Run
 from torchrepro.model.variables import plain_variables
 from torchrepro.options.declaration import Effect, Group, given
 from torchrepro.store.runs import Query, RunStore, by_preference
+from torchrepro.store.search import search
 from torchrepro.upstream.runtest import PLUGIN
 from torchrepro.util.errors import UsageError
 from torchrepro.util.text import first_line
@@ -34,15 +35,23 @@ def record_to_replay(context: Context, category: str, *options: Group) -> Run | 
         say(f"Planning afresh from today's config, because of {flags[0]}.")
         return None
     sha = requested_commit(context)
-    store = RunStore(context)
-    records = store.in_registry(dataclasses.replace(Query.of_job(context.config, category), sha=sha))
-    groups = [group for group in by_preference(records) if any(run.rank != Rank.NO_IMAGE for run in group)]
-    if not groups:
+    store, query = RunStore(context), dataclasses.replace(Query.of_job(context.config, category), sha=sha)
+
+    def candidates() -> list[list[Listing]]:
+        groups = by_preference(store.in_registry(query))
+        return [group for group in groups if any(run.rank != Rank.NO_IMAGE for run in group)]
+
+    def best() -> list[Run]:
+        for group in candidates()[:1]:
+            store.look_for_jobs(store.open(group[0]).record.group, category)
+        return [job for group in candidates()[:1] for job in store.open_jobs(group)]
+
+    if not (jobs := search(context.workspace, best)):
         say(f"Planning afresh: {context.registry.repository} has no {category} record of {sha[:12]}.")
         return None
-    if others := [group[0].id for group in groups[1:]]:
+    if others := [group[0].id for group in candidates()[1:]]:
         say(f"Other runs of this commit, for --replay: {', '.join(others)}")
-    return store.open_jobs(groups[0])[0]
+    return jobs[0]
 
 
 def recorded_plan(context: Context, run: Run) -> Plan:

@@ -8,13 +8,14 @@ from statistics import median
 import msgspec
 from msgspec.structs import replace
 
-from torchrepro.model.listing import Rank
+from torchrepro.model.listing import Listing, Rank
 from torchrepro.model.plan import Plan
 from torchrepro.model.run import Run
 from torchrepro.options.declaration import Effect, given
 from torchrepro.options.testing import PlanOptions, RunOptions
 from torchrepro.selection.balance import balance
 from torchrepro.store.runs import Query, RunStore
+from torchrepro.store.search import search
 from torchrepro.testing.select import tier_of
 from torchrepro.util.errors import UsageError
 from torchrepro.workspace.commit import requested_commit
@@ -53,17 +54,24 @@ def plan_to_follow(context: Context, category: str, options: PlanOptions, how: R
     asks_for_more = set(given(Effect.NEEDS_NEW_PLAN, context.options, options, how)) - {"--tier"}
     if not how.plan and (how.shard is None or asks_for_more or context.options.image or context.options.dry_run):
         return None
-    store = RunStore(context)
     plans = dataclasses.replace(Query.of_job(context.config, category), purpose="plan")
     if how.plan:
-        named = dataclasses.replace(plans, id=how.plan)
-        if not (found := store.on_this_host(named) or store.in_registry(named)):
+        if not (found := _newest(context, dataclasses.replace(plans, id=how.plan))):
             raise UsageError(f"There is no {category} plan {how.plan}.", "`select --push` makes and stores one.")
-        return store.open(found[0])
-    of_commit = dataclasses.replace(plans, sha=requested_commit(context))
-    for find in (store.on_this_host, store.in_registry):
-        # A plan that was narrowed is followed only by name.
-        if found := [plan for plan in find(of_commit) if plan.rank != Rank.PARTIAL]:
-            newest = store.open(found[0])
-            return newest if options.tier is None or tier_of(context, options) == newest.record.tier else None
-    return None
+        return found
+    found = _newest(context, dataclasses.replace(plans, sha=requested_commit(context)))
+    return found if found and (options.tier is None or tier_of(context, options) == found.record.tier) else None
+
+
+def _newest(context: Context, query: Query) -> Run | None:
+    """This host's plan, else the registry's. One that was narrowed is followed only by name."""
+    store = RunStore(context)
+
+    def first(plans: list[Listing]) -> list[Run]:
+        return [store.open(plan) for plan in [plan for plan in plans if query.id or plan.rank != Rank.PARTIAL][:1]]
+
+    def in_registry() -> list[Run]:
+        store.look_for_jobs(context.group, query.category)
+        return first(store.in_registry(query))
+
+    return next(iter(first(store.on_this_host(query)) or search(context.workspace, in_registry)), None)

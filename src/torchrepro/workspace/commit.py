@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 
+from torchrepro.engine.tag_index import IndexedRegistry
 from torchrepro.model.listing import local_listings
 from torchrepro.upstream.mirror import FULL_ID, PREFIX, Nightly, ambiguous
 from torchrepro.upstream.versions import NamedCommit, find_version
-from torchrepro.util.errors import UsageError
+from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.text import first_line, without_credentials
 from torchrepro.workspace.context import Context
 
@@ -79,6 +81,18 @@ def _known_commits(context: Context) -> Iterator[set[str]]:
     yield {
         run.sha for run in local_listings(context.home) if run.platform == context.config.name and not run.sha_asserted
     }
-    if context.registry and not (context.options.image or context.options.dry_run):
-        in_tag = re.compile(rf"(?:run-)?{re.escape(context.config.name)}-([0-9a-f]{{40}})-")
-        yield {match[1] for tag in context.registry.tags if (match := in_tag.match(tag))}
+    registry = None if context.options.image or context.options.dry_run else context.registry
+    if registry is None:
+        return
+    if context.upstream is None:
+        yield _commits_in(registry, context.config.name)
+        registry.list_all()
+        yield _commits_in(registry, context.config.name)
+    else:
+        with suppress(InfraError):  # git can say it too, and a build that does not push needs no login.
+            yield _commits_in(registry, context.config.name)
+
+
+def _commits_in(registry: IndexedRegistry, platform: str) -> set[str]:
+    in_tag = re.compile(rf"(?:run-)?{re.escape(platform)}-([0-9a-f]{{40}})-")
+    return {match[1] for tag in registry.tags if (match := in_tag.match(tag))}

@@ -15,7 +15,7 @@ from torchrepro.engine.lease import Lease, reap
 from torchrepro.engine.network import Network, read_ca_bundle
 from torchrepro.engine.podman import Podman
 from torchrepro.engine.podman_line import Policy
-from torchrepro.engine.registry import Registry
+from torchrepro.engine.tag_index import IndexedRegistry
 from torchrepro.model.plan import Needs, StepKind, Volume
 from torchrepro.model.progress import Progress
 from torchrepro.model.provenance import Provenance
@@ -173,15 +173,15 @@ class Context:
         return self.workspace.once(("mirror", self.upstream), partial(Mirror, self.upstream, self.home, self.progress))
 
     @cached_property
-    def registry(self) -> Registry | None:
+    def registry(self) -> IndexedRegistry | None:
         repository = self.options.registry or self.config.platform.registry
         if repository in (None, "none") or not self.unchecked_engine.isolated:
             return None
         log_in = not self.options.untrusted
-        connect = partial(Registry, str(repository), lambda: self.lease.scratch, log_in)
-        return self.workspace.once(("registry", repository, log_in), connect)
+        registry = IndexedRegistry(str(repository), lambda: self.lease.scratch, log_in)
+        return self.workspace.registries.setdefault((registry.repository, log_in), registry)
 
-    def registry_to_push_to(self) -> Registry:
+    def registry_to_push_to(self) -> IndexedRegistry:
         if self.registry is None:
             cause = "--push needs a registry." if self.unchecked_engine.isolated else "The host engine cannot push."
             raise UsageError(cause, "Pass --registry REPOSITORY and use podman, or leave out --push.")

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from torchrepro.config.loader import SCRIPTS
 from torchrepro.engine.lease import Lease
+from torchrepro.engine.tag_index import IndexedRegistry
 from torchrepro.model.progress import Progress
 from torchrepro.model.record import DueJob
 from torchrepro.model.run import new_run_id
@@ -25,6 +26,7 @@ class Workspace:
         self.lease = Lease(self.home)
         self.id = new_run_id()
         self.due: list[DueJob] = []  # Every record of the invocation names them.
+        self.registries: dict[tuple[str, bool], IndexedRegistry] = {}  # By repository, and whether to log in.
         self._found: dict[Hashable, Any] = {}
 
     def once(self, key: Hashable, find: Callable[[], T]) -> T:

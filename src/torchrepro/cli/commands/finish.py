@@ -21,6 +21,8 @@ def run(context: Context, terminal: Terminal, jobs: JobOptions, how: RunOptions)
     set_outputs(paths="\n".join(str(run.path) for run in runs))
     ended = [run for run in runs if run.record.conclusion != Conclusion.RUNNING]
     codes = [try_to_publish(context, terminal, run) for run in ended] if context.options.push else []
+    if context.options.push and not jobs.category and not any(codes):
+        store.index_jobs(context.group)
     for run in runs:
         terminal.show(f"{run.record.category}: {run.record.conclusion}, in {run.path}")
     return Result(worst_code(codes), {"paths": [str(run.path) for run in runs]})
