@@ -1,6 +1,7 @@
 import json
 import threading
 import time
+import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
@@ -66,6 +67,7 @@ class GitHub:
         claims = {
             "iss": self.url,
             "aud": "rhel-results-relay",
+            "jti": str(uuid.uuid4()),
             "exp": int(time.time()) + 300,
             "repository": "Partner/Backend",
             "run_id": "77",

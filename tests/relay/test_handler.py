@@ -81,8 +81,6 @@ def test_a_base64_body_is_decoded(post, github, encoding):
         {"conclusion": None},
         {"conclusion": ["success"]},
         {"conclusion": "\ud800"},
-        {"event_type": "pull_request"},
-        {"delivery_id": "main"},
         {"delivery_id": "ab" * 20 + "\n"},
         {"job_name": "a\n::error::b"},
         {"job_name": "x" * 201},
@@ -97,6 +95,31 @@ def test_a_base64_body_is_decoded(post, github, encoding):
 )
 def test_a_bad_body_is_400(post, github, options):
     assert (post(**options).status, github.dispatch.requests) == (400, [])
+
+
+@pytest.mark.parametrize(
+    ("fields", "unfit"),
+    [
+        ({"delivery_id": "abc1234"}, "40 digits"),
+        ({"delivery_id": ""}, "40 digits"),
+        ({"event_type": "pull_request"}, "event_type"),
+        ({"status": "in_progress", "conclusion": ""}, "not finished"),
+        (dict.fromkeys(("event_type", "job_name", "workflow_name", "run_id", "run_attempt", "started_at"), ""), None),
+    ],
+    ids=str,
+)
+def test_what_partners_sent_to_the_old_relay_is_taken(post, github, fields, unfit):
+    reply = post(**fields)
+    assert (reply.status, len(github.dispatch.requests)) == (200, 1)
+    assert unfit in reply.json["message"] if unfit else reply.json["message"] == "Received."
+
+
+@pytest.mark.parametrize("claims", [{}, {"jti": None}], ids=str)
+def test_a_token_is_good_for_one_result(post, github, claims):
+    token = github.token(**claims)
+    github.dispatch.answers.insert(0, (422, b""))
+    assert [post(token).status for _ in range(3)] == [502, 200, 401]
+    assert (post(token, conclusion="failure").status, post().status) == (401, 200)
 
 
 def test_only_post_is_accepted(post):

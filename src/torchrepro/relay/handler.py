@@ -9,7 +9,7 @@ import msgspec
 
 from torchrepro.relay.allowlist import decide, parse_allowlist
 from torchrepro.relay.dispatch import dispatch
-from torchrepro.relay.messages import Envelope, PartnerResult
+from torchrepro.relay.messages import Envelope, PartnerResult, read_result
 from torchrepro.relay.tokens import Verifier
 from torchrepro.relay.web import Document, Refusal, setting
 
@@ -47,6 +47,7 @@ class Relay:
         # The HUD links to this run, so it is the token's and not the body's.
         result = msgspec.structs.replace(_read_body(event), run_id=sender.run_id, run_attempt=sender.run_attempt)
         dispatch(Envelope(result, decision), deadline)
+        self._verifier.spend(sender)  # Only now, so that a sender may try again after an error.
         unfit = decision.forward_to_hud and result.unfit_for_hud
         message = f"Received, but not for the HUD: {unfit}." if unfit else "Received."
         return {"message": message, **msgspec.structs.asdict(decision)}
@@ -59,7 +60,7 @@ def _read_body(event: dict[str, Any]) -> PartnerResult:
         if len(data) > MAX_BODY:
             raise ValueError(f"it is larger than {MAX_BODY:,} bytes")
         # The standard parser also reads the byte order marks and UTF-16 that PowerShell writes.
-        return msgspec.convert(json.loads(data), PartnerResult)
+        return read_result(json.loads(data))
     except (ValueError, msgspec.ValidationError, RecursionError) as error:
         raise Refusal(400, f"The body is not a valid result: {str(error)[:300]}") from None
 

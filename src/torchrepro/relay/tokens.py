@@ -1,6 +1,7 @@
 """Verify GitHub Actions' OIDC tokens."""
 
-from time import monotonic
+import hashlib
+from time import monotonic, time
 from typing import Any
 
 import jwt
@@ -18,6 +19,8 @@ class Sender(msgspec.Struct, frozen=True):
     """A verified token's claims."""
 
     repository: Repository
+    exp: float
+    jti: str  # The token's own id.
     run_id: Digits | None = None
     run_attempt: Digits | None = None
     ref: str = ""
@@ -44,6 +47,11 @@ class Verifier:
         self._keys = Document("GitHub's signing keys", _parse_keys)
         self._next_refresh = 0.0
         self._outage: str | None = None
+        self._spent: dict[str, float] = {}  # When each token that was used expires.
+
+    def spend(self, sender: Sender) -> None:
+        self._spent = {name: expiry for name, expiry in self._spent.items() if expiry + _CLOCK_SKEW >= time()}
+        self._spent[sender.jti] = sender.exp
 
     def verify(self, authorization: str) -> Sender:
         scheme, _, token = authorization.strip().partition(" ")
@@ -64,9 +72,14 @@ class Verifier:
                 leeway=_CLOCK_SKEW,
                 options={"require": ["exp"]},
             )
-            return msgspec.convert(claims, Sender)
+            # Not the signature, which base64 can spell in several ways.
+            signed = hashlib.sha256(token.rpartition(".")[0].encode()).hexdigest()
+            sender = msgspec.convert({"jti": signed, **claims}, Sender)
         except (jwt.PyJWTError, msgspec.ValidationError, RecursionError) as error:
             raise Refusal(401, f"The token is not valid: {str(error)[:200]}") from None
+        if sender.jti in self._spent:
+            raise Refusal(401, "The token has been used. Ask GitHub for a new one for each result.")
+        return sender
 
     def _key(self, url: str, key_id: str | None) -> jwt.PyJWK:
         keys = self._keys.get(url, KEYS_MAX_AGE)

@@ -11,7 +11,7 @@ from torchrepro.cli.results import Result
 from torchrepro.cli.terminal import Terminal
 from torchrepro.config.services import load_services
 from torchrepro.model.record import Counts, WorkflowRun
-from torchrepro.relay.messages import Envelope
+from torchrepro.relay.messages import Envelope, read_result
 from torchrepro.report.hud.crcr import Job, nightly_callback, send
 from torchrepro.report.markdown import code_block
 from torchrepro.util.errors import InfraError, UsageError
@@ -55,7 +55,7 @@ def _read_event(cwd: Path, terminal: Terminal) -> Envelope:
         payload = json.loads(user_path(cwd, path).read_bytes())["client_payload"]
         # The old form is the sender's own body, with `source_repo` at its top: nothing in it may ask for the HUD.
         if "source_repo" in payload:
-            payload = {"result": payload, "relay": {"source_repo": payload["source_repo"]}}
+            payload = {"result": read_result(payload), "relay": {"source_repo": payload["source_repo"]}}
         return msgspec.convert(payload, Envelope)
     except (OSError, ValueError, KeyError, TypeError, msgspec.ValidationError) as error:
         # This can quote the sender, so it is printed while workflow commands are still switched off.
