@@ -46,8 +46,15 @@ class Crcr:
 
     @property
     def stored(self):
-        """The accepted bodies, after upserts."""
+        """The body behind each row."""
         return list(self._rows.values())
+
+    def page(self, sha):
+        """The conclusion that the HUD shows for each job: the newest run's, then its last attempt's, then the worst."""
+        rows = [body["workflow"] for body in self.stored if body["delivery_id"] == sha]
+        began = {row["run_id"]: min(r["started_at"] for r in rows if r["run_id"] == row["run_id"]) for row in rows}
+        rows.sort(key=lambda row: (began[row["run_id"]], int(row["run_attempt"]), row["conclusion"] != "success"))
+        return {row["job_name"]: row["conclusion"] for row in rows}
 
     def mint(self, bearer, query):
         _require(bearer == self.env["ACTIONS_ID_TOKEN_REQUEST_TOKEN"], "wrong request token", 401)
@@ -74,6 +81,8 @@ class Crcr:
             _require(workflow["status"] == "completed", "a nightly can only be completed")
             _require(_at(body, "payload", "repository", "full_name") == "pytorch/pytorch", "payload.repository")
             _require(_matches(".+", _at(body, "payload", "head_sha")), "payload.head_sha")
+            if key in self._rows:  # A completed row is written once.
+                return 200, {"ok": True, "status": "duplicate"}
         else:
             _require(body["delivery_id"] in self.dispatched, "no dispatch record")
             transition = (_at(self._rows, key, "workflow", "status"), workflow["status"])
@@ -98,6 +107,11 @@ def _check_fields(body):
     if workflow.get("test_results") is not None:
         for name in ("passed", "failed", "skipped"):
             _require(type(_at(workflow, "test_results", name)) is int, f"workflow.test_results.{name}")
+    details = workflow.get("failed_tests_detail", [])
+    _require(isinstance(details, list) and len(json.dumps(details)) <= 256 * 1024, "workflow.failed_tests_detail")
+    for test in details:  # The real one cuts or drops these in silence, which would hide our fault.
+        _require(_matches(".+", test.get("name")), "failed_tests_detail.name")
+        _require(len(test.get("message", "")) <= 1024 and len(test.get("stacktrace", "")) <= 4096, "too long")
 
 
 def _require(condition, reason, code=400):

@@ -42,17 +42,82 @@ def test_each_job_sends_its_conclusion_times_and_counts_and_a_skipped_one_nothin
     job("cpu", {"a": "failed", "b": "flaky", "c": "passed", "d": "skipped"})
     job("inductor", {"a": "passed"}, conclusion="error")
     job("sgpu", {}, conclusion="skipped")
-    job("mgpu", {"a": "passed"}, shard=(1, 2))
     machine.run("report", "actions-7")
     assert not crcr.requests
     for _ in range(2):
         machine.run("report", "actions-7", "--hud", "--allow-failures")
     sent = {body["workflow"]["job_name"].split("(")[1].split(",")[0]: body["workflow"] for body in crcr.stored}
-    assert {name: job["conclusion"] for name, job in sent.items()} == dict.fromkeys(
-        ("cpu", "inductor", "mgpu"), "failure"
-    )
+    assert {name: job["conclusion"] for name, job in sent.items()} == dict.fromkeys(("cpu", "inductor"), "failure")
     assert sent["cpu"]["test_results"] == {"passed": 2, "failed": 1, "skipped": 1, "total": 4}
     assert (sent["cpu"]["started_at"], sent["cpu"]["completed_at"]) == ("2026-08-21T08:30:00Z", "2026-08-21T09:30:00Z")
+
+
+def attempt(number, job_id):
+    return {"group": "actions-7", "workflow_run": WorkflowRun(RUN.name, RUN.url, RUN.id, str(number), str(job_id))}
+
+
+def rows(crcr):
+    return [
+        tuple(body["workflow"][key] for key in ("conclusion", "run_attempt", "check_run_id")) for body in crcr.stored
+    ]
+
+
+@pytest.mark.parametrize(
+    ("records", "expected"),
+    [
+        ([{"shard": (1, 2)}], []),
+        ([{"shard": (1, 2), "conclusion": "failure"}], []),
+        ([{"purpose": "plan", "conclusion": "skipped"}], []),
+        ([{"shard": (1, 2), "conclusion": "cancelled"}], ["cancelled"]),
+        ([{"shard": (1, 2)}, {"shard": (2, 2), "conclusion": "cancelled"}], ["cancelled"]),
+        ([{"conclusion": "running"}], ["cancelled"]),  # Its process is dead.
+    ],
+)
+def test_a_result_that_is_not_known_is_never_guessed(machine, crcr, records, expected):
+    for fields in records:
+        write_run(machine.home / "runs", {"a": "passed"}, **attempt(1, 11), **fields)
+    machine.run("report", "actions-7", "--category=cpu", "--hud", "--fail-on-error", code=3)
+    assert [row[0] for row in rows(crcr)] == expected
+
+
+def test_each_attempt_has_a_row_that_links_to_the_shard_that_failed(machine, crcr):
+    write_run(machine.home / "runs", {"a": "passed"}, shard=(1, 2), **attempt(1, 11))
+    write_run(machine.home / "runs", {"b": "failed"}, shard=(2, 2), **attempt(1, 12))
+    machine.env["CHECK_RUN_ID"] = "13"  # The report's own job has no test's log.
+    machine.run("report", "actions-7", "--hud")
+    write_run(machine.home / "runs", {"b": "passed"}, shard=(2, 2), **attempt(2, 22))
+    machine.run("report", "actions-7", "--hud")
+    assert rows(crcr) == [("failure", "1", "12"), ("success", "2", "22")]
+    assert list(crcr.page("a" * 40).values()) == ["success"]
+
+
+def test_a_duplicate_is_not_called_sent_and_a_correction_takes_its_place(machine, crcr):
+    write_run(machine.home / "runs", {"a": "passed"}, **attempt(1, 11))
+    wrong = client.Job(job_name(load_config("sample"), "cpu"), "failure", START, START)
+    client.send(None, client.nightly_callback("a" * 40, attempt(1, 11)["workflow_run"], wrong))
+    machine.env["GITHUB_RUN_ID"] = "8"
+    again = machine.run("report", "--hud", "--json")
+    assert again.json["hud"][0]["status"] == "duplicate"
+    assert "Sent to the HUD" not in again.output and "`correct`" in again.stderr
+    assert "a job of its own" in machine.run("report", "--hud", "--correct", code=2).stderr
+    assert list(crcr.page("a" * 40).values()) == ["failure"]
+
+    machine.env["CHECK_RUN_ID"] = "81"
+    machine.run("report", "--hud", "--correct")
+    assert list(crcr.page("a" * 40).values()) == ["success"]
+    assert rows(crcr)[1] == ("success", "2", "81")
+    assert crcr.stored[1]["workflow"]["url"] == "https://example.invalid/a/b/actions/runs/8"
+
+
+def test_failed_tests_are_sent_as_far_as_the_hud_keeps_them(machine, crcr):
+    write_run(machine.home / "runs", {f"test_{n}": ("failed", "Größe " * 400) for n in range(300)})
+    machine.env["CRCR_CALLBACK_URL"] += "/"
+    machine.run("report", "--hud")
+    (body,) = crcr.stored
+    details = body["workflow"]["failed_tests_detail"]
+    assert 50 < len(details) < body["workflow"]["test_results"]["failed"]
+    assert (details[0]["classname"], details[0]["name"]) == ("test/test_x.py::T", "test_0")
+    assert details[0]["message"].startswith("Größe")
 
 
 @pytest.mark.parametrize("fields", [{"filtered": True}, {"edited": ("torch/a.py",)}, {"untrusted": True}])
@@ -83,17 +148,17 @@ def test_an_unsent_result_is_sent_again_later_under_its_own_workflow_run(machine
         ("nightly", [401, 401], "failed", 2),
         ("nightly", [400], "failed", 1),
         ("nightly", [413], "failed", 1),
-        ("pull request", [500], "failed", 1),
+        ("pull request", [500], "sent", 2),
         ("pull request", [503, 429], "sent", 3),
     ],
 )
-def test_only_what_is_safe_is_retried_each_time_with_a_new_token(crcr, form, script, status, tries):
+def test_only_what_can_succeed_is_retried_each_time_with_a_new_token(crcr, form, script, status, tries):
     crcr.script += script
     crcr.dispatched.add("d1")
     if form == "nightly":
         body = client.nightly_callback("a" * 40, RUN, client.Job("job", "success", START, START))
     else:
-        body = client.pull_request_callback(DISPATCH, RUN, client.Job("job", None, START, None), "5")
+        body = client.pull_request_callback(DISPATCH, RUN, client.Job("job", None, START, None))
     assert client.send(None, body).status == status
     assert len({token for token, _ in crcr.requests}) == len(crcr.requests) == tries
 

@@ -9,7 +9,7 @@ from torchrepro.cli.terminal import Terminal
 from torchrepro.model.run import Run
 from torchrepro.options.hud import HudOptions
 from torchrepro.report.hud.receipts import Receipt
-from torchrepro.util.errors import InfraError
+from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.workspace.context import Context
 
 
@@ -18,8 +18,11 @@ def show_receipts(terminal: Terminal, receipts: Sequence[Receipt]) -> tuple[int,
         if receipt.status == "sent":
             terminal.show(f"Sent to the HUD: {receipt.job}")
             continue
-        again = f" `report {receipt.run} --hud` sends it again." if receipt.status == "failed" else ""
-        message = f"HUD, {receipt.job}: {receipt.status}. {receipt.detail}{again}"
+        advice = {
+            "failed": f" `report {receipt.run} --hud` sends it again.",
+            "duplicate": " If that one is wrong, start resend.yml with `correct`.",
+        }
+        message = f"HUD, {receipt.job}: {receipt.status}. {receipt.detail}{advice.get(receipt.status, '')}"
         terminal.warn(message)
         terminal.workflow_command("error" if receipt.status == "failed" else "warning", message)
     failed = any(receipt.status == "failed" for receipt in receipts)
@@ -29,11 +32,13 @@ def show_receipts(terminal: Terminal, receipts: Sequence[Receipt]) -> tuple[int,
 def tell_hud(
     context: Context, terminal: Terminal, runs: Sequence[Run], category: str | None, options: HudOptions
 ) -> tuple[int, dict[str, Any]]:
+    if options.correct and not options.hud:
+        raise UsageError("--correct is about the HUD.", "Add --hud.")
     if not options.hud:
         return 0, {}
     from torchrepro.report.hud.jobs import pull_request_dispatch, send_nightly, send_pull_request
 
     dispatch = pull_request_dispatch()
     if dispatch is None:
-        return show_receipts(terminal, send_nightly(context, runs, with_missing=category is not None))
+        return show_receipts(terminal, send_nightly(context, runs, options.correct))
     return show_receipts(terminal, [send_pull_request(context, dispatch, runs)])

@@ -142,6 +142,7 @@ class WorkflowRun(Struct, frozen=True):
     url: str
     id: str
     attempt: str
+    job_id: str | None = None  # GitHub's check run id of the job that has the log.
 
 
 class CompilerCache(Struct, frozen=True):

@@ -7,3 +7,4 @@ class HudOptions(Group):
     """What the HUD is told."""
 
     hud: bool = declare(False, Option("send the result to PyTorch's HUD"))
+    correct: bool = declare(False, Option("with --hud, take the place of a wrong result that the HUD already has"))

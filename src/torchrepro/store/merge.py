@@ -71,7 +71,7 @@ def _added_up(shards: list[Record]) -> Record:
         first,
         shard=None,
         other_hosts=tuple(dict.fromkeys(shard.host for shard in shards if shard.steps and shard.host != first.host)),
-        workflow_run=max(shards, key=lambda shard: shard.id).workflow_run,  # The last attempt's.
+        workflow_run=_to_link_to(shards).workflow_run,
         shards=max(shard.shard[1] for shard in shards if shard.shard),
         merged_from=tuple(shard.id for shard in shards),
         started=min(shard.started for shard in shards),
@@ -95,11 +95,21 @@ def _added_up(shards: list[Record]) -> Record:
     return record
 
 
+def _to_link_to(shards: list[Record]) -> Record:
+    """One of the last attempt, so that each attempt has a row of its own on the HUD. If it can be, one that failed."""
+    attempt = max(shards, key=lambda shard: shard.id).workflow_run
+    last = [s for s in shards if attempt and s.workflow_run and s.workflow_run.attempt == attempt.attempt] or shards
+    return next((shard for shard in last if shard.conclusion not in (Conclusion.SUCCESS, Conclusion.SKIPPED)), last[0])
+
+
 def _conclusion(record: Record, shards: list[Record]) -> tuple[Conclusion, str]:
     by_number = {shard.shard[0]: shard for shard in shards if shard.shard}
     total = record.shards
     if missing := [str(number) for number in range(1, total + 1) if number not in by_number]:
-        return Conclusion.ERROR, f"There is no record of shard {', '.join(missing)} of {total}."
+        # Shards that wait for a runner are cancelled with those that have one.
+        is_cancelled = any(shard.conclusion == Conclusion.CANCELLED for shard in shards)
+        conclusion = Conclusion.CANCELLED if is_cancelled else Conclusion.ERROR
+        return conclusion, f"There is no record of shard {', '.join(missing)} of {total}."
     # With no registry, each runner makes an image of its own from the one wheel.
     images = {shard.image.wheel or shard.image.id for shard in shards} - {""}
     if len({(shard.sha, shard.plan) for shard in shards}) > 1 or len(images) > 1:

@@ -8,12 +8,19 @@ from pathlib import Path
 from torchrepro.model.record import WorkflowRun
 
 
+def _number(variable: str) -> str | None:
+    value = os.environ.get(variable, "")
+    return value if re.fullmatch("[0-9]{1,20}", value) else None
+
+
 def current_workflow_run() -> WorkflowRun | None:
+    """GitHub sets no variable with the job's id, so our workflows pass it as CHECK_RUN_ID."""
     env = os.environ.get
-    if not re.fullmatch("[0-9]{1,20}", run_id := env("GITHUB_RUN_ID", "")):
+    if not (run_id := _number("GITHUB_RUN_ID")):
         return None
     url = f"{env('GITHUB_SERVER_URL', '')}/{env('GITHUB_REPOSITORY', '')}/actions/runs/{run_id}"
-    return WorkflowRun(env("GITHUB_WORKFLOW", ""), url, run_id, env("GITHUB_RUN_ATTEMPT") or "1")
+    attempt, job_id = (_number(name) for name in ("GITHUB_RUN_ATTEMPT", "CHECK_RUN_ID"))
+    return WorkflowRun(env("GITHUB_WORKFLOW", ""), url, run_id, attempt or "1", job_id)
 
 
 def workflow_group() -> str | None:

@@ -1,17 +1,20 @@
 """Callbacks to PyTorch's Cross-Repository CI Relay, which feeds the HUD."""
 
+import json
 import os
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import requests
 from msgspec import Struct
 
 from torchrepro.config.services import load_services
-from torchrepro.model.record import Counts, WorkflowRun
+from torchrepro.model.record import Case, Counts, WorkflowRun
+from torchrepro.report.hud.receipts import DeliveryStatus
 from torchrepro.util import web
 from torchrepro.util.text import first_line
 
@@ -19,6 +22,8 @@ UPSTREAM = "pytorch/pytorch"
 AUDIENCE = "pytorch-cross-repo-ci-relay"
 PAUSES = (1.0, 5.0, 20.0, 45.0)  # The rate limit is over a sliding minute, and counts refusals.
 _TIMEOUT = (10, 70)  # The relay may spend 47 s on the HUD.
+# What the HUD keeps of the failed tests.
+_MESSAGE_LENGTH, _TRACEBACK_LENGTH, _DETAILS_BYTES = 1024, 4096, 250_000
 
 
 @dataclass(frozen=True)
@@ -28,10 +33,11 @@ class Job:
     started: datetime
     completed: datetime | None
     counts: Counts | None = None
+    failures: Sequence[Case] = ()
 
 
 class Delivery(Struct, frozen=True):
-    status: Literal["sent", "ignored", "failed"]
+    status: DeliveryStatus
     detail: str = ""
 
 
@@ -39,7 +45,7 @@ def _moment(when: datetime | None) -> str | None:
     return when.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ") if when else None
 
 
-def _workflow(run: WorkflowRun, job: Job, check_run_id: str = "") -> dict[str, Any]:
+def _workflow(run: WorkflowRun, job: Job) -> dict[str, Any]:
     workflow: dict[str, Any] = {
         "schema_version": "1",
         "status": "completed" if job.conclusion else "in_progress",
@@ -49,14 +55,34 @@ def _workflow(run: WorkflowRun, job: Job, check_run_id: str = "") -> dict[str, A
         "run_id": run.id,
         "run_attempt": run.attempt,
         "job_name": job.name,
-        "check_run_id": check_run_id or f"{run.id}-{run.attempt}",
+        "check_run_id": run.job_id or f"{run.id}-{run.attempt}",
         "started_at": _moment(job.started),
         "completed_at": _moment(job.completed),
     }
     if counts := job.counts:
         results = {"passed": counts.passed + counts.flaky, "failed": counts.failed, "skipped": counts.skipped}
         workflow["test_results"] = {**results, "total": sum(results.values())}
+    if job.failures:
+        workflow["failed_tests_detail"] = _details(job.failures)
     return workflow
+
+
+def _details(failures: Sequence[Case]) -> list[dict[str, Any]]:
+    """As many as fit."""
+    details, room = [], _DETAILS_BYTES
+    for case in failures:
+        *place, name = case.id.split("::", 2)
+        detail = {
+            "name": f"{name} [{case.variant}]" if case.variant else name,
+            "classname": "::".join(place),
+            "message": case.message[:_MESSAGE_LENGTH],
+            "stacktrace": case.details[-_TRACEBACK_LENGTH:],
+            "duration": case.seconds,
+        }
+        if (room := room - len(json.dumps(detail)) - len(", ")) < 0:
+            break
+        details.append(detail)
+    return details
 
 
 def nightly_callback(sha: str, run: WorkflowRun, job: Job, event_type: str = "nightly") -> dict[str, Any]:
@@ -64,9 +90,9 @@ def nightly_callback(sha: str, run: WorkflowRun, job: Job, event_type: str = "ni
     return {"event_type": event_type, "delivery_id": sha, "payload": payload, "workflow": _workflow(run, job)}
 
 
-def pull_request_callback(dispatch: dict[str, Any], run: WorkflowRun, job: Job, check_run_id: str) -> dict[str, Any]:
+def pull_request_callback(dispatch: dict[str, Any], run: WorkflowRun, job: Job) -> dict[str, Any]:
     echo = {key: dispatch[key] for key in ("event_type", "delivery_id", "payload")}
-    return {**echo, "workflow": _workflow(run, job, check_run_id)}
+    return {**echo, "workflow": _workflow(run, job)}
 
 
 class _NoToken(Exception):
@@ -89,9 +115,8 @@ def _mint_token() -> str:
 
 
 def send(config_dir: Path | None, body: dict[str, Any]) -> Delivery:
-    url = os.environ.get("CRCR_CALLBACK_URL") or load_services(config_dir).crcr.callback
-    # A nightly is an upsert. A pull request's state moves before the HUD is called, so a resend could be refused.
-    is_repeatable = body["event_type"] in ("nightly", "periodic")
+    """Sending twice does no harm: the relay answers `duplicate`, or for a pull request 400."""
+    url = (os.environ.get("CRCR_CALLBACK_URL") or load_services(config_dir).crcr.callback).strip().rstrip("/")
     refused_token = False
     for pause in (*PAUSES, None):
         try:
@@ -102,12 +127,11 @@ def send(config_dir: Path | None, body: dict[str, Any]) -> Delivery:
         except requests.RequestException as error:
             detail = f"The relay gave no answer ({type(error).__name__})."
             again = isinstance(error, requests.ConnectionError | requests.Timeout)
-            again = again and (is_repeatable or isinstance(error, requests.ConnectTimeout))
         else:
             if (code := answer.status_code) == 200:
                 return _accepted(answer)
             detail = f"The relay answered {code}: {first_line(answer.text)}"
-            again = code in (429, 503) or (code >= 500 and is_repeatable) or (code == 401 and not refused_token)
+            again = code == 429 or code >= 500 or (code == 401 and not refused_token)
             refused_token |= code == 401
         if not again or pause is None:
             break
@@ -120,6 +144,8 @@ def _accepted(answer: requests.Response) -> Delivery:
         reply = answer.json()
         if reply.get("status") == "ignored":
             return Delivery("ignored", "The relay stored nothing, because this repository is below level L2.")
+        if reply.get("status") == "duplicate":
+            return Delivery("duplicate", "The HUD already has a result for this attempt of the job, and keeps it.")
         if reply["ok"] is True:
             return Delivery("sent")
     except (ValueError, KeyError, AttributeError):

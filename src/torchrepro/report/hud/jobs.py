@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from torchrepro.config.loader import Config
 from torchrepro.config.schema import Hud
-from torchrepro.model.record import UNKNOWN_COMMIT, Counts, WorkflowRun, now
+from torchrepro.model.record import Counts, WorkflowRun, now
 from torchrepro.model.run import Run
 from torchrepro.report.hud import crcr
 from torchrepro.report.hud.receipts import Receipt, receipt_path
@@ -20,7 +21,7 @@ from torchrepro.util.state import write_atomically
 from torchrepro.workspace.actions import current_workflow_run
 from torchrepro.workspace.context import Context
 
-# The HUD has no word for an infrastructure fault, and a run that never ended did not pass.
+# The HUD has no word for an infrastructure fault, so it shows one as a failure.
 _WORDS = {Conclusion.SUCCESS: "success", Conclusion.CANCELLED: "cancelled", Conclusion.SKIPPED: "skipped"}
 _PULL_REQUEST_JOB = "build-and-sanity"
 
@@ -44,8 +45,26 @@ def _workflow_run(recorded: WorkflowRun | None = None) -> WorkflowRun:
     )
 
 
-def send_nightly(context: Context, runs: Sequence[Run], with_missing: bool = False) -> list[Receipt]:
-    """A job with no record may yet run, so it is sent as failed only when its caller knows that it has ended."""
+def _as_correction(recorded: WorkflowRun) -> WorkflowRun:
+    """The HUD stores a row for each job id, and shows the highest attempt of a run."""
+    current = _workflow_run()
+    if current.job_id in (None, recorded.job_id):
+        raise UsageError("A correction needs a job of its own.", "Start resend.yml with `correct`.")
+    attempt = int(recorded.attempt) + 1 if recorded.attempt.isdecimal() else 2
+    return replace(recorded, url=current.url, attempt=str(attempt), job_id=current.job_id)
+
+
+def _why_withheld(run: Run) -> str | None:
+    """A row cannot be changed once it is written, so only a result that is known is sent."""
+    record = run.record
+    if run.is_missing:
+        return "left no record"
+    if record.conclusion == Conclusion.RUNNING:
+        return "has not ended"
+    return None if run.is_whole or record.conclusion == Conclusion.CANCELLED else "lacks the record of a shard"
+
+
+def send_nightly(context: Context, runs: Sequence[Run], correct: bool = False) -> list[Receipt]:
     for run in runs:
         if doubts := run.record.provenance.doubts():
             raise UsageError(f"Run {run.record.id} {doubts[0]}, so it is not a nightly's result.", "Leave out --hud.")
@@ -55,8 +74,8 @@ def send_nightly(context: Context, runs: Sequence[Run], with_missing: bool = Fal
         if record.conclusion == Conclusion.SKIPPED:
             context.progress.say(f"The {record.category} run was skipped, so the HUD is told nothing.")
             continue
-        if run.is_missing and not (with_missing and record.sha != UNKNOWN_COMMIT):
-            context.progress.warn(f"The {record.category} job left no record, so the HUD is told nothing.")
+        if reason := _why_withheld(run):
+            context.progress.warn(f"The {record.category} job {reason}, so the HUD is told nothing.")
             continue
         job = crcr.Job(
             job_name(context.for_run(run).config, record.category),
@@ -64,8 +83,10 @@ def send_nightly(context: Context, runs: Sequence[Run], with_missing: bool = Fal
             record.started,
             record.finished or record.started,
             None if record.is_build else record.counts,
+            record.failures,
         )
-        body = crcr.nightly_callback(record.sha, _workflow_run(record.workflow_run), job)
+        workflow_run = _workflow_run(record.workflow_run)
+        body = crcr.nightly_callback(record.sha, _as_correction(workflow_run) if correct else workflow_run, job)
         timed_out = any(step.ran_out_of_time for step in record.steps)
         delivery = crcr.send(context.options.config_dir, body)
         receipts.append(
@@ -99,7 +120,8 @@ def send_pull_request(context: Context, dispatch: dict[str, Any], runs: Sequence
     job = crcr.Job(name, None, started, None)
     if runs is not None:
         counts = sum((record.counts for record in records), Counts())
-        job = crcr.Job(name, _WORDS.get(conclusion, "failure"), started, now(), counts)
-    body = crcr.pull_request_callback(dispatch, _workflow_run(), job, os.environ.get("CHECK_RUN_ID", ""))
+        failures = [case for record in records for case in record.failures]
+        job = crcr.Job(name, _WORDS.get(conclusion, "failure"), started, now(), counts, failures)
+    body = crcr.pull_request_callback(dispatch, _workflow_run(), job)
     delivery = crcr.send(context.options.config_dir, body)
     return Receipt(context.group, context.config.name, name, started, False, delivery.status, delivery.detail)

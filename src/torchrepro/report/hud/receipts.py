@@ -14,6 +14,8 @@ MIN_CALLBACK_SUCCESS = 0.8
 MAX_TIMEOUT_RATE = 0.01
 MIN_DAYS_ACTIVE = 30
 
+DeliveryStatus = Literal["sent", "duplicate", "ignored", "failed"]
+
 
 class Receipt(msgspec.Struct, frozen=True):
     run: str
@@ -21,7 +23,7 @@ class Receipt(msgspec.Struct, frozen=True):
     job: str
     started: datetime
     timed_out: bool
-    status: Literal["sent", "ignored", "failed"]
+    status: DeliveryStatus
     detail: str
 
 
@@ -50,7 +52,7 @@ def stored_receipts(home: Home) -> list[Receipt]:
 def standing(receipts: Sequence[Receipt]) -> Standing | None:
     if not receipts:
         return None
-    success = sum(receipt.status == "sent" for receipt in receipts) / len(receipts)
+    success = sum(receipt.status in ("sent", "duplicate") for receipt in receipts) / len(receipts)
     timeouts = sum(receipt.timed_out for receipt in receipts) / len(receipts)
     days = len({receipt.started.date() for receipt in receipts})
     meets = success >= MIN_CALLBACK_SUCCESS and timeouts < MAX_TIMEOUT_RATE and days >= MIN_DAYS_ACTIVE
