@@ -79,6 +79,14 @@ def test_a_cut_off_zip(machine, run):
     assert "not a readable zip" in machine.run("triage", path, code=2).stderr
 
 
+def test_the_newest_attempt_counts_though_its_artifact_holds_two_runs_and_so_is_deeper(machine, tmp_path):
+    first, second = (
+        write_run(tmp_path / "records/attempt-2", {"a": status}, group="actions-7") for status in ("failed", "passed")
+    )
+    shutil.copytree(first.path, tmp_path / "records/attempt-1")
+    assert machine.inspect("triage", tmp_path / "records")["run"] == second.record.id
+
+
 def test_a_record_of_format_1_still_opens(machine):
     found = machine.inspect("triage", ROOT / "tests/fixtures/run-format-1")
     assert [finding["id"] for finding in found["new"]] == ["test/test_nn.py::TestNN::test_softmax_large_logits"]
@@ -86,7 +94,7 @@ def test_a_record_of_format_1_still_opens(machine):
 
 @pytest.fixture
 def github(machine, run):
-    """Run 1 has a foreign artifact on its first page and ours on the second. Run 2's has expired."""
+    """Run 1 has a foreign artifact on page 1, and two attempts of ours on page 2. Run 2's has expired."""
     content = zipped(run.path).read_bytes()
 
     class Handler(BaseHTTPRequestHandler):
@@ -98,7 +106,7 @@ def github(machine, run):
                 return self.answer(401)
             routes = {
                 "/runs/1/artifacts?per_page=100&page=1": (200, listing(5, "logs"), {"Link": '<x>; rel="next"'}),
-                "/runs/1/artifacts?per_page=100&page=2": (200, listing(6, "torchrepro-cpu")),
+                "/runs/1/artifacts?per_page=100&page=2": (200, listing(6, "torchrepro-cpu", older=4)),
                 "/runs/2/artifacts?per_page=100&page=1": (200, listing(7, "torchrepro-cpu")),
                 "/runs/3/artifacts?per_page=100&page=1": (403, b"", {"x-ratelimit-remaining": "0"}),
                 "/artifacts/6/zip": (302, b"", {"Location": "/storage"}),
@@ -113,8 +121,9 @@ def github(machine, run):
             self.end_headers()
             self.wfile.write(body)
 
-    def listing(number, name):
-        return json.dumps({"artifacts": [{"id": number, "name": name, "expired": False}]}).encode()
+    def listing(number, name, older=None):
+        artifacts = [{"id": each, "name": name, "expired": each == older} for each in (number, older) if each]
+        return json.dumps({"artifacts": artifacts}).encode()
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()

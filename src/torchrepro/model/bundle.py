@@ -78,9 +78,11 @@ def _check(entries: list[zipfile.ZipInfo], size: int, shown_as: str) -> int:
 
 
 def runs_in(folder: Path, shown_as: str) -> list[Run]:
-    """The run in a folder, or those in the folders below it."""
-    patterns = ("run.json", "*/run.json", "*/*/run.json", "*/*/*/run.json")
-    found = next((files for pattern in patterns if (files := sorted(folder.glob(pattern)))), [])
+    """The run in a folder, or those below it. An artifact of one run has no folder for it, so their depths differ."""
+    found: dict[Path, None] = {}
+    for pattern in ("run.json", "*/run.json", "*/*/run.json", "*/*/*/run.json"):
+        below = (file.parent for file in sorted(folder.glob(pattern)))
+        found |= dict.fromkeys([path for path in below if found.keys().isdisjoint(path.parents)])
     if not found:
         raise UsageError(f"{shown_as} holds no run.json.", "Name a run's folder, or a zip of one.")
-    return [Run.open(file.parent) for file in found]
+    return [Run.open(path) for path in found]

@@ -43,6 +43,8 @@ def _last_attempt(runs: list[Run]) -> list[Run]:
     for run in reversed(runs):
         if _count(run) != _count(runs[-1]):  # The job was divided in another way before that.
             break
+        if _is_of_an_earlier_build(run.record, runs[-1].record):
+            continue
         number = run.record.shard[0] if run.record.shard else 1
         kept = newest.setdefault(number, run).record
         # A call that runs a job twice, as a user's nox session may, asks for both results. It is not trying again.
@@ -50,6 +52,13 @@ def _last_attempt(runs: list[Run]) -> list[Run]:
         if is_same_call and kept.conclusion == Conclusion.SUCCESS and run.record.conclusion != Conclusion.SUCCESS:
             newest[number] = run
     return [newest[number] for number in sorted(newest)]
+
+
+def _is_of_an_earlier_build(shard: Record, newest: Record) -> bool:
+    """A workflow that is run again from its build makes a new image or plan, of which older shards say nothing."""
+    attempts = {record.workflow_run.attempt for record in (shard, newest) if record.workflow_run}
+    old, new = ((record.sha, record.plan, record.image.wheel or record.image.id) for record in (shard, newest))
+    return len(attempts) > 1 and all(new) and old != new
 
 
 def _count(run: Run) -> int:

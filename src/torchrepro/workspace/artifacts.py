@@ -60,7 +60,9 @@ def download(context: Context, url: str, pattern: str, otherwise: str) -> list[t
         )
     base = f"{api.rstrip('/')}/repos/{match[1]}/actions"
     client = _Client(downloader(context, f"Check the network. {otherwise}"), base, token, otherwise)
-    artifacts = [found for found in client.artifacts(match[2]) if fnmatchcase(found.name, pattern)]
+    # The list has those of every attempt, and the highest id of a name is the newest.
+    newest = {found.name: found for found in sorted(client.artifacts(match[2]), key=lambda found: found.id)}
+    artifacts = [found for found in newest.values() if fnmatchcase(found.name, pattern)]
     if not artifacts:
         raise UsageError(f"{shown_url(url)} has no artifact whose name fits '{pattern}'.", otherwise)
     return [_unpacked(context, client, artifact) for artifact in artifacts]
