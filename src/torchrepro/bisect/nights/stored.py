@@ -1,0 +1,158 @@
+"""The answers of one job of a night, on this host and in the registry."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from torchrepro.bisect.answers import Finding
+from torchrepro.bisect.failure.strategy import Verdict
+from torchrepro.model.record import Moment, RunId, case_key
+from torchrepro.model.run import MAX_RECORD_BYTES, Origin, Run
+from torchrepro.upstream.mirror import FULL_ID
+from torchrepro.util.errors import TorchreproError, UsageError
+from torchrepro.util.state import write_atomically
+from torchrepro.util.text import first_line
+from torchrepro.workspace.context import Context
+
+FORMAT = 1
+_PROVED: tuple[Verdict, ...] = ("culprit", "changed-failure", "new-test", "unskipped")
+_PULL_REQUEST = re.compile(r"https?://[\w.:/-]{1,200}/pull/([0-9]{1,9})", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Blame:
+    commit: str
+    subject: str  # Other people's text.
+    pull_request: int | None
+    pull_request_url: str | None
+    is_proved: bool  # Else it is a suspect.
+
+    @classmethod
+    def of(cls, finding: Finding) -> "Blame | None":
+        """None unless the finding names one commit."""
+        if finding.verdict not in (*_PROVED, "suspect") or finding.backwards or len(finding.details) != 1:
+            return None
+        (commit,) = finding.details
+        if not FULL_ID.fullmatch(commit.sha):
+            return None
+        link = _PULL_REQUEST.fullmatch(commit.pull_request or "")
+        number, url = (int(link[1]), link[0]) if link else (None, None)
+        return cls(commit.sha, commit.subject, number, url, finding.verdict in _PROVED)
+
+
+class NightAnswer(Struct, kw_only=True):
+    finding: Finding
+    since: RunId  # The first run in which the test failed in this way. It is the bad end of the search.
+
+    @property
+    def key(self) -> str:
+        return case_key(self.finding.test, self.finding.variant)
+
+
+class _AnswersVersion(Struct):
+    format: int
+
+
+class JobAnswers(Struct, kw_only=True):
+    format: int = FORMAT
+    run: RunId
+    updated: Moment
+    answers: list[NightAnswer] = []
+
+    @property
+    def is_final(self) -> bool:
+        return not any(answer.finding.unfinished for answer in self.answers)
+
+
+def _tag(run: Run) -> str:
+    return f"answers-{run.record.id}"
+
+
+def _own_file(context: Context, run: Run) -> Path:
+    # A stranger's record can claim any id, so what is learnt from it must not answer for the run of that id.
+    mark = "-foreign" if run.origin == Origin.STRANGER else ""
+    return context.home.state / "answers" / f"{run.record.id}{mark}.json"
+
+
+def _read(context: Context, run: Run, file: Path, shown_as: str) -> JobAnswers | None:
+    try:
+        if file.stat().st_size > MAX_RECORD_BYTES:
+            raise ValueError("it is larger than 64 MiB")
+        content = file.read_bytes()
+        if (version := msgspec.json.decode(content, type=_AnswersVersion).format) > FORMAT:
+            problem = f"have format {version}, and this torchrepro reads up to {FORMAT}. Update torchrepro."
+        elif (answers := msgspec.json.decode(content, type=JobAnswers)).run == run.record.id:
+            return answers
+        else:
+            raise ValueError("they are of another run")
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, RecursionError) as error:
+        problem = f"are cut off or damaged: {first_line(str(error))}. `investigate` makes them again."
+    _warn(context, f"The answers in {shown_as} {problem}")
+    return None
+
+
+def _warn(context: Context, warning: str) -> None:
+    context.workspace.once(warning, lambda: context.progress.warn(warning))
+
+
+def _pull(context: Context, run: Run) -> JobAnswers | None:
+    """Never kept beyond this call, since a later `investigate` pushes the same tag again."""
+    registry, tag = context.registry, _tag(run)
+    if registry is None:
+        return None
+
+    def pull() -> JobAnswers | None:
+        file = context.lease.scratch / f"{tag}.json"
+        try:
+            _ = context.engine
+            is_there = registry.pull_file(tag, file, MAX_RECORD_BYTES)
+        except TorchreproError as error:
+            _warn(context, f"The answers of run {run.record.id} cannot be fetched. {first_line(error.cause)}")
+            return None
+        return _read(context, run, file, f"{registry.repository}:{tag}") if is_there else None
+
+    return context.workspace.once(("answers", registry.repository, tag), pull)
+
+
+def load_answers(context: Context, run: Run) -> JobAnswers | None:
+    """This host's copy or the registry's, whichever is newer. What cannot be read gives a warning."""
+    if run.is_missing or not run.record.counts.failed:
+        return None
+    file = _own_file(context, run)
+    own = _read(context, run, file, str(file))
+    if own and own.is_final:
+        return own
+    copies = [copy for copy in (own, _pull(context, run)) if copy]
+    return max(copies, key=lambda copy: copy.updated, default=None)
+
+
+def save_answers(context: Context, run: Run, answers: JobAnswers) -> None:
+    write_atomically(_own_file(context, run), msgspec.json.format(msgspec.json.encode(answers)) + b"\n")
+
+
+def check_pushable(context: Context, run: Run) -> None:
+    context.registry_to_push_to()
+    if run.provenance.foreign:
+        raise UsageError(
+            f"Run {run.record.id} came from a folder, zip or artifact, so its answers cannot be pushed.",
+            "Name the run by its id or its commit, or leave out --push.",
+        )
+
+
+def push_answers(context: Context, run: Run) -> None:
+    """Those that were saved last."""
+    registry, _ = context.registry_to_push_to(), context.engine
+    registry.push_file(_own_file(context, run), _tag(run))
+
+
+def culprits_of(context: Context, run: Run) -> dict[str, Blame]:
+    """By test id, for one job's run. A test with variants gets a culprit before a suspect."""
+    stored = load_answers(context, run)
+    blames = [(answer.finding.test, Blame.of(answer.finding)) for answer in (stored.answers if stored else ())]
+    named = [(test, blame) for test, blame in blames if blame]
+    return dict(sorted(named, key=lambda entry: entry[1].is_proved))
