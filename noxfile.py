@@ -85,6 +85,12 @@ def demo(session: nox.Session) -> None:
 
 
 @nox.session(venv_backend="none", default=False)
+def investigate(session: nox.Session) -> None:
+    """Triage a night, and bisect what is new within a time budget."""
+    run(session, "investigate")
+
+
+@nox.session(venv_backend="none", default=False)
 def report(session: nox.Session) -> None:
     """Write a run as HTML, Markdown and JUnit."""
     run(session, "report")

@@ -20,13 +20,14 @@ from torchrepro.model.provenance import Provenance
 from torchrepro.model.record import ImageIdentity, case_key
 from torchrepro.model.run import Run
 from torchrepro.options.investigation import BisectOptions
+from torchrepro.runner.recorder import Recorder
 from torchrepro.testing.start import note_differences, start_record
 from torchrepro.upkeep.gc_pins import release
 from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import Conclusion
 from torchrepro.workspace.context import Context
 
-_ONLY_WHEELS = (
+ONLY_WHEELS = (
     "This platform installs published wheels and compiles nothing, and only a compile can say more."
     " A platform that compiles can go on between the two nights."
 )
@@ -41,11 +42,9 @@ class BisectResult:
     findings: list[Finding] = field(default_factory=list)
 
 
-def _searches(
+def failure_searches(
     bisection: Bisection, questions: Sequence[Question], options: BisectOptions
-) -> Sequence[FailureSearch | MetricSearch]:
-    if options.metric:
-        return [MetricSearch(bisection, question, options) for question in questions]
+) -> list[FailureSearch]:
     keys = [case_key(question.target.id, question.target.variant) for question in questions]
     runs = {run.record.id: run for question in questions if (run := question.bad.run)}
     recorded = {name: recorded_tallies(bisection.context, run, set(keys)) for name, run in runs.items()}
@@ -57,29 +56,54 @@ def _searches(
     return searches
 
 
-def bisect(context: Context, questions: Sequence[Question], options: BisectOptions) -> BisectResult:
+def _plan(questions: Sequence[Question]) -> Plan:
+    return Plan(tuple(question.target.step for question in questions))
+
+
+def start_bisect_record(context: Context, questions: Sequence[Question]) -> Recorder:
     bad = questions[0].bad
-    plan = Plan(tuple(question.target.step for question in questions))
     replayed = bad.run.record if bad.run else None
     identity = replayed.image if replayed else ImageIdentity(ref=bad.ref or "")
     image_under_test = ImageUnderTest(identity, bad.sha, provenance=Provenance(image_supplied=True))
     recorder = start_record(
-        context, "bisect", plan, image_under_test, purpose="bisect", filtered=True, replayed=replayed
+        context, "bisect", _plan(questions), image_under_test, purpose="bisect", filtered=True, replayed=replayed
     )
     if replayed:
         note_differences(recorder, replayed)
-    budget = BisectBudget(
+    return recorder
+
+
+def budget_of(context: Context, options: BisectOptions) -> BisectBudget:
+    """Its time starts now."""
+    return BisectBudget(
         0 if context.config.platform.wheel else inf if options.max_compiles is None else options.max_compiles,
         time.monotonic() + options.max_time if options.max_time else inf,
         options.native_arch,
     )
+
+
+def finding_with_context(search: FailureSearch | MetricSearch, options: BisectOptions) -> Finding:
+    """With what a bug report needs."""
+    finding, question, env = search.finding(), search.question, search.bisection.context.options.env
+    finding.command = plain_command(question.target, finding.scope, env, bool(options.script))
+    finding.environment = environment_of(search.bisection, question)
+    return finding
+
+
+def bisect(context: Context, questions: Sequence[Question], options: BisectOptions) -> BisectResult:
+    recorder, budget = start_bisect_record(context, questions), budget_of(context, options)
     name = "bisect-" + digest_of([(q.target.id, q.bad.sha, q.good and q.good.sha) for q in questions])
     bisection = Bisection(recorder, StoredImages(context, name), budget)
-    outcome, searches = BisectResult(recorder.run, budget), _searches(bisection, questions, options)
+    outcome = BisectResult(recorder.run, budget)
+    searches: Sequence[FailureSearch | MetricSearch] = (
+        [MetricSearch(bisection, question, options) for question in questions]
+        if options.metric
+        else failure_searches(bisection, questions, options)
+    )
     for question in questions:  # A wrong range is the user's error, and leaves no record.
         bisection.commit_range(question.good or question.bad, question.bad)
     with recorder.recording():
-        if recorder.lacks_gpus(plan.min_gpus):
+        if recorder.lacks_gpus(_plan(questions).min_gpus):
             return outcome
         for question in questions:
             recorder.pin(question.inputs)
@@ -90,10 +114,7 @@ def bisect(context: Context, questions: Sequence[Question], options: BisectOptio
                 search.finish()
         except OutOfTime:
             pass
-        outcome.findings = [search.finding() for search in searches]
-        for finding, question in zip(outcome.findings, (search.question for search in searches), strict=True):
-            finding.command = plain_command(question.target, finding.scope, context.options.env, bool(options.script))
-            finding.environment = environment_of(bisection, question)
+        outcome.findings = [finding_with_context(search, options) for search in searches]
         _conclude(outcome, context, name)
     return outcome
 
@@ -105,10 +126,13 @@ def _conclude(outcome: BisectResult, context: Context, hold: str) -> None:
     budget.ran_out |= bool(unfinished) and not (only_wheels or budget.allows_compile())
     can_go_on = budget.max_compiles > 0 or time.monotonic() >= budget.deadline
     for finding in unfinished if only_wheels or budget.ran_out else ():
-        finding.notes.append(_ONLY_WHEELS if only_wheels else _OUT_OF_BUDGET if can_go_on else _NO_COMPILES)
+        finding.notes.append(ONLY_WHEELS if only_wheels else _OUT_OF_BUDGET if can_go_on else _NO_COMPILES)
     if only_wheels or not unfinished:
         release(context.home, hold)
-    if any(finding.verdict == "inconclusive" for finding in outcome.findings):
-        record.conclusion, record.reason = Conclusion.SKIPPED, "A test has no answer."
-    else:
-        record.conclusion, record.reason = Conclusion.SUCCESS, "Every test has an answer."
+    record.conclusion, record.reason = conclusion_of(outcome.findings)
+
+
+def conclusion_of(findings: Sequence[Finding]) -> tuple[Conclusion, str]:
+    if any(finding.verdict == "inconclusive" for finding in findings):
+        return Conclusion.SKIPPED, "A test has no answer."
+    return Conclusion.SUCCESS, "Every test has an answer."

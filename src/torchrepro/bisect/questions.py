@@ -44,6 +44,7 @@ class Question:
     bad: End
     good: End | None  # None: search backwards for one.
     inputs: dict[str, bytes] = field(default_factory=dict)
+    likely: frozenset[str] = frozenset()  # The commits that an earlier search pointed to. They only steer.
 
 
 def choose(
@@ -64,14 +65,14 @@ def choose(
         asked = from_options(context, options, wanted.test, category)
     else:
         runs = find_runs(context, run, category)
-        context = reduce(Context.inheriting, runs, context.for_run(runs[-1]))
-        context = _with_variables_of(context, runs)
+        context = context_for(context, runs)
         asked = from_runs(context, runs, options, with_ids(wanted, runs))
     return context, [_keyed_by(question, context.given_secrets("tests")) for question in asked]
 
 
-def _with_variables_of(context: Context, runs: Sequence[Run]) -> Context:
+def context_for(context: Context, runs: Sequence[Run]) -> Context:
     """Their --env counts as given: other runs say nothing of these tests, and each printed command needs it."""
+    context = reduce(Context.inheriting, runs, context.for_run(runs[-1]))
     first, *others = [run.record.extra_env for run in runs if not run.record.is_build] or [()]
     shared = [one for one in first if "=" in one and all(one in other for other in others)]
     env = by_name([*shared, *context.options.env])
@@ -134,7 +135,7 @@ def _category_of(config: Config, test: str) -> str:
 def from_runs(context: Context, runs: list[Run], options: BisectOptions, wanted: CaseOptions) -> list[Question]:
     chosen = [(run, _cases(context, run, wanted)) for run in runs if not run.record.is_build]
     check_all_found(wanted.test, runs, [case for _, cases in chosen for case in cases])
-    return [question for run, cases in chosen if cases for question in _questions(context, run, cases, options)]
+    return [question for run, cases in chosen if cases for question in questions_of(context, run, cases, options)]
 
 
 def _cases(context: Context, run: Run, wanted: CaseOptions) -> list[Case]:
@@ -153,10 +154,16 @@ def _cases(context: Context, run: Run, wanted: CaseOptions) -> list[Case]:
     return [case for case in cases if case.key not in old]
 
 
-def _questions(context: Context, run: Run, cases: list[Case], options: BisectOptions) -> Iterator[Question]:
-    record = run.record
+def check_plain(run: Run) -> None:
     if {Doubt.EDITED, Doubt.UNTRUSTED}.intersection(run.provenance.doubts()):
-        raise UsageError(f"Run {record.id} is not of a plain commit.", "Use --good, --bad and --test.")
+        raise UsageError(
+            f"Run {run.record.id} is not of a plain commit.", "Use `bisect` with --good, --bad and --test."
+        )
+
+
+def questions_of(context: Context, run: Run, cases: list[Case], options: BisectOptions) -> Iterator[Question]:
+    record = run.record
+    check_plain(run)
     if record.image.layer:  # No other image of the commit can stand in for it.
         if options.bad_image:
             raise UsageError(f"Only the image of run {record.id} has its suite's files.", "Leave out --bad-image.")

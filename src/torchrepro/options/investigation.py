@@ -4,6 +4,7 @@ from torchrepro.model.testnames import parse_pasted_test
 from torchrepro.options import values
 from torchrepro.options.declaration import Group, Option, declare
 from torchrepro.options.hud import HudOptions
+from torchrepro.options.nights import own_repository
 from torchrepro.options.revision import revision
 from torchrepro.util.units import parse_duration
 
@@ -114,4 +115,7 @@ class ReportOptions(Group):
     )
     notify_on: str | None = declare(
         None, Option("when to notify (default: always)", "always|new-failures", values.one_of("always", "new-failures"))
+    )
+    file_issues: str | None = declare(
+        None, Option("keep one issue for each culprit in this repository of your own", "OWNER/REPO", own_repository)
     )

@@ -8,13 +8,14 @@ from pathlib import Path
 
 from torchrepro.bisect.answers import Finding
 from torchrepro.investigate.signature import headline
-from torchrepro.report.markdown import code_block, code_span
+from torchrepro.report.markdown import as_prose, code_block, code_span
 from torchrepro.report.metrics import metric_blocks
 from torchrepro.report.packages import package_blocks
 from torchrepro.upstream.mirror import CommitInfo
 from torchrepro.util.text import first_line
 from torchrepro.util.units import plural
 from torchrepro.util.web import is_url
+from torchrepro.workspace.context import Context
 
 _MEANINGS = {
     "culprit": "It fails at this commit and passes at its parent:",
@@ -42,15 +43,23 @@ _BACKWARDS = {
     "changed-failure": "It fails as on the bad end at this commit's parent, and in another way from this commit on:",
 }
 _MAX_COMMITS = 60
-_ACTIVE = re.compile(r"`[^`]+`|\S*([@#<>\[\]*_`&\\]|://|www\.)\S*")
 _REMOTE_IMAGE = re.compile(r"(?!127\.)[\w-]+(\.[\w-]+)+(:\d+)?/.+")
 
 
+def host_folders(context: Context) -> list[Path]:
+    return [context.home.state, context.home.cache, context.workspace.cwd, Path.home()]
+
+
 def findings_blocks(findings: Sequence[Finding], compiles: int, probes: int, folders: Sequence[Path]) -> list[str]:
+    compiled = f"{plural(compiles, 'compile')} and " if compiles else ""
+    return [*answer_blocks(findings, folders), f"This took {compiled}{plural(probes, 'test run')}."]
+
+
+def answer_blocks(findings: Sequence[Finding], folders: Sequence[Path]) -> list[str]:
     """Paragraphs, lists and tables. `folders` are this host's, and mean nothing to a reader."""
     names = sorted((re.escape(str(folder)) for folder in folders if len(folder.parts) > 1), key=len, reverse=True)
     local = re.compile(rf"(?<![\w./-])({'|'.join(names)})(?![\w.-])")
-    return [local.sub("...", block) for block in _blocks(findings, compiles, probes)]
+    return [local.sub("...", block) for block in _blocks(findings)]
 
 
 def meaning(finding: Finding) -> str:
@@ -61,7 +70,7 @@ def meaning(finding: Finding) -> str:
     return words if is_cured else words.replace("cures it", "changes how it fails")
 
 
-def _blocks(findings: Sequence[Finding], compiles: int, probes: int) -> Iterator[str]:
+def _blocks(findings: Sequence[Finding]) -> Iterator[str]:
     for finding in findings:
         yield from _answer(finding)
         yield from _evidence(finding)
@@ -69,8 +78,6 @@ def _blocks(findings: Sequence[Finding], compiles: int, probes: int) -> Iterator
     for environment in dict.fromkeys(tuple(finding.environment.items()) for finding in findings if finding.environment):
         yield "The environment of the bad end:"
         yield code_block("\n".join(first_line(f"{name}: {value}") for name, value in environment))
-    compiled = f"{plural(compiles, 'compile')} and " if compiles else ""
-    yield f"This took {compiled}{plural(probes, 'test run')}."
 
 
 def _answer(finding: Finding) -> Iterator[str]:
@@ -102,7 +109,7 @@ def _evidence(finding: Finding) -> Iterator[str]:
         yield "\n".join(["| Commit | Failed | Passed | Other |", "|---|--:|--:|---|", *rows])
     if finding.posterior is not None:
         yield f"Posterior probability: {min(finding.posterior, 0.999):.3f}"
-    yield from map(_note, finding.notes)
+    yield from map(as_prose, finding.notes)
 
 
 def _how_to_see_it(finding: Finding) -> Iterator[str]:
@@ -130,12 +137,7 @@ def _names_this_host(flag: str, value: str) -> bool:
 
 
 def _cell(text: str) -> str:
-    return _note(text).replace("|", "/")
-
-
-def _note(text: str) -> str:
-    """A note can quote a test's words. What could format, link or mention anyone becomes code."""
-    return _ACTIVE.sub(lambda word: code_span(word[0].strip("`")), first_line(text, 500))
+    return as_prose(text).replace("|", "/")
 
 
 def _commit(commit: CommitInfo) -> str:

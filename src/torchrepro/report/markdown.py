@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from torchrepro.investigate.findings import Triage
+from torchrepro.report.digest import BlamedCommit, BrokenTest, Digest
 from torchrepro.report.model import Report, ReportedTest
 from torchrepro.util.errors import Conclusion
 from torchrepro.util.text import first_line, printable, shorten
@@ -13,6 +14,8 @@ GITHUB_LIMIT = 2**20  # GitHub drops a larger summary whole.
 _ROOM_FOR_NOTICE = 600
 _MAX_ITEMS = 100
 _MAX_DETAILED = 10
+_MAX_IN_DIGEST = 20
+_ACTIVE = re.compile(r"`[^`]+`|\S*([@#<>\[\]*_`&\\]|://|www\.)\S*")
 _MARKS = {Conclusion.SUCCESS: "✅", Conclusion.FAILURE: "❌"}
 
 
@@ -48,13 +51,58 @@ def code_block(text: str) -> str:
     return f"{_ticks(text, 3)}text\n{text}\n{_ticks(text, 3)}"
 
 
+def as_prose(text: str) -> str:
+    """Our sentence, which can quote a test's words. What could format, link or mention anyone becomes code."""
+    return _ACTIVE.sub(lambda word: code_span(word[0].strip("`")), first_line(text, 500))
+
+
 def _list(heading: str, items: list[str], total: int) -> str:
     more = [f"and {total - len(items):,} more"] if total > len(items) else []
     return f"### {heading} ({total:,})\n\n" + "\n".join(f"- {item}" for item in (*items, *more))
 
 
+def digest_blocks(digest: Digest) -> Iterator[str]:
+    for commit in digest.blamed[:_MAX_ITEMS]:
+        yield _blamed(commit)
+    if digest.open:
+        yield "### Still open"
+    for failures in digest.open[:_MAX_IN_DIGEST]:
+        others = f" and {len(failures.tests) - 1:,} more" * (len(failures.tests) > 1)
+        lines = [
+            f"{code_span(failures.tests[0], 500)}{others} in {failures.category}",
+            code_span(failures.message),
+            as_prose(failures.state),
+        ]
+        yield "  \n".join(filter(None, lines))
+        if failures.commands:
+            yield code_block("\n".join(failures.commands))
+    if len(digest.open) > _MAX_IN_DIGEST:
+        yield f"And {len(digest.open) - _MAX_IN_DIGEST:,} more causes."
+
+
+def _blamed(commit: BlamedCommit) -> str:
+    blame, tests = commit.blame, commit.tests
+    by = f"[Pull request {blame.pull_request}]({blame.pull_request_url}), by" if blame.pull_request else "By"
+    items = [*map(broken_test, tests[:_MAX_IN_DIGEST])]
+    items += [f"and {len(tests) - len(items):,} more"] * (len(tests) > len(items))
+    return "\n\n".join(
+        [
+            f"### {commit.label}: `{blame.commit[:12]}` {code_span(blame.subject)}",
+            f"{by} {code_span(commit.author)}. {commit.claim}",
+            "\n".join(f"- {item}" for item in items),
+        ]
+    )
+
+
+def broken_test(test: BrokenTest) -> str:
+    words = [code_span(test.finding.test, 500), code_span(test.finding.variant), f"in {test.run.record.category}"]
+    return ", ".join([" ".join(filter(None, words)), *test.remarks])
+
+
 def _parts(report: Report) -> Iterator[tuple[str, str]]:
     yield "the verdict", f"## {_MARKS.get(report.conclusion, '⚠️')} {report.verdict} ({report.subject})"
+    yield from (("culprits and open failures", block) for block in digest_blocks(report.digest))
+    yield from [("the jobs", "### Jobs")] if report.digest.blamed or report.digest.open else ()
     rows = ["| Job | Conclusion | Test cases | Run |", "|---|---|---|---|"]
     for record in report.records:
         counts = "" if record.is_build else record.counts

@@ -8,6 +8,7 @@ from torchrepro.investigate.findings import KINDS, Triage, TriagedTest
 from torchrepro.model.provenance import Doubt
 from torchrepro.model.record import MAX_LISTED, Case, Counts, Record, case_key
 from torchrepro.model.run import Run
+from torchrepro.report.digest import Digest
 from torchrepro.util.errors import Conclusion, worst
 from torchrepro.util.units import plural
 
@@ -64,6 +65,7 @@ class ReportSection:
 class Report:
     jobs: Sequence[tuple[Run, Triage | None]]
     allows_failures: bool = False
+    digest: Digest = field(default_factory=Digest)
 
     @property
     def records(self) -> list[Record]:
@@ -98,9 +100,9 @@ class Report:
         is_allowed = self.allows_failures and self.conclusion == Conclusion.FAILURE
         verdict = "Tests completed with failures" if is_allowed else _VERDICTS[self.conclusion]
         new = sum(section.total for section in self.sections if section.kind == "new")
-        if new and all(triage.against for triage in self.triages if triage.new):
-            return f"{verdict}: {plural(new, 'new failure')}"
-        return verdict
+        are_compared = all(triage.against for triage in self.triages if triage.new)
+        counts = [*[plural(new, "new failure")] * bool(new and are_compared), *self.digest.counts]
+        return f"{verdict}: {', '.join(counts)}" if counts else verdict
 
     @property
     def notes(self) -> list[str]:

@@ -1,6 +1,6 @@
 """The images of whole commits that a bisection starts from: supplied, recorded, stored, published or built."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -40,6 +40,7 @@ class End:
 class StoredImages:
     context: Context
     name: str  # Of the hold that keeps `gc` away.
+    pushed: Collection[str] | None = None  # The commits to look for in the registry. None: its tags are listed.
     seen: dict[str, Image] = field(default_factory=dict)  # By id. They are all on this host.
     _local: dict[str, Image | None] = field(default_factory=dict)
     _ends: dict[tuple[str, ...], Image | None] = field(default_factory=dict)
@@ -97,11 +98,12 @@ class StoredImages:
     def stored_among(self, commits: Iterable[str]) -> set[str]:
         """Those that have an image, or a wheel to make one of."""
         context = self.context
-        tags = set(context.registry.tags if context.registry else ())
+        tags = set(context.registry.tags if context.registry and self.pushed is None else ())
         return {
             sha
             for sha in commits
             if moving_tag(context.config, sha) in tags
+            or sha in (self.pushed or ())
             or (sha in self._ever_built and self.on_this_host(sha))
             or self._is_published(sha)
         }

@@ -1,6 +1,6 @@
 """Run one test at any point of a commit range."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -25,6 +25,7 @@ from torchrepro.workspace.context import Context
 _FILE_RUN = 20.0  # In runs of one test. A whole file takes so long that a compile is worth far fewer of them.
 _MAX_RANKED = 1000
 _PROSE_WEIGHT = 0.02
+_ODDS_OF_THE_LIKELY = 20
 _OUT_OF_REACH = Tally(untestable=2)
 
 
@@ -44,6 +45,7 @@ class ImageProber:
         self, bisection: Bisection, ends: tuple[End, End], target: Target, scope: Scope, recorded: tuple[Tally, Tally]
     ) -> None:
         self.recorded = recorded
+        self.likely: Collection[str] = ()
         self.bisection, self.target, self.scope = bisection, target, scope
         self.commit_range = bisection.commit_range(*ends)
         self.images = PointImages(bisection, self.commit_range, ends)
@@ -61,6 +63,13 @@ class ImageProber:
 
     @cached_property
     def prior(self) -> Sequence[float]:
+        weights = self._by_selection()
+        likely = {at for at in range(1, len(weights)) if self.commit_range.change(at).sha in self.likely}
+        inside = sum(weights[at] for at in likely)
+        scale = max(_ODDS_OF_THE_LIKELY * (sum(weights[1:]) - inside) / inside, 1.0) if likely else 1.0
+        return [weight * scale if at in likely else weight for at, weight in enumerate(weights)]
+
+    def _by_selection(self) -> Sequence[float]:
         """Half of it is even, so that a wrong guess of test selection costs a probe or two and no more."""
         even = [_PROSE_WEIGHT if all(map(is_prose, paths)) else 1.0 for paths in self.commit_range.paths]
         if self.scope == "command" or self.commit_range.last > _MAX_RANKED:

@@ -55,7 +55,9 @@ class FailureSearch:
         return self.bisection.budget.allows_compile() and not self.options.no_confirm
 
     def _prober(self, good: End, scope: Scope) -> ImageProber:
-        return ImageProber(self.bisection, (good, self.question.bad), self.question.target, scope, self.recorded)
+        prober = ImageProber(self.bisection, (good, self.question.bad), self.question.target, scope, self.recorded)
+        prober.likely = self.question.likely
+        return prober
 
     def _scope(self, good: End) -> ImageProber:
         """The narrowest in which the bad end fails. A test may need the others in its file to."""
@@ -76,6 +78,21 @@ class FailureSearch:
             self._investigate(prober)
         elif earlier := self._look_back(prober):
             self._investigate(earlier)
+
+    def try_answer_of(self, other: "FailureSearch") -> bool:
+        """Take the culprit or suspect of another test's search, if runs of this test on each side of it agree."""
+        question, theirs, answer = self.question, other.prober, other.answer
+        if not (theirs and other.investigation and answer and answer.verdict in ("culprit", "suspect")):
+            return False
+        since = {commit.sha for commit in theirs.commit_range.commits[answer.commits[0] :]}
+        if other.question.bad.sha != question.bad.sha or (question.good and question.good.sha in since):
+            return False
+        prober = self._scope(theirs.images.ends[0])
+        prober.images.needs_all_flags = theirs.images.needs_all_flags
+        investigation = Investigation(prober)
+        if own := investigation.confirm(other.investigation, answer):
+            self.prober, self.investigation, self.answer, self.is_new = prober, investigation, own, False
+        return own is not None
 
     def _follow_rename(self, prober: ImageProber) -> ImageProber:
         """A test may be given by its name on the good end. It is taken so if it fails under the bad end's name."""
@@ -193,8 +210,15 @@ class FailureSearch:
     def finding(self) -> Finding:
         question, prober, investigation = self.question, self.prober, self.investigation
         if prober is None or investigation is None or not self.bisection.stored_images.has_looked_for(question.bad):
-            test, bad = question.target.id, question.bad.sha
-            return Finding(test=test, verdict="inconclusive", bad=bad, notes=self.notes, unfinished=not self.answer)
+            test, variant, bad = question.target.id, question.target.variant, question.bad.sha
+            return Finding(
+                test=test,
+                variant=variant,
+                verdict="inconclusive",
+                bad=bad,
+                notes=self.notes,
+                unfinished=not self.answer,
+            )
         answer = self.answer or investigation.best(investigation.so_far())
         low, high, suspect = investigation.low, investigation.high, investigation.suspect
         notes, inside = list(self.notes), []

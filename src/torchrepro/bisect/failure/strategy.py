@@ -10,7 +10,7 @@ from itertools import pairwise
 from math import inf
 from typing import Literal
 
-from torchrepro.bisect.commits.points import Point, Prober, commits_between, ever_fails, exact, image
+from torchrepro.bisect.commits.points import Point, Prober, commits_between, ever_fails, ever_passes, exact, image
 from torchrepro.bisect.failure.priors import ENDS_ALIKE, TOOLCHAIN, axis_along, steered
 from torchrepro.search.evidence import Axis, Evidence
 from torchrepro.search.posterior import CERTAIN, Belief, disagree
@@ -320,6 +320,30 @@ class Investigation:
         elif still_fails:  # Something else breaks the bad end, so every commit that takes no compile is tried.
             places.update(at for at in range(commit + 1, self.high) if not self.exact(at).is_compiled)
         return [self.exact(at) for at in sorted(places)]
+
+    def confirm(self, other: "Investigation", answer: Answer) -> Answer | None:
+        """Another test's culprit or suspect, proved for this test on the images that are there. Else None."""
+        self.low, self.high, self._image_low = other.low, other.high, other._image_low
+        commit, is_suspect = answer.commits[0], answer.verdict == "suspect"
+        before, after = answer.evidence[::-1] if is_suspect else answer.evidence
+        if (is_suspect and not self.prober.may_undo(commit, self.high)) or not self._are_at_hand(before, after):
+            return None
+        failing = (image(len(self.prober.native) - 1), image(self.high), after)
+        if not (all(ever_fails(self.prober, point, 1) for point in failing) and ever_passes(self.prober, before, 1)):
+            return None
+        found = self._proof.locate(Axis([before, after], no_change=ENDS_ALIKE))
+        if not (found and found.is_proved):
+            return None
+        if is_suspect:
+            self.suspect = answer
+            return answer
+        later = self._places_of_a_cure(commit)
+        if not self._are_at_hand(*later) or self._last_passing(later):
+            return None
+        return replace(answer, certainty=found.certainty)
+
+    def _are_at_hand(self, *points: Point) -> bool:
+        return all(self.prober.cost(point) < _CHEAP for point in points)
 
     def so_far(self) -> Answer:
         """When the budget has run out. Nothing can be run, so here stored verdicts count, and the answer says so."""

@@ -46,6 +46,9 @@ class Blame:
 class NightAnswer(Struct, kw_only=True):
     finding: Finding
     since: RunId  # The first run in which the test failed in this way. It is the bad end of the search.
+    found_in: RunId | None = None  # The run whose investigation came to this verdict.
+    why_open: str = ""  # Of an unfinished finding.
+    needs_compile: bool = False  # All that can be learnt without one is in the finding.
 
     @property
     def key(self) -> str:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torchrepro.options.declaration import Group
 from torchrepro.options.investigation import BisectOptions, CaseOptions, LookupOptions, ReportOptions, ReproOptions
+from torchrepro.options.nights import InvestigateOptions
 from torchrepro.options.testing import BuildOptions, LayerOptions, PlanOptions, RunOptions
 from torchrepro.options.upkeep import UpkeepOptions
 from torchrepro.options.workspace import ExitOptions, JobOptions, OutputOptions, WorkspaceOptions
@@ -21,6 +22,7 @@ GROUPS: tuple[type[Group], ...] = (
     CaseOptions,
     ReproOptions,
     BisectOptions,
+    InvestigateOptions,
     ReportOptions,
     UpkeepOptions,
     OutputOptions,
@@ -67,7 +69,9 @@ COMMANDS = {
         (*_BUILD_AND_RUN, "suite", LayerOptions, "build", "replay", "fresh", "src"),
     ),
     "nightly": Command(
-        "Build, then run every category.", (*_TEST, "jobs", "categories"), without=("reuse", "tree", "changed")
+        "Build, then run every category.",
+        (*_TEST, "jobs", "categories", InvestigateOptions, "max_time"),
+        without=("reuse", "tree", "changed"),
     ),
     "matrix": Command("List the jobs of a platform's matrix, for a workflow.", (*_COMMIT, "cells", "categories")),
     "repro": Command("Run a run's failures again.", (*_RERUN, "env", CaseOptions, ReproOptions, "timeout", "dry_run")),
@@ -76,6 +80,10 @@ COMMANDS = {
     "bisect": Command(
         "Find the commits that broke a run's tests.",
         (*_LOOKUP, CaseOptions, BisectOptions, "env", "gpus", "timeout", "memory", "fresh", "dry_run"),
+    ),
+    "investigate": Command(
+        "Triage a night, and bisect what is new within a time budget.",
+        (*_LOOKUP, "max_time", "max_compiles", "no_confirm", "push", "gpus", "timeout", "memory"),
     ),
     "report": Command(
         "Write a run as HTML, Markdown and JUnit.",

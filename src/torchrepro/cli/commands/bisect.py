@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from math import ceil, log2
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -10,7 +9,7 @@ import msgspec
 from torchrepro.bisect import questions
 from torchrepro.bisect.commits.commit_range import CommitRange
 from torchrepro.bisect.direction import directed
-from torchrepro.bisect.driver import bisect
+from torchrepro.bisect.driver import BisectResult, bisect
 from torchrepro.bisect.questions import Question
 from torchrepro.cli.rendered import show_markdown
 from torchrepro.cli.results import Result, exit_code
@@ -18,7 +17,7 @@ from torchrepro.cli.terminal import MARGIN, Terminal
 from torchrepro.options.investigation import BisectOptions, CaseOptions, LookupOptions
 from torchrepro.options.workspace import ExitOptions, JobOptions
 from torchrepro.report.bisect_page import FINDINGS_FILE, write_page
-from torchrepro.report.culprits import findings_blocks, portable
+from torchrepro.report.culprits import findings_blocks, host_folders, portable
 from torchrepro.util.errors import EXIT_CODES, Conclusion
 from torchrepro.util.state import write_atomically
 from torchrepro.util.units import plural
@@ -46,19 +45,25 @@ def run(
     return (_estimate if context.options.dry_run else answer)(context, terminal, asked, options)
 
 
+def write_findings(context: Context, outcome: BisectResult) -> list[str]:
+    """Into the run's folder, if there are any. Returns the Markdown's blocks."""
+    budget, run = outcome.budget, outcome.run
+    blocks = findings_blocks(outcome.findings, budget.compiles, budget.probes, host_folders(context))
+    if outcome.findings:
+        write_atomically(run.path / "bisect.md", ("\n\n".join(blocks) + "\n").encode())
+        write_atomically(run.path / FINDINGS_FILE, msgspec.json.encode(outcome.findings))
+        write_page(run, outcome.findings)
+    return blocks
+
+
 def answer(context: Context, terminal: Terminal, asked: list[Question], options: BisectOptions) -> Result:
     terminal.quiet = terminal.hides_test_steps = True
     # The builds of its ends are its own too, and must not become the `last` run that a resume starts from.
     with terminal.pinning():
         outcome = bisect(replace(context, purpose="bisect"), asked, options)
     budget, run = outcome.budget, outcome.run
-    folders = (context.home.state, context.home.cache, context.workspace.cwd, Path.home())
-    blocks = findings_blocks(outcome.findings, budget.compiles, budget.probes, folders)
-    markdown = "\n\n".join(blocks) + "\n"
+    blocks = write_findings(context, outcome)
     if outcome.findings:
-        write_atomically(run.path / "bisect.md", markdown.encode())
-        write_atomically(run.path / FINDINGS_FILE, msgspec.json.encode(outcome.findings))
-        write_page(run, outcome.findings)
         show_markdown(terminal, blocks)
         if own := [one.reproduce for one in outcome.findings if portable(one.reproduce) != one.reproduce]:
             terminal.show("", "In its image, with this host's options:", *(f"  {line}" for line in own), aside=True)
@@ -76,7 +81,7 @@ def answer(context: Context, terminal: Terminal, asked: list[Question], options:
         "conclusion": run.record.conclusion,
         "reason": run.record.reason,
         "out_of_budget": budget.ran_out,
-        "markdown": markdown,
+        "markdown": "\n\n".join(blocks) + "\n",
         "path": str(run.path),
     }
     return Result(exit_code(run, ExitOptions(), dry_run=False), document)

@@ -7,9 +7,12 @@ from torchrepro.cli.results import Result, several
 from torchrepro.cli.summary import styled, table
 from torchrepro.cli.terminal import Terminal
 from torchrepro.config.categories import requested_categories
+from torchrepro.options.investigation import BisectOptions
+from torchrepro.options.nights import InvestigateOptions
 from torchrepro.options.testing import BuildOptions, PlanOptions, RunOptions
 from torchrepro.options.workspace import ExitOptions, JobOptions
 from torchrepro.testing.nightly import build_then_test
+from torchrepro.util.errors import TorchreproError, UsageError
 from torchrepro.workspace.context import Context
 
 
@@ -21,7 +24,13 @@ def run(
     options: PlanOptions,
     how: RunOptions,
     exits: ExitOptions,
+    after: InvestigateOptions,
+    budget: BisectOptions,
 ) -> Result:
+    if budget.max_time and not after.investigate:
+        raise UsageError("--max-time limits an investigation.", "Add --investigate. --timeout limits the tests.")
+    if after.investigate and context.options.untrusted:
+        raise UsageError("A pull request's run is not investigated.", "Leave out --investigate or --untrusted.")
     if not (options.tier or options.include):
         options = replace(options, tier="nightly")
     categories = requested_categories(context.config, jobs.categories)
@@ -34,4 +43,23 @@ def run(
                 record.category, styled(record.conclusion), "" if record.is_build else str(record.counts), record.id
             )
         terminal.show("", rows)
-    return Result(result.exit_code, several(result.runs), result.runs)
+    night = Result(result.exit_code, several(result.runs), result.runs)
+    is_cancelled = night.exit_code > 128
+    if after.investigate and not (context.options.dry_run or is_cancelled):
+        return _investigated(context, terminal, night, budget)
+    return night
+
+
+def _investigated(context: Context, terminal: Terminal, night: Result, budget: BisectOptions) -> Result:
+    """The exit code stays the night's, unless a signal came."""
+    from torchrepro.cli.commands.investigate import answer_night
+
+    # The records hold what these options did. Given again, they would apply to every commit that is tried.
+    options = replace(context.options, image=None, timeout=None, memory=None)
+    try:
+        found = answer_night(context.using(options), terminal, night.runs, budget)
+    except TorchreproError as error:
+        terminal.warn(f"The night was not investigated. {error}")
+        return night
+    code = found.exit_code if found.exit_code > 128 else night.exit_code
+    return Result(code, night.document | {"investigation": found.document}, night.runs)

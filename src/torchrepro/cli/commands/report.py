@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from torchrepro.cli.hud import tell_hud
+from torchrepro.cli.issues import keep_issues
 from torchrepro.cli.jobs import try_to_publish
+from torchrepro.cli.rendered import show_markdown
 from torchrepro.cli.results import Result, worst_code
 from torchrepro.cli.summary import show_run
 from torchrepro.cli.terminal import Terminal
@@ -15,7 +17,11 @@ from torchrepro.model.run import Run
 from torchrepro.options.hud import HudOptions
 from torchrepro.options.investigation import LookupOptions, ReportOptions
 from torchrepro.options.workspace import ExitOptions, JobOptions, OutputOptions
+from torchrepro.report.culprits import host_folders
+from torchrepro.report.digest import Digest, read_digest
 from torchrepro.report.files import append_job_summary, write_report
+from torchrepro.report.issues.draft import write_drafts
+from torchrepro.report.markdown import digest_blocks
 from torchrepro.report.model import Report
 from torchrepro.report.notify.notice import Notice
 from torchrepro.store.local import open_local
@@ -67,7 +73,7 @@ def run(
     output: OutputOptions,
     exits: ExitOptions,
 ) -> Result:
-    """Exits 0 when the report is written and the HUD and registry have what was asked for, whatever it says."""
+    """Exits 0 when the report is written and the HUD, registry and GitHub have what was asked for, whatever it says."""
     try:
         report, code, document = _report(context, terminal, lookup, jobs.category, options.to_hud, exits)
     except TorchreproError as error:  # A night that left no record needs telling most of all.
@@ -75,8 +81,9 @@ def run(
         raise
     # First, so that a full disk keeps nobody from hearing.
     document |= _notify(options, context.options.config_dir, terminal, Notice.of(report))
-    paths = _write(terminal, report, output.output or _default_folder(context.home, report.jobs[-1][0]))
-    return Result(code, document | {form: str(path) for form, path in paths.items()})
+    filing_code, filed = keep_issues(context, terminal, report, options.file_issues)
+    paths = _write(context, terminal, report, output.output or _default_folder(context.home, report.jobs[-1][0]))
+    return Result(worst_code([code, filing_code]), document | filed | paths)
 
 
 def _report(
@@ -104,9 +111,11 @@ def _report(
         runs = find_runs(context, lookup.run, category)
     # Before the triage, which needs more to be in order than the HUD does.
     code, sent = tell_hud(context, terminal, runs, category, hud)
-    report = Report(triage_runs(context, runs, lookup.against, category), exits.allow_failures)
+    triaged = triage_runs(context, runs, lookup.against, category)
+    report = Report(triaged, exits.allow_failures, read_digest(context, triaged, lookup.run))
     for run in runs:
         show_run(terminal, run)
+    show_markdown(terminal, digest_blocks(Digest(report.digest.blamed)))
     if report.doubts and report.conclusion == Conclusion.SUCCESS:
         terminal.show(f"{report.verdict}.", style="yellow")
     if exits.fail_on_error and report.conclusion in (Conclusion.ERROR, Conclusion.RUNNING, Conclusion.CANCELLED):
@@ -115,9 +124,10 @@ def _report(
     return report, worst_code([code, *codes]), {"conclusion": report.conclusion, **doubts, **sent}
 
 
-def _write(terminal: Terminal, report: Report, folder: Path) -> dict[str, Path]:
+def _write(context: Context, terminal: Terminal, report: Report, folder: Path) -> dict[str, Any]:
     try:
         paths = write_report(report, folder)
+        drafts = write_drafts(report.digest.culprits, folder, host_folders(context))
     except OSError as error:
         raise InfraError(f"The report cannot be written: {error}.", "Name another folder with --output.") from None
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
@@ -126,4 +136,6 @@ def _write(terminal: Terminal, report: Report, folder: Path) -> dict[str, Path]:
         except OSError as error:
             terminal.warn(f"The job summary cannot be written: {error}.")
     terminal.show("", "Report:", *(f"  {path}" for path in paths.values()))
-    return paths
+    if drafts:
+        terminal.show("Drafts for upstream, which are not sent:", *(f"  {path}" for path in drafts))
+    return {form: str(path) for form, path in paths.items()} | ({"drafts": [*map(str, drafts)]} if drafts else {})

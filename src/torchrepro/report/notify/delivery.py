@@ -30,7 +30,7 @@ _DOMAINS = {
 _BUSY = (429, 502, 503, 504)
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     with suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback
     return host == "localhost"
@@ -46,7 +46,7 @@ def post(notice: Notice, url: str, service: str | None) -> None:
     try:
         parts = urlsplit(url)
         host = parts.hostname or ""
-        if not (host and (parts.scheme == "https" or (parts.scheme == "http" and _is_loopback(host)))):
+        if not (host and (parts.scheme == "https" or (parts.scheme == "http" and is_loopback(host)))):
             raise UsageError("Its URL is not an https:// address." if url else "It has no URL.", fix)
         if not (service := service or service_at(host)):
             raise UsageError("Its address is not one of Teams or Slack.", "Add --webhook-format teams or slack.")
@@ -65,7 +65,7 @@ def _post(request: urllib.request.Request, host: str) -> int:
     opener = urllib.request.OpenerDirector()
     opener.add_handler(urllib.request.HTTPHandler())
     opener.add_handler(urllib.request.HTTPSHandler(context=ssl.create_default_context()))
-    if not _is_loopback(host):
+    if not is_loopback(host):
         opener.add_handler(urllib.request.ProxyHandler())
     for pause in (0, 1, 3):
         time.sleep(pause)
@@ -103,7 +103,7 @@ def mail(notice: Notice, recipients: Sequence[str], config_dir: Path | None) -> 
     try:
         parts = urlsplit(f"//{server}")
         host, port, trust = parts.hostname or "", parts.port or _PORTS[security], ssl.create_default_context()
-        if username and security == "none" and not _is_loopback(host):
+        if username and security == "none" and not is_loopback(host):
             raise UsageError("The login would travel in the clear.", "Set the SMTP security to starttls or tls.")
         with closing(
             smtplib.SMTP_SSL(host, port, timeout=_TIMEOUT, context=trust)

@@ -1,0 +1,157 @@
+"""Decide what there is to bisect for one job of a night, and keep its answers as they come."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from itertools import islice
+
+import msgspec
+
+from torchrepro.bisect.answers import Finding
+from torchrepro.bisect.commits.stored_images import End
+from torchrepro.bisect.nights.stored import Blame, JobAnswers, NightAnswer, push_answers, save_answers
+from torchrepro.bisect.nights.streaks import streaks_of
+from torchrepro.bisect.questions import Question, questions_of
+from torchrepro.investigate.findings import Triage
+from torchrepro.investigate.triage import HISTORY_DEPTH
+from torchrepro.model.record import case_key, now
+from torchrepro.model.run import Run
+from torchrepro.options.investigation import BisectOptions
+from torchrepro.store.history import baselines
+from torchrepro.store.lookup import NoRun, find_runs
+from torchrepro.util.errors import InfraError, TorchreproError
+from torchrepro.util.text import first_line
+from torchrepro.workspace.context import Context
+
+_NOT_REACHED = "The investigation has not come to it yet."
+
+
+@dataclass
+class Backlog:
+    context: Context
+    run: Run
+    triage: Triage
+    answers: dict[str, NightAnswer]  # By the test's key.
+    errors: list[TorchreproError] = field(default_factory=list)
+    push_error: InfraError | None = None  # Of the last push.
+    _is_pushed: bool = False
+    _updated: datetime = field(default_factory=now)  # Of the last change, since another host may know more by now.
+
+    @classmethod
+    def of(cls, context: Context, run: Run, triage: Triage) -> "Backlog":
+        """The answers that still hold, and an open one for each other failure that began within sight."""
+        streaks, answers = streaks_of(context, run), {}
+        disputed = {case.key for case in run.listed("failed") if case.disputed}
+        for is_new, tests in ((True, triage.new), (False, triage.still_failing)):
+            for test in tests:
+                key = case_key(test.id, test.variant)
+                if (streak := streaks.get(key)) is None:
+                    continue
+                if streak.answer:
+                    answers[key] = streak.answer
+                elif (is_new or streak.has_start) and test.known is None and key not in disputed:
+                    first = streak.first.record
+                    finding = Finding(test=test.id, variant=test.variant, verdict="inconclusive", bad=first.sha)
+                    finding.good, finding.unfinished = streak.failed_otherwise_at, True
+                    answers[key] = NightAnswer(finding=finding, since=first.id, why_open=_NOT_REACHED)
+        return cls(context, run, triage, answers)
+
+    def causes(self, options: BisectOptions) -> list[dict[str, Question]]:
+        """The tests that this host can take further, by key. Those of one cause began on one night."""
+        cause_of = {test: number for number, cause in enumerate(self.triage.causes) for test in cause.tests}
+        nights, named = defaultdict(list), defaultdict(set)
+        for key, answer in self.answers.items():
+            if blame := Blame.of(answer.finding):
+                named[cause_of.get(answer.finding.test)].add(blame.commit)
+            if answer.finding.unfinished and (self._may_compile(answer, options) or not answer.needs_compile):
+                nights[answer.since].append(key)
+        causes: dict[tuple[int, str], dict[str, Question]] = defaultdict(dict)
+        for since, keys in nights.items():
+            for key, question in self._runnable(since, keys, options):
+                finding, cause = self.answers[key].finding, cause_of.get(question.target.id, len(cause_of))
+                question = replace(question, likely=frozenset(finding.commits or named[cause]))
+                if finding.good and not (question.good and question.good.sha == finding.good):
+                    question = replace(question, good=End(finding.good))
+                causes[cause, since][key] = question
+        return [causes[cause] for cause in sorted(causes)]
+
+    def _may_compile(self, answer: NightAnswer, options: BisectOptions) -> bool:
+        is_enough = options.no_confirm and answer.finding.verdict == "suspect"
+        return not (self.context.config.platform.wheel or options.max_compiles == 0 or is_enough)
+
+    def _runnable(self, since: str, keys: list[str], options: BisectOptions) -> Iterator[tuple[str, Question]]:
+        context = self.context
+        try:
+            first = self._first_night(since)
+            failures = {case.key: case for case in first.listed("failed")}
+            cases = [failures[key] for key in keys if key in failures]
+            shortages = [context.gpu_shortage(first.record.steps[case.step].needs.min_gpus) for case in cases]
+            for case, shortage in zip(cases, shortages, strict=True):
+                if shortage:
+                    self.answers[case.key].why_open = f"The host of the investigation could not run it. {shortage}"
+            if shortage := next(filter(None, shortages), None):
+                context.progress.warn(f"The failures of {self.run.record.category} stay open. {shortage}")
+            cases = [case for case, shortage in zip(cases, shortages, strict=True) if not shortage]
+            questions = list(questions_of(context, first, cases, options)) if cases else []
+        except TorchreproError as error:
+            self.give_up(keys, error)
+            return
+        yield from zip((case.key for case in cases), questions, strict=True)
+
+    def _first_night(self, since: str) -> Run:
+        """If its record is gone, tonight's failure is searched instead."""
+        if since == self.run.record.id:
+            return self.run
+        for night in islice(baselines(self.context, self.run, with_own_commit=True), HISTORY_DEPTH):
+            if night.record.id == since:
+                return night
+        try:
+            return find_runs(self.context, since, self.run.record.category)[0]
+        except NoRun:
+            return self.run
+
+    def give_up(self, keys: list[str], error: TorchreproError) -> None:
+        """For tonight. One fault must not cost the other failures their answers."""
+        self.errors.append(error)
+        self.context.progress.warn(f"{first_line(keys[0])} stays open. {error}")
+        self.leave_open(keys, f"The search ended in an error. {first_line(error.cause)}")
+
+    def leave_open(self, keys: list[str], why: str) -> None:
+        for answer in (self.answers[key] for key in keys):
+            answer.why_open = why if answer.finding.unfinished else ""
+        self._is_pushed, self._updated = False, now()
+
+    def learn(self, key: str, finding: Finding) -> None:
+        answer = self.answers[key]
+        known = answer.finding
+        if not _says_less(finding, known):
+            answer.finding = msgspec.structs.replace(
+                finding, test=known.test, variant=known.variant, good=finding.good or known.good
+            )
+            if (finding.verdict, finding.commits) != (known.verdict, known.commits):
+                answer.found_in = self.run.record.id
+        answer.needs_compile = False
+        self.leave_open([key], "The search was interrupted.")
+
+    def save(self) -> None:
+        answers = JobAnswers(run=self.run.record.id, updated=self._updated, answers=list(self.answers.values()))
+        save_answers(self.context, self.run, answers)
+
+    def push(self) -> None:
+        """A registry that is down loses nothing, and stops no search."""
+        if self._is_pushed:
+            return
+        self.save()
+        try:
+            push_answers(self.context, self.run)
+            self._is_pushed, self.push_error = True, None
+        except InfraError as error:
+            self.push_error = error
+
+
+def _says_less(new: Finding, old: Finding) -> bool:
+    """A search that starts again on another host may be stopped before it is as far as the last one came."""
+    if not new.unfinished or old.verdict not in ("suspect", "range") or new.verdict == "suspect":
+        return False
+    return new.verdict == "inconclusive" or set(old.commits) <= set(new.commits)

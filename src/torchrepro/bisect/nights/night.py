@@ -1,0 +1,124 @@
+"""Investigate a night: triage its jobs, and bisect what is open within one budget."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from torchrepro.bisect.bisection import Bisection
+from torchrepro.bisect.commits.builder import BisectBudget
+from torchrepro.bisect.commits.stored_images import StoredImages
+from torchrepro.bisect.driver import BisectResult, budget_of, conclusion_of, failure_searches, start_bisect_record
+from torchrepro.bisect.nights.backlog import Backlog
+from torchrepro.bisect.nights.schedule import OpenTest, Schedule
+from torchrepro.bisect.nights.stored import check_pushable
+from torchrepro.bisect.questions import Question, check_plain, context_for
+from torchrepro.investigate.findings import Triage
+from torchrepro.investigate.triage import triage_runs
+from torchrepro.model.listing import Rank
+from torchrepro.model.run import Run
+from torchrepro.options.investigation import BisectOptions
+from torchrepro.store.runs import Query, RunStore
+from torchrepro.upkeep.gc_pins import release
+from torchrepro.util.digest import digest_of
+from torchrepro.util.errors import Conclusion
+from torchrepro.util.units import plural
+from torchrepro.workspace.context import Context
+
+
+@dataclass
+class NightResult:
+    jobs: list[Backlog] = field(default_factory=list)  # Those with failures.
+    bisections: list[BisectResult] = field(default_factory=list)  # One for each platform that had work.
+
+
+def investigate(context: Context, runs: Sequence[Run], options: BisectOptions) -> NightResult:
+    platforms = defaultdict(list)
+    for run in runs:
+        platforms[run.record.platform, run.record.suite].append(run)
+    contexts = [context_for(context, own) for own in platforms.values()]
+    budgets = [budget_of(own, options) for own in contexts]
+    for own, jobs in zip(contexts, platforms.values(), strict=True):
+        for run in filter(_has_failures, jobs):
+            check_plain(run)
+            if context.options.push:
+                check_pushable(own, run)
+    result = NightResult()
+    for own, jobs, budget in zip(contexts, platforms.values(), budgets, strict=True):
+        budget.max_compiles = max(budget.max_compiles - sum(done.budget.compiles for done in result.bisections), 0)
+        _Platform(own, options, budget, result).investigate([run for run in jobs if _has_failures(run)])
+        if any(done.run.record.conclusion == Conclusion.CANCELLED for done in result.bisections):
+            break
+    return result
+
+
+def _has_failures(run: Run) -> bool:
+    return bool(run.record.counts.failed) and not run.record.is_build
+
+
+@dataclass
+class _Platform:
+    """The jobs that share their images."""
+
+    asked: Context
+    options: BisectOptions
+    budget: BisectBudget
+    result: NightResult
+    jobs: list[Backlog] = field(default_factory=list)
+
+    def investigate(self, runs: list[Run]) -> None:
+        # What a search builds is its own: it is neither pushed nor the `last` run.
+        context = replace(self.asked.using(replace(self.asked.options, push=False)), purpose="bisect")
+        hold = "investigate-" + digest_of(context.config.name, context.config.other_suite)
+        for run, triage in triage_runs(context, runs, None, None) if runs else ():
+            assert triage
+            context.progress.say(_summary(triage))
+            self.jobs.append(Backlog.of(context, run, triage))
+        self.result.jobs += self.jobs
+        causes = [(job, cause) for job in self.jobs for cause in job.causes(self.options)]
+        release(context.home, hold)  # Tonight's searches hold again whatever they still need.
+        if causes:
+            self._bisect(context, hold, sorted(causes, key=_urgency))
+        for job in self.jobs:
+            job.save()
+        if not any(done.run.record.conclusion == Conclusion.CANCELLED for done in self.result.bisections):
+            self._push()
+
+    def _push(self) -> None:
+        for job in self.jobs if self.asked.options.push else ():
+            job.push()
+
+    def _bisect(self, context: Context, hold: str, asked: list[tuple[Backlog, dict[str, Question]]]) -> None:
+        questions = [question for _, cause in asked for question in cause.values()]
+        recorder = start_bisect_record(context, questions)
+        bisection = Bisection(recorder, StoredImages(context, hold, self._pushed_commits(context)), self.budget)
+        searches = iter(failure_searches(bisection, questions, self.options))
+        causes: list[list[OpenTest]] = [[] for _ in asked]
+        for tests, (job, cause) in zip(causes, asked, strict=True):
+            tests += [OpenTest(job, key, next(searches), tests) for key in cause]
+        outcome = BisectResult(recorder.run, self.budget)
+        self.result.bisections.append(outcome)
+        with recorder.recording():
+            Schedule(bisection, causes, self._push).run()
+            outcome.findings = [test.job.answers[test.key].finding for cause in causes for test in cause]
+            recorder.record.conclusion, recorder.record.reason = conclusion_of(outcome.findings)
+            if context.config.platform.wheel or not any(finding.unfinished for finding in outcome.findings):
+                release(context.home, hold)
+
+    def _pushed_commits(self, context: Context) -> set[str]:
+        """By the jobs' own history, since the list of a registry's tags grows with every night."""
+        store = RunStore(context)
+        queries = (Query.of_job(context.config, job.run.record.category) for job in self.jobs)
+        return {run.sha for query in queries for run in store.in_registry(query) if run.rank != Rank.NO_IMAGE}
+
+
+def _urgency(cause: tuple[Backlog, dict[str, Question]]) -> tuple[bool, bool, int]:
+    """Those with a good end first, since the others may have to build one. Then tonight's, then the largest."""
+    job, questions = cause
+    key, lead = next(iter(questions.items()))
+    return lead.good is None, job.answers[key].since != job.run.record.id, -len(questions)
+
+
+def _summary(triage: Triage) -> str:
+    new, old = triage.totals["new"], triage.totals["still_failing"]
+    counts = f"{plural(new, 'new failure')} and {old:,} still failing, with {plural(len(triage.causes), 'cause')}"
+    return f"{triage.platform} {triage.category} at {triage.sha[:12]}: {counts}."

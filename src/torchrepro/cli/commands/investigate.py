@@ -1,0 +1,94 @@
+"""The command investigate."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from torchrepro.bisect.driver import conclusion_of
+from torchrepro.bisect.nights.night import NightResult, investigate
+from torchrepro.cli.commands.bisect import write_findings
+from torchrepro.cli.rendered import show_markdown
+from torchrepro.cli.results import Result, exit_code, worst_code
+from torchrepro.cli.terminal import Terminal
+from torchrepro.model.run import Run
+from torchrepro.options.investigation import BisectOptions, LookupOptions
+from torchrepro.options.workspace import ExitOptions, JobOptions
+from torchrepro.report.digest import digest_of_answers
+from torchrepro.report.markdown import digest_blocks
+from torchrepro.store.lookup import find_runs
+from torchrepro.util.errors import Conclusion, InfraError
+from torchrepro.util.units import plural
+from torchrepro.workspace.context import Context
+
+
+def run(
+    context: Context, terminal: Terminal, lookup: LookupOptions, jobs: JobOptions, options: BisectOptions
+) -> Result:
+    return answer_night(context, terminal, find_runs(context, lookup.run, jobs.category), options, lookup.run)
+
+
+def answer_night(
+    context: Context, terminal: Terminal, runs: Sequence[Run], options: BisectOptions, name: str | None = None
+) -> Result:
+    """Exits 0 when it did its work, whatever it found and however far the budget reached."""
+    before = terminal.quiet, terminal.hides_test_steps
+    terminal.quiet = terminal.hides_test_steps = True
+    try:
+        with terminal.pinning():
+            night = investigate(context, runs, options)
+    finally:  # Under nox, other sessions follow.
+        terminal.quiet, terminal.hides_test_steps = before
+    digest = digest_of_answers(context, [(job.run, job.triage, job.answers) for job in night.jobs], name)
+    blocks = list(digest_blocks(digest))
+    show_markdown(terminal, blocks)
+    if not blocks:
+        terminal.show("There is no new failure to investigate.")
+    for outcome in night.bisections:
+        write_findings(context, outcome)
+        cost = f"{plural(outcome.budget.compiles, 'compile')} and {plural(outcome.budget.probes, 'test run')}"
+        terminal.say(f"This took {cost}. The evidence is in {outcome.run.path}")
+    code, problems = _trouble(night)
+    for problem in problems:
+        terminal.warn(problem)
+        terminal.workflow_command("warning", problem)
+    return Result(code, _document(night, code, problems) | {"markdown": "".join(f"{block}\n\n" for block in blocks)})
+
+
+def _trouble(night: NightResult) -> tuple[int, list[str]]:
+    """What kept it from doing its work."""
+    codes, problems = [], []
+    for run in (outcome.run for outcome in night.bisections):
+        if run.record.conclusion in (Conclusion.ERROR, Conclusion.CANCELLED):
+            codes.append(exit_code(run, ExitOptions(), dry_run=False))
+            problems.append(f"The investigation ended early. {run.record.reason}")
+    for job in night.jobs:
+        record = job.run.record
+        problems += [f"A search in {record.category} ended in an error. {error.cause}" for error in job.errors]
+        if job.push_error:
+            again = f"`investigate {record.id} --push` tries again."
+            problems.append(f"The answers of {record.category} were not pushed. {job.push_error}\n{again}")
+    return worst_code([*codes, *[InfraError.exit_code] * bool(problems)]), list(dict.fromkeys(problems))
+
+
+def _document(night: NightResult, code: int, problems: list[str]) -> dict[str, Any]:
+    """That of `bisect`. Each result also says whose it is."""
+    answers = [(job.run.record, answer) for job in night.jobs for answer in job.answers.values()]
+    conclusion, reason = conclusion_of([answer.finding for _, answer in answers])
+    if problems:
+        conclusion, reason = Conclusion.ERROR if code == InfraError.exit_code else Conclusion.CANCELLED, problems[0]
+    results = [
+        msgspec.to_builtins(answer.finding)
+        | {"platform": record.platform, "category": record.category, "since": answer.since, "why_open": answer.why_open}
+        for record, answer in answers
+    ]
+    budgets = [outcome.budget for outcome in night.bisections]
+    return {
+        "results": results,
+        "compiles": sum(budget.compiles for budget in budgets),
+        "probes": sum(budget.probes for budget in budgets),
+        "conclusion": conclusion,
+        "reason": reason,
+        "out_of_budget": any(budget.ran_out for budget in budgets),
+        "path": str(night.bisections[-1].run.path) if night.bisections else None,
+    }

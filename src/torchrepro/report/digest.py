@@ -1,0 +1,183 @@
+"""What every form of report leads with: the commits that broke tests, and then the failures that are still open."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from torchrepro.bisect.answers import Finding
+from torchrepro.bisect.nights.stored import Blame, NightAnswer
+from torchrepro.bisect.nights.streaks import streaks_of
+from torchrepro.investigate.findings import Triage, TriagedTest
+from torchrepro.investigate.signature import headline
+from torchrepro.model.record import case_key
+from torchrepro.model.run import Origin, Run
+from torchrepro.util.errors import TorchreproError
+from torchrepro.util.text import first_line
+from torchrepro.util.units import plural
+from torchrepro.workspace.context import Context
+
+_TESTS_IN_A_LINE = 10
+_HOW = {"new-test": "added by it", "unskipped": "skipped before it", "changed-failure": "failed otherwise before it"}
+_STATES = {
+    "flaky": "It fails at random on the last good night too, so no commit is to blame.",
+    "environment": "The cause is in the image's packages or toolchain.",
+    "already-failing": "It fails on the earlier image too, so no commit in between is to blame.",
+    "not-reproduced": "It did not fail again as it had.",
+}
+
+
+@dataclass(frozen=True)
+class BrokenTest:
+    run: Run
+    answer: NightAnswer
+
+    @property
+    def finding(self) -> Finding:
+        return self.answer.finding
+
+    @property
+    def remarks(self) -> list[str]:
+        """In our own words."""
+        since, how = self.answer.since, _HOW.get(self.finding.verdict)
+        is_older = since != self.run.record.id
+        return [*[f"failing since {since[:4]}-{since[4:6]}-{since[6:8]}"] * is_older, *filter(None, [how])]
+
+
+@dataclass(frozen=True)
+class BlamedCommit:
+    blame: Blame
+    tests: list[BrokenTest]
+
+    @property
+    def label(self) -> str:
+        return "Culprit" if self.blame.is_proved else "Suspect"
+
+    @property
+    def author(self) -> str:
+        return self.tests[0].finding.details[0].author
+
+    @property
+    def claim(self) -> str:
+        """It leads to the list of tests."""
+        tests = plural(len(self.tests), "test")
+        if self.blame.is_proved:
+            return f"It broke {tests}, as runs at this commit and at its parent show:"
+        return f"It may have broken {tests}. The failure goes when it is undone, but no exact build has confirmed that:"
+
+
+@dataclass(frozen=True)
+class OpenFailures:
+    """Tests of one job and one cause, of which the same is known."""
+
+    category: str
+    message: str  # Other people's text, as is a part of `state`.
+    state: str
+    tests: list[str]
+    commands: list[str]
+
+
+@dataclass(frozen=True)
+class Digest:
+    blamed: list[BlamedCommit] = field(default_factory=list)  # Culprits before suspects, tonight's before older ones.
+    open: list[OpenFailures] = field(default_factory=list)
+
+    @property
+    def culprits(self) -> list[BlamedCommit]:
+        return [commit for commit in self.blamed if commit.blame.is_proved]
+
+    @property
+    def counts(self) -> list[str]:
+        counts = {"culprit": len(self.culprits), "suspect": len(self.blamed) - len(self.culprits)}
+        return [plural(count, noun) for noun, count in counts.items() if count]
+
+    @property
+    def is_news(self) -> bool:
+        """A commit was named tonight, though perhaps for an older failure."""
+        return any(test.answer.found_in == test.run.record.id for commit in self.blamed for test in commit.tests)
+
+
+def read_digest(context: Context, jobs: Sequence[tuple[Run, Triage | None]], name: str | None) -> Digest:
+    """From the stored answers. Without them a report is still due."""
+    answered = []
+    for run, triage in jobs:
+        if triage and run.record.counts.failed and run.record.purpose == "ci":
+            try:
+                streaks = streaks_of(context.for_run(run), run)
+            except TorchreproError as error:
+                context.progress.warn(f"Earlier nights' answers cannot be read. {first_line(error.cause)}")
+                streaks = {}
+            answered.append((run, triage, {key: streak.answer for key, streak in streaks.items() if streak.answer}))
+    return digest_of_answers(context, answered, name)
+
+
+def digest_of_answers(
+    context: Context, jobs: Sequence[tuple[Run, Triage, Mapping[str, NightAnswer]]], name: str | None
+) -> Digest:
+    """`name` is the RUN that was asked for."""
+    blamed = defaultdict(list)
+    for run, _, answers in jobs:
+        for answer in answers.values():
+            if blame := Blame.of(answer.finding):
+                blamed[blame].append(BrokenTest(run, answer))
+    commits = [BlamedCommit(blame, tests) for blame, tests in blamed.items()]
+    commits.sort(key=lambda commit: (commit.blame.is_proved, _night_of(commit), len(commit.tests)), reverse=True)
+    return Digest(commits, [failures for job in jobs for failures in _open(context, *job, name)])
+
+
+def _night_of(commit: BlamedCommit) -> tuple[bool, str]:
+    first = min(commit.tests, key=lambda test: test.answer.since)
+    return first.answer.since == first.run.record.id, first.answer.since[:8]
+
+
+def _open(
+    context: Context, run: Run, triage: Triage, answers: Mapping[str, NightAnswer], name: str | None
+) -> Iterator[OpenFailures]:
+    cause_of = {test: number for number, cause in enumerate(triage.causes) for test in cause.tests}
+    groups: dict[tuple[int | None, str, str | None], list[TriagedTest]] = defaultdict(list)
+    for is_new, tests in ((True, triage.new), (False, triage.still_failing)):
+        for test in tests:
+            answer = answers.get(case_key(test.id, test.variant))
+            blame = answer and Blame.of(answer.finding)
+            if test.known is not None or (blame and blame.is_proved) or not (answer or is_new):
+                continue
+            since = run.record.id if answer is None else answer.since if answer.finding.unfinished else None
+            groups[cause_of.get(test.id), _state(answer), since].append(test)
+    for (_, state, since), tests in groups.items():
+        ids = list(dict.fromkeys(test.id for test in tests))
+        starts = {"repro": run.record.id, **({"bisect": since} if since else {})}
+        lines = [_command(context, command, run, start, name, ids) for command, start in starts.items()]
+        yield OpenFailures(run.record.category, headline(tests[0].message), state, ids, list(filter(None, lines)))
+
+
+def _state(answer: NightAnswer | None) -> str:
+    if answer is None:
+        return "It has not been bisected."
+    finding = answer.finding
+    commits = [sha[:12] for sha in finding.commits]
+    if finding.verdict == "suspect" and commits:
+        known = f"The suspect {commits[0]} is not confirmed."
+    elif finding.verdict == "range" and commits:
+        known = f"The cause is among {plural(len(commits), 'commit')}, from {commits[0]} to {commits[-1]}."
+    else:
+        known = _STATES.get(finding.verdict, "" if finding.unfinished else "The search found no commit to blame.")
+    packages = [
+        f"{p.name} went from {p.before or 'absent'} to {p.after or 'absent'}." for p in finding.culprit_packages
+    ]
+    why = [answer.why_open] if finding.unfinished else finding.notes[:1]
+    return first_line(" ".join(filter(None, [known, *packages[:3], *why])), 500)
+
+
+def _command(context: Context, command: str, run: Run, start: str, name: str | None, tests: list[str]) -> str:
+    """It works on any host that reaches the registry. Empty if no test's id is fit for a command line."""
+    tests = [test for test in tests if test.isprintable() and len(test) < 500 and not test.startswith("-")]
+    registry = context.for_run(run).registry
+    where = replace(context.options, platform=run.record.platform, registry=registry.repository if registry else None)
+    if name and run.origin == Origin.STRANGER and start == run.record.id:  # Its id leads nowhere.
+        start = name
+    words = [
+        *where.words("platform", "upstream", "registry", "engine", "config_dir"),
+        "--category",
+        run.record.category,
+    ]
+    return shlex.join(["torchrepro", command, start, *words, "--test", *tests[:_TESTS_IN_A_LINE]]) if tests else ""

@@ -1,0 +1,128 @@
+"""An issue's text. Its first line holds all that the rest is made from, so any runner can carry on with it."""
+
+import base64
+import hashlib
+import re
+import zlib
+from collections.abc import Iterator
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from torchrepro.model.record import CommitId, RunId
+from torchrepro.report.markdown import code_block, code_span
+from torchrepro.util.text import first_line
+from torchrepro.util.units import plural
+
+FORMAT = 1
+MAX_NAMED = 20
+_LIMIT = 65_536  # GitHub's, in characters.
+_MAX_STATE = 2**22
+_MARK = re.compile(r"^<!-- torchrepro culprit ([0-9a-f]{40}) format ([0-9]{1,5}) (\S*) -->", re.MULTILINE)
+_PULL_REQUEST = re.compile(r"https://github\.com/([\w.-]+/[\w.-]+/pull/([0-9]+))", re.ASCII)
+_WORKFLOW_RUN = re.compile(r"https://[\w.:/-]{1,200}/actions/runs/[0-9]+", re.ASCII)
+# A title cannot hold code, so what could mention or link is left out.
+_NOT_IN_A_TITLE = re.compile(r"\(#\d+\)|\S*(?:://|www\.)\S*|(?<=GH)-|[@#]", re.IGNORECASE)
+
+
+class TrackedJob(Struct, frozen=True, kw_only=True):
+    """What the culprit broke in one category of one platform."""
+
+    run: RunId  # The last that had something to say of these tests.
+    sha: CommitId
+    url: str = ""
+    failing: frozenset[Annotated[str, Meta(max_length=16)]]  # The `mark_of` each test that has not passed since.
+    is_cut: bool = False  # There were more than fit, so it cannot be known that all pass.
+    named: tuple[str, ...]
+    message: str = ""
+    commands: tuple[str, ...] = ()
+
+    @property
+    def is_failing(self) -> bool:
+        return bool(self.failing) or self.is_cut
+
+
+class TrackedCulprit(Struct, frozen=True, kw_only=True):
+    commit: CommitId
+    subject: str
+    pull_request: str | None
+    jobs: dict[str, TrackedJob]
+
+    @property
+    def is_failing(self) -> bool:
+        return any(job.is_failing for job in self.jobs.values())
+
+
+def mark_of(test: str) -> str:
+    """Thousands of these fit in an issue, where the tests' ids would not."""
+    return base64.b64encode(hashlib.sha256(test.encode()).digest()[:6]).decode()
+
+
+def commit_in(body: str | None) -> str | None:
+    return found[1] if (found := _MARK.search(body or "")) else None
+
+
+def read_body(body: str | None) -> TrackedCulprit | None:
+    """None if it is damaged, or from a newer torchrepro."""
+    found = _MARK.search(body or "")
+    if not found or int(found[2]) > FORMAT:
+        return None
+    try:
+        packed = zlib.decompressobj().decompress(base64.b64decode(found[3]), _MAX_STATE)
+        culprit = msgspec.json.decode(packed, type=TrackedCulprit)
+    except (ValueError, zlib.error):
+        return None
+    return culprit if culprit.commit == found[1] else None
+
+
+def title_of(culprit: TrackedCulprit) -> str:
+    subject = " ".join(_NOT_IN_A_TITLE.sub(" ", first_line(culprit.subject, 150)).split())
+    return f"Tests fail since {culprit.commit[:12]}: {subject}"
+
+
+def body_of(culprit: TrackedCulprit) -> str:
+    for named, tracked in ((MAX_NAMED, 2000), (3, 2000), (3, 500), (0, 50)):
+        jobs = {name: _cut(job, named, tracked) for name, job in sorted(culprit.jobs.items())}
+        body = "\n\n".join(_blocks(replace(culprit, jobs=jobs)))
+        if len(body) <= _LIMIT:
+            break
+    return body
+
+
+def _cut(job: TrackedJob, named: int, tracked: int) -> TrackedJob:
+    shown = {mark_of(test) for test in job.named[:named]}
+    failing = frozenset(sorted(job.failing, key=lambda mark: (mark not in shown, mark))[:tracked])
+    job = replace(job, named=job.named[:named], failing=failing, is_cut=job.is_cut or failing != job.failing)
+    return job if named else replace(job, message="", commands=())
+
+
+def _blocks(culprit: TrackedCulprit) -> Iterator[str]:
+    state = base64.b64encode(zlib.compress(msgspec.json.encode(culprit, order="deterministic"))).decode()
+    yield f"<!-- torchrepro culprit {culprit.commit} format {FORMAT} {state} -->"
+    yield f"The culprit is `{culprit.commit}`, {code_span(culprit.subject)}."
+    if link := _PULL_REQUEST.fullmatch(culprit.pull_request or ""):
+        # Through this host, GitHub leaves no trace of the link on the pull request.
+        yield f"It came with [pull request {link[2]}](https://redirect.github.com/{link[1]})."
+    elif culprit.pull_request:
+        yield f"It came with {code_span(culprit.pull_request)}."
+    for name, job in culprit.jobs.items():
+        yield from _job_blocks(name, job)
+    yield "torchrepro writes this text again after each night, and closes the issue when all these tests pass."
+
+
+def _job_blocks(name: str, job: TrackedJob) -> Iterator[str]:
+    yield f"### {code_span(name)}"
+    run = f"[`{job.run}`]({job.url})" if _WORKFLOW_RUN.fullmatch(job.url) else f"`{job.run}`"
+    left = f"{'Over ' * job.is_cut}{plural(len(job.failing), 'test')} had not passed again"
+    yield f"{left if job.is_failing else 'The tests passed again'} in run {run}, at `{job.sha[:12]}`."
+    if job.is_cut:
+        yield "That is more than an issue can keep track of, so it has to be closed by hand."
+    items = [f"- {code_span(test, 500)}{'' if mark_of(test) in job.failing else ' passes again'}" for test in job.named]
+    if more := len(job.failing - {mark_of(test) for test in job.named}):
+        items.append(f"- and {more:,} more")
+    yield from ["\n".join(items)] if items else ()
+    if job.is_failing:
+        yield from [code_block(job.message)] if job.message else ()
+        yield from ["To see it:", code_block("\n".join(job.commands))] if job.commands else ()

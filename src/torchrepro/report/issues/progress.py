@@ -1,0 +1,101 @@
+"""What one night's runs add to the state of a culprit's issue."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from torchrepro.investigate.signature import headline
+from torchrepro.model.run import Run
+from torchrepro.report.culprits import portable
+from torchrepro.report.digest import BlamedCommit, BrokenTest
+from torchrepro.report.issues.body import MAX_NAMED, TrackedCulprit, TrackedJob, mark_of
+from torchrepro.report.model import cases
+from torchrepro.util.errors import Conclusion
+from torchrepro.workspace.context import Context
+
+_MAX_NAME, _MAX_COMMAND = 500, 1000
+
+
+@dataclass
+class JobEvidence:
+    """A run that stands for its commit."""
+
+    context: Context
+    run: Run
+
+    @property
+    def name(self) -> str:
+        record = self.run.record
+        return " ".join(filter(None, [record.platform, record.suite, record.category]))
+
+    @cached_property
+    def passed(self) -> frozenset[str]:
+        """At the first attempt, in a job that came to its end. A file that failed as a whole passes by its cases."""
+        record = self.run.record
+        if record.conclusion not in (Conclusion.SUCCESS, Conclusion.FAILURE):
+            return frozenset()
+        passed, troubled = set(), set()
+        for case in cases(self.run):
+            if case.status == "passed":
+                passed |= {case.key, case.id.partition("::")[0]}
+            elif case.status != "skipped":
+                troubled.add(case.key)
+        return frozenset(map(mark_of, passed - troubled))
+
+    def follows(self, job: TrackedJob) -> bool:
+        """An earlier run, or a run of an earlier commit, says nothing about how the tests are now."""
+        record = self.run.record
+        if record.id < job.run or record.sha == job.sha:
+            return record.id >= job.run
+        return job.sha in self._ancestors
+
+    @cached_property
+    def _ancestors(self) -> set[str]:
+        return set(self.context.for_run(self.run).mirror.ancestors(self.run.record.sha))
+
+    def applied_to(self, job: TrackedJob | None, broken: Sequence[BrokenTest]) -> TrackedJob | None:
+        record = self.run.record
+        if not (broken or (job and job.failing)) or (job and not self.follows(job)):
+            return job
+        job = job or TrackedJob(run=record.id, sha=record.sha, failing=frozenset(), named=())
+        if not broken and job.failing.isdisjoint(self.passed):
+            return job
+        keys = [test.answer.key for test in broken]
+        job = replace(
+            job,
+            run=record.id,
+            sha=record.sha,
+            url=record.workflow_run.url if record.workflow_run else "",
+            failing=(job.failing - self.passed) | set(map(mark_of, keys)),
+            named=tuple(dict.fromkeys((*job.named, *(key for key in keys if len(key) < _MAX_NAME))))[:MAX_NAMED],
+        )
+        if not broken:
+            return job
+        finding = broken[0].finding
+        commands = [line for line in (finding.command, portable(finding.reproduce)) if 0 < len(line) < _MAX_COMMAND]
+        return replace(job, message=headline(finding.message), commands=tuple(commands))
+
+
+def first_state(culprit: BlamedCommit) -> TrackedCulprit:
+    blame = culprit.blame
+    return TrackedCulprit(
+        commit=blame.commit, subject=blame.subject[:300], pull_request=blame.pull_request_url, jobs={}
+    )
+
+
+def after_night(state: TrackedCulprit, night: Sequence[JobEvidence], culprit: BlamedCommit | None) -> TrackedCulprit:
+    """Jobs that the night does not have, such as another platform's, stay as they are."""
+    jobs = dict(state.jobs)
+    for evidence in night:
+        broken = [test for test in culprit.tests if test.run is evidence.run] if culprit else []
+        if job := evidence.applied_to(jobs.get(evidence.name), broken):
+            jobs[evidence.name] = job
+    return replace(state, jobs=jobs)
+
+
+def joined(state: TrackedCulprit, other: TrackedCulprit) -> TrackedCulprit:
+    """Two issues of one culprit. For each job the later run has the word."""
+    jobs = sorted((*other.jobs.items(), *state.jobs.items()), key=lambda entry: entry[1].run)
+    return replace(state, jobs=dict(jobs))

@@ -1,0 +1,118 @@
+"""Bring a repository's issues in line with a night."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from functools import reduce
+from typing import Literal
+
+from msgspec import Struct
+
+from torchrepro.report.digest import BlamedCommit
+from torchrepro.report.issues.body import TrackedCulprit, body_of, commit_in, read_body, title_of
+from torchrepro.report.issues.github import Issue, IssueClient
+from torchrepro.report.issues.progress import JobEvidence, after_night, first_state, joined
+from torchrepro.report.model import Report
+from torchrepro.util.errors import UsageError
+from torchrepro.workspace.context import Context
+
+Action = Literal["opened", "updated", "closed", "reopened", "unchanged", "duplicate"]
+# A closed issue is looked for this far back from the night on which its culprit first showed.
+_LOOK_BACK = timedelta(days=30)
+
+
+class FiledIssue(Struct, frozen=True):
+    commit: str
+    number: int
+    url: str
+    action: Action
+
+
+def file_issues(context: Context, report: Report, repository: str) -> Iterator[FiledIssue]:
+    """Yields each as it is done, so that an error hides none of them."""
+    night = []
+    for run, _ in report.jobs:
+        if run.is_missing or run.record.is_build or run.record.purpose != "ci":
+            continue
+        upstream = (run.record.upstream or "").lower().rstrip("/").removesuffix(".git")
+        if upstream.replace(":", "/").endswith(f"/{repository.lower()}"):
+            raise UsageError(f"{repository} is the upstream, where nothing is filed.", "Name a repository of your own.")
+        if doubts := run.provenance.doubts():
+            context.progress.warn(f"Run {run.record.id} {doubts[0]}, so it opens and closes no issue.")
+        else:
+            night.append(JobEvidence(context, run))
+    client = IssueClient(repository, context.options.config_dir)
+    if night:
+        runs = [evidence.run for evidence in night]
+        culprits = [commit for commit in report.digest.culprits if any(test.run in runs for test in commit.tests)]
+        yield from _Tracker(context, client, night, {commit.blame.commit: commit for commit in culprits}).update()
+
+
+def _by_commit(issues: Iterable[Issue]) -> dict[str, list[Issue]]:
+    """Ours, the oldest first. No label marks them, since people remove labels and GitHub drops them in silence."""
+    found = defaultdict(list)
+    for issue in sorted({issue.number: issue for issue in issues}.values(), key=lambda issue: issue.number):
+        if issue.is_from_inside and (commit := commit_in(issue.body)):
+            found[commit].append(issue)
+    return dict(found)
+
+
+@dataclass(frozen=True)
+class _Tracker:
+    context: Context
+    client: IssueClient
+    night: list[JobEvidence]
+    culprits: dict[str, BlamedCommit]
+
+    def update(self) -> Iterator[FiledIssue]:
+        issues = _by_commit(self.client.issues(state="open"))
+        if lacking := [commit for commit in self.culprits if commit not in issues]:
+            issues = self._closed(lacking) | issues
+        for commit, own in issues.items():
+            yield from self._update(commit, own)
+        opened = []
+        for commit in (commit for commit in lacking if commit not in issues):
+            state = after_night(first_state(self.culprits[commit]), self.night, self.culprits[commit])
+            opened.append(issue := self.client.write(None, title=title_of(state), body=body_of(state)))
+            yield FiledIssue(commit, issue.number, issue.html_url, "opened")
+        if opened:  # Another platform's report may have opened the same at the same moment.
+            for commit, own in _by_commit([*opened, *self.client.issues(state="open")]).items():
+                yield from self._update(commit, own) if own[1:] else ()
+
+    def _closed(self, commits: list[str]) -> dict[str, list[Issue]]:
+        first = min(test.answer.since for commit in commits for test in self.culprits[commit].tests)
+        since = datetime.strptime(first[:8], "%Y%m%d").replace(tzinfo=UTC) - _LOOK_BACK
+        closed = _by_commit(self.client.issues(state="closed", since=f"{since:%Y-%m-%dT%H:%M:%SZ}"))
+        return {commit: own[:1] for commit, own in closed.items() if commit in commits}
+
+    def _update(self, commit: str, issues: list[Issue]) -> Iterator[FiledIssue]:
+        issue, *duplicates = issues
+        culprit, listed = self.culprits.get(commit), read_body(issue.body)
+        if listed and not (culprit or duplicates) and after_night(listed, self.night, None) == listed:
+            return
+        issue = self.client.read(issue.number)  # As late as can be, since each platform's report writes the same body.
+        if (before := read_body(issue.body)) is None:
+            self.context.progress.warn(
+                f"The first line of {issue.html_url} is damaged or from a newer torchrepro, so it is left as it is."
+            )
+            return
+        state = reduce(joined, filter(None, (read_body(other.body) for other in duplicates)), before)
+        state = after_night(state, self.night, culprit)
+        yield self._write(issue, before, state)
+        for other in duplicates:
+            body = f"Duplicate of #{issue.number}"
+            self.client.write(other.number, body=body, state="closed", state_reason="not_planned")
+            yield FiledIssue(commit, other.number, other.html_url, "duplicate")
+
+    def _write(self, issue: Issue, before: TrackedCulprit, state: TrackedCulprit) -> FiledIssue:
+        """Only a change in the tests opens or closes it, so what a person has closed or reopened stays so."""
+        action: Action = "unchanged" if state == before else "updated"
+        fields = {}
+        if issue.state == "open" and before.is_failing and not state.is_failing:
+            action, fields = "closed", {"state": "closed", "state_reason": "completed"}
+        elif issue.state == "closed" and state.is_failing and not before.is_failing:
+            action, fields = "reopened", {"state": "open", "state_reason": "reopened"}
+        if state != before:
+            self.client.write(issue.number, body=body_of(state), **fields)
+        return FiledIssue(state.commit, issue.number, issue.html_url, action)
