@@ -1,6 +1,7 @@
 import pytest
 
 from torchrepro.config.loader import DATA_ROOT, load_config
+from torchrepro.images.labels import moving_tags
 from torchrepro.selection.tiers import categories_of, select_tier
 from torchrepro.util.errors import UsageError
 
@@ -152,3 +153,11 @@ def test_a_category_cannot_have_a_name_that_means_something_else(load, tmp_path,
     (tmp_path / "suites/own.yml").write_text(f"categories:\n  {name}: {{critical: [test_nn]}}")
     with pytest.raises(UsageError, match=f"(?s)own.yml:2: categories: '{name}' is not valid.*Rename"):
         load("extends: sample\nsuite: own")
+
+
+def test_old_tags_belong_to_the_tag_that_replaced_them(tmp_path):
+    (tmp_path / "platforms").mkdir()
+    (tmp_path / "platforms/mine.yml").write_text('{extends: cpu, image: {tag: "mine_{sha7}"}}')
+    prefix = "rhel9_6_pytorch_nightly_main_gitaaaaaaa"
+    assert moving_tags(load_config("cpu"), "a" * 40) == [f"{prefix}_cpu", f"{prefix}_cpu_experimental"]
+    assert moving_tags(load_config("mine", tmp_path), "a" * 40) == ["mine_aaaaaaa"]

@@ -32,6 +32,7 @@ def test_the_job_names_are_those_of_the_old_system():
     prefix = "linux-rhel9.6-cuda13.0-py3.12-gcc11-x86_64"
     names = [job_name(load_config("cuda"), category) for category in ("build", "sgpu")]
     assert names == [f"{prefix} / build", f"{prefix} / test (sgpu, linux.rhel96)"]
+    assert job_name(load_config("cpu"), "cpu") == "linux-rhel9.6-cpu-py3.12-x86_64 / test (cpu, linux.rhel96-cpu)"
 
 
 def test_each_job_sends_its_conclusion_times_and_counts_and_a_skipped_one_nothing(machine, crcr):
@@ -78,6 +79,13 @@ def test_a_result_that_is_not_known_is_never_guessed(machine, crcr, records, exp
         write_run(machine.home / "runs", {"a": "passed"}, **attempt(1, 11), **fields)
     machine.run("report", "actions-7", "--category=cpu", "--hud", "--fail-on-error", code=3)
     assert [row[0] for row in rows(crcr)] == expected
+
+
+def test_a_shard_of_an_earlier_build_does_not_fill_in_for_one_that_left_no_record(machine, crcr):
+    write_run(machine.home / "runs", {"b": "passed"}, shard=(2, 2), plan="old", **attempt(1, 12))
+    write_run(machine.home / "runs", {"a": "passed"}, shard=(1, 2), plan="new", **attempt(2, 21))
+    assert "lacks the record of a shard" in machine.run("report", "actions-7", "--hud").stderr
+    assert rows(crcr) == []
 
 
 def test_each_attempt_has_a_row_that_links_to_the_shard_that_failed(machine, crcr):

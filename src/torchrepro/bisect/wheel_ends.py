@@ -2,7 +2,7 @@
 
 from torchrepro.bisect.commits.nights import published_nights
 from torchrepro.bisect.commits.stored_images import End
-from torchrepro.images.labels import moving_tag
+from torchrepro.images.labels import moving_tags
 from torchrepro.images.stored import StoredCommitImage
 from torchrepro.util.errors import UsageError
 from torchrepro.workspace.context import Context
@@ -20,7 +20,8 @@ def place_among_nights(context: Context, end: End) -> tuple[str, int]:
 def _has_image(context: Context, end: End) -> bool:
     if StoredCommitImage(context, end.sha, night=end.night).on_this_host():
         return True
-    return bool(not end.night and context.registry and moving_tag(context.config, end.sha) in context.registry.tags)
+    registry = None if end.night else context.registry
+    return bool(registry and registry.tags.intersection(moving_tags(context.config, end.sha)))
 
 
 def _has_wheel(context: Context, end: End) -> bool:

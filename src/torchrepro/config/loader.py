@@ -199,5 +199,7 @@ def _merge(base: Any, override: Any) -> Any:
     if isinstance(base, dict) and isinstance(override, dict):
         if "command" in override and "incremental" in base:  # It is a shortcut for one build command only.
             base = base | {"incremental": ()}
+        if "tag" in override and "old_tags" in base:  # A platform with a tag of its own has other images.
+            base = base | {"old_tags": ()}
         return base | {key: _merge(base.get(key), value) for key, value in override.items()}
     return override

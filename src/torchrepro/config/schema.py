@@ -45,6 +45,7 @@ class Section(Struct, frozen=True, kw_only=True):
 class ImageNames(Section, frozen=True):
     local: LocalImage
     tag: Tag
+    old_tags: tuple[Tag, ...] = ()  # Looked for, and never pushed.
 
 
 class Toolchain(Section, frozen=True):

@@ -45,6 +45,11 @@ def moving_tag(config: Config, sha: str) -> str:
     return _filled(config.platform.image.tag, sha)
 
 
+def moving_tags(config: Config, sha: str) -> list[str]:
+    """Today's, then those that older images may have."""
+    return [moving_tag(config, sha), *(_filled(template, sha) for template in config.platform.image.old_tags)]
+
+
 def fixed_tag(config: Config, sha: str, image_id: str) -> str:
     """Registries collect an image when its last tag moves on. This one never does."""
     return f"{config.name}-{sha}-{image_id[:12]}"

@@ -5,7 +5,7 @@ from functools import cached_property
 from torchrepro.config.loader import load_config
 from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.images.compile import BuildSource
-from torchrepro.images.labels import COMMIT_LABEL, RECIPE_LABEL, moving_tag, recipe_label
+from torchrepro.images.labels import COMMIT_LABEL, RECIPE_LABEL, moving_tags, recipe_label
 from torchrepro.images.overlay import overlay
 from torchrepro.images.stored import StoredCommitImage
 from torchrepro.model.listing import local_listings
@@ -58,7 +58,7 @@ class OverlaidImage(BuildSource):
         known |= {night.source for night in mirror.nightlies()}
         tags = set(context.registry.tags if context.registry else ())
         ancestors = mirror.git("rev-list", f"--max-count={_ANCESTORS}", sha).split()[1:]
-        stored = [old for old in ancestors if old in known or moving_tag(trusted, old) in tags]
+        stored = [old for old in ancestors if old in known or tags.intersection(moving_tags(trusted, old))]
         inputs = context.build_inputs(sha)
         for old in stored[:_MAX_TRIED]:
             if inputs.among(mirror.diff(old, sha), old, sha):

@@ -8,7 +8,7 @@ from torchrepro.config.loader import Config
 from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.engine.registry import Registry
 from torchrepro.images.contents import inspect
-from torchrepro.images.labels import COMMIT_LABEL, fixed_tag, local_ref, moving_tag, recipe_detail
+from torchrepro.images.labels import COMMIT_LABEL, fixed_tag, local_ref, moving_tags, recipe_detail
 from torchrepro.images.source import ImageSource
 from torchrepro.images.wheel_index import night_of
 from torchrepro.model.listing import local_listings
@@ -47,7 +47,8 @@ class StoredCommitImage(ImageSource):
         return local_ref(self.config or self.context.config, self.sha)
 
     def obtain(self) -> Image | None:
-        return self.on_this_host() or self._from_registry()
+        tags = moving_tags(self.context.config, self.sha)
+        return self.on_this_host() or next(filter(None, map(self._from_registry, tags)), None)
 
     def on_this_host(self) -> Image | None:
         context = self.context
@@ -82,11 +83,11 @@ class StoredCommitImage(ImageSource):
                         return image
         return None
 
-    def _from_registry(self) -> Image | None:
+    def _from_registry(self, tag: str) -> Image | None:
         context, registry = self.context, self.context.registry
         if registry is None:
             return None
-        remote = f"{registry.repository}:{moving_tag(context.config, self.sha)}"
+        remote = f"{registry.repository}:{tag}"
         if (image := pull(context, registry, remote)) is None:
             return None
         commit = image.labels.get(COMMIT_LABEL) or inspect(context, image, remote).commit

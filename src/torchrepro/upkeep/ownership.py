@@ -8,7 +8,7 @@ from functools import cache
 from torchrepro.config.loader import Config, load_config
 from torchrepro.engine.base import KIND_LABEL
 from torchrepro.engine.inventory import Container, Store, StoredImage
-from torchrepro.images.labels import COMMIT_LABEL, PLATFORM_LABEL, fixed_tag, local_ref, moving_tag
+from torchrepro.images.labels import COMMIT_LABEL, PLATFORM_LABEL, fixed_tag, local_ref, moving_tags
 from torchrepro.util.errors import UsageError
 
 _KINDS = ("toolchain", "commit", "overlay", "record")
@@ -31,7 +31,7 @@ def _is_our_name(name: str, image: StoredImage, recorded: Collection[str]) -> bo
     sha, config = image.labels.get(COMMIT_LABEL), _shipped(image.labels.get(PLATFORM_LABEL, ""))
     if not (sha and config):
         return False
-    pushed = (moving_tag(config, sha), fixed_tag(config, sha, image.id))
+    pushed = (*moving_tags(config, sha), fixed_tag(config, sha, image.id))
     return name == local_ref(config, sha) or (is_remote and name.rpartition(":")[2] in pushed)
 
 

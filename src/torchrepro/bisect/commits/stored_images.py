@@ -9,7 +9,7 @@ from torchrepro.bisect.commits.nights import PublishedImage, published_nights
 from torchrepro.bisect.journal import E, Journal
 from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.images.build import NewlyBuiltImage
-from torchrepro.images.labels import COMMIT_LABEL, moving_tag
+from torchrepro.images.labels import COMMIT_LABEL, moving_tags
 from torchrepro.images.source import BuildFailed, ImageSource, first_image
 from torchrepro.images.stored import NamedImage, RecordedImage, StoredCommitImage
 from torchrepro.model.listing import Rank, local_listings
@@ -102,7 +102,7 @@ class StoredImages:
         return {
             sha
             for sha in commits
-            if moving_tag(context.config, sha) in tags
+            if tags.intersection(moving_tags(context.config, sha))
             or sha in (self.pushed or ())
             or (sha in self._ever_built and self.on_this_host(sha))
             or self._is_published(sha)
