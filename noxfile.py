@@ -126,6 +126,12 @@ def receive(session: nox.Session) -> None:
     run(session, "receive")
 
 
+@nox.session(tags=["workflow"], venv_backend="none", default=False)
+def gc(session: nox.Session) -> None:
+    """Free disk space that torchrepro uses."""
+    run(session, "gc")
+
+
 checks.register()
 relay_zip.register()
 add_cell_sessions(Path(bootstrap.invoked_from()))

@@ -1,2 +1,2 @@
 self-hosted-runner:
-  labels: [linux.rhel96, linux.rhel96-rocm]
+  labels: [linux.rhel96, linux.rhel96-cpu, linux.rhel96-rocm]

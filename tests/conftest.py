@@ -2,8 +2,10 @@ import importlib.metadata
 import json
 import os
 import shutil
+import threading
 import zipfile
 from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,7 +14,7 @@ from filelock import FileLock
 from hypothesis import settings
 
 import awkward as awkward_files
-from lab import Machine, Upstream, lacking, serve_registry
+from lab import WEBHOOK_SECRET, Machine, Upstream, lacking, serve_registry
 from quay_server import serve_quay
 from torchrepro.engine.podman import why_unusable
 from torchrepro.sample import BASE_IMAGE, write_sample
@@ -169,3 +171,21 @@ def wheels(tmp_path_factory):
                 if ".." not in file.parts and file.suffix != ".pyc" and not is_spare:  # Those take long to install.
                     wheel.write(file.locate(), str(file))
     return folder
+
+
+@pytest.fixture
+def webhook(machine):
+    hook = SimpleNamespace(posts=[], statuses=[])
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            hook.posts.append(self.rfile.read(int(self.headers["Content-Length"])).decode())
+            self.send_response(hook.statuses.pop(0) if hook.statuses else 200, self.path)
+            self.send_header("Location", self.path)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        hook.url = machine.env["TORCHREPRO_WEBHOOK_URL"] = f"http://127.0.0.1:{server.server_port}/{WEBHOOK_SECRET}"
+        yield hook
+        server.shutdown()

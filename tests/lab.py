@@ -27,6 +27,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 TORCHREPRO = (sys.executable, "-m", "torchrepro")
 NOX = (sys.executable, "-m", "nox", "-f", str(ROOT / "noxfile.py"))
 INVOKE = (sys.executable, "-m", "invoke")
+WEBHOOK_SECRET = "s3cret-path"
 _NOT_INHERITED = ("GITHUB_", "ACTIONS_", "QUAY_", "RHEL_", "TORCHREPRO_", "CUDA_", "NVIDIA_", "HIP_", "ROCR_")
 
 

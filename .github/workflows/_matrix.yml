@@ -68,9 +68,17 @@ jobs:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
+      - &gc
+        name: Free disk space
+        continue-on-error: true
+        run: exec scripts/nox -s gc -- "--older-than=$OLDER_THAN" ${MAX_SIZE:+"--max-size=$MAX_SIZE"}
+        env:
+          OLDER_THAN: ${{ vars.TORCHREPRO_GC_OLDER_THAN || '14d' }}
+          MAX_SIZE: ${{ vars.TORCHREPRO_GC_MAX_SIZE }}
       - name: Build
         run: exec scripts/nox -s build -- "--sha=$SHA" --output wheel
         env:
+          CHECK_RUN_ID: ${{ job.check_run_id }}
           SHA: ${{ needs.expand.outputs.sha }}
       - name: Upload the wheel
         uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
@@ -112,6 +120,7 @@ jobs:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
+      - *gc
       - name: Download the wheel
         if: matrix.job.build
         uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
@@ -121,6 +130,7 @@ jobs:
       - name: Install the wheel and test
         run: exec scripts/nox -s build "tests-$CATEGORY" -- "--sha=$SHA" ${BUILT:+--wheel=wheel} "--tier=$TIER" "--shard=$SHARD" --fresh --allow-skip
         env:
+          CHECK_RUN_ID: ${{ job.check_run_id }}
           SHA: ${{ needs.expand.outputs.sha }}
           BUILT: ${{ matrix.job.build }}
           TIER: ${{ inputs.tier || 'nightly' }}

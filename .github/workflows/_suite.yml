@@ -41,6 +41,12 @@ jobs:
           repository: ${{ vars.TORCHREPRO_REPOSITORY || github.repository }}
           ref: ${{ vars.TORCHREPRO_REF }}
           persist-credentials: false
+      - name: Free disk space
+        continue-on-error: true
+        run: exec scripts/nox -s gc -- "--older-than=$OLDER_THAN" ${MAX_SIZE:+"--max-size=$MAX_SIZE"}
+        env:
+          OLDER_THAN: ${{ vars.TORCHREPRO_GC_OLDER_THAN || '14d' }}
+          MAX_SIZE: ${{ vars.TORCHREPRO_GC_MAX_SIZE }}
       - name: Install PyTorch and test
         run: exec scripts/nox -s nightly -- "--suite=$SUITE" "--categories=$CATEGORY" "--tier=$TIER" "--artifact-run=$RUN"
         env:

@@ -30,6 +30,7 @@ jobs:
     permissions:
       contents: read
       id-token: write # The HUD knows us by an OIDC token.
+      issues: write # Only the summary job takes it, for TORCHREPRO_FILE_ISSUES.
     with:
       platform: ${{ vars.TORCHREPRO_ROCM_PLATFORM || 'rocm' }}
       runner: linux.rhel96-rocm
@@ -44,3 +45,5 @@ jobs:
       RHEL_SUBSCRIPTION_ORG_ID: ${{ secrets.RHEL_SUBSCRIPTION_ORG_ID }}
       QUAY_USERNAME: ${{ secrets.QUAY_USERNAME }}
       QUAY_PASSWORD: ${{ secrets.QUAY_PASSWORD }}
+      TORCHREPRO_SMTP_PASSWORD: ${{ secrets.TORCHREPRO_SMTP_PASSWORD }}
+      TORCHREPRO_WEBHOOK_URL: ${{ secrets.TORCHREPRO_WEBHOOK_URL }}

@@ -8,11 +8,18 @@ on:
         description: A run id, actions-<workflow run id>, or a commit
         type: string
         required: true
+      correct:
+        description: Take the place of a wrong result that the HUD already has
+        type: boolean
+        default: false
+      platform:
+        description: The lane's platform, such as cpu (empty for the CUDA lane)
+        type: string
 
 permissions: {}
 
 env:
-  TORCHREPRO_PLATFORM: ${{ vars.TORCHREPRO_PLATFORM || 'cuda' }}
+  TORCHREPRO_PLATFORM: ${{ inputs.platform || vars.TORCHREPRO_PLATFORM || 'cuda' }}
   TORCHREPRO_REGISTRY: ${{ vars.TORCHREPRO_REGISTRY }}
   TORCHREPRO_UPSTREAM: ${{ vars.TORCHREPRO_UPSTREAM }}
   TORCHREPRO_CONFIG_DIR: ${{ vars.TORCHREPRO_CONFIG_DIR }}
@@ -30,8 +37,10 @@ jobs:
         with:
           persist-credentials: false
       - name: Report
-        run: exec scripts/nox -s report -- --hud -- "$RUN"
+        run: exec scripts/nox -s report -- --hud ${CORRECT:+--correct} -- "$RUN"
         env:
+          CHECK_RUN_ID: ${{ job.check_run_id }}
+          CORRECT: ${{ inputs.correct && 'yes' || '' }}
           RUN: ${{ inputs.run }}
           QUAY_USERNAME: ${{ secrets.QUAY_USERNAME }}
           QUAY_PASSWORD: ${{ secrets.QUAY_PASSWORD }}

@@ -37,6 +37,12 @@ jobs:
         run: exec scripts/nox -s announce
         env:
           CHECK_RUN_ID: ${{ job.check_run_id }}
+      - name: Free disk space
+        continue-on-error: true
+        run: exec scripts/nox -s gc -- "--older-than=$OLDER_THAN" ${MAX_SIZE:+"--max-size=$MAX_SIZE"}
+        env:
+          OLDER_THAN: ${{ vars.TORCHREPRO_GC_OLDER_THAN || '14d' }}
+          MAX_SIZE: ${{ vars.TORCHREPRO_GC_MAX_SIZE }}
       - name: Build and check
         if: ${{ !cancelled() }}
         run: exec scripts/nox -s build sanity -- --untrusted "--sha=$SHA"

@@ -5,15 +5,13 @@ import email.policy
 import json
 import ssl
 import subprocess
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
 import pytest
 from aiosmtpd.controller import Controller
 from aiosmtpd.smtp import AuthResult
 
-from lab import NOX, case_file, free_port
+from lab import NOX, WEBHOOK_SECRET, case_file, free_port
 from records import write_run
 from torchrepro.model.record import WorkflowRun
 from torchrepro.report.model import Report
@@ -21,27 +19,8 @@ from torchrepro.report.notify import delivery
 from torchrepro.report.notify.notice import Notice, for_slack, for_teams
 from torchrepro.util.errors import Conclusion, UsageError
 
-SECRET = "s3cret-path"
 LOGIN = {"TORCHREPRO_SMTP_USERNAME": "ci", "TORCHREPRO_SMTP_PASSWORD": "pa55word"}
 SLACK = ("--notify-webhook", "--webhook-format", "slack")
-
-
-@pytest.fixture
-def webhook(machine):
-    hook = SimpleNamespace(posts=[], statuses=[])
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            hook.posts.append(self.rfile.read(int(self.headers["Content-Length"])).decode())
-            self.send_response(hook.statuses.pop(0) if hook.statuses else 200, self.path)
-            self.send_header("Location", self.path)
-            self.end_headers()
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
-        hook.url = machine.env["TORCHREPRO_WEBHOOK_URL"] = f"http://127.0.0.1:{server.server_port}/{SECRET}"
-        yield hook
-        server.shutdown()
 
 
 @pytest.fixture
@@ -102,7 +81,7 @@ def test_a_red_night_of_the_sample_reaches_both(podman, machine, sample, smtp, w
     for text in (message.get_content(), "\n".join(block["inlines"][0]["text"] for block in card["body"])):
         assert all(part in text for part in (message["Subject"], record["reproduce"], record["failures"][0]["id"]))
     stored = [path.read_bytes() for path in machine.home.glob("runs/**/*") if path.is_file()]
-    assert SECRET.encode() not in b"".join([done.output.encode(), *stored])
+    assert WEBHOOK_SECRET.encode() not in b"".join([done.output.encode(), *stored])
 
 
 @pytest.mark.parametrize("security", ["starttls", "tls"])
@@ -140,16 +119,19 @@ def test_failures_only_warn_and_keep_the_url_secret(machine, webhook):
         "HTTP 404": SLACK,
         "HTTP 302": SLACK,
         "--webhook-format": ["--notify-webhook"],
-        "ConnectionRefusedError": [*SLACK, "--notify-webhook", f"http://127.0.0.1:{free_port()}/{SECRET}"],
-        "InvalidURL": [*SLACK, "--notify-webhook", f"http://127.0.0.1:{SECRET}/"],
+        "ConnectionRefusedError": [*SLACK, "--notify-webhook", f"http://127.0.0.1:{free_port()}/{WEBHOOK_SECRET}"],
+        "InvalidURL": [*SLACK, "--notify-webhook", f"http://127.0.0.1:{WEBHOOK_SECRET}/"],
         "TORCHREPRO_SMTP_SERVER": ["--notify-email", "a@example.invalid"],
     }.items():
         done = machine.run("report", "--json", *options)
         assert (done.json["conclusion"], *done.json["notifications"].values()) == ("success", "failed")
         assert words in done.stderr
-        assert SECRET not in done.output
+        assert WEBHOOK_SECRET not in done.output
     assert len(webhook.posts) == 3
-    assert SECRET not in machine.run("report", "--json", "--notify-webhook", f"htp:/{SECRET}", code=2).output
+    assert (
+        WEBHOOK_SECRET
+        not in machine.run("report", "--json", "--notify-webhook", f"htp:/{WEBHOOK_SECRET}", code=2).output
+    )
     machine.run("report", "--notify-email", "a@example.invalid\nBcc: b@example.invalid", code=2)
     machine.run("report", "--notify-on", "always", code=2)
 

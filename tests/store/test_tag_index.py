@@ -72,6 +72,19 @@ def test_the_list_is_asked_only_for_what_the_index_lacks_and_a_deleted_run_is_pa
         assert runner().inspect("triage", newer)["run"] == newer
 
 
+def test_an_image_is_found_under_an_old_tag_and_by_its_digest_alone(runner, quay, upstream):
+    sha, before, after = upstream.commit(), runner(), runner()
+    before.upstream = after.upstream = upstream.path
+    before.configure(image={"tag": "old_{sha7}"})
+    image = before.inspect("build", "--sha", sha, "--push")["image"]
+    before.podman("untag", image["id"])
+    select = ("select", "--category=cpu", "--push")
+    assert "There is no sample image" in after.run(*select, "--sha", sha, code=2).stderr
+    assert after.inspect(*select, f"--image=@{image['digest']}")["sha"] == sha
+    after.configure(image={"old_tags": ["old_{sha7}"]})
+    assert after.inspect(*select, "--sha", sha)["checked"]
+
+
 def test_a_build_that_pushes_nothing_needs_no_login(runner, sample, quay):
     quay.hides_absent_repositories = True
     assert runner().inspect("build", "--sha", sample.nights[-2])["conclusion"] == "success"

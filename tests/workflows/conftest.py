@@ -6,22 +6,28 @@ import shutil
 from dataclasses import dataclass, field
 
 import pytest
+import yaml
 
 from crcr_server import serve_crcr
 from lab import ROOT, Upstream, lacking
 
+LABELS = ("linux.rhel96", "linux.rhel96-cpu", "linux.rhel96-rocm", "ubuntu-latest")
 ACT = (
     *("act", "--json", "--action-offline-mode", "--no-cache-server", "--artifact-server-addr=127.0.0.1"),
-    *(
-        "--container-daemon-socket=-",
-        "--platform=linux.rhel96=-self-hosted",
-        "--platform=linux.rhel96-rocm=-self-hosted",
-    ),
+    "--container-daemon-socket=-",
+    *(f"--platform={label}=-self-hosted" for label in LABELS),
 )
 # Every job gets a new workspace. Calling this checkout's script from it saves a pinned environment for each.
-NOX = f"""#!/bin/sh
-[ -z "$RUNNERS" ] || export TORCHREPRO_HOME="$RUNNERS/$(pwd | cksum | cut -d' ' -f1)"
-exec '{ROOT}/scripts/nox' "$@"
+# Jobs take turns on the runners. act gives a job no id, so its workspace has to make one.
+NOX = f"""#!/bin/bash
+job=$(pwd | cksum | cut -d' ' -f1)
+[ -z "${{CHECK_RUN_ID+declared}}" ] || export CHECK_RUN_ID=$job
+flock "$RUNNERS" sh -c 'grep -qsx $0 "$RUNNERS/jobs" || echo $0 >>"$RUNNERS/jobs"' "$job"
+export TORCHREPRO_HOME="$RUNNERS/$(($(grep -nx "$job" "$RUNNERS/jobs" | cut -d: -f1) % RUNNER_COUNT))"
+[ -n "$SECRET" ] || exec '{ROOT}/scripts/nox' "$@"
+'{ROOT}/scripts/nox' "$@" || exit
+# GitHub's runner drops an output that holds a secret.
+sed -i "/$SECRET/d" "$GITHUB_OUTPUT"
 """
 UPLOAD = """
 name: Stand-in for upload-artifact
@@ -42,6 +48,7 @@ class WorkflowRun:
     log: str = ""
     jobs: dict = field(default_factory=dict)  # By the name that GitHub would show, of those that ran.
     summaries: dict = field(default_factory=dict)
+    outputs: dict = field(default_factory=dict)  # Of all steps.
 
 
 class Actions:
@@ -61,7 +68,11 @@ class Actions:
         git.git("init", "--quiet", "--initial-branch=main")
         git.commit()
         machine.env |= crcr.env | {"ACT_DISABLE_VERSION_CHECK": "1", "ARTIFACTS": str(self.artifacts)}
+        machine.env |= {"RUNNERS": str(machine.path / "runners"), "RUNNER_COUNT": "2"}
+        (machine.path / "runners").mkdir()
+        self.secrets = {"GITHUB_TOKEN": "unused"}  # Else act asks the gh command for the user's own.
         self.variables = {
+            "TORCHREPRO_GC_OLDER_THAN": "3650d",  # The image store is the developer's.
             "TORCHREPRO_PLATFORM": "sample",
             "TORCHREPRO_ROCM_PLATFORM": "sample",
             "TORCHREPRO_REGISTRY": registry,
@@ -71,14 +82,14 @@ class Actions:
         }
 
     def give_each_job_its_own_state(self):
-        self.machine.env["RUNNERS"] = str(self.machine.path / "runners")
+        self.machine.env["RUNNER_COUNT"] = "1000"
 
-    def run(self, workflow, event="workflow_dispatch", payload=None, code=0, **inputs):
-        self.run_id += 1
+    def command(self, workflow, event="workflow_dispatch", payload=None, attempt=1, **inputs):
+        self.run_id += attempt == 1
         event_file = self.machine.path / "event.json"
         event_file.write_text(json.dumps(payload or {"inputs": inputs}))
         text = (ROOT / ".github/workflows/_nightly.yml").read_text()
-        done = self.machine.call(
+        return (
             *ACT,
             *self.options,
             event,
@@ -87,12 +98,23 @@ class Actions:
             f"--action-cache-path={self.machine.path / 'act'}",
             f"--local-repository={re.search(r'actions/upload-artifact@[0-9a-f]+', text)[0]}={self.stub}",
             f"--env=GITHUB_RUN_ID={self.run_id}",
+            f"--env=GITHUB_RUN_ATTEMPT={attempt}",
             "--env=GITHUB_REPOSITORY=example/ci",
-            "--secret=GITHUB_TOKEN=unused",  # Else act asks the gh command for the user's own.
+            *(f"--secret={name}={value}" for name, value in self.secrets.items()),
             *(f"--var={name}={value}" for name, value in self.variables.items()),
-            cwd=self.checkout,
-            code=None,
         )
+
+    def keep_result(self, run, job):
+        """For the next attempt. GitHub does not repeat a job that passed, and gives the others its outputs again."""
+        path = self.checkout / ".github/workflows/_nightly.yml"
+        workflow = yaml.safe_load(path.read_text().replace("\non:", "\n'on':"))
+        kept = workflow["jobs"][job]
+        kept["outputs"] = {name: run.outputs[name] for name in kept["outputs"]}
+        kept["steps"] = [{"run": "true"}]
+        path.write_text(yaml.safe_dump(workflow, sort_keys=False))
+
+    def run(self, *arguments, code=0, **options):
+        done = self.machine.call(*self.command(*arguments, **options), cwd=self.checkout, code=None)
         run = WorkflowRun(done.code)
         for line in done.output.splitlines():
             entry = json.loads(line) if line.startswith("{") else {"msg": line}
@@ -100,6 +122,8 @@ class Actions:
             run.log += f"[{job}] {entry['msg'].rstrip()}\n"
             if entry.get("jobResult") in ("success", "failure"):
                 run.jobs[job] = entry["jobResult"]
+            if entry.get("command") == "set-output":
+                run.outputs[entry["name"]] = entry["arg"]
             if entry.get("command") == "summary":
                 run.summaries[job] = run.summaries.get(job, "") + entry["content"]
         print(run.log)

@@ -23,7 +23,7 @@ def test_one_wheel_reaches_each_shard_and_the_cell_has_one_row_on_the_hud(action
     (stub := machine.path / "download").mkdir()
     (stub / "action.yml").write_text(DOWNLOAD)
     action = re.search(r"actions/download-artifact@\w+", (ROOT / ".github/workflows/_matrix.yml").read_text())[0]
-    actions.options += [f"--local-repository={action}={stub}", "--platform=ubuntu-latest=-self-hosted"]
+    actions.options += [f"--local-repository={action}={stub}"]
     actions.give_each_job_its_own_state()
     assert actions.run("windows-nightly.yml").jobs == {}
 

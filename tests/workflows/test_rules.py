@@ -15,6 +15,7 @@ WORKFLOWS = {
 JOBS = {f"{file}:{name}": job for file, workflow in WORKFLOWS.items() for name, job in workflow["jobs"].items()}
 WITH_STEPS = sorted(name for name, job in JOBS.items() if "steps" in job)
 SELF_HOSTED = [name for name in WITH_STEPS if not JOBS[name]["runs-on"].startswith("ubuntu-")]
+SUMMARY = "_nightly.yml:summary"  # It has its caller's permissions.
 PULL_REQUEST = "rhel96-build-test.yml"
 
 
@@ -26,8 +27,9 @@ def sessions(step):
 @pytest.mark.parametrize("name", WITH_STEPS)
 def test_a_job_is_bounded_and_pinned_and_takes_inputs_through_the_environment(name):
     job = JOBS[name]
-    assert WORKFLOWS[name.partition(":")[0]]["permissions"] == {}
-    assert job["permissions"].items() <= {"contents": "read", "actions": "read", "id-token": "write"}.items()
+    assert WORKFLOWS[name.partition(":")[0]].get("permissions", {}) == {}
+    assert ("permissions" in job) == (name != SUMMARY)
+    assert job.get("permissions", {}).items() <= {"contents": "read", "actions": "read", "id-token": "write"}.items()
     assert "timeout-minutes" in job
     for step in job["steps"]:
         assert "${{" not in step.get("run", "")
@@ -44,7 +46,27 @@ def test_each_working_step_is_one_nox_call_and_containers_are_always_removed(nam
     called = {session: step for step in steps for session in sessions(step)}
     if set(called) != {"report"}:
         assert called["finish"]["if"] == "always()"
-    assert ("id-token" in JOBS[name]["permissions"]) == ("--hud" in str(called.get("report")))
+    assert ("id-token" in JOBS[name].get("permissions", {})) == ("--hud" in str(called.get("report")))
+
+
+@pytest.mark.parametrize("name", SELF_HOSTED)
+def test_a_job_that_builds_or_tests_frees_disk_first_and_knows_its_id_for_the_hud(name):
+    steps = [step for step in JOBS[name]["steps"] if "run" in step]
+    for at, step in enumerate(steps):
+        if {"build", "tests-cpu", "nightly"}.intersection(sessions(step)):
+            assert [before["continue-on-error"] for before in steps[:at] if sessions(before) == ["gc"]] == ["true"]
+            if name.startswith(("_nightly", "_matrix")):
+                assert step["env"]["CHECK_RUN_ID"] == "${{ job.check_run_id }}"
+
+
+def test_a_workflow_that_has_secrets_passes_no_name_in_an_output():
+    outputs = {
+        output
+        for name, job in JOBS.items()
+        for output in job.get("outputs", ())
+        if "secrets." in str(WORKFLOWS[name.partition(":")[0]])
+    }
+    assert outputs == {"sha", "digest", "plans"}
 
 
 def test_only_the_build_step_has_the_subscription_and_pull_requests_have_no_secret():
@@ -71,6 +93,9 @@ def test_triggers_runners_and_timeouts_are_those_of_the_old_repository():
     assert inputs("crcr-nightly.yml") == {
         "sha": (None,),
         "test_categories": ("all", "all", "cpu", "inductor", "sgpu", "mgpu", "build-only"),
+        "run_scope": ("all", "all", "cpu", "cuda", "cpu-build-only", "cuda-build-only"),
+        "no_cache": ("false",),
+        "forward_to_hud": ("true",),
     }
     assert list(WORKFLOWS["crcr-nightly-rocm.yml"]["on"]) == ["workflow_dispatch"]
     assert inputs("crcr-nightly-rocm.yml") == {
@@ -80,6 +105,7 @@ def test_triggers_runners_and_timeouts_are_those_of_the_old_repository():
         "no_cache": ("true",),
     }
     assert JOBS["crcr-nightly.yml:nightly"]["with"]["runner"] == "linux.rhel96"
+    assert JOBS["crcr-nightly.yml:cpu-lane"]["with"]["runner"] == "linux.rhel96-cpu"
     assert JOBS["crcr-nightly-rocm.yml:nightly"]["with"]["runner"] == "linux.rhel96-rocm"
     hours = {
         "_nightly.yml:build": 10,

@@ -1,11 +1,14 @@
+import json
 import re
 import shlex
+import shutil
+import signal
 from collections import Counter
 
 import msgspec
 import pytest
 
-from lab import NOX, failed_ids
+from lab import NOX, case_file, failed_ids, wait_for
 from torchrepro.model.plan import Step
 
 BUILD = "linux-sample / build"
@@ -34,22 +37,30 @@ def sent_counts(actions, category):
     return {name: results[name] for name in ("passed", "failed", "skipped")}
 
 
-def summary(run, category):
-    (text,) = [text for job, text in run.summaries.items() if job.endswith(f"/{category}-report")]
+def summary(run, name):
+    (text,) = [text for job, text in run.summaries.items() if job.endswith(f"/{name}")]
     return text
 
 
-def test_a_green_nightly_runs_the_steps_of_the_local_session(actions, machine, sample, stand_in_gpus):
+def test_a_green_nightly_runs_the_steps_of_the_local_session(actions, machine, sample, stand_in_gpus, quay):
     sha, categories = sample.nights[-2], ("cpu", "inductor", "sgpu", "mgpu")
     machine.show_gpus(2)
     machine.configure(gpu={"cdi_kind": stand_in_gpus.working}, categories={"cpu": {"shards": 2}})
-    actions.give_each_job_its_own_state()
-    actions.run(NIGHTLY, sha=sha)
+    # The account's name is a secret, and a part of the image's name.
+    actions.secrets["QUAY_USERNAME"] = machine.env["SECRET"] = quay.own.rpartition("/")[2]
+    run = actions.run(NIGHTLY, sha=sha)
 
     assert actions.hud == [(BUILD, "success"), *((hud_name(category), "success") for category in categories)]
     assert {(body["event_type"], body["delivery_id"]) for body in actions.crcr.stored} == {("nightly", sha)}
+    assert list(actions.crcr.page(sha).values()) == ["success"] * 5
     shards = actions.records("cpu")
     assert [bool(steps(shard)) for shard in shards] == [True, True]
+    job_ids = {body["workflow"]["check_run_id"] for body in actions.crcr.stored}
+    assert (
+        len(job_ids & {record["workflow_run"]["job_id"] for name in categories for record in actions.records(name)})
+        == 4
+    )
+    assert "Nothing was removed" in run.log
 
     registry = f"--registry={actions.variables['TORCHREPRO_REGISTRY']}"
     local = machine.call(*NOX, "-s", "tests-cpu", "--", *machine.options, registry, f"--sha={sha}", "--fresh", "--json")
@@ -57,11 +68,11 @@ def test_a_green_nightly_runs_the_steps_of_the_local_session(actions, machine, s
     assert sent_counts(actions, "cpu") == counts(local.json)
 
 
-def test_a_red_category_is_reported_and_triaged_and_does_not_stop_the_next(
-    actions, machine, sample, new_machine, registry_server
-):
+def test_a_red_night_is_reported_and_arrives_with_its_culprits(actions, machine, sample, new_machine, quay, webhook):
     machine.configure(default_categories=["cpu", "inductor"], categories={"cpu": {"shards": 2}})
     machine.test(sample.nights[-2], "--push", f"--registry={actions.variables['TORCHREPRO_REGISTRY']}")
+    actions.secrets["TORCHREPRO_WEBHOOK_URL"] = machine.env.pop("TORCHREPRO_WEBHOOK_URL")
+    actions.variables |= {"TORCHREPRO_INVESTIGATE": "true", "TORCHREPRO_WEBHOOK_FORMAT": "slack"}
     run = actions.run(NIGHTLY, event="schedule", code=1)
 
     assert actions.hud == [(BUILD, "success"), (hud_name("cpu"), "failure"), (hud_name("inductor"), "success")]
@@ -69,14 +80,18 @@ def test_a_red_category_is_reported_and_triaged_and_does_not_stop_the_next(
     shards = actions.records("cpu")
     failures = [test for shard in shards for test in failed_ids(shard)]
     assert sent_counts(actions, "cpu") == counts(*shards) | {"failed": len(failures)}
-    text = summary(run, "cpu")
+    text = summary(run, "cpu-report")
     assert [test for test in failures if test not in text] == []
     assert f"New failures ({len(failures)})" in text
     assert f"Commits since ` {sample.nights[-2][:12]}" in text
 
+    (notification,) = webhook.posts
+    for told in (summary(run, "summary"), notification):
+        assert [commit for commit in sample.culprits.values() if commit[:12] not in told.split("scripts/")[0]] == []
+
     # The command to paste repeats all the shards, on a machine that has only the registry.
     (command,) = re.findall(r"^scripts/nox (-s tests-cpu .*)", text, re.MULTILINE)
-    again = new_machine(**registry_server.env).call(*NOX, *shlex.split(command), "--json", code=1).json
+    again = new_machine(**quay.env).call(*NOX, *shlex.split(command), "--json", code=1).json
     assert steps(again) == steps(*shards)
 
 
@@ -95,8 +110,70 @@ def test_a_failed_build_is_reported_and_nothing_is_tested(actions, upstream):
     run = actions.run(NIGHTLY, sha=sha, code=1)
 
     assert actions.hud == [(BUILD, "failure")]
-    assert [job.rpartition("/")[2] for job in run.jobs] == ["build"]
+    assert [job.rpartition("/")[2] for job in run.jobs] == ["build", "summary"]
     assert [record["conclusion"] for record in actions.records("build")] == ["failure"]
+
+
+def test_a_cancelled_night_ends_as_cancelled_and_leaves_no_container(actions, machine, upstream):
+    waits = case_file("def test_a(self):\n    time.sleep(300)")
+    sha = upstream.commit({"test/test_wait.py": waits})
+    actions.variables["TORCHREPRO_UPSTREAM"] = upstream.path
+    machine.configure(default_categories=["cpu", "inductor"], categories={"cpu": {"critical": ["test_wait"]}})
+    with machine.started(*actions.command(NIGHTLY, sha=sha), cwd=actions.checkout) as act:
+        logs = "runners/*/runs/*/logs/*test_wait*"
+        wait_for(lambda: any(log.stat().st_size for log in machine.path.glob(logs)), 500)
+        act.send_signal(signal.SIGINT)
+        act.wait(300)
+    print((machine.path / "output.txt").read_text())
+    (record,) = actions.records("cpu")
+    assert (record["conclusion"], machine.containers(record)) == ("cancelled", [])
+    assert actions.crcr.page(sha) == {BUILD: "success", hud_name("cpu"): "cancelled"}
+
+
+def test_a_job_that_is_run_again_takes_the_place_of_its_first_attempt(actions, machine, sample):
+    sha = sample.nights[-2]
+    machine.configure(default_categories=["cpu"], categories={"cpu": {"critical": ["test_nn"]}})
+    machine.program(
+        "podman", f'case "$*" in *run_test.py*test_nn*) exit 125;; esac; exec {shutil.which("podman")} "$@"'
+    )
+    first = actions.run(NIGHTLY, sha=sha, code=1)
+    assert actions.crcr.page(sha) == {BUILD: "success", hud_name("cpu"): "failure"}
+
+    (machine.path / "bin/podman").unlink()
+    for job in ("build", "determine-tests"):
+        actions.keep_result(first, job)
+    actions.run(NIGHTLY, sha=sha, attempt=2)
+    assert actions.crcr.page(sha) == {BUILD: "success", hud_name("cpu"): "success"}
+
+    resent = actions.run("resend.yml", run=f"actions-{actions.run_id}")
+    assert ": duplicate." in resent.log
+    assert len(actions.crcr.stored) == 3
+
+
+@pytest.mark.parametrize(("dropped", "failed"), [("^sha256:", "determine-tests"), ("shards", "summary")])
+def test_an_output_that_the_runner_drops_fails_the_run(actions, machine, sample, dropped, failed):
+    machine.env["SECRET"] = dropped
+    run = actions.run(NIGHTLY, sha=sample.nights[-2], test_categories="cpu", code=1)
+    assert [job.rpartition("/")[2] for job, result in run.jobs.items() if result == "failure"] == [failed]
+    assert actions.hud == [(BUILD, "success")]
+
+
+def test_the_cpu_lane_reports_beside_the_other_under_its_own_names(actions, machine, sample):
+    lane = {
+        "extends": "sample",
+        "hud": {"name": "linux-lane", "runner": "linux.rhel96-cpu"},
+        "image": {"local": "torchrepro-lane:{sha}", "tag": "lane_{sha7}"},
+    }
+    (machine.config / "platforms/lane.yml").write_text(json.dumps(lane))
+    actions.variables |= {"TORCHREPRO_CPU_LANE": "true", "TORCHREPRO_CPU_PLATFORM": "lane"}
+    run = actions.run(NIGHTLY, sha=sample.nights[-2])
+
+    jobs = [BUILD, hud_name("inductor"), "linux-lane / build", "linux-lane / test (cpu, linux.rhel96-cpu)"]
+    assert actions.crcr.page(sample.nights[-2]) == dict.fromkeys(jobs, "success")
+    assert [record["platform"] for record in actions.records("cpu")] == ["lane"]
+    assert len(list(actions.artifacts.glob("*build*"))) == 2
+    titles = [text.partition("\n")[0] for job, text in sorted(run.summaries.items()) if job.endswith("/summary")]
+    assert [("lane" in title, "sample" in title) for title in titles] == [(True, False), (False, True)]
 
 
 def test_rocm_shows_failures_without_failing_or_telling_the_hud(actions, machine, sample):
@@ -104,7 +181,7 @@ def test_rocm_shows_failures_without_failing_or_telling_the_hud(actions, machine
     run = actions.run(ROCM, sha=sample.nights[-1], test_tier="critical", no_cache=False)
 
     assert [record["conclusion"] for record in actions.records("cpu")] == ["failure"]
-    assert "completed with failures" in summary(run, "cpu").lower()
+    assert "completed with failures" in summary(run, "cpu-report").lower()
     assert actions.hud == []
 
 

@@ -126,7 +126,7 @@ def registry(text: str) -> str:
 
 
 name = matching(r"[\w][\w.-]*", "a name")
-image = matching(r"[A-Za-z0-9][\w./:@+-]{0,500}", "an image name or id")
+image = matching(r"[A-Za-z0-9][\w./:@+-]{0,500}|@sha256:[0-9a-f]{64}", "an image name or id")
 cell = matching(r"[\w.*-]+", "a cell's name or a part of it")
 email = matching(EMAIL_PATTERN, "an e-mail address")
 webhook = matching(r"(https?://\S+)?", "an https:// URL, or no value; put RUN before this option")

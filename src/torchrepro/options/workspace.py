@@ -49,7 +49,7 @@ class WorkspaceOptions(Group):
     image: str | None = declare(
         None,
         Option(
-            "use this image as it is, and look nothing up in the registry",
+            "use this image as it is, and look nothing up in the registry; @DIGEST is one of --registry",
             "REF",
             values.image,
             Effect.REPEATED | Effect.STOPS_REPLAY,

@@ -50,7 +50,12 @@ class Context:
 
     @classmethod
     def start(cls, workspace: Workspace, options: WorkspaceOptions) -> Self:
-        return cls(workspace, options, workflow_group() or workspace.id, workspace.id)
+        context = cls(workspace, options, workflow_group() or workspace.id, workspace.id)
+        if not (options.image and options.image.startswith("@")):
+            return context
+        if context.registry is None:
+            raise UsageError("--image @DIGEST needs a registry.", "Pass --registry, or name the image in full.")
+        return context.using(replace(options, image=context.registry.repository + options.image))
 
     @property
     def home(self) -> Home:

@@ -23,7 +23,8 @@ def run(
     built = build(context, options, output.output, _is_needed(context.config, jobs))
     result, record = show_runs(context, terminal, [built], exits), built.record
     is_ready = record.conclusion == Conclusion.SUCCESS and record.image.digest
-    set_outputs(sha=record.sha, image=f"{record.image.repository}@{record.image.digest}" if is_ready else "")
+    image = f"{record.image.repository}@{record.image.digest}" if is_ready else ""
+    set_outputs(sha=record.sha, image=image, digest=image.partition("@")[2])
     return result
 
 
