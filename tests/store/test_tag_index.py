@@ -58,7 +58,7 @@ def test_the_list_is_asked_only_for_what_the_index_lacks_and_a_deleted_run_is_pa
     older = nightly.test(sha, "--push", "--fresh")["id"]
     assert quay.pages_listed == 3
     newer = nightly.test(sha, "--push", "--fresh")["id"]
-    assert runner().inspect("triage", sha)["run"] == newer
+    assert runner().test(sha)["replay_of"] == newer
     nightly.call(*TORCHREPRO, "doctor", "--platform=sample", f"--registry={quay.own}", code=None)
     assert quay.pages_listed == 3
     assert set(quay.old_tags) < registry().tags
@@ -70,6 +70,8 @@ def test_the_list_is_asked_only_for_what_the_index_lacks_and_a_deleted_run_is_pa
     for index in ("torchrepro tags", "damaged"):
         overwrite_index(registry, tmp_path, index)
         assert runner().inspect("triage", newer)["run"] == newer
+    overwrite_index(registry, tmp_path, "\n".join(["torchrepro tags", *registry().tags - {tag}]))
+    assert runner().inspect("triage", sha)["run"] == newer
 
 
 def test_an_image_is_found_under_an_old_tag_and_by_its_digest_alone(runner, quay, upstream):

@@ -21,7 +21,7 @@ from torchrepro.store.runs import Query, RunStore, by_preference
 from torchrepro.store.search import NotFound, search
 from torchrepro.upstream.mirror import PREFIX, ambiguous
 from torchrepro.util.cache import ensure_folder
-from torchrepro.util.errors import UsageError, suggest
+from torchrepro.util.errors import Conclusion, UsageError, suggest
 from torchrepro.util.paths import user_path
 from torchrepro.util.web import is_url
 from torchrepro.workspace.actions import is_workflow_group
@@ -29,6 +29,7 @@ from torchrepro.workspace.commit import resolve
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.reproduce import reproduce_line
 
+_GREEN = (Conclusion.SUCCESS, Conclusion.SKIPPED)
 _FORMS = (
     "RUN is a run id, last, a run's folder or zip, an Actions run's URL, or a commit. `torchrepro runs` lists runs."
 )
@@ -183,7 +184,11 @@ class _Lookup:
         groups = by_preference(run for run in found if self.context.options.platform or run.platform == platform)
         if not groups:
             raise NoRun(f"There is no {platform} run of commit {sha[:12]}.")
-        return self.groups.unless_damaged(self.groups.group_of(store, groups[0][0], sha))
+        jobs, registry = self.groups.group_of(store, groups[0][0], sha), store.context.registry
+        # A commit is not called green while a later run of it may be missing from the registry's index.
+        if all(job.record.conclusion in _GREEN for job in jobs) and registry and registry.list_all():
+            return self._by_commit(name)
+        return self.groups.unless_damaged(jobs)
 
     def _commit(self, name: str, tested: set[str]) -> str:
         matches = [sha for sha in tested if PREFIX.fullmatch(name.lower()) and sha.startswith(name.lower())]
