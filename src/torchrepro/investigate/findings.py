@@ -40,10 +40,11 @@ class TriagedTest(Struct, kw_only=True):
 
 
 class Cause(Struct, frozen=True):
-    """Failures with one message, numbers and addresses apart."""
+    """Failures of one kind that were raised in one place."""
 
-    message: str
+    message: str  # That of the first test.
     tests: list[str]
+    where: str = ""  # A function or an operator. Empty where the message alone joins the tests.
 
 
 class PackageChange(Struct, frozen=True):

@@ -1,13 +1,12 @@
 """Compare a run with those before it."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain, islice
 
 from torchrepro.investigate.compare import EXECUTED, Comparison
-from torchrepro.investigate.findings import KINDS, Cause, PackageChange, Triage, TriagedTest
+from torchrepro.investigate.failures.causes import group_by_cause
+from torchrepro.investigate.findings import KINDS, PackageChange, Triage, TriagedTest
 from torchrepro.investigate.known_failures import KnownFailure, load_known, reason_for
-from torchrepro.investigate.signature import headline, signature
 from torchrepro.model.record import MAX_LISTED, UNKNOWN_COMMIT, Case
 from torchrepro.model.run import Run
 from torchrepro.model.testid import test_name
@@ -103,7 +102,7 @@ def tests_that_are(context: Context, run: Run, *kinds: str) -> set[str]:
 
 def _list_tests(result: Triage, comparison: Comparison, known: Sequence[KnownFailure]) -> None:
     result.totals = dict.fromkeys(KINDS, 0)
-    causes: dict[str, list[Case]] = defaultdict(list)
+    failures: list[Case] = []
     for kind, case in chain(comparison.troubled(), comparison.gone()):
         result.totals[kind] += 1
         if result.totals[kind] > MAX_LISTED:
@@ -112,9 +111,8 @@ def _list_tests(result: Triage, comparison: Comparison, known: Sequence[KnownFai
         test.known, test.history = reason_for(case, known), comparison.history(case)
         getattr(result, kind).append(test)
         if kind in ("new", "still_failing"):
-            causes[signature(case)].append(case)
-    by_size = sorted(causes.values(), key=len, reverse=True)
-    result.causes = [Cause(headline(cases[0].message), [case.id for case in cases]) for cases in by_size]
+            failures.append(case)
+    result.causes = group_by_cause(failures)
 
 
 def package_changes(before: dict[str, str] | None, after: dict[str, str] | None) -> list[PackageChange]:

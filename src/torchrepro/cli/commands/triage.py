@@ -8,7 +8,7 @@ from rich.text import Text
 from torchrepro.cli.results import Result
 from torchrepro.cli.summary import styled
 from torchrepro.cli.terminal import MARGIN, Terminal
-from torchrepro.investigate.findings import KINDS, Triage, TriagedTest
+from torchrepro.investigate.findings import KINDS, Cause, Triage, TriagedTest
 from torchrepro.investigate.triage import triage_runs
 from torchrepro.options.investigation import LookupOptions
 from torchrepro.options.workspace import JobOptions
@@ -58,7 +58,7 @@ def show_triage(terminal: Terminal, triage: Triage, with_changes: bool = True) -
     for file, suspects in list(by_file.items())[:5]:
         terminal.show(f"Commits that fit {first_line(file)} best (a guess, for bisect to check):", style="bold")
         terminal.show(*(f"  {commit[:12]} {subjects[commit]}" for commit in suspects))
-    causes = [f"{plural(len(cause.tests), 'test')} {MARGIN}{first_line(cause.message)}" for cause in triage.causes]
+    causes = [_cause_line(cause) for cause in triage.causes]
     _show_list(terminal, "Failures by cause", causes[:_SHOWN], len(causes))
     if with_changes:
         commits = [f"{commit.sha[:12]} {first_line(commit.subject, 100)}" for commit in triage.commits]
@@ -67,6 +67,11 @@ def show_triage(terminal: Terminal, triage: Triage, with_changes: bool = True) -
             terminal.show("The toolchain image changed.", style="yellow")
         packages = [first_line(f"{p.name}: {p.before or 'absent'} -> {p.after or 'absent'}") for p in triage.packages]
         _show_list(terminal, "Packages that changed", packages[:60], len(packages))
+
+
+def _cause_line(cause: Cause) -> str:
+    where = f", {first_line(cause.where)}" if cause.where else ""
+    return f"{plural(len(cause.tests), 'test')}{where} {MARGIN}{first_line(cause.message)}"
 
 
 def _line(finding: TriagedTest, kind: str) -> str:

@@ -1,0 +1,123 @@
+"""Group failures by what went wrong and where. Unlike a signature, a cause is never stored or compared between runs."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from torchrepro.investigate.failures.frames import Frame, Raised, read_crash, read_traceback
+from torchrepro.investigate.findings import Cause
+from torchrepro.investigate.signature import headline, signature, without_numbers
+from torchrepro.model.record import Case
+from torchrepro.model.testnames import DEVICES
+from torchrepro.util.text import first_line
+
+_DTYPE = r"b?float\d\w*|u?int\d+|complex\d+|qu?int\d\w*|bool"
+_DEVICE = "|".join(DEVICES)
+_NAME_SUFFIX = re.compile(rf"(?:_(?:{_DEVICE})(?:_(?:{_DTYPE}))*)?(?:\[.*)?$")
+_DTYPE_DEVICE_OR_SIZE = re.compile(
+    rf"(?<![a-z])(?:{_DTYPE}|{_DEVICE}|(?:complex)?(?:half|float|double)|byte|char|short|int|long)(?![a-z])(?::#)?"
+    r"|\b\d+(?:x\d+)+",
+    re.IGNORECASE,
+)
+# One wrong result reads differently for floats, integers and tensors of one element, and under numpy or gradcheck.
+_WRONG_VALUES = re.compile(
+    r"(?:Tensor-likes|Tensors|Scalars|Booleans|Arrays) are not (?:close|equal|almost equal)"
+    r"|Not equal to tolerance|GradcheckError: .*Jacobian"
+)
+_WRONG_ATTRIBUTE = re.compile(r"The values for attribute '.*?' do not match")
+# Frames that only run or compare: PyTorch's harness, generated code, and any package but torch.
+_HARNESS = re.compile(
+    r"/torch/(?:testing/|autograd/gradcheck\.py)|/torchinductor_|^<|(?:/lib/python[\d.]+t?|/Lib|-packages)/(?!(?:.*/)?torch/)"
+)
+# The test files' own comparers, each of which serves hundreds of unrelated tests.
+_COMPARERS = re.compile(r"check_model\w*|common|run_test|standard_test")
+# The decorators @ops, @modules and @optims.
+_OPERATOR_TEST = re.compile(
+    r'common_(?:device_type|modules|optimizers)\.py", line \d+,? in test_wrapper$', re.MULTILINE
+)
+_SAME_OPERATOR = re.compile(r"^_refs_|_(?:train|eval)_mode$|_executor_[a-z]+$")
+# The frame of an error from C++ is only one of many callers, and so is that of a missing module or function.
+_NAMES_ITS_CAUSE = re.compile(
+    r"RuntimeError|NotImplementedError|torch\.|ImportError|ModuleNotFoundError|AttributeError: module"
+)
+
+
+class _Reading(NamedTuple):
+    message: str
+    kind: str
+    where: str = ""
+    line: int = 0
+
+
+def group_by_cause(cases: Iterable[Case]) -> list[Cause]:
+    """The largest first."""
+    groups: dict[tuple[str, str, int], list[tuple[str, str]]] = defaultdict(list)
+    lines: dict[tuple[str, str, str], int] = {}
+    for case in cases:
+        read = _read(case)
+        # The line tells apart two classes' methods of one name. In one class, it may only follow the dtype.
+        owner = re.sub(rf"(?:{_DEVICE.upper()})$", "", case.id.rpartition("::")[0])
+        line = lines.setdefault((owner, read.kind, read.where), read.line)
+        groups[read.kind, read.where, line].append((case.id, read.message))
+    causes = (Cause(tests[0][1], [test for test, _ in tests], where) for (_, where, _), tests in groups.items())
+    return sorted(causes, key=lambda cause: -len(cause.tests))
+
+
+def _read(case: Case) -> _Reading:
+    first = next((attempt for attempt in case.attempts if attempt not in ("passed", "skipped")), "failed")
+    if "::" not in case.id or first == "timed-out":  # Its details are the end of the log, and may be another test's.
+        return _Reading(headline(case.message), signature(case))
+    raised = read_crash(case.details) if first == "crashed" else read_traceback(case.details)
+    message = _summary(raised.exception) or headline(case.message)
+    kind = _kind(message)
+    name = case.id.partition("[")[0].rpartition("::")[2]
+    test = next((f for f in raised.frames if _is_test(f, name)), None)
+    frame = next((f for f in reversed(raised.frames) if f is test or not _is_harness(f)), None)
+    if _is_from_elsewhere(raised):
+        return _Reading(message, kind)
+    is_for_operator = bool(_OPERATOR_TEST.search(case.details))
+    if is_for_operator and not (frame and _short(frame.file).startswith("torch/") and frame is not test):
+        # Each generic test has its own words for a wrong result.
+        kind = "values" if kind.startswith("AssertionError") else kind
+        if test and (operator := _NAME_SUFFIX.sub("", name, 1)[len(test.function) + 1 :]):
+            return _Reading(message, kind, f"operator {_SAME_OPERATOR.sub('', operator)}")
+    elif frame:
+        where = f"{frame.function or f'line {frame.line}'} in {_short(frame.file)}"
+        return _Reading(message, kind, where, frame.line)
+    # The traceback was cut or not kept. Words that fit any fault must not join the tests of different ones.
+    is_vague = is_for_operator or kind == "values" or "Caused by" in message
+    return _Reading(message, kind, _NAME_SUFFIX.sub("", name, 1) if is_vague else "")
+
+
+def _summary(exception: str) -> str:
+    """numpy and the compiler say what is wrong only on the second line."""
+    first, _, rest = exception.partition("\n")
+    return first_line(f"{first.rstrip()} {rest.lstrip()}" if first.rstrip().endswith(":") else first, 300)
+
+
+def _kind(message: str) -> str:
+    if _WRONG_VALUES.search(message):
+        return "values"
+    if attribute := _WRONG_ATTRIBUTE.search(message):
+        return attribute[0]
+    return _DTYPE_DEVICE_OR_SIZE.sub("#", without_numbers(message))[:160]
+
+
+def _is_test(frame: Frame, name: str) -> bool:
+    is_prefix = frame.function.startswith("test") and f"{name}_".startswith(f"{frame.function}_")
+    return is_prefix and frame.function != "test_wrapper"
+
+
+def _is_harness(frame: Frame) -> bool:
+    return bool(_HARNESS.search(frame.file) or _COMPARERS.fullmatch(frame.function))
+
+
+def _is_from_elsewhere(raised: Raised) -> bool:
+    return bool(_NAMES_ITS_CAUSE.match(raised.exception)) and not re.search(r"\braise\b", raised.frames[-1].source)
+
+
+def _short(file: str) -> str:
+    """From the root of a checkout."""
+    inside = re.search(r".*/((?:torch|test)/.*)", file)
+    return inside[1] if inside else file
