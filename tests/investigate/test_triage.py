@@ -1,7 +1,9 @@
 import json
+import shutil
 
 import pytest
 
+from lab import TORCHREPRO, wait_for
 from records import write_run
 from torchrepro.investigate.signature import signature
 from torchrepro.model.record import Case, ImageIdentity
@@ -106,3 +108,18 @@ def test_a_later_commit_is_a_baseline_only_by_name_and_is_pointed_out(machine, r
     runs({"a": "failed"}, sha=sample.nights[0])
     assert machine.inspect("triage")["against"] is None
     assert "not an ancestor" in machine.inspect("triage", "--against", later.record.id)["notes"][0]
+
+
+def test_the_list_is_printed_before_the_suspects_are_worked_out(machine, runs, sample):
+    runs({"a": "passed"}, sha=sample.nights[-2])
+    runs({"a": "failed"}, sha=sample.nights[-1])
+    gate, output = machine.path / "gate", machine.path / "output.txt"
+    waits = f'case "$*" in *--raw*) touch {gate}; while [ -e {gate} ]; do sleep 0.05; done; exit 1;; esac'
+    machine.program("git", f'{waits}\nexec {shutil.which("git")} "$@"')
+    with machine.started(*TORCHREPRO, "triage", *machine.options) as process:
+        wait_for(gate.exists)
+        early = output.read_text()
+        gate.unlink()
+        assert process.wait() == 0
+    assert all(heading in early for heading in ("New failures: 1", "Failures by cause: 1", "Commits in between: "))
+    assert output.read_text().removeprefix(early).startswith("The commits could not be ranked.")

@@ -61,6 +61,7 @@ class Triage(Struct, kw_only=True):
     conclusion: Conclusion
     against: str | None = None
     against_sha: str | None = None
+    since_sha: str | None = None  # Where `commits` starts: earlier than the baseline, if that left a new failure out.
     new: list[TriagedTest] = []
     still_failing: list[TriagedTest] = []
     possibly_order_dependent: list[TriagedTest] = []

@@ -22,17 +22,19 @@ _MAX_RANKED = 300
 
 
 def triage_runs(
-    context: Context, runs: Sequence[Run], against: str | None, category: str | None
+    context: Context, runs: Sequence[Run], against: str | None, category: str | None, with_suspects: bool = True
 ) -> list[tuple[Run, Triage | None]]:
     """None for a build."""
     given = None if against is None else find_runs(context.for_run(runs[0]), against, category)
     categories = {run.record.category for run in runs if not run.record.is_build}
     if given and categories and categories.isdisjoint(other.record.category for other in given):
         raise UsageError(f"{against} has no {' or '.join(sorted(categories))} run.", "Name a run of the same category.")
-    return [(run, None if run.record.is_build else triage(context.for_run(run), run, given)) for run in runs]
+    return [
+        (run, None if run.record.is_build else triage(context.for_run(run), run, given, with_suspects)) for run in runs
+    ]
 
 
-def triage(context: Context, run: Run, given: Sequence[Run] | None = None) -> Triage:
+def triage(context: Context, run: Run, given: Sequence[Run] | None = None, with_suspects: bool = True) -> Triage:
     record = run.record
     result = Triage(
         run=record.id, platform=record.platform, category=record.category, sha=record.sha, conclusion=record.conclusion
@@ -52,6 +54,7 @@ def triage(context: Context, run: Run, given: Sequence[Run] | None = None) -> Tr
     result.packages = package_changes(before.packages(), run.packages())
     last_runs = {next((e.run for e in finding.history if e.status in EXECUTED), None) for finding in result.new}
     since = next((past.record for past in reversed(earlier) if past.record.id in last_runs), before.record)
+    result.since_sha = since.sha
     if since is not before.record:
         result.notes.append(f"A new failure last ran at {since.sha[:12]}, so the commits are listed from there.")
     if since.sha != record.sha and UNKNOWN_COMMIT not in (since.sha, record.sha):
@@ -60,19 +63,28 @@ def triage(context: Context, run: Run, given: Sequence[Run] | None = None) -> Tr
             result.commits = context.mirror.log(f"--max-count={MAX_LISTED}", "..".join(ends))
             if context.mirror.git.attempt("merge-base", "--is-ancestor", *ends).code == 1:
                 result.notes.append(f"The run before is of {since.sha[:12]}, which is not an ancestor of this commit.")
-            if result.new and result.commits:
-                _add_suspects(context, result, *ends)
         except TorchreproError as error:
             result.notes.append(f"The commits in between are not all known. {first_line(error.cause)} {error.fix}")
+    if with_suspects:
+        add_suspects(context, result)
     return result
 
 
-def _add_suspects(context: Context, result: Triage, old: str, new: str) -> None:
+def add_suspects(context: Context, result: Triage) -> None:
+    """The slow part of a triage: it indexes the commit's whole tree."""
+    if not (result.new and result.commits and result.since_sha):
+        return
     from torchrepro.testing.delta import suspicion
 
     commits = [commit.sha for commit in result.commits[:_MAX_RANKED]]
-    paths = {commit: list(diff) for commit, diff in context.mirror.diffs(f"{old}..{new}").items()}
-    chances = dict(zip(commits, suspicion(context, new, [paths.get(commit, []) for commit in commits]), strict=True))
+    try:
+        old, new = (context.mirror.resolve(sha) for sha in (result.since_sha, result.sha))
+        diffs = context.mirror.diffs(f"{old}..{new}")
+        ranked = suspicion(context, new, [list(diffs.get(commit, ())) for commit in commits])
+    except TorchreproError as error:
+        result.notes.append(f"The commits could not be ranked. {first_line(error.cause)} {error.fix}")
+        return
+    chances = dict(zip(commits, ranked, strict=True))
     for finding in result.new:
         test = test_name(finding.id.partition("::")[0])
         tied = [commit for commit in commits if chances[commit].get(test, 0.0) > 0]

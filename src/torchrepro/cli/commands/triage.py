@@ -9,7 +9,7 @@ from torchrepro.cli.results import Result
 from torchrepro.cli.summary import styled
 from torchrepro.cli.terminal import MARGIN, Terminal
 from torchrepro.investigate.findings import KINDS, Cause, Triage, TriagedTest
-from torchrepro.investigate.triage import triage_runs
+from torchrepro.investigate.triage import add_suspects, triage_runs
 from torchrepro.options.investigation import LookupOptions
 from torchrepro.options.workspace import JobOptions
 from torchrepro.store.lookup import find_runs
@@ -24,12 +24,20 @@ _SHOWN = 20
 def run(context: Context, terminal: Terminal, lookup: LookupOptions, jobs: JobOptions) -> Result:
     """Exits 0 when it could compare, whatever it found."""
     runs = find_runs(context, lookup.run, jobs.category)
-    found = [triage for _, triage in triage_runs(context, runs, lookup.against, jobs.category) if triage]
+    triaged = triage_runs(context, runs, lookup.against, jobs.category, with_suspects=False)
+    found = [triage for _, triage in triaged if triage]
     if not found:
         record = runs[0].record
         raise UsageError(f"Run {record.id} is a build, which ended in {record.conclusion}.", "`report` shows why.")
     for number, triage in enumerate(found):
         show_triage(terminal, triage, with_changes=all(triage.against_sha != t.against_sha for t in found[:number]))
+    for job, ranked in triaged:
+        if ranked:
+            shown = len(ranked.notes)
+            add_suspects(context.for_run(job), ranked)
+            for note in ranked.notes[shown:]:
+                terminal.show(note, style="yellow")
+            _show_suspects(terminal, ranked)
     return Result(0, _document(found))
 
 
@@ -53,11 +61,6 @@ def show_triage(terminal: Terminal, triage: Triage, with_changes: bool = True) -
         )
     if triage.against and not any(triage.totals.values()):
         terminal.show("No test changed its result.")
-    subjects = {commit.sha: first_line(commit.subject, 100) for commit in triage.commits}
-    by_file = {finding.id.partition("::")[0]: finding.suspects for finding in triage.new if finding.suspects}
-    for file, suspects in list(by_file.items())[:5]:
-        terminal.show(f"Commits that fit {first_line(file)} best (a guess, for bisect to check):", style="bold")
-        terminal.show(*(f"  {commit[:12]} {subjects[commit]}" for commit in suspects))
     causes = [_cause_line(cause) for cause in triage.causes]
     _show_list(terminal, "Failures by cause", causes[:_SHOWN], len(causes))
     if with_changes:
@@ -67,6 +70,15 @@ def show_triage(terminal: Terminal, triage: Triage, with_changes: bool = True) -
             terminal.show("The toolchain image changed.", style="yellow")
         packages = [first_line(f"{p.name}: {p.before or 'absent'} -> {p.after or 'absent'}") for p in triage.packages]
         _show_list(terminal, "Packages that changed", packages[:60], len(packages))
+    _show_suspects(terminal, triage)
+
+
+def _show_suspects(terminal: Terminal, triage: Triage) -> None:
+    subjects = {commit.sha: first_line(commit.subject, 100) for commit in triage.commits}
+    by_file = {finding.id.partition("::")[0]: finding.suspects for finding in triage.new if finding.suspects}
+    for file, suspects in list(by_file.items())[:5]:
+        terminal.show(f"Commits that fit {first_line(file)} best (a guess, for bisect to check):", style="bold")
+        terminal.show(*(f"  {commit[:12]} {subjects[commit]}" for commit in suspects))
 
 
 def _cause_line(cause: Cause) -> str:
