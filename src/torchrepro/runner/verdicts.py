@@ -54,7 +54,7 @@ def judge_tests(
     if code is None:
         return StepVerdict("timed-out", timeout_message(step))
     if counts.failed:
-        return StepVerdict("failed")
+        return StepVerdict("failed", results.also_wrong)
     return StepVerdict("passed") if counts.executed else StepVerdict("empty", "No test case executed.")
 
 

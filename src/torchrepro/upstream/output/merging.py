@@ -159,6 +159,8 @@ class _Merge:
             problems = self.problems or ([] if code else self._ended_early(markers))
             if code or problems:
                 self._fail_file(problems[0] if problems else "", markers)
+        else:
+            results.also_wrong = next(iter(self.problems or self._ended_early(markers)), "")
 
     def _fail_file(self, problem: str, markers: Markers) -> None:
         start = markers.before_any_test()

@@ -89,6 +89,7 @@ def merge(step: int, path: str, reports: Path, markers: Markers, ending: Ending)
             results.fail(test, "", "crashed", message, tail)
     results.unreported = max(0, collected - sum("::" in test for test in results.cases))
     if ending.interrupted or results.counts().failed:
+        results.also_wrong = "" if finished else "pytest ended early."
         return results
     if ending.timeout:
         results.fail(path, "", "timed-out", ending.timeout, tail)

@@ -27,6 +27,7 @@ class Results:
     cases: dict[str, Case] = field(default_factory=dict)
     lost_reports: int = 0
     unreported: int = 0
+    also_wrong: str = ""  # What would have failed the file, had no case failed.
     described: int = 0
     tries: list[tuple[int | None, "Results"]] = field(default_factory=list)  # Of forks, each with its exit code.
 
