@@ -10,7 +10,9 @@ from torchrepro.util.units import parse_duration, parse_size
 class UpkeepOptions(Group):
     """Upkeep, and the sample."""
 
-    limit: int | None = declare(None, Option("how many runs to list (default: 20)", "N", values.count))
+    limit: int | None = declare(
+        None, Option("how many runs, or tests of each kind, to list (default: 20)", "N", values.count)
+    )
     older_than: int | None = declare(None, Option("remove what is older than this, such as 14d", "AGE", parse_duration))
     max_size: int | None = declare(
         None, Option("remove the oldest until the rest fits in this, such as 200g", "SIZE", parse_size)
