@@ -6,6 +6,7 @@ This file imports little, so that --help is quick.
 from typing import NamedTuple
 
 from torchrepro.options.declaration import Group
+from torchrepro.options.history import HistoryOptions
 from torchrepro.options.investigation import BisectOptions, CaseOptions, LookupOptions, ReportOptions, ReproOptions
 from torchrepro.options.nights import InvestigateOptions
 from torchrepro.options.testing import BuildOptions, LayerOptions, PlanOptions, RunOptions
@@ -24,6 +25,7 @@ GROUPS: tuple[type[Group], ...] = (
     BisectOptions,
     InvestigateOptions,
     ReportOptions,
+    HistoryOptions,
     UpkeepOptions,
     OutputOptions,
     ExitOptions,
@@ -93,6 +95,10 @@ COMMANDS = {
     "finish": Command("End a workflow job: remove containers, keep records.", (*_PLACE, "push", "category", "shard")),
     "receive": Command("Show a partner's result from the relay, and forward it.", ("config_dir", "json")),
     "runs": Command("List the runs on this host.", ("platform", "config_dir", "category", "limit", "json")),
+    "history": Command(
+        "Show how each test has done, night by night.",
+        (*_PLACE, "suite", "category", "test", HistoryOptions, "limit", "output"),
+    ),
     "doctor": Command(
         "Check this host, and say how to mend it.", ("platform", "registry", "engine", "config_dir", "json")
     ),

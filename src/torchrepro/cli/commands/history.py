@@ -1,0 +1,108 @@
+"""The `history` command."""
+
+from rich.text import Text
+
+from torchrepro.cli.results import Result
+from torchrepro.cli.summary import styled
+from torchrepro.cli.terminal import MARGIN, Terminal
+from torchrepro.history.document import history_document
+from torchrepro.history.grid import GridRow
+from torchrepro.history.index import HistoryIndex, with_index
+from torchrepro.history.nights import like_the_last_run
+from torchrepro.history.query import History, index_path, read_history
+from torchrepro.history.site import check_output, write_site
+from torchrepro.options.history import HistoryOptions
+from torchrepro.options.investigation import CaseOptions
+from torchrepro.options.upkeep import UpkeepOptions
+from torchrepro.options.workspace import JobOptions, OutputOptions
+from torchrepro.util.text import first_line
+from torchrepro.util.units import plural, show_duration
+from torchrepro.workspace.context import Context
+
+_SHOWN, _LISTED = 20, 500  # Of each kind, on the screen and in JSON.
+_RECENT = 21
+_MARKS = {"p": (".", "green"), "k": ("~", "yellow"), "f": ("F", "bold red"), "s": ("s", "dim"), "-": ("-", "dim")}
+_HEADINGS = {"failing": "Failing", "flaky": "Flaky", "slower": "Slower", "fixed": "Failed, and passing again"}
+_IF_ASKED_FOR = {"passing": "Passing", "skipped": "Always skipped"}
+
+
+def run(
+    context: Context,
+    terminal: Terminal,
+    options: HistoryOptions,
+    cases: CaseOptions,
+    jobs: JobOptions,
+    listing: UpkeepOptions,
+    output: OutputOptions,
+) -> Result:
+    """Exits 0 when it could read the history, whatever that holds."""
+    if output.output:
+        check_output(output.output)
+    context = like_the_last_run(context)
+
+    def work(index: HistoryIndex) -> Result:
+        history = read_history(context, index, options.nights, jobs.category, cases.test)
+        page = write_site(history, output.output) if output.output else None
+        document = history_document(history, listing.limit or _LISTED) if output.json else {}
+        # All is read before anything is shown, as a damaged index makes this start again.
+        terminal.show(*_lines(history, listing.limit or _SHOWN, bool(cases.test)), *([f"Site: {page}"] if page else []))
+        for note in history.notes:
+            terminal.warn(note)
+        return Result(0, document | {"site": page and str(page)})
+
+    return with_index(index_path(context), terminal, work)
+
+
+def _lines(history: History, limit: int, shows_all: bool) -> list[Text]:
+    nights, totals, name = history.nights, history.grid.totals, history.context.config.name
+    if not nights:
+        return [Text(f"No run of {name} stands for its commit, on this host or in the registry. `nightly` makes one.")]
+    title = f"{name}: {plural(len(nights), 'night')}, from {_when(history, 0)} to {_when(history, -1)}"
+    last = {job.category: styled(job.conclusion) for job in reversed(nights[-1].jobs)}
+    endings = {category: Text("no record", "yellow") for category in history.grid.names} | last
+    lines = [
+        Text(title, "bold"),
+        Text("Last night: ") + Text(", ").join(Text(f"{job} ") + endings[job] for job in sorted(endings)),
+        Text("Tests: " + ", ".join(f"{count:,} {kind}" for kind, count in totals.items())),
+    ]
+    headings = _HEADINGS | (_IF_ASKED_FOR if shows_all else {})
+    shown = {kind: rows for kind, rows in history.worst(limit).items() if rows and kind in headings}
+    if shown:
+        lines.append(Text("Newest night first: . passed, ~ flaky, F failed, s skipped, - not run", "dim"))
+    for kind, rows in shown.items():
+        lines += [Text(), Text(f"{headings[kind]}: {totals[kind]:,}", "bold")]
+        for row in rows:
+            marks = [_MARKS[status] for status in row.trend.row[::-1][: None if shows_all else _RECENT]]
+            test = first_line(f"{row.id}{f' [{row.variant}]' if row.variant else ''}", 700)
+            lines.append(Text.assemble("  ", *marks, f"  {row.category}  {test}"))
+            lines += [Text(f"      {remark}", "dim") for remark in _remarks(history, row)]
+        if totals[kind] > len(rows):
+            lines.append(Text(f"  and {totals[kind] - len(rows):,} more: raise --limit, or narrow with --test"))
+    return lines
+
+
+def _when(history: History, night: int) -> str:
+    return f"{history.nights[night].date} ({history.nights[night].sha[:12]})"
+
+
+def _remarks(history: History, row: GridRow) -> list[str]:
+    trend, remarks = row.trend, []
+    if trend.failing_since is not None:
+        last, passed = trend.row.rindex("f"), trend.last_passed
+        before = "no pass in these nights" if passed is None else f"last passed {_when(history, passed)}"
+        gone = f"; not executed after {history.nights[last].date}" if last < len(trend.row) - 1 else ""
+        remarks.append(f"since {_when(history, trend.failing_since)}; {before}{gone}")
+        if found := history.culprits.of(row).get(last):
+            blame = found.blame
+            word, link = "culprit" if blame.is_proved else "suspect", blame.pull_request_url or ""
+            remarks.append(f"{word} {blame.commit[:12]} {first_line(blame.subject, 100)} {link}".strip())
+        if message := first_line(history.message(row)):
+            remarks.append(MARGIN + message)
+    elif trend.last_failed is not None:
+        remarks.append(f"failed on {plural(trend.failures, 'night')}, last on {_when(history, trend.last_failed)}")
+    if trend.flake_rate:
+        remarks.append(f"flaky on {trend.flake_rate:.1%} of {plural(trend.executed, 'night')}")
+    if slower := row.slower:
+        times = f"{show_duration(slower.before)} to {show_duration(slower.after)}"
+        remarks.append(f"from {times} since {_when(history, slower.night)}")
+    return remarks

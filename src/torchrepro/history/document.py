@@ -1,0 +1,58 @@
+"""A history as `--json` prints it."""
+
+from itertools import chain
+from typing import Any
+
+import msgspec
+
+from torchrepro.history.grid import GridRow
+from torchrepro.history.jobs import IndexedJob
+from torchrepro.history.packed import STATUSES
+from torchrepro.history.query import History
+from torchrepro.model.record import Counts
+
+
+def history_document(history: History, limit: int) -> dict[str, Any]:
+    rows = {(row.category, row.number): row for row in chain.from_iterable(history.worst(limit).values())}
+    return {
+        "platform": history.context.config.name,
+        "suite": history.context.config.other_suite,
+        "nights": [
+            {"sha": night.sha, "date": night.date, "jobs": [job_document(job) for job in night.jobs]}
+            for night in history.nights
+        ],
+        "totals": history.grid.totals,
+        "tests": [_test(history, row) for row in rows.values()],
+        "notes": history.notes,
+    }
+
+
+def job_document(job: IndexedJob) -> dict[str, Any]:
+    return {
+        "category": job.category,
+        "run": job.run,
+        "conclusion": job.conclusion,
+        "reason": job.reason,
+        "counts": msgspec.to_builtins(job.record.counts if job.record else Counts()),
+    }
+
+
+def _test(history: History, row: GridRow) -> dict[str, Any]:
+    def commit(night: int | None) -> str | None:
+        return None if night is None else history.nights[night].sha
+
+    trend, slower = row.trend, row.slower
+    culprit = history.culprits.of(row).get(trend.row.rindex("f")) if trend.kind == "failing" else None
+    return {
+        "id": row.id,
+        "variant": row.variant,
+        "category": row.category,
+        "failing_since": commit(trend.failing_since),
+        "last_failed": commit(trend.last_failed),
+        "last_passed": commit(trend.last_passed),
+        "message": history.message(row),
+        "culprit": culprit and msgspec.to_builtins(culprit.blame),
+        "flake_rate": trend.flake_rate,
+        "slower": slower and {"since": commit(slower.night), "before": slower.before, "after": slower.after},
+        "statuses": list(map(STATUSES.__getitem__, trend.row)),
+    }

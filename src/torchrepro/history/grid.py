@@ -1,0 +1,104 @@
+"""Tests by nights, worst first."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import NamedTuple
+
+from torchrepro.history.index import DamagedIndex, HistoryIndex
+from torchrepro.history.nights import TestedNight
+from torchrepro.history.packed import NOT_RUN, PASSED, SKIPPED, PackedResults, split_name
+from torchrepro.history.timing import Slowdown, slowdowns
+from torchrepro.history.trend import Trend
+
+KINDS = ("failing", "flaky", "slower", "fixed", "passing", "skipped")
+
+
+class GridRow(NamedTuple):
+    category: str
+    number: int
+    id: str
+    variant: str
+    trend: Trend
+    slower: Slowdown | None
+
+
+@dataclass(frozen=True)
+class _Alike:
+    """Tests of one category with one row of statuses. Most share theirs, so each row is judged once."""
+
+    category: str
+    trend: Trend
+    numbers: list[int]
+
+
+@dataclass
+class Grid:
+    nights: Sequence[TestedNight]
+    size: int = 0
+    names: dict[str, list[str]] = field(default_factory=dict)
+    slower_as_a_whole: dict[str, Slowdown] = field(default_factory=dict)
+    _slower: dict[str, dict[int, Slowdown]] = field(default_factory=dict)
+    _kinds: dict[str, list[_Alike]] = field(default_factory=lambda: {kind: [] for kind in KINDS})
+
+    def add(self, index: HistoryIndex, category: str, wanted: Collection[int] | None) -> None:
+        names = self.names[category] = index.names(category)
+        width, files = len(names), {number: name for number, name in enumerate(names) if "::" not in name}
+        results = [[job.results(index) for job in night.jobs_of(category)] for night in self.nights]
+        if any(len(job.statuses) > width for jobs in results for job in jobs):
+            raise DamagedIndex
+        # Times of two jobs of a night may be of two hosts, so they are not mixed.
+        times = [next((job.times for job in jobs if job.times.strip(b"\0")), b"") for jobs in results]
+        matrix = b"".join(_statuses(jobs, width, files) for jobs in results)
+        del results
+        slower, whole = slowdowns([night.ljust(width, b"\0") for night in times])
+        self._slower[category] = slower
+        if whole:
+            self.slower_as_a_whole[category] = whole
+        by_row = defaultdict(list)
+        for number in range(width) if wanted is None else wanted:
+            by_row[matrix[number::width]].append(number)
+        by_row.pop(bytes([NOT_RUN]) * len(self.nights), None)
+        for row, numbers in by_row.items():
+            trend = Trend.of(row.decode())
+            kind = trend.kind
+            self.size += len(numbers)
+            if slow := slower.keys() & numbers:
+                self._kinds["slower"] += [_Alike(category, trend, [number]) for number in slow]
+            if kind == "passing":
+                numbers = [number for number in numbers if number not in slow]
+            self._kinds[kind].append(_Alike(category, trend, numbers))
+
+    @property
+    def totals(self) -> dict[str, int]:
+        """A test is of one kind, but one that is slower may be failing, flaky or fixed as well."""
+        return {kind: sum(len(alike.numbers) for alike in groups) for kind, groups in self._kinds.items()}
+
+    def rows(self, kind: str) -> Iterator[GridRow]:
+        if kind == "slower":
+            rows = sorted(chain.from_iterable(map(self._rows_of, self._kinds[kind])), key=lambda row: row[2:4])
+            return iter(sorted(rows, key=lambda row: row.slower.before - row.slower.after if row.slower else 0))
+        groups = sorted(self._kinds[kind], key=lambda alike: (-alike.trend.executed, alike.category, alike.trend.row))
+        groups.sort(key=lambda alike: alike.trend.badness, reverse=True)
+        return chain.from_iterable(map(self._rows_of, groups))
+
+    def _rows_of(self, alike: _Alike) -> Iterator[GridRow]:
+        names, slower = self.names[alike.category], self._slower[alike.category]
+        for number in sorted(alike.numbers, key=names.__getitem__):
+            yield GridRow(alike.category, number, *split_name(names[number]), alike.trend, slower.get(number))
+
+
+def _statuses(jobs: Sequence[PackedResults], width: int, files: dict[int, str]) -> bytes:
+    merged = b""
+    for job in jobs:
+        own, passing = bytearray(job.statuses.ljust(width, bytes([NOT_RUN]))), set(job.passing_files)
+        for number, name in files.items():
+            if own[number] == NOT_RUN and split_name(name)[0] in passing:
+                own[number] = PASSED
+        merged = bytes(map(_first_executed, merged, own) if merged else own)
+    return merged or bytes([NOT_RUN]) * width
+
+
+def _first_executed(first: int, second: int) -> int:
+    return second if first in (NOT_RUN, SKIPPED) and second != NOT_RUN else first

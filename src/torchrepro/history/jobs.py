@@ -1,0 +1,80 @@
+"""Read a job's records into the index, unless it has them as they are."""
+
+import hashlib
+from contextlib import suppress
+from itertools import islice
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from torchrepro.history.index import HistoryIndex
+from torchrepro.history.packed import Messages, PackedResults, pack
+from torchrepro.model.listing import Listing
+from torchrepro.model.record import Record
+from torchrepro.store.merge import as_jobs
+from torchrepro.store.runs import RunStore
+from torchrepro.util.errors import Conclusion, TorchreproError
+from torchrepro.util.text import first_line
+
+
+class IndexedJob(Struct, frozen=True):
+    key: str
+    run: str
+    category: str
+    conclusion: Conclusion
+    reason: str
+    record: Record | None = None  # Without its lists. None if it cannot be read.
+
+    def results(self, index: HistoryIndex) -> PackedResults:
+        return index.require("results", self.key, PackedResults) if self.record else PackedResults()
+
+    def messages(self, index: HistoryIndex) -> Messages:
+        return index.require("messages", self.key, Messages) if self.record else {}
+
+
+class _JobEntry(Struct):
+    stamp: str
+    job: IndexedJob | None
+
+
+def indexed_job(store: RunStore, index: HistoryIndex, runs: list[Listing]) -> IndexedJob | None:
+    """`runs` are the shards and attempts of one job. None if none of them stands for its commit."""
+    newest, stamp = runs[0], _stamp(store, runs)
+    key = f"{newest.sha}-{newest.group_key}-{newest.category}"
+    entry = index.get("job", key, _JobEntry)
+    # The process of a running job can die with no change to its files.
+    if entry and entry.stamp == stamp and not (entry.job and entry.job.conclusion == Conclusion.RUNNING):
+        return entry.job
+    store.context.progress.say(f"Indexing {newest.category} at {newest.sha[:12]}")
+    try:
+        job = _read(store, index, runs, key)
+    except TorchreproError as error:  # Not kept, so that the next call tries again.
+        return IndexedJob(key, newest.id, newest.category, Conclusion.ERROR, first_line(error.cause, 500))
+    index.put("job", key, _JobEntry(stamp, job))
+    index.commit()
+    return job
+
+
+def _stamp(store: RunStore, runs: list[Listing]) -> str:
+    """A record in the registry never changes. One on this host is written again whenever it gains results."""
+    facts: list[object] = [run.id for run in runs]
+    for folder in (run.folder for run in runs if run.folder):
+        with suppress(OSError):
+            status = (store.context.home.runs / folder / "run.json").stat()
+            facts += [status.st_size, status.st_ctime_ns]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+def _read(store: RunStore, index: HistoryIndex, runs: list[Listing], key: str) -> IndexedJob | None:
+    standing = [run for run in map(store.open, runs) if not run.provenance.doubts()]
+    if not standing:
+        return None
+    (run,) = as_jobs(store.context.home, standing)
+    record, known = run.record, index.names(run.record.category)
+    numbers = {name: number for number, name in enumerate(known)}
+    results, messages = pack(record, run.results(), numbers)
+    index.add_names(record.category, list(islice(numbers, len(known), None)))
+    index.put("results", key, results)
+    index.put("messages", key, messages)
+    brief = replace(record, steps=[], failures=[], flaky=[], notes=[], inputs={}, estimates=())
+    return IndexedJob(key, record.id, record.category, record.conclusion, first_line(record.reason, 500), brief)

@@ -1,0 +1,77 @@
+"""Bring the index up to date, and read a history from it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+
+from torchrepro.history.culprits import Culprits
+from torchrepro.history.grid import KINDS, Grid, GridRow
+from torchrepro.history.index import HistoryIndex
+from torchrepro.history.nights import TestedNight, read_nights
+from torchrepro.history.packed import Messages
+from torchrepro.history.patterns import matching
+from torchrepro.model.listing import key_of
+from torchrepro.model.record import BUILD
+from torchrepro.util.errors import UsageError, suggest
+from torchrepro.util.units import plural
+from torchrepro.workspace.context import Context
+
+
+@dataclass(frozen=True)
+class History:
+    """It reads the index as it goes, so it is of use only while that is open."""
+
+    context: Context
+    index: HistoryIndex
+    nights: list[TestedNight]
+    grid: Grid
+    culprits: Culprits
+    notes: list[str]
+    _messages: dict[str, Messages] = field(default_factory=dict)
+
+    def worst(self, limit: int) -> dict[str, list[GridRow]]:
+        return {kind: list(islice(self.grid.rows(kind), limit)) for kind in KINDS}
+
+    def message(self, row: GridRow) -> str:
+        """That of its last failure, if it is failing."""
+        if row.trend.failing_since is None:
+            return ""
+        for job in self.nights[row.trend.row.rindex("f")].jobs_of(row.category):
+            if job.key not in self._messages:  # Without the tracebacks, which may be large.
+                self._messages[job.key] = {test: (text[0], "") for test, text in job.messages(self.index).items()}
+            if row.number in self._messages[job.key]:
+                return self._messages[job.key][row.number][0]
+        return ""
+
+
+def index_path(context: Context) -> Path:
+    suite = key_of(context.config.other_suite)
+    return context.home.cache / "history" / f"{context.config.name}{suite and f'-{suite}'}.sqlite"
+
+
+def read_history(
+    context: Context, index: HistoryIndex, count: int, category: str | None, patterns: Sequence[str]
+) -> History:
+    notes: list[str] = []
+    nights = read_nights(context, index, count, notes)
+    categories = sorted({job.category for night in nights for job in night.jobs} - {BUILD})
+    where = f"the last {plural(len(nights), 'night')} of {context.config.name}"
+    if category and nights:
+        if category not in categories:
+            raise UsageError(f"There is no {category} job in {where}.", suggest(category, categories))
+        categories = [category]
+    names = {category: index.names(category) for category in categories}
+    matches = [matching(pattern, names) for pattern in patterns]
+    grid = Grid(nights)
+    for name in categories:
+        grid.add(index, name, set().union(*(match[name] for match in matches)) if matches else None)
+    if patterns and nights and not grid.size:
+        raise UsageError(f"--test fits no test of {where}.", "Give a shorter part of its id, or raise --nights.")
+    for name, whole in grid.slower_as_a_whole.items():
+        night = nights[whole.night]
+        notes.append(
+            f"Most {name} tests take {whole.after / whole.before:.1f} times as long since {night.date} "
+            f"({night.sha[:12]}). A test is listed as slower only for what it takes beyond that."
+        )
+    return History(context, index, nights, grid, Culprits(context, index, nights, categories), notes)

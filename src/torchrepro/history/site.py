@@ -1,0 +1,120 @@
+"""Write a history as a static site: one page with the worst tests, and files that it loads when they are needed."""
+
+import base64
+import hashlib
+import re
+import shlex
+import zlib
+from collections.abc import Iterable
+from importlib.resources import files
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from torchrepro.history.document import job_document
+from torchrepro.history.grid import KINDS, GridRow
+from torchrepro.history.jobs import IndexedJob
+from torchrepro.history.query import History
+from torchrepro.options.workspace import WorkspaceOptions
+from torchrepro.util.errors import UsageError
+from torchrepro.util.state import write_atomically
+from torchrepro.util.text import printable, without_credentials
+
+_PAGE, _DATA = "index.html", "history-data"
+_MARK = b'<meta name="generator" content="torchrepro history">'
+_DATA_FILE = re.compile(r"[0-9a-f]{20}\.js")
+_FIRST_ROWS = 200  # Of each kind.
+_FIRST_TEXT = 100_000  # The same, in characters, since an id can be of any length.
+
+
+def check_output(folder: Path) -> None:
+    """Before any work. Other files may be there, but none is replaced."""
+    for path in (folder / _DATA, folder, *folder.parents):
+        if (path.exists() or path.is_symlink()) and not path.is_dir():
+            raise UsageError(f"{path} is not a folder.", "Give --output another folder.")
+    page = folder / _PAGE
+    if page.is_file():
+        with page.open("rb") as file:
+            if _MARK in file.read(1000):
+                return
+    if page.exists() or page.is_symlink():
+        raise UsageError(f"{page} was not written by `history`.", f"Give --output another folder, as {folder}/history.")
+
+
+def write_site(history: History, folder: Path) -> Path:
+    """A data file is named by its content and the page is written last, so a reader never gets parts of two sites."""
+    written: set[str] = set()
+
+    def data_file(value: object) -> str:
+        # A script, because a page that is opened from disk may not fetch.
+        packed = base64.b64encode(zlib.compress(msgspec.json.encode(value)))
+        name = f"{hashlib.sha256(packed).hexdigest()[:20]}.js"
+        write_atomically(folder / _DATA / name, b'document.currentScript.packed = "%s";\n' % packed)
+        written.add(name)
+        return f"{_DATA}/{name}"
+
+    def job_data(job: IndexedJob) -> dict[str, Any]:
+        messages = job.messages(history.index) if job.category in history.grid.names else None
+        workflow = job.record.workflow_run if job.record else None
+        return job_document(job) | {"url": workflow and workflow.url, "file": data_file(messages) if messages else None}
+
+    context, grid = history.context, history.grid
+    config, upstream = context.config, without_credentials(context.upstream or "")
+    where = WorkspaceOptions(platform=config.name, suite=config.other_suite, registry=context.options.registry)
+    data = {
+        "title": " ".join(filter(None, (config.name, config.other_suite))),
+        "options": shlex.join(where.words()),
+        "commits": f"{upstream.removesuffix('.git')}/commit/" if upstream.startswith("https://github.com/") else None,
+        "notes": [printable(note) for note in history.notes],
+        "categories": list(grid.names),
+        "nights": [{"sha": n.sha, "date": n.date, "jobs": list(map(job_data, n.jobs))} for n in history.nights],
+        "tests": grid.size,
+        "totals": grid.totals,
+        "first": _table(history, {kind: _first(grid.rows(kind)) for kind in KINDS}),
+        "all": data_file(_table(history, {kind: grid.rows(kind) for kind in KINDS})),
+    }
+    write_atomically(folder / _PAGE, _page(data))
+    for file in (folder / _DATA).iterdir():
+        if _DATA_FILE.fullmatch(file.name) and file.name not in written:
+            file.unlink(missing_ok=True)
+    return folder / _PAGE
+
+
+def _first(rows: Iterable[GridRow]) -> Iterable[GridRow]:
+    size = 0
+    for row in islice(rows, _FIRST_ROWS):
+        if (size := size + len(row.id) + len(row.trend.row)) > _FIRST_TEXT:
+            return
+        yield row
+
+
+def _table(history: History, kinds: dict[str, Iterable[GridRow]]) -> dict[str, Any]:
+    """Each row names its trend and its culprits by their places in lists, since many rows share them."""
+    trends: dict[object, int] = {}
+    culprits: dict[object, int] = {}
+
+    def packed(row: GridRow) -> tuple[object, ...]:
+        blamed = tuple(history.culprits.of(row).items()) if row.trend.failures else ()
+        trend, culprit = trends.setdefault(row.trend, len(trends)), culprits.setdefault(blamed, len(culprits))
+        return row.category, row.number, row.id, row.variant, trend, culprit, row.slower
+
+    rows = {kind: list(map(packed, rows)) for kind, rows in kinds.items()}
+    return {"rows": rows, "trends": list(trends), "culprits": list(culprits)}
+
+
+def _page(data: dict[str, Any]) -> bytes:
+    page, style, script = (
+        (files(__package__) / "page" / name).read_text(encoding="utf-8").encode()
+        for name in ("index.html", "style.css", "script.js")
+    )
+    style_hash, script_hash = (base64.b64encode(hashlib.sha256(source).digest()) for source in (style, script))
+    parts = {
+        b"policy": b"default-src 'none'; style-src 'sha256-%s'; script-src 'sha256-%s' 'self' file:; img-src data:; "
+        b"base-uri 'none'; form-action 'none'" % (style_hash, script_hash),
+        b"style": style,
+        b"script": script,
+        b"data": msgspec.json.encode(data).replace(b"<", rb"\u003c"),  # So that no text can end its element.
+    }
+    return re.sub(rb"\{\{ (\w+) \}\}", lambda place: parts[place[1]], page)

@@ -1,0 +1,48 @@
+"""What one test's row of statuses says. A night on which it was not executed says nothing."""
+
+import re
+from typing import Self
+
+from msgspec import Struct
+
+_ONE_NIGHT_FAILURE = re.compile("(?<=[pk])f(?=[pk])")
+
+
+class Trend(Struct, frozen=True):
+    """Nights are places in `row`, which has the oldest first."""
+
+    row: str
+    executed: int
+    failures: int
+    flake_rate: float
+    last_failed: int | None
+    last_passed: int | None
+    failing_since: int | None
+
+    @classmethod
+    def of(cls, row: str) -> Self:
+        executed = row.replace("-", "").replace("s", "")
+        last_failed, last_passed = row.rfind("f"), max(row.rfind("p"), row.rfind("k"))
+        # Once is a commit and its revert, as likely as not.
+        one_night_failures = len(_ONE_NIGHT_FAILURE.findall(executed)) if row.count("f") > 1 else 0
+        flakes = row.count("k") + (one_night_failures if one_night_failures > 1 else 0)
+        return cls(
+            row,
+            len(executed),
+            row.count("f"),
+            round(flakes / len(executed), 4) if flakes else 0.0,
+            last_failed if last_failed >= 0 else None,
+            last_passed if last_passed >= 0 else None,
+            row.find("f", last_passed + 1) if last_failed > last_passed else None,
+        )
+
+    @property
+    def kind(self) -> str:
+        if self.failing_since is not None:
+            return "failing"
+        return "flaky" if self.flake_rate else "fixed" if self.failures else "passing" if self.executed else "skipped"
+
+    @property
+    def badness(self) -> tuple[float, int, int]:
+        """Among those of one kind."""
+        return 0 if self.kind == "failing" else self.flake_rate, self.last_failed or 0, self.failures
