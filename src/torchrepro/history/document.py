@@ -1,5 +1,6 @@
 """A history as `--json` prints it."""
 
+from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
@@ -7,6 +8,7 @@ import msgspec
 
 from torchrepro.history.grid import GridRow
 from torchrepro.history.jobs import IndexedJob
+from torchrepro.history.nights import TestedNight
 from torchrepro.history.packed import STATUSES
 from torchrepro.history.query import History
 from torchrepro.model.record import Counts
@@ -17,14 +19,16 @@ def history_document(history: History, limit: int) -> dict[str, Any]:
     return {
         "platform": history.context.config.name,
         "suite": history.context.config.other_suite,
-        "nights": [
-            {"sha": night.sha, "date": night.date, "jobs": [job_document(job) for job in night.jobs]}
-            for night in history.nights
-        ],
+        "nights": [night_document(night, job_document) for night in history.nights],
         "totals": history.grid.totals,
         "tests": [_test(history, row) for row in rows.values()],
         "notes": history.notes,
     }
+
+
+def night_document(night: TestedNight, describe: Callable[[IndexedJob], dict[str, Any]]) -> dict[str, Any]:
+    jobs = [describe(job) for job in night.jobs]
+    return {"sha": night.sha, "date": night.date, "conclusions": night.conclusions, "jobs": jobs}
 
 
 def job_document(job: IndexedJob) -> dict[str, Any]:

@@ -30,7 +30,7 @@ class DamagedIndex(Exception):
 
 
 class HistoryIndex:
-    """Each value is compressed together with its key, so zlib's checksum finds the damage that SQLite does not."""
+    """Each value goes through zlib together with its key, so a checksum finds the damage that SQLite does not."""
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection = connection
@@ -49,8 +49,9 @@ class HistoryIndex:
             raise DamagedIndex
         return value
 
-    def put(self, kind: str, key: str, value: object) -> None:
-        self._connection.execute("REPLACE INTO entries VALUES (?, ?, ?)", (kind, key, _encoded(value, f"{kind} {key}")))
+    def put(self, kind: str, key: str, value: object, compress: bool = True) -> None:
+        row = (kind, key, _encoded(value, f"{kind} {key}", compress))
+        self._connection.execute("REPLACE INTO entries VALUES (?, ?, ?)", row)
 
     def names(self, category: str) -> list[str]:
         """Every test that the category has had. A test's number is its place here, and never changes."""
@@ -76,8 +77,8 @@ class HistoryIndex:
         self._connection.commit()
 
 
-def _encoded(value: object, key: str) -> bytes:
-    return zlib.compress(f"{key}\n".encode() + msgspec.msgpack.encode(value), 1)
+def _encoded(value: object, key: str, compress: bool = True) -> bytes:
+    return zlib.compress(f"{key}\n".encode() + msgspec.msgpack.encode(value), int(compress))
 
 
 def _decoded(value: bytes, key: str, shape: type[T]) -> T:

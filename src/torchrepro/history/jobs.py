@@ -74,7 +74,7 @@ def _read(store: RunStore, index: HistoryIndex, runs: list[Listing], key: str) -
     numbers = {name: number for number, name in enumerate(known)}
     results, messages = pack(record, run.results(), numbers)
     index.add_names(record.category, list(islice(numbers, len(known), None)))
-    index.put("results", key, results)
+    index.put("results", key, results, compress=False)  # Times are too noisy to be worth the wait.
     index.put("messages", key, messages)
     brief = replace(record, steps=[], failures=[], flaky=[], notes=[], inputs={}, estimates=())
     return IndexedJob(key, record.id, record.category, record.conclusion, first_line(record.reason, 500), brief)

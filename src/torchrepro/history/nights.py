@@ -13,7 +13,7 @@ from torchrepro.history.jobs import IndexedJob, indexed_job
 from torchrepro.model.listing import Listing, Rank, key_of
 from torchrepro.model.record import BUILD, UNKNOWN_COMMIT
 from torchrepro.store.runs import Query, RunStore, in_groups
-from torchrepro.util.errors import InfraError, TorchreproError
+from torchrepro.util.errors import Conclusion, InfraError, TorchreproError
 from torchrepro.util.text import first_line
 from torchrepro.util.units import plural
 from torchrepro.workspace.context import Context
@@ -28,6 +28,16 @@ class TestedNight:
     @property
     def date(self) -> str:
         return f"{self.started:%Y-%m-%d}"
+
+    @property
+    def conclusions(self) -> dict[str, Conclusion]:
+        """By category, that of its first job. A success gives way to a failure, whose tests it may not have run."""
+        found: dict[str, Conclusion] = {}
+        for job in self.jobs:
+            first = found.setdefault(job.category, job.conclusion)
+            if first == Conclusion.SUCCESS and job.conclusion == Conclusion.FAILURE:
+                found[job.category] = job.conclusion
+        return found
 
     def jobs_of(self, category: str) -> list[IndexedJob]:
         return [job for job in self.jobs if job.category == category]

@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from torchrepro.history.document import job_document
+from torchrepro.history.document import job_document, night_document
 from torchrepro.history.grid import KINDS, GridRow
 from torchrepro.history.jobs import IndexedJob
 from torchrepro.history.query import History
@@ -69,7 +69,7 @@ def write_site(history: History, folder: Path) -> Path:
         "commits": f"{upstream.removesuffix('.git')}/commit/" if upstream.startswith("https://github.com/") else None,
         "notes": [printable(note) for note in history.notes],
         "categories": list(grid.names),
-        "nights": [{"sha": n.sha, "date": n.date, "jobs": list(map(job_data, n.jobs))} for n in history.nights],
+        "nights": [night_document(night, job_data) for night in history.nights],
         "tests": grid.size,
         "totals": grid.totals,
         "first": _table(history, {kind: _first(grid.rows(kind)) for kind in KINDS}),

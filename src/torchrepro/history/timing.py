@@ -11,7 +11,8 @@ _STEPS = 12  # For each doubling, so a step is 6%.
 _SHORTEST = 0.01
 _MIN_BEFORE, _MIN_AFTER = 5, 3
 _MIN_RISE = 7  # 1.5 times.
-_MIN_GAP = 4  # 1.25 times, between the slow nights before and the quick nights after.
+_CLEARANCE = 10
+_RECENT = 30
 _MIN_SECONDS = 0.5
 _PACE_TESTS = range(5, 500)
 _MIDDLE = 128
@@ -68,18 +69,33 @@ def _paces(nights: Sequence[bytes]) -> list[int | None]:
 
 
 def _rise(row: bytes) -> Slowdown | None:
+    """In all its nights, or else in the recent ones, since it may have been slow before and been mended."""
     codes = row.replace(b"\0", b"")
-    count, latest = len(codes), min(codes[-_MIN_AFTER:], default=0)
-    if count < _MIN_BEFORE + _MIN_AFTER or latest - sorted(codes)[_MIN_BEFORE // 2] < _MIN_GAP:
-        return None  # As for nearly every test, so this is all that most of them cost.
-    sums = [0, *accumulate(codes)]
-    # The one step that fits best, by least squares.
-    split = max(range(1, count), key=lambda at: (sums[-1] * at / count - sums[at]) / math.sqrt(at * (count - at)))
+    if len(codes) < _MIN_BEFORE + _MIN_AFTER:
+        return None
+    latest = sorted(codes[-_MIN_AFTER:])[_MIN_AFTER // 2]
+    for start in (0, len(codes) - _RECENT) if len(codes) > _RECENT else (0,):
+        # Nearly every test ends at this quick look.
+        may_have_risen = latest - sorted(codes[start : start + _MIN_BEFORE])[_MIN_BEFORE // 2] > _MIN_RISE / 2
+        if may_have_risen and (step := _step(codes[start:], latest)):
+            split, old, new = step
+            night = [night for night, code in enumerate(row) if code][start + split]
+            return Slowdown(night, _seconds(old), _seconds(new))
+    return None
+
+
+def _step(codes: bytes, latest: int) -> tuple[int, int, int] | None:
+    """Where the one step that fits best lies, and the medians on each side, if noise does not explain it."""
+    if latest - sorted(codes)[_MIN_BEFORE // 2] < _MIN_RISE:
+        return None
+    count, sums = len(codes), [0, *accumulate(codes)]
+    mean = sums[-1] / count
+    fits = [(mean * at - sums[at]) / math.sqrt(at * (count - at)) for at in range(1, count)]  # Least squares.
+    split = 1 + fits.index(max(fits))
     if not _MIN_BEFORE <= split <= count - _MIN_AFTER:
         return None
     before, after = sorted(codes[:split]), sorted(codes[split:])
-    old, new = median_low(before), median_low(after)
-    slow_before = before[-1 - (split + 10) // 20]  # One night in twenty may be an outlier.
-    if new - old < _MIN_RISE or min(latest, after[len(after) // 4]) - slow_before < _MIN_GAP:
-        return None
-    return Slowdown([night for night, code in enumerate(row) if code][split], _seconds(old), _seconds(new))
+    old, new = before[split // 2], after[len(after) // 2]
+    # One night in twenty may be an outlier. The fewer the slow nights, the further they must stand out.
+    is_clear = after[len(after) // 4] - before[-1 - (split + 10) // 20] > _CLEARANCE // len(after)
+    return (split, old, new) if is_clear and new - old >= _MIN_RISE and 2 * latest > old + new else None

@@ -45,4 +45,6 @@ class Trend(Struct, frozen=True):
     @property
     def badness(self) -> tuple[float, int, int]:
         """Among those of one kind."""
-        return 0 if self.kind == "failing" else self.flake_rate, self.last_failed or 0, self.failures
+        if self.failing_since is not None:
+            return self.last_failed or 0, -self.failing_since, self.failures
+        return self.flake_rate, self.last_failed or 0, self.failures

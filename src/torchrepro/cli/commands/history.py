@@ -58,7 +58,7 @@ def _lines(history: History, limit: int, shows_all: bool) -> list[Text]:
     if not nights:
         return [Text(f"No run of {name} stands for its commit, on this host or in the registry. `nightly` makes one.")]
     title = f"{name}: {plural(len(nights), 'night')}, from {_when(history, 0)} to {_when(history, -1)}"
-    last = {job.category: styled(job.conclusion) for job in reversed(nights[-1].jobs)}
+    last = {category: styled(conclusion) for category, conclusion in nights[-1].conclusions.items()}
     endings = {category: Text("no record", "yellow") for category in history.grid.names} | last
     lines = [
         Text(title, "bold"),

@@ -109,7 +109,7 @@ function testLine(row) {
 }
 
 function jobLine(category) {
-  const cells = newestFirst.map((night) => element("td", { className: jobsOf(night, category)[0]?.conclusion ?? "" }));
+  const cells = newestFirst.map((night) => element("td", { className: nights[night].conclusions[category] ?? "" }));
   cells[0].tabIndex = 0;
   return Object.assign(element("tr", {}, heading(`${category} job`), ...cells), { category });
 }
@@ -240,8 +240,9 @@ if (nights.length) {
   $("#span").append(`${plural(nights.length, "night")}, newest first. The last is `, ...when(nights.length - 1), ".");
   const dates = newestFirst.map((night) =>
     element("th", { scope: "col", title: `${nights[night].date} ${nights[night].sha}` }, element("div", {}, nights[night].date.slice(5))));
-  const hasBrokenBuild = nights.some(({ jobs }) => jobs.some((job) => job.category === "build" && job.conclusion !== "success"));
-  $("thead").append(element("tr", {}, heading(), ...dates), ...[...(hasBrokenBuild ? ["build"] : []), ...data.categories].map(jobLine));
+  const hasBrokenBuild = nights.some(({ conclusions }) => (conclusions.build ?? "success") !== "success");
+  $("thead tr").append(...dates);
+  $("thead").append(...[...(hasBrokenBuild ? ["build"] : []), ...data.categories].map(jobLine));
 } else {
   $("#span").append("There is no night yet.");
 }
