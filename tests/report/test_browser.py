@@ -7,12 +7,15 @@ import msgspec
 import pytest
 from playwright.sync_api import sync_playwright
 
+from answers import CULPRIT
 from lab import lacking
 from torchrepro.bisect.answers import Finding, Observation
 from torchrepro.bisect.failure.strategy import Verdict
 from torchrepro.bisect.metric.result import Metric, MetricChange, MetricStep, Samples
+from torchrepro.bisect.nights.stored import Blame, NightAnswer
 from torchrepro.bisect.packages.result import CulpritPackage
 from torchrepro.model.usage import Usage, UsageSample, write_usage
+from torchrepro.report.digest import BlamedCommit, BrokenTest, Digest, OpenFailures
 from torchrepro.report.files import write_report
 from torchrepro.report.model import Report
 from torchrepro.upstream.mirror import CommitInfo
@@ -63,6 +66,27 @@ def test_output_stays_text_and_the_filter_works(visit, hostile_report):
     assert page.inner_text("#matches") == "1 of 7"
     page.fill("#filter", "")
     assert page.locator(".row:visible").count() == 7
+
+
+def test_the_page_leads_with_the_blamed_commits_as_text_and_ends_with_the_plots(visit, hostile_report, hostile):
+    ((run, _),) = hostile_report.jobs
+    commit = CommitInfo("c" * 40, hostile, hostile, "javascript:window.hacked=1//pull/1")
+    blamed = []
+    for verdict, details, count in (("culprit", CULPRIT, 8), ("suspect", commit, 1)):
+        finding = Finding(test=hostile, variant=hostile, verdict=verdict, details=[details], bad="b" * 40)
+        test = BrokenTest(run, NightAnswer(finding=finding, since=run.record.id))
+        blamed.append(BlamedCommit(Blame.of(finding), [test] * count))
+    digest = Digest(blamed, [OpenFailures("cpu", hostile, hostile, [hostile], [hostile])])
+    page = visit(Report(hostile_report.jobs, digest=digest))
+    assert page.inner_text("h1") == "Failed: 1 new failure, 1 culprit, 1 suspect"
+    headings = [text.split()[0] for text in page.locator("h2").all_inner_texts()]
+    assert (headings[:4], headings[-1]) == (["Culprit", "Suspect", "Still", "New"], "Timeline")
+    assert page.eval_on_selector_all(".blamed a", "links => links.map(a => a.href)") == [CULPRIT.pull_request]
+    assert page.locator("img").count() == 0
+    assert page.evaluate("[window.hacked, document.scripts.length]") == [None, 1]
+    assert page.locator(".culprit li:visible").count() == 5
+    page.click(".culprit summary")
+    assert page.locator(".culprit li:visible").count() == 8
 
 
 def test_only_success_is_green(visit, make_run):

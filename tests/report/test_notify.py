@@ -11,6 +11,7 @@ import pytest
 from aiosmtpd.controller import Controller
 from aiosmtpd.smtp import AuthResult
 
+from answers import CULPRIT, SUSPECT, write_answers
 from lab import NOX, WEBHOOK_SECRET, case_file, free_port
 from records import write_run
 from torchrepro.model.record import WorkflowRun
@@ -189,3 +190,30 @@ def test_a_huge_run_fits_and_no_command_is_cut(make_run):
 def test_the_address_tells_the_service():
     hosts = ["hooks.slack.com", "x.webhook.office.com", "x.environment.api.powerplatform.com", "slack.com.invalid"]
     assert list(map(delivery.service_at, hosts)) == ["slack", "teams", "teams", None]
+
+
+def test_a_message_leads_with_the_culprit_which_is_news_once_even_for_an_old_failure(machine, webhook, sample):
+    red = dict.fromkeys("abc", "failed")
+    write_run(machine.home / "runs", red, sample.nights[1])
+    run = write_run(machine.home / "runs", red, sample.nights[2])
+    write_answers(
+        machine, run, {"a": ("range", CULPRIT, SUSPECT), "b": ("suspect", SUSPECT), "c": ("culprit", CULPRIT)}
+    )
+    machine.run("report", *SLACK, "--notify-on=new-failures")
+    message = json.loads(webhook.posts.pop())
+    text, *links = (part["elements"][0] for part in message["blocks"][1]["elements"])
+    assert message["text"].startswith("Failed: 1 culprit, 1 suspect")
+    lines = text["text"].splitlines()
+    assert lines[:4] == [
+        "Culprit: cccccccccccc Fuse the add (#1234)",
+        f"  {CULPRIT.pull_request}",
+        "  broke test/test_x.py::T::c (cpu)",
+        "Suspect (not confirmed): dddddddddddd Skip a copy (#77)",
+    ]
+    assert lines[6].startswith("Still open: test/test_x.py::T::a (cpu). The cause is among 2 commits")
+    assert [line.split()[1:3] for line in lines[7:9]] == [["repro", run.record.id], ["bisect", run.record.id]]
+    assert [link["url"] for link in links] == [CULPRIT.pull_request, SUSPECT.pull_request]
+
+    write_run(machine.home / "runs", red, sample.nights[3])
+    document = machine.inspect("report", *SLACK, "--notify-on=new-failures")
+    assert (document["notifications"], len(document["drafts"])) == ({"webhook": "not-needed"}, 1)

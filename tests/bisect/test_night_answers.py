@@ -1,0 +1,105 @@
+"""What `investigate` makes of stored runs and answers, before it runs anything."""
+
+import json
+import shutil
+from functools import partial
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from answers import CULPRIT, SUSPECT, answers_file, write_answers
+from direct import context_of
+from lab import ROOT
+from records import write_run
+from torchrepro.bisect.nights.stored import Blame, culprits_of
+from torchrepro.model.plan import Needs
+
+
+@pytest.fixture
+def add(machine, sample):
+    def add(night, statuses, **fields):
+        return write_run(machine.home / "runs", statuses, sample.nights[night], **fields)
+
+    return add
+
+
+def on_gpus(run):
+    run.record.steps = [replace(step, needs=Needs(timeout=5, min_gpus=1, max_gpus=1)) for step in run.record.steps]
+    run.save()
+    return run
+
+
+def test_only_one_named_commit_is_a_blame(machine, add):
+    verdicts = {"a": ("culprit", CULPRIT), "b": ("suspect", SUSPECT), "c": ("range", CULPRIT), "d": ("flaky",)}
+    run = add(-1, dict.fromkeys(verdicts, "failed"))
+    write_answers(machine, run, verdicts)
+    with context_of(machine) as context:
+        assert culprits_of(context, run) == {
+            "test/test_x.py::T::a": Blame(CULPRIT.sha, CULPRIT.subject, 1234, CULPRIT.pull_request, is_proved=True),
+            "test/test_x.py::T::b": Blame(SUSPECT.sha, SUSPECT.subject, 77, SUSPECT.pull_request, is_proved=False),
+        }
+
+
+def test_answers_of_format_1_stay_readable(machine, add):
+    fixture = ROOT / "tests/fixtures/answers-format-1/answers.json"
+    run = add(-1, {"a": "failed"})
+    run.record.id = json.loads(fixture.read_bytes())["run"]
+    answers_file(machine, run).parent.mkdir()
+    shutil.copy(fixture, answers_file(machine, run))
+    with context_of(machine) as context:
+        blames = culprits_of(context, run)
+    assert [(blame.pull_request, blame.is_proved) for blame in blames.values()] == [(1213, True), (1223, True)]
+
+
+@pytest.mark.parametrize(
+    ("content", "warning"),
+    [('{"format": 1, "run": ', "cut off or damaged"), ('{"format": 2, "other": 1}', "Update torchrepro")],
+)
+def test_answers_that_cannot_be_read_give_a_warning_and_blame_nothing(machine, add, content, warning):
+    add(-2, {"a": "passed"})
+    run = on_gpus(add(-1, {"a": "failed"}))
+    write_answers(machine, run, {"a": ("culprit", CULPRIT)})
+    answers_file(machine, run).write_text(content)
+    report = machine.run("report", "--json")
+    assert warning in report.stderr
+    assert "Culprit" not in Path(report.json["markdown"]).read_text()
+    done = machine.run("investigate", "--json")
+    assert (warning in done.stderr, done.json["results"][0]["verdict"]) == (True, "inconclusive")
+
+
+def test_what_is_taken_up_and_what_a_host_without_a_gpu_leaves_open(machine, add):
+    (machine.config / "known_failures.yml").write_text("sample: [{test: '*::known', reason: Reported.}]")
+    add(0, {"old": "failed", "missed": "passed", "rare": "passed", "known": "passed", "new": "passed"})
+    first = on_gpus(add(1, {"old": "failed", "missed": "failed", "rare": "failed"}))
+    on_gpus(add(2, {"old": "failed", "missed": "failed", "rare": "skipped"}))
+    last = on_gpus(add(3, dict.fromkeys(("old", "missed", "rare", "known", "new"), "failed")))
+    done = machine.run("investigate", "--json")
+    since = {result["test"].rpartition(":")[2]: result["since"] for result in done.json["results"]}
+    assert since == {"new": last.record.id, "missed": first.record.id, "rare": first.record.id}
+    assert all(result["unfinished"] and "need 1 GPU" in result["why_open"] for result in done.json["results"])
+    assert "The failures of cpu stay open" in done.stderr
+    assert "need 1 GPU" in Path(machine.inspect("report")["markdown"]).read_text()
+
+
+def test_an_answer_outlasts_a_night_that_skipped_its_test_but_not_one_that_passed_it(machine, add):
+    names = ("skipped", "passed")
+    write_answers(machine, add(1, dict.fromkeys(names, "failed")), dict.fromkeys(names, ("culprit", CULPRIT)))
+    add(2, {name: name for name in names} | {"other": "passed"})
+    on_gpus(add(3, dict.fromkeys(names, "failed")))
+    results = machine.inspect("investigate")["results"]
+    found = {result["test"].rpartition(":")[2]: result["commits"] for result in results}
+    assert found == {"skipped": [CULPRIT.sha], "passed": []}
+
+
+def test_wrong_requests_are_refused_before_anything_runs(machine, add):
+    refusal = partial(machine.run, code=2)
+    assert "There is no run" in refusal("investigate").stderr
+    assert "Add --investigate" in refusal("nightly", "--max-time=1h").stderr
+    run = add(-1, {"a": "failed"})
+    assert "--push needs a registry" in refusal("investigate", "--push").stderr
+    copy = shutil.copytree(run.path, machine.path / "copy")
+    assert "cannot be pushed" in refusal("investigate", copy, "--push", "--registry=127.0.0.1:9/x").stderr
+    add(-1, {"a": "failed"}, untrusted=True)
+    assert "not of a plain commit" in refusal("investigate").stderr
+    assert not (machine.home / "answers").exists()
