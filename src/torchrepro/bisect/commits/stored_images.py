@@ -1,6 +1,6 @@
 """The images of whole commits that a bisection starts from: supplied, recorded, stored, published or built."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -40,7 +40,7 @@ class End:
 class StoredImages:
     context: Context
     name: str  # Of the hold that keeps `gc` away.
-    pushed: Collection[str] | None = None  # The commits to look for in the registry. None: its tags are listed.
+    lists_tags: bool = True  # That finds images which others pushed too, but takes longer with every year.
     seen: dict[str, Image] = field(default_factory=dict)  # By id. They are all on this host.
     _local: dict[str, Image | None] = field(default_factory=dict)
     _ends: dict[tuple[str, ...], Image | None] = field(default_factory=dict)
@@ -98,12 +98,13 @@ class StoredImages:
     def stored_among(self, commits: Iterable[str]) -> set[str]:
         """Those that have an image, or a wheel to make one of."""
         context = self.context
-        tags = set(context.registry.tags if context.registry and self.pushed is None else ())
+        if context.registry and self.lists_tags:
+            context.registry.list_all()
+        tags = context.registry.tags if context.registry else set()
         return {
             sha
             for sha in commits
             if tags.intersection(moving_tags(context.config, sha))
-            or sha in (self.pushed or ())
             or (sha in self._ever_built and self.on_this_host(sha))
             or self._is_published(sha)
         }

@@ -14,10 +14,8 @@ from torchrepro.bisect.nights.stored import check_pushable
 from torchrepro.bisect.questions import Question, check_plain, context_for
 from torchrepro.investigate.findings import Triage
 from torchrepro.investigate.triage import triage_runs
-from torchrepro.model.listing import Rank
 from torchrepro.model.run import Run
 from torchrepro.options.investigation import BisectOptions
-from torchrepro.store.runs import Query, RunStore
 from torchrepro.upkeep.gc_pins import release
 from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import Conclusion
@@ -90,7 +88,7 @@ class _Platform:
     def _bisect(self, context: Context, hold: str, asked: list[tuple[Backlog, dict[str, Question]]]) -> None:
         questions = [question for _, cause in asked for question in cause.values()]
         recorder = start_bisect_record(context, questions)
-        bisection = Bisection(recorder, StoredImages(context, hold, self._pushed_commits(context)), self.budget)
+        bisection = Bisection(recorder, StoredImages(context, hold, lists_tags=False), self.budget)
         searches = iter(failure_searches(bisection, questions, self.options))
         causes: list[list[OpenTest]] = [[] for _ in asked]
         for tests, (job, cause) in zip(causes, asked, strict=True):
@@ -103,12 +101,6 @@ class _Platform:
             recorder.record.conclusion, recorder.record.reason = conclusion_of(outcome.findings)
             if context.config.platform.wheel or not any(finding.unfinished for finding in outcome.findings):
                 release(context.home, hold)
-
-    def _pushed_commits(self, context: Context) -> set[str]:
-        """By the jobs' own history, since the list of a registry's tags grows with every night."""
-        store = RunStore(context)
-        queries = (Query.of_job(context.config, job.run.record.category) for job in self.jobs)
-        return {run.sha for query in queries for run in store.in_registry(query) if run.rank != Rank.NO_IMAGE}
 
 
 def _urgency(cause: tuple[Backlog, dict[str, Question]]) -> tuple[bool, bool, int]:
