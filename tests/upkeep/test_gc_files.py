@@ -24,7 +24,7 @@ def cache(machine, name, days_ago, size=10):
 def test_what_is_over_thirty_days_old_goes_even_without_podman(bare):
     old, new = bare.add_run(31), bare.add_run(29)
     gone = [old.path, cache(bare, "builds/a", 40, 2**20), cache(bare, "novel/a", 40)]
-    gone.append(cache(bare, "../reports/a", 40))
+    gone += [cache(bare, "../reports/a", 40), cache(bare, "../answers/a", 40)]
     touched = cache(bare, "mirrors/a", 40)
     (touched / "file").touch()
     (gone[1] / "link").symlink_to(new.path)
@@ -33,7 +33,7 @@ def test_what_is_over_thirty_days_old_goes_even_without_podman(bare):
     done = bare.tool("gc", "--dry-run")
     assert "Would free 1.0 MiB" in done.stdout and "podman is not installed" in done.stderr
     assert all(path.exists() for path in gone)
-    assert bare.gc() == {old.record.id, "builds/a", "novel/a", "reports/a"}
+    assert bare.gc() == {old.record.id, "builds/a", "novel/a", "reports/a", "answers/a"}
     assert not any(path.exists() for path in gone) and (new.path / "run.json").exists() and touched.exists()
     assert not list(bare.home.rglob(".trash-*"))
 

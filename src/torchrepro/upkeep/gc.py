@@ -33,6 +33,7 @@ _BISECT = "an unfinished bisect needs it"
 _GRACE = 3600
 _TRASH = ".trash-"
 _NOT_CACHES = ("locks", "host")
+_STATE_CACHES = ("reports", "pending", "answers")
 
 
 class InUse(Exception):
@@ -103,7 +104,7 @@ class Survey:
         self.folders = {path: _Use.of(run.record) if isinstance(run, Run) else None for path, run in run_folders(home)}
         self.caches = [
             entry
-            for folder in (*sorted(home.cache.glob("*/")), home.state / "reports", home.state / "pending")
+            for folder in (*sorted(home.cache.glob("*/")), *(home.state / name for name in _STATE_CACHES))
             if folder.name not in _NOT_CACHES and folder.is_dir()
             for entry in sorted(folder.iterdir())
             if entry.suffix != ".lock"
