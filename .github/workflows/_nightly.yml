@@ -130,7 +130,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        shard: ${{ fromJSON(needs.determine-tests.outputs.plans || '{}').cpu.shards }}
+        shard: ${{ fromJSON(needs.determine-tests.result == 'success' && needs.determine-tests.outputs.plans || '{}').cpu.shards }}
     env: { CATEGORY: cpu }
     steps: &test
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
@@ -167,11 +167,13 @@ jobs:
     timeout-minutes: 60
     permissions: *may-report
     env: { CATEGORY: cpu }
-    steps: &report
+    steps: &report # A cancelled job is reported too.
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        if: always()
         with:
           persist-credentials: false
       - name: Report
+        if: always()
         run: exec scripts/nox -s report -- "actions-$GITHUB_RUN_ID" "--category=$CATEGORY" --fail-on-error ${HUD:+--hud} ${ALLOW_FAILURES:+--allow-failures}
         env:
           QUAY_USERNAME: ${{ secrets.QUAY_USERNAME }}
@@ -186,7 +188,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        shard: ${{ fromJSON(needs.determine-tests.outputs.plans || '{}').inductor.shards }}
+        shard: ${{ fromJSON(needs.determine-tests.result == 'success' && needs.determine-tests.outputs.plans || '{}').inductor.shards }}
     env: { CATEGORY: inductor }
     steps: *test
 
@@ -208,7 +210,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        shard: ${{ fromJSON(needs.determine-tests.outputs.plans || '{}').sgpu.shards }}
+        shard: ${{ fromJSON(needs.determine-tests.result == 'success' && needs.determine-tests.outputs.plans || '{}').sgpu.shards }}
     env: { CATEGORY: sgpu }
     steps: *test
 
@@ -230,7 +232,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        shard: ${{ fromJSON(needs.determine-tests.outputs.plans || '{}').mgpu.shards }}
+        shard: ${{ fromJSON(needs.determine-tests.result == 'success' && needs.determine-tests.outputs.plans || '{}').mgpu.shards }}
     env: { CATEGORY: mgpu }
     steps: *test
 

@@ -36,6 +36,7 @@ runs:
   using: composite
   steps:
     - shell: bash
+      if: always()
       env: {NAME: "${{ inputs.name }}", PATHS: "${{ inputs.path }}"}
       # act has no strategy.job-index, so the shards of a category share a name.
       run: mkdir -p "$ARTIFACTS/$NAME" && xargs -d '\\n' cp -rt "$ARTIFACTS/$NAME" <<<"$PATHS"

@@ -104,11 +104,13 @@ def test_a_category_with_no_gpu_sends_nothing_and_fails_nothing(actions, machine
     assert actions.records("cpu") == []
 
 
-def test_a_failed_build_is_reported_and_nothing_is_tested(actions, upstream):
+def test_a_failed_build_is_reported_and_nothing_is_tested(actions, machine, upstream, webhook):
     sha = upstream.commit({"aten/src/ATen/native/Broken.cpp": "this is not C++"})
-    actions.variables["TORCHREPRO_UPSTREAM"] = upstream.path
+    actions.secrets["TORCHREPRO_WEBHOOK_URL"] = machine.env.pop("TORCHREPRO_WEBHOOK_URL")
+    actions.variables |= {"TORCHREPRO_UPSTREAM": upstream.path, "TORCHREPRO_WEBHOOK_FORMAT": "slack"}
     run = actions.run(NIGHTLY, sha=sha, code=1)
 
+    assert ["build: failure" in post for post in webhook.posts] == [True]
     assert actions.hud == [(BUILD, "failure")]
     assert [job.rpartition("/")[2] for job in run.jobs] == ["build", "summary"]
     assert [record["conclusion"] for record in actions.records("build")] == ["failure"]
@@ -124,7 +126,6 @@ def test_a_cancelled_night_ends_as_cancelled_and_leaves_no_container(actions, ma
         wait_for(lambda: any(log.stat().st_size for log in machine.path.glob(logs)), 500)
         act.send_signal(signal.SIGINT)
         act.wait(300)
-    print((machine.path / "output.txt").read_text())
     (record,) = actions.records("cpu")
     assert (record["conclusion"], machine.containers(record)) == ("cancelled", [])
     assert actions.crcr.page(sha) == {BUILD: "success", hud_name("cpu"): "cancelled"}
