@@ -1,5 +1,6 @@
 """What `investigate` makes of stored runs and answers, before it runs anything."""
 
+import dataclasses
 import json
 import shutil
 from functools import partial
@@ -12,8 +13,9 @@ from answers import CULPRIT, SUSPECT, answers_file, write_answers
 from direct import context_of
 from lab import ROOT
 from records import write_run
-from torchrepro.bisect.nights.stored import Blame, culprits_of
+from torchrepro.bisect.nights.stored import Blame, load_answers
 from torchrepro.model.plan import Needs
+from torchrepro.model.run import Origin
 
 
 @pytest.fixture
@@ -30,15 +32,24 @@ def on_gpus(run):
     return run
 
 
+def blames_of(machine, run):
+    with context_of(machine) as context:
+        return [
+            Blame.of(answer.finding)
+            for answer in load_answers(context, dataclasses.replace(run, origin=Origin.OWN)).answers
+        ]
+
+
 def test_only_one_named_commit_is_a_blame(machine, add):
     verdicts = {"a": ("culprit", CULPRIT), "b": ("suspect", SUSPECT), "c": ("range", CULPRIT), "d": ("flaky",)}
     run = add(-1, dict.fromkeys(verdicts, "failed"))
     write_answers(machine, run, verdicts)
-    with context_of(machine) as context:
-        assert culprits_of(context, run) == {
-            "test/test_x.py::T::a": Blame(CULPRIT.sha, CULPRIT.subject, 1234, CULPRIT.pull_request, is_proved=True),
-            "test/test_x.py::T::b": Blame(SUSPECT.sha, SUSPECT.subject, 77, SUSPECT.pull_request, is_proved=False),
-        }
+    assert blames_of(machine, run) == [
+        Blame(CULPRIT.sha, CULPRIT.subject, 1234, CULPRIT.pull_request, is_proved=True),
+        Blame(SUSPECT.sha, SUSPECT.subject, 77, SUSPECT.pull_request, is_proved=False),
+        None,
+        None,
+    ]
 
 
 def test_answers_of_format_1_stay_readable(machine, add):
@@ -47,9 +58,8 @@ def test_answers_of_format_1_stay_readable(machine, add):
     run.record.id = json.loads(fixture.read_bytes())["run"]
     answers_file(machine, run).parent.mkdir()
     shutil.copy(fixture, answers_file(machine, run))
-    with context_of(machine) as context:
-        blames = culprits_of(context, run)
-    assert [(blame.pull_request, blame.is_proved) for blame in blames.values()] == [(1213, True), (1223, True)]
+    blames = blames_of(machine, run)
+    assert [(blame.pull_request, blame.is_proved) for blame in blames] == [(1213, True), (1223, True)]
 
 
 @pytest.mark.parametrize(
@@ -69,7 +79,7 @@ def test_answers_that_cannot_be_read_give_a_warning_and_blame_nothing(machine, a
 
 
 def test_what_is_taken_up_and_what_a_host_without_a_gpu_leaves_open(machine, add):
-    (machine.config / "known_failures.yml").write_text("sample: [{test: '*::known', reason: Reported.}]")
+    (machine.config / "known_failures.yml").write_text("sample: [{test: 'test_x::T::known', reason: Reported.}]")
     add(0, {"old": "failed", "missed": "passed", "rare": "passed", "known": "passed", "new": "passed"})
     first = on_gpus(add(1, {"old": "failed", "missed": "failed", "rare": "failed"}))
     on_gpus(add(2, {"old": "failed", "missed": "failed", "rare": "skipped"}))

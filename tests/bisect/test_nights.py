@@ -102,7 +102,7 @@ def test_each_cause_is_searched_once_cheapest_first_and_its_culprit_is_tried_on_
 
 def test_a_culprit_is_not_credited_with_a_break_that_was_mended_or_with_a_flaky_test(nights, runner):
     # test_e fails on any commit once the file of tosses is there: at first always, then every other time.
-    coin = "t = open(os.environ['TOSSES'], 'a'); t.write('x'); return t.tell() < 6 or t.tell() % 2"
+    coin = "t = open(os.environ['TOSSES'], 'a'); t.write('x'); return t.tell() < 10 or t.tell() % 2"
     tosses = Path(runner.env["TOSSES"])
     nights.commit(python("e", f"if not os.path.exists(os.environ['TOSSES']): return 0\n    {coin}"))
     nights.run(runner, code=0)

@@ -104,7 +104,7 @@ def test_nothing_secret_travels_in_the_clear(machine, smtp, webhook, monkeypatch
     assert "STARTTLS" in machine.run("report", "--notify-email", "a@example.invalid", code=2).stderr
     for name, value in LOGIN.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(delivery, "_is_loopback", lambda host: False)
+    monkeypatch.setattr(delivery, "is_loopback", lambda host: False)
     notice = Notice("Title", ["line"], "", True)
     with pytest.raises(UsageError, match="in the clear"):
         delivery.mail(notice, ["a@example.invalid"], machine.config)

@@ -151,11 +151,3 @@ def push_answers(context: Context, run: Run) -> None:
     """Those that were saved last."""
     registry, _ = context.registry_to_push_to(), context.engine
     registry.push_file(_own_file(context, run), _tag(run))
-
-
-def culprits_of(context: Context, run: Run) -> dict[str, Blame]:
-    """By test id, for one job's run. A test with variants gets a culprit before a suspect."""
-    stored = load_answers(context, run)
-    blames = [(answer.finding.test, Blame.of(answer.finding)) for answer in (stored.answers if stored else ())]
-    named = [(test, blame) for test, blame in blames if blame]
-    return dict(sorted(named, key=lambda entry: entry[1].is_proved))
