@@ -57,13 +57,14 @@ def test_a_cell_leads_to_its_own_failure_and_culprit(past, visit):
         past.run(n, {"a": status, "b": "passed"}, lambda _: {"details": "A frame"}) for n, status in enumerate(statuses)
     ]
     past.run(5, {"c": "passed"}, category="sgpu")
-    past.answer(runs[4], {"a": ("culprit", "c1" * 20)}, since=runs[3])
+    past.answer(runs[4], {"a": ("culprit", "c1" * 20)}, since=runs[3], subject="Break it (#7)")
     page = visit()
     assert page.locator(".name").all_text_contents() == [f"test/test_x.py::T::{name}" for name in "abc"]
     assert page.locator("tbody tr:first-child td.blamed").count() == 2
 
     cell(page, "a", 2).click()
-    expect(page.locator("aside .message")).to_have_text("Second A frame")
+    expect(page.locator("aside .message")).to_have_text("Second")
+    expect(page.locator("aside .details")).to_have_text("A frame")
     expect(page.locator("aside .culprit")).to_contain_text("Culprit: c1c1c1c1c1c1 Break it #7")
     assert page.get_attribute("aside .culprit a", "href") == "http://127.0.0.1:9/pull/7"
     _, *words = shlex.split(page.inner_text("aside .command"))

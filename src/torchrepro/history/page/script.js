@@ -104,7 +104,7 @@ function testLine(row) {
     return element("td", { className: row.trend.row[night] + slow + (row.culprits.has(night) ? " blamed" : "") });
   });
   cells[0].tabIndex = 0;
-  const category = element("span", { className: "category" }, row.category);
+  const category = data.categories.length > 1 && element("span", { className: "category" }, row.category);
   return element("tr", {}, heading(category, name, element("span", { className: `remark ${tone}` }, text)), ...cells);
 }
 
@@ -144,7 +144,8 @@ function describeJob(job) {
 
 function describeCulprit({ blame, night }, shownNight) {
   return element("p", { className: "culprit" },
-    element("b", {}, blame.is_proved ? "Culprit: " : "Suspect, not proved: "), commit(blame.commit), ` ${blame.subject} `,
+    element("b", {}, blame.is_proved ? "Culprit: " : "Suspect, not proved: "), commit(blame.commit),
+    ` ${blame.subject.replace(` (#${blame.pull_request})`, "")} `,
     blame.pull_request && link(blame.pull_request_url, `#${blame.pull_request}`),
     night !== shownNight && element("span", { className: "dim" }, ` Found for the failure of ${nights[night].date}.`));
 }
@@ -171,9 +172,10 @@ async function describeTest(row, night) {
   for (const job of "fk".includes(status) ? jobs.filter((job) => job.file) : []) {
     const [message, details] = (await load(job.file))[row.number] ?? [];
     if (message === undefined) continue;
-    const text = details.includes(message) ? details : `${message}\n\n${details}`;
     const command = `torchrepro repro ${job.run} ${data.options} --test ${quoted(row.id)}`;
-    return [...parts, text.trim() && element("pre", { className: "message" }, text.trim()), element("pre", { className: "command" }, command), describeJob(job)];
+    // The traceback is last, as it can push all that follows out of sight.
+    const blocks = Object.entries({ message, command, details }).map(([className, text]) => text && element("pre", { className }, text.trimEnd()));
+    return [...parts, describeJob(job), ...blocks];
   }
   return [...parts, ...describeJobs(jobs)];
 }
