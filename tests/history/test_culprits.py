@@ -1,11 +1,16 @@
 """Answers reach the history whenever they arrive, and blame only what they were found for."""
 
+from dataclasses import replace
+
 import pytest
 
 from direct import context_of
-from lab import TORCHREPRO
+from lab import failed_ids
 from torchrepro.bisect.nights.stored import push_answers, save_answers
+from torchrepro.engine.tag_index import INDEX_TAG
+from torchrepro.model.record import ImageIdentity
 from torchrepro.model.run import Origin, Run
+from torchrepro.store.runs import RunStore
 
 ONE, TWO = "c1" * 20, "c2" * 20
 
@@ -32,39 +37,45 @@ def test_one_variants_culprit_is_not_anothers(past):
     assert blamed(past.read()) == {"a nccl": (ONE, True)}
 
 
-def test_real_nights_and_late_answers_reach_another_host_through_the_registry(
-    past, new_machine, sample, registry_server, repository
-):
-    runner = new_machine(sample.path, **registry_server.env, GITHUB_EVENT_NAME="schedule")
-    nightly = ("nightly", "--categories=cpu", "--registry", repository, "--push")
-    runner.run(*nightly, "--sha", sample.nights[-2])
-    red = runner.run(*nightly, "--sha", sample.nights[-1], "--json", code=1).json["runs"][-1]
-    past.machine.env |= registry_server.env
-    failures = [failure["id"] for failure in red["failures"]]
+@pytest.mark.usefixtures("podman")
+def test_real_nights_and_a_real_investigation(past, sample):
+    machine = past.machine
+    machine.env["GITHUB_EVENT_NAME"] = "schedule"
+    machine.configure(categories={"cpu": {"critical": ["test_autograd"]}})
+    machine.test(sample.nights[-2])
+    (failure,) = failed_ids(machine.test(sample.nights[-1], code=1))
+    machine.run("investigate", code=None)
+    test = past.read()[failure.rpartition("::")[2]]
+    assert (test["row"], test["failing_since"]) == ("pf", sample.nights[-1])
+    assert blamed({failure: test}) == {failure: (sample.culprits[failure], True)}
 
-    def tests():
-        return {test["id"]: test for test in past.read("--registry", repository).values()}
 
-    found = tests()
-    assert [night["sha"] for night in past.found["nights"]] == list(sample.nights[-2:])
-    failing = {name: (test["row"], test["failing_since"]) for name, test in found.items() if test["failing_since"]}
-    assert failing == dict.fromkeys(sample.culprits, ("pf", sample.nights[-1]))
-    assert found[sample.flaky_test]["flake_rate"] > 0
-    assert runner.call(*TORCHREPRO, "history", "--json").json == past.found
+def test_nights_and_late_answers_reach_another_host_through_the_registry(past, new_machine, quay):
+    runner = replace(past, machine=new_machine(**quay.env))
+    past.machine.env |= quay.env | {"TORCHREPRO_REGISTRY": quay.own}
+    nights = enumerate(("passed", "failed", "flaky"))
+    paths = [runner.run(night, {"a": status}, image=ImageIdentity(ref="")).path for night, status in nights]
+    _, red, _ = runs = [Run.open(path, Origin.OWN) for path in paths]
+    with context_of(runner.machine, registry=quay.own) as context:
+        for run in runs:
+            RunStore(context).publish(run)
+        (deleted,) = [tag for tag in context.registry.tags if past.sha(2) in tag]
+    quay.delete(quay.own, deleted)  # The index of tags still names it.
+    quay.requests.clear()
 
-    run = Run.open(runner.home / "runs" / red["id"], Origin.OWN)
-    with context_of(runner, registry=repository) as context:
-        save_answers(context, run, past.answers(run, {test: ("culprit", sample.culprits[test]) for test in failures}))
-        push_answers(context, run)
-    expected = {test: (commit, True) for test, commit in sample.culprits.items()}
-    assert blamed(tests()) == expected
+    tests = past.read()
+    assert (tests["a"]["row"], blamed(tests)) == ("pf", {})
+    assert quay.pages_listed == 0
 
-    # Every failure has its culprit, so nothing is pulled again.
-    podman = past.machine.call("sh", "-c", "command -v podman").stdout.strip()
-    past.machine.program("podman", f'echo "$@" >> {past.machine.path}/calls; exec {podman} "$@"')
-    (past.machine.path / "calls").touch()
-    assert (blamed(tests()), past.indexed) == (expected, 0)
-    assert not any(f":{form}-" in (past.machine.path / "calls").read_text() for form in ("answers", "run"))
+    with context_of(runner.machine, registry=quay.own) as context:
+        save_answers(context, red, past.answers(red, {"a": ("culprit", ONE)}))
+        push_answers(context, red)
+    assert blamed(past.read()) == {"a": (ONE, True)}
+
+    # Every failure has its culprit, so only the index of tags is pulled again.
+    quay.requests.clear()
+    assert blamed(past.read()) == {"a": (ONE, True)}
+    assert {path.rpartition("/")[2] for _, path in quay.requests if "/manifests/" in path} == {INDEX_TAG}
 
 
 @pytest.mark.usefixtures("podman")

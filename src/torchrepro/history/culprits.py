@@ -1,8 +1,7 @@
 """What `investigate` found for each job, and which of a test's failures each answer explains."""
 
 import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
@@ -39,34 +38,43 @@ class Attribution(Struct, frozen=True):
 
 
 class Culprits:
-    def __init__(self, context: Context, index: HistoryIndex, nights: Sequence[TestedNight], categories: list[str]):
-        self._nights = nights
-        self._answers: dict[tuple[str, str], dict[int, _Answer]] = defaultdict(dict)
-        for category in categories:
-            jobs = [(place, job) for place, night in enumerate(nights) for job in night.jobs_of(category)]
-            for place, job in jobs:
-                answers = _answers_of(context, index, job, is_latest=place == jobs[-1][0])
-                for key, answer in answers.tests.items() if answers else ():
-                    self._answers[category, key].setdefault(place, answer)
+    """A night's answers are read only when a failure needs them, since each may cost a pull."""
+
+    def __init__(self, context: Context, index: HistoryIndex, nights: Sequence[TestedNight]) -> None:
+        self._context, self._index, self._nights = context, index, nights
+        self._answers: dict[tuple[str, int], dict[str, _Answer]] = {}
 
     def of(self, row: GridRow) -> dict[int, Attribution]:
-        """By night. An answer holds from the run that it names until the next answer, and never across a pass."""
-        answers, statuses = self._answers.get((row.category, case_key(row.id, row.variant))), row.trend.row
-        found: dict[int, Attribution] = {}
-        for streak in _STREAK.finditer(statuses) if answers else ():
-            failed = [night for night in range(*streak.span()) if statuses[night] == "f"]
-            for place, answer in sorted((answers or {}).items()):
-                for night in self._from(answer, place, failed, row.category) if place in failed else ():
-                    found.pop(night, None)
-                    if answer.blame:
-                        found[night] = Attribution(answer.blame, place)
-        return found
+        """By night."""
+        streaks = _STREAK.finditer(row.trend.row)
+        return {night: found for streak in streaks for night, found in self._in(row, range(*streak.span())) if found}
 
-    def _from(self, answer: _Answer, place: int, failed: list[int], category: str) -> list[int]:
-        runs = {job.run: night for night in failed for job in self._nights[night].jobs_of(category)}
-        is_older = answer.since < min(runs)  # Than the nights that are shown.
-        first = runs.get(answer.since, 0 if is_older else place)
-        return [night for night in failed if night >= min(first, place)]
+    def of_failing(self, row: GridRow) -> Blame | None:
+        if row.trend.failing_since is None:
+            return None
+        _, found = next(self._in(row, range(row.trend.failing_since, len(self._nights))), (0, None))
+        return found.blame if found else None
+
+    def _in(self, row: GridRow, streak: range) -> Iterator[tuple[int, Attribution | None]]:
+        """Newest first. An answer holds from the run that it names until the next answer, and never across a pass."""
+        key, failed = case_key(row.id, row.variant), [night for night in streak if row.trend.row[night] == "f"]
+        runs = {job.run: night for night in failed for job in self._nights[night].jobs_of(row.category)}
+        for place in failed[::-1]:
+            if failed and (answer := self._of_night(row.category, place).get(key)):
+                is_older = answer.since < min(runs)  # Than the nights that are shown.
+                first = min(place, runs.get(answer.since, 0 if is_older else place))
+                while failed and failed[-1] >= first:
+                    yield failed.pop(), Attribution(answer.blame, place) if answer.blame else None
+
+    def _of_night(self, category: str, place: int) -> dict[str, _Answer]:
+        if (category, place) not in self._answers:
+            is_latest = not any(night.jobs_of(category) for night in self._nights[place + 1 :])
+            tests: dict[str, _Answer] = {}
+            for job in reversed(self._nights[place].jobs_of(category)):  # The first job has the last word.
+                if answers := _answers_of(self._context, self._index, job, is_latest):
+                    tests |= answers.tests
+            self._answers[category, place] = tests
+        return self._answers[category, place]
 
 
 def _answers_of(context: Context, index: HistoryIndex, job: IndexedJob, is_latest: bool) -> _Answers | None:

@@ -46,7 +46,6 @@ def _test(history: History, row: GridRow) -> dict[str, Any]:
         return None if night is None else history.nights[night].sha
 
     trend, slower = row.trend, row.slower
-    culprit = history.culprits.of(row).get(trend.row.rindex("f")) if trend.kind == "failing" else None
     return {
         "id": row.id,
         "variant": row.variant,
@@ -55,7 +54,7 @@ def _test(history: History, row: GridRow) -> dict[str, Any]:
         "last_failed": commit(trend.last_failed),
         "last_passed": commit(trend.last_passed),
         "message": history.message(row),
-        "culprit": culprit and msgspec.to_builtins(culprit.blame),
+        "culprit": msgspec.to_builtins(history.culprits.of_failing(row)),
         "flake_rate": trend.flake_rate,
         "slower": slower and {"since": commit(slower.night), "before": slower.before, "after": slower.after},
         "statuses": list(map(STATUSES.__getitem__, trend.row)),

@@ -12,6 +12,7 @@ from torchrepro.history.packed import Messages, PackedResults, pack
 from torchrepro.model.listing import Listing
 from torchrepro.model.record import Record
 from torchrepro.store.merge import as_jobs
+from torchrepro.store.registry import RecordGone
 from torchrepro.store.runs import RunStore
 from torchrepro.util.errors import Conclusion, TorchreproError
 from torchrepro.util.text import first_line
@@ -38,7 +39,7 @@ class _JobEntry(Struct):
 
 
 def indexed_job(store: RunStore, index: HistoryIndex, runs: list[Listing]) -> IndexedJob | None:
-    """`runs` are the shards and attempts of one job. None if none of them stands for its commit."""
+    """`runs` are the shards and attempts of one job. None if none of them is there and stands for its commit."""
     newest, stamp = runs[0], _stamp(store, runs)
     key = f"{newest.sha}-{newest.group_key}-{newest.category}"
     entry = index.get("job", key, _JobEntry)
@@ -66,7 +67,11 @@ def _stamp(store: RunStore, runs: list[Listing]) -> str:
 
 
 def _read(store: RunStore, index: HistoryIndex, runs: list[Listing], key: str) -> IndexedJob | None:
-    standing = [run for run in map(store.open, runs) if not run.provenance.doubts()]
+    opened = []
+    for listing in runs:
+        with suppress(RecordGone):  # The registry's index still names a tag that was deleted.
+            opened.append(store.open(listing))
+    standing = [run for run in opened if not run.provenance.doubts()]
     if not standing:
         return None
     (run,) = as_jobs(store.context.home, standing)

@@ -74,4 +74,4 @@ def read_history(
             f"Most {name} tests take {whole.after / whole.before:.1f} times as long since {night.date} "
             f"({night.sha[:12]}). A test is listed as slower only for what it takes beyond that."
         )
-    return History(context, index, nights, grid, Culprits(context, index, nights, categories), notes)
+    return History(context, index, nights, grid, Culprits(context, index, nights), notes)

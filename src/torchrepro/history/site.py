@@ -96,7 +96,7 @@ def _table(history: History, kinds: dict[str, Iterable[GridRow]]) -> dict[str, A
     culprits: dict[object, int] = {}
 
     def packed(row: GridRow) -> tuple[object, ...]:
-        blamed = tuple(history.culprits.of(row).items()) if row.trend.failures else ()
+        blamed = tuple(history.culprits.of(row).items())
         trend, culprit = trends.setdefault(row.trend, len(trends)), culprits.setdefault(blamed, len(culprits))
         return row.category, row.number, row.id, row.variant, trend, culprit, row.slower
 

@@ -92,8 +92,7 @@ def _remarks(history: History, row: GridRow) -> list[str]:
         before = "no pass in these nights" if passed is None else f"last passed {_when(history, passed)}"
         gone = f"; not executed after {history.nights[last].date}" if last < len(trend.row) - 1 else ""
         remarks.append(f"since {_when(history, trend.failing_since)}; {before}{gone}")
-        if found := history.culprits.of(row).get(last):
-            blame = found.blame
+        if blame := history.culprits.of_failing(row):
             word, link = "culprit" if blame.is_proved else "suspect", blame.pull_request_url or ""
             remarks.append(f"{word} {blame.commit[:12]} {first_line(blame.subject, 100)} {link}".strip())
         if message := first_line(history.message(row)):
