@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from torchrepro.cli.results import Result, exit_code, worst_code
 from torchrepro.cli.summary import show_dry_run, show_run
 from torchrepro.cli.terminal import Terminal
+from torchrepro.investigate.failures.quarantine import allowance_for
+from torchrepro.investigate.known_failures import load_known
 from torchrepro.model.run import Run
 from torchrepro.options.declaration import Effect, given
 from torchrepro.options.testing import BuildOptions, PlanOptions, RunOptions
@@ -20,12 +22,19 @@ from torchrepro.workspace.context import Context
 def show_runs(context: Context, terminal: Terminal, runs: Iterable[Run], exits: ExitOptions) -> Result:
     """The document is the last run's."""
     dry_run, ended, codes = context.options.dry_run, [], []
+    known = load_known(context.config) if exits.allow_known else None  # A mistake in the file shows before the tests.
     for run in runs:
         if context.options.push and not dry_run and run.record.conclusion != Conclusion.CANCELLED:
             codes.append(try_to_publish(context, terminal, run))
-        (show_dry_run if dry_run else show_run)(terminal, run)
+        allowance = None
+        if known is not None and run.record.conclusion == Conclusion.FAILURE and not run.record.is_build:
+            allowance = allowance_for(run, known)
+        if dry_run:
+            show_dry_run(terminal, run)
+        else:
+            show_run(terminal, run, allowance)
         ended.append(run)
-        codes.append(exit_code(run, exits, dry_run))
+        codes.append(0 if allowance and allowance.is_granted else exit_code(run, exits, dry_run))
     return Result(worst_code(codes), ended[-1].document(), tuple(ended))
 
 
@@ -62,7 +71,8 @@ def run_tests(
     ):
         raise UsageError(f"Run {run.record.id} is of commit {run.record.sha[:12]}.", "Leave out --sha.")
     context = context.for_run(run)
-    return show_runs(context, terminal, [run_recorded(context, run, how)], exits)
+    replayed = (run_recorded(context, recorded, how) for recorded in [run])  # It starts after show_runs' own checks.
+    return show_runs(context, terminal, replayed, exits)
 
 
 def _check(context: Context, building: BuildOptions, options: PlanOptions, how: RunOptions) -> None:

@@ -7,6 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from torchrepro.cli.terminal import MARGIN, STYLES, Terminal
+from torchrepro.investigate.failures.quarantine import Allowance
 from torchrepro.model.record import Case, Record
 from torchrepro.model.run import Run
 from torchrepro.util.errors import Conclusion
@@ -33,7 +34,7 @@ def show_dry_run(terminal: Terminal, run: Run) -> None:
         terminal.write(line + "\n")
 
 
-def show_run(terminal: Terminal, run: Run) -> None:
+def show_run(terminal: Terminal, run: Run, allowance: Allowance | None = None) -> None:
     record = run.record
     terminal.show("", _block(record), "")
     if not record.is_build and record.steps:
@@ -51,14 +52,31 @@ def show_run(terminal: Terminal, run: Run) -> None:
     terminal.show(Text.assemble(verdict, heading, f": {reason}" if reason else ""))
     show_cases(terminal, "Failed", record.failures, record.counts.failed)
     is_allowed = record.conclusion == Conclusion.FAILURE and terminal.allows_failures
+    if allowance:
+        _show_allowance(terminal, allowance)
     if is_allowed:
         terminal.show("The tests completed with failures, which --allow-failures lets pass.")
+    is_allowed |= allowance is not None and allowance.is_granted
     if record.conclusion != Conclusion.SUCCESS:
         level = "error" if record.conclusion in (Conclusion.FAILURE, Conclusion.ERROR) and not is_allowed else "warning"
         ending = "completed with failures" if is_allowed else record.conclusion
         terminal.workflow_command(level, f"{heading.strip()}, {ending}: {first_line(record.reason)}")
     if record.conclusion != Conclusion.SUCCESS or not record.is_build:
         terminal.show("To run this again:", Text(printable(f"  {record.reproduce}"), "bold"))
+
+
+def _show_allowance(terminal: Terminal, allowance: Allowance) -> None:
+    if allowance.is_granted:
+        total = plural(allowance.allowed.total(), "known failure")
+        terminal.show(f"--allow-known lets {total} pass. The record still says failure.", style="yellow")
+        for entry, count in allowance.allowed.items():
+            until = f", until {entry.expires}" if entry.expires else ""
+            terminal.show(f"  {entry.test} ({plural(count, 'test')}{until}): {' '.join(entry.explanation.split())}")
+        return
+    terminal.show("--allow-known does not let this run pass:", style="yellow")
+    terminal.show(*(f"  {first_line(obstacle, 700)}" for obstacle in allowance.obstacles[:_MAX_CASES]))
+    if (more := len(allowance.obstacles) - _MAX_CASES) > 0:
+        terminal.show(f"  and {more:,} more")
 
 
 def _block(record: Record) -> str:

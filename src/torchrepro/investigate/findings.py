@@ -1,6 +1,6 @@
 """What triage finds. `triage --json` prints these, and reports show them."""
 
-from datetime import datetime
+from datetime import date, datetime
 from typing import Literal
 
 from msgspec import Struct
@@ -35,6 +35,7 @@ class TriagedTest(Struct, kw_only=True):
     variant: str = ""
     message: str = ""
     known: str | None = None  # The reason given in known_failures.yml.
+    issue: str = ""  # The issue given there.
     suspects: list[str] = []  # For a new failure: the commits in between that test selection ties to it best.
     history: list[Earlier] = []  # Newest first; for failed and flaky tests.
 
@@ -45,6 +46,15 @@ class Cause(Struct, frozen=True):
     message: str  # That of the first test.
     tests: list[str]
     where: str = ""  # A function or an operator. Empty where the message alone joins the tests.
+
+
+class StaleEntry(Struct, frozen=True):
+    """An entry of known_failures.yml that somebody should look at again."""
+
+    test: str
+    state: Literal["expired", "passing"]
+    since: date  # Its last valid day, or that of a pass at least a week ago with no failure after it.
+    issue: str = ""
 
 
 class PackageChange(Struct, frozen=True):
@@ -70,6 +80,7 @@ class Triage(Struct, kw_only=True):
     no_longer_run: list[TriagedTest] = []
     totals: dict[str, int] = {}  # For each of KINDS. A list holds at most 1,000.
     causes: list[Cause] = []  # The largest first.
+    stale_known: list[StaleEntry] = []  # Each has a note too.
     commits: list[CommitInfo] = []  # Between the two runs, newest first.
     toolchain_changed: bool | None = None  # None where an image does not name its toolchain.
     packages: list[PackageChange] = []

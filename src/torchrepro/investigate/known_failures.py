@@ -1,18 +1,21 @@
-"""Known failures. They label triage, and never change a conclusion."""
+"""Known failures. They label triage, may change an exit code, and never change a conclusion."""
 
 from collections.abc import Sequence
+from datetime import date
 from fnmatch import fnmatchcase
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
 from torchrepro.config.loader import Config, load_cells, load_layers
+from torchrepro.investigate.failures.frames import read_traceback
 from torchrepro.model.fields import Name, Reason
-from torchrepro.model.record import Case
+from torchrepro.model.record import Case, now
 from torchrepro.model.testid import parse_test_id
 from torchrepro.util.errors import UsageError
 
 FILE = "known_failures.yml"
+_Day = Annotated[date, Meta(extra={"parse": date.fromisoformat, "means": "a date such as 2027-01-31"})]
 
 
 def _pattern(text: str) -> str:
@@ -24,10 +27,31 @@ class KnownFailure(Struct, frozen=True):
     test: Annotated[str, Meta(extra={"parse": _pattern})]
     reason: Reason
     message: str = ""
+    issue: str = ""
+    expires: _Day | None = None
+
+    @property
+    def has_expired(self) -> bool:
+        """It holds until that day ends in UTC."""
+        return self.expires is not None and self.expires < now().date()
+
+    @property
+    def explanation(self) -> str:
+        return f"{self.reason.strip()} {self.issue}".strip()
+
+    def names(self, test: str) -> bool:
+        pattern = self.test.replace("[", "[[]")
+        return fnmatchcase(test, pattern) or fnmatchcase(test, f"{pattern}::*")
 
     def covers(self, case: Case) -> bool:
-        pattern = self.test.replace("[", "[[]")
-        return (fnmatchcase(case.id, pattern) or fnmatchcase(case.id, f"{pattern}::*")) and self.message in case.message
+        # An operator test's own message may name only the sample that it failed on.
+        return self.names(case.id) and (
+            self._is_in(case.message) or self._is_in(read_traceback(case.details).exception)
+        )
+
+    def _is_in(self, text: str) -> bool:
+        """YAML folds lines, and a web page has no-break spaces."""
+        return " ".join(self.message.split()) in " ".join(text.split())
 
 
 def load_known(config: Config) -> tuple[KnownFailure, ...]:
@@ -42,5 +66,6 @@ def load_known(config: Config) -> tuple[KnownFailure, ...]:
     return tuple(entry for name in names for entry in known.get(name, ()))
 
 
-def reason_for(case: Case, known: Sequence[KnownFailure]) -> str | None:
-    return next((entry.reason for entry in known if entry.covers(case)), None)
+def entry_for(case: Case, known: Sequence[KnownFailure]) -> KnownFailure | None:
+    """The first that covers the case and has not expired."""
+    return next((entry for entry in known if entry.covers(case) and not entry.has_expired), None)

@@ -1,12 +1,14 @@
 """Compare a run with those before it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, islice
 
 from torchrepro.investigate.compare import EXECUTED, Comparison
 from torchrepro.investigate.failures.causes import group_by_cause
+from torchrepro.investigate.failures.stale import describe_stale, stale_entries
 from torchrepro.investigate.findings import KINDS, PackageChange, Triage, TriagedTest
-from torchrepro.investigate.known_failures import KnownFailure, load_known, reason_for
+from torchrepro.investigate.known_failures import KnownFailure, entry_for, load_known
 from torchrepro.model.record import MAX_LISTED, UNKNOWN_COMMIT, Case
 from torchrepro.model.run import Run
 from torchrepro.model.testid import test_name
@@ -40,7 +42,10 @@ def triage(context: Context, run: Run, given: Sequence[Run] | None = None, with_
         run=record.id, platform=record.platform, category=record.category, sha=record.sha, conclusion=record.conclusion
     )
     earlier = [] if run.is_missing else _earlier(context, run, given, result.notes)
-    _list_tests(result, Comparison(run, earlier), load_known(context.config))
+    known = load_known(context.config)
+    _list_tests(result, Comparison(run, earlier), known)
+    result.stale_known = stale_entries(known, run, _all_earlier(context, run, earlier if given is None else []))
+    result.notes += [describe_stale(entry, record.category) for entry in result.stale_known]
     if record.conclusion not in (Conclusion.SUCCESS, Conclusion.FAILURE):
         result.notes.append(f"This run ended in {record.conclusion}. {first_line(record.reason)}".strip())
     if not (earlier or run.is_missing):
@@ -106,6 +111,14 @@ def _earlier(context: Context, run: Run, given: Sequence[Run] | None, notes: lis
     return found
 
 
+def _all_earlier(context: Context, run: Run, opened: Sequence[Run]) -> Iterator[Run]:
+    """On a busy job, a week holds more runs than triage compares with. They are opened only if they are reached."""
+    yield from opened
+    if len(opened) in (0, HISTORY_DEPTH):
+        with suppress(InfraError):
+            yield from islice(baselines(context, run), len(opened), None)
+
+
 def tests_that_are(context: Context, run: Run, *kinds: str) -> set[str]:
     """The keys of all the failed or flaky tests of these kinds, however many there are."""
     comparison = Comparison(run, _earlier(context, run, None, []))
@@ -120,7 +133,9 @@ def _list_tests(result: Triage, comparison: Comparison, known: Sequence[KnownFai
         if result.totals[kind] > MAX_LISTED:
             continue
         test = TriagedTest(id=case.id, category=result.category, variant=case.variant, message=case.message)
-        test.known, test.history = reason_for(case, known), comparison.history(case)
+        test.history = comparison.history(case)
+        if entry := entry_for(case, known):
+            test.known, test.issue = entry.reason, entry.issue
         getattr(result, kind).append(test)
         if kind in ("new", "still_failing"):
             failures.append(case)

@@ -136,6 +136,9 @@ class ExitOptions(Group):
     allow_failures: bool = declare(
         False, Option("exit 0, not 1, when PyTorch is at fault; the record still says failure")
     )
+    allow_known: bool = declare(
+        False, Option("exit 0, not 1, when every failure is in known_failures.yml; the record still says failure")
+    )
     allow_skip: bool = declare(
         False, Option("exit 0, not 4, when there are too few GPUs; the record still says skipped")
     )

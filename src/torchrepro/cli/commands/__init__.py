@@ -48,7 +48,7 @@ class Command(NamedTuple):
 _PLACE = ("platform", "upstream", "registry", "engine", "config_dir", "json", "quiet")
 _COMMIT = (*_PLACE, "sha", "dry_run")
 _BUILD = (*_COMMIT, BuildOptions, "push", "untrusted", "memory", "allow_failures")
-_BUILD_AND_RUN = (*_BUILD, "image", "timeout", "allow_skip")
+_BUILD_AND_RUN = (*_BUILD, "image", "timeout", "allow_skip", "allow_known")
 _TEST = (*_BUILD_AND_RUN, "suite", PlanOptions, "gpus")
 _LOOKUP = ("run", *_PLACE, "suite", "category")
 _RERUN = (*_LOOKUP, "image", "gpus", "src")

@@ -88,7 +88,7 @@ def _cause_line(cause: Cause) -> str:
 
 def _line(finding: TriagedTest, kind: str) -> str:
     variant = f" [{finding.variant}]" if finding.variant else ""
-    known = f" (known: {finding.known})" if finding.known else ""
+    known = f" (known: {' '.join([*finding.known.split(), *finding.issue.split()])})" if finding.known else ""
     is_first_run = (
         kind == "new" and finding.history and all(e.status in ("not-run", "skipped") for e in finding.history)
     )
