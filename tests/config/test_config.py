@@ -68,6 +68,7 @@ def test_yaml_as_people_save_it(load, encoding):
         ("default_categories: build-only", ["needs a category", "--categories build-only"]),
         ("env: {}\nenv: {}", ["appears twice"]),
         ("env:\n\tA: 1", ["mine.yml:3: not valid YAML"]),
+        ("env:\n  A:\xa01\n  B: 2", ["mine.yml:", "no-break space"]),
         ("env: " + "[" * 5000, ["mine.yml"]),
         ("#" * 2**20, ["larger than 1 MiB"]),
     ],

@@ -34,6 +34,8 @@ def read_yaml(path: Path, schema: Any) -> Any:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         fix = "Indent with spaces, and put quotes around values that hold : # * { or [."
+        if "\xa0".encode() in content:
+            fix = f"The file has a no-break space, which YAML does not take for a space. {fix}"
         raise UsageError(f"{path}:{line}: not valid YAML: {error.problem}.", fix) from None
     except yaml.YAMLError:
         raise UsageError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
