@@ -1,9 +1,10 @@
-"""Triage, logs and known failures, on the tracebacks that real PyTorch's operator tests leave."""
+"""Causes and logs, on the tracebacks that real PyTorch's operator tests leave."""
 
 import pytest
 
 from acceptance.real_pytorch import with_fault, with_files
 
+MESSAGE = "AssertionError: Tensor-likes are not close!"
 FAULTS = {
     "softsign": ("return input / (input.abs() + 1)", "return input / (input.abs() + 2)"),
     "tanhshrink": ("return input - input.tanh()", "return input + input.tanh()"),
@@ -28,10 +29,14 @@ def red_run(run_command, pytorch):
 def test_three_faults_with_one_message_are_three_causes(red_run, run_command):
     keyword = f"test_reference_numerics_normal and float32 and not _refs and ({' or '.join(FAULTS)})"
     record = red_run(FAULTS, "-i", "test_unary_ufuncs", "-k", keyword)
-    assert all("Tensor-likes are not close" in case["details"] for case in record["failures"])
+    assert [case["message"].splitlines()[0] for case in record["failures"]] == [MESSAGE] * 3
     causes = run_command("triage", record["id"])["causes"]
     assert sorted(cause["where"] for cause in causes) == [f"operator nn_functional_{name}" for name in sorted(FAULTS)]
-    assert {cause["message"] for cause in causes} == {"AssertionError: Tensor-likes are not close!"}
+    assert {cause["message"] for cause in causes} == {MESSAGE}
+
+    (mish,) = run_command("logs", record["id"], "--test", record["failures"][0]["id"])["logs"]
+    assert mish["traceback"].strip() in mish["log"]
+    assert [name for name in FAULTS if name in mish["log"]] == ["mish"]
 
 
 def test_one_fault_in_many_dtypes_and_generic_tests_is_one_cause(red_run, run_command):

@@ -116,6 +116,11 @@ class Run:
     def log(self, index: int) -> Path:
         return self.path / "logs" / f"{self.label(index)}.log"
 
+    def has_log(self, index: int) -> bool:
+        """In a stranger's folder, a link could lead to one of this host's files."""
+        path = self.log(index)
+        return path.is_file() and not (path.is_symlink() or path.parent.is_symlink())
+
     def reports(self, index: int) -> Path:
         return self.path / "reports" / self.label(index)
 

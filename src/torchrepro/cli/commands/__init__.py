@@ -79,6 +79,9 @@ COMMANDS = {
     "repro": Command("Run a run's failures again.", (*_RERUN, "env", CaseOptions, ReproOptions, "timeout", "dry_run")),
     "shell": Command("Open a shell where a run's test failed.", (*_RERUN, "test", "env", "file")),
     "triage": Command("Say what is new in a run, against an earlier commit's.", (*_LOOKUP, "against")),
+    "logs": Command(
+        "Show the tracebacks of a run's failures, and their parts of the log.", (*_LOOKUP, "test", "limit")
+    ),
     "bisect": Command(
         "Find the commits that broke a run's tests.",
         (*_LOOKUP, CaseOptions, BisectOptions, "env", "gpus", "timeout", "memory", "fresh", "dry_run"),

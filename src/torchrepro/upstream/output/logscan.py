@@ -54,9 +54,13 @@ class Log:
 
     def find(self, marker: bytes, offset: int, limit: int) -> int:
         """Where the marker next starts, or the limit."""
+        return self.search(re.compile(re.escape(marker)), offset, limit)
+
+    def search(self, pattern: re.Pattern[bytes], offset: int, limit: int) -> int:
+        """Where the pattern next matches, or the limit."""
         for start, chunk in self._chunks(offset, 2**14):
-            if (at := chunk.find(marker)) >= 0:
-                return min(start + at, limit)
+            if match := pattern.search(chunk):
+                return min(start + match.start(), limit)
             if start >= limit:
                 break
         return limit

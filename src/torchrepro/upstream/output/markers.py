@@ -16,8 +16,8 @@ _ENDED = b"Got exit code "
 _RETRIED = b"already run items. Running only "
 _NEVER_STARTED = b"No stepcurrent file found"
 _KILLED = (b"Got exit code -9 ", b"Received signal: SIGKILL", b"non-zero exitcode -9.", b"Killed signal terminated")
-_NODE = r"[\w/.-]+\.py::[^\s\[]{1,400}(?:\[[^\n]{0,400}?\])?"
-_STARTED = re.compile(rf"\n({_NODE}) ".encode())
+NODE = r"[\w/.-]+\.py::[^\s\[]{1,400}(?:\[[^\n]{0,400}?\])?"
+_STARTED = re.compile(rf"\n({NODE}) ".encode())
 _REPORT = re.compile(r"\S*test-reports/\S+\.xml")
 
 DISK_FULL = b"No space left on device"
@@ -96,7 +96,7 @@ class Markers:
     def retried_after(self, process: Announced) -> str | None:
         offset = self._next(_RETRIED, process.offset)
         line = self.log.rest_of_line(offset) if offset else ""
-        return case_id(line) if re.fullmatch(_NODE, line) else None
+        return case_id(line) if re.fullmatch(NODE, line) else None
 
     def last_started(self, process: Announced) -> tuple[str, str] | None:
         """The test that the process seems to have been in when it ended, and what was printed from then on."""

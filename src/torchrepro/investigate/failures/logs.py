@@ -1,0 +1,93 @@
+"""What a run kept about each failure: its traceback, and its part of the log."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+from msgspec import Struct
+
+from torchrepro.investigate.failures.causes import group_by_cause
+from torchrepro.investigate.signature import without_numbers
+from torchrepro.model.record import Case
+from torchrepro.model.run import Run
+from torchrepro.upstream.output.excerpts import parts_of
+from torchrepro.upstream.output.logscan import Log
+from torchrepro.util.errors import Conclusion
+
+_MAX_PARTS = 30  # Three attempts in each of three processes, and their tracebacks, are fewer.
+_MAX_PART = 2**14
+_TAIL = 4000
+_BROKEN = ("failed", "timed-out", "killed", "error", "cancelled", "running")
+
+
+class FailureLog(Struct, kw_only=True):
+    """`logs --json` prints these."""
+
+    id: str  # A test's, or else the name of a step or a job.
+    run: str
+    category: str
+    status: str
+    variant: str = ""
+    attempts: tuple[str, ...] = ()
+    message: str = ""
+    traceback: str = ""
+    log: str = ""
+    log_file: str | None = None
+    line: int | None = None  # Where the test's first part starts. None if `log` is only the end of the file.
+    note: str = ""
+
+
+def one_of_each_cause_first(chosen: Sequence[tuple[Run, Case]]) -> list[tuple[Run, Case]]:
+    firsts = {cause.tests[0] for cause in group_by_cause(case for _, case in chosen if case.status == "failed")}
+    return sorted(chosen, key=lambda pair: (pair[1].status != "failed", pair[1].id not in firsts))
+
+
+def log_of_case(run: Run, case: Case) -> FailureLog:
+    found = _entry(run, case.id, case.status if case.attempts else run.record.steps[case.step].outcome, case.message)
+    found.variant, found.attempts, found.traceback = case.variant, case.attempts, case.details
+    return _with_log(found, run, case.step, is_test="::" in case.id)
+
+
+def logs_beside_tests(run: Run) -> Iterator[FailureLog]:
+    """What went wrong with no test to blame, such as a build, a kill or a job that never ran."""
+    record = run.record
+    if record.conclusion in (Conclusion.SUCCESS, Conclusion.SKIPPED):
+        return
+    steps = [(index, step) for index, step in enumerate(record.steps) if step.outcome in _BROKEN]
+    for index, step in steps:
+        if step.outcome not in ("failed", "timed-out") or not step.counts.failed:
+            yield _with_log(_entry(run, step.name, step.outcome, step.message), run, index, is_test=False)
+    if record.conclusion != Conclusion.FAILURE and all(step.outcome in ("failed", "timed-out") for _, step in steps):
+        yield _entry(run, record.category, record.conclusion, record.reason)
+
+
+def _entry(run: Run, name: str, status: str, message: str) -> FailureLog:
+    return FailureLog(id=name, run=run.record.id, category=run.record.category, status=status, message=message)
+
+
+def _with_log(found: FailureLog, run: Run, index: int, is_test: bool) -> FailureLog:
+    elsewhere = "" if run.is_own else " The registry keeps only the end of the log of a step that went wrong."
+    if not run.has_log(index):
+        found.note = f"This copy of the run has no log of that step.{elsewhere}"
+        return found
+    found.log_file = str(run.log(index))
+    with run.log(index).open("rb") as file:
+        log = Log(file)
+        parts = list(islice(parts_of(log, found.id, found.variant), _MAX_PARTS)) if is_test else []
+        if parts:
+            distinct: dict[str, str] = {}  # Retries repeat each other.
+            for text in (_text(log, *part) for part in parts):
+                distinct.setdefault(without_numbers(text), text)
+            found.log, found.line = "\n".join(distinct.values()), log.count(b"\n", 0, parts[0][0]) + 1
+        elif is_test:  # Its end would be another test's.
+            found.note = f"The log does not name this test.{elsewhere}"
+        else:
+            found.log = log.tail(_TAIL)
+    return found
+
+
+def _text(log: Log, start: int, end: int) -> str:
+    if end - start <= _MAX_PART:
+        return log.text(start, end - start).rstrip()
+    half = _MAX_PART // 2
+    gap = f"\n[{end - start - _MAX_PART:,} bytes are left out]\n"
+    return log.text(start, half) + gap + log.text(end - half, half).rstrip()

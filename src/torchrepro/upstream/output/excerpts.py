@@ -1,0 +1,31 @@
+"""Cut one test's parts out of a command's log."""
+
+import re
+from collections.abc import Iterator
+
+from torchrepro.model.testid import EXTERNAL
+from torchrepro.upstream.output.logscan import Log
+from torchrepro.upstream.output.markers import NODE, Markers
+from torchrepro.upstream.output.merging import variant_of
+
+# Another test starts, or a section of pytest's summary does. A row of "_ _ _" only divides a traceback.
+_NEXT = re.compile(rf"\n(?:{NODE} |_+ [^\s_].{{0,400}} _+\r?\n|=+ .{{1,200}} =+\r?\n|-+ generated xml )".encode())
+
+
+def parts_of(log: Log, test: str, variant: str) -> Iterator[tuple[int, int]]:
+    """The offsets of each attempt, and of each section in which pytest prints its traceback and captured output."""
+    node = test.removeprefix(EXTERNAL if test.startswith(EXTERNAL) else "test/")
+    name, bracket, parameters = node.partition("::")[2].partition("[")
+    title = re.escape(name.replace("::", ".") + bracket + parameters)
+    own = re.compile(rf"\n(?:(?:test/)?{re.escape(node)} |_+ (?:ERROR at \w+ of )?{title} _)".encode())
+    at, limit = _backend(log, variant) if variant else (0, log.size)
+    while (start := log.search(own, at, limit)) < limit:
+        at = log.search(_NEXT, start + 1, limit)
+        yield start + 1, at
+
+
+def _backend(log: Log, variant: str) -> tuple[int, int]:
+    """run_test.py repeats a distributed file for one backend after another."""
+    processes = [(process.offset, variant_of(process.report)) for process in Markers(log).announced.values()]
+    start = next((offset for offset, own in processes if own == variant), 0)
+    return start, next((offset for offset, own in processes if start and offset > start and own != variant), log.size)
