@@ -90,3 +90,4 @@ def test_the_demo_falls_back_to_the_host_engine_and_says_so(new_machine, sample)
     done = machine.call(*TORCHREPRO, "demo")
     assert "uses the host engine" in done.stderr
     assert all(test in done.stdout for test in sample.culprits)
+    assert "Failures by cause: 2" in done.stdout
