@@ -46,7 +46,7 @@ class Workspace:
         return Path(shutil.copytree(SCRIPTS, self.lease.scratch / "scripts"))
 
     def container_name(self, purpose: str) -> str:
-        return f"torchrepro-{self.lease.owner}-{purpose}-{secrets.token_hex(2)}"
+        return f"torchrepro-{self.lease.owner}-{purpose}-{secrets.token_hex(4)}"
 
     def close(self) -> None:
         self.lease.release()
