@@ -11,7 +11,8 @@ class UpkeepOptions(Group):
     """Upkeep, and the sample."""
 
     limit: int | None = declare(
-        None, Option("how many runs, or tests of each kind, to list (default: 20)", "N", values.count)
+        None,
+        Option("how many runs, or tests of each kind, to list (default: 20, or 500 tests in JSON)", "N", values.count),
     )
     older_than: int | None = declare(None, Option("remove what is older than this, such as 14d", "AGE", parse_duration))
     max_size: int | None = declare(

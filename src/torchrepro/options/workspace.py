@@ -126,7 +126,12 @@ class OutputOptions(Group):
     json: bool = declare(False, Option("print one JSON document on stdout, and all else on stderr"))
     quiet: bool = declare(False, Option("keep the commands' output in the logs, off the screen", short="-q"))
     output: Path | None = declare(
-        None, Option("where to write a build's wheels, or a report (default: report/ in the run's folder)", "DIR", Path)
+        None,
+        Option(
+            "where to write a build's wheels, history's site, or a report (default: report/ in the run's folder)",
+            "DIR",
+            Path,
+        ),
     )
 
 
