@@ -83,7 +83,7 @@ def hostile_report(make_run, hostile):
     run.log(0).write_bytes(hostile.encode() + b"\xff")
     history = [Earlier(run.record.id, hostile, START, status) for status in ("failed", "passed")]
     old, new = (TriagedTest(id=c.id, category="cpu", message=hostile, history=history) for c in run.record.failures)
-    old.known = old.variant = hostile
+    old.known = old.issue = old.variant = hostile
     triage = Triage(
         run=run.record.id,
         platform="sample",

@@ -135,7 +135,7 @@ def _entry(entry: ReportedTest) -> str:
     finding = entry.finding
     words = [code_span(finding.id, 500), code_span(finding.variant), f"in {finding.category}"]
     if finding.known is not None:
-        words.append(f"(**known:** {code_span(finding.known)})")
+        words.append(f"(**known:** {code_span(f'{finding.known} {finding.issue}'.strip())})")
     return " ".join(filter(None, words)) + (f"<br>{code_span(finding.message)}" if finding.message else "")
 
 

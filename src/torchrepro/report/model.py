@@ -36,10 +36,9 @@ def cases(run: Run) -> Iterator[Case]:
 
 
 def log_tail(run: Run, index: int) -> str:
-    path = run.log(index)
-    # In a stranger's folder, a link could lead to one of this host's files, and reports get published.
-    if path.parent.is_symlink() or path.is_symlink() or not path.is_file():
+    if not run.has_log(index):
         return ""
+    path = run.log(index)
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - _LOG_TAIL))
         return file.read(_LOG_TAIL).decode(errors="replace")

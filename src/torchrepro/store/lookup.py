@@ -18,7 +18,7 @@ from torchrepro.store.groups import Groups
 from torchrepro.store.local import open_local
 from torchrepro.store.merge import as_jobs
 from torchrepro.store.runs import Query, RunStore, by_preference
-from torchrepro.store.search import NotFound, search
+from torchrepro.store.search import NotListed, search
 from torchrepro.upstream.mirror import PREFIX, ambiguous
 from torchrepro.util.cache import ensure_folder
 from torchrepro.util.errors import Conclusion, UsageError, suggest
@@ -35,7 +35,7 @@ _FORMS = (
 )
 
 
-class NoRun(NotFound):
+class NoRun(NotListed):
     def __init__(self, cause: str) -> None:
         super().__init__(cause, _FORMS)
 
@@ -85,7 +85,7 @@ class _Lookup:
         # The cells of a matrix run together.
         jobs = [job for job in jobs if job.record.platform == self.context.options.platform] or jobs
         if category and category not in (categories := {job.record.category for job in jobs}):
-            raise NotFound(f"{name} has no {category} run.", suggest(category, categories))
+            raise NotListed(f"{name} has no {category} run.", suggest(category, categories))
         return [job for job in jobs if category in (None, job.record.category)]
 
     def _named(self, name: str) -> list[Run]:

@@ -8,7 +8,7 @@ from torchrepro.util.errors import UsageError
 from torchrepro.workspace.workspace import Workspace
 
 
-class NotFound(UsageError):
+class NotListed(UsageError):
     pass
 
 
@@ -19,7 +19,7 @@ def search(workspace: Workspace, find: Callable[[], list[Run]]) -> list[Run]:
             runs = find()
         except RecordGone:
             continue
-        except NotFound:
+        except NotListed:
             if not _list_all(workspace):
                 raise
         else:
