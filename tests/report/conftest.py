@@ -94,7 +94,7 @@ def hostile_report(make_run, hostile):
         against_sha="b" * 40,
         new=[new],
         still_failing=[old],
-        causes=[Cause(hostile, [new.id])],
+        causes=[Cause(hostile, [new.id], hostile)],
         commits=[CommitInfo("c" * 40, hostile, hostile, "javascript:window.hacked=1")],
         packages=[PackageChange("numpy", hostile, None)],
     )

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from torchrepro.investigate.findings import Triage
+from torchrepro.investigate.findings import Cause, Triage
 from torchrepro.report.digest import BlamedCommit, BrokenTest, Digest
 from torchrepro.report.model import Report, ReportedTest
 from torchrepro.util.errors import Conclusion
@@ -99,6 +99,11 @@ def broken_test(test: BrokenTest) -> str:
     return ", ".join([" ".join(filter(None, words)), *test.remarks])
 
 
+def _cause(cause: Cause) -> str:
+    where = f", {code_span(cause.where)}" if cause.where else ""
+    return f"{plural(len(cause.tests), 'test')}{where}: {code_span(cause.message)}"
+
+
 def _parts(report: Report) -> Iterator[tuple[str, str]]:
     yield "the verdict", f"## {_MARKS.get(report.conclusion, '⚠️')} {report.verdict} ({report.subject})"
     yield from (("culprits and open failures", block) for block in digest_blocks(report.digest))
@@ -121,8 +126,7 @@ def _parts(report: Report) -> Iterator[tuple[str, str]]:
     for step in (step for record in report.records for step in record.steps if step.summary):
         yield "summaries", f"### Summary of {code_span(step.name)}\n\n{code_block(step.summary)}"
     if causes := [cause for triage in report.triages for cause in triage.causes]:
-        items = [f"{plural(len(cause.tests), 'test')}: {code_span(cause.message)}" for cause in causes[:_MAX_ITEMS]]
-        yield "causes", _list("Causes", items, len(causes))
+        yield "causes", _list("Causes", [*map(_cause, causes[:_MAX_ITEMS])], len(causes))
     for triage in report.changes:
         yield from _changes(triage)
     for entry in [e for section in report.sections for e in section.entries if e.details][:_MAX_DETAILED]:
