@@ -179,6 +179,14 @@ def test_whatever_was_stored_the_commit_that_breaks_the_test_now_is_blamed(histo
     assert list(first.answer.commits) in ([history.python_break], [history.culprit])
 
 
+def test_a_stored_crossing_that_no_longer_runs_does_not_use_up_the_search():
+    history = Watched(random.Random(0), [False, False, False, True], 3, 0, (0.0, 1.0))
+    interrupt(history, 10)
+    history.python_break, history.crossing_works = 1, False
+    last = investigate(history)[1]
+    assert (last.answer.verdict, list(last.answer.commits), last.runs < 50) == ("culprit", [1], True)
+
+
 @pytest.mark.parametrize(("rate", "verdict"), [(0.0, "not-reproduced"), (0.4, "flaky"), (1.0, "already-failing")])
 @pytest.mark.parametrize("seed", range(10))
 def test_nobody_is_blamed_once_the_test_does_the_same_on_every_commit(rate, verdict, seed):

@@ -216,12 +216,16 @@ def decide(
     costs = [inf if tally.is_untestable else cost for cost, tally in zip(costs, tallies, strict=True)]
     usable = [cost < inf for cost in costs]
     is_exhausted = sum(tally.runs for tally in tallies) >= max_runs
-    likeliest = max(_indistinguishable(usable), key=belief.chance_of)
+    groups = _indistinguishable(usable)
+    likeliest = max(groups, key=belief.chance_of)
     if belief.chance_of(likeliest) >= certainty:
         unseen = _unseen_side(likeliest, tallies)
         if unseen is not None and usable[unseen] and not is_exhausted:
             return Probe(unseen)
         return Rise(likeliest, is_proved=len(likeliest) == 1 and unseen is None)
+    # With a good end that cannot be tested, no run tells the first steps from no change at all.
+    if tallies[0].is_untestable and belief.chance[0] + belief.chance_of(groups[0]) >= CERTAIN:
+        return Rise(groups[0], is_proved=False)
     if is_exhausted or not any(usable):
         return Rise(belief.candidates(), is_proved=False)
     return Probe(_most_informative(belief, costs, tallies))
