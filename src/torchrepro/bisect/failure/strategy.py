@@ -301,15 +301,19 @@ class Investigation:
                 return Answer("range", commits, (before, after))
             if not commits:
                 return Answer("environment", (), (before, after), certainty)
-            later = self._places_of_a_cure(after.python)
+            beyond = self._places_beyond(after.python)
+            later = [*self._places_of_a_cure(after.python), *beyond]
             untried = [point for point in later if not self._steering.tally(point).runs]
-            if any(point in axis.closed or self.prober.cost(point) == inf for point in untried):
+            closed = {*axis.closed, *(point for point in beyond if point.is_compiled and not may_compile)}
+            if any(point in closed or self.prober.cost(point) == inf for point in untried):
                 return Answer("range", range(after.python, self.high + 1), (before, after))
             cured = self._last_passing(later)
             if cured is None:
                 return Answer("culprit", commits, (before, after), certainty)
             self.prober.explain("That break was mended later, so the search goes on from there.")
             self.low, self._favoured = cured.python, set()
+            if cured in beyond:
+                self.high, self.suspect = len(self.prober.native) - 1, None
 
     def _places_of_a_cure(self, commit: int) -> list[Point]:
         """The break must last to the bad end. These are the later commits at which it may have been mended."""
@@ -320,6 +324,14 @@ class Investigation:
         elif still_fails:  # Something else breaks the bad end, so every commit that takes no compile is tried.
             places.update(at for at in range(commit + 1, self.high) if not self.exact(at).is_compiled)
         return [self.exact(at) for at in sorted(places)]
+
+    def _places_beyond(self, commit: int) -> list[Point]:
+        """Between two images that both fail, a break may have been mended and made again."""
+        prober, low, last = self.prober, self._image_low, len(self.prober.native) - 1
+        later = [at for at in prober.related(commit) if self.high < at < last]
+        points = [exact(at, prober.native, low, last, lambda: prober.same_toolchain(low, last)) for at in later]
+        reverts = prober.reverts(range(commit, commit + 1))
+        return [point for point in points if point.python in reverts or not point.is_compiled]
 
     def confirm(self, other: "Investigation", answer: Answer) -> Answer | None:
         """Another test's culprit or suspect, proved for this test on the images that are there. Else None."""
@@ -337,7 +349,7 @@ class Investigation:
         if is_suspect:
             self.suspect = answer
             return answer
-        later = self._places_of_a_cure(commit)
+        later = [*self._places_of_a_cure(commit), *self._places_beyond(commit)]
         if not self._are_at_hand(*later) or self._last_passing(later):
             return None
         return replace(answer, certainty=found.certainty)
