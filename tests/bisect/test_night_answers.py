@@ -82,7 +82,7 @@ def test_what_is_taken_up_and_what_a_host_without_a_gpu_leaves_open(machine, add
     (machine.config / "known_failures.yml").write_text("sample: [{test: 'test_x::T::known', reason: Reported.}]")
     add(0, {"old": "failed", "missed": "passed", "rare": "passed", "known": "passed", "new": "passed"})
     first = on_gpus(add(1, {"old": "failed", "missed": "failed", "rare": "failed"}))
-    on_gpus(add(2, {"old": "failed", "missed": "failed", "rare": "skipped"}))
+    on_gpus(add(2, {"old": "failed", "missed": "failed"}))
     last = on_gpus(add(3, dict.fromkeys(("old", "missed", "rare", "known", "new"), "failed")))
     done = machine.run("investigate", "--json")
     since = {result["test"].rpartition(":")[2]: result["since"] for result in done.json["results"]}
@@ -92,14 +92,46 @@ def test_what_is_taken_up_and_what_a_host_without_a_gpu_leaves_open(machine, add
     assert "need 1 GPU" in Path(machine.inspect("report")["markdown"]).read_text()
 
 
-def test_an_answer_outlasts_a_night_that_skipped_its_test_but_not_one_that_passed_it(machine, add):
-    names = ("skipped", "passed")
-    write_answers(machine, add(1, dict.fromkeys(names, "failed")), dict.fromkeys(names, ("culprit", CULPRIT)))
-    add(2, {name: name for name in names} | {"other": "passed"})
-    on_gpus(add(3, dict.fromkeys(names, "failed")))
+def taken_up(machine):
+    """Each result's commits, or None if it is still to be searched."""
     results = machine.inspect("investigate")["results"]
-    found = {result["test"].rpartition(":")[2]: result["commits"] for result in results}
-    assert found == {"skipped": [CULPRIT.sha], "passed": []}
+    return {one["test"].rpartition(":")[2]: None if one["unfinished"] else one["commits"] for one in results}
+
+
+def test_an_answer_is_carried_only_while_nothing_speaks_against_it(machine, add):
+    names = ("left_out", "skipped", "passed", "version", "chance", "coin")
+    first = dict.fromkeys(names, "failed") | {"version": ("failed", "Error: not in 2.6.0a0+gitabc1234 (8658e1d8c)")}
+    verdicts = dict.fromkeys(names, ("culprit", CULPRIT)) | {"chance": ("not-reproduced",), "coin": ("flaky",)}
+    write_answers(machine, add(1, first), verdicts)
+    add(2, {"skipped": "skipped", "passed": "passed"})
+    on_gpus(add(3, first | {"version": ("failed", "Error: not in 2.6.0a0+gitfedcbaf (a1b2c3d4e)")}))
+    assert taken_up(machine) == dict.fromkeys(names) | {"left_out": [CULPRIT.sha], "version": [CULPRIT.sha]}
+
+
+def test_a_job_that_is_run_again_keeps_its_answers_and_one_commits_two_errors_are_one_break(machine, add):
+    add(1, dict.fromkeys(("same", "other"), "passed"))
+    first = add(2, dict.fromkeys(("same", "other"), "failed"), group="actions-2")
+    write_answers(machine, first, dict.fromkeys(("same", "other"), ("culprit", CULPRIT)))
+    on_gpus(add(2, {"same": "failed", "other": ("failed", "KeyError")}, group="actions-2"))
+    assert taken_up(machine) == {"same": [CULPRIT.sha], "other": None}
+    on_gpus(add(2, {"other": ("failed", "OSError")}))
+    assert [result["good"] for result in machine.inspect("investigate")["results"]] == [None]
+
+
+def test_a_large_cause_hides_no_other_and_what_one_night_passed_over_is_taken_up_later(machine, add):
+    statuses = {f"a{number}": ("failed", "ValueError") for number in range(1005)} | {"z": ("failed", "KeyError")}
+    known = machine.config / "known_failures.yml"
+    add(0, dict.fromkeys(statuses, "passed"))
+    on_gpus(add(1, statuses))
+    found = taken_up(machine)
+    assert (len(found), "z" in found) == (1000, True)
+    assert "T::z" in Path(machine.inspect("report")["markdown"]).read_text()
+    known.write_text("sample: [{test: 'test_x::T::z', reason: Reported.}]")
+    on_gpus(add(2, statuses))
+    assert set(statuses) - set(taken_up(machine)) == {"z"}
+    known.unlink()
+    on_gpus(add(3, statuses))
+    assert "z" in taken_up(machine)
 
 
 def test_wrong_requests_are_refused_before_anything_runs(machine, add):

@@ -115,6 +115,27 @@ def test_a_culprit_is_not_credited_with_a_break_that_was_mended_or_with_a_flaky_
     assert night["conclusion"] == "failure"
 
 
+def test_a_culprit_that_was_mended_is_not_blamed_for_the_next_break(nights, runner):
+    def investigated():
+        return verdicts(nights.run(runner, "--investigate")["investigation"])
+
+    crash = "os.kill(os.getpid(), {})".format
+    d, e = nights.commit(python("d"), python("e", crash(11)))
+    assert investigated() == {"d": ("culprit", [d]), "e": ("culprit", [e])}
+    nights.upstream.git("revert", "--no-edit", d)
+    d, _, e = nights.commit(python("d", "return 2"), python("e", None), python("e", crash(6)))
+    assert investigated() == {"d": ("culprit", [d]), "e": ("culprit", [e])}
+
+
+def test_a_file_that_fails_as_a_whole_again_is_a_new_failure(nights, runner):
+    for _ in range(2):
+        broken, _ = nights.commit({FILE: "import absent\n" + knob_file(_BODY)}, other_python())
+        assert verdicts(nights.run(runner, "--investigate")["investigation"]) == {"night.py": ("culprit", [broken])}
+        assert [test["id"] for test in runner.inspect("triage")["new"]] == [FILE]
+        nights.commit({FILE: knob_file(_BODY)})
+        nights.run(runner, code=0)
+
+
 def test_what_the_time_leaves_goes_on_the_next_night_and_an_answer_lasts_while_the_failure_does(nights, runner):
     a, d, _ = nights.commit(python("a"), python("d"), other_python())
     first = nights.run(runner)["runs"][1]["id"]

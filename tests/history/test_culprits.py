@@ -29,6 +29,14 @@ def test_an_answer_lasts_for_its_streak_until_the_next_answer(past):
     assert f"suspect {TWO[:12]} Break it http://127.0.0.1:9/pull/7" in past.done.stderr
 
 
+def test_an_answer_ends_at_another_error_and_at_a_skip(past):
+    first = past.run(0, dict.fromkeys(("same", "other", "skipped"), ("failed", "Error: 1")))
+    past.run(1, {"skipped": "skipped"})
+    past.run(2, dict.fromkeys(("same", "skipped"), ("failed", "Error: 2")) | {"other": ("failed", "MemoryError")})
+    past.answer(first, dict.fromkeys(("same", "other", "skipped"), ("culprit", ONE)))
+    assert blamed(past.read()) == {"same": (ONE, True)}
+
+
 def test_one_variants_culprit_is_not_anothers(past):
     run = past.run(
         0, {"gloo": "failed", "nccl": "failed"}, lambda name: {"id": "test/test_x.py::T::a", "variant": name}

@@ -83,5 +83,5 @@ def test_two_scheduled_nights_may_share_a_commit_and_a_run_by_hand_only_fills_ga
 def test_a_later_and_smaller_run_of_a_commit_does_not_hide_a_failure(past):
     by_hand(past, past.sha(0), {"a": "failed", "b": "failed"})
     by_hand(past, past.sha(0), {"b": "passed"}, tier="sanity")
-    assert past.rows() == {"a": "f", "b": "p"}
+    assert past.rows() == {"a": "f", "b": "k"}  # One commit on which it failed and passed.
     assert past.found["nights"][0]["conclusions"] == {"cpu": "failure"}

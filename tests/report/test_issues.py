@@ -84,6 +84,15 @@ def test_it_is_closed_only_when_every_test_has_passed_on_every_platform(github, 
     assert actions(night(3, red, {"a": BLAMED}, category="inductor")) == [(1, "reopened")]
 
 
+def test_a_fix_on_a_branch_closes_nothing(github, night, new_machine, upstream):
+    night(1, {"a": "failed"}, {"a": BLAMED})
+    upstream.git("checkout", "--quiet", "-b", "fix")
+    machine = new_machine(upstream.path, **github.env)
+    write_run(machine.home / "runs", {"a": "passed"}, upstream.commit())
+    done = machine.run("report", "--file-issues", REPOSITORY, "--json")
+    assert (actions(done), "not of a commit on main" in done.stderr) == ([], True)
+
+
 def test_an_issue_that_a_person_closed_or_damaged_is_not_filed_again(github, night):
     night(1, {"a": "failed"}, {"a": BLAMED})
     (issue,) = github.issues

@@ -15,6 +15,7 @@ from torchrepro.bisect.ends import good_end, named_ends
 from torchrepro.config.loader import Config
 from torchrepro.images.stored import RecordedImage
 from torchrepro.investigate.cases import check_all_found, chosen_cases, targets_in, with_ids
+from torchrepro.investigate.compare import results_of
 from torchrepro.investigate.triage import HISTORY_DEPTH, tests_that_are
 from torchrepro.investigate.trials import Target
 from torchrepro.model.plan import Plan, Step
@@ -198,9 +199,9 @@ def _last_passes(context: Context, run: Run, keys: set[str]) -> dict[str, Run]:
     # Two nights can share a commit, and then only their images differ.
     for earlier in islice(baselines(context, run, with_own_commit=True), HISTORY_DEPTH * 2):
         if earlier.record.sha in ancestors:
-            found = {
-                case.key: earlier for case in earlier.results() if case.status == "passed" and case.key in keys
-            } | found
+            troubled = {case.id.partition("::")[0] for case in earlier.listed("failed")}
+            passed = {key for key, case in results_of(earlier, keys).items() if case.status == "passed"}
+            found = dict.fromkeys(passed - troubled, earlier) | found
         if len(found) == len(keys):
             break
     return found

@@ -10,6 +10,7 @@ from torchrepro.history.grid import GridRow
 from torchrepro.history.index import HistoryIndex
 from torchrepro.history.jobs import IndexedJob
 from torchrepro.history.nights import TestedNight
+from torchrepro.investigate.signature import headline, without_numbers
 from torchrepro.model.record import Moment, Record, case_key, now
 from torchrepro.model.run import Origin, Run
 from torchrepro.workspace.context import Context
@@ -43,6 +44,7 @@ class Culprits:
     def __init__(self, context: Context, index: HistoryIndex, nights: Sequence[TestedNight]) -> None:
         self._context, self._index, self._nights = context, index, nights
         self._answers: dict[tuple[str, int], dict[str, _Answer]] = {}
+        self._errors: dict[tuple[str, int], dict[int, str]] = {}
 
     def of(self, row: GridRow) -> dict[int, Attribution]:
         """By night."""
@@ -63,8 +65,26 @@ class Culprits:
             if failed and (answer := self._of_night(row.category, place).get(key)):
                 is_older = answer.since < min(runs)  # Than the nights that are shown.
                 first = min(place, runs.get(answer.since, 0 if is_older else place))
+                last = self._last_alike(row, place, failed)
                 while failed and failed[-1] >= first:
-                    yield failed.pop(), Attribution(answer.blame, place) if answer.blame else None
+                    night = failed.pop()
+                    yield night, Attribution(answer.blame, place) if answer.blame and night <= last else None
+
+    def _last_alike(self, row: GridRow, place: int, failed: list[int]) -> int:
+        """As `investigate` does, it carries an answer neither past another error nor past a skip."""
+        last = place
+        for night in (night for night in failed if night > place):
+            if "s" in row.trend.row[last:night] or self._error(row, night) != self._error(row, place):
+                break
+            last = night
+        return last
+
+    def _error(self, row: GridRow, night: int) -> str:
+        if (row.category, night) not in self._errors:
+            jobs = reversed(self._nights[night].jobs_of(row.category))
+            messages = {test: text for job in jobs for test, (text, _) in job.messages(self._index).items()}
+            self._errors[row.category, night] = messages
+        return without_numbers(headline(self._errors[row.category, night].get(row.number, "")))
 
     def _of_night(self, category: str, place: int) -> dict[str, _Answer]:
         if (category, place) not in self._answers:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torchrepro.history.index import DamagedIndex, HistoryIndex
 from torchrepro.history.nights import TestedNight
-from torchrepro.history.packed import NOT_RUN, PASSED, SKIPPED, PackedResults, split_name
+from torchrepro.history.packed import FAILED, FLAKY, NOT_RUN, PASSED, SKIPPED, PackedResults, split_name
 from torchrepro.history.timing import Slowdown, slowdowns
 from torchrepro.history.trend import Trend
 
@@ -101,4 +101,6 @@ def _statuses(jobs: Sequence[PackedResults], width: int, files: dict[int, str]) 
 
 
 def _first_executed(first: int, second: int) -> int:
+    if first == PASSED and second in (FLAKY, FAILED):  # On one commit.
+        return FLAKY
     return second if first in (NOT_RUN, SKIPPED) and second != NOT_RUN else first

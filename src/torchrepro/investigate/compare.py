@@ -1,6 +1,6 @@
 """Sort a run's tests by how they differ from earlier runs. Nothing here is cut short for display."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from itertools import chain
 
@@ -10,6 +10,18 @@ from torchrepro.model.run import Run
 from torchrepro.model.testid import test_name
 
 EXECUTED = ("passed", "failed", "flaky")
+
+
+def results_of(run: Run, keys: Collection[str]) -> dict[str, Case]:
+    """A file has a result of its own only when it fails as a whole. Where its cases ran instead, it has passed."""
+    files = {key.partition(" ")[0]: key for key in keys if "::" not in key}
+    found: dict[str, Case] = {}
+    for case in run.results():
+        if case.key in keys:
+            found[case.key] = case
+        elif files and case.status in EXECUTED and (file := case.id.partition("::")[0]) in files:
+            found.setdefault(files[file], Case(file, "passed", ("passed",), case.step))
+    return found
 
 
 class Comparison:
@@ -22,8 +34,7 @@ class Comparison:
     @cached_property
     def _pasts(self) -> list[dict[str, Status]]:
         """For each earlier run, how the tests that are troubled now went."""
-        troubled = self._troubled
-        return [{case.key: case.status for case in run.results() if case.key in troubled} for run in self._earlier]
+        return [{key: case.status for key, case in results_of(run, self._troubled).items()} for run in self._earlier]
 
     def history(self, case: Case) -> list[Earlier]:
         if case.key not in self._troubled:

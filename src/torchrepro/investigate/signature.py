@@ -6,7 +6,11 @@ from torchrepro.model.record import Case
 from torchrepro.upstream.output.tracebacks import last_exception
 from torchrepro.util.text import first_line
 
-_VARYING = re.compile(r"0x[0-9a-f]+|/tmp/\S+|[-+]?\b(?:\d[\d.]*(?:e[-+]?\d+)?|nan|inf)\b", re.IGNORECASE)
+_VARYING = re.compile(
+    r"0x[0-9a-f]+|/tmp/\S+|[-+]?\b(?:\d[\d.]*(?:e[-+]?\d+)?|nan|inf)\b"
+    r"|(?:(?<=git)|\b(?=[a-f]*\d))[0-9a-f]{7,64}\b",  # A hash, as in torch's version.
+    re.IGNORECASE,
+)
 _REPEATED = re.compile(r"#(?:[,. ]+#)+")
 _INNER_EXCEPTION = re.compile(r"^[\w.]*(?:Error|Exception)\b.*", re.MULTILINE)
 _WRAPPERS = (
@@ -28,7 +32,7 @@ def headline(message: str) -> str:
 
 
 def signature(case: Case) -> str:
-    """How the first attempt failed, without the numbers and addresses that differ from run to run."""
+    """How the first attempt failed, without the numbers, hashes and addresses that differ from run to run."""
     first = next((attempt for attempt in case.attempts if attempt not in ("passed", "skipped")), "failed")
     if first != "failed":
         return first

@@ -130,6 +130,8 @@ def _list_tests(result: Triage, comparison: Comparison, known: Sequence[KnownFai
     failures: list[Case] = []
     for kind, case in chain(comparison.troubled(), comparison.gone()):
         result.totals[kind] += 1
+        if kind in ("new", "still_failing"):
+            failures.append(case)
         if result.totals[kind] > MAX_LISTED:
             continue
         test = TriagedTest(id=case.id, category=result.category, variant=case.variant, message=case.message)
@@ -137,8 +139,6 @@ def _list_tests(result: Triage, comparison: Comparison, known: Sequence[KnownFai
         if entry := entry_for(case, known):
             test.known, test.issue = entry.reason, entry.issue
         getattr(result, kind).append(test)
-        if kind in ("new", "still_failing"):
-            failures.append(case)
     result.causes = group_by_cause(failures)
 
 

@@ -2,15 +2,16 @@
 
 import shlex
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from torchrepro.bisect.answers import Finding
 from torchrepro.bisect.nights.stored import Blame, NightAnswer
-from torchrepro.bisect.nights.streaks import streaks_of
-from torchrepro.investigate.findings import Triage, TriagedTest
+from torchrepro.bisect.nights.streaks import Streak, streaks_of
+from torchrepro.investigate.findings import Triage
+from torchrepro.investigate.known_failures import entry_for, load_known
 from torchrepro.investigate.signature import headline
-from torchrepro.model.record import case_key
+from torchrepro.model.record import Case, case_key
 from torchrepro.model.run import Origin, Run
 from torchrepro.util.errors import TorchreproError
 from torchrepro.util.text import first_line
@@ -98,31 +99,24 @@ class Digest:
 
 
 def read_digest(context: Context, jobs: Sequence[tuple[Run, Triage | None]], name: str | None) -> Digest:
-    """From the stored answers. Without them a report is still due."""
-    answered = []
-    for run, triage in jobs:
-        if triage and run.record.counts.failed and run.record.purpose == "ci":
-            try:
-                streaks = streaks_of(context.for_run(run), run)
-            except TorchreproError as error:
-                context.progress.warn(f"Earlier nights' answers cannot be read. {first_line(error.cause)}")
-                streaks = {}
-            answered.append((run, triage, {key: streak.answer for key, streak in streaks.items() if streak.answer}))
-    return digest_of_answers(context, answered, name)
-
-
-def digest_of_answers(
-    context: Context, jobs: Sequence[tuple[Run, Triage, Mapping[str, NightAnswer]]], name: str | None
-) -> Digest:
-    """`name` is the RUN that was asked for."""
+    """From the stored answers. Without them a report is still due. `name` is the RUN that was asked for."""
     blamed = defaultdict(list)
-    for run, _, answers in jobs:
-        for answer in answers.values():
-            if blame := Blame.of(answer.finding):
-                blamed[blame].append(BrokenTest(run, answer))
+    still_open: list[OpenFailures] = []
+    for run, triage in jobs:
+        if not (triage and run.record.counts.failed):
+            continue
+        try:
+            streaks = list(streaks_of(context.for_run(run), run).values())
+        except TorchreproError as error:
+            context.progress.warn(f"Earlier nights' answers cannot be read. {first_line(error.cause)}")
+            continue
+        for streak in streaks:
+            if streak.answer and (blame := Blame.of(streak.answer.finding)):
+                blamed[blame].append(BrokenTest(run, streak.answer))
+        still_open += _open(context, run, triage, streaks, name)
     commits = [BlamedCommit(blame, tests) for blame, tests in blamed.items()]
     commits.sort(key=lambda commit: (commit.blame.is_proved, _night_of(commit), len(commit.tests)), reverse=True)
-    return Digest(commits, [failures for job in jobs for failures in _open(context, *job, name)])
+    return Digest(commits, still_open)
 
 
 def _night_of(commit: BlamedCommit) -> tuple[bool, str]:
@@ -131,18 +125,18 @@ def _night_of(commit: BlamedCommit) -> tuple[bool, str]:
 
 
 def _open(
-    context: Context, run: Run, triage: Triage, answers: Mapping[str, NightAnswer], name: str | None
+    context: Context, run: Run, triage: Triage, streaks: Sequence[Streak], name: str | None
 ) -> Iterator[OpenFailures]:
     cause_of = {test: number for number, cause in enumerate(triage.causes) for test in cause.tests}
-    groups: dict[tuple[int | None, str, str | None], list[TriagedTest]] = defaultdict(list)
-    for is_new, tests in ((True, triage.new), (False, triage.still_failing)):
-        for test in tests:
-            answer = answers.get(case_key(test.id, test.variant))
-            blame = answer and Blame.of(answer.finding)
-            if test.known is not None or (blame and blame.is_proved) or not (answer or is_new):
-                continue
-            since = run.record.id if answer is None else answer.since if answer.finding.unfinished else None
-            groups[cause_of.get(test.id), _state(answer), since].append(test)
+    groups: dict[tuple[int | None, str, str | None], list[Case]] = defaultdict(list)
+    known, new = load_known(context.for_run(run).config), {case_key(test.id, test.variant) for test in triage.new}
+    for streak in streaks:
+        test, answer = streak.case, streak.answer
+        blame, is_new = answer and Blame.of(answer.finding), streak.first is run or test.key in new
+        if (blame and blame.is_proved) or not (answer or is_new) or entry_for(test, known):
+            continue
+        since = run.record.id if answer is None else answer.since if answer.finding.unfinished else None
+        groups[cause_of.get(test.id), _state(answer), since].append(test)
     for (_, state, since), tests in groups.items():
         ids = list(dict.fromkeys(test.id for test in tests))
         starts = {"repro": run.record.id, **({"bisect": since} if since else {})}
@@ -172,7 +166,8 @@ def _command(context: Context, command: str, run: Run, start: str, name: str | N
     """It works on any host that reaches the registry. Empty if no test's id is fit for a command line."""
     tests = [test for test in tests if test.isprintable() and len(test) < 500 and not test.startswith("-")]
     registry = context.for_run(run).registry
-    where = replace(context.options, platform=run.record.platform, registry=registry.repository if registry else None)
+    repository = registry.repository if registry else context.options.registry
+    where = replace(context.options, platform=run.record.platform, registry=repository)
     if name and run.origin == Origin.STRANGER and start == run.record.id:  # Its id leads nowhere.
         start = name
     words = [

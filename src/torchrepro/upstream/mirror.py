@@ -217,6 +217,11 @@ class Mirror:
                 commits.append(CommitInfo(sha, author, subject, link[1] if link else None))
         return commits
 
+    def reverted(self, old: str, new: str) -> set[str]:
+        """The commits that those in between say they revert, in git's own words."""
+        messages = self.git("log", "--format=%b", f"{self.resolve(old)}..{self.resolve(new)}", "--")
+        return set(re.findall(r"^This reverts commit ([0-9a-f]{40})", messages, re.MULTILINE))
+
     def ancestors(self, commit: str) -> list[str]:
         """The commit itself, then those before it, the nearest first."""
         return self.git("rev-list", f"--max-count={_MAX_ANCESTORS}", self.resolve(commit)).split()

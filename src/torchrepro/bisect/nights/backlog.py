@@ -14,8 +14,9 @@ from torchrepro.bisect.nights.stored import Blame, JobAnswers, NightAnswer, push
 from torchrepro.bisect.nights.streaks import streaks_of
 from torchrepro.bisect.questions import Question, questions_of
 from torchrepro.investigate.findings import Triage
+from torchrepro.investigate.known_failures import entry_for, load_known
 from torchrepro.investigate.triage import HISTORY_DEPTH
-from torchrepro.model.record import case_key, now
+from torchrepro.model.record import now
 from torchrepro.model.run import Run
 from torchrepro.options.investigation import BisectOptions
 from torchrepro.store.history import baselines
@@ -25,6 +26,7 @@ from torchrepro.util.text import first_line
 from torchrepro.workspace.context import Context
 
 _NOT_REACHED = "The investigation has not come to it yet."
+_MAX_TAKEN_UP = 1000  # For each job and night. The causes share them, so a large one hides no other.
 
 
 @dataclass
@@ -41,20 +43,19 @@ class Backlog:
     @classmethod
     def of(cls, context: Context, run: Run, triage: Triage) -> "Backlog":
         """The answers that still hold, and an open one for each other failure that began within sight."""
-        streaks, answers = streaks_of(context, run), {}
-        disputed = {case.key for case in run.listed("failed") if case.disputed}
-        for is_new, tests in ((True, triage.new), (False, triage.still_failing)):
-            for test in tests:
-                key = case_key(test.id, test.variant)
-                if (streak := streaks.get(key)) is None:
-                    continue
-                if streak.answer:
-                    answers[key] = streak.answer
-                elif (is_new or streak.has_start) and test.known is None and key not in disputed:
-                    first = streak.first.record
-                    finding = Finding(test=test.id, variant=test.variant, verdict="inconclusive", bad=first.sha)
-                    finding.good, finding.unfinished = streak.failed_otherwise_at, True
-                    answers[key] = NightAnswer(finding=finding, since=first.id, why_open=_NOT_REACHED)
+        known, answers, unanswered = load_known(context.config), {}, []
+        for key, streak in streaks_of(context, run).items():
+            is_wanted = not (streak.case.disputed or entry_for(streak.case, known))
+            if streak.answer and (is_wanted or not streak.answer.finding.unfinished):
+                answers[key] = streak.answer
+            elif is_wanted and (streak.has_start or streak.first.record.sha == run.record.sha):
+                unanswered.append(streak)
+        place = {test: at for cause in triage.causes for at, test in enumerate(cause.tests)}
+        for streak in sorted(unanswered, key=lambda streak: place.get(streak.case.id, 0))[:_MAX_TAKEN_UP]:
+            case, first = streak.case, streak.first.record
+            finding = Finding(test=case.id, variant=case.variant, verdict="inconclusive", bad=first.sha)
+            finding.good, finding.unfinished = streak.failed_otherwise_at, True
+            answers[case.key] = NightAnswer(finding=finding, since=first.id, why_open=_NOT_REACHED)
         return cls(context, run, triage, answers)
 
     def causes(self, options: BisectOptions) -> list[dict[str, Question]]:

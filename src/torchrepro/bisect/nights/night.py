@@ -104,10 +104,10 @@ class _Platform:
 
 
 def _urgency(cause: tuple[Backlog, dict[str, Question]]) -> tuple[bool, bool, int]:
-    """Those with a good end first, since the others may have to build one. Then tonight's, then the largest."""
+    """Those with a good end first, since the others may have to build one. Then the new, then the largest."""
     job, questions = cause
-    key, lead = next(iter(questions.items()))
-    return lead.good is None, job.answers[key].since != job.run.record.id, -len(questions)
+    lead = next(iter(questions.values()))
+    return lead.good is None, all(test.id != lead.target.id for test in job.triage.new), -len(questions)
 
 
 def _summary(triage: Triage) -> str:

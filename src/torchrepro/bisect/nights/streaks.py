@@ -1,56 +1,102 @@
 """Follow each failure of a run back through the nights, to where it began or to what is known about it."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from itertools import islice
 
-from torchrepro.bisect.nights.stored import NightAnswer, load_answers
-from torchrepro.investigate.compare import EXECUTED
+from torchrepro.bisect.nights.stored import Blame, NightAnswer, load_answers
+from torchrepro.investigate.compare import results_of
 from torchrepro.investigate.signature import signature
 from torchrepro.investigate.triage import HISTORY_DEPTH
+from torchrepro.model.listing import key_of
+from torchrepro.model.record import Case
 from torchrepro.model.run import Run
 from torchrepro.store.history import baselines
+from torchrepro.store.runs import Query, RunStore
+from torchrepro.util.errors import UsageError
 from torchrepro.workspace.context import Context
+
+# They put one night's failure down to chance, and a second night speaks against that.
+_OF_ONE_NIGHT = ("not-reproduced", "flaky")
 
 
 @dataclass
 class Streak:
-    """The nights in a row on which a test failed as it does now. A night that did not run it is passed over."""
+    """The nights in a row on which a test failed as it does now. A night that did not plan it is passed over."""
 
+    case: Case
     first: Run  # As far back as it was followed.
     answer: NightAnswer | None = None
-    has_start: bool = False  # The night before `first` was seen, and went another way.
-    failed_otherwise_at: str | None = None  # That night's commit, if the test failed there too.
-
-
-def _stored(context: Context, run: Run) -> dict[str, NightAnswer] | None:
-    stored = load_answers(context, run)
-    return {answer.key: answer for answer in stored.answers} if stored else None
+    has_start: bool = False  # The night before `first` was seen, and went another way or says nothing of this one.
+    failed_otherwise_at: str | None = None  # That night's commit, if the test had another error there.
 
 
 def streaks_of(context: Context, run: Run) -> dict[str, Streak]:
     """By each failed test's key. Every investigation copies the answers that still hold, so one night back is usual."""
-    failures = run.listed("failed")
-    own = _stored(context, run) or {}
-    streaks = {case.key: Streak(run, own.get(case.key)) for case in failures}
-    waiting = {case.key: signature(case) for case in failures if case.key not in own}
+    own = _stored(context, run)
+    streaks = {case.key: Streak(case, run, own.get(case.key)) for case in run.results() if case.status == "failed"}
+    waiting = {key: streak for key, streak in streaks.items() if not streak.answer}
+    for attempt in _earlier_attempt(context, run) if waiting else ():
+        answers = _stored(context, attempt)
+        for key, case in results_of(attempt, waiting.keys() & answers).items():
+            if _is_alike(case, waiting[key].case):
+                waiting.pop(key).answer = answers[key]
     for night in islice(baselines(context, run, with_own_commit=True), HISTORY_DEPTH) if waiting else ():
-        alike = []
-        for case in night.results():
-            if case.key not in waiting or case.status not in EXECUTED:
-                continue
-            if case.status == "failed" and signature(case) == waiting[case.key]:
-                alike.append(case.key)
-                continue
-            # What broke it in another way says nothing about this failure.
-            streaks[case.key].has_start = True
-            streaks[case.key].failed_otherwise_at = night.record.sha if case.status == "failed" else None
-            del waiting[case.key]
-        answers = _stored(context, night) if alike else None
-        for key in alike:
-            streaks[key].first = night
-            if answers is not None:
-                streaks[key].answer = answers.get(key)
-                waiting.pop(key, None)
+        _go_back(context, run, night, waiting)
         if not waiting:
             break
     return streaks
+
+
+def _go_back(context: Context, run: Run, night: Run, waiting: dict[str, Streak]) -> None:
+    """Those that end at this night, or find an answer there, leave `waiting`."""
+    alike = []
+    for key, case in results_of(night, waiting).items():
+        streak = waiting[key]
+        is_same_commit = night.record.sha == streak.first.record.sha
+        if _is_alike(case, streak.case):
+            alike.append(key)
+        # A test may be mended and broken again while it is skipped. One commit's two errors are one break.
+        elif not (is_same_commit and case.status in ("failed", "skipped")):
+            waiting.pop(key).has_start = True
+            if case.status == "failed" and signature(case) != signature(streak.case):
+                streak.failed_otherwise_at = night.record.sha
+    answers = _stored(context, night) if alike else {}
+    for key in alike:
+        answer = answers.get(key)
+        if answer and (answer.finding.verdict in _OF_ONE_NIGHT or _was_reverted(context, answer, night, run)):
+            waiting.pop(key).has_start = True
+            continue
+        waiting[key].first = night
+        if answer:
+            waiting.pop(key).answer = answer
+
+
+def _is_alike(earlier: Case, case: Case) -> bool:
+    """All crashes have one signature, and only their message has the signal."""
+    if earlier.status != "failed" or signature(earlier) != signature(case):
+        return False
+    return signature(case) != "crashed" or earlier.message == case.message
+
+
+def _was_reverted(context: Context, answer: NightAnswer, night: Run, run: Run) -> bool:
+    """Then the commit was landed again, or another one is at fault."""
+    if (blame := Blame.of(answer.finding)) is None or night.record.sha == run.record.sha:
+        return False
+    ends = night.record.sha, run.record.sha
+    return blame.commit in context.workspace.once(("reverted", *ends), lambda: context.mirror.reverted(*ends))
+
+
+def _stored(context: Context, run: Run) -> dict[str, NightAnswer]:
+    stored = load_answers(context, run)
+    return {answer.key: answer for answer in stored.answers} if stored else {}
+
+
+def _earlier_attempt(context: Context, run: Run) -> Iterator[Run]:
+    """Of the same job. It is no baseline, but it may have been investigated."""
+    record, store = run.record, RunStore(context)
+    job = replace(Query.of_job(context.config, record.category), sha=record.sha, group_key=key_of(record.group))
+    try:
+        yield from store.open_jobs(listing for listing in store.find(job) if listing.id < record.id)
+    except UsageError as unreadable:
+        context.progress.warn(f"Passing over an earlier attempt. {unreadable.cause}")

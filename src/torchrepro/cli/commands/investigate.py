@@ -14,12 +14,14 @@ from torchrepro.cli.terminal import Terminal
 from torchrepro.model.run import Run
 from torchrepro.options.investigation import BisectOptions, LookupOptions
 from torchrepro.options.workspace import ExitOptions, JobOptions
-from torchrepro.report.digest import digest_of_answers
+from torchrepro.report.digest import read_digest
 from torchrepro.report.markdown import digest_blocks
 from torchrepro.store.lookup import find_runs
 from torchrepro.util.errors import Conclusion, InfraError
 from torchrepro.util.units import plural
 from torchrepro.workspace.context import Context
+
+_NOTHING = "There is no new failed test to investigate."
 
 
 def run(
@@ -39,11 +41,14 @@ def answer_night(
             night = investigate(context, runs, options)
     finally:  # Under nox, other sessions follow.
         terminal.quiet, terminal.hides_test_steps = before
-    digest = digest_of_answers(context, [(job.run, job.triage, job.answers) for job in night.jobs], name)
+    digest = read_digest(context, [(job.run, job.triage) for job in night.jobs], name)
     blocks = list(digest_blocks(digest))
     show_markdown(terminal, blocks)
     if not blocks:
-        terminal.show("There is no new failure to investigate.")
+        terminal.show(_NOTHING)
+    for record in (run.record for run in runs if not run.record.counts.failed):
+        if record.conclusion not in (Conclusion.SUCCESS, Conclusion.SKIPPED):
+            terminal.warn(f"{record.category} ended in {record.conclusion} with no failed test, so it is left out.")
     for outcome in night.bisections:
         write_findings(context, outcome)
         cost = f"{plural(outcome.budget.compiles, 'compile')} and {plural(outcome.budget.probes, 'test run')}"
@@ -75,6 +80,8 @@ def _document(night: NightResult, code: int, problems: list[str]) -> dict[str, A
     """That of `bisect`. Each result also says whose it is."""
     answers = [(job.run.record, answer) for job in night.jobs for answer in job.answers.values()]
     conclusion, reason = conclusion_of([answer.finding for _, answer in answers])
+    if not answers:
+        reason = _NOTHING
     if problems:
         conclusion, reason = Conclusion.ERROR if code == InfraError.exit_code else Conclusion.CANCELLED, problems[0]
     results = [

@@ -112,7 +112,8 @@ def _report(
     # Before the triage, which needs more to be in order than the HUD does.
     code, sent = tell_hud(context, terminal, runs, category, hud)
     triaged = triage_runs(context, runs, lookup.against, category)
-    report = Report(triaged, exits.allow_failures, read_digest(context, triaged, lookup.run))
+    of_ci = [(run, triage) for run, triage in triaged if run.record.purpose == "ci"]
+    report = Report(triaged, exits.allow_failures, read_digest(context, of_ci, lookup.run))
     for run in runs:
         show_run(terminal, run)
     show_markdown(terminal, digest_blocks(Digest(report.digest.blamed)))
