@@ -73,6 +73,7 @@ class Registry:
             auth_file.unlink(missing_ok=True)
 
     def _error(self, action: str, result: Captured) -> InfraError:
+        result = _without_log(result)
         if "no space left" in result.complaint.lower():
             fix = "Free some space: `torchrepro gc`."
         elif _DENIED.search(result.complaint):
@@ -99,7 +100,7 @@ class Registry:
         got_first_page = len(set(_PAGE_OF_TAGS.findall(result.stderr))) > 1
         if _is_absent(result, _THE_TAG_LIST) and not got_first_page:
             return []
-        raise self._error(f"list the tags of {self.repository}", _without_log(result))
+        raise self._error(f"list the tags of {self.repository}", result)
 
     def pull(self, ref: str) -> bool:
         """False only if the registry says that it has no such image."""
