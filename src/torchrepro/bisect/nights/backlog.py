@@ -44,7 +44,8 @@ class Backlog:
     def of(cls, context: Context, run: Run, triage: Triage) -> "Backlog":
         """The answers that still hold, and an open one for each other failure that began within sight."""
         known, answers, unanswered = load_known(context.config), {}, []
-        for key, streak in streaks_of(context, run).items():
+        streaks = streaks_of(context, run)
+        for key, streak in streaks.items():
             is_wanted = not (streak.case.disputed or entry_for(streak.case, known))
             if streak.answer and (is_wanted or not streak.answer.finding.unfinished):
                 answers[key] = streak.answer
@@ -56,7 +57,7 @@ class Backlog:
             finding = Finding(test=case.id, variant=case.variant, verdict="inconclusive", bad=first.sha)
             finding.good, finding.unfinished = streak.failed_otherwise_at, True
             answers[case.key] = NightAnswer(finding=finding, since=first.id, why_open=_NOT_REACHED)
-        return cls(context, run, triage, answers)
+        return cls(context, run, triage, {key: answers[key] for key in streaks if key in answers})
 
     def causes(self, options: BisectOptions) -> list[dict[str, Question]]:
         """The tests that this host can take further, by key. Those of one cause began on one night."""
