@@ -9,6 +9,7 @@ from torchrepro.bisect.nights.stored import Blame, load_answers
 from torchrepro.history.grid import GridRow
 from torchrepro.history.index import HistoryIndex
 from torchrepro.history.jobs import IndexedJob
+from torchrepro.history.messages import FailureMessages
 from torchrepro.history.nights import TestedNight
 from torchrepro.investigate.signature import headline, without_numbers
 from torchrepro.model.record import Moment, Record, case_key, now
@@ -41,10 +42,11 @@ class Attribution(Struct, frozen=True):
 class Culprits:
     """A night's answers are read only when a failure needs them, since each may cost a pull."""
 
-    def __init__(self, context: Context, index: HistoryIndex, nights: Sequence[TestedNight]) -> None:
-        self._context, self._index, self._nights = context, index, nights
+    def __init__(
+        self, context: Context, index: HistoryIndex, nights: Sequence[TestedNight], messages: FailureMessages
+    ) -> None:
+        self._context, self._index, self._nights, self._messages = context, index, nights, messages
         self._answers: dict[tuple[str, int], dict[str, _Answer]] = {}
-        self._errors: dict[tuple[str, int], dict[int, str]] = {}
 
     def of(self, row: GridRow) -> dict[int, Attribution]:
         """By night."""
@@ -80,11 +82,7 @@ class Culprits:
         return last
 
     def _error(self, row: GridRow, night: int) -> str:
-        if (row.category, night) not in self._errors:
-            jobs = reversed(self._nights[night].jobs_of(row.category))
-            messages = {test: text for job in jobs for test, (text, _) in job.messages(self._index).items()}
-            self._errors[row.category, night] = messages
-        return without_numbers(headline(self._errors[row.category, night].get(row.number, "")))
+        return without_numbers(headline(self._messages.of(row, self._nights[night])))
 
     def _of_night(self, category: str, place: int) -> dict[str, _Answer]:
         if (category, place) not in self._answers:

@@ -1,15 +1,15 @@
 """Bring the index up to date, and read a history from it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 from torchrepro.history.culprits import Culprits
 from torchrepro.history.grid import KINDS, Grid, GridRow
 from torchrepro.history.index import HistoryIndex
+from torchrepro.history.messages import FailureMessages
 from torchrepro.history.nights import TestedNight, read_nights
-from torchrepro.history.packed import Messages
 from torchrepro.history.patterns import matching
 from torchrepro.model.listing import key_of
 from torchrepro.model.record import BUILD
@@ -28,7 +28,7 @@ class History:
     grid: Grid
     culprits: Culprits
     notes: list[str]
-    _messages: dict[str, Messages] = field(default_factory=dict)
+    _messages: FailureMessages
 
     def worst(self, limit: int) -> dict[str, list[GridRow]]:
         return {kind: list(islice(self.grid.rows(kind), limit)) for kind in KINDS}
@@ -37,12 +37,7 @@ class History:
         """That of its last failure, if it is failing."""
         if row.trend.failing_since is None:
             return ""
-        for job in self.nights[row.trend.row.rindex("f")].jobs_of(row.category):
-            if job.key not in self._messages:  # Without the tracebacks, which may be large.
-                self._messages[job.key] = {test: (text[0], "") for test, text in job.messages(self.index).items()}
-            if row.number in self._messages[job.key]:
-                return self._messages[job.key][row.number][0]
-        return ""
+        return self._messages.of(row, self.nights[row.trend.row.rindex("f")])
 
 
 def index_path(context: Context) -> Path:
@@ -74,4 +69,5 @@ def read_history(
             f"Most {name} tests take {whole.after / whole.before:.1f} times as long since {night.date} "
             f"({night.sha[:12]}). A test is listed as slower only for what it takes beyond that."
         )
-    return History(context, index, nights, grid, Culprits(context, index, nights), notes)
+    messages = FailureMessages(index)
+    return History(context, index, nights, grid, Culprits(context, index, nights, messages), notes, messages)
