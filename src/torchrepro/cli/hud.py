@@ -30,7 +30,7 @@ def show_receipts(terminal: Terminal, receipts: Sequence[Receipt]) -> tuple[int,
 
 
 def tell_hud(
-    context: Context, terminal: Terminal, runs: Sequence[Run], category: str | None, options: HudOptions
+    context: Context, terminal: Terminal, runs: Sequence[Run], options: HudOptions
 ) -> tuple[int, dict[str, Any]]:
     if options.correct and not options.hud:
         raise UsageError("--correct is about the HUD.", "Add --hud.")

@@ -97,7 +97,7 @@ def _report(
     try:
         runs = find_runs(context, lookup.run, category)
     except NoRun:
-        tell_hud(context, terminal, [], category, hud)  # A pull request's job was announced, and has to be ended.
+        tell_hud(context, terminal, [], hud)  # A pull request's job was announced, and has to be ended.
         raise
     codes = []
     if context.options.push:
@@ -110,7 +110,7 @@ def _report(
         codes += [try_to_publish(context.for_run(run), terminal, run) for run in own]
         runs = find_runs(context, lookup.run, category)
     # Before the triage, which needs more to be in order than the HUD does.
-    code, sent = tell_hud(context, terminal, runs, category, hud)
+    code, sent = tell_hud(context, terminal, runs, hud)
     triaged = triage_runs(context, runs, lookup.against, category)
     of_ci = [(run, triage) for run, triage in triaged if run.record.purpose == "ci"]
     report = Report(triaged, exits.allow_failures, read_digest(context, of_ci, lookup.run))
