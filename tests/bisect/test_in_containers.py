@@ -56,7 +56,7 @@ def test_a_kill_at_each_stage_loses_nothing(contained):
     commits = contained.history(other_native(), python("a"), other_native())
 
     def ledgers(kind):
-        return [path.read_bytes() for path in machine.home.glob(f"**/bisect/{kind}-*.jsonl") if path.stat().st_size]
+        return [path.read_bytes() for path in machine.home.glob(f"bisect/{kind}-*.jsonl") if path.stat().st_size]
 
     def last_step():
         return (
@@ -75,7 +75,7 @@ def test_a_kill_at_each_stage_loses_nothing(contained):
             wait_for(has_begun, 180)
             job.kill()
             assert job.wait() == -9, stage
-    (hold,) = machine.home.glob("**/holds/*.json")
+    (hold,) = machine.home.glob("holds/*.json")
     assert json.loads(ledgers("builds")[0])["image"] in json.loads(hold.read_bytes())
 
     done = contained.bisect(commits, knob("a"))
