@@ -131,3 +131,6 @@ cell = matching(r"[\w.*-]+", "a cell's name or a part of it")
 email = matching(EMAIL_PATTERN, "an e-mail address")
 webhook = matching(r"(https?://\S+)?", "an https:// URL, or no value; put RUN before this option")
 gpu = matching(r"[0-9]{1,3}|GPU-[0-9a-fA-F-]+", "GPU numbers such as 0,1")
+host = matching(
+    r"(ssh://)?([\w][\w.-]*@){0,2}[\w\[][\w.:%\[\]-]{0,250}", "a name that ssh knows, such as gpubox or me@gpubox"
+)

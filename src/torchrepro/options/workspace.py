@@ -97,6 +97,20 @@ class WorkspaceOptions(Group):
     memory: int | None = declare(None, Option("for each container, such as 64g", "SIZE", values.memory, Effect.PLANS))
     push: bool = declare(False, Option("push images and records to the registry", effect=Effect.STOPS_REPLAY))
     dry_run: bool = declare(False, Option("print what would be done, and do nothing", effect=Effect.STOPS_REPLAY))
+    # The other host's torchrepro has them too, so that the commands which it advises can be pasted here.
+    on: str | None = declare(
+        None, Option("run the command on this host, as ssh knows it", "HOST", values.host, Effect.REPEATED)
+    )
+    send_secret: tuple[str, ...] = declare(
+        (),
+        Option(
+            "with --on: send this variable, or the login in this option or config key",
+            "NAME",
+            values.name,
+            Effect.REPEATED,
+            repeats=True,
+        ),
+    )
 
 
 class JobOptions(Group):

@@ -46,12 +46,13 @@ class Command(NamedTuple):
 
 
 _PLACE = ("platform", "upstream", "registry", "engine", "config_dir", "json", "quiet")
+_HOST = ("on", "send_secret")
 _COMMIT = (*_PLACE, "sha", "dry_run")
-_BUILD = (*_COMMIT, BuildOptions, "push", "untrusted", "memory", "allow_failures")
+_BUILD = (*_COMMIT, BuildOptions, "push", "untrusted", "memory", "allow_failures", *_HOST)
 _BUILD_AND_RUN = (*_BUILD, "image", "timeout", "allow_skip", "allow_known")
 _TEST = (*_BUILD_AND_RUN, "suite", PlanOptions, "gpus")
 _LOOKUP = ("run", *_PLACE, "suite", "category")
-_RERUN = (*_LOOKUP, "image", "gpus", "src")
+_RERUN = (*_LOOKUP, "image", "gpus", "src", *_HOST)
 
 COMMANDS = {
     "build": Command("Build a commit into a verified image.", (*_BUILD, "output", "categories", "only_if_needed")),
@@ -77,18 +78,20 @@ COMMANDS = {
     ),
     "matrix": Command("List the jobs of a platform's matrix, for a workflow.", (*_COMMIT, "cells", "categories")),
     "repro": Command("Run a run's failures again.", (*_RERUN, "env", CaseOptions, ReproOptions, "timeout", "dry_run")),
-    "shell": Command("Open a shell where a run's test failed.", (*_RERUN, "test", "env", "file")),
+    "shell": Command(
+        "Open a shell where a run's test failed, or in a commit's image.", (*_RERUN, "sha", "test", "env", "file")
+    ),
     "triage": Command("Say what is new in a run, against an earlier commit's.", (*_LOOKUP, "against")),
     "logs": Command(
         "Show the tracebacks of a run's failures, and their parts of the log.", (*_LOOKUP, "test", "limit")
     ),
     "bisect": Command(
         "Find the commits that broke a run's tests.",
-        (*_LOOKUP, CaseOptions, BisectOptions, "env", "gpus", "timeout", "memory", "fresh", "dry_run"),
+        (*_LOOKUP, CaseOptions, BisectOptions, "env", "gpus", "timeout", "memory", "fresh", "dry_run", *_HOST),
     ),
     "investigate": Command(
         "Triage a night, and bisect what is new within a time budget.",
-        (*_LOOKUP, "max_time", "max_compiles", "no_confirm", "push", "gpus", "timeout", "memory"),
+        (*_LOOKUP, "max_time", "max_compiles", "no_confirm", "push", "gpus", "timeout", "memory", *_HOST),
     ),
     "report": Command(
         "Write a run as HTML, Markdown and JUnit.",
@@ -97,15 +100,15 @@ COMMANDS = {
     "announce": Command("Tell the HUD that a pull request's job has started.", ("platform", "config_dir", "json")),
     "finish": Command("End a workflow job: remove containers, keep records.", (*_PLACE, "push", "category", "shard")),
     "receive": Command("Show a partner's result from the relay, and forward it.", ("config_dir", "json")),
-    "runs": Command("List the runs on this host.", ("platform", "config_dir", "category", "limit", "json")),
+    "runs": Command("List the runs on this host.", ("platform", "config_dir", "category", "limit", "json", "on")),
     "history": Command(
         "Show how each test has done, night by night.",
         (*_PLACE, "suite", "category", "test", HistoryOptions, "limit", "output"),
     ),
     "doctor": Command(
-        "Check this host, and say how to mend it.", ("platform", "registry", "engine", "config_dir", "json")
+        "Check this host, and say how to mend it.", ("platform", "registry", "engine", "config_dir", "json", *_HOST)
     ),
-    "gc": Command("Free disk space that torchrepro uses.", ("older_than", "max_size", "dry_run", "json")),
+    "gc": Command("Free disk space that torchrepro uses.", ("older_than", "max_size", "dry_run", "json", "on")),
     "sample": Command("Write a small repository shaped like PyTorch.", ("directory", "json"), required=("directory",)),
     "demo": Command("Show the whole story on the sample, with no GPU.", ("engine", "json", "quiet")),
 }
