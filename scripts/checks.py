@@ -12,7 +12,14 @@ from nox.command import CommandFailed
 import bootstrap
 
 SHELL_SHEBANG = re.compile(rb"#!.*\b(ba|da)?sh\b")
-LINUX_ONLY = "^(benchmarks/|docker/rhel/|docker/scripts/torchrepro_forks.py)"
+LINUX_ONLY = (
+    "benchmarks/",
+    "docker/rhel/",
+    "docker/scripts/torchrepro_forks.py",
+    "src/torchrepro/cli/remote/(agent|worker).py",
+)
+# Silent, since a file that is left out is still read where another imports it.
+AS_ON_WINDOWS = ("--platform=win32", "--cache-dir=.mypy_cache/win32", "--follow-imports=silent")
 NO_ACTIONLINT = (
     "actionlint is not on PATH. Run .ci/prepare as root, or "
     "`micromamba create -p DIR -c conda-forge actionlint` and add DIR/bin to PATH."
@@ -45,7 +52,7 @@ def lint(session: nox.Session) -> None:
         ["ruff", "format", "--check"],
         ["mypy"],
         # The host engine's path.
-        ["mypy", "--platform=win32", "--cache-dir=.mypy_cache/win32", f"--exclude={LINUX_ONLY}"],
+        ["mypy", *AS_ON_WINDOWS, *(f"--exclude=^{path}" for path in LINUX_ONLY)],
         ["shellcheck", *shell_scripts(bootstrap.ROOT)],
         ["lint-imports", "--no-logo"],
         ["zizmor", "--offline", "-qq", "--strict-collection", ".github"],

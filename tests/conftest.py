@@ -24,7 +24,7 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 # A test that uses one of these, even through another fixture, is slow. `builder` and `host` compile repeatedly.
-SLOW_FIXTURES = {"podman", "keeper", "browser", "release", "builder", "host"}
+SLOW_FIXTURES = {"podman", "keeper", "browser", "release", "builder", "host", "installed"}
 
 
 def pytest_addoption(parser):

@@ -6,11 +6,13 @@ from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
 from inspect import get_annotations
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
 
 import msgspec
 
+from torchrepro.cli.commands import COMMANDS
 from torchrepro.cli.parser import Arguments
 from torchrepro.cli.results import Result, several, worst_code
 from torchrepro.cli.terminal import Terminal
@@ -43,11 +45,14 @@ def _jobs_of(command: str, context: Context, options: JobOptions) -> list[DueJob
 
 
 class Invocation:
-    def __init__(self, arguments: Arguments, cwd: Path) -> None:
+    def __init__(self, arguments: Arguments, cwd: Path, is_remote_job: bool = False) -> None:
         self.arguments, self.cwd = arguments, cwd
+        self._is_remote_job = is_remote_job  # Then this is the host that --on names.
+        self._remote_results: list[Result | BaseException] = []  # Of commands that have run there ahead of their turn.
+        self._has_remote_record = False
         self.results: list[Result] = []
         self._has_planned = False
-        self._expected: list[tuple[str, Arguments]] = []
+        self.expected: list[tuple[str, Arguments]] = []
         self._pending: Context | None = None
 
     def __enter__(self) -> Self:
@@ -65,12 +70,14 @@ class Invocation:
     def expect(self, name: str, arguments: Arguments) -> None:
         """Note a command that this call is going to run, so that a call which ends early never reads as green."""
         context = Context.start(self.workspace, WorkspaceOptions.of(arguments))
-        if (name, arguments) in self._expected or context.options.dry_run:
+        if (name, arguments) in self.expected or context.options.dry_run:
             return
-        self._expected.append((name, arguments))
+        self.expected.append((name, arguments))
         due = self.workspace.due
         due += [job for job in _jobs_of(name, context, JobOptions.of(arguments)) if job not in due]
-        if due and not self.results and (name == "nightly" or len(self._expected) > 1):
+        if self._host_of(name, arguments):
+            self._pending = context if due else None  # The job writes the note, once it knows its id.
+        elif due and not self.results and (name == "nightly" or len(self.expected) > 1):
             self._pending = context
             write_pending(context)
 
@@ -78,7 +85,7 @@ class Invocation:
         if self._pending is None:
             return
         has_record = any(run.call == self.workspace.id for run in RunStore(self._pending).on_this_host(Query()))
-        if has_record or isinstance(error, UsageError):  # A wrong request leaves no record.
+        if has_record or self._has_remote_record or isinstance(error, UsageError):  # A wrong request leaves no record.
             drop_pending(self._pending)
         else:
             write_pending(self._pending, shorten(str(error or ""), 2000))
@@ -87,12 +94,33 @@ class Invocation:
         """A command's function gets the groups of options that its signature names, and no others."""
         self.expect(name, arguments)
         context = replace(Context.start(self.workspace, WorkspaceOptions.of(arguments)), planned_here=self._has_planned)
+        if self._host_of(name, arguments):
+            self.results.append(self._run_on_host(context, name, arguments))
+            return self.results[-1].exit_code
         command = import_module(f"torchrepro.cli.commands.{name}").run
         groups = get_annotations(command).items()
         options = {key: group.of(arguments) for key, group in groups if key not in ("context", "terminal", "return")}
         self.results.append(command(context, self.terminal, **options))
         self._has_planned |= name in _PLANNING_COMMANDS
         return self.results[-1].exit_code
+
+    def _host_of(self, name: str, arguments: Arguments) -> str | None:
+        return arguments.get("on") if "on" in COMMANDS[name].options and not self._is_remote_job else None
+
+    def _run_on_host(self, context: Context, name: str, arguments: Arguments) -> Result:
+        """The next commands for that host go in the same job, so they share its commit and outlast the connection."""
+        from torchrepro.cli.remote.job import run_on_host
+
+        if not self._remote_results:
+            this = (name, arguments)
+            later = self.expected[self.expected.index(this) + 1 :] if this in self.expected else []
+            commands = [this, *takewhile(lambda other: self._host_of(*other) == arguments["on"], later)]
+            self._remote_results = list(run_on_host(context, self.terminal, commands))
+        result = self._remote_results.pop(0)
+        if isinstance(result, BaseException):
+            raise result
+        self._has_remote_record |= bool(result.runs)
+        return result
 
     @property
     def halted(self) -> bool:

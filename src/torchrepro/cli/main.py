@@ -12,21 +12,25 @@ from torchrepro.util.signals import cancellable
 from torchrepro.util.text import printable
 
 
-def guarded(action: Callable[[], int], wants_json: bool) -> int:
-    error: Cancelled | TorchreproError
+def caught(action: Callable[[], int]) -> int | Cancelled | TorchreproError:
+    """The exit code, or the error that ended it."""
     try:
         with cancellable():
             return action()
     except (Cancelled, TorchreproError) as expected:
-        error = expected
+        return expected
     except OSError as fault:
-        error = InfraError(
-            f"{fault.filename or 'A file'}: {fault.strerror or fault}.", "Check permissions and free space."
-        )
+        cause = f"{fault.filename or 'A file'}: {fault.strerror or fault}."
+        return InfraError(cause, "Check permissions and free space.")
     except Exception as bug:
         # Python's own exit code for this is 1, which would blame PyTorch.
         sys.excepthook(type(bug), bug, bug.__traceback__)
-        error = InfraError("This is a bug in torchrepro.", "Please report it, with the lines above.")
+        return InfraError("This is a bug in torchrepro.", "Please report it, with the lines above.")
+
+
+def guarded(action: Callable[[], int], wants_json: bool) -> int:
+    if isinstance(error := caught(action), int):
+        return error
     with suppress(OSError):
         print(f"error: {printable(str(error))}", file=sys.stderr, flush=True)
         if wants_json:

@@ -82,5 +82,5 @@ def describe_tool() -> Tool:
     origins = "".join(
         _read(str(path)) for path in Path(torchrepro.__file__).parents[1].glob("torchrepro-*.dist-info/direct_url.json")
     )
-    commit = re.search(r'"commit_id": *"(\w+)"', origins)
+    commit = re.search(r'"commit_id": *"([\w-]+)"', origins)
     return Tool(torchrepro.__version__, commit[1] if commit else None)

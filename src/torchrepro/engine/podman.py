@@ -14,7 +14,7 @@ from torchrepro.engine.base import OWNER_LABEL, Engine, Image, Placement, Recipe
 from torchrepro.engine.gpus import ACCESS_FIX
 from torchrepro.engine.podman_line import Policy, build_line, exported_inside, run_line
 from torchrepro.model.plan import Step
-from torchrepro.util.errors import InfraError
+from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.process import Captured, Watch, attend, capture, stream
 from torchrepro.util.signals import shielded
 from torchrepro.util.state import free_space, require_space
@@ -54,6 +54,15 @@ def checked(*arguments: str, timeout: float | None = None) -> str:
     return result.text
 
 
+def _refuse_remote_service() -> None:
+    """Its containers would mount that host's folders, not ours, and get its GPUs while we count our own."""
+    if remote := re.match(r"(?:ssh|tcp|https?)://(?:[^/]*@)?([\w.-]*)", os.environ.get("CONTAINER_HOST", "")):
+        raise UsageError(
+            "CONTAINER_HOST sends podman to another host, which has neither this one's files nor its GPUs.",
+            f"Unset it, and add --on {remote[1] or 'HOST'} to run torchrepro itself there.",
+        )
+
+
 def _lost_a_cached_layer(log: Path) -> bool:
     """`podman build` fails if another process removes any image while it searches the store for a cached step."""
     with log.open("rb") as file:
@@ -75,6 +84,7 @@ class Podman(Engine):
         self.policy = policy
 
     def version(self) -> str:
+        _refuse_remote_service()
         version = checked("--version", timeout=60).rpartition(" ")[2]
         if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST:
             raise InfraError(f"podman {version} is too old.", "Install podman 4.3 or newer.")

@@ -1,11 +1,9 @@
 """Lay other Python files over an image, with no compile."""
 
-import hashlib
-import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -17,8 +15,7 @@ from torchrepro.images.stored import NamedImage
 from torchrepro.images.under_test import ImageUnderTest
 from torchrepro.model.plan import CHECKOUT, Mount
 from torchrepro.model.provenance import Provenance
-from torchrepro.upstream.buildinputs import HIPIFY_SCRIPT, hipified, is_build_input, repackaged
-from torchrepro.upstream.git import Git
+from torchrepro.upstream.edits import NOT_SOURCES, ImageSources
 from torchrepro.util.errors import UsageError
 from torchrepro.util.state import folder_size
 from torchrepro.util.units import plural
@@ -29,7 +26,6 @@ _OVERLAY = Script("overlay.py", failure="Cannot lay files over the image {image}
 _FILES = Mount("source", "/torchrepro/overlay")
 _TREE = Mount("tree", "/torchrepro/tree")
 _OUT = Mount("out", "/torchrepro/out")
-_NOT_SOURCES = {".git", "__pycache__", "build", "dist", "third_party", "test-reports", ".pytest_cache"}
 
 
 def overlay(
@@ -62,21 +58,14 @@ def overlay(
     return context.engine.snapshot(placement, {**base.labels, KIND_LABEL: "overlay", **(labels or {})}, 2 * size)
 
 
-@dataclass(frozen=True)
-class Edits:
-    python: Changes
-    native: tuple[str, ...]
-
-
 def with_sources(context: Context, tested: ImageUnderTest) -> ImageUnderTest:
     """Apply --src. The overlay lasts as long as this process."""
     source = context.options.src
     if source is None:
         return tested
-    if not any((source / name).is_dir() for name in ("torch", "test")):
-        raise UsageError(f"--src {source} has neither torch/ nor test/.", "Name the top folder of a PyTorch checkout.")
     base = NamedImage(context, tested.identity.id).obtain()
-    edits = _edits(source, file_hashes(context, base, _NOT_SOURCES), tested.sha, context.config.platform.hipifies)
+    in_image = ImageSources(file_hashes(context, base, NOT_SOURCES), tested.sha, context.config.platform.hipifies)
+    edits = context.workspace.find_edits(source, in_image)
     notes = [f"--src laid {plural(len(edits.python), 'edited file')} over the image: {_some(tuple(edits.python))}"]
     if edits.native:
         notes.append(
@@ -97,42 +86,3 @@ def with_sources(context: Context, tested: ImageUnderTest) -> ImageUnderTest:
 
 def _some(paths: tuple[str, ...]) -> str:
     return ", ".join(paths[:8]) + (f" and {len(paths) - 8:,} more" if len(paths) > 8 else "") or "none differs"
-
-
-def _edits(source: Path, in_image: dict[str, str], sha: str, hipifies: bool) -> Edits:
-    """Compared by content, so that it works for any folder, whatever commit it stands on."""
-    changes: dict[str, bytes | None] = {}
-    for path in _files_of(source):
-        file = source / path
-        if file.is_file() and not file.is_symlink():
-            content = file.read_bytes()
-            if hashlib.sha256(content).hexdigest() != in_image.get(path):
-                changes[path] = content
-    # In a plain folder, a missing file was just not copied.
-    deleted = _deleted_since(source, sha) & in_image.keys() if (source / ".git").exists() else set()
-    changes |= dict.fromkeys(deleted)
-
-    native = set(filter(is_build_input, changes))
-    native |= repackaged(set(in_image), (in_image.keys() | changes.keys()) - deleted)
-    if hipifies and (source / HIPIFY_SCRIPT).is_file():
-        native |= hipified((source / HIPIFY_SCRIPT).read_bytes()) & changes.keys()
-    return Edits({path: changes[path] for path in sorted(changes.keys() - native)}, tuple(sorted(native)))
-
-
-def _files_of(source: Path) -> Iterator[str]:
-    if (source / ".git").exists():
-        listing = Git(source).raw("ls-files", "-z", "--cached", "--others", "--exclude-standard")
-        yield from (path for path in os.fsdecode(listing).split("\0") if _NOT_SOURCES.isdisjoint(path.split("/")))
-        return
-    for root, folders, names in os.walk(source):
-        folders[:] = [name for name in folders if name not in _NOT_SOURCES]
-        yield from (Path(root, name).relative_to(source).as_posix() for name in names)
-
-
-def _deleted_since(source: Path, sha: str) -> set[str]:
-    # diff-index, because `git diff` rewrites the user's index.
-    for commit in (sha, "HEAD"):
-        listing = Git(source).attempt("diff-index", "-z", "--name-only", "--diff-filter=D", commit, "--")
-        if listing.code == 0:
-            return {path for path in os.fsdecode(listing.stdout).split("\0") if not (source / path).exists()}
-    return set()

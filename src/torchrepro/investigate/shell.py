@@ -1,4 +1,4 @@
-"""A shell in the container of a recorded step."""
+"""A shell in the container of a recorded step, or in a commit's image."""
 
 import dataclasses
 import shlex
@@ -7,14 +7,18 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from torchrepro.config.schema import Category
+from torchrepro.images.overlay import with_sources
 from torchrepro.images.scripts import SCRIPTS_MOUNT, script_placement
+from torchrepro.images.under_test import image_under_test
 from torchrepro.investigate.cases import targets_in
 from torchrepro.investigate.trials import Trials, make_scratch
 from torchrepro.investigate.user_files import UserFiles
-from torchrepro.model.plan import Volume
+from torchrepro.model.plan import CHECKOUT, Plan, Step, Volume
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
 from torchrepro.runner.recorder import Recorder
+from torchrepro.testing.plan import Planner
 from torchrepro.testing.run import prepare_replay
 from torchrepro.testing.start import note_differences, start_record
 from torchrepro.util.errors import UsageError
@@ -36,15 +40,35 @@ def open_shell(context: Context, run: Run, case: Case | None, files: UserFiles |
         step = Trials(recorder).step_alone(target) if target.can_run_alone else target.step
     if step is None:
         raise UsageError(f"Run {run.record.id} has no test command.", "Name another run.")
+    ready = replace(step, env={**step.env, "REPRO_COMMAND": shlex.join(step.argv), "REPRO_FOLDER": step.workdir})
+    return _interact(recorder, ready, plan.inputs, files)
+
+
+def open_shell_of_commit(context: Context, category: str | None, files: UserFiles | None = None) -> int:
+    """With the variables, limits and GPUs of the category's tests. With no category, one GPU if there is one."""
+    wanted_gpus = min(len(context.options.gpus) or 1, len(context.gpus.usable))
+    settings = context.config.category(category) if category else Category(min_gpus=wanted_gpus, max_gpus=wanted_gpus)
+    if shortage := context.gpu_shortage(settings.min_gpus):
+        raise UsageError(shortage, "Use a host with more GPUs.")
+    image = with_sources(context, image_under_test(context))
+    image_env = image.contents.env if image.contents else {}
+    planner = Planner(context.config, settings, context.options, image.runnable, image_env=image_env)
+    step = Step(name="shell", kind="tests", image=image.runnable, argv=("bash",), workdir=CHECKOUT, needs=planner.needs)
+    step = replace(step, env=planner.env)
+    record = start_record(context, category or "shell", Plan((step,)), image, purpose="repro").record
+    return _interact(Recorder(context, Run(context.lease.scratch / "shell", record)), step, {}, files)
+
+
+def _interact(recorder: Recorder, step: Step, inputs: dict[str, bytes], files: UserFiles | None) -> int:
+    context = recorder.context
     shell = replace(
         step,
         argv=("bash", "--rcfile", f"{SCRIPTS_MOUNT.target}/shell.bashrc", "-i"),
-        env={**step.env, "REPRO_COMMAND": shlex.join(step.argv), "REPRO_FOLDER": step.workdir},
         needs=replace(step.needs, mounts=(*step.needs.mounts, SCRIPTS_MOUNT)),
     )
     if files:
         shell = files.around(shell)
-    recorder.pin(plan.inputs | (files.inputs if files else {}))
+    recorder.pin(inputs | (files.inputs if files else {}))
     volumes: dict[Volume, Path] = {"reports": recorder.run.path / "reports", "input": recorder.run.inputs}
     placement = dataclasses.replace(
         script_placement(context, "shell", volumes | context.suite_volumes),

@@ -33,7 +33,7 @@ _BISECT = "an unfinished bisect needs it"
 _GRACE = 3600
 _TRASH = ".trash-"
 _NOT_CACHES = ("locks", "host")
-_STATE_CACHES = ("reports", "pending", "answers")
+_STATE_CACHES = ("reports", "pending", "answers", "remote-jobs", "attachments")
 
 
 class InUse(Exception):

@@ -66,6 +66,16 @@ def shielded() -> Iterator[None]:
             raise_if_cancelled()
 
 
+@contextmanager
+def passed_on() -> Iterator[None]:
+    """A signal raises nothing: the block looks at `received`, and has another process act on it."""
+    with shielded():
+        try:
+            yield
+        finally:
+            _state.deferred = False
+
+
 def raise_if_cancelled() -> None:
     """For loops in worker threads, which no signal handler interrupts."""
     if _state.received is not None:

@@ -13,6 +13,7 @@ from torchrepro.engine.tag_index import IndexedRegistry
 from torchrepro.model.progress import Progress
 from torchrepro.model.record import DueJob
 from torchrepro.model.run import new_run_id
+from torchrepro.upstream.edits import Edits, ImageSources, find_edits
 from torchrepro.util.state import Home
 
 T = TypeVar("T")
@@ -27,6 +28,7 @@ class Workspace:
         self.id = new_run_id()
         self.due: list[DueJob] = []  # Every record of the invocation names them.
         self.registries: dict[tuple[str, bool], IndexedRegistry] = {}  # By repository, and whether to log in.
+        self.find_edits: Callable[[Path, ImageSources], Edits] = find_edits  # With --on, the user's machine is asked.
         self._found: dict[Hashable, Any] = {}
 
     def once(self, key: Hashable, find: Callable[[], T]) -> T:

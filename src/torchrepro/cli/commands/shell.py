@@ -3,10 +3,11 @@
 from torchrepro.cli.results import Result
 from torchrepro.cli.terminal import Terminal
 from torchrepro.investigate.cases import tests_of_run
-from torchrepro.investigate.shell import open_shell
+from torchrepro.investigate.shell import open_shell, open_shell_of_commit
 from torchrepro.investigate.user_files import UserFiles
 from torchrepro.options.investigation import CaseOptions, FileOptions, LookupOptions
 from torchrepro.options.workspace import JobOptions
+from torchrepro.util.errors import UsageError
 from torchrepro.workspace.context import Context
 
 
@@ -14,6 +15,11 @@ def run(
     context: Context, terminal: Terminal, lookup: LookupOptions, jobs: JobOptions, wanted: CaseOptions, own: FileOptions
 ) -> Result:
     files = UserFiles.read(context.workspace.cwd, None, own.file) if own.file else None
+    if context.options.sha:
+        if lookup.run or wanted.test:
+            raise UsageError("--sha needs no run, so RUN and --test do not go with it.", "Leave out --sha, or those.")
+        code = open_shell_of_commit(context, jobs.category, files)
+        return Result(code, {"exit_code": code})
     chosen = tests_of_run(context, lookup.run, jobs.category, wanted)
     run, cases = next(((run, cases) for run, cases in chosen if cases), chosen[0])
     if len(others := [case for _, found in chosen for case in found]) > 1:

@@ -1,0 +1,1 @@
+"""`--on HOST`: run torchrepro itself on another host, through ssh."""

@@ -1,0 +1,122 @@
+"""The user's files and runs that a command names, and the paths that they have on the other host."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torchrepro.cli.commands import COMMANDS, OPTIONS
+from torchrepro.cli.parser import Arguments
+from torchrepro.cli.remote.trees import Member, Tree, members_of
+from torchrepro.config.loader import config_folders
+from torchrepro.model.listing import Listing, key_of, local_listings
+from torchrepro.util.errors import UsageError
+from torchrepro.util.state import Home
+
+Commands = Sequence[tuple[str, Arguments]]
+
+_OF_PATHS = ("DIR", "FILE", "PATH", "FILE-OR-URL", "RUN")
+_STAY_HERE = ("src", "output")  # The job asks for the edits of one, and the other comes back.
+_SIDE_BY_SIDE = ("script", "file")  # They share a tree, since they find each other by relative paths.
+_HAS_NO_RUN = {"sha", "good", "bad", "command", "script"}
+
+
+@dataclass
+class Inputs:
+    """Each file keeps its whole path, below a tree's files/. So a path there, less its start, is the path here."""
+
+    cwd: Path
+    trees: dict[str, Tree] = field(default_factory=dict)  # By option.
+
+    @classmethod
+    def of(cls, arguments: Arguments, cwd: Path) -> "Inputs":
+        inputs = cls(cwd)
+        if arguments.keys() & _SIDE_BY_SIDE:
+            from torchrepro.investigate.user_files import UserFiles
+
+            UserFiles.read(cwd, arguments.get("script"), arguments.get("file", ()))  # It refuses what is wrong.
+        members: dict[str, dict[str, Member]] = {}
+        for name, value in arguments.items():
+            for path in filter(None, (inputs._path(name, one) for one in _each(value))):
+                own = members.setdefault(_tree_of(name), {})
+                for part in _config_parts(path) if name == "config_dir" else [path]:
+                    own |= members_of(part, name_in_tree(part))
+                own.setdefault(name_in_tree(path), "/")
+        inputs.trees = {name: Tree(own) for name, own in members.items()}
+        return inputs
+
+    def _path(self, name: str, value: object) -> Path | None:
+        """None unless the value names a file that is sent."""
+        if OPTIONS[name].metavar not in _OF_PATHS or name in _STAY_HERE or value in ("", "last"):
+            return None
+        path = Path(os.path.normpath(self.cwd / os.path.expanduser(str(value))))  # noqa: PTH111
+        if os.path.exists(path):  # noqa: PTH110
+            return path.parent if path.name == "run.json" else path
+        if isinstance(value, Path) or (OPTIONS[name].metavar == "FILE-OR-URL" and "://" not in str(value)):
+            raise UsageError(f"{path} does not exist.", "With --on, name a file of this machine. It is sent.")
+        return None
+
+    def there(self, arguments: Arguments, trees_folder: str) -> dict[str, Any]:
+        def moved(name: str, value: object) -> object:
+            path = self._path(name, value)
+            return f"{trees_folder}/{self.trees[_tree_of(name)].name}/{name_in_tree(path)}" if path else value
+
+        return {
+            name: tuple(moved(name, one) for one in value) if name == "file" else moved(name, value)
+            for name, value in arguments.items()
+        }
+
+    def cwd_there(self, trees_folder: str) -> str | None:
+        """--file lays files out by their place below the current folder."""
+        tree = self.trees.get(_tree_of("file"))
+        return f"{trees_folder}/{tree.name}/{name_in_tree(self.cwd)}" if tree else None
+
+    @property
+    def config_files(self) -> list[Path]:
+        members = self.trees["config_dir"].members.values() if "config_dir" in self.trees else ()
+        return [member for member in members if isinstance(member, Path) and member.suffix in (".yml", ".yaml")]
+
+
+def _each(value: object) -> tuple[object, ...]:
+    return value if isinstance(value, tuple) else (value,)
+
+
+def _tree_of(option: str) -> str:
+    return _SIDE_BY_SIDE[0] if option in _SIDE_BY_SIDE else option
+
+
+def name_in_tree(path: Path) -> str:
+    return "files/" + path.as_posix().replace(":", "").lstrip("/")
+
+
+def _config_parts(folder: Path) -> list[Path]:
+    """Only what torchrepro reads: the folder may be a whole checkout."""
+    config_folders(folder)
+    return [
+        *folder.glob("*.y*ml"),
+        *(folder / name for name in ("platforms", "suites", "docker")),
+        folder.parent / "docker",
+    ]
+
+
+def runs_meant(commands: Commands, home: Home) -> list[str]:
+    """The runs of this machine that a RUN may stand for. The other host chooses among them and its own."""
+    asked = [(name, arguments) for command, arguments in commands for name in _run_names(command, arguments)]
+    listings = local_listings(home) if asked else []
+    newest = [next((one for one in listings if _is_meant(one, *request)), None) for request in asked]
+    keys = {key for listing in filter(None, newest) for key in (listing.group_key, listing.call) if key}
+    return [listing.folder for listing in listings if listing.group_key in keys or listing.call in keys]
+
+
+def _run_names(command: str, arguments: Arguments) -> Iterator[str]:
+    yield from (value or "last" for name, value in arguments.items() if OPTIONS[name].metavar == "RUN")
+    if "run" in COMMANDS[command].options and not arguments.keys() & {"run", *_HAS_NO_RUN}:
+        yield "last"
+
+
+def _is_meant(listing: Listing, name: str, arguments: Arguments) -> bool:
+    if name == listing.id or key_of(name) == listing.group_key:
+        return True
+    is_of_job = all(arguments.get(key) in (None, getattr(listing, key)) for key in ("platform", "category"))
+    return is_of_job and listing.purpose == "ci" and (name == "last" or listing.sha.startswith(name.lower()))

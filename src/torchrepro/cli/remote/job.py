@@ -1,0 +1,193 @@
+"""Start commands on another host or attach to them again, follow them to their end, and return their results."""
+
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from subprocess import Popen
+from typing import Any
+
+import msgspec
+
+from torchrepro.cli.remote.edits import answer_question
+from torchrepro.cli.remote.inputs import Commands
+from torchrepro.cli.remote.messages import JobError, JobOutcome, translated
+from torchrepro.cli.remote.notes import JobNote, claim_note
+from torchrepro.cli.remote.records import fetch_runs
+from torchrepro.cli.remote.request import Order
+from torchrepro.cli.remote.ssh import Connection, Disconnected, connect, end_ssh, start_ssh
+from torchrepro.cli.results import Result
+from torchrepro.cli.terminal import Terminal
+from torchrepro.model.record import Record, now
+from torchrepro.model.run import Origin, Run, new_run_id
+from torchrepro.store.due import drop_pending, write_pending
+from torchrepro.util import signals
+from torchrepro.util.cache import read_json
+from torchrepro.util.errors import Cancelled, InfraError
+from torchrepro.util.state import write_atomically
+from torchrepro.util.units import show_duration, show_size
+from torchrepro.workspace.context import Context
+
+_ANSWER_FOR_NOW = ("doctor", "runs", "gc", "shell")  # An earlier call's answer would be a wrong one.
+_MOST_REPLAYED = 2**18
+_SHOW_CURSOR = "\x1b[?25h\n"
+
+
+@dataclass
+class RemoteJob:
+    order: Order
+    connection: Connection
+    terminal: Terminal
+    note: JobNote
+    note_path: Path | None  # None if it cannot be attached to again.
+    is_outdated: bool = False  # The user's files have changed since it started.
+
+    @property
+    def host(self) -> str:
+        return self.connection.host
+
+    def save_note(self) -> None:
+        if self.note_path:
+            write_atomically(self.note_path, msgspec.json.encode(self.note))
+
+    def mark_outdated(self) -> None:
+        if not self.is_outdated:
+            self.terminal.warn(
+                "Your files, or torchrepro's, have changed since this started. When it has ended, "
+                "the command starts again with the new ones. Ctrl-C cancels it."
+            )
+        self.is_outdated = True
+
+    def follow(self, shell: Popen[bytes] | None = None) -> None:
+        """Show its output until it ends. `shell` is the ssh process of an attended job."""
+        answered, is_cancelled, job = 0, False, self.note.job
+        while True:
+            if (number := signals.received()) and not is_cancelled:
+                if (name := signal.Signals(number).name) == "SIGHUP":  # A closed terminal is a lost connection.
+                    raise Disconnected(self.host)
+                self.connection.call("cancel", job, "SIGTERM" if name == "SIGTERM" else "SIGINT")
+                is_cancelled = True
+            news = self.connection.call("poll", job, self.note.offsets, answered, shell and shell.poll() is not None)
+            for index, text in enumerate(news["output"]):
+                self._show(index, text.encode("latin-1"))
+                self.note.offsets[index] += len(text)
+            if question := news["question"]:
+                self._answer(answered, question)
+                answered += 1
+            if news["is_over"]:
+                return
+
+    def _show(self, index: int, data: bytes) -> None:
+        stream = sys.stderr if index else self.terminal.stream
+        with suppress(OSError):  # A closed screen is no reason to lose a run.
+            while data:
+                data = data[os.write(stream.fileno(), data) :]
+
+    def _answer(self, number: int, question: dict[str, Any]) -> None:
+        sources = [arguments["src"] for _, arguments in self.order.commands if "src" in arguments]
+        source = next((path for path in sources if str(path) == question["source"]), sources[0])
+        with suppress(Cancelled):  # The next turn passes that on.
+            answer = answer_question(self.connection, source, question)
+            if not self.connection.call("answer", self.note.job, number, answer):
+                self.mark_outdated()
+
+    def collect(self) -> list[Result | BaseException]:
+        home, facts = self.order.workspace.home, self.connection.facts
+        left = self.connection.call("outcome", self.note.job)
+        output = next((arguments["output"] for _, arguments in self.order.commands if "output" in arguments), None)
+        fetch_runs(self.connection, self.note.job, left["runs"], home, self.note.paths, output)
+        if self.note_path:
+            self.note_path.unlink(missing_ok=True)
+        with suppress(Disconnected):
+            self.connection.call("forget", self.note.job)
+        paths = self.note.paths | {f"{facts.runs}/{run}": str(home.runs / run) for run in left["runs"]}
+        if left["outcome"] is None:
+            outcome = JobOutcome(error=self._killed(list(left["runs"])))
+        else:
+            outcome = msgspec.convert(translated(left["outcome"], paths), JobOutcome)
+        return list(self._results(outcome))
+
+    def _killed(self, runs: list[str]) -> JobError:
+        fix = "Run the command again."
+        return JobError(InfraError.exit_code, "torchrepro was killed, or the host was restarted.", fix)
+
+    def _results(self, outcome: JobOutcome) -> Iterator[Result | BaseException]:
+        for result in outcome.results:
+            runs = (Run(Path(run["path"]), msgspec.convert(run, Record), Origin.OWN) for run in result.runs)
+            yield Result(result.exit_code, result.document, tuple(runs))
+        if error := outcome.error:
+            yield error.raised(self.host)
+
+
+def run_on_host(context: Context, terminal: Terminal, commands: Commands) -> list[Result | BaseException]:
+    """A result for each command that ran, and last the error that ended one, if any."""
+    workspace, host = context.workspace, commands[0][1]["on"]
+    order = Order.of(workspace, commands)
+    can_attach = not any(name in _ANSWER_FOR_NOW or "dry_run" in arguments for name, arguments in commands)
+    with ExitStack() as stack:
+        note_path = stack.enter_context(claim_note(workspace.home, commands)) if can_attach else None
+        earlier = read_json(note_path, JobNote) if note_path else None
+        _become(context, earlier.job if earlier else new_run_id())
+        connection = stack.enter_context(connect(host))
+        if earlier and (sizes := connection.call("find", earlier.job)):
+            job = RemoteJob(order, connection, terminal, earlier, note_path)
+            _attach(job, sizes)
+            results = _see_through(job)
+            if not job.is_outdated or signals.received():
+                return results
+            terminal.say("Starting again, with the files as they are now.")
+        if earlier:
+            _become(context, new_run_id())
+        if can_attach and connection.facts.ends_with_login:
+            terminal.warn(f"systemd may end this run if the connection drops. On {host}, run: loginctl enable-linger")
+        note = JobNote(workspace.id, now(), order.fingerprint, order.paths(connection))
+        request = msgspec.to_builtins(order.send(connection, note.job))
+        return _see_through(RemoteJob(order, connection, terminal, note, note_path), request)
+
+
+def _become(context: Context, job: str) -> None:
+    """The call has the job's id on both hosts. Until its records are here, an older run must not pass for `last`."""
+    drop_pending(context)
+    context.workspace.id = job
+    if context.workspace.due:
+        write_pending(context, f"It was sent to {context.options.on}, and its record has not come back.")
+
+
+def _attach(job: RemoteJob, sizes: list[int]) -> None:
+    note, terminal = job.note, job.terminal
+    age = show_duration((now() - note.started).total_seconds())
+    terminal.say(f"Attaching to this command on {job.host}, where it started {age} ago.")
+    offsets = [max(offset, size - _MOST_REPLAYED) for offset, size in zip(note.offsets, sizes, strict=True)]
+    if skipped := sum(offsets) - sum(note.offsets):
+        terminal.say(f"Passing over {show_size(skipped)} of its output. The record's logs have it.")
+    note.offsets = offsets
+    if note.fingerprint != job.order.fingerprint:
+        job.mark_outdated()
+
+
+def _see_through(job: RemoteJob, request: object = None) -> list[Result | BaseException]:
+    """With a request, it is started first. A signal is passed on, and does not interrupt a message halfway."""
+    is_shell = job.order.commands[0][0] == "shell"
+    with signals.passed_on(), ExitStack() as stack:
+        try:
+            shell = None
+            if request:
+                job.save_note()
+                argv = job.connection.call("start", job.note.job, request, is_shell)
+                if is_shell:
+                    shell = start_ssh(job.host, argv, tty=sys.stdin.isatty() and sys.stdout.isatty())
+                    stack.callback(end_ssh, shell, patience=0)
+            job.follow(shell)
+            return job.collect()
+        except Disconnected:
+            if not job.note_path:
+                raise
+            job.save_note()
+            job.terminal.write(_SHOW_CURSOR * job.terminal.stream.isatty())
+            raise InfraError(
+                f"The connection to {job.host} was lost. The command goes on there.",
+                "Run the same command to attach to it again.",
+            ) from None

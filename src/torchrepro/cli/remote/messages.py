@@ -1,0 +1,89 @@
+"""What a job on the other host is asked, and what it hands back."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from torchrepro.cli.commands import OPTIONS
+from torchrepro.cli.parser import Arguments
+from torchrepro.upstream.git import Git
+from torchrepro.util.digest import digest_of
+from torchrepro.util.errors import Cancelled, InfraError, UsageError
+
+Texts = dict[str, str | list[str]]  # Arguments, as JSON holds them.
+
+
+class Screen(Struct, frozen=True):
+    """Where the user reads the output."""
+
+    terminals: tuple[bool, bool]  # Of stdout and stderr.
+    is_one_stream: bool
+    encoding: str
+
+
+class JobRequest(Struct, frozen=True):
+    trees: list[str]  # torchrepro, its libraries, and then the user's files.
+    commands: list[tuple[str, Texts]]
+    cwd: str
+    env: dict[str, str]
+    screen: Screen
+    paths: dict[str, str]  # How a path there starts, and how the same path starts on the user's machine.
+    local_runs: str
+    runs: list[str]  # Folders of the user's own runs, to add to the host's.
+    upstreams: dict[str, str]  # Of each that is a folder on the user's machine: a hash of its refs.
+
+
+class CommandResult(Struct, frozen=True):
+    exit_code: int
+    document: dict[str, Any]
+    runs: list[dict[str, Any]]
+
+
+class JobError(Struct, frozen=True):
+    exit_code: int
+    cause: str
+    fix: str = ""
+
+    def raised(self, host: str) -> BaseException:
+        if self.exit_code > 128:
+            return Cancelled(self.exit_code - 128)
+        kind = UsageError if self.exit_code == UsageError.exit_code else InfraError
+        return kind(f"On {host}: {self.cause}", self.fix)
+
+
+class JobOutcome(Struct):
+    results: list[CommandResult] = []
+    error: JobError | None = None  # It ended the command after the last result.
+
+
+def as_texts(arguments: Arguments) -> Texts:
+    return {
+        name: list(value) if OPTIONS[name].many or OPTIONS[name].repeats else OPTIONS[name].show(value)
+        for name, value in arguments.items()
+    }
+
+
+def from_texts(texts: Texts) -> Arguments:
+    def value(name: str, text: str | list[str]) -> object:
+        option = OPTIONS[name]
+        return tuple(text) if isinstance(text, list) else option.parse(text) if option.metavar else True
+
+    return {name: value(name, text) for name, text in texts.items()}
+
+
+def translated(value: Any, paths: Mapping[str, str]) -> Any:
+    """A text, or a document of JSON, with the user's own paths."""
+    if isinstance(value, dict):
+        return {key: translated(inner, paths) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [translated(inner, paths) for inner in value]
+    if isinstance(value, str):
+        for there, here in paths.items():
+            value = value.replace(there, here)
+    return value
+
+
+def refs_of(repository: Path) -> str:
+    return digest_of(Git(repository).attempt("show-ref", "--head").text)

@@ -1,0 +1,51 @@
+"""Remember the jobs that this machine started and has not seen end, so that the same command finds its job again."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain, count
+from pathlib import Path
+
+from filelock import Timeout
+from msgspec import Struct, field
+
+from torchrepro.cli.remote.inputs import Commands
+from torchrepro.cli.remote.messages import as_texts
+from torchrepro.model.record import Moment, RunId
+from torchrepro.model.variables import as_shown
+from torchrepro.util.digest import digest_of
+from torchrepro.util.state import Home, lock_for
+
+_ONLY_SHOW = ("json", "quiet")
+
+
+class JobNote(Struct):
+    job: RunId
+    started: Moment
+    fingerprint: str  # Of the files that it started with.
+    paths: dict[str, str]
+    offsets: list[int] = field(default_factory=lambda: [0, 0])  # How much of each stream has been shown.
+
+
+def _key(commands: Commands) -> str:
+    asked = []
+    for name, arguments in commands:
+        kept = {key: value for key, value in arguments.items() if key not in _ONLY_SHOW}
+        asked.append((name, as_texts(kept | {"env": tuple(map(as_shown, arguments.get("env", ())))})))
+    return digest_of(json.dumps(asked, sort_keys=True))
+
+
+@contextmanager
+def claim_note(home: Home, commands: Commands) -> Iterator[Path]:
+    """Where these commands' note is, or is to go. A job that another terminal follows is not attached to."""
+    folder, key = home.state / "attachments", _key(commands)
+    fresh = (folder / f"{key}-{number}.json" for number in count())
+    for path in chain(sorted(folder.glob(f"{key}-*.json")), fresh):
+        lock = lock_for(path)
+        with suppress(Timeout):
+            lock.acquire(timeout=0)
+            break
+    try:
+        yield path
+    finally:
+        lock.release()

@@ -1,0 +1,64 @@
+"""Bring a job's records and files back to this machine."""
+
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from torchrepro.cli.remote.ssh import Connection
+from torchrepro.model.record import RUN_ID_PATTERN
+from torchrepro.util.state import Home
+
+_HAVE_COMMANDS = (".json", ".md", ".html")
+
+
+def fetch_runs(
+    connection: Connection, job: str, runs: Mapping[str, int], home: Home, paths: Mapping[str, str], output: Path | None
+) -> None:
+    """`runs` has the time at which each record was written. A copy keeps that time, and so is fetched only once."""
+    ids = [run for run in runs if re.fullmatch(RUN_ID_PATTERN, run)]
+    changed = [run for run in ids if _written(home.runs / run / "run.json") != runs[run]]
+    if not (ids or output):
+        return
+    home.runs.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=home.runs, prefix=".trash-") as scratch:  # If we are killed, `gc` removes it.
+        draft = Path(scratch)
+        connection.call("fetch", job, changed, ids)
+        connection.receive_files(draft)
+        for path in (*draft.glob("runs/*/*"), *draft.glob("answers/*")):
+            if path.suffix in _HAVE_COMMANDS and path.is_file():
+                _translate(path, paths)
+        for run in changed:
+            if (draft / "runs" / run / "run.json").exists():
+                os.utime(draft / "runs" / run / "run.json", ns=(runs[run], runs[run]))
+                _move(draft / "runs" / run, home.runs / run)
+        _move(draft / "answers", home.state / "answers")
+        if output:
+            _move(draft / "output", output)
+
+
+def _written(path: Path) -> int | None:
+    with suppress(OSError):
+        return path.stat().st_mtime_ns
+    return None
+
+
+def _translate(path: Path, paths: Mapping[str, str]) -> None:
+    content = path.read_bytes()
+    for there, here in paths.items():
+        quoted = json.dumps(here, ensure_ascii=False)[1:-1] if path.suffix == ".json" else here
+        content = content.replace(os.fsencode(there), os.fsencode(quoted))
+    path.write_bytes(content)
+
+
+def _move(source: Path, target: Path) -> None:
+    """Over what is there. The record comes last, so that it never speaks of files that have not arrived."""
+    files = (path for path in source.rglob("*") if path.is_file())
+    for path in sorted(files, key=lambda path: path == source / "run.json"):
+        moved = target / path.relative_to(source)
+        moved.parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(path, moved)

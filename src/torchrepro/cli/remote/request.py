@@ -1,0 +1,117 @@
+"""Put all that a job needs on the other host, and say there what it is to do."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchrepro.cli.commands import COMMANDS
+from torchrepro.cli.remote.inputs import Commands, Inputs, name_in_tree, runs_meant
+from torchrepro.cli.remote.installation import libraries_for, send_libraries, this_version
+from torchrepro.cli.remote.messages import JobRequest, Screen, as_texts, refs_of
+from torchrepro.cli.remote.secrets import secrets_to_send
+from torchrepro.cli.remote.ssh import Connection
+from torchrepro.cli.remote.trees import Tree, members_of
+from torchrepro.config.loader import DATA_ROOT
+from torchrepro.store.local import open_local
+from torchrepro.upstream.edits import check_source
+from torchrepro.util.digest import digest_of
+from torchrepro.util.errors import Conclusion, UsageError
+from torchrepro.workspace.workspace import Workspace
+
+_OF_THE_SCREEN = ("TERM", "COLORTERM", "NO_COLOR", "FORCE_COLOR")
+
+
+@dataclass(frozen=True)
+class Order:
+    """Commands for another host, checked before any connection is made."""
+
+    workspace: Workspace
+    commands: Commands
+    version: Tree
+    inputs: list[Inputs]  # For each command.
+    secrets: dict[str, str]
+    upstreams: dict[str, str]
+
+    @classmethod
+    def of(cls, workspace: Workspace, commands: Commands) -> "Order":
+        # A nox call gives each command the options of all, some of which are for this machine.
+        taken = {option for name, _ in commands for option in COMMANDS[name].options}
+        commands = [(name, {key: given[key] for key in sorted(given.keys() & taken)}) for name, given in commands]
+        version, secrets, upstreams = this_version(), dict[str, str](), {}
+        inputs = [Inputs.of(arguments, workspace.cwd) for _, arguments in commands]
+        for (_, arguments), own in zip(commands, inputs, strict=True):
+            secrets |= secrets_to_send(arguments, [*(DATA_ROOT / "config").rglob("*.yml"), *own.config_files])
+            if "src" in arguments:
+                check_source(arguments["src"])
+            if (folder := Path(arguments.get("upstream", ""))).is_absolute() and folder.is_dir():
+                upstreams[str(folder)] = refs_of(folder)
+        return cls(workspace, commands, version, inputs, secrets, upstreams)
+
+    @property
+    def user_trees(self) -> list[Tree]:
+        return [tree for inputs in self.inputs for tree in inputs.trees.values()]
+
+    @property
+    def fingerprint(self) -> str:
+        return digest_of([tree.name for tree in (self.version, *self.user_trees)], self.upstreams)
+
+    def paths(self, connection: Connection) -> dict[str, str]:
+        return {f"{connection.facts.trees}/{tree.name}/files": "" for tree in self.user_trees}
+
+    def send(self, connection: Connection, job: str) -> JobRequest:
+        facts, workspace = connection.facts, self.workspace
+        libraries, pins = libraries_for(facts)
+        runs = dict(self._runs_to_send(connection))
+        trees = {tree.name: tree for tree in (self.version, *self.user_trees, *runs.values())}
+        missing = connection.call("missing_trees", [libraries, *trees])
+        if {libraries, self.version.name} & set(missing):
+            workspace.progress.say(f"Putting this version of torchrepro on {connection.host}, in {facts.trees}.")
+        for name in missing:
+            if name == libraries:
+                send_libraries(connection, name, pins)
+            else:
+                trees[name].send(connection)
+        commands = []
+        for (name, arguments), inputs in zip(self.commands, self.inputs, strict=True):
+            there = inputs.there(arguments, facts.trees)
+            if "output" in there:
+                there["output"] = f"{facts.jobs}/{job}/output"
+            commands.append((name, as_texts(there)))
+        return JobRequest(
+            trees=[self.version.name, libraries, *trees],
+            commands=commands,
+            cwd=self.inputs[0].cwd_there(facts.trees) or facts.home,
+            env=_screen_variables() | self.secrets,
+            screen=Screen((sys.stdout.isatty(), sys.stderr.isatty()), _is_one_stream(), sys.stdout.encoding),
+            paths=self.paths(connection),
+            local_runs=str(workspace.home.runs),
+            runs=[f"{facts.trees}/{tree.name}/{name_in_tree(folder)}" for folder, tree in runs.items()],
+            upstreams=self.upstreams,
+        )
+
+    def _runs_to_send(self, connection: Connection) -> Iterator[tuple[Path, Tree]]:
+        home = self.workspace.home
+        meant = runs_meant(self.commands, home)
+        for folder in (home.runs / name for name in (connection.call("missing_runs", meant) if meant else ())):
+            with suppress(UsageError):  # A damaged one is of no use there.
+                if open_local(home, folder).record.conclusion != Conclusion.RUNNING:
+                    yield folder, Tree(members_of(folder, name_in_tree(folder)))
+
+
+def _screen_variables() -> dict[str, str]:
+    variables = {name: os.environ[name] for name in _OF_THE_SCREEN if name in os.environ}
+    for stream in (sys.stderr, sys.stdout):
+        with suppress(OSError, ValueError):
+            columns, lines = os.get_terminal_size(stream.fileno())
+            variables |= {"COLUMNS": str(columns or 80), "LINES": str(lines or 24)}
+    return variables
+
+
+def _is_one_stream() -> bool:
+    """Then the job writes one too, which keeps the order of its lines."""
+    with suppress(OSError, ValueError):
+        return os.path.samestat(os.fstat(sys.stdout.fileno()), os.fstat(sys.stderr.fileno()))
+    return False

@@ -1,0 +1,156 @@
+"""A lost connection loses nothing, and Ctrl-C reaches the box."""
+
+import json
+import os
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import pytest
+
+from knobs import other_python, python
+from lab import case_file, wait_for
+
+_WAITS = """
+def test_it(self):
+    open(os.environ["GATE"] + ".reached", "a").write("x")
+    print("at the gate", flush=True)
+    while not os.path.exists(os.environ["GATE"]):
+        time.sleep(0.05)
+"""
+_CHECK = """
+import importlib.util, os, pathlib, time
+gate = pathlib.Path(os.environ["GATE"])
+with open(f"{gate}.reached", "a") as runs:
+    runs.write("x")
+    count = runs.tell()
+while count == 3 and not gate.exists():
+    time.sleep(0.05)
+raise SystemExit(bool(importlib.util.find_spec(open("my data.txt").read())))
+"""
+
+
+@dataclass
+class Gate:
+    path: Path
+
+    @property
+    def option(self):
+        return f"--env=GATE={self.path}"
+
+    @property
+    def arrivals(self):
+        reached = self.path.with_suffix(".reached")
+        return len(reached.read_text()) if reached.exists() else 0
+
+
+@pytest.fixture
+def gate(tmp_path):
+    yield Gate(tmp_path / "gate")
+    (tmp_path / "gate").touch()
+
+
+@pytest.fixture
+def waiting(pair, upstream, gate):
+    """The words of a test that waits at the gate."""
+    sha = upstream.commit({"test/test_waits.py": case_file(_WAITS)})
+    pair.run("build", "--sha", sha, "--engine=host")
+    return ["test", "--category=cpu", "--sha", sha, "--engine=host", "-i", "test_waits", gate.option]
+
+
+def conclusions(machine):
+    return [record["conclusion"] for record in machine.records() if record["category"] == "cpu"]
+
+
+def test_a_bisect_goes_on_when_its_connection_is_cut_and_is_attached_again(pair, upstream, gate):
+    commits = [upstream.commit(files) for files in ({}, other_python(), python("a"), other_python())]
+    (pair.laptop.path / "the check's.py").write_text(_CHECK)
+    (pair.laptop.path / "my data.txt").write_text("torch.knob_a")
+    ends = ("--good", commits[0], "--bad", commits[-1], "--engine=host")
+    words = ("bisect", *ends, "--script", "the check's.py", "--file", "my data.txt", gate.option, "--json")
+    with pair.started(*words) as first:
+        wait_for(lambda: gate.arrivals == 3, 180)
+        pair.server.cut()
+        assert first.wait(60) == 3
+    assert "Run the same command to attach to it again." in pair.output
+
+    gate.path.touch()
+    wait_for(lambda: gate.arrivals > 3)  # With no connection.
+    done = pair.run(*words)
+    assert "Attaching to this command" in done.stderr
+    assert [(result["verdict"], result["commits"]) for result in done.json["results"]] == [("culprit", [commits[2]])]
+    assert [record["category"] for record in pair.box.records()].count("bisect") == 1
+    page = Path(done.json["path"], "bisect.md")
+    assert page.is_relative_to(pair.laptop.home)
+    assert commits[2][:10] in page.read_text()
+    assert "cache/remote" not in done.output + page.read_text()
+    assert not pair.jobs
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_cancels_the_run_there_and_its_record_comes_back(pair, waiting, gate, number):
+    with pair.started(*waiting) as command:
+        wait_for(lambda: gate.arrivals)
+        # A terminal signals ssh too.
+        for process in (psutil.Process(command.pid), *psutil.Process(command.pid).children(recursive=True)):
+            process.send_signal(number)
+        assert command.wait(60) == 128 + number
+    assert conclusions(pair.box) == conclusions(pair.laptop) == ["cancelled"]
+    assert not pair.jobs
+    assert not list(pair.box.home.glob("live/*/"))
+
+
+def test_output_is_live_and_a_closed_terminal_or_a_killed_laptop_only_detaches(pair, waiting, gate):
+    with pair.started(*waiting) as command:
+        wait_for(lambda: gate.arrivals and "test_waits" in pair.output)
+        command.send_signal(signal.SIGHUP)
+        assert command.wait(60) == 3
+    assert pair.laptop.inspect("report", "--category=cpu", code=None)["conclusion"] == "error"
+    with pair.started(*waiting) as command:
+        wait_for(lambda: "Attaching" in pair.output)
+        command.kill()
+    assert pair.output.count("[1/1] test_waits\n") == 1
+    gate.path.touch()
+    assert pair.run(*waiting, "--json").json["conclusion"] == "success"
+    assert (gate.arrivals, conclusions(pair.laptop)) == (1, ["success"])
+    assert pair.laptop.inspect("report")["conclusion"] == "success"
+    assert "Attaching" not in pair.run(*waiting).stderr
+
+
+def test_the_same_command_in_a_second_terminal_is_a_second_run(pair, waiting, gate):
+    with pair.started(*waiting) as first, pair.started(*waiting) as second:
+        wait_for(lambda: gate.arrivals == 2)
+        gate.path.touch()
+        assert (first.wait(60), second.wait(60)) == (0, 0)
+    assert conclusions(pair.laptop) == ["success", "success"]
+
+
+@pytest.mark.parametrize("edited", ["source", "config"])
+def test_the_result_of_older_files_never_answers_for_newer_ones(pair, waiting, gate, edited):
+    test = pair.laptop.path / "source/test/test_waits.py"
+    test.parent.mkdir(parents=True)
+    test.write_text(case_file(_WAITS) + "# edited\n")
+    words = [*waiting, "--src=source", "--json"]
+    with pair.started(*words) as command:
+        wait_for(lambda: gate.arrivals)
+        pair.server.cut()
+        command.wait(60)
+    gate.path.touch()
+    if edited == "source":
+        test.write_text(case_file("def test_it(self): self.fail()"))
+    else:
+        pair.laptop.configure(env={"NEW": "1"})
+    done = pair.run(*words, code=1 if edited == "source" else 0)
+    assert "have changed since this started" in done.stderr
+    assert conclusions(pair.laptop) == ["success", done.json["conclusion"]]
+
+
+def test_a_job_that_is_killed_there_is_an_error_and_its_record_comes_back(pair, waiting, gate):
+    with pair.started(*waiting) as command:
+        wait_for(lambda: gate.arrivals)
+        (job,) = pair.jobs
+        os.kill(json.loads((job / "pid").read_text()), signal.SIGKILL)
+        assert command.wait(60) == 3
+    assert "torchrepro was killed" in pair.output
+    assert pair.laptop.inspect("triage", code=None)["conclusion"] == "cancelled"
