@@ -15,7 +15,8 @@ import yaml
 from aiosmtpd.controller import Controller
 from aiosmtpd.handlers import Sink
 
-from lab import PAGES, ROOT, TORCHREPRO, Machine, Upstream, case_file, free_port
+from lab import PAGES, ROOT, TORCHREPRO, Machine, Upstream, case_file, free_port, lacking
+from ssh_server import SSHD, serve_ssh
 
 BROKEN = "test/test_autograd.py::TestAutograd::test_grad_accumulates"
 
@@ -130,6 +131,11 @@ def reader(sample, stand_in_gpus, registry_server, wheels, tmp_path_factory):
             **dict.fromkeys(("TORCHREPRO_WEBHOOK_URL", "ACTIONS_ID_TOKEN_REQUEST_URL", "RELAY_URL"), url),
             **dict.fromkeys(("CRCR_CALLBACK_URL", "GITHUB_API_URL", "GITHUB_SERVER_URL"), url),
         }
+        if not SSHD:
+            lacking("sshd is not installed")
+        box = stack.enter_context(serve_ssh(folder / "ssh"))
+        box.log_in_with(machine.env | {"HOME": Path.home(), "TORCHREPRO_HOME": folder / "box"})
+        machine.env["TORCHREPRO_SSH"] = box.command
         nightly = ("env", "GITHUB_EVENT_NAME=schedule", *TORCHREPRO, "nightly", "--categories=cpu,sgpu", "--push")
         machine.call(*nightly, "--sha", good)
         machine.call(*TORCHREPRO, "build", "--output", folder / "wheel")

@@ -13,14 +13,14 @@ from lab import PAGES
 
 # In each table, the first pattern that is found in a command applies.
 EXIT_CODES = {
-    r"tests-sgpu -- --sha abc123$": 1,  # That night is red.
+    r"tests-sgpu -- .*--sha abc123$": 1,  # That night is red.
     r"-t gpu -- --sha abc123$": 1,
     r"tests-sgpu-rtx": 1,
     r"invoke repro (?!.*--src)": 1,  # The checkout has the fix.
     r"^scripts/|^token=\$\(curl |^jq |^export ": 0,
 }
 # For where the exit code says too little.
-OUTPUTS = {r"-s demo": "The demo uses podman.", r"tests-sgpu -- --sha abc123$": "Replaying run"}
+OUTPUTS = {r"-s demo": "The demo uses podman.", r"tests-sgpu -- .*--sha abc123$": "Replaying run"}
 # These are only parsed, and a session among them must exist.
 NOT_RUN = {
     r"-s selftest": "it would run this test again",
