@@ -17,6 +17,7 @@ LINUX_ONLY = (
     "docker/rhel/",
     "docker/scripts/torchrepro_forks.py",
     "src/torchrepro/cli/remote/(agent|worker).py",
+    "src/torchrepro/engine/claims.py",
 )
 # Silent, since a file that is left out is still read where another imports it.
 AS_ON_WINDOWS = ("--platform=win32", "--cache-dir=.mypy_cache/win32", "--follow-imports=silent")

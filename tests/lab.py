@@ -127,7 +127,8 @@ class Machine:
         (self.config / "platforms").mkdir(parents=True)
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
         path = f"{self.path / 'bin'}{os.pathsep}{os.environ['PATH']}"
-        self.env = {**inherited, "TORCHREPRO_HOME": str(self.home), "PATH": path, **self.env}
+        own = {"TORCHREPRO_HOME": str(self.home), "TORCHREPRO_GPU_LOCKS": str(self.path / "gpu-locks"), "PATH": path}
+        self.env = {**inherited, **own, **self.env}
         self.show_gpus(0)
 
     @property
@@ -142,9 +143,13 @@ class Machine:
         (self.path / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
         (self.path / "bin" / name).chmod(0o755)
 
-    def show_gpus(self, count, model="NVIDIA H100"):
-        lines = [f"echo 'GPU {i}: {model} (UUID: GPU-{i}abc)'" for i in range(count)]
-        self.program("nvidia-smi", "\n".join(lines) or "echo 'No devices were found'; exit 6")
+    def show_gpus(self, count, model="NVIDIA H100", used=()):
+        """`used` is each one's memory in MiB. The others tell none, like a GPU that MIG has divided."""
+        listing = "".join(f"echo 'GPU {i}: {model} (UUID: GPU-{i}abc)';" for i in range(count))
+        sizes = [*used, *["[Insufficient Permissions]"] * count]
+        memory = "".join(f"echo 'GPU-{i}abc, {sizes[i]}';" for i in range(count))
+        script = f'case "$1" in --query-gpu=uuid,memory.used) {memory}; *) {listing}; esac'
+        self.program("nvidia-smi", script if count else "echo 'No devices were found'; exit 6")
 
     def configure(self, **settings):
         """Change keys of the sample platform."""

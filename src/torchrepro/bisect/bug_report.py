@@ -38,7 +38,7 @@ def environment_of(bisection: Bisection, question: Question) -> dict[str, str]:
     stored_images = bisection.stored_images
     image = stored_images.image_of(question.bad) if stored_images.has_looked_for(question.bad) else None
     packages = inspect(context, image, image.id).packages if image else {}
-    gpus = [gpu.model for gpu in context.allocate(step.needs).gpus]
+    gpus = [gpu.model for gpu in context.gpus_on_idle_host(step.needs).gpus]
     facts = {
         "Platform": context.config.name,
         "Commit": question.bad.sha,

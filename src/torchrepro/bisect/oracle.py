@@ -58,7 +58,7 @@ class ImageOracle:
         target, context = self.target, self.bisection.context
         # The plugin only watches. Leaving it out keeps the name under which earlier releases stored their verdicts.
         step = structs.replace(without_plugin(target.step), image="", name="")
-        gpus = [gpu.model for gpu in context.allocate(step.needs).gpus]
+        gpus = [gpu.model for gpu in context.gpus_on_idle_host(step.needs).gpus]
         return self.bisection.stored_images.journal(
             "tests-" + digest_of(target.id, target.variant, self.scope, step, gpus), Tried
         )

@@ -13,6 +13,7 @@ from torchrepro.util.process import capture
 
 CDI_FOLDERS = (Path("/etc/cdi"), Path("/var/run/cdi"))
 KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
+DRM = Path("/sys/class/drm")
 # In the order that they apply: each indexes what the one before left visible.
 VISIBLE_DEVICES = {
     "nvidia": (("NVIDIA_VISIBLE_DEVICES",), ("CUDA_VISIBLE_DEVICES",)),
@@ -37,6 +38,11 @@ class Gpu:
     model: str = "unknown model"
     uuid: str = ""
     render_node: str = ""
+
+    @property
+    def identity(self) -> str:
+        """The same for every user. Some AMD cards have no UUID, and the partitions of one share it."""
+        return self.render_node or self.uuid or f"GPU {self.index}"
 
 
 @dataclass(frozen=True)
@@ -128,6 +134,15 @@ def architecture(gpus: Sequence[Gpu]) -> str | None:
         )
         names = re.findall(r"^\d+\.\d+$", answer.text, re.MULTILINE)
     return ";".join(dict.fromkeys(names)) or None
+
+
+def used_memory(gpus: Sequence[Gpu]) -> dict[str, int]:
+    """Bytes by identity, where the driver tells. Its list of processes would not do: a container sees only its own."""
+    if any(gpu.render_node for gpu in gpus):
+        sizes = {gpu.identity: _read(DRM / Path(gpu.render_node).name / "device/mem_info_vram_used") for gpu in gpus}
+        return {identity: int(size) for identity, size in sizes.items() if size.strip().isdecimal()}
+    answer = capture(["nvidia-smi", "--query-gpu=uuid,memory.used", "--format=csv,noheader,nounits"], timeout=10)
+    return {uuid: int(size) * 2**20 for uuid, size in re.findall(r"^(\S+), (\d+)\s*$", answer.text, re.MULTILINE)}
 
 
 def _has_nvidia_card() -> bool:

@@ -83,7 +83,7 @@ class Trials:
     recorder: Recorder
 
     def step_alone(self, target: Target) -> Step:
-        return alone(target, len(self.recorder.context.allocate(target.step.needs).gpus))
+        return alone(target, len(self.recorder.context.gpus_on_idle_host(target.step.needs).gpus))
 
     def run(self, step: Step, image: str | None) -> tuple[StepRecord, Results]:
         raise_if_cancelled()

@@ -88,6 +88,7 @@ class StepRecord(Step, frozen=True, kw_only=True):
     message: str = ""
     hints: tuple[str, ...] = ()
     summary: str = ""
+    gpus: tuple[str, ...] = ()  # Those that it ran on, each by its UUID or device node.
 
     @classmethod
     def of(cls, step: Step) -> Self:

@@ -7,15 +7,14 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import psutil
 
+from torchrepro.engine.gpus import DRM
 from torchrepro.model.run import Run
 from torchrepro.model.usage import Usage, UsageSample, write_usage
 from torchrepro.util.signals import shielded
 
-DRM = Path("/sys/class/drm")
 _QUERY = ("nvidia-smi", "--query-gpu=utilization.gpu,memory.used,memory.total", "--format=csv,noheader,nounits")
 _SAVE_EVERY = 60  # Seconds: what a kill can lose.
 _FAULTS = (OSError, psutil.Error)

@@ -36,10 +36,24 @@ def arrange(recorder: Recorder, jobs: int) -> list[Allocation]:
     if len(places) < jobs:
         context.progress.say(f"Running {len(places)} at a time, not {jobs}: each command has GPUs of its own.")
     if len(places) > 1:
-        models = tuple(gpu.model for place in places for gpu in place.gpus)
-        recorder.record.side_by_side = len(places)
-        recorder.record.host = structs.replace(recorder.record.host, gpus=models)
+        _note_seats(recorder, places)
     return places
+
+
+def _note_seats(recorder: Recorder, places: Sequence[Allocation]) -> None:
+    models = tuple(gpu.model for place in places for gpu in place.gpus)
+    recorder.record.side_by_side = len(places)
+    recorder.record.host = structs.replace(recorder.record.host, gpus=models)
+
+
+def _claimed(recorder: Recorder, places: Sequence[Allocation]) -> Sequence[Allocation]:
+    """As many as are free. A replay waits for all, since it has already said how it differs."""
+    claimed = recorder.claim(places, len(places) if recorder.record.replay_of else 1)
+    free = [place for place in places if place in claimed]
+    if len(free) < len(places):
+        recorder.context.progress.say(f"Running {len(free)} at a time, not {len(places)}: other runs have the rest.")
+        _note_seats(recorder, free)
+    return free
 
 
 def run_steps(recorder: Recorder, placed: Sequence[tuple[int, Placement]], places: Sequence[Allocation]) -> None:
@@ -49,6 +63,7 @@ def run_steps(recorder: Recorder, placed: Sequence[tuple[int, Placement]], place
             if not recorder.stopped:
                 recorder.execute(index, placement)
         return
+    places = _claimed(recorder, places)
     in_use = tuple(gpu for place in places for gpu in place.gpus)
     everything = context.gpus.allocation_of(in_use) if in_use else Allocation()
     context.progress.side_by_side = True
@@ -66,9 +81,7 @@ def _side_by_side(recorder: Recorder, batch: Sequence[tuple[int, Placement]], pl
         try:
             raise_if_cancelled()
             if not recorder.stopped:
-                placement = replace(placement, gpus=gpus)
-                recorder.show_as(index, recorder.context.engine.command(recorder.record.steps[index], placement))
-                recorder.execute(index, placement)
+                recorder.execute(index, replace(placement, gpus=gpus))
         except BaseException:
             recorder.stopped = True
             raise

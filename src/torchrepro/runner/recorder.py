@@ -1,11 +1,12 @@
 """Run steps and keep the record true at every moment, however the run ends."""
 
+import dataclasses
 import hashlib
 import os
 import shlex
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -86,6 +87,7 @@ class Recorder:
         self.run = run
         self.record = run.record
         self.stopped = False
+        self._has_claimed = False
         self._lock = threading.RLock()
 
     def add(self, step: Step) -> int:
@@ -96,7 +98,7 @@ class Recorder:
         self.record.steps[index] = replace(self.record.steps[index], command=shlex.join(command))
 
     def place(self, step: Step) -> tuple[int, Placement]:
-        """Add a test step, with its own container and folder of reports."""
+        """Add a test step, with its own container and folder of reports. Its GPUs are settled when it runs."""
         context, index = self.context, self.add(step)
         volumes: dict[Volume, Path] = {"reports": self.run.reports(index), "input": self.run.inputs}
         volumes |= context.suite_volumes
@@ -105,12 +107,26 @@ class Recorder:
             name,
             context.lease.owner,
             volumes,
-            context.allocate(step.needs),
+            context.gpus_on_idle_host(step.needs),
             secrets=context.secrets_for(step.kind),
             given_secrets=context.given_secrets(step.kind),
         )
         self.show_as(index, context.unchecked_engine.command(step, placement))
         return index, placement
+
+    def claim(self, seats: Sequence[Allocation], at_least: int = 1) -> dict[Allocation, Allocation]:
+        """They are held to the end of the run, so that its counts of GPUs and its timings are all of the same ones."""
+        record = self.record
+        self._has_claimed |= bool(seats[0].gpus)
+        kind = "repro" if record.purpose == "repro" else record.category
+        return self.context.claim(seats, at_least, f"{kind} run {record.id}")
+
+    def _on_claimed_gpus(self, index: int, placement: Placement) -> Placement:
+        gpus = self.claim([placement.gpus])[placement.gpus]
+        placement = dataclasses.replace(placement, gpus=gpus)
+        self.show_as(index, self.context.engine.command(self.record.steps[index], placement))
+        self.record.steps[index] = replace(self.record.steps[index], gpus=tuple(gpu.identity for gpu in gpus.gpus))
+        return placement
 
     def lacks_gpus(self, needed: int) -> bool:
         """If so, the run is concluded."""
@@ -147,6 +163,8 @@ class Recorder:
             raise
         finally:
             with shielded():
+                if self._has_claimed:  # A build inside a bisect leaves the bisect its GPUs.
+                    self.context.workspace.claims.release()
                 self.context.progress.side_by_side = False
                 record.end_running_steps("cancelled" if record.conclusion == Conclusion.CANCELLED else "error")
                 record.finished = now()
@@ -171,6 +189,8 @@ class Recorder:
         from torchrepro.runner.ending import make_safe, read_ending  # A dry run does without the readers of results.
 
         context, total = self.context, len(self.record.steps)
+        if placement.gpus.gpus:  # Before any clock starts.
+            placement = self._on_claimed_gpus(index, placement)
         step = self._save(index, replace(self.record.steps[index], outcome="running", started=now()))
         if step.kind in ("tests", "command"):
             self.run.reports(index).mkdir(parents=True, exist_ok=True)

@@ -22,7 +22,8 @@ def start_record(
     filtered: bool = False,
     replayed: Record | None = None,
 ) -> Recorder:
-    gpus = max((context.allocate(step.needs) for step in plan.steps), key=lambda given: len(given.gpus), default=None)
+    wanted = (context.gpus_on_idle_host(step.needs) for step in plan.steps)
+    gpus = max(wanted, key=lambda given: len(given.gpus), default=None)
     own = Provenance(
         filtered=filtered,
         extra_env=tuple(map(as_shown, context.options.env)),

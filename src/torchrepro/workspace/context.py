@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -203,8 +204,23 @@ class Context:
             return dry_run_inventory(self.options.gpus)
         return found
 
-    def allocate(self, needs: Needs) -> Allocation:
+    def gpus_on_idle_host(self, needs: Needs) -> Allocation:
+        """It claims nothing. The GPUs that are claimed in their place are as many, and of the same models."""
         return self.gpus.allocate(needs) if needs.max_gpus else Allocation()
+
+    def claim(self, seats: Sequence[Allocation], at_least: int, what: str) -> dict[Allocation, Allocation]:
+        """For each seat that can be had, the GPUs to use. It waits for `at_least` seats. Others are told `what`."""
+        if self.options.dry_run or not seats[0].gpus:
+            return {seat: seat for seat in seats}
+        wanted = [seat.gpus for seat in seats]
+        held = self.workspace.claims.take(wanted, at_least, self.gpus.usable, what, self.engine.name)
+        filled = (seat for seat in seats if seat.gpus[0] in held)
+        return {seat: self.gpus.allocation_of(tuple(held[gpu] for gpu in seat.gpus)) for seat in filled}
+
+    def allocate(self, needs: Needs) -> Allocation:
+        """For a shell, which has no record. The GPUs are held until the call ends."""
+        seat = self.gpus_on_idle_host(needs)
+        return self.claim([seat], 1, "a shell")[seat]
 
     def gpu_shortage(self, needed: int) -> str | None:
         if not needed or len(self.gpus.usable) >= needed:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from torchrepro.config.loader import SCRIPTS
+from torchrepro.engine.claims import Claims
 from torchrepro.engine.lease import Lease
 from torchrepro.engine.tag_index import IndexedRegistry
 from torchrepro.model.progress import Progress
@@ -25,6 +26,7 @@ class Workspace:
         self.progress = progress
         self.home = Home.from_environment(cwd)
         self.lease = Lease(self.home)
+        self.claims = Claims(self.lease.owner, progress)
         self.id = new_run_id()
         self.due: list[DueJob] = []  # Every record of the invocation names them.
         self.registries: dict[tuple[str, bool], IndexedRegistry] = {}  # By repository, and whether to log in.
@@ -51,4 +53,7 @@ class Workspace:
         return f"torchrepro-{self.lease.owner}-{purpose}-{secrets.token_hex(4)}"
 
     def close(self) -> None:
-        self.lease.release()
+        try:
+            self.lease.release()
+        finally:
+            self.claims.release()

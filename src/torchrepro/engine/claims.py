@@ -1,0 +1,206 @@
+"""Share this host's GPUs with the other torchrepro processes on it, whichever user they belong to.
+
+Each process that holds GPUs, or waits for them, keeps one locked file of its own in a common folder. Nobody writes to
+another's file, and a file whose lock is free counts for nothing. A lock on the folder makes each decision atomic.
+"""
+
+import os
+import stat
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from torchrepro.engine.gpus import Gpu, used_memory
+from torchrepro.engine.guard import guarding
+from torchrepro.model.progress import Progress
+from torchrepro.util.errors import InfraError
+from torchrepro.util.signals import raise_if_cancelled, shielded
+from torchrepro.util.text import first_line
+from torchrepro.util.units import plural, show_size
+
+with suppress(ImportError):  # Windows has neither, and claims nothing.
+    import fcntl
+    import pwd
+
+FOLDER_VARIABLE = "TORCHREPRO_GPU_LOCKS"
+_DEFAULT_FOLDER = "/tmp/torchrepro-gpus"  # Not under TMPDIR, which differs from user to user.
+_POLL = 0.25
+_SUSPENDED = 60  # Seconds without a sign of life, after which a waiter is passed over.
+_MAX_BYTES = 2**16
+_IDLE_MEMORY = 2**30  # A driver or a desktop takes some.
+
+Seat = tuple[Gpu, ...]  # The GPUs of one command.
+
+
+class _Claim(msgspec.Struct):
+    since: Annotated[float, msgspec.Meta(ge=0, le=2**35)]
+    what: str
+    gpus: list[str]  # Those that it holds, or while it waits, all that would do.
+    waiting: bool = False
+
+
+@dataclass(frozen=True)
+class _Rival:
+    claim: _Claim
+    user: str
+
+    def __str__(self) -> str:
+        since = time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(self.claim.since))
+        state = "waiting" if self.claim.waiting else f"on {plural(len(self.claim.gpus), 'GPU')}"
+        return f"{first_line(self.user)}, {first_line(self.claim.what, 100)}, {state} since {since}"
+
+
+def choose(seats: Sequence[Seat], free: Sequence[Gpu], used: Mapping[str, int]) -> dict[Gpu, Gpu]:
+    """For each seat that can be filled, a free GPU in place of each of its own.
+
+    The models are kept, so that neither a result nor a replay depends on who else was there.
+    """
+    left, taken = sorted(free, key=lambda gpu: used.get(gpu.identity, 0) // _IDLE_MEMORY), dict[Gpu, Gpu]()
+    for seat in seats:
+        models = [gpu.model for gpu in seat]
+        best = [gpu for model in set(models) for gpu in [g for g in left if g.model == model][: models.count(model)]]
+        if len(best) == len(seat):
+            left = [gpu for gpu in left if gpu not in best]
+            best.sort(key=free.index)  # The order that the user gave.
+            for wanted in seat:
+                taken[wanted] = best.pop([gpu.model for gpu in best].index(wanted.model))
+    return taken
+
+
+class Claims:
+    """The GPUs that this process holds."""
+
+    def __init__(self, owner: str, progress: Progress) -> None:
+        self._owner, self._progress = owner, progress
+        self._path = Path(os.environ.get(FOLDER_VARIABLE) or _DEFAULT_FOLDER)
+        self._held: dict[Gpu, Gpu] = {}
+        self._stack = ExitStack()
+
+    def take(
+        self, seats: Sequence[Seat], at_least: int, usable: Sequence[Gpu], what: str, engine: str
+    ) -> dict[Gpu, Gpu]:
+        """Wait until `at_least` of the seats can be filled. Each GPU of a filled seat maps to the one to use."""
+        if sys.platform == "win32":
+            return {gpu: gpu for seat in seats for gpu in seat}
+        if all(self._held.get(gpu) in usable for seat in seats for gpu in seat):
+            return self._held
+        self.release()  # Whoever waits holds nothing, so no two can wait for each other.
+        models = {gpu.model for seat in seats for gpu in seat}
+        try:
+            self._held = self._queue(seats, at_least, [gpu for gpu in usable if gpu.model in models], what, engine)
+        except OSError as error:
+            fix = f"Make it a folder with mode 1777, or set {FOLDER_VARIABLE} to one for all who use this host."
+            raise InfraError(f"GPUs cannot be claimed in {self._path}: {error.strerror}.", fix) from None
+        finally:
+            if not self._held:
+                self.release()
+        return self._held
+
+    def release(self) -> None:
+        with shielded():
+            self._held = {}
+            self._stack.close()
+
+    def _queue(self, seats: Sequence[Seat], at_least: int, pool: list[Gpu], what: str, engine: str) -> dict[Gpu, Gpu]:
+        folder, own = self._open()
+        mine = _Claim(time.time(), what, [gpu.identity for gpu in pool], waiting=True)
+        used: Mapping[str, int] | None = None
+        told = ""
+        while True:
+            with _alone_in(folder):
+                # An earlier waiter has the first pick, or one that needs several GPUs might never get them.
+                rivals = [
+                    rival
+                    for rival in _rivals(folder, self._owner)
+                    if set(rival.claim.gpus) & set(mine.gpus)
+                    and not (rival.claim.waiting and rival.claim.since >= mine.since)
+                ]
+                free = [gpu for gpu in pool if not any(gpu.identity in rival.claim.gpus for rival in rivals)]
+                taken = choose(seats, free, used or {})
+                is_enough = sum(seat[0] in taken for seat in seats) >= at_least
+                if is_enough and used is not None:
+                    _write(own, _Claim(time.time(), what, [gpu.identity for gpu in taken.values()]))
+                    break
+                _write(own, mine)
+            used = used_memory(pool) if is_enough else None  # Outside the lock, as a driver can hang.
+            if not is_enough:
+                if told != (lines := "".join(sorted(f"\n  {rival}" for rival in rivals))):
+                    needed = plural(sum(map(len, seats[:at_least])), "GPU")
+                    self._progress.say(f"Waiting for {needed}, behind:{(told := lines)}")
+                time.sleep(_POLL)
+                raise_if_cancelled()
+        self._stack.enter_context(guarding(own, self._owner, engine))
+        for gpu in taken.values():
+            if (size := used.get(gpu.identity, 0)) >= _IDLE_MEMORY:
+                self._progress.warn(f"Another program is using {show_size(size)} of GPU {gpu.index}.")
+        return taken
+
+    def _open(self) -> tuple[int, int]:
+        """The folder, and our locked file in it."""
+        with shielded():
+            umask = os.umask(0)  # A chmod afterwards would leave a moment in which others are refused.
+            try:
+                with suppress(FileExistsError):
+                    self._path.mkdir(0o1777)
+            finally:
+                os.umask(umask)
+            folder = os.open(self._path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            self._stack.callback(os.close, folder)
+        with _alone_in(folder), shielded():  # Or a rival might take it for a dead process's before it is locked.
+            own = os.open(self._owner, os.O_WRONLY | os.O_CREAT | os.O_EXCL, dir_fd=folder)
+            self._stack.callback(os.close, own)
+            self._stack.callback(_remove, folder, self._owner)
+            os.fchmod(own, 0o644)
+            fcntl.flock(own, fcntl.LOCK_EX)
+        return folder, own
+
+
+@contextmanager
+def _alone_in(folder: int) -> Iterator[None]:
+    fcntl.flock(folder, fcntl.LOCK_EX)
+    try:
+        yield
+    finally:
+        fcntl.flock(folder, fcntl.LOCK_UN)
+
+
+def _write(file: int, claim: _Claim) -> None:
+    content = msgspec.json.encode(claim)
+    os.pwrite(file, content, 0)
+    os.ftruncate(file, len(content))
+
+
+def _remove(folder: int, name: str) -> None:
+    with suppress(OSError):  # It may be another user's.
+        os.unlink(name, dir_fd=folder)
+
+
+def _rivals(folder: int, own: str) -> Iterator[_Rival]:
+    """Anybody can put anything in the folder, and what is not a live claim is passed over."""
+    for name in set(os.listdir(folder)) - {own}:
+        with suppress(OSError, ValueError, RecursionError), ExitStack() as stack:
+            file = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+            stack.callback(os.close, file)
+            if not stat.S_ISREG((status := os.fstat(file)).st_mode):
+                continue
+            claim = msgspec.json.decode(os.read(file, _MAX_BYTES), type=_Claim)
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if not (claim.waiting and time.time() - status.st_mtime > _SUSPENDED):
+                    yield _Rival(claim, _user_name(status.st_uid))
+            else:
+                _remove(folder, name)
+
+
+def _user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return f"user {uid}"
