@@ -16,6 +16,7 @@ from torchrepro.images.under_test import ImageUnderTest
 from torchrepro.model.plan import CHECKOUT, Mount
 from torchrepro.model.provenance import Provenance
 from torchrepro.upstream.edits import NOT_SOURCES, ImageSources
+from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import UsageError
 from torchrepro.util.state import folder_size
 from torchrepro.util.units import plural
@@ -81,7 +82,7 @@ def with_sources(context: Context, tested: ImageUnderTest) -> ImageUnderTest:
     image = overlay(context, base, edits.python)
     context.lease.on_release(lambda: context.engine.remove_image(image.id))
     contents = inspect(context, image, image.id)
-    return replace(tested, contents=contents, overlay=image.id)
+    return replace(tested, contents=contents, overlay=image.id, edits=digest_of(repr(edits.python)))
 
 
 def _some(paths: tuple[str, ...]) -> str:

@@ -24,6 +24,7 @@ class ImageUnderTest:
     contents: Contents | None = None
     provenance: Provenance = field(default_factory=Provenance)  # What the image adds to a run's.
     overlay: str = ""  # The id of the image that has --src's edits.
+    edits: str = ""  # A hash of those edits, as that id is new each time.
     notes: tuple[str, ...] = ()
 
     @property
