@@ -37,6 +37,7 @@ class Option(NamedTuple):
     many: bool = False
     repeats: bool = False  # Like `many`, but each value has a flag of its own, so RUN may follow.
     positional: bool = False
+    implied: str = ""  # Its value when the flag stands alone.
     secret: bool = False  # Its value is never quoted, and may be left to the environment.
     from_environment: bool = False  # TORCHREPRO_<NAME> is its default.
 
@@ -114,6 +115,10 @@ class Group(_Frozen):
                 yield from value._given()
             elif value != own.default:
                 yield own.name, own.metadata["option"], value
+
+    def values(self) -> dict[str, Any]:
+        """Those that were given, by name."""
+        return {name: value for name, _, value in self._given()}
 
     def given(self, effect: Effect = Effect.NONE) -> list[str]:
         """The flags that were given, of those with this effect."""
