@@ -74,7 +74,8 @@ class Invocation:
             return
         self.expected.append((name, arguments))
         due = self.workspace.due
-        due += [job for job in _jobs_of(name, context, JobOptions.of(arguments)) if job not in due]
+        if "resume" not in arguments:  # The run that is resumed has its own list.
+            due += [job for job in _jobs_of(name, context, JobOptions.of(arguments)) if job not in due]
         if self._host_of(name, arguments):
             self._pending = context if due else None  # The job writes the note, once it knows its id.
         elif due and not self.results and (name == "nightly" or len(self.expected) > 1):

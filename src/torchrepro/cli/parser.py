@@ -41,8 +41,8 @@ def _parser(program: str, description: str, names: Iterable[str], required: Sequ
         settings: dict[str, Any] = {"action": "store_true"}
         if option.metavar:
             settings = {"metavar": option.metavar, "type": _checked(option)}
-        if option.secret:
-            settings |= {"nargs": "?", "const": ""}
+        if option.secret or option.implied:
+            settings |= {"nargs": "?", "const": option.implied}
         if option.many:
             settings |= {"nargs": "+", "action": "extend"}
         if option.repeats:
@@ -58,6 +58,8 @@ def _parser(program: str, description: str, names: Iterable[str], required: Sequ
 def parse_options(
     program: str, description: str, names: Sequence[str], argv: Sequence[str], cwd: Path, required: Sequence[str] = ()
 ) -> Arguments:
+    if any(word.partition("=")[0] == "--resume" for word in argv):
+        required = ()  # The run knows its category.
     given, extra = _parser(program, description, names, required).parse_known_args(argv)
     if extra:
         import difflib
