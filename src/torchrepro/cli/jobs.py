@@ -1,8 +1,9 @@
 """Run jobs, and show each as it ends: what build, test, sanity and nightly share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from torchrepro.cli.results import Result, exit_code, worst_code
+from torchrepro.cli.resume import resume_line, resumed, with_request
 from torchrepro.cli.summary import show_dry_run, show_run
 from torchrepro.cli.terminal import Terminal
 from torchrepro.investigate.failures.quarantine import allowance_for
@@ -14,7 +15,7 @@ from torchrepro.options.workspace import ExitOptions
 from torchrepro.store.runs import RunStore
 from torchrepro.testing.nightly import build_then_test
 from torchrepro.testing.run import run_recorded
-from torchrepro.util.errors import Conclusion, InfraError, UsageError
+from torchrepro.util.errors import Cancelled, Conclusion, InfraError, UsageError
 from torchrepro.workspace.commit import resolve
 from torchrepro.workspace.context import Context
 
@@ -23,7 +24,7 @@ def show_runs(context: Context, terminal: Terminal, runs: Iterable[Run], exits: 
     """The document is the last run's."""
     dry_run, ended, codes = context.options.dry_run, [], []
     known = load_known(context.config) if exits.allow_known else None  # A mistake in the file shows before the tests.
-    for run in runs:
+    for run in _with_resume_line(context, terminal, runs):
         if context.options.push and not dry_run and run.record.conclusion != Conclusion.CANCELLED:
             codes.append(try_to_publish(context, terminal, run))
         allowance = None
@@ -36,6 +37,21 @@ def show_runs(context: Context, terminal: Terminal, runs: Iterable[Run], exits: 
         ended.append(run)
         codes.append(0 if allowance and allowance.is_granted else exit_code(run, exits, dry_run))
     return Result(worst_code(codes), ended[-1].document(), tuple(ended))
+
+
+def _with_resume_line(context: Context, terminal: Terminal, runs: Iterable[Run]) -> Iterator[Run]:
+    """The line comes after the last of them, also when a fault or a signal strikes between two."""
+    records, is_cut_short = [], False
+    try:
+        for run in runs:
+            records.append(run.record)
+            yield run
+    except (Cancelled, InfraError, OSError):
+        is_cut_short = True
+        raise
+    finally:
+        if records and records[-1].request and (is_cut_short or any(record.is_unfinished for record in records)):
+            terminal.show("To resume:", f"  {resume_line(records[-1], context.options)}")
 
 
 def try_to_publish(context: Context, terminal: Terminal, run: Run) -> int:
@@ -51,14 +67,20 @@ def try_to_publish(context: Context, terminal: Terminal, run: Run) -> int:
 def run_tests(
     context: Context,
     terminal: Terminal,
-    category: str,
+    category: str | None,
     building: BuildOptions,
     options: PlanOptions,
     how: RunOptions,
     exits: ExitOptions,
 ) -> Result:
+    """Only --resume does without a category."""
+    if how.resume:
+        again = resumed(context, "test", how.resume, category, building, options, how, exits)
+        return show_runs(again.context, terminal, again.runs, again.exits(terminal))
+    assert category
     _check(context, building, options, how)
     if how.replay is None:
+        context = with_request(context, "test", [category], building, options, how, exits)
         return show_runs(context, terminal, build_then_test(context, [category], building, options, how), exits)
     from torchrepro.store.lookup import find_runs
 
@@ -70,7 +92,7 @@ def run_tests(
         and resolve(context.for_run(run), named) != run.record.sha
     ):
         raise UsageError(f"Run {run.record.id} is of commit {run.record.sha[:12]}.", "Leave out --sha.")
-    context = context.for_run(run)
+    context = with_request(context.for_run(run), "test", [category], building, options, how, exits)
     replayed = (run_recorded(context, recorded, how) for recorded in [run])  # It starts after show_runs' own checks.
     return show_runs(context, terminal, replayed, exits)
 

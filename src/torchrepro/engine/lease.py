@@ -39,6 +39,14 @@ class Lease:
     def note_run(self, run_id: str) -> None:
         (self.scratch / f"run-{run_id}").touch()
 
+    def note_request(self, request_id: str) -> None:
+        """Keeps --resume off a command that is under way, even between two of its runs."""
+        (self.scratch / f"request-{request_id}").touch()
+
+    def others_with_request(self, request_id: str) -> list[Path]:
+        markers = self.path.parent.glob(f"*/request-{request_id}")
+        return [marker.parent for marker in markers if marker.parent != self.path]
+
     def note_image(self, image_id: str) -> None:
         """Keeps `gc` off an image that no container or record names yet."""
         (self.scratch / f"image-{image_id}").touch()

@@ -1,5 +1,6 @@
 """The run record: what ran, where, and how it ended."""
 
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Annotated, Literal, Self
 
@@ -89,10 +90,16 @@ class StepRecord(Step, frozen=True, kw_only=True):
     hints: tuple[str, ...] = ()
     summary: str = ""
     gpus: tuple[str, ...] = ()  # Those that it ran on, each by its UUID or device node.
+    lost_gpu: bool = False  # One of them was gone when it ended, so its skips may be false.
 
     @classmethod
     def of(cls, step: Step) -> Self:
         return cls(**msgspec.structs.asdict(step))
+
+    @property
+    def is_finished(self) -> bool:
+        """It has a result, good or bad, that is PyTorch's and not the host's."""
+        return self.outcome in ("passed", "empty", "failed", "timed-out") and not self.lost_gpu
 
     @property
     def ran_out_of_time(self) -> bool:
@@ -154,6 +161,17 @@ class CompilerCache(Struct, frozen=True):
 class DueJob(Struct, frozen=True, omit_defaults=True):
     category: Name
     platform: Name | None = None  # Where the call named one.
+
+
+class Request(Struct, frozen=True):
+    """What a command was asked, for --resume. All its runs have it, and so have the runs that resume them."""
+
+    id: RunId
+    command: str
+    categories: tuple[str, ...]
+    options: dict[str, tuple[str, ...]]  # By name, the words that give each.
+    withheld: tuple[str, ...]  # The options whose address had a login or a query, which the words lack.
+    config: str  # A hash.
 
 
 class Header(Struct, kw_only=True):
@@ -228,14 +246,30 @@ class Record(Header, kw_only=True):
     compiler_cache: CompilerCache | None = None
     inputs: dict[InputName, str] = {}  # File name to SHA-256.
     steps: list[StepRecord] = []
+    request: Request | None = None
+    resumed_from: RunId | None = None  # The run whose finished steps it took over.
+    edits: str = ""  # A hash of what --src laid over the image.
     tool: Tool
     host: Host
-    other_hosts: tuple[Host, ...] = ()  # Of shards that ran elsewhere.
+    other_hosts: tuple[Host, ...] = ()  # Of shards that ran elsewhere, or as it was before the run was resumed.
 
     @property
     def is_build(self) -> bool:
         # Earlier releases let a suite name a category so.
         return self.category == BUILD and not any(step.kind == "tests" for step in self.steps)
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Resuming it could give another conclusion. Not so for an error that its finished steps add up to."""
+        if self.conclusion == Conclusion.ERROR:
+            return self.is_build or not self.image.id or not all(step.is_finished for step in self.steps)
+        return self.conclusion in (Conclusion.CANCELLED, Conclusion.RUNNING)
+
+    def list_cases(self, cases: Iterable[Case]) -> None:
+        for case in cases:
+            listed = {"failed": self.failures, "flaky": self.flaky}.get(case.status)
+            if listed is not None and len(listed) < MAX_LISTED:
+                listed.append(replace(case, details=""))
 
     def cancel_as_killed(self) -> None:
         """For a running record whose process is dead."""

@@ -1,6 +1,7 @@
 """A run's folder: its record, results, logs, reports and pinned inputs."""
 
 import json
+import os
 import re
 import secrets
 from collections.abc import Iterable, Iterator
@@ -128,6 +129,8 @@ class Run:
         encode = msgspec.json.Encoder().encode
         with (self.path / "results.jsonl").open("ab") as file:
             file.writelines(encode(case) + b"\n" for case in cases)
+            file.flush()
+            os.fsync(file.fileno())  # The record that counts them is about to be, and a reboot may follow.
 
     def results(self) -> Iterator[Case]:
         path = self.path / "results.jsonl"

@@ -119,6 +119,15 @@ class RunOptions(Group):
 
     build: bool = declare(False, Option("build the commit first", effect=Effect.STOPS_REPLAY | Effect.NEEDS_NEW_PLAN))
     replay: str | None = declare(None, Option("run the steps of this record", "RUN", values.location, Effect.REPEATED))
+    resume: str | None = declare(
+        None,
+        Option(
+            "run only what an interrupted run left unfinished (default: the last run)",
+            "RUN",
+            values.location,
+            implied="last",
+        ),
+    )
     plan: str | None = declare(
         None, Option("run the plan that `select` stored under this id", "ID", values.name, Effect.REPEATED)
     )

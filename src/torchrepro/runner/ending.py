@@ -1,13 +1,15 @@
 """Read what a step left behind: its log and its folder of reports."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from torchrepro.engine.base import STARTED, Engine, Placement
 from torchrepro.engine.gpus import ACCESS_FIX, SELINUX_FIX
+from torchrepro.model.record import Case
 from torchrepro.model.run import Run
-from torchrepro.runner import verdicts
+from torchrepro.runner import cut_off, verdicts
 from torchrepro.runner.verdicts import StepVerdict
 from torchrepro.upstream.output import pytestlog
 from torchrepro.upstream.output.logscan import Log
@@ -33,10 +35,16 @@ class StepEnding:
     limits_ignored: bool
 
 
-def read_ending(context: Context, run: Run, index: int, placement: Placement, code: int | None) -> StepEnding:
+def read_ending(
+    context: Context, run: Run, index: int, placement: Placement, code: int | None, earlier: Sequence[Case]
+) -> StepEnding:
+    """`earlier` is what failed before the run was resumed."""
     with run.log(index).open("rb") as log:
         markers = Markers(Log(log))
         verdict, results = _judge(context, run, index, placement, markers, code)
+        cut_off.carry((case for case in earlier if case.step == index), results)
+        if verdict.outcome in ("passed", "empty") and (counts := results.counts()).executed:
+            verdict = StepVerdict("failed" if counts.failed else "passed")
         return StepEnding(
             verdict,
             results,

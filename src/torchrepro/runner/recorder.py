@@ -16,9 +16,9 @@ from msgspec.structs import replace
 from torchrepro.engine import facts
 from torchrepro.engine.base import Placement
 from torchrepro.engine.gpus import Allocation
-from torchrepro.model.plan import Step, Volume
+from torchrepro.model.plan import Step, StepKind, Volume
 from torchrepro.model.provenance import Provenance
-from torchrepro.model.record import FORMAT, MAX_LISTED, Counts, ImageIdentity, Record, StepRecord, now
+from torchrepro.model.record import FORMAT, Case, Counts, ImageIdentity, Record, StepRecord, now
 from torchrepro.model.run import Origin, Run, new_run_id
 from torchrepro.runner.conclusion import conclude
 from torchrepro.runner.monitor import monitoring
@@ -72,6 +72,7 @@ def new_run(
         suite=context.config.other_suite,
         registry=context.registry.repository if context.registry else "none",
         started=now(),
+        request=context.request,
         tool=facts.describe_tool(),
         host=host,
     )
@@ -87,6 +88,7 @@ class Recorder:
         self.run = run
         self.record = run.record
         self.stopped = False
+        self.earlier: list[Case] = []  # What failed in steps that were cut off, and now run again.
         self._has_claimed = False
         self._lock = threading.RLock()
 
@@ -146,6 +148,8 @@ class Recorder:
         """Ends with the record concluded and saved. Cancellation and infrastructure faults end up in it."""
         record = self.record
         self.context.lease.note_run(record.id)
+        if record.request:
+            self.context.lease.note_request(record.request.id)
         try:
             self.run.save()
             platform = self.context.config.platform
@@ -177,6 +181,13 @@ class Recorder:
             self.run.save()
         return self.record.steps[index]
 
+    def secrets(self, kind: StepKind) -> list[bytes]:
+        """What must not stay in a step's log or reports."""
+        context = self.context
+        values = [os.environ[name].strip() for name in context.secrets_for(kind)]
+        values += [form for value in context.given_secrets(kind).values() for form in (value.strip(), login_of(value))]
+        return [os.fsencode(value) for value in values if len(value) >= _SHORTEST_SECRET] + context.network.logins
+
     def execute(self, index: int, placement: Placement, launch: Callable[[Watch], int | None] | None = None) -> bool:
         """True if it passed."""
         self.observe(index, placement, launch)
@@ -194,11 +205,7 @@ class Recorder:
         step = self._save(index, replace(self.record.steps[index], outcome="running", started=now()))
         if step.kind in ("tests", "command"):
             self.run.reports(index).mkdir(parents=True, exist_ok=True)
-        values = [os.environ[name].strip() for name in context.secrets_for(step.kind)]
-        values += [
-            form for value in context.given_secrets(step.kind).values() for form in (value.strip(), login_of(value))
-        ]
-        secrets = [os.fsencode(value) for value in values if len(value) >= _SHORTEST_SECRET] + context.network.logins
+        secrets = self.secrets(step.kind)
         started = time.monotonic()
         try:
             with context.progress.step(step, index + 1, total) as output:
@@ -210,11 +217,13 @@ class Recorder:
         finally:
             make_safe(self.run.reports(index), secrets)
         duration = round(time.monotonic() - started, 3)
-        ending = read_ending(context, self.run, index, placement, code)
+        ending = read_ending(context, self.run, index, placement, code, self.earlier)
         verdict, results = ending.verdict, ending.results
         if ending.limits_ignored and _LIMITS_IGNORED not in self.record.notes:
             self.record.notes.append(_LIMITS_IGNORED)
         self.stopped |= verdict.stops_run
+        # The count after the tests shows this too, unless the run is cut off before it and the host reboots.
+        lost_gpu = step.kind == "tests" and self.record.request is not None and context.has_lost(placement.gpus)
         with self._lock, shielded():
             self._keep(results)
             step = replace(
@@ -227,6 +236,7 @@ class Recorder:
                 duration=duration,
                 counts=results.counts(),
                 unreported=results.unreported,
+                lost_gpu=lost_gpu,
             )
             self._save(index, step)
         context.progress.step_ended(step, index + 1, total)
@@ -236,7 +246,4 @@ class Recorder:
         with self._lock:
             if results.cases:
                 self.run.add_results(results.cases.values())
-            for case in results.cases.values():
-                listed = {"failed": self.record.failures, "flaky": self.record.flaky}.get(case.status)
-                if listed is not None and len(listed) < MAX_LISTED:
-                    listed.append(replace(case, details=""))
+            self.record.list_cases(results.cases.values())

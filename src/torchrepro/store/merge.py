@@ -24,10 +24,18 @@ from torchrepro.util.state import Home
 def as_jobs(home: Home, runs: Iterable[Run]) -> list[Run]:
     """One run for each category, the build first."""
     attempts = defaultdict(list)
-    for run in sorted(runs, key=lambda run: run.record.id):
+    for run in _without_resumed(sorted(runs, key=lambda run: run.record.id)):
         attempts[run.record.platform, run.record.suite, run.record.category].append(run)
     jobs = [_merge(home, _last_attempt(job)) for job in attempts.values()]
     return sorted(jobs, key=lambda run: not run.record.is_build)
+
+
+def _without_resumed(runs: list[Run]) -> list[Run]:
+    """A command makes one run of each job, so a later run of the same command and job has resumed that one."""
+    jobs = [(request.id, run.record.category) if (request := run.record.request) else None for run in runs]
+    latest = dict(zip(jobs, runs, strict=True))
+    pairs = zip(jobs, runs, strict=True)
+    return [run for job, run in pairs if job is None or latest[job] is run or not run.record.is_unfinished]
 
 
 def _last_attempt(runs: list[Run]) -> list[Run]:
@@ -76,10 +84,11 @@ def _merge(home: Home, shards: Sequence[Run]) -> Run:
 
 def _added_up(shards: list[Record]) -> Record:
     first = next((shard for shard in shards if shard.image.id), shards[0])
+    hosts = (host for shard in shards if shard.steps for host in (shard.host, *shard.other_hosts))
     record = replace(
         first,
         shard=None,
-        other_hosts=tuple(dict.fromkeys(shard.host for shard in shards if shard.steps and shard.host != first.host)),
+        other_hosts=tuple(dict.fromkeys(host for host in hosts if host != first.host)),
         workflow_run=_to_link_to(shards).workflow_run,
         shards=max(shard.shard[1] for shard in shards if shard.shard),
         merged_from=tuple(shard.id for shard in shards),

@@ -7,11 +7,17 @@ from torchrepro.model.variables import plain_variables
 from torchrepro.util.text import first_line
 from torchrepro.util.units import plural, show_size
 
+LACKS_SHARDS = "shards: "
+
 
 def differences(then: Record, here: Record) -> list[str]:
     lines = [line for host in (then.host, *then.other_hosts) for line in _of_hosts(host, here.host)]
     lines += _of_runs(then, here)
     return list(dict.fromkeys(first_line(line, 400) for line in lines))
+
+
+def host_differences(then: Host, here: Host) -> list[str]:
+    return [first_line(line, 400) for line in _of_hosts(then, here)]
 
 
 def changed_variables(then: Record, given: Sequence[str]) -> list[str]:
@@ -62,7 +68,7 @@ def _of_runs(then: Record, here: Record) -> Iterator[str]:
     if here.image.id and here.image.id != then.image.id:
         yield _changed("image", then.image.id[:12], here.image.id[:12])
     if then.merged_from and (missing := then.shards - len(then.merged_from)):
-        yield f"shards: {missing} of that run's {then.shards} left no record, so their tests are left out"
+        yield f"{LACKS_SHARDS}{missing} of that run's {then.shards} left no record, so their tests are left out"
     if then.side_by_side != here.side_by_side:
         yield _changed("commands running at once", then.side_by_side, here.side_by_side)
     if here.edited:

@@ -158,6 +158,7 @@ def _run_plan(
         recorder.pin(plan.inputs)
         if image.contents:
             write_atomically(run.path / "packages.json", msgspec.json.encode(image.contents.packages))
+        run.save()  # A kill while it waits for a GPU leaves a plan that can be resumed.
         if recorder.lacks_gpus(plan.min_gpus):
             return run
         run_steps(recorder, placed, seats)

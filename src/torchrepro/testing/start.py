@@ -33,6 +33,7 @@ def start_record(
         context, category, image.sha, image.identity, context.provenance.joined(image.provenance).joined(own), gpus
     )
     run.record.purpose = purpose
+    run.record.edits = image.edits
     run.record.notes += image.notes
     secrets = dict.fromkeys((*context.secrets_for("tests"), *context.given_secrets("tests")))
     run.record.host = replace(run.record.host, secrets=tuple(secrets))

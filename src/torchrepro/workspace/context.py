@@ -8,6 +8,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Self
 
+from msgspec import structs
+
 from torchrepro.config.loader import Config, load_config
 from torchrepro.engine import facts
 from torchrepro.engine.base import Engine
@@ -20,12 +22,13 @@ from torchrepro.engine.tag_index import IndexedRegistry
 from torchrepro.model.plan import Needs, StepKind, Volume
 from torchrepro.model.progress import Progress
 from torchrepro.model.provenance import Provenance
-from torchrepro.model.record import Purpose
+from torchrepro.model.record import Purpose, Request
 from torchrepro.model.run import Run, new_run_id
 from torchrepro.model.variables import secret_variables
 from torchrepro.options.workspace import WorkspaceOptions
 from torchrepro.upstream.buildinputs import BuildInputs
 from torchrepro.upstream.mirror import Mirror
+from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import UsageError
 from torchrepro.util.paths import user_path
 from torchrepro.util.state import Home
@@ -35,6 +38,17 @@ from torchrepro.workspace.actions import workflow_group
 from torchrepro.workspace.workspace import Workspace
 
 DEFAULT_PLATFORM = "cuda"
+_KEYS_OF_HOST = (
+    "gpu",
+    "registry",
+    "upstream",
+    "http_proxy",
+    "ca_bundle",
+    "pip_index",
+    "monitor_interval",
+    "hud",
+    "runner",
+)
 _REMOTE = re.compile(r"[a-z][a-z0-9+]*://.+|[\w.-]+@[\w.-]+:.+")
 
 
@@ -48,6 +62,7 @@ class Context:
     inherited: Provenance = field(default_factory=Provenance)  # From the run or plan whose steps are followed.
     planned_here: bool = False  # A build or a selection came first, so tests are not a replay of somebody else's.
     config_names_engine: bool = True  # Not if another host's record named the platform.
+    request: Request | None = None  # Of a command that can be resumed.
 
     @classmethod
     def start(cls, workspace: Workspace, options: WorkspaceOptions) -> Self:
@@ -119,6 +134,12 @@ class Context:
         names = (self.options.platform or DEFAULT_PLATFORM, self.options.config_dir, self.options.suite)
         config = self.workspace.once(("config", names), lambda: load_config(*names))
         return config.for_untrusted_code() if self.options.untrusted else config
+
+    @property
+    def config_digest(self) -> str:
+        """Of what shapes an image or a plan. Changing one of the other keys may be what mends an error."""
+        platform = structs.asdict(self.config.platform)
+        return digest_of({key: platform[key] for key in platform if key not in _KEYS_OF_HOST}, self.config.suite)
 
     @cached_property
     def network(self) -> Network:
@@ -221,6 +242,10 @@ class Context:
         """For a shell, which has no record. The GPUs are held until the call ends."""
         seat = self.gpus_on_idle_host(needs)
         return self.claim([seat], 1, "a shell")[seat]
+
+    def has_lost(self, given: Allocation) -> bool:
+        """Asks the driver again."""
+        return bool(given.gpus) and not {*given.gpus} <= {*take_inventory(self.config.platform.gpu, (), {}).installed}
 
     def gpu_shortage(self, needed: int) -> str | None:
         if not needed or len(self.gpus.usable) >= needed:

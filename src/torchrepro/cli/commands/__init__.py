@@ -69,11 +69,11 @@ COMMANDS = {
     ),
     "sanity": Command(
         "Run the quick gate that pull requests get.",
-        (*_BUILD_AND_RUN, "suite", LayerOptions, "build", "replay", "fresh", "src"),
+        (*_BUILD_AND_RUN, "suite", LayerOptions, "build", "replay", "resume", "fresh", "src"),
     ),
     "nightly": Command(
         "Build, then run every category.",
-        (*_TEST, "jobs", "categories", InvestigateOptions, "max_time"),
+        (*_TEST, "jobs", "resume", "categories", InvestigateOptions, "max_time"),
         without=("reuse", "tree", "changed"),
     ),
     "matrix": Command("List the jobs of a platform's matrix, for a workflow.", (*_COMMIT, "cells", "categories")),

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from torchrepro.cli.jobs import show_runs
 from torchrepro.cli.results import Result, several
+from torchrepro.cli.resume import resumed, with_request
 from torchrepro.cli.summary import styled, table
 from torchrepro.cli.terminal import Terminal
 from torchrepro.config.categories import requested_categories
@@ -27,14 +28,22 @@ def run(
     after: InvestigateOptions,
     budget: BisectOptions,
 ) -> Result:
+    groups = (jobs, building, options, how, exits, after, budget)
+    if again := resumed(context, "nightly", how.resume, None, *groups) if how.resume else None:
+        context, exits = replace(again.context, request=None), again.exits(terminal)
+        after, budget = InvestigateOptions.of(again.arguments), BisectOptions.of(again.arguments)
     if budget.max_time and not after.investigate:
         raise UsageError("--max-time limits an investigation.", "Add --investigate. --timeout limits the tests.")
     if after.investigate and context.options.untrusted:
         raise UsageError("A pull request's run is not investigated.", "Leave out --investigate or --untrusted.")
-    if not (options.tier or options.include):
-        options = replace(options, tier="nightly")
-    categories = requested_categories(context.config, jobs.categories)
-    runs = build_then_test(context, categories, building, options, replace(how, build=True))
+    if again:
+        runs = again.runs
+    else:
+        if not (options.tier or options.include):
+            options = replace(options, tier="nightly")
+        categories = requested_categories(context.config, jobs.categories)
+        asked = with_request(context, "nightly", categories, *groups, options)
+        runs = build_then_test(asked, categories, building, options, replace(how, build=True))
     result = show_runs(context, terminal, runs, exits)
     if not context.options.dry_run:
         rows = table("Job", "Conclusion", "Test cases", "Run")

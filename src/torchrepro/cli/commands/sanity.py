@@ -21,5 +21,5 @@ def run(
 ) -> Result:
     """The gate always runs whole, whatever the other sessions of a nox call were given."""
     context = context.using(replace(context.options, gpus=()))
-    how = RunOptions(build=how.build, replay=how.replay)
+    how = RunOptions(build=how.build, replay=how.replay, resume=how.resume)
     return run_tests(context, terminal, SANITY, building, PlanOptions(layer=layer), how, exits)

@@ -21,7 +21,6 @@ def run(
 ) -> Result:
     if jobs.category == SANITY:
         return sanity.run(context, terminal, building, options.layer, how, exits)
-    assert jobs.category
-    if how.replay is None:
+    if jobs.category and not (how.replay or how.resume):
         context.config.category(jobs.category)
     return run_tests(context, terminal, jobs.category, building, options, how, exits)

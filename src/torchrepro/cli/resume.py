@@ -1,0 +1,160 @@
+"""--resume: keep what a command was asked in its records, and ask the same again."""
+
+import os
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from msgspec import structs
+
+from torchrepro.cli.commands import OPTIONS
+from torchrepro.cli.parser import Arguments, parse_options
+from torchrepro.cli.terminal import Terminal
+from torchrepro.config.loader import DATA_ROOT
+from torchrepro.model.record import UNKNOWN_COMMIT, Record, Request
+from torchrepro.model.run import Run, new_run_id
+from torchrepro.model.variables import by_name
+from torchrepro.options.declaration import Group, flag
+from torchrepro.options.testing import BuildOptions, PlanOptions, RunOptions
+from torchrepro.options.workspace import ExitOptions, WorkspaceOptions
+from torchrepro.util.errors import UsageError
+from torchrepro.util.paths import user_path
+from torchrepro.util.web import is_url, shown_url
+from torchrepro.workspace.commit import named_commit, resolve
+from torchrepro.workspace.context import Context
+from torchrepro.workspace.reproduce import command_line
+
+_NOT_KEPT = ("resume", "category", "on", "send_secret")
+# They change no step. What --config-dir and --src hold is compared, wherever they are now.
+_FREE = ("gpus", "jobs", "push", "registry", "config_dir", "investigate", "max_time", *ExitOptions.declared())
+
+
+def resume_line(record: Record, options: WorkspaceOptions) -> str:
+    """For any run of a command that was interrupted. `options` are those of whoever is going to paste it."""
+    assert record.request
+    words = ["--resume", record.id, *options.words("on", "send_secret")]
+    if record.request.command != "nightly":
+        return command_line(record.request.categories[0], words)
+    has_nox = (DATA_ROOT / "noxfile.py").exists()
+    return shlex.join([*(["scripts/nox", "-s", "nightly", "--"] if has_nox else ["torchrepro", "nightly"]), *words])
+
+
+def _words(name: str, value: Any) -> tuple[str, ...]:
+    """Without secrets, since records are shared."""
+    return tuple(shown_url(word) if is_url(word) else word for word in OPTIONS[name].words(name, value))
+
+
+def _values(context: Context, *groups: Group) -> dict[str, Any]:
+    values = {name: value for group in (context.options, *groups) for name, value in group.values().items()}
+    for name in values.keys() & {"wheel", "disabled_tests"}:  # A file must be found from any folder.
+        if not is_url(values[name]) and values[name] != "none":
+            values[name] = str(user_path(context.workspace.cwd, values[name]))
+    return {name: value for name, value in values.items() if name not in _NOT_KEPT}
+
+
+def with_request(context: Context, command: str, categories: Sequence[str], *groups: Group) -> Context:
+    """Its runs can be resumed."""
+    if context.options.dry_run:
+        return context
+    values = _values(context, *groups)
+    withheld = tuple(name for name, value in values.items() if isinstance(value, str) and _has_secret(value))
+    words = {name: _words(name, value) for name, value in values.items()}
+    request = Request(new_run_id(), command, tuple(categories), words, withheld, context.config_digest)
+    return replace(context, request=request)
+
+
+def _has_secret(value: str) -> bool:
+    return is_url(value) and shown_url(value) != value
+
+
+@dataclass(frozen=True)
+class Resumed:
+    context: Context
+    arguments: Arguments  # Those of the first call, with what may change.
+    runs: Iterator[Run]  # Nothing runs until this is read.
+
+    def exits(self, terminal: Terminal) -> ExitOptions:
+        exits = ExitOptions.of(self.arguments)
+        terminal.allows_failures = exits.allow_failures
+        return exits
+
+
+def resumed(context: Context, command: str, name: str, category: str | None, *groups: Group) -> Resumed:
+    from torchrepro.store.attempts import run_to_resume, take_attempts
+    from torchrepro.testing.resume import resume
+
+    run = run_to_resume(context, name, category)
+    record, request = run.record, run.record.request
+    if request is None:
+        cause = f"Run {record.id} was not made by `test` or `nightly`, or is from a release that had no --resume."
+        raise UsageError(cause, f"To start again: {record.reproduce}" if record.reproduce else "Name another run.")
+    if command != request.command or category not in (None, *request.categories):
+        cause = f"Run {record.id} was made by `{request.command}`, for {', '.join(request.categories) or 'a build'}."
+        raise UsageError(cause, f"To resume that command: {resume_line(record, context.options)}")
+    given = _values(context, *groups)
+    arguments = _same_arguments(context, run, request, given)
+    context = _same_context(context, run, arguments, given.get("sha"))
+    moved = {name: _words(name, arguments[name]) for name in (*_FREE, "src") if name in arguments}
+    context = replace(context, request=structs.replace(request, options=request.options | moved))
+    how = replace(RunOptions.of(arguments), build=request.command == "nightly" or "build" in arguments)
+    missing = [flag(name) for name in request.withheld if name not in given and name not in ("upstream", "sha")]
+    attempts = take_attempts(context, run)
+    runs = resume(
+        context, attempts, request.categories, BuildOptions.of(arguments), PlanOptions.of(arguments), how, missing
+    )
+    return Resumed(context, arguments, runs)
+
+
+def _same_arguments(context: Context, run: Run, request: Request, given: dict[str, Any]) -> Arguments:
+    def parse(words: Sequence[str]) -> Arguments:
+        # Every option, as a nox session also gets those of the sessions beside it.
+        return parse_options(f"torchrepro {request.command}", "", list(OPTIONS), words, context.workspace.cwd)
+
+    record, kept = run.record, dict(request.options)
+    variables = by_name(kept.pop("env", ())[1::2])
+    parsed = parse([word for words in kept.values() for word in words])
+    arguments = {name: parsed[name] for name in kept}
+    kept = {"platform": ("--platform", record.platform), "engine": ("--engine", record.host.engine)} | kept
+    defaults = parse([])  # From the environment. They give way to the run's own.
+    for name, value in given.items():
+        if _words(name, value) == kept.get(name):
+            arguments[name] = value
+        elif defaults.get(name) == value or name in ("sha", "env"):
+            continue
+        elif name in _FREE or (name == "src" and name in kept):
+            arguments[name] = value
+        else:
+            was = f"with {shlex.join(kept[name])}" if name in kept else f"without {flag(name)}"
+            raise UsageError(f"Run {record.id} was started {was}, and goes on as it began.", f"Leave out {flag(name)}.")
+    return arguments | {"env": _same_variables(record, variables, given.get("env", ()))}
+
+
+def _same_variables(record: Record, kept: dict[str, str], given: Sequence[str]) -> tuple[str, ...]:
+    """A secret was kept as a name alone, and gets today's value."""
+    for name, variable in by_name(given).items():
+        if _words("env", [variable])[1] != kept.get(name):
+            raise UsageError(f"Run {record.id} was not started with that --env {name}.", "Leave it out.")
+    values = {name: f"{name}={os.environ[name]}" for name in kept if kept[name] == name and os.environ.get(name)}
+    variables = kept | values | by_name(given)
+    if unset := [name for name, variable in variables.items() if variable == name]:
+        cause = f"Run {record.id} was given the secret {unset[0]}, which no record keeps."
+        raise UsageError(cause, f"Set {unset[0]} in the environment.")
+    return tuple(variables.values())
+
+
+def _same_context(context: Context, run: Run, arguments: Arguments, sha: str | None) -> Context:
+    """The commit is the run's, wherever its name has moved since."""
+    record, here = run.record, context.options
+    options = replace(WorkspaceOptions.of(arguments), on=here.on, send_secret=here.send_secret)
+    context = Context.start(context.workspace, options).for_run(run)
+    if sha and not record.sha.startswith(sha.lower()) and resolve(context, sha) != record.sha:
+        raise UsageError(f"Run {record.id} is of commit {record.sha[:12]}, and {sha} is not.", "Leave out --sha.")
+    name = None if record.sha == UNKNOWN_COMMIT else record.sha
+    if options.sha and context.config.platform.wheel and not options.image:  # Two nights can share a commit.
+        night = named_commit(context, options.sha).night
+        name = night.date if night and night.source == record.sha else name
+    context.workspace.due[:] = record.due
+    return replace(
+        context, options=replace(context.options, sha=name), group=record.group, call=record.call or record.id
+    )

@@ -1,0 +1,101 @@
+"""The failures that a command showed before it was cut off. Running it again must not make them disappear."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from io import BytesIO
+
+import msgspec
+from msgspec.structs import replace
+
+from torchrepro.model.record import Case
+from torchrepro.model.run import Run
+from torchrepro.model.testid import case_id
+from torchrepro.upstream.output import pytestlog
+from torchrepro.upstream.output.logscan import Log
+from torchrepro.upstream.output.markers import NODE, Markers
+from torchrepro.upstream.output.merging import merge
+from torchrepro.upstream.output.results import Ending, Results
+from torchrepro.util.errors import UsageError
+from torchrepro.util.state import write_atomically
+
+_FILE = "cut-off.json"
+_FAILED = b" FAILED ["
+_RERUNS = (b" RERUN [", b" ('RERUN', {'yellow': True}) [")  # The plugin's word can come with its colour.
+_VERDICT = re.compile(rf"^({NODE}) (?:FAILED|RERUN|\('RERUN.*\)) \[\Z", re.MULTILINE)
+_ONLY_IN_LOG = "It failed in a command that was cut off before it wrote its report."
+_STANDS = "This failed before the run was interrupted. It did not when its command ran again, and that cures nothing."
+
+
+def failures_so_far(run: Run, unfinished: Iterable[int]) -> list[Case]:
+    """The failed and flaky cases of these steps, in this attempt and in those before it."""
+    earlier = defaultdict(list)
+    for case in _load(run):
+        earlier[case.step].append(case)
+    found: list[Case] = []
+    for index in unfinished:
+        results = _read(run, index)
+        carry(earlier[index], results, is_final=False)
+        found += (case for case in results.cases.values() if case.status in ("failed", "flaky"))
+    return found
+
+
+def _read(run: Run, index: int) -> Results:
+    step = run.record.steps[index]
+    if step.kind != "tests" or not step.started:
+        return Results(index)
+    if step.outcome in ("error", "killed") and step.counts.executed:  # It was read when it ended.
+        return Results(index, {case.key: case for case in run.results() if case.step == index})
+    with run.log(index).open("rb") if run.has_log(index) else BytesIO() as file:
+        read = pytestlog.merge if step.external else merge
+        results = read(index, step.file, run.reports(index), Markers(Log(file)), Ending(None, interrupted=True))
+        if not step.external:
+            _add_from_log(results, Log(file))
+    return results
+
+
+def _add_from_log(results: Results, log: Log) -> None:
+    """A process writes its XML only as it ends, so the log alone knows of its last failure."""
+    reported = {case.id for case in results.cases.values() if case.status in ("failed", "flaky")}
+    for marker, offsets in log.find_all([*_RERUNS, _FAILED]).items():
+        for offset in offsets:
+            line = _VERDICT.search(log.text(offset - 1000, min(offset, 1000)))
+            if line and (test := case_id(line[1])) not in reported:
+                case = results.fail(test, "", "failed", _ONLY_IN_LOG)
+                case.status = "flaky" if marker in _RERUNS else "failed"  # The runner had not given up on it.
+
+
+def carry(earlier: Iterable[Case], results: Results, is_final: bool = True) -> None:
+    """Add what an earlier attempt at the command saw to the results of this one."""
+    troubled = {case.id for case in results.cases.values() if case.status == "failed"}
+    for old in earlier:
+        new = results.cases.get(old.key)
+        if new.status == "failed" if new else (not old.variant and old.id in troubled):  # The log names no backend.
+            continue
+        # The runner forgave as many failures this time, so it had not finished retrying the first time.
+        if new and new.status == "flaky" and (old.status == "flaky" or _failures(new) >= _failures(old)):
+            continue
+        if old.status == "flaky" and new and new.status == "passed":
+            results.cases[old.key] = replace(old, attempts=old.attempts + new.attempts)
+        elif is_final and not (old.status == "flaky" and "passed" in old.attempts):
+            results.cases[old.key] = replace(old, status="failed", message=f"{old.message}\n{_STANDS}")
+        else:
+            results.cases[old.key] = old
+
+
+def _failures(case: Case) -> int:
+    return sum(attempt not in ("passed", "skipped") for attempt in case.attempts)
+
+
+def keep(run: Run, cases: list[Case]) -> None:
+    """For the attempt after this one, should this one be cut off too."""
+    write_atomically(run.path / _FILE, msgspec.json.encode(cases))
+
+
+def _load(run: Run) -> list[Case]:
+    if run.record.resumed_from is None:
+        return []
+    with suppress(OSError, ValueError):
+        return msgspec.json.decode((run.path / _FILE).read_bytes(), type=list[Case])
+    raise UsageError(f"{run.path / _FILE} is missing or damaged, and may have held failures.", "Start the run again.")
