@@ -1,6 +1,5 @@
 """Which end is the older one, and the command for the search the other way round."""
 
-import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,6 +9,7 @@ from torchrepro.bisect.questions import Question
 from torchrepro.options.investigation import BisectOptions
 from torchrepro.util.errors import UsageError
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.reproduce import line_of
 
 
 def bisect_line(context: Context, questions: Sequence[Question], options: BisectOptions) -> str:
@@ -17,7 +17,7 @@ def bisect_line(context: Context, questions: Sequence[Question], options: Bisect
     categories = {question.category for question in questions}
     category = ["--category", *categories] if len(categories) == 1 else []
     words = [*context.options.words(), *category, *options.words(), *(["--test", *tests] if tests else [])]
-    return shlex.join(["torchrepro", "bisect", *words])
+    return line_of("bisect", *words)
 
 
 def with_ends_swapped(options: BisectOptions, question: Question, find_fix: bool) -> BisectOptions:

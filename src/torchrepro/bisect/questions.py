@@ -95,7 +95,7 @@ def from_options(
         raise UsageError("There is nothing to bisect.", "Add --test ID, --script FILE or --command CMD, or name a run.")
     if context.config.suite.has_layer:
         raise UsageError(
-            "Only a run of this suite has the files to test with.", "Run `test` on the bad commit, and bisect that run."
+            "Only a run of this suite has the files to test with.", "Test the bad commit, and bisect that run."
         )
     good, bad = named_ends(context, options)
     trees = [SourceTree(context.mirror, end.sha) for end in (bad, good) if end]
@@ -158,7 +158,7 @@ def _cases(context: Context, run: Run, wanted: CaseOptions) -> list[Case]:
 def check_plain(run: Run) -> None:
     if {Doubt.EDITED, Doubt.UNTRUSTED}.intersection(run.provenance.doubts()):
         raise UsageError(
-            f"Run {run.record.id} is not of a plain commit.", "Use `bisect` with --good, --bad and --test."
+            f"Run {run.record.id} is not of a plain commit.", "Give bisect --good, --bad and --test, and no run."
         )
 
 

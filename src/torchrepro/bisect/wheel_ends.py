@@ -42,7 +42,7 @@ def at_a_night(context: Context, end: End, flag: str, is_older: bool) -> End:
     if not earlier:
         raise UsageError(
             f"{name} is older than the index's oldest wheel, of {later[-1].date}. Nightly wheels expire.",
-            "Name that night or a later one. For an older end, make its image with `build --wheel`, "
+            "Name that night or a later one. For an older end, build its image with --wheel, "
             "or use a platform that compiles.",
         )
     if is_older:

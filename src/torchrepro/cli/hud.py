@@ -19,12 +19,12 @@ def show_receipts(terminal: Terminal, receipts: Sequence[Receipt]) -> tuple[int,
             terminal.show(f"Sent to the HUD: {receipt.job}")
             continue
         advice = {
-            "failed": f" `report {receipt.run} --hud` sends it again.",
+            "failed": f" `torchrepro report {receipt.run} --hud` sends it again.",
             "duplicate": " If that one is wrong, start resend.yml with `correct`.",
         }
         message = f"HUD, {receipt.job}: {receipt.status}. {receipt.detail}{advice.get(receipt.status, '')}"
         terminal.warn(message)
-        terminal.workflow_command("error" if receipt.status == "failed" else "warning", message)
+        terminal.workflow_command("error" if receipt.status == "failed" else "warning", terminal.spell(message))
     failed = any(receipt.status == "failed" for receipt in receipts)
     return InfraError.exit_code if failed else 0, {"hud": msgspec.to_builtins(receipts)}
 

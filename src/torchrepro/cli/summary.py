@@ -1,13 +1,15 @@
 """What a run's end looks like on the terminal."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from torchrepro.cli.terminal import MARGIN, STYLES, Terminal
+from torchrepro.cli.terminal import MARGIN, STYLES, Terminal, in_words
 from torchrepro.investigate.failures.quarantine import Allowance
+from torchrepro.model.progress import job_title
 from torchrepro.model.record import Case, Record
 from torchrepro.model.run import Run
 from torchrepro.util.errors import Conclusion
@@ -25,6 +27,20 @@ def table(*headings: str) -> Table:
     return result
 
 
+def fitted(
+    terminal: Terminal, headings: Sequence[str], rows: Sequence[Sequence[str | Text]], spare: Sequence[str] = ()
+) -> Table:
+    """A table that gives up its spare columns, in that order, before it folds a cell."""
+    columns = dict(zip(headings, zip(*rows, strict=True), strict=True))
+    for heading in spare:
+        if sum(max(map(len, (name, *cells))) + 3 for name, cells in columns.items()) - 3 > terminal.console.width:
+            del columns[heading]
+    result = table(*columns)
+    for row in zip(*columns.values(), strict=True):
+        result.add_row(*row)
+    return result
+
+
 def styled(word: str) -> Text:
     return Text(word, STYLES.get(word, "yellow"))
 
@@ -34,35 +50,78 @@ def show_dry_run(terminal: Terminal, run: Run) -> None:
         terminal.write(line + "\n")
 
 
-def show_run(terminal: Terminal, run: Run, allowance: Allowance | None = None) -> None:
+def show_run(terminal: Terminal, run: Run, allowance: Allowance | None = None, with_steps: bool = False) -> None:
+    """`with_steps` is for a run whose steps did not just go by."""
     record = run.record
-    terminal.show("", _block(record), "")
-    if not record.is_build and record.steps:
-        terminal.show(_steps(record), "")
-    for note in _remarks(record):
-        terminal.show(note, style="yellow")
+    terminal.show()
+    show_block(terminal, record)
+    if with_steps and not record.is_build and record.steps:
+        terminal.show(_steps(terminal, record), "")
+    show_notes(terminal, record)
+    for remark in _remarks(record):
+        terminal.tell(remark, "yellow")
     show_cases(terminal, "Flaky", record.flaky, record.counts.flaky)
     terminal.show(f"Record: {run.path}")
     if record.is_build and record.image.id:
         pushed = f", pushed as {record.image.repository}@{record.image.digest}" if record.image.digest else ""
         terminal.show(f"Image: {record.image.ref}{pushed}")
-    heading = f" {record.platform} {record.category} at {record.sha[:12]}"
-    verdict = Text(record.conclusion.upper(), f"bold {STYLES.get(record.conclusion, 'yellow')}")
-    reason = printable(record.reason).replace("\n", f"\n  {MARGIN}")
-    terminal.show(Text.assemble(verdict, heading, f": {reason}" if reason else ""))
+    if terminal.is_screen and (cache := _compiler_cache(record)):
+        terminal.show(cache)
+    show_verdict(terminal, record)
     show_cases(terminal, "Failed", record.failures, record.counts.failed)
     is_allowed = record.conclusion == Conclusion.FAILURE and terminal.allows_failures
     if allowance:
         _show_allowance(terminal, allowance)
     if is_allowed:
-        terminal.show("The tests completed with failures, which --allow-failures lets pass.")
-    is_allowed |= allowance is not None and allowance.is_granted
+        terminal.tell("The tests completed with failures, which --allow-failures lets pass.")
+    annotate(terminal, record, is_allowed or (allowance is not None and allowance.is_granted))
+    if record.conclusion != Conclusion.SUCCESS or not record.is_build:
+        show_commands(terminal, "To run this again:", record.reproduce)
+
+
+def annotate(terminal: Terminal, record: Record, is_allowed: bool) -> None:
     if record.conclusion != Conclusion.SUCCESS:
         level = "error" if record.conclusion in (Conclusion.FAILURE, Conclusion.ERROR) and not is_allowed else "warning"
         ending = "completed with failures" if is_allowed else record.conclusion
-        terminal.workflow_command(level, f"{heading.strip()}, {ending}: {first_line(record.reason)}")
-    if record.conclusion != Conclusion.SUCCESS or not record.is_build:
-        terminal.show("To run this again:", Text(printable(f"  {record.reproduce}"), "bold"))
+        title = job_title(record.platform, record.category, record.sha)
+        terminal.workflow_command(level, f"{title}, {ending}: {first_line(record.reason)}")
+
+
+def show_commands(terminal: Terminal, heading: str, *lines: str) -> None:
+    terminal.show(heading)
+    terminal.show(*(f"  {terminal.spell(line)}" for line in lines), style="bold")
+
+
+def show_notes(terminal: Terminal, record: Record) -> None:
+    """Those that were not given as warnings while it ran."""
+    for note in record.notes:
+        terminal.note(note)
+    for line in record.differences:
+        if not line.startswith("edits: this run"):  # The note of --src names them.
+            terminal.note(f"Not an exact replay. It differs in {line}", gist=f" in {line}")
+
+
+def caveat(record: Record) -> str:
+    """For beside a verdict, since the warning with the details may have scrolled away hours ago."""
+    if record.edited:
+        return " (with --src, some of it not applied)" if "were not applied" in str(record.notes) else " (with --src)"
+    return " (not an exact replay)" if record.differences else ""
+
+
+def show_verdict(terminal: Terminal, record: Record) -> None:
+    counts, reason = in_words(record.counts) if terminal.is_screen else "", record.reason  # Else the block has them.
+    if counts and record.counts.failed and reason == f"{plural(record.counts.failed, 'test')} failed.":
+        reason = ""
+    title = job_title(record.platform, record.category, record.sha)
+    show_ending(terminal, record, f" {title}{caveat(record)}", ". ".join(filter(None, [counts, reason])))
+
+
+def show_ending(terminal: Terminal, record: Record, title: str, reason: str) -> None:
+    reason = terminal.spell(printable(reason)).replace("\n", f"\n  {MARGIN}")
+    word = record.conclusion.upper()
+    line = Text(terminal.wrapped(f"{word}{title}{f': {reason}' if reason else ''}"))
+    line.stylize(f"bold {STYLES.get(record.conclusion, 'yellow')}", 0, len(word))
+    terminal.show(line)
 
 
 def _show_allowance(terminal: Terminal, allowance: Allowance) -> None:
@@ -79,37 +138,43 @@ def _show_allowance(terminal: Terminal, allowance: Allowance) -> None:
         terminal.show(f"  and {more:,} more")
 
 
-def _block(record: Record) -> str:
+def show_block(terminal: Terminal, record: Record) -> None:
     """For scripts that read the old system's logs. Only lines without the margin are ours."""
+    if terminal.is_screen:
+        return
     outcomes = ", ".join(f"{count} {outcome}" for outcome, count in Counter(s.outcome for s in record.steps).items())
     lines = [f"Conclusion: {record.conclusion}", f"Commands: {outcomes or 'none'}"]
     if not record.is_build:
         counts = record.counts
         lines += [f"Passed: {counts.passed}", f"Failed: {counts.failed}", f"Skipped: {counts.skipped}"]
         lines += [f"Flaky: {counts.flaky}", f"Unreported: {sum(step.unreported for step in record.steps)}"]
-    elif (cache := record.compiler_cache) and (total := cache.hits + cache.misses):
-        lines.append(f"Compiler cache: {cache.hits / total:.0%} hit rate ({cache.hits:,} of {total:,})")
-    elif any(step.kind == "compile" and step.outcome == "passed" for step in record.steps):
-        lines.append(f"Compiler cache: {'nothing needed compiling' if cache else 'not used'}")
-    return "\n".join([":::SUMMARY:::", *lines, ":::END:::"])
+    elif cache := _compiler_cache(record):
+        lines.append(cache)
+    terminal.show("\n".join([":::SUMMARY:::", *lines, ":::END:::"]), "")
 
 
-def _steps(record: Record) -> Table:
-    rows = table("Command", "Outcome", "Passed", "Failed", "Skipped", "Flaky", "Time")
+def _compiler_cache(record: Record) -> str:
+    if (cache := record.compiler_cache) and (total := cache.hits + cache.misses):
+        return f"Compiler cache: {cache.hits / total:.0%} hit rate ({cache.hits:,} of {total:,})"
+    if any(step.kind == "compile" and step.outcome == "passed" for step in record.steps):
+        return f"Compiler cache: {'nothing needed compiling' if cache else 'not used'}"
+    return ""
+
+
+def _steps(terminal: Terminal, record: Record) -> Table:
     long = len(record.steps) > _MAX_ROWS
-    for step in record.steps:
-        if not (long and step.outcome == "passed"):
-            counts = step.counts
-            numbers = (counts.passed, counts.failed, counts.skipped, counts.flaky)
-            cells = [f"{number:,}" if step.kind == "tests" else "" for number in numbers]
-            rows.add_row(first_line(step.name), styled(step.outcome), *cells, show_duration(step.duration))
+    rows: list[tuple[str | Text, ...]] = [
+        (first_line(step.name), styled(step.outcome), in_words(step.counts), show_duration(step.duration))
+        for step in record.steps
+        if not (long and step.outcome == "passed")
+    ]
     if long:
-        rows.add_row(f"{sum(step.outcome == 'passed' for step in record.steps)} others", styled("passed"))
-    return rows
+        rows.append((f"{sum(step.outcome == 'passed' for step in record.steps)} others", styled("passed"), "", ""))
+    return fitted(terminal, ("Command", "Outcome", "Test cases", "Time"), rows, spare=("Time", "Test cases"))
 
 
 def _remarks(record: Record) -> list[str]:
-    remarks = [*record.notes, *(f"Not an exact replay. It differs in {line}" for line in record.differences)]
+    remarks = []
     for step in record.steps:
         if step.unreported:
             remarks.append(f"{step.name}: {plural(step.unreported, 'case')} left no result.")
@@ -129,6 +194,6 @@ def show_cases(terminal: Terminal, heading: str, cases: list[Case], total: int) 
         terminal.show(
             f"  {first_line(case.id, 500)}{variant}{attempts}", style="red" if case.status == "failed" else ""
         )
-        terminal.show(f"    {MARGIN}{first_line(case.message)}")
+        terminal.quote(first_line(case.message), indent=4)
     if total > _MAX_CASES:
         terminal.show(f"  and {total - _MAX_CASES:,} more, in results.jsonl")

@@ -5,16 +5,19 @@ import os
 import re
 import secrets
 import sys
-from collections.abc import Iterator
+import textwrap
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import TextIO
 
+from msgspec.structs import asdict
 from rich.console import Console, RenderableType
-from rich.status import Status
+from rich.live import Live
 from rich.text import Text
 
-from torchrepro.model.progress import Progress
-from torchrepro.model.record import StepRecord
+from torchrepro.model.progress import NinjaProgress, Progress
+from torchrepro.model.record import Counts, StepRecord
 from torchrepro.options.workspace import OutputOptions
 from torchrepro.util.process import Output
 from torchrepro.util.text import first_line, printable
@@ -29,6 +32,10 @@ MARGIN = "| "
 _LONGEST_HELD = 2**16
 _CONTROL_BYTES = bytes([*range(9), *range(11, 32), 127])
 _ESCAPE_SEQUENCE = re.compile(rb"\x1b\[[0-9;?]*[ -/]*[@-~]")
+_FRAMES_A_SECOND = 4
+_BAR_WIDTH = 30
+_UNBROKEN = re.compile(r"`[^`]*`|\([^()]{1,50}\)")  # A command, or a short remark.
+_LEAD = re.compile(rf" *(?:{re.escape(MARGIN)})?")
 
 
 class _Console(Console):
@@ -41,12 +48,18 @@ class Terminal(Progress):
         self.quiet = options.quiet
         self.hides_test_steps = False  # A bisection has hundreds, and says what they mean instead.
         self.allows_failures = allows_failures
+        self.spell: Callable[[str], str] = str  # Makes the commands in a message of ours fit to paste.
         self.in_actions = os.environ.get("GITHUB_ACTIONS") == "true"
         # Actions reads the two streams in no fixed order, and commands must be switched off before any test output.
         self.stream: TextIO = sys.stderr if options.json else sys.stdout
+        self.is_screen = self.stream.isatty()
         self.console = _console(self.stream)
         self.aside = self.console if self.in_actions else _console(sys.stderr)
-        self._pinned: Status | None = None
+        self._is_brief = False
+        self._said: set[str] = set()
+        self._live: Live | None = None
+        self._pinned = self._running = ""
+        self._compile = NinjaProgress()
         self._resume = secrets.token_hex(16)
         self._workflow_line(f"::stop-commands::{self._resume}")
 
@@ -63,6 +76,9 @@ class Terminal(Progress):
 
     def write(self, text: str) -> None:
         """Straight to the file, past rich and past Python's buffer, whose lock a stalled pipe would hold for good."""
+        if self._live and self.is_screen:  # Only rich can write above what it keeps in view.
+            self.show(Text(text.removesuffix("\n")))
+            return
         data = text.encode(self.stream.encoding or "utf-8", errors="replace")
         with suppress(OSError):
             try:
@@ -75,75 +91,187 @@ class Terminal(Progress):
                 view = view[os.write(descriptor, view) :]
 
     def show(self, *items: RenderableType, style: str = "", aside: bool = False) -> None:
+        """Text is never wrapped, so that a command or a test's id can be copied whole."""
+        console = self.aside if aside else self.console
+        if self._live and console.file.isatty():
+            console = self._live.console
         for item in items or ("",):
             with suppress(OSError):
                 shown = Text(printable(item), style) if isinstance(item, str) else item
-                # Text is never wrapped, so that a command can be copied whole.
-                console = self.aside if aside or (self._pinned and self.console.is_terminal) else self.console
                 console.print(shown, soft_wrap=isinstance(shown, Text))
 
+    def tell(self, message: str, style: str = "", aside: bool = False) -> None:
+        """Sentences of our own."""
+        self.show(self.wrapped(self.spell(message), aside=aside), style=style, aside=aside)
+
+    def quote(self, text: str, indent: int = 0) -> None:
+        """Other people's sentences."""
+        self.show(self.wrapped("\n".join(f"{' ' * indent}{MARGIN}{line}" for line in text.split("\n"))))
+
+    def wrapped(self, text: str, hanging: int = 2, aside: bool = False) -> str:
+        """Between words, where a screen would break it in the middle of one. A command in backticks stays whole."""
+        console = self.aside if aside else self.console
+        if not console.file.isatty():
+            return text
+        return "\n".join(_fill(line, console.width, hanging) for line in printable(text).split("\n"))
+
     def say(self, message: str) -> None:
-        self.show(message, style="dim", aside=True)
+        if self._is_brief:
+            self.pin(message)
+        else:
+            self.tell(message, "dim", aside=True)
 
     def warn(self, message: str) -> None:
-        self.show(f"warning: {message}", style="yellow", aside=True)
+        self._said.add(message)
+        self.tell(f"warning: {message}", "yellow", aside=True)
+
+    def note(self, message: str, gist: str = "") -> None:
+        """Unless it was said already, in these words or in others that end with its gist."""
+        if not any(said.endswith(gist or message) for said in self._said):
+            self._said.add(message)
+            self.tell(message, "yellow")
 
     def announce(self, message: str) -> None:
-        self.show(message, style="bold green", aside=True)
+        if self._is_brief:
+            self.pin(message)
+        else:
+            self.tell(message, "bold green", aside=True)
 
     @contextmanager
     def pinning(self) -> Iterator[None]:
         """For as long as `pin` is to show. Other lines scroll above it."""
-        if self.aside.is_terminal:
-            self._pinned = self.aside.status("")
+        screen = next((console for console in (self.aside, self.console) if console.file.isatty()), None)
+        if self._live or screen is None or screen.is_dumb_terminal:
+            yield
+            return
+        self._pinned = ""
+        self._live = Live(
+            console=screen, get_renderable=self._in_view, refresh_per_second=_FRAMES_A_SECOND, transient=True
+        )
         try:
-            with self._pinned or nullcontext():
+            with self._live:
                 yield
         finally:
-            self._pinned = None
+            self._live = None
+
+    @contextmanager
+    def briefly(self) -> Iterator[None]:
+        """What is going on shows only while it lasts."""
+        self._is_brief = True
+        try:
+            with self.pinning():
+                yield
+        finally:
+            self._is_brief = False
 
     def pin(self, text: str) -> None:
-        if self._pinned:
-            self._pinned.update(Text(printable(text), no_wrap=True, overflow="ellipsis"))
+        self._pinned = printable(text)
+
+    def _in_view(self) -> Text:
+        now, running = time.monotonic(), self._running
+        if running and self._compile.total:
+            running += _bar(self._compile, now)
+        lines = "\n".join(filter(None, [self._pinned, running])).replace("\n", "\n  ")
+        spinner = "-\\|/"[int(now * _FRAMES_A_SECOND) % 4]
+        return Text.assemble((spinner, "green"), f" {lines}", no_wrap=True, overflow="ellipsis")
 
     @contextmanager
     def step(self, step: StepRecord, number: int, total: int) -> Iterator[Output | None]:
         title = f"{_position(step, number, total)}{first_line(step.name)}"
-        if self.quiet:
-            has_spinner = self.console.is_terminal and not (self.side_by_side or self._pinned)
-            with self.console.status(Text(title)) if has_spinner else nullcontext():
-                yield None
-            return
-        if not self.side_by_side:
-            self.workflow_command("group", title)
-        self.show(Text(title, "bold"), Text(printable(f"$ {step.command}"), "dim"))
-        margin = _Margin(self, f"{number} {MARGIN}" if self.side_by_side else MARGIN)
-        try:
-            yield margin.write
-        finally:
-            margin.end()
+        margin = None if self.quiet else _Margin(self, f"{number} {MARGIN}" if self.side_by_side else MARGIN)
+        output = margin.write if margin else None
+        if margin:
             if not self.side_by_side:
-                self.workflow_command("endgroup")
+                self.workflow_command("group", title)
+            self.show(Text(title, "bold"), Text(printable(f"$ {step.command}"), "dim"))
+        stays_in_view = not self.side_by_side and (self.quiet or step.kind == "compile")
+        if stays_in_view and not (self.hides_test_steps and self._pinned and step.kind in ("tests", "command")):
+            self._running, self._compile = title, NinjaProgress()
+        try:
+            with self.pinning() if stays_in_view else nullcontext():
+                if not (self._live and step.kind == "compile"):
+                    yield output
+                    return
+                lines = _CompileLines(self._compile, output, hides_progress=self.is_screen)
+                try:
+                    yield lines.write
+                finally:
+                    lines.end()
+        finally:
+            self._running = ""
+            if margin:
+                margin.end()
+                if not self.side_by_side:
+                    self.workflow_command("endgroup")
 
     def step_ended(self, step: StepRecord, number: int, total: int) -> None:
-        if self.hides_test_steps and step.kind not in ("toolchain", "compile"):
+        if self._is_brief and not self.hides_test_steps:
+            self.pin("")
+        if self._is_brief or (self.hides_test_steps and step.kind not in ("toolchain", "compile")):
             return
-        counts = f" ({step.counts})" if step.kind == "tests" else ""
+        # The only command's counts are the run's, which its summary has.
+        counts = f" ({counted})" if total > 1 and (counted := in_words(step.counts)) else ""
         title = f"{_position(step, number, total)}{first_line(step.name)}: "
         outcome = (step.outcome, STYLES.get(step.outcome, "yellow"))
         self.show(Text.assemble(title, outcome, f" in {show_duration(step.duration)}{counts}"))
 
 
+def in_words(counts: Counts) -> str:
+    return ", ".join(f"{count:,} {status}" for status, count in asdict(counts).items() if count)
+
+
 def _console(stream: TextIO) -> Console:
     with suppress(AttributeError, ValueError):
         stream.reconfigure(errors="replace")  # type: ignore[attr-defined]
-    width = None if stream.isatty() else 120
+    width = None if stream.isatty() else 1000  # A file has room for every table.
     return _Console(file=stream, width=width, markup=False, highlight=False, emoji=False)
+
+
+def _fill(line: str, width: int, hanging: int) -> str:
+    if len(line) <= width:
+        return line
+    lead = _LEAD.match(line)[0]  # type: ignore[index]
+    joined = _UNBROKEN.sub(lambda words: words[0].replace(" ", "\0"), line)
+    indent = lead if lead.endswith(MARGIN) else " " * max(len(lead), hanging)
+    filled = textwrap.fill(joined, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
+    return filled.replace("\0", " ")
 
 
 def _position(step: StepRecord, number: int, total: int) -> str:
     # A build finds its steps as it goes, so it has no total.
     return f"[{number}/{total}] " if step.kind in ("tests", "gpu-count") else ""
+
+
+def _bar(ninja: NinjaProgress, now: float) -> str:
+    filled = _BAR_WIDTH * ninja.done // ninja.total
+    text = f" [{'#' * filled:.<{_BAR_WIDTH}}] {ninja.done:,}/{ninja.total:,}"
+    if (left := ninja.seconds_left(now)) is None:
+        return text
+    return f"{text}, about {show_duration(round(left / 60) * 60 if left > 90 else max(1, round(left)))} left"
+
+
+class _CompileLines:
+    """Shows a compile's output to the bar. On a screen, the bar takes the place of ninja's lines."""
+
+    def __init__(self, ninja: NinjaProgress, output: Output | None, hides_progress: bool) -> None:
+        self._ninja, self._output, self._hides_progress = ninja, output, hides_progress
+        self._held = b""
+
+    def write(self, chunk: bytes) -> None:
+        *lines, self._held = (self._held + chunk).replace(b"\r", b"\n").split(b"\n")
+        if len(self._held) > _LONGEST_HELD:
+            lines, self._held = [*lines, self._held], b""
+        now, others = time.monotonic(), []
+        for line in lines:
+            text = printable(line.decode(errors="replace"))
+            if text.strip() and not self._ninja.read(text, now):
+                others.append(line + b"\n")
+        if self._output and (shown := b"".join(others) if self._hides_progress else chunk):
+            self._output(shown)
+
+    def end(self) -> None:
+        if self._held:
+            self.write(b"\n")
 
 
 class _Margin:

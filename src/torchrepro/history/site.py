@@ -21,6 +21,7 @@ from torchrepro.options.workspace import WorkspaceOptions
 from torchrepro.util.errors import UsageError
 from torchrepro.util.state import write_atomically
 from torchrepro.util.text import printable, without_credentials
+from torchrepro.workspace.reproduce import PROGRAM
 
 _PAGE, _DATA = "index.html", "history-data"
 _MARK = b'<meta name="generator" content="torchrepro history">'
@@ -65,6 +66,7 @@ def write_site(history: History, folder: Path) -> Path:
     where = WorkspaceOptions(platform=config.name, suite=config.other_suite, registry=context.options.registry)
     data = {
         "title": " ".join(filter(None, (config.name, config.other_suite))),
+        "program": PROGRAM,
         "options": shlex.join(where.words()),
         "commits": f"{upstream.removesuffix('.git')}/commit/" if upstream.startswith("https://github.com/") else None,
         "notes": [printable(note) for note in history.notes],

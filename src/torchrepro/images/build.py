@@ -1,7 +1,6 @@
 """From a commit to a tagged image: by a compile, from a wheel, or over an earlier image."""
 
 import dataclasses
-import shlex
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -26,6 +25,7 @@ from torchrepro.util.signals import raise_if_cancelled
 from torchrepro.util.state import locked
 from torchrepro.workspace.commit import requested_commit, requested_night
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.reproduce import line_of
 
 _CONFLICTS = (
     ("--reuse", "--push"),
@@ -73,11 +73,13 @@ def build(context: Context, options: BuildOptions, export_to: Path | None = None
     ref = local_ref(config, sha)
     provenance = Provenance(untrusted=context.options.untrusted, upstream=context.provenance.upstream)
     run = new_run(context, BUILD, sha, ImageIdentity(ref=ref), provenance)
-    words = context.options.words("upstream", "registry", "engine", "config_dir", "memory", "untrusted")
+    words = context.options.words(
+        "upstream", "registry", "engine", "config_dir", "memory", "untrusted", "on", "send_secret"
+    )
     words += dataclasses.replace(options, wheel=wheel.name if wheel else None).words()
     night = requested_night(context) if config.platform.wheel and not wheel else None
     name = night.date if night else sha  # Two nights of one commit have different wheels.
-    run.record.reproduce = shlex.join(["torchrepro", "build", "--platform", config.name, "--sha", name, *words])
+    run.record.reproduce = line_of("build", "--platform", config.name, "--sha", name, *words)
     recorder = Recorder(context, run)
     if context.options.dry_run:
         _dry_run(recorder, options, export_to, wheel)

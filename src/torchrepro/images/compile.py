@@ -172,7 +172,8 @@ class Compiler:
         for volume in ("tree", "cache", "out"):
             volumes[volume].mkdir(parents=True, exist_ok=True)
         require_space(self.out, self.settings.free_space, "a build", "Free some space: `torchrepro gc`.")
-        context.progress.say(f"Checking out {sha[:12]}")
+        if context.purpose != "bisect":  # That has just named the commit.
+            context.progress.say(f"Checking out {sha[:12]}")
         check_out(volumes["source"], context.mirror.url, sha, not context.options.untrusted, submodules)
 
     def _compiled(self, package: str = "", method: Method = "kept") -> bool:

@@ -146,7 +146,7 @@ class RecordedImage(ImageSource):
         """For a replay, in which no other image may take its place."""
         if (image := self._find()) is None:
             sha = self.run.record.sha
-            fix = f"Build {sha[:12]} again and name it with --image, or use `test --fresh`. Neither is exact."
+            fix = f"Build {sha[:12]} again and name it with --image, or test it with --fresh. Neither is exact."
             raise InfraError(self._where_it_went(), fix)
         return image
 

@@ -1,6 +1,5 @@
 """The image that tests run in, and the commit that it stands for."""
 
-import shlex
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -15,6 +14,7 @@ from torchrepro.model.run import Run
 from torchrepro.util.errors import UsageError
 from torchrepro.workspace.commit import requested_commit
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.reproduce import advice
 
 
 @dataclass(frozen=True)
@@ -53,10 +53,9 @@ def image_under_test(context: Context) -> ImageUnderTest:
     stored = StoredCommitImage(context, sha)
     if (image := stored.obtain()) is None:
         where = f"on this host or in {context.registry.repository}" if context.registry else "on this host"
-        flags = context.options.words("platform", "upstream", "registry", "engine", "config_dir")
-        build = shlex.join(["torchrepro", "build", "--sha", sha, *flags])
+        build = advice(context.options, "build", "--sha", sha)
         raise NoImage(
-            f"There is no {context.config.name} image of {sha[:12]} {where}.", f"Add --build, or run: {build}"
+            f"There is no {context.config.name} image of {sha[:12]} {where}.", f"Add --build, or run:\n  {build}"
         )
     provenance = Provenance(sha_asserted=image.labels.get(ASSERTED_LABEL) == "true")
     return ImageUnderTest(identify(image, stored.key), sha, inspect(context, image, stored.key), provenance)

@@ -22,7 +22,7 @@ def tests_of_run(
     tests = [run for run in runs if not run.record.is_build]
     if not tests:
         raise UsageError(
-            f"Run {runs[0].record.id} is a build, with no tests.", f"Repeat it with: {runs[0].record.reproduce}"
+            f"Run {runs[0].record.id} is a build, with no tests.", f"Repeat it with:\n  {runs[0].record.reproduce}"
         )
     wanted = with_ids(wanted, tests)
     chosen = [(run, chosen_cases(context.for_run(run), run, wanted)) for run in tests]

@@ -50,16 +50,24 @@ def host_folders(context: Context) -> list[Path]:
     return [context.home.state, context.home.cache, context.workspace.cwd, Path.home()]
 
 
-def findings_blocks(findings: Sequence[Finding], compiles: int, probes: int, folders: Sequence[Path]) -> list[str]:
+def findings_blocks(
+    findings: Sequence[Finding], compiles: int, probes: int, folders: Sequence[Path] | None
+) -> list[str]:
+    return [*answer_blocks(findings, folders), cost(compiles, probes)]
+
+
+def cost(compiles: int, probes: int) -> str:
     compiled = f"{plural(compiles, 'compile')} and " if compiles else ""
-    return [*answer_blocks(findings, folders), f"This took {compiled}{plural(probes, 'test run')}."]
+    return f"This took {compiled}{plural(probes, 'test run')}."
 
 
-def answer_blocks(findings: Sequence[Finding], folders: Sequence[Path]) -> list[str]:
-    """Paragraphs, lists and tables. `folders` are this host's, and mean nothing to a reader."""
+def answer_blocks(findings: Sequence[Finding], folders: Sequence[Path] | None) -> list[str]:
+    """Paragraphs, lists and tables. `folders` are this host's, and mean nothing to a reader. None is for this host."""
+    if folders is None:
+        return list(_blocks(findings, is_for_here=True))
     names = sorted((re.escape(str(folder)) for folder in folders if len(folder.parts) > 1), key=len, reverse=True)
     local = re.compile(rf"(?<![\w./-])({'|'.join(names)})(?![\w.-])")
-    return [local.sub("...", block) for block in _blocks(findings)]
+    return [local.sub("...", block) for block in _blocks(findings, is_for_here=False)]
 
 
 def meaning(finding: Finding) -> str:
@@ -70,11 +78,11 @@ def meaning(finding: Finding) -> str:
     return words if is_cured else words.replace("cures it", "changes how it fails")
 
 
-def _blocks(findings: Sequence[Finding]) -> Iterator[str]:
+def _blocks(findings: Sequence[Finding], is_for_here: bool) -> Iterator[str]:
     for finding in findings:
         yield from _answer(finding)
         yield from _evidence(finding)
-        yield from _how_to_see_it(finding)
+        yield from _how_to_see_it(finding, finding.reproduce if is_for_here else portable(finding.reproduce))
     for environment in dict.fromkeys(tuple(finding.environment.items()) for finding in findings if finding.environment):
         yield "The environment of the bad end:"
         yield code_block("\n".join(first_line(f"{name}: {value}") for name, value in environment))
@@ -112,11 +120,11 @@ def _evidence(finding: Finding) -> Iterator[str]:
     yield from map(as_prose, finding.notes)
 
 
-def _how_to_see_it(finding: Finding) -> Iterator[str]:
+def _how_to_see_it(finding: Finding, line: str) -> Iterator[str]:
     if finding.command:
         yield "To see it:" if finding.scope == "command" else "To see it, in a checkout of PyTorch:"
         yield code_block(finding.command)
-    if line := portable(finding.reproduce):
+    if line:
         yield "Or in its image:"
         yield code_block(line)
 
@@ -133,7 +141,7 @@ def portable(line: str) -> str:
 def _names_this_host(flag: str, value: str) -> bool:
     if flag in ("--image", "--registry"):
         return not _REMOTE_IMAGE.fullmatch(value)
-    return flag in ("--config-dir", "--engine") or (flag == "--upstream" and not is_url(value))
+    return flag in ("--config-dir", "--engine", "--on", "--send-secret") or (flag == "--upstream" and not is_url(value))
 
 
 def _cell(text: str) -> str:

@@ -1,6 +1,5 @@
 """What every form of report leads with: the commits that broke tests, and then the failures that are still open."""
 
-import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,6 +16,7 @@ from torchrepro.util.errors import TorchreproError
 from torchrepro.util.text import first_line
 from torchrepro.util.units import plural
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.reproduce import advice
 
 _TESTS_IN_A_LINE = 10
 _HOW = {"new-test": "added by it", "unskipped": "skipped before it", "changed-failure": "failed otherwise before it"}
@@ -170,9 +170,5 @@ def _command(context: Context, command: str, run: Run, start: str, name: str | N
     where = replace(context.options, platform=run.record.platform, registry=repository)
     if name and run.origin == Origin.STRANGER and start == run.record.id:  # Its id leads nowhere.
         start = name
-    words = [
-        *where.words("platform", "upstream", "registry", "engine", "config_dir"),
-        "--category",
-        run.record.category,
-    ]
-    return shlex.join(["torchrepro", command, start, *words, "--test", *tests[:_TESTS_IN_A_LINE]]) if tests else ""
+    words = ["--category", run.record.category, "--test", *tests[:_TESTS_IN_A_LINE]]
+    return advice(where, command, start, *words) if tests else ""

@@ -1,12 +1,47 @@
-"""The lines that people paste to run a job again."""
+"""The command lines that people paste: to run a job again, or because a message advises them.
 
+A line that is stored starts at the top of a checkout, so that it works in any. `spelled_out` fits it to this user.
+This file imports little, so that --help is quick.
+"""
+
+import re
 import shlex
+from pathlib import Path
 
-from torchrepro.config.loader import DATA_ROOT
-from torchrepro.options.declaration import Group
+from torchrepro.options.declaration import Group, flag
+from torchrepro.options.workspace import WorkspaceOptions
 
 SANITY = "sanity"
+CHECKOUT_ROOT = Path(__file__).parents[3]
+_IN_CHECKOUT = (CHECKOUT_ROOT / "noxfile.py").exists() and not (Path(__file__).parents[1] / "data").is_dir()
+PROGRAM = "scripts/invoke" if _IN_CHECKOUT else "torchrepro"
 _SESSIONS = {**{name: f"tests-{name}" for name in ("cpu", "inductor", "sgpu", "mgpu")}, SANITY: SANITY}
+
+_PLACE = ("platform", "upstream", "registry", "engine", "config_dir")
+_HOST = ("on", "send_secret")
+# What an advised command keeps of the user's options. Those without --on read records, which come back from that host.
+CARRIED = {
+    **dict.fromkeys(("triage", "logs", "report", "history"), (*_PLACE, "suite")),
+    **dict.fromkeys(("repro", "shell", "bisect", "investigate"), (*_PLACE, "suite", *_HOST)),
+    **dict.fromkeys(("test", SANITY, "nightly"), (*_PLACE, "suite", "sha", *_HOST)),
+    "select": (*_PLACE, "suite", "sha"),
+    "build": (*_PLACE, "sha", *_HOST),
+    "doctor": ("platform", "registry", "engine", "config_dir", *_HOST),
+    "runs": ("on",),
+    "gc": ("on",),
+}
+_NAMED = re.compile(rf"`torchrepro ({'|'.join(CARRIED)})((?: [\w./:@=-]+)*)`")
+_SCRIPT = re.compile(r"(^ *|`)(scripts/(?:nox|invoke)) ", re.MULTILINE)
+
+
+def line_of(command: str, *words: str) -> str:
+    return shlex.join([PROGRAM, command, *words])
+
+
+def advice(options: WorkspaceOptions, command: str, *words: str) -> str:
+    """With what the command needs of these options, unless the words say otherwise."""
+    carried = [word for name in CARRIED[command] if flag(name) not in words for word in options.words(name)]
+    return line_of(command, *words, *carried)
 
 
 def reproduce_line(category: str, *groups: Group) -> str:
@@ -15,7 +50,29 @@ def reproduce_line(category: str, *groups: Group) -> str:
 
 
 def command_line(category: str, words: list[str]) -> str:
-    if category in _SESSIONS and (DATA_ROOT / "noxfile.py").exists():
+    if category in _SESSIONS and _IN_CHECKOUT:
         return shlex.join(["scripts/nox", "-s", _SESSIONS[category], "--", *words])
-    command = [SANITY] if category == SANITY else ["test", "--category", category]
-    return shlex.join(["torchrepro", *command, *words])
+    return line_of(SANITY, *words) if category == SANITY else line_of("test", "--category", category, *words)
+
+
+def how_to_compile(options: WorkspaceOptions, category: str | None) -> str:
+    """For the edits of --src that cannot be laid over an image."""
+    first, upstream, sha = "Commit them", str(options.src), "HEAD"
+    if options.on:  # That host cannot read the user's checkout.
+        first = f"Commit them, push them to a repository that {options.on} reaches"
+        upstream, sha = "REPOSITORY", "COMMIT"
+    command = ["build"] if category is None else ["test", "--category", category, "--build"]
+    return f"{first}, and run `{advice(options, *command, '--upstream', upstream, '--sha', sha)}`."
+
+
+def spelled_out(message: str, options: WorkspaceOptions, cwd: Path) -> str:
+    """Each command in it runs as printed. So a layer that knows no options can advise `torchrepro gc`."""
+    message = _NAMED.sub(lambda named: f"`{advice(options, named[1], *named[2].split())}`", message)
+    if options.on:  # The user's checkout is on another host.
+        return message
+    return _SCRIPT.sub(lambda line: f"{line[1]}{script_from(cwd, line[2])} ", message)
+
+
+def script_from(cwd: Path, script: str) -> str:
+    is_at_hand = not _IN_CHECKOUT or cwd.resolve() == CHECKOUT_ROOT.resolve()
+    return script if is_at_hand else shlex.quote(str(CHECKOUT_ROOT / script))

@@ -1,6 +1,5 @@
 """Put a search's answer in words and commits, with its evidence."""
 
-import shlex
 from collections.abc import Iterator, Sequence
 
 from torchrepro.bisect.answers import Finding, Observation
@@ -17,7 +16,7 @@ from torchrepro.investigate.triage import package_changes
 from torchrepro.investigate.trials import SKIPPED
 from torchrepro.model.testid import test_name
 from torchrepro.util.units import plural
-from torchrepro.workspace.reproduce import command_line
+from torchrepro.workspace.reproduce import command_line, line_of
 
 # A verdict says what its commit did. Where the search takes the commit away, that is the opposite of what it saw.
 _OPPOSITES: dict[Verdict, Verdict] = {
@@ -108,8 +107,8 @@ def _reproduce(prober: ImageProber, category: str, answer: Answer) -> str:
     """At the named commit if the search had to compile anyway, and otherwise on the bad end's image."""
     context, bad = prober.context, prober.images.ends[1]
     if bad.run and bad.run.record.image.layer:  # Only its image has the suite's files.
-        flags = context.options.words("platform", "registry", "config_dir", "env")
-        return shlex.join(["torchrepro", "repro", bad.run.record.id, *flags, "--test", prober.target.id])
+        flags = context.options.words("platform", "registry", "config_dir", "env", "on", "send_secret")
+        return line_of("repro", bad.run.record.id, *flags, "--test", prober.target.id)
     if prober.scope == "command":
         return ""
     compiles = answer.commits and any(point.is_compiled for point in answer.evidence)
@@ -119,7 +118,7 @@ def _reproduce(prober: ImageProber, category: str, answer: Answer) -> str:
     how = ["--build"] if compiles or installs else ["--image", bad.ref] if bad.ref else []
     file, _, case = prober.target_at(position).id.partition("::")
     keyword = ["-k", case.rpartition("::")[2].partition("[")[0]] if prober.scope == "alone" else []
-    where = context.options.words("suite", "upstream", "registry", "engine", "config_dir", "env")
+    where = context.options.words("suite", "upstream", "registry", "engine", "config_dir", "env", "on", "send_secret")
     words = ["--platform", context.config.name, "--sha", night.date if night else prober.commit_range.sha(position)]
     words += [*how, *where]
     return command_line(category, [*words, "-i", test_name(file), *keyword])

@@ -14,6 +14,7 @@ from torchrepro.bisect.nights.stored import check_pushable
 from torchrepro.bisect.questions import Question, check_plain, context_for
 from torchrepro.investigate.findings import Triage
 from torchrepro.investigate.triage import triage_runs
+from torchrepro.model.progress import job_title
 from torchrepro.model.run import Run
 from torchrepro.options.investigation import BisectOptions
 from torchrepro.upkeep.gc_pins import release
@@ -113,4 +114,4 @@ def _urgency(cause: tuple[Backlog, dict[str, Question]]) -> tuple[bool, bool, in
 def _summary(triage: Triage) -> str:
     new, old = triage.totals["new"], triage.totals["still_failing"]
     counts = f"{plural(new, 'new failure')} and {old:,} still failing, with {plural(len(triage.causes), 'cause')}"
-    return f"{triage.platform} {triage.category} at {triage.sha[:12]}: {counts}."
+    return f"{job_title(triage.platform, triage.category, triage.sha)}: {counts}."

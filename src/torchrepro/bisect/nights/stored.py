@@ -94,7 +94,8 @@ def _read(context: Context, run: Run, file: Path, shown_as: str) -> JobAnswers |
     except FileNotFoundError:
         return None
     except (OSError, ValueError, RecursionError) as error:
-        problem = f"are cut off or damaged: {first_line(str(error))}. `investigate` makes them again."
+        problem = f"are cut off or damaged: {first_line(str(error))}. "
+        problem += f"`torchrepro investigate {run.record.id}` makes them again."
     _warn(context, f"The answers in {shown_as} {problem}")
     return None
 

@@ -11,5 +11,5 @@ from torchrepro.workspace.context import Context
 def run(context: Context, terminal: Terminal) -> Result:
     dispatch = pull_request_dispatch()
     if dispatch is None:
-        raise UsageError("Only a pull request's job is announced to the HUD.", "A nightly uses `report --hud` alone.")
+        raise UsageError("Only a pull request's job is announced to the HUD.", "A nightly needs only report's --hud.")
     return Result(*show_receipts(terminal, [send_pull_request(context, dispatch, None)]))

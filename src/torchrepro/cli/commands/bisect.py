@@ -13,11 +13,12 @@ from torchrepro.bisect.driver import BisectResult, bisect
 from torchrepro.bisect.questions import Question
 from torchrepro.cli.rendered import show_markdown
 from torchrepro.cli.results import Result, exit_code
-from torchrepro.cli.terminal import MARGIN, Terminal
+from torchrepro.cli.summary import show_commands, show_ending
+from torchrepro.cli.terminal import Terminal
 from torchrepro.options.investigation import BisectOptions, CaseOptions, LookupOptions
 from torchrepro.options.workspace import ExitOptions, JobOptions
 from torchrepro.report.bisect_page import FINDINGS_FILE, write_page
-from torchrepro.report.culprits import findings_blocks, host_folders, portable
+from torchrepro.report.culprits import findings_blocks, host_folders
 from torchrepro.util.errors import EXIT_CODES, Conclusion
 from torchrepro.util.state import write_atomically
 from torchrepro.util.units import plural
@@ -39,10 +40,10 @@ def run(
 ) -> Result:
     context, asked = questions.choose(context, lookup.run, jobs.category, wanted, options)
     if not asked:
-        terminal.show("That run has no new failure. --test names any test, and --flaky takes newly flaky ones.")
+        terminal.tell("That run has no new failure. --test names any test, and --flaky takes newly flaky ones.")
         return Result(EXIT_CODES[Conclusion.SKIPPED], {"results": [], "compiles": 0, "probes": 0})
     asked = directed(context, asked, options)
-    return (_estimate if context.options.dry_run else answer)(context, terminal, asked, options)
+    return (_estimate if context.options.dry_run else _answer)(context, terminal, asked, options)
 
 
 def write_findings(context: Context, outcome: BisectResult) -> list[str]:
@@ -56,23 +57,25 @@ def write_findings(context: Context, outcome: BisectResult) -> list[str]:
     return blocks
 
 
-def answer(context: Context, terminal: Terminal, asked: list[Question], options: BisectOptions) -> Result:
+def search(context: Context, terminal: Terminal, asked: list[Question], options: BisectOptions) -> BisectResult:
     terminal.quiet = terminal.hides_test_steps = True
     # The builds of its ends are its own too, and must not become the `last` run that a resume starts from.
     with terminal.pinning():
-        outcome = bisect(replace(context, purpose="bisect"), asked, options)
+        return bisect(replace(context, purpose="bisect"), asked, options)
+
+
+def _answer(context: Context, terminal: Terminal, asked: list[Question], options: BisectOptions) -> Result:
+    outcome = search(context, terminal, asked, options)
     budget, run = outcome.budget, outcome.run
     blocks = write_findings(context, outcome)
     if outcome.findings:
-        show_markdown(terminal, blocks)
-        if own := [one.reproduce for one in outcome.findings if portable(one.reproduce) != one.reproduce]:
-            terminal.show("", "In its image, with this host's options:", *(f"  {line}" for line in own), aside=True)
+        show_markdown(terminal, findings_blocks(outcome.findings, budget.compiles, budget.probes, folders=None))
         for line in dict.fromkeys(finding.next_command for finding in outcome.findings if finding.next_command):
-            terminal.show("", "To search the other way round:", f"  {line}")
+            show_commands(terminal, "\nTo search the other way round:", line)
         terminal.say(f"To paste: {run.path / 'bisect.md'}, or see bisect.html beside it.")
     else:
-        ending = f"{run.record.conclusion.upper()}: {run.record.reason}".replace("\n", f"\n  {MARGIN}")
-        terminal.show(ending, _METRIC_RESUMES if options.metric else _RESUMES, style="yellow")
+        show_ending(terminal, run.record, "", run.record.reason)
+        terminal.tell(_METRIC_RESUMES if options.metric else _RESUMES, "yellow")
         terminal.say(f"Record: {run.path}")
     document = {
         "results": msgspec.to_builtins(outcome.findings),
@@ -97,7 +100,7 @@ def _estimate(context: Context, terminal: Terminal, asked: list[Question], optio
         estimates.append(
             {"test": question.target.id, "commits": commits.last, "native_commits": native, "compiles": compiles}
         )
-        terminal.show(
+        terminal.tell(
             f"{question.target.id}: {plural(commits.last, 'commit')}, of which {native} change a build input."
         )
         if not context.config.platform.wheel:
@@ -106,7 +109,7 @@ def _estimate(context: Context, terminal: Terminal, asked: list[Question], optio
                 f"  A native one takes about {plural(compiles['native'], 'compile')}, or fewer with stored images.",
             )
     if context.config.platform.wheel:
-        terminal.show(
+        terminal.tell(
             "Nothing is compiled. The ends' wheels are installed, and one more each time the nights are halved."
         )
     else:

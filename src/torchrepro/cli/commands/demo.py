@@ -3,28 +3,31 @@
 import os
 import shutil
 from dataclasses import replace
-from typing import Any
 
-from rich.rule import Rule
+import msgspec
 
 from torchrepro.bisect import questions
-from torchrepro.cli.commands.bisect import answer
-from torchrepro.cli.commands.triage import show_triage
+from torchrepro.bisect.answers import Finding
+from torchrepro.cli.commands.bisect import search, write_findings
+from torchrepro.cli.commands.triage import show_suspects, show_tests
 from torchrepro.cli.results import Result, several
-from torchrepro.cli.summary import show_run
-from torchrepro.cli.terminal import Terminal
+from torchrepro.cli.summary import show_block, show_commands, show_run, show_verdict
+from torchrepro.cli.terminal import Terminal, in_words
 from torchrepro.engine.podman import why_unusable
 from torchrepro.investigate.triage import triage
+from torchrepro.model.record import Counts
 from torchrepro.model.run import Run
 from torchrepro.options.investigation import BisectOptions, CaseOptions
 from torchrepro.options.testing import BuildOptions, PlanOptions, RunOptions
 from torchrepro.options.workspace import WorkspaceOptions
+from torchrepro.report.culprits import cost, meaning
 from torchrepro.sample import BASE_IMAGE, Sample, write_sample
 from torchrepro.testing.nightly import build_then_test
 from torchrepro.util.errors import Conclusion, InfraError
 from torchrepro.util.signals import raise_if_cancelled
 from torchrepro.util.state import locked
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.reproduce import line_of
 
 
 def _choose_engine(options: WorkspaceOptions, terminal: Terminal) -> str:
@@ -39,17 +42,20 @@ def _choose_engine(options: WorkspaceOptions, terminal: Terminal) -> str:
 
 
 def _night(context: Context, terminal: Terminal, sha: str, expected: Conclusion) -> list[Run]:
-    night = context.for_commit(sha)
     runs = []
-    for run in build_then_test(night, ["cpu"], BuildOptions(), PlanOptions(), RunOptions(build=True)):
-        raise_if_cancelled()
-        runs.append(run)
-        if run.record.conclusion != Conclusion.SUCCESS or not run.record.is_build:
-            show_run(terminal, run)
+    with terminal.briefly():
+        for run in build_then_test(
+            context.for_commit(sha), ["cpu"], BuildOptions(), PlanOptions(), RunOptions(build=True)
+        ):
+            raise_if_cancelled()
+            runs.append(run)
     if (record := runs[-1].record).conclusion != expected or record.is_build:
+        show_run(terminal, runs[-1])
         raise InfraError(
             f"The demo's {record.category} run ended in {record.conclusion}.", f"Its logs are in {runs[-1].path}."
         )
+    show_block(terminal, record)
+    show_verdict(terminal, record)
     return runs
 
 
@@ -64,27 +70,44 @@ def run(context: Context, terminal: Terminal) -> Result:
         shutil.rmtree(folder, ignore_errors=True)
         sample = write_sample(folder)
         context = context.using(WorkspaceOptions(platform="sample", upstream=str(folder), engine=engine))
-        terminal.show(Rule("Yesterday's nightly of a small stand-in for PyTorch"))
+        _chapter(terminal, "1. Build and test yesterday's nightly of a small stand-in for PyTorch")
         _night(context, terminal, sample.nights[-2], Conclusion.SUCCESS)
-        terminal.show(Rule("Tonight's nightly"))
+        _chapter(terminal, "2. Build and test tonight's")
         red = _night(context, terminal, sample.nights[-1], Conclusion.FAILURE)
-        findings = _investigate(context, terminal, sample, red[-1])
+        _chapter(terminal, "3. triage: what is new?")
+        found = triage(context, red[-1])
+        show_tests(terminal, found)
+        show_suspects(terminal, [found])
+        _chapter(terminal, "4. bisect: which commits did it?")
+        findings = _bisect(context, terminal, sample, red[-1])
     planted = {test: ("culprit", [commit]) for test, commit in sample.culprits.items()}
     planted |= {sample.flaky_test: ("flaky", [])}
-    if {finding["test"]: (finding["verdict"], finding["commits"]) for finding in findings} != planted:
+    if {finding.test: (finding.verdict, finding.commits) for finding in findings} != planted:
         raise InfraError("The demo did not find what was planted.", f"Its logs are in {context.home.runs}.")
     terminal.show("", "Those are the two commits and the flaky test that were planted.", style="green")
-    return Result(0, several(red) | {"engine": engine, "results": findings})
+    show_commands(terminal, "To see the failures again for yourself:", line_of("repro", red[-1].record.id))
+    return Result(0, several(red) | {"engine": engine, "results": msgspec.to_builtins(findings)})
 
 
-def _investigate(context: Context, terminal: Terminal, sample: Sample, red: Run) -> list[dict[str, Any]]:
-    terminal.show(Rule("torchrepro triage"))
-    show_triage(terminal, triage(context, red))
-    terminal.show(Rule("torchrepro bisect"))
+def _chapter(terminal: Terminal, title: str) -> None:
+    terminal.show("", title, style="bold cyan")
+
+
+def _bisect(context: Context, terminal: Terminal, sample: Sample, red: Run) -> list[Finding]:
     # The flaky test fails on only half of the nights, so it is named.
     wanted = CaseOptions(test=(*(case.id for case in red.record.failures), sample.flaky_test))
     context, options = context.using(replace(context.options, fresh=True)), BisectOptions()
-    result = answer(context, terminal, questions.from_runs(context, [red], options, wanted), options)
+    with terminal.briefly():
+        outcome = search(context, terminal, questions.from_runs(context, [red], options, wanted), options)
+    write_findings(context, outcome)
     raise_if_cancelled()
-    findings: list[dict[str, Any]] = result.document["results"]
-    return findings
+    for finding in outcome.findings:
+        terminal.show(f"{finding.verdict}: {finding.test}", style="bold")
+        terminal.tell(f"  {meaning(finding)}")
+        for commit in finding.details:
+            terminal.show(f"  {commit.sha[:12]} {commit.subject}", style="green")
+        for seen in finding.evidence:
+            counts = in_words(Counts(passed=seen.passed, failed=seen.failed))
+            terminal.show(f"    {counts or seen.other} at {seen.where}", style="dim")
+    terminal.show(cost(outcome.budget.compiles, outcome.budget.probes))
+    return outcome.findings

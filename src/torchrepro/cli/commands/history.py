@@ -1,5 +1,7 @@
 """The `history` command."""
 
+from contextlib import nullcontext
+
 from rich.text import Text
 
 from torchrepro.cli.results import Result
@@ -41,11 +43,18 @@ def run(
     context = like_the_last_run(context)
 
     def work(index: HistoryIndex) -> Result:
-        history = read_history(context, index, options.nights, jobs.category, cases.test)
+        with terminal.briefly() if terminal.is_screen else nullcontext():  # It names each job that it indexes.
+            history = read_history(context, index, options.nights, jobs.category, cases.test)
         page = write_site(history, output.output) if output.output else None
         document = history_document(history, listing.limit or _LISTED) if output.json else {}
         # All is read before anything is shown, as a damaged index makes this start again.
-        terminal.show(*_lines(history, listing.limit or _SHOWN, bool(cases.test)), *([f"Site: {page}"] if page else []))
+        for line in _lines(terminal, history, listing.limit or _SHOWN, bool(cases.test)):
+            terminal.show(line)
+        if page:
+            terminal.show(f"Site: {page}")
+        if not history.nights:
+            where, name = "on this host or in the registry", context.config.name
+            terminal.tell(f"No run of {name} stands for its commit, {where}. `torchrepro nightly` makes one.")
         for note in history.notes:
             terminal.warn(note)
         return Result(0, document | {"site": page and str(page)})
@@ -53,10 +62,10 @@ def run(
     return with_index(index_path(context), terminal, work)
 
 
-def _lines(history: History, limit: int, shows_all: bool) -> list[Text]:
+def _lines(terminal: Terminal, history: History, limit: int, shows_all: bool) -> list[Text]:
     nights, totals, name = history.nights, history.grid.totals, history.context.config.name
     if not nights:
-        return [Text(f"No run of {name} stands for its commit, on this host or in the registry. `nightly` makes one.")]
+        return []
     title = f"{name}: {plural(len(nights), 'night')}, from {_when(history, 0)} to {_when(history, -1)}"
     last = {category: styled(conclusion) for category, conclusion in nights[-1].conclusions.items()}
     endings = {category: Text("no record", "yellow") for category in history.grid.names} | last
@@ -75,7 +84,7 @@ def _lines(history: History, limit: int, shows_all: bool) -> list[Text]:
             marks = [_MARKS[status] for status in row.trend.row[::-1][: None if shows_all else _RECENT]]
             test = first_line(f"{row.id}{f' [{row.variant}]' if row.variant else ''}", 700)
             lines.append(Text.assemble("  ", *marks, f"  {row.category}  {test}"))
-            lines += [Text(f"      {remark}", "dim") for remark in _remarks(history, row)]
+            lines += [Text(terminal.wrapped(f"      {remark}"), "dim") for remark in _remarks(history, row)]
         if totals[kind] > len(rows):
             lines.append(Text(f"  and {totals[kind] - len(rows):,} more: raise --limit, or narrow with --test"))
     return lines

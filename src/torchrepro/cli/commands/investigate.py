@@ -14,11 +14,11 @@ from torchrepro.cli.terminal import Terminal
 from torchrepro.model.run import Run
 from torchrepro.options.investigation import BisectOptions, LookupOptions
 from torchrepro.options.workspace import ExitOptions, JobOptions
+from torchrepro.report.culprits import cost
 from torchrepro.report.digest import read_digest
 from torchrepro.report.markdown import digest_blocks
 from torchrepro.store.lookup import find_runs
 from torchrepro.util.errors import Conclusion, InfraError
-from torchrepro.util.units import plural
 from torchrepro.workspace.context import Context
 
 _NOTHING = "There is no new failed test to investigate."
@@ -51,12 +51,11 @@ def answer_night(
             terminal.warn(f"{record.category} ended in {record.conclusion} with no failed test, so it is left out.")
     for outcome in night.bisections:
         write_findings(context, outcome)
-        cost = f"{plural(outcome.budget.compiles, 'compile')} and {plural(outcome.budget.probes, 'test run')}"
-        terminal.say(f"This took {cost}. The evidence is in {outcome.run.path}")
+        terminal.say(f"\n{cost(outcome.budget.compiles, outcome.budget.probes)} The evidence is in {outcome.run.path}")
     code, problems = _trouble(night)
     for problem in problems:
         terminal.warn(problem)
-        terminal.workflow_command("warning", problem)
+        terminal.workflow_command("warning", terminal.spell(problem))
     return Result(code, _document(night, code, problems) | {"markdown": "".join(f"{block}\n\n" for block in blocks)})
 
 
@@ -71,7 +70,7 @@ def _trouble(night: NightResult) -> tuple[int, list[str]]:
         record = job.run.record
         problems += [f"A search in {record.category} ended in an error. {error.cause}" for error in job.errors]
         if job.push_error:
-            again = f"`investigate {record.id} --push` tries again."
+            again = f"`torchrepro investigate {record.id} --push` tries again."
             problems.append(f"The answers of {record.category} were not pushed. {job.push_error}\n{again}")
     return worst_code([*codes, *[InfraError.exit_code] * bool(problems)]), list(dict.fromkeys(problems))
 

@@ -49,9 +49,9 @@ def run(
         _show(terminal, entry)
     conclusion = worst(job.record.conclusion for job in runs)
     if not found:
-        terminal.show(f"No test failed, and the run ended in {conclusion}. --test shows the log of any test.")
+        terminal.tell(f"No test failed, and the run ended in {conclusion}. --test shows the log of any test.")
     if total > len(found):
-        terminal.show("", f"There are {total - len(found):,} more. Name one with --test, or raise --limit.")
+        terminal.show("", f"And {total - len(found):,} more. Name one with --test, or raise --limit.")
     return Result(0, {"conclusion": conclusion, "total": total, "logs": msgspec.to_builtins(found)})
 
 

@@ -10,7 +10,7 @@ from torchrepro.cli.issues import keep_issues
 from torchrepro.cli.jobs import try_to_publish
 from torchrepro.cli.rendered import show_markdown
 from torchrepro.cli.results import Result, worst_code
-from torchrepro.cli.summary import show_run
+from torchrepro.cli.summary import annotate, show_block, show_run, show_verdict
 from torchrepro.cli.terminal import Terminal
 from torchrepro.investigate.triage import triage_runs
 from torchrepro.model.run import Run
@@ -115,10 +115,18 @@ def _report(
     of_ci = [(run, triage) for run, triage in triaged if run.record.purpose == "ci"]
     report = Report(triaged, exits.allow_failures, read_digest(context, of_ci, lookup.run))
     for run in runs:
-        show_run(terminal, run)
-    show_markdown(terminal, digest_blocks(Digest(report.digest.blamed)))
+        if terminal.quiet:
+            show_block(terminal, run.record)
+            show_verdict(terminal, run.record)
+            annotate(terminal, run.record, exits.allow_failures and run.record.conclusion == Conclusion.FAILURE)
+        else:
+            show_run(terminal, run, with_steps=True)
+    if not terminal.quiet:
+        show_markdown(terminal, digest_blocks(Digest(report.digest.blamed)))
+    elif report.digest.counts:
+        terminal.show(f"The report names {' and '.join(report.digest.counts)}.")
     if report.doubts and report.conclusion == Conclusion.SUCCESS:
-        terminal.show(f"{report.verdict}.", style="yellow")
+        terminal.tell(f"{report.verdict}.", "yellow")
     if exits.fail_on_error and report.conclusion in (Conclusion.ERROR, Conclusion.RUNNING, Conclusion.CANCELLED):
         codes.append(InfraError.exit_code)
     doubts = {"doubts": report.doubts} if report.doubts else {}

@@ -1,14 +1,13 @@
 """The command repro."""
 
-import shlex
 from dataclasses import replace
 
 import msgspec
 from rich.text import Text
 
 from torchrepro.cli.results import Result, exit_code, worst_code
-from torchrepro.cli.summary import show_dry_run
-from torchrepro.cli.terminal import MARGIN, Terminal
+from torchrepro.cli.summary import caveat, show_dry_run, show_ending, show_notes
+from torchrepro.cli.terminal import Terminal
 from torchrepro.investigate.cases import tests_of_run
 from torchrepro.investigate.repro import Reproduction, reproduce
 from torchrepro.model.run import Run
@@ -18,6 +17,7 @@ from torchrepro.options.workspace import ExitOptions, JobOptions
 from torchrepro.util.errors import EXIT_CODES, Conclusion, worst
 from torchrepro.util.text import first_line
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.reproduce import line_of
 
 
 def run(
@@ -30,6 +30,7 @@ def run(
 ) -> Result:
     dry_run = context.options.dry_run
     chosen = tests_of_run(context, lookup.run, jobs.category, wanted)
+    terminal.hides_test_steps = not options.full  # The verdicts count the attempts.
     runs: list[Run] = []
     results: list[Reproduction] = []
     shells: list[list[str]] = []
@@ -43,15 +44,18 @@ def run(
         run, found = reproduce(context.for_run(original), original, cases, options)
         runs.append(run)
         results += found
-        shells += [_shell_line(context, original, lookup.run)] * len(found)
+        shells += [_shell_words(context, original, lookup.run)] * len(found)
         if run.record.conclusion == Conclusion.CANCELLED:
             break
     if not runs:
         ended = ", ".join(f"{run.record.category} ended in {run.record.conclusion}" for run, _ in chosen)
-        terminal.show(f"No test failed ({ended}), so there is nothing to repeat. --full runs every command.")
+        terminal.tell(f"No test failed ({ended}), so there is nothing to repeat. --full runs every command.")
         return Result(EXIT_CODES[Conclusion.SKIPPED], {"conclusion": Conclusion.SKIPPED, "results": [], "runs": []})
     for run in runs:
-        (show_dry_run if dry_run else _show_ending)(terminal, run)
+        if dry_run:
+            show_dry_run(terminal, run)
+        else:
+            _show_ending(terminal, run, options.full)
     for result, shell in zip(results, shells, strict=True):
         show_reproduction(
             terminal, result, edited=any(run.record.image.id not in {s.image for s in run.record.steps} for run in runs)
@@ -66,15 +70,15 @@ def run(
     return Result(worst_code([exit_code(run, ExitOptions(), dry_run) for run in runs]), document, tuple(runs))
 
 
-def _show_ending(terminal: Terminal, run: Run) -> None:
+def _show_ending(terminal: Terminal, run: Run, is_full: bool) -> None:
     record = run.record
-    terminal.show("", f"Record: {run.path}")
-    for note in (*record.notes, *(f"Not an exact replay. It differs in {line}" for line in record.differences)):
-        terminal.show(note, style="yellow")
-    if record.conclusion not in (Conclusion.SUCCESS, Conclusion.FAILURE):
-        terminal.show(f"{record.conclusion.upper()}: {record.reason}".replace("\n", f"\n  {MARGIN}"), style="yellow")
-    elif record.conclusion == Conclusion.FAILURE:
-        terminal.show(f"FAILURE: {record.reason}", style="red")
+    terminal.show()
+    show_notes(terminal, record)
+    terminal.show(f"Record: {run.path}")
+    if record.conclusion != Conclusion.SUCCESS and (is_full or record.conclusion != Conclusion.FAILURE):
+        show_ending(terminal, record, caveat(record), record.reason)
+    elif caveat(record):  # Each test's own verdict follows.
+        terminal.show(f"Results{caveat(record)}:", style="yellow")
 
 
 def show_reproduction(terminal: Terminal, result: Reproduction, edited: bool = False) -> None:
@@ -87,33 +91,31 @@ def show_reproduction(terminal: Terminal, result: Reproduction, edited: bool = F
         "passes with your edits" if passed and edited else result.verdict.replace("not-", "not ").replace("g-", "g ")
     )
     name = first_line(f"{result.test} [{result.variant}]" if result.variant else result.test, 500)
-    terminal.show(
-        Text.assemble(
-            (verdict, "bold green" if passed else "bold red"), f": {name} ({counts or 'skipped, or not found'})"
-        )
-    )
+    line = Text(terminal.wrapped(f"{verdict}: {name} ({counts or 'skipped, or not found'})"))
+    line.stylize("bold green" if passed else "bold red", 0, len(verdict))
+    terminal.show(line)
     if result.message:
-        terminal.show(f"  {MARGIN}{first_line(result.message)}")
+        terminal.quote(first_line(result.message), indent=2)
 
 
-def _shell_line(context: Context, run: Run, name: str | None) -> list[str]:
+def _shell_words(context: Context, run: Run, name: str | None) -> list[str]:
     """An id outlasts `last`, but finds only a run of this host or the registry."""
     where = run.record.id if run.is_own or name is None else name
-    options = replace(context.options, sha=None).repeated()
-    return ["torchrepro", "shell", where, "--category", run.record.category, *options]
+    options = replace(context.options, sha=None, timeout=None).repeated()  # A shell has no time limit.
+    return [where, "--category", run.record.category, *options]
 
 
 def _show_pollution(terminal: Terminal, result: Reproduction, shell: list[str]) -> None:
     for number, test in enumerate(result.polluted_by):
         terminal.show(f"  {'together with' if number else 'Polluted by'} {first_line(test, 500)}", style="bold")
     if result.note:
-        terminal.show(f"  {result.note}")
+        terminal.tell(f"  {result.note}")
     if result.command:
         is_external = result.test.startswith(EXTERNAL)
         terminal.show(
             f"  To see it, run this at the root of {'the suite' if is_external else 'a checkout'}:",
             f"    {result.command}",
             "  To get there in the image:",
-            f"    {shlex.join([*shell, '--test', result.test])}",
+            f"    {terminal.spell(line_of('shell', *shell, '--test', result.test))}",
             *([] if is_external else ["    cd .."]),
         )

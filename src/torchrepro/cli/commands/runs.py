@@ -3,10 +3,12 @@
 from typing import Any
 
 import msgspec
+from rich.text import Text
 
 from torchrepro.cli.results import Result
-from torchrepro.cli.summary import styled, table
-from torchrepro.cli.terminal import Terminal
+from torchrepro.cli.summary import fitted, styled, table
+from torchrepro.cli.terminal import Terminal, in_words
+from torchrepro.model.record import Record
 from torchrepro.model.run import Run
 from torchrepro.options.upkeep import UpkeepOptions
 from torchrepro.options.workspace import JobOptions
@@ -23,6 +25,7 @@ from torchrepro.util.errors import UsageError
 from torchrepro.workspace.context import Context
 
 DEFAULT_LIMIT = 20
+_HEADINGS = ("Run", "Started", "Platform", "Category", "Commit", "Conclusion", "Test cases")
 _SHOWN = ("id", "started", "platform", "category", "purpose", "sha", "conclusion", "reason", "counts")
 
 
@@ -37,15 +40,12 @@ def run(context: Context, terminal: Terminal, jobs: JobOptions, options: UpkeepO
             if more := len(runs) == (options.limit or DEFAULT_LIMIT):
                 break
             runs.append(run)
-    rows = table("Run", "Started", "Platform", "Category", "Commit", "Conclusion", "Test cases")
-    rows.columns[0].no_wrap = True  # So that an id can be copied.
-    for record in (run.record for run in runs):
-        when = f"{record.started.astimezone():%Y-%m-%d %H:%M}"
-        category = record.category + ("" if record.purpose == "ci" else f" ({record.purpose})")
-        counts = ", ".join(f"{n:,} {status}" for status, n in msgspec.structs.asdict(record.counts).items() if n)
-        rows.add_row(record.id, when, record.platform, category, record.sha[:12], styled(record.conclusion), counts)
     filters = " ".join([*context.options.words("platform"), *jobs.words("category")])
-    terminal.show(rows if runs else f"There are no runs in {home.runs}{f' with {filters}' if filters else ''}.")
+    if runs:
+        rows = [_row(run.record) for run in runs]
+        terminal.show(fitted(terminal, _HEADINGS, rows, spare=("Started", "Test cases", "Commit")))
+    else:
+        terminal.tell(f"There are no runs in {home.runs}{f' with {filters}' if filters else ''}.")
     if more:
         terminal.say("There are older runs: raise --limit.")
     for entry in unreadable:
@@ -62,6 +62,13 @@ def run(context: Context, terminal: Terminal, jobs: JobOptions, options: UpkeepO
             "more": more,
         },
     )
+
+
+def _row(record: Record) -> tuple[str | Text, ...]:
+    when = f"{record.started.astimezone():%Y-%m-%d %H:%M}"
+    category = record.category + ("" if record.purpose in ("ci", record.category) else f" ({record.purpose})")
+    conclusion, counts = styled(record.conclusion), in_words(record.counts)
+    return record.id, when, record.platform, category, record.sha[:12], conclusion, counts
 
 
 def _show_standing(terminal: Terminal, hud: Standing) -> None:

@@ -50,7 +50,9 @@ def run(context: Context, terminal: Terminal, jobs: JobOptions, options: PlanOpt
     plans = {}
     for category, selection in chosen.items():
         terminal.show(f"{category}: {plural(len(selection.tests), 'file')}", style="bold")
-        terminal.write("".join(f"  {_line(selection, test)}\n" for test in selection.tests))
+        terminal.write(
+            terminal.wrapped("".join(f"  {_line(selection, test)}\n" for test in selection.tests), hanging=4)
+        )
         if image.identity.id:
             plan = FreshJob(context, category, options, RunOptions()).store_plan(image, selection, shards[category])
             if context.options.push:

@@ -1,15 +1,18 @@
 """The command triage."""
 
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
 
 import msgspec
 from rich.text import Text
 
 from torchrepro.cli.results import Result
 from torchrepro.cli.summary import styled
-from torchrepro.cli.terminal import MARGIN, Terminal
-from torchrepro.investigate.findings import KINDS, Cause, Triage, TriagedTest
+from torchrepro.cli.terminal import Terminal
+from torchrepro.investigate.findings import KINDS, Triage, TriagedTest
 from torchrepro.investigate.triage import add_suspects, triage_runs
+from torchrepro.model.progress import job_title
 from torchrepro.options.investigation import LookupOptions
 from torchrepro.options.workspace import JobOptions
 from torchrepro.store.lookup import find_runs
@@ -17,8 +20,10 @@ from torchrepro.util.errors import UsageError, worst
 from torchrepro.util.text import first_line
 from torchrepro.util.units import plural
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.reproduce import advice
 
-_SHOWN = 20
+_SHOWN, _FILES_SHOWN = 20, 5
+T = TypeVar("T")
 
 
 def run(context: Context, terminal: Terminal, lookup: LookupOptions, jobs: JobOptions) -> Result:
@@ -28,16 +33,25 @@ def run(context: Context, terminal: Terminal, lookup: LookupOptions, jobs: JobOp
     found = [triage for _, triage in triaged if triage]
     if not found:
         record = runs[0].record
-        raise UsageError(f"Run {record.id} is a build, which ended in {record.conclusion}.", "`report` shows why.")
+        raise UsageError(
+            f"Run {record.id} is a build, which ended in {record.conclusion}.",
+            f"`{advice(context.options, 'report', lookup.run or record.id)}` shows why.",
+        )
     for number, triage in enumerate(found):
+        if number:
+            terminal.show()
         show_triage(terminal, triage, with_changes=all(triage.against_sha != t.against_sha for t in found[:number]))
     for job, ranked in triaged:
         if ranked:
             shown = len(ranked.notes)
-            add_suspects(context.for_run(job), ranked)
+            with terminal.pinning():
+                terminal.pin("Ranking the commits in between")
+                add_suspects(context.for_run(job), ranked)
             for note in ranked.notes[shown:]:
-                terminal.show(note, style="yellow")
-            _show_suspects(terminal, ranked)
+                terminal.tell(note, "yellow")
+    if found[1:] and any(triage.commits for triage in found):
+        terminal.show()
+    show_suspects(terminal, found)
     return Result(0, _document(found))
 
 
@@ -50,40 +64,51 @@ def _document(found: list[Triage]) -> dict[str, Any]:
 
 
 def show_triage(terminal: Terminal, triage: Triage, with_changes: bool = True) -> None:
-    against = f", against run {triage.against} at {triage.against_sha[:12]}" if triage.against_sha else ""
-    title = f"{triage.platform} {triage.category} at {triage.sha[:12]}: "
-    terminal.show("", Text.assemble((title, "bold"), styled(triage.conclusion), against))
+    title = f"{job_title(triage.platform, triage.category, triage.sha)}: "
+    terminal.show(Text.assemble((title, "bold"), styled(triage.conclusion)))
+    if triage.against_sha:
+        terminal.show(f"Compared with run {triage.against}, at {triage.against_sha[:12]}", style="dim")
     for note in triage.notes:
-        terminal.show(note, style="yellow")
-    for kind, heading in KINDS.items():
-        _show_list(
-            terminal, heading, [_line(finding, kind) for finding in getattr(triage, kind)[:_SHOWN]], triage.totals[kind]
-        )
-    if triage.against and not any(triage.totals.values()):
-        terminal.show("No test changed its result.")
-    causes = [_cause_line(cause) for cause in triage.causes]
-    _show_list(terminal, "Failures by cause", causes[:_SHOWN], len(causes))
+        terminal.tell(note, "yellow")
+    show_tests(terminal, triage)
     if with_changes:
-        commits = [f"{commit.sha[:12]} {first_line(commit.subject, 100)}" for commit in triage.commits]
-        _show_list(terminal, "Commits in between", commits[:60], len(commits))
         if triage.toolchain_changed:
             terminal.show("The toolchain image changed.", style="yellow")
         packages = [first_line(f"{p.name}: {p.before or 'absent'} -> {p.after or 'absent'}") for p in triage.packages]
-        _show_list(terminal, "Packages that changed", packages[:60], len(packages))
-    _show_suspects(terminal, triage)
+        for line in _listed(terminal, "Packages that changed", packages[:60], len(packages)):
+            terminal.show(f"  {line}")
 
 
-def _show_suspects(terminal: Terminal, triage: Triage) -> None:
-    subjects = {commit.sha: first_line(commit.subject, 100) for commit in triage.commits}
-    by_file = {finding.id.partition("::")[0]: finding.suspects for finding in triage.new if finding.suspects}
-    for file, suspects in list(by_file.items())[:5]:
-        terminal.show(f"Commits that fit {first_line(file)} best (a guess, for bisect to check):", style="bold")
-        terminal.show(*(f"  {commit[:12]} {subjects[commit]}" for commit in suspects))
+def show_tests(terminal: Terminal, triage: Triage) -> None:
+    """A cause that is one test's alone stands under that test."""
+    shared = [cause for cause in triage.causes if len(cause.tests) > 1]
+    own = {cause.tests[0]: cause.message for cause in triage.causes if len(cause.tests) == 1}
+    for kind, heading in KINDS.items():
+        for finding in _listed(terminal, heading, getattr(triage, kind)[:_SHOWN], triage.totals[kind]):
+            terminal.show(f"  {_line(finding, kind)}")
+            if message := first_line(own.pop(finding.id, "")):
+                terminal.quote(message, indent=4)
+    if triage.against and not any(triage.totals.values()):
+        terminal.show("No test changed its result.")
+    for cause in _listed(terminal, "Causes that tests share", shared[:_SHOWN], len(shared)):
+        terminal.show(f"  {plural(len(cause.tests), 'test')}{f', {first_line(cause.where)}' if cause.where else ''}")
+        terminal.quote(first_line(cause.message), indent=4)
 
 
-def _cause_line(cause: Cause) -> str:
-    where = f", {first_line(cause.where)}" if cause.where else ""
-    return f"{plural(len(cause.tests), 'test')}{where} {MARGIN}{first_line(cause.message)}"
+def show_suspects(terminal: Terminal, triages: Sequence[Triage]) -> None:
+    """Of all the jobs together, since they usually have the same commits in between."""
+    subjects = {commit.sha: first_line(commit.subject, 100) for triage in triages for commit in triage.commits}
+    by_file = {f.id.partition("::")[0]: f.suspects for triage in triages for f in triage.new if f.suspects}
+    files_of = defaultdict(list)
+    for file, suspects in by_file.items():
+        files_of[tuple(suspects)].append(first_line(file))
+    shown = list(files_of.items())[:_FILES_SHOWN]
+    for commits, (file, *others) in shown:
+        more = f" and {plural(len(others), 'more file')}" if others else ""
+        terminal.tell(f"Suspects for {file}{more} (a guess, for bisect to check):", "bold")
+        terminal.show(*(f"  {commit[:12]} {subjects[commit]}" for commit in commits))
+    if rest := len(subjects.keys() - {commit for commits, _ in shown for commit in commits}):
+        terminal.show(f"{'Other commits' if shown else 'Commits'} in between: {rest:,} (--json lists them)")
 
 
 def _line(finding: TriagedTest, kind: str) -> str:
@@ -95,9 +120,10 @@ def _line(finding: TriagedTest, kind: str) -> str:
     return first_line(f"{finding.id}{variant}{known}{' (not run before)' if is_first_run else ''}", 700)
 
 
-def _show_list(terminal: Terminal, heading: str, lines: list[str], total: int) -> None:
-    if lines:
+def _listed(terminal: Terminal, heading: str, items: Sequence[T], total: int) -> Iterator[T]:
+    """Puts a heading above the items, and below them how many are left out."""
+    if items:
         terminal.show(f"{heading}: {total:,}", style="bold")
-        terminal.show(*(f"  {line}" for line in lines))
-    if total > len(lines):
-        terminal.show(f"  and {total - len(lines):,} more")
+    yield from items
+    if total > len(items):
+        terminal.show(f"  and {total - len(items):,} more")

@@ -172,7 +172,7 @@ async function describeTest(row, night) {
   for (const job of "fk".includes(status) ? jobs.filter((job) => job.file) : []) {
     const [message, details] = (await load(job.file))[row.number] ?? [];
     if (message === undefined) continue;
-    const command = `torchrepro repro ${job.run} ${data.options} --test ${quoted(row.id)}`;
+    const command = `${data.program} repro ${job.run} ${data.options} --test ${quoted(row.id)}`;
     // The traceback is last, as it can push all that follows out of sight.
     const blocks = Object.entries({ message, command, details }).map(([className, text]) => text && element("pre", { className }, text.trimEnd()));
     return [...parts, describeJob(job), ...blocks];
