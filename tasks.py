@@ -22,7 +22,7 @@ from torchrepro.cli.main import main
 
 # invoke's parser has no optional positionals, and exits 1 on a usage error or Ctrl-C. So ours takes the whole line.
 line = [word for word in sys.argv[1:] if not word.startswith("--search-root=")]  # scripts/invoke adds that.
-if line and line[0] in COMMANDS:
+if line and line[0] in (*COMMANDS, "--completion"):
     raise SystemExit(main(line))
 
 

@@ -176,7 +176,7 @@ def _parse(requests: Sequence[_Request], cwd: Path) -> Iterator[tuple[_Request, 
         if "untrusted" in before and "untrusted" in names:  # It goes with the commit.
             words.append("--untrusted")
         words += [*_take("--category", request.words)[1], *request.posargs]
-        arguments = dict(parse_options(program, "", names, words, cwd, required))
+        arguments = dict(parse_options(program, request.command, names, words, cwd, required))
         if request.posargs == posargs_before and "platform" in before and not request.platform:
             arguments["platform"] = before["platform"]  # A session that names no cell follows the one before it.
         before, posargs_before = arguments | request.fixed, request.posargs

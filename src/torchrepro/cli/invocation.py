@@ -4,6 +4,7 @@ import json
 import sys
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from inspect import get_annotations
 from itertools import takewhile
@@ -21,11 +22,11 @@ from torchrepro.model.record import DueJob
 from torchrepro.options.workspace import ExitOptions, JobOptions, OutputOptions, WorkspaceOptions
 from torchrepro.store.due import drop_pending, write_pending
 from torchrepro.store.runs import Query, RunStore
-from torchrepro.util.errors import Conclusion, UsageError
+from torchrepro.util.errors import Conclusion, TorchreproError, UsageError
 from torchrepro.util.signals import shielded
 from torchrepro.util.text import shorten
 from torchrepro.workspace.context import Context
-from torchrepro.workspace.reproduce import SANITY
+from torchrepro.workspace.reproduce import SANITY, spelled_out
 from torchrepro.workspace.workspace import Workspace
 
 _PLANNING_COMMANDS = ("build", "select", "nightly")
@@ -101,7 +102,12 @@ class Invocation:
         command = import_module(f"torchrepro.cli.commands.{name}").run
         groups = get_annotations(command).items()
         options = {key: group.of(arguments) for key, group in groups if key not in ("context", "terminal", "return")}
-        self.results.append(command(context, self.terminal, **options))
+        self.terminal.spell = partial(spelled_out, options=context.options, cwd=self.cwd)
+        try:
+            self.results.append(command(context, self.terminal, **options))
+        except TorchreproError as error:
+            error.args = (self.terminal.spell(str(error)),)
+            raise
         self._has_planned |= name in _PLANNING_COMMANDS
         return self.results[-1].exit_code
 

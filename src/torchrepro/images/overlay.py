@@ -21,6 +21,7 @@ from torchrepro.util.errors import UsageError
 from torchrepro.util.state import folder_size
 from torchrepro.util.units import plural
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.reproduce import how_to_compile
 
 Changes = Mapping[str, bytes | None]  # A path in the checkout, and its content. None deletes it.
 _OVERLAY = Script("overlay.py", failure="Cannot lay files over the image {image}")
@@ -59,7 +60,7 @@ def overlay(
     return context.engine.snapshot(placement, {**base.labels, KIND_LABEL: "overlay", **(labels or {})}, 2 * size)
 
 
-def with_sources(context: Context, tested: ImageUnderTest) -> ImageUnderTest:
+def with_sources(context: Context, tested: ImageUnderTest, category: str | None = None) -> ImageUnderTest:
     """Apply --src. The overlay lasts as long as this process."""
     source = context.options.src
     if source is None:
@@ -69,10 +70,8 @@ def with_sources(context: Context, tested: ImageUnderTest) -> ImageUnderTest:
     edits = context.workspace.find_edits(source, in_image)
     notes = [f"--src laid {plural(len(edits.python), 'edited file')} over the image: {_some(tuple(edits.python))}"]
     if edits.native:
-        notes.append(
-            f"These edits need a compile, and were not applied: {_some(edits.native)}. "
-            f"Commit them, and use `test --build --upstream {source} --sha HEAD`."
-        )
+        fix = how_to_compile(replace(context.options, platform=context.config.name), category)
+        notes.append(f"These edits need a compile, and were not applied: {_some(edits.native)}. {fix}")
     for note in notes:
         context.progress.warn(note)
     provenance = tested.provenance.joined(Provenance(edited=tuple(edits.python) or edits.native))
