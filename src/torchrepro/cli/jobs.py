@@ -59,7 +59,8 @@ def try_to_publish(context: Context, terminal: Terminal, run: Run) -> int:
     try:
         RunStore(context).publish(run)
     except InfraError as error:
-        terminal.warn(f"Run {run.record.id} was not pushed. {error}\n`report {run.record.id} --push` tries again.")
+        again = f"`torchrepro report {run.record.id} --push` tries again."
+        terminal.warn(f"Run {run.record.id} was not pushed. {error}\n{again}")
         return error.exit_code
     return 0
 

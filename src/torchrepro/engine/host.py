@@ -181,7 +181,7 @@ class HostEngine(Engine):
         """Lay out the step's folder. Returns its command, whole environment and working folder."""
         image = self._stored(step.image)
         if image is None:
-            raise InfraError(f"The host engine has no image {step.image}.", "Run `build` with --engine host.")
+            raise InfraError(f"The host engine has no image {step.image}.", "Run `torchrepro build --engine host`.")
         root = self._root(placement.name)
         layers = [self._root(layer) for layer in image.layers]
         self._layers[placement.name] = [placement.name, *image.layers]

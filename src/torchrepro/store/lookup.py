@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -27,7 +26,7 @@ from torchrepro.util.web import is_url
 from torchrepro.workspace.actions import is_workflow_group
 from torchrepro.workspace.commit import resolve
 from torchrepro.workspace.context import Context
-from torchrepro.workspace.reproduce import reproduce_line
+from torchrepro.workspace.reproduce import line_of, reproduce_line
 
 _GREEN = (Conclusion.SUCCESS, Conclusion.SKIPPED)
 _FORMS = (
@@ -59,8 +58,9 @@ def _command_for(options: WorkspaceOptions, job: Run, name: str) -> str:
     where = WorkspaceOptions(
         platform=record.platform, sha=sha, registry=options.registry, config_dir=options.config_dir
     )
+    where = replace(where, on=options.on, send_secret=options.send_secret)
     if record.is_build:
-        return shlex.join(["torchrepro", "build", *where.words()])
+        return line_of("build", *where.words())
     where = replace(where, suite=record.suite)
     if any(step.started for step in record.steps):
         # A name of a version can come to mean another run.

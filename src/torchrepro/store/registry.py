@@ -123,7 +123,12 @@ def _push(context: Context, run: Run, tag: str) -> None:
         record.image = replace(record.image, digest=_push_image(context, record), repository=registry.repository)
     if record.image.id and not record.is_build and record.purpose == "ci":
         where = WorkspaceOptions(
-            platform=record.platform, suite=record.suite, sha=record.sha, registry=registry.repository
+            platform=record.platform,
+            suite=record.suite,
+            sha=record.sha,
+            registry=registry.repository,
+            on=context.options.on,
+            send_secret=context.options.send_secret,
         )
         record.reproduce = reproduce_line(record.category, where, RunOptions(replay=record.id))
     run.save()

@@ -51,7 +51,7 @@ def _run_fresh(job: FreshJob) -> Run:
             image = with_layer(context, image, job.options.layer)
         except InfraError as error:
             return _never_started(job, image, error)
-        image = with_sources(context, image)
+        image = with_sources(context, image, job.category)
     if context.options.push:
         context.registry_to_push_to()
         check_publishable(image.sha, context.options.src is not None)
@@ -77,7 +77,7 @@ def prepare_replay(context: Context, run: Run) -> tuple[Plan, ImageUnderTest]:
         provenance = Provenance(sha_asserted=record.sha_asserted, image_supplied=run.provenance.image_supplied)
         image = ImageUnderTest(record.image, record.sha, provenance=provenance)
         return replay.on_image(plan, context.options.image or record.image.id or "IMAGE"), image
-    image = with_sources(context, recorded_image_under_test(context, run))
+    image = with_sources(context, recorded_image_under_test(context, run), record.category)
     return replay.on_image(plan, image.runnable), image
 
 

@@ -41,7 +41,9 @@ def part_of(plan: Plan, shard: tuple[int, int]) -> Plan:
     """Every shard with a test counts its own GPUs."""
     tests = [step for step in plan.steps if step.kind == "tests"]
     if len(plan.estimates) != len(tests):
-        raise UsageError("That plan has no estimates, so it cannot be sharded.", "Make a new one with `select`.")
+        raise UsageError(
+            "That plan has no estimates, so it cannot be sharded.", "Make a new one with `torchrepro select`."
+        )
     chosen = {
         step.name for step, at in zip(tests, balance(plan.estimates, shard[1]), strict=True) if at == shard[0] - 1
     }
@@ -57,7 +59,9 @@ def plan_to_follow(context: Context, category: str, options: PlanOptions, how: R
     plans = dataclasses.replace(Query.of_job(context.config, category), purpose="plan")
     if how.plan:
         if not (found := _newest(context, dataclasses.replace(plans, id=how.plan))):
-            raise UsageError(f"There is no {category} plan {how.plan}.", "`select --push` makes and stores one.")
+            raise UsageError(
+                f"There is no {category} plan {how.plan}.", "`torchrepro select --push` makes and stores one."
+            )
         return found
     found = _newest(context, dataclasses.replace(plans, sha=requested_commit(context)))
     return found if found and (options.tier is None or tier_of(context, options) == found.record.tier) else None

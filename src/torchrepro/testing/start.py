@@ -49,6 +49,7 @@ def note_differences(recorder: Recorder, replayed: Record) -> None:
     if context.options.timeout:
         record.differences.append(f"timeout: {context.options.timeout} s here")
     for line in record.differences:
-        context.progress.warn(f"This differs from run {replayed.id} in {line}")
+        if not line.startswith("edits: this run"):  # --src has just named them.
+            context.progress.warn(f"This differs from run {replayed.id} in {line}")
     if not record.differences:
         context.progress.say(f"This host matches that of run {replayed.id} in all that the record holds.")

@@ -45,12 +45,10 @@ def run(
         asked = with_request(context, "nightly", categories, *groups, options)
         runs = build_then_test(asked, categories, building, options, replace(how, build=True))
     result = show_runs(context, terminal, runs, exits)
-    if not context.options.dry_run:
-        rows = table("Job", "Conclusion", "Test cases", "Run")
+    if len(result.runs) > 2 and not context.options.dry_run:  # A build and one category need no overview.
+        rows = table("Job", "Conclusion", "Run")
         for record in (ended.record for ended in result.runs):
-            rows.add_row(
-                record.category, styled(record.conclusion), "" if record.is_build else str(record.counts), record.id
-            )
+            rows.add_row(record.category, styled(record.conclusion), record.id)
         terminal.show("", rows)
     night = Result(result.exit_code, several(result.runs), result.runs)
     is_cancelled = night.exit_code > 128
