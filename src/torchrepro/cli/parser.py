@@ -2,12 +2,13 @@
 
 import argparse
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 from torchrepro import __version__
 from torchrepro.cli.commands import COMMANDS, OPTIONS
+from torchrepro.cli.help import as_typed, examples_of, overview, title_of, titles, usage
 from torchrepro.model.variables import by_name, split_variables
 from torchrepro.options.declaration import Option, Parse, flag
 from torchrepro.options.testing import DeltaOptions
@@ -33,10 +34,20 @@ def _checked(option: Option) -> Parse:
     return check
 
 
-def _parser(program: str, description: str, names: Iterable[str], required: Sequence[str]) -> _Parser:
-    parser = _Parser(program, description=description, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+def _parser(program: str, command: str, names: Sequence[str], required: Sequence[str]) -> _Parser:
+    parser = _Parser(
+        program,
+        usage(names, required),
+        COMMANDS[command].help,
+        examples_of(command, program, names),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        argument_default=argparse.SUPPRESS,
+        add_help=False,
+        allow_abbrev=False,
+    )
+    sections = {title: parser.add_argument_group(title) for title in titles(names)}
     for name in dict.fromkeys(names):
-        option = OPTIONS[name]
+        option, section = OPTIONS[name], sections[title_of(name)]
         help_text = option.help.replace("%", "%%")
         settings: dict[str, Any] = {"action": "store_true"}
         if option.metavar:
@@ -48,26 +59,30 @@ def _parser(program: str, description: str, names: Iterable[str], required: Sequ
         if option.repeats:
             settings |= {"action": "append"}
         if option.positional:
-            parser.add_argument(name, help=help_text, nargs=None if name in required else "?", default=None, **settings)
+            nargs = None if name in required else "?"
+            section.add_argument(name, help=help_text, nargs=nargs, default=None, **settings)
         else:
             flags = [*filter(None, [option.short]), flag(name)]
-            parser.add_argument(*flags, help=help_text, required=name in required, **settings)
+            section.add_argument(*flags, help=help_text, required=name in required, **settings)
+    sections[title_of("json")].add_argument("-h", "--help", action="help", help="show this page")
     return parser
 
 
 def parse_options(
-    program: str, description: str, names: Sequence[str], argv: Sequence[str], cwd: Path, required: Sequence[str] = ()
+    program: str, command: str, names: Sequence[str], argv: Sequence[str], cwd: Path, required: Sequence[str] = ()
 ) -> Arguments:
+    """`program` is what the user typed before them, and `command` says whose help to show."""
     if any(word.partition("=")[0] == "--resume" for word in argv):
         required = ()  # The run knows its category.
-    given, extra = _parser(program, description, names, required).parse_known_args(argv)
+    typed = as_typed(program, cwd)
+    given, extra = _parser(typed, command, names, required).parse_known_args(argv)
     if extra:
         import difflib
 
         word = extra[0].partition("=")[0]
         nearest = difflib.get_close_matches(word, [flag(n) for n in names if not OPTIONS[n].positional], n=1)
         guess = f"Did you mean {nearest[0]}? " if nearest else ""
-        raise UsageError(f"'{word}' is not an option of `{program}`.", f"{guess}`{program} --help` lists them.")
+        raise UsageError(f"'{word}' is not an option of `{program}`.", f"{guess}`{typed} --help` lists them.")
     chosen = _with_pasted_variables({name: value for name, value in vars(given).items() if value is not None})
     unset = [name for name in names if OPTIONS[name].from_environment and name not in chosen]
     defaults = {name: _from_environment(name) for name in unset}
@@ -125,20 +140,15 @@ def _settled(value: Any, cwd: Path) -> Any:
 
 
 def parse_command(argv: Sequence[str], cwd: Path) -> tuple[str, Arguments]:
+    if "_ARGCOMPLETE" in os.environ or argv[:1] == ["--completion"]:
+        from torchrepro.cli.completion import complete
+
+        complete(lambda name: _parser(name, name, COMMANDS[name].options, ()), cwd)
     if not argv or argv[0] in ("-h", "--help", "--version"):
-        print(f"torchrepro {__version__}" if "--version" in argv else _overview())
+        print(f"torchrepro {__version__}" if "--version" in argv else overview(as_typed("torchrepro", cwd)))
         raise SystemExit(0 if argv else UsageError.exit_code)
     name, *rest = argv
     if name not in COMMANDS:
         raise UsageError(f"There is no command '{name}'.", suggest(name, COMMANDS))
     command = COMMANDS[name]
-    return name, parse_options(f"torchrepro {name}", command.help, command.options, rest, cwd, command.required)
-
-
-def _overview() -> str:
-    commands = "\n".join(f"  {name:<9} {command.help}" for name, command in COMMANDS.items())
-    return (
-        "usage: torchrepro COMMAND [OPTIONS]\n\n"
-        "Build and test PyTorch commits exactly as the nightly CI does.\n\n"
-        f"{commands}\n\n`torchrepro COMMAND --help` lists a command's options."
-    )
+    return name, parse_options(f"torchrepro {name}", name, command.options, rest, cwd, command.required)
