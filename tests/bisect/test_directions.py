@@ -9,7 +9,7 @@ SKIP = "raise unittest.SkipTest('not today')"
 
 
 def run_as_printed(host, line):
-    assert line.strip().startswith("torchrepro bisect ")
+    assert "scripts/invoke bisect " in line
     return host.machine.call(*TORCHREPRO, *shlex.split(line)[1:], "--json")
 
 

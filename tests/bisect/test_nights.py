@@ -148,7 +148,7 @@ def test_what_the_time_leaves_goes_on_the_next_night_and_an_answer_lasts_while_t
     nights.run(runner)
     assert runner.inspect("triage")["new"] == []
     summary = Path(runner.inspect("report")["markdown"]).read_text()
-    line = next(line for line in summary.splitlines() if line.startswith("torchrepro bisect") and "test_d" in line)
+    line = next(line for line in summary.splitlines() if line.startswith("scripts/invoke bisect") and "test_d" in line)
     assert verdicts(runner.call(*TORCHREPRO, *shlex.split(line)[1:], "--json").json) == {"d": ("culprit", [d])}
     second = runner.inspect("investigate")
     assert verdicts(second) == {"a1": ("culprit", [a]), "a2": ("culprit", [a]), "d": ("culprit", [d])}

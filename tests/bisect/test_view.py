@@ -1,20 +1,17 @@
 """What a bisection shows while it runs, and what it gives to paste."""
 
-import os
-import pty
+import re
 import shlex
-import subprocess
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
-from knobs import knob, other_native, other_python, python
+from knobs import before_build, knob, native, other_native, other_python, python
 from lab import TORCHREPRO
+from screen import left_on_the_screen, on_a_terminal, sent_to_a_terminal
 from torchrepro.bisect.answers import Finding
 from torchrepro.bisect.view import bar
 from torchrepro.report.culprits import findings_blocks, portable
-from torchrepro.util.text import printable
 
 
 @pytest.mark.parametrize(
@@ -46,34 +43,21 @@ def test_the_markdown_has_no_folder_of_this_host_and_a_note_stays_text():
     assert blocks[-2:] == ["```text\ntorchrepro test --sha 1234 -i test_nn\n```", "This took 2 test runs."]
     assert portable("torchrepro test --image localhost/mine:1 -i test_nn") == ""
     remote = "torchrepro test --image quay.io/a/b:1 --registry quay.io/a/b"
-    assert portable(remote) == remote
-
-
-def on_a_terminal(machine, argv):
-    ours, theirs = pty.openpty()
-    env = machine.env | {"TERM": "xterm-256color", "COLUMNS": "100"}
-    with subprocess.Popen(list(map(str, argv)), env=env, stdin=subprocess.DEVNULL, stdout=theirs, stderr=theirs) as job:
-        os.close(theirs)
-        output = b""
-        with suppress(OSError):  # That is how a terminal ends.
-            while chunk := os.read(ours, 2**16):
-                output += chunk
-    os.close(ours)
-    assert job.returncode == 0, output
-    return printable(output.decode())
+    assert portable(remote) == portable(f"{remote} --on gpubox --send-secret HF_TOKEN") == remote
 
 
 def test_a_terminal_gets_the_search_live_and_the_answer_rendered(host):
     machine = host.machine
     commits = host.history(other_native(), other_python(), python("a"), other_python(), other_native())
     arguments = host.arguments(commits, knob("a"), "--no-confirm", "--env=PYTORCH_MODE=a b", "--env=MY_TOKEN=hunter2")
-    shown = on_a_terminal(machine, [*TORCHREPRO, "bisect", *machine.options, *arguments])
+    shown = on_a_terminal(machine, [*TORCHREPRO, "bisect", *machine.options, *arguments], columns=200)
     assert f"Trying {commits[-1][:12]}, its own image" in shown
     assert f"[..#..] 1 left, {commits[3][:12]}: it was" in shown
     assert f"Suspect for {knob('a')}" in shown
     assert [mark for mark in ("warning", "###", "```", "|---") if mark in shown.partition("Suspect for")[2]] == []
 
-    assert "--engine host" in shown.partition("with this host's options")[2]
+    assert "--engine host" in shown.partition("Or in its image")[2]
+    assert shown.count("scripts/nox") == 1
 
     run = max(machine.home.glob("runs/*/bisect.md")).parent
     markdown = (run / "bisect.md").read_text()
@@ -82,6 +66,22 @@ def test_a_terminal_gets_the_search_live_and_the_answer_rendered(host):
     unwanted = (str(machine.path.parent), "--build", "compile", "hunter2")
     assert [word for word in unwanted if word in markdown] == []
     assert commits[3][:12] in (run / "bisect.html").read_text()
+
+
+def test_a_compile_has_its_bar_below_the_search(host, tmp_path):
+    seen = tmp_path / "seen"  # The compile goes on until the test has seen the bar.
+    ninja = before_build(f"echo '[3/4] Building'; for _ in $(seq 600); do [ -e {seen} ] || sleep 0.1; done")
+    commits = host.history(ninja, native("a"), other_native())[1:]
+    seen.touch()
+    host.build(commits[0]), host.build(commits[-1])
+    seen.unlink()
+    sent = sent_to_a_terminal(
+        host.machine,
+        [*TORCHREPRO, "bisect", *host.machine.options, *host.arguments(commits, knob("a"))],
+        watch=lambda shown: re.search(r"Trying .*\n  compile \[#+\.+\] 3/4", shown) and seen.touch(),
+    )
+    assert seen.exists()
+    assert [line for line in left_on_the_screen(sent) if "3/4" in line or "Trying" in line] == []
 
 
 def test_the_line_to_see_it_again_takes_no_compile_and_fails(host):

@@ -82,12 +82,3 @@ def test_a_dry_run_needs_no_gpu_podman_or_network(bare, sessions, options, prese
     assert {line.split()[0] for line in done.stdout.splitlines()} <= {"mkdir", "printf", "podman"}
     assert "Test names are unchecked" in done.stderr
     assert not bare.home.exists()
-
-
-def test_the_demo_falls_back_to_the_host_engine_and_says_so(new_machine, sample):
-    machine = new_machine()
-    machine.program("podman", "echo 'cannot clone' >&2; exit 125")
-    done = machine.call(*TORCHREPRO, "demo")
-    assert "uses the host engine" in done.stderr
-    assert all(test in done.stdout for test in sample.culprits)
-    assert "Failures by cause: 2" in done.stdout

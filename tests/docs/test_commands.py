@@ -17,7 +17,7 @@ EXIT_CODES = {
     r"-t gpu -- --sha abc123$": 1,
     r"tests-sgpu-rtx": 1,
     r"invoke repro (?!.*--src)": 1,  # The checkout has the fix.
-    r"^scripts/|^token=\$\(curl |^jq |^export ": 0,
+    r"^scripts/|^token=\$\(curl |^jq |^export |^eval ": 0,
 }
 # For where the exit code says too little.
 OUTPUTS = {r"-s demo": "The demo uses podman.", r"tests-sgpu -- .*--sha abc123$": "Replaying run"}

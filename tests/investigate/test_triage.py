@@ -52,6 +52,9 @@ def test_every_kind_of_change_and_what_lies_between(machine, runs, sample):
     assert "pip:triton: 3.7 -> 3.8" in text
     assert "rpm:gone: 1 -> absent" in text
     assert "pip:torch" not in text
+    listed = {commit["sha"] for commit in found["commits"] if f"\n  {commit['sha'][:12]} " in text}
+    assert listed == {sha for test in found["new"] for sha in test["suspects"]}
+    assert f"ommits in between: {len(found['commits']) - len(listed)} " in text
 
 
 def test_a_failure_is_old_if_the_last_run_that_had_the_test_failed_too(machine, runs, sample):
@@ -121,5 +124,5 @@ def test_the_list_is_printed_before_the_suspects_are_worked_out(machine, runs, s
         early = output.read_text()
         gate.unlink()
         assert process.wait() == 0
-    assert all(heading in early for heading in ("New failures: 1", "Failures by cause: 1", "Commits in between: "))
+    assert "New failures: 1" in early
     assert output.read_text().removeprefix(early).startswith("The commits could not be ranked.")

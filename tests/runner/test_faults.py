@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from lab import NOX, TORCHREPRO, failed_ids, outcomes, wait_for
+from lab import NOX, ROOT, TORCHREPRO, failed_ids, outcomes, wait_for
 
 
 def hanging(machine, face=(*TORCHREPRO, "test", "--category", "cpu")):
@@ -44,7 +44,7 @@ def test_printed_text_cannot_pass_a_test_or_pose_as_ours(awkward):
     assert not [line for line in lines if line.strip().startswith("::error")]
     assert "\x1b" not in done.output
     assert "truly [red]broken" in lines[-3]
-    assert lines[-1].strip() == record["reproduce"]
+    assert lines[-1].strip() == f"{ROOT}/{record['reproduce']}"
 
 
 def test_workflow_commands_are_off_while_a_test_prints(awkward):

@@ -92,7 +92,7 @@ def test_the_full_tier_sorts_every_accepted_test(machine):
 def test_a_missing_image_says_how_to_build_it_and_builds_nothing(new_machine, upstream):
     sha = upstream.commit()
     done = new_machine(upstream.path).run("test", "--category=cpu", "--sha", sha, code=2)
-    assert f"torchrepro build --sha {sha}" in done.stderr
+    assert f"scripts/invoke build --sha {sha}" in done.stderr
 
 
 def test_an_image_of_another_commit_is_refused(machine, sample):

@@ -1,0 +1,106 @@
+"""Every example of --help, and every command that a message advises, can be pasted."""
+
+import ast
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from lab import NOX, ROOT, TORCHREPRO, Upstream
+from screen import left_on_the_screen, sent_to_a_terminal
+from torchrepro.cli.commands import COMMANDS
+from torchrepro.cli.parser import parse_command
+from torchrepro.options.workspace import WorkspaceOptions
+from torchrepro.workspace.reproduce import CARRIED, how_to_compile, spelled_out
+
+PLACE = {"platform": "rocm", "upstream": "/my repo", "registry": "none", "engine": "host", "config_dir": Path("/c")}
+HOST = {"on": "gpubox", "send_secret": ("HF_TOKEN",)}
+
+
+def parsed(line):
+    return parse_command(shlex.split(line)[1:], ROOT)
+
+
+def examples(page):
+    return re.findall(r"^  (?!#)(.*)", page.partition("\nExamples:\n")[2], re.MULTILINE)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_has_each_option_in_a_group_and_ends_with_examples_that_parse(command, capsys):
+    with pytest.raises(SystemExit):
+        parse_command([command, "--help"], ROOT)
+    page = capsys.readouterr().out
+    assert "options:" not in page
+    assert {parsed(line)[0] for line in examples(page)} == {command}
+
+
+def test_a_sessions_examples_are_its_own(machine):
+    lines = examples(machine.call(*NOX, "-s", "tests-sgpu", "--", "--help").stdout)
+    start = "nox -s tests-sgpu --"
+    assert {(line.startswith(start), "--category" in line) for line in lines} == {(True, False)}
+    assert "gpubox" in [parsed(line.replace(start, "torchrepro test --category sgpu"))[1].get("on") for line in lines]
+
+
+@pytest.mark.parametrize("words", [("invoke", "gc"), ("nox", "-s", "gc", "--")])
+def test_a_script_names_itself_as_it_can_be_called_from_here(machine, words):
+    script = ROOT / "scripts" / words[0]
+    advised = re.search(r"`([^`]*)` lists them", machine.call(script, *words[1:], "--nope", code=2).stderr)[1]
+    assert {line.split()[0] for line in examples(machine.call("sh", "-c", advised).stdout)} == {str(script)}
+
+
+def test_help_imports_nothing_heavy(machine):
+    imports = machine.call(TORCHREPRO[0], "-X", "importtime", *TORCHREPRO[1:], "test", "--help").stderr
+    assert re.findall(r" (argcomplete|rich|yaml|requests|torchrepro.cli.completion)$", imports, re.MULTILINE) == []
+
+
+def named_in_messages():
+    """A value that a message fills in becomes 1."""
+    for path in (ROOT / "src/torchrepro").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Constant | ast.JoinedStr):
+                parts = getattr(node, "values", [node])
+                text = "".join(str(part.value) if isinstance(part, ast.Constant) else "1" for part in parts)
+                yield from re.findall(r"`torchrepro [a-z][^`]*`", text)
+
+
+@pytest.mark.parametrize("given", [PLACE, PLACE | HOST])
+def test_a_command_in_a_message_gets_the_options_that_it_takes(given):
+    named = {*named_in_messages(), *(f"`torchrepro {command}`" for command in CARRIED.keys() - {"test"})}
+    assert "`torchrepro report 1 --push`" in named
+    for message in named:
+        line = spelled_out(message, WorkspaceOptions(**given), ROOT).strip("`")
+        command, arguments = parsed(line)
+        taken = ["on"] if command == "runs" else COMMANDS[command].options  # It is advised for a list of all runs.
+        wanted = given.keys() & taken
+        assert line.startswith("scripts/invoke "), message
+        assert {name: arguments.get(name) for name in wanted} == {name: given[name] for name in wanted}
+
+
+def test_another_host_is_not_told_to_read_the_users_checkout():
+    advice = how_to_compile(WorkspaceOptions(**PLACE, **HOST, src=Path("/my/pytorch")), "sgpu")
+    command, arguments = parsed(advice.split("`")[1])
+    assert ("push them to a repository that gpubox reaches" in advice, "/my" in advice) == (True, False)
+    assert (command, arguments["on"], arguments["send_secret"]) == ("test", "gpubox", ("HF_TOKEN",))
+
+
+@pytest.mark.slow
+def test_from_no_image_to_a_native_fix_by_pasting_what_is_advised(new_machine, upstream, tmp_path):
+    source = "aten/src/ATen/native/SoftMax.cpp"
+    sha = upstream.commit({source: (" - largest", "")})
+    machine = new_machine(upstream.path)
+    machine.configure(categories={"cpu": {"critical": ["test_nn"]}})
+    test = ("test", "--category=cpu", "--engine=host", "--sha", sha)
+    machine.call("sh", "-c", machine.run(*test, code=2).stderr.splitlines()[-1])
+    machine.run(*test, code=1)
+
+    mine = Upstream(tmp_path / "my pytorch")
+    upstream.git("clone", "--quiet", ".", mine.path)
+    mine.git("revert", "--no-commit", sha)
+    (mine.path / "torch/extra.py").touch()
+    repro = [*TORCHREPRO, "repro", "-q", "--config-dir", machine.config, "--src", mine.path]
+    shown = "\n".join(left_on_the_screen(sent_to_a_terminal(machine, repro, columns=200, code=1)))
+    assert (shown.count("edited file"), shown.count("need a compile"), shown.count("edits:")) == (1, 1, 0)
+    assert "with --src, some of it not applied" in shown
+    mine.commit()
+    assert "SUCCESS cpu on sample" in machine.call("sh", "-c", re.search("`(.*)`", shown)[1]).stdout
