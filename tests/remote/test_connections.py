@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,8 @@ import psutil
 import pytest
 
 from knobs import other_python, python
-from lab import case_file, wait_for
+from lab import NOX, TORCHREPRO, case_file, wait_for
+from ssh_server import HOST
 
 _WAITS = """
 def test_it(self):
@@ -146,11 +148,25 @@ def test_the_result_of_older_files_never_answers_for_newer_ones(pair, waiting, g
     assert conclusions(pair.laptop) == ["success", done.json["conclusion"]]
 
 
-def test_a_job_that_is_killed_there_is_an_error_and_its_record_comes_back(pair, waiting, gate):
-    with pair.started(*waiting) as command:
+def test_a_job_that_is_killed_there_is_an_error_and_is_resumed_from_here(pair, waiting, gate):
+    laptop, source = pair.laptop, pair.laptop.path / "my source"
+    (source / "test").mkdir(parents=True)
+    (source / "test/test_waits.py").write_text(case_file(_WAITS) + "# edited\n")
+    laptop.env["HF_TOKEN"] = "a-secret-value"
+    with pair.started(*waiting, "--src", source, "--env=HF_TOKEN") as command:
         wait_for(lambda: gate.arrivals)
         (job,) = pair.jobs
         os.kill(json.loads((job / "pid").read_text()), signal.SIGKILL)
         assert command.wait(60) == 3
     assert "torchrepro was killed" in pair.output
-    assert pair.laptop.inspect("triage", code=None)["conclusion"] == "cancelled"
+    assert laptop.inspect("triage", code=None)["conclusion"] == "cancelled"
+
+    bare = (*TORCHREPRO, "test", "--resume", "--on", HOST)
+    assert "add --env HF_TOKEN" in laptop.call(*bare, code=2).stderr
+    assert f"Add --src '{source}'" in laptop.call(*bare, "--env=HF_TOKEN", code=2).stderr
+    gate.path.touch()
+    _, *words = shlex.split(pair.output.partition("To resume:\n")[2])
+    done = laptop.call(*NOX, *words, "--json")
+    assert (done.json["conclusion"], done.json["edited"]) == ("success", ["test/test_waits.py"])
+    assert f"--config-dir {laptop.config}" in done.json["reproduce"]
+    assert laptop.inspect("report", code=None)["conclusion"] == "success"

@@ -161,7 +161,7 @@ def test_a_failure_in_the_command_that_was_cut_off_outlasts_two_resumes(box, fil
 def test_the_printed_line_resumes_with_the_first_calls_options(box):
     first = cut_off(box, *command(box, "-i", "test_bad", "test_slow", "--allow-failures", "--env=A=b c"))
     program, *words = shlex.split(printed(box).partition("To resume:\n")[2])
-    assert (program, words) == ("scripts/nox", ["-s", "tests-cpu", "--", "--resume", first["id"]])
+    assert (Path(program), words) == (ROOT / "scripts/nox", ["-s", "tests-cpu", "--", "--resume", first["id"]])
     record = box.call(*NOX, *words, "--json").json
     assert (record["conclusion"], record["resumed_from"], record["extra_env"]) == ("failure", first["id"], ["A=b c"])
     assert record["steps"][0] == first["steps"][0]

@@ -42,12 +42,14 @@ EXAMPLES = {
     "test": {
         "Replay what CI ran on a commit": "--category sgpu --sha abc123",
         "Some cases of one file, on another host": "--category sgpu -i test_nn -k conv --on gpubox",
+        "Go on with the last run, which was interrupted": "--resume",
         "With your own edits laid over the image": "--category cpu --sha abc123 --src ~/pytorch",
     },
     "sanity": {"Build a commit, and check that it works at all": "--sha abc123 --build"},
     "nightly": {
         "Two categories, and then the culprits of new failures": "--categories cpu,sgpu --investigate",
         "Print the podman lines, and run nothing": "--dry-run",
+        "Go on with the last night, which was interrupted": "--resume",
     },
     "matrix": {"The jobs of the cells for Python 3.12": "--platform windows --cells py312"},
     "repro": {

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -93,23 +94,24 @@ class Invocation:
             write_pending(self._pending, shorten(str(error or ""), 2000))
 
     def run(self, name: str, arguments: Arguments) -> int:
-        """A command's function gets the groups of options that its signature names, and no others."""
         self.expect(name, arguments)
         context = replace(Context.start(self.workspace, WorkspaceOptions.of(arguments)), planned_here=self._has_planned)
-        if self._host_of(name, arguments):
-            self.results.append(self._run_on_host(context, name, arguments))
-            return self.results[-1].exit_code
-        command = import_module(f"torchrepro.cli.commands.{name}").run
-        groups = get_annotations(command).items()
-        options = {key: group.of(arguments) for key, group in groups if key not in ("context", "terminal", "return")}
-        self.terminal.spell = partial(spelled_out, options=context.options, cwd=self.cwd)
+        self.terminal.spell = spell = partial(spelled_out, options=context.options, cwd=self.cwd)
+        carry_out = self._run_on_host if self._host_of(name, arguments) else self._run_here
         try:
-            self.results.append(command(context, self.terminal, **options))
+            self.results.append(carry_out(context, name, arguments))
         except TorchreproError as error:
-            error.args = (self.terminal.spell(str(error)),)
+            error.args, error.cause, error.fix = (spell(str(error)),), spell(error.cause), spell(error.fix)
             raise
         self._has_planned |= name in _PLANNING_COMMANDS
         return self.results[-1].exit_code
+
+    def _run_here(self, context: Context, name: str, arguments: Arguments) -> Result:
+        """A command's function gets the groups of options that its signature names, and no others."""
+        command: Callable[..., Result] = import_module(f"torchrepro.cli.commands.{name}").run
+        groups = get_annotations(command).items()
+        options = {key: group.of(arguments) for key, group in groups if key not in ("context", "terminal", "return")}
+        return command(context, self.terminal, **options)
 
     def _host_of(self, name: str, arguments: Arguments) -> str | None:
         return arguments.get("on") if "on" in COMMANDS[name].options and not self._is_remote_job else None

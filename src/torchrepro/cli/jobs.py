@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from torchrepro.cli.results import Result, exit_code, worst_code
 from torchrepro.cli.resume import resume_line, resumed, with_request
-from torchrepro.cli.summary import show_dry_run, show_run
+from torchrepro.cli.summary import show_commands, show_dry_run, show_run
 from torchrepro.cli.terminal import Terminal
 from torchrepro.investigate.failures.quarantine import allowance_for
 from torchrepro.investigate.known_failures import load_known
@@ -51,7 +51,7 @@ def _with_resume_line(context: Context, terminal: Terminal, runs: Iterable[Run])
         raise
     finally:
         if records and records[-1].request and (is_cut_short or any(record.is_unfinished for record in records)):
-            terminal.show("To resume:", f"  {resume_line(records[-1], context.options)}")
+            show_commands(terminal, "To resume:", resume_line(records[-1], context.options))
 
 
 def try_to_publish(context: Context, terminal: Terminal, run: Run) -> int:

@@ -11,7 +11,6 @@ from msgspec import structs
 from torchrepro.cli.commands import OPTIONS
 from torchrepro.cli.parser import Arguments, parse_options
 from torchrepro.cli.terminal import Terminal
-from torchrepro.config.loader import DATA_ROOT
 from torchrepro.model.record import UNKNOWN_COMMIT, Record, Request
 from torchrepro.model.run import Run, new_run_id
 from torchrepro.model.variables import by_name
@@ -23,7 +22,7 @@ from torchrepro.util.paths import user_path
 from torchrepro.util.web import is_url, shown_url
 from torchrepro.workspace.commit import named_commit, resolve
 from torchrepro.workspace.context import Context
-from torchrepro.workspace.reproduce import command_line
+from torchrepro.workspace.reproduce import command_line, nightly_line
 
 _NOT_KEPT = ("resume", "category", "on", "send_secret")
 # They change no step. What --config-dir and --src hold is compared, wherever they are now.
@@ -33,11 +32,11 @@ _FREE = ("gpus", "jobs", "push", "registry", "config_dir", "investigate", "max_t
 def resume_line(record: Record, options: WorkspaceOptions) -> str:
     """For any run of a command that was interrupted. `options` are those of whoever is going to paste it."""
     assert record.request
-    words = ["--resume", record.id, *options.words("on", "send_secret")]
-    if record.request.command != "nightly":
-        return command_line(record.request.categories[0], words)
-    has_nox = (DATA_ROOT / "noxfile.py").exists()
-    return shlex.join([*(["scripts/nox", "-s", "nightly", "--"] if has_nox else ["torchrepro", "nightly"]), *words])
+    request, words = record.request, ["--resume", record.id, *options.words("on", "send_secret")]
+    if options.on:  # These leave the user's machine only for a command that names them.
+        secrets = [variable for variable in request.options.get("env", ())[1::2] if "=" not in variable]
+        words += [*request.options.get("src", ()), *(word for name in secrets for word in ("--env", name))]
+    return nightly_line(words) if request.command == "nightly" else command_line(request.categories[0], words)
 
 
 def _words(name: str, value: Any) -> tuple[str, ...]:
@@ -109,7 +108,9 @@ def resumed(context: Context, command: str, name: str, category: str | None, *gr
 def _same_arguments(context: Context, run: Run, request: Request, given: dict[str, Any]) -> Arguments:
     def parse(words: Sequence[str]) -> Arguments:
         # Every option, as a nox session also gets those of the sessions beside it.
-        return parse_options(f"torchrepro {request.command}", "", list(OPTIONS), words, context.workspace.cwd)
+        return parse_options(
+            f"torchrepro {request.command}", request.command, list(OPTIONS), words, context.workspace.cwd
+        )
 
     record, kept = run.record, dict(request.options)
     variables = by_name(kept.pop("env", ())[1::2])
@@ -139,7 +140,7 @@ def _same_variables(record: Record, kept: dict[str, str], given: Sequence[str]) 
     variables = kept | values | by_name(given)
     if unset := [name for name, variable in variables.items() if variable == name]:
         cause = f"Run {record.id} was given the secret {unset[0]}, which no record keeps."
-        raise UsageError(cause, f"Set {unset[0]} in the environment.")
+        raise UsageError(cause, f"Set it in the environment, and add --env {unset[0]}.")
     return tuple(variables.values())
 
 

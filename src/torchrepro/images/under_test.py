@@ -54,9 +54,7 @@ def image_under_test(context: Context) -> ImageUnderTest:
     if (image := stored.obtain()) is None:
         where = f"on this host or in {context.registry.repository}" if context.registry else "on this host"
         build = advice(context.options, "build", "--sha", sha)
-        raise NoImage(
-            f"There is no {context.config.name} image of {sha[:12]} {where}.", f"Add --build, or run:\n  {build}"
-        )
+        raise NoImage(f"There is no {context.config.name} image of {sha[:12]} {where}.", f"To build it:\n  {build}")
     provenance = Provenance(sha_asserted=image.labels.get(ASSERTED_LABEL) == "true")
     return ImageUnderTest(identify(image, stored.key), sha, inspect(context, image, stored.key), provenance)
 

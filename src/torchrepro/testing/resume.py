@@ -131,7 +131,8 @@ def _remainder(context: Context, run: Run) -> Remainder:
     if shortage := context.gpu_shortage(max((step.needs.min_gpus for step in record.steps), default=0)):
         raise InfraError(shortage, "Resume the run once the GPUs are back.")
     if not (record.image.repository or context.engine.find(record.image.id)):
-        raise _refusal(record, f"its image {record.image.id[:12]} has been removed")
+        why = f"its image {record.image.id[:12]} has been removed, or is on another host"
+        raise _refusal(record, why, "If it ran with --on, add that.")
     # By its id, as the name that --image gave may have moved.
     plan, image = prepare_replay(context.using(replace(context.options, image=None)), run)
     if image.edits != record.edits:

@@ -55,6 +55,10 @@ def command_line(category: str, words: list[str]) -> str:
     return line_of(SANITY, *words) if category == SANITY else line_of("test", "--category", category, *words)
 
 
+def nightly_line(words: list[str]) -> str:
+    return shlex.join(["scripts/nox", "-s", "nightly", "--", *words]) if _IN_CHECKOUT else line_of("nightly", *words)
+
+
 def how_to_compile(options: WorkspaceOptions, category: str | None) -> str:
     """For the edits of --src that cannot be laid over an image."""
     first, upstream, sha = "Commit them", str(options.src), "HEAD"

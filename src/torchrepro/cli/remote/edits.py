@@ -1,7 +1,9 @@
 """--src across a connection. The job asks once it knows its image, so only the files that differ from that are sent."""
 
 import json
+import shlex
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,8 +20,11 @@ from torchrepro.util.state import write_atomically
 _PATIENCE = 60
 
 
-def answer_question(connection: Connection, source: Path, question: dict[str, Any]) -> dict[str, Any]:
-    """On the user's machine."""
+def answer_question(connection: Connection, sources: Sequence[Path], question: dict[str, Any]) -> dict[str, Any]:
+    """On the user's machine. Only a folder that the command names is read."""
+    source = next((path for path in sources if str(path) == question["source"]), None)
+    if source is None:
+        return {"error": f"The run needs your edits.\nAdd --src {shlex.quote(question['source'])}."}
     try:
         edits = find_edits(source, msgspec.convert(question["image"], ImageSources))
     except (TorchreproError, OSError) as error:

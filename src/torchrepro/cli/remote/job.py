@@ -1,6 +1,7 @@
 """Start commands on another host or attach to them again, follow them to their end, and return their results."""
 
 import os
+import re
 import signal
 import sys
 from collections.abc import Iterator
@@ -13,20 +14,23 @@ from typing import Any
 import msgspec
 
 from torchrepro.cli.remote.edits import answer_question
-from torchrepro.cli.remote.inputs import Commands
+from torchrepro.cli.remote.inputs import Commands, paths_of_sent_files
 from torchrepro.cli.remote.messages import JobError, JobOutcome, translated
 from torchrepro.cli.remote.notes import JobNote, claim_note
 from torchrepro.cli.remote.records import fetch_runs
 from torchrepro.cli.remote.request import Order
 from torchrepro.cli.remote.ssh import Connection, Disconnected, connect, end_ssh, start_ssh
 from torchrepro.cli.results import Result
+from torchrepro.cli.resume import resume_line
 from torchrepro.cli.terminal import Terminal
 from torchrepro.model.record import Record, now
 from torchrepro.model.run import Origin, Run, new_run_id
+from torchrepro.options.workspace import WorkspaceOptions
 from torchrepro.store.due import drop_pending, write_pending
+from torchrepro.store.local import open_local
 from torchrepro.util import signals
 from torchrepro.util.cache import read_json
-from torchrepro.util.errors import Cancelled, InfraError
+from torchrepro.util.errors import Cancelled, InfraError, UsageError
 from torchrepro.util.state import write_atomically
 from torchrepro.util.units import show_duration, show_size
 from torchrepro.workspace.context import Context
@@ -88,9 +92,8 @@ class RemoteJob:
 
     def _answer(self, number: int, question: dict[str, Any]) -> None:
         sources = [arguments["src"] for _, arguments in self.order.commands if "src" in arguments]
-        source = next((path for path in sources if str(path) == question["source"]), sources[0])
         with suppress(Cancelled):  # The next turn passes that on.
-            answer = answer_question(self.connection, source, question)
+            answer = answer_question(self.connection, sources, question)
             if not self.connection.call("answer", self.note.job, number, answer):
                 self.mark_outdated()
 
@@ -98,12 +101,13 @@ class RemoteJob:
         home, facts = self.order.workspace.home, self.connection.facts
         left = self.connection.call("outcome", self.note.job)
         output = next((arguments["output"] for _, arguments in self.order.commands if "output" in arguments), None)
-        fetch_runs(self.connection, self.note.job, left["runs"], home, self.note.paths, output)
+        sent_paths = paths_of_sent_files(facts.trees)
+        fetch_runs(self.connection, self.note.job, left["runs"], home, sent_paths, output)
         if self.note_path:
             self.note_path.unlink(missing_ok=True)
         with suppress(Disconnected):
             self.connection.call("forget", self.note.job)
-        paths = self.note.paths | {f"{facts.runs}/{run}": str(home.runs / run) for run in left["runs"]}
+        paths = sent_paths | {re.escape(f"{facts.runs}/{run}"): str(home.runs / run) for run in left["runs"]}
         if left["outcome"] is None:
             outcome = JobOutcome(error=self._killed(list(left["runs"])))
         else:
@@ -111,7 +115,10 @@ class RemoteJob:
         return list(self._results(outcome))
 
     def _killed(self, runs: list[str]) -> JobError:
-        fix = "Run the command again."
+        home, fix = self.order.workspace.home, "Run the command again."
+        with suppress(UsageError, ValueError):  # It may have left no record.
+            if (record := open_local(home, home.runs / max(runs)).record).request:
+                fix = f"To resume:\n  {resume_line(record, WorkspaceOptions.of(self.order.commands[0][1]))}"
         return JobError(InfraError.exit_code, "torchrepro was killed, or the host was restarted.", fix)
 
     def _results(self, outcome: JobOutcome) -> Iterator[Result | BaseException]:
@@ -143,7 +150,7 @@ def run_on_host(context: Context, terminal: Terminal, commands: Commands) -> lis
             _become(context, new_run_id())
         if can_attach and connection.facts.ends_with_login:
             terminal.warn(f"systemd may end this run if the connection drops. On {host}, run: loginctl enable-linger")
-        note = JobNote(workspace.id, now(), order.fingerprint, order.paths(connection))
+        note = JobNote(workspace.id, now(), order.fingerprint)
         request = msgspec.to_builtins(order.send(connection, note.job))
         return _see_through(RemoteJob(order, connection, terminal, note, note_path), request)
 

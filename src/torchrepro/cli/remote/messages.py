@@ -1,5 +1,6 @@
 """What a job on the other host is asked, and what it hands back."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ class JobRequest(Struct, frozen=True):
     cwd: str
     env: dict[str, str]
     screen: Screen
-    paths: dict[str, str]  # How a path there starts, and how the same path starts on the user's machine.
+    paths: dict[str, str]  # A pattern for the start of a path there, and its start on the user's machine.
     local_runs: str
     runs: list[str]  # Folders of the user's own runs, to add to the host's.
     upstreams: dict[str, str]  # Of each that is a folder on the user's machine: a hash of its refs.
@@ -81,7 +82,7 @@ def translated(value: Any, paths: Mapping[str, str]) -> Any:
         return [translated(inner, paths) for inner in value]
     if isinstance(value, str):
         for there, here in paths.items():
-            value = value.replace(there, here)
+            value = re.sub(there, here.replace("\\", r"\\"), value)
     return value
 
 

@@ -23,7 +23,6 @@ class JobNote(Struct):
     job: RunId
     started: Moment
     fingerprint: str  # Of the files that it started with.
-    paths: dict[str, str]
     offsets: list[int] = field(default_factory=lambda: [0, 0])  # How much of each stream has been shown.
 
 

@@ -1,6 +1,5 @@
 """Bring a job's records and files back to this machine."""
 
-import json
 import os
 import re
 import shutil
@@ -9,6 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from torchrepro.cli.remote.messages import translated
 from torchrepro.cli.remote.ssh import Connection
 from torchrepro.model.record import RUN_ID_PATTERN
 from torchrepro.util.state import Home
@@ -48,11 +48,7 @@ def _written(path: Path) -> int | None:
 
 
 def _translate(path: Path, paths: Mapping[str, str]) -> None:
-    content = path.read_bytes()
-    for there, here in paths.items():
-        quoted = json.dumps(here, ensure_ascii=False)[1:-1] if path.suffix == ".json" else here
-        content = content.replace(os.fsencode(there), os.fsencode(quoted))
-    path.write_bytes(content)
+    path.write_bytes(os.fsencode(translated(os.fsdecode(path.read_bytes()), paths)))
 
 
 def _move(source: Path, target: Path) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchrepro.cli.commands import COMMANDS
-from torchrepro.cli.remote.inputs import Commands, Inputs, name_in_tree, runs_meant
+from torchrepro.cli.remote.inputs import Commands, Inputs, name_in_tree, paths_of_sent_files, runs_meant
 from torchrepro.cli.remote.installation import libraries_for, send_libraries, this_version
 from torchrepro.cli.remote.messages import JobRequest, Screen, as_texts, refs_of
 from torchrepro.cli.remote.secrets import secrets_to_send
@@ -58,9 +58,6 @@ class Order:
     def fingerprint(self) -> str:
         return digest_of([tree.name for tree in (self.version, *self.user_trees)], self.upstreams)
 
-    def paths(self, connection: Connection) -> dict[str, str]:
-        return {f"{connection.facts.trees}/{tree.name}/files": "" for tree in self.user_trees}
-
     def send(self, connection: Connection, job: str) -> JobRequest:
         facts, workspace = connection.facts, self.workspace
         libraries, pins = libraries_for(facts)
@@ -86,7 +83,7 @@ class Order:
             cwd=self.inputs[0].cwd_there(facts.trees) or facts.home,
             env=_screen_variables() | self.secrets,
             screen=Screen((sys.stdout.isatty(), sys.stderr.isatty()), _is_one_stream(), sys.stdout.encoding),
-            paths=self.paths(connection),
+            paths=paths_of_sent_files(facts.trees),
             local_runs=str(workspace.home.runs),
             runs=[f"{facts.trees}/{tree.name}/{name_in_tree(folder)}" for folder, tree in runs.items()],
             upstreams=self.upstreams,

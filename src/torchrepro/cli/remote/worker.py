@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -61,7 +62,7 @@ class _JobLease(Lease):
     def hand_back(self, run_id: str) -> None:
         (self._job / "runs").mkdir(exist_ok=True)
         (self._job / "runs" / run_id).touch()
-        self._request.paths[str(self._runs / run_id)] = f"{self._request.local_runs}/{run_id}"
+        self._request.paths[re.escape(str(self._runs / run_id))] = f"{self._request.local_runs}/{run_id}"
 
 
 def work(job: Path, given: dict[str, Any]) -> None:
