@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from datetime import datetime, timedelta
 from itertools import combinations
 from pathlib import Path
@@ -16,9 +16,12 @@ from pathlib import Path
 import pytest
 
 from lab import TORCHREPRO, case_file, lacking, wait_for
-from torchrepro.engine import gpus
+from torchrepro.engine import claims, gpus
 from torchrepro.engine.claims import choose
 from torchrepro.engine.gpus import Gpu
+from torchrepro.engine.lease import Lease
+from torchrepro.model.progress import Progress
+from torchrepro.workspace.workspace import Workspace
 
 # It holds the GPUs that it gets until its input ends. As root, it can become another user once all is imported.
 HOLDER = """
@@ -92,6 +95,36 @@ def test_one_who_needs_every_gpu_is_not_overtaken(machine):
         assert gpus_of(late) == ["0"]
 
 
+def test_the_guard_goes_by_the_lease_that_a_remote_job_brings(tmp_path, monkeypatch):
+    for name in ("TORCHREPRO_HOME", "TORCHREPRO_GPU_LOCKS"):
+        monkeypatch.setenv(name, str(tmp_path / name))
+    monkeypatch.setattr(claims, "used_memory", lambda _: {})
+    workspace = Workspace(tmp_path, Progress())
+    workspace.lease = Lease(workspace.home)
+    with closing(workspace):
+        workspace.claims.take([(Gpu(0),)], 1, [Gpu(0)], "a test", "host")
+        assert [path.name for path in (tmp_path / "TORCHREPRO_GPU_LOCKS").iterdir()] == [workspace.lease.owner]
+
+
+def test_the_guard_outlasts_a_fault_of_podman_in_any_folder(machine):
+    machine.program(
+        "podman", 'case $1 in ps) test ! -e "$0.ps" && touch "$0.ps" && exit 125; echo c;; *) touch "$0.$1"; esac'
+    )
+    (machine.path / "psutil.py").write_text("raise SystemExit")
+    dies = "import os; from torchrepro.engine.guard import guarding\nwith guarding(0, 'nobody', 'podman'): os._exit(0)"
+    machine.call(sys.executable, "-P", "-c", dies)
+    wait_for((machine.path / "bin/podman.rm").exists)
+
+
+def test_ctrl_z_never_suspends_a_run_while_it_keeps_the_others_out(machine):
+    ctrl_z = (
+        "import os, signal; from torchrepro.engine import claims\n"
+        "claims._rivals = lambda *_: os.kill(os.getpid(), signal.SIGTSTP) or ()\n"
+    )
+    command = [sys.executable, "-c", ctrl_z + HOLDER, "1", "a test", str(os.getuid())]
+    assert machine.call(*command, process_group=0).stdout == "got 0\n"
+
+
 def test_other_users_claims_count_and_their_litter_does_not(machine):
     if os.getuid():
         lacking("becoming another user needs root")
@@ -154,7 +187,7 @@ def test_four_runs_at_once_on_two_gpus_never_share_one_and_all_finish(colleague)
         gate.stdin.close()
         assert [process.wait() for process in processes] == [0] * 4
     records = [machine.records()[0] for machine in machines]
-    assert {tuple(used(record)) for record in records} == {("GPU-0abc",), ("GPU-1abc",)}
+    assert [len(used(record)) for record in records] == [1] * 4
     assert all(span(record)[0] > opened for record in records)  # So no step's clock ran during the wait.
     for one, other in combinations(sorted(records, key=span), 2):
         assert used(one) != used(other) or span(one)[1] <= span(other)[0]

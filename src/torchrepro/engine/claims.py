@@ -5,6 +5,7 @@ another's file, and a file whose lock is free counts for nothing. A lock on the 
 """
 
 import os
+import signal
 import stat
 import sys
 import time
@@ -163,11 +164,13 @@ class Claims:
 
 @contextmanager
 def _alone_in(folder: int) -> Iterator[None]:
-    fcntl.flock(folder, fcntl.LOCK_EX)
+    on_ctrl_z = signal.signal(signal.SIGTSTP, signal.SIG_IGN)  # Suspended in here, we would stop every run.
     try:
+        fcntl.flock(folder, fcntl.LOCK_EX)
         yield
     finally:
         fcntl.flock(folder, fcntl.LOCK_UN)
+        signal.signal(signal.SIGTSTP, on_ctrl_z)
 
 
 def _write(file: int, claim: _Claim) -> None:

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
 
@@ -16,6 +16,7 @@ from torchrepro.engine import orphans
 from torchrepro.engine.base import OWNER_LABEL
 from torchrepro.engine.podman import Podman
 from torchrepro.engine.podman_line import Policy
+from torchrepro.util.errors import InfraError
 
 _PATIENCE = 60  # Tries, about a second apart.
 
@@ -23,7 +24,7 @@ _PATIENCE = 60  # Tries, about a second apart.
 @contextmanager
 def guarding(lock: int, owner: str, engine: str) -> Iterator[None]:
     """A shell shares the lock, and waits on a pipe that only our death closes without a word."""
-    clear_up = [sys.executable, "-m", __name__, owner, engine]
+    clear_up = [sys.executable, "-P", "-m", __name__, owner, engine]  # The current folder may have any module.
     with subprocess.Popen(
         ["/bin/sh", "-c", 'read -r _ || exec "$@"', "sh", *clear_up],
         stdin=subprocess.PIPE,
@@ -47,9 +48,10 @@ def _clear_up(owner: str, engine: str) -> None:
         # A `podman run` that had only just started has yet to make its container.
         lines = (process.info["cmdline"] or () for process in psutil.process_iter(["cmdline"]))
         may_start_one = any(f"{OWNER_LABEL}={owner}" in line for line in lines)
-        Podman(Policy()).remove_owned(owner)
-        if not may_start_one:
-            return
+        with suppress(InfraError):  # `podman ps` can fail while another process removes a container.
+            Podman(Policy()).remove_owned(owner)
+            if not may_start_one:
+                return
         time.sleep(1)
 
 

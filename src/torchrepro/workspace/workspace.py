@@ -26,7 +26,6 @@ class Workspace:
         self.progress = progress
         self.home = Home.from_environment(cwd)
         self.lease = Lease(self.home)
-        self.claims = Claims(self.lease.owner, progress)
         self.id = new_run_id()
         self.due: list[DueJob] = []  # Every record of the invocation names them.
         self.registries: dict[tuple[str, bool], IndexedRegistry] = {}  # By repository, and whether to log in.
@@ -43,6 +42,11 @@ class Workspace:
     def settle(self, key: Hashable, value: object) -> None:
         """Make this the answer of `once` from now on."""
         self._found[key] = value
+
+    @cached_property
+    def claims(self) -> Claims:
+        """Made late, since a job for --on brings its own lease, and the guard must find that one's containers."""
+        return Claims(self.lease.owner, self.progress)
 
     @cached_property
     def scripts(self) -> Path:
