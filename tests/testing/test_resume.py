@@ -9,11 +9,15 @@ import signal
 import time
 from collections import Counter
 from contextlib import contextmanager
+from io import BytesIO
 from pathlib import Path
 
 import pytest
 
 from lab import INVOKE, NOX, ROOT, TORCHREPRO, Machine, Upstream, case_file, failed_ids, outcomes, wait_for
+from torchrepro.runner.cut_off import _add_from_log
+from torchrepro.upstream.output.logscan import Log
+from torchrepro.upstream.output.results import Results
 
 pytestmark = pytest.mark.slow
 
@@ -31,10 +35,11 @@ def hang(self):
 BODIES = {
     "test_good": "def test_it(self): pass\n@unittest.skip('no')\ndef test_not(self): pass",
     "test_bad": "def test_a(self): self.fail('always')\ndef test_b(self): pass",
+    "test_broken": "assert not os.path.exists(f'{switches}/hang')\ndef test_it(self): pass",
     "test_shaky": "tries = []\ndef test_it(self): self.tries.append(1); self.assertGreater(len(self.tries), 1)",
     "test_slow": "def test_a(self): self.assertFalse(self.on('fail'))\ndef test_b(self): self.hang()",
-    # Its first failure never gets into a report.
-    "test_stuck": "def test_a(self): self.assertFalse(self.on('fail'))\n"
+    # Its first failure never gets into a report, and its output parts its name from its verdict.
+    "test_stuck": "def test_a(self): print('noise'); self.assertFalse(self.on('fail'))\n"
     "@classmethod\ndef tearDownClass(cls): cls().hang()",
 }
 TWO = ("-i", "test_good", "test_slow")
@@ -155,7 +160,33 @@ def test_a_failure_in_the_command_that_was_cut_off_outlasts_two_resumes(box, fil
     record = resume(box, code=1)
     assert failed_ids(record) == [f"test/{file}.py::T::test_a"]
     assert "before the run was interrupted" in record["failures"][0]["message"]
+    assert "1 test had already failed" in record["notes"][-1]
     assert box.inspect("report", code=None)["conclusion"] == "failure"
+
+
+def test_the_log_tells_of_failures_that_no_report_has():
+    lines = [
+        "",
+        "t.py::T::plain FAILED [0.1s] [ 1%]",
+        "t.py::T::noisy [W] a warning",
+        "ends with no newlineFAILED [0.1s] [ 2%]",
+        "t.py::T::set_up ERROR [0.1s] [ 3%]",
+        "t.py::T::retried ('RERUN', {'yellow': True}) [0.1s] [ 4%]",
+        "t.py::T::good ERROR [main] is logged, and expected",
+        "PASSED [0.1s] [ 5%]",
+        "FAILED [0.1s] t.py::T::plain - in the summary",
+    ]
+    _add_from_log(results := Results(0), Log(BytesIO("\n".join(lines).encode())))
+    found = {case.id.rpartition(":")[2]: case.status for case in results.cases.values()}
+    assert found == {"plain": "failed", "noisy": "failed", "set_up": "failed", "retried": "flaky"}
+
+
+def test_a_failure_of_a_whole_file_outlasts_a_lost_gpu(box):
+    first = cut_off(box, *command(box, "-i", "test_broken", "test_slow"))
+    first["steps"][0]["lost_gpu"] = True
+    (box.home / "runs" / first["id"] / "run.json").write_text(json.dumps(first))
+    assert failed_ids(resume(box, code=1)) == ["test/test_broken.py"]
+    assert starts(box)["test_broken"] > 1
 
 
 def test_the_printed_line_resumes_with_the_first_calls_options(box):

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from io import BytesIO
+from itertools import pairwise
 
 import msgspec
 from msgspec.structs import replace
@@ -21,9 +22,10 @@ from torchrepro.util.errors import UsageError
 from torchrepro.util.state import write_atomically
 
 _FILE = "cut-off.json"
-_FAILED = b" FAILED ["
-_RERUNS = (b" RERUN [", b" ('RERUN', {'yellow': True}) [")  # The plugin's word can come with its colour.
-_VERDICT = re.compile(rf"^({NODE}) (?:FAILED|RERUN|\('RERUN.*\)) \[\Z", re.MULTILINE)
+_FAILURES = (b"FAILED [", b"ERROR [")
+_RERUNS = (b"RERUN [", b"('RERUN', {'yellow': True}) [")  # The plugin's word can come with its colour.
+_TIME = re.compile(r"[\d.]+s\] *(?:\[|\Z)")  # In pytest's summary, the test's name follows.
+_STARTED = re.compile(rf"\n({NODE}) ".encode())
 _ONLY_IN_LOG = "It failed in a command that was cut off before it wrote its report."
 _STANDS = "This failed before the run was interrupted. It did not when its command ran again, and that cures nothing."
 
@@ -45,7 +47,7 @@ def _read(run: Run, index: int) -> Results:
     step = run.record.steps[index]
     if step.kind != "tests" or not step.started:
         return Results(index)
-    if step.outcome in ("error", "killed") and step.counts.executed:  # It was read when it ended.
+    if step.counts.executed:  # It was read when it ended.
         return Results(index, {case.key: case for case in run.results() if case.step == index})
     with run.log(index).open("rb") if run.has_log(index) else BytesIO() as file:
         read = pytestlog.merge if step.external else merge
@@ -58,15 +60,16 @@ def _read(run: Run, index: int) -> Results:
 def _add_from_log(results: Results, log: Log) -> None:
     """A process writes its XML only as it ends, so the log alone knows of its last failure."""
     reported = {case.id for case in results.cases.values() if case.status in ("failed", "flaky")}
-    for marker, offsets in log.find_all([*_RERUNS, _FAILED]).items():
-        for offset in offsets:
-            line = _VERDICT.search(log.text(offset - 1000, min(offset, 1000)))
+    for marker, offsets in log.find_all([*_RERUNS, *_FAILURES]).items():
+        verdicts = (offset for offset in offsets if _TIME.match(log.rest_of_line(offset, 40)))
+        for start, end in pairwise((0, *verdicts)):  # What a test prints comes between its name and its verdict.
+            line = log.last_match(_STARTED, start, end)
             if line and (test := case_id(line[1])) not in reported:
                 case = results.fail(test, "", "failed", _ONLY_IN_LOG)
                 case.status = "flaky" if marker in _RERUNS else "failed"  # The runner had not given up on it.
 
 
-def carry(earlier: Iterable[Case], results: Results, is_final: bool = True) -> None:
+def carry(earlier: Iterable[Case], results: Results, is_final: bool) -> None:
     """Add what an earlier attempt at the command saw to the results of this one."""
     troubled = {case.id for case in results.cases.values() if case.status == "failed"}
     for old in earlier:

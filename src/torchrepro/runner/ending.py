@@ -42,7 +42,8 @@ def read_ending(
     with run.log(index).open("rb") as log:
         markers = Markers(Log(log))
         verdict, results = _judge(context, run, index, placement, markers, code)
-        cut_off.carry((case for case in earlier if case.step == index), results)
+        is_final = verdict.outcome not in ("error", "killed")
+        cut_off.carry((case for case in earlier if case.step == index), results, is_final)
         if verdict.outcome in ("passed", "empty") and (counts := results.counts()).executed:
             verdict = StepVerdict("failed" if counts.failed else "passed")
         return StepEnding(

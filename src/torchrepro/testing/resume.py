@@ -175,6 +175,10 @@ def _continue(context: Context, remainder: Remainder, how: RunOptions) -> Run:
     for index, _ in placed:
         make_safe(old.reports(index), recorder.secrets("tests"))  # A kill left no time for that.
     recorder.earlier = cut_off.failures_so_far(old, [index for index, _ in placed])
+    if failed := sum(case.status == "failed" for case in recorder.earlier):
+        record.notes.append(
+            f"{plural(failed, 'test')} had already failed in the unfinished commands of run {old.record.id}."
+        )
     _take_over(context, old, recorder)
     with recorder.recording():
         run_steps(recorder, placed, seats)
