@@ -6,6 +6,7 @@ import random
 import shlex
 import shutil
 import signal
+import sys
 import time
 from collections import Counter
 from contextlib import contextmanager
@@ -237,6 +238,25 @@ def test_a_night_whose_build_was_cut_off_builds_again(box):
     assert box.inspect("report", "--fail-on-error")["conclusion"] == "success"
 
 
+def test_ctrl_c_after_a_job_prints_the_line_if_another_is_due(box):
+    def night(cut_after, *arguments):
+        script = (
+            "import signal; from torchrepro.cli import jobs, main\n"
+            f"jobs.show_run = lambda _, run, __: run.record.category != '{cut_after}' or signal.raise_signal(2)\n"
+            "main.script()"
+        )
+        return box.call(sys.executable, "-c", script, *arguments, code=130).output
+
+    assert "To resume:" in night("cpu", *command(box, "--categories=cpu,inductor")[len(TORCHREPRO) :])
+    assert "To resume:" not in night("inductor", "nightly", "--resume")
+    assert starts(box) == {"test_good": 2, "test_slow": 1}
+
+
+def test_a_session_that_never_started_is_run_without_resume(box):
+    cut_off(box, *NOX, "-s", "tests-cpu", "tests-inductor", "--", *box.options, "--sha", box.sha)
+    assert "Run it without --resume" in refusal(box, "--category=inductor")
+
+
 def test_a_resumed_shard_completes_its_job(box):
     other = box.call(*command(box, "-i", "test_slow", "--shard=2/2", "--json"), code=None).json
     assert not other["steps"]
@@ -261,13 +281,15 @@ def test_what_would_change_the_run_is_refused(box, tmp_path):
     edited.write_text(content := case_file("def test_mine(self): pass"))
     first = cut_off(box, *command(box, *TWO, "--src", tmp_path / "src", "--env=MY_TOKEN=hunter22"))
     assert "hunter22" not in json.dumps(first) + printed(box)
-    assert "Set MY_TOKEN" in refusal(box)
+    assert "add --env MY_TOKEN" in refusal(box)
     secret = "--env=MY_TOKEN=another"
     assert "started without --keyword" in refusal(box, secret, "-k", "x")
     assert "started with --include test_good test_slow" in refusal(box, secret, "-i", "test_bad")
     assert "not started with that --env A" in refusal(box, secret, "--env=A=1")
+    assert "cannot push" in refusal(box, secret, "--push")
     assert "made by `test`, for cpu" in refusal(box, name="nightly")
     assert "not a run of this host" in refusal(box, shutil.copytree(box.home / "runs" / first["id"], tmp_path / "run"))
+    assert "not a run of this host" in refusal(box, "20260101-000000-00000000")
     edited.write_text(content + "# more\n")
     assert "edits in" in refusal(box, secret)
     edited.write_text(content)
@@ -277,6 +299,9 @@ def test_what_would_change_the_run_is_refused(box, tmp_path):
     assert "a release that had no --resume" in refusal(box)
     path.write_text(json.dumps(first | {"image": first["image"] | {"id": "0" * 64}}))
     assert "has been removed" in refusal(box, secret)
+    request = first["request"] | {"options": first["request"]["options"] | {"on": ["--on", "box"]}}
+    path.write_text(json.dumps(first | {"request": request}))
+    assert f"--resume {first['id']} --on box --src" in refusal(box, secret)
     path.write_text(json.dumps(first))
     assert resume(box, secret, *TWO)["edited"] == ["test/test_good.py"]
 
@@ -310,5 +335,9 @@ def test_in_podman_an_error_and_a_kill_are_resumed_but_not_what_ran_on_a_lost_gp
 def test_a_run_whose_last_count_missed_a_gpu_is_refused(gpu_machine, sample):
     real = shutil.which("podman")
     gpu_machine.program("podman", f'case "$4" in *-3) echo "GPUs: 0"; exit;; esac; exec {real} "$@"')
-    gpu_machine.test(sample.nights[-2], "-i", "test_cuda", category="sgpu", code=3)
+    done = gpu_machine.run("test", "--category=sgpu", "--sha", sample.nights[-2], "-i", "test_cuda", code=3)
+    assert "To resume" not in done.output
+    assert "has finished" in refusal(gpu_machine)
+    (record,) = gpu_machine.records()
+    (gpu_machine.home / "runs" / record["id"] / "run.json").write_text(json.dumps(record | {"conclusion": "cancelled"}))
     assert "a GPU went missing" in refusal(gpu_machine)

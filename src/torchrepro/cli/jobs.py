@@ -1,6 +1,7 @@
 """Run jobs, and show each as it ends: what build, test, sanity and nightly share."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from torchrepro.cli.results import Result, exit_code, worst_code
 from torchrepro.cli.resume import resume_line, resumed, with_request
@@ -22,36 +23,40 @@ from torchrepro.workspace.context import Context
 
 def show_runs(context: Context, terminal: Terminal, runs: Iterable[Run], exits: ExitOptions) -> Result:
     """The document is the last run's."""
-    dry_run, ended, codes = context.options.dry_run, [], []
+    dry_run, codes = context.options.dry_run, []
     known = load_known(context.config) if exits.allow_known else None  # A mistake in the file shows before the tests.
-    for run in _with_resume_line(context, terminal, runs):
-        if context.options.push and not dry_run and run.record.conclusion != Conclusion.CANCELLED:
-            codes.append(try_to_publish(context, terminal, run))
-        allowance = None
-        if known is not None and run.record.conclusion == Conclusion.FAILURE and not run.record.is_build:
-            allowance = allowance_for(run, known)
-        if dry_run:
-            show_dry_run(terminal, run)
-        else:
-            show_run(terminal, run, allowance)
-        ended.append(run)
-        codes.append(0 if allowance and allowance.is_granted else exit_code(run, exits, dry_run))
+    with _then_resume_line(context, terminal) as ended:
+        for run in runs:
+            ended.append(run)
+            if context.options.push and not dry_run and run.record.conclusion != Conclusion.CANCELLED:
+                codes.append(try_to_publish(context, terminal, run))
+            allowance = None
+            if known is not None and run.record.conclusion == Conclusion.FAILURE and not run.record.is_build:
+                allowance = allowance_for(run, known)
+            if dry_run:
+                show_dry_run(terminal, run)
+            else:
+                show_run(terminal, run, allowance)
+            codes.append(0 if allowance and allowance.is_granted else exit_code(run, exits, dry_run))
     return Result(worst_code(codes), ended[-1].document(), tuple(ended))
 
 
-def _with_resume_line(context: Context, terminal: Terminal, runs: Iterable[Run]) -> Iterator[Run]:
-    """The line comes after the last of them, also when a fault or a signal strikes between two."""
-    records, is_cut_short = [], False
+@contextmanager
+def _then_resume_line(context: Context, terminal: Terminal) -> Iterator[list[Run]]:
+    """For the runs that are added to the list, also when a fault or a signal strikes between two, as in a push."""
+    runs: list[Run] = []
+    is_cut_short = False
     try:
-        for run in runs:
-            records.append(run.record)
-            yield run
+        yield runs
     except (Cancelled, InfraError, OSError):
         is_cut_short = True
         raise
     finally:
-        if records and records[-1].request and (is_cut_short or any(record.is_unfinished for record in records)):
-            show_commands(terminal, "To resume:", resume_line(records[-1], context.options))
+        if runs and (request := (last := runs[-1].record).request):
+            failed_build = last.is_build and last.conclusion == Conclusion.FAILURE
+            has_next = not failed_build and request.categories[-1:] not in ((), (last.category,))
+            if (is_cut_short and has_next) or any(run.record.is_unfinished for run in runs):
+                show_commands(terminal, "To resume:", resume_line(last, context.options))
 
 
 def try_to_publish(context: Context, terminal: Terminal, run: Run) -> int:

@@ -17,6 +17,7 @@ from torchrepro.model.variables import by_name
 from torchrepro.options.declaration import Group, flag
 from torchrepro.options.testing import BuildOptions, PlanOptions, RunOptions
 from torchrepro.options.workspace import ExitOptions, WorkspaceOptions
+from torchrepro.store.registry import check_publishable
 from torchrepro.util.errors import UsageError
 from torchrepro.util.paths import user_path
 from torchrepro.util.web import is_url, shown_url
@@ -24,15 +25,16 @@ from torchrepro.workspace.commit import named_commit, resolve
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.reproduce import command_line, nightly_line
 
-_NOT_KEPT = ("resume", "category", "on", "send_secret")
+_NOT_KEPT = ("resume", "category")
+_HOST = ("on", "send_secret")  # Kept only for advice.
 # They change no step. What --config-dir and --src hold is compared, wherever they are now.
-_FREE = ("gpus", "jobs", "push", "registry", "config_dir", "investigate", "max_time", *ExitOptions.declared())
+_FREE = ("gpus", "jobs", "push", "registry", "config_dir", "investigate", "max_time", *_HOST, *ExitOptions.declared())
 
 
 def resume_line(record: Record, options: WorkspaceOptions) -> str:
     """For any run of a command that was interrupted. `options` are those of whoever is going to paste it."""
     assert record.request
-    request, words = record.request, ["--resume", record.id, *options.words("on", "send_secret")]
+    request, words = record.request, ["--resume", record.id, *options.words(*_HOST)]
     if options.on:  # These leave the user's machine only for a command that names them.
         secrets = [variable for variable in request.options.get("env", ())[1::2] if "=" not in variable]
         words += [*request.options.get("src", ()), *(word for name in secrets for word in ("--env", name))]
@@ -88,12 +90,20 @@ def resumed(context: Context, command: str, name: str, category: str | None, *gr
     if request is None:
         cause = f"Run {record.id} was not made by `test` or `nightly`, or is from a release that had no --resume."
         raise UsageError(cause, f"To start again: {record.reproduce}" if record.reproduce else "Name another run.")
+    if name != record.id and category in {job.category for job in record.due} - {*request.categories}:
+        raise UsageError(f"The {category} job of that call never started.", "Run it without --resume.")
+    if "on" in request.options and not context.options.on:  # Its record came back, and its images stayed there.
+        there = WorkspaceOptions(on=request.options["on"][1], send_secret=request.options.get("send_secret", ())[1::2])
+        raise UsageError(f"Run {record.id} ran on {there.on}.", f"To resume it there: {resume_line(record, there)}")
     if command != request.command or category not in (None, *request.categories):
         cause = f"Run {record.id} was made by `{request.command}`, for {', '.join(request.categories) or 'a build'}."
         raise UsageError(cause, f"To resume that command: {resume_line(record, context.options)}")
     given = _values(context, *groups)
     arguments = _same_arguments(context, run, request, given)
     context = _same_context(context, run, arguments, given.get("sha"))
+    if context.options.push:  # Before the tests, as in a first call.
+        context.registry_to_push_to()
+        check_publishable(record.sha, context.options.src is not None)
     moved = {name: _words(name, arguments[name]) for name in (*_FREE, "src") if name in arguments}
     context = replace(context, request=structs.replace(request, options=request.options | moved))
     how = replace(RunOptions.of(arguments), build=request.command == "nightly" or "build" in arguments)

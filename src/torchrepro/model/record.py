@@ -259,10 +259,16 @@ class Record(Header, kw_only=True):
         return self.category == BUILD and not any(step.kind == "tests" for step in self.steps)
 
     @property
+    def missed_gpu(self) -> bool:
+        """The count after its tests did, so those that finished prove nothing."""
+        return any(s.kind == "gpu-count" and s.outcome == "error" and s.exit_code in (0, 1) for s in self.steps[-1:])
+
+    @property
     def is_unfinished(self) -> bool:
         """Resuming it could give another conclusion. Not so for an error that its finished steps add up to."""
         if self.conclusion == Conclusion.ERROR:
-            return self.is_build or not self.image.id or not all(step.is_finished for step in self.steps)
+            is_settled = self.missed_gpu or all(step.is_finished for step in self.steps)
+            return self.is_build or not self.image.id or not is_settled
         return self.conclusion in (Conclusion.CANCELLED, Conclusion.RUNNING)
 
     def list_cases(self, cases: Iterable[Case]) -> None:

@@ -6,7 +6,7 @@ from torchrepro.model.listing import local_listings
 from torchrepro.model.record import RUN_ID_PATTERN
 from torchrepro.model.run import Run
 from torchrepro.store.local import may_belong_with, open_local
-from torchrepro.store.lookup import find_runs
+from torchrepro.store.lookup import NoRun, find_runs
 from torchrepro.store.runs import RunStore
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.state import is_locked, locked
@@ -19,8 +19,13 @@ def run_to_resume(context: Context, name: str, category: str | None) -> Run:
     if re.fullmatch(RUN_ID_PATTERN, name) and (home.runs / name).exists():
         runs = [open_local(home, home.runs / name)]
     else:
-        jobs = find_runs(context.without_registry(), name, category)
-        if not all(job.is_own for job in jobs):
+        try:
+            jobs = find_runs(context.without_registry(), name, category)
+        except NoRun:  # It would say that the registry lacks it too.
+            if name == "last":
+                raise
+            jobs = []
+        if not (jobs and all(job.is_own for job in jobs)):
             fix = "Resume it on the host that made it, or run it here with --replay."
             raise UsageError(f"{name} is not a run of this host, so it cannot be resumed here.", fix)
         # A job that never started has the folder of a run that said it was due.

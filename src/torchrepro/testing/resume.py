@@ -119,8 +119,8 @@ def _check_same_plan(context: Context, newest: Record, runs: list[Run], options:
 
 
 def _remainder(context: Context, run: Run) -> Remainder:
-    record, last = run.record, run.record.steps[-1:]
-    if any(step.kind == "gpu-count" and step.outcome == "error" and step.exit_code in (0, 1) for step in last):
+    record = run.record
+    if record.missed_gpu:  # It was cut off before it could conclude so.
         raise _refusal(record, "a GPU went missing during its tests, so those that finished prove nothing")
     if any(line.startswith(LACKS_SHARDS) for line in record.differences):
         raise _refusal(record, "it replays a run that lacks a shard, so it can never be whole")
@@ -131,8 +131,7 @@ def _remainder(context: Context, run: Run) -> Remainder:
     if shortage := context.gpu_shortage(max((step.needs.min_gpus for step in record.steps), default=0)):
         raise InfraError(shortage, "Resume the run once the GPUs are back.")
     if not (record.image.repository or context.engine.find(record.image.id)):
-        why = f"its image {record.image.id[:12]} has been removed, or is on another host"
-        raise _refusal(record, why, "If it ran with --on, add that.")
+        raise _refusal(record, f"its image {record.image.id[:12]} has been removed, or is on another host")
     # By its id, as the name that --image gave may have moved.
     plan, image = prepare_replay(context.using(replace(context.options, image=None)), run)
     if image.edits != record.edits:
@@ -156,6 +155,7 @@ def _continue(context: Context, remainder: Remainder, how: RunOptions) -> Run:
         conclusion=Conclusion.RUNNING,
         reason="",
         finished=None,
+        registry=fresh.registry,
         host=fresh.host,
         tool=fresh.tool,
         side_by_side=1,
