@@ -201,6 +201,13 @@ def test_the_printed_line_resumes_with_the_first_calls_options(box):
     assert "has finished" in refusal(box, first["id"])
 
 
+def test_a_replay_is_compared_with_every_attempt(box):
+    cut_off(box, *command(box, *TWO, "--jobs=2"))
+    record = resume(box, "--jobs=1")
+    (difference,) = box.inspect("test", "--category=cpu", "--replay", record["id"])["differences"]
+    assert difference.startswith("commands running at once")
+
+
 def test_a_night_is_resumed_as_one_night(box):
     first = cut_off(box, *command(box, "--categories=cpu,inductor"), by=signal.SIGKILL)
     box.repository.commit()

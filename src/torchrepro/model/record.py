@@ -230,6 +230,7 @@ class Record(Header, kw_only=True):
     plan: str = ""  # A hash of the whole plan, which the shards of one job must agree on.
     estimates: tuple[float, ...] = ()
     side_by_side: int = 1
+    earlier_side_by_side: tuple[int, ...] = ()  # Of the runs that it resumes.
     shards: int = 1
     merged_from: tuple[RunId, ...] = ()  # The shards that this record adds up.
     registry: str | None = None

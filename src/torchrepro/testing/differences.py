@@ -69,8 +69,8 @@ def _of_runs(then: Record, here: Record) -> Iterator[str]:
         yield _changed("image", then.image.id[:12], here.image.id[:12])
     if then.merged_from and (missing := then.shards - len(then.merged_from)):
         yield f"{LACKS_SHARDS}{missing} of that run's {then.shards} left no record, so their tests are left out"
-    if then.side_by_side != here.side_by_side:
-        yield _changed("commands running at once", then.side_by_side, here.side_by_side)
+    for at_once in sorted({then.side_by_side, *then.earlier_side_by_side} - {here.side_by_side}):
+        yield _changed("commands running at once", at_once, here.side_by_side)
     if here.edited:
         yield f"edits: this run has {plural(len(here.edited), 'file')} from --src"
     if then.edited:

@@ -159,6 +159,7 @@ def _continue(context: Context, remainder: Remainder, how: RunOptions) -> Run:
         host=fresh.host,
         tool=fresh.tool,
         side_by_side=1,
+        earlier_side_by_side=(*old.record.earlier_side_by_side, old.record.side_by_side),
         steps=[],
         notes=list(old.record.notes),
     )
