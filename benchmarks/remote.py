@@ -46,8 +46,8 @@ def measure(bench: Bench) -> Iterator[Measurement]:
         where = ("--platform=cpu", "--registry=none", "--image", pytorch.image, "--src", source, "--on", HOST)
         one_case = ("--category=cpu", "-i", "test_dlpack", "-k", "test_dlpack_export_requires_grad", "--json")
         record = json.loads(bench.output(*laptop, *TORCHREPRO, "test", *where, *one_case))
-        if record["edited"] != [_EDITED]:
-            raise BrokenBenchmark(f"The run had other edits than {_EDITED}: {record['edited'][:10]}")
+        if _EDITED not in record["edited"]:  # The image's torch also has conda-forge's patches.
+            raise BrokenBenchmark(f"The run lacked the edit of {_EDITED}.")
         whole = sum(path.stat().st_size for path in source.rglob("*") if path.is_file() and ".git" not in path.parts)
-        basis = f"The box has never seen the tree, which has {whole / 1e6:.0f} MB"
+        basis = f"{len(record['edited'])} files differ from the image's, in a tree of {whole / 1e6:.0f} MB"
         yield Measurement("--src with one edit sends", megabytes_sent(), 1, "MB", basis)
