@@ -12,6 +12,11 @@ import pytest
 
 from lab import INVOKE, NOX, ROOT, TORCHREPRO, case_file, failed_ids
 from ssh_server import HOST, can_hide_folders
+from torchrepro.cli.parser import parse_command
+from torchrepro.cli.remote.request import Order
+from torchrepro.model.progress import Progress
+from torchrepro.util.errors import UsageError
+from torchrepro.workspace.workspace import Workspace
 
 ODD = """it's "$(touch made-by-a-shell)" `id` ; *"""
 ON_THE_HOST = ("--engine", "host")
@@ -160,6 +165,32 @@ def test_what_cannot_be_sent_is_refused_before_connecting(machine, settings, wor
     assert advice in said
     assert ":pass" not in said
     assert not (machine.path / "connected").exists()
+
+
+def files_sent(machine, *words):
+    command = parse_command([*map(str, words), "--on", HOST], machine.path)
+    members = (tree.members.values() for tree in Order.of(Workspace(machine.path, Progress()), [command]).user_trees)
+    return {str(one.relative_to(machine.path)) for own in members for one in own if isinstance(one, Path)}
+
+
+def test_only_files_that_the_command_reads_are_sent(machine):
+    machine.configure(toolchain={"dockerfile": "Dockerfile.mine", "context": ["mine", "../none"]})
+    read = {"config/known_failures.yml", "config/suites/a/b.json", "config/docker/mine/a", "docker/Dockerfile.mine"}
+    read |= {"docker/rhel/a", "last"}
+    for name in (*read, "config/platforms/a.yml~", "docker/.env", "test_nn/a.py", "none"):
+        (machine.path / name).parent.mkdir(parents=True, exist_ok=True)
+        (machine.path / name).touch()
+    words = ("--category=cpu", "--config-dir=config", "--disabled-tests=none", "--wheel=last", "-i", "test_nn")
+    assert files_sent(machine, "test", *words) == {*read, "config/platforms/sample.yml"}
+
+
+def test_a_login_in_a_comment_is_a_secret_too_and_the_advice_about_secrets_works(machine):
+    (machine.config / "platforms/old.yml").write_text("# pip_index: https://me:pass@127.0.0.1:1/simple\n")
+    with pytest.raises(UsageError, match=r"--send-secret old\.yml"):
+        files_sent(machine, "build", "--config-dir=config")
+    assert files_sent(machine, "build", "--config-dir=config", "--send-secret=old.yml")
+    assert not files_sent(machine, "runs", "--config-dir=config")
+    assert not files_sent(machine, "build", "--upstream=https://127.0.0.1:1/pytorch", "--send-secret=upstream")
 
 
 def test_a_folder_of_the_laptop_is_never_mistaken_for_the_boxs(pair, upstream):

@@ -9,8 +9,8 @@ from typing import Any
 
 from torchrepro.cli.commands import COMMANDS, OPTIONS
 from torchrepro.cli.parser import Arguments
+from torchrepro.cli.remote.config_files import parts_to_send
 from torchrepro.cli.remote.trees import Member, Tree, members_of
-from torchrepro.config.loader import config_folders
 from torchrepro.model.listing import Listing, key_of, local_listings
 from torchrepro.util.errors import UsageError
 from torchrepro.util.state import Home
@@ -18,7 +18,8 @@ from torchrepro.util.state import Home
 Commands = Sequence[tuple[str, Arguments]]
 
 _OF_PATHS = ("DIR", "FILE", "PATH", "FILE-OR-URL", "RUN")
-_STAY_HERE = ("src", "output")  # The job asks for the edits of one, and the other comes back.
+# The job asks for the edits of the first, the second comes back, and the third names files of the commit.
+_STAY_HERE = ("src", "output", "include")
 _SIDE_BY_SIDE = ("script", "file")  # They share a tree, since they find each other by relative paths.
 _HAS_NO_RUN = {"sha", "good", "bad", "command", "script"}
 
@@ -41,7 +42,7 @@ class Inputs:
         for name, value in arguments.items():
             for path in filter(None, (inputs._path(name, one) for one in _each(value))):
                 own = members.setdefault(_tree_of(name), {})
-                for part in _config_parts(path) if name == "config_dir" else [path]:
+                for part in parts_to_send(path) if name == "config_dir" else [path]:
                     own |= members_of(part, name_in_tree(part))
                 own.setdefault(name_in_tree(path), "/")
         inputs.trees = {name: Tree(own) for name, own in members.items()}
@@ -49,12 +50,14 @@ class Inputs:
 
     def _path(self, name: str, value: object) -> Path | None:
         """None unless the value names a file that is sent."""
-        if OPTIONS[name].metavar not in _OF_PATHS or name in _STAY_HERE or value in ("", "last"):
+        metavar = OPTIONS[name].metavar
+        is_word = value == "" or (metavar, value) == ("RUN", "last") or (name, value) == ("disabled_tests", "none")
+        if metavar not in _OF_PATHS or name in _STAY_HERE or is_word:
             return None
         path = Path(os.path.normpath(self.cwd / os.path.expanduser(str(value))))  # noqa: PTH111
         if os.path.exists(path):  # noqa: PTH110
             return path.parent if path.name == "run.json" else path
-        if isinstance(value, Path) or (OPTIONS[name].metavar == "FILE-OR-URL" and "://" not in str(value)):
+        if isinstance(value, Path) or (metavar == "FILE-OR-URL" and "://" not in str(value)):
             raise UsageError(f"{path} does not exist.", "With --on, name a file of this machine. It is sent.")
         return None
 
@@ -73,11 +76,6 @@ class Inputs:
         tree = self.trees.get(_tree_of("file"))
         return f"{trees_folder}/{tree.name}/{name_in_tree(self.cwd)}" if tree else None
 
-    @property
-    def config_files(self) -> list[Path]:
-        members = self.trees["config_dir"].members.values() if "config_dir" in self.trees else ()
-        return [member for member in members if isinstance(member, Path) and member.suffix in (".yml", ".yaml")]
-
 
 def _each(value: object) -> tuple[object, ...]:
     return value if isinstance(value, tuple) else (value,)
@@ -94,16 +92,6 @@ def name_in_tree(path: Path) -> str:
 def paths_of_sent_files(trees_folder: str) -> dict[str, str]:
     """For `translated`. It covers every tree, since a resumed run names those of an earlier job."""
     return {rf"{re.escape(trees_folder)}/\w+/files": ""}
-
-
-def _config_parts(folder: Path) -> list[Path]:
-    """Only what torchrepro reads: the folder may be a whole checkout."""
-    config_folders(folder)
-    return [
-        *folder.glob("*.y*ml"),
-        *(folder / name for name in ("platforms", "suites", "docker")),
-        folder.parent / "docker",
-    ]
 
 
 def runs_meant(commands: Commands, home: Home) -> list[str]:

@@ -14,7 +14,6 @@ from torchrepro.cli.remote.messages import JobRequest, Screen, as_texts, refs_of
 from torchrepro.cli.remote.secrets import secrets_to_send
 from torchrepro.cli.remote.ssh import Connection
 from torchrepro.cli.remote.trees import Tree, members_of
-from torchrepro.config.loader import DATA_ROOT
 from torchrepro.store.local import open_local
 from torchrepro.upstream.edits import check_source
 from torchrepro.util.digest import digest_of
@@ -39,11 +38,13 @@ class Order:
     def of(cls, workspace: Workspace, commands: Commands) -> "Order":
         # A nox call gives each command the options of all, some of which are for this machine.
         taken = {option for name, _ in commands for option in COMMANDS[name].options}
+        if all(name == "runs" for name, _ in commands):  # It reads no config, and has no --send-secret for one.
+            taken.discard("config_dir")
         commands = [(name, {key: given[key] for key in sorted(given.keys() & taken)}) for name, given in commands]
         version, secrets, upstreams = this_version(), dict[str, str](), {}
         inputs = [Inputs.of(arguments, workspace.cwd) for _, arguments in commands]
-        for (_, arguments), own in zip(commands, inputs, strict=True):
-            secrets |= secrets_to_send(arguments, [*(DATA_ROOT / "config").rglob("*.yml"), *own.config_files])
+        for name, arguments in commands:
+            secrets |= secrets_to_send(name, arguments)
             if "src" in arguments:
                 check_source(arguments["src"])
             if (folder := Path(arguments.get("upstream", ""))).is_absolute() and folder.is_dir():
