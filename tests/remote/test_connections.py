@@ -13,6 +13,7 @@ import pytest
 from knobs import other_python, python
 from lab import NOX, TORCHREPRO, case_file, wait_for
 from ssh_server import HOST
+from torchrepro.cli.remote.ssh import connect
 
 _WAITS = """
 def test_it(self):
@@ -170,3 +171,9 @@ def test_a_job_that_is_killed_there_is_an_error_and_is_resumed_from_here(pair, w
     assert (done.json["conclusion"], done.json["edited"]) == ("success", ["test/test_waits.py"])
     assert f"--config-dir {laptop.config}" in done.json["reproduce"]
     assert laptop.inspect("report", code=None)["conclusion"] == "success"
+
+
+def test_a_full_pipe_holds_output_up_and_does_not_drop_it(installed, monkeypatch, capfd):
+    monkeypatch.setenv("TORCHREPRO_SSH", installed.server.command)
+    with connect(HOST):
+        assert os.get_blocking(2)

@@ -79,6 +79,10 @@ class Connection:
             agent.write_frame(self._writer, ["describe", []])
         if agent.GREETING not in self._reader:
             raise _why_not(host, process.wait())
+        if sys.platform != "win32":
+            # ssh shares our stderr, and makes a pipe non-blocking. A slow reader would then lose our output.
+            with suppress(OSError):
+                os.set_blocking(2, True)
         self.facts = convert(self._reply(), RemoteHost)
 
     @contextmanager
