@@ -12,7 +12,7 @@ from screen import left_on_the_screen, sent_to_a_terminal
 from torchrepro.cli.commands import COMMANDS
 from torchrepro.cli.parser import parse_command
 from torchrepro.options.workspace import WorkspaceOptions
-from torchrepro.workspace.reproduce import CARRIED, how_to_compile, spelled_out
+from torchrepro.workspace.reproduce import CARRIED, how_to_compile, scripts_from, spelled_out
 
 PLACE = {"platform": "rocm", "upstream": "/my repo", "registry": "none", "engine": "host", "config_dir": Path("/c")}
 HOST = {"on": "gpubox", "send_secret": ("HF_TOKEN",)}
@@ -69,12 +69,18 @@ def test_a_command_in_a_message_gets_the_options_that_it_takes(given):
     named = {*named_in_messages(), *(f"`torchrepro {command}`" for command in CARRIED.keys() - {"test"})}
     assert "`torchrepro report 1 --push`" in named
     for message in named:
-        line = spelled_out(message, WorkspaceOptions(**given), ROOT).strip("`")
+        line = spelled_out(message, WorkspaceOptions(**given), scripts_from(ROOT)).strip("`")
         command, arguments = parsed(line)
         taken = ["on"] if command == "runs" else COMMANDS[command].options  # It is advised for a list of all runs.
         wanted = given.keys() & taken
         assert line.startswith("scripts/invoke "), message
         assert {name: arguments.get(name) for name in wanted} == {name: given[name] for name in wanted}
+
+
+@pytest.mark.parametrize("lead", ["", "Run:\n  ", "Run `", "To start again: "])
+def test_an_advised_script_is_found_from_another_folder(lead, tmp_path):
+    spelled = spelled_out(f"{lead}scripts/nox -s build", WorkspaceOptions(**HOST), scripts_from(tmp_path))
+    assert spelled == f"{lead}{ROOT}/scripts/nox -s build"
 
 
 def test_another_host_is_not_told_to_read_the_users_checkout():

@@ -43,7 +43,7 @@ def test_a_replay_from_the_commit_alone_and_a_fix_from_the_laptop(
     assert "| FAILED" in done.stderr
     assert Path(replayed["path"]) == laptop.home / "runs" / replayed["id"]
     assert f"--config-dir {laptop.config} --on {HOST}" in replayed["reproduce"]
-    assert replayed["reproduce"] in done.stderr
+    assert f"  {ROOT}/{replayed['reproduce']}" in done.stderr
     assert [record["reproduce"] for record in laptop.records()] == [replayed["reproduce"]]
     assert "Traceback" in laptop.run("logs", "--registry=none").stdout
     assert laptop.inspect("report", "--registry=none", code=None)["conclusion"] == "failure"
@@ -111,6 +111,7 @@ def test_sessions_of_one_nox_call_share_one_job_and_a_report_follows_on_the_lapt
     ]
     assert len({record["group"] for record in laptop.records()}) == 1
     assert {path.suffix for path in (laptop.path / "out").iterdir()} >= {".whl", ".html"}
+    assert f"Exported {laptop.path}/out/torch-" in str(document["runs"][0]["notes"])
     assert not list(laptop.home.glob("pending/*"))
     listed = laptop.call(*INVOKE, f"--search-root={ROOT}", "runs", "--on", HOST, "--json").json["runs"]
     assert {run["id"] for run in listed} == {run["id"] for run in document["runs"]}

@@ -9,7 +9,7 @@ from textwrap import TextWrapper
 
 from torchrepro.cli.commands import COMMANDS, GROUPS, OPTIONS
 from torchrepro.options.declaration import flag
-from torchrepro.workspace.reproduce import CHECKOUT_ROOT, script_from
+from torchrepro.workspace.reproduce import CHECKOUT_ROOT, scripts_from
 
 # In the order of the page. An option stands under its own name, or else under that of the class that declares it.
 _SECTIONS = {
@@ -101,9 +101,9 @@ def as_typed(program: str, cwd: Path) -> str:
     """In a checkout, neither torchrepro nor nox need be on PATH. Its scripts are known by the words that they add."""
     first, space, rest = program.partition(" ")
     if f"--search-root={CHECKOUT_ROOT}" in sys.argv:
-        first = script_from(cwd, "scripts/invoke")
+        first = scripts_from(cwd)["scripts/invoke"]
     elif first == "nox" and sys.argv[1:3] == ["--noxfile", str(CHECKOUT_ROOT / "noxfile.py")]:
-        first = script_from(cwd, "scripts/nox")
+        first = scripts_from(cwd)["scripts/nox"]
     return first + space + rest
 
 

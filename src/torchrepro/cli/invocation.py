@@ -27,7 +27,7 @@ from torchrepro.util.errors import Conclusion, TorchreproError, UsageError
 from torchrepro.util.signals import shielded
 from torchrepro.util.text import shorten
 from torchrepro.workspace.context import Context
-from torchrepro.workspace.reproduce import SANITY, spelled_out
+from torchrepro.workspace.reproduce import SANITY, scripts_from, spelled_out
 from torchrepro.workspace.workspace import Workspace
 
 _PLANNING_COMMANDS = ("build", "select", "nightly")
@@ -48,7 +48,7 @@ def _jobs_of(command: str, context: Context, options: JobOptions) -> list[DueJob
 
 class Invocation:
     def __init__(self, arguments: Arguments, cwd: Path, is_remote_job: bool = False) -> None:
-        self.arguments, self.cwd = arguments, cwd
+        self.arguments, self.cwd, self.scripts = arguments, cwd, scripts_from(cwd)
         self._is_remote_job = is_remote_job  # Then this is the host that --on names.
         self._remote_results: list[Result | BaseException] = []  # Of commands that have run there ahead of their turn.
         self._has_remote_record = False
@@ -96,7 +96,7 @@ class Invocation:
     def run(self, name: str, arguments: Arguments) -> int:
         self.expect(name, arguments)
         context = replace(Context.start(self.workspace, WorkspaceOptions.of(arguments)), planned_here=self._has_planned)
-        self.terminal.spell = spell = partial(spelled_out, options=context.options, cwd=self.cwd)
+        self.terminal.spell = spell = partial(spelled_out, options=context.options, scripts=self.scripts)
         carry_out = self._run_on_host if self._host_of(name, arguments) else self._run_here
         try:
             self.results.append(carry_out(context, name, arguments))

@@ -6,6 +6,7 @@ This file imports little, so that --help is quick.
 
 import re
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 
 from torchrepro.options.declaration import Group, flag
@@ -31,7 +32,7 @@ CARRIED = {
     "gc": ("on",),
 }
 _NAMED = re.compile(rf"`torchrepro ({'|'.join(CARRIED)})((?: [\w./:@=-]+)*)`")
-_SCRIPT = re.compile(r"(^ *|`)(scripts/(?:nox|invoke)) ", re.MULTILINE)
+_SCRIPT = re.compile(r"(^ *|`|: )(scripts/(?:nox|invoke)) ", re.MULTILINE)
 
 
 def line_of(command: str, *words: str) -> str:
@@ -69,14 +70,14 @@ def how_to_compile(options: WorkspaceOptions, category: str | None) -> str:
     return f"{first}, and run `{advice(options, *command, '--upstream', upstream, '--sha', sha)}`."
 
 
-def spelled_out(message: str, options: WorkspaceOptions, cwd: Path) -> str:
+def spelled_out(message: str, options: WorkspaceOptions, scripts: Mapping[str, str]) -> str:
     """Each command in it runs as printed. So a layer that knows no options can advise `torchrepro gc`."""
     message = _NAMED.sub(lambda named: f"`{advice(options, named[1], *named[2].split())}`", message)
-    if options.on:  # The user's checkout is on another host.
-        return message
-    return _SCRIPT.sub(lambda line: f"{line[1]}{script_from(cwd, line[2])} ", message)
+    return _SCRIPT.sub(lambda line: f"{line[1]}{scripts[line[2]]} ", message)
 
 
-def script_from(cwd: Path, script: str) -> str:
+def scripts_from(cwd: Path) -> dict[str, str]:
+    """How a user in that folder calls each."""
     is_at_hand = not _IN_CHECKOUT or cwd.resolve() == CHECKOUT_ROOT.resolve()
-    return script if is_at_hand else shlex.quote(str(CHECKOUT_ROOT / script))
+    names = ("scripts/invoke", "scripts/nox")
+    return {name: name if is_at_hand else shlex.quote(str(CHECKOUT_ROOT / name)) for name in names}

@@ -1,7 +1,6 @@
 """The user's files and runs that a command names, and the paths that they have on the other host."""
 
 import os
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -87,11 +86,6 @@ def _tree_of(option: str) -> str:
 
 def name_in_tree(path: Path) -> str:
     return "files/" + path.as_posix().replace(":", "").lstrip("/")
-
-
-def paths_of_sent_files(trees_folder: str) -> dict[str, str]:
-    """For `translated`. It covers every tree, since a resumed run names those of an earlier job."""
-    return {rf"{re.escape(trees_folder)}/\w+/files": ""}
 
 
 def runs_meant(commands: Commands, home: Home) -> list[str]:

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from torchrepro.cli.remote.edits import answer_question
-from torchrepro.cli.remote.inputs import Commands, paths_of_sent_files
+from torchrepro.cli.remote.inputs import Commands
 from torchrepro.cli.remote.messages import JobError, JobOutcome, translated
 from torchrepro.cli.remote.notes import JobNote, claim_note
 from torchrepro.cli.remote.records import fetch_runs
@@ -100,9 +100,8 @@ class RemoteJob:
     def collect(self) -> list[Result | BaseException]:
         home, facts = self.order.workspace.home, self.connection.facts
         left = self.connection.call("outcome", self.note.job)
-        output = next((arguments["output"] for _, arguments in self.order.commands if "output" in arguments), None)
-        sent_paths = paths_of_sent_files(facts.trees)
-        fetch_runs(self.connection, self.note.job, left["runs"], home, sent_paths, output)
+        sent_paths = self.order.paths(facts, self.note.job)
+        fetch_runs(self.connection, self.note.job, left["runs"], home, sent_paths, self.order.output)
         if self.note_path:
             self.note_path.unlink(missing_ok=True)
         with suppress(Disconnected):

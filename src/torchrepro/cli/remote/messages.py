@@ -31,6 +31,7 @@ class JobRequest(Struct, frozen=True):
     env: dict[str, str]
     screen: Screen
     paths: dict[str, str]  # A pattern for the start of a path there, and its start on the user's machine.
+    scripts: dict[str, str]  # As the user calls them.
     local_runs: str
     runs: list[str]  # Folders of the user's own runs, to add to the host's.
     upstreams: dict[str, str]  # Of each that is a folder on the user's machine: a hash of its refs.

@@ -1,6 +1,7 @@
 """Put all that a job needs on the other host, and say there what it is to do."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,16 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchrepro.cli.commands import COMMANDS
-from torchrepro.cli.remote.inputs import Commands, Inputs, name_in_tree, paths_of_sent_files, runs_meant
+from torchrepro.cli.remote.inputs import Commands, Inputs, name_in_tree, runs_meant
 from torchrepro.cli.remote.installation import libraries_for, send_libraries, this_version
 from torchrepro.cli.remote.messages import JobRequest, Screen, as_texts, refs_of
 from torchrepro.cli.remote.secrets import secrets_to_send
-from torchrepro.cli.remote.ssh import Connection
+from torchrepro.cli.remote.ssh import Connection, RemoteHost
 from torchrepro.cli.remote.trees import Tree, members_of
 from torchrepro.store.local import open_local
 from torchrepro.upstream.edits import check_source
 from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import Conclusion, UsageError
+from torchrepro.workspace.reproduce import scripts_from
 from torchrepro.workspace.workspace import Workspace
 
 _OF_THE_SCREEN = ("TERM", "COLORTERM", "NO_COLOR", "FORCE_COLOR")
@@ -59,6 +61,15 @@ class Order:
     def fingerprint(self) -> str:
         return digest_of([tree.name for tree in (self.version, *self.user_trees)], self.upstreams)
 
+    @property
+    def output(self) -> Path | None:
+        return next((arguments["output"] for _, arguments in self.commands if "output" in arguments), None)
+
+    def paths(self, host: RemoteHost, job: str) -> dict[str, str]:
+        """For `translated`. It covers every tree, since a resumed run names those of an earlier job."""
+        output = {re.escape(f"{host.jobs}/{job}/output"): str(self.output)} if self.output else {}
+        return {rf"{re.escape(host.trees)}/\w+/files": "", **output}
+
     def send(self, connection: Connection, job: str) -> JobRequest:
         facts, workspace = connection.facts, self.workspace
         libraries, pins = libraries_for(facts)
@@ -84,7 +95,8 @@ class Order:
             cwd=self.inputs[0].cwd_there(facts.trees) or facts.home,
             env=_screen_variables() | self.secrets,
             screen=Screen((sys.stdout.isatty(), sys.stderr.isatty()), _is_one_stream(), sys.stdout.encoding),
-            paths=paths_of_sent_files(facts.trees),
+            paths=self.paths(facts, job),
+            scripts=scripts_from(workspace.cwd),
             local_runs=str(workspace.home.runs),
             runs=[f"{facts.trees}/{tree.name}/{name_in_tree(folder)}" for folder, tree in runs.items()],
             upstreams=self.upstreams,
