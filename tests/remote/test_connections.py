@@ -3,7 +3,9 @@
 import json
 import os
 import shlex
+import shutil
 import signal
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,8 +14,13 @@ import pytest
 
 from knobs import other_python, python
 from lab import NOX, TORCHREPRO, case_file, wait_for
+from records import write_run
 from ssh_server import HOST
+from torchrepro.cli.parser import parse_command
+from torchrepro.cli.remote.request import Order
 from torchrepro.cli.remote.ssh import connect
+from torchrepro.model.progress import Progress
+from torchrepro.workspace.workspace import Workspace
 
 _WAITS = """
 def test_it(self):
@@ -31,6 +38,14 @@ with open(f"{gate}.reached", "a") as runs:
 while count == 3 and not gate.exists():
     time.sleep(0.05)
 raise SystemExit(bool(importlib.util.find_spec(open("my data.txt").read())))
+"""
+_SIGNAL_AT_THE_END = """
+import signal, sys
+from torchrepro.cli.main import main
+from torchrepro.cli.remote.job import RemoteJob
+collect = RemoteJob.collect
+RemoteJob.collect = lambda job: signal.raise_signal(signal.SIGINT) or collect(job)
+raise SystemExit(main(sys.argv[1:]))
 """
 
 
@@ -147,6 +162,48 @@ def test_the_result_of_older_files_never_answers_for_newer_ones(pair, waiting, g
     done = pair.run(*words, code=1 if edited == "source" else 0)
     assert "have changed since this started" in done.stderr
     assert conclusions(pair.laptop) == ["success", done.json["conclusion"]]
+
+
+def test_an_answer_about_an_older_last_run_is_outdated(machine, monkeypatch):
+    monkeypatch.setenv("TORCHREPRO_HOME", str(machine.home))
+    command, fingerprints = parse_command(["repro", "--on", HOST], machine.path), set()
+    for _ in range(2):
+        fingerprints.add(Order.of(Workspace(machine.path, Progress()), [command]).fingerprint)
+        write_run(machine.home / "runs", {"a": "failed"})
+    assert len(fingerprints) == 2
+
+
+def test_a_result_that_waits_on_the_box_never_answers_wrongly(pair, waiting, gate):
+    laptop = pair.laptop
+
+    def leave_it_to_pass():
+        gate.path.unlink(missing_ok=True)
+        before = gate.arrivals
+        with pair.started(*waiting) as command:
+            wait_for(lambda: gate.arrivals > before)
+            pair.server.cut()
+            assert command.wait(60) == 3
+        gate.path.touch()
+        (job,) = pair.jobs
+        wait_for((job / "outcome.json").exists)
+        return job
+
+    job = leave_it_to_pass()
+    (run,) = (job / "runs").iterdir()
+    shutil.rmtree(pair.box.home / "runs" / run.name)  # As gc may.
+    pair.run(*waiting)
+    assert laptop.inspect("report", code=None)["conclusion"] == "error"
+
+    shutil.rmtree(leave_it_to_pass())
+    leave_it_to_pass()
+    assert "no longer has" in pair.output
+
+    laptop.env["TORCHREPRO_SSH"] = "read _; kill -INT $PPID; cat >/dev/null; :"
+    assert "did not reach the command" in pair.run(*waiting, code=130).stderr
+    laptop.env["TORCHREPRO_SSH"] = pair.server.command
+    laptop.configure(env={"NEW": "1"})
+    laptop.call(sys.executable, "-c", _SIGNAL_AT_THE_END, *pair.words(*waiting), code=130)
+    assert conclusions(laptop) == ["success"]
 
 
 def test_a_job_that_is_killed_there_is_an_error_and_is_resumed_from_here(pair, waiting, gate):

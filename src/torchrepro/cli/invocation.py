@@ -128,7 +128,7 @@ class Invocation:
         result = self._remote_results.pop(0)
         if isinstance(result, BaseException):
             raise result
-        self._has_remote_record |= bool(result.runs)
+        self._has_remote_record |= any((context.home.runs / run.record.id).exists() for run in result.runs)
         return result
 
     @property

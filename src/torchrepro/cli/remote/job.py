@@ -60,7 +60,7 @@ class RemoteJob:
     def mark_outdated(self) -> None:
         if not self.is_outdated:
             self.terminal.warn(
-                "Your files, or torchrepro's, have changed since this started. When it has ended, "
+                "Your files or runs, or torchrepro's files, have changed since this started. When it has ended, "
                 "the command starts again with the new ones. Ctrl-C cancels it."
             )
         self.is_outdated = True
@@ -137,14 +137,23 @@ def run_on_host(context: Context, terminal: Terminal, commands: Commands) -> lis
         note_path = stack.enter_context(claim_note(workspace.home, commands)) if can_attach else None
         earlier = read_json(note_path, JobNote) if note_path else None
         _become(context, earlier.job if earlier else new_run_id())
-        connection = stack.enter_context(connect(host))
-        if earlier and (sizes := connection.call("find", earlier.job)):
+        try:
+            connection = stack.enter_context(connect(host))
+            sizes = connection.call("find", earlier.job) if earlier else None
+        except Cancelled:
+            if earlier:
+                terminal.warn(f"This did not reach the command on {host}. To cancel that, attach to it first.")
+            raise
+        if earlier and sizes:
             job = RemoteJob(order, connection, terminal, earlier, note_path)
             _attach(job, sizes)
             results = _see_through(job)
-            if not job.is_outdated or signals.received():
+            if not job.is_outdated:
                 return results
+            signals.raise_if_cancelled()  # The old result may be green, if it ended before the signal came.
             terminal.say("Starting again, with the files as they are now.")
+        elif earlier:
+            terminal.warn(f"{host} no longer has this command's earlier call, so it starts again.")
         if earlier:
             _become(context, new_run_id())
         if can_attach and connection.facts.ends_with_login:

@@ -22,7 +22,7 @@ _ONLY_SHOW = ("json", "quiet")
 class JobNote(Struct):
     job: RunId
     started: Moment
-    fingerprint: str  # Of the files that it started with.
+    fingerprint: str  # Of the files and runs that it started with.
     offsets: list[int] = field(default_factory=lambda: [0, 0])  # How much of each stream has been shown.
 
 

@@ -35,6 +35,7 @@ class Order:
     inputs: list[Inputs]  # For each command.
     secrets: dict[str, str]
     upstreams: dict[str, str]
+    runs: list[str]  # Of this machine, that a RUN may stand for.
 
     @classmethod
     def of(cls, workspace: Workspace, commands: Commands) -> "Order":
@@ -51,7 +52,7 @@ class Order:
                 check_source(arguments["src"])
             if (folder := Path(arguments.get("upstream", ""))).is_absolute() and folder.is_dir():
                 upstreams[str(folder)] = refs_of(folder)
-        return cls(workspace, commands, version, inputs, secrets, upstreams)
+        return cls(workspace, commands, version, inputs, secrets, upstreams, runs_meant(commands, workspace.home))
 
     @property
     def user_trees(self) -> list[Tree]:
@@ -59,7 +60,7 @@ class Order:
 
     @property
     def fingerprint(self) -> str:
-        return digest_of([tree.name for tree in (self.version, *self.user_trees)], self.upstreams)
+        return digest_of([tree.name for tree in (self.version, *self.user_trees)], self.upstreams, self.runs)
 
     @property
     def output(self) -> Path | None:
@@ -103,8 +104,7 @@ class Order:
         )
 
     def _runs_to_send(self, connection: Connection) -> Iterator[tuple[Path, Tree]]:
-        home = self.workspace.home
-        meant = runs_meant(self.commands, home)
+        home, meant = self.workspace.home, self.runs
         for folder in (home.runs / name for name in (connection.call("missing_runs", meant) if meant else ())):
             with suppress(UsageError):  # A damaged one is of no use there.
                 if open_local(home, folder).record.conclusion != Conclusion.RUNNING:
