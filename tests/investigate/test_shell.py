@@ -16,5 +16,6 @@ def test_what_such_a_shell_cannot_do_is_refused(podman, machine, sample):
     sha = ("--sha", sample.nights[-1])
     assert "needs no run" in machine.run("shell", "last", *sha, code=2).stderr
     assert "need 1 GPU" in machine.run("shell", *sha, "--category=sgpu", code=2).stderr
+    assert "need 1 GPU" in machine.run("shell", *sha, "--gpus=0", code=2).stderr
     said = machine.run("shell", "--sha", sample.nights[0], "--engine=host", code=2).stderr
     assert " build " in said

@@ -46,7 +46,7 @@ def open_shell(context: Context, run: Run, case: Case | None, files: UserFiles |
 
 def open_shell_of_commit(context: Context, category: str | None, files: UserFiles | None = None) -> int:
     """With the variables, limits and GPUs of the category's tests. With no category, one GPU if there is one."""
-    wanted_gpus = min(len(context.options.gpus) or 1, len(context.gpus.usable))
+    wanted_gpus = len(context.options.gpus) or min(1, len(context.gpus.usable))
     settings = context.config.category(category) if category else Category(min_gpus=wanted_gpus, max_gpus=wanted_gpus)
     if shortage := context.gpu_shortage(settings.min_gpus):
         raise UsageError(shortage, "Use a host with more GPUs.")
