@@ -53,9 +53,15 @@ def serve_ssh(folder):
     folder.mkdir(parents=True)
     for key in ("host_key", "user_key"):
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key], check=True)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    with socket.socket() as holder:  # It never listens, so sshd can share the port, and nobody else is given it.
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        with _serve_on(folder, holder.getsockname()[1]) as server:
+            yield server
+
+
+@contextmanager
+def _serve_on(folder, port):
     server = {
         "ListenAddress": f"127.0.0.1:{port}",
         "HostKey": folder / "host_key",

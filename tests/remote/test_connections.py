@@ -110,8 +110,8 @@ def test_a_bisect_goes_on_when_its_connection_is_cut_and_is_attached_again(pair,
 def test_a_signal_cancels_the_run_there_and_its_record_comes_back(pair, waiting, gate, number):
     with pair.started(*waiting) as command:
         wait_for(lambda: gate.arrivals)
-        # A terminal signals ssh too.
-        for process in (psutil.Process(command.pid), *psutil.Process(command.pid).children(recursive=True)):
+        # A terminal signals ssh too. That comes first, since it ends with the command.
+        for process in (*psutil.Process(command.pid).children(recursive=True), psutil.Process(command.pid)):
             process.send_signal(number)
         assert command.wait(60) == 128 + number
     assert conclusions(pair.box) == conclusions(pair.laptop) == ["cancelled"]
@@ -121,7 +121,7 @@ def test_a_signal_cancels_the_run_there_and_its_record_comes_back(pair, waiting,
 
 def test_output_is_live_and_a_closed_terminal_or_a_killed_laptop_only_detaches(pair, waiting, gate):
     with pair.started(*waiting) as command:
-        wait_for(lambda: gate.arrivals and "test_waits" in pair.output)
+        wait_for(lambda: gate.arrivals and "[1/1] test_waits\n" in pair.output)
         command.send_signal(signal.SIGHUP)
         assert command.wait(60) == 3
     assert pair.laptop.inspect("report", "--category=cpu", code=None)["conclusion"] == "error"
