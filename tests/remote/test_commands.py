@@ -11,11 +11,14 @@ from pathlib import Path
 import pytest
 
 from lab import INVOKE, NOX, ROOT, TORCHREPRO, case_file, failed_ids
+from records import write_run
 from ssh_server import HOST, can_hide_folders
+from torchrepro.cli.invocation import Invocation
 from torchrepro.cli.parser import parse_command
 from torchrepro.cli.remote.request import Order
+from torchrepro.cli.results import Result
 from torchrepro.model.progress import Progress
-from torchrepro.util.errors import UsageError
+from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.workspace.workspace import Workspace
 
 ODD = """it's "$(touch made-by-a-shell)" `id` ; *"""
@@ -118,6 +121,31 @@ def test_sessions_of_one_nox_call_share_one_job_and_a_report_follows_on_the_lapt
 
     gone = laptop.call(*TORCHREPRO, "gc", "--on", HOST, "--max-size=1", "--dry-run", "--json").stdout
     assert document["runs"][0]["id"] in gone
+
+
+def test_each_command_of_a_call_gets_its_own_result_and_a_lost_one_is_due(machine, monkeypatch):
+    jobs = []
+
+    def run_on_host(context, terminal, commands):
+        jobs.append([arguments["category"] for _, arguments in commands])
+        if jobs[-1] == ["mgpu"]:
+            raise InfraError("The connection was lost.")
+        return [Result(0, {"of": name}, (write_run(machine.home / "runs", {"a": "passed"}),)) for name in jobs[-1]]
+
+    def command(category):
+        return parse_command(["test", "--platform=sample", "--category", category, "--on", HOST], machine.path)
+
+    monkeypatch.setenv("TORCHREPRO_HOME", str(machine.home))
+    monkeypatch.setattr("torchrepro.cli.remote.job.run_on_host", run_on_host)
+    asked = ["cpu", "inductor", "cpu", "sgpu"]
+    with pytest.raises(InfraError), Invocation({}, machine.path) as invocation:
+        for foreseen in ("cpu", "sgpu"):
+            invocation.expect(*command(foreseen))
+        for category in (*asked, "mgpu"):
+            invocation.run(*command(category))
+    assert [result.document["of"] for result in invocation.results] == asked
+    assert jobs == [["cpu", "sgpu"], ["inductor"], ["cpu"], ["mgpu"]]
+    assert list(machine.home.glob("pending/*"))
 
 
 def test_a_run_of_the_laptop_is_repeated_on_the_box(pair, sample):

@@ -50,7 +50,8 @@ class Invocation:
     def __init__(self, arguments: Arguments, cwd: Path, is_remote_job: bool = False) -> None:
         self.arguments, self.cwd, self.scripts = arguments, cwd, scripts_from(cwd)
         self._is_remote_job = is_remote_job  # Then this is the host that --on names.
-        self._remote_results: list[Result | BaseException] = []  # Of commands that have run there ahead of their turn.
+        self._sent: list[tuple[str, Arguments]] = []  # To that host.
+        self._unclaimed: list[tuple[tuple[str, Arguments], Result | BaseException]] = []  # Run ahead of their turn.
         self._has_remote_record = False
         self.results: list[Result] = []
         self._has_planned = False
@@ -120,12 +121,16 @@ class Invocation:
         """The next commands for that host go in the same job, so they share its commit and outlast the connection."""
         from torchrepro.cli.remote.job import run_on_host
 
-        if not self._remote_results:
-            this = (name, arguments)
+        this = (name, arguments)
+        if this not in (command for command, _ in self._unclaimed):  # A session may ask for one that was not foreseen.
             later = self.expected[self.expected.index(this) + 1 :] if this in self.expected else []
-            commands = [this, *takewhile(lambda other: self._host_of(*other) == arguments["on"], later)]
-            self._remote_results = list(run_on_host(context, self.terminal, commands))
-        result = self._remote_results.pop(0)
+            unsent = (other for other in later if other not in self._sent)
+            commands = [this, *takewhile(lambda other: self._host_of(*other) == arguments["on"], unsent)]
+            self._sent += commands
+            if any(_jobs_of(other, context, JobOptions.of(given)) for other, given in commands):
+                self._has_remote_record = False  # An earlier job's record knows nothing of these.
+            self._unclaimed += zip(commands, run_on_host(context, self.terminal, commands), strict=False)
+        _, result = self._unclaimed.pop([command for command, _ in self._unclaimed].index(this))
         if isinstance(result, BaseException):
             raise result
         self._has_remote_record |= any((context.home.runs / run.record.id).exists() for run in result.runs)
