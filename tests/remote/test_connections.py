@@ -8,6 +8,7 @@ import signal
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -17,6 +18,7 @@ from lab import NOX, TORCHREPRO, case_file, wait_for
 from records import write_run
 from ssh_server import HOST
 from torchrepro.cli.parser import parse_command
+from torchrepro.cli.remote.job import RemoteJob
 from torchrepro.cli.remote.request import Order
 from torchrepro.cli.remote.ssh import connect
 from torchrepro.model.progress import Progress
@@ -234,3 +236,18 @@ def test_a_full_pipe_holds_output_up_and_does_not_drop_it(installed, monkeypatch
     monkeypatch.setenv("TORCHREPRO_SSH", installed.server.command)
     with connect(HOST):
         assert os.get_blocking(2)
+
+
+def test_a_stalled_reader_does_not_keep_a_signal_from_the_job(monkeypatch):
+    calls, received, (reader, writer) = [], [], os.pipe()
+
+    def call(name, *_):
+        calls.append(name)
+        received.append(signal.SIGINT)
+        return {"output": ["x" * 2**21 * (len(calls) == 1), ""], "question": None, "is_over": "cancel" in calls}
+
+    monkeypatch.setattr("torchrepro.util.signals.received", lambda: next(iter(received), None))
+    with os.fdopen(reader), os.fdopen(writer, "w") as stream:
+        note = SimpleNamespace(job="job", offsets=[0, 0])
+        RemoteJob(None, SimpleNamespace(call=call), SimpleNamespace(stream=stream), note, None).follow()
+    assert calls == ["poll", "cancel", "poll"]

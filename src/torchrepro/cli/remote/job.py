@@ -2,6 +2,7 @@
 
 import os
 import re
+import select
 import signal
 import sys
 from collections.abc import Iterator
@@ -37,6 +38,7 @@ from torchrepro.workspace.context import Context
 
 _ANSWER_FOR_NOW = ("doctor", "runs", "gc", "shell")  # An earlier call's answer would be a wrong one.
 _MOST_REPLAYED = 2**18
+_PIPE_TAKES = 512  # At once, when it has any room.
 _SHOW_CURSOR = "\x1b[?25h\n"
 
 
@@ -87,8 +89,13 @@ class RemoteJob:
     def _show(self, index: int, data: bytes) -> None:
         stream = sys.stderr if index else self.terminal.stream
         with suppress(OSError):  # A closed screen is no reason to lose a run.
-            while data:
-                data = data[os.write(stream.fileno(), data) :]
+            for start in range(0, len(data), _PIPE_TAKES):
+                piece = data[start : start + _PIPE_TAKES]
+                while piece:
+                    if sys.platform == "win32" or select.select([], [stream], [], 1)[1]:
+                        piece = piece[os.write(stream.fileno(), piece) :]
+                    elif signals.received():  # A reader that has stalled must not keep it from the job.
+                        return
 
     def _answer(self, number: int, question: dict[str, Any]) -> None:
         sources = [arguments["src"] for _, arguments in self.order.commands if "src" in arguments]
