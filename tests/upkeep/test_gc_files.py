@@ -44,6 +44,13 @@ def test_max_size_takes_the_oldest_until_the_rest_fits(bare):
     assert bare.gc("--max-size", "2.5m") == {"fetched/c"}
 
 
+def test_a_command_on_another_host_can_be_attached_to_for_thirty_days(bare):
+    for folder in ("remote-jobs", "attachments"):
+        cache(bare, f"../{folder}/old", 31)
+        cache(bare, f"../{folder}/new", 29)
+    assert bare.gc("--max-size", "1") == {"remote-jobs/old", "attachments/old"}
+
+
 def test_what_jobs_and_bisects_use_stays_until_they_end(bare):
     tree, _ = cache(bare, "builds/a", 40), cache(bare, "mirrors/a", 40)
     source, probe = bare.add_run(42).record, bare.add_run(41, purpose="bisect").record

@@ -33,7 +33,8 @@ _BISECT = "an unfinished bisect needs it"
 _GRACE = 3600
 _TRASH = ".trash-"
 _NOT_CACHES = ("locks", "host")
-_STATE_CACHES = ("reports", "pending", "answers", "remote-jobs", "attachments")
+_UNFETCHED = ("remote-jobs", "attachments")
+_STATE_CACHES = ("reports", "pending", "answers", *_UNFETCHED)
 
 
 class InUse(Exception):
@@ -99,7 +100,7 @@ class Survey:
     def __init__(self, home: Home, store: Store, now: float, older_than: int | None) -> None:
         """Read `store` first: a job that starts after it has nothing in it."""
         self.home, self.store = home, store
-        self.recently = now - _GRACE
+        self.recently, self.abandoned_before = now - _GRACE, now - DEFAULT_AGE
         self.stale_before = now - min(older_than or _GRACE, _GRACE)
         self.folders = {path: _Use.of(run.record) if isinstance(run, Run) else None for path, run in run_folders(home)}
         self.caches = [
@@ -187,6 +188,8 @@ class Survey:
                 kept = _JOB
             elif not is_trash and is_build and self.is_bisecting:
                 kept = _BISECT
+            elif not is_trash and path.parent.name in _UNFETCHED and used > self.abandoned_before:
+                kept = "the result of a command with --on has not been fetched"
             remove = partial(_remove_path, path, locks=not is_trash and path.parent.name in ("builds", "mirrors"))
             name = f"{path.parent.name}/{path.name}"
             yield Item("cache", str(path), name, size, DEBRIS if is_trash else used, kept, remove=remove)
