@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from torchrepro.cli.remote.ssh import Connection
-from torchrepro.cli.remote.trees import Tree
+from torchrepro.cli.remote.trees import SentTree
 from torchrepro.model.progress import Progress
 from torchrepro.upstream.edits import Edits, ImageSources, find_edits
 from torchrepro.util.errors import TorchreproError, UsageError
@@ -29,7 +29,7 @@ def answer_question(connection: Connection, sources: Sequence[Path], question: d
         edits = find_edits(source, msgspec.convert(question["image"], ImageSources))
     except (TorchreproError, OSError) as error:
         return {"error": str(error)}
-    tree = Tree({path: content for path, content in edits.python.items() if content is not None})
+    tree = SentTree({path: content for path, content in edits.python.items() if content is not None})
     if connection.call("missing_trees", [tree.name]):
         tree.send(connection)
     files = {path: content is not None for path, content in edits.python.items()}

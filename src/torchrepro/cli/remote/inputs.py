@@ -9,7 +9,7 @@ from typing import Any
 from torchrepro.cli.commands import COMMANDS, OPTIONS
 from torchrepro.cli.parser import Arguments
 from torchrepro.cli.remote.config_files import parts_to_send
-from torchrepro.cli.remote.trees import Member, Tree, members_of
+from torchrepro.cli.remote.trees import Member, SentTree, members_of
 from torchrepro.model.listing import Listing, key_of, local_listings
 from torchrepro.util.errors import UsageError
 from torchrepro.util.state import Home
@@ -28,7 +28,7 @@ class Inputs:
     """Each file keeps its whole path, below a tree's files/. So a path there, less its start, is the path here."""
 
     cwd: Path
-    trees: dict[str, Tree] = field(default_factory=dict)  # By option.
+    trees: dict[str, SentTree] = field(default_factory=dict)  # By option.
 
     @classmethod
     def of(cls, arguments: Arguments, cwd: Path) -> "Inputs":
@@ -44,7 +44,7 @@ class Inputs:
                 for part in parts_to_send(path) if name == "config_dir" else [path]:
                     own |= members_of(part, name_in_tree(part))
                 own.setdefault(name_in_tree(path), "/")
-        inputs.trees = {name: Tree(own) for name, own in members.items()}
+        inputs.trees = {name: SentTree(own) for name, own in members.items()}
         return inputs
 
     def _path(self, name: str, value: object) -> Path | None:

@@ -14,7 +14,7 @@ from packaging.utils import canonicalize_name
 
 import torchrepro
 from torchrepro.cli.remote.ssh import Connection, RemoteHost
-from torchrepro.cli.remote.trees import Tree, members_of
+from torchrepro.cli.remote.trees import SentTree, members_of
 from torchrepro.config.loader import DATA_ROOT
 from torchrepro.engine.facts import describe_tool
 from torchrepro.util.digest import digest_of
@@ -26,7 +26,7 @@ _ONLY_HERE = ("nox", "invoke", "argcomplete")
 _OLDEST_GLIBC = 17
 
 
-def this_version() -> Tree:
+def this_version() -> SentTree:
     members = members_of(_PACKAGE, "src/torchrepro")
     if not DATA_ROOT.is_relative_to(_PACKAGE):
         # The noxfile's presence decides how advised commands start.
@@ -34,7 +34,7 @@ def this_version() -> Tree:
             members |= members_of(DATA_ROOT / name, name)
     tool = describe_tool()
     origin = json.dumps({"commit_id": tool.commit}).encode()  # As pip notes it, so that the records name it.
-    return Tree(members | {f"src/torchrepro-{tool.version}.dist-info/direct_url.json": origin})
+    return SentTree(members | {f"src/torchrepro-{tool.version}.dist-info/direct_url.json": origin})
 
 
 def libraries_for(host: RemoteHost) -> tuple[str, list[str]]:
@@ -72,7 +72,7 @@ def send_libraries(connection: Connection, name: str, pins: list[str]) -> None:
                 "Check that pip on this machine reaches its index.",
             )
         members = {path: member for top in Path(folder).iterdir() for path, member in members_of(top, top.name).items()}
-        Tree(members).send(connection, name)
+        SentTree(members).send(connection, name)
 
 
 def _pip() -> list[str]:

@@ -14,7 +14,7 @@ from torchrepro.cli.remote.installation import libraries_for, send_libraries, th
 from torchrepro.cli.remote.messages import JobRequest, Screen, as_texts, refs_of
 from torchrepro.cli.remote.secrets import secrets_to_send
 from torchrepro.cli.remote.ssh import Connection, RemoteHost
-from torchrepro.cli.remote.trees import Tree, members_of
+from torchrepro.cli.remote.trees import SentTree, members_of
 from torchrepro.store.local import open_local
 from torchrepro.upstream.edits import check_source
 from torchrepro.util.digest import digest_of
@@ -31,7 +31,7 @@ class Order:
 
     workspace: Workspace
     commands: Commands
-    version: Tree
+    version: SentTree
     inputs: list[Inputs]  # For each command.
     secrets: dict[str, str]
     upstreams: dict[str, str]
@@ -55,7 +55,7 @@ class Order:
         return cls(workspace, commands, version, inputs, secrets, upstreams, runs_meant(commands, workspace.home))
 
     @property
-    def user_trees(self) -> list[Tree]:
+    def user_trees(self) -> list[SentTree]:
         return [tree for inputs in self.inputs for tree in inputs.trees.values()]
 
     @property
@@ -103,12 +103,12 @@ class Order:
             upstreams=self.upstreams,
         )
 
-    def _runs_to_send(self, connection: Connection) -> Iterator[tuple[Path, Tree]]:
+    def _runs_to_send(self, connection: Connection) -> Iterator[tuple[Path, SentTree]]:
         home, meant = self.workspace.home, self.runs
         for folder in (home.runs / name for name in (connection.call("missing_runs", meant) if meant else ())):
             with suppress(UsageError):  # A damaged one is of no use there.
                 if open_local(home, folder).record.conclusion != Conclusion.RUNNING:
-                    yield folder, Tree(members_of(folder, name_in_tree(folder)))
+                    yield folder, SentTree(members_of(folder, name_in_tree(folder)))
 
 
 def _screen_variables() -> dict[str, str]:

@@ -19,7 +19,7 @@ Member = Path | bytes | str  # A file, its content, or the manifest's entry for 
 
 
 @dataclass(frozen=True)
-class Tree:
+class SentTree:
     members: Mapping[str, Member]
 
     @cached_property
