@@ -18,6 +18,9 @@ from torchrepro.util.errors import InfraError
 from torchrepro.util.process import background
 
 _PATIENCE = 120
+_LISTING_TRIES = (
+    30  # A listing fails when a job removes something in mid-call, which on a busy host is every other time.
+)
 _STOPPED = ("configured", "created", "initialized", "exited", "stopped")
 
 
@@ -108,9 +111,11 @@ def read_info() -> dict[str, Any]:
 
 
 def read_store() -> Store:
+    from requests import HTTPError
+
     with connected() as client:
-        for _ in range(2):
-            with suppress(OSError):  # A listing fails when a job removes something in mid-call.
+        for _ in range(_LISTING_TRIES - 1):
+            with suppress(HTTPError):
                 return _read(client)
         return _read(client)
 
