@@ -21,6 +21,8 @@ from torchrepro.util.process import Captured
 from torchrepro.util.state import lock_for
 
 CREDENTIALS = ("QUAY_USERNAME", "QUAY_PASSWORD")
+# A file is one image in the user's store, for all who push or pull it at once, and the first to finish removes it.
+RECORDS_LOCK = "records"
 _NOT_FOUND = re.compile(
     r"manifest unknown|name unknown|name not known|404 \(?Not Found|StatusCode: 404|was deleted or has expired"
 )
@@ -122,16 +124,16 @@ class Registry:
         layer = self._scratch() / f"layer-{os.urandom(4).hex()}.tar"
         with tarfile.open(layer, "w") as archive:
             archive.add(file, _FILE)
-        image = checked("import", "--quiet", f"--change=LABEL {KIND_LABEL}=record", str(layer)).split()[-1]
-        try:
-            self.push(image.removeprefix("sha256:"), tag)
-        finally:
-            podman("rmi", image.removeprefix("sha256:"))
+        with host_lock(RECORDS_LOCK):
+            image = checked("import", "--quiet", f"--change=LABEL {KIND_LABEL}=record", str(layer)).split()[-1]
+            try:
+                self.push(image.removeprefix("sha256:"), tag)
+            finally:
+                podman("rmi", image.removeprefix("sha256:"))
 
     def pull_file(self, tag: str, file: Path, max_bytes: int) -> bool:
         """False only if the registry says that it has no such tag."""
-        # Shards fetch one plan at once, and the first to finish removes its image from the user's store.
-        with host_lock("records"):
+        with host_lock(RECORDS_LOCK):
             return self._pull_file(tag, file, max_bytes)
 
     def _pull_file(self, tag: str, file: Path, max_bytes: int) -> bool:

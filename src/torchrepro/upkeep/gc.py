@@ -16,6 +16,7 @@ from torchrepro.engine.base import KIND_LABEL, OWNER_LABEL
 from torchrepro.engine.host import HostEngine
 from torchrepro.engine.inventory import Container, Store, StoredImage, engine_processes
 from torchrepro.engine.podman import checked
+from torchrepro.engine.registry import RECORDS_LOCK, host_lock
 from torchrepro.images.labels import TOOLCHAIN_LABEL
 from torchrepro.model.record import Record
 from torchrepro.model.run import Run
@@ -224,9 +225,10 @@ def _measure(path: Path) -> tuple[int, float]:
 
 def _remove_image(image: StoredImage) -> None:
     # Never by force, so that podman refuses if a container has appeared. It then wants all names but one gone first.
-    for name in sorted(image.names, key=lambda name: not name.startswith("localhost/"))[1:]:
-        checked("rmi", "--no-prune", "--ignore", name)
-    checked("rmi", "--no-prune", "--ignore", image.id)
+    with host_lock(RECORDS_LOCK) if image.labels[KIND_LABEL] == "record" else nullcontext():
+        for name in sorted(image.names, key=lambda name: not name.startswith("localhost/"))[1:]:
+            checked("rmi", "--no-prune", "--ignore", name)
+        checked("rmi", "--no-prune", "--ignore", image.id)
 
 
 def _remove_path(path: Path, locks: bool = False) -> None:
