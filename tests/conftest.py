@@ -142,19 +142,25 @@ def quay(registry_server, tmp_path):
 
 @pytest.fixture(scope="session")
 def stand_in_gpus(podman):
-    """CDI kinds: `working` has two GPUs, each a node that leads to /dev/null; `blind` resolves but adds no GPU."""
-    kinds = SimpleNamespace(**{name: f"torchrepro.test/{name}{os.getpid()}" for name in ("working", "blind")})
+    """CDI kinds, with the names that nvidia-ctk gives. Each GPU is a node that leads to /dev/null.
+
+    `working` has two GPUs; `blind` resolves but adds none; in `divided`, MIG has cut GPU 0 in two.
+    """
+    kinds = {name: f"torchrepro.test/{name}{os.getpid()}" for name in ("working", "blind", "divided")}
+    whole = {"0": [0], "1": [1], "GPU-0abc": [0], "GPU-1abc": [1], "all": [0, 1]}
+    divided = {"0:0": [0], "0:1": [0], "MIG-0abc": [0], "MIG-1abc": [0], "all": [0]}
     paths = []
-    for kind, node in ((kinds.working, "/dev/nvidia"), (kinds.blind, "/dev/other")):
-        nodes = [{"path": f"{node}{number}", "hostPath": "/dev/null"} for number in range(2)]
-        devices = {"0": nodes[:1], "1": nodes[1:], "all": nodes}
-        listed = [{"name": name, "containerEdits": {"deviceNodes": own}} for name, own in devices.items()]
+    for name, kind in kinds.items():
+        node, listed = "/dev/other" if name == "blind" else "/dev/nvidia", []
+        for device, numbers in (divided if name == "divided" else whole).items():
+            nodes = [{"path": f"{node}{number}", "hostPath": "/dev/null"} for number in numbers]
+            listed.append({"name": device, "containerEdits": {"deviceNodes": nodes}})
         paths.append(Path("/var/run/cdi", f"{kind.replace('/', '-')}.json"))
         try:
             write_atomically(paths[-1], json.dumps({"cdiVersion": "0.5.0", "kind": kind, "devices": listed}).encode())
         except PermissionError:
             lacking("a stand-in GPU needs write access to /var/run/cdi")
-    yield kinds
+    yield SimpleNamespace(**kinds)
     for path in paths:
         path.unlink()
 
