@@ -19,7 +19,6 @@ def test_only_runs_that_stand_for_their_commit_count(past):
         {"replay_of": new_run_id()},
         {"foreign": True},
         {"untrusted": True},
-        {"sha_asserted": True},
         {"sha": UNKNOWN_COMMIT},
         {"purpose": "repro"},
         {"platform": "cuda"},
@@ -31,6 +30,34 @@ def test_only_runs_that_stand_for_their_commit_count(past):
     assert past.rows() == {"a": "pf"}
     assert past.rows("--nights=1") == {"a": "f"}
     assert past.rows("--suite=rccl") == {"a": "pp", "b": "p-"}
+
+
+def test_an_unverified_night_is_marked_and_gives_way_to_a_verified_run(past):
+    past.write(a="pf")
+    by_hand(past, past.sha(1), {"a": "passed", "b": "passed"}, sha_asserted=True)
+    past.run(2, {"a": "failed"}, sha_asserted=True)
+    assert past.rows() == {"a": "pff"}
+    assert [night["unverified"] for night in past.found["nights"]] == [False, False, True]
+    assert f"({past.sha(2)[:12]}, unverified)" in past.done.stderr
+
+
+def test_releases_on_branches_of_their_own_make_a_history_but_stay_out_of_mains(past, sample, upstream):
+    past.machine.upstream, releases = upstream.path, []
+    for name in ("old", "new"):
+        upstream.git("checkout", "--quiet", "-b", name, "main")
+        releases.append(upstream.commit())
+        by_hand(past, releases[-1], {"a": "failed"}, sha_asserted=True, upstream=str(upstream.path))
+    test = past.machine.call(*TORCHREPRO, "history", "--json").json["tests"][0]
+    assert (test["statuses"], test["failing_since"]) == (["failed", "failed"], releases[0])
+    by_hand(past, sample.nights[0], {"a": "passed"}, upstream=str(upstream.path))
+    assert past.rows() == {"a": "p"}
+    assert "Left out 2 commits of another branch" in past.done.stderr
+
+
+def test_an_empty_history_says_why(past):
+    run = past.run(0, {"a": "failed"}, filtered=True)
+    assert past.rows() == {}
+    assert past.found["notes"] == [f"The last run, {run.record.id}, is left out, as it was narrowed by a filter."]
 
 
 def test_a_night_with_no_result_is_shown_and_is_never_a_pass(past):

@@ -46,6 +46,12 @@ def visit(browser, past, site):
     assert [url for url in page.requests if "/team/history/" not in url] == []
 
 
+def type_filter(page, text):
+    page.click("#filter")
+    page.keyboard.press("Control+a")
+    page.keyboard.type(text)
+
+
 def cell(page, test, column):
     """The newest night is column 0."""
     return page.locator("tbody tr", has=page.locator(f'.name[title$="::{test}"]')).locator("td").nth(column)
@@ -78,7 +84,7 @@ def test_a_cell_leads_to_its_own_failure_and_culprit(past, visit):
     page.keyboard.press("Escape")
     expect(page.locator("aside")).to_be_hidden()
 
-    page.fill("#filter", "#7")
+    type_filter(page, "#7")
     expect(page.locator("#count")).to_have_text("1 test")
 
 
@@ -104,7 +110,7 @@ def test_every_test_can_be_found_from_disk_and_from_a_server(past, visit, site):
     page.click("button[value=failing]")
     expect(page.locator(".name")).to_have_text(["test/test_x.py::T::broken"])
     page.click("button[value=all]")
-    page.fill("#filter", "T1499 cpu")
+    type_filter(page, "T1499 cpu")
     expect(page.locator(".name")).to_have_text(["test/test_x.py::T::t1499"])
 
     with serve_folder(site.parents[1]) as server:
@@ -112,7 +118,7 @@ def test_every_test_can_be_found_from_disk_and_from_a_server(past, visit, site):
         expect(page.locator(".name")).to_have_text(["test/test_x.py::T::t1499"])
 
     shutil.rmtree(site / "history-data")
-    visit((site / "index.html").as_uri()).fill("#filter", "t1499")
+    type_filter(visit((site / "index.html").as_uri()), "t1499")
     expect(page.locator("#count")).to_contain_text("cannot be loaded")
     page.complaints = [text for text in page.complaints if "ERR_FILE_NOT_FOUND" not in str(text)]
 

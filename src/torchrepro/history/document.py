@@ -28,7 +28,8 @@ def history_document(history: History, limit: int) -> dict[str, Any]:
 
 def night_document(night: TestedNight, describe: Callable[[IndexedJob], dict[str, Any]]) -> dict[str, Any]:
     jobs = [describe(job) for job in night.jobs]
-    return {"sha": night.sha, "date": night.date, "conclusions": night.conclusions, "jobs": jobs}
+    identity = {"sha": night.sha, "date": night.date, "unverified": night.is_unverified}
+    return identity | {"conclusions": night.conclusions, "jobs": jobs}
 
 
 def job_document(job: IndexedJob) -> dict[str, Any]:

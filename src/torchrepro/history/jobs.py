@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from torchrepro.history.index import HistoryIndex
 from torchrepro.history.packed import Messages, PackedResults, pack
 from torchrepro.model.listing import Listing
+from torchrepro.model.provenance import Doubt
 from torchrepro.model.record import Record
 from torchrepro.store.merge import as_jobs
 from torchrepro.store.registry import RecordGone
@@ -25,6 +26,11 @@ class IndexedJob(Struct, frozen=True):
     conclusion: Conclusion
     reason: str
     record: Record | None = None  # Without its lists. None if it cannot be read.
+
+    @property
+    def is_unverified(self) -> bool:
+        """Its image does not prove its commit."""
+        return self.record is not None and self.record.provenance.sha_asserted
 
     def results(self, index: HistoryIndex) -> PackedResults:
         return index.require("results", self.key, PackedResults) if self.record else PackedResults()
@@ -71,7 +77,7 @@ def _read(store: RunStore, index: HistoryIndex, runs: list[Listing], key: str) -
     for listing in runs:
         with suppress(RecordGone):  # The registry's index still names a tag that was deleted.
             opened.append(store.open(listing))
-    standing = [run for run in opened if not run.provenance.doubts()]
+    standing = [run for run in opened if not run.provenance.doubts(Doubt.ASSERTED)]
     if not standing:
         return None
     (run,) = as_jobs(store.context.home, standing)

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
 from itertools import islice
 
 from msgspec import Struct
@@ -11,6 +11,7 @@ from msgspec import Struct
 from torchrepro.history.index import HistoryIndex
 from torchrepro.history.jobs import IndexedJob, indexed_job
 from torchrepro.model.listing import Listing, Rank, key_of
+from torchrepro.model.provenance import Doubt
 from torchrepro.model.record import BUILD, UNKNOWN_COMMIT
 from torchrepro.store.runs import Query, RunStore, in_groups
 from torchrepro.util.errors import Conclusion, InfraError, TorchreproError
@@ -21,13 +22,17 @@ from torchrepro.workspace.context import Context
 
 @dataclass(frozen=True)
 class TestedNight:
+    id: str  # That of its first run.
     sha: str
-    started: datetime
     jobs: list[IndexedJob]  # Where several are of one category, a test's result is from the first that executed it.
 
     @property
     def date(self) -> str:
-        return f"{self.started:%Y-%m-%d}"
+        return f"{self.id[:4]}-{self.id[4:6]}-{self.id[6:8]}"
+
+    @property
+    def is_unverified(self) -> bool:
+        return any(job.is_unverified for job in self.jobs)
 
     @property
     def conclusions(self) -> dict[str, Conclusion]:
@@ -73,7 +78,7 @@ def like_the_last_run(context: Context) -> Context:
             opened = store.open(run)
         except TorchreproError:
             continue
-        if not opened.provenance.doubts():
+        if not opened.provenance.doubts(Doubt.ASSERTED):
             return context.for_run(opened)
     return context
 
@@ -87,12 +92,35 @@ def read_nights(context: Context, index: HistoryIndex, count: int, notes: list[s
         raise InfraError(error.cause, f"{error.fix} --registry none reads only this host's runs.".strip()) from None
     if unreadable := store.unreadable:
         notes.append(f"Left out {plural(len(unreadable), 'run')} whose record cannot be read, such as {unreadable[0]}.")
-    listed = _in_order(context, index, list(_listed(runs)), notes)
-    opened = (_opened(store, index, night) for night in reversed(listed))
-    nights = list(islice(filter(None, opened), count))[::-1]
+
+    def latest(listed: list[_ListedNight]) -> list[TestedNight]:
+        return list(islice(filter(None, (_opened(store, index, night) for night in reversed(listed))), count))[::-1]
+
+    placed, aside = _in_order(context, index, list(_listed(runs)), notes)
+    nights = latest(placed)
+    # Packaged releases are each on a branch of their own. They make a history, but do not belong in one of main.
+    if aside and all(night.is_unverified for night in nights):
+        releases = [night for night in latest(aside) if night.is_unverified]
+        aside = [night for night in aside if night.sha not in {release.sha for release in releases}]
+        nights = sorted([*nights, *releases], key=lambda night: night.id)[-count:] if releases else nights
+    if aside:
+        notes.append(f"Left out {plural(len(aside), 'commit')} of another branch, such as {aside[-1].sha[:12]}.")
+    if unverified := sum(night.is_unverified for night in nights):
+        notes.append(f"Unverified: {plural(unverified, 'night')} ran an image that does not prove its commit.")
+    if not nights:
+        notes += _why_none(store, runs)
     if lost := [job for night in nights for job in night.jobs if job.record is None]:
         notes.append(f"The results of {plural(len(lost), 'job')} cannot be read. {lost[-1].reason}")
     return nights
+
+
+def _why_none(store: RunStore, runs: list[Listing]) -> Iterator[str]:
+    for listing in [run for run in runs if run.category != BUILD][:1]:
+        with suppress(TorchreproError):
+            doubts = store.open(listing).provenance.doubts(Doubt.ASSERTED)
+            reasons = [*doubts, *["is of an unknown commit, which --sha names"] * (listing.sha == UNKNOWN_COMMIT)]
+            if reasons:
+                yield f"The last run, {listing.id}, is left out, as it {' and '.join(reasons)}."
 
 
 def _listed(runs: list[Listing]) -> Iterator[_ListedNight]:
@@ -121,38 +149,32 @@ def _opened(store: RunStore, index: HistoryIndex, night: _ListedNight) -> Tested
         for category in sorted({run.category for run in group})
         if (job := indexed_job(store, index, [run for run in group if run.category == category]))
     ]
+    if any(job.category != BUILD and job.record and not job.is_unverified for job in jobs):
+        jobs = [job for job in jobs if not job.is_unverified]
     if not any(job.category != BUILD or not job.record or job.record.scheduled or job.record.due for job in jobs):
         return None
-    return TestedNight(night.sha, _time_of(night.first_run), jobs)
-
-
-def _time_of(run_id: str) -> datetime:
-    try:
-        return datetime.strptime(f"{run_id[:15]}Z", "%Y%m%d-%H%M%S%z")
-    except ValueError:  # The pattern of an id allows any digits.
-        return datetime.fromisoformat("1970-01-01T00:00Z")
+    return TestedNight(night.first_run, night.sha, jobs)
 
 
 def _in_order(
     context: Context, index: HistoryIndex, nights: list[_ListedNight], notes: list[str]
-) -> list[_ListedNight]:
-    """Oldest first. The schedule follows the commits, but by hand an old commit or a branch can be tested any day."""
+) -> tuple[list[_ListedNight], list[_ListedNight]]:
+    """Oldest first, and then those of other branches. By hand, an old commit or a branch can be tested any day."""
     nights = sorted(nights, key=lambda night: night.first_run)
     if len(nights) < 2 or all(night.is_scheduled for night in nights):
-        return nights
+        return nights, []
     try:
         places = {sha: place for place, sha in enumerate(_line_of_commits(context, index, nights))}
     except TorchreproError as error:
         notes.append(f"The nights are in the order in which they ran, as git cannot tell. {first_line(error.cause)}")
-        return nights
+        return nights, []
     kept = [night for night in nights if night.is_scheduled or night.sha in places]
-    if aside := [night.sha for night in nights if not night.is_scheduled and night.sha not in places]:
-        notes.append(f"Left out {plural(len(aside), 'commit')} of another branch, such as {aside[-1][:12]}.")
+    aside = [night for night in nights if not night.is_scheduled and night.sha not in places]
     # A scheduled night that git does not place stays right after the one that ran before it.
     place = -1
     for night in (night for night in kept if night.is_scheduled):
         place = places.setdefault(night.sha, place)
-    return sorted(kept, key=lambda night: places[night.sha])
+    return sorted(kept, key=lambda night: places[night.sha]), aside
 
 
 def _line_of_commits(context: Context, index: HistoryIndex, nights: list[_ListedNight]) -> list[str]:

@@ -91,7 +91,8 @@ def _lines(terminal: Terminal, history: History, limit: int, shows_all: bool) ->
 
 
 def _when(history: History, night: int) -> str:
-    return f"{history.nights[night].date} ({history.nights[night].sha[:12]})"
+    tested = history.nights[night]
+    return f"{tested.date} ({tested.sha[:12]}{', unverified' * tested.is_unverified})"
 
 
 def _remarks(history: History, row: GridRow) -> list[str]:

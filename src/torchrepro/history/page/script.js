@@ -18,7 +18,7 @@ const percent = (share) => `${+(100 * share).toPrecision(2)}%`;
 const quoted = (word) => (/^[\w/.:-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
 const link = (url, text) => (/^https?:\/\//.test(url ?? "") ? element("a", { href: url }, text) : text);
 const commit = (sha) => element("code", {}, link(data.commits && data.commits + sha, sha.slice(0, 12)));
-const when = (night) => [`${nights[night].date} (`, commit(nights[night].sha), ")"];
+const when = (night) => [`${nights[night].date} (`, commit(nights[night].sha), nights[night].unverified ? ", unverified)" : ")"];
 const jobsOf = (night, category) => nights[night].jobs.filter((job) => job.category === category);
 
 // Data
@@ -241,7 +241,7 @@ for (const [value, count] of Object.entries({ all: data.tests, ...totals })) {
 if (nights.length) {
   $("#span").append(`${plural(nights.length, "night")}, newest first. The last is `, ...when(nights.length - 1), ".");
   const dates = newestFirst.map((night) =>
-    element("th", { scope: "col", title: `${nights[night].date} ${nights[night].sha}` }, element("div", {}, nights[night].date.slice(5))));
+    element("th", { scope: "col", title: `${nights[night].date} ${nights[night].sha}` }, element("div", {}, nights[night].date.slice(5) + (nights[night].unverified ? "?" : ""))));
   const hasBrokenBuild = nights.some(({ conclusions }) => (conclusions.build ?? "success") !== "success");
   $("thead tr").append(...dates);
   $("thead").append(...[...(hasBrokenBuild ? ["build"] : []), ...data.categories].map(jobLine));
@@ -250,8 +250,8 @@ if (nights.length) {
 }
 $("#filter").oninput = $("#category").onchange = filterChanged;
 $("#more").onclick = () => { limit += PAGE; draw(); };
-$("table").onclick = ({ target }) => target.tagName === "TD" && focusOn(target);
+$("table").addEventListener("click", ({ target }) => target.tagName === "TD" && focusOn(target));
 $("table").onkeydown = moveWithKeys;
-document.onkeydown = ({ key }) => key === "Escape" && choose(null);
+document.addEventListener("keydown", ({ key }) => key === "Escape" && choose(null));
 onhashchange = followAddress;
 followAddress();
