@@ -68,10 +68,10 @@ def test_relative_paths_start_where_nox_was_called(bare):
 @pytest.mark.parametrize(
     ("sessions", "options", "present", "absent"),
     [
-        (["tests-sgpu"], [], ["--device nvidia.com/gpu=0", "--shm-size=16g", "ONLY_FOR=cuda"], "kfd"),
-        (["tests-mgpu"], ["--gpus=2,3"], ["gpu=2 --device nvidia.com/gpu=3", "--timeout=43200"], "gpu=all"),
+        (["tests-sgpu"], [], ["--device nvidia.com/gpu=UUID-OF-GPU-0", "--shm-size=16g", "ONLY_FOR=cuda"], "kfd"),
+        (["tests-mgpu"], ["--gpus=2,3"], ["GPU-2 --device nvidia.com/gpu=UUID-OF-GPU-3", "--timeout=43200"], "GPU-0"),
         (["tests-sgpu"], ["--platform=rocm"], ["/dev/kfd --device /dev/dri/renderD128", "--ipc=host"], "--shm-size"),
-        (["build-rocm", "tests-mgpu"], ["-k", "foo"], ["USE_ROCM=1", "--device /dev/dri ", "-k foo"], "nvidia"),
+        (["build-rocm", "tests-mgpu"], ["-k", "foo"], ["USE_ROCM=1", "/dev/dri/renderD135", "-k foo"], "nvidia"),
         (["tests-cpu"], [], ["--timeout=7200", "-i test_linalg"], "--device"),
     ],
 )

@@ -1,5 +1,7 @@
 """GPU categories on the sample, with stand-in GPUs that real podman passes into the container."""
 
+import re
+
 import pytest
 
 from lab import outcomes
@@ -20,7 +22,7 @@ def devices(record):
 def test_sgpu_gets_one_gpu_and_runs_only_its_variants(gpu_machine, sample):
     record = gpu_machine.test(sample.nights[-1], category="sgpu")
     assert set(outcomes(record).values()) == {"passed"}
-    assert (devices(record), record["host"]["gpus"]) == (["0"], ["NVIDIA H100"])
+    assert (devices(record), record["host"]["gpus"]) == (["GPU-0abc"], ["NVIDIA H100"])
     results = (gpu_machine.home / "runs" / record["id"] / "results.jsonl").read_text()
     assert "CUDA::" in results
     assert "CPU::" not in results
@@ -28,17 +30,34 @@ def test_sgpu_gets_one_gpu_and_runs_only_its_variants(gpu_machine, sample):
 
 def test_mgpu_gets_all_gpus_and_keeps_backends_apart(gpu_machine, sample):
     record = gpu_machine.test(sample.nights[-1], category="mgpu")
-    assert devices(record) == ["all"]
+    assert devices(record) == ["GPU-0abc", "GPU-1abc"]
     assert '"variant":"nccl-init-file"' in (gpu_machine.home / "runs" / record["id"] / "results.jsonl").read_text()
 
 
 def test_the_choice_of_gpus_is_honoured(gpu_machine, sample):
     sha = sample.nights[-1]
-    assert devices(gpu_machine.test(sha, "--gpus=1", "-i", "test_cuda", category="sgpu")) == ["1"]
+    assert devices(gpu_machine.test(sha, "--gpus=1", "-i", "test_cuda", category="sgpu")) == ["GPU-1abc"]
     gpu_machine.env["CUDA_VISIBLE_DEVICES"] = "1"
     record = gpu_machine.test(sha, category="mgpu", code=4)
     assert "need 2 GPUs, and this host has 1" in record["reason"]
     assert "CUDA_VISIBLE_DEVICES" in record["reason"]
+
+
+def test_a_job_that_sees_one_of_the_hosts_gpus_gets_that_one(gpu_machine, sample):
+    """As under Slurm, it is the job's GPU 0 and all that the job has, but the host's GPU 1."""
+    gpu_machine.program("nvidia-smi", "echo 'GPU 0: NVIDIA H100 (UUID: GPU-1abc)'")
+    gpu_machine.env["CUDA_VISIBLE_DEVICES"] = "0"
+    done = gpu_machine.run("shell", "--sha", sample.nights[-1], "--category=sgpu", input=b"ls /dev/nvidia*")
+    assert re.findall(r"/dev/nvidia\d", done.stdout) == ["/dev/nvidia1"]
+
+
+def test_a_run_gets_one_mig_instance(gpu_machine, stand_in_gpus, sample):
+    instances = "".join(f"\n  MIG 3g.40gb     Device  {at}: (UUID: MIG-{at}abc)" for at in range(2))
+    gpu_machine.program("nvidia-smi", f"echo 'GPU 0: NVIDIA H100 (UUID: GPU-0abc){instances}'")
+    gpu_machine.configure(gpu={"cdi_kind": stand_in_gpus.divided})
+    record = gpu_machine.test(sample.nights[-1], "--jobs=2", "-i", "test_cuda", category="sgpu")
+    assert (devices(record), record["host"]["gpus"]) == (["MIG-0abc"], ["NVIDIA H100 MIG 3g.40gb"])
+    assert "one MIG instance" in gpu_machine.test(sample.nights[-1], category="mgpu", code=4)["reason"]
 
 
 def test_no_gpu_is_skipped_and_allowing_it_changes_only_the_exit_code(podman, machine, sample):

@@ -66,7 +66,7 @@ def gpus_of(process):
 
 
 def test_a_seat_keeps_its_models_and_gets_the_idlest():
-    a, b, c, display = pool = [Gpu(i, model) for i, model in enumerate(["H100", "H100", "H100", "GT 710"])]
+    a, b, c, display = pool = [Gpu(i, model, f"GPU-{i}") for i, model in enumerate(["H100", "H100", "H100", "GT 710"])]
     assert choose([(a,)], pool, {a.identity: 2**33, b.identity: 2**22}) == {a: b}
     assert choose([(a,)], [display], {}) == {}
     assert choose([(a,), (b,), (c,)], [b, c], {}) == {a: b, b: c}
@@ -161,8 +161,7 @@ def colleague(new_machine, stand_in_gpus, sample, tmp_path):
 def used(record):
     """The GPUs that the steps name, which must be those of their podman lines."""
     for step in record["steps"]:
-        devices = re.findall(r"--device \S+=(\w+)", step["command"])
-        assert [f"GPU-{i}abc" for i in (range(2) if devices == ["all"] else devices)] == step["gpus"]
+        assert re.findall(r"--device \S+=(\S+)", step["command"]) == step["gpus"]
     return {gpu for step in record["steps"] for gpu in step["gpus"]}
 
 
@@ -211,6 +210,14 @@ def test_jobs_make_do_with_the_free_gpus_whatever_their_visible_order(colleague)
         machine.env["CUDA_VISIBLE_DEVICES"] = "1,0"
         record = machine.call(*machine.sgpu, "-i", "test_cuda", "--jobs=2", "--json").json
     assert (used(record), record["side_by_side"], len(record["host"]["gpus"])) == ({"GPU-1abc"}, 1, 1)
+
+
+def test_a_colleague_with_no_nvidia_smi_keeps_off_a_claimed_gpu(colleague):
+    machine = colleague()
+    with holder(machine, 1) as other:
+        assert gpus_of(other) == ["0"]
+        machine.program("nvidia-smi", "exit 127")  # Removing it would uncover the host's own.
+        assert used(machine.call(*machine.sgpu, "-i", "test_cuda", "--json").json) == {"GPU-1abc"}
 
 
 def test_ctrl_c_ends_a_wait_and_a_dry_run_does_not_wait(colleague):

@@ -1,5 +1,6 @@
 """Shards, and commands side by side."""
 
+import re
 import signal
 from datetime import datetime, timedelta
 
@@ -84,8 +85,8 @@ def test_commands_side_by_side_each_have_a_gpu_of_their_own(awkward, stand_in_gp
     awkward.configure(gpu={"cdi_kind": stand_in_gpus.working})
     done = awkward.run("test", "--category=sgpu", "--sha", awkward.sha, "--jobs=3", "-i", "test_gpu_a", "test_gpu_b")
     before, one, other, _ = awkward.records()[0]["steps"]
-    assert "=all" in before["command"]
-    assert {step["command"].partition(f"{stand_in_gpus.working}=")[2][0] for step in (one, other)} == {"0", "1"}
+    given = [re.findall(r"--device \S+=(\S+)", step["command"]) for step in (before, one, other)]
+    assert given[0] == sorted(given[1] + given[2]) == ["GPU-0abc", "GPU-1abc"]
     started = [datetime.fromisoformat(step["started"]) for step in (one, other)]
     assert abs(started[0] - started[1]) < timedelta(seconds=min(one["duration"], other["duration"]))
     assert "\n2 | test_gpu_a.py::T::test_it PASSED" in done.stdout

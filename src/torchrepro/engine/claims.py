@@ -139,7 +139,7 @@ class Claims:
         self._stack.enter_context(guarding(own, self._owner, engine))
         for gpu in taken.values():
             if (size := used.get(gpu.identity, 0)) >= _IDLE_MEMORY:
-                self._progress.warn(f"Another program is using {show_size(size)} of GPU {gpu.index}.")
+                self._progress.warn(f"Another program is using {show_size(size)} of GPU {gpu.name}.")
         return taken
 
     def _open(self) -> tuple[int, int]:

@@ -3,15 +3,16 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torchrepro.config.schema import GpuAccess
+from torchrepro.engine import cdi
 from torchrepro.model.plan import Needs
 from torchrepro.util.errors import UsageError
 from torchrepro.util.process import capture
 
-CDI_FOLDERS = (Path("/etc/cdi"), Path("/var/run/cdi"))
+NVIDIA_DRIVER = Path("/proc/driver/nvidia")
 KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 DRM = Path("/sys/class/drm")
 # In the order that they apply: each indexes what the one before left visible.
@@ -20,56 +21,81 @@ VISIBLE_DEVICES = {
     "amd": (("ROCR_VISIBLE_DEVICES",), ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")),
 }
 ACCESS_FIX = {
-    "nvidia": "Run `sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`, and again after each driver update.",
+    "nvidia": "Run `sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`, from toolkit 1.15 or newer, "
+    "and again after each driver update or change to MIG.",
     "amd": "Check that /dev/kfd and /dev/dri exist, and that you are in the groups video and render.",
 }
 SELINUX_FIX = "Under SELinux, also run `sudo setsebool -P container_use_devices on`."
+_LISTED_GPU = r"^GPU (\d+): (.*) \(UUID: (\S+)\).*((?:\n[ \t].*)*)"  # Its MIG instances are indented below it.
 _NO_DEVICES = 6
 _DRIVER_FAULTS = (15, 18, 124, 255)  # Fallen off the bus; library and driver differ; hung; unknown error.
 
 
-class _BrokenDriver(Exception):
-    pass
+class _Unusable(Exception):
+    """The hardware is there, and no container could use it."""
 
 
 @dataclass(frozen=True)
 class Gpu:
-    index: int
+    """A whole GPU, or a MIG instance of one."""
+
+    index: int  # As this process counts. A job that sees only some of the host's GPUs counts from 0.
     model: str = "unknown model"
-    uuid: str = ""
+    uuid: str = ""  # Every NVIDIA device has one. An AMD one has it only if no other GPU shares it.
     render_node: str = ""
+    instance: int | None = None
+
+    @property
+    def name(self) -> str:
+        """As `--gpus` takes it."""
+        return str(self.index) if self.instance is None else f"{self.index}:{self.instance}"
 
     @property
     def identity(self) -> str:
-        """The same for every user. Some AMD cards have no UUID, and the partitions of one share it."""
-        return self.render_node or self.uuid or f"GPU {self.index}"
+        """The same for every user and every job."""
+        return self.render_node or self.uuid
 
 
 @dataclass(frozen=True)
 class Allocation:
     gpus: tuple[Gpu, ...] = ()
-    whole_host: bool = False
+
+    def visible(self, own_choice: str | None, by_position: bool = False) -> str:
+        """The value of a visibility variable that shows these GPUs, among which a step's own value chooses.
+
+        `by_position` is for a process that can open no others.
+        """
+        names = {str(at): str(at) if by_position else gpu.uuid or gpu.name for at, gpu in enumerate(self.gpus)}
+        chosen = names if own_choice is None else map(str.strip, own_choice.split(","))
+        return ",".join(names[at] for at in chosen if at in names)
 
 
 @dataclass(frozen=True)
 class Inventory:
     installed: tuple[Gpu, ...] = ()
-    usable: tuple[Gpu, ...] = ()
+    usable: tuple[Gpu, ...] = ()  # What one run can have at once.
     driver: str = ""
     remark: str = ""  # Why there are fewer than one might expect.
     broken: bool = False  # The hardware is there, and its driver does not work.
+    spare: tuple[Gpu, ...] = ()  # MIG instances that can stand in for the usable one.
+
+    @property
+    def pool(self) -> tuple[Gpu, ...]:
+        """All that a run may claim."""
+        return self.usable + self.spare
 
     def allocate(self, needs: Needs) -> Allocation:
         return self.allocation_of(self.usable if needs.max_gpus == "all" else self.usable[: needs.max_gpus])
 
     def allocation_of(self, gpus: tuple[Gpu, ...]) -> Allocation:
-        return Allocation(gpus, whole_host=bool(gpus) and len(gpus) == len(self.installed))
+        return Allocation(gpus)
 
 
 def dry_run_inventory(chosen: Sequence[str]) -> Inventory:
     """A typical host, so that a dry run can print its lines anywhere."""
     indexes = [int(name) for name in chosen if name.isdigit()]
-    installed = tuple(Gpu(i, render_node=f"/dev/dri/renderD{128 + i}") for i in range(max([7, *indexes]) + 1))
+    numbers = range(max([7, *indexes]) + 1)
+    installed = tuple(Gpu(i, uuid=f"UUID-OF-GPU-{i}", render_node=f"/dev/dri/renderD{128 + i}") for i in numbers)
     return Inventory(installed, tuple(installed[i] for i in indexes) or installed)
 
 
@@ -78,57 +104,114 @@ def take_inventory(access: GpuAccess | None, chosen: Sequence[str], environment:
         return Inventory(remark="This platform uses no GPU.")
     try:
         installed, driver, remark = _nvidia(access.cdi_kind) if access.vendor == "nvidia" else _amd()
-    except _BrokenDriver as fault:
-        return Inventory(remark=f"{fault} Reload the driver or reboot.", broken=True)
+    except _Unusable as fault:
+        return Inventory(remark=str(fault), broken=True)
+    allowed = installed
     if chosen and installed:
         if missing := [name for name in chosen if not _pick(installed, [name])]:
-            present = ", ".join(str(gpu.index) for gpu in installed)
+            present = ", ".join(gpu.name for gpu in installed)
             raise UsageError(f"--gpus names {missing[0]}, which this host does not have.", f"Choose from: {present}.")
-        return Inventory(installed, _pick(installed, chosen), driver, f"--gpus is {','.join(chosen)}.")
-    usable = installed
-    for names in VISIBLE_DEVICES[access.vendor]:
-        name = next((name for name in names if name in environment), None)
-        if name and installed and environment[name].strip() != "all":
-            usable = _pick(usable, environment[name].split(","))
-            remark = f"{name} is '{environment[name]}'."
-    return Inventory(installed, usable, driver, remark)
+        allowed, remark = _pick(installed, chosen), f"--gpus is {','.join(chosen)}."
+    elif installed:
+        for names in VISIBLE_DEVICES[access.vendor]:
+            name = next((name for name in names if name in environment), None)
+            if name and environment[name].strip() != "all":
+                allowed = _pick(allowed, environment[name].split(","), by_position=True)
+                remark = f"{name} is '{environment[name]}'."
+    whole = tuple(gpu for gpu in allowed if gpu.instance is None)
+    if whole == allowed:
+        return Inventory(installed, whole, driver, remark)
+    # Given more, CUDA would still show a process one instance and nothing else.
+    remark = f"{remark} A run uses either whole GPUs or one MIG instance.".strip()
+    return Inventory(installed, whole or allowed[:1], driver, remark, spare=() if whole else allowed[1:])
 
 
-def _pick(gpus: Sequence[Gpu], names: Sequence[str]) -> tuple[Gpu, ...]:
-    """As the drivers do: by position or the start of a UUID, up to the first name that fits none."""
+def _pick(gpus: Sequence[Gpu], names: Sequence[str], by_position: bool = False) -> tuple[Gpu, ...]:
+    """As the drivers do: by number or the start of a UUID, up to the first name that fits none.
+
+    The number of a GPU that MIG has divided stands for its instances.
+    """
+    order = list(dict.fromkeys(gpu.index for gpu in gpus))
+
+    def numbers(gpu: Gpu) -> tuple[str, str]:
+        number = order.index(gpu.index) if by_position else gpu.index
+        return str(number), replace(gpu, index=number).name
+
     picked = []
     for name in map(str.strip, names):
-        fits = [gpu for at, gpu in enumerate(gpus) if name == str(at) or (len(name) > 4 and gpu.uuid.startswith(name))]
-        if not fits:
+        by_uuid = [gpu for gpu in gpus if len(name) > 4 and gpu.uuid.startswith(name)]
+        if not (fits := [gpu for gpu in gpus if name in numbers(gpu)] or by_uuid[:1]):
             break
-        picked.append(fits[0])
+        picked += fits
     return tuple(dict.fromkeys(picked))
 
 
 def _nvidia(cdi_kind: str) -> tuple[tuple[Gpu, ...], str, str]:
     listing = capture(["nvidia-smi", "-L"], timeout=60)
+    version = re.search(r"\b\d{3}\.\d+(\.\d+)?", _read(NVIDIA_DRIVER / "version"))
+    driver = version[0] if version else ""
     if listing.code == 127:  # Some hosts have the driver and its CDI file, but not the tools.
-        return tuple(map(Gpu, range(cdi_device_count(cdi_kind)))), "", "nvidia-smi is not installed."
+        return _offered_by_cdi(cdi_kind), driver, "nvidia-smi is not installed."
     if listing.code:
         remark = f"nvidia-smi says: {listing.complaint}"
         if listing.code in _DRIVER_FAULTS or (listing.code != _NO_DEVICES and _has_nvidia_card()):
-            raise _BrokenDriver(remark)
+            raise _Unusable(f"{remark} Reload the driver or reboot.")
         return (), "", remark
-    found = re.findall(r"^GPU (\d+): (.*?)(?: \(UUID: (.*)\))?\s*$", listing.text, re.MULTILINE)
-    driver = re.search(r"\b\d{3}\.\d+(\.\d+)?", _read(Path("/proc/driver/nvidia/version")))
-    return tuple(Gpu(int(index), model, uuid) for index, model, uuid in found), driver[0] if driver else "", ""
+    gpus: list[Gpu] = []
+    for index, model, uuid, below in re.findall(_LISTED_GPU, listing.text, re.MULTILINE):
+        instances = re.findall(r"MIG (\S+) +Device +(\d+): \(UUID: (\S+)\)", below)
+        gpus += [Gpu(int(index), f"{model} MIG {size}", own, instance=int(at)) for size, at, own in instances]
+        gpus += [] if instances else [Gpu(int(index), model, uuid)]
+    # With MIG on, a GPU is listed even if it has no instance, or none that this job may use.
+    modes = capture(["nvidia-smi", "--query-gpu=uuid,mig.mode.current", "--format=csv,noheader"], timeout=60)
+    divided = re.findall(r"^(\S+), Enabled", modes.text, re.MULTILINE)
+    empty = [gpu for gpu in gpus if gpu.uuid in divided]
+    remark = f"GPU {empty[0].name} has MIG on, and no instance." if empty else ""
+    return tuple(gpu for gpu in gpus if gpu not in empty), driver, remark
+
+
+def _offered_by_cdi(kind: str) -> tuple[Gpu, ...]:
+    """The file lists the whole host's, so only those count that this process may open, as with nvidia-smi."""
+    devices = {name: nodes for spec in cdi.specs(kind) for name, nodes in spec.devices.items()}
+    uuids = [name for name in devices if name.startswith(("GPU-", "MIG-"))]
+    if devices and not uuids:
+        raise _Unusable(f"The CDI file for {kind} names no GPU by its UUID. {ACCESS_FIX['nvidia']}")
+    # A GPU's number is in the name of another entry with the same nodes.
+    numbers = {nodes: name.split(":") for name, nodes in devices.items() if re.fullmatch(r"\d+(:\d+)?", name)}
+    uuids.sort(key=lambda uuid: list(map(int, numbers.get(devices[uuid], ()))))
+    facts = "".join(map(_read, NVIDIA_DRIVER.glob("gpus/*/information")))
+    models = {uuid: model for model, uuid in re.findall(r"(?s)Model:\s*([^\n]+).*?GPU UUID:\s*(\S+)", facts)}
+    cards: dict[str, list[str]] = {}
+    for uuid in uuids:
+        if all(map(_can_open, devices[uuid])):
+            cards.setdefault(devices[uuid][0] if uuid.startswith("MIG-") and devices[uuid] else uuid, []).append(uuid)
+    return tuple(
+        Gpu(index, "MIG instance", uuid, instance=at)
+        if uuid.startswith("MIG-")
+        else Gpu(index, models.get(uuid, Gpu.model), uuid)
+        for index, card in enumerate(cards.values())
+        for at, uuid in enumerate(card)
+    )
+
+
+def _can_open(node: str) -> bool:
+    """`os.access` would not do: a job's cgroup refuses a node whatever its mode."""
+    try:
+        os.close(os.open(node, os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
 
 
 def cdi_specs(kind: str) -> list[str]:
-    specs = [_read(path) for folder in CDI_FOLDERS for path in sorted(folder.glob("*"))]
-    return [spec for spec in specs if re.search(rf"""kind["']?\s*:\s*["']?{re.escape(kind)}\b""", spec)]
+    return [spec.text for spec in cdi.specs(kind)]
 
 
 def architecture(gpus: Sequence[Gpu]) -> str | None:
     """As PyTorch's build lists them, such as `9.0` or `gfx942`."""
     names = [gpu.model for gpu in gpus if gpu.render_node]
     if gpus and not names:
-        chosen = ",".join(str(gpu.index) for gpu in gpus)
+        chosen = ",".join(dict.fromkeys(str(gpu.index) for gpu in gpus))
         answer = capture(
             ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader", f"--id={chosen}"], timeout=60
         )
@@ -165,8 +248,10 @@ def _amd() -> tuple[tuple[Gpu, ...], str, str]:
         if properties.get("simd_count"):
             major, rest = divmod(properties.get("gfx_target_version", 0), 10000)
             model = f"gfx{major}{rest // 100:x}{rest % 100:x}"
-            uuid = f"GPU-{properties.get('unique_id', 0):016x}"
+            uuid = f"GPU-{properties['unique_id']:016x}" if properties.get("unique_id") else ""
             gpus.append(Gpu(len(gpus), model, uuid, f"/dev/dri/renderD{properties.get('drm_render_minor')}"))
+    uuids = [gpu.uuid for gpu in gpus]
+    gpus = [gpu if uuids.count(gpu.uuid) == 1 else replace(gpu, uuid="") for gpu in gpus]  # Partitions of one card.
     driver = _read(Path("/sys/module/amdgpu/version")).strip()
     return tuple(gpus), driver, "" if gpus else "The amdgpu driver lists no GPU."
 

@@ -14,6 +14,7 @@ from torchrepro.util.text import PROXY_VARIABLES
 from torchrepro.util.units import exact_size
 
 _DNF_BUNDLE = "/etc/pki/tls/certs/ca-bundle.crt"
+_ROCR = "ROCR_VISIBLE_DEVICES"
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ def run_line(step: Step, placement: Placement, policy: Policy) -> list[str]:
         line += ["--volume", f"{placement.source(mount)}:{mount.target}:{_mount_options(mount, policy)}"]
     network, exported = policy.network.for_step(step.kind), exported_inside(step, placement, policy)
     line += _network_volumes(network, placement.name, policy, private=bool(exported))
-    for name, value in (step.env if placement.keep else network.variables() | step.env).items():
+    env = step.env | _visible_gpus(step, placement.gpus, policy)
+    for name, value in (env if placement.keep else network.variables() | env).items():
         line += ["--env", f"{name}={value}"]
     if placement.keep:  # containers.conf can set these too.
         line += [f"--unsetenv={name}" for name in PROXY_VARIABLES]
@@ -126,11 +128,12 @@ def _devices(allocation: Allocation, policy: Policy) -> list[str]:
     if not allocation.gpus or access is None:
         return []
     if access.vendor == "nvidia":
-        names = ["all"] if allocation.whole_host else [str(gpu.index) for gpu in allocation.gpus]
-        devices = [f"{access.cdi_kind}={name}" for name in names]
+        # `all` and numbers are the host's, even in a job that was given only some of its GPUs.
+        devices = [f"{access.cdi_kind}={gpu.uuid}" for gpu in allocation.gpus]
     else:
-        # run_test.py overwrites HIP_VISIBLE_DEVICES, so only a missing device node keeps a test off a GPU.
-        devices = ["/dev/kfd", *(["/dev/dri"] if allocation.whole_host else [g.render_node for g in allocation.gpus])]
+        # ROCm passes over a GPU that the device cgroup denies, and trips over one whose node is merely missing.
+        # Without root there is no such cgroup.
+        devices = ["/dev/kfd", *(["/dev/dri"] if policy.rootless else [gpu.render_node for gpu in allocation.gpus])]
     # Without root, a named group resolves inside the image and opens nothing on the host.
     groups = ("keep-groups",) if policy.rootless and access.groups else access.groups
     return [
@@ -138,6 +141,13 @@ def _devices(allocation: Allocation, policy: Policy) -> list[str]:
         *(f"--group-add={group}" for group in groups),
         *(f"--security-opt={option}" for option in access.security_options),
     ]
+
+
+def _visible_gpus(step: Step, allocation: Allocation, policy: Policy) -> dict[str, str]:
+    """Even with root, torch would count every AMD GPU in sysfs. run_test.py overwrites HIP_VISIBLE_DEVICES."""
+    if not (allocation.gpus and policy.gpu and policy.gpu.vendor == "amd"):
+        return {}
+    return {_ROCR: allocation.visible(step.env.get(_ROCR), by_position=not policy.rootless)}
 
 
 def _mount_options(mount: Mount, policy: Policy) -> str:
