@@ -1,9 +1,11 @@
-"""Real PyTorch 2.6.0, as an image shaped like the old system's and as a git repository of the same tree."""
+"""Real PyTorch 2.6.0 and 2.7.1, as images shaped like the old system's and as git repositories of the same trees."""
 
 import hashlib
+import json
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +22,7 @@ INSTALLED_TORCH = f"{PREFIX}/lib/python3.12/site-packages/torch"
 
 # PyTorch 2.6's test harness imports pkg_resources, which later setuptools dropped.
 CONDA_PACKAGES = ["python=3.12", "pytorch=2.6.0=cpu*", "setuptools<80", "pip"]
+NEXT_PACKAGES = [package.replace("2.6.0", "2.7.1") for package in CONDA_PACKAGES]
 TEST_REQUIREMENTS = [
     "expecttest",
     "hypothesis",
@@ -43,10 +46,13 @@ UNPACK = """
 apt-get update -q && apt-get install -qy xz-utils
 mkdir pytorch && tar -xf pytorch_2.6.0*.orig.tar.xz -C pytorch --strip-components=1 --no-same-owner
 """
+INSTALL_WHEELS = (
+    f"RUN --mount=type=bind,source=wheels,target=/wheels {PREFIX}/bin/python -m pip install --no-index /wheels/*.whl"
+)
 CONTAINERFILE = f"""
 FROM {BASE_IMAGE}
 COPY env {PREFIX}
-RUN --mount=type=bind,source=wheels,target=/wheels {PREFIX}/bin/python -m pip install --no-index /wheels/*.whl
+{INSTALL_WHEELS}
 COPY pytorch /pytorch
 WORKDIR /pytorch
 """
@@ -85,8 +91,33 @@ def prepare():
         image = f"{REPOSITORY}:{_digest(sha, CONDA_PACKAGES, TEST_REQUIREMENTS, CONTAINERFILE)}"
         if not _exists(image):
             with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+                _make_environment(Path(scratch), CONDA_PACKAGES)
                 _make_image(image, upstream, Path(scratch))
     return RealPyTorch(image, upstream, sha)
+
+
+def prepare_next(first):
+    """Return 2.7.1 as the night after `first`. No source of it is served, so its C++ stays that of 2.6.0."""
+    recipe = _digest(first.image, NEXT_PACKAGES)
+    upstream, image = CACHE / f"pytorch-{recipe}", f"{REPOSITORY}:{recipe}"
+    with FileLock(CACHE / "lock"):
+        if not (upstream.exists() and _exists(image)):
+            with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+                _make_environment(Path(scratch), NEXT_PACKAGES)
+                if not upstream.exists():
+                    _commit_next(first, Path(scratch)).rename(upstream)
+                _make_image(image, upstream, Path(scratch))
+    return RealPyTorch(image, upstream, _run("git", "-C", upstream, "rev-parse", "main"))
+
+
+def with_package(image, requirement):
+    """Return an image that is `image` with a pure-Python package from PyPI installed."""
+    derived = f"{REPOSITORY}:derived-{_digest(image, requirement)}"
+    if not _exists(derived):
+        with tempfile.TemporaryDirectory() as scratch:
+            _run(sys.executable, "-m", "pip", "download", "--dest", Path(scratch, "wheels"), requirement)
+            _build(derived, f"FROM {image}\n{INSTALL_WHEELS}", Path(scratch))
+    return derived
 
 
 def with_files(image, files):
@@ -120,13 +151,35 @@ def _make_repository(scratch, unpack):
     return tree
 
 
-def _make_image(image, upstream, context):
+def _commit_next(first, scratch):
+    """conda-forge's package holds the release's test/ and tools/, and its Python is that of torch/."""
+    tree = scratch / "next"
+    _run("git", "clone", "--quiet", first.upstream, tree)
+    (installed,) = (scratch / "env/conda-meta").glob("pytorch-2*.json")
+    package = Path(json.loads(installed.read_text())["extracted_package_dir"])
+    for name in ("test", "tools"):
+        shutil.rmtree(tree / name)
+        shutil.copytree(package / "info/test" / name, tree / name)
+    site = package / Path(INSTALLED_TORCH).relative_to(PREFIX).parent
+    for path in site.glob("torch/**/*.py"):
+        if path != site / "torch/version.py":  # A build writes it.
+            (tree / path.relative_to(site)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, tree / path.relative_to(site))
+    for command in (["add", "--all", "--force"], ["commit", "-qm", "PyTorch 2.7.1"]):
+        _run("git", "-C", tree, "-c", "gc.auto=0", *command, env=os.environ | GIT_ENVIRONMENT)
+    return tree
+
+
+def _make_environment(context, packages):
     _require("micromamba")
     _require_base_image()
     # Downloads happen on the host, whose certificates and mirrors a container would lack.
     create = ["micromamba", "create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]
-    _run(*create, "--prefix", context / "env", "--relocate-prefix", PREFIX, *CONDA_PACKAGES)
+    _run(*create, "--prefix", context / "env", "--relocate-prefix", PREFIX, *packages)
     _run(context / "env/bin/python", "-B", "-m", "pip", "wheel", "--wheel-dir", context / "wheels", *TEST_REQUIREMENTS)
+
+
+def _make_image(image, upstream, context):
     _run("git", "-C", upstream, "checkout-index", "--all", f"--prefix={context}/pytorch/")
     _build(image, CONTAINERFILE, context)
 
