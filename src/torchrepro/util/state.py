@@ -1,10 +1,11 @@
 """Where state lives, and how it is written safely."""
 
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -15,6 +16,8 @@ from filelock import FileLock, Timeout
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.paths import user_path
 from torchrepro.util.units import show_size
+
+MARK = ".torchrepro"  # An empty file, in a folder whose name alone would not prove that we made it.
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,19 @@ class Home:
     @property
     def runs(self) -> Path:
         return self.state / "runs"
+
+    def leases(self) -> list[Path]:
+        """The folders of processes that are alive or were killed. live/ may hold other people's too."""
+        named = (path for path in (self.state / "live").glob("*/") if re.fullmatch("[0-9a-f]{8}", path.name))
+        return [path for path in named if path.with_name(f"{path.name}.lock").exists() or any(path.glob("engine-*"))]
+
+
+def make_marked(folder: Path) -> Path:
+    """Make a folder that `gc` may remove whole. One that exists is left as it is, since it may be someone else's."""
+    with suppress(FileExistsError):
+        folder.mkdir(parents=True)
+        (folder / MARK).touch()
+    return folder
 
 
 def write_atomically(path: Path, content: bytes) -> None:
