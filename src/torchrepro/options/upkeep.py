@@ -18,4 +18,5 @@ class UpkeepOptions(Group):
     max_size: int | None = declare(
         None, Option("remove the oldest until the rest fits in this, such as 200g", "SIZE", parse_size)
     )
+    results: bool = declare(False, Option("also remove old runs and their answers, which may be the only copy"))
     directory: Path | None = declare(None, Option("a new or empty folder", "DIR", Path, positional=True))
