@@ -147,10 +147,7 @@ class HostEngine(Engine):
         env = {name: here(value) for name, value in step.env.items()}
         if self.vendor:
             variable = _GPU_VARIABLE[self.vendor]
-            given = {str(number): str(gpu.index) for number, gpu in enumerate(placement.gpus.gpus)}
-            # As in a container, the step's own setting chooses among the GPUs that it is given.
-            chosen = env[variable].split(",") if variable in env else given
-            env[variable] = ",".join(given[number] for number in chosen if number in given)
+            env[variable] = placement.gpus.visible(env.get(variable))
             env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # The order in which nvidia-smi counts.
         return [program, *map(here, step.argv[1:])], env, root / step.workdir[1:]
 

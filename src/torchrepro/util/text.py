@@ -5,7 +5,7 @@ import re
 EMAIL_PATTERN = r"[A-Za-z0-9_+'-]+(?:\.[A-Za-z0-9_+'-]+)*@[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)*"
 _PROXIES = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
 PROXY_VARIABLES = (*_PROXIES, *map(str.upper, _PROXIES))
-_ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
+_ESCAPE_SEQUENCE = re.compile(r"(?:\x1b|#x1B)\[[0-9;?]*[ -/]*[@-~]")  # The second is how pytest puts it in XML.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
 

@@ -234,9 +234,9 @@ class Context:
         if self.options.dry_run or not seats[0].gpus:
             return {seat: seat for seat in seats}
         wanted = [seat.gpus for seat in seats]
-        held = self.workspace.claims.take(wanted, at_least, self.gpus.usable, what, self.engine.name)
+        held = self.workspace.claims.take(wanted, at_least, self.gpus.pool, what, self.engine.name)
         filled = (seat for seat in seats if seat.gpus[0] in held)
-        return {seat: self.gpus.allocation_of(tuple(held[gpu] for gpu in seat.gpus)) for seat in filled}
+        return {seat: Allocation(tuple(held[gpu] for gpu in seat.gpus)) for seat in filled}
 
     def allocate(self, needs: Needs) -> Allocation:
         """For a shell, which has no record. The GPUs are held until the call ends."""
