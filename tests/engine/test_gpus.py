@@ -85,6 +85,12 @@ def test_a_gpu_with_mig_on_is_never_given_whole(nvidia_smi, chosen, environment,
     found = gpus.take_inventory(NVIDIA, chosen, environment)
     assert [gpu.name for gpu in found.installed] == ["0:0", "0:1", "2"]
     assert ([gpu.uuid for gpu in found.usable], [gpu.uuid for gpu in found.spare]) == (usable, spare)
+    assert gpus.Allocation(found.usable).visible(None) == usable[0]
+
+
+def test_a_process_outside_a_container_is_told_the_numbers_of_its_gpus(four_gpus):
+    granted = gpus.Allocation(gpus.take_inventory(NVIDIA, ("3", "1"), {}).usable)
+    assert [granted.visible(own) for own in (None, "1", "2", "")] == ["3,1", "1", "", ""]
 
 
 def test_without_nvidia_smi_the_cdi_file_names_the_gpus_that_this_job_may_open(nvidia_smi, tmp_path, monkeypatch):
@@ -108,7 +114,7 @@ def test_without_nvidia_smi_the_cdi_file_names_the_gpus_that_this_job_may_open(n
     offer(numbers | {"GPU-aaaa": 2, "GPU-cccc": 0, "GPU-ffff": 1, "MIG-dddd": 3})
     found = gpus.take_inventory(NVIDIA, (), {"CUDA_VISIBLE_DEVICES": "0"})
     assert {gpu.name: gpu.identity for gpu in found.installed} == {"0": "GPU-ffff", "1": "GPU-aaaa", "2:0": "MIG-dddd"}
-    assert found.usable == (gpus.Gpu(0, "NVIDIA H100", "GPU-ffff"),)
+    assert found.usable == (gpus.Gpu(0, "NVIDIA H100", "GPU-ffff", beside_mig=True),)
 
     offer(numbers)
     found = gpus.take_inventory(NVIDIA, (), {})

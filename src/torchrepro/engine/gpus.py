@@ -44,6 +44,7 @@ class Gpu:
     uuid: str = ""  # Every NVIDIA device has one. An AMD one has it only if no other GPU shares it.
     render_node: str = ""
     instance: int | None = None
+    beside_mig: bool = False  # Where any GPU has MIG on, CUDA's numbers are not nvidia-smi's.
 
     @property
     def name(self) -> str:
@@ -55,6 +56,11 @@ class Gpu:
         """The same for every user and every job."""
         return self.render_node or self.uuid
 
+    @property
+    def selector(self) -> str:
+        """As a visibility variable names it. Inductor reads CUDA's as numbers, so that has a UUID only if it must."""
+        return self.uuid if self.uuid and (self.render_node or self.beside_mig) else self.name
+
 
 @dataclass(frozen=True)
 class Allocation:
@@ -65,7 +71,7 @@ class Allocation:
 
         `by_position` is for a process that can open no others.
         """
-        names = {str(at): str(at) if by_position else gpu.uuid or gpu.name for at, gpu in enumerate(self.gpus)}
+        names = {str(at): str(at) if by_position else gpu.selector for at, gpu in enumerate(self.gpus)}
         chosen = names if own_choice is None else map(str.strip, own_choice.split(","))
         return ",".join(names[at] for at in chosen if at in names)
 
@@ -85,7 +91,7 @@ class Inventory:
         return self.usable + self.spare
 
     def allocate(self, needs: Needs) -> Allocation:
-        return self.allocation_of(self.usable if needs.max_gpus == "all" else self.usable[: needs.max_gpus])
+        return Allocation(self.usable if needs.max_gpus == "all" else self.usable[: needs.max_gpus])
 
     def allocation_of(self, gpus: tuple[Gpu, ...]) -> Allocation:
         return Allocation(gpus)
@@ -167,7 +173,7 @@ def _nvidia(cdi_kind: str) -> tuple[tuple[Gpu, ...], str, str]:
     divided = re.findall(r"^(\S+), Enabled", modes.text, re.MULTILINE)
     empty = [gpu for gpu in gpus if gpu.uuid in divided]
     remark = f"GPU {empty[0].name} has MIG on, and no instance." if empty else ""
-    return tuple(gpu for gpu in gpus if gpu not in empty), driver, remark
+    return tuple(replace(gpu, beside_mig=bool(divided)) for gpu in gpus if gpu not in empty), driver, remark
 
 
 def _offered_by_cdi(kind: str) -> tuple[Gpu, ...]:
@@ -185,10 +191,11 @@ def _offered_by_cdi(kind: str) -> tuple[Gpu, ...]:
     for uuid in uuids:
         if all(map(_can_open, devices[uuid])):
             cards.setdefault(devices[uuid][0] if uuid.startswith("MIG-") and devices[uuid] else uuid, []).append(uuid)
+    has_mig = any(uuid.startswith("MIG-") for uuid in uuids)
     return tuple(
-        Gpu(index, "MIG instance", uuid, instance=at)
+        Gpu(index, "MIG instance", uuid, instance=at, beside_mig=True)
         if uuid.startswith("MIG-")
-        else Gpu(index, models.get(uuid, Gpu.model), uuid)
+        else Gpu(index, models.get(uuid, Gpu.model), uuid, beside_mig=has_mig)
         for index, card in enumerate(cards.values())
         for at, uuid in enumerate(card)
     )

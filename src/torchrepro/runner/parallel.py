@@ -22,7 +22,7 @@ def seats(needs: Needs, gpus: Inventory, jobs: int) -> list[Allocation]:
         return [Allocation()] * jobs
     each = len(gpus.usable) if needs.max_gpus == "all" else needs.max_gpus
     count = max(1, min(jobs, len(gpus.usable) // each))
-    return [gpus.allocation_of(gpus.usable[seat * each : (seat + 1) * each]) for seat in range(count)]
+    return [Allocation(gpus.usable[seat * each : (seat + 1) * each]) for seat in range(count)]
 
 
 def arrange(recorder: Recorder, jobs: int) -> list[Allocation]:
@@ -64,8 +64,7 @@ def run_steps(recorder: Recorder, placed: Sequence[tuple[int, Placement]], place
                 recorder.execute(index, placement)
         return
     places = _claimed(recorder, places)
-    in_use = tuple(gpu for place in places for gpu in place.gpus)
-    everything = context.gpus.allocation_of(in_use) if in_use else Allocation()
+    everything = Allocation(tuple(gpu for place in places for gpu in place.gpus))
     context.progress.side_by_side = True
     for kind, batch in groupby(placed, key=lambda item: steps[item[0]].kind):
         _side_by_side(recorder, list(batch), places if kind == "tests" else [everything])
