@@ -7,11 +7,14 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+
+from lab import wait_for
 
 HOST = "gpubox"
 SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
@@ -35,6 +38,21 @@ class SshServer:
         run = f'exec {hide} env -i {variables} ${{TERM:+TERM="$TERM"}} /bin/sh -c "$SSH_ORIGINAL_COMMAND"'
         # Login scripts print things, and the folder they start in is the user's.
         (self.folder / "login").write_text(f"printf 'Welcome'\ncd {shlex.quote(str(env['HOME']))}\n{run}\n")
+
+    @contextmanager
+    def control_master(self):
+        """Every ssh in the block goes through one open connection, as those who log in with a second factor have."""
+        with tempfile.TemporaryDirectory(dir="/tmp") as short:  # A socket's path has about 100 bytes.
+            control = Path(short, "control")
+            with (self.folder / "ssh_config").open("a") as config:
+                config.write(f"ControlPath {control}\n")
+            with subprocess.Popen([*shlex.split(self.command), "-M", "-N", HOST]) as master:
+                try:
+                    wait_for(control.exists)
+                    (self.folder / "user_key").unlink()  # No other connection can be made.
+                    yield
+                finally:
+                    master.terminate()
 
     def cut(self):
         """End every connection at once, as a lost network does. What the connections started is left alone."""

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import signal
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -108,9 +109,10 @@ def test_a_bisect_goes_on_when_its_connection_is_cut_and_is_attached_again(pair,
     assert not pair.jobs
 
 
+@pytest.mark.parametrize("is_shared", [False, True], ids=["plain ssh", "ControlMaster"])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_cancels_the_run_there_and_its_record_comes_back(pair, waiting, gate, number):
-    with pair.started(*waiting) as command:
+def test_a_signal_cancels_the_run_there_and_its_record_comes_back(pair, waiting, gate, number, is_shared):
+    with pair.server.control_master() if is_shared else nullcontext(), pair.started(*waiting) as command:
         wait_for(lambda: gate.arrivals)
         # A terminal signals ssh too. That comes first, since it ends with the command.
         for process in (*psutil.Process(command.pid).children(recursive=True), psutil.Process(command.pid)):
@@ -119,6 +121,17 @@ def test_a_signal_cancels_the_run_there_and_its_record_comes_back(pair, waiting,
     assert conclusions(pair.box) == conclusions(pair.laptop) == ["cancelled"]
     assert not pair.jobs
     assert not list(pair.box.home.glob("live/*/"))
+
+
+def test_a_signal_that_cannot_reach_the_box_says_that_the_run_goes_on(pair, waiting, gate):
+    with pair.server.control_master(), pair.started(*waiting) as command:
+        wait_for(lambda: gate.arrivals)
+        (pair.server.folder / "ssh_config").write_text("NoSuchOption yes\n")
+        for process in (*psutil.Process(command.pid).children(recursive=True), psutil.Process(command.pid)):
+            process.send_signal(signal.SIGINT)
+        assert command.wait(60) == 3
+    assert "The command goes on there" in pair.output
+    assert [job for job in pair.jobs if not (job / "outcome.json").exists()]
 
 
 def test_output_is_live_and_a_closed_terminal_or_a_killed_laptop_only_detaches(pair, waiting, gate):

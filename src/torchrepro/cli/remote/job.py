@@ -5,6 +5,7 @@ import re
 import select
 import signal
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -39,6 +40,7 @@ from torchrepro.workspace.context import Context
 _ANSWER_FOR_NOW = ("doctor", "runs", "gc", "shell")  # An earlier call's answer would be a wrong one.
 _MOST_REPLAYED = 2**18
 _PIPE_TAKES = 512  # At once, when it has any room.
+_SIGNAL_LAG = 0.25  # Seconds by which a signal may reach ssh before it reaches us.
 _SHOW_CURSOR = "\x1b[?25h\n"
 
 
@@ -194,8 +196,8 @@ def _see_through(job: RemoteJob, request: object = None) -> list[Result | BaseEx
     """With a request, it is started first. A signal is passed on, and does not interrupt a message halfway."""
     is_shell = job.order.commands[0][0] == "shell"
     with signals.passed_on(), ExitStack() as stack:
-        try:
-            shell = None
+        shell = None
+        with suppress(Disconnected):
             if request:
                 job.save_note()
                 argv = job.connection.call("start", job.note.job, request, is_shell)
@@ -204,12 +206,30 @@ def _see_through(job: RemoteJob, request: object = None) -> list[Result | BaseEx
                     stack.callback(end_ssh, shell, patience=0)
             job.follow(shell)
             return job.collect()
-        except Disconnected:
-            if not job.note_path:
-                raise
-            job.save_note()
-            job.terminal.write(_SHOW_CURSOR * job.terminal.stream.isatty())
-            raise InfraError(
-                f"The connection to {job.host} was lost. The command goes on there.",
-                "Run the same command to attach to it again.",
-            ) from None
+        if connection := _connection_to_cancel(job.host, stack):
+            job.connection = connection
+            with suppress(Disconnected):
+                if not connection.call("find", job.note.job):  # It never started.
+                    signals.raise_if_cancelled()
+                job.follow(shell)
+                return job.collect()
+        if not job.note_path:
+            raise Disconnected(job.host)
+        job.save_note()
+        job.terminal.write(_SHOW_CURSOR * job.terminal.stream.isatty())
+        raise InfraError(
+            f"The connection to {job.host} was lost. The command goes on there.",
+            "Run the same command to attach to it again.",
+        )
+
+
+def _connection_to_cancel(host: str, stack: ExitStack) -> Connection | None:
+    """A new connection, if a signal that asks for a cancel ended the first.
+
+    An ssh that goes through a ControlMaster handles such a signal itself, though it was started to ignore it.
+    """
+    time.sleep(_SIGNAL_LAG)
+    if (number := signals.received()) and signal.Signals(number).name != "SIGHUP":
+        with suppress(InfraError):
+            return stack.enter_context(connect(host, is_detached=True))
+    return None

@@ -134,8 +134,10 @@ def _why_not(host: str, code: int) -> InfraError:
 
 
 @contextmanager
-def connect(host: str) -> Iterator[Connection]:
-    process = start_ssh(host, ["sh", "-c", _START], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+def connect(host: str, is_detached: bool = False) -> Iterator[Connection]:
+    """A detached ssh gets no Ctrl-C from the terminal, and cannot ask for a passphrase."""
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    process = start_ssh(host, ["sh", "-c", _START], start_new_session=is_detached, **pipes)
     try:
         yield Connection(host, process)
     finally:
