@@ -12,20 +12,14 @@ from torchrepro.model.plan import CHECKOUT, REPORTS, Mount, Needs, Plan, Step
 from torchrepro.model.testid import file_id
 from torchrepro.model.variables import plain_variables
 from torchrepro.options.workspace import WorkspaceOptions
+from torchrepro.runner.gpu_gate import gpu_count_step
 from torchrepro.upstream import runtest
 from torchrepro.upstream.output import pytestlog
 from torchrepro.util.errors import UsageError
 
 SANITY_GATE = "test_torchrepro_sanity"
-_COUNT_GPUS = ("python", "-c", 'import torch; print("GPUs:", torch.cuda.device_count())')
-_GPU_COUNT_TIMEOUT = 600
 _TIMES, _DISABLED, _GATE = "test-times.json", "disabled-tests.json", "sanity_gate.py"
 _LOADED = "loaded.py"
-
-
-def gpu_count_step(like: Step) -> Step:
-    needs = replace(like.needs, timeout=_GPU_COUNT_TIMEOUT, mounts=())
-    return Step(name="count GPUs", kind="gpu-count", image=like.image, argv=_COUNT_GPUS, env=like.env, needs=needs)
 
 
 @dataclass(frozen=True)

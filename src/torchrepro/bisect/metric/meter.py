@@ -16,7 +16,7 @@ from torchrepro.investigate.check_output import advice_for, shown
 from torchrepro.investigate.trials import Target, Trials, read_trial
 from torchrepro.model.plan import Mount, Step
 from torchrepro.model.record import StepRecord
-from torchrepro.testing.plan import gpu_count_step
+from torchrepro.runner.gpu_gate import gpu_count_step
 from torchrepro.upstream.output.logscan import Log
 from torchrepro.upstream.output.results import Results
 from torchrepro.util.errors import InfraError

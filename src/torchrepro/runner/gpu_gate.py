@@ -1,0 +1,42 @@
+"""The step that proves, before and after the tests, that torch can use exactly the GPUs that it was given."""
+
+import re
+
+from msgspec.structs import replace
+
+from torchrepro.model.plan import Step
+from torchrepro.upstream.output.tracebacks import last_exception
+from torchrepro.util.units import plural
+
+# Until CUDA has started, torch counts through NVML, which also lists GPUs that CUDA cannot use.
+_SCRIPT = (
+    "import torch; count = torch.cuda.device_count(); "
+    "[torch.ones(1, device=f'cuda:{gpu}').item() for gpu in range(count)]; "
+    "print('GPUs:', count)"
+)
+_ARGV = ("python", "-c", _SCRIPT)
+_TIMEOUT = 600
+_CANNOT_START = "Check that the driver is new enough for this torch, and that any fabric manager is running."
+_TOO_MANY = "Tests would use GPUs that are not theirs. Check the CDI spec, and any *_VISIBLE_DEVICES in the env."
+
+
+def gpu_count_step(like: Step) -> Step:
+    needs = replace(like.needs, timeout=_TIMEOUT, mounts=())
+    return Step(name="count GPUs", kind="gpu-count", image=like.image, argv=_ARGV, env=like.env, needs=needs)
+
+
+def with_todays_gate(step: Step) -> Step:
+    """A recorded step, as it is to run again. The gate checks this host, so a record has no say in how."""
+    return replace(step, argv=_ARGV) if step.kind == "gpu-count" else step
+
+
+def gpu_problem(output: str, code: int | None, granted: int, access_fix: str) -> str:
+    """Why the gate stays shut, or nothing."""
+    counted = re.search(r"^GPUs: (\d+)$", output, re.MULTILINE)
+    if code != 0 or counted is None:
+        error = "It did not answer in time." if code is None else last_exception(output)
+        return f"torch could not make a tensor on each GPU. {error}\n{output}\n{_CANNOT_START}\n{access_fix}"
+    if (seen := int(counted[1])) != granted:
+        fix = access_fix if seen < granted else _TOO_MANY
+        return f"The step was given {plural(granted, 'GPU')}, and torch sees {seen}.\n{fix}"
+    return ""
