@@ -42,13 +42,16 @@ def progress(started, test, last=None, **more):
     return json.dumps(state | more) + "\nthe end of a longer line}\n"
 
 
-def cases_of(folder, reports, log="", code=0):
+def results_of(folder, reports, log="", code=0):
     for name, content in reports.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(content)
     ending = Ending(code, "Timed out." if code is None else "")
-    results = merge(0, FILE, folder, Markers(Log(io.BytesIO(log.encode()))), ending)
-    return {key.removeprefix(f"{FILE}::"): case for key, case in results.cases.items()}
+    return merge(0, FILE, folder, Markers(Log(io.BytesIO(log.encode()))), ending)
+
+
+def cases_of(*arguments, **options):
+    return {key.removeprefix(f"{FILE}::"): case for key, case in results_of(*arguments, **options).cases.items()}
 
 
 def merged(*arguments, **options):
@@ -278,6 +281,33 @@ def test_a_file_that_pytest_fails_to_collect_has_the_exception_as_its_message(tm
     error = '<error message="collection failure">test_x.py:1: in f\n    import y\nE   ImportError: no y</error>'
     reports = {"a.xml": report(case("test.test_x", error, 'classname=""'))}
     assert cases_of(tmp_path, reports, code=1)[FILE].message == "ImportError: no y"
+
+
+def internal(file):
+    traceback = f'Traceback (most recent call last):\n  File "{file}", line 1, in f\n    g()\nTypeError: no g\n'
+    element = case("internal", f'<error message="internal error">{traceback}</error>', 'classname="pytest"')
+    return element, "".join(f"INTERNALERROR> {line}\n" for line in traceback.splitlines())
+
+
+@pytest.mark.parametrize("has_report", [True, False])
+def test_a_crash_inside_pytest_neither_fails_the_running_test_nor_invents_one(tmp_path, has_report):
+    element, printed = internal("/pytorch/test/conftest.py")
+    reports = {"a.xml.progress": progress(1, "t", running=True)} | ({"a.xml": report(element)} if has_report else {})
+    results = results_of(tmp_path, reports, f"{stored('a.xml')}test_x.py::T::t \n{printed}Got exit code 3\n", code=1)
+    assert results.runner_fault.startswith("The runner did not start, or crashed inside: TypeError: no g\n")
+    assert not results.cases
+
+
+def test_an_exception_of_torch_that_crashes_pytest_fails_the_file(tmp_path):
+    element, _ = internal("/lib/site-packages/torch/_tensor.py")
+    (failure,) = cases_of(tmp_path, {"a.xml": report(element)}, code=1).values()
+    assert (failure.id, failure.message.splitlines()[0]) == (FILE, "TypeError: no g")
+
+
+def test_a_message_has_no_colour_codes(tmp_path):
+    failure = '<failure message="OSError: #x1B[1;31mred#x1B[0m">#x1B[31mE   red#x1B[0m</failure>'
+    found = cases_of(tmp_path, {"a.xml": report(case("t", failure))}, code=1)["T::t"]
+    assert (found.message, found.details) == ("OSError: red", "E   red")
 
 
 @given(st.lists(st.sampled_from([b"mark", b"ma", b"rk", b"x" * 7, b"\n"])))

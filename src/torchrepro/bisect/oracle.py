@@ -13,10 +13,11 @@ from torchrepro.engine.base import Image
 from torchrepro.images.contents import inspect
 from torchrepro.images.labels import COMMIT_LABEL
 from torchrepro.investigate.forked import forked_trials
-from torchrepro.investigate.trials import KILLED, SKIPPED, Target, Trial, Trials
+from torchrepro.investigate.trials import KILLED, SKIPPED, RunnerError, Target, Trial, Trials
 from torchrepro.model.plan import Step
+from torchrepro.runner.gpu_gate import gpu_count_step
 from torchrepro.search.posterior import Tally
-from torchrepro.testing.plan import gpu_count_step
+from torchrepro.upstream.output.runner_faults import NO_RUNNER
 from torchrepro.upstream.runtest import without_plugin
 from torchrepro.util.digest import digest_of
 from torchrepro.workspace.context import Context
@@ -116,6 +117,8 @@ class ImageOracle:
         return tried.result == "passed" or tried.state == self.former
 
     def describe(self, tried: Tried) -> str:
+        if tried.signature == NO_RUNNER:
+            return "untestable, as the runner did not start"
         if tried.result == "failed":
             return "failed" if self.expected in (None, tried.signature) else "failed in another way"
         if tried.result == "passed":
@@ -129,7 +132,12 @@ class ImageOracle:
         if step.needs.max_gpus and not bisection.gpus_counted:
             trials.check(gpu_count_step(step))
             bisection.gpus_counted = True
-        found = self._try(trials, target, key)
+        try:
+            found = self._try(trials, target, key)
+        except RunnerError as error:
+            if key == self.bad_key():
+                raise
+            found = [Trial("failed", NO_RUNNER, str(error), whole_file=True)]  # Which makes the commit untestable.
         # A GPU that drops out turns into skips and errors, which must not be stored as verdicts.
         known = (self.expected, KILLED)
         if step.needs.max_gpus and any(one.result != "passed" and one.signature not in known for one in found):

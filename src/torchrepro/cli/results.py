@@ -9,6 +9,7 @@ import msgspec
 from torchrepro.model.record import Counts
 from torchrepro.model.run import Run
 from torchrepro.options.workspace import ExitOptions
+from torchrepro.runner.conclusion import is_spare_shard
 from torchrepro.util import signals
 from torchrepro.util.errors import EXIT_CODES, Conclusion, worst
 
@@ -33,6 +34,7 @@ def exit_code(run: Run, options: ExitOptions, dry_run: bool) -> int:
         return 128 + signal if signal else EXIT_CODES[record.conclusion]
     is_allowed = (
         dry_run
+        or (record.conclusion == Conclusion.SKIPPED and is_spare_shard(record))
         or (options.allow_failures and record.conclusion == Conclusion.FAILURE)
         or (options.allow_skip and record.too_few_gpus and record.conclusion == Conclusion.SKIPPED)
     )

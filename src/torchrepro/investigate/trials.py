@@ -11,6 +11,7 @@ from torchrepro.investigate.check_output import did_not_start, last_error, shown
 from torchrepro.investigate.signature import signature
 from torchrepro.model.plan import CHECKOUT, REPORTS, Step
 from torchrepro.model.record import Case, Outcome, StepRecord
+from torchrepro.runner.conclusion import lacks_runner
 from torchrepro.runner.recorder import Recorder
 from torchrepro.runner.verdicts import timeout_message
 from torchrepro.upstream import runtest
@@ -26,6 +27,10 @@ CANNOT_START = "cannot start"  # Of a check. `advice_for` its message says what 
 _CHECK_OUTPUT = 2**20  # A compiler's error can quote a whole graph.
 _SCRATCH = "scratch"
 _NOTHING_TO_RUN = (2, 4, 5)  # No such file; no such test; nothing collected.
+
+
+class RunnerError(InfraError):
+    """run_test.py or pytest did not work on this image, which says nothing about the test."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +97,8 @@ class Trials:
             make_scratch(placement)
         results = self.recorder.observe(index, placement)
         ended = self.recorder.record.steps[index]
+        if lacks_runner(ended):
+            raise RunnerError(ended.message)
         if ended.outcome == "error":
             raise InfraError(f"{ended.name}: {ended.message}")
         return ended, results

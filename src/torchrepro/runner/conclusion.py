@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from torchrepro.model.record import Record, StepRecord
+from torchrepro.upstream.output.runner_faults import NO_RUNNER
 from torchrepro.upstream.runtest import is_part
 from torchrepro.util.errors import Conclusion
 from torchrepro.util.units import plural
@@ -17,8 +18,20 @@ def silent_files(steps: list[StepRecord], is_shard: bool) -> list[str]:
     return [test for test, seen in outcomes.items() if seen == {"empty"}]
 
 
+def lacks_runner(step: StepRecord) -> bool:
+    return step.outcome == "error" and step.message.startswith(NO_RUNNER)
+
+
+def is_spare_shard(record: Record) -> bool:
+    """Its job has fewer commands than shards. The first shard has none only if the whole job has none."""
+    return record.shard is not None and record.shard[0] > 1 and not record.steps and not record.merged_from
+
+
 def conclude(record: Record) -> tuple[Conclusion, str]:
     steps, counts = record.steps, record.counts
+    if no_runner := [step for step in steps if lacks_runner(step)]:
+        others = f" and {plural(len(no_runner) - 1, 'other command')}" * (len(no_runner) > 1)
+        return Conclusion.ERROR, f"{no_runner[0].message}\nThat was in {no_runner[0].name}{others}."
     if broken := [step for step in steps if step.outcome in ("error", "killed")]:
         return Conclusion.ERROR, f"{broken[0].name}: {broken[0].message}"
     if failed := [step for step in steps if step.outcome == "failed" and step.kind != "tests"]:
@@ -34,6 +47,8 @@ def conclude(record: Record) -> tuple[Conclusion, str]:
         return Conclusion.FAILURE, f"{plural(counts.failed, 'test')} failed."
     if record.is_build or counts.executed:
         return Conclusion.SUCCESS, ""
+    if is_spare_shard(record):
+        return Conclusion.SKIPPED, "No test file is left for this shard."
     if not any(step.kind == "tests" for step in steps):
         return Conclusion.SKIPPED, "The list of tests is empty."
     return Conclusion.SKIPPED, "Every test case was skipped." if counts.skipped else "No test case matched."

@@ -1,5 +1,7 @@
 """The failures that a command showed before it was cut off. Running it again must not make them disappear."""
 
+import errno
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -13,11 +15,13 @@ from msgspec.structs import replace
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
 from torchrepro.model.testid import case_id
+from torchrepro.runner import full_disk
+from torchrepro.runner.verdicts import DISK_FULL
 from torchrepro.upstream.output import pytestlog
 from torchrepro.upstream.output.logscan import Log
 from torchrepro.upstream.output.markers import NODE, Markers
 from torchrepro.upstream.output.merging import merge
-from torchrepro.upstream.output.results import Ending, Results
+from torchrepro.upstream.output.results import ONLY_IN_LOG, Ending, Results
 from torchrepro.util.errors import UsageError
 from torchrepro.util.state import write_atomically
 
@@ -26,7 +30,6 @@ _FAILURES = (b"FAILED [", b"ERROR [")
 _RERUNS = (b"RERUN [", b"('RERUN', {'yellow': True}) [")  # The plugin's word can come with its colour.
 _TIME = re.compile(r"[\d.]+s\] *(?:\[|\Z)")  # In pytest's summary, the test's name follows.
 _STARTED = re.compile(rf"\n({NODE}) ".encode())
-_ONLY_IN_LOG = "It failed in a command that was cut off before it wrote its report."
 _STANDS = "This failed before the run was interrupted. It did not when its command ran again, and that cures nothing."
 
 
@@ -38,9 +41,21 @@ def failures_so_far(run: Run, unfinished: Iterable[int]) -> list[Case]:
     found: list[Case] = []
     for index in unfinished:
         results = _read(run, index)
+        _drop_the_hosts(results, run)
         carry(earlier[index], results, is_final=False)
         found += (case for case in results.cases.values() if case.status in ("failed", "flaky"))
     return found
+
+
+def _drop_the_hosts(results: Results, run: Run) -> None:
+    """What a full disk or a kill from outside did to a test is for the next attempt to decide."""
+    step = run.record.steps[results.step]
+    # The disk can also stop torchrepro itself, before it has judged the step.
+    is_full = step.message == DISK_FULL or (step.outcome == "error" and os.strerror(errno.ENOSPC) in run.record.reason)
+    full_disk.drop_its_failures(results, is_full)
+    for case in list(results.cases.values()):
+        if case.status == "failed" and case.attempts[0] == "crashed" and "(SIGKILL)" in case.message:
+            del results.cases[case.key]
 
 
 def _read(run: Run, index: int) -> Results:
@@ -65,7 +80,7 @@ def _add_from_log(results: Results, log: Log) -> None:
         for start, end in pairwise((0, *verdicts)):  # What a test prints comes between its name and its verdict.
             line = log.last_match(_STARTED, start, end)
             if line and (test := case_id(line[1])) not in reported:
-                case = results.fail(test, "", "failed", _ONLY_IN_LOG)
+                case = results.fail(test, "", "failed", ONLY_IN_LOG)
                 case.status = "flaky" if marker in _RERUNS else "failed"  # The runner had not given up on it.
 
 

@@ -9,13 +9,14 @@ from torchrepro.engine.base import STARTED, Engine, Placement
 from torchrepro.engine.gpus import ACCESS_FIX, SELINUX_FIX
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
-from torchrepro.runner import cut_off, verdicts
+from torchrepro.runner import cut_off, full_disk, verdicts
 from torchrepro.runner.verdicts import StepVerdict
 from torchrepro.upstream.output import pytestlog
 from torchrepro.upstream.output.logscan import Log
 from torchrepro.upstream.output.markers import Markers
 from torchrepro.upstream.output.merging import merge
 from torchrepro.upstream.output.results import Ending, Results
+from torchrepro.upstream.runtest import RUN_TEST
 from torchrepro.util.process import redacted
 from torchrepro.util.state import free_space, write_atomically
 from torchrepro.workspace.context import Context
@@ -64,12 +65,15 @@ def _judge(
     if step.kind == "command" and code == _SKIP_CODE and not fault:
         return StepVerdict("empty", "The command asked to skip this commit."), Results(index)
     verdict = verdicts.outside_cause(step, code, fault, memory)
-    if code != 0 and _is_disk_full(context.engine, run.path, markers):
+    if is_disk_full := code != 0 and _is_disk_full(context.engine, run.path, markers):
         verdict = StepVerdict("error", verdicts.DISK_FULL, stops_run=True)
     if step.kind == "tests":
-        ending = Ending(code, verdicts.timeout_message(step) if code is None else "", verdict is not None)
+        timeout = verdicts.timeout_message(step) if code is None else ""
+        ending = Ending(code, timeout, interrupted=verdict is not None, of_run_test=RUN_TEST in step.argv)
         read = pytestlog.merge if step.external else merge
         results = read(index, step.file, run.reports(index), markers, ending)
+        if is_disk_full:
+            full_disk.drop_its_failures(results, is_full=True)
         return verdict or verdicts.judge_tests(step, results, results.counts(), markers, code, memory), results
     if step.kind == "command":
         verdict = verdict or StepVerdict("timed-out" if code is None else "failed" if code else "passed")

@@ -1,15 +1,15 @@
 """Decide how a step ended, from its exit code, its log and its results."""
 
-import re
 import signal
 from dataclasses import dataclass
 
 from torchrepro.model.plan import Step
 from torchrepro.model.record import Counts, Outcome
+from torchrepro.runner.gpu_gate import gpu_problem
 from torchrepro.upstream.output.builderrors import first_error, network_fault
 from torchrepro.upstream.output.markers import Markers
 from torchrepro.upstream.output.results import Results
-from torchrepro.util.units import plural, show_duration, show_size
+from torchrepro.util.units import show_duration, show_size
 
 _STOP_SIGNALS = {128 + 1: "SIGHUP", 128 + signal.SIGINT: "SIGINT", 128 + signal.SIGTERM: "SIGTERM"}
 _SIGKILL = 128 + 9
@@ -51,6 +51,8 @@ def judge_tests(
 ) -> StepVerdict:
     if (results.lost_reports or counts.failed) and markers.mentions_sigkill():
         return _killed("A test", step, memory)
+    if results.runner_fault:
+        return StepVerdict("error", results.runner_fault)
     if code is None:
         return StepVerdict("timed-out", timeout_message(step))
     if counts.failed:
@@ -77,14 +79,8 @@ def judge_build_step(step: Step, markers: Markers, code: int | None, memory: int
 
 
 def judge_gpu_count(markers: Markers, code: int | None, granted: int, fix: str) -> StepVerdict:
-    tail = markers.log.tail(1500)
-    counted = re.search(r"^GPUs: (\d+)$", tail, re.MULTILINE)
-    if code != 0 or counted is None:
-        return StepVerdict("error", f"torch could not count the GPUs:\n{tail}\n{fix}", stops_run=True)
-    if int(counted[1]) < granted:
-        message = f"The container was given {plural(granted, 'GPU')}, and torch sees {counted[1]}.\n{fix}"
-        return StepVerdict("error", message, stops_run=True)
-    return StepVerdict("passed")
+    problem = gpu_problem(markers.log.tail(1500), code, granted, fix)
+    return StepVerdict("error", problem, stops_run=True) if problem else StepVerdict("passed")
 
 
 def judge_libraries(markers: Markers, code: int | None) -> StepVerdict:

@@ -13,6 +13,7 @@ from torchrepro.util.errors import UsageError
 
 TEST_TIMES = f"{CHECKOUT}/.additional_ci_files/test-times.json"
 DISABLED_TESTS = f"{CHECKOUT}/test/.torchrepro-disabled-tests.json"
+RUN_TEST = "test/run_test.py"
 PLUGIN = "torchrepro_progress.py"
 _LOAD_PLUGIN = ("-p", PLUGIN.removesuffix(".py"))
 _SINGLE_TEST = "--pytest-single-test="
@@ -22,7 +23,7 @@ _PIECE_SECONDS = 600  # run_test.py cuts a file into pieces of this length, and 
 
 def command(test: str, keyword: str | None = None, part: tuple[int, int] | None = None) -> tuple[str, ...]:
     # A bare --save-xml keeps the backend in the report's path, and has none of the side effects of CI=1.
-    argv = ["python", "test/run_test.py", "-i", test, "--save-xml"]
+    argv = ["python", RUN_TEST, "-i", test, "--save-xml"]
     if keyword:
         argv += [f"-k={keyword}"] if keyword.startswith("-") else ["-k", keyword]
     if part:

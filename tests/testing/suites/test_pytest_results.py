@@ -16,14 +16,17 @@ HEAD = "import os, pytest\ndef test_a(): pass\n"
 TEARDOWN = "@pytest.fixture\ndef f():\n    yield\n    1 / 0\ndef test_b(f): pass"
 
 
-def cases_of(folder, source, target="t", *arguments):
+def results_of(folder, source, target="t", *arguments):
     (folder / "t").mkdir(exist_ok=True)
     (folder / "t" / "test_x.py").write_text(source)
     argv = [sys.executable, SCRIPTS / pytestlog.DRIVER, folder / "events.jsonl", target, *arguments]
     with (folder / "log").open("w+b") as log:
         code = subprocess.run(argv, cwd=folder, stdout=log, stderr=log).returncode
-        results = pytestlog.merge(0, ALL, folder, Markers(Log(log)), Ending(code))
-    return results.cases
+        return pytestlog.merge(0, ALL, folder, Markers(Log(log)), Ending(code))
+
+
+def cases_of(*arguments):
+    return results_of(*arguments).cases
 
 
 def run(*arguments):
@@ -52,11 +55,38 @@ def test_tests_that_were_collected_and_never_run_are_a_failure(tmp_path):
     assert run(tmp_path, HEAD, "t", "--collect-only") == {ALL: "failed"}
 
 
-@pytest.mark.parametrize(("file", "test"), [("test_y.py", "suite/t/test_y.py"), ("conftest.py", ALL)])
-def test_a_file_that_fails_to_import_has_the_exception_as_its_message(tmp_path, file, test):
+def test_a_file_that_fails_to_import_has_the_exception_as_its_message(tmp_path):
     (tmp_path / "t").mkdir()
-    (tmp_path / "t" / file).write_text("raise ImportError('no y\\nInstall it.')")
-    assert cases_of(tmp_path, HEAD)[test].message.splitlines()[0] == "ImportError: no y"
+    (tmp_path / "t/test_y.py").write_text("raise ImportError('no y\\nInstall it.')")
+    assert cases_of(tmp_path, HEAD)["suite/t/test_y.py"].message.splitlines()[0] == "ImportError: no y"
+
+
+@pytest.mark.parametrize(
+    ("conftest", "arguments", "error"),
+    [
+        ("raise ImportError('no y\\nInstall it.')", (), "ImportError: no y"),
+        ("def pytest_collect_file(unknown): pass", (), "PluginValidationError"),
+        ("def pytest_runtest_makereport(): 1 / 0", (), "ZeroDivisionError"),
+        ("", ("--no-such-plugin",), "unrecognized arguments: --no-such-plugin"),
+    ],
+)
+def test_a_pytest_that_cannot_start_or_crashes_fails_no_test(tmp_path, conftest, arguments, error):
+    (tmp_path / "conftest.py").write_text(conftest)
+    results = results_of(tmp_path, HEAD, "t", *arguments)
+    first = results.runner_fault.partition("\n")[0]
+    assert first.startswith("The runner did not start") and error in first
+    assert not results.cases
+
+
+def test_a_conftest_that_cannot_import_torch_is_pytorchs_failure(tmp_path):
+    (tmp_path / "site-packages/torch").mkdir(parents=True)
+    (tmp_path / "site-packages/torch/__init__.py").write_text("raise OSError('no libgomp')")
+    (tmp_path / "conftest.py").write_text(f"import sys; sys.path.insert(0, '{tmp_path}/site-packages'); import torch")
+    assert cases_of(tmp_path, HEAD)[ALL].message.startswith("OSError: no libgomp")
+
+
+def test_a_message_has_no_colour_codes(tmp_path):
+    assert cases_of(tmp_path, "def test_a(): raise OSError('\\x1b[31mred\\x1b[0m')")[A].message == "OSError: red"
 
 
 def test_a_parametrised_case_that_exits_ends_the_run_early(tmp_path):

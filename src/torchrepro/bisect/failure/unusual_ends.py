@@ -10,6 +10,7 @@ from torchrepro.bisect.oracle import ABSENT, State
 from torchrepro.bisect.questions import Question
 from torchrepro.investigate.trials import CANNOT_START, SKIPPED
 from torchrepro.options.investigation import BisectOptions
+from torchrepro.upstream.output.runner_faults import NO_RUNNER
 
 FEW_TRIES = 3
 
@@ -92,7 +93,7 @@ def read_good_end(prober: ImageProber) -> EndReading:
     state, oracle = _steady_state(prober, 0), prober.oracle
     if not oracle.sought and is_too_old(prober):
         return EndReading(is_new=True)
-    if state and state[0] == "failed" and not (oracle.former or oracle.sought):
+    if state and state[0] == "failed" and state[1] != NO_RUNNER and not (oracle.former or oracle.sought):
         return EndReading(f"The good end does not pass. It fails in another way: {state[1]}", former=state)
     if prober.seen(image(0)).telling:
         return ALIKE

@@ -72,6 +72,9 @@ def _obstacles_in_step(run: Run, index: int) -> Iterator[str]:
         yield "some of its tests left no result."
     if step.exit_code not in (0, 1):
         yield f"it exited with code {step.exit_code}."
+    if not run.has_log(index):
+        yield "its log is gone, so a crash cannot be ruled out."
+        return
     with run.log(index).open("rb") as file:
         log = Log(file)
         if found := log.last_match(_DEAD_PROCESS, 0, log.size):

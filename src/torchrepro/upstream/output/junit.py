@@ -10,10 +10,11 @@ from xml.parsers import expat
 
 from torchrepro.model.record import Attempt
 from torchrepro.model.testid import case_id, file_id, test_name
-from torchrepro.upstream.output.tracebacks import last_exception
+from torchrepro.upstream.output.tracebacks import last_exception, without_colours
 
 MAX_MESSAGE = 2000
 MAX_DETAILS = 6000
+INTERNAL_ERROR = "pytest::internal"  # No test: pytest reports a crash of its own under this name.
 _CHUNK = 2**20
 _TIMESTAMP = re.compile(rb'<testsuite [^>]*?timestamp="([^"]+)"')
 
@@ -102,7 +103,7 @@ class _Reader:
         elif tag in ("failure", "error", "rerun"):
             # The first attempt's message is the one that a replay compares with.
             self.collecting = not case.message
-            case.message = case.message or attributes.get("message", "")[:MAX_MESSAGE]
+            case.message = case.message or without_colours(attributes.get("message", ""))[:MAX_MESSAGE]
             if tag == "rerun":
                 case.reruns += 1
             else:
@@ -112,7 +113,7 @@ class _Reader:
 
     def text(self, text: str) -> None:
         if self.collecting and self.case:
-            self.case.details = (self.case.details + text)[-MAX_DETAILS:]
+            self.case.details = without_colours(self.case.details + text)[-MAX_DETAILS:]
 
     def end(self, tag: str) -> None:
         self.collecting = False
@@ -125,6 +126,8 @@ class _Reader:
         name, qualified = attributes.get("name", ""), attributes.get("classname", "")
         if not name:  # pytest leaves an empty element for a test that was interrupted.
             return ""
+        if f"{qualified}::{name}" == INTERNAL_ERROR:
+            return INTERNAL_ERROR
         if not qualified:  # The file could not be collected, and `name` is its module.
             return _scope(name, self.modules) or self.file
         # pytest writes test.dir.module.Outer.Class, and PyTorch then takes all but the last part for a file.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from torchrepro.model.record import Attempt
-from torchrepro.upstream.output import junit
+from torchrepro.upstream.output import junit, runner_faults
 from torchrepro.upstream.output.markers import Markers
 from torchrepro.upstream.output.processes import Processes, Stop, find_processes
 from torchrepro.upstream.output.results import Ending, Results
@@ -31,6 +31,7 @@ def merge(step: int, file: str, reports: Path, markers: Markers, ending: Ending)
     for folder, own_markers, own_ending in find_tries(reports, markers.log):
         own = _merge_processes(step, file, folder, own_markers, own_ending)
         results.tries.append((own_ending.exit_code, own))
+        results.runner_fault = results.runner_fault or own.runner_fault
         for case in own.cases.values():
             summed = results.add(case.id, case.variant, case.attempts, case.seconds)
             if case.message:
@@ -43,7 +44,7 @@ def merge(step: int, file: str, reports: Path, markers: Markers, ending: Ending)
 def _merge_processes(step: int, file: str, reports: Path, markers: Markers, ending: Ending) -> Results:
     paths = sorted((path for path in reports.rglob("*.xml") if path.is_file()), key=junit.written_at)
     processes = find_processes(reports, {path.name for path in paths}, markers)
-    merging = _Merge(Results(step), file, processes, ending)
+    merging = _Merge(Results(step), file, processes, ending, markers)
     for event in _in_order(paths, processes):
         if isinstance(event, Stop):
             merging.add_stop(event, has_report=False)
@@ -54,7 +55,7 @@ def _merge_processes(step: int, file: str, reports: Path, markers: Markers, endi
         results.unreported = max(0, processes.collected - len(results.cases))
     _mark_disputed(results, ending.exit_code)
     if not ending.interrupted:
-        merging.settle(markers)
+        merging.settle()
     return results
 
 
@@ -87,6 +88,7 @@ class _Merge:
     file: str
     processes: Processes
     ending: Ending
+    markers: Markers
     problems: list[str] = field(default_factory=list)  # Those that no test can be blamed for.
     reported: int = 0
 
@@ -97,8 +99,12 @@ class _Merge:
         stop = self.processes.stops.get(path.name)
         is_ours = self.processes.from_log or path.name in self._started
         failed_here = set()
+        is_runners = False
         try:
             for reported in junit.read_cases(path, self.file):
+                if reported.id == junit.INTERNAL_ERROR:
+                    is_runners = is_ours and self._add_crash_of_pytest(reported.details)
+                    continue
                 self.reported += 1
                 if reported.id in failed_here:  # A pass in the same process is no retry.
                     continue
@@ -110,8 +116,16 @@ class _Merge:
                     self._add_inner_failure(reported, variant)
         except junit.DamagedReport as damage:
             self.problems.append(str(damage))
-        if stop:
+        if stop and not is_runners:
             self.add_stop(stop, has_report=True)
+
+    def _add_crash_of_pytest(self, traceback: str) -> bool:
+        """False if the exception came out of torch, which makes it an ordinary failure."""
+        if fault := runner_faults.crash_of_pytest(traceback):
+            self.results.runner_fault = self.results.runner_fault or fault
+        else:
+            self.problems.append(f"{last_exception(traceback)}\npytest crashed on that.")
+        return bool(fault)
 
     def _add_case(self, reported: junit.ReportedCase, variant: str, is_unfinished: bool) -> None:
         reruns = _FAILED * min(reported.reruns, 100)
@@ -139,6 +153,8 @@ class _Merge:
         if (ending.exit_code is None or ending.interrupted) and not stop.by_itself:
             if ending.timeout and stop.test:
                 results.fail(stop.test, variant, "timed-out", ending.timeout, stop.output)
+        elif self._is_crash_of_pytest(stop):
+            return
         elif not stop.test:
             self.problems.append(f"A test process ended {how}, outside any test.")
         elif has_report:
@@ -148,19 +164,39 @@ class _Merge:
             test = stop.retried if stop.retried and not results.get(stop.retried, variant) else stop.test
             results.fail(test, variant, "crashed", f"The process crashed in this test, {how}.", stop.output)
 
-    def settle(self, markers: Markers) -> None:
-        """Whatever went wrong and has no failed case yet becomes a failure of the file."""
-        results, ending, code = self.results, self.ending, self.ending.exit_code
+    def _is_crash_of_pytest(self, stop: Stop) -> bool:
+        """One that also kept it from writing its report."""
+        if f"{runner_faults.INTERNAL}Traceback" not in stop.output or stop.exit_code.startswith("-"):
+            return False
+        return self._add_crash_of_pytest(runner_faults.internal_error(self.markers.log))
+
+    def settle(self) -> None:
+        """Whatever went wrong, and is neither a failed case nor the runner's doing, becomes a failure of the file."""
+        results, ending, code, markers = self.results, self.ending, self.ending.exit_code, self.markers
+        if results.runner_fault:
+            return
         failed = [case for case in results.cases.values() if case.status == "failed"]
         if ending.timeout:
             if not any("timed-out" in case.attempts for case in failed):
                 results.fail(self.file, "", "timed-out", ending.timeout, markers.log.tail(junit.MAX_DETAILS))
         elif all(case.disputed for case in failed):
             problems = self.problems or ([] if code else self._ended_early(markers))
-            if code or problems:
+            results.runner_fault = self._runner_fault(code) if code else ""
+            if (code or problems) and not results.runner_fault:
                 self._fail_file(problems[0] if problems else "", markers)
         else:
             results.also_wrong = next(iter(self.problems or self._ended_early(markers)), "")
+
+    def _runner_fault(self, code: int) -> str:
+        log = self.markers.log
+        output = runner_faults.end_of(log)
+        if (fault := runner_faults.fault_in(output)) or self.results.cases:
+            return fault
+        if traceback := runner_faults.internal_error(log):
+            return runner_faults.crash_of_pytest(traceback)
+        if code == runner_faults.PYTEST_REFUSED or f"Got exit code {runner_faults.PYTEST_REFUSED}\n" in output:
+            return runner_faults.refusal_in(output)
+        return runner_faults.exit_before_any_file(log, code) if self.ending.of_run_test else ""
 
     def _fail_file(self, problem: str, markers: Markers) -> None:
         start = markers.before_any_test()

@@ -13,10 +13,11 @@ import msgspec
 
 from torchrepro.model.record import Attempt
 from torchrepro.model.testid import EXTERNAL
+from torchrepro.upstream.output import runner_faults
 from torchrepro.upstream.output.junit import MAX_DETAILS, MAX_MESSAGE
 from torchrepro.upstream.output.markers import Markers
 from torchrepro.upstream.output.results import Ending, Results
-from torchrepro.upstream.output.tracebacks import last_exception
+from torchrepro.upstream.output.tracebacks import last_exception, without_colours
 
 DRIVER = "torchrepro_pytest.py"
 RESULTS = "/torchrepro/results"
@@ -63,8 +64,18 @@ def _settle(results: Results, test: str, phases: list[_Event]) -> None:
     for phase in phases:
         if phase.kind == "failed":
             # A failure to collect has no message but the last line of its traceback.
-            message = "" if "::" in test else last_exception(phase.details)
-            results.describe(case, (message or phase.message)[:MAX_MESSAGE], phase.details[-MAX_DETAILS:])
+            details = without_colours(phase.details)
+            message = ("" if "::" in test else last_exception(details)) or without_colours(phase.message)
+            results.describe(case, message[:MAX_MESSAGE], details[-MAX_DETAILS:])
+
+
+def _runner_fault(markers: Markers, code: int | None, has_begun: bool) -> str:
+    if code == runner_faults.PYTEST_CRASHED and (traceback := runner_faults.internal_error(markers.log)):
+        return runner_faults.crash_of_pytest(traceback)
+    if code not in (1, runner_faults.PYTEST_REFUSED) or (code == 1 and has_begun):
+        return ""
+    output = runner_faults.end_of(markers.log)
+    return runner_faults.fault_in(output) or runner_faults.refusal_in(output)
 
 
 def merge(step: int, path: str, reports: Path, markers: Markers, ending: Ending) -> Results:
@@ -79,16 +90,18 @@ def merge(step: int, path: str, reports: Path, markers: Markers, ending: Ending)
         else:
             running.setdefault(test, []).append(event)
     tail = markers.log.tail(MAX_DETAILS)
+    results.runner_fault = _runner_fault(markers, ending.exit_code, has_begun=bool(results.cases or running))
+    is_excused = ending.interrupted or bool(results.runner_fault)
     for test, phases in running.items():
         if any(phase.kind == "failed" for phase in phases):
             _settle(results, test, phases)
         elif ending.timeout:
             results.fail(test, "", "timed-out", ending.timeout, tail)
-        elif not ending.interrupted:
+        elif not is_excused:
             message = f"pytest ended early in this test, with exit code {ending.exit_code}."
             results.fail(test, "", "crashed", message, tail)
     results.unreported = max(0, collected - sum("::" in test for test in results.cases))
-    if ending.interrupted or results.counts().failed:
+    if is_excused or results.counts().failed:
         results.also_wrong = "" if finished else "pytest ended early."
         return results
     if ending.timeout:

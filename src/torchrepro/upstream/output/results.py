@@ -8,8 +8,11 @@ from torchrepro.model.record import MAX_LISTED, Attempt, Case, Counts, Status, c
 from torchrepro.util.text import shorten
 
 _BAD: frozenset[Attempt] = frozenset({"failed", "crashed", "timed-out"})
-_BRIEF_MESSAGE = 100
+BRIEF_MESSAGE = 100
 _MAX_BRIEF = 100_000
+# These stand where a failure's own message is not known.
+TOO_MANY = "Too many tests failed to keep each message. This one is in the JUnit XML or the log."
+ONLY_IN_LOG = "It failed in a command that was cut off before it wrote its report."
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Ending:
     exit_code: int | None
     timeout: str = ""  # The message, if it timed out.
     interrupted: bool = False  # By us or by the host, so the test that was running is not to blame.
+    of_run_test: bool = False  # The command is run_test.py, and not a test file or a script.
 
 
 @dataclass
@@ -28,6 +32,7 @@ class Results:
     lost_reports: int = 0
     unreported: int = 0
     also_wrong: str = ""  # What would have failed the file, had no case failed.
+    runner_fault: str = ""  # The error of run_test.py or pytest, for which no test is to blame.
     described: int = 0
     tries: list[tuple[int | None, "Results"]] = field(default_factory=list)  # Of forks, each with its exit code.
 
@@ -52,9 +57,9 @@ class Results:
         if self.described <= MAX_LISTED:
             case.message, case.details = message or "The test failed with no message.", details
         elif self.described <= _MAX_BRIEF:
-            case.message = shorten(message, _BRIEF_MESSAGE)
+            case.message = shorten(message, BRIEF_MESSAGE)
         else:
-            case.message = "Too many tests failed to keep each message. This one is in the JUnit XML or the log."
+            case.message = TOO_MANY
 
     def fail(self, test: str, variant: str, attempt: Attempt, message: str, details: str = "") -> Case:
         case = self.add(test, variant, (attempt,))

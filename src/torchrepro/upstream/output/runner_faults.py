@@ -1,0 +1,85 @@
+"""Tell when it was the runner, which is run_test.py or pytest, that went wrong, and neither a test nor torch."""
+
+import re
+
+from torchrepro.upstream.output.logscan import Log
+from torchrepro.upstream.output.tracebacks import last_exception
+from torchrepro.util.text import first_line
+
+NO_RUNNER = "The runner did not start"
+INTERNAL = "INTERNALERROR> "  # pytest puts it before each line of its own traceback.
+PYTEST_CRASHED, PYTEST_REFUSED = 3, 4  # Its exit codes.
+
+_SEARCHED = 2**18
+_SHOWN_LINES = 12
+_IN_CONFTEST = "ImportError while loading conftest"  # Whatever the exception is.
+_START = re.compile(rf"^(?:Traceback \(most recent call last\):|{_IN_CONFTEST} .*)$", re.MULTILINE)
+# Up to the exception's line. Python indents its frames, and pytest marks the exception with an E.
+_PYTHONS = re.compile(r".*\n(?: .*\n)*.*")
+_PYTESTS = re.compile(r".*\n(?:(?!E ).*\n)*(?:E .*\n?)+")
+_CHAINED = re.compile(r"\s*(?:During handling of the above|The above exception was)")
+_OF_RUNNER = re.compile(
+    rf'File "(?:.*/)?(?:run_test\.py|_pytest/config/__init__\.py)"|^{_IN_CONFTEST}|No module named .pytest.$',
+    re.MULTILINE,
+)
+# torch/testing is the runner's own library.
+_OF_TORCH = re.compile(r"(?:-packages|/pytorch)/torch/(?!testing/)\S*\.py\b")
+_NAMES_TORCH = re.compile(r"'torch\b(?!\.testing)|libtorch|libc10|undefined symbol")
+_REFUSAL = re.compile(r"^\S+: error: .*|^ERROR: (?!usage:|.*not found|found no collectors).*", re.MULTILINE)
+_TOOK_A_FILE = re.compile(rb"Running \S+(?: \d+/\d+)? \.\.\.|Executing \[")
+
+
+def fault_in(output: str) -> str:
+    """The runner's error, if the last traceback of this output is the runner's own. Else nothing."""
+    traceback = _last_traceback(output.replace("\\", "/"))
+    return _described(traceback, NO_RUNNER) if _OF_RUNNER.search(traceback) else ""
+
+
+def crash_of_pytest(traceback: str) -> str:
+    """The runner's error, unless the exception came out of torch."""
+    return _described(traceback.strip(), f"{NO_RUNNER}, or crashed inside")
+
+
+def internal_error(log: Log) -> str:
+    """The last traceback that pytest printed of itself."""
+    found = log.last_match(re.compile(f"({INTERNAL})Traceback".encode()), 0, log.size)
+    lines = log.text(found[0], _SEARCHED).splitlines() if found else []
+    return "\n".join(line.removeprefix(INTERNAL) for line in lines if line.startswith(INTERNAL))
+
+
+def refusal_in(output: str) -> str:
+    """The runner's error, if pytest would not take its arguments, as when a plugin is missing."""
+    return f"{NO_RUNNER}: {first_line(found[0], 500)}" if (found := _REFUSAL.search(output)) else ""
+
+
+def exit_before_any_file(log: Log, code: int) -> str:
+    """The runner's error, if run_test.py gave up with no traceback. A signal, in `import torch`, is not its doing."""
+    output = log.tail(_SEARCHED)
+    if not 0 < code < 128 or last_exception(output) or log.search(_TOOK_A_FILE, 0, log.size) < log.size:
+        return ""
+    return f"{NO_RUNNER}: {first_line(output.splitlines()[-1], 500) if output else f'it exited with code {code}.'}"
+
+
+def end_of(log: Log) -> str:
+    """Enough for a traceback through pluggy, with a few more after it."""
+    return log.tail(_SEARCHED)
+
+
+def _last_traceback(output: str) -> str:
+    """With those that it was raised from. What PyTorch's harness raises in its wake is passed over."""
+    found: list[str] = []
+    end = 0
+    for start in _START.finditer(output):
+        if match := (_PYTESTS if start[0].startswith(_IN_CONFTEST) else _PYTHONS).match(output, start.start()):
+            is_chained = found and any(map(_CHAINED.match, output[end : start.start()].splitlines()[-3:]))
+            found.append(f"{found.pop()}\n{match[0]}" if is_chained else match[0])
+            end = match.end()
+    return next((traceback for traceback in reversed(found) if last_exception(traceback)), "")
+
+
+def _described(traceback: str, heading: str) -> str:
+    lines = traceback.strip().splitlines() or ["pytest gave no reason."]
+    error = last_exception(traceback) or lines[-1]
+    if _OF_TORCH.search(traceback.replace("\\", "/")) or _NAMES_TORCH.search(error):
+        return ""
+    return "\n".join([f"{heading}: {first_line(error, 500)}", *(line[:300] for line in lines[-_SHOWN_LINES:])])
