@@ -29,3 +29,7 @@ fetch() {
     record "$1.url" "$2"
     record "$1.sha256" "$actual"
 }
+
+pip_install() {
+    python -m pip install --no-cache-dir --progress-bar off --root-user-action ignore "$@"
+}

@@ -38,6 +38,7 @@ TRACES = [
 # It is a Python script, so its options can arrive on stdin and be put into sys.argv instead.
 LAUNCHER = "import json, runpy, sys; sys.argv = json.load(sys.stdin); runpy.run_path(sys.argv[0], run_name='__main__')"
 
+KEY_FIX = "Check RHEL_SUBSCRIPTION_ACTIVATION_KEY and RHEL_SUBSCRIPTION_ORG_ID, or unset both to use UBI's packages."
 STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 
 
@@ -78,12 +79,15 @@ def install(optional: list[str], *options: str) -> bool:
     return True
 
 
-def install_from_the_best_source(version: str, optional: list[str], subscribed: bool) -> str:
+def install_from_the_best_source(version: str, optional: list[str], subscribed: bool, has_key: bool) -> str:
     # UBI's repositories follow the newest RHEL 9; only the subscribed ones can be held at one minor version.
     if subscribed:
         if install(optional, f"--releasever={version}", "--disablerepo=ubi-*"):
             return "subscription"
-        warn(f"The subscription does not offer BaseOS and AppStream for RHEL {version}, or they failed. Using UBI.")
+        cause = f"The subscription does not offer BaseOS and AppStream for RHEL {version}, or they failed."
+        if has_key:
+            sys.exit(f"Error: {cause} {KEY_FIX}")
+        warn(f"{cause} Using UBI.")
     (ROOT / "etc/yum.repos.d/redhat.repo").unlink(missing_ok=True)
     if not install(optional, "--disableplugin=subscription-manager"):
         sys.exit("dnf failed on UBI's repositories. Check the network, and the platform's ca_bundle and http_proxy.")
@@ -113,12 +117,12 @@ def main(version: str, *extra: str) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, lambda received, _frame: sys.exit(128 + received))
     try:
-        if key and subscription_manager("register", f"--org={org}", f"--activationkey={key}", hide=hide):
+        if key:
+            if not subscription_manager("register", f"--org={org}", f"--activationkey={key}", hide=hide):
+                sys.exit(f"Error: Registration failed. {KEY_FIX}")
             os.environ["SMDEV_CONTAINER_OFF"] = "1"  # So that dnf takes this registration, and not the host's.
             subscribed = True
-        elif key:
-            warn("Registration failed. Check RHEL_SUBSCRIPTION_ACTIVATION_KEY and RHEL_SUBSCRIPTION_ORG_ID.")
-        record(install_from_the_best_source(version, optional, subscribed), ["glibc", *PACKAGES, *optional])
+        record(install_from_the_best_source(version, optional, subscribed, bool(key)), ["glibc", *PACKAGES, *optional])
     finally:
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)

@@ -33,7 +33,9 @@ def test_the_label_comes_first_so_that_every_layer_carries_it(dockerfile):
 
 
 def test_arguments_and_secrets_are_those_of_the_config(toolchain, dockerfile):
-    assert set(re.findall(r"(?m)^ARG (.*)", dockerfile)) == toolchain["args"].keys()
+    assert set(re.findall(r"(?m)^ARG (?!TORCHREPRO_)(.*)", dockerfile)) == toolchain["args"].keys()
+    assert "ARG TORCHREPRO_SECRETS\nRUN --mount=type=secret" in dockerfile
+    assert ("ARG TORCHREPRO_ATTEMPT\nRUN bash /opt/toolchain/triton.sh" in dockerfile) == ("triton" in dockerfile)
     assert set(re.findall(r"type=secret,id=(\w+)", dockerfile)) == toolchain["secrets"].keys()
 
 
@@ -58,7 +60,10 @@ def test_each_script_and_its_variables_are_there_before_it_runs(dockerfile):
 
 def test_new_requirements_do_not_reinstall_the_sdk(dockerfile):
     later = dockerfile.partition("COPY commit/ ")[2]
-    assert re.findall(r"(?m)^RUN bash /opt/toolchain/(\S+)", later) == ["requirements.sh"]
+    assert re.findall(r"(?m)^RUN bash /opt/toolchain/(\S+)", later) in (
+        ["requirements.sh"],
+        ["requirements.sh", "triton.sh"],
+    )
 
 
 @pytest.mark.parametrize("name", ["cuda", "cuda-extras", "rocm", "cpu"])

@@ -162,13 +162,12 @@ def test_a_commit_without_pinned_requirements_is_refused(image):
     ("refused", "code", "source"), [("", 0, "pinned"), ("+git", 0, "release"), ("triton-rocm", 1, None)]
 )
 def test_triton_is_the_commits_pin_or_else_its_release(image, refused, code, source):
-    image.write(".ci/requirements-ci.txt")
     image.write(".ci/docker/triton_version.txt", "3.8.0\n")
     image.write(".ci/docker/ci_commit_pins/triton.txt", "0123456789" * 4 + "\n")
-    done = image.run("requirements.sh", ".", "triton-rocm", REFUSE=refused)
+    done = image.run("triton.sh", ".", "triton-rocm", REFUSE=refused)
     assert (done.returncode, image.resolved.get("triton.source")) == (code, source)
     assert "triton-rocm==3.8.0+git01234567\n" in image.calls
-    assert ("WARNING" in done.stderr) == bool(refused)
+    assert ("fallback.triton" in image.resolved) == (source == "release")
 
 
 def test_the_build_leaves_only_the_torch_wheel(image):

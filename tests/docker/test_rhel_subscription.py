@@ -108,8 +108,8 @@ def test_packages_are_installed_between_registering_and_unregistering(tmp_path):
     ("fault", "code"),
     [
         ("", 0),
-        ("register", 0),
-        ("only-ubi", 0),
+        ("register", 1),
+        ("only-ubi", 1),
         ("dnf", 1),
         ("unregister", 0),
         ("signal-register", 143),
@@ -140,9 +140,7 @@ def test_a_subscribed_host_is_used_without_touching_its_registration(tmp_path):
     [
         ({}, "", ""),
         ({"subscription_key": "\n", "subscription_org": ""}, "", ""),
-        (BOTH, "only-ubi", "does not offer"),
         (HOST, "only-ubi", "does not offer"),
-        (BOTH, "register", "Activation key '***' not found"),
     ],
 )
 def test_ubi_is_enough_and_the_image_says_what_it_lacks(tmp_path, secrets, fault, warning):
@@ -152,6 +150,15 @@ def test_ubi_is_enough_and_the_image_says_what_it_lacks(tmp_path, secrets, fault
     assert "numactl-devel" in done.stderr
     wanted = {"rpm.source": "ubi", "rpm.gcc": "1-1.el9", "rpm.sudo": "1-1.el9", "rpm.numactl-devel": "none"}
     assert wanted.items() <= resolved(tmp_path).items()
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("register", "Activation key '***' not found"), ("only-ubi", "does not offer")]
+)
+def test_a_key_that_does_not_work_is_an_error(tmp_path, fault, cause):
+    done, _ = install(tmp_path, BOTH, fault)
+    assert (done.returncode, cause in done.stderr, "unset both" in done.stderr) == (1, True, True)
+    assert not (tmp_path / "root/installed").exists()
 
 
 def test_a_missing_compiler_is_not_passed_over(tmp_path):

@@ -1,7 +1,7 @@
 """Learn what is in an image, once for each image."""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from torchrepro.model.plan import CHECKOUT
 from torchrepro.util.cache import read_json
 from torchrepro.util.errors import UsageError
 from torchrepro.util.state import Home, write_atomically
+from torchrepro.util.text import first_line
 from torchrepro.workspace.context import Context
 
 _DESCRIBE = Script(
@@ -23,6 +24,9 @@ _DESCRIBE = Script(
     error=UsageError,
 )
 _HASH_FILES = replace(_DESCRIBE, file="hash_files.py")
+_LIST_PACKAGES = Script(
+    "list_packages.py", failure="Cannot list the packages of the toolchain {image}", is_for_toolchain=True
+)
 
 
 class Contents(msgspec.Struct, frozen=True):
@@ -30,6 +34,21 @@ class Contents(msgspec.Struct, frozen=True):
     commit: str | None
     env: dict[EnvName, Argument]  # What a command needs to find the image's Python.
     packages: dict[str, str]
+
+
+def fallbacks_among(packages: Mapping[str, str]) -> tuple[str, ...]:
+    """What the toolchain's build took in place of what its recipe asks for, as notes for a run."""
+    names = (name for name in sorted(packages) if name.startswith("resolved:fallback."))
+    return tuple(f"The toolchain fell back: {first_line(packages[name])}" for name in names)
+
+
+def toolchain_fallbacks(context: Context, toolchain: Image) -> tuple[str, ...]:
+    memo = context.home.cache / "contents" / f"{toolchain.id}-packages"
+    if (packages := read_json(memo, dict[str, str])) is None:
+        _, answer = run_script(context, toolchain, _LIST_PACKAGES)
+        packages = msgspec.json.decode(answer, type=dict[str, str])
+        write_atomically(memo, answer.encode())
+    return fallbacks_among(packages)
 
 
 def _memo(home: Home, name: str) -> Path:

@@ -75,7 +75,7 @@ def with_sources(context: Context, tested: ImageUnderTest, category: str | None 
     for note in notes:
         context.progress.warn(note)
     provenance = tested.provenance.joined(Provenance(edited=tuple(edits.python) or edits.native))
-    tested = replace(tested, notes=tuple(notes), provenance=provenance)
+    tested = replace(tested, notes_on_edits=tuple(notes), provenance=provenance)
     if not edits.python:
         return tested
     image = overlay(context, base, edits.python)

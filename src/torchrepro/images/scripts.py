@@ -30,6 +30,7 @@ class Script:
     error: type[TorchreproError] = InfraError
     kind: StepKind = "verify"  # This decides what it gets of the network's settings.
     timeout: int = 600
+    is_for_toolchain: bool = False
 
 
 def script_step(
@@ -59,7 +60,8 @@ def run_script(
     """Returns where it ran, which `keep` leaves for a snapshot, and the last line that it printed."""
     mounts = mounts or {}
     needs = Needs(timeout=script.timeout, mounts=tuple(mounts))
-    step = script_step(script.file, script.kind, image.id, arguments, needs, has_python=COMMIT_LABEL in image.labels)
+    is_ours = COMMIT_LABEL in image.labels or script.is_for_toolchain
+    step = script_step(script.file, script.kind, image.id, arguments, needs, has_python=is_ours)
     volumes = {mount.volume: path for mount, path in mounts.items()}
     placement = script_placement(context, Path(script.file).stem, volumes, keep)
     log = context.lease.scratch / f"{placement.name}.log"

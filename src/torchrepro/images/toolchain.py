@@ -1,11 +1,19 @@
-"""The toolchain image: named by a hash of its recipe, and built only when no store has it."""
+"""The toolchain image: named by a hash of its recipe, and built only when no store has it.
+
+An image that is less than the recipe asks for has a longer name, so that it is never taken for the real one:
+`-anonymous` if it was built without the recipe's secrets, and `-fallback` if a step took a substitute.
+"""
 
 import os
+import re
+import secrets
 import sys
+from dataclasses import replace
 from pathlib import Path
 
-from torchrepro.config.loader import Config
+from torchrepro.config.loader import Config, load_config
 from torchrepro.engine.base import Image, Placement, Recipe
+from torchrepro.images.contents import toolchain_fallbacks
 from torchrepro.images.stored import pull
 from torchrepro.model.plan import Needs, Step
 from torchrepro.runner.recorder import Recorder
@@ -15,6 +23,10 @@ from torchrepro.util.state import locked
 from torchrepro.workspace.context import Context
 
 LOCAL_REPOSITORY = "localhost/torchrepro-toolchain"
+_FALLBACK = "-fallback"
+# A Dockerfile declares these arguments before the steps that podman's layer cache must not answer for.
+_SECRETS = "TORCHREPRO_SECRETS"
+_ATTEMPT = "TORCHREPRO_ATTEMPT"
 
 
 def _context_files(context: Context, sha: str) -> dict[str, bytes]:
@@ -69,22 +81,60 @@ def dry_run_toolchain(recorder: Recorder, rebuild: bool) -> str:
 def ensure_toolchain(recorder: Recorder, sha: str, rebuild: bool = False) -> tuple[Image, str] | None:
     """The image and its tag, or None if it failed to build."""
     context = recorder.context
-    engine, registry = context.engine, context.registry
-    files = _context_files(context, sha) if engine.isolated else {"python": os.fsencode(sys.base_prefix)}
+    files = _context_files(context, sha) if context.engine.isolated else {"python": os.fsencode(sys.base_prefix)}
     settings = context.config.platform.toolchain
-    tag = f"{context.config.builder}-{digest_of(files, settings.args, *filter(None, [settings.architecture]))}"
+    whole = f"{context.config.builder}-{digest_of(files, settings.args, *filter(None, [settings.architecture]))}"
+    tag = f"{whole}-anonymous" if _lacks_secrets(context) else whole
+    acceptable = list(dict.fromkeys((whole, tag)))
+    if context.options.untrusted:  # It takes what the nightly has, so that it can reuse the nightly's builds.
+        acceptable = [name for base in acceptable for name in (base, base + _FALLBACK)]
+    with locked(context.home.cache / "locks" / f"toolchain-{whole}", context.progress.say):
+        stored = ((image, name) for name in acceptable if not rebuild and (image := _stored(context, name)))
+        found = next(stored, None) or _build(recorder, tag, files, rebuild)
+    if found and found[1].endswith(_FALLBACK):
+        for note in toolchain_fallbacks(context, found[0]):
+            recorder.record.notes.append(note)
+            context.progress.warn(note)
+    return found
+
+
+def _lacks_secrets(context: Context) -> bool:
+    # A pull request's config names none.
+    declared = load_config(context.config.name, context.options.config_dir).platform.toolchain.secrets
+    return context.engine.isolated and bool({*declared.values()} - {*context.secrets_for("toolchain")})
+
+
+def _stored(context: Context, tag: str) -> Image | None:
+    """From this host, else from the registry."""
+    ref, registry = f"{LOCAL_REPOSITORY}:{tag}", context.registry
+    image = context.engine.find(ref)
+    if image is None and registry and (image := pull(context, registry, f"{registry.repository}:toolchain-{tag}")):
+        context.engine.tag(image, ref)
+    return image
+
+
+def _build(recorder: Recorder, tag: str, files: dict[str, bytes], rebuild: bool) -> tuple[Image, str] | None:
+    context, engine = recorder.context, recorder.context.engine
     recipe = _recipe(context, tag, rebuild)
-    with locked(context.home.cache / "locks" / f"toolchain-{tag}", context.progress.say):
-        image = None if recipe.fresh else engine.find(recipe.ref)
-        stored = f"{registry.repository}:toolchain-{tag}" if registry and not (image or recipe.fresh) else None
-        if registry and stored and (image := pull(context, registry, stored)):
-            engine.tag(image, recipe.ref)
-        if image is None:
-            _write_context(recipe.context, files)
-            placement = Placement("", context.lease.owner)
-            if recorder.execute(_add_step(recorder, recipe), placement, lambda w: engine.build_toolchain(recipe, w)):
-                image = engine.find(recipe.ref)
-    return (image, tag) if image else None
+    declared = re.findall(r"(?m)^ARG +(\w+)", files.get(recipe.dockerfile, b"").decode(errors="replace"))
+    ours = {_SECRETS: ",".join(sorted(recipe.secrets)), _ATTEMPT: secrets.token_hex(8)}
+    recipe = replace(recipe, args={**recipe.args, **{name: ours[name] for name in declared if name in ours}})
+    if may_fall_back := _ATTEMPT in declared:  # Then it gets its name once we know what it is.
+        recipe = replace(recipe, ref=f"{recipe.ref}-unchecked")
+    _write_context(recipe.context, files)
+    placement = Placement("", context.lease.owner)
+    passed = recorder.execute(_add_step(recorder, recipe), placement, lambda w: engine.build_toolchain(recipe, w))
+    if not passed or (image := engine.find(recipe.ref)) is None:
+        return None
+    if may_fall_back:
+        if fallbacks := toolchain_fallbacks(context, image):
+            tag += _FALLBACK
+            earlier = None if rebuild else _stored(context, tag)
+            if earlier and toolchain_fallbacks(context, earlier) == fallbacks:
+                image = earlier  # A new id would empty the build tree each night.
+        engine.tag(image, f"{LOCAL_REPOSITORY}:{tag}")
+        engine.remove_image(recipe.ref)
+    return image, tag
 
 
 def _write_context(folder: Path, files: dict[str, bytes]) -> None:

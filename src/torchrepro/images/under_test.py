@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from torchrepro.engine.base import KIND_LABEL, Image
-from torchrepro.images.contents import Contents, inspect, remembered_contents
+from torchrepro.images.contents import Contents, fallbacks_among, inspect, remembered_contents
 from torchrepro.images.labels import ASSERTED_LABEL, COMMIT_LABEL, TOOLCHAIN_LABEL, local_ref, recipe_detail
 from torchrepro.images.stored import NamedImage, NoImage, RecordedImage, StoredCommitImage
 from torchrepro.model.provenance import Provenance
@@ -25,7 +25,12 @@ class ImageUnderTest:
     provenance: Provenance = field(default_factory=Provenance)  # What the image adds to a run's.
     overlay: str = ""  # The id of the image that has --src's edits.
     edits: str = ""  # A hash of those edits, as that id is new each time.
-    notes: tuple[str, ...] = ()
+    notes_on_edits: tuple[str, ...] = ()
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """For each run in it."""
+        return *fallbacks_among(self.contents.packages if self.contents else {}), *self.notes_on_edits
 
     @property
     def runnable(self) -> str:
