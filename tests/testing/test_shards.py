@@ -110,6 +110,6 @@ def test_untrusted_code_touches_none_of_the_nightlys_caches_tags_or_toolchain(po
     sha = upstream.commit({".ci/docker/requirements-ci.txt": "something-else\n"})
     assert machine.run("sanity", "--build", "--untrusted", "--sha", sha, "--json").json["untrusted"]
     assert "toolchain" not in outcomes(machine.records()[0])
-    assert [path.name for path in machine.home.glob("cache/builds/*/")] == ["sample-untrusted"]
+    assert not list(machine.home.glob("cache/builds/*/"))
     assert "no sample image" in machine.run("sanity", "--sha", sha, code=2).stderr
     assert "never pushed" in machine.run("build", "--untrusted", "--push", code=2).stderr

@@ -8,7 +8,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from torchrepro.engine.base import Image
-from torchrepro.images.compile import CompiledImage, Compiler, build_folder
+from torchrepro.images.build_folders import build_folder
+from torchrepro.images.compile import CompiledImage, Compiler
 from torchrepro.images.labels import fixed_tag, local_ref, moving_tag
 from torchrepro.images.reuse import AlreadyBuiltImage, OverlaidImage
 from torchrepro.images.source import BuildFailed, ImageSource, first_image

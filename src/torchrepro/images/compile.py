@@ -17,6 +17,7 @@ from torchrepro.config.loader import SCRIPTS
 from torchrepro.config.schema import Build
 from torchrepro.engine import facts
 from torchrepro.engine.base import KIND_LABEL, Image, Placement
+from torchrepro.images.build_folders import TREE_STATE, build_folder, copy_shared_caches
 from torchrepro.images.labels import (
     BUILD_LABEL,
     COMMIT_LABEL,
@@ -48,8 +49,6 @@ _TREE = Mount("tree", CHECKOUT, writable=True)
 _PACKAGE_TREE = Mount("tree", "/torchrepro/package", writable=True)
 _WHEEL_EXPANSION = 4
 
-_STATE = "tree.json"  # In the cache folder. docker/scripts/buildtree.py writes it.
-
 Placed = tuple[int, Placement]
 # Each is slower than the one before, and trusts less of what earlier builds left.
 Method = Literal["incremental", "kept", "empty"]
@@ -73,11 +72,6 @@ class _TreeState(msgspec.Struct):
 
 def parallel_jobs(settings: Build, cpus: int, memory: int) -> int:
     return max(1, min(settings.max_jobs, cpus, memory // settings.memory_per_job))
-
-
-def build_folder(context: Context) -> Path:
-    kind = "untrusted" if context.options.untrusted else context.unchecked_engine.name
-    return context.home.cache / "builds" / f"{context.config.builder}-{kind}"
 
 
 @dataclass(frozen=True)
@@ -111,7 +105,7 @@ class Compiler:
 
     def is_warm(self) -> bool:
         """The kept tree has objects from this toolchain and these flags."""
-        state = read_json(build_folder(self.context) / "cache" / _STATE, _TreeState)
+        state = read_json(build_folder(self.context) / "cache" / TREE_STATE, _TreeState)
         return state is not None and state.key == self._tree_key
 
     def _volumes(self, package: str = "") -> dict[Volume, Path]:
@@ -148,7 +142,7 @@ class Compiler:
         if package:
             arguments += ["--state", f"package-{package}.json", "--against-torch"]
         else:
-            arguments += ["--state", _STATE, "--key", self._tree_key]
+            arguments += ["--state", TREE_STATE, "--key", self._tree_key]
             arguments += [f"--output={pattern}" for pattern in self.settings.outputs]
         # An extra package is compiled against torch's headers, so nothing of its last build can be kept.
         arguments += ["--empty"] if package or self.no_cache or method == "empty" else []
@@ -200,6 +194,8 @@ class Compiler:
         """An untagged image that passed its checks. None only if the commit does not build in an empty tree."""
         record = self.recorder.record
         methods: list[Method] = ["kept"]
+        if not self.no_cache:
+            copy_shared_caches(self.context)
         if self.is_warm() and not self.no_cache:
             methods = ["incremental", "kept", "empty"] if base else ["kept", "empty"]
         self.check_out(sha)

@@ -14,7 +14,8 @@ from torchrepro.bisect.journal import Built, Journal
 from torchrepro.config.schema import Build
 from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.engine.gpus import architecture
-from torchrepro.images.compile import Base, Compiler, build_folder
+from torchrepro.images.build_folders import build_folder
+from torchrepro.images.compile import Base, Compiler
 from torchrepro.images.contents import inspect
 from torchrepro.images.labels import BUILD_LABEL, COMMIT_LABEL, TOOLCHAIN_LABEL
 from torchrepro.images.toolchain import ensure_toolchain, stored_toolchain

@@ -1,0 +1,58 @@
+"""Where a build keeps its checkout, build tree and compiler cache.
+
+Builds of upstream's commits share one folder for each platform. A pull request's build could leave anything there, so
+it gets a folder of its own, which starts as a copy and ends with the job.
+"""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import Timeout
+
+from torchrepro.config.loader import load_config
+from torchrepro.util.process import capture
+from torchrepro.util.state import free_space, lock_for
+from torchrepro.workspace.context import Context
+
+TREE_STATE = "tree.json"  # In the cache folder. docker/scripts/buildtree.py writes it.
+
+
+def _shared_folder(context: Context) -> Path:
+    return context.home.cache / "builds" / f"{context.config.builder}-{context.unchecked_engine.name}"
+
+
+def build_folder(context: Context) -> Path:
+    if not context.options.untrusted:
+        return _shared_folder(context)
+    lease = context.lease.path if context.options.dry_run else context.lease.scratch  # A dry run makes no folder.
+    return lease / f"build-{context.config.builder}"
+
+
+def copy_shared_caches(context: Context) -> None:
+    """Warm a pull request's folder. Whatever cannot be copied only costs compiles."""
+    shared, own = _shared_folder(context), build_folder(context)
+    if own == shared or (own / "cache").exists() or not (shared / "cache").is_dir():
+        return
+    context.progress.say(f"Copying the caches of {shared}, which this build cannot change.")
+    own.mkdir(exist_ok=True)
+    # A build's logs and CMake's files may quote its environment. The compiler cache holds only what images do too.
+    has_seen_secrets = load_config(context.config.name, context.options.config_dir).platform.secrets.build
+    has_tree = False
+    if not has_seen_secrets:
+        # A tree that another job is building in is of no one commit, and that job may take hours.
+        with suppress(Timeout), lock_for(shared).acquire(timeout=0):
+            has_tree = _copy([shared / name for name in ("source", "tree", "cache")], own)
+    if not has_tree:
+        shutil.rmtree(own)
+        own.mkdir()
+        _copy([shared / "cache"], own)  # Each entry stands alone, so part of it will do.
+        (own / "cache" / TREE_STATE).unlink(missing_ok=True)
+    if free_space(own) < context.config.platform.build.free_space:
+        context.progress.warn("The copy leaves too little room for the build, which starts from nothing instead.")
+        shutil.rmtree(own)
+
+
+def _copy(folders: list[Path], target: Path) -> bool:
+    """With their times, which ninja goes by. On XFS and Btrfs a reflink takes no space."""
+    return capture(["cp", "--archive", "--reflink=auto", "--", *map(str, folders), str(target)]).code == 0
