@@ -14,6 +14,7 @@ from torchrepro.options.declaration import Option, Parse, flag
 from torchrepro.options.testing import DeltaOptions
 from torchrepro.util.errors import UsageError, suggest
 from torchrepro.util.paths import user_path
+from torchrepro.util.text import without_credentials
 
 Arguments = Mapping[str, Any]  # By option name. Each group takes its own from them.
 
@@ -28,7 +29,8 @@ def _checked(option: Option) -> Parse:
         try:
             return option.parse(text)
         except ValueError as error:
-            shown = "the value" if option.secret else repr(text[:80])
+            harmless = text.partition("=")[0] if option is OPTIONS["env"] else without_credentials(text)
+            shown = "the value" if option.secret else repr(harmless[:80])
             raise argparse.ArgumentTypeError(f"{shown} is not valid: {error}") from None
 
     return check
@@ -88,6 +90,8 @@ def parse_options(
     defaults = {name: _from_environment(name) for name in unset}
     arguments = {name: _settled(value, cwd) for name, value in (defaults | chosen).items() if value is not None}
     _check_together(arguments)
+    if "build" in arguments and "src" not in arguments and command in ("repro", "shell") and "tier" not in names:
+        raise UsageError("--build applies to the edits of --src.", "Add --src DIR, or leave it out.")
     if arguments.keys() & DeltaOptions.declared():
         arguments.setdefault("tier", "delta")
     if "upstream" in arguments and (folder := user_path(cwd, arguments["upstream"])).is_dir():
@@ -121,6 +125,10 @@ def _check_together(given: Arguments) -> None:
         raise UsageError("--webhook-format sends nothing by itself.", "Add --notify-webhook.")
     if "notify_on" in given and not given.keys() & {"notify_email", "notify_webhook"}:
         raise UsageError("--notify-on sends nothing by itself.", "Add --notify-email or --notify-webhook.")
+    if "native_edits" in given and "src" not in given:
+        raise UsageError("--native-edits applies to the edits of --src.", "Add --src DIR, or leave it out.")
+    if "fail_on_error" in given and "no_fail_on_error" in given:
+        raise UsageError("--fail-on-error and --no-fail-on-error contradict each other.", "Leave out one of them.")
     if "untrusted" in given and ("push" in given or given.get("engine") == "host"):
         raise UsageError("Untrusted code is never pushed, and never runs on the host.", "Leave out one of the options.")
 

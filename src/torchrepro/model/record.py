@@ -91,6 +91,7 @@ class StepRecord(Step, frozen=True, kw_only=True):
     summary: str = ""
     gpus: tuple[str, ...] = ()  # Those that it ran on, each by its UUID or device node.
     lost_gpu: bool = False  # One of them was gone when it ended, so its skips may be false.
+    withheld: bool = False  # An address in its command had a login or a query, which the record lacks.
 
     @classmethod
     def of(cls, step: Step) -> Self:
@@ -234,6 +235,7 @@ class Record(Header, kw_only=True):
     shards: int = 1
     merged_from: tuple[RunId, ...] = ()  # The shards that this record adds up.
     registry: str | None = None
+    config_dir: str | None = None  # That of --config-dir, on the host that made it.
     started: Moment
     finished: Moment | None = None
     counts: Counts = Counts()

@@ -16,12 +16,14 @@ import msgspec
 
 from torchrepro.model.provenance import Provenance
 from torchrepro.model.record import FORMAT, Case, Record, now
+from torchrepro.util.cache import read_json
 from torchrepro.util.errors import UsageError
 from torchrepro.util.state import write_atomically
 from torchrepro.util.text import printable
 
 MAX_RECORD_BYTES = 64 * 2**20
 _MAX_RESULT_LINE = 2**20
+FETCHED = "fetched.json"  # In a run that came back from --on. It holds the `Settings` that were sent.
 _FETCH_AGAIN = "Fetch or copy the run again."
 
 
@@ -35,8 +37,17 @@ class Origin(IntEnum):
     """Where a run's folder came from, the least trusted first."""
 
     STRANGER = 0  # A folder, a zip or an artifact.
-    REGISTRY = 1
+    REGISTRY = 1  # Or the host that --on named.
     OWN = 2
+
+
+class Settings(msgspec.Struct, frozen=True):
+    """The options of this host's user that a run was made with. Commands about the run take them as defaults."""
+
+    config_dir: str | None = None
+    upstream: str | None = None
+    registry: str | None = None
+    on: str | None = None
 
 
 class _Versioned(msgspec.Struct):
@@ -50,6 +61,7 @@ class Run:
     origin: Origin = Origin.STRANGER
     is_missing: bool = False  # It stands for a job that was due and left no record.
     set_up: list[str] = field(default_factory=list)  # Of a dry run: the shell lines that its commands need first.
+    sent_with: Settings | None = None  # If it came back from --on.
 
     @classmethod
     def open(cls, path: Path, origin: Origin = Origin.STRANGER) -> Self:
@@ -68,6 +80,8 @@ class Run:
             record = msgspec.json.decode(content, type=Record)
             if any(not 0 <= case.step < len(record.steps) for case in (*record.failures, *record.flaky)):
                 raise ValueError("a test belongs to no step")
+            if origin == Origin.OWN and (path / FETCHED).exists():
+                return cls(path, record, Origin.REGISTRY, sent_with=read_json(path / FETCHED, Settings) or Settings())
             return cls(path, record, origin)
         except (ValueError, RecursionError) as error:
             raise UsageError(f"{file} is cut off or damaged: {printable(str(error))}.", _FETCH_AGAIN) from None
@@ -76,6 +90,15 @@ class Run:
     def is_own(self) -> bool:
         """Made on this host, so it may name this host's images, folders and engine."""
         return self.origin == Origin.OWN
+
+    @property
+    def settings(self) -> Settings | None:
+        """None unless it was started from this host. Another host's record has no say in them."""
+        if not self.is_own:
+            return self.sent_with
+        record = self.record
+        words = record.request.options.get("config_dir", ()) if record.request else ()  # From an earlier release.
+        return Settings(record.config_dir or next(iter(words[1:]), None), record.upstream, record.registry)
 
     @property
     def is_whole(self) -> bool:

@@ -1,6 +1,8 @@
 """The options that most commands share."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, Self
 
 from torchrepro.model.variables import as_shown, parse_variable
 from torchrepro.options import values
@@ -73,6 +75,15 @@ class WorkspaceOptions(Group):
     src: Path | None = declare(
         None, Option("lay this checkout's Python and tests over the image", "DIR", Path, Effect.REPEATED)
     )
+    native_edits: str | None = declare(
+        None,
+        Option(
+            "what --src does with edits that need a compile (default: refuse them; with --build, compile)",
+            "compile|skip",
+            values.one_of("compile", "skip"),
+            Effect.REPEATED,
+        ),
+    )
     untrusted: bool = declare(
         False,
         Option("for a pull request: no secrets, and none of the nightly's caches or tags", effect=Effect.REPEATED),
@@ -111,6 +122,12 @@ class WorkspaceOptions(Group):
             repeats=True,
         ),
     )
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> Self:
+        """With --src, --build compiles the edits too."""
+        compiles = values.get("build") and values.get("src")
+        return super().of({"native_edits": "compile", **values} if compiles else values)
 
 
 class JobOptions(Group):
@@ -162,5 +179,7 @@ class ExitOptions(Group):
         False, Option("exit 0, not 4, when there are too few GPUs; the record still says skipped")
     )
     fail_on_error: bool = declare(
-        False, Option("exit 3 if the run adds up to an error or was cancelled, as when a job or a shard is missing")
+        False,
+        Option("exit 3 if a job or a shard is missing or broke down, or a notification was not sent (the default)"),
     )
+    no_fail_on_error: bool = declare(False, Option("exit 0, not 3, in those cases; the report still says error"))

@@ -52,7 +52,7 @@ _BUILD = (*_COMMIT, BuildOptions, "push", "untrusted", "memory", "allow_failures
 _BUILD_AND_RUN = (*_BUILD, "image", "timeout", "allow_skip", "allow_known")
 _TEST = (*_BUILD_AND_RUN, "suite", PlanOptions, "gpus")
 _LOOKUP = ("run", *_PLACE, "suite", "category")
-_RERUN = (*_LOOKUP, "image", "gpus", "src", *_HOST)
+_RERUN = (*_LOOKUP, "image", "gpus", "src", "native_edits", "build", *_HOST)
 
 COMMANDS = {
     "build": Command("Build a commit into a verified image.", (*_BUILD, "output", "categories", "only_if_needed")),
@@ -63,13 +63,13 @@ COMMANDS = {
     ),
     "test": Command(
         "Run one category of tests.",
-        ("category", *_TEST, RunOptions, "fresh", "src", "env"),
+        ("category", *_TEST, RunOptions, "fresh", "src", "native_edits", "env"),
         without=("tree", "changed"),
         required=("category",),
     ),
     "sanity": Command(
         "Run the quick gate that pull requests get.",
-        (*_BUILD_AND_RUN, "suite", LayerOptions, "build", "replay", "resume", "fresh", "src"),
+        (*_BUILD_AND_RUN, "suite", LayerOptions, "build", "replay", "resume", "fresh", "src", "native_edits"),
     ),
     "nightly": Command(
         "Build, then run every category.",
@@ -95,7 +95,7 @@ COMMANDS = {
     ),
     "report": Command(
         "Write a run as HTML, Markdown and JUnit.",
-        (*_LOOKUP, "against", "output", "push", "fail_on_error", "allow_failures", ReportOptions),
+        (*_LOOKUP, "against", "output", "push", "fail_on_error", "no_fail_on_error", "allow_failures", ReportOptions),
     ),
     "announce": Command("Tell the HUD that a pull request's job has started.", ("platform", "config_dir", "json")),
     "finish": Command("End a workflow job: remove containers, keep records.", (*_PLACE, "push", "category", "shard")),
@@ -108,7 +108,9 @@ COMMANDS = {
     "doctor": Command(
         "Check this host, and say how to mend it.", ("platform", "registry", "engine", "config_dir", "json", *_HOST)
     ),
-    "gc": Command("Free disk space that torchrepro uses.", ("older_than", "max_size", "dry_run", "json", "on")),
+    "gc": Command(
+        "Free disk space that torchrepro uses.", ("older_than", "max_size", "results", "dry_run", "json", "on")
+    ),
     "sample": Command("Write a small repository shaped like PyTorch.", ("directory", "json"), required=("directory",)),
     "demo": Command("Show the whole story on the sample, with no GPU.", ("engine", "json", "quiet")),
 }
