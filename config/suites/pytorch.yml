@@ -46,6 +46,7 @@ categories:
       inductor/test_benchmarking, inductor/test_custom_lowering, inductor/test_distributed_patterns,
       inductor/test_external_callables, inductor/test_torchinductor_codegen_config_overrides,
       profiler/test_profiler_tree, test_jit, test_out_dtype_op, test_proxy_tensor, test_tensorexpr,
+      inductor/test_*cutedsl*, inductor/test_*flydsl*, nn/attention/*, python_native/*,
     ]
 
   mgpu:
@@ -73,13 +74,15 @@ cuda_only: [
   dynamo/test_compiler_bisector, inductor/test_analysis, inductor/test_deterministic, inductor/test_fxir_backend,
   inductor/test_inductor_annotations, inductor/test_mix_order_reduction, inductor/test_native_matmul,
   inductor/test_nested_reduction, inductor/test_static_*_launcher, inductor/test_torchinductor_opinfo_properties,
-  inductor/test_user_streams, profiler/test_cupti*, test_compile_benchmark_util,
+  inductor/test_user_streams, profiler/test_cupti*, profiler/test_cuspy*, test_compile_benchmark_util,
 ]
 
 never:
   cpp/*: run_test.py drops it without --cpp
   onnx/*: run_test.py drops it without --onnx
-  optim/test_*: it only prints a hint; test_optim runs its cases
+  optim/test_lrscheduler: it only prints a hint; test_optim runs its cases
+  optim/test_optim: it only prints a hint; test_optim runs its cases
+  optim/test_swa_utils: it only prints a hint; test_optim runs its cases
   functorch/test_dims: run_test.py drops it on Python 3.12 and newer
   functorch/test_memory_efficient_fusion: run_test.py drops it on Python 3.12 and newer
   functorch/test_parsing: run_test.py drops it on Python 3.12 and newer
@@ -90,6 +93,7 @@ never:
   inductor/test_triton_cpu_backend: it needs Triton's CPU backend, which the images lack
   inductor/test_xpu_*: it needs an Intel GPU
   test_ci_sanity_check_fail: it checks upstream's CI, and must fail there
+  profiler/test_xpu_*: it needs an Intel GPU
   test_mps: it needs an Apple GPU
   test_xpu*: it needs an Intel GPU
   xpu/*: it needs an Intel GPU

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from torchrepro.config.loader import DATA_ROOT, load_config
@@ -97,10 +99,19 @@ def test_a_file_that_cannot_stand(load, content, message):
         ("dynamo/test_hooks", ["inductor"]),
         ("distributed/test_store", ["mgpu"]),
         ("onnx/test_onnx_opset", []),
+        ("optim/test_lrscheduler", []),
+        ("optim/test_stateless", ["cpu"]),
+        ("profiler/test_cuspy", ["sgpu"]),
+        ("nn/attention/test_fa4", ["cpu", "sgpu"]),
     ],
 )
 def test_the_rules_sort_real_tests(test, categories):
     assert categories_of(test, load_config("cuda").suite) == categories
+
+
+def test_a_file_that_upstream_adds_is_left_out_only_where_none_could_run():
+    never = load_config("cuda").suite.never
+    assert [name for name in never if "*" in name and not re.search("drops it without|an Intel GPU", never[name])] == []
 
 
 def test_the_critical_lists_are_the_specified_ones():
