@@ -27,7 +27,8 @@ env:
 
 jobs:
   expand:
-    runs-on: ubuntu-latest
+    # It needs the platform's file, and a hosted runner has only the repository.
+    runs-on: ${{ startsWith(vars.TORCHREPRO_CONFIG_DIR, '/') && inputs.runner || 'ubuntu-latest' }}
     timeout-minutes: 30
     permissions: &may-read
       contents: read
@@ -54,7 +55,7 @@ jobs:
     needs: expand
     if: needs.expand.outputs.builds
     runs-on: ${{ matrix.job.runner || inputs.runner }}
-    timeout-minutes: 600
+    timeout-minutes: 960
     permissions: &may-report
       contents: read
       id-token: write # The HUD knows us by an OIDC token.

@@ -34,7 +34,7 @@ env:
 jobs:
   build:
     runs-on: ${{ inputs.runner }}
-    timeout-minutes: 600
+    timeout-minutes: 960 # More than the platform allows its toolchain and its compile, so that theirs is the error.
     permissions: &may-report
       contents: read
       id-token: write # The HUD knows us by an OIDC token.

@@ -30,7 +30,7 @@ env:
 jobs:
   test:
     runs-on: ${{ inputs.runner }}
-    timeout-minutes: 480
+    timeout-minutes: 1440
     permissions:
       contents: read
       actions: read # To download another run's artifacts.

@@ -63,7 +63,8 @@ jobs:
 
   cpu-lane:
     if: >-
-      ${{ vars.TORCHREPRO_CPU_LANE == 'true' && (startsWith(inputs.run_scope, 'cpu') || (!startsWith(inputs.run_scope, 'cuda')
+      ${{ vars.TORCHREPRO_CPU_LANE == 'true' && !endsWith(inputs.test_categories, 'gpu')
+      && (startsWith(inputs.run_scope, 'cpu') || (!startsWith(inputs.run_scope, 'cuda')
       && contains(fromJSON('["all", "cpu", "build-only"]'), inputs.test_categories || 'all'))) }}
     uses: ./.github/workflows/_nightly.yml
     permissions: *permissions
@@ -89,4 +90,15 @@ jobs:
       - name: Say so
         run: |
           echo "::error::The CPU lane is off. Register a runner as linux.rhel96-cpu, and set TORCHREPRO_CPU_LANE to true."
+          exit 1
+
+  cpu-lane-has-no-gpu:
+    if: startsWith(inputs.run_scope, 'cpu') && endsWith(inputs.test_categories, 'gpu')
+    runs-on: ubuntu-latest
+    timeout-minutes: 5
+    permissions: {}
+    steps:
+      - name: Say so
+        run: |
+          echo "::error::The CPU lane cannot run GPU tests. Choose the scope cuda, or another category."
           exit 1

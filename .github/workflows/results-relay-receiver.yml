@@ -7,7 +7,6 @@ on:
 permissions: {}
 
 env:
-  TORCHREPRO_CONFIG_DIR: ${{ vars.TORCHREPRO_CONFIG_DIR }}
   CRCR_CALLBACK_URL: ${{ vars.CRCR_CALLBACK_URL }}
 
 jobs:
@@ -23,4 +22,9 @@ jobs:
         with:
           persist-credentials: false
       - name: Receive
-        run: exec scripts/nox -s receive
+        # The folder may be one that only our own runners have.
+        run: |
+          if [ -d "$CONFIG_DIR" ]; then export TORCHREPRO_CONFIG_DIR="$CONFIG_DIR"; fi
+          exec scripts/nox -s receive
+        env:
+          CONFIG_DIR: ${{ vars.TORCHREPRO_CONFIG_DIR }}

@@ -1,10 +1,12 @@
 import json
+import shlex
 
 import pytest
+import yaml
 from markdown_it import MarkdownIt
 
 from crcr_server import serve_crcr
-from lab import NOX, TORCHREPRO
+from lab import NOX, ROOT, TORCHREPRO
 
 RESULT = {"status": "completed", "conclusion": "success", "delivery_id": "ab" * 20, "run_id": "77"}
 ALLOWED = {"source_repo": "partner/backend", "forward_to_hud": True}
@@ -95,3 +97,20 @@ def test_the_senders_text_stays_text(receive, tmp_path):
     assert done.stderr.index("::stop-commands::") < done.stderr.index(name)
     blocks = MarkdownIt().parse((tmp_path / "summary.md").read_text())
     assert [block.type for block in blocks if "someone" in block.content] == ["fence"]
+
+
+@pytest.mark.parametrize("is_there", [False, True], ids=["on our runners", "in the repository"])
+def test_the_workflow_forwards_a_result_wherever_the_config_folder_is(receive, crcr, tmp_path, is_there):
+    workflow = yaml.safe_load((ROOT / ".github/workflows/results-relay-receiver.yml").read_text())
+    step, folder = workflow["jobs"]["receive"]["steps"][-1], tmp_path / "our config"
+    variables = {
+        "${{ vars.TORCHREPRO_CONFIG_DIR }}": folder,
+        "${{ vars.CRCR_CALLBACK_URL }}": crcr.env["CRCR_CALLBACK_URL"],
+    }
+    if is_there:
+        folder.mkdir()
+        (folder / "services.yml").write_text("github: {server: https://github.example}")
+    env = [f"{name}={variables[value]}" for name, value in (workflow["env"] | step.get("env", {})).items()]
+    script = step["run"].replace("scripts/nox", shlex.join(map(str, NOX)))
+    receive({"result": RESULT, "relay": ALLOWED}, ("env", *env, "bash", "-ec", script))
+    assert [body["workflow"]["url"].startswith("https://github.example/") for body in crcr.stored] == [is_there]

@@ -64,3 +64,7 @@ def test_the_schedule_compiles_from_scratch_and_tells_the_hud(lanes, options, no
 
 def test_asking_for_the_cpu_lane_while_it_is_off_fails(lanes):
     assert lanes(False, run_scope="cpu", code=1) == {}
+
+
+def test_asking_the_cpu_lane_for_gpu_tests_fails(lanes):
+    assert lanes(True, run_scope="cpu", test_categories="sgpu", code=1) == {}

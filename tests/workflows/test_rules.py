@@ -2,11 +2,13 @@
 
 import re
 import shlex
+from itertools import product
 
 import pytest
 import yaml
 
 from lab import ROOT, nox_sessions
+from torchrepro.config.loader import load_config
 
 # BaseLoader keeps `on` a string.
 WORKFLOWS = {
@@ -14,7 +16,8 @@ WORKFLOWS = {
 }
 JOBS = {f"{file}:{name}": job for file, workflow in WORKFLOWS.items() for name, job in workflow["jobs"].items()}
 WITH_STEPS = sorted(name for name, job in JOBS.items() if "steps" in job)
-SELF_HOSTED = [name for name in WITH_STEPS if not JOBS[name]["runs-on"].startswith("ubuntu-")]
+HOSTED = [name for name in WITH_STEPS if "ubuntu-" in JOBS[name]["runs-on"]]
+SELF_HOSTED = [name for name in WITH_STEPS if name not in HOSTED]
 SUMMARY = "_nightly.yml:summary"  # It has its caller's permissions.
 PULL_REQUEST = "rhel96-build-test.yml"
 
@@ -57,6 +60,38 @@ def test_a_job_that_builds_or_tests_frees_disk_first_and_knows_its_id_for_the_hu
             assert [before["continue-on-error"] for before in steps[:at] if sessions(before) == ["gc"]] == ["true"]
             if name.startswith(("_nightly", "_matrix")):
                 assert step["env"]["CHECK_RUN_ID"] == "${{ job.check_run_id }}"
+
+
+RHEL, WHEELS = ("cuda", "rocm", "cpu"), ("cpu-wheel", "cuda-wheel", "rocm-wheel", "windows-wheel")
+PLATFORMS = {"_nightly.yml": RHEL, "_matrix.yml": (*RHEL, *WHEELS, "windows"), "_suite.yml": WHEELS}
+SUITES = {"_suite.yml": ("rccl", "iree-torch-ops", "iree-torch-models")}
+
+
+@pytest.mark.parametrize("name", [name for name in SELF_HOSTED if not name.startswith(PULL_REQUEST)])
+def test_a_job_outlasts_the_limits_of_the_steps_in_it(name):
+    """A step's own limit gives a record with the cause. GitHub's cancels the job. The HUD sets a pull request's."""
+    file, called = name.partition(":")[0], {session for step in JOBS[name]["steps"] for session in sessions(step)}
+    limits = [0]
+    for platform, suite in product(PLATFORMS.get(file, ()), SUITES.get(file, [None])):
+        config = load_config(platform, None, suite)
+        toolchain, build = config.platform.toolchain, config.platform.build
+        # A job that builds and tests at once installs a wheel.
+        builds = called & {"build", "nightly", "investigate"} and (platform in WHEELS or "tests-cpu" not in called)
+        categories = config.suite.categories
+        longest = max(
+            categories[one].timeout for one in (not suite and config.platform.default_categories) or categories
+        )
+        tests = longest * bool(called & {"tests-cpu", "nightly"})
+        limits.append(tests + ((toolchain.timeout if toolchain else 0) + build.timeout if builds else 0))
+    assert max(limits) + 3600 <= int(JOBS[name]["timeout-minutes"]) * 60 <= 24 * 3600  # Its token lasts a day.
+
+
+@pytest.mark.parametrize("name", HOSTED)
+def test_a_hosted_runner_is_not_sent_to_a_folder_of_our_own_runners(name):
+    job = JOBS[name]
+    given = [scope.get("env", {}) for scope in (WORKFLOWS[name.partition(":")[0]], job, *job["steps"])]
+    moves = "startsWith(vars.TORCHREPRO_CONFIG_DIR, '/') && inputs.runner" in job["runs-on"]
+    assert moves or not any("TORCHREPRO_CONFIG_DIR" in env for env in given)
 
 
 def test_a_workflow_that_has_secrets_passes_no_name_in_an_output():
@@ -107,9 +142,6 @@ def test_triggers_runners_and_timeouts_are_those_of_the_old_repository():
     assert JOBS["crcr-nightly.yml:nightly"]["with"]["runner"] == "linux.rhel96"
     assert JOBS["crcr-nightly.yml:cpu-lane"]["with"]["runner"] == "linux.rhel96-cpu"
     assert JOBS["crcr-nightly-rocm.yml:nightly"]["with"]["runner"] == "linux.rhel96-rocm"
-    hours = {
-        "_nightly.yml:build": 10,
-        "_nightly.yml:determine-tests": 10,
-    }
+    hours = {"_nightly.yml:determine-tests": 10}
     hours |= {f"_nightly.yml:{category}-tests": 24 for category in ("cpu", "inductor", "sgpu", "mgpu")}
     assert {name: int(JOBS[name]["timeout-minutes"]) / 60 for name in hours} == hours
