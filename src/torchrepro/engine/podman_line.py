@@ -38,7 +38,7 @@ def exported_inside(step: Step, placement: Placement, policy: Policy) -> dict[st
         return {}
     names = (*(PROXY_VARIABLES if policy.http_proxy else ()), *placement.secrets)
     from_host = {name: os.environ[name] for name in names if name in os.environ}
-    return policy.network.for_step(step.kind).variables() | from_host
+    return policy.network.for_step(step.kind).variables() | from_host | dict(placement.given_secrets)
 
 
 def run_line(step: Step, placement: Placement, policy: Policy) -> list[str]:
