@@ -150,6 +150,16 @@ def test_with_root_rocm_gets_only_its_nodes_even_if_they_are_all_that_the_job_se
     assert "ROCR_VISIBLE_DEVICES=0,1 " in found
 
 
+def test_an_amd_card_with_no_driver_is_a_fault_and_not_a_reason_to_skip(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpus, "KFD_NODES", tmp_path / "absent")
+    monkeypatch.setattr(gpus, "PCI_DEVICES", tmp_path)
+    assert not gpus.take_inventory(AMD, (), {}).broken
+    (card := tmp_path / "0000:83:00.0").mkdir()
+    (card / "vendor").write_text("0x1002\n")
+    (card / "class").write_text("0x120000\n")
+    assert gpus.take_inventory(AMD, (), {}).broken
+
+
 def test_selinux_labels_run_folders_privately_and_caches_for_all():
     needs = Needs(timeout=1, mounts=(Mount("reports", "/a", True), Mount("cache", "/b")))
     assert "--volume /r:/a:rw,Z --volume /c:/b:ro,z" in line(Policy(selinux=True), gpus.Allocation(), needs)

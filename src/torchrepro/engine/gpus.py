@@ -15,6 +15,7 @@ from torchrepro.util.process import capture
 NVIDIA_DRIVER = Path("/proc/driver/nvidia")
 KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 DRM = Path("/sys/class/drm")
+PCI_DEVICES = Path("/sys/bus/pci/devices")
 # In the order that they apply: each indexes what the one before left visible.
 VISIBLE_DEVICES = {
     "nvidia": (("NVIDIA_VISIBLE_DEVICES",), ("CUDA_VISIBLE_DEVICES",)),
@@ -27,6 +28,7 @@ ACCESS_FIX = {
 }
 SELINUX_FIX = "Under SELinux, also run `sudo setsebool -P container_use_devices on`."
 _LISTED_GPU = r"^GPU (\d+): (.*) \(UUID: (\S+)\).*((?:\n[ \t].*)*)"  # Its MIG instances are indented below it.
+_PCI_VENDORS = {"nvidia": "0x10de", "amd": "0x1002"}
 _NO_DEVICES = 6
 _DRIVER_FAULTS = (15, 18, 124, 255)  # Fallen off the bus; library and driver differ; hung; unknown error.
 
@@ -93,9 +95,6 @@ class Inventory:
     def allocate(self, needs: Needs) -> Allocation:
         return Allocation(self.usable if needs.max_gpus == "all" else self.usable[: needs.max_gpus])
 
-    def allocation_of(self, gpus: tuple[Gpu, ...]) -> Allocation:
-        return Allocation(gpus)
-
 
 def dry_run_inventory(chosen: Sequence[str]) -> Inventory:
     """A typical host, so that a dry run can print its lines anywhere."""
@@ -160,7 +159,7 @@ def _nvidia(cdi_kind: str) -> tuple[tuple[Gpu, ...], str, str]:
         return _offered_by_cdi(cdi_kind), driver, "nvidia-smi is not installed."
     if listing.code:
         remark = f"nvidia-smi says: {listing.complaint}"
-        if listing.code in _DRIVER_FAULTS or (listing.code != _NO_DEVICES and _has_nvidia_card()):
+        if listing.code in _DRIVER_FAULTS or (listing.code != _NO_DEVICES and _has_card("nvidia")):
             raise _Unusable(f"{remark} Reload the driver or reboot.")
         return (), "", remark
     gpus: list[Gpu] = []
@@ -235,9 +234,10 @@ def used_memory(gpus: Sequence[Gpu]) -> dict[str, int]:
     return {uuid: int(size) * 2**20 for uuid, size in re.findall(r"^(\S+), (\d+)\s*$", answer.text, re.MULTILINE)}
 
 
-def _has_nvidia_card() -> bool:
-    devices = Path("/sys/bus/pci/devices").glob("*")
-    return any(_read(d / "vendor").startswith("0x10de") and _read(d / "class").startswith("0x03") for d in devices)
+def _has_card(vendor: str) -> bool:
+    """A display controller or, as AMD's Instinct cards call themselves, an accelerator."""
+    classes = (_read(d / "class") for d in PCI_DEVICES.glob("*") if _read(d / "vendor").strip() == _PCI_VENDORS[vendor])
+    return any(name.startswith(("0x03", "0x12")) for name in classes)
 
 
 def cdi_device_count(kind: str) -> int:
@@ -249,6 +249,8 @@ def cdi_device_count(kind: str) -> int:
 
 def _amd() -> tuple[tuple[Gpu, ...], str, str]:
     """From the kernel: it also gives each GPU's device node, and counting nodes or rocm-smi lines overcounts."""
+    if not KFD_NODES.exists() and _has_card("amd"):
+        raise _Unusable("This host has an AMD GPU, and the amdgpu driver is not loaded. Run `sudo modprobe amdgpu`.")
     gpus: list[Gpu] = []
     for node in sorted(KFD_NODES.glob("[0-9]*"), key=lambda path: int(path.name)):
         properties = {name: int(value) for name, value in re.findall(r"(\w+) (\d+)", _read(node / "properties"))}
