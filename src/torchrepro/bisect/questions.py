@@ -16,6 +16,7 @@ from torchrepro.config.loader import Config
 from torchrepro.images.stored import RecordedImage
 from torchrepro.investigate.cases import check_all_found, chosen_cases, targets_in, with_ids
 from torchrepro.investigate.compare import results_of
+from torchrepro.investigate.signature import same_failure
 from torchrepro.investigate.triage import HISTORY_DEPTH, tests_that_are
 from torchrepro.investigate.trials import Target
 from torchrepro.model.plan import Plan, Step
@@ -171,7 +172,7 @@ def questions_of(context: Context, run: Run, cases: list[Case], options: BisectO
         RecordedImage(context, run).require()
     plan = _renamed_inputs(replay.recorded_plan(context, run), record.category)
     given = good_end(context, options)
-    passed = {} if given else _last_passes(context, run, {case.key for case in cases})
+    passed = {} if given else _last_before(context, run, {case.key: case for case in cases})
     for case, target in zip(
         cases, targets_in(run, replay.with_timeout(plan, context.options.timeout), cases), strict=True
     ):
@@ -189,7 +190,8 @@ def _renamed_inputs(plan: Plan, category: str) -> Plan:
     return Plan(tuple(map(renamed, plan.steps)), {f"{category}-{name}": text for name, text in plan.inputs.items()})
 
 
-def _last_passes(context: Context, run: Run, keys: set[str]) -> dict[str, Run]:
+def _last_before(context: Context, run: Run, cases: dict[str, Case]) -> dict[str, Run]:
+    """For each test, the nearest run in which it passed, or failed in another way."""
     found: dict[str, Run] = {}
     ancestors = set(
         context.mirror.git(
@@ -200,8 +202,13 @@ def _last_passes(context: Context, run: Run, keys: set[str]) -> dict[str, Run]:
     for earlier in islice(baselines(context, run, with_own_commit=True), HISTORY_DEPTH * 2):
         if earlier.record.sha in ancestors:
             troubled = {case.id.partition("::")[0] for case in earlier.listed("failed")}
-            passed = {key for key, case in results_of(earlier, keys).items() if case.status == "passed"}
-            found = dict.fromkeys(passed - troubled, earlier) | found
-        if len(found) == len(keys):
+            for key, then in results_of(earlier, cases).items():
+                # One commit's two errors are one break.
+                is_other = then.status == cases[key].status == "failed" and earlier.record.sha != run.record.sha
+                if (then.status == "passed" and key not in troubled) or (
+                    is_other and not same_failure(then, cases[key])
+                ):
+                    found.setdefault(key, earlier)
+        if len(found) == len(cases):
             break
     return found

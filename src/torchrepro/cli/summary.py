@@ -12,6 +12,7 @@ from torchrepro.investigate.failures.quarantine import Allowance
 from torchrepro.model.progress import job_title
 from torchrepro.model.record import Case, Record
 from torchrepro.model.run import Run
+from torchrepro.runner.conclusion import brief_reason
 from torchrepro.util.errors import Conclusion
 from torchrepro.util.text import first_line, printable
 from torchrepro.util.units import plural, show_duration
@@ -84,7 +85,7 @@ def annotate(terminal: Terminal, record: Record, is_allowed: bool) -> None:
         level = "error" if record.conclusion in (Conclusion.FAILURE, Conclusion.ERROR) and not is_allowed else "warning"
         ending = "completed with failures" if is_allowed else record.conclusion
         title = job_title(record.platform, record.category, record.sha)
-        terminal.workflow_command(level, f"{title}, {ending}: {first_line(record.reason)}")
+        terminal.workflow_command(level, f"{title}, {ending}: {brief_reason(record.reason)}")
 
 
 def show_commands(terminal: Terminal, heading: str, *lines: str) -> None:

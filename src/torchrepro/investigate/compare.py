@@ -5,6 +5,7 @@ from functools import cached_property
 from itertools import chain
 
 from torchrepro.investigate.findings import Earlier
+from torchrepro.investigate.signature import same_failure
 from torchrepro.model.record import Case, Status
 from torchrepro.model.run import Run
 from torchrepro.model.testid import test_name
@@ -28,13 +29,33 @@ class Comparison:
     def __init__(self, run: Run, earlier: Sequence[Run]) -> None:
         """`earlier` has the nearest first."""
         self._run, self._earlier = run, earlier
-        self._now: dict[str, Status] = {case.key: case.status for case in run.results()}
-        self._troubled = {key for key, status in self._now.items() if status in ("failed", "flaky")}
+        self._now: dict[str, Status] = {}
+        self._troubled: dict[str, Case] = {}
+        for case in run.results():
+            self._now[case.key] = case.status
+            if case.status in ("failed", "flaky"):
+                self._troubled[case.key] = case
 
     @cached_property
     def _pasts(self) -> list[dict[str, Status]]:
         """For each earlier run, how the tests that are troubled now went."""
         return [{key: case.status for key, case in results_of(run, self._troubled).items()} for run in self._earlier]
+
+    @cached_property
+    def _changed(self) -> set[str]:
+        """The troubled tests that, when they last ran, had the status that they have now and another error."""
+        changed, waiting = set(), set(self._troubled)
+        for run, statuses in zip(self._earlier, self._pasts, strict=True):
+            ran = {key for key in waiting if statuses.get(key) in EXECUTED}
+            waiting -= ran
+            if again := {key for key in ran if statuses[key] == self._now[key]}:
+                cases = (case for case in run.results() if case.key in again)
+                changed |= {case.key for case in cases if not same_failure(case, self._troubled[case.key])}
+        return changed
+
+    def failed_otherwise(self) -> int:
+        """How many of the new failures follow another failure of their test."""
+        return sum(self._now[key] == "failed" for key in self._changed)
 
     def history(self, case: Case) -> list[Earlier]:
         if case.key not in self._troubled:
@@ -46,16 +67,15 @@ class Comparison:
 
     def troubled(self) -> Iterator[tuple[str, Case]]:
         """Each failed test and each that is newly flaky, with its key in KINDS."""
-        if not self._troubled:
-            return
-        for case in (case for case in self._run.results() if case.key in self._troubled):
+        for case in self._troubled.values():
             # Tiers differ from night to night, so the run before may not be the last that ran this test.
             last = next((past[case.key] for past in self._pasts if past.get(case.key) in EXECUTED), None)
+            is_old = last == case.status and case.key not in self._changed
             if case.status == "failed":
-                yield "still_failing" if last == "failed" else "new", case
+                yield "still_failing" if is_old else "new", case
             elif case.passed_alone:
                 yield "possibly_order_dependent", case
-            elif last != "flaky":
+            elif not is_old:
                 yield "newly_flaky", case
 
     def gone(self) -> Iterator[tuple[str, Case]]:

@@ -1,9 +1,12 @@
-"""Tell whether two failures are the same one."""
+"""Tell whether two failures of a test are the same one."""
 
 import re
 
-from torchrepro.model.record import Case
-from torchrepro.upstream.output.tracebacks import last_exception
+from torchrepro.investigate.failures.frames import read_traceback
+from torchrepro.model.record import Attempt, Case
+from torchrepro.upstream.output.junit import MAX_MESSAGE
+from torchrepro.upstream.output.results import BRIEF_MESSAGE, ONLY_IN_LOG, TOO_MANY
+from torchrepro.upstream.output.tracebacks import last_exception, without_colours
 from torchrepro.util.text import first_line
 
 _VARYING = re.compile(
@@ -12,6 +15,19 @@ _VARYING = re.compile(
     re.IGNORECASE,
 )
 _REPEATED = re.compile(r"#(?:[,. ]+#)+")
+# What else is drawn anew for each run, and is no number by itself.
+_RANDOM = re.compile(
+    r"0x[0-9a-f]*\.\.\.[0-9a-f]*|\[\d+ chars\]"  # Where pytest and unittest shorten a value.
+    r"|(?<![a-z0-9])[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b"  # A UUID.
+    r"|\b\d{4}-\d\d-\d\dT[\d:.]+Z?"
+    r"|\b\d[\d.]* ?(?:[mnuµ]?s|[kKMGT]i?B)\b"  # The unit follows the size of the number.
+    r"|\btmp[a-z0-9_]{8}\b|/dev/shm/\S+|/torch_\d+_\d+\w*"
+    r"|\b[a-z2-7]{50,}\b"  # A key of inductor's cache.
+    r"|(?<=_)(?=[a-f]*\d)[0-9a-f]{8,}\b"
+    r"|(?:(?<=[a-z]{2})|(?<=_))(?<!complex)\d{3,}\b"  # A process id or a port, as in worker_4711.
+)
+_TENSOR = re.compile(r"(?:(?<=\[) +)?#(?:[\s,.\[\]]*#)*")  # Its padding and its rows follow its values.
+_SIGNAL = re.compile(r"\((SIG[A-Z]+)\)")
 _INNER_EXCEPTION = re.compile(r"^[\w.]*(?:Error|Exception)\b.*", re.MULTILINE)
 _WRAPPERS = (
     "Caused by",
@@ -22,24 +38,70 @@ _WRAPPERS = (
 )
 
 
-def headline(message: str) -> str:
+def same_failure(earlier: Case, later: Case) -> bool:
+    """Whether a test that failed twice did so in one way. What only one of the two records knows decides nothing."""
+    if (ending := _ending(earlier)) != _ending(later):
+        return False
+    causes = {_cause(earlier), _cause(later)} - {""}
+    if len(causes) > 1 or ending != "failed":
+        return len(causes) <= 1
+    if earlier.message == later.message or signature(earlier) == signature(later):
+        return True
+    starts = ((_known_start(earlier), later), (_known_start(later), earlier))
+    return any(start is not None and signature(other).startswith(start) for start, other in starts)
+
+
+def _ending(case: Case) -> Attempt:
+    """Of the first attempt that went wrong. A retry may fail only because that one did."""
+    return next((attempt for attempt in case.attempts if attempt not in ("passed", "skipped")), "failed")
+
+
+def _cause(case: Case) -> str:
+    """What a signature lacks: the signal of a crash, or the exception beneath an operator test's own."""
+    line = first_line(case.message, MAX_MESSAGE)
+    if _ending(case) == "crashed":
+        return found[1] if (found := _SIGNAL.search(line)) else ""
+    return _steady(read_traceback(without_colours(case.details)).exception) if "Caused by" in line else ""
+
+
+def _known_start(case: Case) -> str | None:
+    """The part of the signature that is sure, if the record lacks the rest of the error. Else None."""
+    message = case.message
+    if not message or message.startswith((TOO_MANY, ONLY_IN_LOG)):
+        return ""
+    if len(message) != MAX_MESSAGE and not (len(message) == BRIEF_MESSAGE and message.endswith("...")):
+        return None
+    line, has_more, _ = message.partition("\n")
+    if any(wrapper in line for wrapper in _WRAPPERS):  # The error comes last.
+        return ""
+    # The last word may be half of a number or of a path.
+    return None if has_more else _steady(line.rpartition(" ")[0]).rstrip("#,.[] ")
+
+
+def headline(message: str, limit: int = 300) -> str:
     """The line that names the cause. Operator and distributed tests wrap it in a line of their own."""
-    line = first_line(message, 300)
+    line = first_line(message, limit)
     if any(wrapper in line for wrapper in _WRAPPERS):
         inner = _INNER_EXCEPTION.findall(message.partition("\n")[2])
-        return first_line(inner[-1], 300) if inner else line
+        return first_line(inner[-1], limit) if inner else line
     return line
 
 
 def signature(case: Case) -> str:
     """How the first attempt failed, without the numbers, hashes and addresses that differ from run to run."""
-    first = next((attempt for attempt in case.attempts if attempt not in ("passed", "skipped")), "failed")
-    if first != "failed":
-        return first
+    if (ending := _ending(case)) != "failed":
+        return ending
     message = case.message.partition("\n")[2] if case.disputed else case.message  # The first line is ours.
     if message == "collection failure":  # In older records.
         message = last_exception(case.details) or message
-    return without_numbers(headline(message))[:160]
+    return _steady(message)
+
+
+def _steady(message: str) -> str:
+    line = headline(without_colours(message), MAX_MESSAGE)
+    if "Caused by" in line:  # The rest describes one of an operator's samples, which may be drawn at random.
+        line = line.partition(" at index ")[0]
+    return _TENSOR.sub("#", without_numbers(_RANDOM.sub("#", line)))[:160]
 
 
 def without_numbers(text: str) -> str:

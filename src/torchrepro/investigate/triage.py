@@ -12,10 +12,12 @@ from torchrepro.investigate.known_failures import KnownFailure, entry_for, load_
 from torchrepro.model.record import MAX_LISTED, UNKNOWN_COMMIT, Case
 from torchrepro.model.run import Run
 from torchrepro.model.testid import test_name
+from torchrepro.runner.conclusion import brief_reason
 from torchrepro.store.history import baselines
 from torchrepro.store.lookup import find_runs
 from torchrepro.util.errors import Conclusion, InfraError, TorchreproError, UsageError
 from torchrepro.util.text import first_line
+from torchrepro.util.units import plural
 from torchrepro.workspace.context import Context
 
 HISTORY_DEPTH = 7
@@ -43,11 +45,14 @@ def triage(context: Context, run: Run, given: Sequence[Run] | None = None, with_
     )
     earlier = [] if run.is_missing else _earlier(context, run, given, result.notes)
     known = load_known(context.config)
-    _list_tests(result, Comparison(run, earlier), known)
+    comparison = Comparison(run, earlier)
+    _list_tests(result, comparison, known)
+    if changed := comparison.failed_otherwise():
+        result.notes.append(f"Among the new failures, {plural(changed, 'test')} failed before in another way.")
     result.stale_known = stale_entries(known, run, _all_earlier(context, run, earlier if given is None else []))
     result.notes += [describe_stale(entry, record.category) for entry in result.stale_known]
     if record.conclusion not in (Conclusion.SUCCESS, Conclusion.FAILURE):
-        result.notes.append(f"This run ended in {record.conclusion}. {first_line(record.reason)}".strip())
+        result.notes.append(f"This run ended in {record.conclusion}. {brief_reason(record.reason)}".strip())
     if not (earlier or run.is_missing):
         result.notes.append("There is no earlier run to compare with, so every failure counts as new.")
     if not earlier:

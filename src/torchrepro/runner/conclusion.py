@@ -6,6 +6,7 @@ from torchrepro.model.record import Record, StepRecord
 from torchrepro.upstream.output.runner_faults import NO_RUNNER
 from torchrepro.upstream.runtest import is_part
 from torchrepro.util.errors import Conclusion
+from torchrepro.util.text import first_line
 from torchrepro.util.units import plural
 
 
@@ -16,6 +17,12 @@ def silent_files(steps: list[StepRecord], is_shard: bool) -> list[str]:
         if step.must_execute and not (is_shard and is_part(step)):
             outcomes[step.test].add(step.outcome)
     return [test for test, seen in outcomes.items() if seen == {"empty"}]
+
+
+def brief_reason(reason: str) -> str:
+    """One line of it. A line such as `compile failed:` says nothing without those that follow."""
+    is_heading = first_line(reason).endswith(":")
+    return first_line(" ".join(reason.split()) if is_heading else reason, 300)
 
 
 def lacks_runner(step: StepRecord) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from torchrepro.report.digest import Digest
 from torchrepro.report.model import Report
+from torchrepro.runner.conclusion import brief_reason
 from torchrepro.util.errors import Conclusion, TorchreproError
 from torchrepro.util.text import first_line, printable
 from torchrepro.util.units import plural
@@ -34,7 +35,7 @@ class Notice:
             counts = "" if record.is_build else f" ({record.counts})"
             lines.append(f"{record.category}: {record.conclusion}{counts}, run {record.id}")
             if record.reason and not (record.conclusion == Conclusion.FAILURE and record.failures):
-                lines.append(f"  {first_line(record.reason, 300)}")
+                lines.append(f"  {brief_reason(record.reason)}")
             if record.reproduce and (record.conclusion != Conclusion.SUCCESS or not record.is_build):
                 lines.append("  " + printable(record.reproduce).replace("\n", " "))
         for section in (section for section in report.sections if section.kind == "new"):
