@@ -204,10 +204,9 @@ def _last_before(context: Context, run: Run, cases: dict[str, Case]) -> dict[str
             troubled = {case.id.partition("::")[0] for case in earlier.listed("failed")}
             for key, then in results_of(earlier, cases).items():
                 # One commit's two errors are one break.
-                is_other = then.status == cases[key].status == "failed" and earlier.record.sha != run.record.sha
-                if (then.status == "passed" and key not in troubled) or (
-                    is_other and not same_failure(then, cases[key])
-                ):
+                both_fail = then.status == cases[key].status == "failed" and earlier.record.sha != run.record.sha
+                is_other = both_fail and not same_failure(then, cases[key])
+                if is_other or (then.status == "passed" and key not in troubled):
                     found.setdefault(key, earlier)
         if len(found) == len(cases):
             break
