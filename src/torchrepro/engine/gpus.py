@@ -172,7 +172,8 @@ def _nvidia(cdi_kind: str) -> tuple[tuple[Gpu, ...], str, str]:
     divided = re.findall(r"^(\S+), Enabled", modes.text, re.MULTILINE)
     empty = [gpu for gpu in gpus if gpu.uuid in divided]
     remark = f"GPU {empty[0].name} has MIG on, and no instance." if empty else ""
-    return tuple(replace(gpu, beside_mig=bool(divided)) for gpu in gpus if gpu not in empty), driver, remark
+    has_mig = bool(divided) or any(gpu.instance is not None for gpu in gpus)
+    return tuple(replace(gpu, beside_mig=has_mig) for gpu in gpus if gpu not in empty), driver, remark
 
 
 def _offered_by_cdi(kind: str) -> tuple[Gpu, ...]:
