@@ -17,11 +17,13 @@ SUITE = Path("/suite")
 
 def install(given: Path) -> None:
     recipe = json.loads((given / "recipe.json").read_text())
+    # The image keeps the recipe, so a value that may not be stored comes with our own environment.
+    env = os.environ | {name: value for name, value in recipe["env"].items() if not value.startswith("<not stored: ")}
     wheels = sorted(map(str, given.glob("packages/*.whl")))
 
     def pip(*arguments: str) -> None:
         command = [sys.executable, "-m", "pip", "install", "--no-cache-dir", "--disable-pip-version-check", *arguments]
-        if subprocess.run(command, cwd=SUITE if SUITE.exists() else "/", env=os.environ | recipe["env"]).returncode:
+        if subprocess.run(command, cwd=SUITE if SUITE.exists() else "/", env=env).returncode:
             sys.exit("pip failed.")
 
     if wheels:  # Left to itself, pip keeps an installed package of the same version.

@@ -14,13 +14,23 @@ def test_strict(self):
 
 def test_nox_and_invoke_pass_variables_on_and_a_secret_only_by_name(new_machine):
     machine = new_machine(HF_TOKEN="hunter2")
-    words = ("--sha", SHA, "--dry-run", "--json", "--env", "A=$x y", "--env=HF_TOKEN", "--env", "B=http://me:hunter2@x")
+    words = (
+        "--sha",
+        SHA,
+        "--dry-run",
+        "--json",
+        "--env",
+        "TORCH_A=$x y",
+        "--env=HF_TOKEN",
+        "--env",
+        "B=http://me:hunter2@x",
+    )
     for start in ((*NOX, "-s", "tests-cpu", "--"), (*INVOKE, "test", "--category=cpu")):
         done = machine.call(*start, *words, cwd=ROOT)
         assert "hunter2" not in done.output
-        assert {"A=$x y", "--env=HF_TOKEN", "--env=B"} <= set(shlex.split(done.json["steps"][0]["command"]))
-        assert "--env 'A=$x y' --env HF_TOKEN --env B" in done.json["reproduce"]
-        assert done.json["extra_env"] == ["A=$x y", "HF_TOKEN", "B"]
+        assert {"TORCH_A=$x y", "--env=HF_TOKEN", "--env=B"} <= set(shlex.split(done.json["steps"][0]["command"]))
+        assert "--env 'TORCH_A=$x y' --env HF_TOKEN --env B" in done.json["reproduce"]
+        assert done.json["extra_env"] == ["TORCH_A=$x y", "HF_TOKEN", "B"]
     refused = machine.call(*TORCHREPRO, "test", "--category=cpu", "--untrusted", *words, code=2)
     assert "untrusted code" in refused.stderr
 

@@ -13,6 +13,7 @@ from torchrepro.investigate.user_files import UserFiles
 from torchrepro.model.plan import CHECKOUT, Step
 from torchrepro.options.investigation import BisectOptions
 from torchrepro.util.errors import UsageError
+from torchrepro.util.text import without_credentials
 from torchrepro.workspace.context import Context
 
 _CODE_OR_MODULE = re.compile(r"-[A-Za-z]*[cm]")
@@ -52,4 +53,6 @@ def check_of(context: Context, options: BisectOptions) -> UserCheck | None:
         is_python = name.endswith(".py")
         path = name if is_python and not name.startswith("-") else f"./{name}"
         return UserCheck(name, ("python", path) if is_python else (path,), files)
-    return UserCheck(options.command, tuple(shlex.split(options.command)), files) if options.command else None
+    if not options.command:
+        return None
+    return UserCheck(without_credentials(options.command), tuple(shlex.split(options.command)), files)

@@ -13,14 +13,15 @@ from torchrepro.cli.parser import Arguments, parse_options
 from torchrepro.cli.terminal import Terminal
 from torchrepro.model.record import UNKNOWN_COMMIT, Record, Request
 from torchrepro.model.run import Run, new_run_id
-from torchrepro.model.variables import by_name
+from torchrepro.model.variables import as_shown, by_name
 from torchrepro.options.declaration import Group, flag
 from torchrepro.options.testing import BuildOptions, PlanOptions, RunOptions
 from torchrepro.options.workspace import ExitOptions, WorkspaceOptions
 from torchrepro.store.registry import check_publishable
 from torchrepro.util.errors import UsageError
 from torchrepro.util.paths import user_path
-from torchrepro.util.web import is_url, shown_url
+from torchrepro.util.text import without_credentials
+from torchrepro.util.web import is_url
 from torchrepro.workspace.commit import named_commit, resolve
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.reproduce import command_line, nightly_line
@@ -43,7 +44,7 @@ def resume_line(record: Record, options: WorkspaceOptions) -> str:
 
 def _words(name: str, value: Any) -> tuple[str, ...]:
     """Without secrets, since records are shared."""
-    return tuple(shown_url(word) if is_url(word) else word for word in OPTIONS[name].words(name, value))
+    return tuple(OPTIONS[name].words(name, value))
 
 
 def _values(context: Context, *groups: Group) -> dict[str, Any]:
@@ -66,7 +67,7 @@ def with_request(context: Context, command: str, categories: Sequence[str], *gro
 
 
 def _has_secret(value: str) -> bool:
-    return is_url(value) and shown_url(value) != value
+    return is_url(value) and without_credentials(value) != value
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,7 @@ class Resumed:
 
 def resumed(context: Context, command: str, name: str, category: str | None, *groups: Group) -> Resumed:
     from torchrepro.store.attempts import run_to_resume, take_attempts
+    from torchrepro.testing.differences import changed_variables
     from torchrepro.testing.resume import resume
 
     run = run_to_resume(context, name, category)
@@ -109,6 +111,9 @@ def resumed(context: Context, command: str, name: str, category: str | None, *gr
     how = replace(RunOptions.of(arguments), build=request.command == "nightly" or "build" in arguments)
     missing = [flag(name) for name in request.withheld if name not in given and name not in ("upstream", "sha")]
     attempts = take_attempts(context, run)
+    for attempt in (one.record for one in attempts.values() if not one.record.is_build):
+        if changed := changed_variables(attempt, context):
+            raise UsageError(f"Run {record.id} cannot be resumed, as it differs in {changed[0]}.", "Change it back.")
     runs = resume(
         context, attempts, request.categories, BuildOptions.of(arguments), PlanOptions.of(arguments), how, missing
     )
@@ -142,14 +147,14 @@ def _same_arguments(context: Context, run: Run, request: Request, given: dict[st
 
 
 def _same_variables(record: Record, kept: dict[str, str], given: Sequence[str]) -> tuple[str, ...]:
-    """A secret was kept as a name alone, and gets today's value."""
+    """One that was kept as a name alone gets today's value."""
     for name, variable in by_name(given).items():
-        if _words("env", [variable])[1] != kept.get(name):
+        if kept.get(name) not in (variable, as_shown(variable)):
             raise UsageError(f"Run {record.id} was not started with that --env {name}.", "Leave it out.")
     values = {name: f"{name}={os.environ[name]}" for name in kept if kept[name] == name and os.environ.get(name)}
     variables = kept | values | by_name(given)
     if unset := [name for name, variable in variables.items() if variable == name]:
-        cause = f"Run {record.id} was given the secret {unset[0]}, which no record keeps."
+        cause = f"Run {record.id} was given {unset[0]}, whose value no record keeps."
         raise UsageError(cause, f"Set it in the environment, and add --env {unset[0]}.")
     return tuple(variables.values())
 

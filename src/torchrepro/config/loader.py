@@ -16,6 +16,7 @@ from torchrepro.config.schema import (
     StepSecrets,
     Suite,
 )
+from torchrepro.config.withheld import Withheld
 from torchrepro.util.errors import UsageError, suggest
 from torchrepro.util.text import without_credentials
 from torchrepro.util.yamlfile import read_yaml
@@ -39,6 +40,7 @@ class Config(Section, frozen=True):
     family: str  # For a cell of a matrix, the platform that declares it; else the same as the name.
     builder: str  # For a test cell, the cell whose image it uses; else the same as the name.
     other_suite: str | None = None  # Its name, if it is not the platform's own.
+    withheld: Withheld = Withheld()  # The values that placeholders stand for.
 
     def category(self, name: str) -> Category:
         if name not in self.suite.categories:
@@ -138,6 +140,8 @@ def load_config(name: str, config_dir: Path | None = None, suite_name: str | Non
     for category, settings in suite.categories.items():
         if settings.max_gpus != "all" and settings.max_gpus < settings.min_gpus:
             raise UsageError(f"{suite_path}: categories.{category}: min_gpus is above max_gpus.", "Raise max_gpus.")
+    withheld = Withheld()
+    platform, suite = withheld.taken_from(platform, suite)
     return Config(
         name=name,
         platform=platform,
@@ -146,6 +150,7 @@ def load_config(name: str, config_dir: Path | None = None, suite_name: str | Non
         family=platform_path.stem,
         builder=builder,
         other_suite=other,
+        withheld=withheld,
     )
 
 

@@ -1,8 +1,9 @@
 """What platform and suite files may say."""
 
+from collections.abc import Callable
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, json
 
 from torchrepro.model.fields import (
     Bytes,
@@ -92,6 +93,10 @@ class Build(Section, frozen=True):
     free_space: Bytes = 2**30
     packages: dict[Name, ExtraPackage] = {}
     sccache: RemoteCache | None = None
+
+    def scrubbed(self, scrub: Callable[[str], str]) -> "Build":
+        """For a label or a key: its commands and repositories may hold a login."""
+        return json.decode(scrub(json.encode(self).decode()), type=Build)
 
 
 class GpuAccess(Section, frozen=True):
@@ -205,6 +210,7 @@ class Platform(Section, frozen=True):
     hud: Hud | None = None
     wheel: PublishedWheels | None = None
     secrets: StepSecrets = StepSecrets()
+    public_env: tuple[EnvName, ...] = ()
     nightly_tier: Tier = "critical"
 
     @property

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from torchrepro.engine.gpus import Allocation
 from torchrepro.model.plan import Mount, Step, Volume
+from torchrepro.model.variables import Placeholder
+from torchrepro.util.errors import UsageError
 from torchrepro.util.process import Watch
 
 OWNER_LABEL = "torchrepro.owner"
@@ -33,7 +35,7 @@ class Placement:
     gpus: Allocation = field(default_factory=Allocation)
     keep: bool = False  # The container becomes an image afterwards.
     secrets: tuple[str, ...] = ()  # Names of the host's variables to pass on. From the config, never a record.
-    given_secrets: Mapping[str, str] = field(default_factory=dict, repr=False)  # Likewise, with values, from --env.
+    given_secrets: Mapping[str, str] = field(default_factory=dict, repr=False)  # Likewise, with their values.
     interactive: bool = False
     tty: bool = False
 
@@ -54,6 +56,13 @@ class Recipe:
     fresh: bool
     owner: str
     architecture: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in (name for name, value in self.args.items() if Placeholder.read(value)):
+            raise UsageError(
+                f"toolchain.args.{name} looks like a secret, and an image's history shows its build arguments.",
+                "Use toolchain.secrets, http_proxy or pip_index. If it is no secret, list it under public_env.",
+            )
 
     @property
     def runs_dnf(self) -> bool:

@@ -28,6 +28,7 @@ from torchrepro.engine.base import Engine, Image, Placement, Recipe
 from torchrepro.engine.gpus import VISIBLE_DEVICES
 from torchrepro.engine.network import Network
 from torchrepro.model.plan import CHECKOUT, Step
+from torchrepro.model.variables import as_stored, has_secret_name
 from torchrepro.util.cache import read_json
 from torchrepro.util.errors import InfraError
 from torchrepro.util.process import Watch, attend, stream
@@ -101,13 +102,15 @@ class HostEngine(Engine):
         visible = [name for stage in VISIBLE_DEVICES.get(self.vendor or "", ()) for name in stage]
         withheld = {*visible, *self.secret_names, *_CACHE_VARIABLES}
         return {
-            name: value for name, value in os.environ.items() if not (name in withheld or _WITHHELD.fullmatch(name))
+            name: value
+            for name, value in os.environ.items()
+            if not (name in withheld or _WITHHELD.fullmatch(name) or has_secret_name(name))
         }
 
     def variables(self) -> tuple[str, ...]:
         inherited = sorted(self._inherited().items())
         return tuple(
-            f"{name}={without_credentials(value)}" for name, value in inherited if _INFLUENTIAL.fullmatch(name)
+            f"{name}={as_stored('host', name, value)}" for name, value in inherited if _INFLUENTIAL.fullmatch(name)
         )
 
     def as_in_image(self, output: str) -> str:
@@ -193,7 +196,8 @@ class HostEngine(Engine):
             _link(root, root / mount.target[1:], placement.source(mount))
         argv, env, cwd = self._translated(step, placement)
         inherited = self._inherited()
-        inherited |= {name: os.environ[name] for name in placement.secrets} | dict(placement.given_secrets)
+        inherited |= {name: os.environ[name] for name in placement.secrets}
+        env |= placement.given_secrets
         network = self.network.for_step(step.kind)
         inherited |= network.variables(network.ca_folder, network.private_folder(placement.name))
         for name, setting in (("PIP_CERT", network.ca_bundle), ("PIP_INDEX_URL", network.pip_index)):
@@ -288,7 +292,8 @@ def _stream_step(step: Step, argv: list[str], watch: Watch, env: Mapping[str, st
     except OSError as error:
         if step.kind != "command" or (error.filename != argv[0] and not hasattr(error, "winerror")):
             raise
-        watch.log.write_text(f"{step.argv[0]}: {error.strerror}\n", encoding="utf-8")
+        for log in filter(None, (watch.log, watch.unmasked)):
+            log.write_text(f"{without_credentials(step.argv[0])}: {error.strerror}\n", encoding="utf-8")
         return 127 if isinstance(error, FileNotFoundError) else 126
 
 

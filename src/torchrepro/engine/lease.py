@@ -10,6 +10,7 @@ from pathlib import Path
 from filelock import Timeout
 
 from torchrepro.engine.base import Engine
+from torchrepro.engine.unmasked import bring_in_all
 from torchrepro.model.run import Run
 from torchrepro.util import signals
 from torchrepro.util.errors import Conclusion, TorchreproError
@@ -71,13 +72,16 @@ class Lease:
 def reap(home: Home, engine_named: Callable[[str], Engine]) -> list[str]:
     """Remove what dead processes left, and close their records. Returns those records' ids."""
     closed = []
-    for folder in (home.state / "live").glob("*/"):
+    for folder in home.leases():
         lock = lock_for(folder)
         try:
             with lock.acquire(timeout=0):
                 for marker in folder.glob("engine-*"):
                     engine_named(marker.name.removeprefix("engine-")).remove_owned(folder.name)
-                closed += [m.name[4:] for m in folder.glob("run-*") if _close(home.runs / m.name[4:])]
+                for run in (home.runs / marker.name.removeprefix("run-") for marker in folder.glob("run-*")):
+                    if (run / "run.json").exists():
+                        bring_in_all(folder, run)
+                        closed += [run.name] if _close(run) else []
                 shutil.rmtree(folder, ignore_errors=True)
         except (Timeout, TorchreproError):  # Still alive, or its engine is down: the next run tries again.
             continue
@@ -86,7 +90,7 @@ def reap(home: Home, engine_named: Callable[[str], Engine]) -> list[str]:
 
 
 def _close(path: Path) -> bool:
-    if not (path / "run.json").exists() or (run := Run.open(path)).record.conclusion != Conclusion.RUNNING:
+    if (run := Run.open(path)).record.conclusion != Conclusion.RUNNING:
         return False
     run.record.cancel_as_killed()
     run.save()

@@ -11,12 +11,13 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path, PurePath, PurePosixPath
 
 from torchrepro.model.plan import StepKind
 from torchrepro.util.errors import UsageError
 from torchrepro.util.state import write_atomically
-from torchrepro.util.text import PROXY_VARIABLES, login_of
+from torchrepro.util.text import PROXY_VARIABLES, credentials_in, login_of
 
 # /dev is a tmpfs. Anywhere else, the mount point would stay in the image.
 CA_MOUNT = PurePosixPath("/dev/torchrepro-ca")
@@ -61,11 +62,14 @@ class Network:
         return Network(ca_bundle, self.pip_index if kind in _INSTALLING else "", self.cache, self.scratch)
 
     @property
-    def logins(self) -> list[bytes]:
+    def logins(self) -> list[str]:
         """To keep out of logs. Upstream's build prints its environment, and pip hides only the password."""
         addresses = (self.pip_index, *(os.environ.get(name, "") for name in PROXY_VARIABLES))
         found = set(filter(None, map(login_of, addresses)))
-        return [os.fsencode(form) for login in found for form in (f"{login}@", f"{login.partition(':')[0]}:****@")]
+        forms = (
+            (f"{login}@", login, f"{login.partition(':')[0]}:****@", login.partition(":")[2]) for login in sorted(found)
+        )
+        return [*chain(*forms), *credentials_in(self.pip_index)]
 
     @property
     def ca_folder(self) -> Path:

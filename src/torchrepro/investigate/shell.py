@@ -18,6 +18,7 @@ from torchrepro.model.plan import CHECKOUT, Plan, Step, Volume
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
 from torchrepro.runner.recorder import Recorder
+from torchrepro.runner.withholding import StepForms
 from torchrepro.testing.plan import Planner
 from torchrepro.testing.run import prepare_replay
 from torchrepro.testing.start import note_differences, start_record
@@ -69,13 +70,14 @@ def _interact(recorder: Recorder, step: Step, inputs: dict[str, bytes], files: U
     if files:
         shell = files.around(shell)
     recorder.pin(inputs | (files.inputs if files else {}))
+    forms = StepForms.of(context, shell)
     volumes: dict[Volume, Path] = {"reports": recorder.run.path / "reports", "input": recorder.run.inputs}
     placement = dataclasses.replace(
         script_placement(context, "shell", volumes | context.suite_volumes),
         gpus=context.allocate(step.needs),
-        given_secrets=context.given_secrets("tests"),
+        given_secrets=forms.values,
         interactive=True,
         tty=sys.stdin.isatty() and sys.stdout.isatty(),
     )
     make_scratch(placement)
-    return context.engine.interact(shell, placement)
+    return context.engine.interact(forms.runnable, placement)

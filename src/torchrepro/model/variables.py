@@ -1,30 +1,103 @@
-"""The variables that a user adds to a command, each as NAME=value."""
+"""Variables, each as NAME=value, and the one rule for which of their values may be stored.
+
+A value is stored only when it is known to be harmless. Any other is replaced, as it enters a config or a step, by a
+*placeholder* that says where it is to be had. So no record, label or key can hold it. That something looks like a
+secret only ever adds care.
+"""
 
 import os
 import re
 import shlex
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from torchrepro.util.text import without_credentials
+from torchrepro.util.digest import digest_of
+from torchrepro.util.masking import tokens_in
+from torchrepro.util.text import without_credentials, without_logins
+
+OPTION = "--env"
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _WORD = r"""(?:[^\s'"\\;&|<>()]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")*+"""
 _LEADING = re.compile(rf"\s*(?:env\s+)?(({_NAME})={_WORD})\s+", re.DOTALL)
-_SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWD|CREDENTIALS?|WEBHOOK)(_|$)|PASSWORD|(_|API)KEY$", re.IGNORECASE)
+_SECRET = re.compile(
+    r"(^|_)(TOKEN|SECRET|PASSWD|PASS|PW|PAT|CREDENTIALS?|WEBHOOK|COOKIE)(_|$)|PASSWORD|PASSPHRASE"
+    r"|(_|API)KEY$|_(PWD|PIN|OTP|AUTH)$|(TOKEN|SECRET)$",
+    re.IGNORECASE,
+)
+_SWITCH = re.compile("|0|1|true|false|on|off|yes|no", re.IGNORECASE)
+_HARMLESS_VALUE = re.compile(
+    r".{1,3}|-?\d{1,5}(\.\d{1,3}){0,3}|\d(\.\d+)?e-?\d+|(/[\w.+-]+)+/?"
+    r"|(torch\.)?(b?float|u?int|complex|[bft][fp])\d{1,3}|(cpu|cuda|xpu|mps|meta)(:\d+)?|eager|inductor|gloo|nccl"
+    r"|debug|info|warn|warning|error|auto|all|none|default",
+    re.IGNORECASE,
+)
+# The settings of PyTorch, and of the libraries and tools that it is built and tested with.
+_HARMLESS_NAME = re.compile(
+    r"(PYTORCH|TORCH|PYTHON).*|.*_VERSION|(C|CXX|CPP|LD|NVCC_?)FLAGS|CC|CXX|LANG|TZ|BACKEND"
+    r"|(USE|BUILD|CMAKE|TEST|PYTEST|VC|ATEN|C10|CAFFE2|INDUCTOR|TRITON|CUDA|CUBLAS|CUDNN|NCCL|RCCL|GLOO|AMD|HIP|HSA|ROCM"
+    r"|MIOPEN|OMP|GOMP|KMP|MKL|OPENBLAS|ONEDNN|DNNL|MALLOC|ASAN|UBSAN|LD|LC)_.*"
+)
+_PLACEHOLDER = re.compile(r"<not stored: (\S+?)(?: #([0-9a-f]{3}))?>")
 _RESERVED = re.compile("PATH|CONDA_PREFIX|PYTHONHOME|TORCHREPRO_.*")
 _MAX_VALUE = 10_000
 
 
+class Placeholder(NamedTuple):
+    place: str  # --env, or a key of the config.
+    check: str  # Twelve bits of the value: enough to notice a change, and too few to confirm a guess.
+
+    @classmethod
+    def of(cls, place: str, name: str, value: str) -> "Placeholder":
+        """Everyone has a token and a login of their own, so those leave no trace."""
+        return cls(place, "" if has_secret_name(name) else digest_of(name, without_logins(value))[:3])
+
+    @classmethod
+    def read(cls, text: str) -> "Placeholder | None":
+        found = _PLACEHOLDER.fullmatch(text)
+        return cls(found[1], found[2] or "") if found else None
+
+    def fits(self, name: str, value: str) -> bool:
+        return self == self.of(self.place, name, value)
+
+    def __str__(self) -> str:
+        return f"<not stored: {self.place}{' #' * bool(self.check)}{self.check}>"
+
+
+def has_secret_name(name: str) -> bool:
+    return bool(_SECRET.search(name))
+
+
+def is_declared_secret(name: str, value: str) -> bool:
+    """By its name, or by a URL's login or query."""
+    return (has_secret_name(name) and not _SWITCH.fullmatch(value)) or without_credentials(value) != value
+
+
 def is_secret(name: str, value: str) -> bool:
-    return bool(_SECRET.search(name)) or without_credentials(value) != value
+    """It plainly is one. A value can be neither this nor harmless."""
+    return is_declared_secret(name, value) or bool(tokens_in(value))
+
+
+def is_harmless(name: str, value: str) -> bool:
+    is_known = _SWITCH.fullmatch(value) or _HARMLESS_VALUE.fullmatch(value) or _HARMLESS_NAME.fullmatch(name)
+    return bool(is_known) and not is_secret(name, value)
+
+
+def as_stored(place: str, name: str, value: str) -> str:
+    return value if is_harmless(name, value) else str(Placeholder.of(place, name, value))
+
+
+def needs_masking(name: str, value: str) -> bool:
+    """For a value that is not stored. A short word, such as `fast`, would blot out the log and protect nothing."""
+    return is_secret(name, value) or not re.fullmatch("[A-Za-z]{0,7}", value)
 
 
 def parse_variable(text: str) -> str:
-    """A secret's name alone takes its value from our environment, so that no command line need hold it."""
+    """A name alone takes its value from our environment, so that no command line need hold it."""
     name, equals, value = text.partition("=")
     value = value if equals else os.environ.get(name, "")
-    if not (re.fullmatch(_NAME, name) and (equals or (value and is_secret(name, value)))):
-        raise ValueError("expected NAME=VALUE, or the name of a secret that is set in your environment")
+    if not (re.fullmatch(_NAME, name) and (equals or value)):
+        raise ValueError("expected NAME=VALUE, or the name of a variable that is set in your environment")
     if _RESERVED.fullmatch(name):
         raise ValueError(f"{name} cannot be set, since finding the image's Python or ending its processes rests on it")
     if len(text) > _MAX_VALUE or re.search("[\0\ud800-\udfff]", value):
@@ -48,15 +121,20 @@ def by_name(variables: Iterable[str]) -> dict[str, str]:
     return {variable.partition("=")[0]: variable for variable in variables}
 
 
+def values_of(variables: Iterable[str]) -> dict[str, str]:
+    return {name: value for name, _, value in (one.partition("=") for one in variables)}
+
+
 def as_shown(variable: str) -> str:
-    """For records and reports: a secret has only its name."""
-    name, _, value = variable.partition("=")
-    return name if is_secret(name, value) else variable
+    """For command lines and lists: only the name, unless the value is harmless."""
+    name, equals, value = variable.partition("=")
+    return variable if equals and is_harmless(name, value) else name
 
 
 def plain_variables(variables: Iterable[str]) -> dict[str, str]:
-    return {name: value for name, _, value in (one.partition("=") for one in variables) if not is_secret(name, value)}
+    """Those of --env, as a step holds them."""
+    return {name: as_stored(OPTION, name, value) for name, value in values_of(variables).items()}
 
 
 def secret_variables(variables: Iterable[str]) -> dict[str, str]:
-    return {name: value for name, _, value in (one.partition("=") for one in variables) if is_secret(name, value)}
+    return {name: value for name, value in values_of(variables).items() if is_secret(name, value)}

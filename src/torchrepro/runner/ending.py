@@ -1,7 +1,6 @@
 """Read what a step left behind: its log and its folder of reports."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,8 +16,7 @@ from torchrepro.upstream.output.markers import Markers
 from torchrepro.upstream.output.merging import merge
 from torchrepro.upstream.output.results import Ending, Results
 from torchrepro.upstream.runtest import RUN_TEST
-from torchrepro.util.process import redacted
-from torchrepro.util.state import free_space, write_atomically
+from torchrepro.util.state import free_space
 from torchrepro.workspace.context import Context
 
 _SKIP_CODE = 125  # As for `git bisect run`.
@@ -90,20 +88,6 @@ def _is_disk_full(engine: Engine, folder: Path, markers: Markers) -> bool:
     """A test may print the words on a healthy host; and a container's files are freed when it ends."""
     free = free_space(folder)
     return free < _NEARLY_FULL or (markers.mentions_full_disk() and min(free, engine.free_space()) < _TIGHT)
-
-
-def make_safe(folder: Path, secrets: list[bytes]) -> None:
-    """A test can leave a link to a host file, a pipe or a secret, where we and the artifact upload will read."""
-    for path in list(folder.rglob("*")):
-        if path.is_symlink() or not (path.is_file() or path.is_dir()):
-            with suppress(OSError):
-                path.unlink()
-        elif (
-            secrets
-            and path.is_file()
-            and (clean := b"".join(redacted([path.read_bytes()], secrets))) != path.read_bytes()
-        ):
-            write_atomically(path, clean)
 
 
 def _summary(reports: Path, names: tuple[str, ...]) -> str:

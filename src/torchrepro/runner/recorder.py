@@ -16,24 +16,26 @@ from msgspec.structs import replace
 from torchrepro.engine import facts
 from torchrepro.engine.base import Placement
 from torchrepro.engine.gpus import Allocation
-from torchrepro.model.plan import Step, StepKind, Volume
+from torchrepro.engine.unmasked import Unmasked, remove_links
+from torchrepro.model.plan import Step, Volume
 from torchrepro.model.provenance import Provenance
 from torchrepro.model.record import FORMAT, Case, Counts, ImageIdentity, Record, StepRecord, now
 from torchrepro.model.run import Origin, Run, new_run_id
 from torchrepro.runner.conclusion import conclude
 from torchrepro.runner.monitor import monitoring
+from torchrepro.runner.withholding import StepForms
 from torchrepro.util.errors import Cancelled, Conclusion, InfraError, TorchreproError
+from torchrepro.util.masking import Mask
 from torchrepro.util.process import Watch
 from torchrepro.util.signals import shielded
 from torchrepro.util.state import write_atomically
-from torchrepro.util.text import login_of
+from torchrepro.util.text import without_credentials
 from torchrepro.workspace.actions import current_workflow_run, is_scheduled
 from torchrepro.workspace.context import Context
 
 if TYPE_CHECKING:
     from torchrepro.upstream.output.results import Results
 
-_SHORTEST_SECRET = 4
 _LIMITS_IGNORED = "podman ignored the limits: without root, they need cgroups v2."
 
 
@@ -71,6 +73,7 @@ def new_run(
         platform=context.config.name,
         suite=context.config.other_suite,
         registry=context.registry.repository if context.registry else "none",
+        config_dir=str(context.options.config_dir) if context.options.config_dir else None,
         started=now(),
         request=context.request,
         tool=facts.describe_tool(),
@@ -82,6 +85,24 @@ def new_run(
     return Run(context.home.runs / run_id, record, Origin.OWN)
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _RunToParse(Run):
+    """A secret may be a word that the runner prints too, so results are read from a log that still has it."""
+
+    log_file: Path
+
+    def log(self, index: int) -> Path:
+        return self.log_file
+
+
+def _mask_results(results: "Results", mask: Mask) -> None:
+    for case in results.cases.values():
+        case.message, case.details = mask.text(case.message), mask.text(case.details)
+    results.also_wrong, results.runner_fault = mask.text(results.also_wrong), mask.text(results.runner_fault)
+    for _, one_try in results.tries:
+        _mask_results(one_try, mask)
+
+
 class Recorder:
     def __init__(self, context: Context, run: Run) -> None:
         self.context = context
@@ -89,15 +110,27 @@ class Recorder:
         self.record = run.record
         self.stopped = False
         self.earlier: list[Case] = []  # What failed in steps that were cut off, and now run again.
+        self._forms: dict[int, StepForms] = {}
         self._has_claimed = False
         self._lock = threading.RLock()
 
     def add(self, step: Step) -> int:
-        self.record.steps.append(StepRecord.of(step))
-        return len(self.record.steps) - 1
+        """Every step enters a record here, and leaves its secrets behind."""
+        forms, record = StepForms.of(self.context, step), self.record
+        self._forms[len(record.steps)] = forms
+        record.steps.append(replace(StepRecord.of(forms.stored), withheld=forms.stored.argv != forms.runnable.argv))
+        for name in forms.lacking if not record.replay_of else ():  # A replay lists it among its differences.
+            note = f"This runs without {name}, whose value no record holds. Give it with --env."
+            if note not in record.notes:
+                record.notes.append(note)
+                self.context.progress.warn(note)
+        return len(record.steps) - 1
 
     def show_as(self, index: int, command: list[str]) -> None:
-        self.record.steps[index] = replace(self.record.steps[index], command=shlex.join(command))
+        forms = self._forms[index]
+        stored = {f"{name}={value}": f"{name}={forms.stored.env[name]}" for name, value in forms.values.items()}
+        words = (without_credentials(stored.get(word, word)) for word in command)
+        self.record.steps[index] = replace(self.record.steps[index], command=shlex.join(words))
 
     def place(self, step: Step) -> tuple[int, Placement]:
         """Add a test step, with its own container and folder of reports. Its GPUs are settled when it runs."""
@@ -111,9 +144,9 @@ class Recorder:
             volumes,
             context.gpus_on_idle_host(step.needs),
             secrets=context.secrets_for(step.kind),
-            given_secrets=context.given_secrets(step.kind),
+            given_secrets=self._forms[index].values,
         )
-        self.show_as(index, context.unchecked_engine.command(step, placement))
+        self.show_as(index, context.unchecked_engine.command(self._forms[index].runnable, placement))
         return index, placement
 
     def claim(self, seats: Sequence[Allocation], at_least: int = 1) -> dict[Allocation, Allocation]:
@@ -126,7 +159,7 @@ class Recorder:
     def _on_claimed_gpus(self, index: int, placement: Placement) -> Placement:
         gpus = self.claim([placement.gpus])[placement.gpus]
         placement = dataclasses.replace(placement, gpus=gpus)
-        self.show_as(index, self.context.engine.command(self.record.steps[index], placement))
+        self.show_as(index, self.context.engine.command(self._forms[index].runnable, placement))
         self.record.steps[index] = replace(self.record.steps[index], gpus=tuple(gpu.identity for gpu in gpus.gpus))
         return placement
 
@@ -181,12 +214,34 @@ class Recorder:
             self.run.save()
         return self.record.steps[index]
 
-    def secrets(self, kind: StepKind) -> list[bytes]:
-        """What must not stay in a step's log or reports."""
-        context = self.context
-        values = [os.environ[name].strip() for name in context.secrets_for(kind)]
-        values += [form for value in context.given_secrets(kind).values() for form in (value.strip(), login_of(value))]
-        return [os.fsencode(value) for value in values if len(value) >= _SHORTEST_SECRET] + context.network.logins
+    def mask(self, index: int) -> Mask:
+        """For what must not stay in a step's log or reports."""
+        context, forms = self.context, self._forms[index]
+        of_host = (os.environ[name] for name in context.secrets_for(forms.stored.kind))
+        return Mask([*of_host, *forms.secrets, *context.network.logins])
+
+    def _unmasked(self, index: int) -> Unmasked:
+        return Unmasked.of(self.context.lease.scratch, self.record.id, self.run.label(index))
+
+    def log_to_parse(self, index: int) -> Path:
+        """It may hold secrets, so any of its text has to pass through `mask`."""
+        return log if (log := self._unmasked(index).log).exists() else self.run.log(index)
+
+    @contextmanager
+    def _masking(self, index: int, placement: Placement, mask: Mask) -> Iterator[tuple[Placement, Path | None]]:
+        """Where the step writes its reports and the log that is parsed. Afterwards the run has masked copies."""
+        reports, unmasked = self.run.reports(index), self._unmasked(index)
+        try:
+            if not mask or "reports" not in placement.volumes:
+                yield placement, None
+                return
+            unmasked.stand_in_for(reports, mask)
+            volumes = {**placement.volumes, "reports": unmasked.reports}
+            yield dataclasses.replace(placement, volumes=volumes), unmasked.log
+        finally:
+            with shielded():
+                unmasked.bring_in(reports)
+                remove_links(reports)
 
     def execute(self, index: int, placement: Placement, launch: Callable[[Watch], int | None] | None = None) -> bool:
         """True if it passed."""
@@ -197,7 +252,7 @@ class Recorder:
         self, index: int, placement: Placement, launch: Callable[[Watch], int | None] | None = None
     ) -> "Results":
         """Run one step, by default in a container."""
-        from torchrepro.runner.ending import make_safe, read_ending  # A dry run does without the readers of results.
+        from torchrepro.runner.ending import read_ending  # A dry run does without the readers of results.
 
         context, total = self.context, len(self.record.steps)
         if placement.gpus.gpus:  # Before any clock starts.
@@ -205,20 +260,24 @@ class Recorder:
         step = self._save(index, replace(self.record.steps[index], outcome="running", started=now()))
         if step.kind in ("tests", "command"):
             self.run.reports(index).mkdir(parents=True, exist_ok=True)
-        secrets = self.secrets(step.kind)
+        forms, mask = self._forms[index], self.mask(index)
         started = time.monotonic()
         try:
-            with context.progress.step(step, index + 1, total) as output:
-                watch = Watch(self.run.log(index), output, secrets)
-                code = launch(watch) if launch else context.engine.run(step.planned(), placement, watch)
+            with (
+                self._masking(index, forms.placed(placement), mask) as (private, unmasked_log),
+                context.progress.step(step, index + 1, total) as output,
+            ):
+                watch = Watch(self.run.log(index), output, mask.secrets, unmasked_log)
+                code = launch(watch) if launch else context.engine.run(forms.runnable, private, watch)
         except Cancelled:
             self._save(index, replace(step, outcome="cancelled", duration=round(time.monotonic() - started, 3)))
             raise
-        finally:
-            make_safe(self.run.reports(index), secrets)
         duration = round(time.monotonic() - started, 3)
-        ending = read_ending(context, self.run, index, placement, code, self.earlier)
+        to_parse = _RunToParse(self.run.path, self.record, self.run.origin, log_file=self.log_to_parse(index))
+        ending = read_ending(context, to_parse, index, placement, code, self.earlier)
         verdict, results = ending.verdict, ending.results
+        if mask:
+            _mask_results(results, mask)
         if ending.limits_ignored and _LIMITS_IGNORED not in self.record.notes:
             self.record.notes.append(_LIMITS_IGNORED)
         self.stopped |= verdict.stops_run
@@ -229,7 +288,7 @@ class Recorder:
             step = replace(
                 step,
                 outcome=verdict.outcome,
-                message=verdict.message,
+                message=mask.text(verdict.message),
                 exit_code=code,
                 hints=ending.hints,
                 summary=ending.summary,

@@ -1,11 +1,12 @@
 """How a replay falls short of being exact."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from torchrepro.model.record import Host, Record
-from torchrepro.model.variables import plain_variables
+from torchrepro.model.variables import OPTION, Placeholder, as_stored, plain_variables
 from torchrepro.util.text import first_line
 from torchrepro.util.units import plural, show_size
+from torchrepro.workspace.context import Context
 
 LACKS_SHARDS = "shards: "
 
@@ -20,14 +21,25 @@ def host_differences(then: Host, here: Host) -> list[str]:
     return [first_line(line, 400) for line in _of_hosts(then, here)]
 
 
-def changed_variables(then: Record, given: Sequence[str]) -> list[str]:
-    """What --env makes of that run's steps. Secrets are compared by name, with the hosts."""
-    lines = (
-        f"the variable {name}: {step.env.get(name, 'unset')} then, {value} here"
-        for name, value in plain_variables(given).items()
-        for step in then.steps
-        if step.env.get(name) != value
-    )
+def changed_variables(then: Record, context: Context) -> list[str]:
+    """What --env and today's config make of that run's steps. Secrets are compared by name, with the hosts."""
+    lines, given = [], plain_variables(context.options.env)
+    by_name = {*(then.host.secrets or ()), *context.given_secrets("tests")}
+    for step in then.steps:
+        values = context.withheld_env(step.env | given, step.kind)
+        for name, text in (step.env | given).items():
+            old = shown = step.env.get(name, "unset")
+            if placeholder := Placeholder.read(text):
+                text = str(Placeholder.of(placeholder.place, name, values[name])) if name in values else "unset"
+                was = Placeholder.read(old)
+                if name in values and (was.fits(name, values[name]) if was else old == values[name]):
+                    continue
+                if name in by_name and (not was or (name not in values and was.place == OPTION)):
+                    continue
+                if name in values and not was and name in step.env:
+                    shown = as_stored(OPTION, name, old)  # An earlier release may have stored a secret.
+            if text != old:
+                lines.append(f"the variable {name}: {shown} then, {text} here")
     return [first_line(line.replace("\n", " "), 400) for line in dict.fromkeys(lines)]
 
 
@@ -71,6 +83,8 @@ def _of_runs(then: Record, here: Record) -> Iterator[str]:
         yield f"{LACKS_SHARDS}{missing} of that run's {then.shards} left no record, so their tests are left out"
     for at_once in sorted({then.side_by_side, *then.earlier_side_by_side} - {here.side_by_side}):
         yield _changed("commands running at once", at_once, here.side_by_side)
+    if {step.name for step in then.steps if step.withheld} & {step.name for step in here.steps if not step.withheld}:
+        yield "commands: an address in that run's had a login or a query, which no record holds"
     if here.edited:
         yield f"edits: this run has {plural(len(here.edited), 'file')} from --src"
     if then.edited:

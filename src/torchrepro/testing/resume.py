@@ -20,7 +20,6 @@ from torchrepro.model.record import BUILD, Counts, Record, StepRecord
 from torchrepro.model.run import Run
 from torchrepro.options.testing import BuildOptions, PlanOptions, RunOptions
 from torchrepro.runner import cut_off
-from torchrepro.runner.ending import make_safe
 from torchrepro.runner.parallel import arrange, run_steps
 from torchrepro.runner.recorder import Recorder
 from torchrepro.testing.differences import LACKS_SHARDS, differences, host_differences
@@ -173,8 +172,6 @@ def _continue(context: Context, remainder: Remainder, how: RunOptions) -> Run:
     configured = context.config.suite.categories.get(record.category, Category()).jobs
     seats = arrange(recorder, how.jobs or (1 if record.replay_of else configured))
     _note_change(context, old.record, record)
-    for index, _ in placed:
-        make_safe(old.reports(index), recorder.secrets("tests"))  # A kill left no time for that.
     recorder.earlier = cut_off.failures_so_far(old, [index for index, _ in placed])
     if failed := sum(case.status == "failed" for case in recorder.earlier):
         record.notes.append(

@@ -26,13 +26,14 @@ def start_record(
     gpus = max(wanted, key=lambda given: len(given.gpus), default=None)
     own = Provenance(
         filtered=filtered,
-        extra_env=tuple(map(as_shown, context.options.env)),
+        extra_env=context.options.env,
         replay_of=(replayed.replay_of or replayed.id) if replayed else None,
     )
     run = new_run(
         context, category, image.sha, image.identity, context.provenance.joined(image.provenance).joined(own), gpus
     )
     run.record.purpose = purpose
+    run.record.extra_env = tuple(map(as_shown, run.record.extra_env))  # Also those of an older record.
     run.record.edits = image.edits
     run.record.notes += image.notes
     secrets = dict.fromkeys((*context.secrets_for("tests"), *context.given_secrets("tests")))
@@ -45,7 +46,7 @@ def note_differences(recorder: Recorder, replayed: Record) -> None:
     context, record = recorder.context, recorder.record
     if context.options.dry_run:
         return
-    record.differences = differences(replayed, record) + changed_variables(replayed, context.options.env)
+    record.differences = differences(replayed, record) + changed_variables(replayed, context)
     if context.options.timeout:
         record.differences.append(f"timeout: {context.options.timeout} s here")
     for line in record.differences:

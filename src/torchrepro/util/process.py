@@ -6,13 +6,14 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 from torchrepro.util.errors import InfraError
+from torchrepro.util.masking import Mask
 from torchrepro.util.signals import raise_if_cancelled, shielded
 from torchrepro.util.text import printable, without_credentials
 
@@ -97,26 +98,14 @@ def attend(argv: Sequence[str], env: Mapping[str, str] | None = None, cwd: Path 
     return 128 - code if code < 0 else code
 
 
-def redacted(chunks: Iterable[bytes], secrets: Sequence[bytes]) -> Iterator[bytes]:
-    held = b""
-    for chunk in chunks:
-        data = held + chunk
-        for secret in secrets:
-            data = data.replace(secret, b"***")
-        # Hold back an ending that may be the start of a secret which the next chunk completes.
-        keep = max((n for s in secrets for n in range(1, len(s)) if data.endswith(s[:n])), default=0)
-        held = data[len(data) - keep :]
-        yield data[: len(data) - keep]
-    yield held
-
-
 @dataclass(frozen=True)
 class Watch:
     """Where a streamed command's output goes."""
 
     log: Path
     output: Output | None = None
-    secrets: Sequence[bytes] = ()
+    secrets: Sequence[str] = ()
+    unmasked: Path | None = None  # For a copy of the log to parse, in which no ordinary word is masked.
 
 
 def stream(
@@ -137,7 +126,8 @@ def stream(
     deadline = time.monotonic() + timeout
     failures: list[OSError] = []
     logged, abandoned = threading.Event(), threading.Event()
-    watch.log.write_bytes(b"")
+    for log in filter(None, (watch.log, watch.unmasked)):
+        log.write_bytes(b"")
     with _child(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=env, cwd=cwd) as child:
         try:
             writer = _thread(_write_log, child.stdout, watch, failures, logged)
@@ -173,10 +163,12 @@ def _thread(target: Callable[..., None], *arguments: object) -> threading.Thread
 
 def _write_log(pipe: IO[bytes], watch: Watch, failures: list[OSError], logged: threading.Event) -> None:
     try:
-        with pipe, watch.log.open("ab") as log:
-            for chunk in redacted(iter(lambda: os.read(pipe.fileno(), _CHUNK), b""), watch.secrets):
-                log.write(chunk)
-                log.flush()
+        mask = Mask(watch.secrets)
+        with pipe, watch.log.open("ab") as log, Path(watch.unmasked or os.devnull).open("ab") as copy:
+            for piece in mask.whole_pieces(iter(lambda: os.read(pipe.fileno(), _CHUNK), b"")):
+                for file, masked in ((log, mask.output), (copy, mask.tokens)):
+                    file.write(masked(piece))
+                    file.flush()
     except OSError as error:
         failures.append(error)
     finally:

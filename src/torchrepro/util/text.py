@@ -1,4 +1,4 @@
-"""Keep other people's text from acting on a terminal."""
+"""Make text safe to show: other people's for a terminal, and our own users' addresses for a record."""
 
 import re
 
@@ -7,7 +7,9 @@ _PROXIES = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
 PROXY_VARIABLES = (*_PROXIES, *map(str.upper, _PROXIES))
 _ESCAPE_SEQUENCE = re.compile(r"(?:\x1b|#x1B)\[[0-9;?]*[ -/]*[@-~]")  # The second is how pytest puts it in XML.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
-_URL_CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
+# A password may hold @. A proxy's address may lack the scheme, and then only its port tells it from other text.
+_LOGIN = re.compile(r"(?<=://)([^/\s\"<>]+)@|(?<![^\s='\"])([\w.%+-]+:[^/\s\"<>]+)@(?=[\w.-]+:\d{1,5}\b)")
+_QUERY = re.compile(r"""(://[^\s?'"<>]*)\?([^\s'"<>\\]*[^\s'"<>\\.,:;)`])""")
 
 
 def printable(text: str) -> str:
@@ -24,7 +26,20 @@ def first_line(text: str, limit: int = 200) -> str:
 
 
 def without_credentials(text: str) -> str:
-    return _URL_CREDENTIALS.sub("", text)
+    """Each URL in it loses its login, and its query, which may be a signature. For all that we store or print."""
+    return _QUERY.sub(r"\1", without_logins(text))
+
+
+def without_logins(text: str) -> str:
+    return _LOGIN.sub("", text)
+
+
+def credentials_in(text: str) -> list[str]:
+    """What `without_credentials` drops, and the parts of that which a program may print alone."""
+    logins = [found[1] or found[2] for found in _LOGIN.finditer(text)]
+    queries = [found[2] for found in _QUERY.finditer(without_logins(text))]
+    values = [field.partition("=")[2] for query in queries for field in query.split("&")]
+    return [*logins, *(login.partition(":")[2] for login in logins), *queries, *(x for x in values if len(x) >= 8)]
 
 
 def without_proxies(env: dict[str, str]) -> dict[str, str]:

@@ -1,23 +1,23 @@
 """HTTP with retries and limits. requests is imported late, as it takes a tenth of a second to load."""
 
 import logging
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
+from urllib.parse import quote, unquote
 
 import torchrepro
 from torchrepro.util.errors import InfraError, UsageError
+from torchrepro.util.text import without_credentials
 from torchrepro.util.units import show_size
 
 if TYPE_CHECKING:
     from requests import Response, Session
 
 _TIMEOUT = 60
-_LOGIN = re.compile(r"(?<=://)[^/]*@")
 
 
 class NotFound(InfraError):
@@ -29,8 +29,8 @@ def is_url(location: str) -> bool:
 
 
 def shown_url(url: str) -> str:
-    """Without its login, and without its query, which may be a signature."""
-    return _LOGIN.sub("", url).partition("?")[0]
+    """For text that is one URL, in which a space or a quote does not end it."""
+    return unquote(without_credentials(quote(url, safe=":/@?")))
 
 
 def session() -> "Session":

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from torchrepro.config.loader import Config, load_config
 from torchrepro.engine import facts
 from torchrepro.engine.base import Engine
 from torchrepro.engine.gpus import Allocation, Inventory, dry_run_inventory, take_inventory
+from torchrepro.engine.homes import sign_in
 from torchrepro.engine.lease import Lease, reap
 from torchrepro.engine.network import Network, read_ca_bundle
 from torchrepro.engine.podman import Podman
@@ -24,17 +25,18 @@ from torchrepro.model.progress import Progress
 from torchrepro.model.provenance import Provenance
 from torchrepro.model.record import Purpose, Request
 from torchrepro.model.run import Run, new_run_id
-from torchrepro.model.variables import secret_variables
+from torchrepro.model.variables import OPTION, Placeholder, secret_variables, values_of
 from torchrepro.options.workspace import WorkspaceOptions
 from torchrepro.upstream.buildinputs import BuildInputs
 from torchrepro.upstream.mirror import Mirror
 from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import UsageError
 from torchrepro.util.paths import user_path
-from torchrepro.util.state import Home
+from torchrepro.util.state import Home, make_marked
 from torchrepro.util.text import without_credentials
 from torchrepro.util.units import plural
 from torchrepro.workspace.actions import workflow_group
+from torchrepro.workspace.run_config import with_settings_of
 from torchrepro.workspace.workspace import Workspace
 
 DEFAULT_PLATFORM = "cuda"
@@ -106,18 +108,14 @@ class Context:
         return replace(self, options=options, inherited=inherited)
 
     def for_run(self, run: Run) -> Self:
-        """On the run's platform. Only a run made on this host may also choose the engine, upstream and registry."""
+        """On the run's platform. It brings the settings that it was given here, and its engine if it ran here."""
         record, asked = run.record, self.options
         if asked.platform not in (None, record.platform):
             raise UsageError(f"Run {record.id} is of the platform {record.platform}.", "Leave out --platform.")
         options = replace(asked, platform=record.platform, suite=record.suite, sha=None)
+        options = with_settings_of(run, options, self.workspace)
         if run.is_own:
-            options = replace(
-                options,
-                engine=asked.engine or record.host.engine,
-                upstream=asked.upstream or record.upstream,
-                registry=asked.registry or record.registry,
-            )
+            options = replace(options, engine=asked.engine or record.host.engine)
         elif not record.host.isolated and asked.engine is None and asked.image is None:
             warning = f"Run {record.id} used the host engine, which only --engine host allows."
             self.workspace.once(warning, partial(self.progress.warn, warning))
@@ -139,6 +137,7 @@ class Context:
     def config_digest(self) -> str:
         """Of what shapes an image or a plan. Changing one of the other keys may be what mends an error."""
         platform = structs.asdict(self.config.platform)
+        del platform["public_env"]  # It shows in the values, and older records' digests lack it.
         return digest_of({key: platform[key] for key in platform if key not in _KEYS_OF_HOST}, self.config.suite)
 
     @cached_property
@@ -181,6 +180,8 @@ class Context:
         for run_id in reap(self.home, self.engine_named):
             self.progress.warn(f"Cleared up after run {run_id}, whose torchrepro was killed.")
         self.lease.note_engine(self.unchecked_engine)
+        if self.unchecked_engine.name == "podman":
+            sign_in(self.home)
         return self.unchecked_engine
 
     @cached_property
@@ -253,6 +254,11 @@ class Context:
         found = f"this host has {len(self.gpus.usable)} to give"
         return f"These tests need {plural(needed, 'GPU')}, and {found}. {self.gpus.remark}".strip()
 
+    @property
+    def is_trusted(self) -> bool:
+        """Neither a pull request's code nor a stranger's steps are going to run."""
+        return not (self.inherited.foreign or self.options.untrusted)
+
     def secrets_for(self, kind: StepKind) -> tuple[str, ...]:
         """The variables that a step is given, of those that are set."""
         if self.inherited.foreign:  # A stranger chose the steps, or the commit that a bisect compiles.
@@ -266,22 +272,47 @@ class Context:
         return tuple(name for name in names.get(kind, ()) if os.environ.get(name))
 
     def given_secrets(self, kind: StepKind) -> dict[str, str]:
-        """Those among --env. They stay out of the steps, which are recorded."""
+        """Those among --env that plainly are secrets."""
         secrets = secret_variables(self.options.env) if kind in ("tests", "command") else {}
-        if secrets and (self.inherited.foreign or self.options.untrusted):
+        if secrets and not self.is_trusted:
             raise UsageError(
                 f"{min(secrets)} looks like a secret, which untrusted code and a stranger's steps never get.",
                 "Leave out that --env.",
             )
         return secrets
 
+    def withheld_env(self, env: Mapping[str, str], kind: StepKind = "install") -> dict[str, str]:
+        """What this host has for the placeholders among a step's variables."""
+        self.given_secrets(kind)  # It may refuse.
+        given, values = values_of(self.options.env), {}
+        for name, text in env.items():
+            if (placeholder := Placeholder.read(text)) is None:
+                continue
+            place, is_build = placeholder.place, kind == "compile"
+            value = given.get(name) if place == OPTION else self.config.withheld.value(place, name, is_build)
+            if value is not None and place != OPTION and not self.is_trusted:
+                if self.inherited.foreign and not is_build:  # The run says that it lacks it.
+                    continue
+                raise UsageError(
+                    f"{name}, under {place} in the config, may be a secret, which untrusted code never gets.",
+                    "If it is one, move it to `secrets`. If not, list it under public_env.",
+                )
+            if is_build and (value is None or not placeholder.fits(name, value)):
+                raise UsageError(
+                    f"The image was built with a value of {name} that it does not store, and that the config lacks.",
+                    f"Set {name} under build.env as it was then.",
+                )
+            if value is not None:
+                values[name] = value
+        return values
+
     @cached_property
     def suite_volumes(self) -> dict[Volume, Path]:
-        """The cache that the suite's config grants. Untrusted steps must not fill the nightly's."""
+        """The cache that the suite's config grants. Untrusted steps get one that ends with the job."""
         external = self.config.suite.external
         if not (external and external.cache):
             return {}
-        owner = "untrusted" if self.options.untrusted or self.inherited.foreign else "own"
-        folder = self.home.cache / "suites" / f"{external.cache}-{owner}"
-        folder.mkdir(parents=True, exist_ok=True)
+        own = self.home.cache / "suites" / f"{external.cache}-own"
+        folder = own if self.is_trusted else self.lease.scratch / "suites" / external.cache
+        make_marked(folder)
         return {"suite-cache": folder}

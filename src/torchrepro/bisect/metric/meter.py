@@ -93,12 +93,13 @@ class Meter:
         step = trials.step_alone(target) if target.can_run_alone else target.step
         ended, results = trials.run(self._wrapped(step), None)
         bisection.budget.probes += 1
+        with recorder.log_to_parse(index).open("rb") as file:
+            reading = self._trouble(ended, results) or self._number(results, Log(file), recorder.run.reports(index))
+        if not isinstance(reading, NoNumber):
+            return reading
+        reading = replace(reading, output=recorder.mask(index).text(reading.output))
         with recorder.run.log(index).open("rb") as file:
-            log = Log(file)
-            reading = self._trouble(ended, results) or self._number(results, log, recorder.run.reports(index))
-            if not isinstance(reading, NoNumber):
-                return reading
-            output = shown(bisection.context.engine.as_in_image(log.tail(_SHOWN_BYTES)), reading.output)
+            output = shown(bisection.context.engine.as_in_image(Log(file).tail(_SHOWN_BYTES)), reading.output)
         if step.needs.max_gpus:  # A GPU that drops out says nothing about the commit.
             trials.check(gpu_count_step(target.step))
         if ended.kind == "command":

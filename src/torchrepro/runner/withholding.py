@@ -1,0 +1,47 @@
+"""The two forms of a step that needs secrets: the one that is recorded, and the one that runs."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from torchrepro.engine.base import Placement
+from torchrepro.model.plan import Step
+from torchrepro.model.variables import OPTION, Placeholder, is_declared_secret, needs_masking
+from torchrepro.util.text import credentials_in, without_credentials
+from torchrepro.workspace.context import Context
+
+
+@dataclass(frozen=True)
+class StepForms:
+    stored: Step
+    runnable: Step
+    values: dict[str, str]  # The variables that reach it by another way than its command line.
+
+    @classmethod
+    def of(cls, context: Context, step: Step) -> "StepForms":
+        # Records and images of earlier releases can hold secrets, which their replays must not store again.
+        public = context.config.platform.public_env
+        old = {name: x for name, x in step.env.items() if name not in public and is_declared_secret(name, x)}
+        old = {name: value for name, value in old.items() if not Placeholder.read(value)}
+        env = step.env | {name: str(Placeholder.of(OPTION, name, value)) for name, value in old.items()}
+        argv = tuple(map(context.config.withheld.word, step.argv)) if context.is_trusted else step.argv
+        return cls(
+            replace(step, env=env, argv=tuple(map(without_credentials, argv))),
+            replace(step, env={name: value for name, value in env.items() if not Placeholder.read(value)}, argv=argv),
+            old | context.withheld_env(step.env, step.kind),
+        )
+
+    @property
+    def lacking(self) -> list[str]:
+        """The variables that it should have, and that this host has no value for."""
+        return [name for name in self.stored.env if name not in self.runnable.env and name not in self.values]
+
+    @property
+    def secrets(self) -> list[str]:
+        """To mask in its output."""
+        in_command = (part for word in self.runnable.argv for part in credentials_in(word))
+        return [*(value for name, value in self.values.items() if needs_masking(name, value)), *in_command]
+
+    def placed(self, placement: Placement) -> Placement:
+        return dataclasses.replace(placement, given_secrets=self.values)

@@ -1,0 +1,163 @@
+"""Replace secrets in output with ***, in any spelling, and leave the output's structure and its test ids as they are.
+
+A secret may also be an ordinary word, such as `test`. So only a *token*, which no text holds by chance, is masked
+wherever it stands.
+"""
+
+import base64
+import os
+import re
+from collections.abc import Iterable, Iterator
+from urllib.parse import unquote
+
+from torchrepro.util.text import credentials_in
+
+SHORTEST = 4
+_LONG = 8
+_MASK = b"***"
+_MAX_HELD = 2**18
+_TOKEN = re.compile(r"[A-Za-z0-9]{16,}")
+_ENTITIES = {"&": "amp", "<": "lt", ">": "gt", '"': "quot", "'": "apos"}
+_ESCAPES = {"\n": r"\\+n", "\r": r"\\+r", "\t": r"\\+t", " ": r"\+", "'": "'\"'\"'"}
+# What a resumed run reads from a log that was cut off.
+_ID_OR_VERDICT = re.compile(rb"(?<![\w/.-])[\w/.-]+\.py::[\w:]+(?:\[\S*\])?|\b(?:FAILED|ERROR|RERUN)\b")
+_XML_PART = re.compile(rb"<!\[CDATA\[(.*?)(?:\]\]>|\Z)|(<[^>]*>?)|([^<]+)", re.DOTALL)
+_XML_VALUE = re.compile(rb"""(?<![\w:-])([\w:-]+)=(?:"([^"]*)|'([^']*))["']?""")
+_XML_STRUCTURE = re.compile(
+    rb"name|classname|file|line|type|time(stamp)?|tests|errors|failures|skipped|version|encoding"
+)
+_JSON_STRING = re.compile(rb'("(?:kind|test|last|piece)": *)?"((?:[^"\\]|\\.)*+)"?(\s*:)?')
+_JSON_ID = re.compile(rb"\w+::\S+")
+
+
+def tokens_in(text: str) -> list[str]:
+    """The long runs that mix digits with letters, or often change case, as generated keys do."""
+    return [run for run in _TOKEN.findall(text) if len(re.findall(r"\d[A-Za-z]|[A-Za-z]\d|[a-z][A-Z]", run)) > 3]
+
+
+class Mask:
+    def __init__(self, secrets: Iterable[str] = ()) -> None:
+        self.secrets = sorted(set(secrets))
+        # The longest first, so that no secret is cut apart by one that it holds.
+        forms = sorted({form for secret in self.secrets for form in _forms(secret)}, key=lambda x: (-len(x), x))
+        self._patterns = [(_pattern(form), bool(tokens_in(form)), form) for form in forms]
+        self._first_words = [_pattern(form.split()[0]) for form in forms if len(form.split()) > 1]
+
+    def __bool__(self) -> bool:
+        return bool(self._patterns)
+
+    def tokens(self, data: bytes) -> bytes:
+        """Only what cannot be there by chance. What is left can be parsed as if nothing had been masked."""
+        for pattern, is_token, _ in self._patterns:
+            if is_token:
+                data = pattern.sub(_MASK, data)
+        return data
+
+    def output(self, data: bytes) -> bytes:
+        for pattern, is_token, form in self._patterns:
+            if is_token:
+                data = pattern.sub(_MASK, data)
+            elif pattern.search(data):
+                data = _outside_ids(pattern, data, whole_words=form.isalpha() and len(form) < _LONG)
+        return data
+
+    def text(self, text: str) -> str:
+        return self.output(text.encode(errors="replace")).decode(errors="replace") if self and text else text
+
+    def file(self, name: str, content: bytes) -> bytes:
+        """XML and JSON stay well formed, and say the same of each test."""
+        if not any(pattern.search(content) for pattern, _, _ in self._patterns):
+            return content
+        if name.endswith(".xml"):
+            return _XML_PART.sub(self._in_xml, self.tokens(content))
+        if name.endswith((".json", ".jsonl", ".progress")):
+            return _JSON_STRING.sub(self._in_json, self.tokens(content))
+        return self.output(content)
+
+    def _in_xml(self, part: re.Match[bytes]) -> bytes:
+        if part[2] and not part[2].startswith(b"<!"):
+            return _XML_VALUE.sub(lambda one: one[0] if _XML_STRUCTURE.fullmatch(one[1]) else self._in(one), part[2])
+        return self._in(part)
+
+    def _in_json(self, string: re.Match[bytes]) -> bytes:
+        return string[0] if string[1] or string[3] or _JSON_ID.fullmatch(string[2]) else self._in(string)
+
+    def _in(self, match: re.Match[bytes]) -> bytes:
+        """The match, with its last group masked."""
+        start, end = match.span(match.lastindex or 0)
+        data = match.string
+        return data[match.start() : start] + self.output(data[start:end]) + data[end : match.end()]
+
+    def whole_pieces(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        """The same bytes, cut where no secret or test id can be."""
+        if not self:
+            yield from chunks
+            return
+        held = b""
+        for chunk in chunks:
+            data = held + chunk
+            line = data.rfind(b"\n") + 1
+            starts = (found.start() for word in self._first_words if (found := word.search(data, line)))
+            cut = max(line, data.rfind(b" ", line, min(starts, default=len(data))) + 1)
+            if len(data) - cut > 2 * _MAX_HELD:  # A line with no end must not fill the memory.
+                data = data[:cut] + self.output(data[cut:])
+                cut = max(cut, len(data) - _MAX_HELD)
+            held = data[cut:]
+            yield data[:cut]
+        yield held
+
+
+def _forms(secret: str) -> Iterator[str]:
+    """The secret, and those parts of it that programs print alone."""
+    secret = secret.strip()
+    parts = {secret, *(line.strip() for line in secret.splitlines()), *credentials_in(secret)}
+    parts |= set(map(unquote, parts))
+    for part in parts:
+        if len(part) >= SHORTEST:
+            yield part
+        if len(part) >= _LONG:
+            yield from _in_base64(os.fsencode(part))
+        for token in tokens_in(part):  # pytest and unittest leave out the middle of a long string.
+            yield from (token, token[:_LONG], token[-_LONG:])
+
+
+def _in_base64(data: bytes) -> Iterator[str]:
+    """Alone, and as a part of something longer, where it starts at any of three offsets."""
+    yield base64.b64encode(data).decode()
+    for skipped in range(3):
+        yield base64.b64encode(data[skipped : skipped + (len(data) - skipped) // 3 * 3]).decode()
+
+
+def _pattern(form: str) -> re.Pattern[bytes]:
+    return re.compile(b"".join(map(_spellings, form)))
+
+
+def _spellings(character: str) -> bytes:
+    """As it is, or as XML, a URL, JSON, Python or a shell escapes it, once or more."""
+    raw, code = os.fsencode(character), ord(character)
+    if raw.isalnum():
+        return raw
+    halves = character.encode("utf-16-be", "surrogatepass").hex(" ", 2).split()
+    escaped = [
+        rf"(?i:(?:&(?:amp;)*#x0*{code:x};|#x{code:02x}|\\+[xu]0*{code:x}))",
+        rf"&(?:amp;)*(?:#0*{code}|{_ENTITIES.get(character, '#')});",
+        *(
+            "(?i:" + "".join(start + digits for digits in units) + ")"
+            for start, units in (("%(?:25)*", raw.hex(" ").split()), (r"\\+x", raw.hex(" ").split()), (r"\\+u", halves))
+        ),
+        *([_ESCAPES[character]] if character in _ESCAPES else []),
+    ]
+    return b"(?:" + "|".join(escaped).encode() + rb"|\\{0,7}" + re.escape(raw) + b")"
+
+
+def _outside_ids(pattern: re.Pattern[bytes], data: bytes, whole_words: bool) -> bytes:
+    def masked(found: re.Match[bytes]) -> bytes:
+        start, end = found.span()
+        before = re.sub(rb"\\[nrt]\Z|%..\Z", b"", data[max(0, start - 3) : start][-3:])
+        is_escape = before != data[max(0, start - 3) : start]
+        if whole_words and re.search(rb"\w", (b"" if is_escape else before[-1:]) + data[end : end + 1]):
+            return found[0]
+        near = _ID_OR_VERDICT.finditer(data, max(0, start - 500, data.rfind(b"\n", 0, start)), end + 500)
+        return found[0] if any(kept.start() <= start and end <= kept.end() for kept in near) else _MASK
+
+    return pattern.sub(masked, data)
