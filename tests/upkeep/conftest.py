@@ -43,6 +43,9 @@ class Keeper(Machine):
         run.save()
         return run
 
+    def use(self, image):
+        self.add_run(0, image=ImageIdentity(ref="example", id=image[-64:]))
+
     def dockerfile(self, text):
         (self.path / "context").mkdir(exist_ok=True)
         (self.path / "context" / "Dockerfile").write_text(text)

@@ -15,7 +15,9 @@ TOOLCHAIN = "localhost/torchrepro-toolchain:sample-0123"
 
 def commit_image(machine, digit):
     sha = digit * 40
-    return machine.image(f"torchrepro-sample:{sha}", TOOLCHAIN, kind="commit", commit=sha, platform="sample")
+    image = machine.image(f"torchrepro-sample:{sha}", TOOLCHAIN, kind="commit", commit=sha, platform="sample")
+    machine.use(image)
+    return image
 
 
 def test_only_our_idle_images_go(keeper):
@@ -43,12 +45,40 @@ def test_only_our_idle_images_go(keeper):
     assert keeper.images() == {keeper.base}
 
 
+def test_two_state_folders_on_one_store_each_keep_their_own(keeper):
+    other = type(keeper)(keeper.path / "other", env={"CONTAINERS_STORAGE_CONF": keeper.env["CONTAINERS_STORAGE_CONF"]})
+    keeper.image(TOOLCHAIN, "base", kind="toolchain")
+    mine, shared, held = (commit_image(keeper, digit) for digit in "123")
+    theirs = commit_image(other, "4")
+    assert keeper.gc(*EVERYTHING, "--dry-run") == {f"localhost/torchrepro-sample:{digit * 40}" for digit in "123"}
+
+    other.use(shared)
+    hold(other.state, "search", [held])
+    other.run("finish", code=None)  # Any command that uses podman makes its state folder known.
+    before = keeper.images()
+    keeper.gc(*EVERYTHING)
+    assert before - keeper.images() == {mine}
+    other.gc(*EVERYTHING)
+    assert before - keeper.images() == {mine, shared, theirs}
+    release(other.state, "search")
+    other.gc(*EVERYTHING)
+    assert keeper.images() == {keeper.base}
+
+
+def test_an_image_that_no_known_state_folder_has_used_goes_after_thirty_days(keeper):
+    context = keeper.dockerfile("FROM base\nLABEL torchrepro.kind=toolchain")
+    for name, days in ((TOOLCHAIN, 29), (f"{TOOLCHAIN}4", 31)):
+        keeper.podman("build", "--layers=false", f"--timestamp={time.time() - days * 86400:.0f}", "-t", name, context)
+    assert keeper.gc(*EVERYTHING) == {f"{TOOLCHAIN}4"}
+
+
 def test_containers_go_only_when_their_job_is_over(keeper):
     live = Lease(keeper.state)
     live.note_run("none")
-    (keeper.home / "live" / "killed").mkdir()
-    for owner in ("killed", "elsewhere"):
-        keeper.podman("run", "-d", f"--name={owner}", f"--label=torchrepro.owner={owner}", "base", "/pause", "-P")
+    (keeper.home / "live" / "0123abcd").mkdir()
+    (keeper.home / "live" / "0123abcd.lock").touch()
+    for name, owner in (("killed", "0123abcd"), ("elsewhere", "elsewhere")):
+        keeper.podman("run", "-d", f"--name={name}", f"--label=torchrepro.owner={owner}", "base", "/pause", "-P")
     for name, owner in (("live", live.owner), ("theirs", "none"), ("stopped", "elsewhere")):
         keeper.podman("create", f"--name={name}", f"--label=torchrepro.owner={owner}", "base", "/pause")
     assert keeper.gc(*EVERYTHING) == {"killed"}
@@ -94,7 +124,7 @@ def services(machine):
 
 
 def test_the_user_s_socket_is_used_only_if_it_serves_the_same_store(keeper):
-    keeper.image(TOOLCHAIN, "base", kind="toolchain")
+    keeper.use(keeper.image(TOOLCHAIN, "base", kind="toolchain"))
     other = type(keeper)(keeper.path / "other")
     other.own_store()
     calls, socket = keeper.path / "calls", keeper.run_root / "api.sock"

@@ -81,6 +81,7 @@ EXAMPLES = {
     "doctor": {"Can this host test ROCm?": "--platform rocm", "Check another host": "--on gpubox"},
     "gc": {
         "See what would go": "--older-than 14d --dry-run",
+        "Forget results that are over a year old": "--results --older-than 365d",
         "Make room on another host": "--max-size 200g --on gpubox",
     },
     "sample": {"Write it into a new folder": "upstream"},

@@ -151,7 +151,8 @@ class Index:
                 rules = self.tree.read([DISCOVER])[DISCOVER] if DISCOVER in self.tree.ids else b""
                 accepted = likely_tests(self.tree.ids, rules)
             summary = _summarise(self, sorted(test for test in accepted if file_id(test) in self.tree.ids))
-            for old in sorted(self.folder.glob("summary-*"), key=lambda file: -file.stat().st_mtime)[_KEPT_SUMMARIES:]:
+            summaries = self.folder.glob(f"summary-{self._edition}-{'[0-9a-f]' * 16}")
+            for old in sorted(summaries, key=lambda file: -file.stat().st_mtime)[_KEPT_SUMMARIES:]:
                 old.unlink()
             write_packed(path, summary)
         return summary

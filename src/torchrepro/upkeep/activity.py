@@ -1,11 +1,12 @@
 """The runs of this home, and what its live processes and unfinished bisects are using."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from torchrepro.model.record import Record
+from torchrepro.model.record import RUN_ID_PATTERN, Record
 from torchrepro.model.run import Run
 from torchrepro.store.local import open_local
 from torchrepro.upkeep.gc_pins import holds
@@ -27,7 +28,7 @@ def images_of(record: Record) -> set[str]:
 
 def find_activity(home: Home) -> Activity:
     activity = Activity()
-    for lease in (home.state / "live").glob("*/"):
+    for lease in home.leases():
         if not is_locked(lease):
             activity.dead.add(lease.name)
             continue
@@ -49,7 +50,8 @@ def held_images(home: Home) -> set[str]:
 
 def run_folders(home: Home) -> Iterator[tuple[Path, Run | UsageError]]:
     """Newest first, each with its run or the reason why it cannot be read."""
-    for folder in sorted(home.runs.glob("[0-9]*-[0-9]*-*/"), reverse=True):
+    folders = (folder for folder in home.runs.glob("*/") if re.fullmatch(RUN_ID_PATTERN, folder.name))
+    for folder in sorted(folders, reverse=True):
         try:
             yield folder, open_local(home, folder)
         except UsageError as error:

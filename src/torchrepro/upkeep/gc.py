@@ -13,17 +13,19 @@ from pathlib import Path
 from filelock import Timeout
 
 from torchrepro.engine.base import KIND_LABEL, OWNER_LABEL
+from torchrepro.engine.homes import SignedIn
 from torchrepro.engine.host import HostEngine
 from torchrepro.engine.inventory import Container, Store, StoredImage, engine_processes
 from torchrepro.engine.podman import checked
 from torchrepro.engine.registry import RECORDS_LOCK, host_lock
 from torchrepro.images.labels import TOOLCHAIN_LABEL
-from torchrepro.model.record import Record
 from torchrepro.model.run import Run
+from torchrepro.upkeep import own_files
 from torchrepro.upkeep.activity import Activity, find_activity, held_images, images_of, run_folders
 from torchrepro.upkeep.gc_pins import holds
-from torchrepro.upkeep.ownership import our_build_containers, our_images
-from torchrepro.util.errors import InfraError
+from torchrepro.upkeep.own_files import TRASH, Entry
+from torchrepro.upkeep.ownership import is_passing, our_build_containers, our_images
+from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.state import Home, is_locked, lock_for
 
 DEFAULT_AGE = 30 * 86400
@@ -31,11 +33,10 @@ DEBRIS = 0.0  # As a time of last use: it is of use to nobody, and goes at any a
 FOREIGN = "it is not ours"
 _JOB = "a job is using it"
 _BISECT = "an unfinished bisect needs it"
+_RESULT = "it is a result, which only --results removes"
+_UNKNOWN = "no run here has used it, so it may be another state folder's until it is 30 days old"
 _GRACE = 3600
-_TRASH = ".trash-"
-_NOT_CACHES = ("locks", "host")
 _UNFETCHED = ("remote-jobs", "attachments")
-_STATE_CACHES = ("reports", "pending", "answers", *_UNFETCHED)
 
 
 class InUse(Exception):
@@ -78,11 +79,19 @@ def choose(items: Sequence[Item], now: float, older_than: int | None, max_size: 
     return chosen
 
 
+def given_up_before(
+    items: Sequence[Item], chosen: Sequence[Item], now: float, older_than: int | None, max_size: int | None
+) -> float:
+    """What was last used before this time would have gone, if nobody needed it."""
+    if max_size is not None and sum(item.size for item in items) - sum(item.size for item in chosen) > max_size:
+        return now
+    return max([now - older_than if older_than else 0, *(item.used for item in chosen)])
+
+
 @dataclass(frozen=True)
 class _Use:
     """What gc needs of a record. Thousands of whole ones would not fit in memory."""
 
-    started: float
     ended: float
     is_bisect: bool
     image: str
@@ -90,34 +99,72 @@ class _Use:
     names: list[str]  # Those that the run gave its image.
 
     @classmethod
-    def of(cls, record: Record) -> "_Use":
-        image, ended = record.image, record.finished or record.started
+    def of(cls, run: Run) -> "_Use":
+        record, image = run.record, run.record.image
         names = [f"{image.repository}@{image.digest}", *([] if record.provenance.image_supplied else [image.ref])]
-        is_bisect = record.purpose == "bisect"
-        return cls(record.started.timestamp(), ended.timestamp(), is_bisect, image.id, images_of(record), names)
+        ended = (record.finished or record.started).timestamp()
+        return cls(ended, record.purpose == "bisect", image.id, images_of(record), names)
+
+
+def _runs(home: Home) -> Iterator[Run]:
+    """Only a record that can be read, in the folder that we made for it, proves anything."""
+    for path, run in run_folders(home):
+        if isinstance(run, Run) and run.record.id == path.name:
+            yield run
+
+
+def _last_uses(uses: Sequence[_Use]) -> dict[str, float]:
+    return {image: use.ended for use in sorted(uses, key=lambda use: use.ended) for image in use.images}
+
+
+class _Neighbour:
+    """Another state folder on the same image store."""
+
+    def __init__(self, signed_in: SignedIn) -> None:
+        self.home, self.let_go = Home(signed_in.path, signed_in.path / "cache"), signed_in.let_go
+        self.uses = [_Use.of(run) for run in _runs(self.home)]
+        self.last_use = _last_uses(self.uses)
+
+    def wanted(self) -> tuple[set[str], set[str]]:
+        """The images that it keeps, and its live jobs."""
+        try:
+            activity, held = find_activity(self.home), held_images(self.home)
+        except (UsageError, OSError):  # That is for its own gc to report.
+            return set(self.last_use), set()
+        kept = {image for image, used in self.last_use.items() if used > self.let_go}
+        return kept | held | activity.images, activity.alive
 
 
 class Survey:
-    def __init__(self, home: Home, store: Store, now: float, older_than: int | None) -> None:
+    def __init__(
+        self, home: Home, store: Store, others: Sequence[SignedIn], now: float, older_than: int | None, results: bool
+    ) -> None:
         """Read `store` first: a job that starts after it has nothing in it."""
-        self.home, self.store = home, store
+        self.home, self.store, self.with_results = home, store, results
         self.recently, self.abandoned_before = now - _GRACE, now - DEFAULT_AGE
         self.stale_before = now - min(older_than or _GRACE, _GRACE)
-        self.folders = {path: _Use.of(run.record) if isinstance(run, Run) else None for path, run in run_folders(home)}
-        self.caches = [
-            entry
-            for folder in (*sorted(home.cache.glob("*/")), *(home.state / name for name in _STATE_CACHES))
-            if folder.name not in _NOT_CACHES and folder.is_dir()
-            for entry in sorted(folder.iterdir())
-            if entry.suffix != ".lock"
-        ]
+        self.runs = {
+            run.path: (_Use.of(run), own_files.logs_of(run, even_if_cut_off=results), own_files.results_of(run))
+            for run in _runs(home)
+        }
+        self.caches = own_files.caches(home)
+        self.neighbours = list(map(_Neighbour, others))
         self.activity, self.held, self.is_bisecting = find_activity(home), held_images(home), bool(holds(home))
-        self.uses = sorted(filter(None, self.folders.values()), key=lambda use: use.started)
-        self.last_use = {image: use.started for use in self.uses for image in use.images}
+        self.uses = [use for use, _, _ in self.runs.values()]
+        self.last_use = _last_uses(self.uses)
+        self.wanted_by: dict[str, Path] = {}
+        self.alive_elsewhere: set[str] = set()
+        for neighbour in self.neighbours:
+            images, alive = neighbour.wanted()
+            self.wanted_by |= dict.fromkeys(images, neighbour.home.state)
+            self.alive_elsewhere |= alive
 
     def items(self) -> list[Item]:
-        ours = our_images(self.store, {name for use in self.uses for name in use.names})
-        return [*self._containers(ours), *self._images(ours), *self._host_images(), *self._caches(), *self._runs()]
+        uses = [*self.uses, *(use for neighbour in self.neighbours for use in neighbour.uses)]
+        ours = our_images(self.store, {name for use in uses for name in use.names})
+        images = self._images(ours, {image for use in uses for image in use.images} | self.held)
+        files = [*self._caches(), *self._runs(), *self._answers()]
+        return [*self._containers(ours), *images, *self._host_images(), *files]
 
     def _containers(self, ours: set[str]) -> Iterator[Item]:
         processes = engine_processes()
@@ -138,9 +185,9 @@ class Survey:
             return FOREIGN
         if owner in self.activity.alive | self.activity.dead:
             return _JOB if owner in self.activity.alive else ""
-        # Another home's lease is out of sight, and its stopped container may be about to become an image.
+        # Another home's lease may be out of sight, and its stopped container may be about to become an image.
         is_active = container.running or is_attended or container.changed > self.stale_before
-        return "a job of another home may be using it" if is_active else ""
+        return "another state folder's job may be using it" if is_active or owner in self.alive_elsewhere else ""
 
     def _image(
         self, key: str, name: str, size: int, made: float, parents: Sequence[str], act: Callable[[], None]
@@ -148,24 +195,38 @@ class Survey:
         def remove() -> None:
             if _why_keep_image(key, find_activity(self.home), held_images(self.home)):
                 raise InUse
+            if any(key in neighbour.wanted()[0] for neighbour in self.neighbours):
+                raise InUse
             act()
 
         kept = _why_keep_image(key, self.activity, self.held)
         return Item("image", key, name, size, max(made, self.last_use.get(key, 0), 1), kept, tuple(parents), remove)
 
-    def _images(self, ours: set[str]) -> Iterator[Item]:
-        sizes = {image.id: image.size for image in self.store.images}
+    def _images(self, ours: set[str], used: set[str]) -> Iterator[Item]:
+        """`used` has those that a state folder which we can see has used."""
+        by_id = {image.id: image for image in self.store.images}
+        for key in list(used):
+            while key in by_id and (key := by_id[key].parent):
+                used.add(key)
         for image in self.store.images:
             parents = (image.parent, image.labels.get(TOOLCHAIN_LABEL, ""))
             if image.id not in ours:
                 yield Item("image", image.id, "", 0, image.created, FOREIGN, parents)
                 continue
             name = image.names[0] if image.names else f"{image.id[:12]} ({image.labels[KIND_LABEL]})"
-            size = max(0, image.size - sizes.get(image.parent, 0))
+            size = max(0, image.size - (by_id[image.parent].size if image.parent in by_id else 0))
             item = self._image(image.id, name, size, image.created, parents, partial(_remove_image, image))
             # A job makes these on its way, and no container or record names them at first.
-            is_passing = image.labels[KIND_LABEL] == "record" or (not image.names and image.created > self.recently)
-            yield replace(item, kept=_JOB) if is_passing and self.activity.alive else item
+            is_new = image.labels[KIND_LABEL] == "record" or (not image.names and image.created > self.recently)
+            if item.kept or (is_new and (self.activity.alive or self.alive_elsewhere)):
+                yield replace(item, kept=item.kept or _JOB)
+            elif other := self.wanted_by.get(image.id):
+                own_size = size if image.id in self.last_use else 0
+                yield replace(item, size=own_size, kept=f"the state folder {other} still wants it")
+            elif image.id not in used and not is_passing(image) and image.created > self.abandoned_before:
+                yield replace(item, size=0, kept=_UNKNOWN)
+            else:
+                yield item
 
     def _host_images(self) -> Iterator[Item]:
         engine = HostEngine(self.home.cache / "host", None)
@@ -178,34 +239,45 @@ class Survey:
             yield self._image(image.id, name, size, made, parents, partial(engine.remove_image, image.id))
 
     def _caches(self) -> Iterator[Item]:
-        for path in self.caches:
-            size, used = _measure(path)
-            is_build, is_trash = path.parent.name == "builds", path.name.startswith(_TRASH)
-            kept = ""
+        for path in own_files.trash(self.home):
+            yield replace(_files("cache", Entry(path, (path,))), used=DEBRIS)
+        for entry in self.caches:
+            item, path, folder = _files("cache", entry), entry.path, entry.path.parent.name
             if Path(sys.prefix).resolve().is_relative_to(path.resolve()):
-                kept = "torchrepro is running from it"
+                item = replace(item, kept="torchrepro is running from it")
             # Only a build tree is locked for as long as it is read.
-            elif not is_trash and (is_locked(path) or (self.activity.alive and not is_build)):
-                kept = _JOB
-            elif not is_trash and is_build and self.is_bisecting:
-                kept = _BISECT
-            elif not is_trash and path.parent.name in _UNFETCHED and used > self.abandoned_before:
-                kept = "the result of a command with --on has not been fetched"
-            remove = partial(_remove_path, path, locks=not is_trash and path.parent.name in ("builds", "mirrors"))
-            name = f"{path.parent.name}/{path.name}"
-            yield Item("cache", str(path), name, size, DEBRIS if is_trash else used, kept, remove=remove)
+            elif is_locked(path) or (self.activity.alive and folder != "builds"):
+                item = replace(item, kept=_JOB)
+            elif folder == "builds" and self.is_bisecting:
+                item = replace(item, kept=_BISECT)
+            elif folder in _UNFETCHED and item.used > self.abandoned_before:
+                item = replace(item, kept="the result of a command with --on has not been fetched")
+            yield item
 
     def _runs(self) -> Iterator[Item]:
-        for path in self.home.runs.glob(f"{_TRASH}*"):
-            yield Item("run", str(path), path.name, _measure(path)[0], DEBRIS, remove=partial(_remove_path, path))
-        for path, use in self.folders.items():
-            size, used = _measure(path)
+        for path, (use, logs, results) in self.runs.items():
+            if path.is_symlink():
+                continue
             kept = _JOB if path.name in self.activity.runs else ""
-            if use:
-                used = use.ended
-                if self.is_bisecting and (use.is_bisect or use.image in self.held):
-                    kept = _BISECT
-            yield Item("run", str(path), path.name, size, used, kept, remove=partial(_remove_path, path))
+            if self.is_bisecting and (use.is_bisect or use.image in self.held):
+                kept = _BISECT
+            of_run = partial(replace, name=path.name, used=use.ended)
+            if self.with_results:
+                yield of_run(_files("run", Entry(path, (*logs, *results))), kept=kept)
+                continue
+            yield of_run(_files("run", Entry(path, tuple(results))), kept=kept or _RESULT)
+            if logs:
+                yield of_run(_files("logs", Entry(path, tuple(logs))), id=str(path / "logs"), kept=kept)
+
+    def _answers(self) -> Iterator[Item]:
+        kept = _RESULT if not self.with_results else _JOB if self.activity.alive else ""
+        return (replace(_files("answers", entry), kept=kept) for entry in own_files.answers(self.home))
+
+
+def _files(kind: str, entry: Entry) -> Item:
+    sizes, changes = zip(*map(_measure, entry.parts), strict=True)
+    name = f"{entry.path.parent.name}/{entry.path.name}"
+    return Item(kind, str(entry.path), name, sum(sizes), max(changes), remove=partial(_remove_files, entry))
 
 
 def _why_keep_image(key: str, activity: Activity, held: set[str]) -> str:
@@ -231,21 +303,29 @@ def _remove_image(image: StoredImage) -> None:
         checked("rmi", "--no-prune", "--ignore", image.id)
 
 
-def _remove_path(path: Path, locks: bool = False) -> None:
-    # Moved aside first: an interruption must not leave half a build tree that looks whole.
-    trash = path.with_name(f"{_TRASH}{secrets.token_hex(4)}")
+def _remove_files(entry: Entry) -> None:
+    path = entry.path
+    locks = path.parent.name in ("builds", "mirrors") and not path.name.startswith(TRASH)
     try:
         with lock_for(path).acquire(timeout=0) if locks else nullcontext():
             if is_locked(path) and not locks:
                 raise InUse
-            path.rename(trash)
-        if trash.is_dir() and not trash.is_symlink():
-            shutil.rmtree(trash)
-        else:
-            trash.unlink()
+            for part in entry.parts:
+                _remove_part(part, path.parent)
     except Timeout:
         raise InUse from None
-    except FileNotFoundError:  # Another gc was quicker.
-        pass
     except OSError as error:
         raise InfraError(f"{error.filename}: {error.strerror}.", f"Remove what is left in {path.parent}.") from None
+    folders = {part.parent for part in entry.parts} - {path, path.parent}
+    for folder in (*folders, path):
+        with suppress(OSError):  # Someone else's file is in it.
+            folder.rmdir()
+
+
+def _remove_part(part: Path, trash_folder: Path) -> None:
+    with suppress(FileNotFoundError):  # Another gc was quicker.
+        if part.is_dir():
+            # Moved aside first: an interruption must not leave half a build tree that looks whole.
+            shutil.rmtree(part.rename(trash_folder / f"{TRASH}{secrets.token_hex(4)}"))
+        else:
+            part.unlink()

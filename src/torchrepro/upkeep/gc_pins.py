@@ -1,12 +1,16 @@
 """Images that unfinished work needs between processes, which `gc` leaves alone."""
 
+import re
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 
 import msgspec
 
 from torchrepro.util.errors import UsageError
 from torchrepro.util.state import Home, write_atomically
+
+_OUR_NAME = re.compile("(bisect|investigate)-[0-9a-f]{16}")
 
 
 def hold(home: Home, name: str, image_ids: Iterable[str]) -> None:
@@ -20,12 +24,14 @@ def release(home: Home, name: str) -> None:
 
 def holds(home: Home) -> dict[str, list[str]]:
     found = {}
-    for path in (home.state / "holds").glob("*.json"):
-        try:
-            with suppress(FileNotFoundError):
-                found[path.stem] = msgspec.json.decode(path.read_bytes(), type=list[str])
-        except ValueError:
-            raise UsageError(
-                f"{path} is damaged, so there is no telling which images it protects.", "Mend it or delete it."
-            ) from None
+    for path in filter(Path.is_file, (home.state / "holds").glob("*.json")):
+        with suppress(FileNotFoundError):
+            content = path.read_bytes()
+            try:
+                found[path.stem] = msgspec.json.decode(content, type=list[str])
+            except ValueError:
+                if _OUR_NAME.fullmatch(path.stem) or content.startswith(b'["'):  # Else it is someone else's file.
+                    raise UsageError(
+                        f"{path} is damaged, so there is no telling which images it protects.", "Mend it or delete it."
+                    ) from None
     return found

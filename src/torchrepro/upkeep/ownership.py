@@ -67,6 +67,12 @@ def our_images(store: Store, recorded: Collection[str]) -> set[str]:
     return ours
 
 
+def is_passing(image: StoredImage) -> bool:
+    """It is a step of a toolchain's build or a record on its way, which no run names."""
+    kind = image.labels[KIND_LABEL]
+    return kind == "record" or (kind == "toolchain" and not _names(image))
+
+
 def our_build_containers(store: Store, ours: Collection[str]) -> list[Container]:
     """`podman build` keeps a container for each step until it ends. Oldest first."""
     stages = {image.id: image for image in store.images if image.id in ours and not _names(image)}

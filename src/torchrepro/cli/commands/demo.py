@@ -3,6 +3,8 @@
 import os
 import shutil
 from dataclasses import replace
+from itertools import count
+from pathlib import Path
 
 import msgspec
 
@@ -23,11 +25,14 @@ from torchrepro.options.workspace import WorkspaceOptions
 from torchrepro.report.culprits import cost, meaning
 from torchrepro.sample import BASE_IMAGE, Sample, write_sample
 from torchrepro.testing.nightly import build_then_test
+from torchrepro.upstream.git import Git
 from torchrepro.util.errors import Conclusion, InfraError
 from torchrepro.util.signals import raise_if_cancelled
 from torchrepro.util.state import locked
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.reproduce import line_of
+
+_UPSTREAM = "demo-upstream"
 
 
 def _choose_engine(options: WorkspaceOptions, terminal: Terminal) -> str:
@@ -39,6 +44,21 @@ def _choose_engine(options: WorkspaceOptions, terminal: Terminal) -> str:
         return "host"
     terminal.show("The demo uses podman.")
     return "podman"
+
+
+def _upstream(context: Context) -> Sample:
+    """The sample in the state folder. One that has been committed to, or anything else of its name, is left alone."""
+    fresh = write_sample(context.lease.scratch / _UPSTREAM)
+    names = (_UPSTREAM if number == 1 else f"{_UPSTREAM}-{number}" for number in count(1))
+    folders = (context.home.state / name for name in names)
+    folder = next(path for path in folders if not os.path.lexists(path) or _refs(path) == _refs(fresh.path))
+    if not folder.exists():
+        shutil.move(fresh.path, folder)
+    return replace(fresh, path=folder)
+
+
+def _refs(repository: Path) -> str:
+    return Git(repository).attempt("show-ref", "--head").text if (repository / ".git").is_dir() else ""
 
 
 def _night(context: Context, terminal: Terminal, sha: str, expected: Conclusion) -> list[Run]:
@@ -65,11 +85,9 @@ def run(context: Context, terminal: Terminal) -> Result:
     if engine == "host" and not shutil.which(os.environ.get("CXX", "c++")):
         raise InfraError("The host engine needs a C++ compiler, and there is none.", "Install g++ or clang.")
     terminal.quiet = True
-    folder = context.home.state / "demo-upstream"
-    with locked(folder, terminal.say):
-        shutil.rmtree(folder, ignore_errors=True)
-        sample = write_sample(folder)
-        context = context.using(WorkspaceOptions(platform="sample", upstream=str(folder), engine=engine))
+    with locked(context.home.state / _UPSTREAM, terminal.say):
+        sample = _upstream(context)
+        context = context.using(WorkspaceOptions(platform="sample", upstream=str(sample.path), engine=engine))
         _chapter(terminal, "1. Build and test yesterday's nightly of a small stand-in for PyTorch")
         _night(context, terminal, sample.nights[-2], Conclusion.SUCCESS)
         _chapter(terminal, "2. Build and test tonight's")

@@ -7,10 +7,11 @@ from typing import Any
 
 from torchrepro.cli.results import Result
 from torchrepro.cli.terminal import Terminal
+from torchrepro.engine.homes import other_homes, sign_in
 from torchrepro.engine.inventory import Store, read_store
 from torchrepro.engine.lease import reap
 from torchrepro.options.upkeep import UpkeepOptions
-from torchrepro.upkeep.gc import DEFAULT_AGE, FOREIGN, InUse, Item, Survey, choose
+from torchrepro.upkeep.gc import DEFAULT_AGE, FOREIGN, InUse, Item, Survey, choose, given_up_before
 from torchrepro.util.errors import InfraError
 from torchrepro.util.units import plural, show_size
 from torchrepro.workspace.context import Context
@@ -20,13 +21,16 @@ def run(context: Context, terminal: Terminal, options: UpkeepOptions) -> Result:
     dry_run, now = context.options.dry_run, time.time()
     older_than = options.older_than or (None if options.max_size else DEFAULT_AGE)
     try:
-        store = read_store()
+        store, others = read_store(), other_homes(context.home)
     except InfraError as error:
         terminal.warn(f"podman's images and containers are left out: {error.cause}")
-        store = Store()
-    items = Survey(context.home, store, now, older_than).items()
-    removed, errors = _remove(choose(items, now, older_than, options.max_size), dry_run, terminal)
+        store, others = Store(), []
+    items = Survey(context.home, store, others, now, older_than, options.results).items()
+    chosen = choose(items, now, older_than, options.max_size)
+    removed, errors = _remove(chosen, dry_run, terminal)
     if not dry_run:
+        if store.images:
+            sign_in(context.home, let_go=given_up_before(items, chosen, now, older_than, options.max_size))
         reap(context.home, context.engine_named)
     kept = [item for item in items if item.kept not in ("", FOREIGN)]
     for reason, count in Counter(item.kept for item in kept).items():
