@@ -1,20 +1,30 @@
+import json
 import os
+import re
 import shutil
+import signal
+import sys
+import tempfile
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import msgspec
 import pytest
 
-from lab import free_port, serve_registry
+from lab import free_port, lacking, serve_registry
 from torchrepro.config.loader import load_config
 from torchrepro.config.schema import GpuAccess, Limits
+from torchrepro.engine.cdi import Spec
 from torchrepro.engine.gpus import Gpu, Inventory
 from torchrepro.upkeep.doctor_checks import Folder, HostFacts, judge
 
 CUDA, ROCM = (load_config(name).platform for name in ("cuda", "rocm"))
 UNCONFINED = msgspec.structs.replace(CUDA, gpu=GpuAccess("nvidia", security_options=("label=disable",)))
 GPUS = (Gpu(0, "H100", "GPU-0abc"), Gpu(1, "H100", "GPU-1abc"))
-SPEC = "name: '0'\nname: '1'\nname: GPU-0abc\nname: GPU-1abc\nhostPath: /usr/lib64/libcuda.so.580.65.06"
+MIG = (Gpu(0, "H100 MIG 3g.40gb", "MIG-0abc", instance=0),)
+SPEC = Spec(Path("/etc/cdi/nvidia.yaml"), "libcuda.so.580.65.06", "0.5.0", {"GPU-0abc": (), "GPU-1abc": ()})
+NEW_SPEC = replace(SPEC, path=Path("/var/run/cdi/nvidia.yaml"), version="0.7.0")
 ROOMY = Folder("/roomy", 2**40, "xfs")
 HEALTHY = HostFacts(
     platform=CUDA,
@@ -27,8 +37,8 @@ HEALTHY = HostFacts(
     selinux=True,
     devices_allowed=True,
     gpus=Inventory(GPUS, GPUS, "580.65.06"),
-    cdi_specs=SPEC,
-    cdi_devices=2,
+    version="4.9.3",
+    cdi_specs=[SPEC],
     shm_free=2**33,
     folders={"store": ROOMY},
     registry="registry.invalid/ci",
@@ -46,7 +56,10 @@ def limited(**limits):
         {},
         {"platform": ROCM},
         {"platform": UNCONFINED, "devices_allowed": False},
-        {"cdi_specs": "name: all", "cdi_devices": 1},
+        {"cdi_specs": [NEW_SPEC], "version": "5.1.0"},
+        {"cdi_specs": [SPEC, NEW_SPEC]},
+        {"gpus": Inventory(GPUS[1:], GPUS[1:])},  # A job that sees one of the host's GPUs.
+        {"gpus": Inventory(MIG, MIG), "cdi_specs": [replace(SPEC, devices={"0:0": (), "MIG-0abc": ()})]},
     ],
 )
 def test_a_healthy_host_has_nothing_to_mend(changes):
@@ -56,11 +69,19 @@ def test_a_healthy_host_has_nothing_to_mend(changes):
 @pytest.mark.parametrize(
     ("changes", "check", "level", "fix"),
     [
-        ({"gpus": Inventory(), "cdi_specs": ""}, "gpu", "warning", "driver"),
-        ({"cdi_specs": ""}, "cdi", "problem", "cdi generate"),
-        ({"cdi_specs": SPEC.replace("580.65.06", "570.1")}, "cdi", "problem", "cdi generate"),
-        ({"cdi_specs": SPEC.replace("GPU-1abc", "GPU-9def")}, "cdi", "problem", "cdi generate"),
-        ({"cdi_devices": 8}, "cdi", "problem", "cdi generate"),
+        ({"gpus": Inventory(), "cdi_specs": []}, "gpu", "warning", "driver"),
+        ({"gpus": Inventory(remark="Reload the driver.", broken=True)}, "gpu", "problem", "Reload"),
+        ({"cdi_specs": []}, "cdi", "problem", "cdi generate --output=/etc/cdi/nvidia.yaml"),
+        ({"cdi_specs": [], "toolkit": "CLI version 1.19.1"}, "cdi", "problem", "no-additional-gids"),
+        ({"cdi_specs": [replace(SPEC, text="libcuda.so.570.1")]}, "cdi", "problem", "cdi generate"),
+        ({"cdi_specs": [replace(SPEC, devices={"GPU-0abc": ()})]}, "cdi", "problem", "cdi generate"),
+        ({"cdi_specs": [replace(SPEC, devices={"all": ()})]}, "cdi", "problem", "cdi generate"),
+        (
+            {"cdi_specs": [SPEC, replace(NEW_SPEC, text="libcuda.so.570.1")], "version": "5.1.0"},
+            "cdi",
+            "problem",
+            "generate --output=/var/run/cdi/nvidia.yaml",
+        ),
         ({"platform": ROCM, "missing_nodes": ["/dev/kfd"]}, "devices", "problem", "modprobe"),
         ({"platform": ROCM, "closed_nodes": ["/dev/kfd"]}, "devices", "problem", "video,render"),
         ({"platform": ROCM, "runtime": "runc"}, "rootless", "problem", "crun"),
@@ -154,3 +175,117 @@ def test_the_registry_must_answer(keeper, tmp_path):
         keeper.env |= server.env
         found = findings(keeper, "--registry", f"{server.address}/ci", code=0, level="warning")
     assert "not logged in" in found["registry"]
+
+
+NVIDIA_CTK = """
+import json, sys
+if "--version" in sys.argv:
+    sys.exit(print("NVIDIA Container Toolkit CLI version 1.19.1"))
+edits = {"deviceNodes": [{"path": "/dev/nvidia0", "hostPath": "/dev/null"}]}
+is_new = "--feature-flag=no-additional-gids-for-device-nodes" not in sys.argv
+edits |= {"additionalGids": [44]} if is_new else {}
+devices = [{"name": name, "containerEdits": edits} for name in open(NAMES).read().split()]
+output = sys.argv[-1].removeprefix("--output=").replace("/etc/cdi/nvidia.yaml", DEFAULT)
+json.dump({"cdiVersion": "0.7.0" if is_new else "0.5.0", "kind": KIND, "devices": devices}, open(output, "w"))
+"""
+
+
+@pytest.fixture
+def cdi_file(keeper):
+    """One GPU of a kind of its own, and an nvidia-ctk that writes this file in place of the host's real one."""
+    kind = f"torchrepro.test/doctor{os.getpid()}"
+    file = Path("/var/run/cdi", f"{kind.replace('/', '-')}.json")
+    if not os.access("/var/run", os.W_OK):
+        lacking("a stand-in GPU needs write access to /var/run/cdi")
+    file.parent.mkdir(exist_ok=True)
+    settings = f"KIND, DEFAULT, NAMES = {kind!r}, {str(file)!r}, {str(keeper.path / 'names')!r}"
+    (keeper.path / "ctk.py").write_text(settings + NVIDIA_CTK)
+    (keeper.path / "names").write_text("0 GPU-0abc all")
+    keeper.program("nvidia-ctk", f'exec {sys.executable} {keeper.path}/ctk.py "$@"')
+    keeper.program("sudo", 'exec "$@"')
+    keeper.show_gpus(1)
+    keeper.configure(gpu={"vendor": "nvidia", "cdi_kind": kind})
+    keeper.kind = kind
+    yield file
+    for path in file.parent.glob(f"{file.stem}.*"):
+        path.unlink()
+
+
+def follow(machine, finding):
+    for command in re.findall("`(sudo [^`]+)`", finding):
+        machine.call("sh", "-c", command)
+
+
+def starts_with_gpu(machine, name):
+    flags = ("--rm", f"--device={machine.kind}={name}")
+    return machine.call("podman", "run", *flags, "base", "/pause", "--version", code=None).code == 0
+
+
+def test_the_advice_for_a_cdi_file_that_podman_is_too_old_for_works(keeper, cdi_file):
+    if json.loads(keeper.podman("version", "--format=json"))["Client"]["Version"] >= "5.1":
+        pytest.skip("this podman reads CDI 0.7.0")
+    keeper.call("nvidia-ctk", "cdi", "generate", f"--output={cdi_file}")
+    assert not starts_with_gpu(keeper, "GPU-0abc")
+    finding = findings(keeper, code=3)["cdi"]
+    assert "is CDI 0.7.0, which podman cannot read before 5.1" in finding
+    follow(keeper, finding)
+    assert starts_with_gpu(keeper, "GPU-0abc") and not findings(keeper, code=0)
+
+
+def test_the_advice_for_two_cdi_files_and_for_mig_works(keeper, cdi_file):
+    follow(keeper, findings(keeper, code=3)["cdi"])
+    shutil.copy(cdi_file, cdi_file.with_suffix(".yaml"))
+    assert not starts_with_gpu(keeper, "GPU-0abc")
+    follow(keeper, findings(keeper, code=3)["cdi"])
+    assert starts_with_gpu(keeper, "GPU-0abc")
+
+    smi = "case $1 in -L) echo 'GPU 0: NVIDIA H100 (UUID: GPU-0abc)'; %s;; *) echo 'GPU-0abc, Enabled'; esac"
+    keeper.program("nvidia-smi", smi % "true")
+    assert "nvidia-smi -i 0 -mig 0" in findings(keeper, code=0, level="warning")["gpu"]
+    keeper.program("nvidia-smi", smi % "echo '  MIG 3g.40gb     Device  0: (UUID: MIG-0abc)'")
+    (keeper.path / "names").write_text("0:0 MIG-0abc all")
+    finding = findings(keeper, code=3)["cdi"]
+    assert "does not know the MIG instance MIG-0abc" in finding
+    follow(keeper, finding)
+    assert starts_with_gpu(keeper, "MIG-0abc") and not findings(keeper, code=0)
+
+
+@pytest.fixture
+def rootless(keeper):
+    """The keeper's podman runs as nobody, who is given the scratch files that it is told of. Yields nobody's home."""
+    if os.geteuid():
+        lacking("running podman as another user needs root")
+    home = Path(tempfile.mkdtemp(prefix="rootless-", dir="/tmp"))
+    (home / "run").mkdir(mode=0o700)
+    (home / "containers.conf").write_text(Path(os.environ.get("CONTAINERS_CONF", os.devnull)).read_text())
+    (home / "storage.conf").write_text('[storage]\ndriver = "vfs"\n')
+    keeper.call("chown", "-R", "nobody", home)
+    env = f"HOME={home} XDG_RUNTIME_DIR={home}/run CONTAINERS_CONF={home}/containers.conf"
+    keeper.program(
+        "podman",
+        r"""for word; do chown -R nobody $(echo "$word" | grep -o '/tmp/torchrepro-[^/:]*') 2>/dev/null; done"""
+        f"\ncd /; exec setpriv --reuid nobody --regid 65534 --clear-groups env -i PATH=/usr/bin:/usr/sbin {env}"
+        f' CONTAINERS_STORAGE_CONF={home}/storage.conf podman "$@"',
+    )
+    yield home
+    (keeper.path / "bin/podman").unlink()
+    with suppress(OSError):
+        os.kill(int((home / "run/libpod/tmp/pause.pid").read_text()), signal.SIGKILL)
+    shutil.rmtree(home)
+
+
+def test_the_advice_for_a_rootless_store_works(keeper, rootless):
+    def follow_store_advice():
+        finding = findings(keeper, code=3)["store"]
+        file = Path(re.search(r"under \[storage\] in ([^,:]+)", finding)[1])
+        advised = finding.replace('"DIR"', f'"{rootless}/disk"')
+        settings = dict(re.findall(r'(?m)^(\w+) = (".*")$', f"{file.read_text()}\n{advised}"))
+        file.write_text("[storage]\n" + "".join(f"{name} = {value}\n" for name, value in settings.items()))
+        assert f"{rootless}/disk uses overlay" in findings(keeper, code=None, level="ok")["store"]
+        return finding
+
+    assert "vfs" in follow_store_advice()
+    conf = rootless / "storage.conf"
+    conf.write_text(re.sub("runroot.*", "", conf.read_text()))
+    assert "runroot must be set" in follow_store_advice()
+    assert keeper.podman("images", "--all", "--quiet") == ""

@@ -1,12 +1,14 @@
 """Judge the facts about a host: what is wrong, and how to mend it."""
 
 import re
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
 from torchrepro.config.schema import Platform
-from torchrepro.engine.gpus import ACCESS_FIX, Inventory
+from torchrepro.engine.cdi import Spec
+from torchrepro.engine.gpus import Inventory
 from torchrepro.engine.podman import RUN_DOCTOR
 from torchrepro.util.errors import TorchreproError
 from torchrepro.util.units import plural, show_size
@@ -16,7 +18,7 @@ _LEAST_ROOM = 2**30
 _LEAST_SHM = 256 * 2**20
 _IDS_IN_AN_IMAGE = 65536
 _NETWORK_FILESYSTEMS = ("nfs", "lustre", "gpfs", "cifs", "smb", "beegfs")
-_MOVE_STORE = "graphroot in storage.conf"
+_NEW_CDI, _READS_NEW_CDI, _WRITES_NEW_CDI = (0, 7), (5, 1), (1, 19)  # The format, podman, and NVIDIA's toolkit.
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,9 @@ class HostFacts:
     driver: str = ""
     engine_error: TorchreproError | None = None
     start_error: TorchreproError | None = None
+    commit_error: TorchreproError | None = None
+    storage_conf: str = "/etc/containers/storage.conf"
+    runroot: str = "/run/containers/storage"
 
     rootless: bool = False
     mapped_ids: int = 0
@@ -56,8 +61,9 @@ class HostFacts:
     devices_allowed: bool = False
 
     gpus: Inventory = field(default_factory=Inventory)
-    cdi_specs: str = ""
-    cdi_devices: int = 0
+    cdi_specs: list[Spec] = field(default_factory=list)  # A later one wins.
+    cdi_refused: bool = False  # podman was asked for a GPU, and did not find it in them.
+    toolkit: str = ""  # What nvidia-ctk says of its version.
     missing_nodes: list[str] = field(default_factory=list)
     closed_nodes: list[str] = field(default_factory=list)
 
@@ -87,6 +93,24 @@ def _problem(check: str, error: TorchreproError, fallback: str) -> Check:
     return Check(check, "problem", error.cause, fallback if error.fix in ("", RUN_DOCTOR) else error.fix)
 
 
+def _podman_problem(check: str, error: TorchreproError, facts: HostFacts) -> Check:
+    if "runroot must be set" in error.cause:
+        return Check(check, "problem", error.cause, _storage_fix(facts, {"runroot": facts.runroot}))
+    return _problem(check, error, "Run `podman --log-level=debug info`, and check containers.conf and storage.conf.")
+
+
+def _storage_fix(facts: HostFacts, settings: dict[str, str], where: str = "") -> str:
+    lines = (f'{name} = "{value}"' for name, value in settings.items())
+    return "\n".join([f"Put this under [storage] in {facts.storage_conf}{where}:", *lines])
+
+
+def _new_store(facts: HostFacts) -> str:
+    """podman 4 makes up no runroot for a file that lacks one. Without root, it ignores graphroot in some files."""
+    folders = ("graphroot", "rootless_storage_path") if facts.rootless else ("graphroot",)
+    settings = {"driver": "overlay", **dict.fromkeys(folders, "DIR"), "runroot": facts.runroot}
+    return _storage_fix(facts, settings, ", where DIR is a new folder on a local disk")
+
+
 def _config(facts: HostFacts) -> Check:
     if facts.config_error:
         return _problem("config", facts.config_error, "docs/config.md lists the keys.")
@@ -95,7 +119,7 @@ def _config(facts: HostFacts) -> Check:
 
 def _engine(facts: HostFacts) -> Check:
     if error := facts.engine_error or facts.start_error:
-        return _problem("engine", error, "Run `podman --log-level=debug info`, and check containers.conf.")
+        return _podman_problem("engine", error, facts)
     if not facts.uses_podman:
         return Check("engine", "ok", f"{facts.version} makes a virtual environment for the host engine.")
     return Check("engine", "ok", f"podman {facts.version} with {facts.runtime} starts a container.")
@@ -133,26 +157,27 @@ def _limits(facts: HostFacts, platform: Platform) -> Iterator[Check]:
 
 def _store(facts: HostFacts) -> Iterator[Check]:
     store = facts.folders["store"]
-    is_remote = store.filesystem.startswith(_NETWORK_FILESYSTEMS)
-    if is_remote:
+    if store.filesystem.startswith(_NETWORK_FILESYSTEMS):
         message = f"{store.path} is on {store.filesystem}, which cannot hold image layers."
-        yield Check("store", "problem", message, f"Point {_MOVE_STORE} at a local disk.")
-    if facts.driver == "vfs":
-        fix = 'Install fuse-overlayfs, and set driver = "overlay" and a new graphroot in storage.conf.'
-        yield Check("store", "problem", "The vfs driver copies the whole image for each layer and container.", fix)
-    elif not is_remote:
-        yield Check("store", "ok", f"{store.path} uses {facts.driver} on {store.filesystem}.")
+        yield Check("store", "problem", message, _new_store(facts))
+    elif facts.driver == "vfs":
+        message = "The vfs driver copies the whole image for each layer and container."
+        yield Check("store", "problem", message, f"Install fuse-overlayfs. {_new_store(facts)}")
+    elif facts.commit_error:
+        yield _podman_problem("store", facts.commit_error, facts)
+    else:
+        yield Check("store", "ok", f"{store.path} uses {facts.driver} on {store.filesystem}, and takes a new image.")
 
 
 def _disks(facts: HostFacts) -> Iterator[Check]:
     for_a_build = facts.platform.build.free_space if facts.platform else 0
-    settings = {"store": _MOVE_STORE, "temporary": "TMPDIR"}
     for role, folder in facts.folders.items():
         room = f"The {role} folder {folder.path} has {show_size(folder.free)} free"
-        move = f"{settings.get(role, 'TORCHREPRO_HOME')} at another folder."
-        fix = f"Point {move}" if role == "temporary" else f"Run `torchrepro gc`, or point {move}"
+        variable = "TMPDIR" if role == "temporary" else "TORCHREPRO_HOME"
+        move = _new_store(facts) if role == "store" else f"Point {variable} at another folder."
+        fix = move if role == "temporary" else f"Run `torchrepro gc`. Or move it: {move[0].lower()}{move[1:]}"
         if not folder.writable:
-            yield Check("disk", "problem", f"You cannot write to the {role} folder {folder.path}.", f"Point {move}")
+            yield Check("disk", "problem", f"You cannot write to the {role} folder {folder.path}.", move)
         elif folder.free < min(_LEAST_ROOM, for_a_build or _LEAST_ROOM):
             yield Check("disk", "problem", f"{room}.", fix)
         elif folder.free < for_a_build and role != "state":
@@ -169,9 +194,19 @@ def _gpus(facts: HostFacts, platform: Platform) -> Iterator[Check]:
     if found.usable:
         models = ", ".join(dict.fromkeys(gpu.model for gpu in found.usable))
         yield Check("gpu", "ok", f"{plural(len(found.usable), 'GPU')}: {models}. {found.remark}".strip())
+    elif found.broken:
+        yield Check(
+            "gpu", "problem", "No container could use the GPUs, so GPU categories end in an error.", found.remark
+        )
     else:
         message = f"There is no usable GPU, so GPU categories are skipped. {found.remark}".strip()
-        yield Check("gpu", "warning", message, "If this host has one, check its driver and that it is visible.")
+        fix = "If this host has one, check its driver and that it is visible."
+        if empty := re.match(r"GPU (\d+) has MIG on", found.remark):
+            fix = (
+                f"Turn MIG off with `sudo nvidia-smi -i {empty[1]} -mig 0`, or make an instance with "
+                f"`sudo nvidia-smi mig -i {empty[1]} -cgi PROFILE -C`. Then run `torchrepro doctor` again."
+            )
+        yield Check("gpu", "warning", message, fix)
     if found.installed and access.vendor == "amd":
         yield _amd_nodes(facts)
     if found.installed and facts.uses_podman:
@@ -179,25 +214,48 @@ def _gpus(facts: HostFacts, platform: Platform) -> Iterator[Check]:
             yield _cdi(facts, access.cdi_kind)
         if facts.rootless and access.groups and facts.runtime not in ("crun", ""):
             message = f"Without root, {facts.runtime} cannot pass your groups on to a container."
-            yield Check("rootless", "problem", message, 'Install crun, and set runtime = "crun" in containers.conf.')
+            yield Check(
+                "rootless",
+                "problem",
+                message,
+                'Install crun, and set runtime = "crun" under [engine] in containers.conf.',
+            )
+
+
+def _version(text: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", text)[:2]))
 
 
 def _cdi(facts: HostFacts, kind: str) -> Check:
-    specs, found = facts.cdi_specs, facts.gpus
-    drivers = set(re.findall(r"libcuda\.so\.(\d+\.\d+(?:\.\d+)?)", specs))
-    uuids = set(re.findall(r"GPU-[0-9a-f-]+", specs))
-    is_numbered = re.search(r"""name["']?\s*:\s*["']?\d""", specs)
-    if not specs:
+    found, is_old_podman = facts.gpus, _version(facts.version) < _READS_NEW_CDI
+    too_new = [spec for spec in facts.cdi_specs if is_old_podman and _version(spec.version) >= _NEW_CDI]
+    specs = [spec for spec in facts.cdi_specs if spec not in too_new]
+    offered = {name: spec for spec in specs for name in spec.devices}
+    absent = [gpu for gpu in found.pool if gpu.uuid not in offered]
+    in_use = [offered[gpu.uuid] for gpu in found.pool if gpu not in absent]
+    drivers = {version for spec in in_use for version in re.findall(r"libcuda\.so\.(\d+\.\d+(?:\.\d+)?)", spec.text)}
+    if too_new and absent:
+        message = f"{too_new[-1].path} is CDI {too_new[-1].version}, which podman cannot read before 5.1."
+    elif not specs:
         message = f"No readable CDI file offers {kind}."
+    elif absent:
+        what = "GPU" if absent[0].instance is None else "MIG instance"
+        message = f"{specs[-1].path} does not know the {what} {absent[0].uuid}."
     elif found.driver and (others := drivers - {found.driver}):
-        message = f"The CDI file is for driver {min(others)}, and {found.driver} is loaded."
-    elif is_numbered and facts.cdi_devices != len(found.installed):
-        message = f"The CDI file offers {plural(facts.cdi_devices, 'GPU')}, and this host has {len(found.installed)}."
-    elif uuids and (absent := [gpu.uuid for gpu in found.installed if gpu.uuid and gpu.uuid not in uuids]):
-        message = f"The CDI file does not know {absent[0]}."
+        message = f"{in_use[-1].path} is for driver {min(others)}, and {found.driver} is loaded."
+    elif facts.cdi_refused:
+        message = f"podman finds no GPU in {' or '.join(str(spec.path) for spec in specs)}."
     else:
         return Check("cdi", "ok", f"The CDI file for {kind} matches this host.")
-    return Check("cdi", "problem", message, ACCESS_FIX["nvidia"])
+    # The file that podman goes by is the one to replace. Two in one folder cancel each other's devices.
+    output = specs[-1].path if specs else "/etc/cdi/nvidia.yaml"
+    rivals = [str(spec.path) for spec in specs[:-1] if spec.path.parent == specs[-1].path.parent]
+    needs_flag = too_new or (is_old_podman and _version(facts.toolkit) >= _WRITES_NEW_CDI)
+    flag = " --feature-flag=no-additional-gids-for-device-nodes" if needs_flag else ""
+    commands = [f"`sudo rm {shlex.join(rivals)}`"] if rivals else []
+    commands.append(f"`sudo nvidia-ctk cdi generate{flag} --output={output}`")
+    fix = f"Run {' and '.join(commands)}, with toolkit 1.15 or newer. Repeat it after a driver update or change to MIG."
+    return Check("cdi", "problem", message, fix)
 
 
 def _amd_nodes(facts: HostFacts) -> Check:

@@ -4,15 +4,18 @@ import os
 import platform
 import shutil
 import sys
+import tarfile
 import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from torchrepro.config.loader import UnknownName, config_folders
-from torchrepro.engine import facts, gpus, inventory
+from torchrepro.engine import cdi, facts, inventory
+from torchrepro.engine.base import KIND_LABEL, OWNER_LABEL
 from torchrepro.engine.host import temporary_parent
 from torchrepro.engine.podman import Podman, checked, podman
 from torchrepro.engine.podman_line import Policy
@@ -29,9 +32,11 @@ def examine(context: Context) -> HostFacts:
     found.uses_podman = context.options.engine != "host"  # Until the config says more.
     found.config_error = _failure(lambda: _read_config(context, found))
     if found.uses_podman:
+        found.storage_conf = os.environ.get("CONTAINERS_STORAGE_CONF") or found.storage_conf
         found.engine_error = _failure(lambda: _read_podman(found))
         if not found.engine_error:
             found.start_error = _failure(lambda: _start_container(found.selinux))
+            found.commit_error = _failure(_commit_container)
     else:
         found.version = f"Python {platform.python_version()}"
         found.start_error = _failure(_make_virtual_environment)
@@ -42,8 +47,8 @@ def examine(context: Context) -> HostFacts:
         found.devices_allowed = capture(["getsebool", "container_use_devices"], timeout=30).text.endswith("on")
     if found.platform and (access := found.platform.gpu):
         found.gpus = context.gpus
-        found.cdi_specs = "\n".join(gpus.cdi_specs(access.cdi_kind))
-        found.cdi_devices = gpus.cdi_device_count(access.cdi_kind)
+        if access.vendor == "nvidia" and found.uses_podman and found.gpus.installed:
+            _read_cdi(found, access.cdi_kind)
         nodes = [Path(node) for node in ("/dev/kfd", *(gpu.render_node for gpu in found.gpus.installed)) if node]
         found.missing_nodes = [str(node) for node in nodes if not node.exists()]
         found.closed_nodes = [str(node) for node in nodes if node.exists() and not os.access(node, os.R_OK | os.W_OK)]
@@ -89,18 +94,45 @@ def _read_podman(found: HostFacts) -> None:
     host: dict[str, Any] = info["host"]
     store: dict[str, Any] = info["store"]
     found.runtime, found.driver = host["ociRuntime"]["name"], store["graphDriverName"]
+    found.rootless, found.runroot = host["security"]["rootless"], store["runRoot"]
+    if found.rootless or not store["configFile"].startswith("/usr/"):  # The distribution's copy is not for editing.
+        found.storage_conf = store["configFile"]
     found.cgroups, found.controllers = host["cgroupVersion"], host.get("cgroupControllers") or []
     found.mapped_ids = min(sum(r["size"] for r in host["idMappings"].get(key) or ()) for key in ("uidmap", "gidmap"))
     scratch = os.environ.get("TMPDIR") or store["imageCopyTmpDir"]
     found.folders |= {"store": _folder(Path(store["graphRoot"])), "temporary": _folder(Path(scratch))}
 
 
-def _start_container(selinux: bool) -> None:
+def _read_cdi(found: HostFacts, kind: str) -> None:
+    found.cdi_specs = cdi.specs(kind)
+    found.toolkit = capture(["nvidia-ctk", "--version"], timeout=30).text
+    if found.gpus.pool and not (found.engine_error or found.start_error):
+        # Only this error counts: NVIDIA's hooks may fail in a root that is empty.
+        error = _failure(lambda: _start_container(found.selinux, f"--device={kind}={found.gpus.pool[0].uuid}"))
+        found.cdi_refused = bool(error and "unresolvable CDI devices" in error.cause)
+
+
+def _commit_container() -> None:
+    """As a build ends, but from an empty image. The labels let `gc` remove what a kill leaves."""
+    with tempfile.TemporaryDirectory(prefix="torchrepro-doctor-") as folder, ExitStack() as undo:
+        layer = Path(folder, "empty.tar")
+        try:
+            tarfile.open(layer, "w").close()
+        except OSError:  # The check of the disks says why.
+            return
+        image = checked("import", "--quiet", f"--change=LABEL {KIND_LABEL}=record", str(layer), timeout=90).split()[-1]
+        undo.callback(podman, "rmi", "--no-prune", image)
+        container = checked("create", f"--label={OWNER_LABEL}=doctor", image, "true", timeout=90).split()[-1]
+        undo.callback(podman, "rm", container)
+        undo.callback(podman, "rmi", "--no-prune", checked("commit", "--quiet", container, timeout=90).split()[-1])
+
+
+def _start_container(selinux: bool, *devices: str) -> None:
     """With no image: the root is an empty folder, and the program is the init that podman mounts into it."""
     root = tempfile.mkdtemp(prefix="torchrepro-doctor-")
     try:
         label = ["--volume", f"{root}:/root:Z"] if selinux else []  # podman does not label a --rootfs.
-        flags = ["--rm", "--init", "--log-driver=none", "--timeout=60", *label, "--rootfs", root]
+        flags = ["--rm", "--init", "--log-driver=none", "--timeout=60", *label, *devices, "--rootfs", root]
         checked("run", *flags, "/run/podman-init", "--version", timeout=90)
     finally:
         shutil.rmtree(root, ignore_errors=True)
