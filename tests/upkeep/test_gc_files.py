@@ -117,10 +117,11 @@ def test_the_log_of_a_test_that_was_cut_off_stays_as_it_alone_names_the_failure(
 
 
 @pytest.mark.slow
-def test_an_old_failure_is_still_old_once_all_else_has_gone(bare, upstream):
-    red = upstream.commit()
+def test_an_old_failure_is_still_old_once_all_else_has_gone(bare, sample, upstream):
+    red = sample.nights[-1]
     bare.upstream, bare.env["PATH"] = upstream.path, f"{bare.path / 'bin'}{os.pathsep}{os.environ['PATH']}"
     bare.program("podman", "exit 127")
+    upstream.git("checkout", "--quiet", "-B", "main", red)
     for sha in (red, upstream.commit()):
         bare.run("nightly", "--engine=host", "--categories=cpu", "--sha", sha, code=1)
 

@@ -20,7 +20,16 @@ TRASH = ".trash-"  # With eight hex digits, it is what an interrupted `gc` was r
 _KEY = "[0-9a-f]{16}"
 _RANDOM = "[a-z0-9_]{8}"  # As tempfile names a folder.
 _REPORT = r"report\.html|summary\.md|junit\.xml|upstream-[0-9a-f]{12}\.md"
-_RESULTS = ("results.jsonl", "packages.json", USAGE_FILE, "cut-off.json", "bisect.md", "bisect.json", "bisect.html")
+_RESULTS = (
+    "fetched.json",
+    "results.jsonl",
+    "packages.json",
+    USAGE_FILE,
+    "cut-off.json",
+    "bisect.md",
+    "bisect.json",
+    "bisect.html",
+)
 _TREE = ("cache", "tree", "source", "out", "packages")  # `cache` first, as it says that the rest can be built on.
 
 
