@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from contextlib import suppress
 
 import psutil
 
@@ -88,11 +89,16 @@ def test_containers_go_only_when_their_job_is_over(keeper):
     live.release()
 
 
+def is_pause(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.name() == "pause"
+
+
 def build_until_killed(machine, text, meanwhile=lambda: None):
     with machine.started("podman", "build", "--layers", "--force-rm", machine.dockerfile(text)) as started:
         build = psutil.Process(started.pid)
         try:
-            wait_for(lambda: any(child.name() == "pause" for child in build.children(recursive=True)))
+            wait_for(lambda: any(map(is_pause, build.children(recursive=True))))
             meanwhile()
         finally:
             for process in [build, *build.children(recursive=True)]:
