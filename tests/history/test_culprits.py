@@ -45,6 +45,16 @@ def test_one_variants_culprit_is_not_anothers(past):
     assert blamed(past.read()) == {"a nccl": (ONE, True)}
 
 
+def test_failures_of_one_night_are_no_flakes_once_they_have_culprits(past):
+    runs = past.write(proved="pfpfpp", half="pfpfpp", suspected="pfpfpp", unknown="pfpfpp")
+    past.answer(runs[1], {"proved": ("culprit", ONE), "half": ("culprit", ONE), "suspected": ("suspect", ONE)})
+    past.answer(runs[3], {"proved": ("culprit", TWO), "suspected": ("suspect", TWO)})
+    found = {name: (test["flake_rate"], test["times_fixed"]) for name, test in past.read().items()}
+    assert found == {"proved": (0, 2), "half": (0, 2), "suspected": (0.3333, 0), "unknown": (0.3333, 0)}
+    assert "fixed twice" in past.done.stderr
+    assert f"culprit {TWO[:12]}" in past.done.stderr
+
+
 @pytest.mark.usefixtures("podman")
 def test_real_nights_and_a_real_investigation(past, sample):
     machine = past.machine
@@ -61,6 +71,7 @@ def test_real_nights_and_a_real_investigation(past, sample):
 def test_nights_and_late_answers_reach_another_host_through_the_registry(past, new_machine, quay):
     runner = replace(past, machine=new_machine(**quay.env))
     past.machine.env |= quay.env | {"TORCHREPRO_REGISTRY": quay.own}
+    quay.cache_seconds = 0
     nights = enumerate(("passed", "failed", "flaky"))
     paths = [runner.run(night, {"a": status}, image=ImageIdentity(ref="")).path for night, status in nights]
     _, red, _ = runs = [Run.open(path, Origin.OWN) for path in paths]
@@ -73,17 +84,19 @@ def test_nights_and_late_answers_reach_another_host_through_the_registry(past, n
 
     tests = past.read()
     assert (tests["a"]["row"], blamed(tests)) == ("pf", {})
-    assert quay.pages_listed == 0
 
+    for night in (3, 4):  # The red night is no longer the last.
+        past.run(night, {"a": "skipped"})
+    assert blamed(past.read()) == {}
     with context_of(runner.machine, registry=quay.own) as context:
         save_answers(context, red, past.answers(red, {"a": ("culprit", ONE)}))
         push_answers(context, red)
     assert blamed(past.read()) == {"a": (ONE, True)}
 
-    # Every failure has its culprit, so only the index of tags is pulled again.
+    # Every failure has its culprit, so no answer is pulled again.
     quay.requests.clear()
     assert blamed(past.read()) == {"a": (ONE, True)}
-    assert {path.rpartition("/")[2] for _, path in quay.requests if "/manifests/" in path} == {INDEX_TAG}
+    assert {path.rpartition("/")[2] for _, path in quay.requests if "/manifests/" in path} <= {INDEX_TAG}
 
 
 @pytest.mark.usefixtures("podman")

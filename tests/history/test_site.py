@@ -1,14 +1,22 @@
 """The site: its folder, and its page in real Chromium."""
 
+import re
 import shlex
 import shutil
+import signal
+from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
+from msgspec.structs import replace
 from playwright.sync_api import expect, sync_playwright
 
-from lab import TORCHREPRO, lacking, serve_folder
+from lab import ROOT, TORCHREPRO, case_file, failed_ids, lacking, serve_folder
 from torchrepro.cli.parser import parse_command
+from torchrepro.model.record import DueJob
+from torchrepro.util.errors import Conclusion
 
+SCREENS = {"desktop": {"width": 1280, "height": 800}, "phone": {"width": 390, "height": 750}}
 HOSTILE = '"></script><img src=http://127.0.0.1:9/x onerror="window.hacked=1"><!-- {{ script }} \'$(x)'
 
 
@@ -30,7 +38,7 @@ def site(tmp_path):
 @pytest.fixture
 def visit(browser, past, site):
     """Fails if the page asks for anything outside its folder, or the browser complains of anything."""
-    page = browser.new_page()
+    page = browser.new_page(permissions=["clipboard-read", "clipboard-write"])
     page.requests, page.complaints = [], []
     page.on("request", lambda request: page.requests.append(request.url))
     page.on("console", lambda message: page.complaints.append(message.text))
@@ -135,8 +143,12 @@ def test_a_tests_text_stays_text(past, visit):
     expect(page.locator("aside .message")).to_have_text(HOSTILE)
     expect(page.locator("aside .culprit")).to_contain_text(f"Suspect, not proved: c1c1c1c1c1c1 {HOSTILE}")
     assert page.text_content(".name") == shlex.split(page.inner_text("aside .command"))[-1] == test
-    assert page.locator("img, a").count() == 0
+    assert page.locator("img, a[href^=javascript]").count() == 0
     assert page.evaluate("window.hacked") is None
+    page.click("aside >> text=Report")
+    expect(page.locator("details[open] .test > code")).to_have_text(test)
+    page.click("details[open] >> text=history")
+    expect(page.locator("aside .message")).to_have_text(HOSTILE)
 
 
 def test_a_site_with_no_night_says_so(visit):
@@ -161,3 +173,199 @@ def test_only_its_own_files_are_replaced(past, site):
     for folder, cause in refusals.items():
         assert cause in past.machine.call(*TORCHREPRO, "history", "--output", folder, code=2).stderr
     assert (site / "index.html").read_text() == theirs[0].read_text() == "mine"
+
+
+def pages_of(site):
+    """Each page by its name, once every link between them is seen to lead to a file."""
+    pages = {str(path.relative_to(site)): path.read_text() for path in site.glob("nights/*/*.html")}
+    for name, text in pages.items():
+        for address in map(urlsplit, re.findall(r'<a href="([^"]*)"', text)):
+            assert address.scheme or not address.path or ((site / name).parent / address.path).is_file(), address
+    return pages
+
+
+def with_log(run, text):
+    run.log(0).parent.mkdir()
+    run.log(0).write_text(text)
+    return run
+
+
+def test_from_a_test_to_its_report_log_and_culprit_and_back_to_a_command_that_runs(past, visit, site, sample):
+    machine = past.machine
+    machine.env["GITHUB_EVENT_NAME"] = "schedule"
+    machine.configure(categories={"cpu": {"critical": ["test_autograd"]}})
+    machine.test(sample.nights[-2], "--engine=host", "--build")
+    (failure,) = failed_ids(machine.test(sample.nights[-1], "--engine=host", "--build", code=1))
+    name, culprit = failure.rpartition("::")[2], sample.culprits[failure][:12]
+    machine.run("bisect")
+    summary = Path(machine.inspect("report")["markdown"]).read_text()
+    assert f"### Culprit: `{culprit}`" in summary
+    assert "not been bisected" not in summary
+    assert re.search(rf" repro \S+ --category cpu --test {failure} ", summary)
+
+    visit()
+    with serve_folder(site.parents[1]) as server:
+        for screen, start in {"desktop": (site / "index.html").as_uri(), "phone": f"{server}/team/history/"}.items():
+            page = visit(start)
+            page.set_viewport_size(SCREENS[screen])
+            type_filter(page, name)
+            expect(page.locator("#count")).to_have_text("1 test")
+            cell(page, name, 0).click()
+            expect(page.locator("aside .culprit")).to_contain_text(culprit)
+            address = page.url
+            page.click("aside a:text-is('Report')")
+            expect(page.locator("h1")).to_have_text("Failed: 1 new failure, 1 culprit")
+            expect(page.locator("details[open] .test > code")).to_be_in_viewport()
+            page.click("details[open] a:text-is('log')")
+            expect(page.locator("#log mark").first).to_be_in_viewport()
+            expect(page.locator("#log")).to_contain_text("AssertionError")
+            assert page.evaluate("document.documentElement.scrollWidth") == SCREENS[screen]["width"]
+            page.go_back()
+            page.go_back()
+            assert (page.url, page.input_value("#filter")) == (address, name)
+            expect(page.locator("td.chosen")).to_be_in_viewport()
+            page.click("aside button:text-is('Copy')")
+            expect(page.locator("aside .copy button")).to_have_text("Copied")
+            page.click("#filter")
+            page.keyboard.press("Control+a")
+            page.keyboard.press("Control+v")
+            command = page.input_value("#filter")
+            assert name in machine.call("sh", "-c", command, cwd=ROOT, code=1).output
+
+            page.go_back()
+            page.click("aside a:text-is('Bisection')")
+            expect(page.locator(".finding:target")).to_contain_text(culprit)
+            page.click(".crumbs a:has-text('Report of')")
+            page.click("#new a:text-is('history')")
+            expect(page.locator("aside h2")).to_have_text(failure)
+            page.locator("th[scope=col] a").last.click()
+            expect(page.locator("h1")).to_have_text("Passed")
+            page.click("text=Newer")
+            expect(page.locator("h1")).to_contain_text("Failed")
+    pages_of(site)
+
+
+def test_back_returns_to_the_cell_before_and_an_address_opens_any_test(past, visit):
+    past.write(**{f"t{number:03}": "pp" for number in range(300)}, a="fp")
+    page = visit()
+    page.click(".name >> nth=0")
+    expect(page.locator("aside b").first).to_have_text("failed")
+    cell(page, "t001", 0).click()
+    expect(page.locator("aside h2")).to_contain_text("t001")
+    address = page.url
+    page.go_back()
+    expect(page.locator("aside h2")).to_have_text("test/test_x.py::T::a")
+    page.go_back()
+    expect(page.locator("aside")).to_be_hidden()
+    visit(address.replace("t001", "t299"))
+    expect(page.locator("tr:has(.chosen) .name")).to_contain_text("t299")
+    visit(address.replace("night=2", "night=1"))
+    expect(page.locator("#gone")).to_be_visible()
+
+
+@pytest.mark.parametrize("screen", SCREENS)
+def test_long_names_are_shown_whole(past, visit, screen):
+    stem = "test_comprehensive_nn_functional_binary_cross_entropy_with_logits_cpu_"
+    past.write(**{stem + dtype: "pf" for dtype in ("float16", "float32", "float64", "bfloat16", "int32", "int64")})
+    page = visit()
+    page.set_viewport_size(SCREENS[screen])
+    is_whole = """(name) => {
+        const text = new Range(), box = name.closest("th").getBoundingClientRect();
+        text.selectNodeContents(name);
+        const { right, bottom } = text.getBoundingClientRect();
+        const isShown = (part) => part.checkVisibility() && part.scrollWidth <= part.clientWidth;
+        return right <= box.right && bottom <= box.bottom && [...name.children].every(isShown);
+    }"""
+    assert [name.evaluate(is_whole) for name in page.locator(".name").all()] == [True] * 6
+
+
+def test_a_lost_job_and_a_failed_build_say_what_happened(past, visit, site):
+    due = (DueJob("cpu"), DueJob("sgpu"))
+    past.run(0, {"a": "passed"}, due=due)
+    past.run(0, {"g": "passed"}, category="sgpu", due=due)
+    past.run(1, {"a": "passed"}, due=due)
+    reason = "compile failed:\nadd.cpp:3: error: no such operator"
+    build = past.run(2, {}, category="build", due=due, conclusion=Conclusion.FAILURE, reason=reason)
+    build.record.steps = [replace(build.record.steps[0], name="compile", kind="compile", outcome="failed")]
+    with_log(build, "ninja: build stopped").save()
+    past.read()
+    assert [night["conclusions"].get("sgpu") for night in past.found["nights"]] == ["success", "error", "skipped"]
+    assert "no such operator" in past.done.stderr
+    page = visit()
+    assert page.locator("td.lost").count() == 3
+    cell(page, "g", 1).click()
+    expect(page.locator("aside")).to_contain_text("This job was due, and left no record.")
+    page.click("aside a:text-is('Report')")
+    expect(page.locator("h1")).to_have_text("Infrastructure error")
+    page.go_back()
+    cell(page, "g", 0).click()
+    expect(page.locator("aside")).to_contain_text("error: no such operator")
+    page.click("text=Log of compile")
+    expect(page.locator("#log")).to_have_text("ninja: build stopped")
+    pages_of(site)
+
+
+def test_a_failure_just_before_a_cancel_is_shown(past, site, upstream):
+    body = "def test_a(self): self.fail('early')\n@classmethod\n"
+    body += "def tearDownClass(cls):\n    print('hanging', flush=True); time.sleep(100)"
+    machine, sha = past.machine, upstream.commit({"test/test_stuck.py": case_file(body)})
+    machine.upstream = upstream.path
+    machine.configure(categories={"cpu": {"critical": ["test_stuck"]}})
+    machine.run("build", "--engine=host", "--sha", sha)
+    with machine.started(
+        *TORCHREPRO, "test", "--category=cpu", "--engine=host", "--sha", sha, *machine.options
+    ) as test:
+        machine.wait_for_log(b"hanging\n")
+        test.send_signal(signal.SIGINT)
+        test.wait()
+    assert past.rows("--output", site) == {"test_a": "f"}
+    summary = Path(machine.inspect("report", code=None)["markdown"]).read_text()
+    assert "| cancelled | 0 passed, 1 failed" in summary
+    (report,) = (text for name, text in pages_of(site).items() if name.endswith("report.html"))
+    assert all("Failed before the job was cut off" in text for text in (summary, report))
+
+
+def test_only_nights_that_changed_are_written_again_and_no_link_outlives_its_log(past, site):
+    def written():
+        past.read("--output", site)
+        return past.done.stderr.count("Writing the report")
+
+    runs = [with_log(run, "It broke") for run in past.write(a="pfff")]
+    assert (written(), written()) == (4, 0)
+    assert sum("/log-" in name for name in pages_of(site)) == 3
+    shutil.rmtree(runs[1].path / "logs")
+    (site / f"nights/{runs[0].record.id}/report.html").unlink()
+    assert written() == 2
+    assert sum("/log-" in name for name in pages_of(site)) == 2
+
+    past.answer(runs[3], {"a": ("culprit", "c1" * 20)}, since=runs[2])
+    assert written() == 2
+    assert ["c1c1c1" in pages_of(site)[f"nights/{run.record.id}/report.html"] for run in runs] == [0, 0, 1, 1]
+    later = past.run(4, {"a": "failed"})
+    past.answer(later, {"a": ("culprit", "c1" * 20)}, since=runs[2])
+    assert written() == 2  # The night before it gains a link.
+
+
+def test_a_users_files_among_the_nights_stay(past, site):
+    old, new = (site / "nights" / run.record.id for run in past.write(a="pf"))
+    past.read("--output", site)
+    theirs = [old / "notes.txt", old / "log-mine.html", old / "copy.html", site / f"history-data/{'0' * 20}.js"]
+    for file in theirs:
+        file.write_text((old / "report.html").read_text() if file.stem == "copy" else "mine")
+    past.read("--output", site, "--nights=1")
+    assert sorted(old.iterdir()) == sorted(theirs[:3])
+    assert theirs[3].exists()
+    (new / "report.html").write_text("mine")
+    assert "was not written by" in past.machine.run("history", "--output", site, code=2).stderr
+    assert (new / "report.html").read_text() == "mine"
+
+
+def test_a_secret_that_an_earlier_release_stored_is_not_published(past, site):
+    (run,) = past.write(a="f")
+    command = "podman run --env HF_TOKEN=hf_private https://me:private@127.0.0.1/x"
+    run.record.steps = [replace(run.record.steps[0], env={"HF_TOKEN": "hf_private"}, command=command)]
+    with_log(run, "The token is hf_private").save()
+    past.read("--output", site)
+    pages = pages_of(site)
+    assert len(pages) == 2
+    assert not any("private" in text for text in pages.values())

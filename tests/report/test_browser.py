@@ -61,10 +61,12 @@ def test_output_stays_text_and_the_filter_works(visit, hostile_report):
     first, second = (bar.bounding_box() for bar in page.locator("rect").all())
     assert second["x"] == pytest.approx(first["x"] + first["width"], abs=1)
 
-    page.fill("#filter", "T::OLD known")
+    page.click("#filter")
+    page.keyboard.type("T::OLD known")
     assert page.locator("h2:visible").all_inner_texts() == ["Still failing 1"]
     assert page.inner_text("#matches") == "1 of 7"
-    page.fill("#filter", "")
+    page.keyboard.press("Control+a")
+    page.keyboard.press("Backspace")
     assert page.locator(".row:visible").count() == 7
 
 
@@ -159,3 +161,25 @@ def test_a_step_is_marked_between_its_two_commits_and_an_outlier_does_not_flatte
     assert [band["x"], band["x"] + band["width"]] == pytest.approx(middles, abs=2)
     assert parent["y"] - child["y"] > band["height"] / 2
     assert "+0.2 s (+20.0%)" in page.inner_text("table")
+    assert page.inner_text("h1") == "Bisect: 20% slower, culprit"
+
+
+@pytest.mark.parametrize("width", [1280, 390])
+def test_large_numbers_colour_codes_and_a_long_author_are_readable(visit, make_run, width):
+    samples = [
+        Samples(commit=f"{at}" * 40, position=at, where=f"at {at}", exact=True, typical=value, values=[value])
+        for at, value in enumerate((100e9, 125e9))
+    ]
+    change = MetricChange(size=25e9, interval=(25e9, 25e9), pairs=3)
+    metric = Metric(before=100e9, after=125e9, name="flops (.*)", change=change, measurements=samples)
+    commit = CommitInfo("3" * 40, "A very long name " * 20, "Count the operations twice")
+    message = "#x1B[31mToo many#x1B[0m"
+    finding = Finding(test="check", verdict="culprit", bad="4" * 40, metric=metric, details=[commit], message=message)
+    page = visit(bisection(make_run, [finding]))
+    page.set_viewport_size({"width": width, "height": 800})
+    assert page.inner_text("h1") == "Bisect: 25% higher, culprit"
+    assert page.inner_text(".finding > pre") == "Too many"
+    label = page.locator("svg text", has_text="120,000,000,000").bounding_box()
+    assert label["x"] >= page.locator("svg").bounding_box()["x"]
+    assert page.get_by_text("Count the operations twice").bounding_box()["height"] < 30
+    assert page.evaluate("document.documentElement.scrollWidth") == width

@@ -27,6 +27,16 @@ def test_a_users_run_folder_is_not_written_to(machine, make_run, tmp_path):
     assert "--output" in machine.run("report", run.path, "--output", run.path / "run.json", code=3).stderr
 
 
+def test_an_earlier_report_is_replaced_and_a_users_file_of_that_name_is_not(machine, make_run, tmp_path):
+    run, out = make_run("failure", ["failed"], CASES), tmp_path / "out"
+    for _ in range(2):
+        machine.run("report", run.path, "--output", out)
+    for name in ("junit.xml", "summary.md", "report.html"):
+        (out / name).write_text("## Mine\n")
+        assert f"{name} was not written by" in machine.run("report", run.path, "--output", out, code=2).stderr
+        assert (out / name).read_text() == "## Mine\n"
+
+
 def test_a_bisections_page_shows_its_findings_and_damaged_ones_are_refused(machine, make_run):
     run = make_run("success", ["failed"], CASES, folder=machine.home / "runs")
     run.record.purpose = "bisect"

@@ -2,18 +2,21 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from torchrepro.bisect.nights.stored import Blame, load_answers
+from torchrepro.bisect.nights.stored import Blame, JobAnswers, NightAnswer, load_answers
 from torchrepro.history.grid import GridRow
 from torchrepro.history.index import HistoryIndex
 from torchrepro.history.jobs import IndexedJob
 from torchrepro.history.messages import FailureMessages
 from torchrepro.history.nights import TestedNight
-from torchrepro.investigate.signature import headline, without_numbers
-from torchrepro.model.record import Moment, Record, case_key, now
+from torchrepro.investigate.signature import same_failure
+from torchrepro.model.record import Case, Moment, Record, case_key, now
 from torchrepro.model.run import Origin, Run
+from torchrepro.util.digest import digest_of
 from torchrepro.workspace.context import Context
 
 _STREAK = re.compile("f[-sf]*")
@@ -27,6 +30,7 @@ class _Answer(Struct, frozen=True):
 class _Answers(Struct, frozen=True):
     updated: Moment
     tests: dict[str, _Answer]
+    is_final: bool
 
 
 class _Asked(Struct, frozen=True):
@@ -47,11 +51,27 @@ class Culprits:
     ) -> None:
         self._context, self._index, self._nights, self._messages = context, index, nights, messages
         self._answers: dict[tuple[str, int], dict[str, _Answer]] = {}
+        self._updated: dict[tuple[str, int], list[str]] = {}
+        self.in_full = lru_cache(maxsize=8)(self._in_full)
 
     def of(self, row: GridRow) -> dict[int, Attribution]:
         """By night."""
         streaks = _STREAK.finditer(row.trend.row)
         return {night: found for streak in streaks for night, found in self._in(row, range(*streak.span())) if found}
+
+    def proved(self, row: GridRow) -> list[int]:
+        return [night for night, found in self.of(row).items() if found.blame.is_proved]
+
+    def stamp(self, category: str, place: int) -> str:
+        """It changes whenever the answers of that night do."""
+        self._of_night(category, place)
+        return digest_of(self._updated[category, place])
+
+    def _in_full(self, category: str, place: int) -> dict[str, NightAnswer]:
+        """A night's own answers with their evidence, which is too large to keep for every night."""
+        records = [job.record for job in reversed(self._nights[place].jobs_of(category)) if job.record]
+        found = (_stored(self._context, record) for record in records if self._of_night(category, place))
+        return {answer.key: answer for stored in found if stored for answer in stored.answers}
 
     def of_failing(self, row: GridRow) -> Blame | None:
         if row.trend.failing_since is None:
@@ -76,21 +96,23 @@ class Culprits:
         """As `investigate` does, it carries an answer neither past another error nor past a skip."""
         last = place
         for night in (night for night in failed if night > place):
-            if "s" in row.trend.row[last:night] or self._error(row, night) != self._error(row, place):
+            if "s" in row.trend.row[last:night] or not same_failure(self._case(row, place), self._case(row, night)):
                 break
             last = night
         return last
 
-    def _error(self, row: GridRow, night: int) -> str:
-        return without_numbers(headline(self._messages.of(row, self._nights[night])))
+    def _case(self, row: GridRow, night: int) -> Case:
+        return Case(row.id, "failed", ("failed",), 0, message=self._messages.of(row, self._nights[night]))
 
     def _of_night(self, category: str, place: int) -> dict[str, _Answer]:
         if (category, place) not in self._answers:
             is_latest = not any(night.jobs_of(category) for night in self._nights[place + 1 :])
             tests: dict[str, _Answer] = {}
+            updated = self._updated[category, place] = []
             for job in reversed(self._nights[place].jobs_of(category)):  # The first job has the last word.
                 if answers := _answers_of(self._context, self._index, job, is_latest):
                     tests |= answers.tests
+                    updated.append(str(answers.updated))
             self._answers[category, place] = tests
         return self._answers[category, place]
 
@@ -105,24 +127,35 @@ def _answers_of(context: Context, index: HistoryIndex, job: IndexedJob, is_lates
         return own
     key = f"{context.registry.repository} {job.run}"
     asked = index.get("answers", key, _Asked)
-    if asked is None or _is_worth_asking_again(asked, record, is_latest):
+    may_have_more = f"answers-{job.run}" in context.registry.tags and not (
+        asked and asked.answers and asked.answers.is_final
+    )
+    if asked is None or may_have_more or _is_worth_asking_again(asked, record, is_latest):
         asked = _Asked(now(), _load(context, record) or (asked.answers if asked else None))
         index.put("answers", key, asked)
         index.commit()
-    return max(filter(None, (own, asked.answers)), key=lambda answers: answers.updated, default=None)
+    copies = sorted(filter(None, (own, asked.answers)), key=lambda answers: answers.updated)
+    if len(copies) < 2:
+        return next(iter(copies), None)
+    return replace(copies[1], tests=copies[0].tests | copies[1].tests)  # A bisection by hand answers only some.
 
 
 def _is_worth_asking_again(asked: _Asked, record: Record, is_latest: bool) -> bool:
-    """An old night is seldom investigated, so it is asked about only when its age has grown by half."""
+    """Final answers seldom change, so an old night is asked about only when its age has grown by half."""
     answers = asked.answers.tests.values() if asked.answers else ()
     if sum(bool(answer.blame and answer.blame.is_proved) for answer in answers) >= record.counts.failed:
         return False
     return is_latest or now() - asked.when > (asked.when - (record.finished or record.started)) / 2
 
 
-def _load(context: Context, record: Record) -> _Answers | None:
+def _stored(context: Context, record: Record) -> JobAnswers | None:
     # Answers are kept by the run's id, so its folder need not be fetched. They tell variants apart.
-    stored = load_answers(context, Run(context.home.runs / record.id, record, Origin.REGISTRY))
-    if stored is None:
+    return load_answers(context, Run(context.home.runs / record.id, record, Origin.REGISTRY))
+
+
+def _load(context: Context, record: Record) -> _Answers | None:
+    if (stored := _stored(context, record)) is None:
         return None
-    return _Answers(stored.updated, {one.key: _Answer(Blame.of(one.finding), one.since) for one in stored.answers})
+    return _Answers(
+        stored.updated, {one.key: _Answer(Blame.of(one.finding), one.since) for one in stored.answers}, stored.is_final
+    )

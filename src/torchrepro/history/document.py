@@ -38,6 +38,7 @@ def job_document(job: IndexedJob) -> dict[str, Any]:
         "run": job.run,
         "conclusion": job.conclusion,
         "reason": job.reason,
+        "missing": job.is_missing,
         "counts": msgspec.to_builtins(job.record.counts if job.record else Counts()),
     }
 
@@ -56,6 +57,7 @@ def _test(history: History, row: GridRow) -> dict[str, Any]:
         "last_passed": commit(trend.last_passed),
         "message": history.message(row),
         "culprit": msgspec.to_builtins(history.culprits.of_failing(row)),
+        "times_fixed": trend.times_fixed,
         "flake_rate": trend.flake_rate,
         "slower": slower and {"since": commit(slower.night), "before": slower.before, "after": slower.after},
         "statuses": list(map(STATUSES.__getitem__, trend.row)),

@@ -1,7 +1,7 @@
 """Tests by nights, worst first."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from torchrepro.history.index import DamagedIndex, HistoryIndex
 from torchrepro.history.nights import TestedNight
 from torchrepro.history.packed import FAILED, FLAKY, NOT_RUN, PASSED, SKIPPED, PackedResults, split_name
 from torchrepro.history.timing import Slowdown, slowdowns
-from torchrepro.history.trend import Trend
+from torchrepro.history.trend import Trend, lone_failures
 
 KINDS = ("failing", "flaky", "slower", "fixed", "passing", "skipped")
 
@@ -36,6 +36,7 @@ class _Alike:
 @dataclass
 class Grid:
     nights: Sequence[TestedNight]
+    proved: Callable[[GridRow], Collection[int]]  # The nights on which a test's failure has a culprit.
     size: int = 0
     names: dict[str, list[str]] = field(default_factory=dict)
     slower_as_a_whole: dict[str, Slowdown] = field(default_factory=dict)
@@ -61,14 +62,28 @@ class Grid:
             by_row[matrix[number::width]].append(number)
         by_row.pop(bytes([NOT_RUN]) * len(self.nights), None)
         for row, numbers in by_row.items():
-            trend = Trend.of(row.decode())
-            kind = trend.kind
-            self.size += len(numbers)
-            if slow := slower.keys() & numbers:
-                self._kinds["slower"] += [_Alike(category, trend, [number]) for number in slow]
-            if kind == "passing":
-                numbers = [number for number in numbers if number not in slow]
-            self._kinds[kind].append(_Alike(category, trend, numbers))
+            alike = _Alike(category, Trend.of(row.decode()), numbers)
+            if len(lone_failures(alike.trend.row)) < 2:
+                self._add(alike)
+                continue
+            by_culprits = defaultdict(list)
+            for test in self._rows_of(alike):  # They are flakes, unless they have culprits.
+                by_culprits[frozenset(self.proved(test))].append(test.number)
+            for proved, own in by_culprits.items():
+                self._add(_Alike(category, Trend.of(alike.trend.row, proved), own))
+
+    def _add(self, alike: _Alike) -> None:
+        category, trend, numbers = alike.category, alike.trend, alike.numbers
+        self.size += len(numbers)
+        if slow := self._slower[category].keys() & numbers:
+            self._kinds["slower"] += [_Alike(category, trend, [number]) for number in slow]
+        if trend.kind == "passing":
+            numbers = [number for number in numbers if number not in slow]
+        self._kinds[trend.kind].append(_Alike(category, trend, numbers))
+
+    def rows_that_failed(self) -> Iterator[GridRow]:
+        groups = (alike for kind in ("failing", "flaky", "fixed") for alike in self._kinds[kind])
+        return chain.from_iterable(self._rows_of(alike) for alike in groups if alike.trend.failures)
 
     @property
     def totals(self) -> dict[str, int]:

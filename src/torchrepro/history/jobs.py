@@ -2,7 +2,7 @@
 
 import hashlib
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,11 +12,14 @@ from torchrepro.history.packed import Messages, PackedResults, pack
 from torchrepro.model.listing import Listing
 from torchrepro.model.provenance import Doubt
 from torchrepro.model.record import Record
+from torchrepro.report.model import cut_off_cases, tally
 from torchrepro.store.merge import as_jobs
 from torchrepro.store.registry import RecordGone
 from torchrepro.store.runs import RunStore
 from torchrepro.util.errors import Conclusion, TorchreproError
-from torchrepro.util.text import first_line
+from torchrepro.util.text import first_line, printable, shorten, without_credentials
+
+_MAX_REASON = 2000
 
 
 class IndexedJob(Struct, frozen=True):
@@ -26,6 +29,8 @@ class IndexedJob(Struct, frozen=True):
     conclusion: Conclusion
     reason: str
     record: Record | None = None  # Without its lists. None if it cannot be read.
+    stamp: str = ""  # It changes whenever the records do.
+    is_missing: bool = False  # It was due, and left no record.
 
     @property
     def is_unverified(self) -> bool:
@@ -33,10 +38,14 @@ class IndexedJob(Struct, frozen=True):
         return self.record is not None and self.record.provenance.sha_asserted
 
     def results(self, index: HistoryIndex) -> PackedResults:
-        return index.require("results", self.key, PackedResults) if self.record else PackedResults()
+        return (
+            index.require("results", self.key, PackedResults)
+            if self.record and not self.is_missing
+            else PackedResults()
+        )
 
     def messages(self, index: HistoryIndex) -> Messages:
-        return index.require("messages", self.key, Messages) if self.record else {}
+        return index.require("messages", self.key, Messages) if self.record and not self.is_missing else {}
 
 
 class _JobEntry(Struct):
@@ -54,7 +63,7 @@ def indexed_job(store: RunStore, index: HistoryIndex, runs: list[Listing]) -> In
         return entry.job
     store.context.progress.say(f"Indexing {newest.category} at {newest.sha[:12]}")
     try:
-        job = _read(store, index, runs, key)
+        job = _read(store, index, runs, key, stamp)
     except TorchreproError as error:  # Not kept, so that the next call tries again.
         return IndexedJob(key, newest.id, newest.category, Conclusion.ERROR, first_line(error.cause, 500))
     index.put("job", key, _JobEntry(stamp, job))
@@ -72,7 +81,7 @@ def _stamp(store: RunStore, runs: list[Listing]) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
-def _read(store: RunStore, index: HistoryIndex, runs: list[Listing], key: str) -> IndexedJob | None:
+def _read(store: RunStore, index: HistoryIndex, runs: list[Listing], key: str, stamp: str) -> IndexedJob | None:
     opened = []
     for listing in runs:
         with suppress(RecordGone):  # The registry's index still names a tag that was deleted.
@@ -83,9 +92,12 @@ def _read(store: RunStore, index: HistoryIndex, runs: list[Listing], key: str) -
     (run,) = as_jobs(store.context.home, standing)
     record, known = run.record, index.names(run.record.category)
     numbers = {name: number for number, name in enumerate(known)}
-    results, messages = pack(record, run.results(), numbers)
+    cut_off = cut_off_cases(run)
+    results, messages = pack(record, chain(run.results(), cut_off), numbers)
     index.add_names(record.category, list(islice(numbers, len(known), None)))
     index.put("results", key, results, compress=False)  # Times are too noisy to be worth the wait.
     index.put("messages", key, messages)
-    brief = replace(record, steps=[], failures=[], flaky=[], notes=[], inputs={}, estimates=())
-    return IndexedJob(key, record.id, record.category, record.conclusion, first_line(record.reason, 500), brief)
+    brief = replace(record, steps=[], failures=[], flaky=[], notes=[], inputs={}, estimates=(), reason="")
+    brief.counts += tally(cut_off)
+    reason = shorten(without_credentials(printable(record.reason)).strip(), _MAX_REASON)
+    return IndexedJob(key, record.id, record.category, record.conclusion, reason, brief, stamp)

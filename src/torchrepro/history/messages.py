@@ -17,7 +17,7 @@ class FailureMessages:
     def of(self, row: GridRow, night: TestedNight) -> str:
         for job in night.jobs_of(row.category):
             if job.key not in self._by_job:
-                self._by_job[job.key] = {test: message for test, (message, _) in job.messages(self.index).items()}
+                self._by_job[job.key] = {test: message for test, (message, *_) in job.messages(self.index).items()}
             if row.number in self._by_job[job.key]:
                 return self._by_job[job.key][row.number]
         return ""

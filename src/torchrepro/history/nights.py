@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from msgspec import Struct
@@ -13,10 +13,13 @@ from torchrepro.history.jobs import IndexedJob, indexed_job
 from torchrepro.model.listing import Listing, Rank, key_of
 from torchrepro.model.provenance import Doubt
 from torchrepro.model.record import BUILD, UNKNOWN_COMMIT
+from torchrepro.model.run import Origin, Run
+from torchrepro.store.due import with_missing
 from torchrepro.store.runs import Query, RunStore, in_groups
 from torchrepro.util.errors import Conclusion, InfraError, TorchreproError
 from torchrepro.util.text import first_line
 from torchrepro.util.units import plural
+from torchrepro.workspace.actions import is_workflow_group
 from torchrepro.workspace.context import Context
 
 
@@ -86,15 +89,19 @@ def like_the_last_run(context: Context) -> Context:
 def read_nights(context: Context, index: HistoryIndex, count: int, notes: list[str]) -> list[TestedNight]:
     """The latest, oldest first. Only their records are opened."""
     store = RunStore(context)
+    query = Query(platform=context.config.name, suite_key=key_of(context.config.other_suite))
     try:
-        runs = store.find(Query(platform=context.config.name, suite_key=key_of(context.config.other_suite)))
+        if context.registry:  # Its index of tags may have missed a night, or an answer.
+            context.registry.list_all()
+        runs, plans = store.find(query), store.find(replace(query, purpose="plan"))
     except InfraError as error:
         raise InfraError(error.cause, f"{error.fix} --registry none reads only this host's runs.".strip()) from None
     if unreadable := store.unreadable:
         notes.append(f"Left out {plural(len(unreadable), 'run')} whose record cannot be read, such as {unreadable[0]}.")
 
     def latest(listed: list[_ListedNight]) -> list[TestedNight]:
-        return list(islice(filter(None, (_opened(store, index, night) for night in reversed(listed))), count))[::-1]
+        opened = (_opened(store, index, night, plans) for night in reversed(listed))
+        return list(islice(filter(None, opened), count))[::-1]
 
     placed, aside = _in_order(context, index, list(_listed(runs)), notes)
     nights = latest(placed)
@@ -142,7 +149,7 @@ def _is_lone_build(run: Listing) -> bool:
     return run.category == BUILD and run.rank == Rank.MANUAL and not run.due
 
 
-def _opened(store: RunStore, index: HistoryIndex, night: _ListedNight) -> TestedNight | None:
+def _opened(store: RunStore, index: HistoryIndex, night: _ListedNight, plans: list[Listing]) -> TestedNight | None:
     jobs = [
         job
         for group in night.groups
@@ -153,7 +160,35 @@ def _opened(store: RunStore, index: HistoryIndex, night: _ListedNight) -> Tested
         jobs = [job for job in jobs if not job.is_unverified]
     if not any(job.category != BUILD or not job.record or job.record.scheduled or job.record.due for job in jobs):
         return None
-    return TestedNight(night.first_run, night.sha, jobs)
+    return TestedNight(night.first_run, night.sha, [*jobs, *_missing(store, jobs, plans)])
+
+
+def _missing(store: RunStore, jobs: list[IndexedJob], plans: list[Listing]) -> Iterator[IndexedJob]:
+    """The jobs that were due and of which the night has no run, not even one by hand."""
+    groups = defaultdict(list)
+    for record in (job.record for job in jobs if job.record):
+        groups[record.group].append(Run(store.context.home.runs / record.id, record, Origin.OWN))
+    seen = {job.category for job in jobs}
+    for group, runs in groups.items():
+        like, key, unrun = runs[0].record, key_of(group), []
+        for plan in plans if is_workflow_group(group) else ():  # A workflow runs every plan that it makes.
+            if (plan.group_key, plan.sha) == (key, like.sha) and plan.category not in seen:
+                with suppress(TorchreproError):
+                    unrun.append(store.open(plan))
+        builds = [run.record.conclusion for run in runs if run.record.is_build]
+        # With a category, those that a failed build kept from running are listed too.
+        for record in (run.record for run in with_missing(runs, unrun, like.category) if run.is_missing):
+            if record.platform == like.platform and record.category not in seen:
+                seen.add(record.category)
+                if builds in ([Conclusion.FAILURE], [Conclusion.ERROR]):
+                    record.conclusion, record.reason = (
+                        Conclusion.SKIPPED,
+                        f"It never ran: the build ended in {builds[0]}.",
+                    )
+                record.steps = []
+                yield IndexedJob(
+                    "", record.id, record.category, record.conclusion, record.reason, record, is_missing=True
+                )
 
 
 def _in_order(

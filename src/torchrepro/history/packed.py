@@ -16,8 +16,8 @@ _LETTERS = {status: ord(letter) for letter, status in STATUSES.items()}
 _MAX_MESSAGE = 1000
 _MAX_DETAILS = 4000
 
-# By test number: the message, and the end of the traceback.
-Messages = dict[int, tuple[str, str]]
+# By test number: the message, the end of the traceback, and the step that ran it.
+Messages = dict[int, tuple[str, str, int]]
 
 
 class PackedResults(Struct, frozen=True):
@@ -50,7 +50,7 @@ def pack(record: Record, cases: Iterable[Case], numbers: dict[str, int]) -> tupl
             statuses[number], times[number] = letter, code_of(case.seconds) if letter == PASSED else 0
             if letter in (FLAKY, FAILED):
                 details = printable(case.details[-_MAX_DETAILS:]) if len(messages) < MAX_LISTED else ""
-                messages[number] = shorten(printable(case.message), _MAX_MESSAGE), details
+                messages[number] = shorten(printable(case.message), _MAX_MESSAGE), details, case.step
     return PackedResults(bytes(statuses), bytes(times), _passing_files(record)), messages
 
 

@@ -1,7 +1,7 @@
 """Bring the index up to date, and read a history from it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
@@ -33,6 +33,13 @@ class History:
     def worst(self, limit: int) -> dict[str, list[GridRow]]:
         return {kind: list(islice(self.grid.rows(kind), limit)) for kind in KINDS}
 
+    def of_every_test(self) -> "History":
+        """The same, as if no test had been named."""
+        grid = Grid(self.nights, self.culprits.proved)
+        for category in self.grid.names:
+            grid.add(self.index, category, None)
+        return replace(self, grid=grid)
+
     def message(self, row: GridRow) -> str:
         """That of its last failure, if it is failing."""
         if row.trend.failing_since is None:
@@ -58,7 +65,9 @@ def read_history(
         categories = [category]
     names = {category: index.names(category) for category in categories}
     matches = [matching(pattern, names) for pattern in patterns]
-    grid = Grid(nights)
+    messages = FailureMessages(index)
+    culprits = Culprits(context, index, nights, messages)
+    grid = Grid(nights, culprits.proved)
     for name in categories:
         grid.add(index, name, set().union(*(match[name] for match in matches)) if matches else None)
     if patterns and nights and not grid.size:
@@ -69,5 +78,4 @@ def read_history(
             f"Most {name} tests take {whole.after / whole.before:.1f} times as long since {night.date} "
             f"({night.sha[:12]}). A test is listed as slower only for what it takes beyond that."
         )
-    messages = FailureMessages(index)
-    return History(context, index, nights, grid, Culprits(context, index, nights, messages), notes, messages)
+    return History(context, index, nights, grid, culprits, notes, messages)

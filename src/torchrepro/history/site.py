@@ -1,4 +1,4 @@
-"""Write a history as a static site: one page with the worst tests, and files that it loads when they are needed."""
+"""Write a history as a static site: a page with the worst tests, the files that it loads, and the nights' pages."""
 
 import base64
 import hashlib
@@ -16,50 +16,42 @@ import msgspec
 from torchrepro.history.document import job_document, night_document
 from torchrepro.history.grid import KINDS, GridRow
 from torchrepro.history.jobs import IndexedJob
+from torchrepro.history.night_pages import write_nights
+from torchrepro.history.nights import TestedNight
 from torchrepro.history.query import History
+from torchrepro.history.site_files import DATA, DATA_START, NIGHTS, PAGE, remove_others, write_file
 from torchrepro.options.workspace import WorkspaceOptions
-from torchrepro.util.errors import UsageError
-from torchrepro.util.state import write_atomically
 from torchrepro.util.text import printable, without_credentials
 from torchrepro.workspace.reproduce import PROGRAM
 
-_PAGE, _DATA = "index.html", "history-data"
-_MARK = b'<meta name="generator" content="torchrepro history">'
-_DATA_FILE = re.compile(r"[0-9a-f]{20}\.js")
 _FIRST_ROWS = 200  # Of each kind.
 _FIRST_TEXT = 100_000  # The same, in characters, since an id can be of any length.
 
 
-def check_output(folder: Path) -> None:
-    """Before any work. Other files may be there, but none is replaced."""
-    for path in (folder / _DATA, folder, *folder.parents):
-        if (path.exists() or path.is_symlink()) and not path.is_dir():
-            raise UsageError(f"{path} is not a folder.", "Give --output another folder.")
-    page = folder / _PAGE
-    if page.is_file():
-        with page.open("rb") as file:
-            if _MARK in file.read(1000):
-                return
-    if page.exists() or page.is_symlink():
-        raise UsageError(f"{page} was not written by `history`.", f"Give --output another folder, as {folder}/history.")
-
-
-def write_site(history: History, folder: Path) -> Path:
+def write_site(history: History, folder: Path, is_narrowed: bool) -> Path:
     """A data file is named by its content and the page is written last, so a reader never gets parts of two sites."""
-    written: set[str] = set()
+    nights = write_nights(history.of_every_test() if is_narrowed else history, folder, history.notes)
+    written = {f"{NIGHTS}/{night}/{name}" for night, pages in nights.items() for name in pages.files}
+    logs = {run: steps for pages in nights.values() for run, steps in pages.logs.items()}
 
     def data_file(value: object) -> str:
         # A script, because a page that is opened from disk may not fetch.
         packed = base64.b64encode(zlib.compress(msgspec.json.encode(value)))
-        name = f"{hashlib.sha256(packed).hexdigest()[:20]}.js"
-        write_atomically(folder / _DATA / name, b'document.currentScript.packed = "%s";\n' % packed)
+        name = f"{DATA}/{hashlib.sha256(packed).hexdigest()[:20]}.js"
+        write_file(folder, name, DATA_START + packed + b'";\n')
         written.add(name)
-        return f"{_DATA}/{name}"
+        return name
 
     def job_data(job: IndexedJob) -> dict[str, Any]:
-        messages = job.messages(history.index) if job.category in history.grid.names else None
-        workflow = job.record.workflow_run if job.record else None
-        return job_document(job) | {"url": workflow and workflow.url, "file": data_file(messages) if messages else None}
+        messages = job.messages(history.index) if job.category in history.grid.names else {}
+        workflow, own = job.record.workflow_run if job.record else None, logs.get(job.run, {})
+        file = data_file({"messages": messages, "logs": own}) if messages or own else None
+        return job_document(job) | {"url": workflow and workflow.url, "file": file}
+
+    def night_data(night: TestedNight) -> dict[str, Any]:
+        pages = nights.get(night.id)
+        has = {"has_report": bool(pages), "has_bisection": bool(pages and pages.has_bisection)}
+        return night_document(night, job_data) | {"id": night.id} | has
 
     context, grid = history.context, history.grid
     config, upstream = context.config, without_credentials(context.upstream or "")
@@ -71,17 +63,15 @@ def write_site(history: History, folder: Path) -> Path:
         "commits": f"{upstream.removesuffix('.git')}/commit/" if upstream.startswith("https://github.com/") else None,
         "notes": [printable(note) for note in history.notes],
         "categories": list(grid.names),
-        "nights": [night_document(night, job_data) for night in history.nights],
+        "nights": [*map(night_data, history.nights)],
         "tests": grid.size,
         "totals": grid.totals,
         "first": _table(history, {kind: _first(grid.rows(kind)) for kind in KINDS}),
         "all": data_file(_table(history, {kind: grid.rows(kind) for kind in KINDS})),
     }
-    write_atomically(folder / _PAGE, _page(data))
-    for file in (folder / _DATA).iterdir():
-        if _DATA_FILE.fullmatch(file.name) and file.name not in written:
-            file.unlink(missing_ok=True)
-    return folder / _PAGE
+    write_file(folder, PAGE, _page(data))
+    remove_others(folder, written)
+    return folder / PAGE
 
 
 def _first(rows: Iterable[GridRow]) -> Iterable[GridRow]:

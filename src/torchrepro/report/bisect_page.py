@@ -12,12 +12,12 @@ from torchrepro.report import metrics
 from torchrepro.report.chart import Chart
 from torchrepro.report.culprits import meaning
 from torchrepro.report.html import render_page
+from torchrepro.report.links import BISECTION, SiteLinks
 from torchrepro.util.errors import UsageError
 from torchrepro.util.state import write_atomically
 from torchrepro.util.text import printable
 
 FINDINGS_FILE = "bisect.json"
-_PAGE = "bisect.html"
 
 
 def read_findings(run: Run) -> list[Finding]:
@@ -38,15 +38,26 @@ def _meaning(finding: Finding) -> str:
     return metrics.conclusion(finding) if finding.metric else meaning(finding)
 
 
-def render_bisection(run: Run, findings: Sequence[Finding]) -> str:
+def _title(findings: Sequence[Finding]) -> str:
     verdicts = Counter(finding.verdict for finding in findings)
+    changes = [metrics.in_short(finding.metric) for finding in findings[:1] if finding.metric and not findings[1:]]
+    counted = (f"{verdict} ({count:,})" if count > 1 else verdict for verdict, count in verdicts.items())
+    return ", ".join(filter(None, [*changes, *counted]))
+
+
+def render_bisection(
+    run: Run, findings: Sequence[Finding], site: SiteLinks | None = None, anchors: Sequence[str] = ()
+) -> str:
+    """In the site, `run` is the night's, and each finding has an anchor."""
     steps = Counter(step.kind for step in run.record.steps if step.started)
     return render_page(
         "bisect.html",
+        site,
+        anchors=anchors,
         record=run.record,
         findings=findings,
-        title=", ".join(f"{verdict} ({count:,})" if count > 1 else verdict for verdict, count in verdicts.items()),
-        is_answered="inconclusive" not in verdicts,
+        title=_title(findings),
+        is_answered=all(finding.verdict != "inconclusive" for finding in findings),
         runs=steps["tests"] + steps["command"],
         meaning=_meaning,
         metrics=metrics,
@@ -55,5 +66,5 @@ def render_bisection(run: Run, findings: Sequence[Finding]) -> str:
 
 
 def write_page(run: Run, findings: Sequence[Finding]) -> Path:
-    write_atomically(run.path / _PAGE, render_bisection(run, findings).encode())
-    return run.path / _PAGE
+    write_atomically(run.path / BISECTION, render_bisection(run, findings).encode())
+    return run.path / BISECTION

@@ -5,12 +5,14 @@ from math import ceil, floor, log10
 from statistics import quantiles
 
 from torchrepro.bisect.metric.result import Metric, MetricStep, Samples
+from torchrepro.report.metrics import axis_label, unit_of
 
 _MAX_COLUMNS = 100
 _MAX_DOTS = 200  # In one column.
 _MAX_BANDS = 20
 _TICKS = 5
 _LARGEST = 1e100
+_DIGIT_WIDTH = 7.5
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Chart:
     """Columns are evenly spaced, since a search measures most where the commits are closest."""
 
     width, height = 1000, 370
-    left, right, top, bottom = 90, 985, 44, 290
+    right, top, bottom = 985, 44, 290
 
     def __init__(self, metric: Metric) -> None:
         self._metric = metric
@@ -57,13 +59,15 @@ class Chart:
         sides = {where for step in metric.steps for where in step.sides}
         shows_all = any(one.where in sides and not one.exact for one in metric.measurements)
         self._samples = [one for one in metric.measurements if one.exact or shows_all][:_MAX_COLUMNS]
-        self.spacing = (self.right - self.left) / max(len(self._samples), 1)
-        self.half_column = round(min(0.3 * self.spacing, 22), 1)
         usual = [bound for samples in self._samples if samples.values for bound in _usual_range(samples.values)]
         shown = [value for value in (*usual, metric.before, metric.after) if abs(value) < _LARGEST] or [0.0]
         low, high = min(shown), max(shown)
         room = max(0.08 * (high - low), 1e-9 * abs(high), 1 / _LARGEST) if high > low else 0.1 * abs(high) + 1e-3
         self._low, self._high = low - room, high + room
+        self.ticks = self._ticks()
+        self.left = max([90, *(round(20 + _DIGIT_WIDTH * len(label)) for label, _ in self.ticks)])
+        self.spacing = (self.right - self.left) / max(len(self._samples), 1)
+        self.half_column = round(min(0.3 * self.spacing, 22), 1)
 
     def _x(self, column: int) -> float:
         return round(self.left + (column + 0.5) * self.spacing, 1)
@@ -72,13 +76,14 @@ class Chart:
         share = (min(max(value, self._low), self._high) - self._low) / (self._high - self._low)
         return round(self.bottom - share * (self.bottom - self.top), 1)
 
-    def ticks(self, scale: float) -> list[tuple[float, float]]:
-        """The values that are round in units of `scale`, each with its height."""
+    def _ticks(self) -> list[tuple[str, float]]:
+        """The values that are round in the metric's unit, each with its height."""
+        _, scale = unit_of(self._metric)
         least = (self._high - self._low) / scale / _TICKS
         power = 10.0 ** floor(log10(least))
         step = scale * next(factor * power for factor in (1, 2, 5, 10, 20) if factor * power >= least)
         values = (number * step for number in range(ceil(self._low / step), floor(self._high / step) + 1))
-        return [(value, self._y(value)) for value in values]
+        return [(axis_label(self._metric, value), self._y(value)) for value in values]
 
     def columns(self) -> list[Column]:
         return [self._column(samples, self._x(at)) for at, samples in enumerate(self._samples)]

@@ -1,12 +1,12 @@
 """What every form of report leads with: the commits that broke tests, and then the failures that are still open."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from torchrepro.bisect.answers import Finding
 from torchrepro.bisect.nights.stored import Blame, NightAnswer
-from torchrepro.bisect.nights.streaks import Streak, streaks_of
+from torchrepro.bisect.nights.streaks import streaks_of
 from torchrepro.investigate.findings import Triage
 from torchrepro.investigate.known_failures import entry_for, load_known
 from torchrepro.investigate.signature import headline
@@ -49,6 +49,7 @@ class BrokenTest:
 class BlamedCommit:
     blame: Blame
     tests: list[BrokenTest]
+    command: str = ""  # It runs the first of them again.
 
     @property
     def label(self) -> str:
@@ -98,25 +99,42 @@ class Digest:
         return any(test.answer.found_in == test.run.record.id for commit in self.blamed for test in commit.tests)
 
 
+@dataclass(frozen=True)
+class AnsweredJob:
+    run: Run
+    triage: Triage | None
+    answers: dict[str, NightAnswer]  # By the key of a test that failed.
+    began: Collection[str] = ()  # The keys of failures that began with this run, beyond those that triage calls new.
+
+
 def read_digest(context: Context, jobs: Sequence[tuple[Run, Triage | None]], name: str | None) -> Digest:
     """From the stored answers. Without them a report is still due. `name` is the RUN that was asked for."""
-    blamed = defaultdict(list)
-    still_open: list[OpenFailures] = []
+    answered = []
     for run, triage in jobs:
         if not (triage and run.record.counts.failed):
             continue
         try:
-            streaks = list(streaks_of(context.for_run(run), run).values())
+            streaks = streaks_of(context.for_run(run), run)
         except TorchreproError as error:
             context.progress.warn(f"Earlier nights' answers cannot be read. {first_line(error.cause)}")
             continue
-        for streak in streaks:
-            if streak.answer and (blame := Blame.of(streak.answer.finding)):
-                blamed[blame].append(BrokenTest(run, streak.answer))
-        still_open += _open(context, run, triage, streaks, name)
-    commits = [BlamedCommit(blame, tests) for blame, tests in blamed.items()]
+        answers = {key: streak.answer for key, streak in streaks.items() if streak.answer}
+        answered.append(AnsweredJob(run, triage, answers, {key for key in streaks if streaks[key].first is run}))
+    return digest_of_jobs(context, answered, name)
+
+
+def digest_of_jobs(context: Context, jobs: Sequence[AnsweredJob], name: str | None) -> Digest:
+    blamed = defaultdict(list)
+    for job in jobs:
+        for answer in job.answers.values():
+            if blame := Blame.of(answer.finding):
+                blamed[blame].append(BrokenTest(job.run, answer))
+    commits = []
+    for blame, tests in blamed.items():
+        run, first = tests[0].run, tests[0].finding.test
+        commits.append(BlamedCommit(blame, tests, _command(context, "repro", run, run.record.id, name, [first])))
     commits.sort(key=lambda commit: (commit.blame.is_proved, _night_of(commit), len(commit.tests)), reverse=True)
-    return Digest(commits, still_open)
+    return Digest(commits, [failures for job in jobs for failures in _open(context, job, name)])
 
 
 def _night_of(commit: BlamedCommit) -> tuple[bool, str]:
@@ -124,15 +142,16 @@ def _night_of(commit: BlamedCommit) -> tuple[bool, str]:
     return first.answer.since == first.run.record.id, first.answer.since[:8]
 
 
-def _open(
-    context: Context, run: Run, triage: Triage, streaks: Sequence[Streak], name: str | None
-) -> Iterator[OpenFailures]:
+def _open(context: Context, job: AnsweredJob, name: str | None) -> Iterator[OpenFailures]:
+    run, triage = job.run, job.triage
+    if triage is None or not run.record.counts.failed:
+        return
     cause_of = {test: number for number, cause in enumerate(triage.causes) for test in cause.tests}
     groups: dict[tuple[int | None, str, str | None], list[Case]] = defaultdict(list)
     known, new = load_known(context.for_run(run).config), {case_key(test.id, test.variant) for test in triage.new}
-    for streak in streaks:
-        test, answer = streak.case, streak.answer
-        blame, is_new = answer and Blame.of(answer.finding), streak.first is run or test.key in new
+    for test in run.listed("failed"):
+        answer = job.answers.get(test.key)
+        blame, is_new = answer and Blame.of(answer.finding), test.key in job.began or test.key in new
         if (blame and blame.is_proved) or not (answer or is_new) or entry_for(test, known):
             continue
         since = run.record.id if answer is None else answer.since if answer.finding.unfinished else None

@@ -1,5 +1,6 @@
 """Put a report's three forms on disk."""
 
+import re
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -8,8 +9,23 @@ from torchrepro.report.html import render_html
 from torchrepro.report.junit import write_junit
 from torchrepro.report.markdown import GITHUB_LIMIT, render_markdown
 from torchrepro.report.model import Report
+from torchrepro.util.errors import UsageError
 
 _NAMES = {"html": "report.html", "markdown": "summary.md", "junit": "junit.xml"}
+# How every release has begun each.
+_STARTS = {
+    "html": r"<!doctype html>.*default-src &#39;none&#39;; style-src &#39;sha256-.*x-dns-prefetch-control",
+    "markdown": r"## (✅|❌|⚠️) [^\n]* at (\w{12}|unknown)\)\n",
+    "junit": r'<\?xml version="1.0" encoding="utf-8"\?>\n<testsuites tests="\d+"( \w+="\d+"){3}>\n',
+}
+
+
+def _check_is_ours(form: str, path: Path) -> None:
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(2000).decode(errors="replace")
+        if start and not re.match(_STARTS[form], start, re.DOTALL):
+            raise UsageError(f"{path} was not written by `report`.", "Move it, or give --output another folder.")
 
 
 def _page(report: Report) -> str:
@@ -20,6 +36,9 @@ def _page(report: Report) -> str:
 
 
 def write_report(report: Report, folder: Path) -> dict[str, Path]:
+    """It replaces an earlier report, and no other file."""
+    for form, name in _NAMES.items():
+        _check_is_ours(form, folder / name)
     folder.mkdir(parents=True, exist_ok=True)
     # Moved in when all are whole: a damaged record leaves the last report as it was, and no link is written through.
     with TemporaryDirectory(dir=folder, prefix=".draft") as drafts:

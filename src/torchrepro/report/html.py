@@ -2,17 +2,26 @@
 
 import base64
 import hashlib
+from functools import cache
 from importlib.resources import files
 
 import jinja2
 from markupsafe import Markup
 
+import torchrepro
+from torchrepro.model.plan import Step
+from torchrepro.model.variables import secret_variables
+from torchrepro.report.links import GENERATOR, SiteLinks, anchor
 from torchrepro.report.model import Report
 from torchrepro.report.timeline import Timeline
-from torchrepro.util.text import first_line, printable, shorten
+from torchrepro.util.digest import digest_of
+from torchrepro.util.text import first_line, printable, shorten, without_credentials
 from torchrepro.util.units import plural, show_duration
 
+_SHORTEST_SECRET = 4
 
+
+@cache
 def _read(name: str) -> str:
     return (files(__package__) / "page" / name).read_text(encoding="utf-8")
 
@@ -21,11 +30,26 @@ def _allowed(source: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
 
 
+def _masked(text: str, step: Step) -> str:
+    """Earlier releases stored a platform's variables whole, in the step and in its command."""
+    for value in secret_variables(f"{name}={value}" for name, value in step.env.items()).values():
+        for form in (value.replace("'", "'\"'\"'"), value) if len(value) >= _SHORTEST_SECRET else ():
+            text = text.replace(form, "***")
+    return text
+
+
 def _without_controls(value: object) -> object:
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
-def render_page(template: str, **variables: object) -> str:
+@cache
+def templates_hash() -> str:
+    names = sorted(file.name for file in (files(__package__) / "page").iterdir())
+    return digest_of(torchrepro.__version__, [*map(_read, names)])
+
+
+@cache
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(_read),
         autoescape=True,
@@ -35,12 +59,19 @@ def render_page(template: str, **variables: object) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update(first_line=first_line, shorten=shorten, plural=plural, duration=show_duration)
+    environment.filters.update(masked=_masked, without_credentials=without_credentials)
+    environment.globals.update(anchor=anchor, generator=GENERATOR)
+    return environment
+
+
+def render_page(template: str, site: SiteLinks | None, **variables: object) -> str:
+    """`site` is None for a page that stands alone."""
     style, script = _read("style.css"), _read("script.js")
     policy = f"default-src 'none'; style-src {_allowed(style)}; script-src {_allowed(script)}"
-    return environment.get_template(template).render(
-        **variables, style=Markup(style), script=Markup(script), policy=f"{policy}; base-uri 'none'; form-action 'none'"
-    )
+    frame = {"style": Markup(style), "script": Markup(script), "site": site, "template": template}
+    policy += "; base-uri 'none'; form-action 'none'"
+    return _environment().get_template(template).render(**variables, **frame, policy=policy)
 
 
-def render_html(report: Report) -> str:
-    return render_page("page.html", report=report, Timeline=Timeline)
+def render_html(report: Report, site: SiteLinks | None = None) -> str:
+    return render_page("page.html", site, report=report, Timeline=Timeline)

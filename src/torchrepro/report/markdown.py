@@ -88,8 +88,9 @@ def _blamed(commit: BlamedCommit) -> str:
     return "\n\n".join(
         [
             f"### {commit.label}: `{blame.commit[:12]}` {code_span(blame.subject)}",
-            f"{by} {code_span(commit.author)}. {commit.claim}",
+            f"{by} {code_span(commit.author, 100)}. {commit.claim}",
             "\n".join(f"- {item}" for item in items),
+            *[code_block(commit.command)] * bool(commit.command),
         ]
     )
 
@@ -109,8 +110,8 @@ def _parts(report: Report) -> Iterator[tuple[str, str]]:
     yield from (("culprits and open failures", block) for block in digest_blocks(report.digest))
     yield from [("the jobs", "### Jobs")] if report.digest.blamed or report.digest.open else ()
     rows = ["| Job | Conclusion | Test cases | Run |", "|---|---|---|---|"]
-    for record in report.records:
-        counts = "" if record.is_build else record.counts
+    for run, _ in report.jobs:
+        record, counts = run.record, "" if run.record.is_build else report.counts_of(run)
         rows.append(f"| {record.category} | {record.conclusion} | {counts} | `{record.id}` |")
     yield "the jobs", "\n".join(rows)
     for record in report.records:

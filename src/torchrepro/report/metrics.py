@@ -11,6 +11,7 @@ from torchrepro.util.units import plural
 STEP_COLUMNS = ("Step", "Verdict", "Before", "After", "Change", "99% interval", "Share of the whole")
 SAMPLE_COLUMNS = ("Commit", "Typical", "Least", "Most", "Runs", "Untestable")
 _NAMES = {"time": "The time", "memory": "The peak memory"}
+_DIRECTIONS = {"time": ("slower", "faster"), "memory": ("more memory", "less memory")}
 _SCALES = {
     "s": {"s": 1.0, "ms": 1e-3, "µs": 1e-6},
     "B": {"GiB": 2.0**30, "MiB": 2.0**20, "KiB": 2.0**10},
@@ -42,6 +43,11 @@ def amount(metric: Metric, value: float, sign: str = "", digits: int = 3) -> str
     return f"{rounded:{sign},.15g} {unit}".strip()
 
 
+def axis_label(metric: Metric, value: float) -> str:
+    label = amount(metric, value, digits=12)
+    return label if len(label) <= 24 else f"{value:.12g}"
+
+
 def _differs(change: MetricChange) -> bool:
     return not change.interval[0] <= 0 <= change.interval[1]
 
@@ -54,6 +60,17 @@ def _size(metric: Metric, change: MetricChange, level: float) -> str:
 def _interval(metric: Metric, change: MetricChange) -> str:
     low, high = (amount(metric, bound, "+") for bound in change.interval)
     return "exact" if change.interval[0] == change.interval[1] else f"{low} to {high}"
+
+
+def in_short(metric: Metric) -> str:
+    """For a heading, as in "20% slower". Empty unless the ends differ by more than the noise."""
+    change = metric.change
+    if change is None or not _differs(change):
+        return ""
+    words = _DIRECTIONS.get(metric.name, ("higher", "lower"))[change.size < 0]
+    share = abs(change.size / metric.before) if metric.before else 0
+    size = f"{share:,.1%}".replace(".0%", "%") if 0.0005 <= share < 1000 else amount(metric, abs(change.size))
+    return f"{size} {words}"
 
 
 def overview(metric: Metric) -> str:

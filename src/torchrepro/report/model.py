@@ -1,19 +1,28 @@
 """What every form of report shows: runs and their triage, with the most urgent tests first."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 
 from torchrepro.investigate.findings import KINDS, Triage, TriagedTest
 from torchrepro.model.provenance import Doubt
 from torchrepro.model.record import MAX_LISTED, Case, Counts, Record, case_key
 from torchrepro.model.run import Run
 from torchrepro.report.digest import Digest
-from torchrepro.util.errors import Conclusion, worst
+from torchrepro.runner.cut_off import failures_so_far
+from torchrepro.util.errors import Conclusion, UsageError, worst
 from torchrepro.util.units import plural
 
 # A run with no triage has only "failed" and "flaky".
-_HEADINGS = {"new": KINDS["new"], "failed": "Failures", **KINDS, "flaky": "Flaky"}
+_HEADINGS = {
+    "cut_off": "Failed before the job was cut off",
+    "new": KINDS["new"],
+    "failed": "Failures",
+    **KINDS,
+    "flaky": "Flaky",
+}
 _VERDICTS = {
     Conclusion.SUCCESS: "Passed",
     Conclusion.SKIPPED: "Skipped: not everything ran",
@@ -35,19 +44,40 @@ def cases(run: Run) -> Iterator[Case]:
     return iter([*run.record.failures, *run.record.flaky])
 
 
-def log_tail(run: Run, index: int) -> str:
+def cut_off_cases(run: Run) -> list[Case]:
+    """The failures of steps that never ended. The record has none of them, but the logs and reports do."""
+    steps = [
+        index
+        for index, step in enumerate(run.record.steps)
+        if step.outcome in ("cancelled", "running", "error") and step.started and not step.counts.executed
+    ]
+    folder = run.path / "reports"  # In a stranger's, a link could lead to one of this host's files.
+    if steps and (run.is_own or not any(path.is_symlink() for path in (folder, *folder.rglob("*")))):
+        with suppress(UsageError, OSError):
+            return failures_so_far(run, steps)
+    return []
+
+
+def tally(found: Iterable[Case]) -> Counts:
+    statuses = [case.status for case in found]
+    return Counts(failed=statuses.count("failed"), flaky=statuses.count("flaky"))
+
+
+def log_tail(run: Run, index: int, size: int = _LOG_TAIL) -> str:
     if not run.has_log(index):
         return ""
     path = run.log(index)
     with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - _LOG_TAIL))
-        return file.read(_LOG_TAIL).decode(errors="replace")
+        file.seek(max(0, path.stat().st_size - size))
+        return file.read(size).decode(errors="replace")
 
 
 @dataclass
 class ReportedTest:
     finding: TriagedTest
     flaky: bool
+    run: str = ""
+    step: int | None = None
     attempts: tuple[str, ...] = ()
     details: str = ""
 
@@ -80,7 +110,14 @@ class Report:
 
     @property
     def counts(self) -> Counts:
-        return sum((record.counts for record in self.records), Counts())
+        return sum((self.counts_of(run) for run, _ in self.jobs), Counts())
+
+    def counts_of(self, run: Run) -> Counts:
+        return run.record.counts + tally(self._cut_off[run.record.id])
+
+    @cached_property
+    def _cut_off(self) -> dict[str, list[Case]]:
+        return {run.record.id: cut_off_cases(run) for run, _ in self.jobs}
 
     @property
     def subject(self) -> str:
@@ -120,15 +157,17 @@ class Report:
         for run, triage in self.jobs:
             wanted = {}
             flaky = {case.key for case in run.record.flaky}
-            for kind, findings, total in _findings(run.record, triage):
+            cut_off = self._cut_off[run.record.id]
+            steps = {case.key: case.step for case in (*run.record.failures, *run.record.flaky, *cut_off)}
+            for kind, findings, total in _findings(run.record, triage, cut_off):
                 section = sections[kind]
                 section.total += total
                 for finding in findings[: MAX_LISTED - len(section.entries)]:
                     key = case_key(finding.id, finding.variant)
-                    section.entries.append(ReportedTest(finding, key in flaky))
+                    section.entries.append(ReportedTest(finding, key in flaky, run.record.id, steps.get(key)))
                     if len(section.entries) <= _MAX_DETAILED:
                         wanted[key] = section.entries[-1]
-            for case in cases(run) if wanted else ():
+            for case in chain(cases(run), cut_off) if wanted else ():
                 if case.status in ("failed", "flaky") and (entry := wanted.get(case.key)):
                     entry.attempts, entry.details = case.attempts[:9], _end_of(case.details)
         return [section for section in sections.values() if section.total]
@@ -139,10 +178,13 @@ def _end_of(details: str) -> str:
     return details if len(details) <= _MAX_DETAILS else "...\n" + details[-_MAX_DETAILS:]
 
 
-def _findings(record: Record, triage: Triage | None) -> Iterator[tuple[str, list[TriagedTest], int]]:
+def _findings(
+    record: Record, triage: Triage | None, cut_off: list[Case]
+) -> Iterator[tuple[str, list[TriagedTest], int]]:
     def plain(case: Case) -> TriagedTest:
         return TriagedTest(id=case.id, category=record.category, variant=case.variant, message=case.message)
 
+    yield "cut_off", [*map(plain, cut_off)], len(cut_off)
     sorted_out: set[tuple[str, str]] = set()
     if triage:
         for kind in KINDS:

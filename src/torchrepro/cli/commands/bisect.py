@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from torchrepro.bisect import questions
+from torchrepro.bisect.by_hand import keep_answers
 from torchrepro.bisect.commits.commit_range import CommitRange
 from torchrepro.bisect.direction import directed
 from torchrepro.bisect.driver import BisectResult, bisect
@@ -19,7 +20,7 @@ from torchrepro.options.investigation import BisectOptions, CaseOptions, LookupO
 from torchrepro.options.workspace import ExitOptions, JobOptions
 from torchrepro.report.bisect_page import FINDINGS_FILE, write_page
 from torchrepro.report.culprits import findings_blocks, host_folders
-from torchrepro.util.errors import EXIT_CODES, Conclusion
+from torchrepro.util.errors import EXIT_CODES, Conclusion, TorchreproError
 from torchrepro.util.state import write_atomically
 from torchrepro.util.units import plural
 from torchrepro.workspace.context import Context
@@ -68,6 +69,10 @@ def _answer(context: Context, terminal: Terminal, asked: list[Question], options
     outcome = search(context, terminal, asked, options)
     budget, run = outcome.budget, outcome.run
     blocks = write_findings(context, outcome)
+    try:
+        keep_answers(context, asked, outcome.findings, options)
+    except TorchreproError as error:  # The answer itself is still due.
+        terminal.warn(f"Reports will not show this answer. {error}")
     if outcome.findings:
         show_markdown(terminal, findings_blocks(outcome.findings, budget.compiles, budget.probes, folders=None))
         for line in dict.fromkeys(finding.next_command for finding in outcome.findings if finding.next_command):

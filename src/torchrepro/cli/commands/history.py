@@ -4,6 +4,7 @@ from contextlib import nullcontext
 
 from rich.text import Text
 
+from torchrepro.bisect.nights.stored import Blame
 from torchrepro.cli.results import Result
 from torchrepro.cli.summary import styled
 from torchrepro.cli.terminal import MARGIN, Terminal
@@ -12,11 +13,14 @@ from torchrepro.history.grid import GridRow
 from torchrepro.history.index import HistoryIndex, with_index
 from torchrepro.history.nights import like_the_last_run
 from torchrepro.history.query import History, index_path, read_history
-from torchrepro.history.site import check_output, write_site
+from torchrepro.history.site import write_site
+from torchrepro.history.site_files import check_output
 from torchrepro.options.history import HistoryOptions
 from torchrepro.options.investigation import CaseOptions
 from torchrepro.options.upkeep import UpkeepOptions
 from torchrepro.options.workspace import JobOptions, OutputOptions
+from torchrepro.runner.conclusion import brief_reason
+from torchrepro.util.errors import Conclusion, InfraError
 from torchrepro.util.text import first_line
 from torchrepro.util.units import plural, show_duration
 from torchrepro.workspace.context import Context
@@ -45,7 +49,12 @@ def run(
     def work(index: HistoryIndex) -> Result:
         with terminal.briefly() if terminal.is_screen else nullcontext():  # It names each job that it indexes.
             history = read_history(context, index, options.nights, jobs.category, cases.test)
-        page = write_site(history, output.output) if output.output else None
+            try:
+                page = write_site(history, output.output, bool(cases.test)) if output.output else None
+            except OSError as error:
+                raise InfraError(
+                    f"The site cannot be written: {error}.", "Name another folder with --output."
+                ) from None
         document = history_document(history, listing.limit or _LISTED) if output.json else {}
         # All is read before anything is shown, as a damaged index makes this start again.
         for line in _lines(terminal, history, listing.limit or _SHOWN, bool(cases.test)):
@@ -72,6 +81,11 @@ def _lines(terminal: Terminal, history: History, limit: int, shows_all: bool) ->
     lines = [
         Text(title, "bold"),
         Text("Last night: ") + Text(", ").join(Text(f"{job} ") + endings[job] for job in sorted(endings)),
+        *(
+            Text(terminal.wrapped(f"  {job.category}: {brief_reason(job.reason)}"), "dim")
+            for job in nights[-1].jobs
+            if job.reason and not (job.conclusion == Conclusion.FAILURE and job.record and job.record.counts.failed)
+        ),
         Text("Tests: " + ", ".join(f"{count:,} {kind}" for kind, count in totals.items())),
     ]
     headings = _HEADINGS | (_IF_ASKED_FOR if shows_all else {})
@@ -95,6 +109,11 @@ def _when(history: History, night: int) -> str:
     return f"{tested.date} ({tested.sha[:12]}{', unverified' * tested.is_unverified})"
 
 
+def _blamed(blame: Blame) -> str:
+    word, link = "culprit" if blame.is_proved else "suspect", blame.pull_request_url or ""
+    return f"{word} {blame.commit[:12]} {first_line(blame.subject, 100)} {link}".strip()
+
+
 def _remarks(history: History, row: GridRow) -> list[str]:
     trend, remarks = row.trend, []
     if trend.failing_since is not None:
@@ -103,12 +122,15 @@ def _remarks(history: History, row: GridRow) -> list[str]:
         gone = f"; not executed after {history.nights[last].date}" if last < len(trend.row) - 1 else ""
         remarks.append(f"since {_when(history, trend.failing_since)}; {before}{gone}")
         if blame := history.culprits.of_failing(row):
-            word, link = "culprit" if blame.is_proved else "suspect", blame.pull_request_url or ""
-            remarks.append(f"{word} {blame.commit[:12]} {first_line(blame.subject, 100)} {link}".strip())
+            remarks.append(_blamed(blame))
         if message := first_line(history.message(row)):
             remarks.append(MARGIN + message)
     elif trend.last_failed is not None:
-        remarks.append(f"failed on {plural(trend.failures, 'night')}, last on {_when(history, trend.last_failed)}")
+        fixed = {0: "", 1: "", 2: "fixed twice; "}.get(trend.times_fixed, f"fixed {trend.times_fixed} times; ")
+        when = _when(history, trend.last_failed)
+        remarks.append(f"{fixed}failed on {plural(trend.failures, 'night')}, last on {when}")
+        found = sorted(history.culprits.of(row).items(), reverse=True)
+        remarks += list(dict.fromkeys(_blamed(one.blame) for _, one in found))[:3]
     if trend.flake_rate:
         remarks.append(f"flaky on {trend.flake_rate:.1%} of {plural(trend.executed, 'night')}")
     if slower := row.slower:

@@ -20,6 +20,12 @@ const link = (url, text) => (/^https?:\/\//.test(url ?? "") ? element("a", { hre
 const commit = (sha) => element("code", {}, link(data.commits && data.commits + sha, sha.slice(0, 12)));
 const when = (night) => [`${nights[night].date} (`, commit(nights[night].sha), nights[night].unverified ? ", unverified)" : ")"];
 const jobsOf = (night, category) => nights[night].jobs.filter((job) => job.category === category);
+const keyOf = (row) => row.id + (row.variant && ` ${row.variant}`);
+const pageOf = (night, name) => `nights/${nights[night].id}/${name}`;
+const times = (count) => ["", "once", "twice"][count] ?? `${count} times`;
+// Its tests have no result because the job broke off or never ran.
+const isLost = (night, category) => jobsOf(night, category).some((job) =>
+  job.missing || ["error", "cancelled"].includes(job.conclusion) || (job.conclusion === "failure" && !job.counts.failed));
 
 // Data
 
@@ -77,7 +83,7 @@ async function loadAll() {
 let kind = "all";
 let limit = PAGE;
 let shown = [];
-let chosen = null;
+let open = null; // The open cell, as { job, test, night }. A job's own cell has no test.
 
 function remark({ trend, slower }) {
   if (trend.failing_since !== null && kind !== "slower") {
@@ -86,38 +92,50 @@ function remark({ trend, slower }) {
   }
   if (slower && (kind === "slower" || !trend.flake_rate)) return ["", `${slower.before} s → ${slower.after} s`];
   if (trend.flake_rate) return ["", `flaky ${percent(trend.flake_rate)}`];
-  return ["", trend.failures ? `failed ${plural(trend.failures, "night")}` : ""];
+  return ["", trend.times_fixed > 1 ? `fixed ${times(trend.times_fixed)}` : trend.failures ? `failed ${plural(trend.failures, "night")}` : ""];
 }
 
 const titleOf = (row) => row.id + (row.variant && ` [${row.variant}]`);
 const heading = (...parts) => element("th", { scope: "row" }, element("div", {}, ...parts));
 
+// A name is never cut short at its end, where tests differ most. It wraps, after an underscore if it can.
+function breakable(text) {
+  const whole = text.length > 400 ? `${text.slice(0, 200)}…${text.slice(-200)}` : text;
+  return whole.split(/(?<=_|::|\/)/).flatMap((part) => [part, element("wbr", {})]);
+}
+
 function testLine(row) {
   const title = titleOf(row);
   const cut = row.id.split("[")[0].lastIndexOf("::");
-  const name = element("span", { className: "name", title },
-    cut > 0 && element("span", { className: "dim" }, title.slice(0, cut + 2)),
-    element("span", {}, title.slice(cut > 0 ? cut + 2 : 0)));
+  const href = addressOf({ job: row.category, test: keyOf(row), night: row.trend.last_failed ?? nights.length - 1 });
+  const name = element("a", { className: "name", title, href, tabIndex: -1 },
+    cut > 0 && element("span", { className: "dim" }, ...breakable(title.slice(0, cut + 2))),
+    element("span", {}, ...breakable(title.slice(cut > 0 ? cut + 2 : 0))));
   const [tone, text] = remark(row);
   const cells = newestFirst.map((night) => {
-    const slow = row.slower && night >= row.slower.night ? " slow" : "";
-    return element("td", { className: row.trend.row[night] + slow + (row.culprits.has(night) ? " blamed" : "") });
+    const status = row.trend.row[night];
+    const marks = [row.slower && night >= row.slower.night && "slow", row.culprits.has(night) && "blamed", status === "-" && isLost(night, row.category) && "lost"];
+    return element("td", { className: [status, ...marks].filter(Boolean).join(" ") });
   });
   cells[0].tabIndex = 0;
   const category = data.categories.length > 1 && element("span", { className: "category" }, row.category);
-  return element("tr", {}, heading(category, name, element("span", { className: `remark ${tone}` }, text)), ...cells);
+  const line = element("tr", {}, heading(category, name, element("span", { className: `remark ${tone}` }, text)), ...cells);
+  return Object.assign(line, { job: row.category, test: keyOf(row) });
 }
 
-function jobLine(category) {
-  const cells = newestFirst.map((night) => element("td", { className: nights[night].conclusions[category] ?? "" }));
+function jobLine(job) {
+  const cells = newestFirst.map((night) => element("td", { className: nights[night].conclusions[job] ?? "absent" }));
   cells[0].tabIndex = 0;
-  return Object.assign(element("tr", {}, heading(`${category} job`), ...cells), { category });
+  return Object.assign(element("tr", {}, heading(`${job} job`), ...cells), { job, test: null });
 }
+
+const isOpen = (row) => row.category === open?.job && keyOf(row) === open.test;
 
 async function draw() {
   const isFiltered = () => $("#filter").value.trim() || $("#category").value;
   try {
-    if (isFiltered() || table.kinds[kind].length < Math.min(limit, totals[kind] ?? Infinity)) await loadAll();
+    const isHidden = open?.test && !table.kinds[kind].some(isOpen);
+    if (isFiltered() || isHidden || table.kinds[kind].length < Math.min(limit, totals[kind] ?? Infinity)) await loadAll();
   } catch (error) {
     $("#count").textContent = error.message;
     $("tbody").replaceChildren();
@@ -128,6 +146,7 @@ async function draw() {
     (row) => (!category || row.category === category) && words.every((word) => row.text.includes(word)));
   const total = table.isWhole ? rows.length : (totals[kind] ?? data.tests);
   shown = rows.slice(0, limit);
+  if (!shown.some(isOpen)) shown.unshift(...rows.filter(isOpen));
   $("tbody").replaceChildren(...shown.map(testLine));
   $("#count").textContent = shown.length < total ? `${number(shown.length)} of ${plural(total, "test")}` : plural(total, "test");
   $("#more").hidden = shown.length >= total;
@@ -138,8 +157,47 @@ async function draw() {
 
 function describeJob(job) {
   const counts = Object.entries(job.counts).filter(([, count]) => count).map(([name, count]) => `${number(count)} ${name}`);
-  const text = ` ended in ${job.conclusion}${counts.length ? `, with ${counts.join(", ")}` : ""}. ${job.reason}`;
-  return element("p", { className: "dim" }, "Run ", link(job.url, job.run), job.conclusion === "running" ? " was still running." : text);
+  const ending = { running: "was still running", cancelled: "was cancelled", skipped: "was skipped" }[job.conclusion] ?? `ended in ${job.conclusion}`;
+  const isPlain = job.conclusion === "failure" && job.counts.failed; // Its reason only counts them again.
+  return [
+    !job.missing && element("p", { className: "dim" },
+      `The ${job.category} run `, link(job.url, job.run), ` ${ending}${counts.length ? `, with ${counts.join(", ")}` : ""}.`),
+    job.reason && !isPlain && element("pre", { className: `reason ${job.conclusion}` }, job.reason),
+  ];
+}
+
+// Without the job's own, the build may tell why it has no result.
+function jobsToTell(night, category) {
+  const own = jobsOf(night, category);
+  const builds = jobsOf(night, "build").filter((job) => job.conclusion !== "success");
+  return own.every((job) => job.missing) ? [...own, ...builds] : own;
+}
+
+async function describeJobs(night, category, withLogs) {
+  const jobs = jobsToTell(night, category);
+  const files = await Promise.all(jobs.filter((job) => withLogs && job.file).map((job) => load(job.file)));
+  const logs = files.flatMap(({ logs }) => Object.values(logs)).slice(0, 5).map(([step, page]) => [`Log of ${step}`, page]);
+  return [
+    links(night, [["Report", "report.html"], ...logs]),
+    !jobsOf(night, category).length && element("p", {}, "This job has no record on this night."),
+    ...jobs.flatMap(describeJob),
+  ];
+}
+
+function links(night, pages) {
+  const anchors = pages.filter(Boolean).map(([text, page]) => element("a", { href: pageOf(night, page) }, text));
+  return nights[night].has_report && element("p", { className: "links" }, ...anchors);
+}
+
+function copyable(command) {
+  const block = element("pre", { className: "command" }, command);
+  const onclick = async ({ target }) => {
+    getSelection().selectAllChildren(block);
+    // A page served over plain HTTP has no `clipboard`.
+    await (navigator.clipboard?.writeText(command) ?? document.execCommand("copy"));
+    target.textContent = "Copied";
+  };
+  return element("div", { className: "copy" }, block, element("button", { onclick }, "Copy"));
 }
 
 function describeCulprit({ blame, night }, shownNight) {
@@ -157,6 +215,7 @@ function describeTrend({ trend, slower }) {
     parts.push(...(trend.last_passed === null ? [", with no pass in these nights. "] : ["; last passed ", ...when(trend.last_passed), ". "]));
   }
   if (trend.flake_rate) parts.push(`Flaky on ${percent(trend.flake_rate)} of ${plural(trend.executed, "night")}. `);
+  if (trend.times_fixed > 1) parts.push(`It broke and was fixed ${times(trend.times_fixed)}. `);
   if (slower) parts.push(`Slower since `, ...when(slower.night), `: from ${slower.before} s to ${slower.after} s.`);
   return parts;
 }
@@ -168,67 +227,101 @@ async function describeTest(row, night) {
     element("p", {}, element("i", { className: status }), element("b", {}, STATUSES[status]), " on ", ...when(night), ". ", ...describeTrend(row)),
     row.culprits.has(night) && describeCulprit(row.culprits.get(night), night),
   ];
-  const jobs = jobsOf(night, row.category);
-  for (const job of "fk".includes(status) ? jobs.filter((job) => job.file) : []) {
-    const [message, details] = (await load(job.file))[row.number] ?? [];
+  const place = `#${encodeURIComponent(`${row.category}/${keyOf(row)}`)}`;
+  for (const job of "fk".includes(status) ? jobsOf(night, row.category).filter((job) => job.file) : []) {
+    const { messages, logs } = await load(job.file);
+    const [message, details, step] = messages[row.number] ?? [];
     if (message === undefined) continue;
-    const command = `${data.program} repro ${job.run} ${data.options} --test ${quoted(row.id)}`;
+    const name = row.id.includes("::") ? `#${encodeURIComponent(row.id.split("::").at(-1))}` : "";
+    const block = (className, text) => text && element("pre", { className }, text.trimEnd());
     // The traceback is last, as it can push all that follows out of sight.
-    const blocks = Object.entries({ message, command, details }).map(([className, text]) => text && element("pre", { className }, text.trimEnd()));
-    return [...parts, describeJob(job), ...blocks];
+    return [
+      ...parts,
+      links(night, [
+        ["Report", `report.html${place}`],
+        logs[step] && ["Log", logs[step][1] + name],
+        nights[night].has_bisection && row.culprits.has(night) && ["Bisection", `bisect.html${place}`],
+      ]),
+      block("message", message),
+      copyable(`${data.program} repro ${job.run} ${data.options} --test ${quoted(row.id)}`),
+      ...describeJob(job),
+      block("details", details),
+    ];
   }
-  return [...parts, ...describeJobs(jobs)];
+  return [...parts, ...(await describeJobs(night, row.category, status === "-"))];
 }
 
-const describeJobs = (jobs) => (jobs.length ? jobs.map(describeJob) : [element("p", {}, "This job has no record on this night.")]);
+async function describe({ job, test, night }) {
+  if (test === null) return [element("h2", {}, `${job} job on `, ...when(night)), ...(await describeJobs(night, job, true))];
+  const row = shown.find(isOpen) ?? (await loadAll(), table.kinds.all.find(isOpen));
+  return row ? describeTest(row, night) : [element("h2", {}, test), element("p", {}, "This site has no row for that test.")];
+}
 
-async function choose(cell) {
-  chosen?.classList.remove("chosen");
-  chosen = cell;
-  $("aside").hidden = !cell;
-  if (!cell) return;
-  cell.classList.add("chosen");
-  const [line, night] = [cell.parentElement, newestFirst[cell.cellIndex - 1]];
-  const parts = line.category
-    ? [element("h2", {}, `${line.category} job on `, ...when(night)), ...describeJobs(jobsOf(night, line.category))]
-    : await describeTest(shown[line.sectionRowIndex], night).catch((error) => [element("p", {}, error.message)]);
-  if (chosen !== cell) return;
+async function showOpen() {
+  const wanted = open;
+  const line = wanted && [...$("table").rows].find(({ job, test }) => job === wanted.job && test === wanted.test);
+  const cell = line?.cells[nights.length - wanted.night];
+  $(".chosen")?.classList.remove("chosen");
+  $("aside").hidden = !wanted;
+  if (!wanted) return;
+  if (cell) {
+    cell.classList.add("chosen");
+    if (!cell.hasAttribute("tabindex")) cell.tabIndex = -1;
+    cell.focus({ preventScroll: true });
+  }
+  const parts = await describe(wanted).catch((error) => [element("p", {}, error.message)]);
+  if (open !== wanted) return;
   $("aside").replaceChildren(...parts.filter(Boolean), element("button", { onclick: () => choose(null) }, "Close"));
-  const below = cell.getBoundingClientRect().bottom - $("main").getBoundingClientRect().bottom + 20;
-  $("main").scrollTop += Math.max(0, below);
+  $("aside").scrollTop = 0;
+  if (!cell) return;
+  // The names and the dates stay in place, and must not cover the cell.
+  Object.assign($("main").style, { scrollPaddingLeft: `${line.cells[0].offsetWidth}px`, scrollPaddingTop: `${$("thead").offsetHeight}px` });
+  cell.scrollIntoView({ block: "nearest", inline: "nearest" });
 }
 
-// The address holds the filter, so that a view can be shared.
+// The address holds the filter and the open cell, so that a view can be shared and Back returns to it.
+
+function addressOf(cell) {
+  const view = { kind: kind === "all" ? "" : kind, category: $("#category").value, filter: $("#filter").value };
+  const given = Object.entries({ ...view, ...cell, night: cell && nights[cell.night].id });
+  return `#${new URLSearchParams(given.filter(([, value]) => value))}`;
+}
+
+function choose(cell, isNewEntry = true) {
+  if (!cell && !open) return;
+  open = cell;
+  if (addressOf(cell) !== location.hash) history[isNewEntry ? "pushState" : "replaceState"](null, "", addressOf(cell));
+  showOpen();
+}
 
 function filterChanged() {
-  const given = Object.entries({ kind: kind === "all" ? "" : kind, category: $("#category").value, filter: $("#filter").value });
-  history.replaceState(null, "", `#${new URLSearchParams(given.filter(([, value]) => value))}`);
+  if (open) choose(null);
+  else history.replaceState(null, "", addressOf(null));
   limit = PAGE;
-  choose(null);
   draw();
 }
 
-function followAddress() {
+async function followAddress() {
   const given = new URLSearchParams(location.hash.slice(1));
   kind = Object.hasOwn(totals, given.get("kind")) ? given.get("kind") : "all";
   $("#category").value = data.categories.includes(given.get("category")) ? given.get("category") : "";
   $("#filter").value = given.get("filter") ?? "";
-  draw();
+  const night = nights.findIndex(({ id }) => id === given.get("night"));
+  open = night >= 0 && given.get("job") ? { job: given.get("job"), test: given.get("test"), night } : null;
+  $("#gone").hidden = night >= 0 || !given.get("night");
+  await draw();
+  showOpen();
 }
+
+const placeOf = (cell) => ({ job: cell.parentElement.job, test: cell.parentElement.test, night: newestFirst[cell.cellIndex - 1] });
 
 function moveWithKeys(event) {
   const cell = event.target.closest("td");
   const move = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0], Enter: [0, 0] }[event.key];
   const next = cell && move && $("table").rows[cell.parentElement.rowIndex + move[0]]?.cells[cell.cellIndex + move[1]];
-  if (next?.tagName !== "TD") return;
+  if (next?.tagName !== "TD" || event.altKey || event.metaKey) return; // With those, an arrow is Back or Forward.
   event.preventDefault();
-  focusOn(next);
-}
-
-function focusOn(cell) {
-  if (!cell.hasAttribute("tabindex")) cell.tabIndex = -1;
-  cell.focus();
-  choose(cell);
+  choose(placeOf(next), !open);
 }
 
 document.title = $("h1").textContent = `Test history: ${data.title}`;
@@ -240,8 +333,11 @@ for (const [value, count] of Object.entries({ all: data.tests, ...totals })) {
 }
 if (nights.length) {
   $("#span").append(`${plural(nights.length, "night")}, newest first. The last is `, ...when(nights.length - 1), ".");
-  const dates = newestFirst.map((night) =>
-    element("th", { scope: "col", title: `${nights[night].date} ${nights[night].sha}` }, element("div", {}, nights[night].date.slice(5) + (nights[night].unverified ? "?" : ""))));
+  const dates = newestFirst.map((night) => {
+    const { date, sha, unverified, has_report } = nights[night];
+    const label = element(has_report ? "a" : "div", { href: pageOf(night, "report.html") }, date.slice(5) + (unverified ? "?" : ""));
+    return element("th", { scope: "col", title: `${date} ${sha}${unverified ? ", unverified" : ""}` }, label);
+  });
   const hasBrokenBuild = nights.some(({ conclusions }) => (conclusions.build ?? "success") !== "success");
   $("thead tr").append(...dates);
   $("thead").append(...[...(hasBrokenBuild ? ["build"] : []), ...data.categories].map(jobLine));
@@ -250,8 +346,8 @@ if (nights.length) {
 }
 $("#filter").oninput = $("#category").onchange = filterChanged;
 $("#more").onclick = () => { limit += PAGE; draw(); };
-$("table").addEventListener("click", ({ target }) => target.tagName === "TD" && focusOn(target));
-$("table").onkeydown = moveWithKeys;
+$("table").addEventListener("click", ({ target }) => target.tagName === "TD" && choose(placeOf(target)));
+$("table").addEventListener("keydown", moveWithKeys);
 document.addEventListener("keydown", ({ key }) => key === "Escape" && choose(null));
 onhashchange = followAddress;
 followAddress();

@@ -31,8 +31,8 @@ class Notice:
     @classmethod
     def of(cls, report: Report) -> "Notice":
         lines = list(_digest_lines(report.digest))
-        for record in report.records:
-            counts = "" if record.is_build else f" ({record.counts})"
+        for run, _ in report.jobs:
+            record, counts = run.record, "" if run.record.is_build else f" ({report.counts_of(run)})"
             lines.append(f"{record.category}: {record.conclusion}{counts}, run {record.id}")
             if record.reason and not (record.conclusion == Conclusion.FAILURE and record.failures):
                 lines.append(f"  {brief_reason(record.reason)}")

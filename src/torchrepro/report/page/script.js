@@ -15,6 +15,20 @@ filter?.addEventListener("input", () => {
   document.getElementById("matches").textContent = words.length ? `${shown} of ${rows.length}` : "";
 });
 
+// The address names a test: its row in a report, or its name in a log.
+function followAddress() {
+  const name = new URLSearchParams(`name=${location.hash.slice(1).replaceAll("+", "%2B").replaceAll("&", "%26")}`).get("name");
+  const [row, log] = [document.getElementById(name), document.getElementById("log")];
+  if (row?.tagName === "DETAILS") row.open = true;
+  if (!log || !name) return;
+  const mark = () => Object.assign(document.createElement("mark"), { textContent: name });
+  const [first, ...rest] = log.textContent.split(name);
+  log.replaceChildren(first, ...rest.slice(0, 999).flatMap((text) => [mark(), text]), ["", ...rest.slice(999)].join(name));
+  log.querySelector("mark")?.scrollIntoView({ block: "center" });
+}
+addEventListener("hashchange", followAddress);
+followAddress();
+
 // A page served over plain HTTP has no clipboard. A click on the command still selects it.
 for (const button of navigator.clipboard ? document.querySelectorAll(".command button") : []) {
   button.hidden = false;
