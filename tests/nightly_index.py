@@ -33,6 +33,22 @@ def edit_wheel(wheel, suffix, more):
             archive.writestr(name, content + more.encode() * name.endswith(suffix))
 
 
+def rewritten(wheel, folder, version, commit):
+    """The wheel as PyTorch's nightly job would publish it."""
+    old = wheel.name.split("-")[1]
+    folder.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(wheel) as source, zipfile.ZipFile(folder / wheel.name.replace(old, version), "w") as copy:
+        for name in source.namelist():
+            content = source.read(name)
+            if name == "torch/version.py":
+                content = f"__version__ = {version!r}\ngit_version = {commit!r}\ncuda = hip = None\n".encode()
+            copy.writestr(
+                name.replace(old, version),
+                content.replace(old.encode(), version.encode()) if "dist-info" in name else content,
+            )
+    return Path(copy.filename)
+
+
 @dataclass
 class NightlyIndex:
     folder: Path

@@ -1,8 +1,12 @@
 extends: _wheel
-description: Last night's published CUDA 13.0 wheel, with no compile.
-wheel: {index: https://download.pytorch.org/whl/nightly/cu130}
-image: {local: "torchrepro-cuda-wheel:{sha}", tag: "wheel_nightly_git{sha7}_cuda13_0"}
-build: {expect: {cuda: "13.0"}, free_space: 25g}
+description: Last night's published wheel for the newest CUDA, with no compile.
+# {cuda} is the newest that upstream feeds. To stay on one, put its name there, such as cu132.
+wheel: {index: "https://download.pytorch.org/whl/nightly/{cuda}"}
+image:
+  local: "torchrepro-cuda-wheel:{sha}"
+  tag: "wheel_nightly_git{sha7}_cuda"
+  old_tags: ["wheel_nightly_git{sha7}_cuda13_0"]
+build: {free_space: 25g}
 gpu: {vendor: nvidia}
 # run_test.py gives a CUDA build fewer workers, so that they fit on the GPU.
-env: {BUILD_ENVIRONMENT: linux-wheel-cuda13.0}
+env: {BUILD_ENVIRONMENT: linux-wheel-cuda}

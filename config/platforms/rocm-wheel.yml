@@ -1,9 +1,9 @@
 extends: _wheel
-description: Last night's published ROCm wheel, with no compile.
-# Upstream feeds only its two newest ROCm indexes, so this needs a bump a few times a year.
-wheel: {index: https://download.pytorch.org/whl/nightly/rocm10.1}
+description: Last night's published wheel for the newest ROCm, with no compile.
+# {rocm} is the newest that upstream feeds. To stay on one, put its name there, such as rocm10.1.
+wheel: {index: "https://download.pytorch.org/whl/nightly/{rocm}"}
 image: {local: "torchrepro-rocm-wheel:{sha}", tag: "wheel_nightly_git{sha7}_rocm"}
-build: {expect: {hip: "7"}, free_space: 50g} # ROCm 10.1 has HIP 7.16.
+build: {free_space: 50g}
 gpu: {vendor: amd, groups: [video, render], security_options: [seccomp=unconfined]}
 limits: {shm: host}
 env: {BUILD_ENVIRONMENT: linux-wheel-rocm, PYTORCH_TEST_WITH_ROCM: "1"}

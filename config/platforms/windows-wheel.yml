@@ -1,9 +1,13 @@
 extends: windows
 description: Last night's published Windows wheels, with no compile
-wheel: {index: https://download.pytorch.org/whl/nightly/cu130}
+# {cuda} is the newest that upstream feeds, of the major version that the runners' toolkits have.
+wheel: {index: "https://download.pytorch.org/whl/nightly/{cuda}"}
 image: {local: "windows-wheel:{sha}", tag: "windows_wheel_{sha7}"}
-build: {free_space: 20g}
+build: {free_space: 20g, expect: {cuda: "13"}}
 hud: {name: windows-wheel}
 matrix:
   builds:
-    py313-cu132: {wheel: {index: https://download.pytorch.org/whl/nightly/cu132}}
+    py312-cu130: null
+    py313-cu132: null
+    py312: {runner: [py312, cu130]}
+    py313: {runner: [py313, cu132], env: {CUDA_VERSION: "13.2"}}

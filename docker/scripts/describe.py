@@ -1,4 +1,4 @@
-"""Runs in any PyTorch image: print its test names, commit and packages, and the variables that reach its Python."""
+"""Runs in any PyTorch image: print its test names, torch and packages, and the variables that reach its Python."""
 
 import ast
 import json
@@ -20,7 +20,12 @@ def main(checkout: str) -> None:
     prefix = os.environ.get("FOUND_PREFIX")
     description = {
         "tests": ast.literal_eval(listing),
-        "commit": commit if re.fullmatch("[0-9a-f]{40}", commit) else None,
+        "torch": {
+            "version": installed.torch_version("__version__"),
+            "commit": commit if re.fullmatch("[0-9a-f]{40}", commit) else None,
+            "cuda": installed.torch_version("cuda"),
+            "hip": installed.torch_version("hip"),
+        },
         "env": {"PATH": f"{prefix}/bin:{os.environ['PATH']}", "CONDA_PREFIX": prefix} if prefix else {},
         "packages": installed.packages(),
     }

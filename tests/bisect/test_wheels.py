@@ -199,6 +199,12 @@ def test_an_end_with_no_wheel_gives_way_to_a_night(month, tmp_path, ends, told, 
     assert (told in done.stderr, done.json["estimates"][0]["commits"], month.installed()) == (True, commits, set())
 
 
+def test_an_end_that_is_named_and_newer_than_every_wheel_is_refused(month, tmp_path):
+    machine = month.machine(tmp_path / "machine")
+    refused = bisect(machine, "--good", day(26), "--bad=nightly", knob("a"), "--dry-run", code=2)
+    assert f"newer than the index's newest wheel, of {day(29)}" in refused.stderr
+
+
 def test_a_release_gives_way_to_the_nights_around_its_branch_unless_they_have_expired(month, tmp_path):
     upstream, machine = month.upstream, month.machine(tmp_path / "machine")
     for tag, base in {

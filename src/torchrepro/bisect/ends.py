@@ -14,7 +14,8 @@ def _named(context: Context, flag: str, name: str | None, ref: str | None) -> En
             raise UsageError(f"{flag}-image needs {flag}.", "Say which commit the image is of.")
         return None
     found = named_commit(context, name)
-    return End(found.sha, ref, night=found.night.date if found.night and context.config.platform.wheel else None)
+    night = found.night.date if found.night and context.config.platform.wheel else None
+    return End(found.sha, ref, night=night, name=name)
 
 
 def _latest(context: Context) -> End:

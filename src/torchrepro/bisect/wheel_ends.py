@@ -4,7 +4,9 @@ from torchrepro.bisect.commits.nights import published_nights
 from torchrepro.bisect.commits.stored_images import End
 from torchrepro.images.labels import moving_tags
 from torchrepro.images.stored import StoredCommitImage
+from torchrepro.images.wheel_index import newest_fed
 from torchrepro.util.errors import UsageError
+from torchrepro.workspace.agreement import choose_accelerator
 from torchrepro.workspace.context import Context
 
 
@@ -25,11 +27,13 @@ def _has_image(context: Context, end: End) -> bool:
 
 
 def _has_wheel(context: Context, end: End) -> bool:
+    # The first end that is asked about settles the index. It is the older, since a new index lacks the earlier nights.
+    choose_accelerator(context, lambda: newest_fed(context, place_among_nights(context, end)[0]))
     return any(night.source == end.sha and end.night in (None, night.date) for night in published_nights(context))
 
 
 def at_a_night(context: Context, end: End, flag: str, is_older: bool) -> End:
-    """The range only grows, unless there is no later wheel."""
+    """The range only grows. Only an end that nobody named stands for the newest wheel, whichever that is."""
     # An image needs no index, and a dry run should need no engine.
     checks = (_has_wheel, _has_image) if context.options.dry_run else (_has_image, _has_wheel)
     if end.ref or any(check(context, end) for check in checks):
@@ -49,6 +53,11 @@ def at_a_night(context: Context, end: End, flag: str, is_older: bool) -> End:
         night, which = earlier[0], "the nearest earlier night that has one"
     elif later:
         night, which = later[-1], "the nearest later night that has one"
+    elif end.name:
+        raise UsageError(
+            f"{name} is newer than the index's newest wheel, of {earlier[0].date}.",
+            "Name that night or an earlier one, wait for the next, or use a platform that compiles.",
+        )
     else:
         night, which = earlier[0], "the newest night that has one, though it is earlier"
     context.progress.warn(f"{name} has no published wheel. Its place goes to {night.date}, {which}.")

@@ -15,7 +15,7 @@ from torchrepro.images.reuse import AlreadyBuiltImage, OverlaidImage
 from torchrepro.images.source import BuildFailed, ImageSource, first_image
 from torchrepro.images.toolchain import dry_run_toolchain, ensure_toolchain, push_toolchain
 from torchrepro.images.under_test import identify
-from torchrepro.images.wheel import Wheel, WheelImage, given_wheel, published_wheel
+from torchrepro.images.wheel import Wheel, WheelImage, fitted, given_wheel, published_wheel
 from torchrepro.model.provenance import Provenance
 from torchrepro.model.record import BUILD, ImageIdentity
 from torchrepro.model.run import Run
@@ -24,7 +24,7 @@ from torchrepro.runner.recorder import Recorder, new_run
 from torchrepro.util.errors import Conclusion, InfraError, UsageError
 from torchrepro.util.signals import raise_if_cancelled
 from torchrepro.util.state import locked
-from torchrepro.workspace.commit import requested_commit, requested_night
+from torchrepro.workspace.commit import lasting_name, requested_commit
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.reproduce import line_of
 
@@ -78,8 +78,7 @@ def build(context: Context, options: BuildOptions, export_to: Path | None = None
         "upstream", "registry", "engine", "config_dir", "memory", "untrusted", "on", "send_secret"
     )
     words += dataclasses.replace(options, wheel=wheel.name if wheel else None).words()
-    night = requested_night(context) if config.platform.wheel and not wheel else None
-    name = night.date if night else sha  # Two nights of one commit have different wheels.
+    name = sha if wheel else lasting_name(context, sha)
     run.record.reproduce = line_of("build", "--platform", config.name, "--sha", name, *words)
     recorder = Recorder(context, run)
     if context.options.dry_run:
@@ -120,6 +119,7 @@ def _build_and_push(recorder: Recorder, options: BuildOptions, export_to: Path |
         raise BuildFailed
     toolchain, toolchain_tag = found
     context.lease.note_image(toolchain.id)
+    wheel = wheel and fitted(context, wheel, sha, toolchain)
     compiler = Compiler(recorder, toolchain.id, context.config.platform.build, options.no_cache)
     sources = sources_for(compiler, options, wheel, exports=bool(export_to), untrusted=context.options.untrusted)
     with locked(build_folder(context), context.progress.say):

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
@@ -15,7 +16,10 @@ from torchrepro.util.cache import read_json
 from torchrepro.util.errors import UsageError
 from torchrepro.util.state import Home, write_atomically
 from torchrepro.util.text import first_line
+from torchrepro.workspace.agreement import Torch
 from torchrepro.workspace.context import Context
+
+T = TypeVar("T")
 
 _DESCRIBE = Script(
     "describe.py",
@@ -24,6 +28,7 @@ _DESCRIBE = Script(
     error=UsageError,
 )
 _HASH_FILES = replace(_DESCRIBE, file="hash_files.py")
+_WHEEL_TAGS = Script("wheel_tags.py", failure="Cannot ask pip in the toolchain {image}", is_for_toolchain=True)
 _LIST_PACKAGES = Script(
     "list_packages.py", failure="Cannot list the packages of the toolchain {image}", is_for_toolchain=True
 )
@@ -31,9 +36,13 @@ _LIST_PACKAGES = Script(
 
 class Contents(msgspec.Struct, frozen=True):
     tests: frozenset[str]
-    commit: str | None
+    torch: Torch
     env: dict[EnvName, Argument]  # What a command needs to find the image's Python.
     packages: dict[str, str]
+
+    @property
+    def commit(self) -> str | None:
+        return self.torch.commit
 
 
 def fallbacks_among(packages: Mapping[str, str]) -> tuple[str, ...]:
@@ -43,12 +52,21 @@ def fallbacks_among(packages: Mapping[str, str]) -> tuple[str, ...]:
 
 
 def toolchain_fallbacks(context: Context, toolchain: Image) -> tuple[str, ...]:
-    memo = context.home.cache / "contents" / f"{toolchain.id}-packages"
-    if (packages := read_json(memo, dict[str, str])) is None:
-        _, answer = run_script(context, toolchain, _LIST_PACKAGES)
-        packages = msgspec.json.decode(answer, type=dict[str, str])
+    return fallbacks_among(_asked_once(context, toolchain, "packages", dict[str, str], _LIST_PACKAGES))
+
+
+def wheel_tags(context: Context, toolchain: Image) -> list[str]:
+    """Of the wheels that its Python takes, best first."""
+    return _asked_once(context, toolchain, "tags", list[str], _WHEEL_TAGS)
+
+
+def _asked_once(context: Context, image: Image, name: str, kind: type[T], script: Script, *arguments: str) -> T:
+    memo = context.home.cache / "contents" / f"{image.id}-{name}"
+    if (found := read_json(memo, kind)) is None:
+        _, answer = run_script(context, image, script, *arguments)
+        found = msgspec.json.decode(answer, type=kind)
         write_atomically(memo, answer.encode())
-    return fallbacks_among(packages)
+    return found
 
 
 def _memo(home: Home, name: str) -> Path:
@@ -80,9 +98,4 @@ def _describe(context: Context, image: Image) -> Contents:
 
 def file_hashes(context: Context, image: Image, skipped: Collection[str]) -> dict[str, str]:
     """The SHA-256 of each file of the image's checkout, outside the folders that are named in `skipped`."""
-    memo = context.home.cache / "contents" / f"{image.id}-files"
-    if (hashes := read_json(memo, dict[str, str])) is None:
-        _, answer = run_script(context, image, _HASH_FILES, CHECKOUT, *sorted(skipped))
-        hashes = msgspec.json.decode(answer, type=dict[str, str])
-        write_atomically(memo, answer.encode())
-    return hashes
+    return _asked_once(context, image, "files", dict[str, str], _HASH_FILES, CHECKOUT, *sorted(skipped))

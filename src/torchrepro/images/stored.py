@@ -16,6 +16,7 @@ from torchrepro.model.record import BUILD
 from torchrepro.model.run import Run
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.text import first_line
+from torchrepro.workspace.agreement import accelerator_named, chosen_accelerator
 from torchrepro.workspace.commit import requested_night
 from torchrepro.workspace.context import Context
 
@@ -60,16 +61,19 @@ class StoredCommitImage(ImageSource):
                     f"The image that --reuse made of {self.sha[:12]} is not exact, so it is passed over."
                 )
                 return None
-        return self._installed_earlier() if image and self._is_of_another_night(image) else image
+        return self._installed_earlier() if image and self._is_of_another_wheel(image) else image
 
     @cached_property
     def _wanted_night(self) -> str | None:
         named = requested_night(self.context) if self.context.config.platform.wheel and not self.night else None
         return named.date if named and named.source == self.sha else self.night
 
-    def _is_of_another_night(self, image: Image) -> bool:
+    def _is_of_another_wheel(self, image: Image) -> bool:
         own = night_of(image)
-        return own is not None and self._wanted_night not in (None, own.date)
+        if own is None:
+            return False
+        wanted, its = chosen_accelerator(self.context), accelerator_named(own.version)
+        return self._wanted_night not in (None, own.date) or bool(wanted and its and not wanted.agrees_with(its))
 
     def _installed_earlier(self) -> Image | None:
         """Two nights of one commit share its name, which the last build took. The records know the other image."""
@@ -79,7 +83,7 @@ class StoredCommitImage(ImageSource):
                 with suppress(UsageError):  # A damaged record only costs an install.
                     built = Run.open(context.home.runs / listing.folder).record.image.id
                     image = context.engine.find(built) if built else None
-                    if image and night_of(image) and not self._is_of_another_night(image):
+                    if image and night_of(image) and not self._is_of_another_wheel(image):
                         return image
         return None
 
@@ -92,7 +96,7 @@ class StoredCommitImage(ImageSource):
             return None
         commit = image.labels.get(COMMIT_LABEL) or inspect(context, image, remote).commit
         # A tag's seven digits can belong to two commits.
-        if (commit and commit != self.sha) or self._is_of_another_night(image):
+        if (commit and commit != self.sha) or self._is_of_another_wheel(image):
             return None
         context.engine.tag(image, self.key)
         return image

@@ -12,6 +12,7 @@ from torchrepro.model.provenance import Provenance
 from torchrepro.model.record import UNKNOWN_COMMIT, ImageIdentity
 from torchrepro.model.run import Run
 from torchrepro.util.errors import UsageError
+from torchrepro.workspace.agreement import check_torch, is_commit
 from torchrepro.workspace.commit import requested_commit
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.reproduce import advice
@@ -68,20 +69,33 @@ def _supplied(asserted: bool) -> Provenance:
     return Provenance(image_supplied=True, sha_asserted=asserted)
 
 
+def check_supplied(context: Context, image: Image, ref: str, name: str | None, sha: str | None) -> str | None:
+    """Refuse an image that contradicts the request. Returns the commit that it proves, if any."""
+    torch = inspect(context, image, ref).torch
+    labelled = image.labels.get(COMMIT_LABEL) if image.labels.get(KIND_LABEL) != "toolchain" else None
+    if labelled and sha and labelled != sha:
+        raise UsageError(f"{ref} holds commit {labelled[:12]}, not {sha[:12]}.", "Name that commit, or another image.")
+    # Ours may have a later commit's Python over the binaries.
+    check_torch(context, ref, replace(torch, commit=labelled or torch.commit), name, sha)
+    if labelled:
+        return None if image.labels.get(ASSERTED_LABEL) == "true" else labelled
+    return torch.commit if sha is None else sha if is_commit(context, torch.commit, sha) else None
+
+
+def _asked_or_own(context: Context, image: Image, ref: str) -> tuple[str | None, bool]:
+    """The commit of --image, and whether that is only somebody's word."""
+    asked = context.options.sha
+    own = image.labels.get(COMMIT_LABEL) or inspect(context, image, ref).commit
+    needs_no_git = asked is None or (own and own.startswith(asked.lower()))
+    sha = own if needs_no_git else requested_commit(context)
+    return sha, check_supplied(context, image, ref, asked, sha) is None
+
+
 def _named_image_under_test(context: Context, ref: str) -> ImageUnderTest:
     image = NamedImage(context, ref).obtain()
+    sha, asserted = _asked_or_own(context, image, ref)
     contents = inspect(context, image, ref)
-    labelled = image.labels.get(COMMIT_LABEL) if image.labels.get(KIND_LABEL) != "toolchain" else None
-    own = labelled or contents.commit
-    asked = context.options.sha
-    if asked is None or (own and own.startswith(asked.lower())):
-        return ImageUnderTest(identify(image, ref), own or UNKNOWN_COMMIT, contents, _supplied(asserted=own is None))
-    sha = requested_commit(context)
-    if labelled and labelled != sha:
-        raise UsageError(f"{ref} holds commit {labelled[:12]}, not {sha[:12]}.", "Leave out --sha or --image.")
-    if own and own != sha:
-        context.progress.warn(f"The torch in {ref} says that it was built from {own[:12]}, not {sha[:12]}.")
-    return ImageUnderTest(identify(image, ref), sha, contents, _supplied(asserted=own != sha))
+    return ImageUnderTest(identify(image, ref), sha or UNKNOWN_COMMIT, contents, _supplied(asserted))
 
 
 def recorded_image_under_test(context: Context, run: Run) -> ImageUnderTest:
@@ -92,10 +106,10 @@ def recorded_image_under_test(context: Context, run: Run) -> ImageUnderTest:
     else:
         image, identity = RecordedImage(context, run).require(), record.image
     identity = replace(identity, id=image.id, toolchain=image.labels.get(TOOLCHAIN_LABEL))
-    if image.id == record.image.id:
-        sha, asserted = record.sha, record.sha_asserted
-    else:
-        sha, asserted = image.labels.get(COMMIT_LABEL, record.sha), COMMIT_LABEL not in image.labels
+    sha, asserted = record.sha, record.sha_asserted
+    if ref and image.id != record.image.id:
+        own, asserted = _asked_or_own(context, image, ref)
+        sha = own or record.sha
     provenance = Provenance(sha_asserted=asserted, image_supplied=bool(ref) or run.provenance.image_supplied)
     return ImageUnderTest(identity, sha, inspect(context, image, image.id), provenance)
 

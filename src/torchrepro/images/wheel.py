@@ -13,10 +13,12 @@ from torchrepro.engine.base import Image
 from torchrepro.images.compile import BuildSource
 from torchrepro.images.labels import ASSERTED_LABEL, RECIPE_LABEL, recipe_label
 from torchrepro.images.source import BuildFailed
-from torchrepro.images.wheel_index import is_torch_wheel, nightly_version
+from torchrepro.images.wheel_index import check_fits, index_address, is_torch_wheel, learn_tags, nightly_version
+from torchrepro.upstream.mirror import FULL_ID
 from torchrepro.util.errors import UsageError
 from torchrepro.util.paths import user_path
 from torchrepro.util.web import NotFound, is_url, shown_url
+from torchrepro.workspace.agreement import Torch, check_name, check_torch, is_commit
 from torchrepro.workspace.commit import requested_commit, requested_night, settle_commit
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.downloads import downloader
@@ -54,33 +56,40 @@ def _files(context: Context, given: str) -> list[Path]:
     return [*torch, *(file for file in found if file not in torch)]
 
 
-def _own_commit(file: Path) -> str | None:
+def _torch_in(file: Path) -> Torch:
     try:
         with zipfile.ZipFile(file) as archive, archive.open("torch/version.py") as version:
-            match = re.search(rb"""git_version\b.*?["']([0-9a-f]{40})["']""", version.read(2**16))
+            text = version.read(2**16).decode(errors="replace")
     except (zipfile.BadZipFile, KeyError):
         raise UsageError(f"{file.name} is cut off, or is not a wheel of torch.", "Fetch it again.") from None
-    return match[1].decode() if match else None
+    values = dict(re.findall(r"""(?m)^(\w+)\b.*= *["'](.*)["']""", text))
+    commit = FULL_ID.fullmatch(values.get("git_version", ""))
+    return Torch(values.get("__version__"), commit[0] if commit else None, values.get("cuda"), values.get("hip"))
 
 
 def given_wheel(context: Context, given: str) -> Wheel:
     """--wheel, which also settles the commit: the tests must be the wheel's own."""
     asked = context.options.sha
     files = _files(context, given)
-    own, source = _own_commit(files[0]), None
-    try:
-        source = context.mirror.resolve(own) if own else None
-    except UsageError:
-        if not asked:
-            raise
-    if source is None:
-        if not asked:
-            raise UsageError(f"{files[0].name} does not say which commit it is of.", "Say so, with --sha.")
-        context.progress.warn(f"Nothing shows that {files[0].name} is of {asked}; that is taken on your word.")
-    elif asked and requested_commit(context) != source:
-        raise UsageError(f"{files[0].name} is of commit {source[:12]}, not {asked}.", "Leave out --sha.")
-    settle_commit(context, source or requested_commit(context))
-    return Wheel(files[0].name, (own,) if own and source else (), tuple(files))
+    name, torch = files[0].name, _torch_in(files[0])
+    check_fits(context, files[0])
+    check_name(context, name)
+    if not (asked or torch.commit):
+        raise UsageError(f"{name} does not say which commit it is of.", "Say so, with --sha.")
+    sha = requested_commit(context) if asked else context.mirror.resolve(torch.commit or "")
+    check_torch(context, name, torch, asked, sha)
+    if not (is_proved := is_commit(context, torch.commit, sha)):
+        context.progress.warn(f"Nothing shows that {name} is of {sha[:12]}; that is taken on your word.")
+    settle_commit(context, sha)
+    return Wheel(name, (torch.commit,) if torch.commit and is_proved else (), tuple(files))
+
+
+def fitted(context: Context, wheel: Wheel, sha: str, toolchain: Image) -> Wheel:
+    """Once there is a toolchain, which alone knows its Python."""
+    learn_tags(context, toolchain)
+    for file in wheel.files:
+        check_fits(context, file)
+    return wheel if wheel.files else published_wheel(context, sha)
 
 
 def published_wheel(context: Context, sha: str) -> Wheel:
@@ -122,7 +131,7 @@ class WheelImage(BuildSource):
         published = self.context.config.platform.wheel
         if published is None:  # A platform that compiles has torch's dependencies in its toolchain.
             return []
-        options = [f"--index={published.index}"]
+        options = [f"--index={published.index if self.context.options.dry_run else index_address(self.context)}"]
         if not self.wheel.files:
             extras = f"[{','.join(published.extras)}]" if published.extras else ""
             options.append(f"--requirement=torch{extras}=={self.wheel.name}")

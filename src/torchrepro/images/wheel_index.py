@@ -1,6 +1,8 @@
-"""Read wheels' names, as in a package index's list of nightlies, and say why a night is missing from it."""
+"""Find the index of nightly wheels, match its wheels by their tags, and say why a night is missing from it."""
 
+import platform
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from datetime import date, datetime, timedelta
 from pathlib import Path
@@ -9,15 +11,20 @@ from urllib.parse import unquote
 from msgspec import Struct
 
 from torchrepro.engine.base import Image
+from torchrepro.images.contents import wheel_tags
 from torchrepro.images.labels import recipe_detail
 from torchrepro.util.errors import InfraError, UsageError
-from torchrepro.util.web import NotFound, shown_url
+from torchrepro.util.web import shown_url
+from torchrepro.workspace.agreement import PLACEHOLDERS, Accelerator, choose_accelerator, stated_accelerator
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.downloads import downloader
 
 _MAX_LISTING = 2**26
 _FIX = "Check the network and wheel.index."
 _STALE_AFTER = timedelta(days=7)
+# It lists what upstream builds each night. An index has no such list, and keeps its page when it is retired.
+_BUILD_MATRIX = ".github/scripts/generate_binary_build_matrix.py"
+_MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
 _NIGHTLY_VERSION = re.compile(r"[\d.]+\.dev(\d{4})(\d\d)(\d\d)(\+[\w.]+)?")
 
 
@@ -26,6 +33,14 @@ class Night(Struct, frozen=True):
 
     date: str  # 2026-08-19
     version: str  # 2.14.0.dev20260819+cu130
+
+
+class Listed(Struct, frozen=True):
+    """One file of an index."""
+
+    night: date
+    version: str
+    tags: frozenset[str]  # cp313-cp313-manylinux_2_28_x86_64
 
 
 def night_of(image: Image) -> Night | None:
@@ -43,29 +58,120 @@ def is_torch_wheel(file: Path) -> bool:
         raise UsageError(f"{file.name} is not named as a wheel is.", "Restore its name, which pip reads.") from None
 
 
-def _index(context: Context) -> str:
+def _address(context: Context, accelerator: Accelerator | None) -> str:
     assert context.config.platform.wheel
-    return context.config.platform.wheel.index.rstrip("/")
+    index = context.config.platform.wheel.index.rstrip("/")
+    return f"{index.rpartition('/')[0]}/{accelerator.variant}" if accelerator else index
+
+
+def index_address(context: Context, night: str = "") -> str:
+    """If wheel.index leaves it open and nothing has settled it yet, the newest index that was fed that night."""
+
+    def find() -> Accelerator:
+        for latest in context.mirror.nightlies()[:1]:
+            if found := newest_fed(context, night) or newest_fed(context, latest.date):
+                return found
+        raise InfraError(
+            f"No index that the latest nightly's {_BUILD_MATRIX} names has a recent wheel for this platform.",
+            f"Check the network, or put a version in place of the braces in wheel.index, {_address(context, None)}.",
+        )
+
+    return _address(context, choose_accelerator(context, find))
+
+
+def newest_fed(context: Context, day: str) -> Accelerator | None:
+    """One missing night does not retire an index, so a failed build upstream never changes the CUDA that is tested."""
+    night = next((night for night in context.mirror.nightlies() if night.date == day), None)
+    wanted = stated_accelerator(context.config.platform)
+    if night is None or wanted is None or wanted.kind not in PLACEHOLDERS.values():
+        return None
+    script = context.mirror.files(night.source, (_BUILD_MATRIX,)).get(_BUILD_MATRIX, b"").decode(errors="replace")
+    listed = re.search(rf"(?m)^{wanted.kind.upper()}_ARCHES\b[^=]*=\s*\[([^]]*)", re.sub("#.*", "", script))
+    versions = re.findall(r"\d+\.\d+", listed[1]) if listed else []
+    last = date.fromisoformat(day)
+    for version in sorted(versions, key=lambda text: [*map(int, text.split("."))], reverse=True):
+        if (candidate := Accelerator(wanted.kind, version)).agrees_with(wanted):
+            wheels = _wheels_in(context, _address(context, candidate))
+            if any(last - _STALE_AFTER <= wheel.night <= last and _fits(context, wheel.tags) for wheel in wheels):
+                return candidate
+    return None
+
+
+def _wheels_in(context: Context, index: str) -> list[Listed]:
+    """Each index is asked once."""
+
+    def read() -> list[Listed]:
+        client = downloader(context, _FIX)
+        with client.get(f"{index}/torch/") as response:
+            if response.status_code == 404 or (response.status_code == 403 and index != _address(context, None)):
+                return []  # A bucket forbids what it does not have yet.
+            return nightly_wheels(b"".join(client.body(response, _MAX_LISTING)).decode(errors="replace"))
+
+    return context.workspace.once(("wheel index", index), read)
+
+
+def nightly_wheels(listing: str) -> list[Listed]:
+    """A nightly's version ends in its date, as 2.14.0.dev20260819+cu130 does."""
+    from packaging.utils import parse_wheel_filename
+
+    wheels = []
+    for word in dict.fromkeys(re.split(r"""[\s"'<>/#?]""", unquote(listing))):
+        with suppress(ValueError):  # It is no wheel, or no nightly one.
+            project, version, _, tags = parse_wheel_filename(word)
+            if project == "torch":
+                night = datetime.strptime(str(version.dev), "%Y%m%d").date()
+                wheels.append(Listed(night, str(version), frozenset(map(str, tags))))
+    return wheels
+
+
+def _known_tags(context: Context) -> dict[str, None]:
+    return context.workspace.once(("wheel tags", context.config.builder, context.unchecked_engine.name), dict)
+
+
+def learn_tags(context: Context, toolchain: Image) -> None:
+    """From here on, a wheel has to fit that toolchain's Python too."""
+    _known_tags(context).update(dict.fromkeys(wheel_tags(context, toolchain)))
+
+
+def _fits(context: Context, tags: Collection[str]) -> bool:
+    """Until there is a toolchain to ask, by the system and the processor alone."""
+    from packaging.tags import platform_tags
+
+    if known := _known_tags(context):
+        return any(tag in known for tag in tags)
+    systems = {tag.rpartition("-")[2] for tag in tags}
+    if not context.unchecked_engine.isolated:
+        return not systems.isdisjoint({"any", *platform_tags()})
+    machine = (context.config.platform.toolchain.architecture or platform.machine()).lower()
+    return any(re.fullmatch(rf"any|(many)?linux\w*_{re.escape(_MACHINES.get(machine, machine))}", s) for s in systems)
+
+
+def _for_others(context: Context, tags: Collection[str]) -> str:
+    own = next(iter(_known_tags(context)), None)
+    return f"for {', '.join(sorted(tags)[:6])}{' and more' * (len(tags) > 6)}, not for {own or 'this platform'}"
+
+
+def check_fits(context: Context, file: Path) -> None:
+    from packaging.utils import parse_wheel_filename
+
+    if not _fits(context, tags := {*map(str, parse_wheel_filename(file.name)[3])}):
+        raise UsageError(f"{file.name} is {_for_others(context, tags)}.", "Name another wheel, or another --platform.")
 
 
 def published_versions(context: Context) -> dict[date, str]:
-    """The index is asked once."""
-
-    def read() -> dict[date, str]:
-        try:
-            listing = downloader(context, _FIX).read(f"{_index(context)}/torch/", _MAX_LISTING)
-        except NotFound:
-            return {}
-        return versions_by_night(listing.decode(errors="replace"))
-
-    return context.workspace.once(("wheel index", _index(context)), read)
+    """Of the wheels that the platform can install. The last of a night stands."""
+    wheels = _wheels_in(context, index_address(context))
+    return {wheel.night: wheel.version for wheel in wheels if _fits(context, wheel.tags)}
 
 
 def nightly_version(context: Context, night: date) -> str:
     """The version of that night's wheel, and never an older one."""
+    index = index_address(context, night.isoformat())
     versions = published_versions(context)
     if night not in versions:
-        cause = f"{shown_url(_index(context))} has no wheel of torch for {night}."
+        cause = f"{shown_url(index)} has no wheel of torch for {night}."
+        if others := {tag for wheel in _wheels_in(context, index) if wheel.night == night for tag in wheel.tags}:
+            cause = f"The wheels of {night} in {shown_url(index)} are {_for_others(context, others)}."
         raise InfraError(cause, _why_not(night, sorted(versions)))
     return versions[night]
 
@@ -74,26 +180,13 @@ def index_lacks(context: Context, project: str) -> bool:
     """An index in a bucket refuses the page of a project that it does not have."""
     from packaging.utils import canonicalize_name
 
-    with downloader(context, _FIX).get(f"{_index(context)}/{canonicalize_name(project)}/") as response:
+    with downloader(context, _FIX).get(f"{index_address(context)}/{canonicalize_name(project)}/") as response:
         return response.status_code in (403, 404)
-
-
-def versions_by_night(listing: str) -> dict[date, str]:
-    """A nightly's version ends in its date, as 2.14.0.dev20260819+cu130 does. The last of a night stands."""
-    from packaging.utils import parse_wheel_filename
-
-    versions = {}
-    for word in re.split(r"""[\s"'<>/#?]""", unquote(listing)):
-        with suppress(ValueError):  # It is no wheel, or no nightly one.
-            project, version, _, _ = parse_wheel_filename(word)
-            if project == "torch":
-                versions[datetime.strptime(str(version.dev), "%Y%m%d").date()] = str(version)
-    return versions
 
 
 def _why_not(night: date, others: list[date]) -> str:
     if not others:
-        return "It holds no nightly wheels of torch at all. Check wheel.index."
+        return "It holds no nightly wheels of torch for this platform. Check wheel.index."
     oldest, newest = others[0], others[-1]
     if newest < night - _STALE_AFTER:
         return f"Its newest is of {newest}, so it seems to be no longer fed. Point wheel.index at a current one."

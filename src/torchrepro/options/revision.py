@@ -9,7 +9,7 @@ FORMS = "a commit, tag or branch, a version such as 2.6.0, a night such as 2026-
 _MAX_LENGTH = 1000
 
 _VERSION = r"v?(?P<version>\d{1,3}\.\d{1,3}(\.\d{1,3})?)"
-_LOCAL = r"(\+[\w.]+)?"
+_LOCAL = r"(\+(?P<local>[\w.]+))?"
 _COMMIT = r"(?P<commit>[0-9a-f]{4,40})"
 _PULL = r"(?P<pull>[1-9]\d{0,8})"
 _REPOSITORY = r"(?P<repository>[\w.-]+/[\w.-]+)"
@@ -25,7 +25,7 @@ _WRAPPINGS = (
 _SPELLINGS = (
     r"(?P<night>20\d\d-\d\d-\d\d|20\d{6})",
     # A build from source. NVIDIA's containers leave out the word git.
-    rf"{_VERSION}[\w.]*\+([\w.]+\.)?git\.?{_COMMIT}(\.[\w.]+)?",
+    rf"{_VERSION}[\w.]*\+((?P<local>[\w.]+)\.)?git\.?{_COMMIT}(\.[\w.]+)?",
     rf"{_VERSION}a0\+(?P<commit>[0-9a-f]{{7,40}})(\.[\w.]+)?",
     rf"{_VERSION}\.dev(?P<night>\d{{8}}){_LOCAL}",
     rf"{_VERSION}(?P<unreleased>a0){_LOCAL}",
@@ -50,6 +50,19 @@ class Revision(NamedTuple):
     commit: str = ""  # A prefix.
     pull: str = ""  # A pull request's number.
     repository: str = ""  # owner/name
+    local: str = ""  # What follows the +, such as cu130.
+
+    @property
+    def full_version(self) -> str:
+        """As for pip, 2.6 is 2.6.0."""
+        return f"{self.version}.0" if self.version.count(".") == 1 else self.version
+
+    @property
+    def release(self) -> str:
+        """Its tag, if it is a release or a candidate for one."""
+        if not self.version or self.night or self.commit or self.unreleased:
+            return ""
+        return f"v{self.full_version}" + (f"-rc{self.candidate}" if self.candidate else "")
 
 
 def split_ancestry(name: str) -> tuple[str, str]:

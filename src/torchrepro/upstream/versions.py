@@ -71,18 +71,13 @@ def _by_meaning(mirror: Mirror, revision: Revision, name: str) -> NamedCommit:
             f"'{name}' fits every commit on the way to that release.",
             "Give the +git part of the version too, or what `torch.version.git_version` says.",
         )
-    tag = f"v{_in_full(revision.version)}" + (f"-rc{revision.candidate}" if revision.candidate else "")
+    tag = revision.release
     if commit := mirror.find(f"refs/tags/{tag}"):
         return _at(mirror, commit)
     raise UsageError(
         f"'{name}' is not a commit, tag or branch of {mirror.shown}, which has no release {tag}.",
         "Check the version. If --upstream is a clone of your own, run `git fetch --tags` there.",
     )
-
-
-def _in_full(version: str) -> str:
-    """As for pip, 2.6 is 2.6.0."""
-    return version if version.count(".") == 2 else f"{version}.0"
 
 
 def _commit(mirror: Mirror, prefix: str, name: str) -> NamedCommit:
@@ -115,7 +110,7 @@ def _night(mirror: Mirror, revision: Revision, name: str) -> NamedCommit:
     sha = mirror.resolve(night.source)
     if revision.version:  # torchvision's nightlies have the same dates, and a typo in one can name another night.
         stated = re.match(rb"\d+\.\d+\.\d+", mirror.files(sha, ("version.txt",)).get("version.txt", b""))
-        if stated and stated[0].decode() != _in_full(revision.version):
+        if stated and stated[0].decode() != revision.full_version:
             raise UsageError(
                 f"The nightly of {day} was torch {stated[0].decode()}, so it is not '{name}'.",
                 f"Check the version, or name the night as {day}.",

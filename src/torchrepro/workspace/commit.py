@@ -6,16 +6,19 @@ from contextlib import suppress
 
 from torchrepro.engine.tag_index import IndexedRegistry
 from torchrepro.model.listing import local_listings
+from torchrepro.options.revision import parse_revision
 from torchrepro.upstream.mirror import FULL_ID, PREFIX, Nightly, ambiguous
 from torchrepro.upstream.versions import NamedCommit, find_version
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.text import first_line, without_credentials
+from torchrepro.workspace.agreement import accelerator_named, check_name
 from torchrepro.workspace.context import Context
 
 
 def requested_commit(context: Context) -> str:
     """Found once, so that a nightly which lands in mid-run cannot split the commands between two commits."""
     name = context.options.sha
+    check_name(context, name or "")
     return context.workspace.once(
         ("commit", context.upstream, name), lambda: resolve(context, name) if name else context.mirror.latest_source()
     )
@@ -24,6 +27,16 @@ def requested_commit(context: Context) -> str:
 def requested_night(context: Context) -> Nightly | None:
     """If --sha names a night, and not only its commit."""
     return named_commit(context, context.options.sha).night if context.options.sha else None
+
+
+def lasting_name(context: Context, sha: str) -> str:
+    """For the --sha of a printed command. A wheel's name says more than its commit: its night and its index."""
+    night = requested_night(context) if context.config.platform.wheel else None
+    if night and accelerator_named(name := context.options.sha or ""):
+        revision = parse_revision(name)
+        assert revision
+        return f"{revision.version}.dev{night.date.replace('-', '')}+{revision.local}"
+    return night.date if night else sha
 
 
 def for_night(context: Context, night: Nightly) -> Context:
@@ -43,6 +56,7 @@ def resolve(context: Context, name: str) -> str:
 
 def named_commit(context: Context, name: str) -> NamedCommit:
     """For a name that a user gave. It is looked up once, and they are told once what it was taken for."""
+    check_name(context, name)
     return context.workspace.once(("name", context.upstream, name), lambda: _look_up(context, name))
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import date
 
 from torchrepro.engine.base import Image
 from torchrepro.images.build import build
@@ -96,7 +97,8 @@ class PublishedImage(ImageSource):
         raise_if_cancelled()
         if run.record.conclusion == Conclusion.SUCCESS:
             return StoredCommitImage(context, self.sha, night=night.date).on_this_host()
-        if (fault := _fault_of_the_wheel(context, run)) is None:
+        fits = date.fromisoformat(night.date) in published_versions(context)  # The build has learned which Python.
+        if (fault := _fault_of_the_wheel(context, run) if fits else "is not for the toolchain's Python.") is None:
             raise InfraError(
                 f"Installing the wheel of {night.date} failed. {run.record.reason}",
                 "The wheel may be sound. Check the network and wheel.index.",

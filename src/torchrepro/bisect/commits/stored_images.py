@@ -7,15 +7,15 @@ from typing import Any
 
 from torchrepro.bisect.commits.nights import PublishedImage, published_nights
 from torchrepro.bisect.journal import E, Journal
-from torchrepro.engine.base import KIND_LABEL, Image
+from torchrepro.engine.base import Image
 from torchrepro.images.build import NewlyBuiltImage
-from torchrepro.images.labels import COMMIT_LABEL, moving_tags
+from torchrepro.images.labels import moving_tags
 from torchrepro.images.source import BuildFailed, ImageSource, first_image
 from torchrepro.images.stored import NamedImage, RecordedImage, StoredCommitImage
+from torchrepro.images.under_test import check_supplied
 from torchrepro.model.listing import Rank, local_listings
 from torchrepro.model.run import Run
 from torchrepro.upkeep.gc_pins import hold, holds
-from torchrepro.util.errors import UsageError
 from torchrepro.workspace.context import Context
 
 
@@ -25,6 +25,7 @@ class End:
     ref: str | None = None  # An image that the user says is of this commit.
     run: Run | None = None
     night: str | None = None  # On a wheel platform, the date of its wheel. Two nights can share a commit.
+    name: str = field(default="", compare=False)  # As the user gave it, if they did.
 
     def sources(self, context: Context) -> list[ImageSource]:
         """In the order in which they are tried."""
@@ -132,8 +133,6 @@ class StoredImages:
             image = first_image(end.sources(self.context))
         except BuildFailed:
             return None
-        if end.ref and image and image.labels.get(KIND_LABEL) == "commit":
-            own = image.labels[COMMIT_LABEL]
-            if own != end.sha:
-                raise UsageError(f"{end.ref} holds commit {own[:12]}, not {end.sha[:12]}.", "Check --good and --bad.")
+        if end.ref and image:
+            check_supplied(self.context, image, end.ref, end.name or end.sha, end.sha)
         return image

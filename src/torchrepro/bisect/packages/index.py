@@ -14,6 +14,7 @@ from packaging.utils import parse_sdist_filename, parse_wheel_filename
 from packaging.version import Version
 
 from torchrepro.bisect.packages.environment import PythonEnvironment
+from torchrepro.images.wheel_index import index_address
 from torchrepro.util.cache import file_sha256
 from torchrepro.util.errors import InfraError, TorchreproError
 from torchrepro.util.text import login_of
@@ -114,7 +115,7 @@ class PackageIndex:
     def addresses(self) -> list[str]:
         """Only those of the config. Empty if it names none."""
         platform = self.context.config.platform
-        return [address for address in (platform.pip_index, platform.wheel and platform.wheel.index) if address]
+        return [address for address in (platform.pip_index, platform.wheel and index_address(self.context)) if address]
 
     @cached_property
     def _downloader(self) -> Downloader:
