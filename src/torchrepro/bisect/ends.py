@@ -15,7 +15,8 @@ def _named(context: Context, flag: str, name: str | None, ref: str | None) -> En
         return None
     found = named_commit(context, name)
     night = found.night.date if found.night and context.config.platform.wheel else None
-    return End(found.sha, ref, night=night, name=name)
+    # A dry run takes a full id on trust, but bisect's reads the history.
+    return End(context.mirror.resolve(found.sha), ref, night=night, name=name)
 
 
 def _latest(context: Context) -> End:
