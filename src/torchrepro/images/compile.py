@@ -39,7 +39,7 @@ from torchrepro.util.cache import read_json
 from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import UsageError
 from torchrepro.util.state import folder_size, require_space
-from torchrepro.util.text import without_proxies
+from torchrepro.util.text import without_credentials, without_logins, without_proxies
 from torchrepro.workspace.context import Context
 
 _SOURCE = Mount("source", "/torchrepro/source")
@@ -96,12 +96,13 @@ class Compiler:
     def recipe(self) -> str:
         """Equal for two builds of a commit only if they would give the same image."""
         scripts = [(SCRIPTS / name).read_bytes() for name in ("buildtree.py", "compile.py", "install.py")]
-        settings = self.settings
+        settings = self.settings.scrubbed(without_logins)
         return digest_of(self._tree_key, settings.outputs, settings.expect, settings.packages, scripts)
 
     @property
     def _tree_key(self) -> str:
-        return digest_of(self.toolchain, self.settings.command, self.settings.env)
+        settings = self.settings.scrubbed(without_logins)
+        return digest_of(self.toolchain, settings.command, settings.env)
 
     def is_warm(self) -> bool:
         """The kept tree has objects from this toolchain and these flags."""
@@ -223,7 +224,8 @@ class Compiler:
             labels = {COMMIT_LABEL: sha, RECIPE_LABEL: recipe_label("incremental", base.image.id[:12])}
             image = overlay(self.context, base.image, base.changes, labels, build_folder(self.context))
             return self._verified(image, [sha])
-        settings = msgspec.json.encode(replace(self.settings, env=without_proxies(self.settings.env)))
+        shown = replace(self.settings, env=without_proxies(self.settings.env)).scrubbed(without_credentials)
+        settings = msgspec.json.encode(shown)
         return self.assemble(sha, [sha], {RECIPE_LABEL: self.recipe, BUILD_LABEL: quote(settings, "")})
 
     def assemble(self, sha: str, commits: Sequence[str], labels: Mapping[str, str], *options: str) -> Image | None:

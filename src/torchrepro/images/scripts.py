@@ -1,5 +1,6 @@
 """Run the helper scripts of docker/scripts inside an image."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,16 +57,18 @@ def run_script(
     *arguments: str,
     mounts: Mapping[Mount, Path] | None = None,
     keep: bool = False,
+    secrets: Mapping[str, str] | None = None,
 ) -> tuple[Placement, str]:
     """Returns where it ran, which `keep` leaves for a snapshot, and the last line that it printed."""
-    mounts = mounts or {}
+    mounts, secrets = mounts or {}, secrets or {}
     needs = Needs(timeout=script.timeout, mounts=tuple(mounts))
     is_ours = COMMIT_LABEL in image.labels or script.is_for_toolchain
     step = script_step(script.file, script.kind, image.id, arguments, needs, has_python=is_ours)
     volumes = {mount.volume: path for mount, path in mounts.items()}
     placement = script_placement(context, Path(script.file).stem, volumes, keep)
+    placement = dataclasses.replace(placement, given_secrets=secrets)
     log = context.lease.scratch / f"{placement.name}.log"
-    code = context.engine.run(step, placement, Watch(log, secrets=context.network.logins))
+    code = context.engine.run(step, placement, Watch(log, secrets=[*context.network.logins, *secrets.values()]))
     with log.open("rb") as file:
         if code == 0:
             return placement, Log(file).tail(_MAX_ANSWER).rpartition("\n")[2]

@@ -24,7 +24,7 @@ from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.paths import user_path
 from torchrepro.util.state import folder_size, locked
-from torchrepro.util.text import without_credentials
+from torchrepro.util.text import without_credentials, without_logins
 from torchrepro.workspace.artifacts import download
 from torchrepro.workspace.context import Context
 
@@ -47,6 +47,11 @@ def check_layer(context: Context, options: LayerOptions) -> None:
     if (given and not suite.has_layer) or (options.libraries and not suite.libraries):
         option, key = ("--libraries", "libraries") if options.libraries else (given[0], "external or libraries")
         raise UsageError(f"{option} does not apply to the suite {name}.", f"Name a --suite with the key {key}.")
+    if suite.external and any(word != without_logins(word) for word in suite.external.pip):
+        raise UsageError(
+            f"external.pip of the suite {name} holds a login, which the image would keep.",
+            "Put the index with its login in the platform's pip_index.",
+        )
     if suite.has_layer and not context.unchecked_engine.isolated:
         raise UsageError(f"The suite {name} needs an image of its own.", "Use --engine podman.")
     if suite.libraries and not (options.libraries or options.artifact_run or context.options.dry_run):
@@ -142,7 +147,8 @@ def _lay_out(context: Context, folder: Path, files: Mapping[str, Path], recipe: 
 def _apply(context: Context, base: Image, folder: Path, key: str) -> Image:
     context.progress.say(f"Adding the suite's files to the image {base.id[:12]}")
     mounts = {Mount("source", _GIVEN): folder}
-    placement, _ = run_script(context, base, _LAYER, "apply", _GIVEN, _KEPT, mounts=mounts, keep=True)
+    secrets = context.withheld_env(context.config.suite.env)
+    placement, _ = run_script(context, base, _LAYER, "apply", _GIVEN, _KEPT, mounts=mounts, keep=True, secrets=secrets)
     labels = {**base.labels, KIND_LABEL: "overlay", LAYER_LABEL: key}
     image = context.engine.snapshot(placement, labels, 4 * folder_size(folder))
     context.engine.tag(image, _ref(base, key))
