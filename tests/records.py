@@ -2,14 +2,19 @@
 
 import time
 
+from msgspec.structs import replace
+
 from torchrepro.model.plan import Needs
 from torchrepro.model.record import FORMAT, MAX_LISTED, Case, Counts, Host, ImageIdentity, Record, StepRecord, Tool, now
 from torchrepro.model.run import Run, new_run_id
 from torchrepro.util.errors import Conclusion
 
 
-def write_run(runs_folder, statuses, sha="a" * 40, **fields):
-    """`statuses` maps a case of test_x.py to its status, or to its status and message."""
+def write_run(runs_folder, statuses, sha="a" * 40, files=(), **fields):
+    """`statuses` maps a case of test_x.py to its status, or to its status and message.
+
+    `files` are those that the run planned, such as "test_y" or "test_y -k quick", if not test_x alone.
+    """
     cases = []
     for name, value in statuses.items():
         status, message = (value, "") if isinstance(value, str) else value
@@ -39,7 +44,7 @@ def write_run(runs_folder, statuses, sha="a" * 40, **fields):
         "host": Host(engine="podman"),
         "started": now(),
         "finished": now(),
-        "steps": [step],
+        "steps": [replace(step, test=file.split()[0], argv=("python", *file.split())) for file in files] or [step],
     }
     record = Record(
         format=FORMAT,

@@ -183,6 +183,18 @@ def _parse(requests: Sequence[_Request], cwd: Path) -> Iterator[tuple[_Request, 
         yield request, before
 
 
+def _parse_or_note(requests: Sequence[_Request], done: int, cwd: Path) -> list[tuple[_Request, Arguments]]:
+    """If the options are wrong, the requests after the first `done` are an attempt that made no run."""
+    try:
+        return list(_parse(requests, cwd))
+    except UsageError:
+        from torchrepro.store.pending import note_wrong_command_line
+
+        words = [word for request in requests[done:] for word in (*request.words, *request.posargs)]
+        note_wrong_command_line(cwd, [request.command for request in requests[done:]], words)
+        raise
+
+
 def _one_platform(requests: Sequence[_Request]) -> str | None:
     """Sessions must start on the same platform, though one may go on to others, in its body or by its parameters."""
     first: dict[str, str] = {}
@@ -246,7 +258,7 @@ class _Call:
         with self.stack as stack:
             if (command := self.started[-1].command) not in COMMANDS:
                 raise UsageError(f"There is no command '{command}'.", suggest(command, COMMANDS))
-            parsed = list(_parse([*self.started, *later], cwd))
+            parsed = _parse_or_note([*self.started, *later], len(self.started) - 1, cwd)
             due = parsed[len(self.started) - 1 :]
             _, arguments = due[0]
             shared = {**arguments, "json": self.wants_json}

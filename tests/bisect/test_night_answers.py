@@ -13,7 +13,7 @@ from answers import CULPRIT, SUSPECT, answers_file, write_answers
 from direct import context_of
 from lab import ROOT
 from records import write_run
-from torchrepro.bisect.nights.stored import Blame, load_answers
+from torchrepro.bisect.nights.stored import Blame, load_answers, push_answers
 from torchrepro.model.plan import Needs
 from torchrepro.model.run import Origin
 
@@ -145,3 +145,24 @@ def test_wrong_requests_are_refused_before_anything_runs(machine, add):
     add(-1, {"a": "failed"}, untrusted=True)
     assert "not of a plain commit" in refusal("investigate").stderr
     assert not (machine.home / "answers").exists()
+
+
+def test_an_answer_that_comes_late_reaches_the_nights_that_copied_it_while_it_was_open(machine, add):
+    add(0, {"a": "passed"})
+    first, second = on_gpus(add(1, {"a": "failed"})), on_gpus(add(2, {"a": "failed"}))
+    assert taken_up(machine) == {"a": None}
+    write_answers(machine, first, {"a": ("culprit", CULPRIT)})
+    assert CULPRIT.sha[:12] in Path(machine.inspect("report", second.record.id)["markdown"]).read_text()
+    on_gpus(add(3, {"a": "failed"}))
+    assert taken_up(machine) == {"a": [CULPRIT.sha]}
+
+
+def test_this_hosts_answers_and_the_registrys_add_up(machine, add, registry_server, repository):
+    machine.env |= registry_server.env
+    run = dataclasses.replace(add(-1, {"a": "failed", "b": "failed"}), origin=Origin.OWN)
+    write_answers(machine, run, {"a": ("culprit", CULPRIT), "b": ("suspect", SUSPECT)})
+    with context_of(machine, registry=repository) as context:
+        push_answers(context, run)
+        for own, verdicts in (({"b": ("flaky",)}, ["culprit", "flaky"]), ({"a": ("range",)}, ["culprit", "suspect"])):
+            write_answers(machine, run, own)
+            assert sorted(answer.finding.verdict for answer in load_answers(context, run).answers) == verdicts

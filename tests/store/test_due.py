@@ -10,8 +10,8 @@ from records import write_run
 from torchrepro.model.listing import read_index
 from torchrepro.model.record import DueJob
 from torchrepro.model.run import new_run_id
-from torchrepro.store.due import write_pending
 from torchrepro.store.lookup import find_runs
+from torchrepro.store.pending import write_pending
 from torchrepro.util.errors import Conclusion, UsageError
 
 DUE = (DueJob("cpu"), DueJob("inductor"))
@@ -118,7 +118,8 @@ def test_every_plan_of_a_workflow_is_due(add, found):
 def test_a_nightly_that_dies_before_its_first_record_is_the_last_run(night, found, machine, sample):
     machine.program("podman", "echo 'cannot clone' >&2; exit 125")
     machine.run("nightly", "--sha", "0000", code=2)
-    assert set(found().values()) == {"success"}  # A wrong request is no night.
+    with pytest.raises(UsageError, match="did not start"):
+        found()
     machine.run("nightly", "--categories=cpu,inductor", code=3)
     assert found() == {"cpu": "error", "inductor": "error"}
     assert machine.inspect("triage")["no_longer_run"] == []

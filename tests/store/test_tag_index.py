@@ -1,5 +1,6 @@
 """Runs are found in a registry whose list of tags is old and long, and whose index is not to be trusted."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
@@ -116,3 +117,25 @@ def test_an_image_is_found_under_an_old_tag_and_by_its_digest_alone(runner, quay
 def test_a_build_that_pushes_nothing_needs_no_login(runner, sample, quay):
     quay.hides_absent_repositories = True
     assert runner().inspect("build", "--sha", sample.nights[-2])["conclusion"] == "success"
+
+
+@pytest.mark.parametrize("env", [{}, WORKFLOW], ids=["by hand", "in a workflow"])
+def test_a_night_that_the_index_missed_is_still_the_baseline(runner, sample, quay, registry, tmp_path, env):
+    quay.cache_seconds = 0
+    missed = runner().test(sample.nights[-2], "--push")["id"]
+    overwrite_index(registry, tmp_path, "torchrepro tags")
+    tonight = runner(**env)
+    tonight.test(sample.nights[-1], "--push", code=1)
+    assert tonight.inspect("triage")["against"] == missed
+
+
+def test_the_index_catches_up_once_a_week_and_forgets_what_is_gone(registry, quay, tmp_path):
+    quay.cache_seconds, quay.old_tags = 0, ["pushed-by-another"]
+    for days, tags in ((6, {"gone"}), (8, {"gone", "pushed-by-another"})):
+        overwrite_index(registry, tmp_path, f"torchrepro tags\n# listed {int(time.time()) - days * 86400}\ngone")
+        registry().save_index()
+        assert registry().tags == tags
+    listed, reader = quay.pages_listed, registry()
+    assert not reader.pull(f"{quay.own}:gone")
+    reader.save_index()
+    assert (registry().tags, quay.pages_listed) == ({"pushed-by-another"}, listed)

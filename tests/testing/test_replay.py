@@ -146,3 +146,14 @@ def test_a_record_is_replayed_without_its_folder(machine, sample):
     (machine.path / "run.json").write_bytes(Path(record["path"], "run.json").read_bytes())
     replayed = machine.inspect("test", "--category=cpu", "--engine=host", "--replay", "./run.json")
     assert replayed["counts"] == record["counts"]
+
+
+def test_only_a_record_that_covers_the_request_is_replayed_unasked(new_machine, sample, registry_server, repository):
+    bad, (colleague, you) = sample.nights[-1], (new_machine(sample.path, **registry_server.env) for _ in range(2))
+    files = {"sanity": ["test_torch"], "critical": ["test_nn"]}
+    colleague.configure(registry=repository, categories={"cpu": files})
+    you.configure(registry=repository, categories={"cpu": files})
+    for words in (("-i", "test_torch"), ("--tier=sanity",), ("--env=PYTORCH_TEST_WITH_SLOW=1",), ("--shard=1/2",)):
+        colleague.test(bad, "--push", *words, code=None)
+    done = you.run("test", "--category=cpu", "--sha", bad, "--json", code=1)
+    assert (done.json["replay_of"], "that covers the critical tier" in done.stderr) == (None, True)

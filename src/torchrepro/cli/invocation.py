@@ -21,7 +21,7 @@ from torchrepro.cli.terminal import Terminal
 from torchrepro.config.categories import requested_categories
 from torchrepro.model.record import DueJob
 from torchrepro.options.workspace import ExitOptions, JobOptions, OutputOptions, WorkspaceOptions
-from torchrepro.store.due import drop_pending, write_pending
+from torchrepro.store.pending import ATTEMPTS, correct_the_order, drop_older_notes, settle_recorded, write_pending
 from torchrepro.store.runs import Query, RunStore
 from torchrepro.util.errors import Conclusion, TorchreproError, UsageError
 from torchrepro.util.signals import shielded
@@ -72,27 +72,43 @@ class Invocation:
 
     def expect(self, name: str, arguments: Arguments) -> None:
         """Note a command that this call is going to run, so that a call which ends early never reads as green."""
-        context = Context.start(self.workspace, WorkspaceOptions.of(arguments))
+        context = Context.start(self.workspace, replace(WorkspaceOptions.of(arguments), image=None))
         if (name, arguments) in self.expected or context.options.dry_run:
             return
         self.expected.append((name, arguments))
+        if name not in ATTEMPTS:
+            return
+        if "resume" in arguments:  # The run that is resumed has its own record, and its own list.
+            with suppress(OSError):
+                correct_the_order(context.home, self.workspace.id)
+            return
+        is_first = self._pending is None
+        if is_first or self._host_of(name, arguments):
+            self._pending = context  # Before the config is read, which may be wrong.
         due = self.workspace.due
-        if "resume" not in arguments:  # The run that is resumed has its own list.
-            due += [job for job in _jobs_of(name, context, JobOptions.of(arguments)) if job not in due]
-        if self._host_of(name, arguments):
-            self._pending = context if due else None  # The job writes the note, once it knows its id.
-        elif due and not self.results and (name == "nightly" or len(self.expected) > 1):
-            self._pending = context
+        due += [job for job in _jobs_of(name, context, JobOptions.of(arguments)) if job not in due]
+        # For another host, the job writes the note, once it knows its id.
+        if not (self._host_of(name, arguments) or self._has_local_record):
             write_pending(context)
 
+    @property
+    def _has_local_record(self) -> bool:
+        records = (run.record for result in self.results for run in result.runs)
+        return any(record.call == self.workspace.id and record.purpose == "ci" for record in records)
+
     def _settle_pending(self, error: BaseException | None) -> None:
-        if self._pending is None:
+        context = self._pending
+        if context is None:
+            if any(name in ATTEMPTS for name, _ in self.expected) and any(result.runs for result in self.results):
+                settle_recorded(Context.start(self.workspace, WorkspaceOptions()), is_remote=False)  # It resumed one.
             return
-        has_record = any(run.call == self.workspace.id for run in RunStore(self._pending).on_this_host(Query()))
-        if has_record or self._has_remote_record or isinstance(error, UsageError):  # A wrong request leaves no record.
-            drop_pending(self._pending)
+        is_remote = bool(self._sent)
+        has_record = self._has_remote_record or self._has_local_record
+        if has_record or any(run.call == self.workspace.id for run in RunStore(context).on_this_host(Query())):
+            settle_recorded(context, is_remote)
         else:
-            write_pending(self._pending, shorten(str(error or ""), 2000))
+            write_pending(context, shorten(str(error or ""), 2000), is_refused=isinstance(error, UsageError))
+            drop_older_notes(context.home, self.workspace.id, self.workspace.due)
 
     def run(self, name: str, arguments: Arguments) -> int:
         self.expect(name, arguments)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from torchrepro.cli.parser import parse_command
-from torchrepro.util.errors import Cancelled, InfraError, TorchreproError
+from torchrepro.util.errors import Cancelled, InfraError, TorchreproError, UsageError
 from torchrepro.util.signals import cancellable
 from torchrepro.util.text import printable
 
@@ -43,7 +43,13 @@ def guarded(action: Callable[[], int], wants_json: bool) -> int:
 
 def main(argv: Sequence[str]) -> int:
     def run() -> int:
-        name, arguments = parse_command(argv, Path.cwd())
+        try:
+            name, arguments = parse_command(argv, Path.cwd())
+        except UsageError:
+            from torchrepro.store.pending import note_wrong_command_line
+
+            note_wrong_command_line(Path.cwd(), argv[:1], argv)
+            raise
         from torchrepro.cli.invocation import Invocation
 
         with Invocation(arguments, Path.cwd()) as invocation:

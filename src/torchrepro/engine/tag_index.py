@@ -6,6 +6,7 @@ lists of our own under fixed names: one of all tags, and a small one for each jo
 
 import os
 import re
+import time
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
@@ -18,13 +19,16 @@ INDEX_TAG = "tag-index-1"
 JOB_PREFIX = "job-"
 _HEADING = "torchrepro tags"
 _TAG = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
+_LISTED = re.compile(r"# listed (\d{1,12})")  # When the index last caught up. Earlier releases pass over this line.
+_CATCH_UP_SECONDS = 7 * 24 * 3600
 _MAX_BYTES = 2**27
 
 
 class IndexedRegistry(Registry):
     """A registry cannot compare and swap, so of two hosts that save the index at once, one may lose its tags.
 
-    A job's own list has one writer and loses nothing, and `list_all` finds the rest.
+    A job's own list has one writer and loses nothing, and `list_all` finds the rest, as well as what other programs
+    pushed. Whoever saves the index does that once a week.
     """
 
     def __init__(self, repository: str, scratch: Callable[[], Path], log_in: bool = True) -> None:
@@ -33,6 +37,7 @@ class IndexedRegistry(Registry):
         self._gone: set[str] = set()
         self._job_lists: dict[str, set[str] | None] = {}
         self._has_listed = False
+        self._listed_at: int | None = None  # As the index that was last read says.
 
     @cached_property
     def _indexed(self) -> set[str]:
@@ -73,6 +78,12 @@ class IndexedRegistry(Registry):
         """For a tag that has expired or was deleted."""
         self._gone.add(tag)
 
+    def pull(self, ref: str) -> bool:
+        is_there = super().pull(ref)
+        if not is_there and ref.startswith(f"{self.repository}:"):
+            self.forget(ref.rpartition(":")[2])
+        return is_there
+
     def push(self, image: str, tag: str) -> str:
         digest = super().push(image, tag)
         self._found.add(tag)
@@ -82,12 +93,14 @@ class IndexedRegistry(Registry):
     def save_index(self) -> None:
         with host_lock(f"index-{digest_of(self.repository)}"):
             stored = self._read(INDEX_TAG)
-            if stored is None:
+            now = int(time.time())
+            if stored is None or abs(now - (self._listed_at or now)) > _CATCH_UP_SECONDS:
                 self.list_all()
+            listed_at = now if self._has_listed else self._listed_at or now
             known = {*(stored or ()), *self._found} - self._gone
             tags = {tag for tag in known if tag != INDEX_TAG and not tag.startswith(JOB_PREFIX)}
-            if tags != stored:
-                self._write(INDEX_TAG, tags)
+            if tags != stored or listed_at != self._listed_at:
+                self._write(INDEX_TAG, {*tags, f"# listed {listed_at}"})
 
     def _read(self, name: str) -> set[str] | None:
         """None if it is absent or damaged."""
@@ -100,6 +113,8 @@ class IndexedRegistry(Registry):
             return None
         finally:
             file.unlink(missing_ok=True)
+        if name == INDEX_TAG:
+            self._listed_at = next((int(found[1]) for found in map(_LISTED.fullmatch, lines[:1]) if found), None)
         return set(filter(_TAG.fullmatch, lines)) if heading == _HEADING else None
 
     def _write(self, name: str, tags: Iterable[str]) -> None:

@@ -8,6 +8,7 @@ from typing import BinaryIO, Self
 
 import msgspec
 
+from torchrepro.model.order import ids_in, places
 from torchrepro.model.provenance import Doubt
 from torchrepro.model.record import FORMAT, DueJob, Header, Purpose
 from torchrepro.model.run import MAX_RECORD_BYTES
@@ -75,17 +76,16 @@ def read_index(home: Home) -> dict[str, Listing | None]:
     known = read_packed(path, dict[str, _IndexEntry]) or {}
     entries, read_again = {}, 0
     # Plain strings, as pathlib would take most of the time with thousands of runs.
-    for name in sorted(os.listdir(home.runs) if home.runs.is_dir() else (), reverse=True):  # noqa: PTH208
+    for name in sorted(ids_in(home.runs), key=places(home), reverse=True):
         file = f"{home.runs}/{name}/run.json"
         try:
             status = os.stat(file)  # noqa: PTH116
         except OSError:  # Not written yet, or not a run.
             continue
-        if name[0].isdigit():
-            stamp, entry = (status.st_size, status.st_ctime_ns), known.get(name)
-            if entry is None or entry.stamp != stamp or entry.listing is None:
-                entry, read_again = _IndexEntry(stamp, _read(file, name)), read_again + 1
-            entries[name] = entry
+        stamp, entry = (status.st_size, status.st_ctime_ns), known.get(name)
+        if entry is None or entry.stamp != stamp or entry.listing is None:
+            entry, read_again = _IndexEntry(stamp, _read(file, name)), read_again + 1
+        entries[name] = entry
     if read_again >= _WORTH_SAVING:
         with suppress(OSError):
             write_packed(path, entries)

@@ -1,21 +1,17 @@
 """The jobs that a group owes. One that left no record is a result too, and never a green one."""
 
-import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from pathlib import Path
+import dataclasses
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 import torchrepro
 from torchrepro.model.listing import key_of
-from torchrepro.model.record import FORMAT, UNKNOWN_COMMIT, DueJob, Header, Host, ImageIdentity, Record, Tool, now
-from torchrepro.model.run import Origin, Run
-from torchrepro.util.errors import Conclusion, UsageError
-from torchrepro.util.state import Home
-from torchrepro.workspace.context import DEFAULT_PLATFORM, Context
+from torchrepro.model.record import FORMAT, DueJob, Header, Host, ImageIdentity, Record, Tool, now
+from torchrepro.model.run import Run
+from torchrepro.util.errors import Conclusion
 
-_NEVER_RAN = "This job was due, and left no record."
+NEVER_RAN = "This job was due, and left no record."
 
 
 def with_missing(jobs: list[Run], plans: Sequence[Run], category: str | None) -> list[Run]:
@@ -50,14 +46,15 @@ def _has(runs: Sequence[Run], job: DueJob) -> bool:
 def _never_run(plan: Run) -> Run:
     reason = "No shard of this job left a record."
     record = replace(plan.record, purpose="ci", conclusion=Conclusion.ERROR, reason=reason, finished=now())
-    return Run(plan.path, record, plan.origin, is_missing=True)
+    return dataclasses.replace(plan, record=record, is_missing=True)
 
 
 def _missing(job: DueJob, owing: Run, jobs: Sequence[Run]) -> Run:
     like = owing.record
-    record = _blank(like, job)
+    record = blank(like, job)
     record.started, record.workflow_run = like.finished or like.started, like.workflow_run
     record.host, record.registry = Host(engine=like.host.engine), like.registry
+    record.config_dir, record.scheduled = like.config_dir, like.scheduled
     endings = {run.record.conclusion for run in jobs}
     if Conclusion.RUNNING in endings:
         record.conclusion, record.reason = Conclusion.RUNNING, "This job is due, and has not started."
@@ -66,10 +63,11 @@ def _missing(job: DueJob, owing: Run, jobs: Sequence[Run]) -> Run:
             Conclusion.CANCELLED,
             "This job was due, and was cancelled before it started.",
         )
-    return Run(owing.path, record, owing.origin, is_missing=True)
+    return dataclasses.replace(owing, record=record, is_missing=True)
 
 
-def _blank(like: Header, job: DueJob) -> Record:
+def blank(like: Header, job: DueJob) -> Record:
+    """The record of a job that left none."""
     platform = job.platform or like.platform
     record = Record(
         format=FORMAT,
@@ -83,44 +81,10 @@ def _blank(like: Header, job: DueJob) -> Record:
         sha=like.sha,
         image=ImageIdentity(ref=""),
         conclusion=Conclusion.ERROR,
-        reason=_NEVER_RAN,
+        reason=NEVER_RAN,
         started=now(),
         tool=Tool(torchrepro.__version__),
         host=Host(),
     )
     record.provenance = like.provenance
     return record
-
-
-def _pending_folder(home: Home) -> Path:
-    return home.state / "pending"
-
-
-def write_pending(context: Context, reason: str = "") -> None:
-    """A stand-in for a call's first record. Without it, a call that dies early would leave an older one as `last`."""
-    workspace, options = context.workspace, context.options
-    like = Header(
-        format=FORMAT,
-        id=workspace.id,
-        group=context.group,
-        call=workspace.id,
-        due=tuple(workspace.due),
-        platform=options.platform or DEFAULT_PLATFORM,
-        suite=options.suite,
-        category=workspace.due[0].category,
-        sha=UNKNOWN_COMMIT,
-        image=ImageIdentity(ref=""),
-    )
-    record = replace(_blank(like, workspace.due[0]), id=workspace.id, reason=f"{_NEVER_RAN} {reason}".strip())
-    Run(_pending_folder(context.home) / workspace.id, record).save()
-
-
-def drop_pending(context: Context) -> None:
-    shutil.rmtree(_pending_folder(context.home) / context.workspace.id, ignore_errors=True)
-
-
-def pending_runs(home: Home) -> Iterator[Run]:
-    """Newest first."""
-    for folder in sorted(_pending_folder(home).glob("[0-9]*"), reverse=True):
-        with suppress(UsageError, OSError):  # Its call may be removing it.
-            yield Run(folder, Run.open(folder).record, Origin.OWN, is_missing=True)

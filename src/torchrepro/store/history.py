@@ -1,16 +1,21 @@
 """History is a query: the runs that a run can be compared with, or learn from."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
 
+from torchrepro.model.coverage import Scope, answer_of, covers, is_red
 from torchrepro.model.listing import Listing, Rank, key_of
+from torchrepro.model.order import places
 from torchrepro.model.progress import Progress
 from torchrepro.model.provenance import Doubt
-from torchrepro.model.record import UNKNOWN_COMMIT, Record
+from torchrepro.model.record import UNKNOWN_COMMIT
 from torchrepro.model.run import Run
 from torchrepro.store.runs import Query, RunStore, in_groups
 from torchrepro.util.errors import TorchreproError, UsageError
 from torchrepro.util.units import plural
+from torchrepro.workspace.actions import workflow_group
 from torchrepro.workspace.context import Context
 
 _MAX_OPENED = 40  # Each may cost a pull, and a long row of unusable runs should not cost an hour.
@@ -27,14 +32,14 @@ def runs_of_other_commits(context: Context, category: str, sha: str) -> Iterator
     """Newest first. The commit's own are left out, so that one shard cannot change the next one's plan."""
     store = RunStore(context)
     listings = [run for run in store.find(Query.of_job(context.config, category)) if run.sha != sha]
-    return _usable(store, in_groups(listings), (Doubt.FILTERED, Doubt.ASSERTED))
+    return _usable(store, listings, (Doubt.FILTERED, Doubt.ASSERTED))
 
 
 def runs_of_ancestors(context: Context, category: str, sha: str) -> Iterator[Run]:
     """Whole runs of the commits before `sha`, the nearest first."""
     store = RunStore(context)
     listings = [run for run in store.find(Query.of_job(context.config, category)) if run.sha != sha]
-    return _usable(store, in_groups(_nearest_first(context, listings, sha)), ())
+    return _usable(store, _nearest_first(context, listings, sha), ())
 
 
 def baselines(context: Context, run: Run, with_own_commit: bool = False) -> Iterator[Run]:
@@ -43,11 +48,14 @@ def baselines(context: Context, run: Run, with_own_commit: bool = False) -> Iter
     start = record.replay_of or min(record.merged_from or [record.id])  # A replay stands in its original's place.
     if record.edited:  # Edits are compared with the commit that they were made on.
         start, with_own_commit = record.id, True
-    own_group = key_of(record.group)
+    own_group, place = key_of(record.group), places(context.home)
+    query = Query.of_job(context.config, record.category)
+    if record.counts.failed and context.registry and _may_lack_a_night(context, store.find(query), record.sha):
+        context.registry.list_all()
     listings = [
         other
-        for other in store.find(Query.of_job(context.config, record.category))
-        if other.sha != record.sha or (other.id < start and other.group_key != own_group)
+        for other in store.find(query)
+        if other.sha != record.sha or (place(other.id) < place(start) and other.group_key != own_group)
     ]
     if unreadable := store.unreadable:
         warning = f"Passing over {plural(len(unreadable), 'run')} whose record cannot be read, such as {unreadable[0]}."
@@ -55,11 +63,11 @@ def baselines(context: Context, run: Run, with_own_commit: bool = False) -> Iter
     try:
         listings, upstream = _nearest_first(context, listings, record.sha), None
     except TorchreproError:  # With no history to ask, the order of the runs of one upstream has to do.
-        listings, upstream = [other for other in listings if other.id < start], record.upstream
+        listings, upstream = [other for other in listings if place(other.id) < place(start)], record.upstream
     # A run that is narrowed or asserted itself may be compared with its like.
     allowed = [doubt for doubt in record.provenance.doubts() if doubt in (Doubt.FILTERED, Doubt.ASSERTED)]
-    for job in _usable(store, in_groups(listings), allowed):
-        if upstream not in (None, job.record.upstream) or not _covers(job.record, record):
+    for job in _usable(store, listings, allowed):
+        if upstream not in (None, job.record.upstream) or not _has_the_tests(job, run):
             continue
         # Two runs of unknown commits are not known to be of the same one.
         is_of_own_commit = job.record.sha == record.sha != UNKNOWN_COMMIT
@@ -67,6 +75,29 @@ def baselines(context: Context, run: Run, with_own_commit: bool = False) -> Iter
             with_own_commit or not is_of_own_commit or _shows_new_toolchain(job, run)
         ):
             yield job
+
+
+def local_baselines(context: Context, run: Run, count: int) -> list[str]:
+    """The ids of this host's runs that another machine needs to compare `run` with."""
+    if run.record.purpose != "ci" or run.record.is_build or context.options.dry_run:
+        return []
+    try:
+        found = list(islice(baselines(context.without_registry().for_run(run), run), count))
+    except TorchreproError:  # The run's own record is worth more than these.
+        return []
+    return [run_id for job in found for run_id in job.record.merged_from or [job.record.id]]
+
+
+def _may_lack_a_night(context: Context, known: list[Listing], sha: str) -> bool:
+    """Whether to ask for the registry's slow list of tags. A workflow does not if the night before is known."""
+    if not workflow_group():
+        return True
+    key = ("night before", context.upstream, sha)
+    try:
+        before = context.workspace.once(key, lambda: context.mirror.previous_source(sha))
+    except TorchreproError:
+        return True
+    return not any(run.sha == before and run.rank in (Rank.SCHEDULED, Rank.MANUAL) for run in known)
 
 
 def _shows_new_toolchain(earlier: Run, run: Run) -> bool:
@@ -87,24 +118,46 @@ def _nearest_first(context: Context, listings: list[Listing], sha: str) -> list[
     return sorted((listing for listing in listings if listing.sha in distance), key=lambda run: distance[run.sha])
 
 
-def _usable(store: RunStore, groups: Iterable[list[Listing]], despite: Iterable[Doubt]) -> Iterator[Run]:
-    """The groups' jobs that stand for their commit and executed tests."""
+def _usable(store: RunStore, listings: Iterable[Listing], despite: Iterable[Doubt]) -> Iterator[Run]:
+    """The jobs that stand for their commit and executed tests. Those of one commit are opened together."""
     despite = tuple(despite)
-    ranks = {Rank.SCHEDULED, Rank.MANUAL, *([Rank.PARTIAL] if Doubt.FILTERED in despite else [])}
-    promising = (group for group in groups if any(listing.rank in ranks for listing in group))
-    for group in islice(promising, _MAX_OPENED):
+    by_commit = defaultdict(list)
+    for listing in listings:
+        if listing.rank != Rank.PARTIAL or Doubt.FILTERED in despite:
+            by_commit[listing.id if listing.sha == UNKNOWN_COMMIT else listing.sha].append(listing)
+    left = _MAX_OPENED
+    for of_commit in by_commit.values():
+        groups = [group for group in in_groups(of_commit) if any(run.rank != Rank.NO_IMAGE for run in group)][:left]
+        left -= len(groups)
+        jobs = [job for job in _opened(store, groups) if job.record.counts.executed]
+        yield from _widest([job for job in jobs if not job.provenance.doubts(*despite)])
+        if not left:
+            return
+
+
+def _opened(store: RunStore, groups: Iterable[list[Listing]]) -> Iterator[Run]:
+    for group in groups:
         try:
-            (job,) = store.open_jobs(group)
+            yield from store.open_jobs(group)
         except UsageError as unreadable:
             store.context.progress.warn(f"Passing over an earlier run. {unreadable.cause}")
-            continue
-        if job.record.counts.executed and not job.provenance.doubts(*despite):
-            yield job
 
 
-def _covers(baseline: Record, record: Record) -> bool:
-    """A filtered run is a baseline only for the same filter."""
-    return not baseline.filtered or {step.argv for step in baseline.steps} >= {step.argv for step in record.steps}
+def _widest(jobs: list[Run]) -> list[Run]:
+    """Of one commit's jobs, the one that answers for it, and then the others but for smaller ones that add nothing."""
+    if len(jobs) < 2:
+        return jobs
+    answer = answer_of(jobs[::-1])
+
+    def is_smaller(job: Run) -> bool:
+        return covers(answer, Scope.of(job)) and not covers(job, Scope.of(answer))
+
+    return [answer, *(job for job in jobs if job is not answer and (is_red(job) or not is_smaller(job)))]
+
+
+def _has_the_tests(baseline: Run, run: Run) -> bool:
+    """A filtered run is a baseline only for its own tests."""
+    return not baseline.record.filtered or covers(baseline, replace(Scope.of(run), sha=baseline.record.sha))
 
 
 def _has_whole_results(progress: Progress, run: Run) -> bool:

@@ -3,30 +3,36 @@
 import hashlib
 import re
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 from torchrepro.model import bundle
+from torchrepro.model.coverage import answer_of, is_of_plain_commit, is_red
 from torchrepro.model.listing import Listing, key_of
+from torchrepro.model.order import oldest_first, places
 from torchrepro.model.record import BUILD, GROUP_PATTERN, UNKNOWN_COMMIT
 from torchrepro.model.run import Run
 from torchrepro.options.revision import is_revision, parse_revision
 from torchrepro.options.testing import PlanOptions, RunOptions
 from torchrepro.options.workspace import WorkspaceOptions
-from torchrepro.store.due import pending_runs, with_missing
+from torchrepro.store.due import with_missing
 from torchrepro.store.groups import Groups
 from torchrepro.store.local import open_local
 from torchrepro.store.merge import as_jobs
+from torchrepro.store.pending import could_not_write, notes
 from torchrepro.store.runs import Query, RunStore, by_preference
 from torchrepro.store.search import NotListed, search
 from torchrepro.upstream.mirror import PREFIX, ambiguous
 from torchrepro.util.cache import ensure_folder
-from torchrepro.util.errors import Conclusion, UsageError, suggest
+from torchrepro.util.errors import Conclusion, InfraError, UsageError, suggest
 from torchrepro.util.paths import user_path
+from torchrepro.util.state import Home
 from torchrepro.util.web import is_url
 from torchrepro.workspace.actions import is_workflow_group
 from torchrepro.workspace.commit import resolve
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.reproduce import line_of, reproduce_line
+from torchrepro.workspace.run_config import with_settings_of
 
 _GREEN = (Conclusion.SUCCESS, Conclusion.SKIPPED)
 _FORMS = (
@@ -39,6 +45,15 @@ class NoRun(NotListed):
         super().__init__(cause, _FORMS)
 
 
+class NeverStarted(NoRun):
+    """The last attempt made no run. The request for `last` is not at fault."""
+
+    exit_code = InfraError.exit_code
+
+    def __init__(self, cause: str) -> None:
+        NotListed.__init__(self, cause, "Run it again, or name an earlier run: `torchrepro runs` lists them.")
+
+
 def find_runs(context: Context, name: str | None, category: str | None = None) -> list[Run]:
     """One run for each job that ran or was due, with its shards added up. The build, if there is one, comes first."""
     name = name or "last"
@@ -47,7 +62,7 @@ def find_runs(context: Context, name: str | None, category: str | None = None) -
         raise UsageError(f"{name} has {category} runs of {', '.join(cells)}.", "Choose one with --platform.")
     for job in jobs:
         if job.record.merged_from or job.is_missing or not job.is_own:
-            job.record.reproduce = _command_for(context.options, job, name)
+            job.record.reproduce = _command_for(with_settings_of(job, context.options, context.workspace), job, name)
     return jobs
 
 
@@ -58,7 +73,7 @@ def _command_for(options: WorkspaceOptions, job: Run, name: str) -> str:
     where = WorkspaceOptions(
         platform=record.platform, sha=sha, registry=options.registry, config_dir=options.config_dir
     )
-    where = replace(where, on=options.on, send_secret=options.send_secret)
+    where = replace(where, on=options.on or (job.sent_with and job.sent_with.on), send_secret=options.send_secret)
     if record.is_build:
         return line_of("build", *where.words())
     where = replace(where, suite=record.suite)
@@ -70,6 +85,21 @@ def _command_for(options: WorkspaceOptions, job: Run, name: str) -> str:
         return reproduce_line(record.category, replace(where, fresh=True))
     where = replace(where, fresh=True, upstream=record.upstream, engine=record.host.engine or None)
     return reproduce_line(record.category, where, PlanOptions(tier=record.tier or None))
+
+
+def _answers(home: Home, groups: list[list[Run]]) -> list[Run]:
+    """One for each job of these groups of one commit. The first group is the one that is preferred."""
+    best, *others = groups
+
+    def adds_something(run: Run) -> bool:
+        is_whole = not run.record.filtered and run.record.conclusion != Conclusion.SKIPPED
+        return not run.record.is_build and is_of_plain_commit(run) and (is_whole or is_red(run))
+
+    runs = {run.record.id: run for run in (*filter(adds_something, chain(*others)), *best)}
+    jobs: dict[tuple[str, str], list[Run]] = {(run.record.platform, run.record.category): [] for run in best}
+    for run in oldest_first(home, runs.values()):
+        jobs.setdefault((run.record.platform, run.record.category), []).append(run)
+    return [answer_of(job) for job in jobs.values()]
 
 
 @dataclass(frozen=True)
@@ -103,21 +133,36 @@ class _Lookup:
         return self._by_commit(name)
 
     def _last(self) -> list[Run]:
-        local = self.groups.store.on_this_host(self.groups.query)
-        newest = next(filter(self.groups.is_about_the_job, local), None)
-        calls = {listing.call for listing in self.groups.store.on_this_host(Query())}
-        for pending in pending_runs(self.context.home):
-            listing = Listing.of(pending.record)
-            is_later = listing.call not in (*calls, self.context.call) and (newest is None or listing.id > newest.id)
-            if is_later and self.groups.query.select([listing]) and self.groups.is_about_the_job(listing):
-                return with_missing([pending], (), self.groups.category)
-        jobs = self.groups.group_of(self.groups.store, newest) if newest else []
-        for folder in self.groups.store.unreadable[:1]:
-            if newest is None or folder > newest.id:
+        store, place = self.groups.store, places(self.context.home)
+        newest = next(filter(self.groups.is_about_the_job, store.on_this_host(self.groups.query)), None)
+        if unrecorded := self._unrecorded_attempt(newest):
+            return with_missing([unrecorded], (), self.groups.category)
+        jobs = self.groups.group_of(store, newest) if newest else []
+        for folder in store.unreadable[:1]:
+            if newest is None or place(folder) > place(newest.id):
                 self._refuse_to_pass_over(folder, jobs)
         if not jobs:
             raise NoRun("There is no run on this host yet.")
         return self.groups.unless_damaged(jobs)
+
+    def _unrecorded_attempt(self, newest: Listing | None) -> Run | None:
+        """The stand-in for an attempt that came after `newest` and made no run."""
+        home = self.context.home
+        if could_not_write(home):
+            raise NeverStarted(f"The last attempt could write nothing in {home.state}. Is its disk full?")
+        local, place = self.groups.store.on_this_host(Query()), places(home)
+        calls = {self.context.workspace.id, *(listing.call for listing in local)}
+        for note in notes(home):
+            record = note.run.record
+            if record.call in calls or (newest and place(record.id) < place(newest.id)):
+                continue
+            listing = Listing.of(record)
+            is_about_the_job = self.groups.query.select([listing]) and self.groups.is_about_the_job(listing)
+            if note.is_refused and (is_about_the_job or not local or place(record.id) > place(local[0].id)):
+                raise NeverStarted(f"The last attempt, at {record.started:%F %R} UTC, did not start. {record.reason}")
+            if is_about_the_job:
+                return note.run
+        return None
 
     def _refuse_to_pass_over(self, folder: str, older: list[Run]) -> None:
         """The last run cannot be read, and an older one must not answer for it."""
@@ -168,7 +213,7 @@ class _Lookup:
         return as_jobs(self.context.home, [run, *(other for other in others if other.record.shard != record.shard)])
 
     def _by_commit(self, name: str) -> list[Run]:
-        """The newest scheduled run of the commit, else the newest whole one."""
+        """For each job, the run that answers for the commit, of whichever group."""
         query = replace(self.groups.query, suite_key=self.groups.query.suite_key or "")
 
         def with_tests(listings: list[Listing]) -> list[Listing]:
@@ -184,7 +229,8 @@ class _Lookup:
         groups = by_preference(run for run in found if self.context.options.platform or run.platform == platform)
         if not groups:
             raise NoRun(f"There is no {platform} run of commit {sha[:12]}.")
-        jobs, registry = self.groups.group_of(store, groups[0][0], sha), store.context.registry
+        opened = [self.groups.group_of(store, group[0], sha) for group in groups]
+        jobs, registry = _answers(self.context.home, opened), store.context.registry
         # A commit is not called green while a later run of it may be missing from the registry's index.
         if all(job.record.conclusion in _GREEN for job in jobs) and registry and registry.list_all():
             return self._by_commit(name)

@@ -11,7 +11,9 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from torchrepro.model.provenance import Doubt, Provenance
+from torchrepro.model.coverage import answer_of, is_of_plain_commit
+from torchrepro.model.order import oldest_first
+from torchrepro.model.provenance import Provenance
 from torchrepro.model.record import MAX_LISTED, Counts, Record
 from torchrepro.model.run import Run
 from torchrepro.model.usage import read_usage, write_usage
@@ -23,11 +25,13 @@ from torchrepro.util.state import Home
 
 def as_jobs(home: Home, runs: Iterable[Run]) -> list[Run]:
     """One run for each category, the build first."""
-    attempts = defaultdict(list)
-    for run in _without_resumed(sorted(runs, key=lambda run: run.record.id)):
-        attempts[run.record.platform, run.record.suite, run.record.category].append(run)
-    jobs = [_merge(home, _last_attempt(job)) for job in attempts.values()]
-    return sorted(jobs, key=lambda run: not run.record.is_build)
+    jobs = defaultdict(list)
+    for run in _without_resumed(oldest_first(home, runs)):
+        jobs[run.record.platform, run.record.suite, run.record.category].append(run)
+    answers = [
+        answer_of(oldest_first(home, (_merge(home, shards) for shards in _attempts(job)))) for job in jobs.values()
+    ]
+    return sorted(answers, key=lambda run: not run.record.is_build)
 
 
 def _without_resumed(runs: list[Run]) -> list[Run]:
@@ -38,35 +42,28 @@ def _without_resumed(runs: list[Run]) -> list[Run]:
     return [run for job, run in pairs if job is None or latest[job] is run or not run.record.is_unfinished]
 
 
-def _last_attempt(runs: list[Run]) -> list[Run]:
-    """The newest run of each shard, in their order. A replay or a filtered run never replaces the job itself."""
-    sound = [run for run in runs if not run.record.provenance.doubts(Doubt.UNTRUSTED, Doubt.ASSERTED)]
-    if sound:  # But whatever went wrong in the same call still counts.
-        ids, calls = {run.record.id for run in sound}, {run.record.call for run in sound} - {None}
-        ids |= {
-            run.record.id for run in runs if run.record.call in calls and run.record.conclusion != Conclusion.SUCCESS
-        }
-        runs = [run for run in runs if run.record.id in ids]
-    newest: dict[int, Run] = {}
-    for run in reversed(runs):
-        if _count(run) != _count(runs[-1]):  # The job was divided in another way before that.
-            break
-        if _is_of_an_earlier_build(run.record, runs[-1].record):
-            continue
-        number = run.record.shard[0] if run.record.shard else 1
-        kept = newest.setdefault(number, run).record
-        # A call that runs a job twice, as a user's nox session may, asks for both results. It is not trying again.
-        is_same_call = kept.call and kept.call == run.record.call
-        if is_same_call and kept.conclusion == Conclusion.SUCCESS and run.record.conclusion != Conclusion.SUCCESS:
-            newest[number] = run
-    return [newest[number] for number in sorted(newest)]
+def _attempts(runs: list[Run]) -> list[list[Run]]:
+    """Each attempt at one job, as its shards in their order. Only shards of one commit and plan are added up."""
+    plans: dict[object, list[Run]] = defaultdict(list)
+    for run in runs:
+        record = run.record
+        plan = (_count(run), record.sha, record.plan, is_of_plain_commit(run))
+        plans[plan if _count(run) > 1 else record.id].append(run)
+    attempts = []
+    for shards in plans.values():
+        by_number = defaultdict(list)
+        for run in shards:
+            if not _is_of_an_earlier_build(run.record, shards[-1].record):
+                by_number[run.record.shard[0] if run.record.shard else 1].append(run)
+        attempts.append([answer_of(by_number[number]) for number in sorted(by_number)])
+    return attempts
 
 
 def _is_of_an_earlier_build(shard: Record, newest: Record) -> bool:
-    """A workflow that is run again from its build makes a new image or plan, of which older shards say nothing."""
+    """A workflow that is run again from its build makes a new image, of which older shards say nothing."""
     attempts = {record.workflow_run.attempt for record in (shard, newest) if record.workflow_run}
-    old, new = ((record.sha, record.plan, record.image.wheel or record.image.id) for record in (shard, newest))
-    return len(attempts) > 1 and all(new) and old != new
+    old, new = (record.image.wheel or record.image.id for record in (shard, newest))
+    return len(attempts) > 1 and bool(new) and old != new
 
 
 def _count(run: Run) -> int:
@@ -79,7 +76,8 @@ def _merge(home: Home, shards: Sequence[Run]) -> Run:
     key = hashlib.sha256(msgspec.json.encode([shard.record for shard in shards])).hexdigest()[:24]
     folder = home.cache / "merged" / key
     ensure_folder(folder, lambda draft: _write(Run(draft, _added_up([shard.record for shard in shards])), shards))
-    return Run(folder, Run.open(folder).record, min(shard.origin for shard in shards))
+    sent_with = next(filter(None, (shard.settings for shard in shards)), None)
+    return Run(folder, Run.open(folder).record, min(shard.origin for shard in shards), sent_with=sent_with)
 
 
 def _added_up(shards: list[Record]) -> Record:
@@ -127,11 +125,11 @@ def _conclusion(record: Record, shards: list[Record]) -> tuple[Conclusion, str]:
         # Shards that wait for a runner are cancelled with those that have one.
         is_cancelled = any(shard.conclusion == Conclusion.CANCELLED for shard in shards)
         conclusion = Conclusion.CANCELLED if is_cancelled else Conclusion.ERROR
-        return conclusion, f"There is no record of shard {', '.join(missing)} of {total}."
+        return conclusion, f"There is no record of shard {', '.join(missing)} of {total} with this commit and plan."
     # With no registry, each runner makes an image of its own from the one wheel.
     images = {shard.image.wheel or shard.image.id for shard in shards} - {""}
-    if len({(shard.sha, shard.plan) for shard in shards}) > 1 or len(images) > 1:
-        return Conclusion.ERROR, "The shards did not run the same commit, image and plan."
+    if len(images) > 1:
+        return Conclusion.ERROR, "The shards did not run the same image."
     for conclusion in (Conclusion.RUNNING, Conclusion.CANCELLED, Conclusion.ERROR):
         for number, shard in by_number.items():
             if shard.conclusion == conclusion:

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from torchrepro.config.loader import Config
 from torchrepro.model.listing import Listing, Rank, key_of, read_index
+from torchrepro.model.order import places
 from torchrepro.model.record import BUILD, Purpose
 from torchrepro.model.run import Run
 from torchrepro.store.local import open_local
@@ -57,7 +58,7 @@ class RunStore:
 
     def in_registry(self, query: Query) -> list[Listing]:
         registry = self.context.registry
-        return _newest_first(query.select(registry_listings(registry) if registry else ()))
+        return self._newest_first(query.select(registry_listings(registry) if registry else ()))
 
     def look_for_jobs(self, group: str, category: str | None = None) -> None:
         """Ask for each job of a workflow run by name, so that `find` has its newest attempt. Or for one job."""
@@ -76,7 +77,11 @@ class RunStore:
     def find(self, query: Query) -> list[Listing]:
         """Newest first, and none is opened. Of a run that is in both places, this host's copy."""
         both = (*self.in_registry(query), *self.on_this_host(query))
-        return _newest_first({listing.id: listing for listing in both}.values())
+        return self._newest_first({listing.id: listing for listing in both}.values())
+
+    def _newest_first(self, listings: Iterable[Listing]) -> list[Listing]:
+        place = places(self.context.home)
+        return sorted(listings, key=lambda listing: place(listing.id), reverse=True)
 
     def open(self, listing: Listing) -> Run:
         home = self.context.home
@@ -92,10 +97,6 @@ class RunStore:
         """Put back into the registry's index what jobs that ended at the same moment wrote over."""
         self.look_for_jobs(group)
         self.context.registry_to_push_to().save_index()
-
-
-def _newest_first(listings: Iterable[Listing]) -> list[Listing]:
-    return sorted(listings, key=lambda listing: listing.id, reverse=True)
 
 
 def in_groups(listings: Iterable[Listing]) -> list[list[Listing]]:

@@ -6,14 +6,18 @@ import hashlib
 from msgspec.structs import replace
 
 from torchrepro.config.loader import SCRIPTS
+from torchrepro.model.coverage import Scope, answer_of, covers, is_of_plain_commit
 from torchrepro.model.listing import Listing, Rank
+from torchrepro.model.order import oldest_first
 from torchrepro.model.plan import Plan, Step
 from torchrepro.model.record import Record
 from torchrepro.model.run import Run
 from torchrepro.model.variables import plain_variables
 from torchrepro.options.declaration import Effect, Group, given
-from torchrepro.store.runs import Query, RunStore, by_preference
+from torchrepro.runner.gpu_gate import with_todays_gate
+from torchrepro.store.runs import Query, RunStore, in_groups
 from torchrepro.store.search import search
+from torchrepro.testing.select import DEFAULT_TIER
 from torchrepro.upstream.runtest import PLUGIN
 from torchrepro.util.errors import UsageError
 from torchrepro.util.text import first_line
@@ -24,7 +28,7 @@ _MAX_INPUT_BYTES = 2**24
 
 
 def record_to_replay(context: Context, category: str, *options: Group) -> Run | None:
-    """The registry's record of the commit, unless the request asks for something else. Says which it is."""
+    """The registry's record of the commit, if one covers the request. Says which it is."""
     say = context.progress.say
     if context.planned_here:
         return None
@@ -37,21 +41,27 @@ def record_to_replay(context: Context, category: str, *options: Group) -> Run | 
     sha = requested_commit(context)
     store, query = RunStore(context), dataclasses.replace(Query.of_job(context.config, category), sha=sha)
 
-    def candidates() -> list[list[Listing]]:
-        groups = by_preference(store.in_registry(query))
-        return [group for group in groups if any(run.rank != Rank.NO_IMAGE for run in group)]
+    asked, found = Scope.of_tier(sha, DEFAULT_TIER), list[Run]()
+
+    def groups() -> list[list[Listing]]:
+        listed = in_groups(store.in_registry(query))
+        return [group for group in listed if any(run.rank != Rank.NO_IMAGE for run in group)]
 
     def best() -> list[Run]:
-        for group in candidates()[:1]:
+        for group in groups():
             store.look_for_jobs(store.open(group[0]).record.group, category)
-        return [job for group in candidates()[:1] for job in store.open_jobs(group)]
+        found[:] = oldest_first(context.home, (job for group in groups() for job in store.open_jobs(group)))
+        whole = (job for job in found if job.is_whole and job.record.steps and is_of_plain_commit(job))
+        fitting = [job for job in whole if covers(job, asked)]
+        return [answer_of(fitting)] if fitting else []
 
-    if not (jobs := search(context.workspace, best)):
-        say(f"Planning afresh: {context.registry.repository} has no {category} record of {sha[:12]}.")
-        return None
-    if others := [group[0].id for group in candidates()[1:]]:
+    chosen = next(iter(search(context.workspace, best)), None)
+    if chosen is None:
+        of_tier = f" that covers the {DEFAULT_TIER} tier" if found else ""
+        say(f"Planning afresh: {context.registry.repository} has no {category} record of {sha[:12]}{of_tier}.")
+    if others := [job.record.id for job in reversed(found) if job is not chosen]:
         say(f"Other runs of this commit, for --replay: {', '.join(others)}")
-    return jobs[0]
+    return chosen
 
 
 def recorded_plan(context: Context, run: Run) -> Plan:
@@ -59,7 +69,8 @@ def recorded_plan(context: Context, run: Run) -> Plan:
     record = run.record
     if record.purpose not in ("ci", "plan") or record.is_build:
         raise UsageError(f"Run {record.id} is not a test run.", "Name the run whose tests failed.")
-    steps = tuple(replace(step.planned(), env=step.env | plain_variables(context.options.env)) for step in record.steps)
+    planned = (with_todays_gate(step.planned()) for step in record.steps)
+    steps = tuple(replace(step, env=step.env | plain_variables(context.options.env)) for step in planned)
     for step in steps:
         if refusal := _refusal(context, step, record):
             raise UsageError(

@@ -54,6 +54,10 @@ class NightAnswer(Struct, kw_only=True):
     def key(self) -> str:
         return case_key(self.finding.test, self.finding.variant)
 
+    @property
+    def is_proved(self) -> bool:
+        return self.finding.verdict in _PROVED and not self.finding.unfinished
+
 
 class _AnswersVersion(Struct):
     format: int
@@ -64,10 +68,6 @@ class JobAnswers(Struct, kw_only=True):
     run: RunId
     updated: Moment
     answers: list[NightAnswer] = []
-
-    @property
-    def is_final(self) -> bool:
-        return not any(answer.finding.unfinished for answer in self.answers)
 
 
 def _tag(run: Run) -> str:
@@ -124,15 +124,21 @@ def _pull(context: Context, run: Run) -> JobAnswers | None:
 
 
 def load_answers(context: Context, run: Run) -> JobAnswers | None:
-    """This host's copy or the registry's, whichever is newer. What cannot be read gives a warning."""
+    """For each test, the better of this host's answer and the registry's. What cannot be read gives a warning."""
     if run.is_missing or not run.record.counts.failed:
         return None
     file = _own_file(context, run)
     own = _read(context, run, file, str(file))
-    if own and own.is_final:
+    if own and sum(answer.is_proved for answer in own.answers) >= run.record.counts.failed:
         return own
-    copies = [copy for copy in (own, _pull(context, run)) if copy]
-    return max(copies, key=lambda copy: copy.updated, default=None)
+    copies = sorted(filter(None, (own, _pull(context, run))), key=lambda copy: copy.updated, reverse=True)
+    if not copies:
+        return None
+    best: dict[str, NightAnswer] = {}
+    for answer in (answer for copy in copies for answer in copy.answers):
+        if best.setdefault(answer.key, answer).finding.unfinished and not answer.finding.unfinished:
+            best[answer.key] = answer
+    return JobAnswers(run=run.record.id, updated=copies[0].updated, answers=list(best.values()))
 
 
 def save_answers(context: Context, run: Run, answers: JobAnswers) -> None:

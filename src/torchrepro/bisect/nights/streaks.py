@@ -45,7 +45,26 @@ def streaks_of(context: Context, run: Run) -> dict[str, Streak]:
         _go_back(context, run, night, waiting)
         if not waiting:
             break
+    _take_late_answers(context, run, [streak for streak in streaks.values() if streak.answer])
     return streaks
+
+
+def _take_late_answers(context: Context, run: Run, streaks: list[Streak]) -> None:
+    """An open answer was copied from an earlier night, whose own search may have ended since, on another host."""
+    waiting = {
+        streak.case.key: streak
+        for streak in streaks
+        if streak.answer and streak.answer.finding.unfinished and streak.answer.since != run.record.id
+    }
+    for night in islice(baselines(context, run, with_own_commit=True), HISTORY_DEPTH) if waiting else ():
+        for key, late in _stored(context, night).items():
+            copied = waiting[key].answer if key in waiting else None
+            is_ended = not late.finding.unfinished and late.finding.verdict not in _OF_ONE_NIGHT
+            if copied and copied.since == late.since and is_ended and not _was_reverted(context, late, night, run):
+                waiting.pop(key).answer = late
+        waiting = {key: one for key, one in waiting.items() if one.answer and one.answer.since != night.record.id}
+        if not waiting:
+            break
 
 
 def _go_back(context: Context, run: Run, night: Run, waiting: dict[str, Streak]) -> None:

@@ -1,6 +1,7 @@
 """The `report` command."""
 
 import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,12 +30,19 @@ from torchrepro.store.lookup import NoRun, find_runs
 from torchrepro.util.errors import Conclusion, InfraError, TorchreproError
 from torchrepro.util.state import Home
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.run_config import with_settings_of
 
 
 def _default_folder(home: Home, run: Run) -> Path:
     """A run folder that is not ours stays as it is."""
     beside = run.path / "report"
     return beside if beside.resolve().is_relative_to(home.runs.resolve()) else home.state / "reports" / run.record.id
+
+
+def _with_config_of(context: Context, run: Run) -> Context:
+    """The run's config also says where the HUD, GitHub and the mail server are."""
+    folder = with_settings_of(run, context.options, context.workspace).config_dir
+    return context.using(replace(context.options, config_dir=folder))
 
 
 def _notify(options: ReportOptions, config_dir: Path | None, terminal: Terminal, notice: Notice) -> dict[str, Any]:
@@ -73,14 +81,18 @@ def run(
     output: OutputOptions,
     exits: ExitOptions,
 ) -> Result:
-    """Exits 0 when the report is written and the HUD, registry and GitHub have what was asked for, whatever it says."""
+    """Exits 0 when the result is complete, red or green, and everything that was to be sent has arrived."""
     try:
         report, code, document = _report(context, terminal, lookup, jobs.category, options.to_hud, exits)
     except TorchreproError as error:  # A night that left no record needs telling most of all.
         _notify(options, context.options.config_dir, terminal, Notice.of_error(error))
         raise
     # First, so that a full disk keeps nobody from hearing.
+    context = _with_config_of(context, report.jobs[-1][0])
     document |= _notify(options, context.options.config_dir, terminal, Notice.of(report))
+    is_incomplete = report.conclusion in (Conclusion.ERROR, Conclusion.RUNNING, Conclusion.CANCELLED)
+    if (is_incomplete or "failed" in document.get("notifications", {}).values()) and not exits.no_fail_on_error:
+        code = worst_code([code, InfraError.exit_code])
     filing_code, filed = keep_issues(context, terminal, report, options.file_issues)
     paths = _write(context, terminal, report, output.output or _default_folder(context.home, report.jobs[-1][0]))
     return Result(worst_code([code, filing_code]), document | filed | paths)
@@ -99,7 +111,7 @@ def _report(
     except NoRun:
         tell_hud(context, terminal, [], hud)  # A pull request's job was announced, and has to be ended.
         raise
-    codes = []
+    context, codes = _with_config_of(context, runs[-1]), []
     if context.options.push:
         ids = [run_id for run in runs if not run.is_missing for run_id in run.record.merged_from or [run.record.id]]
         own = [
@@ -127,8 +139,6 @@ def _report(
         terminal.show(f"The report names {' and '.join(report.digest.counts)}.")
     if report.doubts and report.conclusion == Conclusion.SUCCESS:
         terminal.tell(f"{report.verdict}.", "yellow")
-    if exits.fail_on_error and report.conclusion in (Conclusion.ERROR, Conclusion.RUNNING, Conclusion.CANCELLED):
-        codes.append(InfraError.exit_code)
     doubts = {"doubts": report.doubts} if report.doubts else {}
     return report, worst_code([code, *codes]), {"conclusion": report.conclusion, **doubts, **sent}
 

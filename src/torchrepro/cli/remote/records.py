@@ -8,20 +8,31 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
+
 from torchrepro.cli.remote.messages import translated
 from torchrepro.cli.remote.ssh import Connection
 from torchrepro.model.record import RUN_ID_PATTERN
-from torchrepro.util.state import Home
+from torchrepro.model.run import FETCHED, Settings
+from torchrepro.store.local import open_local
+from torchrepro.util.errors import UsageError
+from torchrepro.util.state import Home, write_atomically
 
 _HAVE_COMMANDS = (".json", ".md", ".html")
 
 
 def fetch_runs(
-    connection: Connection, job: str, runs: Mapping[str, int], home: Home, paths: Mapping[str, str], output: Path | None
+    connection: Connection,
+    job: str,
+    runs: Mapping[str, int],
+    home: Home,
+    paths: Mapping[str, str],
+    output: Path | None,
+    settings: Settings,
 ) -> None:
     """`runs` has the time at which each record was written. A copy keeps that time, and so is fetched only once."""
     ids = [run for run in runs if re.fullmatch(RUN_ID_PATTERN, run)]
-    changed = [run for run in ids if _written(home.runs / run / "run.json") != runs[run]]
+    changed = [run for run in ids if _written(home.runs / run / "run.json") != runs[run] and not _is_ours(home, run)]
     if not (ids or output):
         return
     home.runs.mkdir(parents=True, exist_ok=True)
@@ -35,10 +46,19 @@ def fetch_runs(
         for run in changed:
             if (draft / "runs" / run / "run.json").exists():
                 os.utime(draft / "runs" / run / "run.json", ns=(runs[run], runs[run]))
+                write_atomically(draft / "runs" / run / FETCHED, msgspec.json.encode(settings))
                 _move(draft / "runs" / run, home.runs / run)
         _move(draft / "answers", home.state / "answers")
         if output:
             _move(draft / "output", output)
+
+
+def _is_ours(home: Home, run_id: str) -> bool:
+    """A run that this machine made and finished is not the other host's to change."""
+    with suppress(UsageError):
+        run = open_local(home, home.runs / run_id)
+        return run.is_own and not run.record.is_unfinished
+    return False
 
 
 def _written(path: Path) -> int | None:

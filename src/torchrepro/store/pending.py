@@ -1,0 +1,131 @@
+"""Notes of attempts that have made no run. Without them, a call that dies early would leave an older one as `last`."""
+
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from torchrepro.model.listing import local_listings
+from torchrepro.model.order import ids_in, place_before, places
+from torchrepro.model.record import BUILD, FORMAT, UNKNOWN_COMMIT, DueJob, Header, ImageIdentity
+from torchrepro.model.run import Origin, Run, new_run_id
+from torchrepro.options.workspace import WorkspaceOptions
+from torchrepro.store.due import NEVER_RAN, blank
+from torchrepro.util.errors import TorchreproError, UsageError
+from torchrepro.util.state import Home
+from torchrepro.workspace.actions import workflow_group
+from torchrepro.workspace.context import DEFAULT_PLATFORM, Context
+
+ATTEMPTS = ("build", "test", "sanity", "nightly")  # The commands whose runs are `last`.
+_REFUSED = "refused"
+
+
+@dataclass(frozen=True)
+class Note:
+    run: Run  # A stand-in for the call's first record.
+    is_refused: bool  # The request was wrong, so its platform and jobs may not be those that the user meant.
+
+
+def _folder(home: Home) -> Path:
+    return home.state / "pending"
+
+
+def _unwritten(home: Home) -> Path:
+    """An empty file in a folder that exists is all that a full disk still takes."""
+    return home.runs / ".attempt-unwritten"
+
+
+def write_pending(context: Context, reason: str = "", is_refused: bool = False) -> None:
+    workspace = context.workspace
+    _write(context.home, workspace.id, context.group, workspace.due, context.options, reason, is_refused)
+
+
+def note_wrong_command_line(cwd: Path, commands: Sequence[str], words: Sequence[str]) -> None:
+    """For a call whose options could not be parsed. Its error is not kept, since that may quote a secret."""
+    flags = {word.partition("=")[0] for word in words}
+    if set(commands).isdisjoint(ATTEMPTS) or flags & {"--dry-run", "--resume"}:
+        return
+    with suppress(TorchreproError, OSError):
+        home, call = Home.from_environment(cwd), new_run_id()
+        _write(home, call, workflow_group() or call, (), WorkspaceOptions(), "Its options were wrong.", True)
+        drop_older_notes(home, call, ())
+
+
+def _write(
+    home: Home, call: str, group: str, due: Sequence[DueJob], options: WorkspaceOptions, reason: str, is_refused: bool
+) -> None:
+    job = due[0] if due else DueJob(BUILD)
+    like = Header(
+        format=FORMAT,
+        id=call,
+        group=group,
+        call=call,
+        due=tuple(due),
+        platform=options.platform or DEFAULT_PLATFORM,
+        suite=options.suite,
+        category=job.category,
+        sha=UNKNOWN_COMMIT,
+        image=ImageIdentity(ref=""),
+    )
+    record = replace(blank(like, job), id=call, reason=reason if is_refused else f"{NEVER_RAN} {reason}".strip())
+    record.config_dir, record.registry = options.config_dir and str(options.config_dir), options.registry
+    try:
+        correct_the_order(home, call)
+        Run(_folder(home) / call, record).save()
+        if is_refused:
+            (_folder(home) / call / _REFUSED).touch()
+        _unwritten(home).unlink(missing_ok=True)
+    except OSError:  # The command itself will meet that fault, and name it.
+        with suppress(OSError):
+            _unwritten(home).touch()
+
+
+def correct_the_order(home: Home, call: str) -> None:
+    """At the start of an attempt: what is stamped in the future came before it."""
+    ids, place = [*ids_in(home.runs), *ids_in(_folder(home))], places(home)
+    now = f"{new_run_id()[:-5]}fffff"  # The last id of this millisecond.
+    place_before(home, call, [run_id for run_id in ids if place(run_id) > now])
+
+
+def settle_recorded(context: Context, is_remote: bool) -> None:
+    """The call has a record, which takes the place of its note."""
+    home, call = context.home, context.workspace.id
+    drop_pending(context)
+    drop_older_notes(home, call, context.workspace.due)
+    _unwritten(home).unlink(missing_ok=True)
+    if is_remote:  # The other host's clock may be behind ours.
+        listings, place = local_listings(home), places(home)
+        if first := min((listing.id for listing in listings if listing.call == call), default=None):
+            earlier = [listing.id for listing in listings if listing.call != call and place(listing.id) < call]
+            place_before(home, first, [*earlier, *(note for note in ids_in(_folder(home)) if place(note) < call)])
+
+
+def drop_pending(context: Context) -> None:
+    shutil.rmtree(_folder(context.home) / context.workspace.id, ignore_errors=True)
+
+
+def drop_older_notes(home: Home, call: str, due: Sequence[DueJob]) -> None:
+    """Those of no job but the ones that this call has attempted again."""
+    place = places(home)
+    for note in (note.run for note in notes(home)):
+        if place(note.record.id) < place(call) and {*note.record.due} <= {*due}:
+            shutil.rmtree(note.path, ignore_errors=True)
+
+
+def notes(home: Home) -> list[Note]:
+    """Newest first."""
+    found = []
+    for name in sorted(ids_in(_folder(home)), key=places(home), reverse=True):
+        with suppress(UsageError, OSError):  # Its call may be removing it.
+            folder = _folder(home) / name
+            run = Run(folder, Run.open(folder).record, Origin.OWN, is_missing=True)
+            found.append(Note(run, (folder / _REFUSED).exists()))
+    return found
+
+
+def could_not_write(home: Home) -> bool:
+    """Whether the last attempt could not even leave a note."""
+    return _unwritten(home).exists()
