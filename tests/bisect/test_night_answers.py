@@ -110,7 +110,7 @@ def test_an_answer_is_carried_only_while_nothing_speaks_against_it(machine, add)
 
 def test_a_job_that_is_run_again_keeps_its_answers_and_one_commits_two_errors_are_one_break(machine, add):
     add(1, dict.fromkeys(("same", "other"), "passed"))
-    first = add(2, dict.fromkeys(("same", "other"), "failed"), group="actions-2")
+    first = add(2, {"same": "failed", "other": ("failed", "ValueError")}, group="actions-2")
     write_answers(machine, first, dict.fromkeys(("same", "other"), ("culprit", CULPRIT)))
     on_gpus(add(2, {"same": "failed", "other": ("failed", "KeyError")}, group="actions-2"))
     assert taken_up(machine) == {"same": [CULPRIT.sha], "other": None}

@@ -16,6 +16,7 @@ from filelock import FileLock
 
 from torchrepro.engine.base import KIND_LABEL
 from torchrepro.engine.podman import checked, podman
+from torchrepro.engine.publishable import refuse_logins
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.process import Captured
 from torchrepro.util.state import lock_for
@@ -113,6 +114,7 @@ class Registry:
 
     def push(self, image: str, tag: str) -> str:
         """Returns the digest in the registry, which differs from the local one."""
+        refuse_logins(image)
         digest_file = self._scratch() / f"digest-{os.urandom(4).hex()}"
         result = self._call("push", "--quiet", f"--digestfile={digest_file}", image, f"{self.repository}:{tag}")
         if result.code:

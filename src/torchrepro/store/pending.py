@@ -81,6 +81,8 @@ def _write(
     except OSError:  # The command itself will meet that fault, and name it.
         with suppress(OSError):
             _unwritten(home).touch()
+        with suppress(OSError):
+            (_folder(home) / call).rmdir()
 
 
 def correct_the_order(home: Home, call: str) -> None:
