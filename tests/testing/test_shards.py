@@ -36,9 +36,9 @@ def test_shards_follow_one_plan_and_add_up_to_one_result(podman, machine, sample
     assert plan["shards"] == ["1/2", "2/2"]
     first = machine.test(sha, "--shard=1/2", code=1)
     assert list(outcomes(first)) == ["test_nn"]
-    alone = machine.inspect("report", first["id"])
+    alone = machine.inspect("report", first["id"], "--no-fail-on-error")
     assert alone["conclusion"] == "error"
-    machine.run("report", first["id"], "--fail-on-error", code=3)
+    machine.run("report", first["id"], code=3)
     assert "lacks a shard" in machine.run("test", "--category=cpu", "--replay", first["id"], code=3).stdout
 
     earlier_night(machine, test_torch=900, test_autograd=10, test_nn=1, test_dataloader=10)
@@ -56,7 +56,7 @@ def test_shards_follow_one_plan_and_add_up_to_one_result(podman, machine, sample
 
 def test_shards_with_no_stored_plan_agree_and_an_empty_one_is_harmless(podman, machine, sample):
     machine.test(sample.nights[-1], "--shard=1/2", category="inductor")
-    machine.test(sample.nights[-1], "--shard=2/2", category="inductor", code=4)
+    machine.test(sample.nights[-1], "--shard=2/2", category="inductor")
     assert machine.inspect("triage")["conclusion"] == "success"
 
 

@@ -13,7 +13,7 @@ from torchrepro.model.provenance import Doubt
 from torchrepro.model.record import UNKNOWN_COMMIT
 from torchrepro.model.run import Run
 from torchrepro.store.runs import Query, RunStore, in_groups
-from torchrepro.util.errors import TorchreproError, UsageError
+from torchrepro.util.errors import Conclusion, TorchreproError, UsageError
 from torchrepro.util.units import plural
 from torchrepro.workspace.actions import workflow_group
 from torchrepro.workspace.context import Context
@@ -79,7 +79,8 @@ def baselines(context: Context, run: Run, with_own_commit: bool = False) -> Iter
 
 def local_baselines(context: Context, run: Run, count: int) -> list[str]:
     """The ids of this host's runs that another machine needs to compare `run` with."""
-    if run.record.purpose != "ci" or run.record.is_build or context.options.dry_run:
+    record = run.record
+    if record.purpose != "ci" or not record.counts.executed or record.conclusion == Conclusion.CANCELLED:
         return []
     try:
         found = list(islice(baselines(context.without_registry().for_run(run), run), count))

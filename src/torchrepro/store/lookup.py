@@ -73,7 +73,9 @@ def _command_for(options: WorkspaceOptions, job: Run, name: str) -> str:
     where = WorkspaceOptions(
         platform=record.platform, sha=sha, registry=options.registry, config_dir=options.config_dir
     )
-    where = replace(where, on=options.on or (job.sent_with and job.sent_with.on), send_secret=options.send_secret)
+    where = replace(
+        where, on=options.on or (job.sent_with.on if job.sent_with else None), send_secret=options.send_secret
+    )
     if record.is_build:
         return line_of("build", *where.words())
     where = replace(where, suite=record.suite)

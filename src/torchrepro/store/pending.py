@@ -71,7 +71,7 @@ def _write(
         image=ImageIdentity(ref=""),
     )
     record = replace(blank(like, job), id=call, reason=reason if is_refused else f"{NEVER_RAN} {reason}".strip())
-    record.config_dir, record.registry = options.config_dir and str(options.config_dir), options.registry
+    record.config_dir, record.registry = str(options.config_dir or "") or None, options.registry
     try:
         correct_the_order(home, call)
         Run(_folder(home) / call, record).save()

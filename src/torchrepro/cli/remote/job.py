@@ -26,10 +26,10 @@ from torchrepro.cli.results import Result
 from torchrepro.cli.resume import resume_line
 from torchrepro.cli.terminal import Terminal
 from torchrepro.model.record import Record, now
-from torchrepro.model.run import Origin, Run, new_run_id
+from torchrepro.model.run import Origin, Run, Settings, new_run_id
 from torchrepro.options.workspace import WorkspaceOptions
-from torchrepro.store.due import drop_pending, write_pending
 from torchrepro.store.local import open_local
+from torchrepro.store.pending import drop_pending, write_pending
 from torchrepro.util import signals
 from torchrepro.util.cache import read_json
 from torchrepro.util.errors import Cancelled, InfraError, UsageError
@@ -110,7 +110,9 @@ class RemoteJob:
         home, facts = self.order.workspace.home, self.connection.facts
         left = self.connection.call("outcome", self.note.job)
         sent_paths = self.order.paths(facts, self.note.job)
-        fetch_runs(self.connection, self.note.job, left["runs"], home, sent_paths, self.order.output)
+        asked = WorkspaceOptions.of(self.order.commands[0][1])
+        settings = Settings(str(asked.config_dir or "") or None, asked.upstream, asked.registry, asked.on)
+        fetch_runs(self.connection, self.note.job, left["runs"], home, sent_paths, self.order.output, settings)
         if self.note_path:
             self.note_path.unlink(missing_ok=True)
         with suppress(Disconnected):
@@ -120,7 +122,7 @@ class RemoteJob:
             outcome = JobOutcome(error=self._killed(list(left["runs"])))
         else:
             outcome = msgspec.convert(translated(left["outcome"], paths), JobOutcome)
-        return list(self._results(outcome))
+        return list(self._results(outcome, settings))
 
     def _killed(self, runs: list[str]) -> JobError:
         home, fix = self.order.workspace.home, "Run the command again."
@@ -129,9 +131,12 @@ class RemoteJob:
                 fix = f"To resume:\n  {resume_line(record, WorkspaceOptions.of(self.order.commands[0][1]))}"
         return JobError(InfraError.exit_code, "torchrepro was killed, or the host was restarted.", fix)
 
-    def _results(self, outcome: JobOutcome) -> Iterator[Result | BaseException]:
+    def _results(self, outcome: JobOutcome, settings: Settings) -> Iterator[Result | BaseException]:
         for result in outcome.results:
-            runs = (Run(Path(run["path"]), msgspec.convert(run, Record), Origin.OWN) for run in result.runs)
+            runs = (
+                Run(Path(run["path"]), msgspec.convert(run, Record), Origin.REGISTRY, sent_with=settings)
+                for run in result.runs
+            )
             yield Result(result.exit_code, result.document, tuple(runs))
         if error := outcome.error:
             yield error.raised(self.host)

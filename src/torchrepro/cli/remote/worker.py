@@ -25,11 +25,15 @@ from torchrepro.cli.remote.messages import (
     translated,
 )
 from torchrepro.engine.lease import Lease
+from torchrepro.investigate.triage import HISTORY_DEPTH
 from torchrepro.model.listing import local_listings
+from torchrepro.options.workspace import WorkspaceOptions
+from torchrepro.store.history import local_baselines
 from torchrepro.util.errors import TorchreproError, UsageError
 from torchrepro.util.signals import shielded
 from torchrepro.util.state import Home, write_atomically
 from torchrepro.util.text import printable
+from torchrepro.workspace.context import Context
 
 
 class _UsersStream:
@@ -132,11 +136,15 @@ def _adopt(folder: Path, home: Home) -> None:
 
 
 def _runs_read(job: Path, invocation: Invocation) -> list[str]:
-    """Runs that were resumed or investigated, and the others of their nights, without which a night reads as broken."""
+    """Runs that were resumed or investigated, baselines, and the rest of their nights, which else read as broken."""
     home, started = invocation.workspace.home, (job / "pid").stat().st_mtime
     ids = {run.record.id for result in invocation.results for run in result.runs}
     if any(name == "investigate" for name, _ in invocation.expected):
         ids |= {path.stem for path in (home.state / "answers").glob("*.json") if path.stat().st_mtime >= started}
+    for (_, arguments), result in zip(invocation.expected, invocation.results, strict=False):
+        context = Context.start(invocation.workspace, WorkspaceOptions.of(arguments))
+        for run in result.runs:  # Only a failure is followed further back than the last night.
+            ids.update(local_baselines(context, run, HISTORY_DEPTH if run.record.counts.failed else 1))
     listings = local_listings(home) if ids else []
     groups = {listing.group_key for listing in listings if listing.id in ids}
     return [listing.folder for listing in listings if listing.group_key in groups]
