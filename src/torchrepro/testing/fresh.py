@@ -22,7 +22,7 @@ from torchrepro.testing.shards import with_estimates
 from torchrepro.testing.start import start_record
 from torchrepro.util.errors import Conclusion
 from torchrepro.workspace.actions import current_workflow_run
-from torchrepro.workspace.commit import requested_night, resolve
+from torchrepro.workspace.commit import lasting_name, resolve
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.reproduce import SANITY, reproduce_line
 
@@ -85,13 +85,12 @@ class FreshJob:
     def _reproduce(self, sha: str) -> str:
         context = self.context
         may_find_steps = bool(context.registry or self.how.shard) and not context.options.image
-        night = requested_night(context) if context.config.platform.wheel else None  # Two can share a commit.
         base = self.options.delta.base  # A name such as main moves.
         options = replace(self.options, delta=replace(self.options.delta, base=base and resolve(context, base)))
         where = replace(
             context.options,
             platform=context.config.name,
-            sha=None if sha == UNKNOWN_COMMIT else night.date if night else sha,
+            sha=None if sha == UNKNOWN_COMMIT else lasting_name(context, sha),
             fresh=may_find_steps,
         )
         return reproduce_line(self.category, where, self.how, options)
