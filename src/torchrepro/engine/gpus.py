@@ -22,8 +22,7 @@ VISIBLE_DEVICES = {
     "amd": (("ROCR_VISIBLE_DEVICES",), ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")),
 }
 ACCESS_FIX = {
-    "nvidia": "Run `sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`, from toolkit 1.15 or newer, "
-    "and again after each driver update or change to MIG.",
+    "nvidia": "Run `torchrepro doctor`, which gives the `nvidia-ctk cdi generate` command that suits this host.",
     "amd": "Check that /dev/kfd and /dev/dri exist, and that you are in the groups video and render.",
 }
 SELINUX_FIX = "Under SELinux, also run `sudo setsebool -P container_use_devices on`."
@@ -181,7 +180,8 @@ def _offered_by_cdi(kind: str) -> tuple[Gpu, ...]:
     devices = {name: nodes for spec in cdi.specs(kind) for name, nodes in spec.devices.items()}
     uuids = [name for name in devices if name.startswith(("GPU-", "MIG-"))]
     if devices and not uuids:
-        raise _Unusable(f"The CDI file for {kind} names no GPU by its UUID. {ACCESS_FIX['nvidia']}")
+        fix = "Make it again with `nvidia-ctk cdi generate`, from toolkit 1.15 or newer."
+        raise _Unusable(f"The CDI file for {kind} names no GPU by its UUID. {fix}")
     # A GPU's number is in the name of another entry with the same nodes.
     numbers = {nodes: name.split(":") for name, nodes in devices.items() if re.fullmatch(r"\d+(:\d+)?", name)}
     uuids.sort(key=lambda uuid: list(map(int, numbers.get(devices[uuid], ()))))
@@ -210,10 +210,6 @@ def _can_open(node: str) -> bool:
     return True
 
 
-def cdi_specs(kind: str) -> list[str]:
-    return [spec.text for spec in cdi.specs(kind)]
-
-
 def architecture(gpus: Sequence[Gpu]) -> str | None:
     """As PyTorch's build lists them, such as `9.0` or `gfx942`."""
     names = [gpu.model for gpu in gpus if gpu.render_node]
@@ -239,13 +235,6 @@ def _has_card(vendor: str) -> bool:
     """A display controller or, as AMD's Instinct cards call themselves, an accelerator."""
     classes = (_read(d / "class") for d in PCI_DEVICES.glob("*") if _read(d / "vendor").strip() == _PCI_VENDORS[vendor])
     return any(name.startswith(("0x03", "0x12")) for name in classes)
-
-
-def cdi_device_count(kind: str) -> int:
-    """How many whole GPUs the CDI files offer. A file with only `all` offers at least one."""
-    ours = cdi_specs(kind)
-    names = {name for spec in ours for name in re.findall(r"""name["']?\s*:\s*["']?(\d+|all)(?![\w:-])""", spec)}
-    return len(names - {"all"}) or len(names)
 
 
 def _amd() -> tuple[tuple[Gpu, ...], str, str]:
