@@ -20,9 +20,11 @@ from records import write_run
 from ssh_server import HOST
 from torchrepro.cli.parser import parse_command
 from torchrepro.cli.remote.job import RemoteJob
+from torchrepro.cli.remote.notes import claim_note
 from torchrepro.cli.remote.request import Order
 from torchrepro.cli.remote.ssh import connect
 from torchrepro.model.progress import Progress
+from torchrepro.util.state import Home
 from torchrepro.workspace.workspace import Workspace
 
 _WAITS = """
@@ -186,6 +188,15 @@ def test_an_answer_about_an_older_last_run_is_outdated(machine, monkeypatch):
         fingerprints.add(Order.of(Workspace(machine.path, Progress()), [command]).fingerprint)
         write_run(machine.home / "runs", {"a": "failed"})
     assert len(fingerprints) == 2
+
+
+def test_another_value_of_a_variable_is_another_command_unless_it_is_a_secret(machine):
+    def note(*variables):
+        command = parse_command(["repro", "--on", HOST, *(f"--env={one}" for one in variables)], machine.path)
+        with claim_note(Home(machine.home, machine.home / "cache"), [command]) as path:
+            return path
+
+    assert note("MODE=fast", "HF_TOKEN=one") == note("MODE=fast", "HF_TOKEN=two") != note("MODE=slow", "HF_TOKEN=one")
 
 
 def test_a_result_that_waits_on_the_box_never_answers_wrongly(pair, waiting, gate):

@@ -12,7 +12,7 @@ from msgspec import Struct, field
 from torchrepro.cli.remote.inputs import Commands
 from torchrepro.cli.remote.messages import as_texts
 from torchrepro.model.record import Moment, RunId
-from torchrepro.model.variables import as_shown
+from torchrepro.model.variables import plain_variables
 from torchrepro.util.digest import digest_of
 from torchrepro.util.state import Home, lock_for
 
@@ -30,7 +30,9 @@ def _key(commands: Commands) -> str:
     asked = []
     for name, arguments in commands:
         kept = {key: value for key, value in arguments.items() if key not in _ONLY_SHOW}
-        asked.append((name, as_texts(kept | {"env": tuple(map(as_shown, arguments.get("env", ())))})))
+        # A value that is not stored still tells two commands apart. A secret's does not, as tokens are renewed.
+        stored = plain_variables(arguments.get("env", ()))
+        asked.append((name, as_texts(kept | {"env": tuple(map("=".join, stored.items()))})))
     return digest_of(json.dumps(asked, sort_keys=True))
 
 
