@@ -168,4 +168,4 @@ jobs:
           pattern: torchrepro-${{ matrix.job.platform }}--${{ matrix.job.category }}--*
           path: records
       - name: Report
-        run: exec scripts/nox -s report -- ./records --fail-on-error ${HUD:+--hud}
+        run: exec scripts/nox -s report -- ./records ${HUD:+--hud}

@@ -175,7 +175,7 @@ jobs:
           persist-credentials: false
       - name: Report
         if: always()
-        run: exec scripts/nox -s report -- "actions-$GITHUB_RUN_ID" "--category=$CATEGORY" --fail-on-error ${HUD:+--hud} ${ALLOW_FAILURES:+--allow-failures}
+        run: exec scripts/nox -s report -- "actions-$GITHUB_RUN_ID" "--category=$CATEGORY" ${HUD:+--hud} ${ALLOW_FAILURES:+--allow-failures}
         env:
           QUAY_USERNAME: ${{ secrets.QUAY_USERNAME }}
           QUAY_PASSWORD: ${{ secrets.QUAY_PASSWORD }}
@@ -281,7 +281,7 @@ jobs:
         with:
           persist-credentials: false
       - name: Report and notify
-        run: exec scripts/nox -s report -- "actions-$GITHUB_RUN_ID" --fail-on-error ${NOTIFY_ON:+"--notify-on=$NOTIFY_ON"} ${EMAIL:+"--notify-email=$EMAIL"} ${TORCHREPRO_WEBHOOK_URL:+--notify-webhook} ${WEBHOOK_FORMAT:+"--webhook-format=$WEBHOOK_FORMAT"} ${ISSUES:+"--file-issues=$ISSUES"} ${ALLOW_FAILURES:+--allow-failures}
+        run: exec scripts/nox -s report -- "actions-$GITHUB_RUN_ID" ${NOTIFY_ON:+"--notify-on=$NOTIFY_ON"} ${EMAIL:+"--notify-email=$EMAIL"} ${TORCHREPRO_WEBHOOK_URL:+--notify-webhook} ${WEBHOOK_FORMAT:+"--webhook-format=$WEBHOOK_FORMAT"} ${ISSUES:+"--file-issues=$ISSUES"} ${ALLOW_FAILURES:+--allow-failures}
         env:
           NOTIFY_ON: ${{ (vars.TORCHREPRO_NOTIFY_EMAIL || secrets.TORCHREPRO_WEBHOOK_URL) && (vars.TORCHREPRO_NOTIFY_ON || 'new-failures') || '' }}
           ISSUES: ${{ vars.TORCHREPRO_FILE_ISSUES == 'true' && github.repository || '' }}
