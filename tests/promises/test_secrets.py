@@ -74,13 +74,14 @@ def test_values_reach_the_steps_and_nothing_that_is_kept(box):
     config = {"env": {"HF_TOKEN": "in<&>config", "MY_MODE": "fast"}, "public_env": ["MY_SHOWN"]}
     box.configure(**config, build={"env": {"MY_BUILD": "in-build", "MY_SHOWN": "to-all"}, "command": command})
     box.env["GITHUB_STEP_SUMMARY"] = str(box.path / "summary.md")
+    box.env["MY_INHERITED"] = PAT[::-1]
     (box.path / "none.json").write_text("{}")
     with serve_folder(box.path) as server:
         words = ("--env", f"MY_PAT={PAT}", "--env=MY_DB=in'\"typed", f"--disabled-tests={server}/none.json?t=in-query")
         done = box.run("test", "--category=cpu", "--sha", box.sha, "--build", "-i", "test_tell", *words, code=1)
     built, red = box.records()
     assert "with ***" in done.output and built["steps"][1]["env"]["MY_SHOWN"] == "to-all"
-    assert red["failures"][0]["message"].count("'***'") == 3 and "'fast'" in red["failures"][0]["message"]
+    assert red["failures"][0]["message"].count("'***'") == 4 and "'fast'" in red["failures"][0]["message"]
     shown = done.output + box.run("report", code=None).output + (box.path / "summary.md").read_text()
     hidden = (PAT[4:], ";config", ">config", "in-build", 'typed"', ";typed", '"typed', "in-query", "in-command")
     assert not holding(box.home / "runs", *hidden) + holding(box.home / "cache/host/images", *hidden)
@@ -97,8 +98,18 @@ def test_values_reach_the_steps_and_nothing_that_is_kept(box):
 
     copy = shutil.copytree(box.home / "runs" / red["id"], box.path / "theirs")
     stranger = box.test(box.sha, "--replay", copy, *ON_HOST, code=1)
-    assert "ValueError: {}" in stranger["failures"][0]["message"]
+    assert "ValueError: {'MY_INHERITED': '***'}" in stranger["failures"][0]["message"]
     assert "the variable HF_TOKEN: <not stored: env> then, unset here" in stranger["differences"]
+
+
+@pytest.mark.slow
+def test_a_secret_in_an_older_record_is_used_and_not_stored_again(box):
+    first = box.test(box.sha, "--build", "-i", "test_tell", "--env=MY_X=1", code=1)
+    path = box.home / "runs" / first["id"] / "run.json"
+    path.write_text(path.read_text().replace("MY_X=1", f"MY_PAT={PAT}").replace('"MY_X": "1"', f'"MY_PAT": "{PAT}"'))
+    again = box.test(box.sha, "--replay", first["id"], code=1)
+    assert "{'MY_PAT': '***'}" in again["failures"][0]["message"] and again["differences"] == []
+    assert holding(box.home / "runs", PAT) == [path]
 
 
 def test_untrusted_code_and_a_toolchain_get_no_value_that_may_be_a_secret(machine):

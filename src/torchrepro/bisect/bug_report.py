@@ -8,7 +8,7 @@ from torchrepro.bisect.questions import Question
 from torchrepro.images.contents import inspect
 from torchrepro.investigate.trials import Target
 from torchrepro.model.testid import EXTERNAL
-from torchrepro.model.variables import plain_variables, split_variables
+from torchrepro.model.variables import plain_variables, shell_prefix, split_variables
 from torchrepro.upstream import runtest
 
 _PACKAGES = ("torch", "triton", "pytorch-triton", "pytorch-triton-rocm", "triton-rocm", "numpy")
@@ -29,7 +29,7 @@ def plain_command(target: Target, scope: str, env: Sequence[str], is_script: boo
         with_unittest, with_pytest = runtest.plain_commands([target.id])
         line = shlex.join(with_unittest if "::" in case and "[" not in case else with_pytest)
     shown = {name: value for name, value in step.env.items() if name.startswith("PYTORCH_")} | plain_variables(env)
-    return " ".join([*(f"{name}={shlex.quote(value)}" for name, value in shown.items()), line])
+    return " ".join([*shell_prefix(shown), line])
 
 
 def environment_of(bisection: Bisection, question: Question) -> dict[str, str]:

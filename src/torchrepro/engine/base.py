@@ -87,6 +87,10 @@ class Engine(ABC):
         """NAME=value, for those of this host's that reach a step and can change its result."""
         return ()
 
+    def secrets(self) -> list[str]:
+        """What looks like one among this host's variables that reach a step."""
+        return []
+
     def as_in_image(self, output: str) -> str:
         """A step's output, without the folders of this host that stood for the image's."""
         return output

@@ -31,10 +31,11 @@ from torchrepro.model.plan import CHECKOUT, Step
 from torchrepro.model.variables import as_stored, has_secret_name
 from torchrepro.util.cache import read_json
 from torchrepro.util.errors import InfraError
+from torchrepro.util.masking import tokens_in
 from torchrepro.util.process import Watch, attend, stream
 from torchrepro.util.signals import shielded
 from torchrepro.util.state import free_space, write_atomically
-from torchrepro.util.text import without_credentials
+from torchrepro.util.text import credentials_in, without_credentials
 
 _GPU_VARIABLE = {"nvidia": "CUDA_VISIBLE_DEVICES", "amd": "ROCR_VISIBLE_DEVICES"}
 _WITHHELD = re.compile(
@@ -46,6 +47,7 @@ _INFLUENTIAL = re.compile(
     r"(OMP|GOMP|KMP|MKL|OPENBLAS|ONEDNN|DNNL|ATEN|CUDA|CUBLAS|CUDNN|NCCL|RCCL|GLOO|HIP|HSA|ROCM|MIOPEN|TRITON|LC)_.*"
     r"|TORCH(?!REPRO).*|PYTHON.*|LD_(LIBRARY_PATH|PRELOAD)|MALLOC_.*|LANG|TZ|CC|CXX"
 )
+_PATH_OR_COMMIT = re.compile(r"(\A|[=:])[/\\]|\A[0-9a-f]{40}\Z")
 _CACHE_VARIABLES = (
     "XDG_CACHE_HOME",
     "TORCHINDUCTOR_CACHE_DIR",
@@ -112,6 +114,11 @@ class HostEngine(Engine):
         return tuple(
             f"{name}={as_stored('host', name, value)}" for name, value in inherited if _INFLUENTIAL.fullmatch(name)
         )
+
+    def secrets(self) -> list[str]:
+        values = self._inherited().values()
+        tokens = (value for value in values if tokens_in(value) and not _PATH_OR_COMMIT.search(value))
+        return [*tokens, *(part for value in values for part in credentials_in(value))]
 
     def as_in_image(self, output: str) -> str:
         output = re.sub(re.escape(f"{self._root('')}{os.sep}") + r"[\w.-]+", "", output)

@@ -7,8 +7,6 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-from filelock import Timeout
-
 from torchrepro.engine.base import Engine
 from torchrepro.engine.unmasked import bring_in_all
 from torchrepro.model.run import Run
@@ -83,7 +81,10 @@ def reap(home: Home, engine_named: Callable[[str], Engine]) -> list[str]:
                         bring_in_all(folder, run)
                         closed += [run.name] if _close(run) else []
                 shutil.rmtree(folder, ignore_errors=True)
-        except (Timeout, TorchreproError):  # Still alive, or its engine is down: the next run tries again.
+        except (
+            OSError,
+            TorchreproError,
+        ):  # Still alive, its engine is down or the disk full: the next run tries again.
             continue
         Path(lock.lock_file).unlink(missing_ok=True)
     return closed

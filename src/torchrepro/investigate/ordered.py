@@ -15,6 +15,7 @@ from torchrepro.investigate.trials import Target, Trial, Trials, read_trial
 from torchrepro.model.plan import CHECKOUT, REPORTS, Step
 from torchrepro.model.record import Case, StepRecord
 from torchrepro.model.testid import EXTERNAL
+from torchrepro.model.variables import shell_prefix
 from torchrepro.upstream import runtest
 from torchrepro.upstream.output import pytestlog
 from torchrepro.upstream.output.logscan import Log
@@ -83,7 +84,7 @@ class OrderedTrials:
             with self.trials.recorder.run.log(results.step).open("rb") as log:
                 if _shows(self.target.id, expected, ended, Log(log).tail(_MAX_LOG)):
                     shown = {k: v for k, v in step.env.items() if k not in _NOT_SHOWN and f"{CHECKOUT}/" not in v}
-                    return " ".join([*(f"{k}={shlex.quote(v)}" for k, v in shown.items()), shlex.join(argv)])
+                    return " ".join([*shell_prefix(shown), shlex.join(argv)])
         return ""
 
 

@@ -8,7 +8,7 @@ secret only ever adds care.
 import os
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from torchrepro.util.digest import digest_of
@@ -96,8 +96,8 @@ def parse_variable(text: str) -> str:
     """A name alone takes its value from our environment, so that no command line need hold it."""
     name, equals, value = text.partition("=")
     value = value if equals else os.environ.get(name, "")
-    if not (re.fullmatch(_NAME, name) and (equals or value)):
-        raise ValueError("expected NAME=VALUE, or the name of a variable that is set in your environment")
+    if not (re.fullmatch(_NAME, name) and (equals or not is_harmless(name, value))):
+        raise ValueError("expected NAME=VALUE, or the name of a variable in your environment whose value is not stored")
     if _RESERVED.fullmatch(name):
         raise ValueError(f"{name} cannot be set, since finding the image's Python or ending its processes rests on it")
     if len(text) > _MAX_VALUE or re.search("[\0\ud800-\udfff]", value):
@@ -134,6 +134,15 @@ def as_shown(variable: str) -> str:
 def plain_variables(variables: Iterable[str]) -> dict[str, str]:
     """Those of --env, as a step holds them."""
     return {name: as_stored(OPTION, name, value) for name, value in values_of(variables).items()}
+
+
+def shell_prefix(env: Mapping[str, str]) -> list[str]:
+    """The words that set these before a command. The reader supplies what is not stored. A token goes unmentioned."""
+    return [
+        f'{name}="${name}"' if Placeholder.read(value) else f"{name}={shlex.quote(value)}"
+        for name, value in env.items()
+        if not (Placeholder.read(value) and has_secret_name(name))
+    ]
 
 
 def secret_variables(variables: Iterable[str]) -> dict[str, str]:

@@ -204,7 +204,7 @@ class Recorder:
                     self.context.workspace.claims.release()
                 self.context.progress.side_by_side = False
                 record.end_running_steps("cancelled" if record.conclusion == Conclusion.CANCELLED else "error")
-                record.finished = now()
+                record.reason, record.finished = without_credentials(record.reason), now()
                 self.run.save()
 
     def _save(self, index: int, step: StepRecord) -> StepRecord:
@@ -218,7 +218,7 @@ class Recorder:
         """For what must not stay in a step's log or reports."""
         context, forms = self.context, self._forms[index]
         of_host = (os.environ[name] for name in context.secrets_for(forms.stored.kind))
-        return Mask([*of_host, *forms.secrets, *context.network.logins])
+        return Mask([*of_host, *forms.secrets, *context.network.logins, *context.unchecked_engine.secrets()])
 
     def _unmasked(self, index: int) -> Unmasked:
         return Unmasked.of(self.context.lease.scratch, self.record.id, self.run.label(index))

@@ -16,11 +16,12 @@ SHORTEST = 4
 _LONG = 8
 _MASK = b"***"
 _MAX_HELD = 2**18
-_TOKEN = re.compile(r"[A-Za-z0-9]{16,}")
+_LONG_RUN = re.compile(r"[A-Za-z0-9]{16,}")
+_CHANGE = re.compile(r"\d[A-Za-z]|[A-Za-z]\d|[a-z][A-Z]")
 _ENTITIES = {"&": "amp", "<": "lt", ">": "gt", '"': "quot", "'": "apos"}
 _ESCAPES = {"\n": r"\\+n", "\r": r"\\+r", "\t": r"\\+t", " ": r"\+", "'": "'\"'\"'"}
-# What a resumed run reads from a log that was cut off.
-_ID_OR_VERDICT = re.compile(rb"(?<![\w/.-])[\w/.-]+\.py::[\w:]+(?:\[\S*\])?|\b(?:FAILED|ERROR|RERUN)\b")
+# What later commands, such as --resume, read from the masked log.
+_ID_OR_VERDICT = re.compile(rb"(?<![\w/.-])[\w/.-]+\.py::[\w:]+(?:\[\S*\])?|\b(?:FAILED|ERROR|RERUN|Got exit code)\b")
 _XML_PART = re.compile(rb"<!\[CDATA\[(.*?)(?:\]\]>|\Z)|(<[^>]*>?)|([^<]+)", re.DOTALL)
 _XML_VALUE = re.compile(rb"""(?<![\w:-])([\w:-]+)=(?:"([^"]*)|'([^']*))["']?""")
 _XML_STRUCTURE = re.compile(
@@ -31,8 +32,8 @@ _JSON_ID = re.compile(rb"\w+::\S+")
 
 
 def tokens_in(text: str) -> list[str]:
-    """The long runs that mix digits with letters, or often change case, as generated keys do."""
-    return [run for run in _TOKEN.findall(text) if len(re.findall(r"\d[A-Za-z]|[A-Za-z]\d|[a-z][A-Z]", run)) > 3]
+    """The long runs that change between digits, capitals and small letters more often than a name does."""
+    return [run for run in _LONG_RUN.findall(text) if 6 * len(_CHANGE.findall(run)) > len(run)]
 
 
 class Mask:

@@ -7,9 +7,9 @@ from pathlib import Path
 from torchrepro.cli.commands import COMMANDS, OPTIONS
 from torchrepro.cli.parser import Arguments
 from torchrepro.cli.remote.config_files import texts_in, yaml_files
-from torchrepro.model.variables import is_secret
+from torchrepro.model.variables import is_declared_secret, is_secret
 from torchrepro.util.errors import UsageError
-from torchrepro.util.text import without_credentials
+from torchrepro.util.text import without_credentials, without_logins
 
 _NAMED_BY_THEMSELVES = ("env", "command", "test")
 
@@ -43,8 +43,8 @@ def _secrets_in(path: Path) -> Iterator[tuple[str, str]]:
     """The name that allows each, and its place."""
     text = path.read_text(errors="replace")
     for parent, key, value in texts_in(path):
-        if is_secret(key if parent in ("env", "args") and value else "", value):
+        if is_secret(key, value) if parent == "env" else is_declared_secret(key if parent == "args" else "", value):
             text = text.replace(value, "")
             yield key, f"In {path}, the key {key}"
-    if without_credentials(text) != text:  # In a comment, or in a file that does not parse.
+    if without_logins(text) != text:  # In a comment, or in a file that does not parse.
         yield path.name, str(path)
