@@ -84,7 +84,7 @@ def reap(home: Home, engine_named: Callable[[str], Engine]) -> list[str]:
         except (
             OSError,
             TorchreproError,
-        ):  # Still alive, its engine is down or the disk full: the next run tries again.
+        ):  # Alive, or its engine or the disk is down: the next run tries again.
             continue
         Path(lock.lock_file).unlink(missing_ok=True)
     return closed

@@ -21,7 +21,9 @@ _CHANGE = re.compile(r"\d[A-Za-z]|[A-Za-z]\d|[a-z][A-Z]")
 _ENTITIES = {"&": "amp", "<": "lt", ">": "gt", '"': "quot", "'": "apos"}
 _ESCAPES = {"\n": r"\\+n", "\r": r"\\+r", "\t": r"\\+t", " ": r"\+", "'": "'\"'\"'"}
 # What later commands, such as --resume, read from the masked log.
-_ID_OR_VERDICT = re.compile(rb"(?<![\w/.-])[\w/.-]+\.py::[\w:]+(?:\[\S*\])?|\b(?:FAILED|ERROR|RERUN|Got exit code)\b")
+_ID_OR_VERDICT = re.compile(
+    rb"(?<![\w/.-])[\w/.-]+\.py::[\w:]+(?:\[\S*\])?|\b(?:FAILED|ERROR|RERUN|Got exit code|No stepcurrent file found)\b"
+)
 _XML_PART = re.compile(rb"<!\[CDATA\[(.*?)(?:\]\]>|\Z)|(<[^>]*>?)|([^<]+)", re.DOTALL)
 _XML_VALUE = re.compile(rb"""(?<![\w:-])([\w:-]+)=(?:"([^"]*)|'([^']*))["']?""")
 _XML_STRUCTURE = re.compile(

@@ -24,7 +24,7 @@ from torchrepro.upstream.buildinputs import is_native_edit
 from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import InfraError
 from torchrepro.util.state import locked
-from torchrepro.util.text import PROXY_VARIABLES, without_proxies
+from torchrepro.util.text import PROXY_VARIABLES, without_credentials, without_proxies
 from torchrepro.workspace.context import Context
 
 _ARCHITECTURE_LISTS = ("TORCH_CUDA_ARCH_LIST", "PYTORCH_ROCM_ARCH")
@@ -99,9 +99,10 @@ class Builder:
         ours, theirs = self.context.config.platform.build, settings_of(self.model)
         if theirs is None:
             return ours
-        ours = ours if ours.command == theirs.command else replace(ours, incremental=theirs.incremental)
+        is_ours = ours.scrubbed(without_credentials).command == theirs.scrubbed(without_credentials).command
+        ours = ours if is_ours else replace(ours, command=theirs.command, incremental=theirs.incremental)
         env = theirs.env | {name: value for name, value in ours.env.items() if name in PROXY_VARIABLES}
-        return replace(ours, command=theirs.command, env=env, outputs=theirs.outputs, expect=theirs.expect)
+        return replace(ours, env=env, outputs=theirs.outputs, expect=theirs.expect)
 
     @cached_property
     def settings(self) -> Build:
