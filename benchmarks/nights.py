@@ -49,11 +49,14 @@ def measure(bench: Bench) -> Iterator[Measurement]:
         for first in range(0, NIGHTS - 1, _BATCH):
             folders = list(writer.map(partial(_write, home), range(first, min(first + _BATCH, NIGHTS - 1))))
             bench.output(*history)
-            for folder in folders:  # All would take 3 GB. If `history` read one again, it would leave a note.
-                (folder / "results.jsonl").unlink()
+            if first + _BATCH < NIGHTS:  # The last night's report is compared with the nights before it.
+                for folder in folders:  # All would take 3 GB. If `history` indexed one again, it would leave a note.
+                    (folder / "results.jsonl").unlink()
+        whole_site = bench.cost(*history, "--output", site)
         last = writer.submit(_write, home, NIGHTS - 1).result()
         broken, slower = writer.submit(_planted).result()
     shutil.copy(index, before)
+    new_night = bench.cost(*history, "--output", site)
     cpu = defaultdict(list)
 
     def timed(name: str, *argv: str | Path) -> Cost:
@@ -78,6 +81,8 @@ def measure(bench: Bench) -> Iterator[Measurement]:
         yield Measurement(f"history, {name}: time", cost.seconds, limit, "s", basis)
     yield Measurement("history, a new night: peak memory", costs[0].megabytes, 300, "MB")
     yield Measurement("history, --output: peak memory", costs[-1].megabytes, None, "MB")
+    for name, cost in {"the first --output": whole_site, "--output after a new night": new_night}.items():
+        yield Measurement(f"history, {name}: time", cost.seconds, None, "s", f"one call; {cost.megabytes:.0f} MB")
     yield Measurement("history, the index", index.stat().st_size / 1e6, None, "MB")
     whole = f"the whole site has {sum(file.stat().st_size for file in site.rglob('*.*')) / 1e6:.1f} MB"
     yield Measurement("history, the site's first page", (site / "index.html").stat().st_size / 1e6, 2, "MB", whole)

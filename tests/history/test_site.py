@@ -197,11 +197,14 @@ def test_from_a_test_to_its_report_log_and_culprit_and_back_to_a_command_that_ru
     machine.test(sample.nights[-2], "--engine=host", "--build")
     (failure,) = failed_ids(machine.test(sample.nights[-1], "--engine=host", "--build", code=1))
     name, culprit = failure.rpartition("::")[2], sample.culprits[failure][:12]
+    machine.run("bisect", "--good", sample.nights[-2], "--bad", sample.nights[-1], "--test", failure, "--engine=host")
+    assert past.read()[name]["culprit"]["commit"] == sample.culprits[failure]
+    shutil.rmtree(machine.home / "answers")
     machine.run("bisect")
     summary = Path(machine.inspect("report")["markdown"]).read_text()
     assert f"### Culprit: `{culprit}`" in summary
     assert "not been bisected" not in summary
-    assert re.search(rf" repro \S+ --category cpu --test {failure} ", summary)
+    assert re.search(rf" repro \S+ --category cpu --test {failure}\n", summary)
 
     visit()
     with serve_folder(site.parents[1]) as server:

@@ -30,7 +30,7 @@ class _Answer(Struct, frozen=True):
 class _Answers(Struct, frozen=True):
     updated: Moment
     tests: dict[str, _Answer]
-    is_final: bool
+    is_final: bool  # No search is left unfinished.
 
 
 class _Asked(Struct, frozen=True):
@@ -127,9 +127,8 @@ def _answers_of(context: Context, index: HistoryIndex, job: IndexedJob, is_lates
         return own
     key = f"{context.registry.repository} {job.run}"
     asked = index.get("answers", key, _Asked)
-    may_have_more = f"answers-{job.run}" in context.registry.tags and not (
-        asked and asked.answers and asked.answers.is_final
-    )
+    is_final = asked and asked.answers and asked.answers.is_final
+    may_have_more = not is_final and f"answers-{job.run}" in context.registry.tags
     if asked is None or may_have_more or _is_worth_asking_again(asked, record, is_latest):
         asked = _Asked(now(), _load(context, record) or (asked.answers if asked else None))
         index.put("answers", key, asked)
@@ -156,6 +155,5 @@ def _stored(context: Context, record: Record) -> JobAnswers | None:
 def _load(context: Context, record: Record) -> _Answers | None:
     if (stored := _stored(context, record)) is None:
         return None
-    return _Answers(
-        stored.updated, {one.key: _Answer(Blame.of(one.finding), one.since) for one in stored.answers}, stored.is_final
-    )
+    tests = {one.key: _Answer(Blame.of(one.finding), one.since) for one in stored.answers}
+    return _Answers(stored.updated, tests, not any(one.finding.unfinished for one in stored.answers))

@@ -37,6 +37,10 @@ class IndexedJob(Struct, frozen=True):
         """Its image does not prove its commit."""
         return self.record is not None and self.record.provenance.sha_asserted
 
+    @property
+    def is_red(self) -> bool:
+        return self.conclusion == Conclusion.FAILURE or bool(self.record and self.record.counts.failed)
+
     def results(self, index: HistoryIndex) -> PackedResults:
         return (
             index.require("results", self.key, PackedResults)

@@ -95,7 +95,7 @@ class _Night:
                 job
                 for job in night.jobs
                 if job.category in (BUILD, *history.grid.names)
-                and (job is night.jobs_of(job.category)[0] or (job.record and job.record.counts.failed))
+                and (job is night.jobs_of(job.category)[0] or job.is_red)
             ],
         )
         self.stamp = digest_of(
@@ -199,7 +199,7 @@ def _logs(run: Run) -> Iterator[tuple[int, tuple[str, str]]]:
     steps = [
         (index, step)
         for index, step in enumerate(run.record.steps)
-        if (step.outcome not in ("passed", "empty") or step.counts.flaky) and run.has_log(index)
+        if (step.outcome not in ("passed", "empty", "retried") or step.counts.flaky) and run.has_log(index)
     ]
     for index, step in sorted(steps, key=lambda pair: pair[1].outcome == "passed")[:_MAX_LOGS]:
         yield index, (first_line(step.name), f"log-{run.record.id[-8:]}-{run.label(index)}.html")

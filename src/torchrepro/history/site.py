@@ -55,7 +55,8 @@ def write_site(history: History, folder: Path, is_narrowed: bool) -> Path:
 
     context, grid = history.context, history.grid
     config, upstream = context.config, without_credentials(context.upstream or "")
-    where = WorkspaceOptions(platform=config.name, suite=config.other_suite, registry=context.options.registry)
+    registry = context.options.registry if context.registry else None
+    where = WorkspaceOptions(platform=config.name, suite=config.other_suite, registry=registry)
     data = {
         "title": " ".join(filter(None, (config.name, config.other_suite))),
         "program": PROGRAM,

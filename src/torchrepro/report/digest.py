@@ -187,6 +187,9 @@ def _command(context: Context, command: str, run: Run, start: str, name: str | N
     registry = context.for_run(run).registry
     repository = registry.repository if registry else context.options.registry
     where = replace(context.options, platform=run.record.platform, registry=repository)
+    if run.is_own and not where.on:  # Its record names the rest.
+        where = replace(where, upstream=None, engine=None, config_dir=None)
+        where = where if registry else replace(where, platform=None, registry=None)
     if name and run.origin == Origin.STRANGER and start == run.record.id:  # Its id leads nowhere.
         start = name
     words = ["--category", run.record.category, "--test", *tests[:_TESTS_IN_A_LINE]]

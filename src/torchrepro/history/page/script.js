@@ -223,7 +223,7 @@ function describeTrend({ trend, slower }) {
 async function describeTest(row, night) {
   const status = row.trend.row[night];
   const parts = [
-    element("h2", {}, titleOf(row)),
+    element("h2", {}, ...breakable(titleOf(row))),
     element("p", {}, element("i", { className: status }), element("b", {}, STATUSES[status]), " on ", ...when(night), ". ", ...describeTrend(row)),
     row.culprits.has(night) && describeCulprit(row.culprits.get(night), night),
   ];
@@ -242,7 +242,7 @@ async function describeTest(row, night) {
         logs[step] && ["Log", logs[step][1] + name],
         nights[night].has_bisection && row.culprits.has(night) && ["Bisection", `bisect.html${place}`],
       ]),
-      block("message", message),
+      block("message", details ? message.split("\n\nTo execute this test")[0] : message), // The traceback has the rest.
       copyable(`${data.program} repro ${job.run} ${data.options} --test ${quoted(row.id)}`),
       ...describeJob(job),
       block("details", details),

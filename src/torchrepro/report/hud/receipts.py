@@ -37,7 +37,7 @@ class Standing(msgspec.Struct, frozen=True):
 
 
 def receipt_path(home: Home, run_id: str) -> Path:
-    """Apart from the run, which may have come from the registry, and which `gc` removes within a month."""
+    """Apart from the run, which may have come from the registry, or be removed."""
     return home.state / "receipts" / f"{run_id}.json"
 
 

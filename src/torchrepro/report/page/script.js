@@ -15,6 +15,11 @@ filter?.addEventListener("input", () => {
   document.getElementById("matches").textContent = words.length ? `${shown} of ${rows.length}` : "";
 });
 
+// On a narrow screen, a test's name then wraps between its words.
+for (const name of document.querySelectorAll(".test > code, .blamed li > code")) {
+  name.replaceChildren(...name.textContent.split(/(?<=_|::)/).flatMap((word) => [word, document.createElement("wbr")]));
+}
+
 // The address names a test: its row in a report, or its name in a log.
 function followAddress() {
   const name = new URLSearchParams(`name=${location.hash.slice(1).replaceAll("+", "%2B").replaceAll("&", "%26")}`).get("name");
@@ -24,7 +29,7 @@ function followAddress() {
   const mark = () => Object.assign(document.createElement("mark"), { textContent: name });
   const [first, ...rest] = log.textContent.split(name);
   log.replaceChildren(first, ...rest.slice(0, 999).flatMap((text) => [mark(), text]), ["", ...rest.slice(999)].join(name));
-  log.querySelector("mark")?.scrollIntoView({ block: "center" });
+  log.querySelector("mark")?.scrollIntoView({ block: "center", inline: "nearest" });
 }
 addEventListener("hashchange", followAddress);
 followAddress();
