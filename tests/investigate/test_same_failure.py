@@ -33,6 +33,7 @@ def wrapped(inner):
     [
         ("AssertionError: {} != 2", "0.12345", "-3e-05"),
         ("RuntimeError: <Foo object at {}> is gone", "0x7f3a5c0012d0", "0x55d1...ab0"),
+        ("RuntimeError: not in 2.6.0a0+git{}", "abc1234", "fedcbaf"),
         ("RuntimeError: no answer in {}", "987ms", "1.25s"),
         ("OutOfMemoryError: Tried to allocate {}", "512.00 MiB", "1.50 GiB"),
         ("RuntimeError: worker_{} (pid{}) left", "4711", "98213"),

@@ -36,6 +36,7 @@ from torchrepro.upstream.testsource import SourceTree
 from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import UsageError
 from torchrepro.util.text import first_line
+from torchrepro.workspace.agreement import accelerator_named, choose_accelerator
 from torchrepro.workspace.context import Context
 
 
@@ -171,6 +172,8 @@ def questions_of(context: Context, run: Run, cases: list[Case], options: BisectO
             raise UsageError(f"Only the image of run {record.id} has its suite's files.", "Leave out --bad-image.")
         RecordedImage(context, run).require()
     plan = _renamed_inputs(replay.recorded_plan(context, run), record.category)
+    # The other wheels come from the index of the run's own.
+    choose_accelerator(context, lambda: accelerator_named(record.image.wheel or ""))
     given = good_end(context, options)
     passed = {} if given else _last_before(context, run, {case.key: case for case in cases})
     for case, target in zip(

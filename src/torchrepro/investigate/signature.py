@@ -24,8 +24,8 @@ _RANDOM = re.compile(
     r"|\btmp[a-z0-9_]{8}\b|/dev/shm/\S+|/torch_\d+_\d+\w*"
     r"|\b[a-z2-7]{50,}\b"  # A key of inductor's cache.
     r"|(?<=_)(?=[a-f]*\d)[0-9a-f]{8,}\b"
-    r"|(?:(?<=[a-z]{2})|(?<=_))(?<!complex)\d{3,}\b"  # A process id or a port, as in worker_4711.
 )
+_IN_A_NAME = re.compile(r"(?:(?<=[a-z]{2})|(?<=_))(?<!complex)\d{3,}\b")  # A process id or a port, as in worker_4711.
 _TENSOR = re.compile(r"(?:(?<=\[) +)?#(?:[\s,.\[\]]*#)*")  # Its padding and its rows follow its values.
 _SIGNAL = re.compile(r"\((SIG[A-Z]+)\)")
 _INNER_EXCEPTION = re.compile(r"^[\w.]*(?:Error|Exception)\b.*", re.MULTILINE)
@@ -101,7 +101,8 @@ def _steady(message: str) -> str:
     line = headline(without_colours(message), MAX_MESSAGE)
     if "Caused by" in line:  # The rest describes one of an operator's samples, which may be drawn at random.
         line = line.partition(" at index ")[0]
-    return _TENSOR.sub("#", without_numbers(_RANDOM.sub("#", line)))[:160]
+    line = _IN_A_NAME.sub("#", without_numbers(_RANDOM.sub("#", line)))
+    return _TENSOR.sub("#", line)[:160]
 
 
 def without_numbers(text: str) -> str:

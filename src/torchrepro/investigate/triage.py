@@ -109,7 +109,7 @@ def _earlier(context: Context, run: Run, given: Sequence[Run] | None, notes: lis
     try:
         found.extend(islice(baselines(context, run), HISTORY_DEPTH))
     except InfraError as error:
-        if not run.is_own:
+        if not (run.is_own or run.sent_with):
             raise
         notes.append(f"Only this host's runs were compared. {first_line(error.cause)}")
         found = list(islice(baselines(context.without_registry(), run), HISTORY_DEPTH))

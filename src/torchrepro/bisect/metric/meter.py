@@ -13,7 +13,7 @@ from torchrepro.bisect.oracle import step_on
 from torchrepro.config.loader import SCRIPTS
 from torchrepro.engine.base import Image
 from torchrepro.investigate.check_output import advice_for, shown
-from torchrepro.investigate.trials import Target, Trials, read_trial
+from torchrepro.investigate.trials import RunnerError, Target, Trials, read_trial
 from torchrepro.model.plan import Mount, Step
 from torchrepro.model.record import StepRecord
 from torchrepro.runner.gpu_gate import gpu_count_step
@@ -91,7 +91,10 @@ class Meter:
             bisection.gpus_counted = True
         index = len(recorder.record.steps)
         step = trials.step_alone(target) if target.can_run_alone else target.step
-        ended, results = trials.run(self._wrapped(step), None)
+        try:
+            ended, results = trials.run(self._wrapped(step), None)
+        except RunnerError as error:
+            return NoNumber("cannot run", "Name an end on which run_test.py and pytest work.", str(error))
         bisection.budget.probes += 1
         with recorder.log_to_parse(index).open("rb") as file:
             reading = self._trouble(ended, results) or self._number(results, Log(file), recorder.run.reports(index))

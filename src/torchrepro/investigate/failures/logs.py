@@ -65,7 +65,8 @@ def _entry(run: Run, name: str, status: str, message: str) -> FailureLog:
 
 
 def _with_log(found: FailureLog, run: Run, index: int, is_test: bool) -> FailureLog:
-    elsewhere = "" if run.is_own else " The registry keeps only the end of the log of a step that went wrong."
+    is_whole = run.is_own or run.sent_with
+    elsewhere = "" if is_whole else " The registry keeps only the end of the log of a step that went wrong."
     if not run.has_log(index):
         found.note = f"This copy of the run has no log of that step.{elsewhere}"
         return found
