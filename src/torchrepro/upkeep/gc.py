@@ -312,14 +312,13 @@ def _remove_files(entry: Entry) -> None:
                 raise InUse
             for part in entry.parts:
                 _remove_part(part, path.parent)
+            for folder in (*{part.parent for part in entry.parts} - {path, path.parent}, path):
+                with suppress(OSError):  # What stays is in it.
+                    folder.rmdir()
     except Timeout:
         raise InUse from None
     except OSError as error:
         raise InfraError(f"{error.filename}: {error.strerror}.", f"Remove what is left in {path.parent}.") from None
-    folders = {part.parent for part in entry.parts} - {path, path.parent}
-    for folder in (*folders, path):
-        with suppress(OSError):  # Someone else's file is in it.
-            folder.rmdir()
 
 
 def _remove_part(part: Path, trash_folder: Path) -> None:

@@ -78,7 +78,7 @@ def _is_clone(folder: Path) -> bool:
 
 
 def _is_build_tree(folder: Path) -> bool:
-    return _was_locked(folder) and _has("tree", "cache")(folder)
+    return _was_locked(folder) and bool(_inside(folder, _TREE))
 
 
 def _is_job(folder: Path) -> bool:
