@@ -105,8 +105,11 @@ def test_from_no_image_to_a_native_fix_by_pasting_what_is_advised(new_machine, u
     mine.git("revert", "--no-commit", sha)
     (mine.path / "torch/extra.py").touch()
     repro = [*TORCHREPRO, "repro", "-q", "--config-dir", machine.config, "--src", mine.path]
-    shown = "\n".join(left_on_the_screen(sent_to_a_terminal(machine, repro, columns=200, code=1)))
+    skipping = [*repro, "--native-edits=skip"]
+    shown = "\n".join(left_on_the_screen(sent_to_a_terminal(machine, skipping, columns=200, code=1)))
     assert (shown.count("edited file"), shown.count("need a compile"), shown.count("edits:")) == (1, 1, 0)
     assert "with --src, some of it not applied" in shown
+    (mine.path / "test/test_nn.py").chmod(0o755)  # No compile of --src can carry that.
+    refused = machine.call(*repro, "--build", code=2).stderr
     mine.commit()
-    assert "SUCCESS cpu on sample" in machine.call("sh", "-c", re.search("`(.*)`", shown)[1]).stdout
+    assert "SUCCESS cpu on sample" in machine.call("sh", "-c", re.search("`(.*)`", refused)[1]).stdout

@@ -44,7 +44,9 @@ def test_commands_answer_as_before_when_every_cache_is_damaged(machine, sample, 
     archive = shutil.make_archive(tmp_path / "run", "zip", write_run(tmp_path / "elsewhere", {"a": "failed"}).path)
 
     def answers():
-        tested = machine.test(sha, "--engine=host", "--build", "--src", upstream.path, "-i", "test_nn", code=1)
+        tested = machine.test(
+            sha, "--engine=host", "--build", "--src", upstream.path, "--native-edits=skip", "-i", "test_nn", code=1
+        )
         return {
             "tested": (tested["counts"], tested["edited"], failed_ids(tested)),
             "selected": machine.inspect("select", "--engine=host", "--sha", sha, "--tier=delta")["ranked"],

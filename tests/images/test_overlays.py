@@ -153,5 +153,5 @@ def test_python_that_hipify_rewrites_is_compiled_on_rocm_only(new_machine, upstr
     machine.run("build", *on_host, old)
     sha = upstream.commit({"torch/_inductor/codegen.py": ("Device", "Stream")})
     assert ("compile" in outcomes(machine.inspect("build", "--reuse", *on_host, sha))) == compiles
-    record = machine.test(old, "--engine=host", "--src", upstream.path, "-i", "test_torch")
-    assert any("need a compile" in note for note in record["notes"]) == compiles
+    record = machine.test(old, "--engine=host", "--src", upstream.path, "-i", "test_torch", code=2 * compiles)
+    assert ("need a compile" in record["reason"]) == compiles

@@ -87,7 +87,7 @@ def test_crashes_backends_and_import_errors_are_reproduced(awkward):
 def test_edits_are_tried_without_a_compile_and_leave_nothing_behind(red, sources, sample):
     sources.git("revert", "--no-commit", *sample.culprits.values())
     images = red.podman("images", "--quiet", "--filter=label=torchrepro.kind=overlay").split()
-    done = red.run("repro", "--src", sources.path, "--json", code=1)
+    done = red.run("repro", "--src", sources.path, "--native-edits=skip", "--json", code=1)
     assert verdicts(done.json) == {"test_grad_accumulates": "not-reproduced", "test_softmax_large_logits": "reproduced"}
     assert re.search(r"need a compile, and were not applied: aten/\S+SoftMax.cpp", done.stderr)
     overlay = done.json["runs"][0]["steps"][0]["image"]

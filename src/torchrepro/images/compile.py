@@ -33,7 +33,7 @@ from torchrepro.images.source import BuildFailed, ImageSource
 from torchrepro.model.plan import CHECKOUT, Mount, Needs, StepKind, Volume
 from torchrepro.model.record import CompilerCache, Record
 from torchrepro.runner.recorder import Recorder
-from torchrepro.upstream.checkout import check_out
+from torchrepro.upstream.checkout import check_out, commit_edits
 from torchrepro.upstream.mirror import FULL_ID
 from torchrepro.util.cache import read_json
 from torchrepro.util.digest import digest_of
@@ -191,7 +191,7 @@ class Compiler:
         self.recorder.record.notes.append(f"{name} is built at {commit}.")
         check_out(volumes["source"], package.repository, commit, not context.options.untrusted)
 
-    def compile(self, sha: str, base: Base | None = None) -> Image | None:
+    def compile(self, sha: str, base: Base | None = None, edits: Changes | None = None) -> Image | None:
         """An untagged image that passed its checks. None only if the commit does not build in an empty tree."""
         record = self.recorder.record
         methods: list[Method] = ["kept"]
@@ -200,9 +200,10 @@ class Compiler:
         if self.is_warm() and not self.no_cache:
             methods = ["incremental", "kept", "empty"] if base else ["kept", "empty"]
         self.check_out(sha)
+        built = commit_edits(self._volumes()["source"], edits) if edits else sha
         for name in self.settings.packages:  # First, since a wrong pin should not wait for hours of compiling.
             self._check_out_package(name, sha)
-        while (image := self._attempt(sha, methods.pop(0), base)) is None:
+        while (image := self._attempt(sha, built, methods.pop(0), base)) is None:
             if not methods or record.steps[-1].outcome != "failed":
                 break
             record.steps[-1] = replace(record.steps[-1], outcome="retried")
@@ -213,7 +214,8 @@ class Compiler:
             self.out.mkdir(exist_ok=True)
         return image
 
-    def _attempt(self, sha: str, method: Method, base: Base | None) -> Image | None:
+    def _attempt(self, sha: str, built: str, method: Method, base: Base | None) -> Image | None:
+        """`built` is the commit that is checked out: `sha`, or that with edits."""
         compiled = self._compiled(method=method)
         if counts := read_json(self.out / "cache.json", CompilerCache):
             self.recorder.record.compiler_cache = counts
@@ -226,7 +228,10 @@ class Compiler:
             return self._verified(image, [sha])
         shown = replace(self.settings, env=without_proxies(self.settings.env)).scrubbed(without_credentials)
         settings = msgspec.json.encode(shown)
-        return self.assemble(sha, [sha], {RECIPE_LABEL: self.recipe, BUILD_LABEL: quote(settings, "")})
+        labels = {RECIPE_LABEL: self.recipe, BUILD_LABEL: quote(settings, "")}
+        if built != sha:  # Nothing may take it for the commit's image.
+            labels |= {KIND_LABEL: "overlay", RECIPE_LABEL: recipe_label("edited", built)}
+        return self.assemble(sha, [built], labels)
 
     def assemble(self, sha: str, commits: Sequence[str], labels: Mapping[str, str], *options: str) -> Image | None:
         """Install the wheels in `out`, or those that `options` name, beside the checked-out sources."""

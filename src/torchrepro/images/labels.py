@@ -19,6 +19,7 @@ RecipeKind = Literal[
     "wheel",  # The wheel's file name or version.
     "overlay",  # The commit whose binaries it has.
     "incremental",  # The id of the image that the new binaries were laid over.
+    "edited",  # The commit that was made of the edits of --src.
     "reuse",  # An overlay by an earlier release, which also laid over some changes that need a compile.
 ]
 

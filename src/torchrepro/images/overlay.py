@@ -3,25 +3,17 @@
 import shutil
 import tempfile
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from torchrepro.engine.base import KIND_LABEL, Image
-from torchrepro.images.contents import file_hashes, inspect
 from torchrepro.images.scripts import Script, run_script
-from torchrepro.images.stored import NamedImage
-from torchrepro.images.under_test import ImageUnderTest
 from torchrepro.model.plan import CHECKOUT, Mount
-from torchrepro.model.provenance import Provenance
-from torchrepro.upstream.edits import NOT_SOURCES, ImageSources
-from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import UsageError
 from torchrepro.util.state import folder_size
-from torchrepro.util.units import plural
 from torchrepro.workspace.context import Context
-from torchrepro.workspace.reproduce import how_to_compile
 
 Changes = Mapping[str, bytes | None]  # A path in the checkout, and its content. None deletes it.
 _OVERLAY = Script("overlay.py", failure="Cannot lay files over the image {image}")
@@ -60,29 +52,7 @@ def overlay(
     return context.engine.snapshot(placement, {**base.labels, KIND_LABEL: "overlay", **(labels or {})}, 2 * size)
 
 
-def with_sources(context: Context, tested: ImageUnderTest, category: str | None = None) -> ImageUnderTest:
-    """Apply --src. The overlay lasts as long as this process."""
-    source = context.options.src
-    if source is None:
-        return tested
-    base = NamedImage(context, tested.identity.id).obtain()
-    in_image = ImageSources(file_hashes(context, base, NOT_SOURCES), tested.sha, context.config.platform.hipifies)
-    edits = context.workspace.find_edits(source, in_image)
-    notes = [f"--src laid {plural(len(edits.python), 'edited file')} over the image: {_some(tuple(edits.python))}"]
-    if edits.native:
-        fix = how_to_compile(replace(context.options, platform=context.config.name), category)
-        notes.append(f"These edits need a compile, and were not applied: {_some(edits.native)}. {fix}")
-    for note in notes:
-        context.progress.warn(note)
-    provenance = tested.provenance.joined(Provenance(edited=tuple(edits.python) or edits.native))
-    tested = replace(tested, notes_on_edits=tuple(notes), provenance=provenance)
-    if not edits.python:
-        return tested
-    image = overlay(context, base, edits.python)
-    context.lease.on_release(lambda: context.engine.remove_image(image.id))
-    contents = inspect(context, image, image.id)
-    return replace(tested, contents=contents, overlay=image.id, edits=digest_of(repr(edits.python)))
+def with_sources(*arguments: Any) -> Any:
+    from torchrepro.images import edited
 
-
-def _some(paths: tuple[str, ...]) -> str:
-    return ", ".join(paths[:8]) + (f" and {len(paths) - 8:,} more" if len(paths) > 8 else "") or "none differs"
+    return edited.with_sources(*arguments)

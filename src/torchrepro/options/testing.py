@@ -117,7 +117,12 @@ class PlanOptions(Group):
 class RunOptions(Group):
     """How a plan is found and run."""
 
-    build: bool = declare(False, Option("build the commit first", effect=Effect.STOPS_REPLAY | Effect.NEEDS_NEW_PLAN))
+    build: bool = declare(
+        False,
+        Option(
+            "build the commit first, and compile the edits of --src", effect=Effect.STOPS_REPLAY | Effect.NEEDS_NEW_PLAN
+        ),
+    )
     replay: str | None = declare(None, Option("run the steps of this record", "RUN", values.location, Effect.REPEATED))
     resume: str | None = declare(
         None,

@@ -1,11 +1,12 @@
 """Our own clean checkout of a commit, with its submodules. Containers see it read-only, so git here is safe to run."""
 
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
 from torchrepro.upstream.git import Git
 from torchrepro.upstream.mirror import remove_stale_locks
-from torchrepro.util.errors import InfraError
+from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.text import without_credentials
 
 # A fetch tells the server of refs only, and without one it would be sent the whole tree again.
@@ -50,3 +51,22 @@ def _switch(git: Git, url: str, commit: str, submodule_depth: tuple[str, ...] | 
         git("submodule", "--quiet", "sync", "--recursive")
         git("submodule", "--quiet", "update", "--init", "--recursive", "--force", "--jobs=4", *submodule_depth)
         git("submodule", "--quiet", "foreach", "--recursive", f"git {' '.join(_REMEMBER)} && git clean -ffdxq")
+
+
+def commit_edits(folder: Path, edits: Mapping[str, bytes | None]) -> str:
+    """On top of the checked-out commit, since upstream's build script fails in a dirty tree. None deletes a file."""
+    for path, content in edits.items():
+        file = folder / path
+        if not file.resolve().is_relative_to(folder.resolve()) or ".git" in path.split("/"):
+            raise UsageError(f"The path {path} leads outside the checkout.")
+        if content is None:
+            file.unlink(missing_ok=True)
+        else:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(content)
+    git = Git(
+        folder, ("user.name=torchrepro", "user.email=torchrepro@localhost", "commit.gpgSign=false"), is_cache=True
+    )
+    git("add", "--all", "--force")
+    git("commit", "--quiet", "--allow-empty", "--message=The edits of --src")
+    return git("rev-parse", "HEAD")

@@ -1,6 +1,5 @@
 """How the user's checkout differs from the sources in an image."""
 
-import hashlib
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -8,9 +7,11 @@ from pathlib import Path
 
 from torchrepro.upstream.buildinputs import HIPIFY_SCRIPT, hipified, is_build_input, repackaged
 from torchrepro.upstream.git import Git
+from torchrepro.util.cache import file_sha256
 from torchrepro.util.errors import UsageError
 
 NOT_SOURCES = {".git", "__pycache__", "build", "dist", "third_party", "test-reports", ".pytest_cache"}
+_FILE_MODES, _LINK, _ABSENT = {"100644", "100755"}, "120000", "000000"
 
 
 @dataclass(frozen=True)
@@ -18,12 +19,18 @@ class ImageSources:
     hashes: dict[str, str]  # The SHA-256 of each file.
     sha: str
     hipifies: bool
+    compiles: bool = False  # The edits are going to be compiled, so the native ones are wanted too.
 
 
 @dataclass(frozen=True)
 class Edits:
-    python: Mapping[str, bytes | None]  # None deletes the file.
-    native: tuple[str, ...]
+    files: Mapping[str, bytes | None]  # None deletes the file.
+    native: tuple[str, ...]  # These need a compile.
+
+    @property
+    def left_out(self) -> tuple[str, ...]:
+        """Without a compile, every native edit. With one, those that are no file's content, such as a submodule."""
+        return tuple(path for path in self.native if path not in self.files)
 
 
 def check_source(source: Path) -> None:
@@ -34,39 +41,76 @@ def check_source(source: Path) -> None:
 def find_edits(source: Path, image: ImageSources) -> Edits:
     """Compared by content, so that it works for any folder, whatever commit it stands on."""
     check_source(source)
-    in_image = image.hashes
-    changes: dict[str, bytes | None] = {}
+    in_image, is_checkout = image.hashes, (source / ".git").exists()
+    changes: set[str] = set()
+    links: set[str] = set()
     for path in _files_of(source):
         file = source / path
-        if file.is_file() and not file.is_symlink():
-            content = file.read_bytes()
-            if hashlib.sha256(content).hexdigest() != in_image.get(path):
-                changes[path] = content
+        if not file.is_file():
+            continue
+        if NOT_SOURCES.isdisjoint(path.split("/")):
+            if file_sha256(file) == in_image.get(path):
+                continue
+        elif not path.startswith("third_party/"):  # What a build or a test wrote.
+            continue
+        (links if file.is_symlink() else changes).add(path)
     # In a plain folder, a missing file was just not copied.
-    deleted = _deleted_since(source, image.sha) & in_image.keys() if (source / ".git").exists() else set()
-    changes |= dict.fromkeys(deleted)
+    deleted, unhashed, others = _seen_by_git(source, image) if is_checkout else (set(), set(), set())
+    changes |= unhashed | deleted
+    edited = {(source / path).resolve() for path in changes}
+    others |= {path for path in links if path not in in_image or (source / path).resolve() not in edited}
 
-    native = set(filter(is_build_input, changes))
-    native |= repackaged(set(in_image), (in_image.keys() | changes.keys()) - deleted)
+    # A new file outside the image's folders, such as a log, is in no build unless another edit puts it there.
+    known = {path.partition("/")[0] for path in in_image} | {"third_party", "torch", "test"}
+    strays = {path for path in {*changes, *others} - unhashed - deleted if path.partition("/")[0] not in known}
+    native = set(filter(is_build_input, changes - strays)) | (others - strays)
+    native |= repackaged(set(in_image), (in_image.keys() | changes) - deleted)
     if image.hipifies and (source / HIPIFY_SCRIPT).is_file():
-        native |= hipified((source / HIPIFY_SCRIPT).read_bytes()) & changes.keys()
-    return Edits({path: changes[path] for path in sorted(changes.keys() - native)}, tuple(sorted(native)))
+        native |= hipified((source / HIPIFY_SCRIPT).read_bytes()) & changes
+    scripts = {path for path in strays if "/" not in path and path.endswith(".py")}
+    if native and image.compiles:
+        native, wanted = native | (strays & changes) - scripts, changes - others
+    else:
+        wanted = changes - native - (strays - scripts)
+    files = {path: None if path in deleted else (source / path).read_bytes() for path in sorted(wanted)}
+    return Edits(files, tuple(sorted(native)))
 
 
 def _files_of(source: Path) -> Iterator[str]:
+    """Of the folders in NOT_SOURCES, only the files that git neither has nor ignores."""
     if (source / ".git").exists():
-        listing = Git(source).raw("ls-files", "-z", "--cached", "--others", "--exclude-standard")
-        yield from (path for path in os.fsdecode(listing).split("\0") if NOT_SOURCES.isdisjoint(path.split("/")))
+        tracked, new = (
+            os.fsdecode(Git(source).raw("ls-files", "-z", which, "--exclude-standard")).split("\0")
+            for which in ("--cached", "--others")
+        )
+        yield from (*(path for path in tracked if NOT_SOURCES.isdisjoint(path.split("/"))), *new)
         return
     for root, folders, names in os.walk(source):
         folders[:] = [name for name in folders if name not in NOT_SOURCES]
         yield from (Path(root, name).relative_to(source).as_posix() for name in names)
 
 
-def _deleted_since(source: Path, sha: str) -> set[str]:
-    # diff-index, because `git diff` rewrites the user's index.
-    for commit in (sha, "HEAD"):
-        listing = Git(source).attempt("diff-index", "-z", "--name-only", "--diff-filter=D", commit, "--")
-        if listing.code == 0:
-            return {path for path in os.fsdecode(listing.stdout).split("\0") if not (source / path).exists()}
-    return set()
+def _seen_by_git(source: Path, image: ImageSources) -> tuple[set[str], set[str], set[str]]:
+    """What hashes cannot show: files that are gone, edits in NOT_SOURCES, and changed submodules, links and modes."""
+    git = Git(source)
+    # diff-index, because `git diff` rewrites the user's index. It also lists files that were only touched.
+    diff = ("--no-optional-locks", "diff-index", "-z", "--raw", "--no-abbrev", "--ignore-submodules=untracked")
+    listings = (git.attempt(*diff, commit, "--") for commit in (image.sha, "HEAD"))
+    fields = os.fsdecode(next((found.stdout for found in listings if found.code == 0), b"")).split("\0")
+    deleted, edited, others = set[str](), set[str](), set[str]()
+    for header, path in zip(fields[::2], fields[1::2], strict=False):
+        old_mode, new_mode, old_id = header.lstrip(":").split()[:3]
+        file, modes = source / path, {old_mode, new_mode} - {_ABSENT}
+        is_hashed = NOT_SOURCES.isdisjoint(path.split("/"))
+        if len(modes) > 1 or not modes <= {*_FILE_MODES, _LINK}:
+            others.add(path)
+        elif not os.path.lexists(file):
+            deleted |= {path} if path in image.hashes or not is_hashed else set()
+        elif modes == {_LINK}:
+            others |= (
+                {path} if old_mode == _ABSENT or git("cat-file", "blob", old_id) != str(file.readlink()) else set()
+            )
+        elif not is_hashed and file.is_file() and git("hash-object", "--", path) != old_id:
+            edited.add(path)
+    new = os.fsdecode(git.raw("ls-files", "-z", "--others", "--exclude-standard")).split("\0")
+    return deleted, edited, others | {path for path in new if path and (source / path).is_symlink()}

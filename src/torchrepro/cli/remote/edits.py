@@ -29,11 +29,11 @@ def answer_question(connection: Connection, sources: Sequence[Path], question: d
         edits = find_edits(source, msgspec.convert(question["image"], ImageSources))
     except (TorchreproError, OSError) as error:
         return {"error": str(error)}
-    tree = SentTree({path: content for path, content in edits.python.items() if content is not None})
+    tree = SentTree({path: content for path, content in edits.files.items() if content is not None})
     if connection.call("missing_trees", [tree.name]):
         tree.send(connection)
-    files = {path: content is not None for path, content in edits.python.items()}
-    return {"tree": f"{connection.facts.trees}/{tree.name}", "python": files, "native": list(edits.native)}
+    files = {path: content is not None for path, content in edits.files.items()}
+    return {"tree": f"{connection.facts.trees}/{tree.name}", "files": files, "native": list(edits.native)}
 
 
 @dataclass
@@ -57,8 +57,8 @@ class EditsAsker:
         found = json.loads(answer.read_bytes())
         if "error" in found:
             raise UsageError(found["error"])
-        python = {
+        files = {
             path: Path(found["tree"], path).read_bytes() if is_kept else None
-            for path, is_kept in found["python"].items()
+            for path, is_kept in found["files"].items()
         }
-        return Edits(python, tuple(found["native"]))
+        return Edits(files, tuple(found["native"]))
