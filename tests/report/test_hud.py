@@ -43,10 +43,10 @@ def test_each_job_sends_its_conclusion_times_and_counts_and_a_skipped_one_nothin
     job("cpu", {"a": "failed", "b": "flaky", "c": "passed", "d": "skipped"})
     job("inductor", {"a": "passed"}, conclusion="error")
     job("sgpu", {}, conclusion="skipped")
-    machine.run("report", "actions-7")
+    machine.run("report", "actions-7", code=3)
     assert not crcr.requests
     for _ in range(2):
-        machine.run("report", "actions-7", "--hud", "--allow-failures")
+        machine.run("report", "actions-7", "--hud", "--allow-failures", "--no-fail-on-error")
     sent = {body["workflow"]["job_name"].split("(")[1].split(",")[0]: body["workflow"] for body in crcr.stored}
     assert {name: job["conclusion"] for name, job in sent.items()} == dict.fromkeys(("cpu", "inductor"), "failure")
     assert sent["cpu"]["test_results"] == {"passed": 2, "failed": 1, "skipped": 1, "total": 4}
@@ -84,7 +84,7 @@ def test_a_result_that_is_not_known_is_never_guessed(machine, crcr, records, exp
 def test_a_shard_of_an_earlier_build_does_not_fill_in_for_one_that_left_no_record(machine, crcr):
     write_run(machine.home / "runs", {"b": "passed"}, shard=(2, 2), plan="old", **attempt(1, 12))
     write_run(machine.home / "runs", {"a": "passed"}, shard=(1, 2), plan="new", **attempt(2, 21))
-    assert "lacks the record of a shard" in machine.run("report", "actions-7", "--hud").stderr
+    assert "lacks the record of a shard" in machine.run("report", "actions-7", "--hud", code=3).stderr
     assert rows(crcr) == []
 
 

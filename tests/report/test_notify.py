@@ -90,10 +90,10 @@ def test_a_login_goes_only_to_a_verified_server(machine, smtp, security):
     box = smtp(security)
     write_run(machine.home / "runs", {"test_a": "passed"})
     machine.env |= LOGIN
-    assert "CERTIFICATE_VERIFY_FAILED" in machine.run("report", "--notify-email", "a@example.invalid").stderr
+    assert "CERTIFICATE_VERIFY_FAILED" in machine.run("report", "--notify-email", "a@example.invalid", code=3).stderr
     assert box.logins == box.messages == []
     machine.env["SSL_CERT_FILE"] = str(box.certificate)
-    done = machine.run("report", "--notify-email", "a@example.invalid", "nobody@example.invalid")
+    done = machine.run("report", "--notify-email", "a@example.invalid", "nobody@example.invalid", code=3)
     assert "refused nobody@example.invalid" in done.stderr
     assert (box.logins, box.messages[0][0]) == ([(b"ci", b"pa55word")], ["a@example.invalid"])
 
@@ -113,7 +113,7 @@ def test_nothing_secret_travels_in_the_clear(machine, smtp, webhook, monkeypatch
     assert box.logins == webhook.posts == []
 
 
-def test_failures_only_warn_and_keep_the_url_secret(machine, webhook):
+def test_failures_exit_3_and_keep_the_url_secret(machine, webhook):
     write_run(machine.home / "runs", {"test_a": "passed"})
     webhook.statuses += [429, 404, 302]
     for words, options in {
@@ -124,7 +124,7 @@ def test_failures_only_warn_and_keep_the_url_secret(machine, webhook):
         "InvalidURL": [*SLACK, "--notify-webhook", f"http://127.0.0.1:{WEBHOOK_SECRET}/"],
         "TORCHREPRO_SMTP_SERVER": ["--notify-email", "a@example.invalid"],
     }.items():
-        done = machine.run("report", "--json", *options)
+        done = machine.run("report", "--json", *options, code=3)
         assert (done.json["conclusion"], *done.json["notifications"].values()) == ("success", "failed")
         assert words in done.stderr
         assert WEBHOOK_SECRET not in done.output
@@ -147,7 +147,7 @@ def test_the_host_engine_keeps_the_url_from_tests(machine, upstream, webhook):
 def test_only_old_failures_go_unannounced(machine, webhook, sample):
     def announced(statuses, night=-1, **fields):
         run = write_run(machine.home / "runs", statuses, sha=sample.nights[night], **fields)
-        done = machine.inspect("report", run.record.id, *SLACK, "--notify-on", "new-failures")
+        done = machine.inspect("report", run.record.id, *SLACK, "--notify-on", "new-failures", "--no-fail-on-error")
         return done["notifications"]["webhook"] != "not-needed" and webhook.posts.pop()
 
     assert "No report could be made" in (machine.run("report", *SLACK, code=2) and webhook.posts.pop())

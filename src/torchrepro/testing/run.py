@@ -7,7 +7,7 @@ from dataclasses import replace
 import msgspec
 
 from torchrepro.config.schema import Category
-from torchrepro.images.overlay import with_sources
+from torchrepro.images.edited import with_sources
 from torchrepro.images.suite_layer import check_layer, with_layer
 from torchrepro.images.under_test import ImageUnderTest, dry_run_image, image_under_test, recorded_image_under_test
 from torchrepro.model.plan import Plan
