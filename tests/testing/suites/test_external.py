@@ -106,3 +106,10 @@ def test_requirements_that_cannot_be_met_leave_a_record_of_an_error(runner, ops,
     report = runner.inspect("report", "actions-8", "--suite=ops")
     assert report["conclusion"] == "error"
     assert "No matching distribution" in Path(report["markdown"]).read_text()
+
+
+def test_a_value_that_is_not_stored_reaches_the_suites_pip(runner, ops, sample):
+    path = runner.config / "suites/ops.yml"
+    path.write_text(path.read_text().replace("PIP_NO_INDEX: 1", "PIP_NO_INDEX: not-a-switch"))
+    record = runner.test(sample.nights[-2], "--suite=ops", code=3)
+    assert "*** is not a valid value for no-index" in record["reason"].replace("no_index", "no-index")
