@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from torchrepro.config.schema import Category
-from torchrepro.images.overlay import with_sources
+from torchrepro.images.edited import with_sources
 from torchrepro.images.scripts import SCRIPTS_MOUNT, script_placement
 from torchrepro.images.under_test import image_under_test
 from torchrepro.investigate.cases import targets_in
