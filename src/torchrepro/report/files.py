@@ -28,6 +28,12 @@ def _check_is_ours(form: str, path: Path) -> None:
             raise UsageError(f"{path} was not written by `report`.", "Move it, or give --output another folder.")
 
 
+def check_report_folder(folder: Path) -> None:
+    """Refuse a folder where a report would replace someone else's file."""
+    for form, name in _NAMES.items():
+        _check_is_ours(form, folder / name)
+
+
 def _page(report: Report) -> str:
     """A bisection's steps fail by design, so its page shows what it found instead."""
     run = report.jobs[-1][0]
@@ -37,8 +43,7 @@ def _page(report: Report) -> str:
 
 def write_report(report: Report, folder: Path) -> dict[str, Path]:
     """It replaces an earlier report, and no other file."""
-    for form, name in _NAMES.items():
-        _check_is_ours(form, folder / name)
+    check_report_folder(folder)
     folder.mkdir(parents=True, exist_ok=True)
     # Moved in when all are whole: a damaged record leaves the last report as it was, and no link is written through.
     with TemporaryDirectory(dir=folder, prefix=".draft") as drafts:

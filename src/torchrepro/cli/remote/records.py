@@ -50,7 +50,16 @@ def fetch_runs(
                 _move(draft / "runs" / run, home.runs / run)
         _move(draft / "answers", home.state / "answers")
         if output:
-            _move(draft / "output", output)
+            _deliver(draft / "output", output)
+
+
+def _deliver(source: Path, output: Path) -> None:
+    """The other host wrote into an empty folder, so it could not see whose files these would replace."""
+    if (source / "report.html").exists():
+        from torchrepro.report.files import check_report_folder  # Its templates are slow to import.
+
+        check_report_folder(output)
+    _move(source, output)
 
 
 def _is_ours(home: Home, run_id: str) -> bool:
