@@ -57,10 +57,10 @@ def test_a_replay_from_the_commit_alone_and_a_fix_from_the_laptop(
     upstream.path = source
     upstream.git("reset", "--quiet", "--hard", bad)
     upstream.git("checkout", good, "--", "torch")
-    assert "need a compile" in pair.run("repro", "--src", source, code=2).stderr
-    results = pair.run("repro", "--src", source, "--native-edits=skip", "--json", code=1).json["results"]
+    results = pair.run("repro", "--src", source, "--json", code=1).json["results"]
     assert sorted(result["verdict"] for result in results) == ["not-reproduced", "reproduced"]  # One fault is in C++.
     upstream.git("checkout", good, "--", "aten")
+    assert "need a compile" in pair.run("repro", "--src", source, code=2).stderr
     assert pair.run("repro", "--src", source, "--build").stdout.count("passes with your edits") == 2
     assert not pair.jobs
 

@@ -22,7 +22,7 @@ from torchrepro.util.errors import UsageError
 from torchrepro.util.paths import user_path
 from torchrepro.util.text import without_credentials
 from torchrepro.util.web import is_url
-from torchrepro.workspace.commit import named_commit, resolve
+from torchrepro.workspace.commit import lasting_name, named_commit, resolve
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.reproduce import command_line, nightly_line
 
@@ -169,7 +169,8 @@ def _same_context(context: Context, run: Run, arguments: Arguments, sha: str | N
     name = None if record.sha == UNKNOWN_COMMIT else record.sha
     if options.sha and context.config.platform.wheel and not options.image:  # Two nights can share a commit.
         night = named_commit(context, options.sha).night
-        name = night.date if night and night.source == record.sha else name
+        if night and night.source == record.sha:
+            name = lasting_name(context.using(replace(context.options, sha=options.sha)), record.sha)
     context.workspace.due[:] = record.due
     return replace(
         context, options=replace(context.options, sha=name), group=record.group, call=record.call or record.id

@@ -4,7 +4,6 @@ import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -50,9 +49,3 @@ def overlay(
     finally:
         shutil.rmtree(folder)
     return context.engine.snapshot(placement, {**base.labels, KIND_LABEL: "overlay", **(labels or {})}, 2 * size)
-
-
-def with_sources(*arguments: Any) -> Any:
-    from torchrepro.images import edited
-
-    return edited.with_sources(*arguments)

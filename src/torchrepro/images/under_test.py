@@ -61,8 +61,10 @@ def image_under_test(context: Context) -> ImageUnderTest:
         where = f"on this host or in {context.registry.repository}" if context.registry else "on this host"
         build = advice(context.options, "build", "--sha", sha)
         raise NoImage(f"There is no {context.config.name} image of {sha[:12]} {where}.", f"To build it:\n  {build}")
-    provenance = Provenance(sha_asserted=image.labels.get(ASSERTED_LABEL) == "true")
-    return ImageUnderTest(identify(image, stored.key), sha, inspect(context, image, stored.key), provenance)
+    contents = inspect(context, image, stored.key)
+    has_only_its_tag = not (image.labels.get(COMMIT_LABEL) or contents.commit)
+    provenance = Provenance(sha_asserted=has_only_its_tag or image.labels.get(ASSERTED_LABEL) == "true")
+    return ImageUnderTest(identify(image, stored.key), sha, contents, provenance)
 
 
 def _supplied(asserted: bool) -> Provenance:

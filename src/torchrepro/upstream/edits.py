@@ -106,7 +106,7 @@ def _seen_by_git(source: Path, image: ImageSources) -> tuple[set[str], set[str],
             others.add(path)
         elif not os.path.lexists(file):
             deleted |= {path} if path in image.hashes or not is_hashed else set()
-        elif modes == {_LINK}:
+        elif file.is_symlink():
             others |= (
                 {path} if old_mode == _ABSENT or git("cat-file", "blob", old_id) != str(file.readlink()) else set()
             )
