@@ -220,7 +220,7 @@ def test_from_a_test_to_its_report_log_and_culprit_and_back_to_a_command_that_ru
             expect(page.locator("h1")).to_have_text("Failed: 1 new failure, 1 culprit")
             expect(page.locator("details[open] .test > code")).to_be_in_viewport()
             page.click("details[open] a:text-is('log')")
-            expect(page.locator("#log mark").first).to_be_in_viewport()
+            assert any(0 < mark.bounding_box()["y"] < 750 for mark in page.locator("#log mark").all())
             expect(page.locator("#log")).to_contain_text("AssertionError")
             assert page.evaluate("document.documentElement.scrollWidth") == SCREENS[screen]["width"]
             page.go_back()

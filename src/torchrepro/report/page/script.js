@@ -17,7 +17,7 @@ filter?.addEventListener("input", () => {
 
 // On a narrow screen, a test's name then wraps between its words.
 for (const name of document.querySelectorAll(".test > code, .blamed li > code")) {
-  name.replaceChildren(...name.textContent.split(/(?<=_|::)/).flatMap((word) => [word, document.createElement("wbr")]));
+  name.replaceChildren(...name.textContent.split(/(?<=_|::)/).flatMap((word) => [document.createElement("wbr"), word]));
 }
 
 // The address names a test: its row in a report, or its name in a log.
@@ -29,7 +29,9 @@ function followAddress() {
   const mark = () => Object.assign(document.createElement("mark"), { textContent: name });
   const [first, ...rest] = log.textContent.split(name);
   log.replaceChildren(first, ...rest.slice(0, 999).flatMap((text) => [mark(), text]), ["", ...rest.slice(999)].join(name));
-  log.querySelector("mark")?.scrollIntoView({ block: "center", inline: "nearest" });
+  // pytest heads a traceback with "___ name ___". The first mention may be only in a list of all tests.
+  const marks = [...log.querySelectorAll("mark")];
+  (marks.find(({ nextSibling }) => /^ _/.test(nextSibling?.textContent)) ?? marks[0])?.scrollIntoView({ block: "center" });
 }
 addEventListener("hashchange", followAddress);
 followAddress();
