@@ -103,7 +103,7 @@ def test_bisect_puts_the_suite_on_each_commit(runner, ops, sample, upstream, whe
 def test_requirements_that_cannot_be_met_leave_a_record_of_an_error(runner, ops, sample):
     runner.env["GITHUB_RUN_ID"] = "8"  # As the workflow calls it.
     runner.run("nightly", "--sha", sample.nights[-2], "--suite=ops", "--categories=cpu", "--tier=critical", code=3)
-    report = runner.inspect("report", "actions-8", "--suite=ops")
+    report = runner.inspect("report", "actions-8", "--suite=ops", code=3)
     assert report["conclusion"] == "error"
     assert "No matching distribution" in Path(report["markdown"]).read_text()
 
