@@ -54,14 +54,15 @@ def test_a_replay_from_the_commit_alone_and_a_fix_from_the_laptop(
 
     source = laptop.path / ODD
     shutil.copytree(upstream.path, source)
-    upstream.path = source
+    origin, upstream.path = upstream.path, source
     upstream.git("reset", "--quiet", "--hard", bad)
     upstream.git("checkout", good, "--", "torch")
     results = pair.run("repro", "--src", source, "--json", code=1).json["results"]
     assert sorted(result["verdict"] for result in results) == ["not-reproduced", "reproduced"]  # One fault is in C++.
     upstream.git("checkout", good, "--", "aten")
     assert "need a compile" in pair.run("repro", "--src", source, code=2).stderr
-    assert pair.run("repro", "--src", source, "--build").stdout.count("passes with your edits") == 2
+    compiled = pair.run("repro", "--src", source, "--build", "--upstream", origin)
+    assert compiled.stdout.count("passes with your edits") == 2
     assert not pair.jobs
 
 
