@@ -62,6 +62,8 @@ def measure(bench: Bench) -> Iterator[Measurement]:
     def timed(name: str, *argv: str | Path) -> Cost:
         if name == "a new night":
             shutil.copy(before, index)
+        if "--output" in argv:  # That copy knows nothing of the last night's pages.
+            bench.output(*argv)
         start = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
         cost = bench.cost(*argv)
         cpu[name].append(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - start)
