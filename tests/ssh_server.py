@@ -14,8 +14,6 @@ from pathlib import Path
 
 import psutil
 
-from lab import wait_for
-
 HOST = "gpubox"
 SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
 
@@ -48,6 +46,8 @@ class SshServer:
                 config.write(f"ControlPath {control}\n")
             with subprocess.Popen([*shlex.split(self.command), "-M", "-N", HOST]) as master:
                 try:
+                    from lab import wait_for  # Not at the top: the benchmarks import this file, and cannot find lab.
+
                     wait_for(control.exists)
                     (self.folder / "user_key").unlink()  # No other connection can be made.
                     yield

@@ -148,6 +148,7 @@ async function draw() {
   shown = rows.slice(0, limit);
   if (!shown.some(isOpen)) shown.unshift(...rows.filter(isOpen));
   $("tbody").replaceChildren(...shown.map(testLine));
+  $("tbody").classList.toggle("long", shown.some((row) => titleOf(row).length > 80)); // So that rows are of one height.
   $("#count").textContent = shown.length < total ? `${number(shown.length)} of ${plural(total, "test")}` : plural(total, "test");
   $("#more").hidden = shown.length >= total;
   for (const button of $("#kinds").children) button.setAttribute("aria-pressed", button.value === kind);
