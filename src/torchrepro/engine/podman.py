@@ -23,7 +23,7 @@ _OLDEST = (4, 3)
 _BUILD_TRIES = 3
 RUN_DOCTOR = "Run `torchrepro doctor` to check this host."
 FIXES = {
-    "unresolvable CDI devices": ACCESS_FIX["nvidia"],
+    "unresolvable CDI devices": RUN_DOCTOR,
     "/dev/kfd": ACCESS_FIX["amd"],
     "cgroups in hybrid mode": 'Install runc, and set runtime = "runc" under [engine] in containers.conf.',
     "rlimit type 8": "limits.memlock exceeds this host's limit. Lower it, or raise memlock in limits.conf.",
