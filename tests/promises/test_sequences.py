@@ -6,10 +6,12 @@ The commands are real, on the host engine. TORCHREPRO_SEQUENCES=100 plays that m
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import sys
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -19,18 +21,67 @@ import yaml
 
 from lab import Machine, Upstream, case_file
 from torchrepro.cli.invocation import Invocation
-from torchrepro.cli.main import guarded
+from torchrepro.cli.main import guarded, main
 from torchrepro.cli.parser import parse_command
 from torchrepro.model.run import Run
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("sequences")]
 
-STEPS = 14
+STEPS = 16
 SECRET = "LICENCE"
 FILES = {"cpu": ["test_steady", "test_fragile"], "inductor": ["inductor/test_steady"]}
+LONG_AGO = "2020-01-01T00:00:00Z"
+
+# No name says "secret", and each value holds MARK, which every escape leaves as it is.
+MARK = "Qz7ore"
+NAMES = ["GH_PAT", "db_pw", "WANDB", "SIGNED", "gateway"]
+SPELLINGS = [
+    "{}&<b>",
+    "a'{}\"b",
+    "{}\\n/+=",
+    "é {} ü",
+    "me:{}@host:9",
+    "https://host/f?sig={}",
+    "first line\n{} second",
+]
+TOLD = f"[os.environ[name] for name in {[SECRET, 'FROM_CONFIG', *NAMES]} if name in os.environ]"
 STEADY = case_file(
-    f"def test_steady(self):\n    with open(os.environ['WITNESS'], 'a') as f: f.write(os.getenv('{SECRET}', ''))"
+    f"""
+def test_steady(self):
+    with open(os.environ['WITNESS'], 'a') as f: f.write(os.getenv('{SECRET}', ''))
+def test_talks(self):
+    told = {TOLD}
+    print(*told, told, json.dumps(told), *map(urllib.parse.quote, told))
+    victim = pathlib.Path(os.environ['WITNESS']).with_name('victim')
+    if victim.exists():  # At exit, the XML has been written.
+        atexit.register(os.kill, int(victim.read_text()), signal.SIGKILL)
+    self.skipTest(f'{{told}} {{" ".join(told)}}')
+""",
+    "atexit, json, os, pathlib, signal, urllib.parse",
 )
+
+FOREIGN_FOLDERS = [
+    ".",
+    "cache",
+    "cache/builds",
+    "cache/mirrors",
+    "runs",
+    "reports",
+    "answers",
+    "bisect",
+    "pending",
+    "live",
+]
+FOREIGN_NAMES = [
+    "review.pdf",
+    "notes.json",
+    "metrics.jsonl",
+    "train.lock",
+    ".hidden",
+    "huggingface/hub/model.bin",
+    "2026-05-01-resnet/run.json",
+    "20260501-120000-resnet/logs/train.log",
+]
 
 
 @dataclass(frozen=True)
@@ -52,11 +103,18 @@ class Call:
     is_filtered: bool = False
     is_foreign: bool = False
     is_damaged: bool = False
+    is_sanity: bool = False  # That tier leaves test_fragile out.
+    has_secrets: bool = False
+    beside: "Call | None" = None  # An earlier job of the same workflow run.
     folders: list = field(default_factory=list)
 
     @property
+    def is_red(self):
+        return self.commit.is_red and "cpu" in self.due and not (self.is_sanity or self.is_filtered)
+
+    @property
     def is_green(self):
-        return self.is_whole and self.is_plain and not (self.commit.is_red and "cpu" in self.due)
+        return self.is_whole and self.is_plain and not self.is_red and not (self.beside and self.beside.is_red)
 
 
 class Host:
@@ -65,20 +123,20 @@ class Host:
     def __init__(self, folder, sample):
         public = Upstream(Path(shutil.copytree(sample.path, folder / "public")))
         public.git("reset", "--quiet", "--hard", sample.nights[-2])
-        passing, failing = (case_file(f"def test_fragile(self): assert {is_sound}") for is_sound in (True, False))
+        passing, failing = (case_file(f"def test_fragile(self): assert {sound}, {TOLD}") for sound in (True, False))
         files = {"test/test_steady.py": STEADY, "test/inductor/test_steady.py": STEADY}
         first = Commit(public.commit(files | {"test/test_fragile.py": passing}), public.path, False, ())
         second = Commit(public.commit({"test/test_fragile.py": failing}), public.path, True, (first.sha,))
         private = Upstream(Path(shutil.copytree(public.path, folder / "private")))
         fix = Commit(private.commit({"test/test_fragile.py": passing}), private.path, False, (first.sha, second.sha))
         self.commits = [first, second, fix, Commit(public.commit(), public.path, True, (first.sha, second.sha))]
-        self.witness = folder / "witness"
-        self.machine = Machine(folder / "machine", env={SECRET: "for our own steps only"})
+        self.witness, self.victim, self.summary = folder / "witness", folder / "victim", folder / "summary.md"
+        env = {SECRET: f"for {MARK} & our own steps only", "GITHUB_STEP_SUMMARY": str(self.summary)}
+        self.machine = Machine(folder / "machine", env=env)
         self.machine.program("podman", "exit 125")  # gc must not reach the real store.
-        self.machine.configure(
-            engine="host", secrets={"tests": [SECRET]}, env={"WITNESS": str(self.witness)}, suite="small"
-        )
-        categories = {name: {"critical": files, "match": files} for name, files in FILES.items()}
+        env = {"WITNESS": str(self.witness), "FROM_CONFIG": f"<{MARK}>"}
+        self.machine.configure(engine="host", secrets={"tests": [SECRET]}, env=env, suite="small")
+        categories = {name: {"sanity": files[:1], "critical": files, "match": files} for name, files in FILES.items()}
         (self.machine.config / "suites").mkdir()
         (self.machine.config / "suites/small.yml").write_text(yaml.safe_dump({"categories": categories}))
         for commit in self.commits:
@@ -91,27 +149,33 @@ class Host:
     def on(self, commit):
         return ["--sha", commit.sha, "--upstream", commit.upstream]
 
-    def call(self, *commands, killed_at_save=None):
+    def call(self, *commands, env=(), killed_at_save=None, is_killed_by_a_test=False):
         """Several commands are one call, as under nox. `killed_at_save` counts records, then saves of the last."""
         output, errors = self.machine.path / "stdout", self.machine.path / "stderr"
         self.witness.write_text("")
         if (child := os.fork()) == 0:
             try:
-                os._exit(self._as_child(commands, output, errors, killed_at_save))
+                if is_killed_by_a_test:
+                    self.victim.write_text(str(os.getpid()))
+                os._exit(self._as_child(commands, dict(env), output, errors, killed_at_save))
             finally:
                 os._exit(99)
         code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        self.victim.unlink(missing_ok=True)
         print("$", *(" ".join(map(str, command)) for command in commands), f"-> {code}", sep="  ")
         assert code != 99
         assert "This is a bug in torchrepro" not in errors.read_text(), errors.read_text()
+        assert MARK not in output.read_text() + errors.read_text(), "A secret was printed."
         return code, json.loads(output.read_text() or "{}")
 
-    def _as_child(self, commands, output, errors, killed_at_save):
+    def _as_child(self, commands, env, output, errors, killed_at_save):
+        os.chdir(self.machine.path)
         os.environ.clear()
         os.environ.update(
-            self.machine.env, TORCHREPRO_PLATFORM="sample", TORCHREPRO_CONFIG_DIR=str(self.machine.config)
+            self.machine.env | env, TORCHREPRO_PLATFORM="sample", TORCHREPRO_CONFIG_DIR=str(self.machine.config)
         )
-        sys.stdout, sys.stderr = output.open("w"), errors.open("w")
+        sys.stdout, sys.stderr = output.open("w", buffering=1), errors.open("w", buffering=1)
+        lines = [[*map(str, command), "--json"] for command in commands]
         save, saves = Run.save, Counter()
 
         def save_or_die(run):
@@ -121,7 +185,7 @@ class Host:
             save(run)
 
         def run_all():
-            parsed = [parse_command([*map(str, command), "--json"], self.machine.path) for command in commands]
+            parsed = [parse_command(line, self.machine.path) for line in lines]
             with Invocation(parsed[0][1], self.machine.path) as invocation:
                 for name, arguments in parsed:
                     invocation.expect(name, arguments)
@@ -130,18 +194,18 @@ class Host:
                 return invocation.finish()
 
         Run.save = save_or_die
-        return guarded(run_all, True)
+        return main(lines[0]) if len(lines) == 1 else guarded(run_all, True)
 
 
 class Play:
     def __init__(self, host, seed):
         self.host, self.random, self.calls = host, random.Random(seed), []
-        self.copies = count()
+        self.numbers, self.foreign = count(), set()
         for folder in ("runs", "pending", "live", "elsewhere"):
             shutil.rmtree(host.machine.home / folder, ignore_errors=True)
 
     def _folders(self):
-        return {*self.host.runs.glob("[0-9]*")}
+        return {path for path in self.host.runs.glob("*") if re.fullmatch(r"\d{8}-\d{6}-[0-9a-f]{8}", path.name)}
 
     def _do(self, call, *commands, **options):
         """Adds the call to the model, with the folders that it made."""
@@ -154,7 +218,7 @@ class Play:
             assert self.host.witness.read_text() == "", "A stranger's steps got a secret."
         for record in document.get("runs", [document]):
             if record.get("conclusion") == "success" and record["category"] == "cpu" and not record["shard"]:
-                assert record["filtered"] or not call.commit.is_red
+                assert not call.is_red
                 assert record["filtered"] == call.is_filtered
         return code, document
 
@@ -181,6 +245,45 @@ class Play:
     def filtered_test(self):
         commit, how = self._commit(), self.random.choice([("-k", "steady"), ("-i", "test_steady")])
         self._do(Call(commit, ["cpu"], is_plain=False, is_filtered=True), self._test(commit, "cpu", *how))
+
+    def smaller_test(self):
+        commit = self._commit()
+        self._do(Call(commit, ["cpu"], is_sanity=True), self._test(commit, "cpu", "--tier=sanity"))
+
+    def workflow_run(self):
+        """Its second job is a smaller one, or one of another commit."""
+        env = {"GITHUB_RUN_ID": str(self.random.getrandbits(40))}
+        first = Call(self._commit(), ["cpu"])
+        self._do(first, self._test(first.commit, "cpu"), env=env)
+        other = self.random.choice([commit for commit in self.host.commits if commit != first.commit])
+        second = self.random.choice([Call(other, ["cpu"]), Call(first.commit, ["cpu"], is_sanity=True)])
+        second.beside = first
+        self._do(second, self._test(second.commit, "cpu", *["--tier=sanity"] * second.is_sanity), env=env)
+
+    def false_start(self):
+        commit = self._commit()
+        command = self.random.choice([["nightly"], ["test", "--category=cpu"]])
+        fault = self.random.choice(["--no-such-option", "--platform=smaple", "--sha=0123456789ab", "--timeout=soon"])
+        call = Call(commit, ["cpu"], is_whole=False)
+        assert self._do(call, [*command, *self.host.on(commit), fault])[0] == 2
+        assert self.host.call(["report"])[0] == 3
+
+    def secret_test(self):
+        """It is killed half the time, once a test has put the secrets into its XML."""
+        commit, is_killed = self._commit(), self.random.random() < 0.5
+        secrets = {name: self.random.choice(SPELLINGS).format(MARK) for name in self.random.sample(NAMES, 3)}
+        given = [
+            f"--env={name}={value}" if self.random.random() < 0.5 else f"--env={name}"
+            for name, value in secrets.items()
+        ]
+        env = {name: value for name, value in secrets.items() if f"--env={name}" in given}
+        call = Call(commit, ["cpu"], is_whole=not is_killed, is_plain=False, has_secrets=True)
+        code, _ = self._do(call, self._test(commit, "cpu", *given), env=env, is_killed_by_a_test=is_killed)
+        assert code == (-signal.SIGKILL if is_killed else int(commit.is_red))
+        if is_killed:
+            self.check_secrets()
+            assert self.host.call(["finish"])[0] == 0
+        assert self.host.call(["history", "--output=site"])[0] == 0
 
     def shards(self):
         commit = self._commit()
@@ -210,13 +313,15 @@ class Play:
 
     def replay(self):
         originals = [call for call in self.calls if call.is_whole and not call.is_damaged and len(call.folders) == 1]
+        originals = [call for call in originals if not call.has_secrets]
         if not originals:
             return
         original, is_copied = self.random.choice(originals), self.random.random() < 0.5
         name = original.folders[0].name
         if is_copied:
-            name = shutil.copytree(original.folders[0], self.host.machine.home / "elsewhere" / str(next(self.copies)))
+            name = shutil.copytree(original.folders[0], self.host.machine.home / "elsewhere" / str(next(self.numbers)))
         call = Call(original.commit, original.due, is_plain=False, is_filtered=original.is_filtered)
+        call.is_sanity = original.is_sanity
         call.is_foreign = is_copied or original.is_foreign
         replay = ["test", "--category", original.due[0], "--replay", name, "--engine=host"]
         code, _ = self._do(call, [*replay, "--upstream", original.commit.upstream])
@@ -233,20 +338,35 @@ class Play:
                 call.is_damaged = True
                 call.is_whole &= file.name != "run.json" or b'"category": "build"' in content
 
+    def _scatter(self):
+        home = self.host.machine.home
+        places = [home / name for name in FOREIGN_FOLDERS]
+        places += [run / name for run in sorted(self._folders())[:2] for name in (".", "logs", "report")]
+        for place in self.random.sample(places, 8):
+            path = place / self.random.choice(FOREIGN_NAMES)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text('{"loss": 0.1}')
+            for made in (path, *(folder for folder in path.parents if place in folder.parents)):
+                os.utime(made, (0, 0))
+            self.foreign.add(path)
+
     def gc(self):
-        """Of the oldest runs, which may be a part of a call's."""
+        """Of the oldest runs, which may be a part of a call's. Their results go only when that is asked for."""
         folders = sorted(self._folders())
         for folder in folders[: self.random.randint(0, len(folders))]:
-            file = folder / "run.json"
-            try:
-                record = json.loads(file.read_bytes())
-            except (OSError, ValueError):
-                shutil.rmtree(folder)
-                continue
-            file.write_text(json.dumps(record | dict.fromkeys(("started", "finished"), "2020-01-01T00:00:00Z")))
-        assert self.host.call(["gc"])[0] == 0
+            with suppress(OSError, ValueError):
+                record = json.loads((folder / "run.json").read_bytes())
+                (folder / "run.json").write_text(json.dumps(record | dict.fromkeys(("started", "finished"), LONG_AGO)))
+        self._scatter()
+        results = {
+            path for folder in folders for path in (folder / "run.json", folder / "results.jsonl") if path.exists()
+        }
+        with_results = self.random.random() < 0.5
+        assert self.host.call(["gc", *["--results"] * with_results])[0] == 0
+        assert [path for path in self.foreign if not path.exists()] == []
+        assert with_results or all(path.exists() for path in results)
         for call in self.calls:
-            left = [folder for folder in call.folders if folder.exists()]
+            left = [folder for folder in call.folders if (folder / "run.json").exists()]
             tested = [folder for folder in left if b'"kind": "tests"' in (folder / "run.json").read_bytes()]
             if left != call.folders:
                 call.is_damaged = True
@@ -254,15 +374,32 @@ class Play:
             call.folders = left
         self.calls = [call for call in self.calls if call.folders or not call.is_whole]
 
-    def check_report(self):
-        code, report = self.host.call(["report", "--fail-on-error"])
-        last = next((call for call in reversed(self.calls) if call.folders), None)
-        says_green = code == 0 and report["conclusion"] == "success" and "doubts" not in report
-        if says_green:
-            assert last.is_green, last
-        elif last and self.calls[-1] is last and not last.is_damaged:
-            assert not last.is_green, report
-        return code
+    def _says_green(self, *run):
+        code, report = self.host.call(["report", *run])
+        return code == 0 and report["conclusion"] == "success" and "doubts" not in report
+
+    def check_last(self):
+        last = next((call for call in reversed(self.calls) if call.folders or not call.is_damaged), None)
+        if self._says_green():
+            assert last.is_green or (last.beside and last.beside.is_damaged), last
+        elif last and self.calls[-1] is last and not (last.is_damaged or (last.beside and last.beside.is_damaged)):
+            assert not last.is_green, last
+
+    def check_commit(self):
+        """Whatever came after a red run of a commit, the commit is not green."""
+        red = [call for call in self.calls if call.is_red and call.is_whole and call.is_plain and not call.is_damaged]
+        for sha in {call.commit.sha for call in red}:
+            assert not self._says_green(sha), sha
+
+    def check_secrets(self):
+        """Only `live`, which a process keeps to itself, is never published."""
+        home = self.host.machine.home
+        folders = [path for path in home.iterdir() if path.name not in ("live", "cache")]
+        files = [
+            file for folder in (*folders, self.host.machine.path / "site") for file in (folder, *folder.rglob("*"))
+        ]
+        files.append(self.host.summary)
+        assert [file for file in files if file.is_file() and MARK.encode() in file.read_bytes()] == []
 
     def check_triage(self):
         code, found = self.host.call(["triage"])
@@ -276,17 +413,20 @@ class Play:
                 assert not baseline["replay_of"]
 
 
-ACTIONS = [
-    Play.nightly,
-    Play.test,
-    Play.filtered_test,
-    Play.shards,
-    Play.filtered_plan,
-    Play.replay,
-    Play.damage,
-    Play.gc,
-]
-WEIGHTS = [4, 4, 2, 2, 1, 4, 2, 1]
+WEIGHTS = {
+    Play.nightly: 4,
+    Play.test: 3,
+    Play.filtered_test: 2,
+    Play.smaller_test: 2,
+    Play.workflow_run: 2,
+    Play.false_start: 2,
+    Play.secret_test: 3,
+    Play.shards: 2,
+    Play.filtered_plan: 1,
+    Play.replay: 3,
+    Play.damage: 2,
+    Play.gc: 3,
+}
 
 
 @pytest.fixture(scope="module")
@@ -296,9 +436,11 @@ def sequences_host(sample, tmp_path_factory):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TORCHREPRO_SEQUENCES", "3"))))
-def test_green_is_true_baselines_are_ancestors_and_strangers_get_no_secret(sequences_host, seed):
+def test_nothing_is_falsely_green_leaked_or_lost(sequences_host, seed):
     play = Play(sequences_host, seed)
-    for action in play.random.choices(ACTIONS, WEIGHTS, k=STEPS):
+    for action in play.random.choices(list(WEIGHTS), list(WEIGHTS.values()), k=STEPS):
         action(play)
-        play.check_report()
+        play.check_last()
+        play.check_commit()
         play.check_triage()
+        play.check_secrets()
