@@ -23,7 +23,7 @@ import requests
 import yaml
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 TORCHREPRO = (sys.executable, "-m", "torchrepro")
 NOX = (sys.executable, "-m", "nox", "-f", str(ROOT / "noxfile.py"))
 INVOKE = (sys.executable, "-m", "invoke")

@@ -1,3 +1,3 @@
 """Downstream PyTorch CI that runs the same on a runner and on a developer's GPU box."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

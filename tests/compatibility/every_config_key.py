@@ -1,16 +1,33 @@
-"""Run by the release's Python: print config files that give each key of its schemas a value that it accepts."""
+"""Run by a release's Python: print config files that give each key of its schemas a value that it accepts."""
 
 import json
 from contextlib import suppress
 
 from msgspec import inspect
 
-from torchrepro.core.schema import Platform, PlatformFile, Suite
-from torchrepro.core.services import Services
-from torchrepro.core.yamlfile import _scalar
-from torchrepro.investigate.known import KnownFailure
+try:
+    from torchrepro.config.schema import Platform, PlatformFile, Suite
+    from torchrepro.config.services import Services
+    from torchrepro.investigate.known_failures import KnownFailure
+    from torchrepro.util.yamlfile import _scalar
+except ImportError:  # The first release.
+    from torchrepro.core.schema import Platform, PlatformFile, Suite
+    from torchrepro.core.services import Services
+    from torchrepro.core.yamlfile import _scalar
+    from torchrepro.investigate.known import KnownFailure
 
-VALUES = ["every", "1", "1g", "every:{sha}", "{sha}", "a" * 40, "http://127.0.0.1:9/a", "127.0.0.1:9/a", "test/a.py"]
+VALUES = [
+    "every",
+    "1",
+    "1g",
+    "every:{sha}",
+    "{sha}",
+    "a" * 40,
+    "http://127.0.0.1:9/a",
+    "127.0.0.1:9/a",
+    "test/a.py",
+    "2099-01-01",
+]
 
 
 def example(schema):
@@ -23,7 +40,7 @@ def example(schema):
             return {example(schema.key_type): example(schema.value_type)}
         case inspect.VarTupleType():
             return [example(schema.item_type)]
-    for value in [*VALUES, "false", *getattr(schema, "values", ())]:
+    for value in [*VALUES, "false", *getattr(getattr(schema, "type", schema), "values", ())]:
         with suppress(ValueError):
             _scalar(value, schema)
             return value

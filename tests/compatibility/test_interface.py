@@ -1,16 +1,22 @@
-"""All that the release offers is still there. Each list is read from the release itself."""
+"""All that a release offers is still there. Each list is read from the release itself."""
 
 import json
 import re
 from pathlib import Path
 
-import pytest
 import yaml
+from packaging.version import Version
 
 from lab import INVOKE, NOX, ROOT, TORCHREPRO
 from records import write_run
 
-pytestmark = pytest.mark.xdist_group("release")
+
+def test_the_version_has_moved_and_heads_the_changelog(release, machine):
+    then, now = (
+        machine.call(*program, "--version").stdout.split()[1] for program in ([release.torchrepro], TORCHREPRO)
+    )
+    assert Version(then) < Version(now)
+    assert re.findall(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[0] == now
 
 
 def test_every_command_takes_its_released_options(release, machine):
@@ -35,6 +41,7 @@ def test_every_session_and_task_exists(release, machine):
     module = ("env", f"PYTHONPATH={release.tree / 'src'}", release.python, "-m")
     sessions = re.findall(r"^- (\S+)", machine.call(*module, "nox", "--list", cwd=release.tree).stdout, re.MULTILINE)
     assert {"tests-sgpu", "build-windows-py312-cu130", "lint"} <= set(sessions)
+    sessions = [re.sub(r"(windows-wheel-py\d+)-cu\d+", r"\1", name) for name in sessions]  # As the changelog says.
     machine.call(*NOX, "--list", "-s", *sessions)  # It refuses a name that it does not know.
 
     def tasks(*invoke, cwd):

@@ -1,4 +1,4 @@
-"""The release makes runs, pushes them and leaves a bisection half done. Today's code takes over."""
+"""A release makes runs, pushes them and leaves a bisection half done. Today's code takes over."""
 
 import json
 import os
@@ -9,8 +9,6 @@ import pytest
 
 from crcr_server import serve_crcr
 from lab import TORCHREPRO, Machine, Upstream, failed_ids, outcomes
-
-pytestmark = pytest.mark.xdist_group("release")
 
 BROKEN = "test/test_nn.py::TestNN::test_softmax_large_logits"
 GC_ESTIMATE = ("gc", "--max-size=1k", "--dry-run", "--json")
@@ -35,7 +33,7 @@ def write_history(release, machine):
 @pytest.fixture(scope="module")
 def old(release, registry_server, tmp_path_factory):
     """The machine on which the release ran, with the documents that it printed."""
-    folder, repository = tmp_path_factory.mktemp("upgrade"), f"{registry_server.address}/test/release"
+    folder, repository = tmp_path_factory.mktemp("upgrade"), f"{registry_server.address}/test/release-{release.commit}"
     machine = Machine(folder / "machine", folder / "upstream", registry_server.env)
     machine.configure(registry=repository, categories={"cpu": {"critical": ["test_nn", "test_autograd"]}})
     good, bad = write_history(release, machine)
@@ -105,7 +103,7 @@ def test_its_red_night_is_reported(old):
 
 def test_its_filtered_pass_does_not_stand_for_the_commit(old):
     assert (old.filtered["conclusion"], old.filtered["sha"]) == ("success", old.red["sha"])
-    assert old.machine.inspect("report", old.red["sha"])["conclusion"] != "success"
+    assert old.machine.inspect("report", old.red["sha"])["conclusion"] == "failure"
 
 
 def test_its_failure_is_reproduced(old):
@@ -120,11 +118,11 @@ def test_its_runs_replay(old, name, code):
     replay = old.machine.inspect("test", "--category=cpu", "--replay", record["id"], code=code)
     assert (commands(replay), replay["image"]["id"]) == (commands(record), record["image"]["id"])
     assert (replay["counts"], replay["filtered"]) == (record["counts"], record["filtered"])
-    assert_has_keys_of(record, replay)
+    assert_has_keys_of(record | {"request": None} if "request" in record else record, replay)  # Another was typed.
 
 
 def test_its_plan_gets_the_other_shard(old):
-    assert old.machine.inspect("report", old.shard["id"])["conclusion"] == "error"
+    assert old.machine.inspect("report", old.shard["id"], code=3)["conclusion"] == "error"
     plan = old.select["plans"]["cpu"]["id"]
     second = old.machine.test(old.red["sha"], "--shard=2/2", "--plan", plan, code=None)
     assert sorted([*outcomes(old.shard), *outcomes(second)]) == ["test_autograd", "test_nn"]
@@ -142,7 +140,7 @@ def test_another_machine_replays_it_from_the_registry_alone_and_frees_the_disk(o
 
     # Only here is the image store the test's own, so that gc may remove things.
     copy = shutil.copytree(old.green["path"], box.home / "runs" / old.green["id"])
-    box.call(*TORCHREPRO, "gc", "--max-size=1k")
+    box.call(*TORCHREPRO, "gc", "--max-size=1k", "--results")
     assert (copy.exists(), box.podman("images", "--quiet")) == (False, "")
 
 
