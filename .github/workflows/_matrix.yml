@@ -129,8 +129,9 @@ jobs:
           name: wheel-${{ matrix.job.build }}
           path: wheel
       - name: Install the wheel and test
-        run: exec scripts/nox -s build "tests-$CATEGORY" -- "--sha=$SHA" ${BUILT:+--wheel=wheel} "--tier=$TIER" "--shard=$SHARD" --fresh --allow-skip
+        run: exec scripts/nox -s build "tests-$CATEGORY" -- "--sha=$SHA" ${BUILT:+--wheel=wheel} "--tier=$TIER" "--shard=$SHARD" --fresh ${ALLOW_SKIP:+--allow-skip}
         env:
+          ALLOW_SKIP: ${{ vars.TORCHREPRO_ALLOW_SKIP == 'true' && 'yes' || '' }}
           CHECK_RUN_ID: ${{ job.check_run_id }}
           SHA: ${{ needs.expand.outputs.sha }}
           BUILT: ${{ matrix.job.build }}

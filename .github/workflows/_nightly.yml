@@ -138,9 +138,10 @@ jobs:
           persist-credentials: false
       - *gc
       - name: Test
-        run: exec scripts/nox -s "tests-$CATEGORY" -- --push "--plan=$PLAN" "--shard=$SHARD" --allow-skip ${ALLOW_FAILURES:+--allow-failures} ${ALLOW_KNOWN:+--allow-known}
+        run: exec scripts/nox -s "tests-$CATEGORY" -- --push "--plan=$PLAN" "--shard=$SHARD" ${ALLOW_SKIP:+--allow-skip} ${ALLOW_FAILURES:+--allow-failures} ${ALLOW_KNOWN:+--allow-known}
         env:
           ALLOW_KNOWN: ${{ vars.TORCHREPRO_ALLOW_KNOWN == 'true' && 'yes' || '' }}
+          ALLOW_SKIP: ${{ vars.TORCHREPRO_ALLOW_SKIP == 'true' && 'yes' || '' }}
           CHECK_RUN_ID: ${{ job.check_run_id }}
           PLAN: ${{ fromJSON(needs.determine-tests.outputs.plans)[env.CATEGORY].id }}
           SHARD: ${{ matrix.shard }}

@@ -95,9 +95,11 @@ def test_a_red_night_is_reported_and_arrives_with_its_culprits(actions, machine,
     assert steps(again) == steps(*shards)
 
 
-def test_a_category_with_no_gpu_sends_nothing_and_fails_nothing(actions, machine, sample):
+@pytest.mark.parametrize(("is_allowed", "code"), [("", 1), ("true", 0)])
+def test_a_category_with_no_gpu_sends_nothing_and_is_not_green_unasked(actions, machine, sample, is_allowed, code):
     machine.configure(categories={"sgpu": {"shards": 2}})
-    actions.run(NIGHTLY, sha=sample.nights[-2], test_categories="sgpu")
+    actions.variables["TORCHREPRO_ALLOW_SKIP"] = is_allowed
+    actions.run(NIGHTLY, sha=sample.nights[-2], test_categories="sgpu", code=code)
 
     assert actions.hud == [(BUILD, "success")]
     assert [record["conclusion"] for record in actions.records("sgpu")] == ["skipped", "skipped"]
