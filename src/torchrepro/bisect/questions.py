@@ -16,7 +16,7 @@ from torchrepro.config.loader import Config
 from torchrepro.images.stored import RecordedImage
 from torchrepro.investigate.cases import check_all_found, chosen_cases, targets_in, with_ids
 from torchrepro.investigate.compare import results_of
-from torchrepro.investigate.signature import same_failure
+from torchrepro.investigate.signature import can_search_between
 from torchrepro.investigate.triage import HISTORY_DEPTH, tests_that_are
 from torchrepro.investigate.trials import Target
 from torchrepro.model.plan import Plan, Step
@@ -208,7 +208,7 @@ def _last_before(context: Context, run: Run, cases: dict[str, Case]) -> dict[str
             for key, then in results_of(earlier, cases).items():
                 # One commit's two errors are one break.
                 both_fail = then.status == cases[key].status == "failed" and earlier.record.sha != run.record.sha
-                is_other = both_fail and not same_failure(then, cases[key])
+                is_other = both_fail and can_search_between(then, cases[key])
                 if is_other or (then.status == "passed" and key not in troubled):
                     found.setdefault(key, earlier)
         if len(found) == len(cases):

@@ -51,6 +51,11 @@ def same_failure(earlier: Case, later: Case) -> bool:
     return any(start is not None and signature(other).startswith(start) for start, other in starts)
 
 
+def can_search_between(earlier: Case, later: Case) -> bool:
+    """Whether bisect can find where one failure became the other. To its probes, all crashes are alike."""
+    return not same_failure(earlier, later) and signature(earlier) != signature(later)
+
+
 def _ending(case: Case) -> Attempt:
     """Of the first attempt that went wrong. A retry may fail only because that one did."""
     return next((attempt for attempt in case.attempts if attempt not in ("passed", "skipped")), "failed")

@@ -27,6 +27,7 @@ CANNOT_START = "cannot start"  # Of a check. `advice_for` its message says what 
 _CHECK_OUTPUT = 2**20  # A compiler's error can quote a whole graph.
 _SCRATCH = "scratch"
 _NOTHING_TO_RUN = (2, 4, 5)  # No such file; no such test; nothing collected.
+_NO_SUCH_FILE = "argument -i/--include: invalid choice"  # From run_test.py.
 
 
 class RunnerError(InfraError):
@@ -97,6 +98,8 @@ class Trials:
             make_scratch(placement)
         results = self.recorder.observe(index, placement)
         ended = self.recorder.record.steps[index]
+        if lacks_runner(ended) and _NO_SUCH_FILE in ended.message:  # Then the test is absent from this commit.
+            return ended, results
         if lacks_runner(ended):
             raise RunnerError(ended.message)
         if ended.outcome == "error":

@@ -6,7 +6,7 @@ from itertools import islice
 
 from torchrepro.bisect.nights.stored import Blame, NightAnswer, load_answers
 from torchrepro.investigate.compare import results_of
-from torchrepro.investigate.signature import same_failure
+from torchrepro.investigate.signature import can_search_between, same_failure
 from torchrepro.investigate.triage import HISTORY_DEPTH
 from torchrepro.model.listing import key_of
 from torchrepro.model.record import Case
@@ -78,7 +78,7 @@ def _go_back(context: Context, run: Run, night: Run, waiting: dict[str, Streak])
         # A test may be mended and broken again while it is skipped. One commit's two errors are one break.
         elif not (is_same_commit and case.status in ("failed", "skipped")):
             waiting.pop(key).has_start = True
-            if case.status == "failed" and not same_failure(case, streak.case):
+            if case.status == "failed" and can_search_between(case, streak.case):
                 streak.failed_otherwise_at = night.record.sha
     answers = _stored(context, night) if alike else {}
     for key in alike:
