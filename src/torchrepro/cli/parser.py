@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -9,7 +10,7 @@ from typing import Any, NoReturn
 from torchrepro import __version__
 from torchrepro.cli.commands import COMMANDS, OPTIONS
 from torchrepro.cli.help import as_typed, examples_of, overview, title_of, titles, usage
-from torchrepro.model.variables import by_name, split_variables
+from torchrepro.model.variables import by_name, secrets_in, split_variables
 from torchrepro.options.declaration import Option, Parse, flag
 from torchrepro.options.testing import DeltaOptions
 from torchrepro.util.errors import UsageError, suggest
@@ -30,7 +31,8 @@ def _checked(option: Option) -> Parse:
             return option.parse(text)
         except ValueError as error:
             harmless = text.partition("=")[0] if option is OPTIONS["env"] else without_credentials(text)
-            shown = "the value" if option.secret else repr(harmless[:80])
+            may_hold_secret = option.secret or secrets_in(harmless) or re.search(r"(^|\s)[A-Za-z_]\w*=", harmless)
+            shown = "the value" if may_hold_secret else repr(harmless[:80])
             raise argparse.ArgumentTypeError(f"{shown} is not valid: {error}") from None
 
     return check

@@ -22,9 +22,16 @@ _WORD = r"""(?:[^\s'"\\;&|<>()]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")*+"""
 _LEADING = re.compile(rf"\s*(?:env\s+)?(({_NAME})={_WORD})\s+", re.DOTALL)
 _SECRET = re.compile(
     r"(^|_)(TOKEN|SECRET|PASSWD|PASS|PW|PAT|CREDENTIALS?|WEBHOOK|COOKIE)(_|$)|PASSWORD|PASSPHRASE"
-    r"|(_|API)KEY$|_(PWD|PIN|OTP|AUTH)$|(TOKEN|SECRET)$",
+    r"|(_|API)KEY$|_(PWD|PIN|OTP|AUTH)$|(TOKEN|SECRET|(?<!BY)PASS)$",
     re.IGNORECASE,
 )
+# A variable, a definition, an option or a header within other text. A $NAME or a call only leads to a secret.
+_LABELLED = re.compile(
+    r"(?:(?<![\w-])(?:-D)?([A-Z][A-Z0-9_]*)(?::[A-Z]+)?="
+    r"|--(?:(?:\w+-)*(?:password|secret|api-key)|(?:(?:hf|auth|access|api)-)?token)[= ]|\bBearer )"
+    r"""['"]?([^\s'"$\\;,(\[-][^\s'";,(\[]*+)(?![(\[])"""
+)
+_BARE_LOGIN = re.compile(r"[\w.%+-]+:([^/\s]+)@[\w.-]+(?:/\S*)?")
 _SWITCH = re.compile("|0|1|true|false|on|off|yes|no", re.IGNORECASE)
 _HARMLESS_VALUE = re.compile(
     r".{1,3}|-?\d{1,5}(\.\d{1,3}){0,3}|\d(\.\d+)?e-?\d+|(/[\w.+-]+)+/?"
@@ -69,9 +76,17 @@ def has_secret_name(name: str) -> bool:
     return bool(_SECRET.search(name))
 
 
+def secrets_in(text: str) -> list[str]:
+    """What the text itself calls a secret, as in `-DAPI_KEY=x`, `--token x` or `me:x@host`."""
+    labelled = [value for name, value in _LABELLED.findall(text) if not name or has_secret_name(name)]
+    login = _BARE_LOGIN.fullmatch(text)
+    return [value for value in labelled if not _SWITCH.fullmatch(value)] + ([login[1]] if login else [])
+
+
 def is_declared_secret(name: str, value: str) -> bool:
-    """By its name, or by a URL's login or query."""
-    return (has_secret_name(name) and not _SWITCH.fullmatch(value)) or without_credentials(value) != value
+    """By its name, by a name within it, or by a URL's login or query."""
+    is_named = has_secret_name(name) and not _SWITCH.fullmatch(value)
+    return is_named or bool(secrets_in(value)) or without_credentials(value) != value
 
 
 def is_secret(name: str, value: str) -> bool:

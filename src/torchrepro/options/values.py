@@ -7,8 +7,8 @@ from collections.abc import Callable
 from urllib.parse import urlsplit
 
 from torchrepro.model.testid import test_name
-from torchrepro.model.variables import split_variables
-from torchrepro.util.text import EMAIL_PATTERN
+from torchrepro.model.variables import secrets_in, split_variables
+from torchrepro.util.text import EMAIL_PATTERN, without_credentials
 from torchrepro.util.units import parse_size
 
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:[^"\\]|\\.)*\"""", re.DOTALL)
@@ -53,7 +53,10 @@ def depth(text: str) -> int:
 def command(text: str) -> str:
     if len(text) > 50_000 or re.search("[\0\ud800-\udfff]", text):
         raise ValueError("expected at most 50,000 characters of UTF-8; --script takes a file")
-    words = shlex.split(split_variables(text)[1])
+    line = split_variables(text)[1]
+    if secrets_in(without_credentials(line)):
+        raise ValueError("""its secret would be stored; give that by --env NAME, and write sh -c '... "$NAME"'""")
+    words = shlex.split(line)
     if not words or re.match(r"\w+=|$", words[0]) or re.search("[();<>|&]", _QUOTED.sub("", text)):
         raise ValueError("expected a program and its arguments; for a shell's syntax, write sh -c '...'")
     return text

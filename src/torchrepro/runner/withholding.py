@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from torchrepro.engine.base import Placement
 from torchrepro.model.plan import Step
-from torchrepro.model.variables import OPTION, Placeholder, is_declared_secret, needs_masking
+from torchrepro.model.variables import OPTION, Placeholder, is_declared_secret, needs_masking, secrets_in
 from torchrepro.util.text import credentials_in, without_credentials
 from torchrepro.workspace.context import Context
 
@@ -41,7 +41,8 @@ class StepForms:
     def secrets(self) -> list[str]:
         """To mask in its output."""
         in_command = (part for word in self.runnable.argv for part in credentials_in(word))
-        return [*(value for name, value in self.values.items() if needs_masking(name, value)), *in_command]
+        values = [value for name, value in self.values.items() if needs_masking(name, value)]
+        return [*values, *(part for value in values for part in secrets_in(value)), *in_command]
 
     def placed(self, placement: Placement) -> Placement:
         return dataclasses.replace(placement, given_secrets=self.values)

@@ -18,6 +18,8 @@ _MASK = b"***"
 _MAX_HELD = 2**18
 _LONG_RUN = re.compile(r"[A-Za-z0-9]{16,}")
 _CHANGE = re.compile(r"\d[A-Za-z]|[A-Za-z]\d|[a-z][A-Z]")
+# Class names, such as TestTorchDlPackCPU and AdaptiveAvgPool2d, change as often as a token does.
+_CLASS_NAME = re.compile(r".*Test.*|(?:[A-Z][a-z]{2,})+(?:\d+d?)?[A-Z]*")
 _ENTITIES = {"&": "amp", "<": "lt", ">": "gt", '"': "quot", "'": "apos"}
 _ESCAPES = {"\n": r"\\+n", "\r": r"\\+r", "\t": r"\\+t", " ": r"\+", "'": "'\"'\"'"}
 # What later commands, such as --resume, read from the masked log.
@@ -35,7 +37,8 @@ _JSON_ID = re.compile(rb"\w+::\S+")
 
 def tokens_in(text: str) -> list[str]:
     """The long runs that change between digits, capitals and small letters more often than a name does."""
-    return [run for run in _LONG_RUN.findall(text) if 6 * len(_CHANGE.findall(run)) > len(run)]
+    runs = (run for run in _LONG_RUN.findall(text) if 6 * len(_CHANGE.findall(run)) > len(run))
+    return [run for run in runs if not _CLASS_NAME.fullmatch(run)]
 
 
 class Mask:

@@ -102,6 +102,8 @@ class _YamlReader:
             return _scalar(text, schema)
         except ValueError as error:
             shown = f"***@{text.rpartition('@')[2]}" if "@" in text and ":" in text else text  # It may hold a login.
+            if variable := re.match(r"\w+=", text):  # Its value may be a secret.
+                shown = f"{variable[0]}***"
             raise self.error(node, key, f"'{shown}' is not valid", str(error)[0].upper() + str(error)[1:]) from None
 
     def pairs(self, node: yaml.Node, key: str) -> dict[str, tuple[yaml.Node, yaml.Node]]:

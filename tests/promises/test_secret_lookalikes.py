@@ -1,0 +1,77 @@
+"""A secret inside a harmless setting or a mistyped line stays out, and a name is not taken for a secret."""
+
+import pytest
+
+from lab import case_file, failed_ids
+from torchrepro.options.values import command
+from torchrepro.util.masking import tokens_in
+
+ENDS = ("--good", "ab" * 20, "--bad", "cd" * 20, "--dry-run")
+
+
+@pytest.mark.parametrize(
+    ("variable", "is_stored"),
+    [
+        ("CMAKE_ARGS=-DUSE_X=1 -DLICENSE_KEY:STRING=hunter2", False),
+        ("PYTEST_ADDOPTS=-x --db-password hunter2", False),
+        ("TORCH_STORE=me:hunter2@host", False),
+        ("CMAKE_ARGS=-DUSE_AUTH_TOKEN=OFF -DMODE=hunter2", True),
+        ("PYTEST_ADDOPTS=-k TestTorchDeviceTypeCPU --sort-key hunter2", True),
+    ],
+)
+def test_a_setting_that_holds_a_secret_is_not_stored(machine, variable, is_stored):
+    done = machine.run("test", "--category=cpu", "--sha", "ab" * 20, "--dry-run", "--json", "--env", variable)
+    assert ("hunter2" in done.output) == is_stored
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "sh -c 'HF_TOKEN=hunter2 python x.py | tail'",
+        "python x.py --hf-token=hunter2",
+        "curl -H 'Authorization: Bearer hunter2' localhost",
+    ],
+)
+def test_a_check_that_spells_out_a_secret_is_refused(machine, line):
+    refused = machine.run("bisect", *ENDS, "--command", line, code=2).output
+    assert "--env" in refused and "hunter2" not in refused
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "HF_TOKEN=hunter2 python x.py",
+        "sh -c 'python x.py --token \"$HF_TOKEN\" --pad-token endoftext --password-file notes'",
+        'python -c \'TOKEN=os.getenv("X"); f(pad_token="endoftext")\'',
+    ],
+)
+def test_a_check_that_only_speaks_of_a_secret_is_taken(line):
+    assert command(line) == line
+
+
+@pytest.mark.parametrize("option", ["--command", "--test"])
+def test_a_mistyped_line_is_not_quoted_with_its_variables(machine, option):
+    refused = machine.run("bisect", *ENDS, option, "MY_DB=hunter2 python test/test_nn.py 'x", code=2).output
+    assert "No closing quotation" in refused and "hunter2" not in refused
+
+
+def test_a_variable_in_place_of_a_name_is_not_quoted_with_its_value(machine):
+    machine.configure(secrets={"tests": ["HF_TOKEN=hunter2"]})
+    refused = machine.run("build", "--dry-run", code=2).output
+    assert "HF_TOKEN" in refused and "hunter2" not in refused
+
+
+@pytest.mark.parametrize("name", ["TestTorchDeviceTypeCPU", "TestTorchDlPackCPU", "AdaptiveAvgPool2d"])
+def test_a_class_name_is_no_token(name):
+    assert not tokens_in(name)
+
+
+@pytest.mark.slow
+def test_a_variable_that_names_a_test_leaves_its_id_whole(upstream, new_machine):
+    body = 'def test_AdaptiveAvgPool2d(self): raise ValueError(os.environ["MY_ARGS"][8:], os.environ["SSHPASS"])'
+    box, sha = new_machine(upstream.path), upstream.commit({"test/test_one.py": case_file(body)})
+    box.configure(engine="host")
+    words = ("--env=MY_MODULE=AdaptiveAvgPool2d", "--env=MY_ARGS=--token=hunter2", "--env=SSHPASS=sesame")
+    red = box.test(sha, "--build", "-i", "test_one", *words, code=1)
+    assert failed_ids(red) == ["test/test_one.py::T::test_AdaptiveAvgPool2d"]
+    assert "('***', '***')" in red["failures"][0]["message"]
