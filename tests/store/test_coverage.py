@@ -88,6 +88,38 @@ def test_a_second_try_that_broke_down_leaves_the_failures_to_bisect(add, found):
     assert found() == {"cpu": "failure"}
 
 
+@pytest.mark.parametrize("ending", [Conclusion.CANCELLED, Conclusion.ERROR, Conclusion.SKIPPED])
+def test_a_second_try_that_did_not_finish_leaves_a_green_night_green(add, found, ending):
+    add(GREEN, **NIGHT)
+    add({}, conclusion=ending, **NIGHT)
+    assert (found(), found("last")) == ({"cpu": "success"}, {"cpu": ending})
+
+
+@pytest.mark.parametrize(
+    ("statuses", "fields"),
+    [
+        (RED, NIGHT),
+        ({}, {"tier": "full", "files": ("test_x", "test_y", "test_z")}),
+        ({}, NIGHT | {"scheduled": True}),
+        ({}, NIGHT | {"group": "actions-1"}),
+    ],
+    ids=["saw a failure", "is wider", "is a night of its own", "is the same job again"],
+)
+def test_a_second_try_that_broke_down_answers_if_it_has_something_to_add(add, found, statuses, fields):
+    if statuses:
+        add(RED, **NIGHT)  # It is replaced, and so cannot speak for the last one.
+    add(GREEN, group="actions-1", **NIGHT)
+    add(statuses, conclusion=Conclusion.ERROR, **fields)
+    assert found() == {"cpu": "error"}
+
+
+@pytest.mark.parametrize(("statuses", "conclusion"), [(GREEN, "success"), (RED, "failure")])
+def test_one_shard_that_is_run_again_does_not_answer_for_the_night(add, found, statuses, conclusion):
+    add(statuses, **NIGHT)
+    add(statuses, tier="critical", plan="again", shard=(1, 2))
+    assert found() == {"cpu": conclusion}
+
+
 def test_a_night_that_broke_down_is_not_answered_for_by_a_smaller_run(add, found):
     add({}, conclusion=Conclusion.ERROR, tier="full", steps=[], group="actions-1")
     add(GREEN, group="actions-1", **NIGHT)

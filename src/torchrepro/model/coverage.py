@@ -72,6 +72,7 @@ def answer_of(runs: Sequence[Run]) -> Run:
         calls = {run.record.call for run in plain} - {None}
         runs = [run for run in runs if is_of_plain_commit(run) or (run.record.call in calls and not _passed(run))]
     left = [run for at, run in enumerate(runs) if not any(_replaces(later, run) for later in runs[:at:-1])]
+    left = [run for at, run in enumerate(left) if not any(_adds_nothing(run, earlier) for earlier in left[:at])]
 
     def weight(run: Run) -> tuple[int, ...]:
         record = run.record
@@ -91,6 +92,23 @@ def _passed(run: Run) -> bool:
     return run.record.conclusion == Conclusion.SUCCESS
 
 
+def _has_verdict(run: Run) -> bool:
+    return run.record.conclusion in (Conclusion.SUCCESS, Conclusion.FAILURE)
+
+
+def _adds_nothing(later: Run, earlier: Run) -> bool:
+    """It stopped short of a verdict that another group has reached, as after Ctrl-C or with one shard of several."""
+    new, old = later.record, earlier.record
+    if (
+        _has_verdict(later)
+        or not _has_verdict(earlier)
+        or new.group == old.group
+        or (new.call and new.call == old.call)
+    ):
+        return False
+    return covers(earlier, Scope.of(later)) and (is_red(earlier) or not (is_red(later) or new.scheduled))
+
+
 def _replaces(later: Run, earlier: Run) -> bool:
     new, old = later.record, earlier.record
     if old.sha != new.sha:
@@ -103,8 +121,8 @@ def _replaces(later: Run, earlier: Run) -> bool:
     if (new.filtered and not old.filtered) or not covers(later, Scope.of(earlier)):
         return False
     if not is_red(earlier):
-        return True
-    if new.conclusion in (Conclusion.SUCCESS, Conclusion.FAILURE):
+        return not _adds_nothing(later, earlier)
+    if _has_verdict(later):
         return not _skips_a_failure(later, earlier)
     # A job that is tried again and breaks down must say so. Elsewhere such a run has nothing to add.
     return old.group == new.group and new.conclusion != Conclusion.SKIPPED
