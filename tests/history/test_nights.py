@@ -1,7 +1,11 @@
 """Which runs count, for which night, and in what order."""
 
+import re
+
+import pytest
+
 from lab import TORCHREPRO
-from torchrepro.model.record import UNKNOWN_COMMIT, ImageIdentity
+from torchrepro.model.record import UNKNOWN_COMMIT, DueJob, ImageIdentity
 from torchrepro.model.run import new_run_id
 from torchrepro.util.errors import Conclusion
 
@@ -109,6 +113,36 @@ def test_two_scheduled_nights_may_share_a_commit_and_a_run_by_hand_only_fills_ga
 
 def test_a_later_and_smaller_run_of_a_commit_does_not_hide_a_failure(past):
     by_hand(past, past.sha(0), {"a": "failed", "b": "failed"})
-    by_hand(past, past.sha(0), {"b": "passed"}, tier="sanity")
+    by_hand(past, past.sha(0), {"b": "passed"}, tier="sanity", files=("test_x -k b",))
     assert past.rows() == {"a": "f", "b": "k"}  # One commit on which it failed and passed.
     assert past.found["nights"][0]["conclusions"] == {"cpu": "failure"}
+
+
+_RED, _GREEN = {"a": "failed"}, {"a": "passed"}
+_NIGHT = {"tier": "critical", "files": ("test_x", "test_y")}
+_SANITY = {"tier": "sanity", "files": ("test_y",)}
+_CANCELLED = _NIGHT | {"conclusion": Conclusion.CANCELLED}
+_ONLY_BUILT = {"category": "build", "steps": [], "due": (DueJob("cpu"),)}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "conclusion", "title"),
+    [
+        (({}, _CANCELLED), ({"b": "passed"}, _SANITY), "cancelled", "Cancelled"),
+        (({}, _ONLY_BUILT), ({"b": "passed"}, _SANITY), "error", "Infrastructure error"),
+        (({}, _ONLY_BUILT), (_GREEN, _NIGHT), "success", "Passed"),
+        ((_GREEN, _NIGHT), ({}, _CANCELLED), "success", "Passed"),
+        ((_RED, _NIGHT), (_GREEN, _NIGHT), "success", "Passed"),
+        ((_RED, _NIGHT), (_RED, _NIGHT), "failure", "Failed"),
+        ((_RED, _NIGHT), (_RED, {"tier": "critical", "shard": (1, 2)}), "failure", "Failed"),
+    ],
+)
+def test_a_night_ends_as_the_report_of_its_commit_does(past, tmp_path, first, second, conclusion, title):
+    for statuses, fields in (first, second):
+        by_hand(past, past.sha(0), statuses, **fields)
+    past.read("--output", str(tmp_path / "site"))
+    (page,) = (tmp_path / "site").glob("nights/*/report.html")
+    assert past.found["nights"][0]["conclusions"]["cpu"] == conclusion
+    assert f"<title>{title} (" in page.read_text()
+    assert not re.search(r"\b2\s+failed", re.sub("<.*?>", " ", page.read_text()))  # One test is counted once.
+    assert past.machine.inspect("report", past.sha(0), "--no-fail-on-error")["conclusion"] == conclusion

@@ -12,6 +12,7 @@ from torchrepro.history.packed import Messages, PackedResults, pack
 from torchrepro.model.listing import Listing
 from torchrepro.model.provenance import Doubt
 from torchrepro.model.record import Record
+from torchrepro.model.run import Run
 from torchrepro.report.model import cut_off_cases, tally
 from torchrepro.store.merge import as_jobs
 from torchrepro.store.registry import RecordGone
@@ -85,7 +86,7 @@ def _stamp(store: RunStore, runs: list[Listing]) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
-def _read(store: RunStore, index: HistoryIndex, runs: list[Listing], key: str, stamp: str) -> IndexedJob | None:
+def open_job(store: RunStore, runs: list[Listing]) -> Run | None:
     opened = []
     for listing in runs:
         with suppress(RecordGone):  # The registry's index still names a tag that was deleted.
@@ -94,6 +95,12 @@ def _read(store: RunStore, index: HistoryIndex, runs: list[Listing], key: str, s
     if not standing:
         return None
     (run,) = as_jobs(store.context.home, standing)
+    return run
+
+
+def _read(store: RunStore, index: HistoryIndex, runs: list[Listing], key: str, stamp: str) -> IndexedJob | None:
+    if not (run := open_job(store, runs)):
+        return None
     record, known = run.record, index.names(run.record.category)
     numbers = {name: number for number, name in enumerate(known)}
     cut_off = cut_off_cases(run)

@@ -88,14 +88,13 @@ class _Night:
 
     def __post_init__(self) -> None:
         history, night = self.history, self.history.nights[self.place]
-        # A later run of a job is shown only if it has something to add.
+        # The report has the runs that answer. Other red ones are here for their logs, to which the grid leads.
         self.id, self.jobs = (
             night.id,
             [
                 job
                 for job in night.jobs
-                if job.category in (BUILD, *history.grid.names)
-                and (job is night.jobs_of(job.category)[0] or job.is_red)
+                if job.category in (BUILD, *history.grid.names) and (self._is_reported(job) or job.is_red)
             ],
         )
         self.stamp = digest_of(
@@ -103,9 +102,13 @@ class _Night:
             history.context.options.words(),
             [self.older, self.newer],
             [[self._inputs(job), self._logs_changed(job), job.conclusion] for job in self.jobs],
+            [job.run for job in self.jobs if self._is_reported(job)],
             [history.culprits.stamp(job.category, self.place) for job in self.jobs],
             sorted([*key, found.blame.commit, found.blame.is_proved] for key, found in self.blamed.items()),
         )
+
+    def _is_reported(self, job: IndexedJob) -> bool:
+        return job is self.history.nights[self.place].answering[job.category]
 
     def _inputs(self, job: IndexedJob) -> str:
         before = self.history.nights[self.place - 1].jobs_of(job.category) if self.place else []
@@ -133,6 +136,7 @@ class _Night:
         jobs = [
             AnsweredJob(run, self._triage(job, run), self._answers(run))
             for job, run in zip(self.jobs, runs, strict=True)
+            if self._is_reported(job)
         ]
         report = Report([(job.run, job.triage) for job in jobs], digest=digest_of_jobs(history.context, jobs, None))
         findings = {
@@ -150,7 +154,7 @@ class _Night:
             for step, name in names[run.record.id].items():
                 self._write(name, _log_page(run, step, _LOG_BYTES // max(len(names[run.record.id]), 4), site))
         if findings:
-            self._write(BISECTION, render_bisection(runs[-1], list(findings.values()), site, list(findings)))
+            self._write(BISECTION, render_bisection(jobs[-1].run, list(findings.values()), site, list(findings)))
         self._write(REPORT, page)
         pages = NightPages(self.stamp, bool(findings), logs)
         history.index.put("pages", self.id, pages)

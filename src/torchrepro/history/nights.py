@@ -9,8 +9,10 @@ from itertools import islice
 from msgspec import Struct
 
 from torchrepro.history.index import HistoryIndex
-from torchrepro.history.jobs import IndexedJob, indexed_job
+from torchrepro.history.jobs import IndexedJob, indexed_job, open_job
+from torchrepro.model.coverage import answer_of
 from torchrepro.model.listing import Listing, Rank, key_of
+from torchrepro.model.order import oldest_first
 from torchrepro.model.provenance import Doubt
 from torchrepro.model.record import BUILD, UNKNOWN_COMMIT
 from torchrepro.model.run import Origin, Run
@@ -28,6 +30,7 @@ class TestedNight:
     id: str  # That of its first run.
     sha: str
     jobs: list[IndexedJob]  # Where several are of one category, a test's result is from the first that executed it.
+    answering: dict[str, IndexedJob]  # By category, the one that `report` shows for the commit.
 
     @property
     def date(self) -> str:
@@ -39,13 +42,7 @@ class TestedNight:
 
     @property
     def conclusions(self) -> dict[str, Conclusion]:
-        """By category, that of its first job. A success gives way to a failure, whose tests it may not have run."""
-        found: dict[str, Conclusion] = {}
-        for job in self.jobs:
-            first = found.setdefault(job.category, job.conclusion)
-            if first == Conclusion.SUCCESS and job.conclusion == Conclusion.FAILURE:
-                found[job.category] = job.conclusion
-        return found
+        return {category: job.conclusion for category, job in self.answering.items()}
 
     def jobs_of(self, category: str) -> list[IndexedJob]:
         return [job for job in self.jobs if job.category == category]
@@ -69,6 +66,11 @@ class _ListedNight:
 class _Ancestry(Struct):
     question: list[str]
     commits: list[str]
+
+
+class _Answering(Struct):
+    question: list[str]
+    run: str
 
 
 def like_the_last_run(context: Context) -> Context:
@@ -160,16 +162,49 @@ def _opened(store: RunStore, index: HistoryIndex, night: _ListedNight, plans: li
         jobs = [job for job in jobs if not job.is_unverified]
     if not any(job.category != BUILD or not job.record or job.record.scheduled or job.record.due for job in jobs):
         return None
-    return TestedNight(night.first_run, night.sha, [*jobs, *_missing(store, jobs, plans)])
+    missing = list(_missing(store, jobs, plans))
+    answering = {}
+    for category in dict.fromkeys(job.category for job in (*jobs, *missing)):
+        of_category = [job for job in (*jobs, *missing) if job.category == category]
+        answering[category] = _answering(store, index, night, of_category)
+    lost = [job for job in missing if job is answering[job.category]]
+    return TestedNight(night.first_run, night.sha, [*jobs, *lost], answering)
+
+
+def _answering(store: RunStore, index: HistoryIndex, night: _ListedNight, jobs: list[IndexedJob]) -> IndexedJob:
+    """Of the jobs of one category. The choice needs their whole records, so it is kept."""
+    unreadable = [job for job in jobs if job.record is None]
+    if unreadable or len(jobs) == 1:
+        return (unreadable or jobs)[0]
+    by_run, home = {job.run: job for job in jobs}, store.context.home
+    key, question = f"{night.first_run} {jobs[0].category}", [f"{job.run} {job.stamp}" for job in jobs]
+    known = index.get("answering", key, _Answering)
+    if known and known.question == question:
+        return by_run[known.run]
+
+    def whole(job: IndexedJob) -> Run:
+        assert job.record
+        place = (key_of(job.record.group), job.category)
+        runs = [run for group in night.groups for run in group if (run.group_key, run.category) == place]
+        with suppress(TorchreproError):
+            if (run := open_job(store, runs)) and run.record.id == job.run:
+                return run
+        return Run(home.runs / job.run, job.record, Origin.OWN, is_missing=True)  # Its tier has to do.
+
+    answer = answer_of(oldest_first(home, map(whole, jobs))).record.id
+    index.put("answering", key, _Answering(question, answer))
+    index.commit()
+    return by_run[answer]
 
 
 def _missing(store: RunStore, jobs: list[IndexedJob], plans: list[Listing]) -> Iterator[IndexedJob]:
-    """The jobs that were due and of which the night has no run, not even one by hand."""
+    """The jobs that were due, and of which their group has no run."""
     groups = defaultdict(list)
     for record in (job.record for job in jobs if job.record):
         groups[record.group].append(Run(store.context.home.runs / record.id, record, Origin.OWN))
-    seen = {job.category for job in jobs}
+    unreadable = {job.category for job in jobs if not job.record}
     for group, runs in groups.items():
+        seen = {run.record.category for run in runs} | unreadable
         like, key, unrun = runs[0].record, key_of(group), []
         for plan in plans if is_workflow_group(group) else ():  # A workflow runs every plan that it makes.
             if (plan.group_key, plan.sha) == (key, like.sha) and plan.category not in seen:
