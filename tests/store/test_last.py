@@ -66,6 +66,11 @@ def test_an_attempt_counts_for_its_jobs_until_each_has_run(add, machine):
     assert "0000" in machine.run("report", "--category=inductor", code=3).stderr
 
 
+def test_a_job_that_never_ran_here_is_named_with_those_that_did(add, machine):
+    assert "cpuu run on this host.\nDid you mean 'cpu'?" in machine.run("report", "--category=cpuu", code=2).stderr
+    assert "no rocm run on this host" in machine.run("report", "--platform=rocm", code=2).stderr
+
+
 def test_a_night_that_could_write_nothing_is_the_last(add, machine, sample):
     no_bytes = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (0, 0))
     machine.run("nightly", "--image=torch", code=3, preexec_fn=no_bytes)

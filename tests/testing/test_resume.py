@@ -199,6 +199,7 @@ def test_the_printed_line_resumes_with_the_first_calls_options(box):
     assert record["steps"][0] == first["steps"][0]
     assert "always" in box.run("logs", record["id"], code=None).output
     assert "has finished" in refusal(box, first["id"])
+    assert "To resume" not in box.run("nightly", "--resume", code=2).stderr  # That line would be refused in turn.
 
 
 def test_a_replay_is_compared_with_every_attempt(box):

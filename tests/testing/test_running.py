@@ -72,6 +72,7 @@ def test_disabled_tests_are_pinned_in_the_record(machine, sample):
     record = machine.test(sample.nights[-1], "-i", "test_nn", "--disabled-tests", "disabled.json")
     assert record["counts"]["skipped"] == 1
     assert "disabled-tests.json" in record["inputs"]
+    assert f"--disabled-tests {machine.path / 'disabled.json'}" in record["reproduce"]  # It is pasted elsewhere.
     assert "test_softmax_large_logits" in Path(record["path"], "inputs/disabled-tests.json").read_text()
 
 

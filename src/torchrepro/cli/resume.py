@@ -99,6 +99,8 @@ def resumed(context: Context, command: str, name: str, category: str | None, *gr
         raise UsageError(f"Run {record.id} ran on {there.on}.", f"To resume it there: {resume_line(record, there)}")
     if command != request.command or category not in (None, *request.categories):
         cause = f"Run {record.id} was made by `{request.command}`, for {', '.join(request.categories) or 'a build'}."
+        if request.command != "nightly" and not record.is_unfinished:
+            raise UsageError(f"{cause} It has finished.", "Name the run to resume: `torchrepro runs` lists them.")
         raise UsageError(cause, f"To resume that command: {resume_line(record, context.options)}")
     given = _values(context, *groups)
     arguments = _same_arguments(context, run, request, given)

@@ -144,8 +144,18 @@ class _Lookup:
             if newest is None or place(folder) > place(newest.id):
                 self._refuse_to_pass_over(folder, jobs)
         if not jobs:
-            raise NoRun("There is no run on this host yet.")
+            raise self._none_here()
         return self.groups.unless_damaged(jobs)
+
+    def _none_here(self) -> NotListed:
+        local, options, category = self.groups.store.on_this_host(Query()), self.context.options, self.groups.category
+        asked = " ".join(filter(None, (options.platform, options.suite, category)))
+        if not (local and asked):
+            return NoRun("There is no run on this host yet.")
+        cause, categories = f"There is no {asked} run on this host.", {run.category for run in local}
+        return (
+            NotListed(cause, suggest(category, categories)) if category and category not in categories else NoRun(cause)
+        )
 
     def _unrecorded_attempt(self, newest: Listing | None) -> Run | None:
         """The stand-in for an attempt that came after `newest` and made no run."""

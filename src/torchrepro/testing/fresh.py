@@ -21,6 +21,7 @@ from torchrepro.testing.select import choose, tier_of
 from torchrepro.testing.shards import with_estimates
 from torchrepro.testing.start import start_record
 from torchrepro.util.errors import Conclusion
+from torchrepro.util.web import is_url
 from torchrepro.workspace.actions import current_workflow_run
 from torchrepro.workspace.commit import lasting_name, resolve
 from torchrepro.workspace.context import Context
@@ -87,6 +88,8 @@ class FreshJob:
         may_find_steps = bool(context.registry or self.how.shard) and not context.options.image
         base = self.options.delta.base  # A name such as main moves.
         options = replace(self.options, delta=replace(self.options.delta, base=base and resolve(context, base)))
+        if (listed := options.disabled_tests) and listed != "none" and not is_url(listed):
+            options = replace(options, disabled_tests=str(context.workspace.cwd / listed))  # Found from any folder.
         where = replace(
             context.options,
             platform=context.config.name,
