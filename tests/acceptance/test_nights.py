@@ -10,14 +10,14 @@ from acceptance import real_pytorch
 from lab import TORCHREPRO, failed_ids
 
 # Every spelling of one of these keeps its first word.
-SECRETS = {"DATASET_LOGIN": "Qz7wolfram&<x>'y", "GH_PAT": "Jk4tantalum/+=\\z"}
+SECRETS = {"DATASET": "Qz7wolfram&<x>'y", "GH_PAT": "Jk4tantalum/+=\\z"}
 TALKATIVE = """
 import os
 from torch.testing._internal.common_utils import TestCase, run_tests
 
 class TestTalkative(TestCase):
     def test_quotes_its_logins(self):
-        logins = {name: os.environ[name] for name in ("DATASET_LOGIN", "GH_PAT")}
+        logins = {name: os.environ[name] for name in ("DATASET", "GH_PAT")}
         print(*logins.values())
         raise PermissionError(f"refused {logins!r}, of lengths {[len(value) for value in logins.values()]}")
 
@@ -39,7 +39,7 @@ def box(new_machine, next_night):
         "extends": "cpu",
         "upstream": str(next_night.upstream),
         "registry": "none",
-        "env": {"DATASET_LOGIN": SECRETS["DATASET_LOGIN"]},
+        "env": {"DATASET": SECRETS["DATASET"]},
         "secrets": {"tests": ["GH_PAT"]},
         "categories": {"cpu": {"critical": ["test_numpy_interop", "test_talkative"]}},
     }

@@ -58,7 +58,8 @@ def test_the_shipped_config_is_stored_whole():
             for text in ("X=hunter2", "DB_PIN=1234", f"TORCH_BOT={PAT}", "TORCH_URL=https://h/?sig=hunter2")
         ),
         ("http_proxy=me:hunter2@host:9", False),
-        ("TEST_DB_LOGIN=hunter2", False),
+        ("TEST_DB=hunter2", False),
+        ("CUDA_LICENSE=hunter2", False),
     ],
 )
 def test_a_value_is_stored_only_when_it_is_known_to_be_harmless(machine, variable, is_stored):

@@ -22,7 +22,7 @@ _WORD = r"""(?:[^\s'"\\;&|<>()]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")*+"""
 _LEADING = re.compile(rf"\s*(?:env\s+)?(({_NAME})={_WORD})\s+", re.DOTALL)
 _SECRET = re.compile(
     r"(^|_)(TOKEN|SECRET|PASSWD|PASS|PW|PAT|CREDENTIALS?|WEBHOOK|COOKIE)(_|$)|PASSWORD|PASSPHRASE"
-    r"|(_|API)KEY$|_(PWD|PIN|OTP|AUTH)$|(TOKEN|SECRET|(?<!BY)PASS)$",
+    r"|(_|API)KEY$|_(PWD|PIN|OTP|AUTH|LOGIN|LICEN[CS]E)$|(TOKEN|SECRET|(?<!BY)PASS)$",
     re.IGNORECASE,
 )
 # A variable, a definition, an option or a header within other text. A $NAME or a call only leads to a secret.
