@@ -24,7 +24,7 @@ from torchrepro.workspace.reproduce import reproduce_line
 SHA = "ab" * 20
 # The first that an option accepts is its example. Zero comes first, because it is the easiest to lose.
 TEXTS = ["0", "2/3", "2.5%", "64g", "1,2", "host", "structural", "delta", "none", "slack", "always", "a@b.c", "2", "x"]
-TEXTS += ["time", "A=b"]
+TEXTS += ["time", "A=b", "skip"]
 
 
 def example(name):
@@ -54,7 +54,11 @@ def test_each_option_is_declared_once_and_belongs_to_a_command():
 def test_a_command_receives_every_option_that_it_accepts(command):
     own = get_annotations(import_module(f"torchrepro.cli.commands.{command}").run).values()
     groups = [WorkspaceOptions, OutputOptions, *(group for group in own if hasattr(group, "declared"))]
-    assert set(COMMANDS[command].options) <= {name for group in groups for name in group.declared()}
+    received = {name for group in groups for name in group.declared()}
+    if "src" in COMMANDS[command].options:  # Its --build arrives as this.
+        assert WorkspaceOptions.of({"src": Path(), "build": True}).native_edits == "compile"
+        received.add("build")
+    assert set(COMMANDS[command].options) <= received
 
 
 @pytest.mark.parametrize("name", OPTIONS)
@@ -65,6 +69,7 @@ def test_every_option_round_trips(name):
         "changed": ["tree"],
         "webhook_format": ["notify_webhook"],
         "notify_on": ["notify_email"],
+        "native_edits": ["src"],
     }
     names = dict.fromkeys([name, *COMMANDS[command].required, *company.get(name, ())])
     groups = groups_of(command, [word for own in names for word in example(own)])
@@ -95,7 +100,7 @@ def test_whatever_changes_a_plan_stops_a_replay_and_is_repeated():
 
 @pytest.mark.parametrize("name", [name for name in COMMANDS["test"].options if Effect.REPEATED in OPTIONS[name].effect])
 def test_the_reproduce_line_has_each_option_that_shapes_a_run(name):
-    groups = groups_of("test", ["--category", "cpu", *example(name)])
+    groups = groups_of("test", ["--category", "cpu", *example(name), *example("src") * (name == "native_edits")])
     assert f"--{name.replace('_', '-')}" in shlex.split(reproduce_line("cpu", *groups))
 
 

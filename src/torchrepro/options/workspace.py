@@ -86,7 +86,9 @@ class WorkspaceOptions(Group):
     )
     untrusted: bool = declare(
         False,
-        Option("for a pull request: no secrets, and none of the nightly's caches or tags", effect=Effect.REPEATED),
+        Option(
+            "for a pull request: no secrets, no tags, and only a copy of the nightly's caches", effect=Effect.REPEATED
+        ),
     )
     gpus: tuple[str, ...] = declare(
         (), Option("use only these of the host's GPUs", "0,1", values.separated_by_commas(values.gpu), Effect.REPEATED)
