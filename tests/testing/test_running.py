@@ -51,7 +51,7 @@ def test_the_sanity_gate_runs_and_can_be_pasted(machine, sample):
 
 def test_config_values_stay_text(machine, sample):
     value = f"x'; touch {machine.path}/hit; '$(touch {machine.path}/hit)"
-    machine.configure(env={"AWKWARD": value})
+    machine.configure(env={"AWKWARD": value}, public_env=["AWKWARD"])
     assert machine.test(sample.nights[-1], category="inductor")["steps"][0]["env"]["AWKWARD"] == value
     machine.call("sh", "-ec", machine.run("test", "--category=inductor", "--dry-run").stdout)
     assert not (machine.path / "hit").exists()

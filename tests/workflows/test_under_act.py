@@ -87,7 +87,7 @@ def test_a_red_night_is_reported_and_arrives_with_its_culprits(actions, machine,
 
     (notification,) = webhook.posts
     for told in (summary(run, "summary"), notification):
-        assert [commit for commit in sample.culprits.values() if commit[:12] not in told.split("scripts/")[0]] == []
+        assert [commit for commit in sample.culprits.values() if commit[:12] not in told.split("scripts/nox")[0]] == []
 
     # The command to paste repeats all the shards, on a machine that has only the registry.
     (command,) = re.findall(r"^scripts/nox (-s tests-cpu .*)", text, re.MULTILINE)
@@ -169,6 +169,7 @@ def test_the_cpu_lane_reports_beside_the_other_under_its_own_names(actions, mach
     }
     (machine.config / "platforms/lane.yml").write_text(json.dumps(lane))
     actions.variables |= {"TORCHREPRO_CPU_LANE": "true", "TORCHREPRO_CPU_PLATFORM": "lane"}
+    actions.variables["TORCHREPRO_ALLOW_SKIP"] = "true"  # This runner has no GPU.
     run = actions.run(NIGHTLY, sha=sample.nights[-2])
 
     jobs = [BUILD, hud_name("inductor"), "linux-lane / build", "linux-lane / test (cpu, linux.rhel96-cpu)"]

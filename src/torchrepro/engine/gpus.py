@@ -204,7 +204,7 @@ def _offered_by_cdi(kind: str) -> tuple[Gpu, ...]:
 def _can_open(node: str) -> bool:
     """`os.access` would not do: a job's cgroup refuses a node whatever its mode."""
     try:
-        os.close(os.open(node, os.O_RDONLY | os.O_NONBLOCK))
+        os.close(os.open(node, os.O_RDONLY))
     except OSError:
         return False
     return True
