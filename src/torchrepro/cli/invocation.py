@@ -93,7 +93,8 @@ class Invocation:
 
     @property
     def _has_local_record(self) -> bool:
-        records = (run.record for result in self.results for run in result.runs)
+        """Another host's result can come back without its record."""
+        records = (run.record for result in self.results for run in result.runs if run.is_own)
         return any(record.call == self.workspace.id and record.purpose == "ci" for record in records)
 
     def _settle_pending(self, error: BaseException | None) -> None:
