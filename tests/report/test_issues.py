@@ -71,7 +71,7 @@ def test_it_is_closed_only_when_every_test_has_passed_on_every_platform(github, 
     for statuses, fields in (
         ({"a": "skipped", "other": "passed"}, {}),
         ({"a": "flaky", "b": "failed"}, {}),
-        (green, {"conclusion": Conclusion.CANCELLED}),
+        (green, {"conclusion": Conclusion.CANCELLED, "code": 3}),
         (green, {"category": "inductor"}),
         (green, {"filtered": True}),
     ):

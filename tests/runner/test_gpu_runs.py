@@ -76,7 +76,7 @@ def test_a_gpu_that_podman_cannot_resolve_is_an_error_with_the_fix(gpu_machine, 
     gpu_machine.configure(gpu={"cdi_kind": "torchrepro.test/absent"})
     record = gpu_machine.test(sample.nights[-1], "--allow-failures", "--allow-skip", category="sgpu", code=3)
     assert "unresolvable CDI devices" in record["reason"]
-    assert "nvidia-ctk cdi generate" in record["reason"]
+    assert "torchrepro doctor" in record["reason"]
     assert not gpu_machine.containers(record)
 
 
