@@ -40,7 +40,7 @@ class IndexedJob(Struct, frozen=True):
 
     @property
     def is_red(self) -> bool:
-        return self.conclusion == Conclusion.FAILURE or bool(self.record and self.record.counts.failed)
+        return self.record is not None and self.record.is_red
 
     def results(self, index: HistoryIndex) -> PackedResults:
         return (

@@ -55,11 +55,6 @@ def covers(run: Run, scope: Scope) -> bool:
     return all((file, keyword) in own.tests or (file, "") in own.tests for file, keyword in scope.tests)
 
 
-def is_red(run: Run) -> bool:
-    """It saw PyTorch fail, even if it then broke down."""
-    return run.record.conclusion == Conclusion.FAILURE or bool(run.record.counts.failed)
-
-
 def is_of_plain_commit(run: Run) -> bool:
     """What it saw is the commit's doing: it had no edits or variables of the user's, and is no replay."""
     return not run.record.provenance.doubts(Doubt.FILTERED, Doubt.UNTRUSTED, Doubt.ASSERTED)
@@ -76,7 +71,7 @@ def answer_of(runs: Sequence[Run]) -> Run:
 
     def weight(run: Run) -> tuple[int, ...]:
         record = run.record
-        return is_red(run), not record.filtered, record.scheduled, breadth(record), not _passed(run)
+        return run.record.is_red, not record.filtered, record.scheduled, breadth(record), not _passed(run)
 
     answer = max(reversed(left), key=weight)
 
@@ -106,7 +101,7 @@ def _adds_nothing(later: Run, earlier: Run) -> bool:
         or (new.call and new.call == old.call)
     ):
         return False
-    return covers(earlier, Scope.of(later)) and (is_red(earlier) or not (is_red(later) or new.scheduled))
+    return covers(earlier, Scope.of(later)) and (earlier.record.is_red or not (later.record.is_red or new.scheduled))
 
 
 def _replaces(later: Run, earlier: Run) -> bool:
@@ -120,7 +115,7 @@ def _replaces(later: Run, earlier: Run) -> bool:
         return False
     if (new.filtered and not old.filtered) or not covers(later, Scope.of(earlier)):
         return False
-    if not is_red(earlier):
+    if not earlier.record.is_red:
         return not _adds_nothing(later, earlier)
     if _has_verdict(later):
         return not _skips_a_failure(later, earlier)

@@ -267,6 +267,11 @@ class Record(Header, kw_only=True):
         return any(s.kind == "gpu-count" and s.outcome == "error" and s.exit_code in (0, 1) for s in self.steps[-1:])
 
     @property
+    def is_red(self) -> bool:
+        """It saw PyTorch fail, even if it then broke down."""
+        return self.conclusion == Conclusion.FAILURE or bool(self.counts.failed)
+
+    @property
     def is_unfinished(self) -> bool:
         """Resuming it could give another conclusion. Not so for an error that its finished steps add up to."""
         if self.conclusion == Conclusion.ERROR:

@@ -15,10 +15,9 @@ from torchrepro.report.links import GENERATOR, SiteLinks, anchor
 from torchrepro.report.model import Report
 from torchrepro.report.timeline import Timeline
 from torchrepro.util.digest import digest_of
+from torchrepro.util.masking import SHORTEST
 from torchrepro.util.text import first_line, printable, shorten, without_credentials
 from torchrepro.util.units import plural, show_duration
-
-_SHORTEST_SECRET = 4
 
 
 @cache
@@ -33,7 +32,7 @@ def _allowed(source: str) -> str:
 def _masked(text: str, step: Step) -> str:
     """Earlier releases stored a platform's variables whole, in the step and in its command."""
     for value in secret_variables(f"{name}={value}" for name, value in step.env.items()).values():
-        for form in (value.replace("'", "'\"'\"'"), value) if len(value) >= _SHORTEST_SECRET else ():
+        for form in (value.replace("'", "'\"'\"'"), value) if len(value) >= SHORTEST else ():
             text = text.replace(form, "***")
     return text
 

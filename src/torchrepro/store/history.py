@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 
-from torchrepro.model.coverage import Scope, answer_of, covers, is_red
+from torchrepro.model.coverage import Scope, answer_of, covers
 from torchrepro.model.listing import Listing, Rank, key_of
 from torchrepro.model.order import places
 from torchrepro.model.progress import Progress
@@ -153,7 +153,7 @@ def _widest(jobs: list[Run]) -> list[Run]:
     def is_smaller(job: Run) -> bool:
         return covers(answer, Scope.of(job)) and not covers(job, Scope.of(answer))
 
-    return [answer, *(job for job in jobs if job is not answer and (is_red(job) or not is_smaller(job)))]
+    return [answer, *(job for job in jobs if job is not answer and (job.record.is_red or not is_smaller(job)))]
 
 
 def _has_the_tests(baseline: Run, run: Run) -> bool:

@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 from torchrepro.model import bundle
-from torchrepro.model.coverage import answer_of, is_of_plain_commit, is_red
+from torchrepro.model.coverage import answer_of, is_of_plain_commit
 from torchrepro.model.listing import Listing, key_of
 from torchrepro.model.order import oldest_first, places
 from torchrepro.model.record import BUILD, GROUP_PATTERN, UNKNOWN_COMMIT
@@ -95,7 +95,7 @@ def _answers(home: Home, groups: list[list[Run]]) -> list[Run]:
 
     def adds_something(run: Run) -> bool:
         is_whole = not run.record.filtered and run.record.conclusion != Conclusion.SKIPPED
-        return not run.record.is_build and is_of_plain_commit(run) and (is_whole or is_red(run))
+        return not run.record.is_build and is_of_plain_commit(run) and (is_whole or run.record.is_red)
 
     runs = {run.record.id: run for run in (*filter(adds_something, chain(*others)), *best)}
     jobs: dict[tuple[str, str], list[Run]] = {(run.record.platform, run.record.category): [] for run in best}
