@@ -6,9 +6,9 @@ import pytest
 
 from knobs import BROKEN
 from lab import Upstream
+from torchrepro.results.build_errors import first_error
+from torchrepro.results.logscan import Log
 from torchrepro.upstream.checkout import check_out
-from torchrepro.upstream.output.builderrors import first_error
-from torchrepro.upstream.output.logscan import Log
 
 GIVING_UP = """ninja: build stopped: subcommand failed.
 Traceback (most recent call last):

@@ -5,8 +5,8 @@ import pytest
 
 from lab import TORCHREPRO, wait_for
 from records import write_run
-from torchrepro.investigate.signature import signature
 from torchrepro.model.record import Case, ImageIdentity
+from torchrepro.results.signature import signature
 
 
 def names(document, kind):

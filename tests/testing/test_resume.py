@@ -16,9 +16,9 @@ from pathlib import Path
 import pytest
 
 from lab import INVOKE, NOX, ROOT, TORCHREPRO, Machine, Upstream, case_file, failed_ids, outcomes, wait_for
+from torchrepro.results.cases import Results
+from torchrepro.results.logscan import Log
 from torchrepro.runner.cut_off import _add_from_log
-from torchrepro.upstream.output.logscan import Log
-from torchrepro.upstream.output.results import Results
 
 pytestmark = pytest.mark.slow
 

@@ -7,11 +7,11 @@ from torchrepro.bisect.answers import Finding
 from torchrepro.bisect.nights.stored import Blame, JobAnswers, NightAnswer, load_answers, save_answers
 from torchrepro.bisect.nights.streaks import streaks_of
 from torchrepro.bisect.questions import Question
-from torchrepro.investigate.signature import headline, without_numbers
 from torchrepro.model.listing import Rank
 from torchrepro.model.record import case_key, now
 from torchrepro.model.run import Run
 from torchrepro.options.investigation import BisectOptions
+from torchrepro.results.signature import headline, without_numbers
 from torchrepro.store.runs import Query, RunStore, in_groups
 from torchrepro.workspace.context import Context
 

@@ -15,9 +15,9 @@ from torchrepro.images.labels import COMMIT_LABEL
 from torchrepro.investigate.forked import forked_trials
 from torchrepro.investigate.trials import KILLED, SKIPPED, RunnerError, Target, Trial, Trials
 from torchrepro.model.plan import Step
+from torchrepro.results.runner_faults import NO_RUNNER
 from torchrepro.runner.gpu_gate import gpu_count_step
 from torchrepro.search.posterior import Tally
-from torchrepro.upstream.output.runner_faults import NO_RUNNER
 from torchrepro.upstream.runtest import without_plugin
 from torchrepro.util.digest import digest_of
 from torchrepro.workspace.context import Context

@@ -16,7 +16,6 @@ from torchrepro.config.loader import Config
 from torchrepro.images.stored import RecordedImage
 from torchrepro.investigate.cases import check_all_found, chosen_cases, targets_in, with_ids
 from torchrepro.investigate.compare import results_of
-from torchrepro.investigate.signature import can_search_between
 from torchrepro.investigate.triage import HISTORY_DEPTH, tests_that_are
 from torchrepro.investigate.trials import Target
 from torchrepro.model.plan import Plan, Step
@@ -26,6 +25,7 @@ from torchrepro.model.run import Run
 from torchrepro.model.testid import test_name
 from torchrepro.model.variables import by_name
 from torchrepro.options.investigation import BisectOptions, CaseOptions
+from torchrepro.results.signature import can_search_between
 from torchrepro.selection.tiers import categories_of
 from torchrepro.store.history import baselines
 from torchrepro.store.lookup import find_runs

@@ -13,9 +13,9 @@ from torchrepro.history.index import HistoryIndex
 from torchrepro.history.jobs import IndexedJob
 from torchrepro.history.messages import FailureMessages
 from torchrepro.history.nights import TestedNight
-from torchrepro.investigate.signature import same_failure
 from torchrepro.model.record import Case, Moment, Record, case_key, now
 from torchrepro.model.run import Origin, Run
+from torchrepro.results.signature import same_failure
 from torchrepro.util.digest import digest_of
 from torchrepro.workspace.context import Context
 

@@ -11,7 +11,7 @@ from torchrepro.config.loader import SCRIPTS
 from torchrepro.engine.base import Image, Placement
 from torchrepro.images.labels import COMMIT_LABEL
 from torchrepro.model.plan import Mount, Needs, Step, StepKind, Volume
-from torchrepro.upstream.output.logscan import Log
+from torchrepro.results.logscan import Log
 from torchrepro.util.errors import InfraError, TorchreproError
 from torchrepro.util.process import Watch
 from torchrepro.workspace.context import Context

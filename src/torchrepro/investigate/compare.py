@@ -5,10 +5,10 @@ from functools import cached_property
 from itertools import chain
 
 from torchrepro.investigate.findings import Earlier
-from torchrepro.investigate.signature import same_failure
 from torchrepro.model.record import Case, Status
 from torchrepro.model.run import Run
 from torchrepro.model.testid import test_name
+from torchrepro.results.signature import same_failure
 
 EXECUTED = ("passed", "failed", "flaky")
 

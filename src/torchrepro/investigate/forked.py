@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from torchrepro.config.loader import SCRIPTS
 from torchrepro.investigate.trials import Target, Trial, Trials, read_trial
 from torchrepro.model.plan import CHECKOUT, REPORTS, Step
+from torchrepro.results.cases import Results
 from torchrepro.upstream import runtest
-from torchrepro.upstream.output.results import Results
 
 _PLUGIN = "torchrepro_forks.py"
 _SCRIPTS = (_PLUGIN, "torchrepro_snapshot.py")

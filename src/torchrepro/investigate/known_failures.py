@@ -8,10 +8,10 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from torchrepro.config.loader import Config, load_cells, load_layers
-from torchrepro.investigate.failures.frames import read_traceback
 from torchrepro.model.fields import Name, Reason
 from torchrepro.model.record import Case, now
 from torchrepro.model.testid import parse_test_id
+from torchrepro.results.frames import read_traceback
 from torchrepro.util.errors import UsageError
 
 FILE = "known_failures.yml"

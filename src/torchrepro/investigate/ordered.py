@@ -10,16 +10,16 @@ import msgspec
 from msgspec.structs import replace
 
 from torchrepro.config.loader import SCRIPTS
-from torchrepro.investigate.signature import signature
 from torchrepro.investigate.trials import Target, Trial, Trials, read_trial
 from torchrepro.model.plan import CHECKOUT, REPORTS, Step
 from torchrepro.model.record import Case, StepRecord
 from torchrepro.model.testid import EXTERNAL
 from torchrepro.model.variables import shell_prefix
+from torchrepro.results import pytest_events
+from torchrepro.results.logscan import Log
+from torchrepro.results.order import Predecessors, predecessors
+from torchrepro.results.signature import signature
 from torchrepro.upstream import runtest
-from torchrepro.upstream.output import pytestlog
-from torchrepro.upstream.output.logscan import Log
-from torchrepro.upstream.output.order import Predecessors, predecessors
 from torchrepro.util.digest import digest_of
 
 _PLUGIN = "torchrepro_order.py"
@@ -57,7 +57,7 @@ class OrderedTrials:
     def _whole_file(self) -> Step:
         step = self.trials.step_alone(self.target)
         if step.external:
-            return replace(step, argv=pytestlog.only(step.argv, self.target.id.partition("::")[0]))
+            return replace(step, argv=pytest_events.only(step.argv, self.target.id.partition("::")[0]))
         return replace(step, argv=runtest.without_single_test(step.argv))
 
     def earlier(self) -> Predecessors:
@@ -66,7 +66,7 @@ class OrderedTrials:
         reports = run.reports(self.failed_in)
         if target.step.external:
             file = target.id.partition("::")[0]
-            tests = [test for test in pytestlog.started_before(reports, target.id) if test.startswith(f"{file}::")]
+            tests = [test for test in pytest_events.started_before(reports, target.id) if test.startswith(f"{file}::")]
             return Predecessors(tests, tests)
         cases = (case for case in run.results() if case.step == self.failed_in and case.id != target.id)
         fatal = {case.id for case in cases if {"crashed", "timed-out"} & set(case.attempts)}  # Nothing runs after one.

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from math import ceil, comb
 
 from torchrepro.investigate.trials import Trial
+from torchrepro.results.order import Predecessors
 from torchrepro.search.evidence import Evidence, Oracle
 from torchrepro.search.posterior import Tally
 from torchrepro.search.subset import smallest_set
-from torchrepro.upstream.output.order import Predecessors
 from torchrepro.util.units import plural
 
 MAX_SEARCH_RUNS = 100

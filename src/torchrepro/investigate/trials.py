@@ -7,17 +7,17 @@ from typing import Literal
 from msgspec.structs import replace
 
 from torchrepro.engine.base import Placement
-from torchrepro.investigate.check_output import did_not_start, last_error, shown
-from torchrepro.investigate.signature import signature
 from torchrepro.model.plan import CHECKOUT, REPORTS, Step
 from torchrepro.model.record import Case, Outcome, StepRecord
+from torchrepro.results import pytest_events
+from torchrepro.results.cases import Results
+from torchrepro.results.check_output import did_not_start, last_error, shown
+from torchrepro.results.logscan import Log
+from torchrepro.results.signature import signature
 from torchrepro.runner.conclusion import lacks_runner
 from torchrepro.runner.recorder import Recorder
 from torchrepro.runner.verdicts import timeout_message
 from torchrepro.upstream import runtest
-from torchrepro.upstream.output import pytestlog
-from torchrepro.upstream.output.logscan import Log
-from torchrepro.upstream.output.results import Results
 from torchrepro.util.errors import InfraError
 from torchrepro.util.signals import raise_if_cancelled
 
@@ -66,7 +66,7 @@ def alone(target: Target, gpus: int) -> Step:
     """Straight through the test file, which spares run_test.py's start-up and retries."""
     if target.step.external:
         return replace(
-            target.step, name=target.id, argv=pytestlog.only(target.step.argv, target.id), must_execute=False
+            target.step, name=target.id, argv=pytest_events.only(target.step.argv, target.id), must_execute=False
         )
     env = runtest.direct_environment(target.variant, gpus, f"{REPORTS}/{_SCRATCH}")
     return replace(

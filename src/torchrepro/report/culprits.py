@@ -7,10 +7,10 @@ from itertools import compress, pairwise
 from pathlib import Path
 
 from torchrepro.bisect.answers import Finding
-from torchrepro.investigate.signature import headline
 from torchrepro.report.markdown import as_prose, code_block, code_span
 from torchrepro.report.metrics import metric_blocks
 from torchrepro.report.packages import package_blocks
+from torchrepro.results.signature import headline
 from torchrepro.upstream.mirror import CommitInfo
 from torchrepro.util.text import first_line
 from torchrepro.util.units import plural

@@ -9,9 +9,9 @@ from torchrepro.bisect.nights.stored import Blame, NightAnswer
 from torchrepro.bisect.nights.streaks import streaks_of
 from torchrepro.investigate.findings import Triage
 from torchrepro.investigate.known_failures import entry_for, load_known
-from torchrepro.investigate.signature import headline
 from torchrepro.model.record import Case, case_key
 from torchrepro.model.run import Origin, Run
+from torchrepro.results.signature import headline
 from torchrepro.util.errors import TorchreproError
 from torchrepro.util.text import first_line
 from torchrepro.util.units import plural

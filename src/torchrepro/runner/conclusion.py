@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from torchrepro.model.record import Record, StepRecord
-from torchrepro.upstream.output.runner_faults import NO_RUNNER
+from torchrepro.results.runner_faults import NO_RUNNER
 from torchrepro.upstream.runtest import is_part
 from torchrepro.util.errors import Conclusion
 from torchrepro.util.text import first_line

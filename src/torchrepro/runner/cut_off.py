@@ -15,13 +15,13 @@ from msgspec.structs import replace
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
 from torchrepro.model.testid import case_id
+from torchrepro.results import pytest_events
+from torchrepro.results.cases import ONLY_IN_LOG, Ending, Results
+from torchrepro.results.logscan import Log
+from torchrepro.results.merging import merge
+from torchrepro.results.run_test_log import NODE, Markers
 from torchrepro.runner import full_disk
 from torchrepro.runner.verdicts import DISK_FULL
-from torchrepro.upstream.output import pytestlog
-from torchrepro.upstream.output.logscan import Log
-from torchrepro.upstream.output.markers import NODE, Markers
-from torchrepro.upstream.output.merging import merge
-from torchrepro.upstream.output.results import ONLY_IN_LOG, Ending, Results
 from torchrepro.util.errors import UsageError
 from torchrepro.util.state import write_atomically
 
@@ -65,7 +65,7 @@ def _read(run: Run, index: int) -> Results:
     if step.counts.executed:  # It was read when it ended.
         return Results(index, {case.key: case for case in run.results() if case.step == index})
     with run.log(index).open("rb") if run.has_log(index) else BytesIO() as file:
-        read = pytestlog.merge if step.external else merge
+        read = pytest_events.merge if step.external else merge
         results = read(index, step.file, run.reports(index), Markers(Log(file)), Ending(None, interrupted=True))
         if not step.external:
             _add_from_log(results, Log(file))

@@ -8,13 +8,13 @@ from torchrepro.engine.base import STARTED, Engine, Placement
 from torchrepro.engine.gpus import ACCESS_FIX, SELINUX_FIX
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
+from torchrepro.results import pytest_events
+from torchrepro.results.cases import Ending, Results
+from torchrepro.results.logscan import Log
+from torchrepro.results.merging import merge
+from torchrepro.results.run_test_log import Markers
 from torchrepro.runner import cut_off, full_disk, verdicts
 from torchrepro.runner.verdicts import StepVerdict
-from torchrepro.upstream.output import pytestlog
-from torchrepro.upstream.output.logscan import Log
-from torchrepro.upstream.output.markers import Markers
-from torchrepro.upstream.output.merging import merge
-from torchrepro.upstream.output.results import Ending, Results
 from torchrepro.upstream.runtest import RUN_TEST
 from torchrepro.util.state import free_space
 from torchrepro.workspace.context import Context
@@ -68,7 +68,7 @@ def _judge(
     if step.kind == "tests":
         timeout = verdicts.timeout_message(step) if code is None else ""
         ending = Ending(code, timeout, interrupted=verdict is not None, of_run_test=RUN_TEST in step.argv)
-        read = pytestlog.merge if step.external else merge
+        read = pytest_events.merge if step.external else merge
         results = read(index, step.file, run.reports(index), markers, ending)
         if is_disk_full:
             full_disk.drop_its_failures(results, is_full=True)

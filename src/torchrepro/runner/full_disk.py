@@ -3,7 +3,7 @@
 import re
 
 from torchrepro.model.record import Case
-from torchrepro.upstream.output.results import ONLY_IN_LOG, Results
+from torchrepro.results.cases import ONLY_IN_LOG, Results
 
 _NO_SPACE = re.compile(
     r"No space left on device|Disk quota exceeded|not enough space on the disk|disk is full"

@@ -5,7 +5,7 @@ import re
 from msgspec.structs import replace
 
 from torchrepro.model.plan import Step
-from torchrepro.upstream.output.tracebacks import last_exception
+from torchrepro.results.tracebacks import last_exception
 from torchrepro.util.units import plural
 
 # Until CUDA has started, torch counts through NVML, which also lists GPUs that CUDA cannot use.

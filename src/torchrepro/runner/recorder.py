@@ -34,7 +34,7 @@ from torchrepro.workspace.actions import current_workflow_run, is_scheduled
 from torchrepro.workspace.context import Context
 
 if TYPE_CHECKING:
-    from torchrepro.upstream.output.results import Results
+    from torchrepro.results.cases import Results
 
 _LIMITS_IGNORED = "podman ignored the limits: without root, they need cgroups v2."
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from torchrepro.model.plan import Step
 from torchrepro.model.record import Counts, Outcome
+from torchrepro.results.build_errors import first_error, network_fault
+from torchrepro.results.cases import Results
+from torchrepro.results.run_test_log import Markers
 from torchrepro.runner.gpu_gate import gpu_problem
-from torchrepro.upstream.output.builderrors import first_error, network_fault
-from torchrepro.upstream.output.markers import Markers
-from torchrepro.upstream.output.results import Results
 from torchrepro.util.units import show_duration, show_size
 
 _STOP_SIGNALS = {128 + 1: "SIGHUP", 128 + signal.SIGINT: "SIGINT", 128 + signal.SIGTERM: "SIGTERM"}

@@ -12,9 +12,9 @@ from torchrepro.model.plan import CHECKOUT, REPORTS, Mount, Needs, Plan, Step
 from torchrepro.model.testid import file_id
 from torchrepro.model.variables import plain_variables
 from torchrepro.options.workspace import WorkspaceOptions
+from torchrepro.results import pytest_events
 from torchrepro.runner.gpu_gate import gpu_count_step
 from torchrepro.upstream import runtest
-from torchrepro.upstream.output import pytestlog
 from torchrepro.util.errors import UsageError
 
 SANITY_GATE = "test_torchrepro_sanity"
@@ -97,10 +97,10 @@ class Planner:
 
     def _external(self, external: External, paths: Sequence[str]) -> Plan:
         category, keyword = self.category, self.keyword
-        inputs = {pytestlog.DRIVER: (SCRIPTS / pytestlog.DRIVER).read_bytes()}
+        inputs = {pytest_events.DRIVER: (SCRIPTS / pytest_events.DRIVER).read_bytes()}
         mounts = [
-            Mount("reports", pytestlog.RESULTS, writable=True),
-            Mount("input", pytestlog.command("")[1], file=pytestlog.DRIVER),
+            Mount("reports", pytest_events.RESULTS, writable=True),
+            Mount("input", pytest_events.command("")[1], file=pytest_events.DRIVER),
             *([Mount("suite-cache", "/torchrepro/cache", writable=True)] if external.cache else []),
         ]
         for number, file in enumerate(category.config_files):
@@ -114,7 +114,7 @@ class Planner:
                 name=path,
                 kind="tests",
                 image=self.image,
-                argv=pytestlog.command(path, *arguments),
+                argv=pytest_events.command(path, *arguments),
                 env=self.env,
                 workdir="/suite",
                 needs=replace(self.needs, mounts=tuple(mounts)),

@@ -1,1 +1,1 @@
-"""What PyTorch offers: its git history, its test runner and its reports."""
+"""PyTorch's repository: its git history, its source tree and how to call its test runner."""

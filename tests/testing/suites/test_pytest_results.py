@@ -6,10 +6,10 @@ import sys
 import pytest
 
 from torchrepro.config.loader import SCRIPTS
-from torchrepro.upstream.output import pytestlog
-from torchrepro.upstream.output.logscan import Log
-from torchrepro.upstream.output.markers import Markers
-from torchrepro.upstream.output.results import Ending
+from torchrepro.results import pytest_events
+from torchrepro.results.cases import Ending
+from torchrepro.results.logscan import Log
+from torchrepro.results.run_test_log import Markers
 
 A, B, FILE, ALL = "suite/t/test_x.py::test_a", "suite/t/test_x.py::test_b", "suite/t/test_x.py", "suite/t"
 HEAD = "import os, pytest\ndef test_a(): pass\n"
@@ -19,10 +19,10 @@ TEARDOWN = "@pytest.fixture\ndef f():\n    yield\n    1 / 0\ndef test_b(f): pass
 def results_of(folder, source, target="t", *arguments):
     (folder / "t").mkdir(exist_ok=True)
     (folder / "t" / "test_x.py").write_text(source)
-    argv = [sys.executable, SCRIPTS / pytestlog.DRIVER, folder / "events.jsonl", target, *arguments]
+    argv = [sys.executable, SCRIPTS / pytest_events.DRIVER, folder / "events.jsonl", target, *arguments]
     with (folder / "log").open("w+b") as log:
         code = subprocess.run(argv, cwd=folder, stdout=log, stderr=log).returncode
-        return pytestlog.merge(0, ALL, folder, Markers(Log(log)), Ending(code))
+        return pytest_events.merge(0, ALL, folder, Markers(Log(log)), Ending(code))
 
 
 def cases_of(*arguments):

@@ -14,10 +14,10 @@ from torchrepro.images.wheel import WheelImage
 from torchrepro.images.wheel_index import index_lacks, published_versions
 from torchrepro.model.run import Run
 from torchrepro.options.testing import BuildOptions
+from torchrepro.results.build_errors import network_fault
+from torchrepro.results.logscan import Log
 from torchrepro.runner.verdicts import DISK_FULL
 from torchrepro.upstream.mirror import Nightly
-from torchrepro.upstream.output.builderrors import network_fault
-from torchrepro.upstream.output.logscan import Log
 from torchrepro.util.errors import Conclusion, InfraError
 from torchrepro.util.signals import raise_if_cancelled
 from torchrepro.util.text import first_line

@@ -27,9 +27,9 @@ from torchrepro.bisect.oracle import ABSENT, Scope
 from torchrepro.bisect.packages.result import PackageAnswer
 from torchrepro.bisect.packages.search import find_packages
 from torchrepro.bisect.questions import Question
-from torchrepro.investigate.check_output import advice_for
 from torchrepro.investigate.repro import DOUBT
 from torchrepro.options.investigation import BisectOptions
+from torchrepro.results.check_output import advice_for
 from torchrepro.search.posterior import Tally
 
 _FILE_TRIES = 2

@@ -10,7 +10,7 @@ from torchrepro.bisect.oracle import ABSENT, State
 from torchrepro.bisect.questions import Question
 from torchrepro.investigate.trials import CANNOT_START, SKIPPED
 from torchrepro.options.investigation import BisectOptions
-from torchrepro.upstream.output.runner_faults import NO_RUNNER
+from torchrepro.results.runner_faults import NO_RUNNER
 
 FEW_TRIES = 3
 

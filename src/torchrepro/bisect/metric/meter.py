@@ -12,13 +12,13 @@ from torchrepro.bisect.bisection import Bisection
 from torchrepro.bisect.oracle import step_on
 from torchrepro.config.loader import SCRIPTS
 from torchrepro.engine.base import Image
-from torchrepro.investigate.check_output import advice_for, shown
 from torchrepro.investigate.trials import RunnerError, Target, Trials, read_trial
 from torchrepro.model.plan import Mount, Step
 from torchrepro.model.record import StepRecord
+from torchrepro.results.cases import Results
+from torchrepro.results.check_output import advice_for, shown
+from torchrepro.results.logscan import Log
 from torchrepro.runner.gpu_gate import gpu_count_step
-from torchrepro.upstream.output.logscan import Log
-from torchrepro.upstream.output.results import Results
 from torchrepro.util.errors import InfraError
 from torchrepro.util.text import first_line
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torchrepro.investigate.known_failures import FILE, KnownFailure, entry_for
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
-from torchrepro.upstream.output.logscan import Log
+from torchrepro.results.logscan import Log
 
 # run_test.py exits 1 for these as for a failed test, and one at import or at exit leaves no case to blame.
 _DEAD_PROCESS = re.compile(rb"(Got exit code (?![01]\s)-?\d+|No stepcurrent file found)")

@@ -2,11 +2,11 @@
 
 import re
 
-from torchrepro.investigate.failures.frames import read_traceback
 from torchrepro.model.record import Attempt, Case
-from torchrepro.upstream.output.junit import MAX_MESSAGE
-from torchrepro.upstream.output.results import BRIEF_MESSAGE, ONLY_IN_LOG, TOO_MANY
-from torchrepro.upstream.output.tracebacks import last_exception, without_colours
+from torchrepro.results.cases import BRIEF_MESSAGE, ONLY_IN_LOG, TOO_MANY
+from torchrepro.results.frames import read_traceback
+from torchrepro.results.junit import MAX_MESSAGE
+from torchrepro.results.tracebacks import last_exception, without_colours
 from torchrepro.util.text import first_line
 
 _VARYING = re.compile(

@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchrepro.upstream.output import junit
-from torchrepro.upstream.output.merging import variant_of
+from torchrepro.results import junit
+from torchrepro.results.merging import variant_of
 
 
 @dataclass(frozen=True)

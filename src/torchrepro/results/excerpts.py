@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 
 from torchrepro.model.testid import EXTERNAL
-from torchrepro.upstream.output.logscan import Log
-from torchrepro.upstream.output.markers import NODE, Markers
-from torchrepro.upstream.output.merging import variant_of
+from torchrepro.results.logscan import Log
+from torchrepro.results.merging import variant_of
+from torchrepro.results.run_test_log import NODE, Markers
 
 # Another test starts, or a section of pytest's summary does. A row of "_ _ _" only divides a traceback.
 _NEXT = re.compile(rf"\n(?:{NODE} |_+ [^\s_].{{0,400}} _+\r?\n|=+ .{{1,200}} =+\r?\n|-+ generated xml )".encode())

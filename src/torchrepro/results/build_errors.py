@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from itertools import takewhile
 
-from torchrepro.upstream.output.logscan import Log
+from torchrepro.results.logscan import Log
 
 _MAX_LINES = 25
 _MAX_WIDTH = 300

@@ -4,8 +4,8 @@ import re
 import signal
 from typing import NamedTuple
 
-from torchrepro.investigate.signature import without_numbers
-from torchrepro.upstream.output.tracebacks import last_exception
+from torchrepro.results.signature import without_numbers
+from torchrepro.results.tracebacks import last_exception
 from torchrepro.util.text import shorten
 
 MAX_SHOWN = 2000

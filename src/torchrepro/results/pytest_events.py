@@ -13,11 +13,11 @@ import msgspec
 
 from torchrepro.model.record import Attempt
 from torchrepro.model.testid import EXTERNAL
-from torchrepro.upstream.output import runner_faults
-from torchrepro.upstream.output.junit import MAX_DETAILS, MAX_MESSAGE
-from torchrepro.upstream.output.markers import Markers
-from torchrepro.upstream.output.results import Ending, Results
-from torchrepro.upstream.output.tracebacks import last_exception, without_colours
+from torchrepro.results import runner_faults
+from torchrepro.results.cases import Ending, Results
+from torchrepro.results.junit import MAX_DETAILS, MAX_MESSAGE
+from torchrepro.results.run_test_log import Markers
+from torchrepro.results.tracebacks import last_exception, without_colours
 
 DRIVER = "torchrepro_pytest.py"
 RESULTS = "/torchrepro/results"

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import msgspec
 
-from torchrepro.upstream.output.logscan import Log
-from torchrepro.upstream.output.markers import Markers
-from torchrepro.upstream.output.results import Ending
+from torchrepro.results.cases import Ending
+from torchrepro.results.logscan import Log
+from torchrepro.results.run_test_log import Markers
 
 _FOLDER = "torchrepro-tries"
 _MAX_LOG = 2**22

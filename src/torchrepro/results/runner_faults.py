@@ -2,8 +2,8 @@
 
 import re
 
-from torchrepro.upstream.output.logscan import Log
-from torchrepro.upstream.output.tracebacks import last_exception
+from torchrepro.results.logscan import Log
+from torchrepro.results.tracebacks import last_exception
 from torchrepro.util.text import first_line
 
 NO_RUNNER = "The runner did not start"

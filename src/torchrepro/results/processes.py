@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 import msgspec
 
 from torchrepro.model.testid import case_id
-from torchrepro.upstream.output.markers import Markers
+from torchrepro.results.run_test_log import Markers
 
 _SUFFIX = ".progress"
 _MAX_LINE = 2**24

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchrepro.investigate.signature import signature
 from torchrepro.model.record import Case
-from torchrepro.upstream.output import logscan
-from torchrepro.upstream.output.logscan import Log
-from torchrepro.upstream.output.markers import Markers
-from torchrepro.upstream.output.merging import merge
-from torchrepro.upstream.output.results import Ending
+from torchrepro.results import logscan
+from torchrepro.results.cases import Ending
+from torchrepro.results.logscan import Log
+from torchrepro.results.merging import merge
+from torchrepro.results.run_test_log import Markers
+from torchrepro.results.signature import signature
 
 FILE = "test/test_x.py"
 FAILURE = '<failure message="AssertionError: no">trace</failure>'

@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import PurePosixPath
 
 from torchrepro.model.testid import case_id
-from torchrepro.upstream.output.junit import MAX_DETAILS
-from torchrepro.upstream.output.logscan import Log
+from torchrepro.results.junit import MAX_DETAILS
+from torchrepro.results.logscan import Log
 
 _ANNOUNCED = b"Test results will be stored in "
 _COLLECTED = b" items in this shard: "

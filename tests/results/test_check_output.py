@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from torchrepro.investigate.check_output import MAX_SHOWN, advice_for, did_not_start, last_error, shown
+from torchrepro.results.check_output import MAX_SHOWN, advice_for, did_not_start, last_error, shown
 
 NOISE = """import os, random, sys, tempfile, uuid, warnings
 for _ in range(random.randint(1, 9)): print(f"took {random.random():.3f}ms", flush=True)

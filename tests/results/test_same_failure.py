@@ -5,9 +5,9 @@ from msgspec.structs import replace
 
 from lab import case_file
 from records import write_run
-from torchrepro.investigate.signature import same_failure
 from torchrepro.model.record import Case
-from torchrepro.upstream.output.results import BRIEF_MESSAGE, ONLY_IN_LOG, TOO_MANY
+from torchrepro.results.cases import BRIEF_MESSAGE, ONLY_IN_LOG, TOO_MANY
+from torchrepro.results.signature import same_failure
 from torchrepro.util.text import shorten
 
 TEST = "test/test_x.py::T::test_it"

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from torchrepro.model.record import Attempt
-from torchrepro.upstream.output import junit, runner_faults
-from torchrepro.upstream.output.markers import Markers
-from torchrepro.upstream.output.processes import Processes, Stop, find_processes
-from torchrepro.upstream.output.results import Ending, Results
-from torchrepro.upstream.output.tracebacks import last_exception
-from torchrepro.upstream.output.tries import find_tries, has_tries
+from torchrepro.results import junit, runner_faults
+from torchrepro.results.cases import Ending, Results
+from torchrepro.results.processes import Processes, Stop, find_processes
+from torchrepro.results.run_test_log import Markers
+from torchrepro.results.tracebacks import last_exception
+from torchrepro.results.tries import find_tries, has_tries
 
 _FAILED: tuple[Attempt, ...] = ("failed",)
 _EXIT_0 = "Exit code 0 and the XML disagree: the runner passed, and a report says that this test failed."

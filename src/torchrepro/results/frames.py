@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from torchrepro.upstream.output.junit import MAX_DETAILS
+from torchrepro.results.junit import MAX_DETAILS
 
 _FRAME = re.compile(r'  File "(.+)", line (\d{1,9}),? in (\S+)')
 _PYTEST_FRAME = re.compile(r"^(\S+\.py):(\d{1,9}):(?: in (\S+)| ?\w*)$", re.MULTILINE)

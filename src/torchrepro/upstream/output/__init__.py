@@ -1,1 +1,0 @@
-"""Read what a build or a test run printed and wrote."""
