@@ -11,7 +11,7 @@ from typing import Any
 from benchmarks._harness import TORCHREPRO, Bench, BrokenBenchmark, Measurement
 from tests.lab import serve_registry
 from tests.quay_server import serve_quay
-from torchrepro.engine.tag_index import INDEX_TAG
+from torchrepro.registry.tag_index import INDEX_TAG
 from torchrepro.sample import write_sample
 
 WEEK, THREE_YEARS = 7, 1096

@@ -7,9 +7,9 @@ import pytest
 from direct import context_of
 from lab import failed_ids
 from torchrepro.bisect.nights.stored import push_answers, save_answers
-from torchrepro.engine.tag_index import INDEX_TAG
 from torchrepro.model.record import ImageIdentity
 from torchrepro.model.run import Origin, Run
+from torchrepro.registry.tag_index import INDEX_TAG
 from torchrepro.store.runs import RunStore
 
 ONE, TWO = "c1" * 20, "c2" * 20

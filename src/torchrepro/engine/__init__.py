@@ -1,1 +1,1 @@
-"""Where steps run: podman or the host, with GPUs and the registry."""
+"""Where steps run: podman or the host, with its GPUs and its network."""

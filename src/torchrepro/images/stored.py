@@ -6,7 +6,6 @@ from functools import cached_property
 
 from torchrepro.config.loader import Config
 from torchrepro.engine.base import KIND_LABEL, Image
-from torchrepro.engine.registry import Registry
 from torchrepro.images.contents import inspect
 from torchrepro.images.labels import COMMIT_LABEL, fixed_tag, local_ref, moving_tags, recipe_detail
 from torchrepro.images.source import ImageSource
@@ -14,6 +13,7 @@ from torchrepro.images.wheel_index import night_of
 from torchrepro.model.listing import local_listings
 from torchrepro.model.record import BUILD
 from torchrepro.model.run import Run
+from torchrepro.registry.client import Registry
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.text import first_line
 from torchrepro.workspace.agreement import accelerator_named, chosen_accelerator

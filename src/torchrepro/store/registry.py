@@ -8,7 +8,6 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from torchrepro.engine.base import Image
-from torchrepro.engine.tag_index import JOB_PREFIX, IndexedRegistry
 from torchrepro.images.labels import fixed_tag
 from torchrepro.model import bundle
 from torchrepro.model.listing import Listing, Rank, key_of
@@ -16,6 +15,7 @@ from torchrepro.model.record import BUILD, RUN_ID_PATTERN, UNKNOWN_COMMIT, Recor
 from torchrepro.model.run import Origin, Run
 from torchrepro.options.testing import RunOptions
 from torchrepro.options.workspace import WorkspaceOptions
+from torchrepro.registry.tag_index import JOB_PREFIX, IndexedRegistry
 from torchrepro.util.cache import ensure_folder
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.workspace.actions import is_workflow_group

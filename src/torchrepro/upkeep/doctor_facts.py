@@ -19,7 +19,7 @@ from torchrepro.engine.base import KIND_LABEL, OWNER_LABEL
 from torchrepro.engine.host import temporary_parent
 from torchrepro.engine.podman import Podman, checked, podman
 from torchrepro.engine.podman_line import Policy
-from torchrepro.engine.registry import CREDENTIALS
+from torchrepro.registry.client import CREDENTIALS
 from torchrepro.upkeep.doctor_checks import Folder, HostFacts
 from torchrepro.util.errors import InfraError, TorchreproError
 from torchrepro.util.process import capture

@@ -17,9 +17,9 @@ from torchrepro.engine.homes import SignedIn
 from torchrepro.engine.host import HostEngine
 from torchrepro.engine.inventory import Container, Store, StoredImage, engine_processes
 from torchrepro.engine.podman import checked
-from torchrepro.engine.registry import RECORDS_LOCK, host_lock
 from torchrepro.images.labels import TOOLCHAIN_LABEL
 from torchrepro.model.run import Run
+from torchrepro.registry.client import RECORDS_LOCK, host_lock
 from torchrepro.upkeep import own_files
 from torchrepro.upkeep.activity import Activity, find_activity, held_images, images_of, run_folders
 from torchrepro.upkeep.gc_pins import holds

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from torchrepro.engine.tag_index import IndexedRegistry
 from torchrepro.model.listing import local_listings
 from torchrepro.options.revision import parse_revision
+from torchrepro.registry.tag_index import IndexedRegistry
 from torchrepro.upstream.mirror import FULL_ID, PREFIX, Nightly, ambiguous
 from torchrepro.upstream.versions import NamedCommit, find_version
 from torchrepro.util.errors import InfraError, UsageError

@@ -19,7 +19,6 @@ from torchrepro.engine.lease import Lease, reap
 from torchrepro.engine.network import Network, read_ca_bundle
 from torchrepro.engine.podman import Podman
 from torchrepro.engine.podman_line import Policy
-from torchrepro.engine.tag_index import IndexedRegistry
 from torchrepro.model.plan import Needs, StepKind, Volume
 from torchrepro.model.progress import Progress
 from torchrepro.model.provenance import Provenance
@@ -27,6 +26,7 @@ from torchrepro.model.record import Purpose, Request
 from torchrepro.model.run import Run, new_run_id
 from torchrepro.model.variables import OPTION, Placeholder, secret_variables, values_of
 from torchrepro.options.workspace import WorkspaceOptions
+from torchrepro.registry.tag_index import IndexedRegistry
 from torchrepro.upstream.buildinputs import BuildInputs
 from torchrepro.upstream.mirror import Mirror
 from torchrepro.util.digest import digest_of

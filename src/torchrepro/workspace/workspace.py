@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 from torchrepro.config.loader import SCRIPTS
 from torchrepro.engine.claims import Claims
 from torchrepro.engine.lease import Lease
-from torchrepro.engine.tag_index import IndexedRegistry
 from torchrepro.model.progress import Progress
 from torchrepro.model.record import DueJob
 from torchrepro.model.run import new_run_id
+from torchrepro.registry.tag_index import IndexedRegistry
 from torchrepro.upstream.edits import Edits, ImageSources, find_edits
 from torchrepro.util.state import Home
 

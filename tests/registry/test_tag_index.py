@@ -7,7 +7,7 @@ from threading import Event
 import pytest
 
 from lab import TORCHREPRO
-from torchrepro.engine.tag_index import INDEX_TAG, IndexedRegistry
+from torchrepro.registry.tag_index import INDEX_TAG, IndexedRegistry
 
 WORKFLOW = {"GITHUB_RUN_ID": "7", "GITHUB_WORKFLOW": "Nightly"}
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
 
-from torchrepro.engine.registry import Registry, host_lock
+from torchrepro.registry.client import Registry, host_lock
 from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import UsageError
 

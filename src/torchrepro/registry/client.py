@@ -16,7 +16,7 @@ from filelock import FileLock
 
 from torchrepro.engine.base import KIND_LABEL
 from torchrepro.engine.podman import checked, podman
-from torchrepro.engine.publishable import refuse_logins
+from torchrepro.registry.publishable import refuse_logins
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.process import Captured
 from torchrepro.util.state import lock_for

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from torchrepro.engine.registry import Registry
+from torchrepro.registry.client import Registry
 from torchrepro.util.errors import InfraError
 
 TAGS = ["a", "b", "c"]

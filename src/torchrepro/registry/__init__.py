@@ -1,0 +1,1 @@
+"""The container registry: a client, and an index of its tags."""
