@@ -16,7 +16,8 @@ LINUX_ONLY = (
     "benchmarks/",
     "docker/rhel/",
     "docker/scripts/torchrepro_forks.py",
-    "src/torchrepro/cli/remote/(agent|worker).py",
+    "src/torchrepro/cli/remote/worker.py",
+    "src/torchrepro/ssh/agent.py",
     "src/torchrepro/engine/claims.py",
 )
 # Silent, since a file that is left out is still read where another imports it.

@@ -1,1 +1,1 @@
-"""`--on HOST`: run torchrepro itself on another host, through ssh."""
+"""`--on HOST`: send a command to another host through `ssh/`, follow it, and bring its records back."""

@@ -15,19 +15,19 @@ from typing import Any
 
 import msgspec
 
-from torchrepro.cli.remote.edits import answer_question
 from torchrepro.cli.remote.inputs import Commands
 from torchrepro.cli.remote.messages import JobError, JobOutcome, translated
 from torchrepro.cli.remote.notes import JobNote, claim_note
 from torchrepro.cli.remote.records import fetch_runs
 from torchrepro.cli.remote.request import Order
-from torchrepro.cli.remote.ssh import Connection, Disconnected, connect, end_ssh, start_ssh
 from torchrepro.cli.results import Result
 from torchrepro.cli.resume import resume_line
 from torchrepro.cli.terminal import Terminal
 from torchrepro.model.record import Record, now
 from torchrepro.model.run import Origin, Run, Settings, new_run_id
 from torchrepro.options.workspace import WorkspaceOptions
+from torchrepro.ssh.connection import Connection, Disconnected, connect, end_ssh, start_ssh
+from torchrepro.ssh.edits import answer_question
 from torchrepro.store.local import open_local
 from torchrepro.store.pending import drop_pending, write_pending
 from torchrepro.util import signals

@@ -11,9 +11,9 @@ from pathlib import Path
 import msgspec
 
 from torchrepro.cli.remote.messages import translated
-from torchrepro.cli.remote.ssh import Connection
 from torchrepro.model.record import RUN_ID_PATTERN
 from torchrepro.model.run import FETCHED, Settings
+from torchrepro.ssh.connection import Connection
 from torchrepro.store.local import open_local
 from torchrepro.util.errors import UsageError
 from torchrepro.util.state import Home, write_atomically

@@ -14,7 +14,6 @@ import msgspec
 
 from torchrepro.cli.invocation import Invocation
 from torchrepro.cli.main import caught
-from torchrepro.cli.remote.edits import EditsAsker
 from torchrepro.cli.remote.messages import (
     CommandResult,
     JobError,
@@ -28,6 +27,7 @@ from torchrepro.engine.lease import Lease
 from torchrepro.investigate.triage import HISTORY_DEPTH
 from torchrepro.model.listing import local_listings
 from torchrepro.options.workspace import WorkspaceOptions
+from torchrepro.ssh.edits import EditsAsker
 from torchrepro.store.history import local_baselines
 from torchrepro.util.errors import TorchreproError, UsageError
 from torchrepro.util.signals import shielded

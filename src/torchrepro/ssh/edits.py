@@ -10,9 +10,9 @@ from typing import Any
 
 import msgspec
 
-from torchrepro.cli.remote.ssh import Connection
-from torchrepro.cli.remote.trees import SentTree
 from torchrepro.model.progress import Progress
+from torchrepro.ssh.connection import Connection
+from torchrepro.ssh.trees import SentTree
 from torchrepro.upstream.edits import Edits, ImageSources, find_edits
 from torchrepro.util.errors import TorchreproError, UsageError
 from torchrepro.util.state import write_atomically

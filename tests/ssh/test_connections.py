@@ -22,8 +22,8 @@ from torchrepro.cli.parser import parse_command
 from torchrepro.cli.remote.job import RemoteJob
 from torchrepro.cli.remote.notes import claim_note
 from torchrepro.cli.remote.request import Order
-from torchrepro.cli.remote.ssh import connect
 from torchrepro.model.progress import Progress
+from torchrepro.ssh.connection import connect
 from torchrepro.util.state import Home
 from torchrepro.workspace.workspace import Workspace
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from torchrepro.cli.remote.agent import Manifest
-from torchrepro.cli.remote.ssh import Connection
+from torchrepro.ssh.agent import Manifest
+from torchrepro.ssh.connection import Connection
 from torchrepro.util.cache import file_sha256
 from torchrepro.util.errors import UsageError
 

@@ -5,6 +5,7 @@ A tree is a folder of files that never changes, named by its content. A job is a
 """
 
 import hashlib
+import importlib
 import json
 import os
 import shutil
@@ -195,7 +196,7 @@ class Agent:
         folder = self._jobs / job
         folder.mkdir(mode=0o700)
         _write(folder / "request.json", request)
-        source = self._trees / request["trees"][0] / "src/torchrepro/cli/remote/agent.py"
+        source = self._trees / request["trees"][0] / "src/torchrepro/ssh/agent.py"
         argv = [sys.executable, "-I", "-S", str(source), str(folder)]
         if is_attended:
             return argv
@@ -308,9 +309,7 @@ def launch(job: Path) -> None:
     locks = [_lock(path, exclusive=False) for path in (job, *trees)]
     _write(job / "pid", os.getpid())
     sys.path[:0] = [str(trees[0] / "src"), str(trees[1])]
-    from torchrepro.cli.remote.worker import work
-
-    work(job, request)
+    importlib.import_module(request["worker"]).work(job, request)
     del locks
 
 

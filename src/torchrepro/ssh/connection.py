@@ -13,7 +13,7 @@ from typing import Any
 
 from msgspec import Struct, convert
 
-from torchrepro.cli.remote import agent
+from torchrepro.ssh import agent
 from torchrepro.util.errors import InfraError
 from torchrepro.util.text import first_line
 

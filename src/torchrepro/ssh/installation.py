@@ -13,10 +13,10 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import torchrepro
-from torchrepro.cli.remote.ssh import Connection, RemoteHost
-from torchrepro.cli.remote.trees import SentTree, members_of
 from torchrepro.config.loader import DATA_ROOT
 from torchrepro.engine.facts import describe_tool
+from torchrepro.ssh.connection import Connection, RemoteHost
+from torchrepro.ssh.trees import SentTree, members_of
 from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import InfraError
 from torchrepro.util.process import capture
