@@ -11,6 +11,7 @@ import msgspec
 
 from torchrepro.config.loader import SCRIPTS
 from torchrepro.engine.base import KIND_LABEL, Image
+from torchrepro.github.artifacts import download
 from torchrepro.images.contents import inspect
 from torchrepro.images.scripts import Script, run_script
 from torchrepro.images.stored import NamedImage
@@ -25,7 +26,6 @@ from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.paths import user_path
 from torchrepro.util.state import folder_size, locked
 from torchrepro.util.text import without_credentials, without_logins
-from torchrepro.workspace.artifacts import download
 from torchrepro.workspace.context import Context
 
 LAYER_LABEL = "torchrepro.layer"

@@ -255,7 +255,7 @@ class _Lookup:
         return matches[0] if matches else resolve(self.context, name)
 
     def _from_actions(self, url: str) -> list[Run]:
-        from torchrepro.workspace.artifacts import download
+        from torchrepro.github.artifacts import download
 
         otherwise = "Name the run by its commit instead, which needs only the registry."
         folders = download(self.context, url, "torchrepro*", otherwise)

@@ -1,8 +1,9 @@
 """HTTP with retries and limits. requests is imported late, as it takes a tenth of a second to load."""
 
+import ipaddress
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +19,12 @@ if TYPE_CHECKING:
     from requests import Response, Session
 
 _TIMEOUT = 60
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
 
 
 class NotFound(InfraError):

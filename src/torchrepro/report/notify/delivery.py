@@ -1,6 +1,5 @@
 """Send a notice by e-mail or to a webhook. No error from here holds the webhook's URL or the password."""
 
-import ipaddress
 import json
 import os
 import re
@@ -20,6 +19,7 @@ from torchrepro.config.services import Smtp, load_services
 from torchrepro.report.notify.notice import Notice, for_slack, for_teams
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.text import EMAIL_PATTERN, first_line
+from torchrepro.util.web import is_loopback
 
 _TIMEOUT = 20
 _PORTS = {"starttls": 587, "tls": 465, "none": 25}
@@ -28,12 +28,6 @@ _DOMAINS = {
     "teams": (".webhook.office.com", ".logic.azure.com", ".powerplatform.com"),
 }
 _BUSY = (429, 502, 503, 504)
-
-
-def is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"
 
 
 def service_at(host: str) -> str | None:

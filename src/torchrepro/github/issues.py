@@ -12,10 +12,9 @@ import msgspec
 from requests import RequestException, Response
 
 from torchrepro.config.services import load_services
-from torchrepro.report.notify.delivery import is_loopback
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.text import first_line
-from torchrepro.util.web import session, shown_url
+from torchrepro.util.web import is_loopback, session, shown_url
 
 T = TypeVar("T")
 

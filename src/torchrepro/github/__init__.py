@@ -1,0 +1,1 @@
+"""GitHub's REST API: issues, and the artifacts of an Actions run."""
