@@ -9,8 +9,8 @@ from datetime import date, timedelta
 from typing import Any
 
 from benchmarks._harness import TORCHREPRO, Bench, BrokenBenchmark, Measurement
-from tests.lab import serve_registry
-from tests.quay_server import serve_quay
+from tests.support.lab import serve_registry
+from tests.support.quay_server import serve_quay
 from torchrepro.registry.tag_index import INDEX_TAG
 from torchrepro.sample import write_sample
 

@@ -9,7 +9,7 @@ from functools import partial
 
 from benchmarks._harness import TORCHREPRO, Bench, BrokenBenchmark, Measurement
 from tests.acceptance import real_pytorch
-from tests.ssh_server import HOST, plain_path, serve_ssh
+from tests.support.ssh_server import HOST, plain_path, serve_ssh
 
 _EDITED = "torch/nn/functional.py"
 

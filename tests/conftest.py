@@ -20,6 +20,8 @@ from torchrepro.engine.podman import why_unusable
 from torchrepro.sample import BASE_IMAGE, write_sample
 from torchrepro.util.state import write_atomically
 
+pytest_plugins = ["bisect_fixtures", "report_fixtures"]
+
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
 

@@ -5,12 +5,13 @@ import time
 from pathlib import Path
 
 from acceptance.real_pytorch import PREFIX, with_fault, with_files
+
 from direct import context_of
 from lab import Machine
 from torchrepro.investigate.cases import targets_in
-from torchrepro.investigate.forked import forked_trials
-from torchrepro.investigate.trials import Trials
 from torchrepro.model.run import Origin, Run
+from torchrepro.probe.forked import forked_trials
+from torchrepro.probe.trials import Trials
 from torchrepro.testing.run import prepare_replay
 from torchrepro.testing.start import start_record
 from torchrepro.upstream.runtest import plain_commands

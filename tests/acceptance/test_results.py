@@ -9,7 +9,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-
 from acceptance.real_pytorch import with_files
 
 HEAD = """

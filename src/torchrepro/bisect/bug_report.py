@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from torchrepro.bisect.bisection import Bisection
 from torchrepro.bisect.questions import Question
 from torchrepro.images.contents import inspect
-from torchrepro.investigate.trials import Target
 from torchrepro.model.testid import EXTERNAL
 from torchrepro.model.variables import plain_variables, shell_prefix, split_variables
+from torchrepro.probe.trials import Target
 from torchrepro.upstream import runtest
 
 _PACKAGES = ("torch", "triton", "pytorch-triton", "pytorch-triton-rocm", "triton-rocm", "numpy")

@@ -8,13 +8,13 @@ from typing import Literal
 from msgspec import structs
 
 from torchrepro.bisect.bisection import Bisection
-from torchrepro.bisect.journal import Journal, Tried
 from torchrepro.engine.base import Image
 from torchrepro.images.contents import inspect
 from torchrepro.images.labels import COMMIT_LABEL
-from torchrepro.investigate.forked import forked_trials
-from torchrepro.investigate.trials import KILLED, SKIPPED, RunnerError, Target, Trial, Trials
 from torchrepro.model.plan import Step
+from torchrepro.probe.forked import forked_trials
+from torchrepro.probe.journal import Journal, Tried
+from torchrepro.probe.trials import KILLED, SKIPPED, RunnerError, Target, Trial, Trials
 from torchrepro.results.runner_faults import NO_RUNNER
 from torchrepro.runner.gpu_gate import gpu_count_step
 from torchrepro.search.posterior import Tally

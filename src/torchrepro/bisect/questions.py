@@ -8,7 +8,6 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from torchrepro.bisect.checks import check_of
 from torchrepro.bisect.commits.commit_range import MAX_COMMITS
 from torchrepro.bisect.commits.stored_images import End
 from torchrepro.bisect.ends import good_end, named_ends
@@ -17,7 +16,6 @@ from torchrepro.images.stored import RecordedImage
 from torchrepro.investigate.cases import check_all_found, chosen_cases, targets_in, with_ids
 from torchrepro.investigate.compare import results_of
 from torchrepro.investigate.triage import HISTORY_DEPTH, tests_that_are
-from torchrepro.investigate.trials import Target
 from torchrepro.model.plan import Plan, Step
 from torchrepro.model.provenance import Doubt
 from torchrepro.model.record import Case
@@ -25,6 +23,8 @@ from torchrepro.model.run import Run
 from torchrepro.model.testid import test_name
 from torchrepro.model.variables import by_name
 from torchrepro.options.investigation import BisectOptions, CaseOptions
+from torchrepro.probe.checks import check_of
+from torchrepro.probe.trials import Target
 from torchrepro.results.signature import can_search_between
 from torchrepro.selection.tiers import categories_of
 from torchrepro.store.history import baselines

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from torchrepro.investigate.triage import tests_that_are
-from torchrepro.investigate.trials import Target, target_of
 from torchrepro.model.plan import Plan
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
 from torchrepro.model.testnames import Fit, is_for_a_device, read_name
 from torchrepro.options.investigation import CaseOptions
+from torchrepro.probe.trials import Target, target_of
 from torchrepro.store.lookup import find_runs
 from torchrepro.util.errors import UsageError, suggest
 from torchrepro.workspace.context import Context

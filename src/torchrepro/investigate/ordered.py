@@ -10,11 +10,11 @@ import msgspec
 from msgspec.structs import replace
 
 from torchrepro.config.loader import SCRIPTS
-from torchrepro.investigate.trials import Target, Trial, Trials, read_trial
 from torchrepro.model.plan import CHECKOUT, REPORTS, Step
 from torchrepro.model.record import Case, StepRecord
 from torchrepro.model.testid import EXTERNAL
 from torchrepro.model.variables import shell_prefix
+from torchrepro.probe.trials import Target, Trial, Trials, read_trial
 from torchrepro.results import pytest_events
 from torchrepro.results.logscan import Log
 from torchrepro.results.order import Predecessors, predecessors

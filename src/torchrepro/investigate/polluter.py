@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from math import ceil, comb
 
-from torchrepro.investigate.trials import Trial
+from torchrepro.probe.trials import Trial
 from torchrepro.results.order import Predecessors
 from torchrepro.search.evidence import Evidence, Oracle
 from torchrepro.search.posterior import Tally

@@ -12,11 +12,11 @@ from torchrepro.images.edited import with_sources
 from torchrepro.images.scripts import SCRIPTS_MOUNT, script_placement
 from torchrepro.images.under_test import image_under_test
 from torchrepro.investigate.cases import targets_in
-from torchrepro.investigate.trials import Trials, make_scratch
-from torchrepro.investigate.user_files import UserFiles
 from torchrepro.model.plan import CHECKOUT, Plan, Step, Volume
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
+from torchrepro.probe.trials import Trials, make_scratch
+from torchrepro.probe.user_files import UserFiles
 from torchrepro.runner.recorder import Recorder
 from torchrepro.runner.withholding import StepForms
 from torchrepro.testing.plan import Planner

@@ -10,7 +10,6 @@ import msgspec
 from msgspec.structs import replace
 
 from torchrepro.bisect.commits.stored_images import StoredImages
-from torchrepro.bisect.journal import Built, Journal
 from torchrepro.config.schema import Build
 from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.engine.gpus import architecture
@@ -19,6 +18,7 @@ from torchrepro.images.compile import Base, Compiler
 from torchrepro.images.contents import inspect
 from torchrepro.images.labels import BUILD_LABEL, COMMIT_LABEL, TOOLCHAIN_LABEL
 from torchrepro.images.toolchain import ensure_toolchain, stored_toolchain
+from torchrepro.probe.journal import Built, Journal
 from torchrepro.runner.recorder import Recorder
 from torchrepro.upstream.buildinputs import is_native_edit
 from torchrepro.util.digest import digest_of

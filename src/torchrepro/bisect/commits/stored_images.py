@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 from torchrepro.bisect.commits.nights import PublishedImage, published_nights
-from torchrepro.bisect.journal import E, Journal
 from torchrepro.engine.base import Image
 from torchrepro.images.build import NewlyBuiltImage
 from torchrepro.images.labels import moving_tags
@@ -15,6 +14,7 @@ from torchrepro.images.stored import NamedImage, RecordedImage, StoredCommitImag
 from torchrepro.images.under_test import check_supplied
 from torchrepro.model.listing import Rank, local_listings
 from torchrepro.model.run import Run
+from torchrepro.probe.journal import E, Journal
 from torchrepro.upkeep.gc_pins import hold, holds
 from torchrepro.workspace.context import Context
 

@@ -6,15 +6,15 @@ from torchrepro.bisect.answers import Finding, Observation
 from torchrepro.bisect.commits.points import image
 from torchrepro.bisect.failure.prober import ImageProber
 from torchrepro.bisect.failure.strategy import Answer, Verdict
-from torchrepro.bisect.journal import Tried
 from torchrepro.bisect.oracle import ImageOracle
 from torchrepro.bisect.packages.result import PackageAnswer
 from torchrepro.bisect.questions import Question
 from torchrepro.bisect.view import describe
 from torchrepro.images.contents import inspect
 from torchrepro.investigate.triage import package_changes
-from torchrepro.investigate.trials import SKIPPED
 from torchrepro.model.testid import test_name
+from torchrepro.probe.journal import Tried
+from torchrepro.probe.trials import SKIPPED
 from torchrepro.util.units import plural
 from torchrepro.workspace.reproduce import command_line, line_of
 

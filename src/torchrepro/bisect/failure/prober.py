@@ -11,11 +11,11 @@ from torchrepro.bisect.commits.point_images import PointImages
 from torchrepro.bisect.commits.points import Point, commits_between, ever_fails, image
 from torchrepro.bisect.commits.renames import earlier_names
 from torchrepro.bisect.commits.stored_images import End
-from torchrepro.bisect.journal import Tried
 from torchrepro.bisect.oracle import ImageOracle, Scope
 from torchrepro.bisect.view import RangeView, describe
-from torchrepro.investigate.trials import Target
 from torchrepro.model.testid import test_name
+from torchrepro.probe.journal import Tried
+from torchrepro.probe.trials import Target
 from torchrepro.search.posterior import Tally
 from torchrepro.testing.delta import suspicion
 from torchrepro.upstream.buildinputs import is_prose

@@ -12,9 +12,9 @@ from torchrepro.bisect.bisection import Bisection
 from torchrepro.bisect.oracle import step_on
 from torchrepro.config.loader import SCRIPTS
 from torchrepro.engine.base import Image
-from torchrepro.investigate.trials import RunnerError, Target, Trials, read_trial
 from torchrepro.model.plan import Mount, Step
 from torchrepro.model.record import StepRecord
+from torchrepro.probe.trials import RunnerError, Target, Trials, read_trial
 from torchrepro.results.cases import Results
 from torchrepro.results.check_output import advice_for, shown
 from torchrepro.results.logscan import Log

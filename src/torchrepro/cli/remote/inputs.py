@@ -34,7 +34,7 @@ class Inputs:
     def of(cls, arguments: Arguments, cwd: Path) -> "Inputs":
         inputs = cls(cwd)
         if arguments.keys() & _SIDE_BY_SIDE:
-            from torchrepro.investigate.user_files import UserFiles
+            from torchrepro.probe.user_files import UserFiles
 
             UserFiles.read(cwd, arguments.get("script"), arguments.get("file", ()))  # It refuses what is wrong.
         members: dict[str, dict[str, Member]] = {}

@@ -5,8 +5,8 @@ import sys
 from msgspec.structs import replace
 
 from torchrepro.config.loader import SCRIPTS
-from torchrepro.investigate.trials import Target, Trial, Trials, read_trial
 from torchrepro.model.plan import CHECKOUT, REPORTS, Step
+from torchrepro.probe.trials import Target, Trial, Trials, read_trial
 from torchrepro.results.cases import Results
 from torchrepro.upstream import runtest
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from lab import ROOT
-from torchrepro.investigate.user_files import MAX_BYTES, UserFiles
+from torchrepro.probe.user_files import MAX_BYTES, UserFiles
 from torchrepro.util.errors import UsageError
 
 

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from direct import context_of
 from lab import Machine, Upstream, case_file
-from torchrepro.investigate.forked import forked_trials
-from torchrepro.investigate.trials import KILLED, Target, Trials
 from torchrepro.model.run import Origin, Run
+from torchrepro.probe.forked import forked_trials
+from torchrepro.probe.trials import KILLED, Target, Trials
 from torchrepro.testing.run import prepare_replay
 from torchrepro.testing.start import start_record
 from torchrepro.util.errors import InfraError

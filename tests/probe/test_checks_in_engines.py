@@ -16,7 +16,7 @@ from torchrepro.bisect.questions import choose
 from torchrepro.cli.invocation import Invocation
 from torchrepro.cli.parser import parse_command
 from torchrepro.images.under_test import image_under_test
-from torchrepro.investigate.trials import Trials
+from torchrepro.probe.trials import Trials
 from torchrepro.model.plan import Plan
 from torchrepro.options.investigation import BisectOptions, CaseOptions
 from torchrepro.options.workspace import WorkspaceOptions

@@ -8,10 +8,10 @@ from itertools import takewhile
 
 from msgspec.structs import replace
 
-from torchrepro.investigate.trials import Target
-from torchrepro.investigate.user_files import UserFiles
 from torchrepro.model.plan import CHECKOUT, Step
 from torchrepro.options.investigation import BisectOptions
+from torchrepro.probe.trials import Target
+from torchrepro.probe.user_files import UserFiles
 from torchrepro.util.errors import UsageError
 from torchrepro.util.text import without_credentials
 from torchrepro.workspace.context import Context

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from lab import ROOT
-from torchrepro.bisect.journal import Built, Journal, Tried
+from torchrepro.probe.journal import Built, Journal, Tried
 from torchrepro.util.errors import UsageError
 from torchrepro.util.state import Home
 

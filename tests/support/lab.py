@@ -22,7 +22,7 @@ import pytest
 import requests
 import yaml
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 TORCHREPRO = (sys.executable, "-m", "torchrepro")
 NOX = (sys.executable, "-m", "nox", "-f", str(ROOT / "noxfile.py"))
