@@ -7,10 +7,10 @@ import pytest
 from direct import context_of
 from records import write_run
 from torchrepro.investigate.cases import chosen_cases
-from torchrepro.investigate.triage import tests_that_are as keys_of_kind
 from torchrepro.model.record import UNKNOWN_COMMIT, ImageIdentity
 from torchrepro.options.investigation import CaseOptions
 from torchrepro.store.history import baselines, runs_of_ancestors, runs_of_other_commits
+from torchrepro.triage.triage import tests_that_are as keys_of_kind
 
 
 @pytest.fixture

@@ -2,11 +2,11 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from torchrepro.investigate.findings import Cause, Earlier, PackageChange, Triage, TriagedTest
 from torchrepro.model.plan import Needs
 from torchrepro.model.record import FORMAT, Case, Counts, Host, ImageIdentity, Record, StepRecord, Tool
 from torchrepro.model.run import Run, new_run_id
 from torchrepro.report.model import Report
+from torchrepro.triage.result import Cause, Earlier, PackageChange, Triage, TriagedTest
 from torchrepro.upstream.mirror import CommitInfo
 from torchrepro.util.errors import Conclusion
 

@@ -6,7 +6,7 @@ from torchrepro.bisect.failure.strategy import Verdict
 from torchrepro.bisect.metric.result import Metric
 from torchrepro.bisect.packages.result import CulpritPackage
 from torchrepro.images.wheel_index import Night
-from torchrepro.investigate.findings import PackageChange
+from torchrepro.triage.result import PackageChange
 from torchrepro.upstream.mirror import CommitInfo
 
 

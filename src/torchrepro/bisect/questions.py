@@ -14,8 +14,6 @@ from torchrepro.bisect.ends import good_end, named_ends
 from torchrepro.config.loader import Config
 from torchrepro.images.stored import RecordedImage
 from torchrepro.investigate.cases import check_all_found, chosen_cases, targets_in, with_ids
-from torchrepro.investigate.compare import results_of
-from torchrepro.investigate.triage import HISTORY_DEPTH, tests_that_are
 from torchrepro.model.plan import Plan, Step
 from torchrepro.model.provenance import Doubt
 from torchrepro.model.record import Case
@@ -31,6 +29,8 @@ from torchrepro.store.history import baselines
 from torchrepro.store.lookup import find_runs
 from torchrepro.testing import replay
 from torchrepro.testing.plan import Planner
+from torchrepro.triage.compare import results_of
+from torchrepro.triage.triage import HISTORY_DEPTH, tests_that_are
 from torchrepro.upstream.testsearch import find_test
 from torchrepro.upstream.testsource import SourceTree
 from torchrepro.util.digest import digest_of

@@ -7,8 +7,6 @@ from torchrepro.cli.results import Result, exit_code, worst_code
 from torchrepro.cli.resume import resume_line, resumed, with_request
 from torchrepro.cli.summary import show_commands, show_dry_run, show_run
 from torchrepro.cli.terminal import Terminal
-from torchrepro.investigate.failures.quarantine import allowance_for
-from torchrepro.investigate.known_failures import load_known
 from torchrepro.model.run import Run
 from torchrepro.options.declaration import Effect, given
 from torchrepro.options.testing import BuildOptions, PlanOptions, RunOptions
@@ -16,6 +14,8 @@ from torchrepro.options.workspace import ExitOptions
 from torchrepro.store.runs import RunStore
 from torchrepro.testing.nightly import build_then_test
 from torchrepro.testing.run import run_recorded
+from torchrepro.triage.known_failures import load_known
+from torchrepro.triage.quarantine import allowance_for
 from torchrepro.util.errors import Cancelled, Conclusion, InfraError, UsageError
 from torchrepro.workspace.commit import resolve
 from torchrepro.workspace.context import Context

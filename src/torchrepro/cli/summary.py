@@ -8,11 +8,11 @@ from rich.table import Table
 from rich.text import Text
 
 from torchrepro.cli.terminal import MARGIN, STYLES, Terminal, in_words
-from torchrepro.investigate.failures.quarantine import Allowance
 from torchrepro.model.progress import job_title
 from torchrepro.model.record import Case, Record
 from torchrepro.model.run import Run
 from torchrepro.runner.conclusion import brief_reason
+from torchrepro.triage.quarantine import Allowance
 from torchrepro.util.errors import Conclusion
 from torchrepro.util.text import first_line, printable
 from torchrepro.util.units import plural, show_duration

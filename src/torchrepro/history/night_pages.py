@@ -13,8 +13,6 @@ from torchrepro.history.culprits import Attribution
 from torchrepro.history.jobs import IndexedJob
 from torchrepro.history.query import History
 from torchrepro.history.site_files import NIGHTS, start_of, write_file
-from torchrepro.investigate.findings import Triage
-from torchrepro.investigate.triage import triage
 from torchrepro.model.record import BUILD, case_key
 from torchrepro.model.run import Origin, Run
 from torchrepro.report.bisect_page import render_bisection
@@ -23,6 +21,8 @@ from torchrepro.report.html import render_html, render_page, templates_hash
 from torchrepro.report.links import BISECTION, REPORT, SiteLinks, anchor
 from torchrepro.report.model import Report, log_tail
 from torchrepro.store.lookup import find_runs
+from torchrepro.triage.result import Triage
+from torchrepro.triage.triage import triage
 from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import Conclusion, TorchreproError
 from torchrepro.util.text import first_line

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from torchrepro.investigate.triage import tests_that_are
 from torchrepro.model.plan import Plan
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
@@ -11,6 +10,7 @@ from torchrepro.model.testnames import Fit, is_for_a_device, read_name
 from torchrepro.options.investigation import CaseOptions
 from torchrepro.probe.trials import Target, target_of
 from torchrepro.store.lookup import find_runs
+from torchrepro.triage.triage import tests_that_are
 from torchrepro.util.errors import UsageError, suggest
 from torchrepro.workspace.context import Context
 

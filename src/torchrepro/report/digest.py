@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 from torchrepro.bisect.answers import Finding
 from torchrepro.bisect.nights.stored import Blame, NightAnswer
 from torchrepro.bisect.nights.streaks import streaks_of
-from torchrepro.investigate.findings import Triage
-from torchrepro.investigate.known_failures import entry_for, load_known
 from torchrepro.model.record import Case, case_key
 from torchrepro.model.run import Origin, Run
 from torchrepro.results.signature import headline
+from torchrepro.triage.known_failures import entry_for, load_known
+from torchrepro.triage.result import Triage
 from torchrepro.util.errors import TorchreproError
 from torchrepro.util.text import first_line
 from torchrepro.util.units import plural

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from torchrepro.investigate.findings import Cause, Triage
 from torchrepro.report.digest import BlamedCommit, BrokenTest, Digest
 from torchrepro.report.model import Report, ReportedTest
+from torchrepro.triage.result import Cause, Triage
 from torchrepro.util.errors import Conclusion
 from torchrepro.util.text import first_line, printable, shorten
 from torchrepro.util.units import plural

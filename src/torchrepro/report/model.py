@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
 
-from torchrepro.investigate.findings import KINDS, Triage, TriagedTest
 from torchrepro.model.provenance import Doubt
 from torchrepro.model.record import MAX_LISTED, Case, Counts, Record, case_key
 from torchrepro.model.run import Run
 from torchrepro.report.digest import Digest
 from torchrepro.runner.cut_off import failures_so_far
+from torchrepro.triage.result import KINDS, Triage, TriagedTest
 from torchrepro.util.errors import Conclusion, UsageError, worst
 from torchrepro.util.units import plural
 

@@ -7,8 +7,8 @@ from packaging.utils import canonicalize_name
 
 from torchrepro.bisect.answers import Finding
 from torchrepro.bisect.packages.result import CulpritPackage
-from torchrepro.investigate.findings import PackageChange
 from torchrepro.report.markdown import code_block, code_span
+from torchrepro.triage.result import PackageChange
 from torchrepro.util.text import first_line
 
 _MAX_LINES = 100

@@ -10,8 +10,8 @@ from torchrepro.bisect.packages.environment import Distribution, PackageDiff, Py
 from torchrepro.bisect.packages.index import releases_in
 from torchrepro.bisect.packages.releases import between
 from torchrepro.bisect.packages.result import CulpritPackage
-from torchrepro.investigate.findings import PackageChange
 from torchrepro.report.packages import package_blocks
+from torchrepro.triage.result import PackageChange
 
 
 def environment(*packages, python="3.12.4"):

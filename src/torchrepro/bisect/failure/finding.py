@@ -11,10 +11,10 @@ from torchrepro.bisect.packages.result import PackageAnswer
 from torchrepro.bisect.questions import Question
 from torchrepro.bisect.view import describe
 from torchrepro.images.contents import inspect
-from torchrepro.investigate.triage import package_changes
 from torchrepro.model.testid import test_name
 from torchrepro.probe.journal import Tried
 from torchrepro.probe.trials import SKIPPED
+from torchrepro.triage.triage import package_changes
 from torchrepro.util.units import plural
 from torchrepro.workspace.reproduce import command_line, line_of
 

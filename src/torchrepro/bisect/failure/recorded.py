@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Collection
 from itertools import islice
 
-from torchrepro.investigate.triage import HISTORY_DEPTH
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
 from torchrepro.search.posterior import Tally
 from torchrepro.store.history import baselines
+from torchrepro.triage.triage import HISTORY_DEPTH
 from torchrepro.workspace.context import Context
 
 _TRIES_IN_A_PROCESS = 3  # run_test.py's. They share their state, so they count as one.

@@ -16,10 +16,10 @@ from torchrepro.bisect.metric.strategy import MetricStrategy
 from torchrepro.bisect.metric.summary import MetricSummary
 from torchrepro.bisect.questions import Question
 from torchrepro.images.contents import inspect
-from torchrepro.investigate.findings import PackageChange
-from torchrepro.investigate.triage import package_changes
 from torchrepro.options.investigation import BisectOptions
 from torchrepro.search.rounds import ALIKE
+from torchrepro.triage.result import PackageChange
+from torchrepro.triage.triage import package_changes
 
 _NEGLIGIBLE = 0.01  # Of time and memory, which shift a little with any edit at all.
 _SHORTEST_TEST = 0.05  # In seconds. pytest reports whole milliseconds.

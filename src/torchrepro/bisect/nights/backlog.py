@@ -13,14 +13,14 @@ from torchrepro.bisect.commits.stored_images import End
 from torchrepro.bisect.nights.stored import Blame, JobAnswers, NightAnswer, push_answers, save_answers
 from torchrepro.bisect.nights.streaks import streaks_of
 from torchrepro.bisect.questions import Question, questions_of
-from torchrepro.investigate.findings import Triage
-from torchrepro.investigate.known_failures import entry_for, load_known
-from torchrepro.investigate.triage import HISTORY_DEPTH
 from torchrepro.model.record import now
 from torchrepro.model.run import Run
 from torchrepro.options.investigation import BisectOptions
 from torchrepro.store.history import baselines
 from torchrepro.store.lookup import NoRun, find_runs
+from torchrepro.triage.known_failures import entry_for, load_known
+from torchrepro.triage.result import Triage
+from torchrepro.triage.triage import HISTORY_DEPTH
 from torchrepro.util.errors import InfraError, TorchreproError
 from torchrepro.util.text import first_line
 from torchrepro.workspace.context import Context

@@ -12,11 +12,11 @@ from torchrepro.bisect.nights.backlog import Backlog
 from torchrepro.bisect.nights.schedule import OpenTest, Schedule
 from torchrepro.bisect.nights.stored import check_pushable
 from torchrepro.bisect.questions import Question, check_plain, context_for
-from torchrepro.investigate.findings import Triage
-from torchrepro.investigate.triage import triage_runs
 from torchrepro.model.progress import job_title
 from torchrepro.model.run import Run
 from torchrepro.options.investigation import BisectOptions
+from torchrepro.triage.result import Triage
+from torchrepro.triage.triage import triage_runs
 from torchrepro.upkeep.gc_pins import release
 from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import Conclusion

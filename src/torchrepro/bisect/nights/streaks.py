@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from torchrepro.bisect.nights.stored import Blame, NightAnswer, load_answers
-from torchrepro.investigate.compare import results_of
-from torchrepro.investigate.triage import HISTORY_DEPTH
 from torchrepro.model.listing import key_of
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
 from torchrepro.results.signature import can_search_between, same_failure
 from torchrepro.store.history import baselines
 from torchrepro.store.runs import Query, RunStore
+from torchrepro.triage.compare import results_of
+from torchrepro.triage.triage import HISTORY_DEPTH
 from torchrepro.util.errors import UsageError
 from torchrepro.workspace.context import Context
 

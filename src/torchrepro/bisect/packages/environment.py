@@ -13,7 +13,7 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
-from torchrepro.investigate.findings import PackageChange
+from torchrepro.triage.result import PackageChange
 
 PackageSet = frozenset[str]  # Of canonical names.
 # The image's own Python says these, and they go into paths and notes.

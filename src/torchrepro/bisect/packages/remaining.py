@@ -8,8 +8,8 @@ from torchrepro.bisect.packages.environment import PackageSet
 from torchrepro.bisect.packages.swaps import SwapOracle
 from torchrepro.engine.base import Image
 from torchrepro.images.contents import inspect
-from torchrepro.investigate.findings import PackageChange
-from torchrepro.investigate.triage import package_changes
+from torchrepro.triage.result import PackageChange
+from torchrepro.triage.triage import package_changes
 from torchrepro.util.text import without_credentials, without_proxies
 from torchrepro.util.units import plural
 

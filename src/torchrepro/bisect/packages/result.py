@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from torchrepro.investigate.findings import PackageChange
+from torchrepro.triage.result import PackageChange
 
 
 class CulpritPackage(Struct, frozen=True, omit_defaults=True):

@@ -11,10 +11,10 @@ from torchrepro.bisect.packages.releases import ReleaseSearch
 from torchrepro.bisect.packages.remaining import notes_on, remaining
 from torchrepro.bisect.packages.result import CulpritPackage, PackageAnswer
 from torchrepro.bisect.packages.swaps import GroupOracle, Swap, SwapFailed, SwapOracle, swap_of
-from torchrepro.investigate.findings import PackageChange
 from torchrepro.search.evidence import SURE_OF_A_SIDE, Axis, Evidence
 from torchrepro.search.posterior import RISES, has_changed, learn
 from torchrepro.search.subset import smallest_set
+from torchrepro.triage.result import PackageChange
 
 _MAX_SET_ASIDE = 4
 

@@ -16,7 +16,6 @@ from torchrepro.cli.results import Result, several
 from torchrepro.cli.summary import show_block, show_commands, show_run, show_verdict
 from torchrepro.cli.terminal import Terminal, in_words
 from torchrepro.engine.podman import why_unusable
-from torchrepro.investigate.triage import triage
 from torchrepro.model.record import Counts
 from torchrepro.model.run import Run
 from torchrepro.options.investigation import BisectOptions, CaseOptions
@@ -25,6 +24,7 @@ from torchrepro.options.workspace import WorkspaceOptions
 from torchrepro.report.culprits import cost, meaning
 from torchrepro.sample import BASE_IMAGE, Sample, write_sample
 from torchrepro.testing.nightly import build_then_test
+from torchrepro.triage.triage import triage
 from torchrepro.upstream.git import Git
 from torchrepro.util.errors import Conclusion, InfraError
 from torchrepro.util.signals import raise_if_cancelled

@@ -13,7 +13,6 @@ from torchrepro.cli.rendered import show_markdown
 from torchrepro.cli.results import Result, worst_code
 from torchrepro.cli.summary import annotate, show_block, show_run, show_verdict
 from torchrepro.cli.terminal import Terminal
-from torchrepro.investigate.triage import triage_runs
 from torchrepro.model.run import Run
 from torchrepro.options.hud import HudOptions
 from torchrepro.options.investigation import LookupOptions, ReportOptions
@@ -27,6 +26,7 @@ from torchrepro.report.model import Report
 from torchrepro.report.notify.notice import Notice
 from torchrepro.store.local import open_local
 from torchrepro.store.lookup import NoRun, find_runs
+from torchrepro.triage.triage import triage_runs
 from torchrepro.util.errors import Conclusion, InfraError, TorchreproError
 from torchrepro.util.state import Home
 from torchrepro.workspace.context import Context

@@ -10,12 +10,12 @@ from rich.text import Text
 from torchrepro.cli.results import Result
 from torchrepro.cli.summary import styled
 from torchrepro.cli.terminal import Terminal
-from torchrepro.investigate.findings import KINDS, Triage, TriagedTest
-from torchrepro.investigate.triage import add_suspects, triage_runs
 from torchrepro.model.progress import job_title
 from torchrepro.options.investigation import LookupOptions
 from torchrepro.options.workspace import JobOptions
 from torchrepro.store.lookup import find_runs
+from torchrepro.triage.result import KINDS, Triage, TriagedTest
+from torchrepro.triage.triage import add_suspects, triage_runs
 from torchrepro.util.errors import UsageError, worst
 from torchrepro.util.text import first_line
 from torchrepro.util.units import plural

@@ -24,11 +24,11 @@ from torchrepro.cli.remote.messages import (
     translated,
 )
 from torchrepro.engine.lease import Lease
-from torchrepro.investigate.triage import HISTORY_DEPTH
 from torchrepro.model.listing import local_listings
 from torchrepro.options.workspace import WorkspaceOptions
 from torchrepro.ssh.edits import EditsAsker
 from torchrepro.store.history import local_baselines
+from torchrepro.triage.triage import HISTORY_DEPTH
 from torchrepro.util.errors import TorchreproError, UsageError
 from torchrepro.util.signals import shielded
 from torchrepro.util.state import Home, write_atomically

@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from torchrepro.investigate.findings import Cause
 from torchrepro.model.record import Case
 from torchrepro.model.testnames import DEVICES
 from torchrepro.results.frames import Frame, Raised, read_crash, read_traceback
 from torchrepro.results.signature import headline, signature, without_numbers
+from torchrepro.triage.result import Cause
 from torchrepro.util.text import first_line
 
 _DTYPE = r"b?float\d\w*|u?int\d+|complex\d+|qu?int\d\w*|bool"

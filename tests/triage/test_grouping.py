@@ -2,8 +2,8 @@
 
 import pytest
 
-from torchrepro.investigate.failures.causes import group_by_cause
 from torchrepro.model.record import Case
+from torchrepro.triage.causes import group_by_cause
 
 TORCH = "/miniconda/envs/build/lib/python3.12/site-packages/torch"
 UNITTEST = ("/miniconda/envs/build/lib/python3.12/unittest/case.py", 589, "_callTestMethod", "if method() is not None:")

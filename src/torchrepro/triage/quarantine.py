@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from torchrepro.investigate.known_failures import FILE, KnownFailure, entry_for
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
 from torchrepro.results.logscan import Log
+from torchrepro.triage.known_failures import FILE, KnownFailure, entry_for
 
 # run_test.py exits 1 for these as for a failed test, and one at import or at exit leaves no case to blame.
 _DEAD_PROCESS = re.compile(rb"(Got exit code (?![01]\s)-?\d+|No stepcurrent file found)")

@@ -7,10 +7,10 @@ import yaml
 
 from lab import NOX, case_file
 from records import write_run
-from torchrepro.investigate.failures.quarantine import allowance_for
-from torchrepro.investigate.known_failures import KnownFailure
 from torchrepro.model.plan import Needs
 from torchrepro.model.record import MAX_LISTED, Counts, StepRecord, now
+from torchrepro.triage.known_failures import KnownFailure
+from torchrepro.triage.quarantine import allowance_for
 
 TODAY = now().date()
 RED = "def test_a(self): self.fail('old trouble')\n"

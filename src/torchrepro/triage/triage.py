@@ -4,17 +4,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 
-from torchrepro.investigate.compare import EXECUTED, Comparison
-from torchrepro.investigate.failures.causes import group_by_cause
-from torchrepro.investigate.failures.stale import describe_stale, stale_entries
-from torchrepro.investigate.findings import KINDS, PackageChange, Triage, TriagedTest
-from torchrepro.investigate.known_failures import KnownFailure, entry_for, load_known
 from torchrepro.model.record import MAX_LISTED, UNKNOWN_COMMIT, Case
 from torchrepro.model.run import Run
 from torchrepro.model.testid import test_name
 from torchrepro.runner.conclusion import brief_reason
 from torchrepro.store.history import baselines
 from torchrepro.store.lookup import find_runs
+from torchrepro.triage.causes import group_by_cause
+from torchrepro.triage.compare import EXECUTED, Comparison
+from torchrepro.triage.known_failures import KnownFailure, entry_for, load_known
+from torchrepro.triage.result import KINDS, PackageChange, Triage, TriagedTest
+from torchrepro.triage.stale import describe_stale, stale_entries
 from torchrepro.util.errors import Conclusion, InfraError, TorchreproError, UsageError
 from torchrepro.util.text import first_line
 from torchrepro.util.units import plural

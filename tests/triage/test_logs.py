@@ -7,9 +7,9 @@ import pytest
 
 from lab import case_file
 from records import write_run
-from torchrepro.investigate.failures.logs import log_of_case
 from torchrepro.model import bundle
 from torchrepro.model.record import Case
+from torchrepro.triage.logs import log_of_case
 
 FILES = {
     "test/test_loud.py": case_file(

@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from itertools import chain
 
-from torchrepro.investigate.findings import Earlier
 from torchrepro.model.record import Case, Status
 from torchrepro.model.run import Run
 from torchrepro.model.testid import test_name
 from torchrepro.results.signature import same_failure
+from torchrepro.triage.result import Earlier
 
 EXECUTED = ("passed", "failed", "flaky")
 

@@ -5,12 +5,12 @@ from itertools import islice
 
 from msgspec import Struct
 
-from torchrepro.investigate.failures.causes import group_by_cause
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
 from torchrepro.results.excerpts import parts_of
 from torchrepro.results.logscan import Log
 from torchrepro.results.signature import without_numbers
+from torchrepro.triage.causes import group_by_cause
 from torchrepro.util.errors import Conclusion
 
 _MAX_PARTS = 30  # Three attempts in each of three processes, and their tracebacks, are fewer.

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Sequence
 from datetime import UTC, date
 
-from torchrepro.investigate.compare import EXECUTED
-from torchrepro.investigate.findings import StaleEntry
-from torchrepro.investigate.known_failures import FILE, KnownFailure
 from torchrepro.model.provenance import Doubt
 from torchrepro.model.run import Run
+from torchrepro.triage.compare import EXECUTED
+from torchrepro.triage.known_failures import FILE, KnownFailure
+from torchrepro.triage.result import StaleEntry
 
 _DAYS = 7
 

@@ -1,0 +1,1 @@
+"""Compare a night with those before it: new failures, their causes, their logs, and the known ones."""
