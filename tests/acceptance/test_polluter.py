@@ -8,10 +8,10 @@ from acceptance.real_pytorch import PREFIX, with_fault, with_files
 
 from direct import context_of
 from lab import Machine
-from torchrepro.investigate.cases import targets_in
 from torchrepro.model.run import Origin, Run
 from torchrepro.probe.forked import forked_trials
 from torchrepro.probe.trials import Trials
+from torchrepro.repro.cases import targets_in
 from torchrepro.testing.run import prepare_replay
 from torchrepro.testing.start import start_record
 from torchrepro.upstream.runtest import plain_commands

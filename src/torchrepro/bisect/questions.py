@@ -13,7 +13,6 @@ from torchrepro.bisect.commits.stored_images import End
 from torchrepro.bisect.ends import good_end, named_ends
 from torchrepro.config.loader import Config
 from torchrepro.images.stored import RecordedImage
-from torchrepro.investigate.cases import check_all_found, chosen_cases, targets_in, with_ids
 from torchrepro.model.plan import Plan, Step
 from torchrepro.model.provenance import Doubt
 from torchrepro.model.record import Case
@@ -23,6 +22,7 @@ from torchrepro.model.variables import by_name
 from torchrepro.options.investigation import BisectOptions, CaseOptions
 from torchrepro.probe.checks import check_of
 from torchrepro.probe.trials import Target
+from torchrepro.repro.cases import check_all_found, chosen_cases, targets_in, with_ids
 from torchrepro.results.signature import can_search_between
 from torchrepro.selection.tiers import categories_of
 from torchrepro.store.history import baselines

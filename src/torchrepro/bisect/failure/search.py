@@ -27,8 +27,8 @@ from torchrepro.bisect.oracle import ABSENT, Scope
 from torchrepro.bisect.packages.result import PackageAnswer
 from torchrepro.bisect.packages.search import find_packages
 from torchrepro.bisect.questions import Question
-from torchrepro.investigate.repro import DOUBT
 from torchrepro.options.investigation import BisectOptions
+from torchrepro.repro.repro import DOUBT
 from torchrepro.results.check_output import advice_for
 from torchrepro.search.posterior import Tally
 

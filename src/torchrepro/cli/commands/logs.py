@@ -10,7 +10,6 @@ from rich.text import Text
 
 from torchrepro.cli.results import Result
 from torchrepro.cli.terminal import MARGIN, STYLES, Terminal
-from torchrepro.investigate.cases import chosen_cases, with_ids
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
 from torchrepro.model.testid import test_name
@@ -18,6 +17,7 @@ from torchrepro.options.investigation import CaseOptions, LookupOptions
 from torchrepro.options.upkeep import UpkeepOptions
 from torchrepro.options.workspace import JobOptions
 from torchrepro.report.model import cases
+from torchrepro.repro.cases import chosen_cases, with_ids
 from torchrepro.store.lookup import find_runs
 from torchrepro.triage.logs import FailureLog, log_of_case, logs_beside_tests, one_of_each_cause_first
 from torchrepro.util.errors import UsageError, worst

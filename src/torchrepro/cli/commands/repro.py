@@ -8,12 +8,12 @@ from rich.text import Text
 from torchrepro.cli.results import Result, exit_code, worst_code
 from torchrepro.cli.summary import caveat, show_dry_run, show_ending, show_notes
 from torchrepro.cli.terminal import Terminal
-from torchrepro.investigate.cases import tests_of_run
-from torchrepro.investigate.repro import Reproduction, reproduce
 from torchrepro.model.run import Run
 from torchrepro.model.testid import EXTERNAL
 from torchrepro.options.investigation import CaseOptions, LookupOptions, ReproOptions
 from torchrepro.options.workspace import ExitOptions, JobOptions
+from torchrepro.repro.cases import tests_of_run
+from torchrepro.repro.repro import Reproduction, reproduce
 from torchrepro.util.errors import EXIT_CODES, Conclusion, worst
 from torchrepro.util.text import first_line
 from torchrepro.workspace.context import Context

@@ -2,11 +2,11 @@
 
 from torchrepro.cli.results import Result
 from torchrepro.cli.terminal import Terminal
-from torchrepro.investigate.cases import tests_of_run
-from torchrepro.investigate.shell import open_shell, open_shell_of_commit
 from torchrepro.options.investigation import CaseOptions, FileOptions, LookupOptions
 from torchrepro.options.workspace import JobOptions
 from torchrepro.probe.user_files import UserFiles
+from torchrepro.repro.cases import tests_of_run
+from torchrepro.repro.shell import open_shell, open_shell_of_commit
 from torchrepro.util.errors import UsageError
 from torchrepro.workspace.context import Context
 

@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 from lab import TORCHREPRO, Machine, Upstream, case_file, wait_for
-from torchrepro.investigate.polluter import MAX_SEARCH_RUNS, PolluterSearch
 from torchrepro.probe.trials import Trial
+from torchrepro.repro.polluter import MAX_SEARCH_RUNS, PolluterSearch
 from torchrepro.results.order import Predecessors
 
 FAILED, PASSED = Trial("failed", "wrong"), Trial("passed")

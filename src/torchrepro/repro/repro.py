@@ -7,14 +7,14 @@ from typing import Literal
 
 from msgspec import Struct
 
-from torchrepro.investigate.cases import targets_in
-from torchrepro.investigate.ordered import OrderedTrials
-from torchrepro.investigate.polluter import PolluterSearch, Pollution
 from torchrepro.model.plan import Plan
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
 from torchrepro.options.investigation import ReproOptions
 from torchrepro.probe.trials import Target, Trial, Trials
+from torchrepro.repro.cases import targets_in
+from torchrepro.repro.ordered import OrderedTrials
+from torchrepro.repro.polluter import PolluterSearch, Pollution
 from torchrepro.testing.replay import with_timeout
 from torchrepro.testing.run import describe_set_up, prepare_replay
 from torchrepro.testing.start import note_differences, start_record

@@ -11,12 +11,12 @@ from torchrepro.config.schema import Category
 from torchrepro.images.edited import with_sources
 from torchrepro.images.scripts import SCRIPTS_MOUNT, script_placement
 from torchrepro.images.under_test import image_under_test
-from torchrepro.investigate.cases import targets_in
 from torchrepro.model.plan import CHECKOUT, Plan, Step, Volume
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
 from torchrepro.probe.trials import Trials, make_scratch
 from torchrepro.probe.user_files import UserFiles
+from torchrepro.repro.cases import targets_in
 from torchrepro.runner.recorder import Recorder
 from torchrepro.runner.withholding import StepForms
 from torchrepro.testing.plan import Planner

@@ -1,0 +1,1 @@
+"""See a failure again: `repro`, the search for a polluting test, and `shell`."""
