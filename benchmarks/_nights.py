@@ -9,8 +9,8 @@ from pathlib import Path
 
 import msgspec
 
-from torchrepro.bisect.answers import Finding, Observation
-from torchrepro.bisect.nights.stored import JobAnswers, NightAnswer
+from torchrepro.answers.findings import Finding, Observation
+from torchrepro.answers.stored import JobAnswers, NightAnswer
 from torchrepro.model.plan import Needs
 from torchrepro.model.record import FORMAT, MAX_LISTED, Case, Counts, Host, ImageIdentity, Record, StepRecord, Tool
 from torchrepro.model.run import Run

@@ -13,7 +13,7 @@ from answers import CULPRIT, SUSPECT, answers_file, write_answers
 from direct import context_of
 from lab import ROOT
 from records import write_run
-from torchrepro.bisect.nights.stored import Blame, load_answers, push_answers
+from torchrepro.answers.stored import Blame, load_answers, push_answers
 from torchrepro.model.plan import Needs
 from torchrepro.model.run import Origin
 

@@ -9,7 +9,7 @@ import pytest
 from knobs import before_build, knob, native, other_native, other_python, python
 from lab import TORCHREPRO
 from screen import left_on_the_screen, on_a_terminal, sent_to_a_terminal
-from torchrepro.bisect.answers import Finding
+from torchrepro.answers.findings import Finding
 from torchrepro.bisect.view import bar
 from torchrepro.report.culprits import findings_blocks, portable
 

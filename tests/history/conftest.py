@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from lab import Machine
 from records import write_run
-from torchrepro.bisect.answers import Finding
-from torchrepro.bisect.nights.stored import JobAnswers, NightAnswer
+from torchrepro.answers.findings import Finding
+from torchrepro.answers.stored import JobAnswers, NightAnswer
 from torchrepro.model.record import now
 from torchrepro.upstream.mirror import CommitInfo
 

@@ -6,7 +6,7 @@ import pytest
 
 from direct import context_of
 from lab import failed_ids
-from torchrepro.bisect.nights.stored import push_answers, save_answers
+from torchrepro.answers.stored import push_answers, save_answers
 from torchrepro.model.record import ImageIdentity
 from torchrepro.model.run import Origin, Run
 from torchrepro.registry.tag_index import INDEX_TAG

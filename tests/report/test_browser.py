@@ -9,11 +9,11 @@ from playwright.sync_api import sync_playwright
 
 from answers import CULPRIT
 from lab import lacking
-from torchrepro.bisect.answers import Finding, Observation
-from torchrepro.bisect.failure.strategy import Verdict
-from torchrepro.bisect.metric.result import Metric, MetricChange, MetricStep, Samples
-from torchrepro.bisect.nights.stored import Blame, NightAnswer
-from torchrepro.bisect.packages.result import CulpritPackage
+from torchrepro.answers.findings import Finding, Observation
+from torchrepro.answers.metric import Metric, MetricChange, MetricStep, Samples
+from torchrepro.answers.packages import CulpritPackage
+from torchrepro.answers.stored import Blame, NightAnswer
+from torchrepro.answers.verdicts import Verdict
 from torchrepro.model.usage import Usage, UsageSample, write_usage
 from torchrepro.report.digest import BlamedCommit, BrokenTest, Digest, OpenFailures
 from torchrepro.report.files import write_report

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import msgspec
 
-from torchrepro.bisect.answers import Finding
+from torchrepro.answers.findings import Finding
 from torchrepro.report.bisect_page import write_page
 
 CASES = [("test_bad", "failed", 0), ("test_good", "passed", 0)]

@@ -2,8 +2,8 @@
 
 import msgspec
 
-from torchrepro.bisect.answers import Finding
-from torchrepro.bisect.nights.stored import JobAnswers, NightAnswer
+from torchrepro.answers.findings import Finding
+from torchrepro.answers.stored import JobAnswers, NightAnswer
 from torchrepro.model.record import now
 from torchrepro.upstream.mirror import CommitInfo
 from torchrepro.util.state import write_atomically

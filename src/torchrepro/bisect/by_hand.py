@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from torchrepro.bisect.answers import Finding
-from torchrepro.bisect.nights.stored import Blame, JobAnswers, NightAnswer, load_answers, save_answers
-from torchrepro.bisect.nights.streaks import streaks_of
+from torchrepro.answers.findings import Finding
+from torchrepro.answers.stored import Blame, JobAnswers, NightAnswer, load_answers, save_answers
+from torchrepro.answers.streaks import streaks_of
 from torchrepro.bisect.questions import Question
 from torchrepro.model.listing import Rank
 from torchrepro.model.record import case_key, now

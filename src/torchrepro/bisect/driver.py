@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import inf
 
-from torchrepro.bisect.answers import Finding
+from torchrepro.answers.findings import Finding
 from torchrepro.bisect.bisection import Bisection
 from torchrepro.bisect.bug_report import environment_of, plain_command
 from torchrepro.bisect.commits.builder import BisectBudget, OutOfTime

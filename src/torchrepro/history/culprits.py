@@ -7,7 +7,7 @@ from functools import lru_cache
 from msgspec import Struct
 from msgspec.structs import replace
 
-from torchrepro.bisect.nights.stored import Blame, JobAnswers, NightAnswer, load_answers
+from torchrepro.answers.stored import Blame, JobAnswers, NightAnswer, load_answers
 from torchrepro.history.grid import GridRow
 from torchrepro.history.index import HistoryIndex
 from torchrepro.history.jobs import IndexedJob

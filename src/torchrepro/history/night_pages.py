@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from torchrepro.bisect.nights.stored import Blame, NightAnswer
+from torchrepro.answers.stored import Blame, NightAnswer
 from torchrepro.history.culprits import Attribution
 from torchrepro.history.jobs import IndexedJob
 from torchrepro.history.query import History

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from torchrepro.bisect.answers import Finding
+from torchrepro.answers.findings import Finding
 from torchrepro.model.run import MAX_RECORD_BYTES, Run
 from torchrepro.report import metrics
 from torchrepro.report.chart import Chart

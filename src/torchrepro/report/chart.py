@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import ceil, floor, log10
 from statistics import quantiles
 
-from torchrepro.bisect.metric.result import Metric, MetricStep, Samples
+from torchrepro.answers.metric import Metric, MetricStep, Samples
 from torchrepro.report.metrics import axis_label, unit_of
 
 _MAX_COLUMNS = 100

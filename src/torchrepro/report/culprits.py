@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import compress, pairwise
 from pathlib import Path
 
-from torchrepro.bisect.answers import Finding
+from torchrepro.answers.findings import Finding
 from torchrepro.report.markdown import as_prose, code_block, code_span
 from torchrepro.report.metrics import metric_blocks
 from torchrepro.report.packages import package_blocks

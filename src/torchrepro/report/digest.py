@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from torchrepro.bisect.answers import Finding
-from torchrepro.bisect.nights.stored import Blame, NightAnswer
-from torchrepro.bisect.nights.streaks import streaks_of
+from torchrepro.answers.findings import Finding
+from torchrepro.answers.stored import Blame, NightAnswer
+from torchrepro.answers.streaks import streaks_of
 from torchrepro.model.record import Case, case_key
 from torchrepro.model.run import Origin, Run
 from torchrepro.results.signature import headline

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from math import floor, isfinite, log10
 
-from torchrepro.bisect.answers import Finding
-from torchrepro.bisect.metric.result import Metric, MetricChange, MetricStep, Samples
+from torchrepro.answers.findings import Finding
+from torchrepro.answers.metric import Metric, MetricChange, MetricStep, Samples
 from torchrepro.report.markdown import code_span
 from torchrepro.util.units import plural
 

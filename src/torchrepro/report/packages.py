@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from packaging.utils import canonicalize_name
 
-from torchrepro.bisect.answers import Finding
-from torchrepro.bisect.packages.result import CulpritPackage
+from torchrepro.answers.findings import Finding
+from torchrepro.answers.packages import CulpritPackage
 from torchrepro.report.markdown import code_block, code_span
 from torchrepro.triage.result import PackageChange
 from torchrepro.util.text import first_line

@@ -5,11 +5,11 @@ import shlex
 import pytest
 from packaging.version import Version
 
-from torchrepro.bisect.answers import Finding
+from torchrepro.answers.findings import Finding
+from torchrepro.answers.packages import CulpritPackage
 from torchrepro.bisect.packages.environment import Distribution, PackageDiff, PythonEnvironment
 from torchrepro.bisect.packages.index import releases_in
 from torchrepro.bisect.packages.releases import between
-from torchrepro.bisect.packages.result import CulpritPackage
 from torchrepro.report.packages import package_blocks
 from torchrepro.triage.result import PackageChange
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from torchrepro.bisect.answers import Finding, Observation
+from torchrepro.answers.findings import Finding, Observation
+from torchrepro.answers.packages import PackageAnswer
+from torchrepro.answers.verdicts import Verdict
 from torchrepro.bisect.commits.points import image
 from torchrepro.bisect.failure.prober import ImageProber
-from torchrepro.bisect.failure.strategy import Answer, Verdict
+from torchrepro.bisect.failure.strategy import Answer
 from torchrepro.bisect.oracle import ImageOracle
-from torchrepro.bisect.packages.result import PackageAnswer
 from torchrepro.bisect.questions import Question
 from torchrepro.bisect.view import describe
 from torchrepro.images.contents import inspect

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field, replace
 from math import inf
 
-from torchrepro.bisect.answers import Finding
+from torchrepro.answers.findings import Finding
+from torchrepro.answers.packages import PackageAnswer
 from torchrepro.bisect.bisection import Bisection
 from torchrepro.bisect.commits.commit_range import CommitRange
 from torchrepro.bisect.commits.earlier import earlier_commits
@@ -24,7 +25,6 @@ from torchrepro.bisect.failure.unusual_ends import (
     same_on_both_ends,
 )
 from torchrepro.bisect.oracle import ABSENT, Scope
-from torchrepro.bisect.packages.result import PackageAnswer
 from torchrepro.bisect.packages.search import find_packages
 from torchrepro.bisect.questions import Question
 from torchrepro.options.investigation import BisectOptions

@@ -8,30 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from math import inf
-from typing import Literal
 
+from torchrepro.answers.verdicts import Verdict
 from torchrepro.bisect.commits.points import Point, Prober, commits_between, ever_fails, ever_passes, exact, image
 from torchrepro.bisect.failure.priors import ENDS_ALIKE, TOOLCHAIN, axis_along, steered
 from torchrepro.search.evidence import Axis, Evidence
 from torchrepro.search.posterior import CERTAIN, Belief, disagree
 
-Verdict = Literal[
-    "culprit",
-    "fix",
-    "no-change",
-    "suspect",
-    "range",
-    "flaky",
-    "environment",
-    "already-failing",
-    "not-reproduced",
-    "new-test",
-    "unskipped",
-    "skipped",
-    "removed",
-    "changed-failure",
-    "inconclusive",
-]
 _FAILURES_IN_A_ROW = 12
 # Before anything else is tried. A test that fails half the time looks steady after these once in 16.
 _FAILURES_TO_START = 5

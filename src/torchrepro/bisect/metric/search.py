@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from random import Random
 from typing import get_args
 
-from torchrepro.bisect.answers import Finding
+from torchrepro.answers.findings import Finding
+from torchrepro.answers.metric import Blame, Metric
 from torchrepro.bisect.bisection import Bisection
 from torchrepro.bisect.commits.earlier import earlier_commits
 from torchrepro.bisect.commits.stored_images import End
 from torchrepro.bisect.metric.gauge import ImageGauge
 from torchrepro.bisect.metric.meter import UNITS, Meter
-from torchrepro.bisect.metric.result import Blame, Metric
 from torchrepro.bisect.metric.strategy import MetricStrategy
 from torchrepro.bisect.metric.summary import MetricSummary
 from torchrepro.bisect.questions import Question

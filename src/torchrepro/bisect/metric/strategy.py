@@ -11,8 +11,8 @@ from math import inf
 from random import Random
 from typing import Protocol
 
+from torchrepro.answers.metric import Blame
 from torchrepro.bisect.commits.points import Point, commits_between, exact, image
-from torchrepro.bisect.metric.result import Blame
 from torchrepro.search.evidence import Axis
 from torchrepro.search.rounds import Comparison, Gauge, Rounds
 from torchrepro.search.steps import Shift, StepSearch, prove

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from torchrepro.answers.metric import Metric, MetricChange, MetricStep, Samples
 from torchrepro.bisect.commits.commit_range import CommitRange
 from torchrepro.bisect.commits.points import Point
 from torchrepro.bisect.metric.meter import UNITS
-from torchrepro.bisect.metric.result import Metric, MetricChange, MetricStep, Samples
 from torchrepro.bisect.metric.strategy import MetricStrategy
 from torchrepro.bisect.view import describe
 from torchrepro.search.steps import Shift

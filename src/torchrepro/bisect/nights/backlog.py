@@ -8,10 +8,10 @@ from itertools import islice
 
 import msgspec
 
-from torchrepro.bisect.answers import Finding
+from torchrepro.answers.findings import Finding
+from torchrepro.answers.stored import Blame, JobAnswers, NightAnswer, push_answers, save_answers
+from torchrepro.answers.streaks import streaks_of
 from torchrepro.bisect.commits.stored_images import End
-from torchrepro.bisect.nights.stored import Blame, JobAnswers, NightAnswer, push_answers, save_answers
-from torchrepro.bisect.nights.streaks import streaks_of
 from torchrepro.bisect.questions import Question, questions_of
 from torchrepro.model.record import now
 from torchrepro.model.run import Run

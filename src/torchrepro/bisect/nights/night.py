@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from torchrepro.answers.stored import check_pushable
 from torchrepro.bisect.bisection import Bisection
 from torchrepro.bisect.commits.builder import BisectBudget
 from torchrepro.bisect.commits.stored_images import StoredImages
 from torchrepro.bisect.driver import BisectResult, budget_of, conclusion_of, failure_searches, start_bisect_record
 from torchrepro.bisect.nights.backlog import Backlog
 from torchrepro.bisect.nights.schedule import OpenTest, Schedule
-from torchrepro.bisect.nights.stored import check_pushable
 from torchrepro.bisect.questions import Question, check_plain, context_for
 from torchrepro.model.progress import job_title
 from torchrepro.model.run import Run

@@ -3,13 +3,13 @@
 from bisect import bisect_left
 from dataclasses import dataclass, field
 
+from torchrepro.answers.packages import CulpritPackage, PackageAnswer
 from torchrepro.bisect.commits.builder import OutOfTime
 from torchrepro.bisect.commits.points import Point
 from torchrepro.bisect.failure.prober import ImageProber
 from torchrepro.bisect.packages.environment import PackageSet, listed
 from torchrepro.bisect.packages.releases import ReleaseSearch
 from torchrepro.bisect.packages.remaining import notes_on, remaining
-from torchrepro.bisect.packages.result import CulpritPackage, PackageAnswer
 from torchrepro.bisect.packages.swaps import GroupOracle, Swap, SwapFailed, SwapOracle, swap_of
 from torchrepro.search.evidence import SURE_OF_A_SIDE, Axis, Evidence
 from torchrepro.search.posterior import RISES, has_changed, learn

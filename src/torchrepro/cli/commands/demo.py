@@ -8,8 +8,8 @@ from pathlib import Path
 
 import msgspec
 
+from torchrepro.answers.findings import Finding
 from torchrepro.bisect import questions
-from torchrepro.bisect.answers import Finding
 from torchrepro.cli.commands.bisect import search, write_findings
 from torchrepro.cli.commands.triage import show_suspects, show_tests
 from torchrepro.cli.results import Result, several

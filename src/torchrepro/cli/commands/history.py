@@ -4,7 +4,7 @@ from contextlib import nullcontext
 
 from rich.text import Text
 
-from torchrepro.bisect.nights.stored import Blame
+from torchrepro.answers.stored import Blame
 from torchrepro.cli.results import Result
 from torchrepro.cli.summary import styled
 from torchrepro.cli.terminal import MARGIN, Terminal

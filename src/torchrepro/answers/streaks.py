@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from torchrepro.bisect.nights.stored import Blame, NightAnswer, load_answers
+from torchrepro.answers.stored import Blame, NightAnswer, load_answers
 from torchrepro.model.listing import key_of
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run

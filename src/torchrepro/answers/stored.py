@@ -7,8 +7,8 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from torchrepro.bisect.answers import Finding
-from torchrepro.bisect.failure.strategy import Verdict
+from torchrepro.answers.findings import Finding
+from torchrepro.answers.verdicts import Verdict
 from torchrepro.model.record import Moment, RunId, case_key
 from torchrepro.model.run import MAX_RECORD_BYTES, Origin, Run
 from torchrepro.upstream.mirror import FULL_ID

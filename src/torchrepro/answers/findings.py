@@ -2,9 +2,9 @@
 
 from msgspec import Struct
 
-from torchrepro.bisect.failure.strategy import Verdict
-from torchrepro.bisect.metric.result import Metric
-from torchrepro.bisect.packages.result import CulpritPackage
+from torchrepro.answers.metric import Metric
+from torchrepro.answers.packages import CulpritPackage
+from torchrepro.answers.verdicts import Verdict
 from torchrepro.images.wheel_index import Night
 from torchrepro.triage.result import PackageChange
 from torchrepro.upstream.mirror import CommitInfo
