@@ -1,1 +1,1 @@
-"""From a red run to its cause: triage, repro and shell."""
+"""The command `investigate`: triage a night, then bisect its new failures within a time budget."""

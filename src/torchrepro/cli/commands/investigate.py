@@ -6,11 +6,11 @@ from typing import Any
 import msgspec
 
 from torchrepro.bisect.driver import conclusion_of
-from torchrepro.bisect.nights.night import NightResult, investigate
 from torchrepro.cli.commands.bisect import write_findings
 from torchrepro.cli.rendered import show_markdown
 from torchrepro.cli.results import Result, exit_code, worst_code
 from torchrepro.cli.terminal import Terminal
+from torchrepro.investigate.night import NightResult, investigate
 from torchrepro.model.run import Run
 from torchrepro.options.investigation import BisectOptions, LookupOptions
 from torchrepro.options.workspace import ExitOptions, JobOptions

@@ -9,9 +9,9 @@ from torchrepro.bisect.bisection import Bisection
 from torchrepro.bisect.commits.builder import BisectBudget
 from torchrepro.bisect.commits.stored_images import StoredImages
 from torchrepro.bisect.driver import BisectResult, budget_of, conclusion_of, failure_searches, start_bisect_record
-from torchrepro.bisect.nights.backlog import Backlog
-from torchrepro.bisect.nights.schedule import OpenTest, Schedule
 from torchrepro.bisect.questions import Question, check_plain, context_for
+from torchrepro.investigate.backlog import Backlog
+from torchrepro.investigate.schedule import OpenTest, Schedule
 from torchrepro.model.progress import job_title
 from torchrepro.model.run import Run
 from torchrepro.options.investigation import BisectOptions

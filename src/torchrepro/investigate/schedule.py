@@ -8,7 +8,7 @@ from torchrepro.bisect.bisection import Bisection
 from torchrepro.bisect.commits.builder import OutOfTime
 from torchrepro.bisect.driver import ONLY_WHEELS, finding_with_context
 from torchrepro.bisect.failure.search import FailureSearch
-from torchrepro.bisect.nights.backlog import Backlog
+from torchrepro.investigate.backlog import Backlog
 from torchrepro.util.errors import TorchreproError
 
 _OUT_OF_TIME = "The time ran out. The next investigation goes on with it."
