@@ -9,7 +9,7 @@ import yaml
 from lab import NOX, ROOT, TORCHREPRO
 from torchrepro.config.loader import load_config
 from torchrepro.images.labels import local_ref
-from torchrepro.report.hud.jobs import job_name
+from torchrepro.publish.hud.jobs import job_name
 from torchrepro.triage.known_failures import load_known
 from torchrepro.util.errors import UsageError
 

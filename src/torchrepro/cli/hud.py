@@ -8,7 +8,7 @@ import msgspec
 from torchrepro.cli.terminal import Terminal
 from torchrepro.model.run import Run
 from torchrepro.options.hud import HudOptions
-from torchrepro.report.hud.receipts import Receipt
+from torchrepro.publish.hud.receipts import Receipt
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.workspace.context import Context
 
@@ -36,7 +36,7 @@ def tell_hud(
         raise UsageError("--correct is about the HUD.", "Add --hud.")
     if not options.hud:
         return 0, {}
-    from torchrepro.report.hud.jobs import pull_request_dispatch, send_nightly, send_pull_request
+    from torchrepro.publish.hud.jobs import pull_request_dispatch, send_nightly, send_pull_request
 
     dispatch = pull_request_dispatch()
     if dispatch is None:

@@ -15,7 +15,7 @@ def keep_issues(
 ) -> tuple[int, dict[str, Any]]:
     if repository is None:
         return 0, {}
-    from torchrepro.report.issues.tracker import file_issues
+    from torchrepro.publish.issues.tracker import file_issues
 
     code, filed = 0, []
     try:

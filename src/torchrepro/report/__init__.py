@@ -1,1 +1,1 @@
-"""Runs as pages, summaries and messages."""
+"""Write runs and findings as HTML, Markdown and JUnit."""

@@ -3,7 +3,7 @@
 from torchrepro.cli.hud import show_receipts
 from torchrepro.cli.results import Result
 from torchrepro.cli.terminal import Terminal
-from torchrepro.report.hud.jobs import pull_request_dispatch, send_pull_request
+from torchrepro.publish.hud.jobs import pull_request_dispatch, send_pull_request
 from torchrepro.util.errors import UsageError
 from torchrepro.workspace.context import Context
 

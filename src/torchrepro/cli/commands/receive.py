@@ -11,8 +11,8 @@ from torchrepro.cli.results import Result
 from torchrepro.cli.terminal import Terminal
 from torchrepro.config.services import load_services
 from torchrepro.model.record import Counts, WorkflowRun
+from torchrepro.publish.hud.crcr import Job, nightly_callback, send
 from torchrepro.relay.messages import Envelope, read_result
-from torchrepro.report.hud.crcr import Job, nightly_callback, send
 from torchrepro.report.markdown import code_block
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.paths import user_path

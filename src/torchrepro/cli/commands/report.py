@@ -17,13 +17,13 @@ from torchrepro.model.run import Run
 from torchrepro.options.hud import HudOptions
 from torchrepro.options.investigation import LookupOptions, ReportOptions
 from torchrepro.options.workspace import ExitOptions, JobOptions, OutputOptions
+from torchrepro.publish.issues.draft import write_drafts
+from torchrepro.publish.notify.notice import Notice
 from torchrepro.report.culprits import host_folders
 from torchrepro.report.digest import Digest, read_digest
 from torchrepro.report.files import append_job_summary, write_report
-from torchrepro.report.issues.draft import write_drafts
 from torchrepro.report.markdown import digest_blocks
 from torchrepro.report.model import Report
-from torchrepro.report.notify.notice import Notice
 from torchrepro.store.local import open_local
 from torchrepro.store.lookup import NoRun, find_runs
 from torchrepro.triage.triage import triage_runs
@@ -48,7 +48,7 @@ def _with_config_of(context: Context, run: Run) -> Context:
 def _notify(options: ReportOptions, config_dir: Path | None, terminal: Terminal, notice: Notice) -> dict[str, Any]:
     if not options.notify_email and options.notify_webhook is None:
         return {}
-    from torchrepro.report.notify import delivery
+    from torchrepro.publish.notify import delivery
 
     senders = {}
     if options.notify_email:

@@ -12,7 +12,7 @@ from torchrepro.model.record import Record
 from torchrepro.model.run import Run
 from torchrepro.options.upkeep import UpkeepOptions
 from torchrepro.options.workspace import JobOptions
-from torchrepro.report.hud.receipts import (
+from torchrepro.publish.hud.receipts import (
     MAX_TIMEOUT_RATE,
     MIN_CALLBACK_SUCCESS,
     MIN_DAYS_ACTIVE,

@@ -14,8 +14,8 @@ from torchrepro.config.loader import Config
 from torchrepro.config.schema import Hud
 from torchrepro.model.record import Counts, WorkflowRun, now
 from torchrepro.model.run import Run
-from torchrepro.report.hud import crcr
-from torchrepro.report.hud.receipts import Receipt, receipt_path
+from torchrepro.publish.hud import crcr
+from torchrepro.publish.hud.receipts import Receipt, receipt_path
 from torchrepro.util.errors import Conclusion, UsageError, worst
 from torchrepro.util.state import write_atomically
 from torchrepro.workspace.actions import current_workflow_run

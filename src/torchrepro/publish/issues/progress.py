@@ -7,9 +7,9 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from torchrepro.model.run import Run
+from torchrepro.publish.issues.body import MAX_NAMED, TrackedCulprit, TrackedJob, mark_of
 from torchrepro.report.culprits import portable
 from torchrepro.report.digest import BlamedCommit, BrokenTest
-from torchrepro.report.issues.body import MAX_NAMED, TrackedCulprit, TrackedJob, mark_of
 from torchrepro.report.model import cases
 from torchrepro.results.signature import headline
 from torchrepro.util.errors import Conclusion

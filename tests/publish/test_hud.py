@@ -8,9 +8,9 @@ from lab import TORCHREPRO
 from records import write_run
 from torchrepro.config.loader import load_config
 from torchrepro.model.record import WorkflowRun
-from torchrepro.report.hud import crcr as client
-from torchrepro.report.hud.jobs import job_name
-from torchrepro.report.hud.receipts import Receipt, standing
+from torchrepro.publish.hud import crcr as client
+from torchrepro.publish.hud.jobs import job_name
+from torchrepro.publish.hud.receipts import Receipt, standing
 
 START = datetime(2026, 8, 21, 8, 30, tzinfo=UTC)
 RUN = WorkflowRun("Nightly", "https://example.invalid/runs/7", "7", "1")

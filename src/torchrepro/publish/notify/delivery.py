@@ -16,7 +16,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from torchrepro.config.services import Smtp, load_services
-from torchrepro.report.notify.notice import Notice, for_slack, for_teams
+from torchrepro.publish.notify.notice import Notice, for_slack, for_teams
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.text import EMAIL_PATTERN, first_line
 from torchrepro.util.web import is_loopback

@@ -10,9 +10,9 @@ from typing import Literal
 from msgspec import Struct
 
 from torchrepro.github.issues import Issue, IssueClient
+from torchrepro.publish.issues.body import TrackedCulprit, body_of, commit_in, read_body, title_of
+from torchrepro.publish.issues.progress import JobEvidence, after_night, first_state, joined
 from torchrepro.report.digest import BlamedCommit
-from torchrepro.report.issues.body import TrackedCulprit, body_of, commit_in, read_body, title_of
-from torchrepro.report.issues.progress import JobEvidence, after_night, first_state, joined
 from torchrepro.report.model import Report
 from torchrepro.util.errors import UsageError
 from torchrepro.workspace.context import Context

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from torchrepro.config.services import load_services
 from torchrepro.model.record import Case, Counts, WorkflowRun
-from torchrepro.report.hud.receipts import DeliveryStatus
+from torchrepro.publish.hud.receipts import DeliveryStatus
 from torchrepro.util import web
 from torchrepro.util.text import first_line
 

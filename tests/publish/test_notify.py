@@ -15,9 +15,9 @@ from answers import CULPRIT, SUSPECT, write_answers
 from lab import NOX, WEBHOOK_SECRET, case_file, free_port
 from records import write_run
 from torchrepro.model.record import WorkflowRun
+from torchrepro.publish.notify import delivery
+from torchrepro.publish.notify.notice import Notice, for_slack, for_teams
 from torchrepro.report.model import Report
-from torchrepro.report.notify import delivery
-from torchrepro.report.notify.notice import Notice, for_slack, for_teams
 from torchrepro.util.errors import Conclusion, UsageError
 
 LOGIN = {"TORCHREPRO_SMTP_USERNAME": "ci", "TORCHREPRO_SMTP_PASSWORD": "pa55word"}

@@ -1,0 +1,1 @@
+"""Tell others about a night: PyTorch's HUD, GitHub issues, and notifications."""
