@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torchrepro.cli.parser import parse_command
 from torchrepro.model.testid import parse_test_id
 from torchrepro.model.testnames import parse_pasted_test, read_name
-from torchrepro.options.investigation import CaseOptions
+from torchrepro.options.runs import CaseOptions
 from torchrepro.repro.cases import with_ids
 from torchrepro.util.errors import UsageError
 

@@ -18,7 +18,7 @@ from torchrepro.cli.parser import parse_command
 from torchrepro.images.under_test import image_under_test
 from torchrepro.probe.trials import Trials
 from torchrepro.model.plan import Plan
-from torchrepro.options.investigation import BisectOptions, CaseOptions
+from torchrepro.options.runs import BisectOptions, CaseOptions
 from torchrepro.options.workspace import WorkspaceOptions
 from torchrepro.testing.start import start_record
 from torchrepro.util.errors import InfraError

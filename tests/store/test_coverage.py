@@ -7,7 +7,7 @@ import pytest
 from direct import context_of
 from records import write_run
 from torchrepro.model.record import DueJob, WorkflowRun
-from torchrepro.store.history import baselines
+from torchrepro.store.baselines import baselines
 from torchrepro.store.lookup import find_runs
 from torchrepro.util.errors import Conclusion
 

@@ -9,7 +9,7 @@ from torchrepro.model.listing import key_of
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
 from torchrepro.results.signature import can_search_between, same_failure
-from torchrepro.store.history import baselines
+from torchrepro.store.baselines import baselines
 from torchrepro.store.runs import Query, RunStore
 from torchrepro.triage.compare import results_of
 from torchrepro.triage.triage import HISTORY_DEPTH

@@ -10,7 +10,7 @@ from torchrepro.bisect.questions import Question
 from torchrepro.model.listing import Rank
 from torchrepro.model.record import case_key, now
 from torchrepro.model.run import Run
-from torchrepro.options.investigation import BisectOptions
+from torchrepro.options.runs import BisectOptions
 from torchrepro.results.signature import headline, without_numbers
 from torchrepro.store.runs import Query, RunStore, in_groups
 from torchrepro.workspace.context import Context

@@ -6,7 +6,7 @@ from dataclasses import replace
 from torchrepro.bisect.commits.commit_range import CommitRange
 from torchrepro.bisect.ends import latest_good_end
 from torchrepro.bisect.questions import Question
-from torchrepro.options.investigation import BisectOptions
+from torchrepro.options.runs import BisectOptions
 from torchrepro.util.errors import UsageError
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.reproduce import line_of

@@ -19,7 +19,7 @@ from torchrepro.model.plan import Plan
 from torchrepro.model.provenance import Provenance
 from torchrepro.model.record import ImageIdentity, case_key
 from torchrepro.model.run import Run
-from torchrepro.options.investigation import BisectOptions
+from torchrepro.options.runs import BisectOptions
 from torchrepro.runner.recorder import Recorder
 from torchrepro.testing.start import note_differences, start_record
 from torchrepro.upkeep.gc_pins import release

@@ -2,7 +2,7 @@
 
 from torchrepro.bisect.commits.stored_images import End
 from torchrepro.bisect.wheel_ends import at_a_night, place_among_nights
-from torchrepro.options.investigation import BisectOptions
+from torchrepro.options.runs import BisectOptions
 from torchrepro.util.errors import UsageError
 from torchrepro.workspace.commit import named_commit
 from torchrepro.workspace.context import Context

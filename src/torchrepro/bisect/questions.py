@@ -19,13 +19,13 @@ from torchrepro.model.record import Case
 from torchrepro.model.run import Run
 from torchrepro.model.testid import test_name
 from torchrepro.model.variables import by_name
-from torchrepro.options.investigation import BisectOptions, CaseOptions
+from torchrepro.options.runs import BisectOptions, CaseOptions
 from torchrepro.probe.checks import check_of
 from torchrepro.probe.trials import Target
 from torchrepro.repro.cases import check_all_found, chosen_cases, targets_in, with_ids
 from torchrepro.results.signature import can_search_between
 from torchrepro.selection.tiers import categories_of
-from torchrepro.store.history import baselines
+from torchrepro.store.baselines import baselines
 from torchrepro.store.lookup import find_runs
 from torchrepro.testing import replay
 from torchrepro.testing.plan import Planner

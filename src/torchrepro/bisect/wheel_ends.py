@@ -1,7 +1,7 @@
 """On a wheel platform only nights have binaries, so an end with no wheel gives way to the nearest night."""
 
-from torchrepro.bisect.commits.nights import published_nights
 from torchrepro.bisect.commits.stored_images import End
+from torchrepro.bisect.commits.wheels import published_nights
 from torchrepro.images.labels import moving_tags
 from torchrepro.images.stored import StoredCommitImage
 from torchrepro.images.wheel_index import newest_fed

@@ -16,7 +16,7 @@ from torchrepro.model.order import oldest_first
 from torchrepro.model.provenance import Doubt
 from torchrepro.model.record import BUILD, UNKNOWN_COMMIT
 from torchrepro.model.run import Origin, Run
-from torchrepro.store.due import with_missing
+from torchrepro.store.planned import with_missing
 from torchrepro.store.runs import Query, RunStore, in_groups
 from torchrepro.util.errors import Conclusion, InfraError, TorchreproError
 from torchrepro.util.text import first_line

@@ -15,8 +15,8 @@ from torchrepro.bisect.commits.stored_images import End
 from torchrepro.bisect.questions import Question, questions_of
 from torchrepro.model.record import now
 from torchrepro.model.run import Run
-from torchrepro.options.investigation import BisectOptions
-from torchrepro.store.history import baselines
+from torchrepro.options.runs import BisectOptions
+from torchrepro.store.baselines import baselines
 from torchrepro.store.lookup import NoRun, find_runs
 from torchrepro.triage.known_failures import entry_for, load_known
 from torchrepro.triage.result import Triage

@@ -14,7 +14,7 @@ from torchrepro.investigate.backlog import Backlog
 from torchrepro.investigate.schedule import OpenTest, Schedule
 from torchrepro.model.progress import job_title
 from torchrepro.model.run import Run
-from torchrepro.options.investigation import BisectOptions
+from torchrepro.options.runs import BisectOptions
 from torchrepro.triage.result import Triage
 from torchrepro.triage.triage import triage_runs
 from torchrepro.upkeep.gc_pins import release

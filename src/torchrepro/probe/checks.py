@@ -9,7 +9,7 @@ from itertools import takewhile
 from msgspec.structs import replace
 
 from torchrepro.model.plan import CHECKOUT, Step
-from torchrepro.options.investigation import BisectOptions
+from torchrepro.options.runs import BisectOptions
 from torchrepro.probe.trials import Target
 from torchrepro.probe.user_files import UserFiles
 from torchrepro.util.errors import UsageError

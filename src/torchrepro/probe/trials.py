@@ -15,8 +15,8 @@ from torchrepro.results.check_output import did_not_start, last_error, shown
 from torchrepro.results.logscan import Log
 from torchrepro.results.signature import signature
 from torchrepro.runner.conclusion import lacks_runner
+from torchrepro.runner.outcomes import timeout_message
 from torchrepro.runner.recorder import Recorder
-from torchrepro.runner.verdicts import timeout_message
 from torchrepro.upstream import runtest
 from torchrepro.util.errors import InfraError
 from torchrepro.util.signals import raise_if_cancelled

@@ -13,7 +13,7 @@ from torchrepro.model.plan import Step
 from torchrepro.model.variables import secret_variables
 from torchrepro.report.links import GENERATOR, SiteLinks, anchor
 from torchrepro.report.model import Report
-from torchrepro.report.timeline import Timeline
+from torchrepro.report.time_axis import Timeline
 from torchrepro.util.digest import digest_of
 from torchrepro.util.masking import SHORTEST
 from torchrepro.util.text import first_line, printable, shorten, without_credentials

@@ -7,7 +7,7 @@ from torchrepro.model.plan import Plan
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
 from torchrepro.model.testnames import Fit, is_for_a_device, read_name
-from torchrepro.options.investigation import CaseOptions
+from torchrepro.options.runs import CaseOptions
 from torchrepro.probe.trials import Target, target_of
 from torchrepro.store.lookup import find_runs
 from torchrepro.triage.triage import tests_that_are

@@ -10,7 +10,7 @@ from msgspec import Struct
 from torchrepro.model.plan import Plan
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
-from torchrepro.options.investigation import ReproOptions
+from torchrepro.options.runs import ReproOptions
 from torchrepro.probe.trials import Target, Trial, Trials
 from torchrepro.repro.cases import targets_in
 from torchrepro.repro.ordered import OrderedTrials

@@ -21,7 +21,7 @@ from torchrepro.results.logscan import Log
 from torchrepro.results.merging import merge
 from torchrepro.results.run_test_log import NODE, Markers
 from torchrepro.runner import full_disk
-from torchrepro.runner.verdicts import DISK_FULL
+from torchrepro.runner.outcomes import DISK_FULL
 from torchrepro.util.errors import UsageError
 from torchrepro.util.state import write_atomically
 

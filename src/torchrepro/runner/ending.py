@@ -13,8 +13,8 @@ from torchrepro.results.cases import Ending, Results
 from torchrepro.results.logscan import Log
 from torchrepro.results.merging import merge
 from torchrepro.results.run_test_log import Markers
-from torchrepro.runner import cut_off, full_disk, verdicts
-from torchrepro.runner.verdicts import StepVerdict
+from torchrepro.runner import cut_off, full_disk, outcomes
+from torchrepro.runner.outcomes import StepVerdict
 from torchrepro.upstream.runtest import RUN_TEST
 from torchrepro.util.state import free_space
 from torchrepro.workspace.context import Context
@@ -62,26 +62,26 @@ def _judge(
     fault = context.engine.fault(code, tail) if code and not is_own_code else None
     if step.kind == "command" and code == _SKIP_CODE and not fault:
         return StepVerdict("empty", "The command asked to skip this commit."), Results(index)
-    verdict = verdicts.outside_cause(step, code, fault, memory)
+    verdict = outcomes.outside_cause(step, code, fault, memory)
     if is_disk_full := code != 0 and _is_disk_full(context.engine, run.path, markers):
-        verdict = StepVerdict("error", verdicts.DISK_FULL, stops_run=True)
+        verdict = StepVerdict("error", outcomes.DISK_FULL, stops_run=True)
     if step.kind == "tests":
-        timeout = verdicts.timeout_message(step) if code is None else ""
+        timeout = outcomes.timeout_message(step) if code is None else ""
         ending = Ending(code, timeout, interrupted=verdict is not None, of_run_test=RUN_TEST in step.argv)
         read = pytest_events.merge if step.external else merge
         results = read(index, step.file, run.reports(index), markers, ending)
         if is_disk_full:
             full_disk.drop_its_failures(results, is_full=True)
-        return verdict or verdicts.judge_tests(step, results, results.counts(), markers, code, memory), results
+        return verdict or outcomes.judge_tests(step, results, results.counts(), markers, code, memory), results
     if step.kind == "command":
         verdict = verdict or StepVerdict("timed-out" if code is None else "failed" if code else "passed")
     if step.kind == "libraries":
-        verdict = verdict or verdicts.judge_libraries(markers, code)
+        verdict = verdict or outcomes.judge_libraries(markers, code)
     if step.kind == "gpu-count":
         access = context.config.platform.gpu
         fix = f"{ACCESS_FIX[access.vendor] if access else ''} {SELINUX_FIX}"
-        verdict = verdict or verdicts.judge_gpu_count(markers, code, len(placement.gpus.gpus), fix)
-    return verdict or verdicts.judge_build_step(step, markers, code, memory), Results(index)
+        verdict = verdict or outcomes.judge_gpu_count(markers, code, len(placement.gpus.gpus), fix)
+    return verdict or outcomes.judge_build_step(step, markers, code, memory), Results(index)
 
 
 def _is_disk_full(engine: Engine, folder: Path, markers: Markers) -> bool:

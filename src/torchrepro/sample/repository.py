@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchrepro.sample.history import FLAKY_TEST, Commit, main_commits, nightly_commit
+from torchrepro.sample.commits import FLAKY_TEST, Commit, main_commits, nightly_commit
 from torchrepro.util.errors import UsageError
 
 _AUTHOR = "Sample Developer <sample@example.invalid>"

@@ -6,8 +6,8 @@ from functools import cached_property
 
 from torchrepro.model.listing import Listing, key_of
 from torchrepro.model.run import Run
-from torchrepro.store.due import with_missing
 from torchrepro.store.local import may_belong_with
+from torchrepro.store.planned import with_missing
 from torchrepro.store.runs import Query, RunStore
 from torchrepro.util.errors import Conclusion, UsageError
 from torchrepro.workspace.actions import is_workflow_group

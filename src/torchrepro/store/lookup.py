@@ -15,11 +15,11 @@ from torchrepro.model.run import Run
 from torchrepro.options.revision import is_revision, parse_revision
 from torchrepro.options.testing import PlanOptions, RunOptions
 from torchrepro.options.workspace import WorkspaceOptions
-from torchrepro.store.due import with_missing
 from torchrepro.store.groups import Groups
 from torchrepro.store.local import open_local
 from torchrepro.store.merge import as_jobs
 from torchrepro.store.pending import could_not_write, notes
+from torchrepro.store.planned import with_missing
 from torchrepro.store.runs import Query, RunStore, by_preference
 from torchrepro.store.search import NotListed, search
 from torchrepro.upstream.mirror import PREFIX, ambiguous

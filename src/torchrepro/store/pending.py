@@ -13,7 +13,7 @@ from torchrepro.model.order import ids_in, place_before, places
 from torchrepro.model.record import BUILD, FORMAT, UNKNOWN_COMMIT, DueJob, Header, ImageIdentity
 from torchrepro.model.run import Origin, Run, new_run_id
 from torchrepro.options.workspace import WorkspaceOptions
-from torchrepro.store.due import NEVER_RAN, blank
+from torchrepro.store.planned import NEVER_RAN, blank
 from torchrepro.util.errors import TorchreproError, UsageError
 from torchrepro.util.state import Home
 from torchrepro.workspace.actions import workflow_group

@@ -14,7 +14,7 @@ from torchrepro.selection.merge import Durations, Merge, rank, touches_gpu_code
 from torchrepro.selection.structure import DEFAULT_DEPTH
 from torchrepro.selection.tiers import Selection
 from torchrepro.selection.trees import CommitTree, Tree, WorkingTree
-from torchrepro.store.history import history_source, runs_of_ancestors
+from torchrepro.store.baselines import history_source, runs_of_ancestors
 from torchrepro.testing.durations import learned_durations, read_durations
 from torchrepro.util.errors import UsageError
 from torchrepro.util.paths import user_path

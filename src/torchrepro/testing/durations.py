@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 
 from torchrepro.model.testid import test_name
-from torchrepro.store.history import runs_of_other_commits
+from torchrepro.store.baselines import runs_of_other_commits
 from torchrepro.util.errors import UsageError
 from torchrepro.workspace.context import Context
 

@@ -13,7 +13,7 @@ from torchrepro.options.declaration import Effect
 from torchrepro.options.testing import PlanOptions, RunOptions
 from torchrepro.runner.recorder import Recorder
 from torchrepro.selection.tiers import Selection
-from torchrepro.store.history import history_source
+from torchrepro.store.baselines import history_source
 from torchrepro.testing.disabled import disabled_tests
 from torchrepro.testing.durations import learned_durations, read_durations
 from torchrepro.testing.plan import Planner

@@ -8,7 +8,7 @@ from torchrepro.model.record import MAX_LISTED, UNKNOWN_COMMIT, Case
 from torchrepro.model.run import Run
 from torchrepro.model.testid import test_name
 from torchrepro.runner.conclusion import brief_reason
-from torchrepro.store.history import baselines
+from torchrepro.store.baselines import baselines
 from torchrepro.store.lookup import find_runs
 from torchrepro.triage.causes import group_by_cause
 from torchrepro.triage.compare import EXECUTED, Comparison

@@ -8,9 +8,9 @@ from math import inf
 from torchrepro.bisect.bisection import Bisection
 from torchrepro.bisect.commits.builder import Builder, same_environment
 from torchrepro.bisect.commits.commit_range import CommitRange
-from torchrepro.bisect.commits.nights import PublishedImage, passed_over
 from torchrepro.bisect.commits.points import Point
 from torchrepro.bisect.commits.stored_images import End
+from torchrepro.bisect.commits.wheels import PublishedImage, passed_over
 from torchrepro.engine.base import Image
 from torchrepro.images.compile import CompiledImage
 from torchrepro.images.overlay import Changes, overlay

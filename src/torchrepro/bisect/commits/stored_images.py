@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from torchrepro.bisect.commits.nights import PublishedImage, published_nights
+from torchrepro.bisect.commits.wheels import PublishedImage, published_nights
 from torchrepro.engine.base import Image
 from torchrepro.images.build import NewlyBuiltImage
 from torchrepro.images.labels import moving_tags

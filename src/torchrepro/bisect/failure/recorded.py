@@ -7,7 +7,7 @@ from itertools import islice
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
 from torchrepro.search.posterior import Tally
-from torchrepro.store.history import baselines
+from torchrepro.store.baselines import baselines
 from torchrepro.triage.triage import HISTORY_DEPTH
 from torchrepro.workspace.context import Context
 

@@ -27,7 +27,7 @@ from torchrepro.bisect.failure.unusual_ends import (
 from torchrepro.bisect.oracle import ABSENT, Scope
 from torchrepro.bisect.packages.search import find_packages
 from torchrepro.bisect.questions import Question
-from torchrepro.options.investigation import BisectOptions
+from torchrepro.options.runs import BisectOptions
 from torchrepro.repro.repro import DOUBT
 from torchrepro.results.check_output import advice_for
 from torchrepro.search.posterior import Tally

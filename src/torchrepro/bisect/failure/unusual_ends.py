@@ -8,7 +8,7 @@ from torchrepro.bisect.ends import is_an_earlier_wheel
 from torchrepro.bisect.failure.prober import ImageProber
 from torchrepro.bisect.oracle import ABSENT, State
 from torchrepro.bisect.questions import Question
-from torchrepro.options.investigation import BisectOptions
+from torchrepro.options.runs import BisectOptions
 from torchrepro.probe.trials import CANNOT_START, SKIPPED
 from torchrepro.results.runner_faults import NO_RUNNER
 

@@ -16,7 +16,7 @@ from torchrepro.bisect.metric.strategy import MetricStrategy
 from torchrepro.bisect.metric.summary import MetricSummary
 from torchrepro.bisect.questions import Question
 from torchrepro.images.contents import inspect
-from torchrepro.options.investigation import BisectOptions
+from torchrepro.options.runs import BisectOptions
 from torchrepro.search.rounds import ALIKE
 from torchrepro.triage.result import PackageChange
 from torchrepro.triage.triage import package_changes

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from torchrepro.options.declaration import Group
 from torchrepro.options.history import HistoryOptions
-from torchrepro.options.investigation import BisectOptions, CaseOptions, LookupOptions, ReportOptions, ReproOptions
-from torchrepro.options.nights import InvestigateOptions
+from torchrepro.options.investigate import InvestigateOptions
+from torchrepro.options.runs import BisectOptions, CaseOptions, LookupOptions, ReportOptions, ReproOptions
 from torchrepro.options.testing import BuildOptions, LayerOptions, PlanOptions, RunOptions
 from torchrepro.options.upkeep import UpkeepOptions
 from torchrepro.options.workspace import ExitOptions, JobOptions, OutputOptions, WorkspaceOptions

@@ -16,7 +16,7 @@ from torchrepro.cli.rendered import show_markdown
 from torchrepro.cli.results import Result, exit_code
 from torchrepro.cli.summary import show_commands, show_ending
 from torchrepro.cli.terminal import Terminal
-from torchrepro.options.investigation import BisectOptions, CaseOptions, LookupOptions
+from torchrepro.options.runs import BisectOptions, CaseOptions, LookupOptions
 from torchrepro.options.workspace import ExitOptions, JobOptions
 from torchrepro.report.bisect_page import FINDINGS_FILE, write_page
 from torchrepro.report.culprits import findings_blocks, host_folders

@@ -18,7 +18,7 @@ from torchrepro.cli.terminal import Terminal, in_words
 from torchrepro.engine.podman import why_unusable
 from torchrepro.model.record import Counts
 from torchrepro.model.run import Run
-from torchrepro.options.investigation import BisectOptions, CaseOptions
+from torchrepro.options.runs import BisectOptions, CaseOptions
 from torchrepro.options.testing import BuildOptions, PlanOptions, RunOptions
 from torchrepro.options.workspace import WorkspaceOptions
 from torchrepro.report.culprits import cost, meaning

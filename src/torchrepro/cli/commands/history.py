@@ -16,7 +16,7 @@ from torchrepro.history.query import History, index_path, read_history
 from torchrepro.history.site import write_site
 from torchrepro.history.site_files import check_output
 from torchrepro.options.history import HistoryOptions
-from torchrepro.options.investigation import CaseOptions
+from torchrepro.options.runs import CaseOptions
 from torchrepro.options.upkeep import UpkeepOptions
 from torchrepro.options.workspace import JobOptions, OutputOptions
 from torchrepro.runner.conclusion import brief_reason

@@ -12,7 +12,7 @@ from torchrepro.cli.results import Result, exit_code, worst_code
 from torchrepro.cli.terminal import Terminal
 from torchrepro.investigate.night import NightResult, investigate
 from torchrepro.model.run import Run
-from torchrepro.options.investigation import BisectOptions, LookupOptions
+from torchrepro.options.runs import BisectOptions, LookupOptions
 from torchrepro.options.workspace import ExitOptions, JobOptions
 from torchrepro.report.culprits import cost
 from torchrepro.report.digest import read_digest

@@ -13,7 +13,7 @@ from torchrepro.cli.terminal import MARGIN, STYLES, Terminal
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
 from torchrepro.model.testid import test_name
-from torchrepro.options.investigation import CaseOptions, LookupOptions
+from torchrepro.options.runs import CaseOptions, LookupOptions
 from torchrepro.options.upkeep import UpkeepOptions
 from torchrepro.options.workspace import JobOptions
 from torchrepro.report.model import cases

@@ -8,8 +8,8 @@ from torchrepro.cli.resume import resumed, with_request
 from torchrepro.cli.summary import styled, table
 from torchrepro.cli.terminal import Terminal
 from torchrepro.config.categories import requested_categories
-from torchrepro.options.investigation import BisectOptions
-from torchrepro.options.nights import InvestigateOptions
+from torchrepro.options.investigate import InvestigateOptions
+from torchrepro.options.runs import BisectOptions
 from torchrepro.options.testing import BuildOptions, PlanOptions, RunOptions
 from torchrepro.options.workspace import ExitOptions, JobOptions
 from torchrepro.testing.nightly import build_then_test

@@ -15,7 +15,7 @@ from torchrepro.cli.summary import annotate, show_block, show_run, show_verdict
 from torchrepro.cli.terminal import Terminal
 from torchrepro.model.run import Run
 from torchrepro.options.hud import HudOptions
-from torchrepro.options.investigation import LookupOptions, ReportOptions
+from torchrepro.options.runs import LookupOptions, ReportOptions
 from torchrepro.options.workspace import ExitOptions, JobOptions, OutputOptions
 from torchrepro.publish.issues.draft import write_drafts
 from torchrepro.publish.notify.notice import Notice

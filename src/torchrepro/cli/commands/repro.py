@@ -10,7 +10,7 @@ from torchrepro.cli.summary import caveat, show_dry_run, show_ending, show_notes
 from torchrepro.cli.terminal import Terminal
 from torchrepro.model.run import Run
 from torchrepro.model.testid import EXTERNAL
-from torchrepro.options.investigation import CaseOptions, LookupOptions, ReproOptions
+from torchrepro.options.runs import CaseOptions, LookupOptions, ReproOptions
 from torchrepro.options.workspace import ExitOptions, JobOptions
 from torchrepro.repro.cases import tests_of_run
 from torchrepro.repro.repro import Reproduction, reproduce

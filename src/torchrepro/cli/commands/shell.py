@@ -2,7 +2,7 @@
 
 from torchrepro.cli.results import Result
 from torchrepro.cli.terminal import Terminal
-from torchrepro.options.investigation import CaseOptions, FileOptions, LookupOptions
+from torchrepro.options.runs import CaseOptions, FileOptions, LookupOptions
 from torchrepro.options.workspace import JobOptions
 from torchrepro.probe.user_files import UserFiles
 from torchrepro.repro.cases import tests_of_run

@@ -11,7 +11,7 @@ from torchrepro.cli.results import Result
 from torchrepro.cli.summary import styled
 from torchrepro.cli.terminal import Terminal
 from torchrepro.model.progress import job_title
-from torchrepro.options.investigation import LookupOptions
+from torchrepro.options.runs import LookupOptions
 from torchrepro.options.workspace import JobOptions
 from torchrepro.store.lookup import find_runs
 from torchrepro.triage.result import KINDS, Triage, TriagedTest

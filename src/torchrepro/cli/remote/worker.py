@@ -27,7 +27,7 @@ from torchrepro.engine.lease import Lease
 from torchrepro.model.listing import local_listings
 from torchrepro.options.workspace import WorkspaceOptions
 from torchrepro.ssh.edits import EditsAsker
-from torchrepro.store.history import local_baselines
+from torchrepro.store.baselines import local_baselines
 from torchrepro.triage.triage import HISTORY_DEPTH
 from torchrepro.util.errors import TorchreproError, UsageError
 from torchrepro.util.signals import shielded

@@ -1,4 +1,4 @@
-"""The sample's commits: `tree/` is the first, and `history.toml` holds the edits that follow."""
+"""The sample's commits: `tree/` is the first, and `commits.toml` holds the edits that follow."""
 
 import tomllib
 from collections.abc import Iterator, Mapping
@@ -30,7 +30,7 @@ def main_commits() -> Iterator[Commit]:
     """The commits of `main`, oldest first, each with its whole tree."""
     files = _read_tree(_HERE / "tree")
     number = _FIRST_PULL_REQUEST
-    for day in tomllib.loads((_HERE / "history.toml").read_text(encoding="utf-8"))["day"]:
+    for day in tomllib.loads((_HERE / "commits.toml").read_text(encoding="utf-8"))["day"]:
         when = datetime.combine(day["date"], _FIRST_COMMIT_OF_DAY)
         for entry in day["commit"]:
             for edit in entry.get("edit", ()):
@@ -59,5 +59,5 @@ def _apply(edit: Mapping[str, str], text: str) -> str:
     if "append" in edit:
         return text + edit["append"]
     if text.count(edit["old"]) != 1:
-        raise ValueError(f"history.toml: {edit['old']!r} must occur exactly once in {edit['path']}")
+        raise ValueError(f"commits.toml: {edit['old']!r} must occur exactly once in {edit['path']}")
     return text.replace(edit["old"], edit["new"])

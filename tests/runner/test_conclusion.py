@@ -11,7 +11,7 @@ from records import write_run
 from torchrepro.model.plan import Needs
 from torchrepro.model.record import Counts, Outcome, StepRecord
 from torchrepro.runner.conclusion import conclude
-from torchrepro.runner.verdicts import outside_cause
+from torchrepro.runner.outcomes import outside_cause
 
 COUNTS = {"passed": Counts(passed=2), "failed": Counts(passed=1, failed=1), "timed-out": Counts(failed=1)}
 

@@ -7,9 +7,9 @@ import pytest
 from direct import context_of
 from records import write_run
 from torchrepro.model.record import UNKNOWN_COMMIT, ImageIdentity
-from torchrepro.options.investigation import CaseOptions
+from torchrepro.options.runs import CaseOptions
 from torchrepro.repro.cases import chosen_cases
-from torchrepro.store.history import baselines, runs_of_ancestors, runs_of_other_commits
+from torchrepro.store.baselines import baselines, runs_of_ancestors, runs_of_other_commits
 from torchrepro.triage.triage import tests_that_are as keys_of_kind
 
 

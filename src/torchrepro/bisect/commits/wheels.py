@@ -16,7 +16,7 @@ from torchrepro.model.run import Run
 from torchrepro.options.testing import BuildOptions
 from torchrepro.results.build_errors import network_fault
 from torchrepro.results.logscan import Log
-from torchrepro.runner.verdicts import DISK_FULL
+from torchrepro.runner.outcomes import DISK_FULL
 from torchrepro.upstream.mirror import Nightly
 from torchrepro.util.errors import Conclusion, InfraError
 from torchrepro.util.signals import raise_if_cancelled

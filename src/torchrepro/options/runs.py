@@ -4,7 +4,7 @@ from torchrepro.model.testnames import parse_pasted_test
 from torchrepro.options import values
 from torchrepro.options.declaration import Group, Option, declare
 from torchrepro.options.hud import HudOptions
-from torchrepro.options.nights import own_repository
+from torchrepro.options.investigate import own_repository
 from torchrepro.options.revision import revision
 from torchrepro.util.units import parse_duration
 
