@@ -17,8 +17,8 @@ from invoke.exceptions import Exit
 from invoke.parser.argument import Argument
 from invoke.tasks import Task
 
-from torchrepro.cli.commands import COMMANDS, OPTIONS
 from torchrepro.cli.main import main
+from torchrepro.cli.table import COMMANDS, OPTIONS
 
 # invoke's parser has no optional positionals, and exits 1 on a usage error or Ctrl-C. So ours takes the whole line.
 line = [word for word in sys.argv[1:] if not word.startswith("--search-root=")]  # scripts/invoke adds that.

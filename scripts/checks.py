@@ -16,7 +16,7 @@ LINUX_ONLY = (
     "benchmarks/",
     "docker/rhel/",
     "docker/scripts/torchrepro_forks.py",
-    "src/torchrepro/cli/remote/worker.py",
+    "src/torchrepro/cli/worker.py",
     "src/torchrepro/ssh/agent.py",
     "src/torchrepro/engine/claims.py",
 )

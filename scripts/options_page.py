@@ -22,7 +22,7 @@ registry holds for the commit, as [Replay](replay.md) describes.
 
 
 def page() -> str:
-    from torchrepro.cli.commands import COMMANDS, GROUPS
+    from torchrepro.cli.table import COMMANDS, GROUPS
     from torchrepro.options.declaration import Effect, flag
 
     whole = {Effect.NARROWS: "narrows", Effect.PLANS: "plans"}

@@ -24,9 +24,9 @@ from nox.command import CommandFailed
 from nox.manifest import Manifest
 from nox.sessions import SessionRunner
 
-from torchrepro.cli.commands import COMMANDS
 from torchrepro.cli.main import guarded
 from torchrepro.cli.parser import Arguments, parse_options
+from torchrepro.cli.table import COMMANDS
 from torchrepro.util.errors import UsageError, suggest
 from torchrepro.util.paths import user_path
 

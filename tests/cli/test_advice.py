@@ -9,8 +9,8 @@ import pytest
 
 from lab import NOX, ROOT, TORCHREPRO, Upstream
 from screen import left_on_the_screen, sent_to_a_terminal
-from torchrepro.cli.commands import COMMANDS
 from torchrepro.cli.parser import parse_command
+from torchrepro.cli.table import COMMANDS
 from torchrepro.options.workspace import WorkspaceOptions
 from torchrepro.workspace.reproduce import CARRIED, how_to_compile, scripts_from, spelled_out
 

@@ -6,7 +6,7 @@ import pytest
 from msgspec import inspect
 
 from lab import PAGES, ROOT, TORCHREPRO
-from torchrepro.cli.commands import COMMANDS
+from torchrepro.cli.table import COMMANDS
 from torchrepro.config.loader import load_config
 from torchrepro.config.schema import Platform, Suite
 

@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lab import ROOT, TORCHREPRO
-from torchrepro.cli.commands import COMMANDS, GROUPS, OPTIONS
 from torchrepro.cli.parser import parse_command
+from torchrepro.cli.table import COMMANDS, GROUPS, OPTIONS
 from torchrepro.options.declaration import Effect
 from torchrepro.options.testing import PlanOptions, RunOptions
 from torchrepro.options.workspace import OutputOptions, WorkspaceOptions

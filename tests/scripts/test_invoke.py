@@ -5,7 +5,7 @@ import re
 import pytest
 
 from lab import INVOKE, ROOT
-from torchrepro.cli.commands import COMMANDS
+from torchrepro.cli.table import COMMANDS
 
 DRY = ("--dry-run", "--registry=none", "--sha", "ab" * 20)
 

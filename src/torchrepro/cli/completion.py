@@ -15,7 +15,7 @@ from argcomplete.completers import ChoicesCompleter, DirectoriesCompleter, Files
 from argcomplete.finders import CompletionFinder
 from argcomplete.shell_integration import shellcode
 
-from torchrepro.cli.commands import COMMANDS, OPTIONS
+from torchrepro.cli.table import COMMANDS, OPTIONS
 from torchrepro.util.paths import user_path
 from torchrepro.workspace.reproduce import CHECKOUT_ROOT, PROGRAM
 

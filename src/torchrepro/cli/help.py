@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from textwrap import TextWrapper
 
-from torchrepro.cli.commands import COMMANDS, GROUPS, OPTIONS
+from torchrepro.cli.table import COMMANDS, GROUPS, OPTIONS
 from torchrepro.options.declaration import flag
 from torchrepro.workspace.reproduce import CHECKOUT_ROOT, scripts_from
 

@@ -14,9 +14,9 @@ from typing import Any, Self
 
 import msgspec
 
-from torchrepro.cli.commands import COMMANDS
 from torchrepro.cli.parser import Arguments
 from torchrepro.cli.results import Result, several, worst_code
+from torchrepro.cli.table import COMMANDS
 from torchrepro.cli.terminal import Terminal
 from torchrepro.config.categories import requested_categories
 from torchrepro.model.record import DueJob

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from torchrepro import __version__
-from torchrepro.cli.commands import COMMANDS, OPTIONS
 from torchrepro.cli.help import as_typed, examples_of, overview, title_of, titles, usage
+from torchrepro.cli.table import COMMANDS, OPTIONS
 from torchrepro.model.variables import by_name, secrets_in, split_variables
 from torchrepro.options.declaration import Option, Parse, flag
 from torchrepro.options.testing import DeltaOptions

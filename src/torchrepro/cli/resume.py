@@ -8,8 +8,8 @@ from typing import Any
 
 from msgspec import structs
 
-from torchrepro.cli.commands import OPTIONS
 from torchrepro.cli.parser import Arguments, parse_options
+from torchrepro.cli.table import OPTIONS
 from torchrepro.cli.terminal import Terminal
 from torchrepro.model.record import UNKNOWN_COMMIT, Record, Request
 from torchrepro.model.run import Run, new_run_id

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torchrepro.cli.commands import COMMANDS, OPTIONS
 from torchrepro.cli.parser import Arguments
 from torchrepro.cli.remote.config_files import parts_to_send
+from torchrepro.cli.table import COMMANDS, OPTIONS
 from torchrepro.model.listing import Listing, key_of, local_listings
 from torchrepro.ssh.trees import Member, SentTree, members_of
 from torchrepro.util.errors import UsageError

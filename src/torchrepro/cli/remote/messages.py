@@ -7,8 +7,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from torchrepro.cli.commands import OPTIONS
 from torchrepro.cli.parser import Arguments
+from torchrepro.cli.table import OPTIONS
 from torchrepro.upstream.git import Git
 from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import Cancelled, InfraError, UsageError
@@ -35,7 +35,7 @@ class JobRequest(Struct, frozen=True):
     local_runs: str
     runs: list[str]  # Folders of the user's own runs, to add to the host's.
     upstreams: dict[str, str]  # Of each that is a folder on the user's machine: a hash of its refs.
-    worker: str = "torchrepro.cli.remote.worker"  # The module whose `work` the agent calls with this request.
+    worker: str = "torchrepro.cli.worker"  # The module whose `work` the agent calls with this request.
 
 
 class CommandResult(Struct, frozen=True):

@@ -8,10 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchrepro.cli.commands import COMMANDS
 from torchrepro.cli.remote.inputs import Commands, Inputs, name_in_tree, runs_meant
 from torchrepro.cli.remote.messages import JobRequest, Screen, as_texts, refs_of
 from torchrepro.cli.remote.secrets import secrets_to_send
+from torchrepro.cli.table import COMMANDS
 from torchrepro.ssh.connection import Connection, RemoteHost
 from torchrepro.ssh.installation import libraries_for, send_libraries, this_version
 from torchrepro.ssh.trees import SentTree, members_of

@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from torchrepro.cli.commands import COMMANDS, OPTIONS
 from torchrepro.cli.parser import Arguments
 from torchrepro.cli.remote.config_files import texts_in, yaml_files
+from torchrepro.cli.table import COMMANDS, OPTIONS
 from torchrepro.model.variables import is_declared_secret, is_secret
 from torchrepro.util.errors import UsageError
 from torchrepro.util.text import without_credentials, without_logins
