@@ -38,8 +38,8 @@ def test_only_runs_that_stand_for_their_commit_count(past):
 
 def test_an_unverified_night_is_marked_and_gives_way_to_a_verified_run(past):
     past.write(a="pf")
-    by_hand(past, past.sha(1), {"a": "passed", "b": "passed"}, sha_asserted=True)
-    past.run(2, {"a": "failed"}, sha_asserted=True)
+    by_hand(past, past.sha(1), {"a": "passed", "b": "passed"}, sha_unverified=True)
+    past.run(2, {"a": "failed"}, sha_unverified=True)
     assert past.rows() == {"a": "pff"}
     assert [night["unverified"] for night in past.found["nights"]] == [False, False, True]
     assert f"({past.sha(2)[:12]}, unverified)" in past.done.stderr
@@ -50,7 +50,7 @@ def test_releases_on_branches_of_their_own_make_a_history_but_stay_out_of_mains(
     for name in ("old", "new"):
         upstream.git("checkout", "--quiet", "-b", name, "main")
         releases.append(upstream.commit())
-        by_hand(past, releases[-1], {"a": "failed"}, sha_asserted=True, upstream=str(upstream.path))
+        by_hand(past, releases[-1], {"a": "failed"}, sha_unverified=True, upstream=str(upstream.path))
     test = past.machine.call(*TORCHREPRO, "history", "--json").json["tests"][0]
     assert (test["statuses"], test["failing_since"]) == (["failed", "failed"], releases[0])
     by_hand(past, sample.nights[0], {"a": "passed"}, upstream=str(upstream.path))

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 
 from direct import context_of
 from records import write_run
-from torchrepro.model.provenance import Doubt, Provenance
+from torchrepro.model.provenance import PartialReason, Provenance
 from torchrepro.model.run import Origin, Run, new_run_id
 
 provenances = st.builds(
     Provenance,
-    **dict.fromkeys(("filtered", "foreign", "untrusted", "sha_asserted", "image_supplied"), st.booleans()),
+    **dict.fromkeys(("filtered", "foreign", "untrusted", "sha_unverified", "image_supplied"), st.booleans()),
     edited=st.sampled_from([(), ("a.py",)]),
     extra_env=st.sampled_from([(), ("A=1",)]),
     replay_of=st.sampled_from([None, new_run_id()]),
@@ -23,7 +23,7 @@ provenances = st.builds(
 
 @given(provenances, provenances)
 def test_joining_loses_no_doubt_and_invents_none(one, other):
-    assert set(one.joined(other).doubts()) == {*one.doubts(), *other.doubts()}
+    assert set(one.joined(other).why_partial()) == {*one.why_partial(), *other.why_partial()}
 
 
 def test_a_record_keeps_its_provenance_under_the_released_keys(tmp_path):
@@ -36,9 +36,9 @@ def test_a_record_keeps_its_provenance_under_the_released_keys(tmp_path):
 
 def test_a_strangers_record_cannot_say_that_it_is_none(tmp_path):
     run = write_run(tmp_path, {}, foreign=False, image_supplied=False)
-    assert Run.open(run.path).provenance.doubts() == [Doubt.FOREIGN]
+    assert Run.open(run.path).provenance.why_partial() == [PartialReason.UNTRUSTED_RECORD]
     assert Run.open(run.path).provenance.image_supplied
-    assert Run.open(run.path, Origin.REGISTRY).provenance.doubts() == []
+    assert Run.open(run.path, Origin.REGISTRY).provenance.why_partial() == []
 
 
 def test_an_old_replay_is_taken_for_a_strangers_and_an_old_image_name_for_the_users(tmp_path):
@@ -53,7 +53,7 @@ def test_an_old_replay_is_taken_for_a_strangers_and_an_old_image_name_for_the_us
     [
         (Origin.OWN, {}, True),
         (Origin.REGISTRY, {}, True),
-        (Origin.STRANGER, {}, False),
+        (Origin.UNTRUSTED, {}, False),
         (Origin.OWN, {"foreign": True}, False),
         (Origin.REGISTRY, {"foreign": True}, False),
         (Origin.OWN, {"untrusted": True}, False),
@@ -70,5 +70,5 @@ def test_only_trusted_steps_get_secrets_when_they_run_again(machine, tmp_path, o
 
 def test_variables_stay_a_doubt_wherever_the_steps_run():
     passed_on = Provenance(extra_env=("A=1", "B=1")).passed_on()
-    assert passed_on.doubts() == [Doubt.EXTRA_ENV]
+    assert passed_on.why_partial() == [PartialReason.EXTRA_ENV]
     assert passed_on.joined(Provenance(extra_env=("A=2",))).extra_env == ("A=2", "B=1")

@@ -53,7 +53,7 @@ def test_a_private_fix_from_another_upstream_is_no_baseline(add, baselines_of, s
         {"purpose": "repro"},
         {"edited": ("torch/x.py",)},
         {"untrusted": True},
-        {"sha_asserted": True},
+        {"sha_unverified": True},
         {"replay_of": "20260101-000000-00000000"},
         {"filtered": True},
     ],
@@ -69,7 +69,7 @@ def test_a_run_that_executed_nothing_is_no_baseline(add, baselines_of, sample):
     assert baselines_of(add({"a": "failed"}, sha=sample.nights[-1])) == []
 
 
-@pytest.mark.parametrize("doubt", ["filtered", "sha_asserted"])
+@pytest.mark.parametrize("doubt", ["filtered", "sha_unverified"])
 def test_a_narrowed_or_asserted_run_is_compared_with_its_like(add, baselines_of, sample, doubt):
     like = add({"a": "passed"}, sha=sample.nights[-2], **{doubt: True})
     assert baselines_of(add({"a": "failed"}, sha=sample.nights[-1], **{doubt: True})) == [like.record.id]
@@ -105,8 +105,8 @@ def test_without_git_the_earlier_runs_of_the_same_upstream_have_to_do(add, basel
 
 
 def test_runs_of_unknown_commits_are_compared_in_their_order(add, baselines_of):
-    first = add({"a": "passed"}, sha=UNKNOWN_COMMIT, sha_asserted=True)
-    assert baselines_of(add({"a": "failed"}, sha=UNKNOWN_COMMIT, sha_asserted=True)) == [first.record.id]
+    first = add({"a": "passed"}, sha=UNKNOWN_COMMIT, sha_unverified=True)
+    assert baselines_of(add({"a": "failed"}, sha=UNKNOWN_COMMIT, sha_unverified=True)) == [first.record.id]
 
 
 @pytest.mark.parametrize("file", ["results.jsonl", "run.json"])

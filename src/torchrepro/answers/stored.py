@@ -76,7 +76,7 @@ def _tag(run: Run) -> str:
 
 def _own_file(context: Context, run: Run) -> Path:
     # A stranger's record can claim any id, so what is learnt from it must not answer for the run of that id.
-    mark = "-foreign" if run.origin == Origin.STRANGER else ""
+    mark = "-foreign" if run.origin == Origin.UNTRUSTED else ""
     return context.home.state / "answers" / f"{run.record.id}{mark}.json"
 
 

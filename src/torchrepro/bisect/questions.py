@@ -14,7 +14,7 @@ from torchrepro.bisect.ends import good_end, named_ends
 from torchrepro.config.loader import Config
 from torchrepro.images.stored import RecordedImage
 from torchrepro.model.plan import Plan, Step
-from torchrepro.model.provenance import Doubt
+from torchrepro.model.provenance import PartialReason
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
 from torchrepro.model.testid import test_name
@@ -158,7 +158,7 @@ def _cases(context: Context, run: Run, wanted: CaseOptions) -> list[Case]:
 
 
 def check_plain(run: Run) -> None:
-    if {Doubt.EDITED, Doubt.UNTRUSTED}.intersection(run.provenance.doubts()):
+    if {PartialReason.EDITED, PartialReason.PULL_REQUEST}.intersection(run.provenance.why_partial()):
         raise UsageError(
             f"Run {run.record.id} is not of a plain commit.", "Give bisect --good, --bad and --test, and no run."
         )

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from torchrepro.history.index import HistoryIndex
 from torchrepro.history.packed import Messages, PackedResults, pack
 from torchrepro.model.listing import Listing
-from torchrepro.model.provenance import Doubt
+from torchrepro.model.provenance import PartialReason
 from torchrepro.model.record import Record
 from torchrepro.model.run import Run
 from torchrepro.report.model import cut_off_cases, tally
@@ -36,7 +36,7 @@ class IndexedJob(Struct, frozen=True):
     @property
     def is_unverified(self) -> bool:
         """Its image does not prove its commit."""
-        return self.record is not None and self.record.provenance.sha_asserted
+        return self.record is not None and self.record.provenance.sha_unverified
 
     @property
     def is_red(self) -> bool:
@@ -91,7 +91,7 @@ def open_job(store: RunStore, runs: list[Listing]) -> Run | None:
     for listing in runs:
         with suppress(RecordGone):  # The registry's index still names a tag that was deleted.
             opened.append(store.open(listing))
-    standing = [run for run in opened if not run.provenance.doubts(Doubt.ASSERTED)]
+    standing = [run for run in opened if not run.provenance.why_partial(PartialReason.UNVERIFIED)]
     if not standing:
         return None
     (run,) = as_jobs(store.context.home, standing)

@@ -13,7 +13,7 @@ from torchrepro.history.jobs import IndexedJob, indexed_job, open_job
 from torchrepro.model.coverage import answer_of
 from torchrepro.model.listing import Listing, Rank, key_of
 from torchrepro.model.order import oldest_first
-from torchrepro.model.provenance import Doubt
+from torchrepro.model.provenance import PartialReason
 from torchrepro.model.record import BUILD, UNKNOWN_COMMIT
 from torchrepro.model.run import Origin, Run
 from torchrepro.store.planned import with_missing
@@ -83,7 +83,7 @@ def like_the_last_run(context: Context) -> Context:
             opened = store.open(run)
         except TorchreproError:
             continue
-        if not opened.provenance.doubts(Doubt.ASSERTED):
+        if not opened.provenance.why_partial(PartialReason.UNVERIFIED):
             return context.for_run(opened)
     return context
 
@@ -126,8 +126,8 @@ def read_nights(context: Context, index: HistoryIndex, count: int, notes: list[s
 def _why_none(store: RunStore, runs: list[Listing]) -> Iterator[str]:
     for listing in [run for run in runs if run.category != BUILD][:1]:
         with suppress(TorchreproError):
-            doubts = store.open(listing).provenance.doubts(Doubt.ASSERTED)
-            reasons = [*doubts, *["is of an unknown commit, which --sha names"] * (listing.sha == UNKNOWN_COMMIT)]
+            partial = store.open(listing).provenance.why_partial(PartialReason.UNVERIFIED)
+            reasons = [*partial, *["is of an unknown commit, which --sha names"] * (listing.sha == UNKNOWN_COMMIT)]
             if reasons:
                 yield f"The last run, {listing.id}, is left out, as it {' and '.join(reasons)}."
 

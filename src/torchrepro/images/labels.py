@@ -10,7 +10,7 @@ COMMIT_LABEL = "torchrepro.commit"
 PLATFORM_LABEL = "torchrepro.platform"
 TOOLCHAIN_LABEL = "torchrepro.toolchain"
 RECIPE_LABEL = "torchrepro.recipe"
-ASSERTED_LABEL = "torchrepro.asserted"
+UNVERIFIED_LABEL = "torchrepro.asserted"
 BUILD_LABEL = "torchrepro.build"
 PACKAGES_LABEL = "torchrepro.packages"
 

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.images.contents import Contents, fallbacks_among, inspect, remembered_contents
-from torchrepro.images.labels import ASSERTED_LABEL, COMMIT_LABEL, TOOLCHAIN_LABEL, local_ref, recipe_detail
+from torchrepro.images.labels import COMMIT_LABEL, TOOLCHAIN_LABEL, UNVERIFIED_LABEL, local_ref, recipe_detail
 from torchrepro.images.stored import NamedImage, NoImage, RecordedImage, StoredCommitImage
 from torchrepro.model.provenance import Provenance
 from torchrepro.model.record import UNKNOWN_COMMIT, ImageIdentity
@@ -63,12 +63,12 @@ def image_under_test(context: Context) -> ImageUnderTest:
         raise NoImage(f"There is no {context.config.name} image of {sha[:12]} {where}.", f"To build it:\n  {build}")
     contents = inspect(context, image, stored.key)
     has_only_its_tag = not (image.labels.get(COMMIT_LABEL) or contents.commit)
-    provenance = Provenance(sha_asserted=has_only_its_tag or image.labels.get(ASSERTED_LABEL) == "true")
+    provenance = Provenance(sha_unverified=has_only_its_tag or image.labels.get(UNVERIFIED_LABEL) == "true")
     return ImageUnderTest(identify(image, stored.key), sha, contents, provenance)
 
 
-def _supplied(asserted: bool) -> Provenance:
-    return Provenance(image_supplied=True, sha_asserted=asserted)
+def _supplied(unverified: bool) -> Provenance:
+    return Provenance(image_supplied=True, sha_unverified=unverified)
 
 
 def check_supplied(context: Context, image: Image, ref: str, name: str | None, sha: str | None) -> str | None:
@@ -80,7 +80,7 @@ def check_supplied(context: Context, image: Image, ref: str, name: str | None, s
     # Ours may have a later commit's Python over the binaries.
     check_torch(context, ref, replace(torch, commit=labelled or torch.commit), name, sha)
     if labelled:
-        return None if image.labels.get(ASSERTED_LABEL) == "true" else labelled
+        return None if image.labels.get(UNVERIFIED_LABEL) == "true" else labelled
     return torch.commit if sha is None else sha if is_commit(context, torch.commit, sha) else None
 
 
@@ -95,9 +95,9 @@ def _asked_or_own(context: Context, image: Image, ref: str) -> tuple[str | None,
 
 def _named_image_under_test(context: Context, ref: str) -> ImageUnderTest:
     image = NamedImage(context, ref).obtain()
-    sha, asserted = _asked_or_own(context, image, ref)
+    sha, unverified = _asked_or_own(context, image, ref)
     contents = inspect(context, image, ref)
-    return ImageUnderTest(identify(image, ref), sha or UNKNOWN_COMMIT, contents, _supplied(asserted))
+    return ImageUnderTest(identify(image, ref), sha or UNKNOWN_COMMIT, contents, _supplied(unverified))
 
 
 def recorded_image_under_test(context: Context, run: Run) -> ImageUnderTest:
@@ -108,11 +108,11 @@ def recorded_image_under_test(context: Context, run: Run) -> ImageUnderTest:
     else:
         image, identity = RecordedImage(context, run).require(), record.image
     identity = replace(identity, id=image.id, toolchain=image.labels.get(TOOLCHAIN_LABEL))
-    sha, asserted = record.sha, record.sha_asserted
+    sha, unverified = record.sha, record.sha_unverified
     if ref and image.id != record.image.id:
-        own, asserted = _asked_or_own(context, image, ref)
+        own, unverified = _asked_or_own(context, image, ref)
         sha = own or record.sha
-    provenance = Provenance(sha_asserted=asserted, image_supplied=bool(ref) or run.provenance.image_supplied)
+    provenance = Provenance(sha_unverified=unverified, image_supplied=bool(ref) or run.provenance.image_supplied)
     return ImageUnderTest(identity, sha, inspect(context, image, image.id), provenance)
 
 
@@ -121,5 +121,5 @@ def dry_run_image(context: Context) -> ImageUnderTest:
     options = context.options
     sha = requested_commit(context) if options.sha or not options.image else UNKNOWN_COMMIT
     ref = options.image or local_ref(context.config, sha)
-    provenance = _supplied(asserted=True) if options.image else Provenance()
+    provenance = _supplied(unverified=True) if options.image else Provenance()
     return ImageUnderTest(ImageIdentity(ref=ref), sha, remembered_contents(context.home, ref), provenance)

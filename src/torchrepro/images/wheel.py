@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 
 from torchrepro.engine.base import Image
 from torchrepro.images.compile import BuildSource
-from torchrepro.images.labels import ASSERTED_LABEL, RECIPE_LABEL, recipe_label
+from torchrepro.images.labels import RECIPE_LABEL, UNVERIFIED_LABEL, recipe_label
 from torchrepro.images.source import BuildFailed
 from torchrepro.images.wheel_index import check_fits, index_address, is_torch_wheel, learn_tags, nightly_version
 from torchrepro.upstream.mirror import FULL_ID
@@ -118,11 +118,11 @@ class WheelImage(BuildSource):
     def obtain(self) -> Image:
         compiler, record, wheel = self.compiler, self.record, self.wheel
         record.notes.append(f"torch is the wheel {wheel.name}; nothing was compiled.")
-        record.sha_asserted = not wheel.commits
+        record.sha_unverified = not wheel.commits
         compiler.check_out(record.sha, submodules=False)
         for file in wheel.files:
             shutil.copyfile(file, compiler.out / file.name)
-        labels = {RECIPE_LABEL: self.key, ASSERTED_LABEL: "false" if wheel.commits else "true"}
+        labels = {RECIPE_LABEL: self.key, UNVERIFIED_LABEL: "false" if wheel.commits else "true"}
         if (image := compiler.assemble(record.sha, wheel.commits, labels, *self._install_options())) is None:
             raise BuildFailed
         return image

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from torchrepro.model.plan import Step
-from torchrepro.model.provenance import Doubt
+from torchrepro.model.provenance import PartialReason
 from torchrepro.model.record import UNKNOWN_COMMIT, Record
 from torchrepro.model.run import Run
 from torchrepro.util.errors import Conclusion, UsageError
@@ -57,7 +57,9 @@ def covers(run: Run, scope: Scope) -> bool:
 
 def is_of_plain_commit(run: Run) -> bool:
     """What it saw is the commit's doing: it had no edits or variables of the user's, and is no replay."""
-    return not run.record.provenance.doubts(Doubt.FILTERED, Doubt.UNTRUSTED, Doubt.ASSERTED)
+    return not run.record.provenance.why_partial(
+        PartialReason.FILTERED, PartialReason.PULL_REQUEST, PartialReason.UNVERIFIED
+    )
 
 
 def answer_of(runs: Sequence[Run]) -> Run:

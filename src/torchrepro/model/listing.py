@@ -9,7 +9,7 @@ from typing import BinaryIO, Self
 import msgspec
 
 from torchrepro.model.order import ids_in, places
-from torchrepro.model.provenance import Doubt
+from torchrepro.model.provenance import PartialReason
 from torchrepro.model.record import FORMAT, DueJob, Header, Purpose
 from torchrepro.model.run import MAX_RECORD_BYTES
 from torchrepro.util.cache import read_packed, write_packed
@@ -46,18 +46,18 @@ class Listing(msgspec.Struct, frozen=True, array_like=True, gc=False):
     folder: str = ""
     call: str | None = None
     due: tuple[DueJob, ...] = ()
-    sha_asserted: bool = False
+    sha_unverified: bool = False
 
     @classmethod
     def of(cls, record: Header, folder: str = "") -> Self:
         if not record.image.id:
             rank = Rank.NO_IMAGE
-        elif record.provenance.doubts(Doubt.ASSERTED):
+        elif record.provenance.why_partial(PartialReason.UNVERIFIED):
             rank = Rank.PARTIAL
         else:
             rank = Rank.SCHEDULED if record.scheduled else Rank.MANUAL
         identity = (record.id, record.purpose, record.platform, key_of(record.suite), record.category, record.sha)
-        return cls(*identity, key_of(record.group), rank, folder, record.call, record.due, record.sha_asserted)
+        return cls(*identity, key_of(record.group), rank, folder, record.call, record.due, record.sha_unverified)
 
 
 class _IndexEntry(msgspec.Struct, array_like=True, gc=False):

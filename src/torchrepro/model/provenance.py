@@ -9,16 +9,16 @@ from msgspec.structs import replace
 from torchrepro.model.variables import by_name
 
 
-class Doubt(StrEnum):
+class PartialReason(StrEnum):
     """A reason why a run does not stand for its commit. Each ends the sentence "Run X ..."."""
 
     EDITED = "ran with --src"
     FILTERED = "was narrowed by a filter"
     EXTRA_ENV = "ran with --env"
     REPLAY = "is a replay"
-    FOREIGN = "ran a stranger's steps"
-    UNTRUSTED = "is of a pull request"
-    ASSERTED = "is of an image that does not prove its commit"
+    UNTRUSTED_RECORD = "ran the steps of an untrusted record"
+    PULL_REQUEST = "is of a pull request"
+    UNVERIFIED = "is of an image that does not prove its commit"
 
 
 class Provenance(Struct, frozen=True, kw_only=True):
@@ -28,22 +28,22 @@ class Provenance(Struct, frozen=True, kw_only=True):
     replay_of: str | None = None
     foreign: bool = False  # Its steps came from a folder, zip or artifact that anyone could have written.
     untrusted: bool = False
-    sha_asserted: bool = False  # The image does not prove its commit; the user said which it is.
+    sha_unverified: bool = False  # The image does not prove its commit; the user said which it is.
     image_supplied: bool = False  # Somebody else named the image, so that name is not ours to remove.
     upstream: str | None = None
 
-    def doubts(self, *despite: Doubt) -> list[Doubt]:
+    def why_partial(self, *despite: PartialReason) -> list[PartialReason]:
         """Empty if the run stands for its commit. This is the one answer to that question."""
         applies = {
-            Doubt.EDITED: bool(self.edited),
-            Doubt.FILTERED: self.filtered,
-            Doubt.EXTRA_ENV: bool(self.extra_env),
-            Doubt.REPLAY: self.replay_of is not None,
-            Doubt.FOREIGN: self.foreign,
-            Doubt.UNTRUSTED: self.untrusted,
-            Doubt.ASSERTED: self.sha_asserted,
+            PartialReason.EDITED: bool(self.edited),
+            PartialReason.FILTERED: self.filtered,
+            PartialReason.EXTRA_ENV: bool(self.extra_env),
+            PartialReason.REPLAY: self.replay_of is not None,
+            PartialReason.UNTRUSTED_RECORD: self.foreign,
+            PartialReason.PULL_REQUEST: self.untrusted,
+            PartialReason.UNVERIFIED: self.sha_unverified,
         }
-        return [doubt for doubt in Doubt if applies[doubt] and doubt not in despite]
+        return [reason for reason in PartialReason if applies[reason] and reason not in despite]
 
     def joined(self, other: "Provenance") -> Self:
         """No doubt is ever lost."""
@@ -55,7 +55,7 @@ class Provenance(Struct, frozen=True, kw_only=True):
             replay_of=self.replay_of or other.replay_of,
             foreign=self.foreign or other.foreign,
             untrusted=self.untrusted or other.untrusted,
-            sha_asserted=self.sha_asserted or other.sha_asserted,
+            sha_unverified=self.sha_unverified or other.sha_unverified,
             image_supplied=self.image_supplied or other.image_supplied,
             upstream=self.upstream or other.upstream,
         )

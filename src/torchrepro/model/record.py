@@ -197,7 +197,7 @@ class Header(Struct, kw_only=True):
     replay_of: RunId | None = None
     foreign: bool | None = None
     untrusted: bool = False
-    sha_asserted: bool = False
+    sha_unverified: bool = msgspec.field(default=False, name="sha_asserted")
     image_supplied: bool | None = None
     upstream: str | None = None
 
@@ -211,7 +211,7 @@ class Header(Struct, kw_only=True):
             replay_of=self.replay_of,
             foreign=self.replay_of is not None if self.foreign is None else self.foreign,
             untrusted=self.untrusted,
-            sha_asserted=self.sha_asserted and bool(self.image.id),
+            sha_unverified=self.sha_unverified and bool(self.image.id),
             image_supplied=self.category != BUILD if self.image_supplied is None else self.image_supplied,
             upstream=self.upstream,
         )

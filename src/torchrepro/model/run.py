@@ -36,7 +36,7 @@ def new_run_id() -> str:
 class Origin(IntEnum):
     """Where a run's folder came from, the least trusted first."""
 
-    STRANGER = 0  # A folder, a zip or an artifact.
+    UNTRUSTED = 0  # A folder, a zip or an artifact.
     REGISTRY = 1  # Or the host that --on named.
     OWN = 2
 
@@ -58,13 +58,13 @@ class _Versioned(msgspec.Struct):
 class Run:
     path: Path
     record: Record
-    origin: Origin = Origin.STRANGER
+    origin: Origin = Origin.UNTRUSTED
     is_missing: bool = False  # It stands for a job that was due and left no record.
     set_up: list[str] = field(default_factory=list)  # Of a dry run: the shell lines that its commands need first.
     sent_with: Settings | None = None  # If it came back from --on.
 
     @classmethod
-    def open(cls, path: Path, origin: Origin = Origin.STRANGER) -> Self:
+    def open(cls, path: Path, origin: Origin = Origin.UNTRUSTED) -> Self:
         file = path / "run.json"
         if not file.is_file():
             raise UsageError(f"{path} holds no run.json.", "Name a run's folder.")
@@ -108,7 +108,7 @@ class Run:
     @property
     def provenance(self) -> Provenance:
         """A stranger's record has no say in whether it is one."""
-        is_foreign = self.origin == Origin.STRANGER
+        is_foreign = self.origin == Origin.UNTRUSTED
         return self.record.provenance.joined(Provenance(foreign=is_foreign, image_supplied=is_foreign))
 
     def packages(self) -> dict[str, str] | None:

@@ -190,7 +190,7 @@ def _command(context: Context, command: str, run: Run, start: str, name: str | N
     if run.is_own and not where.on:  # Its record names the rest.
         where = replace(where, upstream=None, engine=None, config_dir=None)
         where = where if registry else replace(where, platform=None, registry=None)
-    if name and run.origin == Origin.STRANGER and start == run.record.id:  # Its id leads nowhere.
+    if name and run.origin == Origin.UNTRUSTED and start == run.record.id:  # Its id leads nowhere.
         start = name
     words = ["--category", run.record.category, "--test", *tests[:_TESTS_IN_A_LINE]]
     return advice(where, command, start, *words) if tests else ""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
 
-from torchrepro.model.provenance import Doubt
+from torchrepro.model.provenance import PartialReason
 from torchrepro.model.record import MAX_LISTED, Case, Counts, Record, case_key
 from torchrepro.model.run import Run
 from torchrepro.report.digest import Digest
@@ -124,15 +124,17 @@ class Report:
         return f"{self.records[0].platform} at {self.records[0].sha[:12]}"
 
     @property
-    def doubts(self) -> list[Doubt]:
+    def why_partial(self) -> list[PartialReason]:
         """Why a success would not be the commit's."""
-        doubts = (doubt for record in self.records for doubt in record.provenance.doubts(Doubt.UNTRUSTED))
-        return list(dict.fromkeys(doubts))
+        partial = (
+            reason for record in self.records for reason in record.provenance.why_partial(PartialReason.PULL_REQUEST)
+        )
+        return list(dict.fromkeys(partial))
 
     @property
     def verdict(self) -> str:
-        if self.conclusion == Conclusion.SUCCESS and self.doubts:
-            return f"Passed, but this run {self.doubts[0]}"
+        if self.conclusion == Conclusion.SUCCESS and self.why_partial:
+            return f"Passed, but this run {self.why_partial[0]}"
         is_allowed = self.allows_failures and self.conclusion == Conclusion.FAILURE
         verdict = "Tests completed with failures" if is_allowed else _VERDICTS[self.conclusion]
         new = sum(section.total for section in self.sections if section.kind == "new")

@@ -9,7 +9,7 @@ from torchrepro.model.coverage import Scope, answer_of, covers
 from torchrepro.model.listing import Listing, Rank, key_of
 from torchrepro.model.order import places
 from torchrepro.model.progress import Progress
-from torchrepro.model.provenance import Doubt
+from torchrepro.model.provenance import PartialReason
 from torchrepro.model.record import UNKNOWN_COMMIT
 from torchrepro.model.run import Run
 from torchrepro.store.runs import Query, RunStore, in_groups
@@ -32,7 +32,7 @@ def runs_of_other_commits(context: Context, category: str, sha: str) -> Iterator
     """Newest first. The commit's own are left out, so that one shard cannot change the next one's plan."""
     store = RunStore(context)
     listings = [run for run in store.find(Query.of_job(context.config, category)) if run.sha != sha]
-    return _usable(store, listings, (Doubt.FILTERED, Doubt.ASSERTED))
+    return _usable(store, listings, (PartialReason.FILTERED, PartialReason.UNVERIFIED))
 
 
 def runs_of_ancestors(context: Context, category: str, sha: str) -> Iterator[Run]:
@@ -65,7 +65,11 @@ def baselines(context: Context, run: Run, with_own_commit: bool = False) -> Iter
     except TorchreproError:  # With no history to ask, the order of the runs of one upstream has to do.
         listings, upstream = [other for other in listings if place(other.id) < place(start)], record.upstream
     # A run that is narrowed or asserted itself may be compared with its like.
-    allowed = [doubt for doubt in record.provenance.doubts() if doubt in (Doubt.FILTERED, Doubt.ASSERTED)]
+    allowed = [
+        reason
+        for reason in record.provenance.why_partial()
+        if reason in (PartialReason.FILTERED, PartialReason.UNVERIFIED)
+    ]
     for job in _usable(store, listings, allowed):
         if upstream not in (None, job.record.upstream) or not _has_the_tests(job, run):
             continue
@@ -119,19 +123,19 @@ def _nearest_first(context: Context, listings: list[Listing], sha: str) -> list[
     return sorted((listing for listing in listings if listing.sha in distance), key=lambda run: distance[run.sha])
 
 
-def _usable(store: RunStore, listings: Iterable[Listing], despite: Iterable[Doubt]) -> Iterator[Run]:
+def _usable(store: RunStore, listings: Iterable[Listing], despite: Iterable[PartialReason]) -> Iterator[Run]:
     """The jobs that stand for their commit and executed tests. Those of one commit are opened together."""
     despite = tuple(despite)
     by_commit = defaultdict(list)
     for listing in listings:
-        if listing.rank != Rank.PARTIAL or Doubt.FILTERED in despite:
+        if listing.rank != Rank.PARTIAL or PartialReason.FILTERED in despite:
             by_commit[listing.id if listing.sha == UNKNOWN_COMMIT else listing.sha].append(listing)
     left = _MAX_OPENED
     for of_commit in by_commit.values():
         groups = [group for group in in_groups(of_commit) if any(run.rank != Rank.NO_IMAGE for run in group)][:left]
         left -= len(groups)
         jobs = [job for job in _opened(store, groups) if job.record.counts.executed]
-        yield from _widest([job for job in jobs if not job.provenance.doubts(*despite)])
+        yield from _widest([job for job in jobs if not job.provenance.why_partial(*despite)])
         if not left:
             return
 

@@ -74,7 +74,7 @@ def prepare_replay(context: Context, run: Run) -> tuple[Plan, ImageUnderTest]:
     """The recorded steps on the recorded image, which is not pulled if nothing is going to run."""
     plan, record = replay.recorded_plan(context, run), run.record
     if context.options.dry_run or context.gpu_shortage(plan.min_gpus):
-        provenance = Provenance(sha_asserted=record.sha_asserted, image_supplied=run.provenance.image_supplied)
+        provenance = Provenance(sha_unverified=record.sha_unverified, image_supplied=run.provenance.image_supplied)
         image = ImageUnderTest(record.image, record.sha, provenance=provenance)
         return replay.on_image(plan, context.options.image or record.image.id or "IMAGE"), image
     image = with_sources(context, recorded_image_under_test(context, run), record.category)
@@ -98,7 +98,7 @@ def run_recorded(context: Context, run: Run, how: RunOptions) -> Run:
         context.progress.warn("That run was narrowed by -i or -k. --fresh runs the whole tier.")
     if record.extra_env:
         context.progress.warn("That run was made with --env, and its steps keep those variables. --fresh drops them.")
-    name = how.replay if run.origin == Origin.STRANGER else record.id  # `last` will soon mean another.
+    name = how.replay if run.origin == Origin.UNTRUSTED else record.id  # `last` will soon mean another.
     return _run_again(context, run, replace(how, replay=name), replayed=record)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from datetime import UTC, date
 
-from torchrepro.model.provenance import Doubt
+from torchrepro.model.provenance import PartialReason
 from torchrepro.model.run import Run
 from torchrepro.triage.compare import EXECUTED
 from torchrepro.triage.known_failures import FILE, KnownFailure
@@ -15,7 +15,9 @@ _DAYS = 7
 def stale_entries(known: Sequence[KnownFailure], run: Run, earlier: Iterable[Run]) -> list[StaleEntry]:
     """`earlier` has the nearest first, and is read only as far as is needed."""
     stale = [StaleEntry(e.test, "expired", e.expires, e.issue) for e in known if e.expires and e.has_expired]
-    current = [] if run.record.provenance.doubts(Doubt.ASSERTED) else [e for e in known if not e.has_expired]
+    current = (
+        [] if run.record.provenance.why_partial(PartialReason.UNVERIFIED) else [e for e in known if not e.has_expired]
+    )
     waiting = [entry for entry, passed in _passed(current, run).items() if passed]
     for past in earlier if waiting else ():
         is_old = (_day(run) - _day(past)).days >= _DAYS

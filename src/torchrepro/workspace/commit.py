@@ -93,7 +93,9 @@ def _without_git(context: Context, name: str) -> str | None:
 def _known_commits(context: Context) -> Iterator[set[str]]:
     # A record of `--image X --sha Y` holds a commit that nobody checked.
     yield {
-        run.sha for run in local_listings(context.home) if run.platform == context.config.name and not run.sha_asserted
+        run.sha
+        for run in local_listings(context.home)
+        if run.platform == context.config.name and not run.sha_unverified
     }
     registry = None if context.options.image or context.options.dry_run else context.registry
     if registry is None:

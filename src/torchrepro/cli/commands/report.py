@@ -137,10 +137,10 @@ def _report(
         show_markdown(terminal, digest_blocks(Digest(report.digest.blamed)))
     elif report.digest.counts:
         terminal.show(f"The report names {' and '.join(report.digest.counts)}.")
-    if report.doubts and report.conclusion == Conclusion.SUCCESS:
+    if report.why_partial and report.conclusion == Conclusion.SUCCESS:
         terminal.tell(f"{report.verdict}.", "yellow")
-    doubts = {"doubts": report.doubts} if report.doubts else {}
-    return report, worst_code([code, *codes]), {"conclusion": report.conclusion, **doubts, **sent}
+    partial = {"doubts": report.why_partial} if report.why_partial else {}
+    return report, worst_code([code, *codes]), {"conclusion": report.conclusion, **partial, **sent}
 
 
 def _write(context: Context, terminal: Terminal, report: Report, folder: Path) -> dict[str, Any]:

@@ -66,8 +66,8 @@ def _why_withheld(run: Run) -> str | None:
 
 def send_nightly(context: Context, runs: Sequence[Run], correct: bool = False) -> list[Receipt]:
     for run in runs:
-        if doubts := run.record.provenance.doubts():
-            raise UsageError(f"Run {run.record.id} {doubts[0]}, so it is not a nightly's result.", "Leave out --hud.")
+        if partial := run.record.provenance.why_partial():
+            raise UsageError(f"Run {run.record.id} {partial[0]}, so it is not a nightly's result.", "Leave out --hud.")
     receipts = []
     for run in runs:
         record = run.record

@@ -38,8 +38,8 @@ def file_issues(context: Context, report: Report, repository: str) -> Iterator[F
         upstream = (run.record.upstream or "").lower().rstrip("/").removesuffix(".git")
         if upstream.replace(":", "/").endswith(f"/{repository.lower()}"):
             raise UsageError(f"{repository} is the upstream, where nothing is filed.", "Name a repository of your own.")
-        if doubts := run.provenance.doubts():
-            context.progress.warn(f"Run {run.record.id} {doubts[0]}, so it opens and closes no issue.")
+        if partial := run.provenance.why_partial():
+            context.progress.warn(f"Run {run.record.id} {partial[0]}, so it opens and closes no issue.")
         elif not (run.record.scheduled or run.record.sha in context.for_run(run).mirror.ancestors("main")):
             context.progress.warn(f"Run {run.record.id} is not of a commit on main, so it opens and closes no issue.")
         else:
