@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from torchrepro.upstream.mirror import CommitInfo
 
-Blame = Literal["culprit", "suspect", "range", "environment"]  # From the firmest answer down.
+MetricVerdict = Literal["culprit", "suspect", "range", "environment"]  # From the firmest answer down.
 
 
 class MetricChange(Struct, frozen=True, kw_only=True):
@@ -16,7 +16,7 @@ class MetricChange(Struct, frozen=True, kw_only=True):
 
 
 class MetricStep(Struct, frozen=True, kw_only=True):
-    verdict: Blame
+    verdict: MetricVerdict
     commits: list[CommitInfo]  # One, unless it is a range.
     sides: tuple[str, str]  # The `where` of the two measurements that were compared.
     # These are None where the time ran out first.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from math import inf
 
 from torchrepro.answers.findings import Finding
+from torchrepro.answers.verdicts import VERDICTS
 from torchrepro.bisect.bisection import Bisection
 from torchrepro.bisect.bug_report import environment_of, plain_command
 from torchrepro.bisect.commits.builder import BisectBudget, OutOfTime
@@ -133,6 +134,6 @@ def _conclude(outcome: BisectResult, context: Context, hold: str) -> None:
 
 
 def conclusion_of(findings: Sequence[Finding]) -> tuple[Conclusion, str]:
-    if any(finding.verdict == "inconclusive" for finding in findings):
+    if not all(VERDICTS[finding.verdict].is_answer for finding in findings):
         return Conclusion.SKIPPED, "A test has no answer."
     return Conclusion.SUCCESS, "Every test has an answer."

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from torchrepro.answers.findings import Finding, Observation
 from torchrepro.answers.packages import PackageAnswer
-from torchrepro.answers.verdicts import Verdict
+from torchrepro.answers.verdicts import VERDICTS, Verdict
 from torchrepro.bisect.commits.points import image
 from torchrepro.bisect.failure.prober import ImageProber
 from torchrepro.bisect.failure.strategy import Answer
@@ -18,15 +18,6 @@ from torchrepro.probe.trials import SKIPPED
 from torchrepro.triage.triage import package_changes
 from torchrepro.util.units import plural
 from torchrepro.workspace.reproduce import command_line, line_of
-
-# A verdict says what its commit did. Where the search takes the commit away, that is the opposite of what it saw.
-_OPPOSITES: dict[Verdict, Verdict] = {
-    "culprit": "fix",
-    "new-test": "removed",
-    "removed": "new-test",
-    "skipped": "unskipped",
-    "unskipped": "skipped",
-}
 
 
 def _moved_a_pin(prober: ImageProber, low: int, high: int) -> list[int]:
@@ -62,10 +53,14 @@ def _evidence(prober: ImageProber, answer: Answer, blamed: PackageAnswer) -> Ite
 
 
 def _verdict(prober: ImageProber, answer: Answer) -> Verdict:
-    if answer.verdict not in ("culprit", "new-test"):
+    """Say what the commit did. Where the search takes the commit away, that is the opposite of what it saw."""
+    info = VERDICTS[answer.verdict]
+    if not (info.names_commit and info.is_proved):
         return answer.verdict
     seen = _kind_of_change(prober, answer)
-    return _OPPOSITES.get(seen, seen) if prober.commit_range.is_taken_away(answer.commits[0]) else seen
+    if prober.commit_range.is_taken_away(answer.commits[0]):
+        return VERDICTS[seen].opposite or seen
+    return seen
 
 
 def _kind_of_change(prober: ImageProber, answer: Answer) -> Verdict:
@@ -138,7 +133,7 @@ def finding_of(
         )
         packages = package_changes(before, after)
     details = [commit_range.change(position) for position in positions]
-    is_placed = answer.verdict == "environment" or (bool(positions) and answer.verdict != "inconclusive")
+    is_placed = answer.verdict == "environment" or (bool(positions) and VERDICTS[answer.verdict].is_answer)
     good_night, bad_night = map(images.night, between) if is_placed else (None, None)
     return Finding(
         test=prober.target.id,

@@ -5,6 +5,7 @@ from math import inf
 
 from torchrepro.answers.findings import Finding
 from torchrepro.answers.packages import PackageAnswer
+from torchrepro.answers.verdicts import VERDICTS
 from torchrepro.bisect.bisection import Bisection
 from torchrepro.bisect.commits.commit_range import CommitRange
 from torchrepro.bisect.commits.earlier import earlier_commits
@@ -82,7 +83,7 @@ class FailureSearch:
     def try_answer_of(self, other: "FailureSearch") -> bool:
         """Take the culprit or suspect of another test's search, if runs of this test on each side of it agree."""
         question, theirs, answer = self.question, other.prober, other.answer
-        if not (theirs and other.investigation and answer and answer.verdict in ("culprit", "suspect")):
+        if not (theirs and other.investigation and answer and VERDICTS[answer.verdict].is_shareable):
             return False
         since = {commit.sha for commit in theirs.commit_range.commits[answer.commits[0] :]}
         if other.question.bad.sha != question.bad.sha or (question.good and question.good.sha in since):
@@ -119,7 +120,7 @@ class FailureSearch:
             self._follow(prober, reading)
         elif answer and answer.verdict == "inconclusive":
             self._follow(prober, ALIKE if low else read_good_end(prober))
-        elif answer and prober.oracle.sought and answer.verdict in ("already-failing", "flaky"):
+        elif answer and prober.oracle.sought and VERDICTS[answer.verdict].ends_agree:
             self._follow(prober, same_on_both_ends(prober))
         elif answer is None and (suspect := self.investigation.suspect):
             commit = prober.commit_range.change(suspect.commits[0])
@@ -238,7 +239,7 @@ class FailureSearch:
                 inside.append(investigation.exact(low))
                 notes.append("The toolchain changed too, and may be the cause instead.")
         # Packages that cured nothing say little once a commit is named.
-        packages = self.packages if answer.verdict in ("environment", "range") else PackageAnswer()
+        packages = self.packages if VERDICTS[answer.verdict].may_be_packages else PackageAnswer()
         finding = finding_of(prober, question, answer, (low, high), packages)
         finding.good = question.good.sha if question.good else finding.good
         finding.unfinished = self.answer is None or answer.verdict == "suspect" or lacks_compiles(prober, inside)
@@ -246,7 +247,7 @@ class FailureSearch:
         if answer.verdict == "range" and not (reasons or finding.unfinished):
             reasons += [_IRREGULAR] * any(prober.seen(point).is_mixed for point in (*inside, *answer.evidence))
         finding.notes = list(dict.fromkeys([*notes, *reasons, *finding.notes]))
-        if prober.scope == "command" and answer.verdict in ("inconclusive", "already-failing"):
+        if prober.scope == "command" and VERDICTS[answer.verdict].may_be_broken_check:
             finding.notes += filter(None, [advice_for(finding.message)])
         finding.next_command = self.next_command
         return finding

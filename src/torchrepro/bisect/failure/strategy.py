@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from math import inf
 
-from torchrepro.answers.verdicts import Verdict
+from torchrepro.answers.verdicts import VERDICTS, Verdict
 from torchrepro.bisect.commits.points import Point, Prober, commits_between, ever_fails, ever_passes, exact, image
 from torchrepro.bisect.failure.priors import ENDS_ALIKE, TOOLCHAIN, axis_along, steered
 from torchrepro.search.evidence import Axis, Evidence
@@ -247,7 +247,7 @@ class Investigation:
         before, after = answer.evidence
         if answer.verdict == "range":
             return answer if self._range_holds(before, after) else None
-        if answer.verdict not in ("culprit", "environment"):  # It found no rise, yet the ends differ now.
+        if not VERDICTS[answer.verdict].is_proved:  # It found no rise, yet the ends differ now.
             return None
         good, bad = self._ends
         line = list(dict.fromkeys([good, before, after, bad]))  # The break is earlier, here or later.

@@ -6,7 +6,7 @@ from random import Random
 from typing import get_args
 
 from torchrepro.answers.findings import Finding
-from torchrepro.answers.metric import Blame, Metric
+from torchrepro.answers.metric import Metric, MetricVerdict
 from torchrepro.bisect.bisection import Bisection
 from torchrepro.bisect.commits.earlier import earlier_commits
 from torchrepro.bisect.commits.stored_images import End
@@ -96,7 +96,7 @@ class MetricSearch:
         """The verdict is that of the firmest steps that go the way of the whole, and only their commits are named."""
         find_fix = self.options.find_fix
         causes = {at: step for at, step in zip(strategy.shifts, metric.steps, strict=True) if not step.is_contrary}
-        blame = min((step.verdict for step in causes.values()), key=get_args(Blame).index)
+        blame = min((step.verdict for step in causes.values()), key=get_args(MetricVerdict).index)
         steps = [step for step in causes.values() if step.verdict == blame]
         finding.verdict = "fix" if blame == "culprit" and find_fix else blame
         finding.details = list(dict.fromkeys(commit for step in steps for commit in step.commits))

@@ -11,7 +11,7 @@ from math import inf
 from random import Random
 from typing import Protocol
 
-from torchrepro.answers.metric import Blame
+from torchrepro.answers.metric import MetricVerdict
 from torchrepro.bisect.commits.points import Point, commits_between, exact, image
 from torchrepro.search.evidence import Axis
 from torchrepro.search.rounds import Comparison, Gauge, Rounds
@@ -80,7 +80,7 @@ class MetricStrategy:
             again = self.rounds.compare(*self.ends, self._negligible)
             self.comparison = "too-noisy" if again == "differ" else again
 
-    def verdict(self, shift: Shift[Point]) -> Blame:
+    def verdict(self, shift: Shift[Point]) -> MetricVerdict:
         before, after = shift.before, shift.after
         commits, is_exact = commits_between(before, after), self._is_exact(shift)
         if shift.is_proved and (shift in self.not_in_sources or (is_exact and not commits)):
