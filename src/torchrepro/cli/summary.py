@@ -11,7 +11,7 @@ from torchrepro.cli.terminal import MARGIN, STYLES, Terminal, in_words
 from torchrepro.model.progress import job_title
 from torchrepro.model.record import Case, Record
 from torchrepro.model.run import Run
-from torchrepro.runner.conclusion import brief_reason
+from torchrepro.runner.conclusion import brief_reason, tests_failed
 from torchrepro.triage.quarantine import Allowance
 from torchrepro.util.errors import Conclusion
 from torchrepro.util.text import first_line, printable
@@ -111,7 +111,7 @@ def caveat(record: Record) -> str:
 
 def show_verdict(terminal: Terminal, record: Record) -> None:
     counts, reason = in_words(record.counts) if terminal.is_screen else "", record.reason  # Else the block has them.
-    if counts and record.counts.failed and reason == f"{plural(record.counts.failed, 'test')} failed.":
+    if counts and record.counts.failed and reason == tests_failed(record):
         reason = ""
     title = job_title(record.platform, record.category, record.sha)
     show_ending(terminal, record, f" {title}{caveat(record)}", ". ".join(filter(None, [counts, reason])))

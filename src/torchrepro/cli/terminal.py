@@ -126,8 +126,8 @@ class Terminal(Progress):
         self.tell(f"warning: {message}", "yellow", aside=True)
 
     def note(self, message: str, gist: str = "") -> None:
-        """Unless it was said already, in these words or in others that end with its gist."""
-        if not any(said.endswith(gist or message) for said in self._said):
+        """Show a message, unless an earlier one already held it or its `gist`."""
+        if not any((gist or message) in said for said in self._said):
             self._said.add(message)
             self.tell(message, "yellow")
 

@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from torchrepro.model.fields import Name
+from torchrepro.model.notes import Note, NoteKind
 from torchrepro.model.plan import InputName, Step
 from torchrepro.model.provenance import Provenance
 from torchrepro.util.errors import Conclusion
@@ -244,6 +245,7 @@ class Record(Header, kw_only=True):
     reproduce: str = ""
     notes: list[str] = []
     differences: list[str] = []  # Of a replay: how it was not exact.
+    note_kinds: dict[str, str] = {}  # By the text of a note or a difference, its `NoteKind`, if it has one.
     absent: tuple[str, ...] = ()
     too_few_gpus: bool = False
     compiler_cache: CompilerCache | None = None
@@ -278,6 +280,22 @@ class Record(Header, kw_only=True):
             is_settled = self.missed_gpu or all(step.is_finished for step in self.steps)
             return self.is_build or not self.image.id or not is_settled
         return self.conclusion in (Conclusion.CANCELLED, Conclusion.RUNNING)
+
+    def add_notes(self, notes: Iterable[Note]) -> None:
+        self.notes += self._keep_kinds(notes)
+
+    def add_differences(self, differences: Iterable[Note]) -> None:
+        self.differences += self._keep_kinds(differences)
+
+    def _keep_kinds(self, notes: Iterable[Note]) -> list[str]:
+        """Store the notes' kinds, and return their texts."""
+        kinds = dict(notes)
+        self.note_kinds = self.note_kinds | {text: kind for text, kind in kinds.items() if kind}
+        return list(kinds)
+
+    def notes_of_kind(self, kind: NoteKind) -> list[str]:
+        """Return the notes and differences of this kind."""
+        return [text for text in (*self.notes, *self.differences) if self.note_kinds.get(text) == kind]
 
     def list_cases(self, cases: Iterable[Case]) -> None:
         for case in cases:

@@ -14,6 +14,7 @@ from typing import Any, Literal, Self
 
 import msgspec
 
+from torchrepro.model.notes import kinds_of_old_notes
 from torchrepro.model.provenance import Provenance
 from torchrepro.model.record import FORMAT, Case, Record, now
 from torchrepro.util.cache import read_json
@@ -80,6 +81,7 @@ class Run:
             record = msgspec.json.decode(content, type=Record)
             if any(not 0 <= case.step < len(record.steps) for case in (*record.failures, *record.flaky)):
                 raise ValueError("a test belongs to no step")
+            record.note_kinds = record.note_kinds or kinds_of_old_notes([*record.notes, *record.differences])
             if origin == Origin.OWN and (path / FETCHED).exists():
                 return cls(path, record, Origin.REGISTRY, sent_with=read_json(path / FETCHED, Settings) or Settings())
             return cls(path, record, origin)

@@ -25,6 +25,11 @@ def brief_reason(reason: str) -> str:
     return first_line(" ".join(reason.split()) if is_heading else reason, 300)
 
 
+def tests_failed(record: Record) -> str:
+    """Give the reason of a run whose only trouble is its failed tests."""
+    return f"{plural(record.counts.failed, 'test')} failed."
+
+
 def lacks_runner(step: StepRecord) -> bool:
     return step.outcome == "error" and step.message.startswith(NO_RUNNER)
 
@@ -51,7 +56,7 @@ def conclude(record: Record) -> tuple[Conclusion, str]:
             fix = "Check the suite's paths, markers and config files."
         return Conclusion.ERROR, f"These critical files executed no test case: {', '.join(silent)}.\n{fix}"
     if counts.failed or any(step.outcome in ("failed", "timed-out") for step in steps):
-        return Conclusion.FAILURE, f"{plural(counts.failed, 'test')} failed."
+        return Conclusion.FAILURE, tests_failed(record)
     if record.is_build or counts.executed:
         return Conclusion.SUCCESS, ""
     if is_spare_shard(record):

@@ -94,6 +94,7 @@ def _added_up(shards: list[Record]) -> Record:
         finished=max((shard.finished for shard in shards if shard.finished), default=None),
         counts=sum((shard.counts for shard in shards), Counts()),
         notes=list(dict.fromkeys(note for shard in shards for note in shard.notes)),
+        note_kinds={text: kind for shard in shards for text, kind in shard.note_kinds.items()},
         inputs={name: digest for shard in shards for name, digest in shard.inputs.items()},
         steps=[],
         failures=[],
