@@ -17,7 +17,7 @@ from torchrepro.model.plan import Plan, Step
 from torchrepro.model.provenance import PartialReason
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
-from torchrepro.model.testid import test_name
+from torchrepro.model.testid import TestId, file_of
 from torchrepro.model.variables import by_name
 from torchrepro.options.runs import BisectOptions, CaseOptions
 from torchrepro.probe.checks import check_of
@@ -105,7 +105,7 @@ def from_options(
     for test in dict.fromkeys(_id_of(context, text, trees, category) for text in tests) or ("",):
         own = category or _category_of(context.config, test)
         plan = Planner(context.config, context.config.category(own), context.options, "").tests(
-            [test_name(test.partition("::")[0]) or "command"], (), {}
+            [TestId.parse(test).module or "command"], (), {}
         )
         step = next(step for step in plan.steps if step.kind == "tests")
         files = check.files.inputs if check and check.files else {}
@@ -129,10 +129,10 @@ def _id_of(context: Context, text: str, trees: Sequence[SourceTree], category: s
 def _category_of(config: Config, test: str) -> str:
     """Of those that the file is in, one with a GPU if the case names that device."""
     suite = config.suite
-    file, _, case = test.partition("::")
-    names = categories_of(test_name(file), suite) or [next(iter(suite.categories))]
+    parsed = TestId.parse(test)
+    names = categories_of(parsed.module, suite) or [next(iter(suite.categories))]
     with_gpu = [name for name in (*names, *suite.categories) if suite.categories[name].min_gpus]
-    return with_gpu[0] if with_gpu and "cuda" in case.lower() else names[0]
+    return with_gpu[0] if with_gpu and "cuda" in parsed.case.lower() else names[0]
 
 
 def from_runs(context: Context, runs: list[Run], options: BisectOptions, wanted: CaseOptions) -> list[Question]:
@@ -204,7 +204,7 @@ def _last_before(context: Context, run: Run, cases: dict[str, Case]) -> dict[str
     # Two nights can share a commit, and then only their images differ.
     for earlier in islice(baselines(context, run, with_own_commit=True), HISTORY_DEPTH * 2):
         if earlier.record.sha in ancestors:
-            troubled = {case.id.partition("::")[0] for case in earlier.listed("failed")}
+            troubled = {file_of(case.id) for case in earlier.listed("failed")}
             for key, then in results_of(earlier, cases).items():
                 # One commit's two errors are one break.
                 both_fail = then.status == cases[key].status == "failed" and earlier.record.sha != run.record.sha

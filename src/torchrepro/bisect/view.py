@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from torchrepro.bisect.commits.commit_range import CommitRange
 from torchrepro.bisect.commits.points import Point
 from torchrepro.model.progress import Progress
+from torchrepro.model.testid import TestId
 from torchrepro.util.text import first_line
 from torchrepro.util.units import plural
 
@@ -51,7 +52,7 @@ class RangeView:
         return range(1, self.commit_range.last + 1) if self._left is None else self._left
 
     def say(self, message: str) -> None:
-        self.progress.say(f"{first_line(self.name.rpartition('::')[2], 60)}: {message}")
+        self.progress.say(f"{first_line(TestId.parse(self.name).label, 60)}: {message}")
 
     def trying(self, commit: int, where: str) -> None:
         self._last = commit

@@ -11,6 +11,7 @@ from torchrepro.history.nights import TestedNight
 from torchrepro.history.packed import FAILED, FLAKY, NOT_RUN, PASSED, SKIPPED, PackedResults, split_name
 from torchrepro.history.timing import Slowdown, slowdowns
 from torchrepro.history.trend import Trend, lone_failures
+from torchrepro.model.testid import is_case
 
 KINDS = ("failing", "flaky", "slower", "fixed", "passing", "skipped")
 
@@ -45,7 +46,7 @@ class Grid:
 
     def add(self, index: HistoryIndex, category: str, wanted: Collection[int] | None) -> None:
         names = self.names[category] = index.names(category)
-        width, files = len(names), {number: name for number, name in enumerate(names) if "::" not in name}
+        width, files = len(names), {number: name for number, name in enumerate(names) if not is_case(name)}
         results = [[job.results(index) for job in night.jobs_of(category)] for night in self.nights]
         if any(len(job.statuses) > width for jobs in results for job in jobs):
             raise DamagedIndex

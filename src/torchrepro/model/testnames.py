@@ -7,7 +7,7 @@ from contextlib import suppress
 from enum import IntEnum
 from typing import NamedTuple
 
-from torchrepro.model.testid import EXTERNAL, case_id, parse_test_id
+from torchrepro.model.testid import EXTERNAL, TestId, case_id, file_of, is_case, join_id, parse_test_id
 from torchrepro.model.variables import split_variables
 from torchrepro.util.errors import UsageError
 from torchrepro.util.text import printable
@@ -57,23 +57,22 @@ class NamedTest(NamedTuple):
     module: str = ""  # A file that decides between tests of one name.
 
     def fit(self, test_id: str) -> Fit:
-        file, _, case = test_id.partition("::")
-        owner, _, function = case.partition("[")[0].rpartition("::")
-        if not (case and self.terms) or self.file not in ("", file):
+        test = TestId.parse(test_id)
+        if not (test.case and self.terms) or self.file not in ("", test.file):
             return Fit.NONE
-        return max(_fit(term, owner, function, case) for term in self.terms)
+        return max(_fit(term, test) for term in self.terms)
 
     def best_among(self, ids: Iterable[str]) -> tuple[Fit, list[str]]:
         fits = {test_id: fit for test_id in ids if (fit := self.fit(test_id)) != Fit.NONE}
         closest = min(fits.values(), default=Fit.NONE)
         best = sorted(test_id for test_id, fit in fits.items() if fit == closest)
-        return closest, [test_id for test_id in best if test_id.startswith(f"{self.module}::")] or best
+        return closest, [test_id for test_id in best if file_of(test_id) == self.module] or best
 
     @property
     def loosened(self) -> "NamedTest":
         """An id as a name, for when it lacks its device."""
-        file, _, case = self.id.partition("::")
-        return NamedTest(file=file, terms=tuple(filter(None, case.split("::"))))
+        test = TestId.parse(self.id)
+        return NamedTest(file=test.file, terms=test.parts)
 
     def accepts(self, fit: Fit) -> bool:
         return fit == Fit.SAME or (self.is_keyword and fit != Fit.NONE)
@@ -92,19 +91,19 @@ class NamedTest(NamedTuple):
 
 
 def is_for_a_device(test_id: str) -> bool:
-    owner, _, function = test_id.partition("[")[0].rpartition("::")
-    return any(owner.endswith(device.upper()) and f"_{device}" in function for device in DEVICES)
+    test = TestId.parse(test_id)
+    return any(test.owner.endswith(device.upper()) and f"_{device}" in test.function for device in DEVICES)
 
 
-def _fit(term: str, owner: str, function: str, case: str) -> Fit:
-    device = next((device for device in DEVICES if owner.endswith(device.upper())), "")
-    innermost = owner.rpartition("::")[2]
-    if term in (innermost, innermost.removesuffix(device.upper()), function, case.removeprefix(f"{owner}::")):
+def _fit(term: str, test: TestId) -> Fit:
+    innermost, function = test.classes[-1] if test.classes else "", test.function
+    device = next((device for device in DEVICES if innermost.endswith(device.upper())), "")
+    if term in (innermost, innermost.removesuffix(device.upper()), function, test.name):
         return Fit.SAME
     if function.startswith(f"{term}_"):
         suffix = f"{f'(?:_{device})?' if device else ''}{_DTYPES}"
         return Fit.SAME if re.fullmatch(suffix, function.removeprefix(term)) else Fit.LONGER
-    return Fit.INSIDE if term.lower() in case.lower() else Fit.NONE
+    return Fit.INSIDE if term.lower() in test.case.lower() else Fit.NONE
 
 
 def parse_pasted_test(text: str) -> str:
@@ -163,9 +162,9 @@ def read_name(line: str) -> NamedTest:
         function = unittest[1]
         return _dotted(f"{unittest[2].removesuffix('.' + function)}.{function}")
     first = line.partition(" ")[0]
-    if "::" in first and (trimmed := _AFTER_ID.fullmatch(line)):
+    if is_case(first) and (trimmed := _AFTER_ID.fullmatch(line)):
         line = trimmed[1]
-    if "::" in first or first == line:
+    if is_case(first) or first == line:
         return _word(line)
     return _command(line)
 
@@ -225,19 +224,20 @@ def _command(line: str) -> NamedTest:
             names.append(word)
         elif not before:
             raise ValueError(_EXPECTED)
-    if files and "::" in files[-1]:  # The file may have come first on its own.
-        files = [file for file in files if "::" in file or not files[-1].startswith(file)]
+    if files and is_case(files[-1]):  # The file may have come first on its own.
+        files = [file for file in files if is_case(file) or not files[-1].startswith(file)]
     if files and not _PATH.match(files[0]):  # run_test.py's -i takes file.Class.function too.
         files[0], _, rest = files[0].partition(".")
         names += [rest] if rest else []
     if max(map(len, (files, names, keywords))) > 1:
         raise ValueError(_ONE_TEST)
-    file, _, case = _word(files[0]).id.partition("::") if files else ("", "", "")
-    name = _dotted(names[0]) if names else NamedTest(terms=tuple(filter(None, case.split("::"))))
+    test = TestId.parse(_word(files[0]).id if files else "")
+    file = test.file
+    name = _dotted(names[0]) if names else NamedTest(terms=test.parts)
     if keywords:
         return NamedTest(file=file, terms=(*name.terms, *_keyword_terms(keywords[0])), is_keyword=True)
-    if file and (case or len(name.terms) in (0, 2)):
-        return NamedTest("::".join([file, *name.terms]))
+    if file and (test.case or len(name.terms) in (0, 2)):
+        return NamedTest(join_id(file, *name.terms))
     if not name.terms:
         raise ValueError(_EXPECTED)
     return name._replace(file=file)

@@ -11,6 +11,7 @@ from typing import IO
 
 from torchrepro.model.record import Case, StepRecord
 from torchrepro.model.run import Run
+from torchrepro.model.testid import TestId
 from torchrepro.report.model import cases, log_tail
 from torchrepro.util.errors import Conclusion
 from torchrepro.util.text import printable
@@ -84,10 +85,7 @@ def _step_verdict(step: StepRecord, seen: Counter[str]) -> tuple[str, str] | Non
 
 
 def _test(case: Case) -> tuple[str, str]:
-    owner, _, name = case.id.partition("::")
-    if "::" in name.partition("[")[0]:
-        test_class, _, name = name.partition("::")
-        owner = f"{owner}::{test_class}"
+    owner, name = TestId.parse(case.id).as_junit()
     name = (name or owner) + (f" [{case.variant}]" if case.variant else "")
     details = case.details
     if case.status == "flaky":

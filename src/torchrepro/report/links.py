@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from urllib.parse import quote, urlencode
 
 from torchrepro.model.record import case_key
+from torchrepro.model.testid import TestId
 from torchrepro.util.text import printable
 
 REPORT, BISECTION = "report.html", "bisect.html"
@@ -31,7 +32,7 @@ class SiteLinks:
 
     def log(self, run: str, step: int | None, test: str = "") -> str | None:
         page = None if step is None else self.logs.get(run, {}).get(step)
-        name = test.rpartition("::")[2] if "::" in test else ""
+        name = TestId.parse(test).name
         return page and page + (f"#{quote(printable(name))}" if name else "")
 
     def bisection(self, category: str, test: str, variant: str) -> str | None:

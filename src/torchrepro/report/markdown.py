@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from torchrepro.model.testid import TestId
 from torchrepro.report.digest import BlamedCommit, BrokenTest, Digest
 from torchrepro.report.model import Report, ReportedTest
 from torchrepro.triage.result import Cause, Triage
@@ -132,7 +133,7 @@ def _parts(report: Report) -> Iterator[tuple[str, str]]:
         yield from _changes(triage)
     for entry in [e for section in report.sections for e in section.entries if e.details][:_MAX_DETAILED]:
         body = f"{code_span(entry.finding.id)}\n\n{code_block(entry.details)}"
-        name = re.sub(r"[^\w.]+", " ", entry.finding.id.rpartition("::")[2], flags=re.ASCII)[:100]
+        name = re.sub(r"[^\w.]+", " ", TestId.parse(entry.finding.id).label, flags=re.ASCII)[:100]
         yield "tracebacks", f"<details><summary>Output of <code>{name}</code></summary>\n\n{body}\n\n</details>"
 
 

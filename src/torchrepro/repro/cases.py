@@ -6,6 +6,7 @@ from dataclasses import replace
 from torchrepro.model.plan import Plan
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
+from torchrepro.model.testid import case_of, file_of
 from torchrepro.model.testnames import Fit, is_for_a_device, read_name
 from torchrepro.options.runs import CaseOptions
 from torchrepro.probe.trials import Target, target_of
@@ -39,7 +40,7 @@ def with_ids(wanted: CaseOptions, runs: Sequence[Run]) -> CaseOptions:
         if name.id in files:
             return name.id
         known = {case.id for run in runs for case in run.results()}
-        if name.id.partition("::")[0] in files:
+        if file_of(name.id) in files:
             # Any other id that the run lacks may be new in --src, or have been lost in a crash.
             fit, ids = name.loosened.best_among(filter(is_for_a_device, known))
             lacks_device = fit == Fit.SAME and name.id not in known and len(name.loosened.terms) > 1
@@ -56,9 +57,9 @@ def with_ids(wanted: CaseOptions, runs: Sequence[Run]) -> CaseOptions:
 
 def _as_imported(test: str, known: set[str]) -> str | None:
     """The line that PyTorch prints names test/jit/test_x.py, whose classes run in test/test_jit.py."""
-    file, _, case = test.partition("::")
+    file, case = file_of(test), case_of(test)
     folder, is_inside, _ = file.removeprefix("test/").partition("/")
-    ids = [other for other in known if other.startswith(f"test/test_{folder}") and other.endswith(f"::{case}")]
+    ids = [other for other in known if other.startswith(f"test/test_{folder}") and case and case_of(other) == case]
     return ids[0] if is_inside and len(ids) == 1 else None
 
 
@@ -67,18 +68,14 @@ def chosen_cases(context: Context, run: Run, options: CaseOptions) -> list[Case]
     record = run.record
     if options.test:
         named = [
-            c
-            for c in run.results()
-            if c.id in options.test or (c.status == "failed" and c.id.partition("::")[0] in options.test)
+            c for c in run.results() if c.id in options.test or (c.status == "failed" and file_of(c.id) in options.test)
         ]
         troubled = {case.id for case in named if case.status in ("failed", "flaky")}
         cases = [case for case in named if case.status in ("failed", "flaky") or case.id not in troubled]
         steps = {step.file: index for index, step in enumerate(record.steps) if step.kind == "tests"}
         # A case may be new in --src, or have been lost in a crash.
         unseen = [test for test in options.test if not any(case.id.startswith(test) for case in cases)]
-        cases += [
-            Case(test, "skipped", (), steps[file]) for test in unseen if (file := test.partition("::")[0]) in steps
-        ]
+        cases += [Case(test, "skipped", (), steps[file_of(test)]) for test in unseen if file_of(test) in steps]
         return [case for case in cases if 0 <= case.step < len(record.steps)]
     cases = run.listed("failed")
     if options.flaky and record.flaky:
@@ -91,7 +88,7 @@ def check_all_found(tests: Sequence[str], runs: Sequence[Run], cases: Sequence[C
     for test in tests:
         if not any(case.id.startswith(test) for case in cases):
             files = {step.file for run in runs for step in run.record.steps if step.test}
-            file = test.partition("::")[0]
+            file = file_of(test)
             raise UsageError(f"That run did not run {file}.", suggest(file, files))
 
 

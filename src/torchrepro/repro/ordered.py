@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from torchrepro.config.loader import SCRIPTS
 from torchrepro.model.plan import CHECKOUT, REPORTS, Step
 from torchrepro.model.record import Case, StepRecord
-from torchrepro.model.testid import EXTERNAL
+from torchrepro.model.testid import EXTERNAL, TestId, case_of, file_of, is_case, join_id
 from torchrepro.model.variables import shell_prefix
 from torchrepro.probe.trials import Target, Trial, Trials, read_trial
 from torchrepro.results import pytest_events
@@ -38,7 +38,7 @@ class OrderedTrials:
 
     def after(self, tests: Sequence[str]) -> Trial:
         recorder, test = self.trials.recorder, self.target.id
-        names = [name.partition("::")[2] for name in (*tests, test)]
+        names = [case_of(name) for name in (*tests, test)]
         order = f"order-{digest_of(names)}.json"
         recorder.pin({_PLUGIN: (SCRIPTS / _PLUGIN).read_bytes(), order: msgspec.json.encode(names)})
         step = runtest.with_plugin(self._whole_file(), test, _PLUGIN, order)
@@ -50,14 +50,14 @@ class OrderedTrials:
         if wants_listing:
             with suppress(OSError, ValueError):
                 listing = (recorder.run.reports(results.step) / _COLLECTED).read_bytes()
-                file = test.partition("::")[0]
-                self._collected = [f"{file}::{name}" for name in msgspec.json.decode(listing, type=list[str])]
+                file = file_of(test)
+                self._collected = [join_id(file, name) for name in msgspec.json.decode(listing, type=list[str])]
         return read_trial(self.target, ended, results)
 
     def _whole_file(self) -> Step:
         step = self.trials.step_alone(self.target)
         if step.external:
-            return replace(step, argv=pytest_events.only(step.argv, self.target.id.partition("::")[0]))
+            return replace(step, argv=pytest_events.only(step.argv, file_of(self.target.id)))
         return replace(step, argv=runtest.without_single_test(step.argv))
 
     def earlier(self) -> Predecessors:
@@ -65,8 +65,12 @@ class OrderedTrials:
         run, target = self.trials.recorder.run, self.target
         reports = run.reports(self.failed_in)
         if target.step.external:
-            file = target.id.partition("::")[0]
-            tests = [test for test in pytest_events.started_before(reports, target.id) if test.startswith(f"{file}::")]
+            file = file_of(target.id)
+            tests = [
+                test
+                for test in pytest_events.started_before(reports, target.id)
+                if is_case(test) and file_of(test) == file
+            ]
             return Predecessors(tests, tests)
         cases = (case for case in run.results() if case.step == self.failed_in and case.id != target.id)
         fatal = {case.id for case in cases if {"crashed", "timed-out"} & set(case.attempts)}  # Nothing runs after one.
@@ -94,9 +98,9 @@ def _shows(test: str, expected: str, ended: StepRecord, output: str) -> bool:
         return ended.outcome == "timed-out"
     if expected in ("crashed", "killed"):
         return (ended.exit_code or 0) > 128
-    node = test.partition("::")[2]
-    as_unittest = rf"(FAIL|ERROR): {re.escape(node.rpartition('::')[2])} \(\S*{re.escape(node.partition('::')[0])}\b"
-    as_pytest = rf"(FAILED|ERROR) .*::{re.escape(node)}( |$)"
+    node = TestId.parse(test)
+    as_unittest = rf"(FAIL|ERROR): {re.escape(node.label)} \(\S*{re.escape(''.join(node.parts[:1]))}\b"
+    as_pytest = rf"(FAILED|ERROR) .*::{re.escape(node.case)}( |$)"
     if not re.search(rf"^({as_unittest}|{as_pytest})", output, re.MULTILINE):
         return False
     lines = (re.sub(r"^E +", "", line) for line in output.splitlines())

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from math import ceil, comb
 
+from torchrepro.model.testid import case_of
 from torchrepro.probe.trials import Trial
 from torchrepro.results.order import Predecessors
 from torchrepro.search.evidence import Evidence, Oracle
@@ -56,7 +57,7 @@ class PolluterSearch(Oracle[frozenset[int]]):
         else:
             tally, how = Tally(untestable=1), "does not run" if trial.result == "absent" else "fails in another way"
         self._tallies[sum(point)] += tally
-        after = tests[0].partition("::")[2] if len(tests) == 1 else f"{len(tests):,} earlier tests"
+        after = case_of(tests[0]) if len(tests) == 1 else f"{len(tests):,} earlier tests"
         self._say(f"  Run {self.runs}: it {how} after {after}.")
         if self._tallies[0].bad and self._tallies[0].good:
             raise _GivenUp(Pollution(why_none="It sometimes fails with no earlier test.", is_flaky=True))

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from torchrepro.model.testid import EXTERNAL
+from torchrepro.model.testid import EXTERNAL, TestId
 from torchrepro.results.logscan import Log
 from torchrepro.results.merging import variant_of
 from torchrepro.results.run_test_log import NODE, Markers
@@ -15,8 +15,7 @@ _NEXT = re.compile(rf"\n(?:{NODE} |_+ [^\s_].{{0,400}} _+\r?\n|=+ .{{1,200}} =+\
 def parts_of(log: Log, test: str, variant: str) -> Iterator[tuple[int, int]]:
     """The offsets of each attempt, and of each section in which pytest prints its traceback and captured output."""
     node = test.removeprefix(EXTERNAL if test.startswith(EXTERNAL) else "test/")
-    name, bracket, parameters = node.partition("::")[2].partition("[")
-    title = re.escape(name.replace("::", ".") + bracket + parameters)
+    title = re.escape(TestId.parse(test).dotted)
     own = re.compile(rf"\n(?:(?:test/)?{re.escape(node)} |_+ (?:ERROR at \w+ of )?{title} _)".encode())
     at, limit = _backend(log, variant) if variant else (0, log.size)
     while (start := log.search(own, at, limit)) < limit:

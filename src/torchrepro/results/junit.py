@@ -9,12 +9,12 @@ from pathlib import Path
 from xml.parsers import expat
 
 from torchrepro.model.record import Attempt
-from torchrepro.model.testid import case_id, file_id, test_name
+from torchrepro.model.testid import case_id, file_id, join_id, test_name
 from torchrepro.results.tracebacks import last_exception, without_colours
 
 MAX_MESSAGE = 2000
 MAX_DETAILS = 6000
-INTERNAL_ERROR = "pytest::internal"  # No test: pytest reports a crash of its own under this name.
+INTERNAL_ERROR = join_id("pytest", "internal")  # No test: pytest reports a crash of its own under this name.
 _CHUNK = 2**20
 _TIMESTAMP = re.compile(rb'<testsuite [^>]*?timestamp="([^"]+)"')
 
@@ -126,15 +126,15 @@ class _Reader:
         name, qualified = attributes.get("name", ""), attributes.get("classname", "")
         if not name:  # pytest leaves an empty element for a test that was interrupted.
             return ""
-        if f"{qualified}::{name}" == INTERNAL_ERROR:
+        if qualified == "pytest" and name == "internal":
             return INTERNAL_ERROR
         if not qualified:  # The file could not be collected, and `name` is its module.
             return _scope(name, self.modules) or self.file
         # pytest writes test.dir.module.Outer.Class, and PyTorch then takes all but the last part for a file.
         file = attributes.get("file", "").replace("\\", "/")
         if scope := _scope(f"{file.removesuffix('.py')}.{qualified}" if file else qualified, self.modules):
-            return f"{scope}::{name}"
-        return f"{case_id(file) if file else self.file}::{qualified.rpartition('.')[2]}::{name}"
+            return join_id(scope, name)
+        return join_id(case_id(file) if file else self.file, qualified.rpartition(".")[2], name)
 
 
 @lru_cache
@@ -143,7 +143,7 @@ def _scope(qualified: str, modules: tuple[str, ...]) -> str | None:
     parts = qualified.replace("/", ".").removeprefix("test.").split(".")
     for module in (name.split(".") for name in modules):
         if parts[: len(module)] == module:
-            return "::".join([file_id("/".join(module)), *parts[len(module) :]])
+            return join_id(file_id("/".join(module)), *parts[len(module) :])
     return None
 
 

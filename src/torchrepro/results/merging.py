@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from torchrepro.model.record import Attempt
+from torchrepro.model.testid import case_of
 from torchrepro.results import junit, runner_faults
 from torchrepro.results.cases import Ending, Results
 from torchrepro.results.processes import Processes, Stop, find_processes
@@ -215,10 +216,10 @@ class _Merge:
         if not processes.stops and (missing := processes.collected - self.reported) > 0:
             return [f"The run ended early: {missing:,} of {processes.collected:,} collected cases have no result."]
         # Reports and logs may differ on the file. A line can be cut within its last name, too.
-        due = {tests.last.partition("::")[2]: tests.last for tests in markers.collected if tests.last}
+        due = {case_of(tests.last): tests.last for tests in markers.collected if tests.last}
         for case in self.results.cases.values() if due else ():
-            due.pop(case.id.partition("::")[2], None)
+            due.pop(case_of(case.id), None)
         for name, test in due.items():
-            if not any(case.id.partition("::")[2].startswith(name) for case in self.results.cases.values()):
+            if not any(case_of(case.id).startswith(name) for case in self.results.cases.values()):
                 return [f"The run ended early: it did not get to {test}."]
         return []

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from torchrepro.model.testid import file_of, is_case
 from torchrepro.results import junit
 from torchrepro.results.merging import variant_of
 
@@ -17,7 +18,7 @@ class Predecessors:
 
 def predecessors(reports: Path, test: str, variant: str, collected: Sequence[str]) -> Predecessors:
     """Of the test's first failure. `collected` has all the tests of its file, in their usual order."""
-    file = test.partition("::")[0]
+    file = file_of(test)
     paths = (p for p in reports.rglob("*.xml") if p.is_file() and variant_of(p.relative_to(reports)) == variant)
     reported: list[str] = []
     for path in sorted(paths, key=junit.written_at):
@@ -27,7 +28,7 @@ def predecessors(reports: Path, test: str, variant: str, collected: Sequence[str
                 if case.id == test and (case.reruns or case.outcome == "failed"):
                     latest_first = dict.fromkeys(reversed(reported))  # A retry repeats a test.
                     return Predecessors([*reversed(latest_first)], reported[start:])
-                if case.id != test and case.id.startswith(f"{file}::"):
+                if case.id != test and is_case(case.id) and file_of(case.id) == file:
                     reported.append(case.id)
     # A crash or a hang leaves no report, so the tests of its process are those that have none.
     before, known = collected[: collected.index(test)] if test in collected else [], set(reported)

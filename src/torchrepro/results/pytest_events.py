@@ -12,7 +12,7 @@ from typing import Literal
 import msgspec
 
 from torchrepro.model.record import Attempt
-from torchrepro.model.testid import EXTERNAL
+from torchrepro.model.testid import EXTERNAL, is_case
 from torchrepro.results import runner_faults
 from torchrepro.results.cases import Ending, Results
 from torchrepro.results.junit import MAX_DETAILS, MAX_MESSAGE
@@ -65,7 +65,7 @@ def _settle(results: Results, test: str, phases: list[_Event]) -> None:
         if phase.kind == "failed":
             # A failure to collect has no message but the last line of its traceback.
             details = without_colours(phase.details)
-            message = ("" if "::" in test else last_exception(details)) or without_colours(phase.message)
+            message = ("" if is_case(test) else last_exception(details)) or without_colours(phase.message)
             results.describe(case, message[:MAX_MESSAGE], details[-MAX_DETAILS:])
 
 
@@ -100,7 +100,7 @@ def merge(step: int, path: str, reports: Path, markers: Markers, ending: Ending)
         elif not is_excused:
             message = f"pytest ended early in this test, with exit code {ending.exit_code}."
             results.fail(test, "", "crashed", message, tail)
-    results.unreported = max(0, collected - sum("::" in test for test in results.cases))
+    results.unreported = max(0, collected - sum(map(is_case, results.cases)))
     if is_excused or results.counts().failed:
         results.also_wrong = "" if finished else "pytest ended early."
         return results

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePosixPath
 
-from torchrepro.model.testid import case_id
+from torchrepro.model.testid import SEPARATOR, case_id, file_of
 from torchrepro.results.junit import MAX_DETAILS
 from torchrepro.results.logscan import Log
 
@@ -88,10 +88,10 @@ class Markers:
     def _last_listed(self, offset: int, count: int) -> str:
         end = self.log.find(b"\n", offset, self._next(_COLLECTED, offset) or self.log.size)
         start = max(offset, end - 2048)
-        file = self.log.rest_of_line(offset).partition("::")[0]
-        last = f", {self.log.text(start, end - start).strip()}".rpartition(f", {file}::")[2]
-        is_whole = self.log.count(f"{file}::".encode(), offset, end) == count and re.fullmatch(r"[\w:]+(\[.*\])?", last)
-        return case_id(f"{file}::{last}") if is_whole and not last.endswith("%]") else ""
+        prefix = file_of(self.log.rest_of_line(offset)) + SEPARATOR
+        last = f", {self.log.text(start, end - start).strip()}".rpartition(f", {prefix}")[2]
+        is_whole = self.log.count(prefix.encode(), offset, end) == count and re.fullmatch(r"[\w:]+(\[.*\])?", last)
+        return case_id(prefix + last) if is_whole and not last.endswith("%]") else ""
 
     def retried_after(self, process: Announced) -> str | None:
         offset = self._next(_RETRIED, process.offset)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from torchrepro.model.record import Case
+from torchrepro.model.testid import TestId, is_case, join_id
 from torchrepro.model.testnames import DEVICES
 from torchrepro.results.frames import Frame, Raised, read_crash, read_traceback
 from torchrepro.results.signature import headline, signature, without_numbers
@@ -57,7 +58,8 @@ def group_by_cause(cases: Iterable[Case]) -> list[Cause]:
     for case in cases:
         read = _read(case)
         # The line tells apart two classes' methods of one name. In one class, it may only follow the dtype.
-        owner = re.sub(rf"(?:{_DEVICE.upper()})$", "", case.id.rpartition("::")[0])
+        test = TestId.parse(case.id)
+        owner = re.sub(rf"(?:{_DEVICE.upper()})$", "", join_id(test.file, test.owner))
         line = lines.setdefault((owner, read.kind, read.where), read.line)
         groups[read.kind, read.where, line].append((case.id, read.message))
     causes = (Cause(tests[0][1], [test for test, _ in tests], where) for (_, where, _), tests in groups.items())
@@ -66,12 +68,12 @@ def group_by_cause(cases: Iterable[Case]) -> list[Cause]:
 
 def _read(case: Case) -> _Reading:
     first = next((attempt for attempt in case.attempts if attempt not in ("passed", "skipped")), "failed")
-    if "::" not in case.id or first == "timed-out":  # Its details are the end of the log, and may be another test's.
+    if not is_case(case.id) or first == "timed-out":  # Its details are the end of the log, and may be another test's.
         return _Reading(headline(case.message), signature(case))
     raised = read_crash(case.details) if first == "crashed" else read_traceback(case.details)
     message = _summary(raised.exception) or headline(case.message)
     kind = _kind(message)
-    name = case.id.partition("[")[0].rpartition("::")[2]
+    name = TestId.parse(case.id).function
     test = next((f for f in raised.frames if _is_test(f, name)), None)
     frame = next((f for f in reversed(raised.frames) if f is test or not _is_harness(f)), None)
     if _is_from_elsewhere(raised):

@@ -6,7 +6,7 @@ from itertools import chain
 
 from torchrepro.model.record import Case, Status
 from torchrepro.model.run import Run
-from torchrepro.model.testid import test_name
+from torchrepro.model.testid import file_of, is_case, test_name
 from torchrepro.results.signature import same_failure
 from torchrepro.triage.result import Earlier
 
@@ -15,12 +15,12 @@ EXECUTED = ("passed", "failed", "flaky")
 
 def results_of(run: Run, keys: Collection[str]) -> dict[str, Case]:
     """A file has a result of its own only when it fails as a whole. Where its cases ran instead, it has passed."""
-    files = {key.partition(" ")[0]: key for key in keys if "::" not in key}
+    files = {key.partition(" ")[0]: key for key in keys if not is_case(key)}
     found: dict[str, Case] = {}
     for case in run.results():
         if case.key in keys:
             found[case.key] = case
-        elif files and case.status in EXECUTED and (file := case.id.partition("::")[0]) in files:
+        elif files and case.status in EXECUTED and (file := file_of(case.id)) in files:
             found.setdefault(files[file], Case(file, "passed", ("passed",), case.step))
     return found
 
@@ -83,7 +83,7 @@ class Comparison:
         if not self._earlier:
             return
         record = self._run.record
-        files_run = {key.partition("::")[0] for key in self._now}
+        files_run = {file_of(key) for key in self._now}
         unproven = {step.test for step in record.steps if step.outcome != "passed" or "-k" in step.argv}
         passing_files = {file for file in files_run if test_name(file) not in unproven}
         before = self._earlier[0]

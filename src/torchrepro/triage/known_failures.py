@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from torchrepro.config.loader import Config, load_cells, load_layers
 from torchrepro.model.fields import Name, Reason
 from torchrepro.model.record import Case, now
-from torchrepro.model.testid import parse_test_id
+from torchrepro.model.testid import join_id, parse_test_id
 from torchrepro.results.frames import read_traceback
 from torchrepro.util.errors import UsageError
 
@@ -41,7 +41,7 @@ class KnownFailure(Struct, frozen=True):
 
     def names(self, test: str) -> bool:
         pattern = self.test.replace("[", "[[]")
-        return fnmatchcase(test, pattern) or fnmatchcase(test, f"{pattern}::*")
+        return fnmatchcase(test, pattern) or fnmatchcase(test, join_id(pattern, "*"))
 
     def covers(self, case: Case) -> bool:
         # An operator test's own message may name only the sample that it failed on.

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
+from torchrepro.model.testid import is_case
 from torchrepro.results.excerpts import parts_of
 from torchrepro.results.logscan import Log
 from torchrepro.results.signature import without_numbers
@@ -44,7 +45,7 @@ def one_of_each_cause_first(chosen: Sequence[tuple[Run, Case]]) -> list[tuple[Ru
 def log_of_case(run: Run, case: Case) -> FailureLog:
     found = _entry(run, case.id, case.status if case.attempts else run.record.steps[case.step].outcome, case.message)
     found.variant, found.attempts, found.traceback = case.variant, case.attempts, case.details
-    return _with_log(found, run, case.step, is_test="::" in case.id)
+    return _with_log(found, run, case.step, is_test=is_case(case.id))
 
 
 def logs_beside_tests(run: Run) -> Iterator[FailureLog]:

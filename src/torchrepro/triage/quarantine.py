@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
+from torchrepro.model.testid import is_case
 from torchrepro.results.logscan import Log
 from torchrepro.triage.known_failures import FILE, KnownFailure, entry_for
 
@@ -47,7 +48,7 @@ def _obstacle_in_case(case: Case, known: Sequence[KnownFailure]) -> str | None:
         return "timed out."
     if case.status == "flaky":
         return None
-    if "::" not in case.id:
+    if not is_case(case.id):
         return "failed as a whole, so its tests may not have run."
     if entry_for(case, known) is None:
         if expired := next((entry for entry in known if entry.covers(case)), None):

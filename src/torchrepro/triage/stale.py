@@ -5,6 +5,7 @@ from datetime import UTC, date
 
 from torchrepro.model.provenance import PartialReason
 from torchrepro.model.run import Run
+from torchrepro.model.testid import file_of
 from torchrepro.triage.compare import EXECUTED
 from torchrepro.triage.known_failures import FILE, KnownFailure
 from torchrepro.triage.result import StaleEntry
@@ -43,9 +44,9 @@ def _passed(entries: Sequence[KnownFailure], run: Run) -> dict[KnownFailure, boo
     passed: dict[KnownFailure, bool] = {}
     of_file: dict[str, list[KnownFailure]] = {}  # Trying each pattern on each of 200,000 cases would take long.
     for case in run.results() if entries else ():
-        file = case.id.partition("::")[0]
+        file = file_of(case.id)
         if file not in of_file:
-            starts = ((entry, entry.test.partition("*")[0].partition("::")[0]) for entry in entries)
+            starts = ((entry, file_of(entry.test.partition("*")[0])) for entry in entries)
             of_file[file] = [entry for entry, start in starts if file.startswith(start)]
         for entry in of_file[file]:
             if case.status in EXECUTED and entry.names(case.id):

@@ -6,7 +6,7 @@ from itertools import chain, islice
 
 from torchrepro.model.record import MAX_LISTED, UNKNOWN_COMMIT, Case
 from torchrepro.model.run import Run
-from torchrepro.model.testid import test_name
+from torchrepro.model.testid import TestId
 from torchrepro.runner.conclusion import brief_reason
 from torchrepro.store.baselines import baselines
 from torchrepro.store.lookup import find_runs
@@ -96,7 +96,7 @@ def add_suspects(context: Context, result: Triage) -> None:
         return
     chances = dict(zip(commits, ranked, strict=True))
     for finding in result.new:
-        test = test_name(finding.id.partition("::")[0])
+        test = TestId.parse(finding.id).module
         tied = [commit for commit in commits if chances[commit].get(test, 0.0) > 0]
         finding.suspects = sorted(tied, key=lambda commit: -chances[commit][test])[:_SUSPECTS]
 

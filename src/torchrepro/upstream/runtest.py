@@ -9,6 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from torchrepro.model.plan import CHECKOUT, Mount, Step
+from torchrepro.model.testid import TestId, file_of
 from torchrepro.util.errors import UsageError
 
 TEST_TIMES = f"{CHECKOUT}/.additional_ci_files/test-times.json"
@@ -38,7 +39,7 @@ def plugin_path(test: str) -> str:
 
 def beside(step: Step, test: str, name: str) -> str:
     """A path beside the script that runs this test, where its Python finds modules."""
-    script = step.argv[1] if step.external else f"{CHECKOUT}/{test.partition('::')[0]}"
+    script = step.argv[1] if step.external else f"{CHECKOUT}/{file_of(test)}"
     return str(PurePosixPath(script).with_name(name))
 
 
@@ -90,7 +91,7 @@ def disabled_tests_file(content: bytes, source: str) -> bytes:
 def direct_command(test: str, recorded: tuple[str, ...]) -> tuple[str, ...]:
     """One case, run from test/ as the recorded command runs it, but with no retry."""
     node = test.removeprefix("test/")
-    file = node.partition("::")[0]
+    file = file_of(node)
     return (
         "python",
         "-bb",
@@ -109,8 +110,8 @@ def without_single_test(direct: tuple[str, ...]) -> tuple[str, ...]:
 
 def plain_commands(tests: Sequence[str]) -> list[tuple[str, ...]]:
     """These tests of one file, in this order, from the root of a checkout: under unittest, and under pytest."""
-    script = ("python", tests[0].partition("::")[0])
-    names = (test.partition("::")[2].replace("::", ".") for test in tests)
+    script = ("python", file_of(tests[0]))
+    names = (TestId.parse(test).dotted for test in tests)
     return [(*script, *names), (*script, "--use-pytest", _SINGLE_TEST + tests[0], *tests[1:])]
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import PurePosixPath
 
+from torchrepro.model.testid import TestId, file_of, join_id
 from torchrepro.model.testnames import DEVICES, Fit, NamedTest, is_for_a_device, read_name
 from torchrepro.upstream.testsource import SourceTest, SourceTree
 
@@ -14,9 +15,9 @@ _MAKES_TESTS = re.compile(rb"setattr\(|globals\(\)\[")  # Then the source does n
 def find_test(text: str, trees: Sequence[SourceTree], devices: Callable[[], Sequence[str]]) -> str:
     """The first tree with the test decides. `devices` are those that a name with no device may mean."""
     name = read_name(text)
-    file, _, case = name.id.partition("::")
+    file = file_of(name.id)
     if name.id and not name.terms:
-        return _in_its_runner(trees[0], file, case) or _completed(text, trees[0], name, devices)
+        return _in_its_runner(trees[0], TestId.parse(name.id)) or _completed(text, trees[0], name, devices)
     if any(file in tree.blobs for tree in trees):
         return name.id
     chosen, nearest = _named_devices(name) or devices(), []
@@ -49,13 +50,12 @@ def _names_device(term: str, device: str) -> bool:
     return term.endswith(device.upper()) or bool(re.search(f"_{device}(_|$)", term))
 
 
-def _in_its_runner(tree: SourceTree, file: str, case: str) -> str | None:
+def _in_its_runner(tree: SourceTree, test: TestId) -> str | None:
     """The line that PyTorch prints names the file that defines a class, which may refuse to be run."""
-    if not case or file not in tree.blobs or tree.runs_itself(file):
+    if not test.case or test.file not in tree.blobs or tree.runs_itself(test.file):
         return None
-    owner, _, function = case.rpartition("::")
-    runners = [runner for runner in _runners(tree, file) if tree.definition(runner, owner, function)]
-    return f"{runners[0]}::{case}" if len(runners) == 1 else None
+    runners = [runner for runner in _runners(tree, test.file) if tree.definition(runner, test.owner, test.name)]
+    return join_id(runners[0], test.case) if len(runners) == 1 else None
 
 
 def _runners(tree: SourceTree, file: str) -> list[str]:
@@ -93,7 +93,7 @@ def _best_in(tree: SourceTree, name: NamedTest, devices: Sequence[str]) -> tuple
             made_from |= dict.fromkeys(_ids(test, name.terms, devices), test.name)
     fit, ids = name._replace(file="").best_among(made_from)
     # Any test with parameters might make a name that starts with its own. The one with the longest is meant.
-    guessed = [test_id for test_id in ids if test_id.rpartition("::")[2] in name.terms]
+    guessed = [test_id for test_id in ids if TestId.parse(test_id).name in name.terms]
     longest = max((len(made_from[test_id]) for test_id in guessed), default=0)
     return fit, [test_id for test_id in ids if len(made_from[test_id]) >= longest]
 
@@ -107,7 +107,7 @@ def _ids(test: SourceTest, terms: Sequence[str], devices: Sequence[str]) -> Iter
             whole = (term for term in terms if not device or _names_device(term, device))
             functions += [term for term in whole if test.may_generate(term) and term not in (test.name, plain)]
         for function in functions or [f"{plain}_*" if test.has_parameters else plain]:
-            yield "::".join(filter(None, (test.file, test.owner + device.upper(), function)))
+            yield join_id(test.file, test.owner + device.upper(), function)
 
 
 def _made_at_import(tree: SourceTree, name: NamedTest) -> list[str]:
@@ -115,4 +115,4 @@ def _made_at_import(tree: SourceTree, name: NamedTest) -> list[str]:
     if len(name.terms) != 2 or not name.terms[1].startswith("test"):
         return []
     files = tree.read(_files_for(tree, name))
-    return ["::".join((file, *name.terms)) for file, source in files.items() if _MAKES_TESTS.search(source)]
+    return [join_id(file, *name.terms) for file, source in files.items() if _MAKES_TESTS.search(source)]

@@ -6,6 +6,7 @@ from difflib import SequenceMatcher
 from functools import cache
 
 from torchrepro.bisect.commits.commit_range import CommitRange
+from torchrepro.model.testid import TestId, join_id
 from torchrepro.upstream.testsource import SourceTest, SourceTree
 
 # Short tests look alike, and a wrong match would blame a commit for another test's failure. So a test that changed
@@ -19,8 +20,8 @@ def earlier_names(commit_range: CommitRange, test_id: str) -> list[tuple[int, st
     tree = cache(lambda position: SourceTree(mirror, commit_range.sha(position)))
     position = commit_range.last
     while position and test_id.startswith("test/"):
-        file, _, case = test_id.partition("::")
-        class_name, _, function = case.rpartition("::")
+        parsed = TestId.parse(test_id)
+        file, case, class_name, function = parsed.file, parsed.case, parsed.owner, parsed.name
         test = tree(position).definition(file, class_name, function) if case else None
         if case and test is None:
             break
@@ -101,7 +102,7 @@ def _id_as(old: SourceTest, new: SourceTest, class_name: str, function: str) -> 
     elif old.for_each_device and not new.for_each_device:
         suffix += f"_{device}"
     owner = old.owner + device.upper() if old.for_each_device else old.owner
-    return "::".join(filter(None, (old.file, owner, old.name + suffix)))
+    return join_id(old.file, owner, old.name + suffix)
 
 
 def _earlier_file(file: str, gone: dict[SourceTest, str], added: dict[SourceTest, str], now: SourceTree) -> str | None:

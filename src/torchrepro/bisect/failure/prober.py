@@ -13,7 +13,7 @@ from torchrepro.bisect.commits.renames import earlier_names
 from torchrepro.bisect.commits.stored_images import End
 from torchrepro.bisect.oracle import ImageOracle, Scope
 from torchrepro.bisect.view import RangeView, describe
-from torchrepro.model.testid import test_name
+from torchrepro.model.testid import TestId, file_of
 from torchrepro.probe.journal import Tried
 from torchrepro.probe.trials import Target
 from torchrepro.search.posterior import Tally
@@ -30,7 +30,7 @@ _OUT_OF_REACH = Tally(untestable=2)
 
 
 def _renamed(target: Target, test: str) -> Target:
-    step, name = target.step, test_name(test.partition("::")[0])
+    step, name = target.step, TestId.parse(test).module
     mounts = tuple(
         structs.replace(mount, target=plugin_path(name)) if mount.target == plugin_path(step.test) else mount
         for mount in step.needs.mounts
@@ -88,7 +88,7 @@ class ImageProber:
         return self.images.same_toolchain(one, other)
 
     def may_undo(self, commit: int, at: int) -> bool:
-        touches_test = self.target_at(commit).id.partition("::")[0] in self.commit_range.paths[commit]
+        touches_test = file_of(self.target_at(commit).id) in self.commit_range.paths[commit]
         return not touches_test and self.images.may_undo(commit, at)
 
     def related(self, commit: int) -> Sequence[int]:

@@ -12,7 +12,7 @@ from torchrepro.cli.results import Result
 from torchrepro.cli.terminal import MARGIN, STYLES, Terminal
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
-from torchrepro.model.testid import test_name
+from torchrepro.model.testid import TestId, file_of, is_case, test_name
 from torchrepro.options.runs import CaseOptions, LookupOptions
 from torchrepro.options.upkeep import UpkeepOptions
 from torchrepro.options.workspace import JobOptions
@@ -60,10 +60,10 @@ def _named(context: Context, runs: Sequence[Run], wanted: CaseOptions) -> list[t
         raise UsageError(f"Run {runs[0].record.id} ran no tests.", "Leave out --test to see how it ended.")
     wanted = with_ids(wanted, runs)
     # A case with no attempts stands for one that the run lacks, or for a file in which nothing failed.
-    chosen = [(j, c) for j in runs for c in chosen_cases(context, j, wanted) if c.attempts or "::" not in c.id]
+    chosen = [(j, c) for j in runs for c in chosen_cases(context, j, wanted) if c.attempts or not is_case(c.id)]
     for test in wanted.test:
-        if not any(test in (case.id, case.id.partition("::")[0]) for _, case in chosen):
-            name = test if "::" in test else test_name(test)
+        if not any(test in (case.id, file_of(case.id)) for _, case in chosen):
+            name = test if is_case(test) else test_name(test)
             nearest = "".join(f"\n  {first_line(other, 700)}" for other in _nearest(test, runs))
             raise UsageError(
                 f"Run {runs[0].record.id} has no result for {name}. These come nearest:{nearest}",
@@ -84,7 +84,7 @@ def _nearest(test: str, runs: Sequence[Run]) -> list[str]:
 
 
 def _last_name(test: str) -> str:
-    return test_name(test.rpartition("::")[2])
+    return test_name(TestId.parse(test).label)
 
 
 def _show(terminal: Terminal, entry: FailureLog) -> None:

@@ -11,6 +11,7 @@ from torchrepro.cli.results import Result
 from torchrepro.cli.summary import styled
 from torchrepro.cli.terminal import Terminal
 from torchrepro.model.progress import job_title
+from torchrepro.model.testid import file_of
 from torchrepro.options.runs import LookupOptions
 from torchrepro.options.workspace import JobOptions
 from torchrepro.store.lookup import find_runs
@@ -98,7 +99,7 @@ def show_tests(terminal: Terminal, triage: Triage) -> None:
 def show_suspects(terminal: Terminal, triages: Sequence[Triage]) -> None:
     """Of all the jobs together, since they usually have the same commits in between."""
     subjects = {commit.sha: first_line(commit.subject, 100) for triage in triages for commit in triage.commits}
-    by_file = {f.id.partition("::")[0]: f.suspects for triage in triages for f in triage.new if f.suspects}
+    by_file = {file_of(f.id): f.suspects for triage in triages for f in triage.new if f.suspects}
     files_of = defaultdict(list)
     for file, suspects in by_file.items():
         files_of[tuple(suspects)].append(first_line(file))

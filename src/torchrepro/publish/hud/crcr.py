@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from torchrepro.config.services import load_services
 from torchrepro.model.record import Case, Counts, WorkflowRun
+from torchrepro.model.testid import TestId
 from torchrepro.publish.hud.receipts import DeliveryStatus
 from torchrepro.util import web
 from torchrepro.util.text import first_line
@@ -71,10 +72,12 @@ def _details(failures: Sequence[Case]) -> list[dict[str, Any]]:
     """As many as fit."""
     details, room = [], _DETAILS_BYTES
     for case in failures:
-        *place, name = case.id.split("::", 2)
+        classname, name = TestId.parse(case.id).as_junit()
+        if not name:  # A file that failed as a whole.
+            classname, name = "", classname
         detail = {
             "name": f"{name} [{case.variant}]" if case.variant else name,
-            "classname": "::".join(place),
+            "classname": classname,
             "message": case.message[:_MESSAGE_LENGTH],
             "stacktrace": case.details[-_TRACEBACK_LENGTH:],
             "duration": case.seconds,

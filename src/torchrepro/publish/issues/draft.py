@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from torchrepro.model.testid import TestId
 from torchrepro.report.culprits import answer_blocks
 from torchrepro.report.digest import BlamedCommit
 from torchrepro.report.markdown import broken_test, code_span
@@ -20,7 +21,7 @@ def write_drafts(culprits: Sequence[BlamedCommit], folder: Path, host_folders: S
 
 def _draft(culprit: BlamedCommit, host_folders: Sequence[Path]) -> str:
     first, *others = culprit.tests
-    name = code_span(first.finding.test.rpartition("::")[2])
+    name = code_span(TestId.parse(first.finding.test).label)
     blocks = [f"# {name} fails since {culprit.blame.commit[:12]}", *answer_blocks([first.finding], host_folders)]
     if others:
         items = [*map(broken_test, others[:_MAX_OTHERS])]

@@ -7,6 +7,7 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from torchrepro.model.run import Run
+from torchrepro.model.testid import file_of
 from torchrepro.publish.issues.body import MAX_NAMED, TrackedCulprit, TrackedJob, mark_of
 from torchrepro.report.culprits import portable
 from torchrepro.report.digest import BlamedCommit, BrokenTest
@@ -39,7 +40,7 @@ class JobEvidence:
         passed, troubled = set(), set()
         for case in cases(self.run):
             if case.status == "passed":
-                passed |= {case.key, case.id.partition("::")[0]}
+                passed |= {case.key, file_of(case.id)}
             elif case.status != "skipped":
                 troubled.add(case.key)
         return frozenset(map(mark_of, passed - troubled))
