@@ -12,7 +12,7 @@ from torchrepro.bisect.oracle import ImageOracle
 from torchrepro.bisect.questions import Question
 from torchrepro.bisect.view import describe
 from torchrepro.images.contents import inspect
-from torchrepro.model.testid import test_name
+from torchrepro.model.testid import TestId
 from torchrepro.probe.journal import Tried
 from torchrepro.probe.trials import SKIPPED
 from torchrepro.triage.triage import package_changes
@@ -112,12 +112,12 @@ def _reproduce(prober: ImageProber, category: str, answer: Answer) -> str:
     night = prober.images.night(position) if context.config.platform.wheel else None  # Two can share a commit.
     installs = night and not (bad.ref or context.registry)  # A reader has nowhere to pull its image from.
     how = ["--build"] if compiles or installs else ["--image", bad.ref] if bad.ref else []
-    file, _, case = prober.target_at(position).id.partition("::")
-    keyword = ["-k", case.rpartition("::")[2].partition("[")[0]] if prober.scope == "alone" else []
+    test = TestId.parse(prober.target_at(position).id)
+    keyword = ["-k", test.function] if prober.scope == "alone" else []
     where = context.options.words("suite", "upstream", "registry", "engine", "config_dir", "env", "on", "send_secret")
     words = ["--platform", context.config.name, "--sha", night.date if night else prober.commit_range.sha(position)]
     words += [*how, *where]
-    return command_line(category, [*words, "-i", test_name(file), *keyword])
+    return command_line(category, [*words, "-i", test.module, *keyword])
 
 
 def finding_of(
