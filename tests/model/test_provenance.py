@@ -11,6 +11,7 @@ from direct import context_of
 from records import write_run
 from torchrepro.model.provenance import PartialReason, Provenance
 from torchrepro.model.run import Origin, Run, new_run_id
+from torchrepro.workspace.secrets import secrets_for
 
 provenances = st.builds(
     Provenance,
@@ -64,8 +65,8 @@ def test_only_trusted_steps_get_secrets_when_they_run_again(machine, tmp_path, o
     machine.env["LICENCE"] = "hush"
     run = Run.open(write_run(tmp_path, {}, **fields).path, origin)
     with context_of(machine) as context:
-        assert bool(context.for_run(run).secrets_for("tests")) == gets_secret
-        assert bool(context.inheriting(run).secrets_for("compile")) == gets_secret
+        assert bool(secrets_for(context.for_run(run), "tests")) == gets_secret
+        assert bool(secrets_for(context.inheriting(run), "compile")) == gets_secret
 
 
 def test_variables_stay_a_doubt_wherever_the_steps_run():

@@ -42,11 +42,11 @@ def image_with(machine, engine, base, folder):
     mount = Mount("source", "/wheels")
     wheels = [f"{mount.target}/{file.name}" for file in folder.glob("*.whl")]
     with context_of(machine, engine=engine) as context:
-        image = context.engine.find(base)
+        image = context.prepare_engine().find(base)
         argv = ("python", "-m", "pip", "install", "--no-index", "--no-deps", "--ignore-installed", *wheels)
         step = Step(name="pip", kind="verify", image=image.id, argv=argv, needs=Needs(timeout=120, mounts=(mount,)))
         placement = script_placement(context, "pip", {"source": folder}, keep=True)
-        assert context.engine.run(step, placement, Watch(folder / "log")) == 0, (folder / "log").read_text()
+        assert context.prepare_engine().run(step, placement, Watch(folder / "log")) == 0, (folder / "log").read_text()
         return context.engine.snapshot(placement, image.labels, 0).id
 
 

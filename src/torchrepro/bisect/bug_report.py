@@ -10,6 +10,7 @@ from torchrepro.model.testid import EXTERNAL
 from torchrepro.model.variables import plain_variables, shell_prefix, split_variables
 from torchrepro.probe.trials import Target
 from torchrepro.upstream import runtest
+from torchrepro.workspace.gpus import gpus_on_idle_host, host_gpus
 
 _PACKAGES = ("torch", "triton", "pytorch-triton", "pytorch-triton-rocm", "triton-rocm", "numpy")
 
@@ -38,13 +39,13 @@ def environment_of(bisection: Bisection, question: Question) -> dict[str, str]:
     stored_images = bisection.stored_images
     image = stored_images.image_of(question.bad) if stored_images.has_looked_for(question.bad) else None
     packages = inspect(context, image, image.id).packages if image else {}
-    gpus = [gpu.model for gpu in context.gpus_on_idle_host(step.needs).gpus]
+    gpus = [gpu.model for gpu in gpus_on_idle_host(context, step.needs).gpus]
     facts = {
         "Platform": context.config.name,
         "Commit": question.bad.sha,
         **{name: packages.get(f"pip:{name}", "") for name in _PACKAGES},
         "GPU": ", ".join(f"{gpus.count(model)} x {model}" for model in dict.fromkeys(gpus)),
-        "Driver": context.gpus.driver if gpus else "",
+        "Driver": host_gpus(context).driver if gpus else "",
         "CPU": host.cpu,
         "Kernel": f"{host.kernel} {host.machine}".strip(),
     }

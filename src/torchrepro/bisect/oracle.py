@@ -21,6 +21,7 @@ from torchrepro.search.posterior import Tally
 from torchrepro.upstream.runtest import without_plugin
 from torchrepro.util.digest import digest_of
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.gpus import gpus_on_idle_host
 
 Scope = Literal["alone", "file", "command"]
 State = tuple[str, str]  # A result, and its signature.
@@ -59,7 +60,7 @@ class ImageOracle:
         target, context = self.target, self.bisection.context
         # The plugin only watches. Leaving it out keeps the name under which earlier releases stored their verdicts.
         step = structs.replace(without_plugin(target.step), image="", name="")
-        gpus = [gpu.model for gpu in context.gpus_on_idle_host(step.needs).gpus]
+        gpus = [gpu.model for gpu in gpus_on_idle_host(context, step.needs).gpus]
         return self.bisection.stored_images.journal(
             "tests-" + digest_of(target.id, target.variant, self.scope, step, gpus), Tried
         )

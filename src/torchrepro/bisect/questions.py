@@ -38,6 +38,8 @@ from torchrepro.util.errors import UsageError
 from torchrepro.util.text import first_line
 from torchrepro.workspace.agreement import accelerator_named, choose_accelerator
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.gpus import host_gpus
+from torchrepro.workspace.secrets import given_secrets
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ def choose(
         runs = find_runs(context, run, category)
         context = context_for(context, runs)
         asked = from_runs(context, runs, options, with_ids(wanted, runs))
-    return context, [_keyed_by(question, context.given_secrets("tests")) for question in asked]
+    return context, [_keyed_by(question, given_secrets(context, "tests")) for question in asked]
 
 
 def context_for(context: Context, runs: Sequence[Run]) -> Context:
@@ -118,7 +120,7 @@ def _id_of(context: Context, text: str, trees: Sequence[SourceTree], category: s
     def devices() -> list[str]:
         if category:
             return ["cuda" if context.config.category(category).max_gpus else "cpu"]
-        return ["cpu", "cuda"] if context.gpus.usable else ["cpu"]
+        return ["cpu", "cuda"] if host_gpus(context).usable else ["cpu"]
 
     test = find_test(text, trees, devices)
     if test != text:

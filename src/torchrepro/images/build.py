@@ -84,7 +84,9 @@ def build(context: Context, options: BuildOptions, export_to: Path | None = None
     if context.options.dry_run:
         _dry_run(recorder, options, export_to, wheel)
         return run
-    _ = context.engine, context.mirror  # A wrong request leaves no record.
+    # A missing engine or a wrong upstream raises here, and so leaves no record.
+    context.prepare_engine()
+    _ = context.mirror
     with recorder.recording():
         if not is_needed:
             run.record.conclusion = Conclusion.SKIPPED

@@ -19,7 +19,7 @@ TREE_STATE = "tree.json"  # In the cache folder. docker/scripts/buildtree.py wri
 
 
 def _shared_folder(context: Context) -> Path:
-    return context.home.cache / "builds" / f"{context.config.builder}-{context.unchecked_engine.name}"
+    return context.home.cache / "builds" / f"{context.config.builder}-{context.engine.name}"
 
 
 def build_folder(context: Context) -> Path:

@@ -41,6 +41,7 @@ from torchrepro.util.errors import UsageError
 from torchrepro.util.state import folder_size, require_space
 from torchrepro.util.text import without_credentials, without_logins, without_proxies
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.secrets import secrets_for
 
 _SOURCE = Mount("source", "/torchrepro/source")
 _OUT = Mount("out", "/torchrepro/out", writable=True)
@@ -132,9 +133,9 @@ class Compiler:
             env=self._compile_env(memory) if kind == "compile" else {},
         )
         placement = script_placement(context, kind, self._volumes(package), keep=kind == "install")
-        placement = dataclasses.replace(placement, secrets=context.secrets_for(kind))
+        placement = dataclasses.replace(placement, secrets=secrets_for(context, kind))
         index = self.recorder.add(step)
-        self.recorder.show_as(index, context.unchecked_engine.command(step, placement))
+        self.recorder.show_as(index, context.engine.command(step, placement))
         return index, placement
 
     def add_compile(self, package: str = "", method: Method = "kept") -> Placed:

@@ -68,7 +68,8 @@ def run_script(
     placement = script_placement(context, Path(script.file).stem, volumes, keep)
     placement = dataclasses.replace(placement, given_secrets=secrets)
     log = context.lease.scratch / f"{placement.name}.log"
-    code = context.engine.run(step, placement, Watch(log, secrets=[*context.network.logins, *secrets.values()]))
+    watch = Watch(log, secrets=[*context.network.logins, *secrets.values()])
+    code = context.prepare_engine().run(step, placement, watch)
     with log.open("rb") as file:
         if code == 0:
             return placement, Log(file).tail(_MAX_ANSWER).rpartition("\n")[2]

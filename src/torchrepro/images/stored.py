@@ -28,8 +28,9 @@ class NoImage(UsageError):
 
 
 def pull(context: Context, registry: Registry, ref: str) -> Image | None:
+    engine = context.prepare_engine()
     context.progress.say(f"Pulling {ref}")
-    return context.engine.find(ref) if registry.pull(ref) else None
+    return engine.find(ref) if registry.pull(ref) else None
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class StoredCommitImage(ImageSource):
 
     def on_this_host(self) -> Image | None:
         context = self.context
-        image = context.engine.find(self.key)
+        image = context.prepare_engine().find(self.key)
         if image and (base := recipe_detail(image.labels, "reuse")):
             old, new = context.mirror.resolve(base), context.mirror.resolve(self.sha)
             if context.build_inputs(new).among(context.mirror.diff(old, new), old, new):
@@ -117,7 +118,7 @@ class NamedImage(ImageSource):
 
     def obtain(self) -> Image:
         context, ref = self.context, self.ref
-        image = context.engine.find(ref)
+        image = context.prepare_engine().find(ref)
         host = ref.partition("/")[0]
         if image is None and context.engine.isolated and "/" in ref and host != "localhost":
             # The platform's password goes to the platform's registry only.
@@ -158,7 +159,7 @@ class RecordedImage(ImageSource):
         record = self.run.record
         if not self.key:
             raise UsageError(f"Run {record.id} never had an image: {first_line(record.reason)}", "Name another run.")
-        if local := self.context.engine.find(self.key):
+        if local := self.context.prepare_engine().find(self.key):
             is_of_commit = (local.labels.get(KIND_LABEL), local.labels.get(COMMIT_LABEL)) == ("commit", record.sha)
             if self.run.is_own or is_of_commit:  # A stranger's record may not choose among this host's other images.
                 return local

@@ -27,6 +27,7 @@ from torchrepro.util.paths import user_path
 from torchrepro.util.state import folder_size, locked
 from torchrepro.util.text import without_credentials, without_logins
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.secrets import withheld_env
 
 LAYER_LABEL = "torchrepro.layer"
 _KEPT = "/torchrepro/layer"  # The image keeps what it was made from, so that bisect can put it on other commits.
@@ -52,7 +53,7 @@ def check_layer(context: Context, options: LayerOptions) -> None:
             f"external.pip of the suite {name} holds a login, which the image would keep.",
             "Put the index with its login in the platform's pip_index.",
         )
-    if suite.has_layer and not context.unchecked_engine.isolated:
+    if suite.has_layer and not context.engine.isolated:
         raise UsageError(f"The suite {name} needs an image of its own.", "Use --engine podman.")
     if suite.libraries and not (options.libraries or options.artifact_run or context.options.dry_run):
         raise UsageError(f"The suite {name} tests a library.", "Pass --libraries DIR or --artifact-run RUN.")
@@ -147,7 +148,7 @@ def _lay_out(context: Context, folder: Path, files: Mapping[str, Path], recipe: 
 def _apply(context: Context, base: Image, folder: Path, key: str) -> Image:
     context.progress.say(f"Adding the suite's files to the image {base.id[:12]}")
     mounts = {Mount("source", _GIVEN): folder}
-    secrets = context.withheld_env(context.config.suite.env)
+    secrets = withheld_env(context, context.config.suite.env)
     placement, _ = run_script(context, base, _LAYER, "apply", _GIVEN, _KEPT, mounts=mounts, keep=True, secrets=secrets)
     labels = {**base.labels, KIND_LABEL: "overlay", LAYER_LABEL: key}
     image = context.engine.snapshot(placement, labels, 4 * folder_size(folder))

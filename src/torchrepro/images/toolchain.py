@@ -21,6 +21,7 @@ from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import UsageError
 from torchrepro.util.state import locked
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.secrets import secrets_for
 
 LOCAL_REPOSITORY = "localhost/torchrepro-toolchain"
 _FALLBACK = "-fallback"
@@ -54,7 +55,7 @@ def _recipe(context: Context, tag: str, rebuild: bool) -> Recipe:
         secrets={
             name: variable
             for name, variable in wanted
-            if variable in context.secrets_for("toolchain") or context.options.dry_run
+            if variable in secrets_for(context, "toolchain") or context.options.dry_run
         },
         timeout=settings.timeout,
         fresh=rebuild,
@@ -67,7 +68,7 @@ def _add_step(recorder: Recorder, recipe: Recipe) -> int:
     needs = Needs(timeout=recipe.timeout)
     argv = ("build", recipe.dockerfile)
     index = recorder.add(Step(name="toolchain", kind="toolchain", image=recipe.ref, argv=argv, needs=needs))
-    recorder.show_as(index, recorder.context.unchecked_engine.toolchain_command(recipe))
+    recorder.show_as(index, recorder.context.engine.toolchain_command(recipe))
     return index
 
 
@@ -81,6 +82,7 @@ def dry_run_toolchain(recorder: Recorder, rebuild: bool) -> str:
 def ensure_toolchain(recorder: Recorder, sha: str, rebuild: bool = False) -> tuple[Image, str] | None:
     """The image and its tag, or None if it failed to build."""
     context = recorder.context
+    context.prepare_engine()
     files = _context_files(context, sha) if context.engine.isolated else {"python": os.fsencode(sys.base_prefix)}
     settings = context.config.platform.toolchain
     whole = f"{context.config.builder}-{digest_of(files, settings.args, *filter(None, [settings.architecture]))}"
@@ -101,7 +103,7 @@ def ensure_toolchain(recorder: Recorder, sha: str, rebuild: bool = False) -> tup
 def _lacks_secrets(context: Context) -> bool:
     # A pull request's config names none.
     declared = load_config(context.config.name, context.options.config_dir).platform.toolchain.secrets
-    return context.engine.isolated and bool({*declared.values()} - {*context.secrets_for("toolchain")})
+    return context.engine.isolated and bool({*declared.values()} - {*secrets_for(context, "toolchain")})
 
 
 def _stored(context: Context, tag: str) -> Image | None:
@@ -154,7 +156,7 @@ def _fixed_tag(config: Config, image_id: str) -> str:
 
 def stored_toolchain(context: Context, image_id: str) -> Image | None:
     """That very image, from this host or the registry."""
-    image, registry = context.engine.find(image_id), context.registry
+    image, registry = context.prepare_engine().find(image_id), context.registry
     if image is None and registry:
         image = pull(context, registry, f"{registry.repository}:{_fixed_tag(context.config, image_id)}")
     return image if image and image.id == image_id else None

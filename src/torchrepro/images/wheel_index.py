@@ -125,7 +125,7 @@ def nightly_wheels(listing: str) -> list[Listed]:
 
 
 def _known_tags(context: Context) -> dict[str, None]:
-    return context.workspace.once(("wheel tags", context.config.builder, context.unchecked_engine.name), dict)
+    return context.workspace.once(("wheel tags", context.config.builder, context.engine.name), dict)
 
 
 def learn_tags(context: Context, toolchain: Image) -> None:
@@ -140,7 +140,7 @@ def _fits(context: Context, tags: Collection[str]) -> bool:
     if known := _known_tags(context):
         return any(tag in known for tag in tags)
     systems = {tag.rpartition("-")[2] for tag in tags}
-    if not context.unchecked_engine.isolated:
+    if not context.engine.isolated:
         return not systems.isdisjoint({"any", *platform_tags()})
     machine = (context.config.platform.toolchain.architecture or platform.machine()).lower()
     return any(re.fullmatch(rf"any|(many)?linux\w*_{re.escape(_MACHINES.get(machine, machine))}", s) for s in systems)

@@ -24,6 +24,7 @@ from torchrepro.triage.triage import HISTORY_DEPTH
 from torchrepro.util.errors import InfraError, TorchreproError
 from torchrepro.util.text import first_line
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.gpus import gpu_shortage
 
 _NOT_REACHED = "The investigation has not come to it yet."
 _MAX_TAKEN_UP = 1000  # For each job and night. The causes share them, so a large one hides no other.
@@ -88,7 +89,7 @@ class Backlog:
             first = self._first_night(since)
             failures = {case.key: case for case in first.listed("failed")}
             cases = [failures[key] for key in keys if key in failures]
-            shortages = [context.gpu_shortage(first.record.steps[case.step].needs.min_gpus) for case in cases]
+            shortages = [gpu_shortage(context, first.record.steps[case.step].needs.min_gpus) for case in cases]
             for case, shortage in zip(cases, shortages, strict=True):
                 if shortage:
                     self.answers[case.key].why_open = f"The host of the investigation could not run it. {shortage}"

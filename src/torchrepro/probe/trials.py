@@ -20,6 +20,7 @@ from torchrepro.runner.recorder import Recorder
 from torchrepro.upstream import runtest
 from torchrepro.util.errors import InfraError
 from torchrepro.util.signals import raise_if_cancelled
+from torchrepro.workspace.gpus import gpus_on_idle_host
 
 KILLED = "killed"
 SKIPPED = "skipped"
@@ -89,7 +90,7 @@ class Trials:
     recorder: Recorder
 
     def step_alone(self, target: Target) -> Step:
-        return alone(target, len(self.recorder.context.gpus_on_idle_host(target.step.needs).gpus))
+        return alone(target, len(gpus_on_idle_host(self.recorder.context, target.step.needs).gpus))
 
     def run(self, step: Step, image: str | None) -> tuple[StepRecord, Results]:
         raise_if_cancelled()

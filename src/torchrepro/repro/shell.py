@@ -24,16 +24,18 @@ from torchrepro.testing.run import prepare_replay
 from torchrepro.testing.start import note_differences, start_record
 from torchrepro.util.errors import UsageError
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.gpus import claim_gpus_for_shell, gpu_shortage, host_gpus
+from torchrepro.workspace.secrets import given_secrets
 
 
 def open_shell(context: Context, run: Run, case: Case | None, files: UserFiles | None = None) -> int:
     """Returns the shell's exit code. With no failing case, the first test command is the one that is ready."""
     plan, image = prepare_replay(context, run)
-    if shortage := context.gpu_shortage(plan.min_gpus):
+    if shortage := gpu_shortage(context, plan.min_gpus):
         raise UsageError(shortage, "Use a host with more GPUs.")
     record = start_record(context, run.record.category, plan, image, purpose="repro", replayed=run.record).record
     recorder = Recorder(context, Run(context.lease.scratch / "shell", record))  # Nothing of it is kept.
-    record.host = replace(record.host, secrets=tuple(context.given_secrets("tests")))
+    record.host = replace(record.host, secrets=tuple(given_secrets(context, "tests")))
     note_differences(recorder, run.record)
     step = next((step for step in plan.steps if step.kind == "tests"), None)
     if case:
@@ -47,9 +49,9 @@ def open_shell(context: Context, run: Run, case: Case | None, files: UserFiles |
 
 def open_shell_of_commit(context: Context, category: str | None, files: UserFiles | None = None) -> int:
     """With the variables, limits and GPUs of the category's tests. With no category, one GPU if there is one."""
-    wanted_gpus = len(context.options.gpus) or min(1, len(context.gpus.usable))
+    wanted_gpus = len(context.options.gpus) or min(1, len(host_gpus(context).usable))
     settings = context.config.category(category) if category else Category(min_gpus=wanted_gpus, max_gpus=wanted_gpus)
-    if shortage := context.gpu_shortage(settings.min_gpus):
+    if shortage := gpu_shortage(context, settings.min_gpus):
         raise UsageError(shortage, "Use a host with more GPUs.")
     image = with_sources(context, image_under_test(context))
     image_env = image.contents.env if image.contents else {}
@@ -73,11 +75,11 @@ def _interact(recorder: Recorder, step: Step, inputs: dict[str, bytes], files: U
     forms = StepForms.of(context, shell)
     volumes: dict[Volume, Path] = {"reports": recorder.run.path / "reports", "input": recorder.run.inputs}
     placement = dataclasses.replace(
-        script_placement(context, "shell", volumes | context.suite_volumes),
-        gpus=context.allocate(step.needs),
+        script_placement(context, "shell", volumes | context.make_suite_volumes()),
+        gpus=claim_gpus_for_shell(context, step.needs),
         given_secrets=forms.values,
         interactive=True,
         tty=sys.stdin.isatty() and sys.stdout.isatty(),
     )
     make_scratch(placement)
-    return context.engine.interact(forms.runnable, placement)
+    return context.prepare_engine().interact(forms.runnable, placement)

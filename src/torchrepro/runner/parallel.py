@@ -14,6 +14,7 @@ from torchrepro.model.plan import Needs
 from torchrepro.runner.recorder import Recorder
 from torchrepro.util.errors import UsageError
 from torchrepro.util.signals import raise_if_cancelled, shielded
+from torchrepro.workspace.gpus import host_gpus
 
 
 def seats(needs: Needs, gpus: Inventory, jobs: int) -> list[Allocation]:
@@ -32,7 +33,7 @@ def arrange(recorder: Recorder, jobs: int) -> list[Allocation]:
         return [Allocation()]
     if len({need.max_gpus for need in needs}) > 1:
         raise UsageError("These commands need different GPUs, so they cannot run side by side.", "Leave out --jobs.")
-    places = seats(needs[0], context.gpus if needs[0].max_gpus else Inventory(), jobs)
+    places = seats(needs[0], host_gpus(context) if needs[0].max_gpus else Inventory(), jobs)
     if len(places) < jobs:
         context.progress.say(f"Running {len(places)} at a time, not {jobs}: each command has GPUs of its own.")
     if len(places) > 1:

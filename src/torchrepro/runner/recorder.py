@@ -32,6 +32,8 @@ from torchrepro.util.state import write_atomically
 from torchrepro.util.text import without_credentials
 from torchrepro.workspace.actions import current_workflow_run, is_scheduled
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.gpus import claim_gpus, gpu_shortage, gpus_on_idle_host, has_lost_gpu, host_gpus
+from torchrepro.workspace.secrets import secrets_for
 
 if TYPE_CHECKING:
     from torchrepro.results.cases import Results
@@ -51,10 +53,10 @@ def new_run(
     run_id = new_run_id()
     dry_run = context.options.dry_run
     host = facts.describe_host(
-        context.unchecked_engine,
-        "" if dry_run else context.engine_version,
+        context.engine,
+        "" if dry_run else context.engine_version(),
         gpus or Allocation(),
-        context.gpus.driver if gpus and gpus.gpus else "",
+        host_gpus(context).driver if gpus and gpus.gpus else "",
     )
     record = Record(
         format=FORMAT,
@@ -136,17 +138,17 @@ class Recorder:
         """Add a test step, with its own container and folder of reports. Its GPUs are settled when it runs."""
         context, index = self.context, self.add(step)
         volumes: dict[Volume, Path] = {"reports": self.run.reports(index), "input": self.run.inputs}
-        volumes |= context.suite_volumes
+        volumes |= context.make_suite_volumes()
         name = f"torchrepro-{context.lease.owner}-{self.record.id[-6:]}-{index + 1}"
         placement = Placement(
             name,
             context.lease.owner,
             volumes,
-            context.gpus_on_idle_host(step.needs),
-            secrets=context.secrets_for(step.kind),
+            gpus_on_idle_host(context, step.needs),
+            secrets=secrets_for(context, step.kind),
             given_secrets=self._forms[index].values,
         )
-        self.show_as(index, context.unchecked_engine.command(self._forms[index].runnable, placement))
+        self.show_as(index, context.engine.command(self._forms[index].runnable, placement))
         return index, placement
 
     def claim(self, seats: Sequence[Allocation], at_least: int = 1) -> dict[Allocation, Allocation]:
@@ -154,7 +156,7 @@ class Recorder:
         record = self.record
         self._has_claimed |= bool(seats[0].gpus)
         kind = "repro" if record.purpose == "repro" else record.category
-        return self.context.claim(seats, at_least, f"{kind} run {record.id}")
+        return claim_gpus(self.context, seats, at_least, f"{kind} run {record.id}")
 
     def _on_claimed_gpus(self, index: int, placement: Placement) -> Placement:
         gpus = self.claim([placement.gpus])[placement.gpus]
@@ -165,9 +167,9 @@ class Recorder:
 
     def lacks_gpus(self, needed: int) -> bool:
         """If so, the run is concluded."""
-        record, shortage = self.record, self.context.gpu_shortage(needed)
+        record, shortage = self.record, gpu_shortage(self.context, needed)
         if shortage:
-            record.too_few_gpus = not self.context.gpus.broken
+            record.too_few_gpus = not host_gpus(self.context).broken
             record.conclusion, record.reason = Conclusion.SKIPPED if record.too_few_gpus else Conclusion.ERROR, shortage
         return bool(shortage)
 
@@ -217,8 +219,8 @@ class Recorder:
     def mask(self, index: int) -> Mask:
         """For what must not stay in a step's log or reports."""
         context, forms = self.context, self._forms[index]
-        of_host = (os.environ[name] for name in context.secrets_for(forms.stored.kind))
-        return Mask([*of_host, *forms.secrets, *context.network.logins, *context.unchecked_engine.secrets()])
+        of_host = (os.environ[name] for name in secrets_for(context, forms.stored.kind))
+        return Mask([*of_host, *forms.secrets, *context.network.logins, *context.engine.secrets()])
 
     def _unmasked(self, index: int) -> Unmasked:
         return Unmasked.of(self.context.lease.scratch, self.record.id, self.run.label(index))
@@ -268,7 +270,7 @@ class Recorder:
                 context.progress.step(step, index + 1, total) as output,
             ):
                 watch = Watch(self.run.log(index), output, mask.secrets, unmasked_log)
-                code = launch(watch) if launch else context.engine.run(forms.runnable, private, watch)
+                code = launch(watch) if launch else context.prepare_engine().run(forms.runnable, private, watch)
         except Cancelled:
             self._save(index, replace(step, outcome="cancelled", duration=round(time.monotonic() - started, 3)))
             raise
@@ -282,7 +284,7 @@ class Recorder:
             self.record.notes.append(_LIMITS_IGNORED)
         self.stopped |= verdict.stops_run
         # The count after the tests shows this too, unless the run is cut off before it and the host reboots.
-        lost_gpu = step.kind == "tests" and self.record.request is not None and context.has_lost(placement.gpus)
+        lost_gpu = step.kind == "tests" and self.record.request is not None and has_lost_gpu(context, placement.gpus)
         with self._lock, shielded():
             self._keep(results)
             step = replace(

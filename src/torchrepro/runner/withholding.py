@@ -10,6 +10,7 @@ from torchrepro.model.plan import Step
 from torchrepro.model.variables import OPTION, Placeholder, is_declared_secret, needs_masking, secrets_in
 from torchrepro.util.text import credentials_in, without_credentials
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.secrets import withheld_env
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class StepForms:
         return cls(
             replace(step, env=env, argv=tuple(map(without_credentials, argv))),
             replace(step, env={name: value for name, value in env.items() if not Placeholder.read(value)}, argv=argv),
-            old | context.withheld_env(step.env, step.kind),
+            old | withheld_env(context, step.env, step.kind),
         )
 
     @property

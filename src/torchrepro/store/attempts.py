@@ -40,7 +40,7 @@ def take_attempts(context: Context, run: Run) -> dict[str, Run]:
     """The latest attempt at each job of the run's command, by category. They are this process's until it ends."""
     record, home, lease = run.record, context.home, context.lease
     assert record.request
-    _ = context.engine  # It removes the containers of a run that was killed.
+    context.prepare_engine()  # It removes the containers of a run that was killed.
     with locked(home.cache / "locks" / "resume", context.progress.say):
         for other in lease.others_with_request(record.request.id):
             if is_locked(other):

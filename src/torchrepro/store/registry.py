@@ -74,7 +74,7 @@ def fetch_record(context: Context, listing: Listing) -> Run:
 
     def pull(draft: Path) -> None:
         assert context.registry
-        _ = context.engine
+        context.prepare_engine()
         archive = context.lease.scratch / f"{listing.id}.zip"
         if not context.registry.pull_file(tag, archive, bundle.MAX_ZIP_BYTES):
             context.registry.forget(tag)
@@ -106,7 +106,7 @@ def push_record(context: Context, run: Run) -> None:
     tag = _tag(listing)
     if len(tag) > _MAX_TAG:
         raise UsageError(f"The tag {tag} is too long.", "Give the platform or category a shorter name.")
-    _ = context.engine
+    context.prepare_engine()
     if not (tag in registry.tags and registry.pull_file(tag, context.lease.scratch / tag, bundle.MAX_ZIP_BYTES)):
         _push(context, run, tag)
     if is_workflow_group(record.group):

@@ -7,6 +7,7 @@ from torchrepro.model.variables import OPTION, Placeholder, as_stored, plain_var
 from torchrepro.util.text import first_line
 from torchrepro.util.units import plural, show_size
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.secrets import given_secrets, withheld_env
 
 LACKS_SHARDS = "shards: "
 
@@ -24,9 +25,9 @@ def host_differences(then: Host, here: Host) -> list[str]:
 def changed_variables(then: Record, context: Context) -> list[str]:
     """What --env and today's config make of that run's steps. Secrets are compared by name, with the hosts."""
     lines, given = [], plain_variables(context.options.env)
-    by_name = {*(then.host.secrets or ()), *context.given_secrets("tests")}
+    by_name = {*(then.host.secrets or ()), *given_secrets(context, "tests")}
     for step in then.steps:
-        values = context.withheld_env(step.env | given, step.kind)
+        values = withheld_env(context, step.env | given, step.kind)
         for name, text in (step.env | given).items():
             old = shown = step.env.get(name, "unset")
             if placeholder := Placeholder.read(text):

@@ -94,7 +94,7 @@ def _refusal(context: Context, step: Step, record: Record) -> str | None:
         return "asks to lock more memory"
     for mount in needs.mounts:
         is_input = mount.volume == "input" and mount.file in record.inputs and not mount.writable
-        if not (is_input or (mount.volume in ("reports", *context.suite_volumes) and mount.file is None)):
+        if not (is_input or (mount.volume in ("reports", *context.make_suite_volumes()) and mount.file is None)):
             return f"asks to mount '{mount.volume}'"
     return None
 

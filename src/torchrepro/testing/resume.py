@@ -28,6 +28,8 @@ from torchrepro.testing.start import start_record
 from torchrepro.util.errors import Conclusion, InfraError, UsageError
 from torchrepro.util.units import plural
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.gpus import gpu_shortage
+from torchrepro.workspace.secrets import given_secrets, secrets_for
 
 
 @dataclass(frozen=True)
@@ -123,13 +125,13 @@ def _remainder(context: Context, run: Run) -> Remainder:
         raise _refusal(record, "a GPU went missing during its tests, so those that finished prove nothing")
     if any(line.startswith(LACKS_SHARDS) for line in record.differences):
         raise _refusal(record, "it replays a run that lacks a shard, so it can never be whole")
-    secrets = {*context.secrets_for("tests"), *context.given_secrets("tests")}
+    secrets = {*secrets_for(context, "tests"), *given_secrets(context, "tests")}
     if changed := sorted(secrets ^ set(record.host.secrets or ())):
         was, fix = ("did not have", "Unset") if changed[0] in secrets else ("had", "Set")
         raise _refusal(record, f"its tests {was} the secret {changed[0]}", f"{fix} it.")
-    if shortage := context.gpu_shortage(max((step.needs.min_gpus for step in record.steps), default=0)):
+    if shortage := gpu_shortage(context, max((step.needs.min_gpus for step in record.steps), default=0)):
         raise InfraError(shortage, "Resume the run once the GPUs are back.")
-    if not (record.image.repository or context.engine.find(record.image.id)):
+    if not (record.image.repository or context.prepare_engine().find(record.image.id)):
         raise _refusal(record, f"its image {record.image.id[:12]} has been removed, or is on another host")
     # By its id, as the name that --image gave may have moved.
     plan, image = prepare_replay(context.using(replace(context.options, image=None)), run)

@@ -29,6 +29,7 @@ from torchrepro.util.state import write_atomically
 from torchrepro.workspace.actions import current_workflow_run
 from torchrepro.workspace.commit import requested_commit
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.gpus import gpu_shortage
 from torchrepro.workspace.reproduce import reproduce_line
 
 
@@ -43,7 +44,7 @@ def run_category(context: Context, category: str, options: PlanOptions, how: Run
 def _run_fresh(job: FreshJob) -> Run:
     context = job.context
     check_layer(context, job.options.layer)
-    if context.options.dry_run or context.gpu_shortage(job.settings.min_gpus):
+    if context.options.dry_run or gpu_shortage(context, job.settings.min_gpus):
         image = dry_run_image(context)
     else:
         image = image_under_test(context)
@@ -73,7 +74,7 @@ def _never_started(job: FreshJob, image: ImageUnderTest, error: InfraError) -> R
 def prepare_replay(context: Context, run: Run) -> tuple[Plan, ImageUnderTest]:
     """The recorded steps on the recorded image, which is not pulled if nothing is going to run."""
     plan, record = replay.recorded_plan(context, run), run.record
-    if context.options.dry_run or context.gpu_shortage(plan.min_gpus):
+    if context.options.dry_run or gpu_shortage(context, plan.min_gpus):
         provenance = Provenance(sha_unverified=record.sha_unverified, image_supplied=run.provenance.image_supplied)
         image = ImageUnderTest(record.image, record.sha, provenance=provenance)
         return replay.on_image(plan, context.options.image or record.image.id or "IMAGE"), image
@@ -146,7 +147,7 @@ def _run_plan(
     record.group = _group(context, record, group)
     placed = [recorder.place(step) for step in plan.steps]
     if context.options.dry_run:
-        if shortage := context.gpu_shortage(plan.min_gpus):
+        if shortage := gpu_shortage(context, plan.min_gpus):
             context.progress.warn(shortage)
         describe_set_up(run, plan)
         return run

@@ -10,6 +10,8 @@ from torchrepro.model.variables import as_shown
 from torchrepro.runner.recorder import Recorder, new_run
 from torchrepro.testing.differences import changed_variables, differences
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.gpus import gpus_on_idle_host
+from torchrepro.workspace.secrets import given_secrets, secrets_for
 
 
 def start_record(
@@ -22,7 +24,7 @@ def start_record(
     filtered: bool = False,
     replayed: Record | None = None,
 ) -> Recorder:
-    wanted = (context.gpus_on_idle_host(step.needs) for step in plan.steps)
+    wanted = (gpus_on_idle_host(context, step.needs) for step in plan.steps)
     gpus = max(wanted, key=lambda given: len(given.gpus), default=None)
     own = Provenance(
         filtered=filtered,
@@ -36,7 +38,7 @@ def start_record(
     run.record.extra_env = tuple(map(as_shown, run.record.extra_env))  # Also those of an older record.
     run.record.edits = image.edits
     run.record.notes += image.notes
-    secrets = dict.fromkeys((*context.secrets_for("tests"), *context.given_secrets("tests")))
+    secrets = dict.fromkeys((*secrets_for(context, "tests"), *given_secrets(context, "tests")))
     run.record.host = replace(run.record.host, secrets=tuple(secrets))
     return Recorder(context, run)
 

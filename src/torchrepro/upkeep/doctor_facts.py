@@ -25,6 +25,7 @@ from torchrepro.util.errors import InfraError, TorchreproError
 from torchrepro.util.process import capture
 from torchrepro.util.state import free_space
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.gpus import host_gpus
 
 
 def examine(context: Context) -> HostFacts:
@@ -46,7 +47,7 @@ def examine(context: Context) -> HostFacts:
     if found.selinux:
         found.devices_allowed = capture(["getsebool", "container_use_devices"], timeout=30).text.endswith("on")
     if found.platform and (access := found.platform.gpu):
-        found.gpus = context.gpus
+        found.gpus = host_gpus(context)
         if access.vendor == "nvidia" and found.uses_podman and found.gpus.installed:
             _read_cdi(found, access.cdi_kind)
         nodes = [Path(node) for node in ("/dev/kfd", *(gpu.render_node for gpu in found.gpus.installed)) if node]

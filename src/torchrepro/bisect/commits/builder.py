@@ -26,6 +26,7 @@ from torchrepro.util.errors import InfraError
 from torchrepro.util.state import locked
 from torchrepro.util.text import PROXY_VARIABLES, without_credentials, without_proxies
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.gpus import host_gpus
 
 _ARCHITECTURE_LISTS = ("TORCH_CUDA_ARCH_LIST", "PYTORCH_ROCM_ARCH")
 
@@ -110,7 +111,7 @@ class Builder:
         context, own = self.context, self._own_settings
         lists = [name for name in _ARCHITECTURE_LISTS if name in own.env and self.may_narrow]
         keeps_tree = not self.budget.native_arch and Compiler(self.recorder, self._toolchain_id, own).is_warm()
-        ours = architecture(context.gpus.usable) if lists and not keeps_tree else None
+        ours = architecture(host_gpus(context).usable) if lists and not keeps_tree else None
         return replace(own, env={**own.env, **dict.fromkeys(lists, ours)}) if ours else own
 
     @property
@@ -133,7 +134,7 @@ class Builder:
     def built(self, sha: str) -> Image | None:
         for entry in self._journal.entries.get(sha, [])[-1:]:
             if entry.image and entry.image not in self._found:
-                self._found[entry.image] = self.stored_images.keep(self.context.engine.find(entry.image))
+                self._found[entry.image] = self.stored_images.keep(self.context.prepare_engine().find(entry.image))
             return self._found.get(entry.image or "")
         return None
 

@@ -14,7 +14,7 @@ from torchrepro.workspace.context import Context
 
 def run(context: Context, terminal: Terminal, jobs: JobOptions, how: RunOptions) -> Result:
     """For a step that runs however the job ended."""
-    _ = context.engine  # Removes the containers of killed processes, and closes their records.
+    context.prepare_engine()  # Removes the containers of killed processes, and closes their records.
     store = RunStore(context)
     query = Query(group_key=key_of(context.group), platform=context.options.platform, category=jobs.category)
     runs = [run for run in map(store.open, store.on_this_host(query)) if how.shard in (None, run.record.shard)]
