@@ -1,4 +1,8 @@
-"""What platform and suite files may say."""
+"""The keys of platform and suite files.
+
+The string under a key describes it in docs/reference/config.md, which scripts/reference.py writes. A key that holds a
+section needs none, and is listed through that section's keys.
+"""
 
 from collections.abc import Callable
 from typing import Annotated, Literal
@@ -40,139 +44,246 @@ _DEFAULT_BUDGET = Budget(4 * 3600, 0.0)
 
 
 class Section(Struct, frozen=True, kw_only=True):
-    pass
+    """A group of keys."""
 
 
 class ImageNames(Section, frozen=True):
+    """What a commit's image is called."""
+
     local: LocalImage
+    """The image's name on this host, with `{sha}` or `{sha7}` for the commit."""
     tag: Tag
-    old_tags: tuple[Tag, ...] = ()  # Looked for, and never pushed.
+    """Its tag in the registry, in the same form."""
+    old_tags: tuple[Tag, ...] = ()
+    """Earlier tags, which are looked for and never pushed. Setting `tag` clears inherited ones."""
 
 
 class Toolchain(Section, frozen=True):
+    """How the image with the compilers and dependencies is built."""
+
     dockerfile: RelativePath
+    """The toolchain's Dockerfile, in `docker/`."""
     context: tuple[RelativePath, ...] = ()
+    """Other files of its build context."""
     args: dict[EnvName, str] = {}
+    """Build arguments. The image's history shows them."""
     secrets: dict[Name, EnvName] = {}
+    """Build secrets: each id, and the variable that holds it."""
     architecture: Name | None = None
+    """Another CPU architecture, such as `arm64`."""
     from_commit: tuple[RelativePath, ...] = ()
+    """PyTorch's files that the context gets, under `commit/`."""
     timeout: Seconds = 4 * 3600
+    """The time limit for building it."""
 
 
 class ExtraPackage(Section, frozen=True):
+    """A project that is built against the new torch and installed beside it."""
+
     repository: Annotated[str, Meta(pattern=r"\A[^-]", extra={"means": "a git address"})]
+    """Its git address."""
     commit: str = ""
-    pin: RelativePath | None = None  # A file of PyTorch that holds the commit.
+    """The commit to build."""
+    pin: RelativePath | None = None
+    """Or the file in PyTorch that names that commit."""
     command: tuple[str, ...] = ("python", "-m", "pip", "wheel", "--no-build-isolation", "--no-deps", "-w", "dist", ".")
+    """What builds its wheel into `dist/`."""
 
 
 class RemoteCache(Section, frozen=True):
+    """A compiler cache that several hosts share."""
+
     bucket: str
+    """An S3 bucket for sccache, which then replaces ccache."""
     region: str
+    """The bucket's region."""
 
 
 class PublishedWheels(Section, frozen=True):
+    """Where a wheel platform gets torch."""
+
     index: Annotated[str, Meta(pattern=r"\Ahttps?://[^@\s]+\Z", extra={"means": "an http(s) address with no login"})]
+    """Install nightly wheels from here, with no compile. A final `{cuda}` or `{rocm}` means the newest."""
     extras: tuple[Name, ...] = ()
+    """Extras of torch to install."""
 
 
 class StepSecrets(Section, frozen=True):
+    """Which of the host's variables reach a step as secrets."""
+
     build: tuple[EnvName, ...] = ()
+    """The host's variables that the build gets, masked in logs."""
     tests: tuple[EnvName, ...] = ()
+    """The same for the tests."""
 
 
 class Build(Section, frozen=True):
+    """How a commit is compiled."""
+
     command: tuple[str, ...] = ("bash", ".ci/pytorch/build.sh")
+    """What compiles the checkout into `dist/*.whl`."""
     incremental: tuple[str, ...] = ()
+    """A quicker compile for bisect, which installs into the tree's `torch/`. Setting `command` clears it."""
     env: dict[EnvName, str] = {}
+    """Variables for the compile."""
     outputs: tuple[RelativePath, ...] = ()
+    """Patterns of other built files that tests need."""
     memory_per_job: Bytes = 3 * 2**30
+    """The memory for one compiler job, which decides `MAX_JOBS`."""
     max_jobs: Annotated[int, Meta(ge=1)] = 56
+    """The most compiler jobs."""
     timeout: Seconds = 10 * 3600
+    """The compile's time limit."""
     expect: dict[EnvName, str] = {}
+    """What `torch.version` must report, such as `cuda: 13.0`."""
     free_space: Bytes = 2**30
+    """The disk space needed to start."""
     packages: dict[Name, ExtraPackage] = {}
+    """Other projects to build against the new torch."""
     sccache: RemoteCache | None = None
 
     def scrubbed(self, scrub: Callable[[str], str]) -> "Build":
-        """For a label or a key: its commands and repositories may hold a login."""
+        """Return a copy that is safe for a label or a key. The commands and repositories may hold a login."""
         return json.decode(scrub(json.encode(self).decode()), type=Build)
 
 
 class GpuAccess(Section, frozen=True):
+    """How containers reach the GPUs."""
+
     vendor: Literal["nvidia", "amd"]
+    """`nvidia` or `amd`."""
     cdi_kind: str = "nvidia.com/gpu"
+    """The name under which podman's CDI file lists NVIDIA's GPUs."""
     groups: tuple[str, ...] = ()
+    """Extra groups for containers with a GPU."""
     security_options: tuple[str, ...] = ()
+    """podman's security options for them."""
 
 
 class Limits(Section, frozen=True):
+    """What one container may use."""
+
     shm: SharedMemory = 8 * 2**30
+    """A container's shared memory, or `host`."""
     pids: Annotated[int, Meta(ge=-1)] = -1
+    """Its processes, or -1 for no limit."""
     memlock: LockedMemory | None = None
+    """The memory that it may lock, or `unlimited`."""
     memory: Bytes | None = None
+    """Its memory."""
     swap: Bytes | None = None
+    """Swap on top of that."""
 
 
 class Category(Section, frozen=True):
+    """A part of a suite whose tests need the same hardware."""
+
     timeout: Seconds = 2 * 3600
+    """The time limit of each test command."""
     min_gpus: int = 0
+    """The GPUs that a command needs."""
     max_gpus: GpuLimit = 0
+    """The most that it gets, or `all`."""
     env: dict[EnvName, str] = {}
+    """Variables for its tests."""
     budget: Annotated[Budget, Meta(extra={"parse": parse_budget})] = _DEFAULT_BUDGET
+    """What the delta tier may add, such as `2h` or `5%`."""
     shards: Annotated[int, Meta(ge=1, le=256)] = 1
+    """How many machines share it in CI."""
     jobs: Annotated[int, Meta(ge=1)] = 1
+    """How many commands each runs at once."""
     sanity: tuple[TestName, ...] = ()
+    """The files of the sanity tier."""
     critical: tuple[TestName, ...] = ()
+    """The files of the critical tier."""
     match: tuple[str, ...] = ()
+    """Patterns for the full tier. A file goes to the last category that matches."""
     also: tuple[str, ...] = ()
+    """Patterns of files that run here as well."""
     sanity_filters: dict[TestName, str] = {}
+    """A `-k` for each sanity file that needs one."""
     markers: str = ""
+    """pytest's `-m`, for an external suite."""
     args: tuple[str, ...] = ()
+    """More arguments for that pytest."""
     config_files: tuple[RelativePath, ...] = ()
+    """Files below `suites/` that it finds in `/torchrepro/config/`."""
 
 
 class SanityGate(Section, frozen=True):
+    """PyTorch's own tests in the quick check for pull requests."""
+
     smoke_file: TestName
+    """The test file that the command `sanity` runs."""
     smoke_filter: str
+    """Its `-k`."""
 
 
 class SelectionRule(Section, frozen=True):
+    """Ties changed source files to the tests that cover them."""
+
     paths: tuple[str, ...]
     tests: tuple[str, ...]
 
 
 class External(Section, frozen=True):
+    """A pytest tree in another repository."""
+
     repository: Annotated[str, Meta(pattern=r"\A[^-]", extra={"means": "a URL or a path"})]
+    """A repository whose pytest tests replace PyTorch's."""
     commit: FullCommit
+    """Its full commit id."""
     paths: Annotated[tuple[RelativePath, ...], Meta(min_length=1)]
+    """The paths to test, one pytest command each."""
     requirements: tuple[RelativePath, ...] = ()
+    """Its requirements files."""
     pip: tuple[str, ...] = ()
+    """More arguments for `pip install`."""
     args: tuple[str, ...] = ()
+    """More arguments for pytest."""
     test_timeout: Seconds | None = None
+    """The time limit of each test."""
     cache: Name | None = None
+    """Names a folder that stays between runs, as `/torchrepro/cache/`."""
     summaries: tuple[FileName, ...] = ()
+    """Files in `/torchrepro/results/` to show in the job summary."""
 
 
 class Libraries(Section, frozen=True):
+    """Shared libraries that replace the copies in torch's wheel."""
+
     names: Annotated[tuple[FileName, ...], Meta(min_length=1)]
+    """The libraries under test, such as `librccl`."""
     probe: str = "import torch"
+    """Python code that loads them."""
 
 
 class Suite(Section, frozen=True):
+    """A file in `suites/`: which tests there are, and how they are divided."""
+
     categories: dict[CategoryName, Category]
+    """The categories, in running order."""
     sanity_gate: SanityGate | None = None
     extends: str = ""
+    """The suite to start from."""
     env: dict[EnvName, str] = {}
+    """Variables for every test."""
     cuda_only: tuple[str, ...] = ()
+    """Patterns of files that need a GPU."""
     never: dict[str, str] = {}
+    """Patterns that the full tier leaves out, each with its reason."""
     known_durations: dict[TestName, Seconds] = {}
+    """The times of long files, until a run has measured them."""
     selection_rules: tuple[SelectionRule, ...] = ()
+    """For the delta tier: each ties changed `paths` to `tests`."""
     external: External | None = None
     libraries: Libraries | None = None
     artifacts: str = "*"
+    """A pattern for the artifacts that `--artifact-run` takes."""
     limits: Limits = Limits()
+    """Changes to the platform's `limits`."""
     gpu_groups: tuple[str, ...] = ()
+    """Replaces the platform's `gpu.groups`."""
 
     @property
     def has_layer(self) -> bool:
@@ -180,38 +291,63 @@ class Suite(Section, frozen=True):
 
 
 class Hud(Section, frozen=True):
+    """How the platform's jobs are named on PyTorch's dashboard."""
+
     name: str
+    """The start of each job's name on the HUD."""
     runner: str
+    """The runner in that name."""
 
 
 class Platform(Section, frozen=True):
+    """A file in `platforms/`: how PyTorch is built, and where it runs."""
+
     suite: Name
+    """The suite to run."""
     image: ImageNames
     toolchain: Toolchain = Toolchain("")
     engine: Literal["podman", "host"] = "podman"
+    """The default of `--engine`."""
     runner: tuple[str, ...] = ()
+    """Its runners' labels in the matrix workflows."""
     full_tier_script: tuple[str, ...] = ()
+    """PyTorch's own script for one shard of the full tier."""
     extends: str = ""
+    """The platform to start from."""
     description: str = ""
+    """One line for people."""
     upstream: str | None = None
+    """The default of `--upstream`."""
     registry: RegistryOrNone = None
+    """The default of `--registry`."""
     http_proxy: bool = False
+    """`true` passes this host's proxy variables to containers."""
     ca_bundle: str | None = None
+    """A file of certificate authorities, public ones included, for containers and torchrepro's own requests."""
     pip_index: IndexAddress | None = None
+    """A package index to use in place of PyPI."""
     monitor_interval: Annotated[int, Meta(extra={"parse": parse_interval})] = 5
+    """The time between samples of the host's load, or `off`."""
     build: Build = Build()
     gpu: GpuAccess | None = None
     limits: Limits = Limits()
     env: dict[EnvName, str] = {}
+    """Variables for every test."""
     categories: dict[CategoryName, Category] = {}
+    """Changes to the suite's categories."""
     default_categories: Names = ()
+    """The categories that `nightly` runs."""
     may_run_nothing: dict[TestName, Reason] = {}
+    """Critical files that may run no test here, each with its reason."""
     disabled_tests: str | None = None
+    """The default of `--disabled-tests`."""
     hud: Hud | None = None
     wheel: PublishedWheels | None = None
     secrets: StepSecrets = StepSecrets()
     public_env: tuple[EnvName, ...] = ()
+    """Variables of the config whose values records may hold."""
     nightly_tier: Tier = "critical"
+    """The tier that `nightly` runs."""
 
     @property
     def hipifies(self) -> bool:
@@ -220,11 +356,15 @@ class Platform(Section, frozen=True):
 
 
 class Matrix(Section, frozen=True):
+    """A platform's variants."""
+
     builds: dict[Name, Platform | None] = {}
+    """Named variants of the build, each with the keys that it changes."""
     tests: dict[Name, Platform | None] = {}
+    """Named variants on which each build is tested."""
 
 
 class PlatformFile(Platform, frozen=True):
-    """Only ever read, never made: each cell gives just the keys that it changes."""
+    """A platform with its matrix. It only checks a file, since each cell gives just the keys that it changes."""
 
     matrix: Matrix = Matrix()
