@@ -36,7 +36,7 @@ _SUSPENDED = 60  # Seconds without a sign of life, after which a waiter is passe
 _MAX_BYTES = 2**16
 _IDLE_MEMORY = 2**30  # A driver or a desktop takes some.
 
-Seat = tuple[Gpu, ...]  # The GPUs of one command.
+GpuSlot = tuple[Gpu, ...]  # The GPUs of one command.
 
 
 class _Claim(msgspec.Struct):
@@ -57,19 +57,19 @@ class _Rival:
         return f"{first_line(self.user)}, {first_line(self.claim.what, 100)}, {state} since {since}"
 
 
-def choose(seats: Sequence[Seat], free: Sequence[Gpu], used: Mapping[str, int]) -> dict[Gpu, Gpu]:
-    """For each seat that can be filled, a free GPU in place of each of its own.
+def choose(slots: Sequence[GpuSlot], free: Sequence[Gpu], used: Mapping[str, int]) -> dict[Gpu, Gpu]:
+    """For each slot that can be filled, a free GPU in place of each of its own.
 
     The models are kept, so that neither a result nor a replay depends on who else was there.
     """
     left, taken = sorted(free, key=lambda gpu: used.get(gpu.identity, 0) // _IDLE_MEMORY), dict[Gpu, Gpu]()
-    for seat in seats:
-        models = [gpu.model for gpu in seat]
+    for slot in slots:
+        models = [gpu.model for gpu in slot]
         best = [gpu for model in set(models) for gpu in [g for g in left if g.model == model][: models.count(model)]]
-        if len(best) == len(seat):
+        if len(best) == len(slot):
             left = [gpu for gpu in left if gpu not in best]
             best.sort(key=free.index)  # The order that the user gave.
-            for wanted in seat:
+            for wanted in slot:
                 taken[wanted] = best.pop([gpu.model for gpu in best].index(wanted.model))
     return taken
 
@@ -84,17 +84,17 @@ class Claims:
         self._stack = ExitStack()
 
     def take(
-        self, seats: Sequence[Seat], at_least: int, usable: Sequence[Gpu], what: str, engine: str
+        self, slots: Sequence[GpuSlot], at_least: int, usable: Sequence[Gpu], what: str, engine: str
     ) -> dict[Gpu, Gpu]:
-        """Wait until `at_least` of the seats can be filled. Each GPU of a filled seat maps to the one to use."""
+        """Wait until `at_least` of the slots can be filled. Each GPU of a filled slot maps to the one to use."""
         if sys.platform == "win32":
-            return {gpu: gpu for seat in seats for gpu in seat}
-        if all(self._held.get(gpu) in usable for seat in seats for gpu in seat):
+            return {gpu: gpu for slot in slots for gpu in slot}
+        if all(self._held.get(gpu) in usable for slot in slots for gpu in slot):
             return self._held
         self.release()  # Whoever waits holds nothing, so no two can wait for each other.
-        models = {gpu.model for seat in seats for gpu in seat}
+        models = {gpu.model for slot in slots for gpu in slot}
         try:
-            self._held = self._queue(seats, at_least, [gpu for gpu in usable if gpu.model in models], what, engine)
+            self._held = self._queue(slots, at_least, [gpu for gpu in usable if gpu.model in models], what, engine)
         except OSError as error:
             fix = f"Make it a folder with mode 1777, or set {FOLDER_VARIABLE} to one for all who use this host."
             raise InfraError(f"GPUs cannot be claimed in {self._path}: {error.strerror}.", fix) from None
@@ -108,7 +108,9 @@ class Claims:
             self._held = {}
             self._stack.close()
 
-    def _queue(self, seats: Sequence[Seat], at_least: int, pool: list[Gpu], what: str, engine: str) -> dict[Gpu, Gpu]:
+    def _queue(
+        self, slots: Sequence[GpuSlot], at_least: int, pool: list[Gpu], what: str, engine: str
+    ) -> dict[Gpu, Gpu]:
         folder, own = self._open()
         mine = _Claim(time.time(), what, [gpu.identity for gpu in pool], waiting=True)
         used: Mapping[str, int] | None = None
@@ -123,8 +125,8 @@ class Claims:
                     and not (rival.claim.waiting and rival.claim.since >= mine.since)
                 ]
                 free = [gpu for gpu in pool if not any(gpu.identity in rival.claim.gpus for rival in rivals)]
-                taken = choose(seats, free, used or {})
-                is_enough = sum(seat[0] in taken for seat in seats) >= at_least
+                taken = choose(slots, free, used or {})
+                is_enough = sum(slot[0] in taken for slot in slots) >= at_least
                 if is_enough and used is not None:
                     _write(own, _Claim(time.time(), what, [gpu.identity for gpu in taken.values()]))
                     break
@@ -132,7 +134,7 @@ class Claims:
             used = used_memory(pool) if is_enough else None  # Outside the lock, as a driver can hang.
             if not is_enough:
                 if told != (lines := "".join(sorted(f"\n  {rival}" for rival in rivals))):
-                    needed = plural(sum(map(len, seats[:at_least])), "GPU")
+                    needed = plural(sum(map(len, slots[:at_least])), "GPU")
                     self._progress.say(f"Waiting for {needed}, behind:{(told := lines)}")
                 time.sleep(_POLL)
                 raise_if_cancelled()

@@ -17,31 +17,31 @@ from torchrepro.util.signals import raise_if_cancelled, shielded
 from torchrepro.workspace.gpus import host_gpus
 
 
-def seats(needs: Needs, gpus: Inventory, jobs: int) -> list[Allocation]:
+def slots(needs: Needs, gpus: Inventory, jobs: int) -> list[Allocation]:
     """What each of the commands that run at once gets. No two share a GPU."""
     if not (needs.max_gpus and gpus.usable):
         return [Allocation()] * jobs
     each = len(gpus.usable) if needs.max_gpus == "all" else needs.max_gpus
     count = max(1, min(jobs, len(gpus.usable) // each))
-    return [Allocation(gpus.usable[seat * each : (seat + 1) * each]) for seat in range(count)]
+    return [Allocation(gpus.usable[slot * each : (slot + 1) * each]) for slot in range(count)]
 
 
 def arrange(recorder: Recorder, jobs: int) -> list[Allocation]:
-    """The seats of the record's steps, which the record then shows. A single one means that they run in turn."""
+    """The slots of the record's steps, which the record then shows. A single one means that they run in turn."""
     context, needs = recorder.context, [step.needs for step in recorder.record.steps]
     if jobs == 1 or not needs:
         return [Allocation()]
     if len({need.max_gpus for need in needs}) > 1:
         raise UsageError("These commands need different GPUs, so they cannot run side by side.", "Leave out --jobs.")
-    places = seats(needs[0], host_gpus(context) if needs[0].max_gpus else Inventory(), jobs)
+    places = slots(needs[0], host_gpus(context) if needs[0].max_gpus else Inventory(), jobs)
     if len(places) < jobs:
         context.progress.say(f"Running {len(places)} at a time, not {jobs}: each command has GPUs of its own.")
     if len(places) > 1:
-        _note_seats(recorder, places)
+        _note_slots(recorder, places)
     return places
 
 
-def _note_seats(recorder: Recorder, places: Sequence[Allocation]) -> None:
+def _note_slots(recorder: Recorder, places: Sequence[Allocation]) -> None:
     models = tuple(gpu.model for place in places for gpu in place.gpus)
     recorder.record.side_by_side = len(places)
     recorder.record.host = structs.replace(recorder.record.host, gpus=models)
@@ -53,7 +53,7 @@ def _claimed(recorder: Recorder, places: Sequence[Allocation]) -> Sequence[Alloc
     free = [place for place in places if place in claimed]
     if len(free) < len(places):
         recorder.context.progress.say(f"Running {len(free)} at a time, not {len(places)}: other runs have the rest.")
-        _note_seats(recorder, free)
+        _note_slots(recorder, free)
     return free
 
 

@@ -151,12 +151,12 @@ class Recorder:
         self.show_as(index, context.engine.command(self._forms[index].runnable, placement))
         return index, placement
 
-    def claim(self, seats: Sequence[Allocation], at_least: int = 1) -> dict[Allocation, Allocation]:
+    def claim(self, slots: Sequence[Allocation], at_least: int = 1) -> dict[Allocation, Allocation]:
         """They are held to the end of the run, so that its counts of GPUs and its timings are all of the same ones."""
         record = self.record
-        self._has_claimed |= bool(seats[0].gpus)
+        self._has_claimed |= bool(slots[0].gpus)
         kind = "repro" if record.purpose == "repro" else record.category
-        return claim_gpus(self.context, seats, at_least, f"{kind} run {record.id}")
+        return claim_gpus(self.context, slots, at_least, f"{kind} run {record.id}")
 
     def _on_claimed_gpus(self, index: int, placement: Placement) -> Placement:
         gpus = self.claim([placement.gpus])[placement.gpus]

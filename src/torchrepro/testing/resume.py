@@ -172,7 +172,7 @@ def _continue(context: Context, remainder: Remainder, how: RunOptions) -> Run:
         else:
             placed.append(recorder.place(step))
     configured = context.config.suite.categories.get(record.category, Category()).jobs
-    seats = arrange(recorder, how.jobs or (1 if record.replay_of else configured))
+    slots = arrange(recorder, how.jobs or (1 if record.replay_of else configured))
     _note_change(context, old.record, record)
     recorder.earlier = cut_off.failures_so_far(old, [index for index, _ in placed])
     if failed := sum(case.status == "failed" for case in recorder.earlier):
@@ -181,7 +181,7 @@ def _continue(context: Context, remainder: Remainder, how: RunOptions) -> Run:
         )
     _take_over(context, old, recorder)
     with recorder.recording():
-        run_steps(recorder, placed, seats)
+        run_steps(recorder, placed, slots)
     return recorder.run
 
 

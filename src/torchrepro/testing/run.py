@@ -152,7 +152,7 @@ def _run_plan(
         describe_set_up(run, plan)
         return run
     configured = context.config.suite.categories.get(record.category, Category()).jobs
-    seats = arrange(recorder, how.jobs or (1 if replayed else configured))
+    slots = arrange(recorder, how.jobs or (1 if replayed else configured))
     if replayed:
         note_differences(recorder, replayed)
     with recorder.recording():
@@ -162,7 +162,7 @@ def _run_plan(
         run.save()  # A kill while it waits for a GPU leaves a plan that can be resumed.
         if recorder.lacks_gpus(plan.min_gpus):
             return run
-        run_steps(recorder, placed, seats)
+        run_steps(recorder, placed, slots)
         if replayed and replayed.merged_from and len(replayed.merged_from) < replayed.shards:
             raise InfraError(f"Run {replayed.id} lacks a shard, whose tests did not run.", "--fresh runs them all.")
     return run
