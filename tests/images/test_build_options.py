@@ -18,6 +18,15 @@ def wheel(machine, sample):
     return exported
 
 
+@pytest.mark.slow
+def test_an_export_replaces_only_a_wheel_that_it_wrote(machine, sample, wheel):
+    again = ("build", "--engine=host", "--sha", sample.nights[-1], "--output=dist")
+    machine.run(*again)
+    wheel.write_bytes(b"My own build.")
+    assert "did not write" in machine.run(*again, code=2).stderr
+    assert wheel.read_bytes() == b"My own build."
+
+
 @pytest.fixture
 def index(tmp_path):
     with serve_folder(tmp_path / "index") as url:

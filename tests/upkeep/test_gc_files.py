@@ -98,6 +98,13 @@ def test_other_people_s_files_stay(bare, asked):
     assert files_in(tree) == {"notes.txt"} and not run.log(0).exists()
 
 
+def test_what_was_learnt_of_an_image_or_a_wheel_goes(bare):
+    names = {f"contents/{'a' * 64}-{kind}" for kind in ("files", "packages", "tags", "exported")}
+    for name in names:
+        age(write(bare.state.cache / name, b"{}"), 40)
+    assert bare.gc() == names
+
+
 def test_results_and_answers_go_only_when_they_are_asked_for(bare):
     run = run_with_logs(bare, {"a": "failed"})
     answer = write(bare.home / f"answers/{run.record.id}.json", b'{"format": 1, "run": "%s"}' % run.record.id.encode())

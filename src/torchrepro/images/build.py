@@ -1,7 +1,6 @@
 """From a commit to a tagged image: by a compile, from a wheel, or over an earlier image."""
 
 import dataclasses
-import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,6 +21,7 @@ from torchrepro.model.run import Run
 from torchrepro.options.testing import BuildOptions
 from torchrepro.runner.recorder import Recorder, new_run
 from torchrepro.util.errors import Conclusion, InfraError, UsageError
+from torchrepro.util.exports import export_wheels
 from torchrepro.util.signals import raise_if_cancelled
 from torchrepro.util.state import locked
 from torchrepro.workspace.commit import lasting_name, requested_commit
@@ -129,9 +129,8 @@ def _build_and_push(recorder: Recorder, options: BuildOptions, export_to: Path |
         assert image
         context.engine.tag(image, ref)
         if export_to:
-            export_to.mkdir(parents=True, exist_ok=True)
-            for file in compiler.out.glob("*.whl"):
-                record.notes.append(f"Exported {shutil.copy(file, export_to)}")
+            exported = export_wheels(context.home, list(compiler.out.glob("*.whl")), export_to)
+            record.notes += [f"Exported {path}" for path in exported]
     record.image = identify(image, ref)
     if context.options.push:
         registry = context.registry_to_push_to()

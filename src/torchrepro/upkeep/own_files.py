@@ -92,7 +92,7 @@ _IN_CACHE: tuple[_Kind, ...] = (
     ("builds", ".+-(podman|host|untrusted)", _is_build_tree),
     ("ca", _KEY, _has(CA_FILE, "wgetrc")),
     ("contents", "[0-9a-f]{64}", _begins_with(rb'{"tests":\[')),
-    ("contents", "[0-9a-f]{64}-files", Path.is_file),
+    ("contents", "[0-9a-f]{64}-(files|packages|tags|exported)", Path.is_file),
     ("fetched", rf"zip-[0-9a-f]{{24}}|artifact-.+-\d+|(run|plan)-.+-{RUN_ID_PATTERN}.*", _holds_a_run),
     ("fetched", rf"\.unpacking-{_RANDOM}|\.(zip|artifact|run|plan)-.+\.[0-9a-f]{{8}}", Path.is_dir),
     ("history", r".+\.sqlite", _begins_with(rb"SQLite format 3.*CREATE TABLE names \(category TEXT, first INTEGER")),

@@ -16,6 +16,7 @@ from torchrepro.model.run import FETCHED, Settings
 from torchrepro.ssh.connection import Connection
 from torchrepro.store.local import open_local
 from torchrepro.util.errors import UsageError
+from torchrepro.util.exports import export_wheels
 from torchrepro.util.state import Home, write_atomically
 
 _HAVE_COMMANDS = (".json", ".md", ".html")
@@ -50,15 +51,18 @@ def fetch_runs(
                 _move(draft / "runs" / run, home.runs / run)
         _move(draft / "answers", home.state / "answers")
         if output:
-            _deliver(draft / "output", output)
+            _deliver(home, draft / "output", output)
 
 
-def _deliver(source: Path, output: Path) -> None:
+def _deliver(home: Home, source: Path, output: Path) -> None:
     """The other host wrote into an empty folder, so it could not see whose files these would replace."""
     if (source / "report.html").exists():
         from torchrepro.report.files import check_report_folder  # Its templates are slow to import.
 
         check_report_folder(output)
+    if wheels := list(source.glob("*.whl")):
+        export_wheels(home, wheels, output)
+        return
     _move(source, output)
 
 
