@@ -10,7 +10,8 @@ from xml.parsers import expat
 
 from torchrepro.model.record import Attempt
 from torchrepro.model.testid import case_id, file_id, join_id, test_name
-from torchrepro.results.tracebacks import last_exception, without_colours
+from torchrepro.results.tracebacks import last_exception
+from torchrepro.util.text import without_colours
 
 MAX_MESSAGE = 2000
 MAX_DETAILS = 6000

@@ -17,7 +17,8 @@ from torchrepro.results import runner_faults
 from torchrepro.results.cases import Ending, Results
 from torchrepro.results.junit import MAX_DETAILS, MAX_MESSAGE
 from torchrepro.results.run_test_log import Markers
-from torchrepro.results.tracebacks import last_exception, without_colours
+from torchrepro.results.tracebacks import last_exception
+from torchrepro.util.text import without_colours
 
 DRIVER = "torchrepro_pytest.py"
 RESULTS = "/torchrepro/results"

@@ -6,8 +6,8 @@ from torchrepro.model.record import Attempt, Case
 from torchrepro.results.cases import BRIEF_MESSAGE, ONLY_IN_LOG, TOO_MANY
 from torchrepro.results.frames import read_traceback
 from torchrepro.results.junit import MAX_MESSAGE
-from torchrepro.results.tracebacks import last_exception, without_colours
-from torchrepro.util.text import first_line
+from torchrepro.results.tracebacks import last_exception
+from torchrepro.util.text import first_line, without_colours
 
 _VARYING = re.compile(
     r"0x[0-9a-f]+|/tmp/\S+|[-+]?\b(?:\d[\d.]*(?:e[-+]?\d+)?|nan|inf)\b"

@@ -10,12 +10,6 @@ _EXCEPTION = re.compile(
 )
 # What PyTorch's harness raises in the wake of the real one.
 _AFTERMATH = re.compile(r"RuntimeError: .* failed!|FileNotFoundError: .*test-reports.*\.xml")
-# XML cannot hold the escape character, so pytest spells it out.
-_COLOUR = re.compile(r"(?:\x1b|#x1B)\[[0-9;]*[mK]")
-
-
-def without_colours(text: str) -> str:
-    return _COLOUR.sub("", text)
 
 
 def last_exception(text: str) -> str:

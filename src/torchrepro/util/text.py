@@ -12,9 +12,14 @@ _LOGIN = re.compile(r"(?<=://)([^/\s\"<>]+)@|(?<![^\s='\"])([\w.%+-]+:[^/\s\"<>]
 _QUERY = re.compile(r"""(://[^\s?'"<>]*)\?([^\s'"<>\\]*[^\s'"<>\\.,:;)`])""")
 
 
+def without_colours(text: str) -> str:
+    """Remove a terminal's escape sequences."""
+    return _ESCAPE_SEQUENCE.sub("", text)
+
+
 def printable(text: str) -> str:
     """Without colours and control characters, apart from newline and tab."""
-    return _CONTROL.sub("", _ESCAPE_SEQUENCE.sub("", text))
+    return _CONTROL.sub("", without_colours(text))
 
 
 def shorten(text: str, limit: int) -> str:
