@@ -3,8 +3,12 @@
 import pytest
 
 from lab import case_file, failed_ids
+from torchrepro.config.loader import load_config
 from torchrepro.options.values import command
+from torchrepro.util.errors import UsageError
 from torchrepro.util.masking import tokens_in
+
+TOKEN = "ghp_Qx7Lm2Zp9Rt4Vb8Nc3Kd6"
 
 ENDS = ("--good", "ab" * 20, "--bad", "cd" * 20, "--dry-run")
 
@@ -15,6 +19,11 @@ ENDS = ("--good", "ab" * 20, "--bad", "cd" * 20, "--dry-run")
         ("CMAKE_ARGS=-DUSE_X=1 -DLICENSE_KEY:STRING=hunter2", False),
         ("PYTEST_ADDOPTS=-x --db-password hunter2", False),
         ("TORCH_STORE=me:hunter2@host", False),
+        ("TORCH_HUB_TOKEN=hunter22", False),
+        ("TORCH_HUB_AUTH_HEADER=hunter2-abc", False),
+        ("TRITON_API_KEY_2=hunter2", False),
+        ("AMD_CREDS=hunter2", False),
+        ("NCCL_SOCKET_IFNAME=br-hunter2", True),
         ("CMAKE_ARGS=-DUSE_AUTH_TOKEN=OFF -DMODE=hunter2", True),
         ("PYTEST_ADDOPTS=-k TestTorchDeviceTypeCPU --sort-key hunter2", True),
     ],
@@ -59,6 +68,34 @@ def test_a_variable_in_place_of_a_name_is_not_quoted_with_its_value(machine):
     machine.configure(secrets={"tests": ["HF_TOKEN=hunter2"]})
     refused = machine.run("build", "--dry-run", code=2).output
     assert "HF_TOKEN" in refused and "hunter2" not in refused
+
+
+@pytest.mark.parametrize("line", ["env: {MY_DB: *hunter2}", "env: {MY_DB: !hunter2!a b}", f"ca_bundle: a\n{TOKEN}: 1"])
+def test_a_config_error_does_not_quote_what_may_be_a_secret(tmp_path, line):
+    (tmp_path / "platforms").mkdir()
+    (tmp_path / "platforms/mine.yml").write_text(f"extends: cuda\n{line}\n")
+    with pytest.raises(UsageError, match=r"mine.yml:\d") as raised:
+        load_config("mine", tmp_path)
+    assert "hunter2" not in str(raised.value) and TOKEN[4:] not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "words", [["--token", "hunter2"], ["--token=hunter2"], ["sh", "-c", "API_KEY='hunter2' make --password hunter2"]]
+)
+def test_a_secret_in_a_config_s_command_is_in_no_record(machine, words):
+    machine.configure(build={"command": ["make", *words]}, categories={"cpu": {"args": words}})
+    done = machine.run("build", "--sha", "ab" * 20, "--dry-run", "--json")
+    (step,) = (step for step in done.json["steps"] if step["kind"] == "compile")
+    assert "hunter2" not in done.output and "<not stored: build.command" in step["command"] and step["withheld"]
+
+
+@pytest.mark.slow
+def test_a_secret_in_the_build_command_reaches_it_and_is_masked(machine, sample):
+    script = "import sys; sys.exit(f'got {sys.argv[2]} {sys.argv[2][::-1]}')"
+    machine.configure(engine="host", build={"command": ["python", "-c", script, "--token", "hunter2"]})
+    machine.run("build", "--sha", sample.nights[-1], code=1)
+    kept = b"".join(path.read_bytes() for path in (machine.home / "runs").rglob("*") if path.is_file())
+    assert b"got *** 2retnuh" in kept and b"hunter2" not in kept
 
 
 @pytest.mark.parametrize("name", ["TestTorchDeviceTypeCPU", "TestTorchDlPackCPU", "AdaptiveAvgPool2d"])

@@ -46,6 +46,12 @@ _HARMLESS_NAME = re.compile(
     r"|(CMAKE|PYTEST|VC|ATEN|C10|CAFFE2|INDUCTOR|TRITON|CUDA|CUBLAS|CUDNN|NCCL|RCCL|GLOO|AMD|HIP|HSA|ROCM"
     r"|MIOPEN|OMP|GOMP|KMP|MKL|OPENBLAS|ONEDNN|DNNL|MALLOC|ASAN|UBSAN|LD|LC)_.*"
 )
+# Anyone can name a variable TORCH_X. With one of these words in it, the name does not show that its value is harmless.
+_ACCESS_WORD = re.compile(
+    r"(^|_)((API|ACCESS)?KEYS?|O?AUTH(ORIZATION)?|CRED\w*|LOGIN|LICEN[CS]E|ACCESS|BEARER|JWT|SIGNATURE|PWD|OTP)(_|\d|$)"
+    r"|TOKEN|SECRET",
+    re.IGNORECASE,
+)
 _PLACEHOLDER = re.compile(r"<not stored: (\S+?)(?: #([0-9a-f]{3}))?>")
 _RESERVED = re.compile("PATH|CONDA_PREFIX|PYTHONHOME|TORCHREPRO_.*")
 _MAX_VALUE = 10_000
@@ -95,7 +101,8 @@ def is_secret(name: str, value: str) -> bool:
 
 
 def is_harmless(name: str, value: str) -> bool:
-    is_known = _SWITCH.fullmatch(value) or _HARMLESS_VALUE.fullmatch(value) or _HARMLESS_NAME.fullmatch(name)
+    is_setting = _HARMLESS_NAME.fullmatch(name) and not _ACCESS_WORD.search(name)
+    is_known = is_setting or _SWITCH.fullmatch(value) or _HARMLESS_VALUE.fullmatch(value)
     return bool(is_known) and not is_secret(name, value)
 
 

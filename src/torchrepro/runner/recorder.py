@@ -148,7 +148,7 @@ class Recorder:
             secrets=secrets_for(context, step.kind),
             given_secrets=self._forms[index].values,
         )
-        self.show_as(index, context.engine.command(self._forms[index].runnable, placement))
+        self.show_as(index, context.engine.command(self._forms[index].shown, placement))
         return index, placement
 
     def claim(self, slots: Sequence[Allocation], at_least: int = 1) -> dict[Allocation, Allocation]:
@@ -161,7 +161,7 @@ class Recorder:
     def _on_claimed_gpus(self, index: int, placement: Placement) -> Placement:
         gpus = self.claim([placement.gpus])[placement.gpus]
         placement = dataclasses.replace(placement, gpus=gpus)
-        self.show_as(index, self.context.engine.command(self._forms[index].runnable, placement))
+        self.show_as(index, self.context.engine.command(self._forms[index].shown, placement))
         self.record.steps[index] = replace(self.record.steps[index], gpus=tuple(gpu.identity for gpu in gpus.gpus))
         return placement
 

@@ -18,6 +18,7 @@ class StepForms:
     stored: Step
     runnable: Step
     values: dict[str, str]  # The variables that reach it by another way than its command line.
+    arguments: list[str]  # The secrets that the config spells out in its command.
 
     @classmethod
     def of(cls, context: Context, step: Step) -> "StepForms":
@@ -26,12 +27,19 @@ class StepForms:
         old = {name: x for name, x in step.env.items() if name not in public and is_declared_secret(name, x)}
         old = {name: value for name, value in old.items() if not Placeholder.read(value)}
         env = step.env | {name: str(Placeholder.of(OPTION, name, value)) for name, value in old.items()}
-        argv = tuple(map(context.config.withheld.word, step.argv)) if context.is_trusted else step.argv
+        withheld = context.config.withheld
+        argv = tuple(map(withheld.word, step.argv)) if context.is_trusted else step.argv
         return cls(
-            replace(step, env=env, argv=tuple(map(without_credentials, argv))),
+            replace(step, env=env, argv=tuple(map(without_credentials, step.argv))),
             replace(step, env={name: value for name, value in env.items() if not Placeholder.read(value)}, argv=argv),
             old | withheld_env(context, step.env, step.kind),
+            withheld.secrets_behind(step.argv),
         )
+
+    @property
+    def shown(self) -> Step:
+        """The runnable step with the stored one's arguments, from which the printed command line is rendered."""
+        return replace(self.runnable, argv=self.stored.argv)
 
     @property
     def lacking(self) -> list[str]:
@@ -43,7 +51,7 @@ class StepForms:
         """To mask in its output."""
         in_command = (part for word in self.runnable.argv for part in credentials_in(word))
         values = [value for name, value in self.values.items() if needs_masking(name, value)]
-        return [*values, *(part for value in values for part in secrets_in(value)), *in_command]
+        return [*values, *(part for value in values for part in secrets_in(value)), *in_command, *self.arguments]
 
     def placed(self, placement: Placement) -> Placement:
         return dataclasses.replace(placement, given_secrets=self.values)

@@ -85,7 +85,7 @@ def _of_runs(then: Record, here: Record) -> Iterator[str]:
     for at_once in sorted({then.side_by_side, *then.earlier_side_by_side} - {here.side_by_side}):
         yield _changed("commands running at once", at_once, here.side_by_side)
     if {step.name for step in then.steps if step.withheld} & {step.name for step in here.steps if not step.withheld}:
-        yield "commands: an address in that run's had a login or a query, which no record holds"
+        yield "commands: that run's held a secret, or an address with a login or a query, which no record holds"
     if here.edited:
         yield f"edits: this run has {plural(len(here.edited), 'file')} from --src"
     if then.edited:

@@ -41,6 +41,13 @@ def tokens_in(text: str) -> list[str]:
     return [run for run in runs if not _CLASS_NAME.fullmatch(run)]
 
 
+def without_tokens(text: str) -> str:
+    """Mask what looks like a token in text that an error quotes, such as a value typed in place of a name."""
+    for token in tokens_in(text):
+        text = text.replace(token, "***")
+    return text
+
+
 class Mask:
     def __init__(self, secrets: Iterable[str] = ()) -> None:
         self.secrets = sorted(set(secrets))

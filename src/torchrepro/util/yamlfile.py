@@ -12,6 +12,7 @@ import yaml
 from msgspec import inspect as types
 
 from torchrepro.util.errors import UsageError, suggest
+from torchrepro.util.masking import without_tokens
 
 MAX_BYTES = 2**20
 MAX_VALUES = 200_000
@@ -36,7 +37,9 @@ def read_yaml(path: Path, schema: Any) -> Any:
         fix = "Indent with spaces, and put quotes around values that hold : # * { or [."
         if "\xa0".encode() in content:
             fix = f"The file has a no-break space, which YAML does not take for a space. {fix}"
-        raise UsageError(f"{path}:{line}: not valid YAML: {error.problem}.", fix) from None
+        # A password that starts with * or ! is read as an alias or a tag, whose name YAML's error quotes.
+        problem = re.sub(r" '[\w!-]{2,}'", "", error.problem or "")
+        raise UsageError(f"{path}:{line}: not valid YAML: {problem}.", fix) from None
     except yaml.YAMLError:
         raise UsageError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
     except RecursionError:
@@ -76,7 +79,8 @@ class _YamlReader:
         self.values = 0
 
     def error(self, node: yaml.Node, key: str, cause: str, fix: str = "") -> UsageError:
-        return UsageError(f"{self.path}:{node.start_mark.line + 1}: {f'{key}: ' if key else ''}{cause}.", fix)
+        problem = without_tokens(f"{key}: {cause}" if key else cause)
+        return UsageError(f"{self.path}:{node.start_mark.line + 1}: {problem}.", fix)
 
     def expect(self, node: yaml.Node, shape: type[yaml.Node], key: str) -> Any:
         if _is_null(node) and shape is not yaml.ScalarNode:

@@ -9,6 +9,7 @@ from torchrepro.cli.remote.config_files import texts_in, yaml_files
 from torchrepro.cli.table import COMMANDS, OPTIONS
 from torchrepro.model.variables import is_declared_secret, is_secret
 from torchrepro.util.errors import UsageError
+from torchrepro.util.masking import without_tokens
 from torchrepro.util.text import without_credentials, without_logins
 
 _NAMED_BY_THEMSELVES = ("env", "command", "test")
@@ -35,7 +36,9 @@ def secrets_to_send(command: str, arguments: Arguments) -> dict[str, str]:
     for name in asked:
         # An advised command still names the option, and has lost its login.
         if name not in held and name.replace("-", "_") not in OPTIONS and not os.environ.get(name):
-            raise UsageError(f"--send-secret {name} names no variable that is set.", "Set it, or leave it out.")
+            raise UsageError(
+                f"--send-secret {without_tokens(name)} names no variable that is set.", "Set it, or leave it out."
+            )
     return {name: os.environ[name] for name in asked if os.environ.get(name)}
 
 
