@@ -50,7 +50,7 @@ def test_every_fact_about_the_host_is_compared(then, fact):
 )
 def test_how_it_ran_is_compared_too(then, was, now, line):
     (found,) = differences(replace(then, **was), replace(then, **now))
-    assert line in found
+    assert line in found.text
 
 
 @pytest.mark.parametrize(

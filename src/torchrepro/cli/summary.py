@@ -8,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from torchrepro.cli.terminal import MARGIN, STYLES, Terminal, in_words
+from torchrepro.model.notes import NoteKind
 from torchrepro.model.progress import job_title
 from torchrepro.model.record import Case, Record
 from torchrepro.model.run import Run
@@ -98,14 +99,15 @@ def show_notes(terminal: Terminal, record: Record) -> None:
     for note in record.notes:
         terminal.note(note)
     for line in record.differences:
-        if not line.startswith("edits: this run"):  # The note of --src names them.
-            terminal.note(f"Not an exact replay. It differs in {line}", gist=f" in {line}")
+        if line not in record.notes_of_kind(NoteKind.OWN_EDITS):  # The note of --src names them.
+            terminal.note(f"Not an exact replay. It differs in {line}", gist=line)
 
 
 def caveat(record: Record) -> str:
     """For beside a verdict, since the warning with the details may have scrolled away hours ago."""
     if record.edited:
-        return " (with --src, some of it not applied)" if "were not applied" in str(record.notes) else " (with --src)"
+        is_partial = record.notes_of_kind(NoteKind.EDITS_LEFT_OUT)
+        return " (with --src, some of it not applied)" if is_partial else " (with --src)"
     return " (not an exact replay)" if record.differences else ""
 
 

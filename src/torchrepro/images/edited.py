@@ -12,6 +12,7 @@ from torchrepro.images.stored import NamedImage
 from torchrepro.images.suite_layer import LAYER_LABEL, layered_like
 from torchrepro.images.toolchain import ensure_toolchain, stored_toolchain
 from torchrepro.images.under_test import ImageUnderTest
+from torchrepro.model.notes import Note, NoteKind
 from torchrepro.model.provenance import Provenance
 from torchrepro.model.record import BUILD, UNKNOWN_COMMIT, ImageIdentity
 from torchrepro.runner.recorder import Recorder, new_run
@@ -42,11 +43,13 @@ def with_sources(context: Context, tested: ImageUnderTest, category: str | None 
         raise _refusal(context, tested, edits, category)
     needs_compile, files = compiles and bool(edits.native), tuple(edits.files)
     count = plural(len(files), "edited file")
-    notes = [f"--src {f'compiles {count}' if needs_compile else f'laid {count} over the image'}: {_some(files)}"]
+    how = f"compiles {count}" if needs_compile else f"laid {count} over the image"
+    notes = [Note(f"--src {how}: {_some(files)}")]
     if edits.left_out:
-        notes.append(f"These edits need a compile, and were not applied: {_some(edits.left_out)}.")
+        text = f"These edits need a compile, and were not applied: {_some(edits.left_out)}."
+        notes.append(Note(text, NoteKind.EDITS_LEFT_OUT))
     for note in notes:
-        context.progress.warn(note)
+        context.progress.warn(note.text)
     provenance = tested.provenance.joined(Provenance(edited=files or edits.native))
     tested = replace(tested, notes_on_edits=tuple(notes), provenance=provenance)
     if not files:
@@ -59,8 +62,8 @@ def with_sources(context: Context, tested: ImageUnderTest, category: str | None 
 
     image = context.workspace.once(("edited image", base.id, digest), make)
     if needs_compile and not _is_built_alike(image, base):
-        notes.append("The edits were compiled with another toolchain or other flags than the image was.")
-        context.progress.warn(notes[-1])
+        notes.append(Note("The edits were compiled with another toolchain or other flags than the image was."))
+        context.progress.warn(notes[-1].text)
         tested = replace(tested, notes_on_edits=tuple(notes))
     if needs_compile and LAYER_LABEL in base.labels:
         image = _for_this_process(context, layered_like(context, image, base))

@@ -8,6 +8,7 @@ from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.images.contents import Contents, fallbacks_among, inspect, remembered_contents
 from torchrepro.images.labels import COMMIT_LABEL, TOOLCHAIN_LABEL, UNVERIFIED_LABEL, local_ref, recipe_detail
 from torchrepro.images.stored import NamedImage, NoImage, RecordedImage, StoredCommitImage
+from torchrepro.model.notes import Note
 from torchrepro.model.provenance import Provenance
 from torchrepro.model.record import UNKNOWN_COMMIT, ImageIdentity
 from torchrepro.model.run import Run
@@ -26,12 +27,13 @@ class ImageUnderTest:
     provenance: Provenance = field(default_factory=Provenance)  # What the image adds to a run's.
     overlay: str = ""  # The id of the image that has --src's edits.
     edits: str = ""  # A hash of those edits, as that id is new each time.
-    notes_on_edits: tuple[str, ...] = ()
+    notes_on_edits: tuple[Note, ...] = ()
 
     @property
-    def notes(self) -> tuple[str, ...]:
+    def notes(self) -> tuple[Note, ...]:
         """For each run in it."""
-        return *fallbacks_among(self.contents.packages if self.contents else {}), *self.notes_on_edits
+        fallbacks = fallbacks_among(self.contents.packages if self.contents else {})
+        return *map(Note, fallbacks), *self.notes_on_edits
 
     @property
     def runnable(self) -> str:

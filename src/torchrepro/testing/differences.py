@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from torchrepro.model.notes import Note, NoteKind
 from torchrepro.model.record import Host, Record
 from torchrepro.model.variables import OPTION, Placeholder, as_stored, plain_variables
 from torchrepro.util.text import first_line
@@ -9,13 +10,11 @@ from torchrepro.util.units import plural, show_size
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.secrets import given_secrets, withheld_env
 
-LACKS_SHARDS = "shards: "
 
-
-def differences(then: Record, here: Record) -> list[str]:
-    lines = [line for host in (then.host, *then.other_hosts) for line in _of_hosts(host, here.host)]
-    lines += _of_runs(then, here)
-    return list(dict.fromkeys(first_line(line, 400) for line in lines))
+def differences(then: Record, here: Record) -> list[Note]:
+    notes = [Note(line) for host in (then.host, *then.other_hosts) for line in _of_hosts(host, here.host)]
+    notes += _of_runs(then, here)
+    return list(dict.fromkeys(Note(first_line(text, 400), kind) for text, kind in notes))
 
 
 def host_differences(then: Host, here: Host) -> list[str]:
@@ -77,19 +76,21 @@ def _of_variables(then: Host, here: Host) -> Iterator[str]:
             yield f"the variable {name}: {old.get(name, 'unset')} then, {new.get(name, 'unset')} here"
 
 
-def _of_runs(then: Record, here: Record) -> Iterator[str]:
+def _of_runs(then: Record, here: Record) -> Iterator[Note]:
     if here.image.id and here.image.id != then.image.id:
-        yield _changed("image", then.image.id[:12], here.image.id[:12])
+        yield Note(_changed("image", then.image.id[:12], here.image.id[:12]))
     if then.merged_from and (missing := then.shards - len(then.merged_from)):
-        yield f"{LACKS_SHARDS}{missing} of that run's {then.shards} left no record, so their tests are left out"
+        text = f"shards: {missing} of that run's {then.shards} left no record, so their tests are left out"
+        yield Note(text, NoteKind.MISSING_SHARDS)
     for at_once in sorted({then.side_by_side, *then.earlier_side_by_side} - {here.side_by_side}):
-        yield _changed("commands running at once", at_once, here.side_by_side)
+        yield Note(_changed("commands running at once", at_once, here.side_by_side))
     if {step.name for step in then.steps if step.withheld} & {step.name for step in here.steps if not step.withheld}:
-        yield "commands: that run's held a secret, or an address with a login or a query, which no record holds"
+        yield Note("commands: that run's held a secret, or an address with a login or a query, which no record holds")
     if here.edited:
-        yield f"edits: this run has {plural(len(here.edited), 'file')} from --src"
+        yield Note(f"edits: this run has {plural(len(here.edited), 'file')} from --src", NoteKind.OWN_EDITS)
     if then.edited:
-        yield f"edits: that run had {plural(len(then.edited), 'file')} from --src, which the record does not hold"
+        text = f"edits: that run had {plural(len(then.edited), 'file')} from --src, which the record does not hold"
+        yield Note(text, NoteKind.ORIGINAL_EDITS)
 
 
 def _changed(name: str, old: object, new: object) -> str:

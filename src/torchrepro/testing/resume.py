@@ -15,6 +15,7 @@ from msgspec import structs
 from torchrepro.config.schema import Category
 from torchrepro.images.suite_layer import with_layer
 from torchrepro.images.under_test import ImageUnderTest, image_under_test
+from torchrepro.model.notes import Note, NoteKind
 from torchrepro.model.plan import Plan
 from torchrepro.model.record import BUILD, Counts, Record, StepRecord
 from torchrepro.model.run import Run
@@ -22,7 +23,7 @@ from torchrepro.options.testing import BuildOptions, PlanOptions, RunOptions
 from torchrepro.runner import cut_off
 from torchrepro.runner.parallel import arrange, run_steps
 from torchrepro.runner.recorder import Recorder
-from torchrepro.testing.differences import LACKS_SHARDS, differences, host_differences
+from torchrepro.testing.differences import differences, host_differences
 from torchrepro.testing.run import prepare_replay, run_category
 from torchrepro.testing.start import start_record
 from torchrepro.util.errors import Conclusion, InfraError, UsageError
@@ -123,7 +124,7 @@ def _remainder(context: Context, run: Run) -> Remainder:
     record = run.record
     if record.missed_gpu:  # It was cut off before it could conclude so.
         raise _refusal(record, "a GPU went missing during its tests, so those that finished prove nothing")
-    if any(line.startswith(LACKS_SHARDS) for line in record.differences):
+    if record.notes_of_kind(NoteKind.MISSING_SHARDS):
         raise _refusal(record, "it replays a run that lacks a shard, so it can never be whole")
     secrets = {*secrets_for(context, "tests"), *given_secrets(context, "tests")}
     if changed := sorted(secrets ^ set(record.host.secrets or ())):
@@ -163,6 +164,7 @@ def _continue(context: Context, remainder: Remainder, how: RunOptions) -> Run:
         earlier_side_by_side=(*old.record.earlier_side_by_side, old.record.side_by_side),
         steps=[],
         notes=list(old.record.notes),
+        differences=list(old.record.differences),
     )
     recorder = Recorder(context, replace(old, path=context.home.runs / record.id, record=record))
     placed = []
@@ -193,10 +195,11 @@ def _note_change(context: Context, old: Record, record: Record) -> None:
         record.other_hosts = tuple(dict.fromkeys((*old.other_hosts, old.host)))  # A replay is compared with each.
         notes += [f"Since run {old.id}, the host has changed in {line}" for line in changes]
     if record.replay_of:
-        changed = (
-            f"{line} (since it was resumed)" for line in differences(old, record) if not line.startswith("edits")
+        record.add_differences(
+            Note(f"{line} (since it was resumed)", kind)
+            for line, kind in differences(old, record)
+            if kind not in (NoteKind.OWN_EDITS, NoteKind.ORIGINAL_EDITS)  # A resume has the same edits.
         )
-        record.differences = [*old.differences, *changed]
     record.notes += notes
 
 

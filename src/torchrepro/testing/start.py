@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from torchrepro.images.under_test import ImageUnderTest
+from torchrepro.model.notes import Note, NoteKind
 from torchrepro.model.plan import Plan
 from torchrepro.model.provenance import Provenance
 from torchrepro.model.record import Purpose, Record
@@ -37,7 +38,7 @@ def start_record(
     run.record.purpose = purpose
     run.record.extra_env = tuple(map(as_shown, run.record.extra_env))  # Also those of an older record.
     run.record.edits = image.edits
-    run.record.notes += image.notes
+    run.record.add_notes(image.notes)
     secrets = dict.fromkeys((*secrets_for(context, "tests"), *given_secrets(context, "tests")))
     run.record.host = replace(run.record.host, secrets=tuple(secrets))
     return Recorder(context, run)
@@ -48,11 +49,12 @@ def note_differences(recorder: Recorder, replayed: Record) -> None:
     context, record = recorder.context, recorder.record
     if context.options.dry_run:
         return
-    record.differences = differences(replayed, record) + changed_variables(replayed, context)
+    found = [*differences(replayed, record), *map(Note, changed_variables(replayed, context))]
     if context.options.timeout:
-        record.differences.append(f"timeout: {context.options.timeout} s here")
-    for line in record.differences:
-        if not line.startswith("edits: this run"):  # --src has just named them.
+        found.append(Note(f"timeout: {context.options.timeout} s here"))
+    record.add_differences(found)
+    for line, kind in found:
+        if kind != NoteKind.OWN_EDITS:  # --src has just named them.
             context.progress.warn(f"This differs from run {replayed.id} in {line}")
     if not record.differences:
         context.progress.say(f"This host matches that of run {replayed.id} in all that the record holds.")
