@@ -2,17 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
 
 from torchrepro.answers.stored import Blame, NightAnswer, load_answers
 from torchrepro.model.listing import key_of
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
 from torchrepro.results.signature import can_search_between, same_failure
-from torchrepro.store.baselines import baselines
+from torchrepro.results.status import Result
 from torchrepro.store.runs import Query, RunStore
-from torchrepro.triage.compare import results_of
-from torchrepro.triage.triage import HISTORY_DEPTH
+from torchrepro.triage.timeline import Timeline
 from torchrepro.util.errors import UsageError
 from torchrepro.workspace.context import Context
 
@@ -36,41 +34,40 @@ def streaks_of(context: Context, run: Run) -> dict[str, Streak]:
     own = _stored(context, run)
     streaks = {case.key: Streak(case, run, own.get(case.key)) for case in run.results() if case.status == "failed"}
     waiting = {key: streak for key, streak in streaks.items() if not streak.answer}
-    for attempt in _earlier_attempt(context, run) if waiting else ():
+    for attempt, results in Timeline(run, _earlier_attempt(context, run)).follow(waiting):
         answers = _stored(context, attempt)
-        for key, case in results_of(attempt, waiting.keys() & answers).items():
-            if _is_alike(case, waiting[key].case):
+        for key in results.keys() & answers:
+            if _is_alike(results[key], waiting[key].case):
                 waiting.pop(key).answer = answers[key]
-    for night in islice(baselines(context, run, with_own_commit=True), HISTORY_DEPTH) if waiting else ():
-        _go_back(context, run, night, waiting)
-        if not waiting:
-            break
-    _take_late_answers(context, run, [streak for streak in streaks.values() if streak.answer])
+    timeline = Timeline.before(context, run, with_own_commit=True)
+    for night, results in timeline.follow(waiting):
+        _go_back(context, run, night, results, waiting)
+    _take_late_answers(context, run, timeline, [streak for streak in streaks.values() if streak.answer])
     return streaks
 
 
-def _take_late_answers(context: Context, run: Run, streaks: list[Streak]) -> None:
+def _take_late_answers(context: Context, run: Run, timeline: Timeline, streaks: list[Streak]) -> None:
     """An open answer was copied from an earlier night, whose own search may have ended since, on another host."""
     waiting = {
         streak.case.key: streak
         for streak in streaks
         if streak.answer and streak.answer.finding.unfinished and streak.answer.since != run.record.id
     }
-    for night in islice(baselines(context, run, with_own_commit=True), HISTORY_DEPTH) if waiting else ():
+    for night in timeline.nights_while(waiting):
         for key, late in _stored(context, night).items():
             copied = waiting[key].answer if key in waiting else None
             is_ended = not late.finding.unfinished and late.finding.verdict not in _OF_ONE_NIGHT
             if copied and copied.since == late.since and is_ended and not _was_reverted(context, late, night, run):
                 waiting.pop(key).answer = late
-        waiting = {key: one for key, one in waiting.items() if one.answer and one.answer.since != night.record.id}
-        if not waiting:
-            break
+        for key, streak in list(waiting.items()):
+            if streak.answer and streak.answer.since == night.record.id:  # Its failure began here.
+                del waiting[key]
 
 
-def _go_back(context: Context, run: Run, night: Run, waiting: dict[str, Streak]) -> None:
+def _go_back(context: Context, run: Run, night: Run, results: dict[str, Result], waiting: dict[str, Streak]) -> None:
     """Those that end at this night, or find an answer there, leave `waiting`."""
     alike = []
-    for key, case in results_of(night, waiting).items():
+    for key, case in results.items():
         streak = waiting[key]
         is_same_commit = night.record.sha == streak.first.record.sha
         if _is_alike(case, streak.case):
@@ -91,7 +88,7 @@ def _go_back(context: Context, run: Run, night: Run, waiting: dict[str, Streak])
             waiting.pop(key).answer = answer
 
 
-def _is_alike(earlier: Case, case: Case) -> bool:
+def _is_alike(earlier: Result, case: Case) -> bool:
     return earlier.status == "failed" and same_failure(earlier, case)
 
 

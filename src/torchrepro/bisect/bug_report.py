@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from torchrepro.bisect.bisection import Bisection
 from torchrepro.bisect.questions import Question
 from torchrepro.images.contents import inspect
-from torchrepro.model.testid import EXTERNAL
+from torchrepro.model.testid import EXTERNAL, TestId
 from torchrepro.model.variables import plain_variables, shell_prefix, split_variables
 from torchrepro.probe.trials import Target
 from torchrepro.upstream import runtest
@@ -17,18 +17,20 @@ _PACKAGES = ("torch", "triton", "pytorch-triton", "pytorch-triton-rocm", "triton
 
 def plain_command(target: Target, scope: str, env: Sequence[str], is_script: bool) -> str:
     step = target.step
-    file, _, case = target.id.partition("::")
+    test = TestId.parse(target.id)
     if is_script:
         line = shlex.join(["python", target.id] if target.id.endswith(".py") else [f"./{target.id}"])
     elif step.kind == "command":
         line = split_variables(target.id)[1]
     elif step.external:
-        line = shlex.join(["python", "-m", "pytest", (target.id if scope == "alone" else file).removeprefix(EXTERNAL)])
-    elif scope == "file" or not case or target.variant:  # Only run_test.py sets a backend up.
+        line = shlex.join(
+            ["python", "-m", "pytest", (target.id if scope == "alone" else test.file).removeprefix(EXTERNAL)]
+        )
+    elif scope == "file" or not test.case or target.variant:  # Only run_test.py sets a backend up.
         line = shlex.join(runtest.command(step.test)[:4])
     else:
         with_unittest, with_pytest = runtest.plain_commands([target.id])
-        line = shlex.join(with_unittest if "::" in case and "[" not in case else with_pytest)
+        line = shlex.join(with_unittest if test.classes and not test.parameters else with_pytest)
     shown = {name: value for name, value in step.env.items() if name.startswith("PYTORCH_")} | plain_variables(env)
     return " ".join([*shell_prefix(shown), line])
 

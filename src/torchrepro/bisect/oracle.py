@@ -12,6 +12,7 @@ from torchrepro.engine.base import Image
 from torchrepro.images.contents import inspect
 from torchrepro.images.labels import COMMIT_LABEL
 from torchrepro.model.plan import Step
+from torchrepro.model.testid import is_case
 from torchrepro.probe.forked import forked_trials
 from torchrepro.probe.journal import Journal, Tried
 from torchrepro.probe.trials import KILLED, SKIPPED, RunnerError, Target, Trial, Trials
@@ -93,7 +94,7 @@ class ImageOracle:
         if self.scope == "command":
             is_short = tried.signature == "failed"
         else:
-            is_short = "::" not in self.target.id and expected.partition(": ")[2] == tried.signature
+            is_short = not is_case(self.target.id) and expected.partition(": ")[2] == tried.signature
         return structs.replace(tried, signature=expected) if is_short and tried.result == "failed" else tried
 
     def forget(self) -> None:

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
-from itertools import islice
 
 from msgspec.structs import replace
 
@@ -17,20 +16,20 @@ from torchrepro.model.plan import Plan, Step
 from torchrepro.model.provenance import PartialReason
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
-from torchrepro.model.testid import TestId, file_of
+from torchrepro.model.testid import TestId
 from torchrepro.model.variables import by_name
 from torchrepro.options.runs import BisectOptions, CaseOptions
 from torchrepro.probe.checks import check_of
 from torchrepro.probe.trials import Target
 from torchrepro.repro.cases import check_all_found, chosen_cases, targets_in, with_ids
 from torchrepro.results.signature import can_search_between
+from torchrepro.results.status import Result
 from torchrepro.selection.tiers import categories_of
-from torchrepro.store.baselines import baselines
 from torchrepro.store.lookup import find_runs
 from torchrepro.testing import replay
 from torchrepro.testing.plan import Planner
-from torchrepro.triage.compare import results_of
-from torchrepro.triage.triage import HISTORY_DEPTH, tests_that_are
+from torchrepro.triage.timeline import HISTORY_DEPTH, Timeline
+from torchrepro.triage.triage import tests_that_are
 from torchrepro.upstream.testsearch import find_test
 from torchrepro.upstream.testsource import SourceTree
 from torchrepro.util.digest import digest_of
@@ -204,15 +203,21 @@ def _last_before(context: Context, run: Run, cases: dict[str, Case]) -> dict[str
         ).split()
     )
     # Two nights can share a commit, and then only their images differ.
-    for earlier in islice(baselines(context, run, with_own_commit=True), HISTORY_DEPTH * 2):
-        if earlier.record.sha in ancestors:
-            troubled = {file_of(case.id) for case in earlier.listed("failed")}
-            for key, then in results_of(earlier, cases).items():
-                # One commit's two errors are one break.
-                both_fail = then.status == cases[key].status == "failed" and earlier.record.sha != run.record.sha
-                is_other = both_fail and can_search_between(then, cases[key])
-                if is_other or (then.status == "passed" and key not in troubled):
-                    found.setdefault(key, earlier)
-        if len(found) == len(cases):
-            break
+    timeline, waiting = Timeline.before(context, run, with_own_commit=True), set(cases)
+    for night, results in timeline.follow(waiting, depth=HISTORY_DEPTH * 2):
+        if night.record.sha not in ancestors:
+            continue
+        for key, then in results.items():
+            if _is_good_end(then, cases[key], is_same_commit=night.record.sha == run.record.sha):
+                found[key] = night
+                waiting.remove(key)
     return found
+
+
+def _is_good_end(then: Result, case: Case, is_same_commit: bool) -> bool:
+    """Whether an earlier result is free of the failure that `case` has."""
+    if then.status == "failed":  # One commit's two errors are one break.
+        return case.status == "failed" and not is_same_commit and can_search_between(then, case)
+    if then.status == "cases-failed":  # A file that was only named, and did not fail as a whole, means all its cases.
+        return case.status == "failed"
+    return then.status == "passed"

@@ -28,7 +28,7 @@ from torchrepro.model.listing import local_listings
 from torchrepro.options.workspace import WorkspaceOptions
 from torchrepro.ssh.edits import EditsAsker
 from torchrepro.store.baselines import local_baselines
-from torchrepro.triage.triage import HISTORY_DEPTH
+from torchrepro.triage.timeline import HISTORY_DEPTH
 from torchrepro.util.errors import TorchreproError, UsageError
 from torchrepro.util.signals import shielded
 from torchrepro.util.state import Home, write_atomically

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from itertools import islice
 
 import msgspec
 
@@ -16,11 +15,10 @@ from torchrepro.bisect.questions import Question, questions_of
 from torchrepro.model.record import now
 from torchrepro.model.run import Run
 from torchrepro.options.runs import BisectOptions
-from torchrepro.store.baselines import baselines
 from torchrepro.store.lookup import NoRun, find_runs
 from torchrepro.triage.known_failures import entry_for, load_known
 from torchrepro.triage.result import Triage
-from torchrepro.triage.triage import HISTORY_DEPTH
+from torchrepro.triage.timeline import Timeline
 from torchrepro.util.errors import InfraError, TorchreproError
 from torchrepro.util.text import first_line
 from torchrepro.workspace.context import Context
@@ -106,7 +104,7 @@ class Backlog:
         """If its record is gone, tonight's failure is searched instead."""
         if since == self.run.record.id:
             return self.run
-        for night in islice(baselines(self.context, self.run, with_own_commit=True), HISTORY_DEPTH):
+        for night in Timeline.before(self.context, self.run, with_own_commit=True).nights():
             if night.record.id == since:
                 return night
         try:

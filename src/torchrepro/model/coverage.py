@@ -18,7 +18,8 @@ def breadth(record: Record) -> int:
     return 0 if record.filtered else _BREADTH.get(record.tier, _BREADTH["critical"])
 
 
-def _keyword(step: Step) -> str:
+def keyword_of(step: Step) -> str:
+    """The expression after -k in the step's command, if it has one."""
     for word, after in zip(step.argv, (*step.argv[1:], ""), strict=True):
         if word == "-k" or word.startswith("-k="):
             return word[3:] or after
@@ -40,7 +41,7 @@ class Scope:
     @classmethod
     def of(cls, run: Run) -> Self:
         record = run.record
-        tests = frozenset((step.test, _keyword(step)) for step in record.steps if step.kind == "tests")
+        tests = frozenset((step.test, keyword_of(step)) for step in record.steps if step.kind == "tests")
         is_known = tests and run.is_whole and ("run_test", "") not in tests  # Upstream's script chooses its own files.
         return cls(record.sha, breadth(record), tests if is_known else None)
 

@@ -9,11 +9,13 @@ from msgspec.structs import replace
 from torchrepro.engine.base import Placement
 from torchrepro.model.plan import CHECKOUT, REPORTS, Step
 from torchrepro.model.record import Case, Outcome, StepRecord
+from torchrepro.model.testid import case_of, file_of, is_case
 from torchrepro.results import pytest_events
 from torchrepro.results.cases import Results
 from torchrepro.results.check_output import did_not_start, last_error, shown
 from torchrepro.results.logscan import Log
 from torchrepro.results.signature import signature
+from torchrepro.results.status import BY_SEVERITY, ran_to_its_end
 from torchrepro.runner.conclusion import lacks_runner
 from torchrepro.runner.outcomes import timeout_message
 from torchrepro.runner.recorder import Recorder
@@ -46,7 +48,7 @@ class Target:
 
     @property
     def can_run_alone(self) -> bool:
-        return self.step.kind == "tests" and "::" in self.id and not self.variant.startswith("mpi")
+        return self.step.kind == "tests" and is_case(self.id) and not self.variant.startswith("mpi")
 
 
 def target_of(case: Case, step: Step, outcome: Outcome) -> Target:
@@ -144,19 +146,17 @@ def read_trial(target: Target, step: StepRecord, results: Results) -> Trial:
     case = results.get(target.id, target.variant)
     if case is None and not target.variant:  # Nobody named a backend, so the one that fails is meant.
         variants = [other for other in results.cases.values() if other.id == target.id]
-        case = min(
-            variants, key=lambda other: ("failed", "flaky", "passed", "skipped").index(other.status), default=None
-        )
+        case = max(variants, key=lambda other: BY_SEVERITY.index(other.status), default=None)
     was_hit = case is None or "crashed" in case.attempts[:1]
     if step.outcome == "killed" and was_hit:
         if target.expected != KILLED:  # It says nothing about the test.
             raise InfraError(f"{step.name}: {step.message}")
         return Trial("failed", KILLED, step.message)
-    file = results.get(target.id.partition("::")[0], "")
-    if case is None and "::" not in target.id and step.counts.executed:
-        # A file that once failed as a whole is mended when its cases run. One that was only named stands for them all.
-        troubled = (other for other in results.cases.values() if other.status in ("failed", "flaky"))
-        if target.expected is not None or (case := next(troubled, None)) is None:
+    file = results.get(file_of(target.id), "")
+    if case is None and not is_case(target.id) and step.counts.executed:
+        # A failure of the whole file is over once it runs to its end. A file that was only named means all its cases.
+        case = next((other for other in results.cases.values() if other.status in ("failed", "flaky")), None)
+        if ran_to_its_end(step) and (target.expected is not None or case is None):
             return Trial("passed")
     if case is None and file and len(results.cases) == 1:
         case = file  # It could not even be imported.
@@ -168,5 +168,5 @@ def read_trial(target: Target, step: StepRecord, results: Results) -> Trial:
     if first == "passed" and case.status == "passed":
         return Trial("passed")
     # Two cases of a file often fail in the same words, and each has its own culprit.
-    which = "" if case is file or case.id == target.id else f"{case.id.partition('::')[2]}: "
+    which = "" if case is file or case.id == target.id else f"{case_of(case.id)}: "
     return Trial("failed", which + signature(case), case.message, whole_file=case is file and case.id != target.id)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from torchrepro.model.record import Status
+from torchrepro.results.status import TestStatus
 from torchrepro.upstream.mirror import CommitInfo
 from torchrepro.util.errors import Conclusion
 
@@ -26,7 +26,7 @@ class Earlier(Struct, frozen=True):
     run: str
     sha: str
     started: datetime
-    status: Status | Literal["not-run"]
+    status: TestStatus
 
 
 class TriagedTest(Struct, kw_only=True):

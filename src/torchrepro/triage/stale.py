@@ -1,34 +1,36 @@
 """Find the entries of known_failures.yml that have expired, or whose tests pass again."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, date
 
 from torchrepro.model.provenance import PartialReason
 from torchrepro.model.run import Run
 from torchrepro.model.testid import file_of
-from torchrepro.triage.compare import EXECUTED
+from torchrepro.results.status import EXECUTED
 from torchrepro.triage.known_failures import FILE, KnownFailure
 from torchrepro.triage.result import StaleEntry
+from torchrepro.triage.timeline import Timeline
+from torchrepro.util.errors import InfraError
 
 _DAYS = 7
 
 
-def stale_entries(known: Sequence[KnownFailure], run: Run, earlier: Iterable[Run]) -> list[StaleEntry]:
-    """`earlier` has the nearest first, and is read only as far as is needed."""
+def stale_entries(known: Sequence[KnownFailure], run: Run, timeline: Timeline) -> list[StaleEntry]:
+    """List the entries that have expired, and those whose tests have passed for a week."""
     stale = [StaleEntry(e.test, "expired", e.expires, e.issue) for e in known if e.expires and e.has_expired]
     current = (
         [] if run.record.provenance.why_partial(PartialReason.UNVERIFIED) else [e for e in known if not e.has_expired]
     )
     waiting = [entry for entry, passed in _passed(current, run).items() if passed]
-    for past in earlier if waiting else ():
-        is_old = (_day(run) - _day(past)).days >= _DAYS
-        for entry, passed in _passed(waiting, past).items():
-            if passed and is_old:
-                stale.append(StaleEntry(entry.test, "passing", _day(past), entry.issue))
-            if is_old or not passed:
-                waiting.remove(entry)
-        if not waiting:
-            break
+    with suppress(InfraError):  # A hint about old entries is not worth failing the triage for.
+        for night in timeline.nights_while(waiting, depth=None):  # On a busy job, a week holds many runs.
+            is_old = (_day(run) - _day(night)).days >= _DAYS
+            for entry, passed in _passed(waiting, night).items():
+                if passed and is_old:
+                    stale.append(StaleEntry(entry.test, "passing", _day(night), entry.issue))
+                if is_old or not passed:
+                    waiting.remove(entry)
     return stale
 
 

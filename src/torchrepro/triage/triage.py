@@ -1,26 +1,25 @@
 """Compare a run with those before it."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from itertools import chain, islice
+from collections.abc import Sequence
+from itertools import chain
 
 from torchrepro.model.record import MAX_LISTED, UNKNOWN_COMMIT, Case
 from torchrepro.model.run import Run
 from torchrepro.model.testid import TestId
+from torchrepro.results.status import EXECUTED
 from torchrepro.runner.conclusion import brief_reason
-from torchrepro.store.baselines import baselines
 from torchrepro.store.lookup import find_runs
 from torchrepro.triage.causes import group_by_cause
-from torchrepro.triage.compare import EXECUTED, Comparison
+from torchrepro.triage.compare import Comparison
 from torchrepro.triage.known_failures import KnownFailure, entry_for, load_known
 from torchrepro.triage.result import KINDS, PackageChange, Triage, TriagedTest
 from torchrepro.triage.stale import describe_stale, stale_entries
+from torchrepro.triage.timeline import Timeline
 from torchrepro.util.errors import Conclusion, InfraError, TorchreproError, UsageError
 from torchrepro.util.text import first_line
 from torchrepro.util.units import plural
 from torchrepro.workspace.context import Context
 
-HISTORY_DEPTH = 7
 _SUSPECTS = 5
 _MAX_RANKED = 300
 
@@ -43,13 +42,14 @@ def triage(context: Context, run: Run, given: Sequence[Run] | None = None, with_
     result = Triage(
         run=record.id, platform=record.platform, category=record.category, sha=record.sha, conclusion=record.conclusion
     )
-    earlier = [] if run.is_missing else _earlier(context, run, given, result.notes)
+    timeline = _timeline(context, run, given, result.notes)
+    earlier = list(timeline.nights())
     known = load_known(context.config)
-    comparison = Comparison(run, earlier)
+    comparison = Comparison(run, timeline)
     _list_tests(result, comparison, known)
     if changed := comparison.failed_otherwise():
         result.notes.append(f"Among the new failures, {plural(changed, 'test')} failed before in another way.")
-    result.stale_known = stale_entries(known, run, _all_earlier(context, run, earlier if given is None else []))
+    result.stale_known = stale_entries(known, run, timeline if given is None else Timeline.before(context, run))
     result.notes += [describe_stale(entry, record.category) for entry in result.stale_known]
     if record.conclusion not in (Conclusion.SUCCESS, Conclusion.FAILURE):
         result.notes.append(f"This run ended in {record.conclusion}. {brief_reason(record.reason)}".strip())
@@ -101,32 +101,26 @@ def add_suspects(context: Context, result: Triage) -> None:
         finding.suspects = sorted(tied, key=lambda commit: -chances[commit][test])[:_SUSPECTS]
 
 
-def _earlier(context: Context, run: Run, given: Sequence[Run] | None, notes: list[str]) -> list[Run]:
-    record = run.record
+def _timeline(context: Context, run: Run, given: Sequence[Run] | None, notes: list[str]) -> Timeline:
+    """The nights to compare with. If the registry is down, a run of this host makes do with this host's."""
+    if run.is_missing:
+        return Timeline(run, [])
     if given is not None:
-        return [other for other in given if other.record.category == record.category][:1]
-    found: list[Run] = []
+        return Timeline(run, [other for other in given if other.record.category == run.record.category][:1])
+    timeline = Timeline.before(context, run)
     try:
-        found.extend(islice(baselines(context, run), HISTORY_DEPTH))
+        list(timeline.nights())
     except InfraError as error:
         if not (run.is_own or run.sent_with):
             raise
         notes.append(f"Only this host's runs were compared. {first_line(error.cause)}")
-        found = list(islice(baselines(context.without_registry(), run), HISTORY_DEPTH))
-    return found
-
-
-def _all_earlier(context: Context, run: Run, opened: Sequence[Run]) -> Iterator[Run]:
-    """On a busy job, a week holds more runs than triage compares with. They are opened only if they are reached."""
-    yield from opened
-    if len(opened) in (0, HISTORY_DEPTH):
-        with suppress(InfraError):
-            yield from islice(baselines(context, run), len(opened), None)
+        return Timeline.before(context.without_registry(), run)
+    return timeline
 
 
 def tests_that_are(context: Context, run: Run, *kinds: str) -> set[str]:
     """The keys of all the failed or flaky tests of these kinds, however many there are."""
-    comparison = Comparison(run, _earlier(context, run, None, []))
+    comparison = Comparison(run, _timeline(context, run, None, []))
     return {case.key for kind, case in comparison.troubled() if kind in kinds}
 
 
