@@ -11,7 +11,7 @@ from lab import TORCHREPRO
 from screen import left_on_the_screen, on_a_terminal, sent_to_a_terminal
 from torchrepro.answers.findings import Finding
 from torchrepro.bisect.view import bar
-from torchrepro.report.culprits import findings_blocks, portable
+from torchrepro.report.bisect_markdown import findings_blocks, portable
 
 
 @pytest.mark.parametrize(

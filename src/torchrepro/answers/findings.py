@@ -1,4 +1,4 @@
-"""What a bisection says about each test. `bisect --json` prints these."""
+"""What a bisection found out about each test. `bisect --json` prints these, and `investigate` stores them."""
 
 from msgspec import Struct
 
@@ -11,36 +11,40 @@ from torchrepro.upstream.mirror import CommitInfo
 
 
 class Observation(Struct, frozen=True):
+    """How the runs of a test went at one commit: a row in the table of evidence."""
+
     where: str
-    exact: bool  # On binaries with that commit's own build inputs.
+    exact: bool  # It ran on the commit's own build, or on one with the same build inputs.
     failed: int
     passed: int
     untestable: int  # All other runs.
-    other: str = ""  # How those went.
+    other: str = ""  # How those other runs went, in words.
 
 
 class Finding(Struct, kw_only=True):
+    """The verdict on one test, with the commits that it names and the evidence for it."""
+
     test: str
     variant: str = ""
     verdict: Verdict
     commits: list[str] = []
-    details: list[CommitInfo] = []
+    details: list[CommitInfo] = []  # Of the same commits.
     good: str | None = None
     bad: str
     backwards: bool = False  # The commits are ones that the bad end lacks, as a fix is.
     good_night: Night | None = None  # The published wheels on each side of the commits.
     bad_night: Night | None = None
-    scope: str = ""
-    posterior: float | None = None
-    message: str = ""
+    scope: str = ""  # How the test was run: "alone", with its "file", or as a "command".
+    posterior: float | None = None  # The confidence in the verdict, from 0 to 1.
+    message: str = ""  # The error on the bad end.
     evidence: list[Observation] = []
-    packages: list[PackageChange] = []
+    packages: list[PackageChange] = []  # How the two images differ.
     culprit_packages: list[CulpritPackage] = []
-    remaining: list[PackageChange] = []
+    remaining: list[PackageChange] = []  # The differences that could not be swapped, where no swap fixed the test.
     metric: Metric | None = None
     notes: list[str] = []
     unfinished: bool = False  # More time, or a compile, could say more.
     next_command: str = ""  # The bisect to run instead, where this one asked the wrong way round.
-    reproduce: str = ""
+    reproduce: str = ""  # The command that shows the failure in its image.
     command: str = ""  # The same, for a checkout with no torchrepro.
     environment: dict[str, str] = {}

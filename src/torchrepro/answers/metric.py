@@ -1,4 +1,4 @@
-"""What a finding says about a metric."""
+"""What a finding holds when the search was for a change in a number, such as time or memory."""
 
 from typing import Literal
 
@@ -10,12 +10,16 @@ MetricVerdict = Literal["culprit", "suspect", "range", "environment"]  # From th
 
 
 class MetricChange(Struct, frozen=True, kw_only=True):
+    """How much the number differs between two commits, which are always run in pairs."""
+
     size: float  # The typical difference within a pair of runs.
     interval: tuple[float, float]  # With 99% confidence.
     pairs: int
 
 
 class MetricStep(Struct, frozen=True, kw_only=True):
+    """A place in the range where the number changes."""
+
     verdict: MetricVerdict
     commits: list[CommitInfo]  # One, unless it is a range.
     sides: tuple[str, str]  # The `where` of the two measurements that were compared.
@@ -29,7 +33,7 @@ class MetricStep(Struct, frozen=True, kw_only=True):
 
     @property
     def is_contrary(self) -> bool:
-        """It goes against the change between the ends, as a revert or a partial fix does."""
+        """Whether it goes against the change between the ends, as a revert or a partial fix does."""
         return self.share is not None and self.share < 0
 
 
@@ -39,13 +43,15 @@ class Samples(Struct, frozen=True, kw_only=True):
     commit: str
     position: int  # In commits from the first end.
     where: str
-    exact: bool  # On binaries with that commit's own build inputs.
+    exact: bool  # It ran on the commit's own build, or on one with the same build inputs.
     typical: float | None  # The trimmed mean. None if no run gave a number.
     values: list[float]
     untestable: int = 0
 
 
 class Metric(Struct, frozen=True, kw_only=True):
+    """The number on the two ends, the steps between them, and every measurement."""
+
     before: float
     after: float
     name: str = ""  # time, memory, or the pattern.

@@ -1,4 +1,8 @@
-"""The answers of one job of a night, on this host and in the registry."""
+"""Store and load the answers for one job of a night.
+
+They are in `answers/RUN-ID.json` in the state folder, and with `--push` also in the registry, under the tag
+`answers-RUN-ID`. They are kept apart from the run, whose record an investigation never changes.
+"""
 
 import re
 from dataclasses import dataclass
@@ -8,7 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from torchrepro.answers.findings import Finding
-from torchrepro.answers.verdicts import Verdict
+from torchrepro.answers.verdicts import VERDICTS, Verdict
 from torchrepro.model.record import Moment, RunId, case_key
 from torchrepro.model.run import MAX_RECORD_BYTES, Origin, Run
 from torchrepro.upstream.mirror import FULL_ID
@@ -18,37 +22,46 @@ from torchrepro.util.text import first_line
 from torchrepro.workspace.context import Context
 
 FORMAT = 1
-_PROVED: tuple[Verdict, ...] = ("culprit", "changed-failure", "new-test", "unskipped")
 _PULL_REQUEST = re.compile(r"https?://[\w.:/-]{1,200}/pull/([0-9]{1,9})", re.ASCII)
 
 
 @dataclass(frozen=True)
 class Blame:
+    """The one commit that a finding blames for a failing test."""
+
     commit: str
-    subject: str  # Other people's text.
+    subject: str  # Untrusted text.
     pull_request: int | None
     pull_request_url: str | None
-    is_proved: bool  # Else it is a suspect.
+    is_proved: bool
+
+    @property
+    def verdict(self) -> Verdict:
+        """What a report calls the commit, in whichever way it broke its tests."""
+        return "culprit" if self.is_proved else "suspect"
 
     @classmethod
     def of(cls, finding: Finding) -> "Blame | None":
-        """None unless the finding names one commit."""
-        if finding.verdict not in (*_PROVED, "suspect") or finding.backwards or len(finding.details) != 1:
+        """Return the commit that the finding blames, or None unless that is exactly one."""
+        info = VERDICTS[finding.verdict]
+        if not info.broke_test or finding.backwards or len(finding.details) != 1:
             return None
         (commit,) = finding.details
         if not FULL_ID.fullmatch(commit.sha):
             return None
         link = _PULL_REQUEST.fullmatch(commit.pull_request or "")
         number, url = (int(link[1]), link[0]) if link else (None, None)
-        return cls(commit.sha, commit.subject, number, url, finding.verdict in _PROVED)
+        return cls(commit.sha, commit.subject, number, url, info.is_proved)
 
 
 class NightAnswer(Struct, kw_only=True):
+    """A finding about one failure of a night, with what the next investigation needs to go on with it."""
+
     finding: Finding
     since: RunId  # The first run in which the test failed in this way. It is the bad end of the search.
     found_in: RunId | None = None  # The run whose investigation came to this verdict.
-    why_open: str = ""  # Of an unfinished finding.
-    needs_compile: bool = False  # All that can be learnt without one is in the finding.
+    why_open: str = ""  # Why the search stopped, if the finding is unfinished.
+    needs_compile: bool = False  # The finding has all that can be learnt without a compile.
 
     @property
     def key(self) -> str:
@@ -56,7 +69,9 @@ class NightAnswer(Struct, kw_only=True):
 
     @property
     def is_proved(self) -> bool:
-        return self.finding.verdict in _PROVED and not self.finding.unfinished
+        """Whether a commit is proved to have broken the test, so that no other answer can be better."""
+        info = VERDICTS[self.finding.verdict]
+        return info.broke_test and info.is_proved and not self.finding.unfinished
 
 
 class _AnswersVersion(Struct):
@@ -64,6 +79,8 @@ class _AnswersVersion(Struct):
 
 
 class JobAnswers(Struct, kw_only=True):
+    """The stored file: the answers for one run's failures."""
+
     format: int = FORMAT
     run: RunId
     updated: Moment
@@ -75,22 +92,24 @@ def _tag(run: Run) -> str:
 
 
 def _own_file(context: Context, run: Run) -> Path:
-    # A stranger's record can claim any id, so what is learnt from it must not answer for the run of that id.
+    # An untrusted record can claim any id, so what is learnt from it must not answer for the run of that id.
     mark = "-foreign" if run.origin == Origin.UNTRUSTED else ""
     return context.home.state / "answers" / f"{run.record.id}{mark}.json"
 
 
 def _read(context: Context, run: Run, file: Path, shown_as: str) -> JobAnswers | None:
+    """Read a file of answers. One that is damaged or too new gives a warning, and counts as missing."""
     try:
         if file.stat().st_size > MAX_RECORD_BYTES:
             raise ValueError("it is larger than 64 MiB")
         content = file.read_bytes()
-        if (version := msgspec.json.decode(content, type=_AnswersVersion).format) > FORMAT:
-            problem = f"have format {version}, and this torchrepro reads up to {FORMAT}. Update torchrepro."
-        elif (answers := msgspec.json.decode(content, type=JobAnswers)).run == run.record.id:
+        version = msgspec.json.decode(content, type=_AnswersVersion).format
+        if version <= FORMAT:
+            answers = msgspec.json.decode(content, type=JobAnswers)
+            if answers.run != run.record.id:
+                raise ValueError("they are of another run")
             return answers
-        else:
-            raise ValueError("they are of another run")
+        problem = f"have format {version}, and this torchrepro reads up to {FORMAT}. Update torchrepro."
     except FileNotFoundError:
         return None
     except (OSError, ValueError, RecursionError) as error:
@@ -105,7 +124,7 @@ def _warn(context: Context, warning: str) -> None:
 
 
 def _pull(context: Context, run: Run) -> JobAnswers | None:
-    """Never kept beyond this call, since a later `investigate` pushes the same tag again."""
+    """Fetch the registry's answers. They are not cached on disk, since a later `investigate` pushes the tag again."""
     registry, tag = context.registry, _tag(run)
     if registry is None:
         return None
@@ -113,7 +132,7 @@ def _pull(context: Context, run: Run) -> JobAnswers | None:
     def pull() -> JobAnswers | None:
         file = context.lease.scratch / f"{tag}.json"
         try:
-            _ = context.engine
+            context.prepare_engine()
             is_there = registry.pull_file(tag, file, MAX_RECORD_BYTES)
         except TorchreproError as error:
             _warn(context, f"The answers of run {run.record.id} cannot be fetched. {first_line(error.cause)}")
@@ -124,7 +143,7 @@ def _pull(context: Context, run: Run) -> JobAnswers | None:
 
 
 def load_answers(context: Context, run: Run) -> JobAnswers | None:
-    """For each test, the better of this host's answer and the registry's. What cannot be read gives a warning."""
+    """Load a run's answers from this host and the registry. A finished answer wins, and then the newer one."""
     if run.is_missing or not run.record.counts.failed:
         return None
     file = _own_file(context, run)
@@ -136,7 +155,8 @@ def load_answers(context: Context, run: Run) -> JobAnswers | None:
         return None
     best: dict[str, NightAnswer] = {}
     for answer in (answer for copy in copies for answer in copy.answers):
-        if best.setdefault(answer.key, answer).finding.unfinished and not answer.finding.unfinished:
+        newer = best.get(answer.key)
+        if newer is None or (newer.finding.unfinished and not answer.finding.unfinished):
             best[answer.key] = answer
     return JobAnswers(run=run.record.id, updated=copies[0].updated, answers=list(best.values()))
 
@@ -146,6 +166,7 @@ def save_answers(context: Context, run: Run, answers: JobAnswers) -> None:
 
 
 def check_pushable(context: Context, run: Run) -> None:
+    """Refuse at once if the run's answers could not be pushed, and not after hours of searching."""
     context.registry_to_push_to()
     if run.provenance.foreign:
         raise UsageError(
@@ -155,6 +176,7 @@ def check_pushable(context: Context, run: Run) -> None:
 
 
 def push_answers(context: Context, run: Run) -> None:
-    """Those that were saved last."""
-    registry, _ = context.registry_to_push_to(), context.engine
+    """Push the answers that were last saved on this host."""
+    registry = context.registry_to_push_to()
+    context.prepare_engine()
     registry.push_file(_own_file(context, run), _tag(run))

@@ -1,4 +1,4 @@
-"""A bisection's findings as a page."""
+"""Write a bisection's findings as a page, from the `bisect.json` in its run's folder."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,10 +7,10 @@ from pathlib import Path
 import msgspec
 
 from torchrepro.answers.findings import Finding
+from torchrepro.answers.verdicts import VERDICTS, Verdict
 from torchrepro.model.run import MAX_RECORD_BYTES, Run
 from torchrepro.report import metrics
 from torchrepro.report.chart import Chart
-from torchrepro.report.culprits import meaning
 from torchrepro.report.html import render_page
 from torchrepro.report.links import BISECTION, SiteLinks
 from torchrepro.util.errors import UsageError
@@ -21,7 +21,7 @@ FINDINGS_FILE = "bisect.json"
 
 
 def read_findings(run: Run) -> list[Finding]:
-    """Empty for any other run, and for a bisection by an earlier release."""
+    """Read a bisection's findings. Other runs have none, nor has a bisection that was interrupted or is too old."""
     path = run.path / FINDINGS_FILE
     if run.record.purpose != "bisect" or path.is_symlink() or not path.is_file():
         return []
@@ -34,21 +34,27 @@ def read_findings(run: Run) -> list[Finding]:
         raise UsageError(cause, "Fetch or copy the run again.") from None
 
 
-def _meaning(finding: Finding) -> str:
-    return metrics.conclusion(finding) if finding.metric else meaning(finding)
-
-
 def _title(findings: Sequence[Finding]) -> str:
-    verdicts = Counter(finding.verdict for finding in findings)
-    changes = [metrics.in_short(finding.metric) for finding in findings[:1] if finding.metric and not findings[1:]]
-    counted = (f"{verdict} ({count:,})" if count > 1 else verdict for verdict, count in verdicts.items())
-    return ", ".join(filter(None, [*changes, *counted]))
+    words = []
+    if len(findings) == 1 and findings[0].metric:
+        words.append(metrics.in_short(findings[0].metric))
+    for verdict, count in Counter(finding.verdict for finding in findings).items():
+        words.append(f"{verdict} ({count:,})" if count > 1 else verdict)
+    return ", ".join(filter(None, words))
+
+
+def _tone(verdict: Verdict) -> str:
+    """Choose the CSS class that colours a verdict's badge."""
+    info = VERDICTS[verdict]
+    if info.names_commit or info.is_proved:
+        return "answered"
+    return "unanswered" if info.is_partial or not info.is_answer else ""
 
 
 def render_bisection(
     run: Run, findings: Sequence[Finding], site: SiteLinks | None = None, anchors: Sequence[str] = ()
 ) -> str:
-    """In the site, `run` is the night's, and each finding has an anchor."""
+    """Render the page. As a part of the history site, `run` is the night's, and each finding has an anchor."""
     steps = Counter(step.kind for step in run.record.steps if step.started)
     return render_page(
         "bisect.html",
@@ -57,14 +63,15 @@ def render_bisection(
         record=run.record,
         findings=findings,
         title=_title(findings),
-        is_answered=all(finding.verdict != "inconclusive" for finding in findings),
+        is_answered=all(VERDICTS[finding.verdict].is_answer for finding in findings),
         runs=steps["tests"] + steps["command"],
-        meaning=_meaning,
+        tone=_tone,
         metrics=metrics,
         Chart=Chart,
     )
 
 
 def write_page(run: Run, findings: Sequence[Finding]) -> Path:
+    """Write the page into the run's folder, and return its path."""
     write_atomically(run.path / BISECTION, render_bisection(run, findings).encode())
     return run.path / BISECTION

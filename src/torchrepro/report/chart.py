@@ -1,10 +1,14 @@
-"""Lay out a metric's measurements by commit. Positions are in the units of the SVG's view box."""
+"""Lay out a metric's measurements by commit. Positions are in the units of the SVG's view box.
+
+Each commit is a column, each run a dot, and each step that the search found a band between two columns.
+"""
 
 from dataclasses import dataclass
 from math import ceil, floor, log10
 from statistics import quantiles
 
 from torchrepro.answers.metric import Metric, MetricStep, Samples
+from torchrepro.answers.verdicts import VERDICTS
 from torchrepro.report.metrics import axis_label, unit_of
 
 _MAX_COLUMNS = 100
@@ -38,32 +42,45 @@ class Band:
     before: float
     after: float
 
+    @property
+    def is_proved(self) -> bool:
+        """Whether the step is proved to be one commit's."""
+        info = VERDICTS[self.step.verdict]
+        return info.names_commit and info.is_proved
+
 
 def _usual_range(values: list[float]) -> tuple[float, float]:
-    """Within Tukey's fences."""
+    """Find the range of the values, less the outliers beyond Tukey's fences."""
     if len(values) < 4:
         return min(values), max(values)
     low, _, high = quantiles(values, n=4, method="inclusive")
     return max(min(values), low - 1.5 * (high - low)), min(max(values), high + 1.5 * (high - low))
 
 
+def _margin(low: float, high: float) -> float:
+    """Choose the room above and below the values. It is never zero, so the axis always has a length."""
+    if high > low:
+        return max(0.08 * (high - low), 1e-9 * abs(high), 1 / _LARGEST)
+    return 0.1 * abs(high) + 1e-3
+
+
 class Chart:
-    """Columns are evenly spaced, since a search measures most where the commits are closest."""
+    """The plot of a metric. Columns are evenly spaced, since a search measures most where commits are closest."""
 
     width, height = 1000, 370
     right, top, bottom = 985, 44, 290
 
     def __init__(self, metric: Metric) -> None:
         self._metric = metric
-        # Runs on other binaries only steered, and would blur the picture, unless a step rests on them.
+        # Runs on other binaries only guided the search. They would blur the picture, unless a step rests on them.
         sides = {where for step in metric.steps for where in step.sides}
         shows_all = any(one.where in sides and not one.exact for one in metric.measurements)
         self._samples = [one for one in metric.measurements if one.exact or shows_all][:_MAX_COLUMNS]
         usual = [bound for samples in self._samples if samples.values for bound in _usual_range(samples.values)]
         shown = [value for value in (*usual, metric.before, metric.after) if abs(value) < _LARGEST] or [0.0]
         low, high = min(shown), max(shown)
-        room = max(0.08 * (high - low), 1e-9 * abs(high), 1 / _LARGEST) if high > low else 0.1 * abs(high) + 1e-3
-        self._low, self._high = low - room, high + room
+        margin = _margin(low, high)
+        self._low, self._high = low - margin, high + margin
         self.ticks = self._ticks()
         self.left = max([90, *(round(20 + _DIGIT_WIDTH * len(label)) for label, _ in self.ticks)])
         self.spacing = (self.right - self.left) / max(len(self._samples), 1)
@@ -77,7 +94,7 @@ class Chart:
         return round(self.bottom - share * (self.bottom - self.top), 1)
 
     def _ticks(self) -> list[tuple[str, float]]:
-        """The values that are round in the metric's unit, each with its height."""
+        """Label the values that are round in the metric's unit, and give the height of each."""
         _, scale = unit_of(self._metric)
         least = (self._high - self._low) / scale / _TICKS
         power = 10.0 ** floor(log10(least))
@@ -89,16 +106,13 @@ class Chart:
         return [self._column(samples, self._x(at)) for at, samples in enumerate(self._samples)]
 
     def _column(self, samples: Samples, x: float) -> Column:
-        """Its runs go from left to right, so that a drift shows."""
+        """Place a commit's runs from left to right, so that a drift shows."""
         values = samples.values[:_MAX_DOTS]
-        dots = [
-            Dot(
-                round(x + self.half_column * ((2 * at + 1) / len(values) - 1), 1),
-                self._y(value),
-                not self._low <= value <= self._high,
-            )
-            for at, value in enumerate(values)
-        ]
+        dots = []
+        for at, value in enumerate(values):
+            offset = (2 * at + 1) / len(values) - 1  # From -1 to 1.
+            is_beyond = not self._low <= value <= self._high
+            dots.append(Dot(round(x + self.half_column * offset, 1), self._y(value), is_beyond))
         return Column(samples, x, None if samples.typical is None else self._y(samples.typical), dots)
 
     def bands(self) -> list[Band]:

@@ -1,12 +1,17 @@
-"""What every form of report leads with: the commits that broke tests, and then the failures that are still open."""
+"""Work out what every report leads with: the commits that broke tests, and then the failures that are still open.
 
-from collections import defaultdict
+An open failure is one that is new or has an answer, is not listed as known, and has no proved culprit. So on a night
+that nobody has investigated, every new failure is open.
+"""
+
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from torchrepro.answers.findings import Finding
 from torchrepro.answers.stored import Blame, NightAnswer
 from torchrepro.answers.streaks import streaks_of
+from torchrepro.answers.verdicts import VERDICTS
 from torchrepro.model.record import Case, case_key
 from torchrepro.model.run import Origin, Run
 from torchrepro.results.signature import headline
@@ -18,18 +23,13 @@ from torchrepro.util.units import plural
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.reproduce import advice
 
-_TESTS_IN_A_LINE = 10
-_HOW = {"new-test": "added by it", "unskipped": "skipped before it", "changed-failure": "failed otherwise before it"}
-_STATES = {
-    "flaky": "It fails at random on the last good night too, so no commit is to blame.",
-    "environment": "The cause is in the image's packages or toolchain.",
-    "already-failing": "It fails on the earlier image too, so no commit in between is to blame.",
-    "not-reproduced": "It did not fail again as it had.",
-}
+_TESTS_IN_A_COMMAND = 10
 
 
 @dataclass(frozen=True)
 class BrokenTest:
+    """A test that failed in `run`, and whose answer blames a commit."""
+
     run: Run
     answer: NightAnswer
 
@@ -38,22 +38,31 @@ class BrokenTest:
         return self.answer.finding
 
     @property
+    def began_tonight(self) -> bool:
+        return self.answer.since == self.run.record.id
+
+    @property
     def remarks(self) -> list[str]:
-        """In our own words."""
-        since, how = self.answer.since, _HOW.get(self.finding.verdict)
-        is_older = since != self.run.record.id
-        return [*[f"failing since {since[:4]}-{since[4:6]}-{since[6:8]}"] * is_older, *filter(None, [how])]
+        """The short phrases that go beside its name. They hold no untrusted text."""
+        since, remarks = self.answer.since, []
+        if not self.began_tonight:
+            remarks.append(f"failing since {since[:4]}-{since[4:6]}-{since[6:8]}")
+        if remark := VERDICTS[self.finding.verdict].remark:
+            remarks.append(remark)
+        return remarks
 
 
 @dataclass(frozen=True)
 class BlamedCommit:
+    """A culprit or a suspect, with the tests that it broke."""
+
     blame: Blame
     tests: list[BrokenTest]
-    command: str = ""  # It runs the first of them again.
+    command: str = ""  # Runs the first of the tests again.
 
     @property
     def label(self) -> str:
-        return "Culprit" if self.blame.is_proved else "Suspect"
+        return self.blame.verdict.capitalize()
 
     @property
     def author(self) -> str:
@@ -61,26 +70,33 @@ class BlamedCommit:
 
     @property
     def claim(self) -> str:
-        """It leads to the list of tests."""
+        """The sentence that leads to the list of tests."""
         tests = plural(len(self.tests), "test")
         if self.blame.is_proved:
             return f"It broke {tests}, as runs at this commit and at its parent show:"
-        return f"It may have broken {tests}. The failure goes when it is undone, but no exact build has confirmed that:"
+        return f"It may have broken {tests}. Undoing it ends the failure, but no build of it has confirmed that:"
 
 
 @dataclass(frozen=True)
 class OpenFailures:
-    """Tests of one job and one cause, of which the same is known."""
+    """Failed tests that share a job, a cause and what is known about them."""
 
     category: str
-    message: str  # Other people's text, as is a part of `state`.
-    state: str
+    message: str  # Untrusted text, as is a part of `state`.
+    state: str  # What is known, and why the search stopped.
     tests: list[str]
     commands: list[str]
+
+    @property
+    def others(self) -> str:
+        """What follows the first test's name, to count the rest."""
+        return f" and {len(self.tests) - 1:,} more" if len(self.tests) > 1 else ""
 
 
 @dataclass(frozen=True)
 class Digest:
+    """What a report leads with."""
+
     blamed: list[BlamedCommit] = field(default_factory=list)  # Culprits before suspects, tonight's before older ones.
     open: list[OpenFailures] = field(default_factory=list)
 
@@ -90,17 +106,20 @@ class Digest:
 
     @property
     def counts(self) -> list[str]:
-        counts = {"culprit": len(self.culprits), "suspect": len(self.blamed) - len(self.culprits)}
-        return [plural(count, noun) for noun, count in counts.items() if count]
+        """The numbers for a title, as in "2 culprits" and "1 suspect"."""
+        verdicts = Counter(commit.blame.verdict for commit in self.blamed)
+        return [plural(count, verdict) for verdict, count in verdicts.items()]
 
     @property
     def is_news(self) -> bool:
-        """A commit was named tonight, though perhaps for an older failure."""
+        """Whether a commit was named tonight, even for an older failure."""
         return any(test.answer.found_in == test.run.record.id for commit in self.blamed for test in commit.tests)
 
 
 @dataclass(frozen=True)
 class AnsweredJob:
+    """A job's run, with the answers that hold for its failures."""
+
     run: Run
     triage: Triage | None
     answers: dict[str, NightAnswer]  # By the key of a test that failed.
@@ -108,7 +127,10 @@ class AnsweredJob:
 
 
 def read_digest(context: Context, jobs: Sequence[tuple[Run, Triage | None]], name: str | None) -> Digest:
-    """From the stored answers. Without them a report is still due. `name` is the RUN that was asked for."""
+    """Make the digest from the stored answers. `name` is the RUN as the user gave it.
+
+    Answers that cannot be read give a warning, since the report is needed without them too.
+    """
     answered = []
     for run, triage in jobs:
         if not (triage and run.record.counts.failed):
@@ -119,11 +141,13 @@ def read_digest(context: Context, jobs: Sequence[tuple[Run, Triage | None]], nam
             context.progress.warn(f"Earlier nights' answers cannot be read. {first_line(error.cause)}")
             continue
         answers = {key: streak.answer for key, streak in streaks.items() if streak.answer}
-        answered.append(AnsweredJob(run, triage, answers, {key for key in streaks if streaks[key].first is run}))
+        began = {key for key, streak in streaks.items() if streak.first is run}
+        answered.append(AnsweredJob(run, triage, answers, began))
     return digest_of_jobs(context, answered, name)
 
 
 def digest_of_jobs(context: Context, jobs: Sequence[AnsweredJob], name: str | None) -> Digest:
+    """Make the digest from answers that the caller has read."""
     blamed = defaultdict(list)
     for job in jobs:
         for answer in job.answers.values():
@@ -133,64 +157,83 @@ def digest_of_jobs(context: Context, jobs: Sequence[AnsweredJob], name: str | No
     for blame, tests in blamed.items():
         run, first = tests[0].run, tests[0].finding.test
         commits.append(BlamedCommit(blame, tests, _command(context, "repro", run, run.record.id, name, [first])))
-    commits.sort(key=lambda commit: (commit.blame.is_proved, _night_of(commit), len(commit.tests)), reverse=True)
-    return Digest(commits, [failures for job in jobs for failures in _open(context, job, name)])
+    commits.sort(key=_urgency, reverse=True)
+    return Digest(commits, [failures for job in jobs for failures in _open_failures(context, job, name)])
 
 
-def _night_of(commit: BlamedCommit) -> tuple[bool, str]:
+def _urgency(commit: BlamedCommit) -> tuple[bool, bool, str, int]:
+    """Rank a commit: proved ones highest, then by the night on which its first test broke, then by its tests."""
     first = min(commit.tests, key=lambda test: test.answer.since)
-    return first.answer.since == first.run.record.id, first.answer.since[:8]
+    day = first.answer.since[:8]
+    return commit.blame.is_proved, first.began_tonight, day, len(commit.tests)
 
 
-def _open(context: Context, job: AnsweredJob, name: str | None) -> Iterator[OpenFailures]:
+def _open_failures(context: Context, job: AnsweredJob, name: str | None) -> Iterator[OpenFailures]:
     run, triage = job.run, job.triage
     if triage is None or not run.record.counts.failed:
         return
     cause_of = {test: number for number, cause in enumerate(triage.causes) for test in cause.tests}
+    known = load_known(context.for_run(run).config)
+    new = {*job.began, *(case_key(test.id, test.variant) for test in triage.new)}
     groups: dict[tuple[int | None, str, str | None], list[Case]] = defaultdict(list)
-    known, new = load_known(context.for_run(run).config), {case_key(test.id, test.variant) for test in triage.new}
     for test in run.listed("failed"):
         answer = job.answers.get(test.key)
-        blame, is_new = answer and Blame.of(answer.finding), test.key in job.began or test.key in new
-        if (blame and blame.is_proved) or not (answer or is_new) or entry_for(test, known):
-            continue
-        since = run.record.id if answer is None else answer.since if answer.finding.unfinished else None
-        groups[cause_of.get(test.id), _state(answer), since].append(test)
-    for (_, state, since), tests in groups.items():
+        is_open = not _has_culprit(answer) if answer else test.key in new
+        if is_open and not entry_for(test, known):
+            groups[cause_of.get(test.id), _state(answer), _run_to_bisect(run, answer)].append(test)
+    for (_, state, to_bisect), tests in groups.items():
         ids = list(dict.fromkeys(test.id for test in tests))
-        starts = {"repro": run.record.id, **({"bisect": since} if since else {})}
-        lines = [_command(context, command, run, start, name, ids) for command, start in starts.items()]
-        yield OpenFailures(run.record.category, headline(tests[0].message), state, ids, list(filter(None, lines)))
+        commands = [_command(context, "repro", run, run.record.id, name, ids)]
+        if to_bisect:
+            commands.append(_command(context, "bisect", run, to_bisect, name, ids))
+        yield OpenFailures(run.record.category, headline(tests[0].message), state, ids, list(filter(None, commands)))
+
+
+def _has_culprit(answer: NightAnswer) -> bool:
+    blame = Blame.of(answer.finding)
+    return blame is not None and blame.is_proved
+
+
+def _run_to_bisect(run: Run, answer: NightAnswer | None) -> str | None:
+    """Return the id of the run that is the bad end, or None if the search has ended."""
+    if answer is None:
+        return run.record.id
+    return answer.since if answer.finding.unfinished else None
 
 
 def _state(answer: NightAnswer | None) -> str:
     if answer is None:
         return "It has not been bisected."
     finding = answer.finding
-    commits = [sha[:12] for sha in finding.commits]
-    if finding.verdict == "suspect" and commits:
-        known = f"The suspect {commits[0]} is not confirmed."
-    elif finding.verdict == "range" and commits:
-        known = f"The cause is among {plural(len(commits), 'commit')}, from {commits[0]} to {commits[-1]}."
-    else:
-        known = _STATES.get(finding.verdict, "" if finding.unfinished else "The search found no commit to blame.")
     packages = [
-        f"{p.name} went from {p.before or 'absent'} to {p.after or 'absent'}." for p in finding.culprit_packages
+        f"{package.name} went from {package.before or 'absent'} to {package.after or 'absent'}."
+        for package in finding.culprit_packages[:3]
     ]
     why = [answer.why_open] if finding.unfinished else finding.notes[:1]
-    return first_line(" ".join(filter(None, [known, *packages[:3], *why])), 500)
+    return first_line(" ".join(filter(None, [_summary(finding), *packages, *why])), 500)
+
+
+def _summary(finding: Finding) -> str:
+    info, commits = VERDICTS[finding.verdict], finding.commits
+    if info.is_partial and commits:  # These summaries name the commits.
+        return info.summary.format(count=plural(len(commits), "commit"), first=commits[0][:12], last=commits[-1][:12])
+    if info.summary and not info.is_partial:
+        return info.summary
+    return "" if finding.unfinished else "The search found no commit to blame."
 
 
 def _command(context: Context, command: str, run: Run, start: str, name: str | None, tests: list[str]) -> str:
-    """It works on any host that reaches the registry. Empty if no test's id is fit for a command line."""
+    """Write a command that works on any host that reaches the registry. It is empty if no test's id is safe in one."""
     tests = [test for test in tests if test.isprintable() and len(test) < 500 and not test.startswith("-")]
+    if not tests:
+        return ""
     registry = context.for_run(run).registry
     repository = registry.repository if registry else context.options.registry
     where = replace(context.options, platform=run.record.platform, registry=repository)
-    if run.is_own and not where.on:  # Its record names the rest.
+    if run.is_own and not where.on:  # The run's record supplies these.
         where = replace(where, upstream=None, engine=None, config_dir=None)
-        where = where if registry else replace(where, platform=None, registry=None)
-    if name and run.origin == Origin.UNTRUSTED and start == run.record.id:  # Its id leads nowhere.
+        if not registry:
+            where = replace(where, platform=None, registry=None)
+    if name and run.origin == Origin.UNTRUSTED and start == run.record.id:  # No store knows such a run by its id.
         start = name
-    words = ["--category", run.record.category, "--test", *tests[:_TESTS_IN_A_LINE]]
-    return advice(where, command, start, *words) if tests else ""
+    return advice(where, command, start, "--category", run.record.category, "--test", *tests[:_TESTS_IN_A_COMMAND])

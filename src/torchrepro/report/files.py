@@ -1,4 +1,4 @@
-"""Put a report's three forms on disk."""
+"""Write a report to disk as HTML, Markdown and JUnit."""
 
 import re
 from pathlib import Path
@@ -12,7 +12,7 @@ from torchrepro.report.model import Report
 from torchrepro.util.errors import UsageError
 
 _NAMES = {"html": "report.html", "markdown": "summary.md", "junit": "junit.xml"}
-# How every release has begun each.
+# How each file begins, in every release. A file that begins otherwise is someone else's.
 _STARTS = {
     "html": r"<!doctype html>.*default-src &#39;none&#39;; style-src &#39;sha256-.*x-dns-prefetch-control",
     "markdown": r"## (✅|❌|⚠️) [^\n]* at (\w{12}|unknown)\)\n",
@@ -35,17 +35,17 @@ def check_report_folder(folder: Path) -> None:
 
 
 def _page(report: Report) -> str:
-    """A bisection's steps fail by design, so its page shows what it found instead."""
+    """Render the page. A bisection's steps fail by design, so its page shows what it found instead."""
     run = report.jobs[-1][0]
     findings = read_findings(run)
     return render_bisection(run, findings) if findings else render_html(report)
 
 
 def write_report(report: Report, folder: Path) -> dict[str, Path]:
-    """It replaces an earlier report, and no other file."""
+    """Write the three files, and return their paths by form. They replace an earlier report, and no other file."""
     check_report_folder(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    # Moved in when all are whole: a damaged record leaves the last report as it was, and no link is written through.
+    # The files move in last, so a damaged record leaves the earlier report whole, and no link is written through.
     with TemporaryDirectory(dir=folder, prefix=".draft") as drafts:
         Path(drafts, "html").write_bytes(_page(report).encode())
         Path(drafts, "markdown").write_bytes(render_markdown(report).encode())
@@ -55,7 +55,7 @@ def write_report(report: Report, folder: Path) -> dict[str, Path]:
 
 
 def append_job_summary(report: Report, path: Path) -> None:
-    """The limit is for the whole file, which the step may have written to already."""
+    """Add the report to a GitHub job summary. Its size limit counts what the step has already written there."""
     with path.open("ab") as file:
         gap = b"\n\n" if file.tell() else b""
         if text := render_markdown(report, GITHUB_LIMIT - file.tell() - len(gap)):

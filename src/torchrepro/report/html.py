@@ -1,4 +1,7 @@
-"""One page that needs nothing else, and may load nothing else."""
+"""Render the templates in `page/`.
+
+Each page is one file that works offline. Its Content Security Policy allows its own style and script, and no request.
+"""
 
 import base64
 import hashlib
@@ -11,11 +14,12 @@ from markupsafe import Markup
 import torchrepro
 from torchrepro.model.plan import Step
 from torchrepro.model.variables import secret_variables
+from torchrepro.report import wording
 from torchrepro.report.links import GENERATOR, SiteLinks, anchor
-from torchrepro.report.model import Report
-from torchrepro.report.time_axis import Timeline
+from torchrepro.report.model import Report, command_to_show, reason_to_show
+from torchrepro.report.time_axis import TimeAxis
 from torchrepro.util.digest import digest_of
-from torchrepro.util.masking import SHORTEST
+from torchrepro.util.masking import Mask
 from torchrepro.util.text import first_line, printable, shorten, without_credentials
 from torchrepro.util.units import plural, show_duration
 
@@ -26,15 +30,14 @@ def _read(name: str) -> str:
 
 
 def _allowed(source: str) -> str:
+    """Name an inline style or script in the policy, by its hash."""
     return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
 
 
 def _masked(text: str, step: Step) -> str:
-    """Earlier releases stored a platform's variables whole, in the step and in its command."""
-    for value in secret_variables(f"{name}={value}" for name, value in step.env.items()).values():
-        for form in (value.replace("'", "'\"'\"'"), value) if len(value) >= SHORTEST else ():
-            text = text.replace(form, "***")
-    return text
+    """Hide the step's secrets. Earlier releases stored a platform's variables whole, in the step and its command."""
+    secrets = secret_variables(f"{name}={value}" for name, value in step.env.items())
+    return Mask(secrets.values()).text(text)
 
 
 def _without_controls(value: object) -> object:
@@ -43,6 +46,7 @@ def _without_controls(value: object) -> object:
 
 @cache
 def templates_hash() -> str:
+    """Hash the templates and our version, so that the history site can tell when a page is out of date."""
     names = sorted(file.name for file in (files(__package__) / "page").iterdir())
     return digest_of(torchrepro.__version__, [*map(_read, names)])
 
@@ -59,18 +63,20 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters.update(first_line=first_line, shorten=shorten, plural=plural, duration=show_duration)
     environment.filters.update(masked=_masked, without_credentials=without_credentials)
-    environment.globals.update(anchor=anchor, generator=GENERATOR)
+    environment.globals.update(anchor=anchor, generator=GENERATOR, wording=wording)
+    environment.globals.update(command_to_show=command_to_show, reason_to_show=reason_to_show)
     return environment
 
 
 def render_page(template: str, site: SiteLinks | None, **variables: object) -> str:
-    """`site` is None for a page that stands alone."""
+    """Render a template inside the frame. `site` is None unless the page is a part of the history site."""
     style, script = _read("style.css"), _read("script.js")
     policy = f"default-src 'none'; style-src {_allowed(style)}; script-src {_allowed(script)}"
-    frame = {"style": Markup(style), "script": Markup(script), "site": site, "template": template}
     policy += "; base-uri 'none'; form-action 'none'"
+    frame = {"style": Markup(style), "script": Markup(script), "site": site, "template": template}
     return _environment().get_template(template).render(**variables, **frame, policy=policy)
 
 
 def render_html(report: Report, site: SiteLinks | None = None) -> str:
-    return render_page("page.html", site, report=report, Timeline=Timeline)
+    """Render the page of a night, or of one run."""
+    return render_page("page.html", site, report=report, TimeAxis=TimeAxis)

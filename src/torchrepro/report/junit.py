@@ -1,4 +1,13 @@
-"""One JUnit file for several runs. Whatever went wrong appears as a case, since readers look at nothing else."""
+"""Write several runs as one JUnit file, with a `testsuite` for each step.
+
+A tool that reads only this file must not see a bad run as green, so whatever went wrong appears as a case:
+
+- A failed, crashed or timed-out test, and a failed compile, are each a `failure`.
+- A step that broke down or never finished is an `error`. So is one whose failed cases this copy of the record lacks.
+- A conclusion other than success is an `error` named "conclusion", unless failed cases already show it.
+
+A flaky test passes, with its attempts in `system-out`. The file has no size limit, and memory does not grow with it.
+"""
 
 from array import array
 from collections import Counter, defaultdict
@@ -22,10 +31,10 @@ _CHUNK = 2**20
 
 @dataclass
 class _Suite:
-    """Its counts come before its cases, so those wait in a spool file, and only their places stay in memory."""
+    """A step's cases. Its counts must be written first, so the cases wait in a spool file until those are known."""
 
     tags: Counter[str] = field(default_factory=Counter)
-    places: "array[int]" = field(default_factory=lambda: array("Q"))
+    places: "array[int]" = field(default_factory=lambda: array("Q"))  # Pairs of offsets in the spool file.
 
     def add(self, spool: IO[bytes], elements: Iterable[tuple[str, str]]) -> None:
         self.places.append(spool.tell())
@@ -53,35 +62,40 @@ def write_junit(runs: Iterable[Run], output: IO[bytes]) -> None:
 
 
 def _suites(run: Run, spool: IO[bytes]) -> list[tuple[str, float, _Suite]]:
+    """Spool a run's cases, and return each suite with its name and seconds. What fits no step goes in the job's."""
     record = run.record
     job = f"{record.platform}.{record.category}"
     whole, by_step = _Suite(), defaultdict[int, _Suite](_Suite)
     for index, group in groupby(cases(run), lambda case: case.step):
-        (by_step[index] if 0 <= index < len(record.steps) else whole).add(spool, map(_test, group))
+        suite = by_step[index] if 0 <= index < len(record.steps) else whole
+        suite.add(spool, map(_test, group))
     failed = any(suite.tags["failure"] for suite in (whole, *by_step.values()))
     if record.conclusion != Conclusion.SUCCESS and not (failed and record.conclusion == Conclusion.FAILURE):
         whole.add(spool, [_element(job, "conclusion", "error", f"{record.conclusion}: {record.reason}")])
     for index, step in enumerate(record.steps):
         suite = by_step[index]
-        if (verdict := _step_verdict(step, suite.tags)) is not None:
-            tag, message = verdict
+        if own_case := _case_for_step(step, suite.tags):
+            tag, message = own_case
             suite.add(spool, [_element(job, step.name, tag, message, log_tail(run, index) if tag else "")])
     named = [(f"{job}: {step.name}", step.duration, by_step[index]) for index, step in enumerate(record.steps)]
     return [*named, (job, 0.0, whole)] if whole.tags else named
 
 
-def _step_verdict(step: StepRecord, seen: Counter[str]) -> tuple[str, str] | None:
-    """What the step's own cases leave unsaid."""
+def _case_for_step(step: StepRecord, seen: Counter[str]) -> tuple[str, str] | None:
+    """Give the tag and message of an extra case for the step, unless its tests' cases already show how it ended."""
     message = f"{step.outcome}: {step.message}".removesuffix(": ")
     if step.outcome == "retried":
         return "skipped", message
     if step.outcome not in ("passed", "empty", "failed", "timed-out"):
         return "error", message
-    if (missing := step.counts.failed - seen["failure"]) > 0:
+    missing = step.counts.failed - seen["failure"]
+    if missing > 0:
         return "error", f"This copy of the record lacks {missing:,} of the step's failed cases."
     if step.outcome in ("failed", "timed-out"):
         return None if seen["failure"] else ("failure", message)
-    return None if seen else ("skipped" if step.outcome == "empty" else "", message)
+    if seen:
+        return None
+    return ("skipped" if step.outcome == "empty" else ""), message
 
 
 def _test(case: Case) -> tuple[str, str]:
@@ -94,6 +108,7 @@ def _test(case: Case) -> tuple[str, str]:
 
 
 def _element(owner: str, name: str, tag: str, message: str, text: str = "", seconds: float = 0.0) -> tuple[str, str]:
+    """Return the tag, for counting, and the `testcase` element. The tag is empty for a pass."""
     body = escape(printable(text), quote=False) if text else ""
     if tag:
         body = f"<{tag} message={_quoted(message)}>{body}</{tag}>"

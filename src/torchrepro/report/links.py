@@ -1,4 +1,4 @@
-"""Where a night's pages lead when they are part of the history site. Each address is relative to the night's folder."""
+"""Link a night's pages to the rest of the history site. Each address is relative to the night's folder."""
 
 from dataclasses import dataclass, field
 from urllib.parse import quote, urlencode
@@ -12,29 +12,33 @@ GENERATOR = "torchrepro history"  # Each page of the site names it, which is how
 
 
 def anchor(category: str, test: str, variant: str) -> str:
-    """The id of a test's part of a page. The site's script makes the same."""
+    """Make the HTML id of a test's part of a page. The history site's script must make the same."""
     return printable(f"{category}/{case_key(test, variant)}")
 
 
 @dataclass(frozen=True)
 class SiteLinks:
+    """What one night's pages can link to."""
+
     night: str
     stamp: str  # A hash of all that the pages were made from.
     older: str | None = None
     newer: str | None = None
-    logs: dict[str, dict[int, str]] = field(default_factory=dict)  # By run and step.
+    logs: dict[str, dict[int, str]] = field(default_factory=dict)  # The page of each log, by run and step.
     bisected: frozenset[str] = frozenset()  # The anchors that the bisection's page has.
 
     def history(self, category: str, test: str | None = None, variant: str = "") -> str:
-        """The grid, with this night's cell of the test or job open."""
+        """Link to the grid, with this night's cell of the test or the job open."""
         wanted = {"filter": test, "test": case_key(test, variant)} if test else {}
         return "../../index.html#" + urlencode(wanted | {"job": category, "night": self.night}, errors="replace")
 
     def log(self, run: str, step: int | None, test: str = "") -> str | None:
+        """Link to a step's log, at the test if one is given. It is None if the site lacks that log."""
         page = None if step is None else self.logs.get(run, {}).get(step)
         name = TestId.parse(test).name
-        return page and page + (f"#{quote(printable(name))}" if name else "")
+        return f"{page}#{quote(printable(name))}" if page and name else page
 
     def bisection(self, category: str, test: str, variant: str) -> str | None:
+        """Link to a test's evidence on the bisection's page, if it has any."""
         place = anchor(category, test, variant)
         return f"{BISECTION}#{quote(place)}" if place in self.bisected else None

@@ -1,10 +1,14 @@
-"""What every form of report shows: runs and their triage, with the most urgent tests first."""
+"""Gather what every form of report shows: runs and their triage, with the most urgent tests first.
+
+A section lists up to 1,000 tests and has the tracebacks of the first 200, so that a very red night can still be read.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
+from pathlib import Path
 
 from torchrepro.model.provenance import PartialReason
 from torchrepro.model.record import MAX_LISTED, Case, Counts, Record, case_key
@@ -13,6 +17,7 @@ from torchrepro.report.digest import Digest
 from torchrepro.runner.cut_off import failures_so_far
 from torchrepro.triage.result import KINDS, Triage, TriagedTest
 from torchrepro.util.errors import Conclusion, UsageError, worst
+from torchrepro.util.text import without_credentials
 from torchrepro.util.units import plural
 
 # A run with no triage has only "failed" and "flaky".
@@ -23,7 +28,7 @@ _HEADINGS = {
     **KINDS,
     "flaky": "Flaky",
 }
-_VERDICTS = {
+_TITLES = {
     Conclusion.SUCCESS: "Passed",
     Conclusion.SKIPPED: "Skipped: not everything ran",
     Conclusion.FAILURE: "Failed",
@@ -32,12 +37,12 @@ _VERDICTS = {
     Conclusion.RUNNING: "Not finished",
 }
 _MAX_DETAILED = 200
-_MAX_DETAILS = 8000
-_LOG_TAIL = 4000
+_MAX_DETAILS = 8000  # Characters of a traceback.
+_LOG_TAIL = 4000  # Bytes.
 
 
 def cases(run: Run) -> Iterator[Case]:
-    """A record that travelled may have lost its results. It still lists its failed and flaky cases."""
+    """Read a run's cases. A copy that lacks its results file still lists the failed and flaky ones in its record."""
     path = run.path / "results.jsonl"
     if path.is_file() and not path.is_symlink():
         return run.results()
@@ -45,25 +50,31 @@ def cases(run: Run) -> Iterator[Case]:
 
 
 def cut_off_cases(run: Run) -> list[Case]:
-    """The failures of steps that never ended. The record has none of them, but the logs and reports do."""
+    """Find the failures of steps that never ended. The record lacks them, but the logs and XML reports have them."""
     steps = [
         index
         for index, step in enumerate(run.record.steps)
         if step.outcome in ("cancelled", "running", "error") and step.started and not step.counts.executed
     ]
-    folder = run.path / "reports"  # In a stranger's, a link could lead to one of this host's files.
-    if steps and (run.is_own or not any(path.is_symlink() for path in (folder, *folder.rglob("*")))):
+    if steps and (run.is_own or not _has_links(run.path / "reports")):
         with suppress(UsageError, OSError):
             return failures_so_far(run, steps)
     return []
 
 
+def _has_links(folder: Path) -> bool:
+    """Look for symbolic links. In an untrusted run, one could lead to any of this host's files."""
+    return any(path.is_symlink() for path in (folder, *folder.rglob("*")))
+
+
 def tally(found: Iterable[Case]) -> Counts:
+    """Count the failed and the flaky cases."""
     statuses = [case.status for case in found]
     return Counts(failed=statuses.count("failed"), flaky=statuses.count("flaky"))
 
 
 def log_tail(run: Run, index: int, size: int = _LOG_TAIL) -> str:
+    """Read the last `size` bytes of a step's log."""
     if not run.has_log(index):
         return ""
     path = run.log(index)
@@ -72,9 +83,23 @@ def log_tail(run: Run, index: int, size: int = _LOG_TAIL) -> str:
         return file.read(size).decode(errors="replace")
 
 
+def reason_to_show(record: Record) -> str:
+    """Return the run's reason, unless its list of failed tests says the same."""
+    is_listed = record.conclusion == Conclusion.FAILURE and record.failures
+    return "" if is_listed else without_credentials(record.reason)
+
+
+def command_to_show(record: Record) -> str:
+    """Return the command that runs the job again. A build that succeeded needs none."""
+    is_good_build = record.is_build and record.conclusion == Conclusion.SUCCESS
+    return "" if is_good_build else without_credentials(record.reproduce)
+
+
 @dataclass
 class ReportedTest:
-    finding: TriagedTest
+    """A test's row in a report."""
+
+    test: TriagedTest
     flaky: bool
     run: str = ""
     step: int | None = None
@@ -84,6 +109,8 @@ class ReportedTest:
 
 @dataclass
 class ReportSection:
+    """The tests of one kind, such as the new failures. `total` also counts those that are not listed."""
+
     kind: str
     heading: str
     total: int = 0
@@ -92,6 +119,8 @@ class ReportSection:
 
 @dataclass(frozen=True)
 class Report:
+    """The jobs of a night, or one run, ready to be rendered."""
+
     jobs: Sequence[tuple[Run, Triage | None]]
     allows_failures: bool = False
     digest: Digest = field(default_factory=Digest)
@@ -113,6 +142,7 @@ class Report:
         return sum((self.counts_of(run) for run, _ in self.jobs), Counts())
 
     def counts_of(self, run: Run) -> Counts:
+        """Count a run's cases, with the failures of its steps that were cut off."""
         return run.record.counts + tally(self._cut_off[run.record.id])
 
     @cached_property
@@ -125,31 +155,36 @@ class Report:
 
     @property
     def why_partial(self) -> list[PartialReason]:
-        """Why a success would not be the commit's."""
-        partial = (
-            reason for record in self.records for reason in record.provenance.why_partial(PartialReason.PULL_REQUEST)
-        )
-        return list(dict.fromkeys(partial))
+        """The reasons why this is not a full run of its commit. Being of a pull request is not one."""
+        reasons = []
+        for record in self.records:
+            reasons += record.provenance.why_partial(PartialReason.PULL_REQUEST)
+        return list(dict.fromkeys(reasons))
 
     @property
-    def verdict(self) -> str:
+    def title(self) -> str:
+        """The outcome in a few words, as in "Failed: 2 new failures, 1 culprit"."""
         if self.conclusion == Conclusion.SUCCESS and self.why_partial:
             return f"Passed, but this run {self.why_partial[0]}"
         is_allowed = self.allows_failures and self.conclusion == Conclusion.FAILURE
-        verdict = "Tests completed with failures" if is_allowed else _VERDICTS[self.conclusion]
+        title = "Tests completed with failures" if is_allowed else _TITLES[self.conclusion]
+        counts = self.digest.counts
         new = sum(section.total for section in self.sections if section.kind == "new")
-        are_compared = all(triage.against for triage in self.triages if triage.new)
-        counts = [*[plural(new, "new failure")] * bool(new and are_compared), *self.digest.counts]
-        return f"{verdict}: {', '.join(counts)}" if counts else verdict
+        if new and all(triage.against for triage in self.triages if triage.new):  # With no baseline, all count as new.
+            counts = [plural(new, "new failure"), *counts]
+        return f"{title}: {', '.join(counts)}" if counts else title
 
     @property
     def notes(self) -> list[str]:
-        notes = [note for run, triage in self.jobs for note in (*run.record.notes, *(triage.notes if triage else ()))]
+        notes = []
+        for run, triage in self.jobs:
+            notes += run.record.notes
+            notes += triage.notes if triage else []
         return list(dict.fromkeys(notes))
 
     @property
     def changes(self) -> list[Triage]:
-        """One for each pair of commits, as the jobs of a night usually share theirs."""
+        """The triages that saw commits or packages change. A night's jobs usually share a range, which is kept once."""
         changed = (t for t in self.triages if t.commits or t.packages or t.toolchain_changed)
         return list({(triage.against_sha, triage.sha): triage for triage in changed}.values())
 
@@ -157,43 +192,52 @@ class Report:
     def sections(self) -> list[ReportSection]:
         sections = {kind: ReportSection(kind, heading) for kind, heading in _HEADINGS.items()}
         for run, triage in self.jobs:
-            wanted = {}
-            flaky = {case.key for case in run.record.flaky}
-            cut_off = self._cut_off[run.record.id]
-            steps = {case.key: case.step for case in (*run.record.failures, *run.record.flaky, *cut_off)}
-            for kind, findings, total in _findings(run.record, triage, cut_off):
-                section = sections[kind]
-                section.total += total
-                for finding in findings[: MAX_LISTED - len(section.entries)]:
-                    key = case_key(finding.id, finding.variant)
-                    section.entries.append(ReportedTest(finding, key in flaky, run.record.id, steps.get(key)))
-                    if len(section.entries) <= _MAX_DETAILED:
-                        wanted[key] = section.entries[-1]
-            for case in chain(cases(run), cut_off) if wanted else ():
-                if case.status in ("failed", "flaky") and (entry := wanted.get(case.key)):
-                    entry.attempts, entry.details = case.attempts[:9], _end_of(case.details)
+            _add_job(sections, run, triage, self._cut_off[run.record.id])
         return [section for section in sections.values() if section.total]
 
 
+def _add_job(sections: dict[str, ReportSection], run: Run, triage: Triage | None, cut_off: list[Case]) -> None:
+    record = run.record
+    flaky = {case.key for case in record.flaky}
+    steps = {case.key: case.step for case in (*record.failures, *record.flaky, *cut_off)}
+    detailed = {}
+    for kind, tests, total in _tests_by_kind(record, triage, cut_off):
+        section = sections[kind]
+        section.total += total
+        for test in tests[: MAX_LISTED - len(section.entries)]:
+            key = case_key(test.id, test.variant)
+            section.entries.append(ReportedTest(test, key in flaky, record.id, steps.get(key)))
+            if len(section.entries) <= _MAX_DETAILED:
+                detailed[key] = section.entries[-1]
+    if not detailed:  # The results can be large, so they are read only when needed.
+        return
+    for case in chain(cases(run), cut_off):
+        if case.status in ("failed", "flaky") and case.key in detailed:
+            entry = detailed[case.key]
+            entry.attempts, entry.details = case.attempts[:9], _end_of(case.details)
+
+
 def _end_of(details: str) -> str:
-    """A traceback says most in its last lines."""
+    """Shorten a traceback to its last lines, which say the most."""
     return details if len(details) <= _MAX_DETAILS else "...\n" + details[-_MAX_DETAILS:]
 
 
-def _findings(
+def _tests_by_kind(
     record: Record, triage: Triage | None, cut_off: list[Case]
 ) -> Iterator[tuple[str, list[TriagedTest], int]]:
+    """Yield each kind of section with its tests, and with how many there are in all."""
+
     def plain(case: Case) -> TriagedTest:
         return TriagedTest(id=case.id, category=record.category, variant=case.variant, message=case.message)
 
     yield "cut_off", [*map(plain, cut_off)], len(cut_off)
-    sorted_out: set[tuple[str, str]] = set()
+    triaged: set[tuple[str, str]] = set()
     if triage:
         for kind in KINDS:
-            findings: list[TriagedTest] = getattr(triage, kind)
-            sorted_out.update((finding.id, finding.variant) for finding in findings)
-            yield kind, findings, triage.totals.get(kind, len(findings))
+            tests: list[TriagedTest] = getattr(triage, kind)
+            triaged.update((test.id, test.variant) for test in tests)
+            yield kind, tests, triage.totals.get(kind, len(tests))
     else:
         yield "failed", [plain(case) for case in record.failures], record.counts.failed
-    flaky = [plain(case) for case in record.flaky if (case.id, case.variant) not in sorted_out]
+    flaky = [plain(case) for case in record.flaky if (case.id, case.variant) not in triaged]
     yield "flaky", flaky, len(flaky)

@@ -1,4 +1,4 @@
-"""A job's steps and its hosts' utilisation, on one time axis. Positions are percentages of that axis."""
+"""Lay out a job's steps and its hosts' utilisation on one time axis. Positions are percentages of that axis."""
 
 from dataclasses import dataclass
 
@@ -22,6 +22,8 @@ _FIGURES = {
 
 @dataclass(frozen=True)
 class Bar:
+    """A step on the axis, with the end of its log if it did not pass."""
+
     step: StepRecord
     left: float
     width: float
@@ -30,16 +32,21 @@ class Bar:
 
 @dataclass(frozen=True)
 class Plot:
+    """One figure of one host over time, such as its CPU load."""
+
     label: str
     outline: str  # An SVG path.
     peak: float
 
 
-class Timeline:
+class TimeAxis:
+    """The bars and plots of one run."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
         self._hosts = read_usage(run.path)
-        self._spans = {i: (s.started.timestamp(), s.duration) for i, s in enumerate(run.record.steps) if s.started}
+        steps = enumerate(run.record.steps)
+        self._spans = {index: (step.started.timestamp(), step.duration) for index, step in steps if step.started}
         self._first = min((start for start, _ in self._spans.values()), default=0)
         ends = [start + duration for start, duration in self._spans.values()]
         # A killed run's last step has no duration, and what led up to the kill is what one wants to see.
@@ -63,14 +70,17 @@ class Timeline:
 
     def plots(self) -> list[Plot]:
         hosts = self._hosts[:_MAX_HOSTS] if self._spans else []
-        return [plot for host in hosts for name in _FIGURES if (plot := self._plot(host, name))]
+        plots = [self._plot(host, name) for host in hosts for name in _FIGURES]
+        return [plot for plot in plots if plot]
 
     def _plot(self, host: Usage, name: str) -> Plot | None:
-        if not (samples := [sample for sample in host.samples if name in sample.percent]):
+        samples = [sample for sample in host.samples if name in sample.percent]
+        if not samples:
             return None
         outline = "".join(
             f"M{self._position(s.start):g} 100v-{s.percent[name]:g}H{self._position(s.end):g}V100z" for s in samples
         )
-        size = {"memory": host.memory, "disk": host.disk}.get(name)
-        label = f"Shard {host.shard}: " * bool(host.shard) + _FIGURES[name] + (f" of {show_size(size)}" if size else "")
+        label = f"Shard {host.shard}: {_FIGURES[name]}" if host.shard else _FIGURES[name]
+        if size := {"memory": host.memory, "disk": host.disk}.get(name):
+            label += f" of {show_size(size)}"
         return Plot(label, outline, max(sample.percent[name] for sample in samples))

@@ -18,8 +18,8 @@ from torchrepro.cli.summary import show_commands, show_ending
 from torchrepro.cli.terminal import Terminal
 from torchrepro.options.runs import BisectOptions, CaseOptions, LookupOptions
 from torchrepro.options.workspace import ExitOptions, JobOptions
+from torchrepro.report.bisect_markdown import findings_blocks, host_folders
 from torchrepro.report.bisect_page import FINDINGS_FILE, write_page
-from torchrepro.report.culprits import findings_blocks, host_folders
 from torchrepro.util.errors import EXIT_CODES, Conclusion, TorchreproError
 from torchrepro.util.state import write_atomically
 from torchrepro.util.units import plural

@@ -21,7 +21,7 @@ from torchrepro.model.run import Run
 from torchrepro.options.runs import BisectOptions, CaseOptions
 from torchrepro.options.testing import BuildOptions, PlanOptions, RunOptions
 from torchrepro.options.workspace import WorkspaceOptions
-from torchrepro.report.culprits import cost, meaning
+from torchrepro.report.wording import cost, meaning
 from torchrepro.sample import BASE_IMAGE, Sample, write_sample
 from torchrepro.testing.nightly import build_then_test
 from torchrepro.triage.triage import triage

@@ -110,8 +110,8 @@ def _when(history: History, night: int) -> str:
 
 
 def _blamed(blame: Blame) -> str:
-    word, link = "culprit" if blame.is_proved else "suspect", blame.pull_request_url or ""
-    return f"{word} {blame.commit[:12]} {first_line(blame.subject, 100)} {link}".strip()
+    link = blame.pull_request_url or ""
+    return f"{blame.verdict} {blame.commit[:12]} {first_line(blame.subject, 100)} {link}".strip()
 
 
 def _remarks(history: History, row: GridRow) -> list[str]:

@@ -14,9 +14,9 @@ from torchrepro.investigate.night import NightResult, investigate
 from torchrepro.model.run import Run
 from torchrepro.options.runs import BisectOptions, LookupOptions
 from torchrepro.options.workspace import ExitOptions, JobOptions
-from torchrepro.report.culprits import cost
 from torchrepro.report.digest import read_digest
 from torchrepro.report.markdown import digest_blocks
+from torchrepro.report.wording import cost
 from torchrepro.store.lookup import find_runs
 from torchrepro.util.errors import Conclusion, InfraError
 from torchrepro.workspace.context import Context

@@ -1,1 +1,1 @@
-"""Results for PyTorch's HUD."""
+"""Send results to PyTorch's HUD, through its Cross-Repository CI Relay (CRCR)."""

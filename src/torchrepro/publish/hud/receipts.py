@@ -1,4 +1,7 @@
-"""What became of each nightly result that was sent to the HUD, and how that measures up to level L2."""
+"""Keep a receipt for each nightly result that was sent to the HUD, and measure them against level L2.
+
+CRCR gives each repository a level, and stores results only from L2 up. The three limits below are those of L2.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,6 +21,8 @@ DeliveryStatus = Literal["sent", "duplicate", "ignored", "failed"]
 
 
 class Receipt(msgspec.Struct, frozen=True):
+    """How the sending of one job's result went."""
+
     run: str
     platform: str
     job: str
@@ -28,16 +33,18 @@ class Receipt(msgspec.Struct, frozen=True):
 
 
 class Standing(msgspec.Struct, frozen=True):
+    """How this host's receipts measure up to level L2."""
+
     callbacks: int
     callback_success: float
     timeout_rate: float
     days_active: int
     meets_l2: bool
-    unsent: list[str]
+    unsent: list[str]  # The ids of the runs whose result did not arrive.
 
 
 def receipt_path(home: Home, run_id: str) -> Path:
-    """Apart from the run, which may have come from the registry, or be removed."""
+    """Say where a run's receipt is kept. That is outside the run, which may be from the registry, or be removed."""
     return home.state / "receipts" / f"{run_id}.json"
 
 
@@ -50,10 +57,12 @@ def stored_receipts(home: Home) -> list[Receipt]:
 
 
 def standing(receipts: Sequence[Receipt]) -> Standing | None:
+    """Add up the receipts, if there are any."""
     if not receipts:
         return None
     success = sum(receipt.status in ("sent", "duplicate") for receipt in receipts) / len(receipts)
     timeouts = sum(receipt.timed_out for receipt in receipts) / len(receipts)
     days = len({receipt.started.date() for receipt in receipts})
     meets = success >= MIN_CALLBACK_SUCCESS and timeouts < MAX_TIMEOUT_RATE and days >= MIN_DAYS_ACTIVE
-    return Standing(len(receipts), success, timeouts, days, meets, [r.run for r in receipts if r.status == "failed"])
+    unsent = [receipt.run for receipt in receipts if receipt.status == "failed"]
+    return Standing(len(receipts), success, timeouts, days, meets, unsent)

@@ -1,1 +1,1 @@
-"""One issue for each culprit in the operator's repository, and a draft for upstream."""
+"""Keep one issue for each culprit in the operator's own repository, and draft a bug report for PyTorch."""

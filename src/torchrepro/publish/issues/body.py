@@ -1,4 +1,8 @@
-"""An issue's text. Its first line holds all that the rest is made from, so any runner can carry on with it."""
+"""Write and read the text of a culprit's issue.
+
+Its first line is an HTML comment that holds the whole state, as compressed JSON in base64. The rest is made from that,
+so any runner can carry on with the issue, and whatever a person writes in the body is lost after the next night.
+"""
 
 import base64
 import hashlib
@@ -12,7 +16,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from torchrepro.model.record import CommitId, RunId
-from torchrepro.report.markdown import code_block, code_span
+from torchrepro.report.markdown import bullets, code_block, code_span
 from torchrepro.util.text import first_line
 from torchrepro.util.units import plural
 
@@ -30,12 +34,12 @@ _NOT_IN_A_TITLE = re.compile(r"\(#\d+\)|\S*(?:://|www\.)\S*|(?<=GH)-|[@#]", re.I
 class TrackedJob(Struct, frozen=True, kw_only=True):
     """What the culprit broke in one category of one platform."""
 
-    run: RunId  # The last that had something to say of these tests.
+    run: RunId  # The last run that changed what is known about these tests.
     sha: CommitId
     url: str = ""
     failing: frozenset[Annotated[str, Meta(max_length=16)]]  # The `mark_of` each test that has not passed since.
-    is_cut: bool = False  # There were more than fit, so it cannot be known that all pass.
-    named: tuple[str, ...]
+    is_cut: bool = False  # More failed than an issue can track, so it is never closed automatically.
+    named: tuple[str, ...]  # The tests that the text lists.
     message: str = ""
     commands: tuple[str, ...] = ()
 
@@ -45,6 +49,8 @@ class TrackedJob(Struct, frozen=True, kw_only=True):
 
 
 class TrackedCulprit(Struct, frozen=True, kw_only=True):
+    """The whole state of an issue."""
+
     commit: CommitId
     subject: str
     pull_request: str | None
@@ -56,16 +62,18 @@ class TrackedCulprit(Struct, frozen=True, kw_only=True):
 
 
 def mark_of(test: str) -> str:
-    """Thousands of these fit in an issue, where the tests' ids would not."""
+    """Hash a test's key to eight characters. Thousands of these fit in an issue, where the keys would not."""
     return base64.b64encode(hashlib.sha256(test.encode()).digest()[:6]).decode()
 
 
 def commit_in(body: str | None) -> str | None:
-    return found[1] if (found := _MARK.search(body or "")) else None
+    """Return the culprit that an issue is about, or None if the issue is not one of ours."""
+    found = _MARK.search(body or "")
+    return found[1] if found else None
 
 
 def read_body(body: str | None) -> TrackedCulprit | None:
-    """None if it is damaged, or from a newer torchrepro."""
+    """Read an issue's state. It is None if it is damaged, or from a newer torchrepro."""
     found = _MARK.search(body or "")
     if not found or int(found[2]) > FORMAT:
         return None
@@ -83,6 +91,7 @@ def title_of(culprit: TrackedCulprit) -> str:
 
 
 def body_of(culprit: TrackedCulprit) -> str:
+    """Write an issue's text. To fit GitHub's limit it names fewer tests, and then tracks fewer."""
     for named, tracked in ((MAX_NAMED, 2000), (3, 2000), (3, 500), (0, 50)):
         jobs = {name: _cut(job, named, tracked) for name, job in sorted(culprit.jobs.items())}
         body = "\n\n".join(_blocks(replace(culprit, jobs=jobs)))
@@ -92,6 +101,7 @@ def body_of(culprit: TrackedCulprit) -> str:
 
 
 def _cut(job: TrackedJob, named: int, tracked: int) -> TrackedJob:
+    """Keep `named` tests by name, and the marks of `tracked` failing ones, those with a name first."""
     shown = {mark_of(test) for test in job.named[:named]}
     failing = frozenset(sorted(job.failing, key=lambda mark: (mark not in shown, mark))[:tracked])
     job = replace(job, named=job.named[:named], failing=failing, is_cut=job.is_cut or failing != job.failing)
@@ -115,14 +125,20 @@ def _blocks(culprit: TrackedCulprit) -> Iterator[str]:
 def _job_blocks(name: str, job: TrackedJob) -> Iterator[str]:
     yield f"### {code_span(name)}"
     run = f"[`{job.run}`]({job.url})" if _WORKFLOW_RUN.fullmatch(job.url) else f"`{job.run}`"
-    left = f"{'Over ' * job.is_cut}{plural(len(job.failing), 'test')} had not passed again"
-    yield f"{left if job.is_failing else 'The tests passed again'} in run {run}, at `{job.sha[:12]}`."
+    if job.is_failing:
+        count = plural(len(job.failing), "test")
+        status = f"Over {count} had not passed again" if job.is_cut else f"{count} had not passed again"
+    else:
+        status = "The tests passed again"
+    yield f"{status} in run {run}, at `{job.sha[:12]}`."
     if job.is_cut:
         yield "That is more than an issue can keep track of, so it has to be closed by hand."
-    items = [f"- {code_span(test, 500)}{'' if mark_of(test) in job.failing else ' passes again'}" for test in job.named]
-    if more := len(job.failing - {mark_of(test) for test in job.named}):
-        items.append(f"- and {more:,} more")
-    yield from ["\n".join(items)] if items else ()
-    if job.is_failing:
-        yield from [code_block(job.message)] if job.message else ()
-        yield from ["To see it:", code_block("\n".join(job.commands))] if job.commands else ()
+    items = [code_span(test, 500) + ("" if mark_of(test) in job.failing else " passes again") for test in job.named]
+    unnamed = job.failing - {mark_of(test) for test in job.named}
+    if items or unnamed:
+        yield bullets(items, len(items), total=len(items) + len(unnamed))
+    if job.is_failing and job.message:
+        yield code_block(job.message)
+    if job.is_failing and job.commands:
+        yield "To see it:"
+        yield code_block("\n".join(job.commands))

@@ -1,18 +1,19 @@
-"""A bug report for upstream, for a person to check and send. Nothing here sends it."""
+"""Draft a bug report for PyTorch about each culprit. A person checks and sends it: torchrepro never does."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from torchrepro.model.testid import TestId
-from torchrepro.report.culprits import answer_blocks
+from torchrepro.report.bisect_markdown import answer_blocks
 from torchrepro.report.digest import BlamedCommit
-from torchrepro.report.markdown import broken_test, code_span
+from torchrepro.report.markdown import broken_tests, code_span
 from torchrepro.util.state import write_atomically
 
 _MAX_OTHERS = 50
 
 
 def write_drafts(culprits: Sequence[BlamedCommit], folder: Path, host_folders: Sequence[Path]) -> list[Path]:
+    """Write one file for each culprit into `folder`, and return their paths. `host_folders` are hidden in them."""
     paths = [folder / f"upstream-{culprit.blame.commit[:12]}.md" for culprit in culprits]
     for path, culprit in zip(paths, culprits, strict=True):
         write_atomically(path, _draft(culprit, host_folders).encode())
@@ -24,7 +25,5 @@ def _draft(culprit: BlamedCommit, host_folders: Sequence[Path]) -> str:
     name = code_span(TestId.parse(first.finding.test).label)
     blocks = [f"# {name} fails since {culprit.blame.commit[:12]}", *answer_blocks([first.finding], host_folders)]
     if others:
-        items = [*map(broken_test, others[:_MAX_OTHERS])]
-        items += [f"and {len(others) - len(items):,} more"] * (len(others) > len(items))
-        blocks += ["Runs at the commit and at its parent show that it also broke:", "\n".join(f"- {i}" for i in items)]
+        blocks += ["Runs at the commit and at its parent show that it also broke:", broken_tests(others, _MAX_OTHERS)]
     return "\n\n".join(blocks) + "\n"

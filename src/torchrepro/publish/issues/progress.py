@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from torchrepro.model.run import Run
 from torchrepro.model.testid import file_of
 from torchrepro.publish.issues.body import MAX_NAMED, TrackedCulprit, TrackedJob, mark_of
-from torchrepro.report.culprits import portable
+from torchrepro.report.bisect_markdown import portable
 from torchrepro.report.digest import BlamedCommit, BrokenTest
 from torchrepro.report.model import cases
 from torchrepro.results.signature import headline

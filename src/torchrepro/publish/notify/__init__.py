@@ -1,1 +1,1 @@
-"""Notifications by e-mail, Teams and Slack."""
+"""Send a short message about a night by e-mail, or to Teams or Slack."""

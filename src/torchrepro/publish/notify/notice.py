@@ -1,4 +1,8 @@
-"""What a notification says, and its form for each service. Other people's text goes only where no markup is read."""
+"""Write a notification, and give it the form that Slack or Teams takes.
+
+It has the report's title, the blamed commits, the open causes, each job's counts and command, and the first new
+failures. Untrusted text goes only where the service reads no markup and no mentions.
+"""
 
 import json
 import re
@@ -6,9 +10,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torchrepro.model.run import Run
 from torchrepro.report.digest import Digest
-from torchrepro.report.model import Report
+from torchrepro.report.model import Report, command_to_show, reason_to_show
 from torchrepro.runner.conclusion import brief_reason
+from torchrepro.triage.result import Triage
 from torchrepro.util.errors import Conclusion, TorchreproError
 from torchrepro.util.text import first_line, printable
 from torchrepro.util.units import plural
@@ -17,50 +23,69 @@ from torchrepro.workspace.actions import current_workflow_run
 _MAX_FAILURES = 10
 _MAX_BLAMED, _MAX_BROKEN, _MAX_OPEN = 5, 3, 3
 _ROOM = 11_000  # Bytes of JSON. Slack refuses blocks of about 13,000 characters, and Teams 28 KB.
-_AROUND_A_LINE = 120  # The JSON that Teams needs for each.
+_AROUND_A_LINE = 120  # Bytes of JSON that Teams needs around each line.
 
 
 @dataclass(frozen=True)
 class Notice:
-    title: str  # Only our words and checked names.
+    """A notification, in plain text."""
+
+    title: str  # Holds no untrusted text.
     lines: Sequence[str]
-    link: str
-    is_news: bool
-    pull_requests: Sequence[tuple[str, str]] = ()  # Our words for each, and its checked address.
+    link: str  # To the workflow run, if there is one.
+    is_news: bool  # Whether `--notify-on new-failures` sends it.
+    pull_requests: Sequence[tuple[str, str]] = ()  # The label and the checked address of each.
 
     @classmethod
     def of(cls, report: Report) -> "Notice":
-        lines = list(_digest_lines(report.digest))
-        for run, _ in report.jobs:
-            record, counts = run.record, "" if run.record.is_build else f" ({report.counts_of(run)})"
-            lines.append(f"{record.category}: {record.conclusion}{counts}, run {record.id}")
-            if record.reason and not (record.conclusion == Conclusion.FAILURE and record.failures):
-                lines.append(f"  {brief_reason(record.reason)}")
-            if record.reproduce and (record.conclusion != Conclusion.SUCCESS or not record.is_build):
-                lines.append("  " + printable(record.reproduce).replace("\n", " "))
-        for section in (section for section in report.sections if section.kind == "new"):
-            shown = [entry.finding for entry in section.entries[:_MAX_FAILURES]]
-            lines.append(
-                f"New failures ({section.total:,}){f', the first {len(shown)}' * (section.total > len(shown))}:"
-            )
-            lines += [f"  {first_line(f.id, 300)}: {first_line(f.message)}".removesuffix(": ") for f in shown]
-        # Silence needs proof that a job's only trouble is tests that failed before.
-        is_news = report.digest.is_news or not all(
-            run.record.conclusion == Conclusion.SUCCESS
-            or (run.record.conclusion == Conclusion.FAILURE and triage and triage.still_failing and not triage.new)
-            for run, triage in report.jobs
-        )
+        lines = [*_digest_lines(report.digest), *_job_lines(report), *_new_failure_lines(report)]
+        is_news = report.digest.is_news or not all(_has_nothing_new(run, triage) for run, triage in report.jobs)
         urls = [record.workflow_run.url for record in report.records if record.workflow_run]
-        blames = [commit.blame for commit in report.digest.blamed[:_MAX_BLAMED]]
-        links = {f"Pull request {blame.pull_request}": url for blame in blames if (url := blame.pull_request_url)}
+        links = {}
+        for commit in report.digest.blamed[:_MAX_BLAMED]:
+            if commit.blame.pull_request_url:
+                links[f"Pull request {commit.blame.pull_request}"] = commit.blame.pull_request_url
         room = _ROOM - sum(len(url) + _AROUND_A_LINE for url in links.values())
-        return cls(f"{report.verdict} ({report.subject})", _fitted(lines, room), _link(urls), is_news, [*links.items()])
+        return cls(f"{report.title} ({report.subject})", _fitted(lines, room), _link(urls), is_news, [*links.items()])
 
     @classmethod
     def of_error(cls, error: TorchreproError) -> "Notice":
+        """Say that no report could be made, and why."""
         lines = [first_line(text, 500) for text in (error.cause, error.fix) if text]
         own = current_workflow_run()
         return cls("No report could be made", _fitted(lines), _link([own.url] if own else []), True)
+
+
+def _has_nothing_new(run: Run, triage: Triage | None) -> bool:
+    """Tell whether a job passed, or its only trouble is tests that failed before. Silence needs proof of that."""
+    if run.record.conclusion == Conclusion.FAILURE and triage:
+        return bool(triage.still_failing) and not triage.new
+    return run.record.conclusion == Conclusion.SUCCESS
+
+
+def _command_line(command: str) -> str:
+    return "  " + printable(command).replace("\n", " ")
+
+
+def _job_lines(report: Report) -> Iterator[str]:
+    for run, _ in report.jobs:
+        record = run.record
+        counts = "" if record.is_build else f" ({report.counts_of(run)})"
+        yield f"{record.category}: {record.conclusion}{counts}, run {record.id}"
+        if reason := reason_to_show(record):
+            yield f"  {brief_reason(reason)}"
+        if command := command_to_show(record):
+            yield _command_line(command)
+
+
+def _new_failure_lines(report: Report) -> Iterator[str]:
+    for section in report.sections:
+        if section.kind == "new":
+            shown = [entry.test for entry in section.entries[:_MAX_FAILURES]]
+            which = f", the first {len(shown)}" if section.total > len(shown) else ""
+            yield f"New failures ({section.total:,}){which}:"
+            for test in shown:
+                yield f"  {first_line(test.id, 300)}: {first_line(test.message)}".removesuffix(": ")
 
 
 def _digest_lines(digest: Digest) -> Iterator[str]:
@@ -78,28 +103,33 @@ def _digest_lines(digest: Digest) -> Iterator[str]:
     if len(digest.blamed) > _MAX_BLAMED:
         yield f"The report names {plural(len(digest.blamed) - _MAX_BLAMED, 'more commit')}."
     for failures in digest.open[:_MAX_OPEN]:
-        others = f" and {len(failures.tests) - 1:,} more" * (len(failures.tests) > 1)
-        yield f"Still open: {first_line(failures.tests[0], 300)}{others} ({failures.category}). {failures.state}"
-        yield from ("  " + printable(line).replace("\n", " ") for line in failures.commands)
+        names = first_line(failures.tests[0], 300) + failures.others
+        yield f"Still open: {names} ({failures.category}). {failures.state}"
+        yield from map(_command_line, failures.commands)
     if len(digest.open) > _MAX_OPEN:
         yield f"The report has {plural(len(digest.open) - _MAX_OPEN, 'more open cause')}."
 
 
 def _link(urls: list[str]) -> str:
+    """Pick the first address that is safe to link to. A record could hold any text as one."""
     return next((url for url in urls if re.fullmatch(r"https?://[\w.:/-]{1,300}", url, re.ASCII)), "")
 
 
 def _fitted(lines: list[str], room: int = _ROOM) -> list[str]:
-    """Whole lines only: half a command must not be pasted."""
+    """Keep the lines that fit. None is shortened, since half a command must not be pasted."""
     kept = []
     for line in lines:
-        if (size := len(json.dumps(line)) + _AROUND_A_LINE) <= room:
+        size = len(json.dumps(line)) + _AROUND_A_LINE
+        if size <= room:
             kept.append(line)
             room -= size
-    return kept + ["Some lines did not fit. The report has them."] * (len(kept) < len(lines))
+    if len(kept) < len(lines):
+        kept.append("Some lines did not fit. The report has them.")
+    return kept
 
 
 def for_slack(notice: Notice) -> dict[str, Any]:
+    """Give the notice as Slack's blocks."""
     parts = [{"type": "rich_text_preformatted", "elements": [{"type": "text", "text": "\n".join(notice.lines)}]}]
     for text, url in notice.pull_requests:
         parts.append({"type": "rich_text_section", "elements": [{"type": "link", "url": url, "text": text}]})
@@ -111,12 +141,16 @@ def for_slack(notice: Notice) -> dict[str, Any]:
 
 
 def for_teams(notice: Notice) -> dict[str, Any]:
+    """Give the notice as an Adaptive Card."""
+
     def paragraph(text: str, **style: str) -> dict[str, Any]:
         # A TextBlock would read Markdown.
         return {"type": "RichTextBlock", "spacing": "Small", "inlines": [{"type": "TextRun", "text": text, **style}]}
 
     body = [paragraph(notice.title, weight="Bolder"), *(paragraph(line, fontType="Monospace") for line in notice.lines)]
-    links = [*notice.pull_requests, *[("Open the run", notice.link)] * bool(notice.link)]
+    links = list(notice.pull_requests)
+    if notice.link:
+        links.append(("Open the run", notice.link))
     actions = [{"type": "Action.OpenUrl", "title": title, "url": url} for title, url in links]
     card = {"type": "AdaptiveCard", "version": "1.2", "body": body, "actions": actions, "msteams": {"width": "Full"}}
     attachment = {"contentType": "application/vnd.microsoft.card.adaptive", "content": card}

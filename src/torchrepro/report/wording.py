@@ -1,0 +1,69 @@
+"""The sentences about a bisection's finding, which its Markdown, its page and the terminal share."""
+
+from torchrepro.answers.findings import Finding
+from torchrepro.answers.packages import CulpritPackage
+from torchrepro.answers.verdicts import VERDICTS
+from torchrepro.triage.result import PackageChange
+from torchrepro.util.text import first_line
+from torchrepro.util.units import plural
+
+_GRADUAL = "No single commit stands out. The change is spread over these:"
+
+
+def meaning(finding: Finding) -> str:
+    """Say what the verdict means. Where it names commits, the sentence leads to their list."""
+    info = VERDICTS[finding.verdict]
+    if finding.metric:
+        ranges = [step for step in finding.metric.steps if step.verdict == "range"]
+        if finding.verdict == "range" and all(step.is_gradual for step in ranges):
+            return _GRADUAL
+        commits = "each of these commits" if len(finding.commits) > 1 else "this commit"
+        return info.sentence_for_metric.format(commits=commits)
+    sentence = info.sentence_backwards if finding.backwards and info.sentence_backwards else info.sentence
+    # Undoing a suspect may only bring an older error back. That run is the one piece of evidence that is not exact.
+    is_fixed = all(seen.passed for seen in finding.evidence if not seen.exact)
+    return sentence.format(effect="fixes it" if is_fixed else "changes how it fails")
+
+
+def commits_heading(finding: Finding) -> str:
+    """Introduce the finding's commits, where `meaning` does not. Otherwise return nothing."""
+    return VERDICTS[finding.verdict].commits_heading if finding.details else ""
+
+
+def which_end_has_it(finding: Finding) -> str:
+    """Point out that the bad end lacks the commits, if it does. An unproved verdict's own sentence says so."""
+    if not (finding.backwards and VERDICTS[finding.verdict].is_proved):
+        return ""
+    if len(finding.commits) > 1:
+        return "The good end has those commits, and the bad end lacks them."
+    return "The good end has that commit, and the bad end lacks it."
+
+
+def confidence(finding: Finding) -> str:
+    """Say how sure the search is of its answer. It never claims certainty."""
+    return "" if finding.posterior is None else f"Confidence: {min(finding.posterior, 0.999):.3f}"
+
+
+def ways_to_see_it(finding: Finding, in_image: str) -> list[tuple[str, str]]:
+    """List the commands that show the failure, each after its label. `in_image` is the one that uses torchrepro."""
+    ways = []
+    if finding.command:
+        label = "To see it:" if finding.scope == "command" else "To see it, in a checkout of PyTorch:"
+        ways.append((label, finding.command))
+    if in_image:
+        ways.append(("Or in its image:" if ways else "To see it in its image:", in_image))
+    return ways
+
+
+def environment_lines(finding: Finding) -> str:
+    return "\n".join(first_line(f"{name}: {value}") for name, value in finding.environment.items())
+
+
+def package_change(change: PackageChange | CulpritPackage) -> str:
+    return first_line(f"{change.name}: {change.before or 'absent'} -> {change.after or 'absent'}")
+
+
+def cost(compiles: int, probes: int) -> str:
+    """Say how much work a bisection took."""
+    compiled = f"{plural(compiles, 'compile')} and " if compiles else ""
+    return f"This took {compiled}{plural(probes, 'test run')}."
