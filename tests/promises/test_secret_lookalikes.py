@@ -64,6 +64,11 @@ def test_a_mistyped_line_is_not_quoted_with_its_variables(machine, option):
     assert "No closing quotation" in refused and "hunter2" not in refused
 
 
+def test_a_token_in_place_of_a_name_is_not_quoted(machine):
+    refused = machine.run("test", "--category=cpu", "--dry-run", "--env", TOKEN, code=2).output
+    assert "NAME=VALUE" in refused and TOKEN[4:] not in refused
+
+
 def test_a_variable_in_place_of_a_name_is_not_quoted_with_its_value(machine):
     machine.configure(secrets={"tests": ["HF_TOKEN=hunter2"]})
     refused = machine.run("build", "--dry-run", code=2).output

@@ -1,1 +1,1 @@
-"""Where steps run: podman or the host, with its GPUs and its network."""
+"""The engines that run steps (podman and the host engine), and what they need of the host: GPUs and network."""

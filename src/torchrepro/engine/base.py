@@ -1,4 +1,4 @@
-"""What every engine offers."""
+"""The interface that every engine implements, and the values that it takes."""
 
 import re
 from abc import ABC, abstractmethod
@@ -20,6 +20,8 @@ STARTED = ".started"
 
 @dataclass(frozen=True)
 class Image:
+    """An image in the engine's local store."""
+
     id: str
     labels: Mapping[str, str] = field(default_factory=dict)
     digests: tuple[str, ...] = ()  # As repository@sha256:...
@@ -27,7 +29,7 @@ class Image:
 
 @dataclass(frozen=True)
 class Placement:
-    """Where one step runs on this host."""
+    """The host's side of one step: its container's name, and the folders, GPUs and secrets that it gets."""
 
     name: str
     owner: str
@@ -40,12 +42,13 @@ class Placement:
     tty: bool = False
 
     def source(self, mount: Mount) -> Path:
+        """Find the host path behind a mount."""
         return self.volumes[mount.volume] / (mount.file or "")
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """A toolchain build."""
+    """Everything needed to build a toolchain image."""
 
     ref: str
     context: Path
@@ -66,54 +69,57 @@ class Recipe:
 
     @property
     def runs_dnf(self) -> bool:
-        """As far as the Dockerfile's own text tells, once the context is written."""
+        """Tell whether the Dockerfile's own text calls dnf or yum. The context must have been written."""
         path = self.context / self.dockerfile
         return path.is_file() and bool(re.search(rb"(?m)^[^#\n]*\b(microdnf|dnf|yum)\s", path.read_bytes()))
 
     @property
     def secret_folder(self) -> Path:
+        """Name the folder that holds the secrets during the build. It lies outside the context."""
         return self.context.with_name(f"secrets-{self.context.name}")
 
 
 class Engine(ABC):
+    """Runs steps and stores images."""
+
     name: str
     isolated: bool
 
     @abstractmethod
     def version(self) -> str:
-        """Raises InfraError if the engine cannot work."""
+        """Check the engine and return its version. Raises InfraError if it cannot work."""
 
     def variables(self) -> tuple[str, ...]:
-        """NAME=value, for those of this host's that reach a step and can change its result."""
+        """List, as NAME=value, the host's variables that reach a step and can change its result."""
         return ()
 
     def secrets(self) -> list[str]:
-        """What looks like one among this host's variables that reach a step."""
+        """List what looks like a secret in the host's variables that reach a step."""
         return []
 
     def as_in_image(self, output: str) -> str:
-        """A step's output, without the folders of this host that stood for the image's."""
+        """Rewrite the host paths in a step's output as the paths that a container would show."""
         return output
 
     @abstractmethod
     def command(self, step: Step, placement: Placement) -> list[str]:
-        """The one rendering of a step: printed by a dry run, kept in the record, and run."""
+        """Render a step as a command line. A dry run prints it, the record keeps it, and `run` runs it."""
 
     @abstractmethod
     def run(self, step: Step, placement: Placement, watch: Watch) -> int | None:
-        """The exit code, or None on a timeout. Nothing of the step is left running."""
+        """Run a step, and return its exit code, or None on a timeout. Nothing of it is left running."""
 
     @abstractmethod
     def interact(self, step: Step, placement: Placement) -> int:
-        """Run with the user's terminal and no timeout."""
+        """Run a step on the user's terminal, with no timeout."""
 
     @abstractmethod
     def free_space(self) -> int:
-        """Where containers write."""
+        """Measure the free bytes of the disk that containers write to."""
 
     @abstractmethod
     def fault(self, code: int, log_tail: str) -> str | None:
-        """The message and fix, if this ending is the engine's own failure."""
+        """Return a message with its fix if the engine itself failed, and None if the step did."""
 
     @abstractmethod
     def toolchain_command(self, recipe: Recipe) -> list[str]: ...
@@ -123,7 +129,7 @@ class Engine(ABC):
 
     @abstractmethod
     def find(self, ref: str) -> Image | None:
-        """In the local store."""
+        """Look an image up in the local store."""
 
     @abstractmethod
     def snapshot(self, placement: Placement, labels: Mapping[str, str], size: int) -> Image:
@@ -134,7 +140,7 @@ class Engine(ABC):
 
     @abstractmethod
     def remove_image(self, ref: str) -> None:
-        """If nothing uses it."""
+        """Remove an image, unless something uses it."""
 
     @abstractmethod
     def remove_owned(self, owner: str) -> None:

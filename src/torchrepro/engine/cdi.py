@@ -1,4 +1,4 @@
-"""Read the Container Device Interface (CDI) files, from which podman learns what a GPU's name stands for."""
+"""Read the Container Device Interface (CDI) files, which tell podman the devices behind a GPU's name."""
 
 import json
 from collections.abc import Mapping
@@ -14,6 +14,8 @@ FOLDERS = (Path("/etc/cdi"), Path("/var/run/cdi"))  # A later one wins.
 
 @dataclass(frozen=True)
 class Spec:
+    """One CDI file."""
+
     path: Path
     text: str
     version: str
@@ -21,16 +23,19 @@ class Spec:
 
 
 def specs(kind: str) -> list[Spec]:
-    """The files that offer this kind. Like podman, it passes over one that it cannot read."""
+    """Read the files that offer this kind of device. Like podman, it skips one that it cannot read."""
+    paths = [path for folder in FOLDERS for path in sorted(folder.glob("*")) if path.suffix in (".json", ".yaml")]
     found = []
-    for path in (path for folder in FOLDERS for path in sorted(folder.glob("*")) if path.suffix in (".json", ".yaml")):
+    for path in paths:
         with suppress(OSError, ValueError, yaml.YAMLError, LookupError, TypeError, AttributeError):
-            if kind in (text := path.read_text()):
-                # BaseLoader keeps every name as text: the MIG instance 1:0 would be read as the number 60.
-                content = json.loads(text) if path.suffix == ".json" else yaml.load(text, yaml.BaseLoader)
-                if content["kind"] == kind:
-                    devices = {str(device["name"]): _nodes(device) for device in content["devices"]}
-                    found.append(Spec(path, text, str(content["cdiVersion"]), devices))
+            text = path.read_text()
+            if kind not in text:
+                continue
+            # BaseLoader keeps every name as text: the MIG instance 1:0 would be read as the number 60.
+            content = json.loads(text) if path.suffix == ".json" else yaml.load(text, yaml.BaseLoader)
+            if content["kind"] == kind:
+                devices = {str(device["name"]): _nodes(device) for device in content["devices"]}
+                found.append(Spec(path, text, str(content["cdiVersion"]), devices))
     return found
 
 

@@ -1,7 +1,11 @@
 """Share this host's GPUs with the other torchrepro processes on it, whichever user they belong to.
 
 Each process that holds GPUs, or waits for them, keeps one locked file of its own in a common folder. Nobody writes to
-another's file, and a file whose lock is free counts for nothing. A lock on the folder makes each decision atomic.
+another's file, and a file whose lock is free is ignored, so a crash leaves nothing to clean up. A lock on the folder
+makes each decision atomic.
+
+Waiters are served in the order in which they came, and hold no GPU while they wait. Other programs make no claim, so
+nobody waits for them: a run prefers the GPUs with the least memory in use, and warns if one of its own is busy.
 """
 
 import os
@@ -34,7 +38,7 @@ _DEFAULT_FOLDER = "/tmp/torchrepro-gpus"  # Not under TMPDIR, which differs from
 _POLL = 0.25
 _SUSPENDED = 60  # Seconds without a sign of life, after which a waiter is passed over.
 _MAX_BYTES = 2**16
-_IDLE_MEMORY = 2**30  # A driver or a desktop takes some.
+_IDLE_MEMORY = 2**30  # Below this a GPU counts as idle, since a driver or a desktop takes some.
 
 GpuSlot = tuple[Gpu, ...]  # The GPUs of one command.
 
@@ -42,12 +46,14 @@ GpuSlot = tuple[Gpu, ...]  # The GPUs of one command.
 class _Claim(msgspec.Struct):
     since: Annotated[float, msgspec.Meta(ge=0, le=2**35)]
     what: str
-    gpus: list[str]  # Those that it holds, or while it waits, all that would do.
+    gpus: list[str]  # The GPUs that it holds or, while it waits, all that it could use.
     waiting: bool = False
 
 
 @dataclass(frozen=True)
 class _Rival:
+    """Another process's claim."""
+
     claim: _Claim
     user: str
 
@@ -58,14 +64,17 @@ class _Rival:
 
 
 def choose(slots: Sequence[GpuSlot], free: Sequence[Gpu], used: Mapping[str, int]) -> dict[Gpu, Gpu]:
-    """For each slot that can be filled, a free GPU in place of each of its own.
+    """Fill as many slots as possible, and map each GPU of a filled slot to the free GPU that takes its place.
 
-    The models are kept, so that neither a result nor a replay depends on who else was there.
+    The substitute is of the same model, so that neither a result nor a replay depends on who else was on the host.
     """
-    left, taken = sorted(free, key=lambda gpu: used.get(gpu.identity, 0) // _IDLE_MEMORY), dict[Gpu, Gpu]()
+    left = sorted(free, key=lambda gpu: used.get(gpu.identity, 0) // _IDLE_MEMORY)  # The idlest first.
+    taken: dict[Gpu, Gpu] = {}
     for slot in slots:
         models = [gpu.model for gpu in slot]
-        best = [gpu for model in set(models) for gpu in [g for g in left if g.model == model][: models.count(model)]]
+        best: list[Gpu] = []
+        for model in set(models):
+            best += [gpu for gpu in left if gpu.model == model][: models.count(model)]
         if len(best) == len(slot):
             left = [gpu for gpu in left if gpu not in best]
             best.sort(key=free.index)  # The order that the user gave.
@@ -86,7 +95,10 @@ class Claims:
     def take(
         self, slots: Sequence[GpuSlot], at_least: int, usable: Sequence[Gpu], what: str, engine: str
     ) -> dict[Gpu, Gpu]:
-        """Wait until `at_least` of the slots can be filled. Each GPU of a filled slot maps to the one to use."""
+        """Wait until `at_least` slots can be filled, and map each GPU of a filled slot to the one to use.
+
+        `what` is shown to those who wait behind this process.
+        """
         if sys.platform == "win32":
             return {gpu: gpu for slot in slots for gpu in slot}
         if all(self._held.get(gpu) in usable for slot in slots for gpu in slot):
@@ -133,19 +145,22 @@ class Claims:
                 _write(own, mine)
             used = used_memory(pool) if is_enough else None  # Outside the lock, as a driver can hang.
             if not is_enough:
-                if told != (lines := "".join(sorted(f"\n  {rival}" for rival in rivals))):
+                lines = "".join(sorted(f"\n  {rival}" for rival in rivals))
+                if lines != told:
+                    told = lines
                     needed = plural(sum(map(len, slots[:at_least])), "GPU")
-                    self._progress.say(f"Waiting for {needed}, behind:{(told := lines)}")
+                    self._progress.say(f"Waiting for {needed}, behind:{lines}")
                 time.sleep(_POLL)
                 raise_if_cancelled()
         self._stack.enter_context(guarding(own, self._owner, engine))
         for gpu in taken.values():
-            if (size := used.get(gpu.identity, 0)) >= _IDLE_MEMORY:
+            size = used.get(gpu.identity, 0)
+            if size >= _IDLE_MEMORY:
                 self._progress.warn(f"Another program is using {show_size(size)} of GPU {gpu.name}.")
         return taken
 
     def _open(self) -> tuple[int, int]:
-        """The folder, and our locked file in it."""
+        """Open the common folder, and create and lock our file in it. Returns both descriptors."""
         with shielded():
             umask = os.umask(0)  # A chmod afterwards would leave a moment in which others are refused.
             try:
@@ -155,7 +170,7 @@ class Claims:
                 os.umask(umask)
             folder = os.open(self._path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
             self._stack.callback(os.close, folder)
-        with _alone_in(folder), shielded():  # Or a rival might take it for a dead process's before it is locked.
+        with _alone_in(folder), shielded():  # Until it is locked, others would remove it as a dead process's.
             own = os.open(self._owner, os.O_WRONLY | os.O_CREAT | os.O_EXCL, dir_fd=folder)
             self._stack.callback(os.close, own)
             self._stack.callback(_remove, folder, self._owner)
@@ -166,6 +181,7 @@ class Claims:
 
 @contextmanager
 def _alone_in(folder: int) -> Iterator[None]:
+    """Hold the lock on the common folder."""
     on_ctrl_z = signal.signal(signal.SIGTSTP, signal.SIG_IGN)  # Suspended in here, we would stop every run.
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)
@@ -187,12 +203,13 @@ def _remove(folder: int, name: str) -> None:
 
 
 def _rivals(folder: int, own: str) -> Iterator[_Rival]:
-    """Anybody can put anything in the folder, and what is not a live claim is passed over."""
+    """Yield the live claims of other processes. Anybody can write to the folder, so all else is skipped."""
     for name in set(os.listdir(folder)) - {own}:
         with suppress(OSError, ValueError, RecursionError), ExitStack() as stack:
             file = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
             stack.callback(os.close, file)
-            if not stat.S_ISREG((status := os.fstat(file)).st_mode):
+            status = os.fstat(file)
+            if not stat.S_ISREG(status.st_mode):
                 continue
             claim = msgspec.json.decode(os.read(file, _MAX_BYTES), type=_Claim)
             try:

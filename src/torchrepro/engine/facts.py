@@ -1,4 +1,4 @@
-"""What about this host and this tool can change a result."""
+"""Describe this host and this copy of torchrepro for a record: whatever about them can change a result."""
 
 import os
 import platform
@@ -34,18 +34,20 @@ def has_selinux() -> bool:
 
 
 def usable_cpus() -> int:
+    """Count the cores that this process may use, within its affinity and its cgroup's quota."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quota = re.match(r"(\d+) (\d+)", _read("/sys/fs/cgroup/cpu.max"))
     return max(1, min(cpus, int(quota[1]) // int(quota[2]))) if quota else cpus
 
 
 def usable_memory() -> int:
+    """Measure the memory that this process may use, within its cgroup's limit."""
     limits = (_read(f"/sys/fs/cgroup/{name}").strip() for name in ("memory.max", "memory/memory.limit_in_bytes"))
     return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
 
 
 def _hard_limits() -> str:
-    """A rootless container can never exceed these."""
+    """Describe this process's hard ulimits, which a rootless container can never exceed."""
     limits = re.findall(r"^Max (open files|locked memory) +\S+ +(\S+)", _read("/proc/self/limits"), re.MULTILINE)
     return ", ".join(f"{name} {limit}" for name, limit in limits)
 
@@ -73,6 +75,7 @@ def describe_host(engine: Engine, engine_version: str, gpus: Allocation, driver:
 
 
 def describe_tool() -> Tool:
+    """Find torchrepro's version and, where it is known, its commit."""
     if (DATA_ROOT / ".git").exists():
         described = capture(
             ["git", "-C", str(DATA_ROOT), "describe", "--always", "--abbrev=40", "--dirty", "--exclude=*"]

@@ -1,4 +1,8 @@
-"""Find this host's GPUs, and choose those that a step gets."""
+"""Find this host's GPUs, and choose those that a step gets.
+
+NVIDIA's come from `nvidia-smi -L`, or from the CDI file where that tool is missing. AMD's come from the kernel's KFD
+topology. `--gpus`, or else the visibility variables, narrows them. A run gets either whole GPUs or one MIG instance.
+"""
 
 import os
 import re
@@ -49,28 +53,31 @@ class Gpu:
 
     @property
     def name(self) -> str:
-        """As `--gpus` takes it."""
+        """Name the GPU as `--gpus` takes it."""
         return str(self.index) if self.instance is None else f"{self.index}:{self.instance}"
 
     @property
     def identity(self) -> str:
-        """The same for every user and every job."""
+        """Name the GPU in a way that is the same for every user and every job."""
         return self.render_node or self.uuid
 
     @property
     def selector(self) -> str:
-        """As a visibility variable names it. Inductor reads CUDA's as numbers, so that has a UUID only if it must."""
+        """Name the GPU for a visibility variable. Inductor reads CUDA's as numbers, so a UUID is a last resort."""
         return self.uuid if self.uuid and (self.render_node or self.beside_mig) else self.name
 
 
 @dataclass(frozen=True)
 class Allocation:
+    """The GPUs that one step gets."""
+
     gpus: tuple[Gpu, ...] = ()
 
     def visible(self, own_choice: str | None, by_position: bool = False) -> str:
-        """The value of a visibility variable that shows these GPUs, among which a step's own value chooses.
+        """Build the value of a visibility variable that shows these GPUs.
 
-        `by_position` is for a process that can open no others.
+        `own_choice` is the step's own value, which chooses among them. `by_position` is for a process that can open no
+        other GPUs, and so counts these from 0.
         """
         names = {str(at): str(at) if by_position else gpu.selector for at, gpu in enumerate(self.gpus)}
         chosen = names if own_choice is None else map(str.strip, own_choice.split(","))
@@ -79,24 +86,27 @@ class Allocation:
 
 @dataclass(frozen=True)
 class Inventory:
+    """This host's GPUs, and which of them a run may use."""
+
     installed: tuple[Gpu, ...] = ()
     usable: tuple[Gpu, ...] = ()  # What one run can have at once.
     driver: str = ""
     remark: str = ""  # Why there are fewer than one might expect.
     broken: bool = False  # The hardware is there, and its driver does not work.
-    spare: tuple[Gpu, ...] = ()  # MIG instances that can stand in for the usable one.
+    spare: tuple[Gpu, ...] = ()  # Other MIG instances that a run may get instead of the usable one.
 
     @property
     def pool(self) -> tuple[Gpu, ...]:
-        """All that a run may claim."""
+        """List every GPU that a run may claim."""
         return self.usable + self.spare
 
     def allocate(self, needs: Needs) -> Allocation:
+        """Choose the GPUs that a step would get on an idle host."""
         return Allocation(self.usable if needs.max_gpus == "all" else self.usable[: needs.max_gpus])
 
 
 def dry_run_inventory(chosen: Sequence[str]) -> Inventory:
-    """A typical host, so that a dry run can print its lines anywhere."""
+    """Make up a host with eight GPUs or more, so that a dry run can print its lines anywhere."""
     indexes = [int(name) for name in chosen if name.isdigit()]
     numbers = range(max([7, *indexes]) + 1)
     installed = tuple(Gpu(i, uuid=f"UUID-OF-GPU-{i}", render_node=f"/dev/dri/renderD{128 + i}") for i in numbers)
@@ -104,6 +114,7 @@ def dry_run_inventory(chosen: Sequence[str]) -> Inventory:
 
 
 def take_inventory(access: GpuAccess | None, chosen: Sequence[str], environment: Mapping[str, str]) -> Inventory:
+    """Find the host's GPUs, and narrow them by `chosen` (--gpus) or else by the visibility variables."""
     if access is None:
         return Inventory(remark="This platform uses no GPU.")
     try:
@@ -131,9 +142,9 @@ def take_inventory(access: GpuAccess | None, chosen: Sequence[str], environment:
 
 
 def _pick(gpus: Sequence[Gpu], names: Sequence[str], by_position: bool = False) -> tuple[Gpu, ...]:
-    """As the drivers do: by number or the start of a UUID, up to the first name that fits none.
+    """Select GPUs as the drivers do: by number or the start of a UUID, up to the first name that fits none.
 
-    The number of a GPU that MIG has divided stands for its instances.
+    The number of a GPU that MIG has divided selects all its instances.
     """
     order = list(dict.fromkeys(gpu.index for gpu in gpus))
 
@@ -144,13 +155,15 @@ def _pick(gpus: Sequence[Gpu], names: Sequence[str], by_position: bool = False) 
     picked = []
     for name in map(str.strip, names):
         by_uuid = [gpu for gpu in gpus if len(name) > 4 and gpu.uuid.startswith(name)]
-        if not (fits := [gpu for gpu in gpus if name in numbers(gpu)] or by_uuid[:1]):
+        fits = [gpu for gpu in gpus if name in numbers(gpu)] or by_uuid[:1]
+        if not fits:
             break
         picked += fits
     return tuple(dict.fromkeys(picked))
 
 
 def _nvidia(cdi_kind: str) -> tuple[tuple[Gpu, ...], str, str]:
+    """Return NVIDIA's GPUs, the driver's version, and a remark on any that are missing."""
     listing = capture(["nvidia-smi", "-L"], timeout=60)
     version = re.search(r"\b\d{3}\.\d+(\.\d+)?", _read(NVIDIA_DRIVER / "version"))
     driver = version[0] if version else ""
@@ -165,7 +178,8 @@ def _nvidia(cdi_kind: str) -> tuple[tuple[Gpu, ...], str, str]:
     for index, model, uuid, below in re.findall(_LISTED_GPU, listing.text, re.MULTILINE):
         instances = re.findall(r"MIG (\S+) +Device +(\d+): \(UUID: (\S+)\)", below)
         gpus += [Gpu(int(index), f"{model} MIG {size}", own, instance=int(at)) for size, at, own in instances]
-        gpus += [] if instances else [Gpu(int(index), model, uuid)]
+        if not instances:
+            gpus.append(Gpu(int(index), model, uuid))
     # With MIG on, a GPU is listed even if it has no instance, or none that this job may use.
     modes = capture(["nvidia-smi", "--query-gpu=uuid,mig.mode.current", "--format=csv,noheader"], timeout=60)
     divided = re.findall(r"^(\S+), Enabled", modes.text, re.MULTILINE)
@@ -176,7 +190,7 @@ def _nvidia(cdi_kind: str) -> tuple[tuple[Gpu, ...], str, str]:
 
 
 def _offered_by_cdi(kind: str) -> tuple[Gpu, ...]:
-    """The file lists the whole host's, so only those count that this process may open, as with nvidia-smi."""
+    """List the GPUs in the CDI file that this process may open. The file has all the host's."""
     devices = {name: nodes for spec in cdi.specs(kind) for name, nodes in spec.devices.items()}
     uuids = [name for name in devices if name.startswith(("GPU-", "MIG-"))]
     if devices and not uuids:
@@ -190,19 +204,22 @@ def _offered_by_cdi(kind: str) -> tuple[Gpu, ...]:
     cards: dict[str, list[str]] = {}
     for uuid in uuids:
         if all(map(_can_open, devices[uuid])):
-            cards.setdefault(devices[uuid][0] if uuid.startswith("MIG-") and devices[uuid] else uuid, []).append(uuid)
+            # The MIG instances of one card share their first node.
+            card = devices[uuid][0] if uuid.startswith("MIG-") and devices[uuid] else uuid
+            cards.setdefault(card, []).append(uuid)
     has_mig = any(uuid.startswith("MIG-") for uuid in uuids)
-    return tuple(
-        Gpu(index, "MIG instance", uuid, instance=at, beside_mig=True)
-        if uuid.startswith("MIG-")
-        else Gpu(index, models.get(uuid, Gpu.model), uuid, beside_mig=has_mig)
-        for index, card in enumerate(cards.values())
-        for at, uuid in enumerate(card)
-    )
+    gpus = []
+    for index, on_card in enumerate(cards.values()):
+        for at, uuid in enumerate(on_card):
+            if uuid.startswith("MIG-"):
+                gpus.append(Gpu(index, "MIG instance", uuid, instance=at, beside_mig=True))
+            else:
+                gpus.append(Gpu(index, models.get(uuid, Gpu.model), uuid, beside_mig=has_mig))
+    return tuple(gpus)
 
 
 def _can_open(node: str) -> bool:
-    """`os.access` would not do: a job's cgroup refuses a node whatever its mode."""
+    """Try to open a device node. `os.access` would not do: a job's cgroup can refuse a node whatever its mode."""
     try:
         os.close(os.open(node, os.O_RDONLY))
     except OSError:
@@ -211,7 +228,7 @@ def _can_open(node: str) -> bool:
 
 
 def architecture(gpus: Sequence[Gpu]) -> str | None:
-    """As PyTorch's build lists them, such as `9.0` or `gfx942`."""
+    """Name the GPUs' architectures as PyTorch's build lists them, such as `9.0` or `gfx942`."""
     names = [gpu.model for gpu in gpus if gpu.render_node]
     if gpus and not names:
         chosen = ",".join(dict.fromkeys(str(gpu.index) for gpu in gpus))
@@ -223,7 +240,10 @@ def architecture(gpus: Sequence[Gpu]) -> str | None:
 
 
 def used_memory(gpus: Sequence[Gpu]) -> dict[str, int]:
-    """Bytes by identity, where the driver tells. Its list of processes would not do: a container sees only its own."""
+    """Measure the bytes in use on each GPU, by identity, where the driver tells.
+
+    The driver's list of processes would not do, because a container sees only its own.
+    """
     if any(gpu.render_node for gpu in gpus):
         sizes = {gpu.identity: _read(DRM / Path(gpu.render_node).name / "device/mem_info_vram_used") for gpu in gpus}
         return {identity: int(size) for identity, size in sizes.items() if size.strip().isdecimal()}
@@ -232,13 +252,16 @@ def used_memory(gpus: Sequence[Gpu]) -> dict[str, int]:
 
 
 def _has_card(vendor: str) -> bool:
-    """A display controller or, as AMD's Instinct cards call themselves, an accelerator."""
+    """Tell whether the PCI bus has a display controller of this vendor, or an accelerator such as Instinct."""
     classes = (_read(d / "class") for d in PCI_DEVICES.glob("*") if _read(d / "vendor").strip() == _PCI_VENDORS[vendor])
     return any(name.startswith(("0x03", "0x12")) for name in classes)
 
 
 def _amd() -> tuple[tuple[Gpu, ...], str, str]:
-    """From the kernel: it also gives each GPU's device node, and counting nodes or rocm-smi lines overcounts."""
+    """Return AMD's GPUs, the driver's version and a remark.
+
+    The kernel's topology gives each GPU's device node too. Counting nodes or the lines of rocm-smi would find too many.
+    """
     if not KFD_NODES.exists() and _has_card("amd"):
         raise _Unusable("This host has an AMD GPU, and the amdgpu driver is not loaded. Run `sudo modprobe amdgpu`.")
     gpus: list[Gpu] = []

@@ -1,6 +1,8 @@
 """Free the GPUs of a torchrepro that is killed, but only once its containers are gone.
 
-A container outlives a SIGKILL, and a colleague who waits for its GPU has no right to remove it.
+A container outlives a SIGKILL, and a colleague who waits for its GPU has no right to remove it. So a small guard
+process shares the claim's lock, and removes the containers before it exits. If the guard is killed too, the GPUs are
+free at once, and the container stays until its timeout or its owner's next run.
 """
 
 import os
@@ -18,15 +20,15 @@ from torchrepro.engine.podman import Podman
 from torchrepro.engine.podman_line import Policy
 from torchrepro.util.errors import InfraError
 
-_PATIENCE = 60  # Tries, about a second apart.
+_TRIES = 60  # About a second apart.
 
 
 @contextmanager
 def guarding(lock: int, owner: str, engine: str) -> Iterator[None]:
-    """A shell shares the lock, and waits on a pipe that only our death closes without a word."""
-    clear_up = [sys.executable, "-P", "-m", __name__, owner, engine]  # The current folder may have any module.
+    """Keep a guard for the length of the block: a shell that cleans up if its pipe closes with no line sent."""
+    clean_up = [sys.executable, "-P", "-m", __name__, owner, engine]  # The current folder may have any module.
     with subprocess.Popen(
-        ["/bin/sh", "-c", 'read -r _ || exec "$@"', "sh", *clear_up],
+        ["/bin/sh", "-c", 'read -r _ || exec "$@"', "sh", *clean_up],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
@@ -40,11 +42,11 @@ def guarding(lock: int, owner: str, engine: str) -> Iterator[None]:
             guard.communicate(b"\n")
 
 
-def _clear_up(owner: str, engine: str) -> None:
+def _clean_up(owner: str, engine: str) -> None:
     if engine != Podman.name:
         orphans.kill(orphans.mark(owner))
         return
-    for _ in range(_PATIENCE):
+    for _ in range(_TRIES):
         # A `podman run` that had only just started has yet to make its container.
         lines = (process.info["cmdline"] or () for process in psutil.process_iter(["cmdline"]))
         may_start_one = any(f"{OWNER_LABEL}={owner}" in line for line in lines)
@@ -56,4 +58,4 @@ def _clear_up(owner: str, engine: str) -> None:
 
 
 if __name__ == "__main__":
-    _clear_up(*sys.argv[1:])
+    _clean_up(*sys.argv[1:])

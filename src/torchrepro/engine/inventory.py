@@ -1,4 +1,8 @@
-"""What podman's store holds, read through podman-py."""
+"""Read podman's images and containers through its API, with podman-py.
+
+It uses CONTAINER_HOST or the user's default socket if that serves the same store as the `podman` command. Otherwise it
+starts a private `podman system service`, and stops it again. Removals go through the command line.
+"""
 
 import json
 import os
@@ -17,10 +21,9 @@ from torchrepro.engine.podman import checked, fix_for
 from torchrepro.util.errors import InfraError
 from torchrepro.util.process import background
 
-_PATIENCE = 120
-_LISTING_TRIES = (
-    30  # A listing fails when a job removes something in mid-call, which on a busy host is every other time.
-)
+_TIMEOUT = 120
+# A listing fails when a job removes something in mid-call, which on a busy host is every other time.
+_LISTING_TRIES = 30
 _STOPPED = ("configured", "created", "initialized", "exited", "stopped")
 
 
@@ -49,11 +52,13 @@ class Container:
 
 @dataclass(frozen=True)
 class Store:
+    """Everything in podman's store, whoever made it."""
+
     images: tuple[StoredImage, ...] = ()
     containers: tuple[Container, ...] = ()
 
 
-def _client(url: str, timeout: int = _PATIENCE) -> Any:
+def _client(url: str, timeout: int = _TIMEOUT) -> Any:
     from podman import PodmanClient
 
     client = PodmanClient(base_url=url, timeout=timeout)
@@ -62,8 +67,8 @@ def _client(url: str, timeout: int = _PATIENCE) -> Any:
 
 
 def _users_socket() -> str | None:
-    """Only if it serves the store that the command line changes, which is not so under another storage.conf."""
-    own = json.loads(checked("info", "--format=json", timeout=_PATIENCE))
+    """Find the user's API socket, if it serves the same store as the command line."""
+    own = json.loads(checked("info", "--format=json", timeout=_TIMEOUT))
     default = own["host"].get("remoteSocket", {}).get("path", "").removeprefix("unix://")
     url = os.environ.get("CONTAINER_HOST") or (f"unix://{default}" if Path(default).is_socket() else None)
     with suppress(OSError, ValueError):
@@ -82,7 +87,7 @@ def _private_socket() -> Iterator[str]:
         socket, log = Path(folder, "api.sock"), Path(folder, "log")
         # --time ends the service if we are killed.
         with background(["podman", "system", "service", "--time=30", f"unix://{socket}"], log) as service:
-            deadline = time.monotonic() + _PATIENCE
+            deadline = time.monotonic() + _TIMEOUT
             while not socket.exists():
                 if service.poll() is not None or time.monotonic() > deadline:
                     complaint = log.read_text(errors="replace").strip()[-1000:]
@@ -93,7 +98,7 @@ def _private_socket() -> Iterator[str]:
 
 @contextmanager
 def connected() -> Iterator[Any]:
-    """A podman-py client. Raises InfraError if podman is missing or does not answer."""
+    """Yield a podman-py client. Raises InfraError if podman is missing or does not answer."""
     try:
         if url := _users_socket():
             with _client(url) as client:
@@ -106,6 +111,7 @@ def connected() -> Iterator[Any]:
 
 
 def read_info() -> dict[str, Any]:
+    """Return what `podman info` says."""
     with connected() as client:
         return dict(client.info())
 
@@ -156,7 +162,7 @@ def _read(client: Any) -> Store:
 
 
 def engine_processes() -> list[list[str]]:
-    """The command lines of this user's podman and buildah: the store does not say who is working on what."""
+    """List the command lines of this user's podman and buildah. The store does not say what is in use."""
     user = psutil.Process().username()
     return [
         line

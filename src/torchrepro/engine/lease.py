@@ -1,4 +1,4 @@
-"""Own containers and scratch files for the life of one process, and clear up after processes that were killed."""
+"""Track the containers and scratch files of one process, and clean up after processes that were killed."""
 
 import secrets
 import shutil
@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from torchrepro.engine.base import Engine
-from torchrepro.engine.unmasked import bring_in_all
+from torchrepro.engine.unmasked import copy_all_masked
 from torchrepro.model.run import Run
 from torchrepro.util import signals
 from torchrepro.util.errors import Conclusion, TorchreproError
@@ -16,7 +16,10 @@ from torchrepro.util.state import Home, lock_for
 
 
 class Lease:
-    """A folder under live/ and a lock on it. A folder whose lock is free belongs to a dead process."""
+    """One process's locked folder under live/. A folder whose lock is free belongs to a dead process.
+
+    Empty marker files in it tell other processes which engines, runs, requests and images it is using.
+    """
 
     def __init__(self, home: Home) -> None:
         self.owner = secrets.token_hex(4)
@@ -26,34 +29,39 @@ class Lease:
 
     @cached_property
     def scratch(self) -> Path:
+        """Create and lock the folder on first use. Only this user can enter it."""
         self._lock = lock_for(self.path)
         self._lock.acquire()
         self.path.mkdir(mode=0o700)
         return self.path
 
     def note_engine(self, engine: Engine) -> None:
+        """Mark an engine as used, so that our containers are removed if we are killed."""
         (self.scratch / f"engine-{engine.name}").touch()
         self._engines[engine.name] = engine
 
     def note_run(self, run_id: str) -> None:
+        """Mark a run as in progress, so that its record is closed if we are killed."""
         (self.scratch / f"run-{run_id}").touch()
 
     def note_request(self, request_id: str) -> None:
-        """Keeps --resume off a command that is under way, even between two of its runs."""
+        """Mark a command as in progress, so that --resume refuses it even between two of its runs."""
         (self.scratch / f"request-{request_id}").touch()
 
     def others_with_request(self, request_id: str) -> list[Path]:
+        """List the leases of other processes that have marked this command."""
         markers = self.path.parent.glob(f"*/request-{request_id}")
         return [marker.parent for marker in markers if marker.parent != self.path]
 
     def note_image(self, image_id: str) -> None:
-        """Keeps `gc` off an image that no container or record names yet."""
+        """Protect from `gc` an image that no container or record names yet."""
         (self.scratch / f"image-{image_id}").touch()
 
     def on_release(self, action: Callable[[], None]) -> None:
         self._actions.append(action)
 
     def release(self) -> None:
+        """Run the `on_release` actions, latest first, and remove the folder."""
         while self._actions:
             with suppress(TorchreproError):
                 self._actions.pop()()
@@ -76,22 +84,23 @@ def reap(home: Home, engine_named: Callable[[str], Engine]) -> list[str]:
             with lock.acquire(timeout=0):
                 for marker in folder.glob("engine-*"):
                     engine_named(marker.name.removeprefix("engine-")).remove_owned(folder.name)
-                for run in (home.runs / marker.name.removeprefix("run-") for marker in folder.glob("run-*")):
+                for marker in folder.glob("run-*"):
+                    run = home.runs / marker.name.removeprefix("run-")
                     if (run / "run.json").exists():
-                        bring_in_all(folder, run)
-                        closed += [run.name] if _close(run) else []
+                        copy_all_masked(folder, run)
+                        if _close(run):
+                            closed.append(run.name)
                 shutil.rmtree(folder, ignore_errors=True)
-        except (
-            OSError,
-            TorchreproError,
-        ):  # Alive, or its engine or the disk is down: the next run tries again.
-            continue
+        except (OSError, TorchreproError):
+            continue  # It is alive, or its engine or the disk is down. The next run tries again.
         Path(lock.lock_file).unlink(missing_ok=True)
     return closed
 
 
 def _close(path: Path) -> bool:
-    if (run := Run.open(path)).record.conclusion != Conclusion.RUNNING:
+    """Mark a run that still says `running` as cancelled. Returns whether it did."""
+    run = Run.open(path)
+    if run.record.conclusion != Conclusion.RUNNING:
         return False
     run.record.cancel_as_killed()
     run.save()

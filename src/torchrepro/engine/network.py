@@ -1,6 +1,7 @@
 """Hand a network's own CA bundle, package index and proxy to a step, in ways that no image keeps.
 
-Each arrives as a file, and a variable holds only the file's path.
+Each arrives as a file mounted under /dev, and a variable holds only the file's path. So a Dockerfile needs no change,
+and none of the three is part of a toolchain's hash.
 """
 
 import hashlib
@@ -11,7 +12,6 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import chain
 from pathlib import Path, PurePath, PurePosixPath
 
 from torchrepro.model.plan import StepKind
@@ -34,6 +34,7 @@ _FROM = re.compile(
 
 
 def read_ca_bundle(path: Path) -> bytes:
+    """Read a file of PEM certificates, and refuse one that is damaged or holds a private key."""
     import ssl
 
     fix = "Set ca_bundle to a file of PEM certificates on this host."
@@ -51,35 +52,39 @@ def read_ca_bundle(path: Path) -> bytes:
 
 @dataclass(frozen=True)
 class Network:
+    """The platform's `ca_bundle` and `pip_index`, and the folders in which they are laid out for a step."""
+
     ca_bundle: bytes = field(default=b"", repr=False)
     pip_index: str = field(default="", repr=False)
     cache: Path = Path()  # It outlasts the run, so that a pasted line still finds the bundle.
     scratch: Path = Path()  # Only this user can enter it.
 
     def for_step(self, kind: StepKind) -> "Network":
-        """Tests may download, but they install nothing, and may be a stranger's."""
+        """Keep what this kind of step needs. Tests get no index: they install nothing, and may be untrusted."""
         ca_bundle = self.ca_bundle if kind in (*_INSTALLING, "tests", "command") else b""
         return Network(ca_bundle, self.pip_index if kind in _INSTALLING else "", self.cache, self.scratch)
 
     @property
     def logins(self) -> list[str]:
-        """To keep out of logs. Upstream's build prints its environment, and pip hides only the password."""
+        """List the logins to mask. Upstream's build prints its environment, and pip hides only the password."""
         addresses = (self.pip_index, *(os.environ.get(name, "") for name in PROXY_VARIABLES))
         found = set(filter(None, map(login_of, addresses)))
-        forms = (
-            (f"{login}@", login, f"{login.partition(':')[0]}:****@", login.partition(":")[2]) for login in sorted(found)
-        )
-        return [*chain(*forms), *credentials_in(self.pip_index)]
+        forms = []
+        for login in sorted(found):
+            user, _, password = login.partition(":")
+            forms += [f"{login}@", login, f"{user}:****@", password]
+        return [*forms, *credentials_in(self.pip_index)]
 
     @property
     def ca_folder(self) -> Path:
-        """It holds a copy, because SELinux would relabel the host's own file."""
+        """Name the folder with our copy of the bundle. SELinux would relabel the host's own file."""
         return self.cache / hashlib.sha256(self.ca_bundle).hexdigest()[:16]
 
     def private_folder(self, name: str) -> Path:
         return self.scratch / f"private-{name}"
 
     def variables(self, ca: PurePath = CA_MOUNT, private: PurePath = PRIVATE_MOUNT) -> dict[str, str]:
+        """Return the variables that point each tool at the files in these two folders."""
         env: dict[str, str] = {}
         if self.ca_bundle:
             env |= dict.fromkeys(_CA_VARIABLES, str(ca / CA_FILE))
@@ -90,14 +95,19 @@ class Network:
         return env
 
     def declared_in(self, dockerfile: bytes) -> bytes:
-        """An ARG reaches each RUN of its stage, and is not in the image's environment."""
+        """Add an ARG for each variable after each FROM. It reaches every RUN, and not the image."""
         lines = "".join(f"\nARG {name}={value}" for name, value in self.variables().items()).encode()
         return _FROM.sub(lambda start: start[0] + lines, dockerfile)
 
     @contextmanager
     def laid_out(self, name: str, exported: Mapping[str, str]) -> Iterator[None]:
-        """The files behind the variables, and a script that exports `exported`. Logins last only for the block."""
-        folder, shared, private = self.private_folder(name), {}, {}
+        """Write the files behind the variables, and a script that exports `exported`.
+
+        The files that hold logins are removed when the block ends.
+        """
+        folder = self.private_folder(name)
+        shared: dict[str, bytes] = {}
+        private: dict[str, bytes] = {}
         if self.ca_bundle:
             shared[CA_FILE] = self.ca_bundle
             shared["wgetrc"] = f"ca_certificate = {CA_MOUNT / CA_FILE}\n".encode()
@@ -116,7 +126,7 @@ class Network:
 
 
 def _write(folder: Path, files: Mapping[str, bytes]) -> None:
-    """For any user of the container, whatever the umask."""
+    """Write files that any user of the container can read, whatever the umask."""
     for name, content in files.items():
         path = folder / name
         if not path.is_file() or path.read_bytes() != content:

@@ -10,11 +10,12 @@ _RUNTIME = ("podman", "buildah", "exe", "runc", "crun", "conmon", "slirp4netns",
 
 
 def mark(owner: str, step: str = "") -> str:
+    """Build the variable's value for one step, or the prefix of all steps of an owner."""
     return f"{owner} {step}"
 
 
 def _marked(wanted: str) -> list[psutil.Process]:
-    """Those of one step, or of every step of an owner if the mark names none."""
+    """Find the processes of one step, or of every step of an owner if the mark names no step."""
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
@@ -38,17 +39,19 @@ def _wait(processes: list[psutil.Process], patience: float) -> None:
 
 
 def _is_alive(process: psutil.Process) -> bool:
-    """Without waiting for it, which would take a child's exit code from its owner."""
+    """Check on a process without waiting for it, which would take a child's exit code from its parent."""
     with suppress(psutil.Error):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
 
 
 def kill(wanted: str) -> None:
+    """Kill every process with this mark, and their children."""
     for _ in range(100):  # Again, in case one forked meanwhile.
-        if not (found := list(filter(_is_alive, _marked(wanted)))):
+        found = list(filter(_is_alive, _marked(wanted)))
+        if not found:
             return
-        _end(found, True, 0.05)
+        _end(found, forcibly=True, patience=0.05)
 
 
 def stop_build(wanted: str) -> None:
@@ -60,7 +63,8 @@ def stop_build(wanted: str) -> None:
         running = []
         for process in _marked(wanted):
             with suppress(psutil.Error):
-                running += [] if process.name().startswith(_RUNTIME) else [process]
+                if not process.name().startswith(_RUNTIME):
+                    running.append(process)
         _end(running, forcibly, patience)
     _wait(_marked(wanted), 1.5)
     kill(wanted)

@@ -19,7 +19,7 @@ _ROCR = "ROCR_VISIBLE_DEVICES"
 
 @dataclass(frozen=True)
 class Policy:
-    """What comes from this host and its config, and never from a record."""
+    """The parts of a podman line that come from this host and its config, and never from a record."""
 
     gpu: GpuAccess | None = None
     http_proxy: bool = False
@@ -33,7 +33,10 @@ def _proxy_flag(passed: bool) -> str:
 
 
 def exported_inside(step: Step, placement: Placement, policy: Policy) -> dict[str, str]:
-    """`podman commit` keeps every variable that podman set, so a container that becomes an image sets these itself."""
+    """Return the variables that a kept container sets for itself, from a mounted script.
+
+    `podman commit` would put every variable that podman set into the image.
+    """
     if not placement.keep:
         return {}
     names = (*(PROXY_VARIABLES if policy.http_proxy else ()), *placement.secrets)
@@ -42,6 +45,7 @@ def exported_inside(step: Step, placement: Placement, policy: Policy) -> dict[st
 
 
 def run_line(step: Step, placement: Placement, policy: Policy) -> list[str]:
+    """Render a step as `podman run`."""
     line = ["podman", "run", *([] if placement.keep else ["--rm"]), "--name", placement.name]
     line += ["--label", f"{OWNER_LABEL}={placement.owner}", "--init", "--log-driver=none"]
     line += [_proxy_flag(policy.http_proxy and not placement.keep)]
@@ -54,7 +58,9 @@ def run_line(step: Step, placement: Placement, policy: Policy) -> list[str]:
     network, exported = policy.network.for_step(step.kind), exported_inside(step, placement, policy)
     line += _network_volumes(network, placement.name, policy, private=bool(exported))
     env = step.env | _visible_gpus(step, placement.gpus, policy)
-    for name, value in (env if placement.keep else network.variables() | env).items():
+    if not placement.keep:
+        env = network.variables() | env
+    for name, value in env.items():
         line += ["--env", f"{name}={value}"]
     if placement.keep:  # containers.conf can set these too.
         line += [f"--unsetenv={name}" for name in PROXY_VARIABLES]
@@ -74,7 +80,10 @@ def run_line(step: Step, placement: Placement, policy: Policy) -> list[str]:
 
 
 def _check_launcher(step: Step) -> tuple[str, ...]:
-    """It also joins the two streams, which podman would pass on in no fixed order."""
+    """Wrap a user's check in a shell that marks its start and joins its two streams.
+
+    podman would pass the streams on in no fixed order.
+    """
     reports = [mount.target for mount in step.needs.mounts if mount.volume == "reports"]
     if step.kind != "command" or not reports:
         return ()
@@ -144,7 +153,10 @@ def _devices(allocation: Allocation, policy: Policy) -> list[str]:
 
 
 def _visible_gpus(step: Step, allocation: Allocation, policy: Policy) -> dict[str, str]:
-    """Even with root, torch would count every AMD GPU in sysfs. run_test.py overwrites HIP_VISIBLE_DEVICES."""
+    """Hide the AMD GPUs that the step was not given. Even with root, torch would count all those in sysfs.
+
+    It sets ROCR_VISIBLE_DEVICES, because run_test.py overwrites HIP_VISIBLE_DEVICES.
+    """
     if not (allocation.gpus and policy.gpu and policy.gpu.vendor == "amd"):
         return {}
     return {_ROCR: allocation.visible(step.env.get(_ROCR), by_position=not policy.rootless)}
@@ -156,17 +168,17 @@ def _mount_options(mount: Mount, policy: Policy) -> str:
 
 
 def build_line(recipe: Recipe, policy: Policy) -> list[str]:
+    """Render a toolchain's build as `podman build`."""
     network = policy.network
+    dnf_bundle = []
+    if network.ca_bundle and recipe.runs_dnf:
+        # dnf takes a bundle from no variable. On another system, this mount would leave an empty file.
+        dnf_bundle = _read_only(network.ca_folder / CA_FILE, _DNF_BUNDLE, policy)
     return [
         *("podman", "build", "--layers", "--force-rm", "--pull=missing", _proxy_flag(policy.http_proxy)),
         f"--unsetenv={','.join(PROXY_VARIABLES)}",
         *_network_volumes(network, recipe.context.name, policy),
-        # dnf takes a bundle from no variable. On another system, this mount would leave an empty file.
-        *(
-            _read_only(network.ca_folder / CA_FILE, _DNF_BUNDLE, policy)
-            if network.ca_bundle and recipe.runs_dnf
-            else ()
-        ),
+        *dnf_bundle,
         *([f"--arch={recipe.architecture}"] if recipe.architecture else []),
         *(["--no-cache"] if recipe.fresh else []),
         *(word for name, value in recipe.args.items() for word in ("--build-arg", f"{name}={value}")),

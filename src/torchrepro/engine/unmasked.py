@@ -14,7 +14,7 @@ _FOLDER = "unmasked"
 
 @dataclass(frozen=True)
 class Unmasked:
-    """One step's folder. It lies in a lease's, which only this user can enter."""
+    """The private folder for one step's unmasked log and reports. It is inside a lease's folder."""
 
     path: Path
 
@@ -34,15 +34,15 @@ class Unmasked:
     def _secrets(self) -> Path:
         return self.path / "secrets.json"
 
-    def stand_in_for(self, reports: Path, mask: Mask) -> None:
-        """The secrets are kept too, since whoever clears up after a kill may not have them."""
+    def prepare(self, reports: Path, mask: Mask) -> None:
+        """Create the folder. The secrets are saved in it, since whoever cleans up after a kill may lack them."""
         write_atomically(self._secrets, json.dumps(mask.secrets).encode())
         self.reports.mkdir(exist_ok=True)
         if reports.is_dir():  # With the folders that the step expects.
             shutil.copytree(reports, self.reports, dirs_exist_ok=True)
 
-    def bring_in(self, reports: Path) -> None:
-        """Put masked copies of the step's reports there, unless that has been done."""
+    def copy_masked(self, reports: Path) -> None:
+        """Copy the step's reports into `reports` with their secrets masked. A second call does nothing."""
         if not self._secrets.exists():
             return
         mask = Mask(json.loads(self._secrets.read_bytes()))
@@ -59,15 +59,15 @@ class Unmasked:
         shutil.rmtree(self.reports, ignore_errors=True)
 
 
-def bring_in_all(lease: Path, run: Path) -> None:
-    """For a run whose process was killed."""
+def copy_all_masked(lease: Path, run: Path) -> None:
+    """Copy the masked reports of every step into a run whose process was killed."""
     for folder in (lease / _FOLDER / run.name).glob("*/"):
-        Unmasked(folder).bring_in(run / "reports" / folder.name)
+        Unmasked(folder).copy_masked(run / "reports" / folder.name)
     remove_links(run / "reports")
 
 
 def remove_links(folder: Path) -> None:
-    """A test can leave a link to a host file, or a pipe, where we and the artifact upload will read."""
+    """Remove links and pipes. A test could leave one to a host file, which the artifact upload would read."""
     for path in list(folder.rglob("*")):
         if path.is_symlink() or not (path.is_file() or path.is_dir()):
             with suppress(OSError):

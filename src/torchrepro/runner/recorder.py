@@ -237,12 +237,12 @@ class Recorder:
             if not mask or "reports" not in placement.volumes:
                 yield placement, None
                 return
-            unmasked.stand_in_for(reports, mask)
+            unmasked.prepare(reports, mask)
             volumes = {**placement.volumes, "reports": unmasked.reports}
             yield dataclasses.replace(placement, volumes=volumes), unmasked.log
         finally:
             with shielded():
-                unmasked.bring_in(reports)
+                unmasked.copy_masked(reports)
                 remove_links(reports)
 
     def execute(self, index: int, placement: Placement, launch: Callable[[Watch], int | None] | None = None) -> bool:
