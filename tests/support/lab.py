@@ -22,6 +22,8 @@ import pytest
 import requests
 import yaml
 
+import fork_server
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 TORCHREPRO = (sys.executable, "-m", "torchrepro")
@@ -202,10 +204,13 @@ class Machine:
         return ["--platform", "sample", "--config-dir", self.config, *upstream]
 
     def call(self, *argv, code=0, cwd=None, **options):
-        options.setdefault("stdin", None if "input" in options else subprocess.DEVNULL)
-        done = subprocess.run(
-            list(map(str, argv)), env=self.env, cwd=cwd or self.path, capture_output=True, timeout=600, **options
-        )
+        """Run a program to its end. `options` go to `subprocess.run`, and with any of them it is never a fork."""
+        argv, cwd = list(map(str, argv)), cwd or self.path
+        if not options and fork_server.can_run(argv, self.env):
+            done = fork_server.run(argv, self.env, cwd, timeout=600)
+        else:
+            options.setdefault("stdin", None if "input" in options else subprocess.DEVNULL)
+            done = subprocess.run(argv, env=self.env, cwd=cwd, capture_output=True, timeout=600, **options)
         result = Done(done.returncode, done.stdout.decode(), done.stderr.decode())
         assert "This is a bug in torchrepro" not in result.stderr, result.stderr
         assert code in (None, result.code), result.output[-6000:]
