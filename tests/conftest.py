@@ -134,12 +134,18 @@ def repository(registry_server):
     return f"{registry_server.address}/test/r{os.urandom(4).hex()}"
 
 
+@pytest.fixture(scope="session")
+def _new_quay(registry_server, tmp_path_factory):
+    with serve_quay(registry_server.address, tmp_path_factory.mktemp("quay")) as new_quay:
+        yield new_quay
+
+
 @pytest.fixture
-def quay(registry_server, tmp_path):
+def quay(_new_quay):
     """The real registry as Quay would show it. `own` is a repository of this test's own."""
-    with serve_quay(registry_server.address, tmp_path) as server:
-        server.own = server.repository(f"q{os.urandom(4).hex()}")
-        yield server
+    server = _new_quay()
+    server.own = server.repository(f"q{os.urandom(4).hex()}")
+    return server
 
 
 @pytest.fixture(scope="session")

@@ -112,13 +112,20 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def serve_quay(behind, folder):
-    """`behind` is the address of the real registry."""
+    """Serve in front of the real registry at `behind`. Yields a function that starts afresh with a new `Quay`.
+
+    The address stays the same, because podman uploads all of an image's layers to each address that is new to it.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         address, settings = f"127.0.0.1:{server.server_port}", folder / "quay-registries.conf"
         settings.write_text("".join(f'[[registry]]\nlocation = "{x}"\ninsecure = true\n' for x in (address, behind)))
-        server.quay = Quay(behind, address, {"CONTAINERS_REGISTRIES_CONF": str(settings)})
+
+        def new_quay():
+            server.quay = Quay(behind, address, {"CONTAINERS_REGISTRIES_CONF": str(settings)})
+            return server.quay
+
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
-            yield server.quay
+            yield new_quay
         finally:
             server.shutdown()
