@@ -58,3 +58,9 @@ def test_the_temporary_folder_of_a_killed_job_is_removed_by_the_next(new_machine
 def test_a_home_with_accents_works_in_the_c_locale(new_machine, sample, tmp_path):
     machine = new_machine(sample.path, LC_ALL="C", TORCHREPRO_HOME=str(tmp_path / "Zoë Müller"))
     assert machine.test(sample.nights[-2], "--engine=host", "--build")["conclusion"] == "success"
+
+
+def test_pip_on_the_path_of_a_step_is_not_the_users(new_machine, upstream):
+    body = "def test_it(self): self.assertIn('/roots/', shutil.which('pip')); subprocess.check_call(['pip', '-V'])"
+    sha = upstream.commit({"test/test_pip.py": case_file(body, "shutil, subprocess")})
+    assert new_machine(upstream.path).test(sha, "--engine=host", "--build", "-i", "test_pip")["counts"]["passed"] == 1

@@ -13,6 +13,7 @@ import re
 import secrets
 import shlex
 import shutil
+import site
 import sys
 import sysconfig
 import tempfile
@@ -61,6 +62,7 @@ _CACHE_VARIABLES = (
 _LONGEST_TEMPORARY = 40
 _BASE_SCRIPTS = Path(sys.base_prefix, "bin")  # Of the Python whose packages every step sees.
 _PYTHON_SCRIPT = re.compile(rb"#!(/bin/sh\n'''exec')?.*python")  # pip writes the longer form for a long path.
+_PIP_SCRIPT = '#!/usr/bin/env python\nimport runpy\n\nrunpy.run_module("pip", run_name="__main__")\n'
 
 
 class HostImage(msgspec.Struct):
@@ -71,6 +73,11 @@ class HostImage(msgspec.Struct):
 
 def _in_venv(root: Path, what: str) -> Path:
     return Path(sysconfig.get_path(what, "venv", {"base": root / "venv", "platbase": root / "venv"}))
+
+
+def _can_borrow_pip() -> bool:
+    """Say whether the Python behind every step has a pip, which saves the seconds that installing one takes."""
+    return os.name == "posix" and any(Path(path, "pip").is_dir() for path in site.getsitepackages([sys.base_prefix]))
 
 
 def temporary_parent() -> Path:
@@ -249,12 +256,15 @@ class HostEngine(Engine):
     def toolchain_command(self, recipe: Recipe) -> list[str]:
         # The runner's own packages and compilers stand in for the Dockerfile.
         root = self._root(f"toolchain-{recipe.context.parent.name}-{recipe.context.name[-8:]}")
-        return [sys.executable, "-m", "venv", "--system-site-packages", str(root / "venv")]
+        without_pip = ["--without-pip"] if _can_borrow_pip() else []
+        return [sys.executable, "-m", "venv", "--system-site-packages", *without_pip, str(root / "venv")]
 
     def build_toolchain(self, recipe: Recipe, watch: Watch) -> int | None:
         command = self.toolchain_command(recipe)
         code = stream(command, watch, recipe.timeout)
         if code == 0:
+            if _can_borrow_pip():
+                _write_pip_scripts(Path(command[-1], "bin"))
             stored = HostImage(secrets.token_hex(32), [Path(command[-1]).parent.name], {})
             self._store(stored.id, stored)
             self._store(recipe.ref, stored)
@@ -302,6 +312,13 @@ def _stream_step(step: Step, argv: list[str], watch: Watch, env: Mapping[str, st
         for log in filter(None, (watch.log, watch.unmasked)):
             log.write_text(f"{without_credentials(step.argv[0])}: {error.strerror}\n", encoding="utf-8")
         return 127 if isinstance(error, FileNotFoundError) else 126
+
+
+def _write_pip_scripts(folder: Path) -> None:
+    """Give steps a `pip` of their own. The next one on PATH would install into the user's environment."""
+    for name in ("pip", "pip3"):
+        (folder / name).write_text(_PIP_SCRIPT, encoding="ascii")
+        (folder / name).chmod(0o755)
 
 
 def _adopt_scripts(own: Path, folders: Iterable[Path]) -> None:
