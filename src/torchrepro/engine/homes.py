@@ -7,9 +7,10 @@ from pathlib import Path
 
 import msgspec
 
-from torchrepro.engine.podman import podman
+from torchrepro.engine.podman import store_folders
 from torchrepro.util.cache import read_json
 from torchrepro.util.digest import digest_of
+from torchrepro.util.errors import InfraError
 from torchrepro.util.state import Home, write_atomically
 
 
@@ -25,7 +26,10 @@ class SignedIn(msgspec.Struct):
 @cache
 def _register() -> Path | None:
     """In the store, since that is the one place that they all share, and it lasts as long as the images."""
-    root = podman("info", "--format={{.Store.GraphRoot}}", timeout=120).text
+    try:
+        root = next(iter(store_folders()), "")
+    except InfraError:
+        return None
     return Path(root, "torchrepro-homes") if Path(root).is_absolute() and Path(root).is_dir() else None
 
 

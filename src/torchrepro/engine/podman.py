@@ -40,15 +40,15 @@ def fix_for(message: str) -> str:
     return next((fix for symptom, fix in FIXES.items() if symptom.lower() in message.lower()), RUN_DOCTOR)
 
 
-def podman(*arguments: str, timeout: float | None = None) -> Captured:
-    result = capture(["podman", *arguments], timeout=timeout)
+def podman(*arguments: str, timeout: float | None = None, env: Mapping[str, str] | None = None) -> Captured:
+    result = capture(["podman", *arguments], timeout=timeout, env=env)
     if result.code == 127:
         raise InfraError("podman is not installed.", "Install podman 4.3 or newer, or pass --engine host.")
     return result
 
 
-def checked(*arguments: str, timeout: float | None = None) -> str:
-    result = podman(*arguments, timeout=timeout)
+def checked(*arguments: str, timeout: float | None = None, env: Mapping[str, str] | None = None) -> str:
+    result = podman(*arguments, timeout=timeout, env=env)
     if result.code:
         raise InfraError(f"podman {arguments[0]} failed:\n{result.complaint}", fix_for(result.complaint))
     return result.text
@@ -71,9 +71,12 @@ def _lost_a_cached_layer(log: Path) -> bool:
 
 
 @cache
-def _folders() -> list[str]:
-    """The store, and where a commit copies its layer. Asked once, because `podman info` is slow."""
-    return checked("info", "--format={{.Store.GraphRoot}}\n{{.Store.ImageCopyTmpDir}}").splitlines()
+def store_folders() -> list[str]:
+    """Return the image store, and the folder where a commit copies its layer."""
+    # Most of the time of `podman info` goes to asking dpkg which package each helper came from, so dpkg gets no list.
+    env = {**os.environ, "DPKG_ADMINDIR": os.devnull}
+    template = "{{.Store.GraphRoot}}\n{{.Store.ImageCopyTmpDir}}"
+    return checked("info", f"--format={template}", timeout=120, env=env).splitlines()
 
 
 class Podman(Engine):
@@ -122,7 +125,7 @@ class Podman(Engine):
         podman("rm", "--force", "--time=0", "--ignore", *containers)  # Without --time it waits 10 s.
 
     def free_space(self) -> int:
-        return free_space(Path(_folders()[0]))
+        return free_space(Path(store_folders()[0]))
 
     def fault(self, code: int, log_tail: str) -> str | None:
         last_line = log_tail.rpartition("\n")[2]
@@ -164,7 +167,7 @@ class Podman(Engine):
 
     def snapshot(self, placement: Placement, labels: Mapping[str, str], size: int) -> Image:
         try:
-            store, scratch = _folders()
+            store, scratch = store_folders()
             scratch = os.environ.get("TMPDIR") or scratch
             require_space(Path(scratch), size, "committing the image", "Point TMPDIR at a folder with more room.")
             require_space(Path(store), size, "the image", "Free some space: `torchrepro gc`.")
