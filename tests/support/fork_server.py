@@ -67,7 +67,7 @@ class _Server:
     def run(self, argv, env, cwd, timeout):
         read_ends, write_ends = zip(os.pipe(), os.pipe(), strict=True)
         self.socket.settimeout(timeout)
-        socket.send_fds(self.socket, [pickle.dumps((argv[3:], env, os.path.abspath(cwd)))], write_ends)
+        socket.send_fds(self.socket, [pickle.dumps((argv[3:], env, Path(cwd).absolute()))], write_ends)
         for descriptor in write_ends:
             os.close(descriptor)
         with ThreadPoolExecutor(2) as readers:
@@ -88,7 +88,7 @@ class _Server:
 
 
 def _read_to_end(descriptor):
-    with open(descriptor, "rb") as pipe:
+    with os.fdopen(descriptor, "rb") as pipe:
         return pipe.read()
 
 
@@ -128,7 +128,7 @@ def _main(module, descriptor):
     os.environ.clear()
     os.environ.update(env)
     sys.modules["tempfile"].tempdir = None  # An import may have looked it up, with the server's TMPDIR.
-    sys.path.insert(0, os.getcwd())
+    sys.path.insert(0, str(Path.cwd()))
     sys.argv[1:] = arguments
     runpy.run_module(module, run_name="__main__", alter_sys=True)
 
