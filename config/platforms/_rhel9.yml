@@ -1,4 +1,4 @@
-# What the RHEL 9.6 platforms share. docs/images.md explains the images.
+# What the RHEL 9.6 platforms share. docs/reference/config.md lists the keys.
 upstream: https://github.com/pytorch/pytorch.git
 registry: quay.io/aipcc/pytorch
 suite: pytorch

@@ -191,7 +191,7 @@ def _build(image, containerfile, context):
 
 def _require(*programs):
     if missing := [program for program in programs if not shutil.which(program)]:
-        pytest.fail(f"The acceptance tests need {' and '.join(missing)}: see docs/development.md.", pytrace=False)
+        pytest.fail(f"The acceptance tests need {' and '.join(missing)}: see CONTRIBUTING.md.", pytrace=False)
 
 
 def _require_base_image():

@@ -164,7 +164,7 @@ def convert(path: Path, data: Any, schema: type[T]) -> T:
     try:
         return msgspec.convert(data, schema)
     except msgspec.ValidationError as error:
-        raise UsageError(f"{path}: {error}.", "docs/config.md lists the keys.") from None
+        raise UsageError(f"{path}: {error}.", "docs/reference/config.md lists the keys.") from None
 
 
 def _files(folders: tuple[Path, ...], kind: str) -> list[Path]:

@@ -17,7 +17,7 @@ from torchrepro.upstream.buildinputs import is_prose
 
 HEURISTIC, STRUCTURAL = "heuristic", "structural"
 CHANGED = "changed"
-# A signal at full strength multiplies a test's odds by e to this power. docs/selection.md says where they come from.
+# A signal at full strength multiplies a test's odds by e to this power. benchmarks/README.md says how they were set.
 WEIGHTS = {
     "name": (2.3, "is named after"),
     "folder name": (2.3, "is named after a folder of"),

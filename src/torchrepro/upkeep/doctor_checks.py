@@ -113,7 +113,7 @@ def _new_store(facts: HostFacts) -> str:
 
 def _config(facts: HostFacts) -> Check:
     if facts.config_error:
-        return _problem("config", facts.config_error, "docs/config.md lists the keys.")
+        return _problem("config", facts.config_error, "docs/reference/config.md lists the keys.")
     return Check("config", "ok", f"The platform {facts.platform_name} is valid.")
 
 
