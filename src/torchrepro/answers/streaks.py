@@ -1,9 +1,19 @@
-"""Follow each failure of a run back through the nights, to where it began or to what is known about it."""
+"""Follow each failure of a run back through the nights, to where it began or to what is known about it.
+
+An answer carries over to the next night for as long as the test keeps failing in the same way. It does not if:
+
+- the test passed, was skipped or failed in another way in between;
+- a commit in between says that it reverts the culprit;
+- the verdict put the failure down to chance, which a second night speaks against.
+
+So a test that is fixed and broken again between two nights, with the same error and no revert, keeps its old culprit.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from torchrepro.answers.stored import Blame, NightAnswer, load_answers
+from torchrepro.answers.verdicts import VERDICTS
 from torchrepro.model.listing import key_of
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
@@ -14,23 +24,23 @@ from torchrepro.triage.timeline import Timeline
 from torchrepro.util.errors import UsageError
 from torchrepro.workspace.context import Context
 
-# They put one night's failure down to chance, and a second night speaks against that.
-_OF_ONE_NIGHT = ("not-reproduced", "flaky")
-
 
 @dataclass
 class Streak:
     """The nights in a row on which a test failed as it does now. A night that did not plan it is passed over."""
 
     case: Case
-    first: Run  # As far back as it was followed.
+    first: Run  # The earliest of them, as far back as it was followed.
     answer: NightAnswer | None = None
-    has_start: bool = False  # The night before `first` was seen, and went another way or says nothing of this one.
+    has_start: bool = False  # The night before `first` was seen, and is no part of the streak.
     failed_otherwise_at: str | None = None  # That night's commit, if the test had another error there.
 
 
 def streaks_of(context: Context, run: Run) -> dict[str, Streak]:
-    """By each failed test's key. Every investigation copies the answers that still hold, so one night back is usual."""
+    """Find the streak of each test that failed in the run, by the test's key.
+
+    Every investigation copies the answers that still hold, so it is usually enough to read one earlier night.
+    """
     own = _stored(context, run)
     streaks = {case.key: Streak(case, run, own.get(case.key)) for case in run.results() if case.status == "failed"}
     waiting = {key: streak for key, streak in streaks.items() if not streak.answer}
@@ -47,7 +57,7 @@ def streaks_of(context: Context, run: Run) -> dict[str, Streak]:
 
 
 def _take_late_answers(context: Context, run: Run, timeline: Timeline, streaks: list[Streak]) -> None:
-    """An open answer was copied from an earlier night, whose own search may have ended since, on another host."""
+    """Replace each unfinished answer that was copied from a night whose search has since ended, on another host."""
     waiting = {
         streak.case.key: streak
         for streak in streaks
@@ -56,7 +66,7 @@ def _take_late_answers(context: Context, run: Run, timeline: Timeline, streaks: 
     for night in timeline.nights_while(waiting):
         for key, late in _stored(context, night).items():
             copied = waiting[key].answer if key in waiting else None
-            is_ended = not late.finding.unfinished and late.finding.verdict not in _OF_ONE_NIGHT
+            is_ended = not late.finding.unfinished and not VERDICTS[late.finding.verdict].is_chance
             if copied and copied.since == late.since and is_ended and not _was_reverted(context, late, night, run):
                 waiting.pop(key).answer = late
         for key, streak in list(waiting.items()):
@@ -65,14 +75,14 @@ def _take_late_answers(context: Context, run: Run, timeline: Timeline, streaks: 
 
 
 def _go_back(context: Context, run: Run, night: Run, results: dict[str, Result], waiting: dict[str, Streak]) -> None:
-    """Those that end at this night, or find an answer there, leave `waiting`."""
+    """Extend the waiting streaks back to `night`. One that ends there, or finds an answer there, leaves `waiting`."""
     alike = []
     for key, case in results.items():
         streak = waiting[key]
         is_same_commit = night.record.sha == streak.first.record.sha
         if _is_alike(case, streak.case):
             alike.append(key)
-        # A test may be mended and broken again while it is skipped. One commit's two errors are one break.
+        # A skip ends a streak, as the test may be fixed and broken again behind it. Within one commit it cannot be.
         elif not (is_same_commit and case.status in ("failed", "skipped")):
             waiting.pop(key).has_start = True
             if case.status == "failed" and can_search_between(case, streak.case):
@@ -80,7 +90,7 @@ def _go_back(context: Context, run: Run, night: Run, results: dict[str, Result],
     answers = _stored(context, night) if alike else {}
     for key in alike:
         answer = answers.get(key)
-        if answer and (answer.finding.verdict in _OF_ONE_NIGHT or _was_reverted(context, answer, night, run)):
+        if answer and (VERDICTS[answer.finding.verdict].is_chance or _was_reverted(context, answer, night, run)):
             waiting.pop(key).has_start = True
             continue
         waiting[key].first = night
@@ -93,8 +103,9 @@ def _is_alike(earlier: Result, case: Case) -> bool:
 
 
 def _was_reverted(context: Context, answer: NightAnswer, night: Run, run: Run) -> bool:
-    """Then the commit was landed again, or another one is at fault."""
-    if (blame := Blame.of(answer.finding)) is None or night.record.sha == run.record.sha:
+    """Tell whether the blamed commit was reverted since `night`. If so, it was relanded or another is at fault."""
+    blame = Blame.of(answer.finding)
+    if blame is None or night.record.sha == run.record.sha:
         return False
     ends = night.record.sha, run.record.sha
     return blame.commit in context.workspace.once(("reverted", *ends), lambda: context.mirror.reverted(*ends))
@@ -106,10 +117,10 @@ def _stored(context: Context, run: Run) -> dict[str, NightAnswer]:
 
 
 def _earlier_attempt(context: Context, run: Run) -> Iterator[Run]:
-    """Of the same job. It is no baseline, but it may have been investigated."""
+    """Yield the earlier attempt of the same job, if any. It is no baseline, but it may have been investigated."""
     record, store = run.record, RunStore(context)
     job = replace(Query.of_job(context.config, record.category), sha=record.sha, group_key=key_of(record.group))
     try:
         yield from store.open_jobs(listing for listing in store.find(job) if listing.id < record.id)
     except UsageError as unreadable:
-        context.progress.warn(f"Passing over an earlier attempt. {unreadable.cause}")
+        context.progress.warn(f"An earlier attempt cannot be read, and is skipped. {unreadable.cause}")

@@ -1,4 +1,9 @@
-"""Decide what there is to bisect for one job of a night, and keep its answers as they come."""
+"""Decide what there is to bisect for one job of a night, and keep its answers as they come.
+
+It takes the night's new failures, those that an earlier investigation left unfinished, and older ones that nobody has
+investigated if they began within the nights that triage looks back on. Known and disputed failures are left out. A test
+that needs more GPUs than this host has stays open.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,9 +15,10 @@ import msgspec
 from torchrepro.answers.findings import Finding
 from torchrepro.answers.stored import Blame, JobAnswers, NightAnswer, push_answers, save_answers
 from torchrepro.answers.streaks import streaks_of
+from torchrepro.answers.verdicts import VERDICTS
 from torchrepro.bisect.commits.stored_images import End
 from torchrepro.bisect.questions import Question, questions_of
-from torchrepro.model.record import now
+from torchrepro.model.record import Case, now
 from torchrepro.model.run import Run
 from torchrepro.options.runs import BisectOptions
 from torchrepro.store.lookup import NoRun, find_runs
@@ -24,12 +30,14 @@ from torchrepro.util.text import first_line
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.gpus import gpu_shortage
 
-_NOT_REACHED = "The investigation has not come to it yet."
-_MAX_TAKEN_UP = 1000  # For each job and night. The causes share them, so a large one hides no other.
+_NOT_REACHED = "The investigation has not reached it yet."
+_MAX_NEW_TESTS = 1000  # For each job and night. The causes take turns, so that a large one hides no other.
 
 
 @dataclass
 class Backlog:
+    """The failures of one job, each with its answer so far."""
+
     context: Context
     run: Run
     triage: Triage
@@ -41,7 +49,7 @@ class Backlog:
 
     @classmethod
     def of(cls, context: Context, run: Run, triage: Triage) -> "Backlog":
-        """The answers that still hold, and an open one for each other failure that began within sight."""
+        """Take over the answers that still hold, and open one for each other failure whose start is known."""
         known, answers, unanswered = load_known(context.config), {}, []
         streaks = streaks_of(context, run)
         for key, streak in streaks.items():
@@ -51,7 +59,7 @@ class Backlog:
             elif is_wanted and (streak.has_start or streak.first.record.sha == run.record.sha):
                 unanswered.append(streak)
         place = {test: at for cause in triage.causes for at, test in enumerate(cause.tests)}
-        for streak in sorted(unanswered, key=lambda streak: place.get(streak.case.id, 0))[:_MAX_TAKEN_UP]:
+        for streak in sorted(unanswered, key=lambda streak: place.get(streak.case.id, 0))[:_MAX_NEW_TESTS]:
             case, first = streak.case, streak.first.record
             finding = Finding(test=case.id, variant=case.variant, verdict="inconclusive", bad=first.sha)
             finding.good, finding.unfinished = streak.failed_otherwise_at, True
@@ -59,7 +67,7 @@ class Backlog:
         return cls(context, run, triage, {key: answers[key] for key in streaks if key in answers})
 
     def causes(self, options: BisectOptions) -> list[dict[str, Question]]:
-        """The tests that this host can take further, by key. Those of one cause began on one night."""
+        """Group the tests that this host can take further, by their cause and the night on which they began."""
         cause_of = {test: number for number, cause in enumerate(self.triage.causes) for test in cause.tests}
         nights, named = defaultdict(list), defaultdict(set)
         for key, answer in self.answers.items():
@@ -82,26 +90,32 @@ class Backlog:
         return not (self.context.config.platform.wheel or options.max_compiles == 0 or is_enough)
 
     def _runnable(self, since: str, keys: list[str], options: BisectOptions) -> Iterator[tuple[str, Question]]:
+        """Yield the key and the question of each test that this host can run. The others stay open."""
         context = self.context
         try:
             first = self._first_night(since)
             failures = {case.key: case for case in first.listed("failed")}
-            cases = [failures[key] for key in keys if key in failures]
-            shortages = [gpu_shortage(context, first.record.steps[case.step].needs.min_gpus) for case in cases]
-            for case, shortage in zip(cases, shortages, strict=True):
-                if shortage:
-                    self.answers[case.key].why_open = f"The host of the investigation could not run it. {shortage}"
-            if shortage := next(filter(None, shortages), None):
-                context.progress.warn(f"The failures of {self.run.record.category} stay open. {shortage}")
-            cases = [case for case, shortage in zip(cases, shortages, strict=True) if not shortage]
+            cases = self._with_enough_gpus(first, [failures[key] for key in keys if key in failures])
             questions = list(questions_of(context, first, cases, options)) if cases else []
         except TorchreproError as error:
             self.give_up(keys, error)
             return
         yield from zip((case.key for case in cases), questions, strict=True)
 
+    def _with_enough_gpus(self, run: Run, cases: list[Case]) -> list[Case]:
+        runnable, shortages = [], []
+        for case in cases:
+            if shortage := gpu_shortage(self.context, run.record.steps[case.step].needs.min_gpus):
+                self.answers[case.key].why_open = f"The host of the investigation could not run it. {shortage}"
+                shortages.append(shortage)
+            else:
+                runnable.append(case)
+        if shortages:
+            self.context.progress.warn(f"The failures of {self.run.record.category} stay open. {shortages[0]}")
+        return runnable
+
     def _first_night(self, since: str) -> Run:
-        """If its record is gone, tonight's failure is searched instead."""
+        """Open the run in which a failure began. If its record is gone, tonight's failure is searched instead."""
         if since == self.run.record.id:
             return self.run
         for night in Timeline.before(self.context, self.run, with_own_commit=True).nights():
@@ -113,17 +127,19 @@ class Backlog:
             return self.run
 
     def give_up(self, keys: list[str], error: TorchreproError) -> None:
-        """For tonight. One fault must not cost the other failures their answers."""
+        """Leave these tests open for tonight. One error must not cost the other failures their answers."""
         self.errors.append(error)
         self.context.progress.warn(f"{first_line(keys[0])} stays open. {error}")
         self.leave_open(keys, f"The search ended in an error. {first_line(error.cause)}")
 
     def leave_open(self, keys: list[str], why: str) -> None:
+        """Note why the search stopped, for those of the tests whose finding is unfinished."""
         for answer in (self.answers[key] for key in keys):
             answer.why_open = why if answer.finding.unfinished else ""
         self._is_pushed, self._updated = False, now()
 
     def learn(self, key: str, finding: Finding) -> None:
+        """Keep what a search has found so far, unless more was known already."""
         answer = self.answers[key]
         known = answer.finding
         if not _says_less(finding, known):
@@ -133,14 +149,14 @@ class Backlog:
             if (finding.verdict, finding.commits) != (known.verdict, known.commits):
                 answer.found_in = self.run.record.id
         answer.needs_compile = False
-        self.leave_open([key], "The search was interrupted.")
+        self.leave_open([key], "The search was interrupted.")  # Stands if the process dies before it is replaced.
 
     def save(self) -> None:
         answers = JobAnswers(run=self.run.record.id, updated=self._updated, answers=list(self.answers.values()))
         save_answers(self.context, self.run, answers)
 
     def push(self) -> None:
-        """A registry that is down loses nothing, and stops no search."""
+        """Save the answers and push them. An error is kept for later, so a registry that is down stops no search."""
         if self._is_pushed:
             return
         self.save()
@@ -152,7 +168,7 @@ class Backlog:
 
 
 def _says_less(new: Finding, old: Finding) -> bool:
-    """A search that starts again on another host may be stopped before it is as far as the last one came."""
-    if not new.unfinished or old.verdict not in ("suspect", "range") or new.verdict == "suspect":
+    """Tell whether a search got less far than the last one. That happens when it starts again on another host."""
+    if not new.unfinished or not VERDICTS[old.verdict].is_partial or new.verdict == "suspect":
         return False
-    return new.verdict == "inconclusive" or set(old.commits) <= set(new.commits)
+    return not VERDICTS[new.verdict].is_answer or set(old.commits) <= set(new.commits)

@@ -26,11 +26,18 @@ from torchrepro.workspace.context import Context
 
 @dataclass
 class NightResult:
-    jobs: list[Backlog] = field(default_factory=list)  # Those with failures.
+    """What an investigation did."""
+
+    jobs: list[Backlog] = field(default_factory=list)  # One for each job that had failures.
     bisections: list[BisectResult] = field(default_factory=list)  # One for each platform that had work.
+
+    @property
+    def is_cancelled(self) -> bool:
+        return any(done.run.record.conclusion == Conclusion.CANCELLED for done in self.bisections)
 
 
 def investigate(context: Context, runs: Sequence[Run], options: BisectOptions) -> NightResult:
+    """Investigate the runs, one platform and suite after another. They all share the time and the compiles."""
     platforms = defaultdict(list)
     for run in runs:
         platforms[run.record.platform, run.record.suite].append(run)
@@ -43,9 +50,10 @@ def investigate(context: Context, runs: Sequence[Run], options: BisectOptions) -
                 check_pushable(own, run)
     result = NightResult()
     for own, jobs, budget in zip(contexts, platforms.values(), budgets, strict=True):
-        budget.max_compiles = max(budget.max_compiles - sum(done.budget.compiles for done in result.bisections), 0)
+        spent = sum(done.budget.compiles for done in result.bisections)
+        budget.max_compiles = max(budget.max_compiles - spent, 0)
         _Platform(own, options, budget, result).investigate([run for run in jobs if _has_failures(run)])
-        if any(done.run.record.conclusion == Conclusion.CANCELLED for done in result.bisections):
+        if result.is_cancelled:
             break
     return result
 
@@ -56,16 +64,16 @@ def _has_failures(run: Run) -> bool:
 
 @dataclass
 class _Platform:
-    """The jobs that share their images."""
+    """The investigation of the jobs of one platform and suite, which share their images."""
 
-    asked: Context
+    asked: Context  # With the options as the user gave them.
     options: BisectOptions
     budget: BisectBudget
     result: NightResult
     jobs: list[Backlog] = field(default_factory=list)
 
     def investigate(self, runs: list[Run]) -> None:
-        # What a search builds is its own: it is neither pushed nor the `last` run.
+        # The builds of a search are not pushed, and do not become the `last` run.
         context = replace(self.asked.using(replace(self.asked.options, push=False)), purpose="bisect")
         hold = "investigate-" + digest_of(context.config.name, context.config.other_suite)
         for run, triage in triage_runs(context, runs, None, None) if runs else ():
@@ -74,26 +82,30 @@ class _Platform:
             self.jobs.append(Backlog.of(context, run, triage))
         self.result.jobs += self.jobs
         causes = [(job, cause) for job in self.jobs for cause in job.causes(self.options)]
-        release(context.home, hold)  # Tonight's searches hold again whatever they still need.
+        release(context.home, hold)  # Let gc have the last search's images. Tonight's holds those it needs.
         if causes:
             self._bisect(context, hold, sorted(causes, key=_urgency))
         for job in self.jobs:
             job.save()
-        if not any(done.run.record.conclusion == Conclusion.CANCELLED for done in self.result.bisections):
+        if not self.result.is_cancelled:
             self._push()
 
     def _push(self) -> None:
-        for job in self.jobs if self.asked.options.push else ():
-            job.push()
+        if self.asked.options.push:
+            for job in self.jobs:
+                job.push()
 
     def _bisect(self, context: Context, hold: str, asked: list[tuple[Backlog, dict[str, Question]]]) -> None:
         questions = [question for _, cause in asked for question in cause.values()]
         recorder = start_bisect_record(context, questions)
         bisection = Bisection(recorder, StoredImages(context, hold, lists_tags=False), self.budget)
         searches = iter(failure_searches(bisection, questions, self.options))
-        causes: list[list[OpenTest]] = [[] for _ in asked]
-        for tests, (job, cause) in zip(causes, asked, strict=True):
-            tests += [OpenTest(job, key, next(searches), tests) for key in cause]
+        causes = []
+        for job, cause in asked:
+            tests: list[OpenTest] = []  # Each test keeps this same list as its cause.
+            for key in cause:
+                tests.append(OpenTest(job, key, next(searches), tests))
+            causes.append(tests)
         outcome = BisectResult(recorder.run, self.budget)
         self.result.bisections.append(outcome)
         with recorder.recording():
@@ -105,7 +117,7 @@ class _Platform:
 
 
 def _urgency(cause: tuple[Backlog, dict[str, Question]]) -> tuple[bool, bool, int]:
-    """Those with a good end first, since the others may have to build one. Then the new, then the largest."""
+    """Rank a cause: first those with a good end, which need not build one, then new ones, then large ones."""
     job, questions = cause
     lead = next(iter(questions.values()))
     return lead.good is None, all(test.id != lead.target.id for test in job.triage.new), -len(questions)
