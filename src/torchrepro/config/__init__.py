@@ -1,1 +1,1 @@
-"""Read and check the platform, suite and service files."""
+"""Read and check the platform, suite and service files of config/."""

@@ -12,6 +12,8 @@ _OF_THE_IMAGE = {"image", "toolchain", "build", "wheel", "engine", "upstream", "
 
 @dataclass(frozen=True)
 class Cell:
+    """One variant of a platform: a build, or the tests of a build on one kind of runner."""
+
     name: str
     builder: str  # The cell whose image it uses.
     is_tested: bool
@@ -19,8 +21,8 @@ class Cell:
 
 
 def expand(path: Path, name: str, platform: dict[str, Any]) -> dict[str, Cell]:
-    """Each build, followed by the cells that test it. Without a matrix, the platform is the one cell."""
-    builds, tests = (_axis(path, platform, axis) for axis in ("builds", "tests"))
+    """List a platform's cells: each build, and then those that test it. Without a matrix there is one cell."""
+    builds, tests = _axis(path, platform, "builds"), _axis(path, platform, "tests")
     cells = []
     for key, build in builds.items() or [("", {})]:
         builder = f"{name}-{key}" if key else name
@@ -52,7 +54,7 @@ def _axis(path: Path, platform: dict[str, Any], axis: str) -> dict[str, dict[str
 
 
 def _names(platform: dict[str, Any], key: str) -> dict[str, Any]:
-    """So that two builds of one commit overwrite neither each other's image nor each other's row on the HUD."""
+    """Add the build's key to its image and HUD names, so that two builds of a commit do not overwrite each other."""
     names = {}
     for section, fields in (("image", ("local", "tag")), ("hud", ("name",))):
         if given := platform.get(section):
@@ -61,4 +63,5 @@ def _names(platform: dict[str, Any], key: str) -> dict[str, Any]:
 
 
 def _runner(pool: dict[str, Any], build: dict[str, Any]) -> dict[str, Any]:
+    """Join the runner labels of a platform or test cell with those of its build."""
     return {"runner": [*pool.get("runner", ()), *build.get("runner", ())]}

@@ -1,4 +1,4 @@
-"""The addresses of outside services, from config/services.yml."""
+"""Read the addresses of outside services from config/services.yml."""
 
 from pathlib import Path
 from typing import Literal

@@ -1,1 +1,1 @@
-"""The values that every layer shares: plans, records and runs."""
+"""The values that every layer shares: plans, records, runs, test ids and variables."""

@@ -1,4 +1,4 @@
-"""Runs as zip files. A zip may come from a stranger, so it is measured before anything is written."""
+"""Pack and unpack runs as zip files. A zip may be untrusted, so it is checked before anything is written."""
 
 import shutil
 import stat
@@ -23,7 +23,7 @@ _FIX = "Check that it is a zip of a run's folder, and fetch it again."
 
 
 def pack(run: Run, path: Path) -> None:
-    """What a replay and triage need: no reports, and only the ends of the logs of steps that went wrong."""
+    """Zip what a replay and triage need: no reports, and only the ends of the logs of steps that went wrong."""
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
         inputs = [f"inputs/{name}" for name in run.record.inputs]
         for name in ("run.json", "results.jsonl", "packages.json", USAGE_FILE, *inputs):
@@ -37,7 +37,7 @@ def pack(run: Run, path: Path) -> None:
 
 
 def unpack(path: Path, folder: Path, shown_as: str) -> None:
-    """All of it or nothing."""
+    """Unpack a zip into a new folder, whole or not at all. `shown_as` names it in errors."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     size = path.stat().st_size
     if size > MAX_ZIP_BYTES:
@@ -62,6 +62,7 @@ def unpack(path: Path, folder: Path, shown_as: str) -> None:
 
 
 def _check(entries: list[zipfile.ZipInfo], size: int, shown_as: str) -> int:
+    """Refuse a zip that is too large or has a path that leads outside it. Returns its unpacked size."""
     if len(entries) > MAX_FILES:
         raise UsageError(f"{shown_as} has more than {MAX_FILES:,} files.", _FIX)
     for entry in entries:
@@ -78,11 +79,14 @@ def _check(entries: list[zipfile.ZipInfo], size: int, shown_as: str) -> int:
 
 
 def runs_in(folder: Path, shown_as: str) -> list[Run]:
-    """The run in a folder, or those below it. An artifact of one run has no folder for it, so their depths differ."""
-    found: dict[Path, None] = {}
+    """Open the run in a folder, or the runs up to three levels below it.
+
+    The depth varies, because an Actions artifact with a single run has no folder for that run.
+    """
+    found: list[Path] = []
     for pattern in ("run.json", "*/run.json", "*/*/run.json", "*/*/*/run.json"):
-        below = (file.parent for file in sorted(folder.glob(pattern)))
-        found |= dict.fromkeys([path for path in below if found.keys().isdisjoint(path.parents)])
+        above = set(found)  # A run.json inside a run is a file that some test wrote.
+        found += [file.parent for file in sorted(folder.glob(pattern)) if above.isdisjoint(file.parent.parents)]
     if not found:
         raise UsageError(f"{shown_as} holds no run.json.", "Name a run's folder, or a zip of one.")
     return [Run.open(path) for path in found]

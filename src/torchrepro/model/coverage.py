@@ -1,4 +1,19 @@
-"""A run answers only for what it covered. This is the one place that says what that is, and which run answers."""
+"""Decide what a run covered, and which of several runs of one job gives the job's result.
+
+A run covers another if it is of the same commit and plans each of the other's test files, whole or with the same -k.
+Where the files are not known, as for a run that lost a shard, the tiers decide.
+
+A later run replaces one that it covers, except that:
+
+- one which skips a failed test, or has too few GPUs, does not replace the red run
+- one which broke down, was cancelled or lacks a shard does not replace another group's red run, nor its green one
+  unless it saw a failure or was scheduled
+- a manual run does not replace a scheduled one, and a filtered run does not replace a whole one
+- a success does not replace another run of the same call, which asked for both results
+
+Of the runs that are left, a red one decides, however small. Otherwise a scheduled one does, and then the widest. A
+replay, or a run with --src or --env, decides only if there is no other.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +29,7 @@ _BREADTH = {"sanity": 1, "critical": 2, "delta": 3, "full": 4}
 
 
 def breadth(record: Record) -> int:
-    """Orders runs by their tier, with a filtered one lowest. One that names no tier counts as the default."""
+    """Rank a run by its tier, with a filtered one lowest. One that names no tier counts as the default."""
     return 0 if record.filtered else _BREADTH.get(record.tier, _BREADTH["critical"])
 
 
@@ -28,7 +43,7 @@ def keyword_of(step: Step) -> str:
 
 @dataclass(frozen=True)
 class Scope:
-    """What a run or a request is about."""
+    """The commit and the tests that a run or a request is about."""
 
     sha: str
     breadth: int
@@ -47,7 +62,7 @@ class Scope:
 
 
 def covers(run: Run, scope: Scope) -> bool:
-    """Whether the run is of that commit and planned all those tests."""
+    """Tell whether the run is of that commit and planned all those tests."""
     own = Scope.of(run)
     if own.sha != scope.sha:
         return False
@@ -57,19 +72,20 @@ def covers(run: Run, scope: Scope) -> bool:
 
 
 def is_of_plain_commit(run: Run) -> bool:
-    """What it saw is the commit's doing: it had no edits or variables of the user's, and is no replay."""
+    """Tell whether the run tested the commit as it is: with no --src or --env, and not as a replay."""
     return not run.record.provenance.why_partial(
         PartialReason.FILTERED, PartialReason.PULL_REQUEST, PartialReason.UNVERIFIED
     )
 
 
 def answer_of(runs: Sequence[Run]) -> Run:
-    """Of the runs of one job, oldest first, the one that answers for it. A red one stands until it is replaced."""
-    if plain := [run for run in runs if is_of_plain_commit(run)]:
+    """Choose the run that gives a job's result, from all its runs, oldest first."""
+    plain = [run for run in runs if is_of_plain_commit(run)]
+    if plain:
         # Whatever went wrong in the same call still counts.
         calls = {run.record.call for run in plain} - {None}
         runs = [run for run in runs if is_of_plain_commit(run) or (run.record.call in calls and not _passed(run))]
-    left = [run for at, run in enumerate(runs) if not any(_replaces(later, run) for later in runs[:at:-1])]
+    left = [run for at, run in enumerate(runs) if not any(_replaces(later, run) for later in reversed(runs[at + 1 :]))]
     left = [run for at, run in enumerate(left) if not any(_adds_nothing(run, earlier) for earlier in left[:at])]
 
     def weight(run: Run) -> tuple[int, ...]:
@@ -79,7 +95,7 @@ def answer_of(runs: Sequence[Run]) -> Run:
     answer = max(reversed(left), key=weight)
 
     def counts_against(run: Run) -> bool:
-        """A success says nothing of another commit, or of what else its own call asked for."""
+        """Tell whether the run went wrong on another commit, or in the same call as the success."""
         record, best = run.record, answer.record
         return not _passed(run) and (record.sha != best.sha or (record.call is not None and record.call == best.call))
 
@@ -91,18 +107,19 @@ def _passed(run: Run) -> bool:
 
 
 def _has_verdict(run: Run) -> bool:
+    """Tell whether the run got as far as passing or failing."""
     return run.record.conclusion in (Conclusion.SUCCESS, Conclusion.FAILURE)
 
 
 def _adds_nothing(later: Run, earlier: Run) -> bool:
-    """It stopped short of a verdict that another group has reached, as after Ctrl-C or with one shard of several."""
+    """Tell whether the later run stopped short of a result that another group had reached.
+
+    That happens after Ctrl-C, or with one shard of several.
+    """
     new, old = later.record, earlier.record
-    if (
-        _has_verdict(later)
-        or not _has_verdict(earlier)
-        or new.group == old.group
-        or (new.call and new.call == old.call)
-    ):
+    if _has_verdict(later) or not _has_verdict(earlier):
+        return False
+    if new.group == old.group or (new.call and new.call == old.call):
         return False
     return covers(earlier, Scope.of(later)) and (earlier.record.is_red or not (later.record.is_red or new.scheduled))
 
@@ -127,7 +144,7 @@ def _replaces(later: Run, earlier: Run) -> bool:
 
 
 def _skips_a_failure(later: Run, earlier: Run) -> bool:
-    """As when the test has been disabled, or the host lacks what it needs."""
+    """Tell whether the later run skipped a test that had failed, as when the test has been disabled."""
     if not later.record.counts.skipped:
         return False
     try:

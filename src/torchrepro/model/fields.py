@@ -1,4 +1,4 @@
-"""Checked field types, shared by config and records. `extra` tells the YAML reader how to parse and explain."""
+"""Checked field types, shared by config and records. `extra` tells the YAML reader how to parse each."""
 
 import re
 from typing import Annotated, Literal
@@ -43,7 +43,7 @@ def _text(pattern: str, means: str) -> Meta:
 NAME_PATTERN = r"[a-z0-9][a-z0-9_.]*(?:-[a-z0-9_.]+)*"
 REPOSITORY_PATTERN = r"[A-Za-z0-9][A-Za-z0-9.-]*(?::[0-9]+)?(?:/[a-z0-9][a-z0-9._-]*)+"
 MAX_NAME = 40
-# The records of builds and of the gate have the first two as their category, and --categories takes the others.
+# The records of `build` and `sanity` have the first two as their category, and --categories takes the others.
 _RESERVED_CATEGORIES = ("build", "sanity", "all", "build-only")
 _SEGMENTS = r"(?!.*(?:\A|/)\.\.(?:/|\Z))"
 

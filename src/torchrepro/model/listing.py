@@ -1,4 +1,4 @@
-"""What is known of a stored run without opening it, and the index that keeps that for this host's runs."""
+"""List this host's runs without opening them, through a cached index of their records' headers."""
 
 import hashlib
 import os
@@ -20,7 +20,7 @@ _WORTH_SAVING = 50  # Reading this many records again costs less than writing th
 
 
 class Rank(StrEnum):
-    """How well a run answers for its commit, the best first. The letters are in the registry's tags."""
+    """How far a run can be taken as its commit's result, the best first. The letters are in the registry's tags."""
 
     SCHEDULED = "s"
     MANUAL = "m"
@@ -29,11 +29,13 @@ class Rank(StrEnum):
 
 
 def key_of(name: str | None) -> str:
-    """For a group or a suite. A hash, because a tag has no room for the name."""
+    """Hash the name of a group or a suite, for a tag that has no room for the name itself."""
     return hashlib.sha256(name.encode()).hexdigest()[:8] if name else ""
 
 
 class Listing(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """What is known of a stored run from its header or its registry tag."""
+
     id: str
     purpose: Purpose
     platform: str
@@ -66,12 +68,15 @@ class _IndexEntry(msgspec.Struct, array_like=True, gc=False):
 
 
 def local_listings(home: Home) -> list[Listing]:
-    """Newest first."""
+    """List this host's readable runs, newest first."""
     return [listing for listing in read_index(home).values() if listing]
 
 
 def read_index(home: Home) -> dict[str, Listing | None]:
-    """By folder, newest first, with None for a record that cannot be read. The records have the last word."""
+    """List this host's runs by folder, newest first, with None for a record that cannot be read.
+
+    The index is only a cache: a record whose size or time of change differs is read again.
+    """
     path = home.cache / "index" / "runs-1"
     known = read_packed(path, dict[str, _IndexEntry]) or {}
     entries, read_again = {}, 0
@@ -84,7 +89,8 @@ def read_index(home: Home) -> dict[str, Listing | None]:
             continue
         stamp, entry = (status.st_size, status.st_ctime_ns), known.get(name)
         if entry is None or entry.stamp != stamp or entry.listing is None:
-            entry, read_again = _IndexEntry(stamp, _read(file, name)), read_again + 1
+            entry = _IndexEntry(stamp, _read(file, name))
+            read_again += 1
         entries[name] = entry
     if read_again >= _WORTH_SAVING:
         with suppress(OSError):
@@ -101,7 +107,10 @@ def _read(file: str, folder: str) -> Listing | None:
 
 
 def _header_part(file: BinaryIO) -> bytes:
-    """Every release writes the header's keys before `started`, and the long lists after it. Else all of the file."""
+    """Cut the header out of a run.json, or return the whole file if it is laid out otherwise.
+
+    Every release writes the header's keys before `started`, and the long lists after it.
+    """
     start = file.read(_HEADER_BYTES)
     header, found, _ = start.partition(b',\n  "started": ')
     if found and start.startswith(b'{\n  "format": '):

@@ -1,4 +1,4 @@
-"""The order in which this host's runs were made. It is that of their ids, unless a clock was wrong."""
+"""Sort this host's runs in the order in which they were made: by id, unless a clock was wrong."""
 
 import os
 import re
@@ -16,7 +16,7 @@ _RUN_ID = re.compile(RUN_ID_PATTERN)
 
 
 def ids_in(folder: Path) -> list[str]:
-    """The names in it that are run ids. Others are not ours."""
+    """List the names in a folder that are run ids."""
     return list(filter(_RUN_ID.fullmatch, os.listdir(folder))) if folder.is_dir() else []  # noqa: PTH208
 
 
@@ -25,20 +25,21 @@ def _moved(home: Home) -> dict[str, str]:
 
 
 def places(home: Home) -> Callable[[str], str]:
-    """The key to sort ids by."""
+    """Return a key function that sorts run ids, oldest first."""
     moved = _moved(home)
     return lambda run_id: moved.get(run_id, run_id)
 
 
 def oldest_first(home: Home, runs: Iterable[Run]) -> list[Run]:
-    """A sum of shards is as new as its newest."""
+    """Sort runs, oldest first. A sum of shards is as new as its newest shard."""
     place = places(home)
     return sorted(runs, key=lambda run: max(map(place, run.record.merged_from or [run.record.id])))
 
 
 def place_before(home: Home, moment: str, ids: Collection[str]) -> None:
-    """Note that these came before the id `moment`, whatever their clock said. They keep their own order."""
+    """Record that these runs came before the id `moment`, whatever their clock said. They keep their order."""
     place = places(home)
     # A space sorts before every digit.
-    if ahead := {run_id: f"{moment[:-1]} {place(run_id)}" for run_id in ids if place(run_id) > moment}:
+    ahead = {run_id: f"{moment[:-1]} {place(run_id)}" for run_id in ids if place(run_id) > moment}
+    if ahead:
         write_atomically(home.state / "order.json", msgspec.json.encode(_moved(home) | ahead))

@@ -1,4 +1,4 @@
-"""A plan: what to run, in terms that mean the same on every host."""
+"""Plans and their steps: what to run, in terms that mean the same on every host."""
 
 from typing import Annotated, Literal
 
@@ -27,6 +27,8 @@ StepKind = Literal["toolchain", "compile", "install", "verify", "gpu-count", "li
 
 
 class Mount(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A volume, or one file of it, at a path in the container."""
+
     volume: Volume
     target: ContainerPath
     writable: bool = False
@@ -34,6 +36,8 @@ class Mount(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True)
 
 
 class Needs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A step's timeout, GPUs, limits and mounts."""
+
     timeout: Seconds
     min_gpus: Annotated[int, Meta(ge=0)] = 0
     max_gpus: GpuLimit = 0
@@ -46,6 +50,8 @@ class Needs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 class Step(Struct, frozen=True, kw_only=True):
+    """One command in one container."""
+
     name: str
     kind: StepKind
     image: str
@@ -60,11 +66,13 @@ class Step(Struct, frozen=True, kw_only=True):
 
     @property
     def file(self) -> str:
-        """The id of a failure that has no case to blame."""
+        """Return the id of the step's test file, under which a failure outside any test case is reported."""
         return EXTERNAL + self.test if self.external else file_id(self.test)
 
 
 class Plan(Struct, frozen=True):
+    """The steps of one job, with the files that they mount."""
+
     steps: tuple[Step, ...]
     inputs: dict[str, bytes] = {}  # Pinned files, which steps mount from the volume `input`.
     absent: tuple[str, ...] = ()  # Critical files that the commit does not have.

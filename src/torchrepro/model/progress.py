@@ -1,4 +1,4 @@
-"""How the layers below the terminal tell the user what is happening."""
+"""The interface through which the layers below the terminal tell the user what is happening."""
 
 import re
 from collections import deque
@@ -13,12 +13,12 @@ _PACE_SECONDS = 600
 
 
 def job_title(platform: str, category: str, sha: str) -> str:
-    """A platform and a category can have one name, as cpu does."""
+    """Name a job for the user. The platform is left out where it has the category's name, as cpu does."""
     return f"{category}{'' if platform == category else f' on {platform}'} at {sha[:12]}"
 
 
 class Progress:
-    """Says nothing. The terminal overrides it."""
+    """Receives progress and shows none of it. The terminal overrides its methods."""
 
     side_by_side = False
 
@@ -29,14 +29,14 @@ class Progress:
         pass
 
     def announce(self, message: str) -> None:
-        """Good news."""
+        """Show good news."""
 
     def pin(self, text: str) -> None:
-        """What is going on now, for a screen that can keep it in view. It replaces the last."""
+        """Keep a line about the current work in view, in place of the last one, on a screen that can."""
 
     @contextmanager
     def step(self, step: StepRecord, number: int, total: int) -> Iterator[Output | None]:
-        """Lasts as long as the step runs, and yields where its output goes."""
+        """Show a step for as long as it runs, and yield where its output goes."""
         yield None
 
     def step_ended(self, step: StepRecord, number: int, total: int) -> None:
@@ -44,14 +44,14 @@ class Progress:
 
 
 class NinjaProgress:
-    """How far a compile is, from ninja's lines such as `[123/4567] Building CXX object`."""
+    """Tracks how far a compile is, from ninja's lines such as `[123/4567] Building CXX object`."""
 
     def __init__(self) -> None:
         self.done = self.total = 0
         self._recent: deque[tuple[float, int]] = deque()
 
     def read(self, line: str, now: float) -> bool:
-        """True if the line is one of those."""
+        """Take in one line of output, and return whether it was a progress line."""
         found = _NINJA.match(line)
         if not (found and int(found[1]) <= int(found[2])):
             return False
@@ -65,7 +65,10 @@ class NinjaProgress:
         return True
 
     def seconds_left(self, now: float) -> float | None:
-        """At the recent pace, since cached files go far quicker than the others. None until there is a pace."""
+        """Estimate the time left, or return None until there is a pace.
+
+        It uses the recent pace, since cached files go far quicker than the others.
+        """
         if not self._recent or self.done == self.total:
             return None
         since, done_then = self._recent[0]

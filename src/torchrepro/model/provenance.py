@@ -1,4 +1,4 @@
-"""What a run is, and whose. It follows the run into its shards, replays and repros."""
+"""Where a run came from, and whether it is a full run of its commit. Shards, replays and repros inherit it."""
 
 from enum import StrEnum
 from typing import Self
@@ -10,7 +10,7 @@ from torchrepro.model.variables import by_name
 
 
 class PartialReason(StrEnum):
-    """A reason why a run does not stand for its commit. Each ends the sentence "Run X ..."."""
+    """Why a run is not a full run of its commit. Each value ends a sentence that starts with the run's id."""
 
     EDITED = "ran with --src"
     FILTERED = "was narrowed by a filter"
@@ -22,18 +22,20 @@ class PartialReason(StrEnum):
 
 
 class Provenance(Struct, frozen=True, kw_only=True):
-    filtered: bool = False  # Narrowed by -i or -k, so it does not stand for its tier.
+    """The fields of a record that say how the run was narrowed or changed, and how far it is trusted."""
+
+    filtered: bool = False  # Narrowed by -i or -k, so it did not run its whole tier.
     edited: tuple[str, ...] = ()  # Files that --src laid over the image.
     extra_env: tuple[str, ...] = ()  # NAME=value for each --env, or only the name of a secret.
     replay_of: str | None = None
     foreign: bool = False  # Its steps came from a folder, zip or artifact that anyone could have written.
-    untrusted: bool = False
+    untrusted: bool = False  # It is of a pull request, so it gets no secrets and none of the nightly's caches.
     sha_unverified: bool = False  # The image does not prove its commit; the user said which it is.
     image_supplied: bool = False  # Somebody else named the image, so that name is not ours to remove.
     upstream: str | None = None
 
     def why_partial(self, *despite: PartialReason) -> list[PartialReason]:
-        """Empty if the run stands for its commit. This is the one answer to that question."""
+        """List why this is not a full run of its commit, apart from the reasons in `despite`."""
         applies = {
             PartialReason.EDITED: bool(self.edited),
             PartialReason.FILTERED: self.filtered,
@@ -46,7 +48,7 @@ class Provenance(Struct, frozen=True, kw_only=True):
         return [reason for reason in PartialReason if applies[reason] and reason not in despite]
 
     def joined(self, other: "Provenance") -> Self:
-        """No doubt is ever lost."""
+        """Combine two provenances. The result is partial for every reason that either is."""
         return replace(
             self,
             filtered=self.filtered or other.filtered,
@@ -61,7 +63,7 @@ class Provenance(Struct, frozen=True, kw_only=True):
         )
 
     def passed_on(self) -> "Provenance":
-        """What stays true wherever the same steps run. The rest is the image's, or this host's."""
+        """Keep what stays true wherever the same steps run. The rest belongs to the image or the host."""
         return Provenance(
             filtered=self.filtered, extra_env=self.extra_env, foreign=self.foreign, untrusted=self.untrusted
         )

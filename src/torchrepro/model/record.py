@@ -1,4 +1,7 @@
-"""The run record: what ran, where, and how it ended."""
+"""The run record, run.json: what ran, where, and how it ended.
+
+A new key needs a default, so that older records still open. Choose the default that trusts such a record least.
+"""
 
 from collections.abc import Iterable
 from datetime import UTC, datetime
@@ -40,13 +43,20 @@ def now() -> datetime:
 
 
 class Counts(Struct, frozen=True):
+    """The number of test cases with each status. No case is counted twice."""
+
     passed: int = 0
     failed: int = 0
     skipped: int = 0
     flaky: int = 0
 
     def __add__(self, other: "Counts") -> "Counts":
-        return Counts(*map(sum, zip(msgspec.structs.astuple(self), msgspec.structs.astuple(other), strict=True)))
+        return Counts(
+            self.passed + other.passed,
+            self.failed + other.failed,
+            self.skipped + other.skipped,
+            self.flaky + other.flaky,
+        )
 
     @property
     def executed(self) -> int:
@@ -57,7 +67,7 @@ class Counts(Struct, frozen=True):
 
 
 class Case(Struct, omit_defaults=True, gc=False):
-    """One test's result. A file that fails with no case to blame has the file's path as its id."""
+    """One test's result. A file that fails outside any test case has the file's path as its id."""
 
     id: str
     status: Status
@@ -76,10 +86,13 @@ class Case(Struct, omit_defaults=True, gc=False):
 
 
 def case_key(test: str, variant: str) -> str:
+    """Join a test's id and its distributed backend into a key that is unique within a run."""
     return f"{test} {variant}" if variant else test
 
 
 class StepRecord(Step, frozen=True, kw_only=True):
+    """A step, with how it ended."""
+
     command: str = ""  # For display only: a replay renders the typed fields again.
     outcome: Outcome = "not-run"
     exit_code: int | None = None
@@ -92,7 +105,7 @@ class StepRecord(Step, frozen=True, kw_only=True):
     summary: str = ""
     gpus: tuple[str, ...] = ()  # Those that it ran on, each by its UUID or device node.
     lost_gpu: bool = False  # One of them was gone when it ended, so its skips may be false.
-    withheld: bool = False  # An address in its command had a login or a query, which the record lacks.
+    withheld: bool = False  # Its command had a secret, or a URL's login or query, which the record lacks.
 
     @classmethod
     def of(cls, step: Step) -> Self:
@@ -100,19 +113,22 @@ class StepRecord(Step, frozen=True, kw_only=True):
 
     @property
     def is_finished(self) -> bool:
-        """It has a result, good or bad, that is PyTorch's and not the host's."""
+        """Tell whether the step has a result, good or bad, that is PyTorch's doing and not the host's."""
         return self.outcome in ("passed", "empty", "failed", "timed-out") and not self.lost_gpu
 
     @property
     def ran_out_of_time(self) -> bool:
-        """For a build's step that is an `error`, as it says nothing of the commit."""
+        """Tell whether the step timed out. A build step that does has the outcome `error`."""
         return self.outcome == "timed-out" or (self.exit_code is None and self.duration >= self.needs.timeout)
 
     def planned(self) -> Step:
+        """Return the step without its results, to run it again."""
         return Step(**{name: getattr(self, name) for name in Step.__struct_fields__})
 
 
 class ImageIdentity(Struct, frozen=True, kw_only=True):
+    """The image that a run built or tested."""
+
     ref: str
     id: Annotated[str, Meta(pattern=r"\A(?:[0-9a-f]{64})?\Z")] = ""
     digest: Digest | None = None  # In the registry; a local digest would not pull.
@@ -123,11 +139,15 @@ class ImageIdentity(Struct, frozen=True, kw_only=True):
 
 
 class Tool(Struct, frozen=True):
+    """The version and commit of the torchrepro that made a run."""
+
     version: str
     commit: str | None = None
 
 
 class Host(Struct, frozen=True, kw_only=True):
+    """The facts about a host that can change a result. A replay compares them with its own."""
+
     engine: str = ""
     engine_version: str = ""
     isolated: bool = True
@@ -144,10 +164,12 @@ class Host(Struct, frozen=True, kw_only=True):
     driver: str = ""
     # None is from a release that did not keep the key.
     secrets: tuple[str, ...] | None = None  # The names of those that the tests were given.
-    variables: tuple[str, ...] | None = None  # NAME=value, for those of the host's that reach a test and may sway it.
+    variables: tuple[str, ...] | None = None  # NAME=value, for those of the host's that can change a test's result.
 
 
 class WorkflowRun(Struct, frozen=True):
+    """The GitHub Actions run that made a record."""
+
     name: str
     url: str
     id: str
@@ -166,7 +188,7 @@ class DueJob(Struct, frozen=True, omit_defaults=True):
 
 
 class Request(Struct, frozen=True):
-    """What a command was asked, for --resume. All its runs have it, and so have the runs that resume them."""
+    """The command and options behind a run, for --resume. The runs that resume it have the same."""
 
     id: RunId
     command: str
@@ -204,16 +226,18 @@ class Header(Struct, kw_only=True):
 
     @property
     def provenance(self) -> Provenance:
-        """Where an old record does not say, the less trusting answer."""
+        """Gather the provenance. A key that an old record lacks gets the less trusting value."""
+        foreign = self.foreign if self.foreign is not None else self.replay_of is not None
+        image_supplied = self.image_supplied if self.image_supplied is not None else self.category != BUILD
         return Provenance(
             filtered=self.filtered,
             edited=self.edited,
             extra_env=self.extra_env,
             replay_of=self.replay_of,
-            foreign=self.replay_of is not None if self.foreign is None else self.foreign,
+            foreign=foreign,
             untrusted=self.untrusted,
             sha_unverified=self.sha_unverified and bool(self.image.id),
-            image_supplied=self.category != BUILD if self.image_supplied is None else self.image_supplied,
+            image_supplied=image_supplied,
             upstream=self.upstream,
         )
 
@@ -224,6 +248,8 @@ class Header(Struct, kw_only=True):
 
 
 class Record(Header, kw_only=True):
+    """The whole of run.json. It is written before the first step, and replaced atomically after each."""
+
     conclusion: Conclusion
     reason: str = ""
     tier: str = ""
@@ -265,17 +291,20 @@ class Record(Header, kw_only=True):
 
     @property
     def missed_gpu(self) -> bool:
-        """The count after its tests did, so those that finished prove nothing."""
-        return any(s.kind == "gpu-count" and s.outcome == "error" and s.exit_code in (0, 1) for s in self.steps[-1:])
+        """Tell whether the GPU count after the tests failed, so that their results prove nothing."""
+        if not self.steps:
+            return False
+        last = self.steps[-1]
+        return last.kind == "gpu-count" and last.outcome == "error" and last.exit_code in (0, 1)
 
     @property
     def is_red(self) -> bool:
-        """It saw PyTorch fail, even if it then broke down."""
+        """Tell whether the run saw PyTorch fail, even if it then ended in an error."""
         return self.conclusion == Conclusion.FAILURE or bool(self.counts.failed)
 
     @property
     def is_unfinished(self) -> bool:
-        """Resuming it could give another conclusion. Not so for an error that its finished steps add up to."""
+        """Tell whether resuming could change the conclusion. It could not if every step has finished."""
         if self.conclusion == Conclusion.ERROR:
             is_settled = self.missed_gpu or all(step.is_finished for step in self.steps)
             return self.is_build or not self.image.id or not is_settled
@@ -298,13 +327,14 @@ class Record(Header, kw_only=True):
         return [text for text in (*self.notes, *self.differences) if self.note_kinds.get(text) == kind]
 
     def list_cases(self, cases: Iterable[Case]) -> None:
+        """Add the failed and flaky cases to the record's own lists, without their tracebacks."""
         for case in cases:
             listed = {"failed": self.failures, "flaky": self.flaky}.get(case.status)
             if listed is not None and len(listed) < MAX_LISTED:
                 listed.append(replace(case, details=""))
 
     def cancel_as_killed(self) -> None:
-        """For a running record whose process is dead."""
+        """Close a running record whose process is dead."""
         self.conclusion, self.reason = Conclusion.CANCELLED, "torchrepro was killed before the run ended."
         self.end_running_steps("cancelled")
 

@@ -1,4 +1,12 @@
-"""A run's folder: its record, results, logs, reports and pinned inputs."""
+"""A run's folder, and how to read and write what it holds.
+
+- run.json: the record
+- results.jsonl: one line for each test case
+- packages.json: the packages in the image
+- usage.json: how busy the host was
+- logs/ and reports/: each step's output, and its JUnit XML and progress files
+- inputs/: copies of the files that steps mount, so that a replay gets the same bytes
+"""
 
 import json
 import os
@@ -29,7 +37,7 @@ _FETCH_AGAIN = "Fetch or copy the run again."
 
 
 def new_run_id() -> str:
-    """Sorts by time, to the millisecond."""
+    """Make an id that sorts by time, to the millisecond."""
     moment = now()
     return f"{moment:%Y%m%d-%H%M%S}-{moment.microsecond // 1000:03x}{secrets.randbits(20):05x}"
 
@@ -57,15 +65,18 @@ class _Versioned(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Run:
+    """A record with its folder, and where that folder came from."""
+
     path: Path
     record: Record
     origin: Origin = Origin.UNTRUSTED
-    is_missing: bool = False  # It stands for a job that was due and left no record.
+    is_missing: bool = False  # It is made up, for a planned job that left no record.
     set_up: list[str] = field(default_factory=list)  # Of a dry run: the shell lines that its commands need first.
     sent_with: Settings | None = None  # If it came back from --on.
 
     @classmethod
     def open(cls, path: Path, origin: Origin = Origin.UNTRUSTED) -> Self:
+        """Read and check a run's folder. Raises UsageError if it is damaged or from a newer release."""
         file = path / "run.json"
         if not file.is_file():
             raise UsageError(f"{path} holds no run.json.", "Name a run's folder.")
@@ -90,31 +101,33 @@ class Run:
 
     @property
     def is_own(self) -> bool:
-        """Made on this host, so it may name this host's images, folders and engine."""
+        """Tell whether this host made the run, so that it may name this host's images, folders and engine."""
         return self.origin == Origin.OWN
 
     @property
     def settings(self) -> Settings | None:
-        """None unless it was started from this host. Another host's record has no say in them."""
+        """Return the options that the run was made with, or None unless it was started from this host."""
         if not self.is_own:
             return self.sent_with
         record = self.record
-        words = record.request.options.get("config_dir", ()) if record.request else ()  # From an earlier release.
-        return Settings(record.config_dir or next(iter(words[1:]), None), record.upstream, record.registry)
+        # Earlier releases kept it only in the request, as the flag and its value.
+        words = record.request.options.get("config_dir", ()) if record.request else ()
+        config_dir = record.config_dir or (words[1] if len(words) > 1 else None)
+        return Settings(config_dir, record.upstream, record.registry)
 
     @property
     def is_whole(self) -> bool:
-        """The job left a record, and so did each of its shards."""
+        """Tell whether the job left a record, and so did each of its shards."""
         return not self.is_missing and len(self.record.merged_from) in (0, self.record.shards)
 
     @property
     def provenance(self) -> Provenance:
-        """A stranger's record has no say in whether it is one."""
+        """Return the record's provenance, marked as untrusted if its folder is, whatever the record claims."""
         is_foreign = self.origin == Origin.UNTRUSTED
         return self.record.provenance.joined(Provenance(foreign=is_foreign, image_supplied=is_foreign))
 
     def packages(self) -> dict[str, str] | None:
-        """Those of the run's image."""
+        """Read the packages of the run's image, or return None if they are not known."""
         path = self.path / "packages.json"
         with suppress(OSError, ValueError):
             if path.is_file() and not path.is_symlink() and path.stat().st_size <= MAX_RECORD_BYTES:
@@ -130,6 +143,7 @@ class Run:
         write_atomically(self.path / "run.json", msgspec.json.format(content) + b"\n")
 
     def document(self) -> dict[str, Any]:
+        """Return the record as `--json` prints it."""
         return {**msgspec.to_builtins(self.record), "path": str(self.path)}
 
     @property
@@ -137,13 +151,14 @@ class Run:
         return self.path / "inputs"
 
     def label(self, index: int) -> str:
+        """Name a step's log and folder of reports."""
         return f"{index + 1:03}-{re.sub(r'[^A-Za-z0-9_]+', '-', self.record.steps[index].name).strip('-')[:60]}"
 
     def log(self, index: int) -> Path:
         return self.path / "logs" / f"{self.label(index)}.log"
 
     def has_log(self, index: int) -> bool:
-        """In a stranger's folder, a link could lead to one of this host's files."""
+        """Tell whether a step has a log. A link is none: in an untrusted folder it could lead to a host file."""
         path = self.log(index)
         return path.is_file() and not (path.is_symlink() or path.parent.is_symlink())
 
@@ -158,6 +173,7 @@ class Run:
             os.fsync(file.fileno())  # The record that counts them is about to be, and a reboot may follow.
 
     def results(self) -> Iterator[Case]:
+        """Yield every case's result. Raises UsageError if there are fewer than the record counts."""
         path = self.path / "results.jsonl"
         decode = msgspec.json.Decoder(Case).decode
         missing = self.record.counts.executed + self.record.counts.skipped
@@ -173,11 +189,10 @@ class Run:
             raise UsageError(f"{path} is cut off or damaged: {printable(str(error))}.", _FETCH_AGAIN) from None
 
     def listed(self, status: Literal["failed", "flaky"]) -> list[Case]:
-        """All the cases with this status, where the record's own list is cut short for display."""
+        """Return every case with this status. The record's own lists stop at `MAX_LISTED`."""
         record = self.record
-        cases, count = (
-            (record.failures, record.counts.failed) if status == "failed" else (record.flaky, record.counts.flaky)
-        )
+        cases = record.failures if status == "failed" else record.flaky
+        count = record.counts.failed if status == "failed" else record.counts.flaky
         if len(cases) >= count or not (self.path / "results.jsonl").exists():
             return list(cases)
         return [case for case in self.results() if case.status == status]

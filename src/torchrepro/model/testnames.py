@@ -1,4 +1,4 @@
-"""The ways in which people name a test, and how well a name fits a test's id."""
+"""Parse the ways in which people name a test for --test, and rank how well a name fits a test's id."""
 
 import re
 import shlex
@@ -43,13 +43,17 @@ _FLAGS_WITH_VALUES = ("-m", "-p", "-W", "-X", "-n", "-o", "-c", "--deselect", "-
 
 
 class Fit(IntEnum):
+    """How closely a name fits a test, the best first."""
+
     SAME = 0  # Apart from the device, the dtype and pytest's parameters.
-    LONGER = 1
-    INSIDE = 2
+    LONGER = 1  # The test's name starts with it.
+    INSIDE = 2  # The test's name holds it.
     NONE = 3
 
 
 class NamedTest(NamedTuple):
+    """A test as the user named it: by its id, or by parts of its name."""
+
     id: str = ""  # If it can be read as one. A bare `test_a` can, and has terms too.
     file: str = ""
     terms: tuple[str, ...] = ()  # The class, the function, or both.
@@ -63,6 +67,7 @@ class NamedTest(NamedTuple):
         return max(_fit(term, test) for term in self.terms)
 
     def best_among(self, ids: Iterable[str]) -> tuple[Fit, list[str]]:
+        """Return the closest fit among the ids, and every id that has it."""
         fits = {test_id: fit for test_id in ids if (fit := self.fit(test_id)) != Fit.NONE}
         closest = min(fits.values(), default=Fit.NONE)
         best = sorted(test_id for test_id, fit in fits.items() if fit == closest)
@@ -70,7 +75,7 @@ class NamedTest(NamedTuple):
 
     @property
     def loosened(self) -> "NamedTest":
-        """An id as a name, for when it lacks its device."""
+        """Read the id as a name, so that it also fits a test that has a device's suffix."""
         test = TestId.parse(self.id)
         return NamedTest(file=test.file, terms=test.parts)
 
@@ -78,7 +83,7 @@ class NamedTest(NamedTuple):
         return fit == Fit.SAME or (self.is_keyword and fit != Fit.NONE)
 
     def only(self, text: str, fit: Fit, ids: Sequence[str], where: str) -> str:
-        """The one test that is meant."""
+        """Return the one test that is meant, or raise an error that lists the candidates."""
         if len(ids) == 1 and self.accepts(fit) and not ids[0].endswith("_*"):
             return ids[0]
         more = [f"and {len(ids) - _MAX_LISTED:,} more"] if len(ids) > _MAX_LISTED else []
@@ -91,6 +96,7 @@ class NamedTest(NamedTuple):
 
 
 def is_for_a_device(test_id: str) -> bool:
+    """Tell whether PyTorch made this test for one device, as TestFooCUDA::test_bar_cuda."""
     test = TestId.parse(test_id)
     return any(test.owner.endswith(device.upper()) and f"_{device}" in test.function for device in DEVICES)
 
@@ -107,7 +113,7 @@ def _fit(term: str, test: TestId) -> Fit:
 
 
 def parse_pasted_test(text: str) -> str:
-    """For --test: the leading variables, and then the id, or else the name for `read_name`."""
+    """Reduce what was pasted for --test to its leading variables, and then its id or its name."""
     if text.startswith(EXTERNAL):
         return parse_test_id(text)
     if len(text) > _MAX_TEXT:
@@ -126,7 +132,7 @@ def parse_pasted_test(text: str) -> str:
 
 
 def _exported(lines: Iterable[str]) -> tuple[list[str], list[str]]:
-    """The variables that the lines set by themselves, and what is left of each."""
+    """Split lines into the variables that they export or set alone, and the commands that remain."""
     variables, others = [], []
     for whole in lines:
         line = _without_start(_MARGIN, whole.strip("`").strip())
@@ -150,6 +156,7 @@ def _without_start(pattern: re.Pattern[str], line: str) -> str:
 
 
 def read_name(line: str) -> NamedTest:
+    """Parse an id, a dotted name, a line of a test runner's output, or a command that runs one test."""
     if line.startswith(EXTERNAL):
         return NamedTest(line)
     with suppress(ValueError):
@@ -170,7 +177,7 @@ def read_name(line: str) -> NamedTest:
 
 
 def _word(word: str) -> NamedTest:
-    """An id or a path, or a name with no file."""
+    """Parse one word: an id, a path, or a name with no file."""
     if path := _PATH.match(word):
         return NamedTest(parse_test_id(_in_checkout(path[0]) + word[path.end() :]))
     as_id, dotted = "", NamedTest()
@@ -184,6 +191,7 @@ def _word(word: str) -> NamedTest:
 
 
 def _in_checkout(path: str) -> str:
+    """Make a test file's path relative to PyTorch's checkout."""
     path = path.replace("\\", "/").removeprefix("./")
     if path.startswith("test/"):
         return path
@@ -194,7 +202,7 @@ def _in_checkout(path: str) -> str:
 
 
 def _dotted(text: str) -> NamedTest:
-    """As unittest names a test: module.Class.function, of which the start may be missing."""
+    """Parse unittest's module.Class.function, of which the start may be missing."""
     match = _WITH_CLASS.fullmatch(text) or _WITHOUT_CLASS.fullmatch(text)
     if not match:
         raise ValueError(_EXPECTED)
@@ -203,7 +211,7 @@ def _dotted(text: str) -> NamedTest:
 
 
 def _command(line: str) -> NamedTest:
-    """A line that runs a test file, pytest or run_test.py, or the end of such a line."""
+    """Parse a line that runs a test file, pytest or run_test.py, or the end of such a line."""
     words = shlex.split(_WINDOWS_PATH.sub(lambda path: path[0].replace("\\", "/"), line))
     files, names, keywords = [], [], []
     for before, word in zip(["", *words], words, strict=False):

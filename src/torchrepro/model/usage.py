@@ -1,4 +1,4 @@
-"""How busy the host was during a run: usage.json in the run's folder."""
+"""Read and write usage.json, which says how busy the host was during a run."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -20,13 +20,15 @@ Size = Annotated[int, Meta(ge=0, le=2**62)]
 
 
 class UsageSample(Struct, frozen=True):
+    """The use of CPU, memory, disk and GPU over one interval."""
+
     start: Timestamp
     end: Timestamp
     percent: dict[str, Percent]  # A figure that could not be read is absent.
 
 
 class Usage(Struct, kw_only=True):
-    """Of one host. A job has one for each of its shards."""
+    """The samples of one host. A job has one for each of its shards."""
 
     shard: int | None = None
     memory: Size = 0
@@ -34,6 +36,7 @@ class Usage(Struct, kw_only=True):
     samples: Annotated[list[UsageSample], Meta(max_length=MAX_SAMPLES)] = []
 
     def add(self, sample: UsageSample) -> None:
+        """Append a sample. Past `MAX_SAMPLES`, the two neighbours with the shortest span become one."""
         samples = self.samples
         samples.append(sample)
         if len(samples) > MAX_SAMPLES:
@@ -51,7 +54,7 @@ def _joined(first: UsageSample, second: UsageSample) -> UsageSample:
 
 
 def read_usage(folder: Path) -> list[Usage]:
-    """Nothing if it is damaged: no verdict depends on it."""
+    """Read a run's usage, or return nothing if it is missing or damaged. No result depends on it."""
     path = folder / USAGE_FILE
     with suppress(OSError, ValueError, RecursionError):
         if path.is_file() and not path.is_symlink() and path.stat().st_size <= _MAX_BYTES:

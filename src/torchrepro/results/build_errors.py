@@ -25,6 +25,7 @@ _NETWORK = re.compile(
 
 
 def first_error(log: Log) -> str:
+    """Return the lines that say why a build failed: from ninja, from CMake, or from the log's end."""
     hits = log.find_all([_NINJA, _CMAKE])
     tail = log.tail(_WINDOW).splitlines()
     if hits[_NINJA]:
@@ -37,21 +38,22 @@ def first_error(log: Log) -> str:
 
 
 def network_fault(cause: str, log: Log) -> str | None:
-    """The line that says so. pip explains in the warnings just above its error."""
+    """Return the line that blames the network, if any. pip explains in the warnings just above its error."""
     lines = cause.splitlines()
     if any(map(_DIAGNOSTIC.match, lines)):
         return None
-    return next((_fitted([line]) for line in lines + log.tail(2**13).splitlines()[-10:] if _NETWORK.search(line)), None)
+    lines += log.tail(2**13).splitlines()[-10:]
+    return next((_fitted([line]) for line in lines if _NETWORK.search(line)), None)
 
 
 def _failed_job(lines: list[str]) -> list[str]:
-    """ninja prints the job's outputs, its command line, and then what it said."""
+    """Pick the error out of a failed ninja job, which prints its outputs, its command, and then its text."""
     said = list(takewhile(lambda line: not _NEXT_JOB.match(line), lines[2:]))
     return _diagnostic(said) or _cmake_error(said) or _exception(said) or said[-_MAX_LINES:] or [f"FAILED: {lines[0]}"]
 
 
 def _cmake_error(lines: list[str]) -> list[str]:
-    """Its text is indented under a heading that says only where."""
+    """Pick out CMake's first error, whose text is indented under a heading that says only where."""
     for start, heading in enumerate(lines):
         if heading.startswith(_CMAKE.decode()):
             body = takewhile(lambda line: line[:1] in ("", " ") or line.startswith("Call Stack"), lines[start + 1 :])
@@ -60,7 +62,7 @@ def _cmake_error(lines: list[str]) -> list[str]:
 
 
 def _diagnostic(lines: list[str]) -> list[str]:
-    """The compiler's first error, with the include that led to it and the source lines and notes under it."""
+    """Pick out the compiler's first error, with the includes above it and the source and notes below it."""
     at = next((at for at, line in enumerate(lines) if _DIAGNOSTIC.match(line)), None)
     if at is None:
         return []
@@ -70,7 +72,7 @@ def _diagnostic(lines: list[str]) -> list[str]:
 
 
 def _exception(lines: list[str]) -> list[str]:
-    """The end of the last traceback."""
+    """Pick out the end of the last traceback."""
     if _TRACEBACK not in lines:
         return []
     after = lines[len(lines) - lines[::-1].index(_TRACEBACK) :]
@@ -79,12 +81,13 @@ def _exception(lines: list[str]) -> list[str]:
 
 
 def _last_words(lines: list[str]) -> list[str]:
-    """Scripts print errors that they go on to ignore, so only the end of the log counts."""
+    """Pick the error out of the log's last lines. Earlier, scripts print errors that they go on to ignore."""
     end = lines[-4 * _MAX_LINES :]
     first = next((at for at, line in enumerate(end[-_MAX_LINES:]) if _COMPLAINT.search(line)), -5)
     return _exception(end) or end[-_MAX_LINES:][first:]
 
 
 def _fitted(lines: Iterable[str]) -> str:
+    """Join the lines, cut to the most that a message holds."""
     short = (line if len(line) <= _MAX_WIDTH else f"{line[:_MAX_WIDTH]} ..." for line in lines)
     return "\n".join(list(short)[:_MAX_LINES])

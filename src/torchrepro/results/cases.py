@@ -1,4 +1,4 @@
-"""The cases of one test command, each with its attempts and the status that they add up to."""
+"""Collect the cases of one test command, each with its attempts and the status that they add up to."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from torchrepro.util.text import shorten
 _BAD: frozenset[Attempt] = frozenset({"failed", "crashed", "timed-out"})
 BRIEF_MESSAGE = 100
 _MAX_BRIEF = 100_000
-# These stand where a failure's own message is not known.
+# These replace a failure's own message where it is not known. Stored records hold them, so they must not change.
 TOO_MANY = "Too many tests failed to keep each message. This one is in the JUnit XML or the log."
 ONLY_IN_LOG = "It failed in a command that was cut off before it wrote its report."
 
@@ -27,13 +27,15 @@ class Ending:
 
 @dataclass
 class Results:
+    """The results of one test command, while they are being merged."""
+
     step: int
     cases: dict[str, Case] = field(default_factory=dict)
     lost_reports: int = 0
     unreported: int = 0
     also_wrong: str = ""  # What would have failed the file, had no case failed.
     runner_fault: str = ""  # The error of run_test.py or pytest, for which no test is to blame.
-    described: int = 0
+    described: int = 0  # How many cases have been given a message.
     tries: list[tuple[int | None, "Results"]] = field(default_factory=list)  # Of forks, each with its exit code.
 
     def counts(self) -> Counts:
@@ -44,12 +46,14 @@ class Results:
         return self.cases.get(case_key(test, variant))
 
     def add(self, test: str, variant: str, attempts: tuple[Attempt, ...], seconds: float = 0.0) -> Case:
+        """Append attempts to a case, which is created if it is new, and update its status."""
         case = self.cases.setdefault(case_key(test, variant), Case(test, "skipped", (), self.step, variant=variant))
         case.attempts, case.status = _summed_up(case.attempts + attempts)
         case.seconds += seconds
         return case
 
     def describe(self, case: Case, message: str, details: str) -> None:
+        """Give a case its message and traceback, unless an earlier attempt has."""
         if case.message:
             return
         # When a whole file of 500,000 cases fails, keeping every traceback would take gigabytes.
@@ -62,6 +66,7 @@ class Results:
             case.message = TOO_MANY
 
     def fail(self, test: str, variant: str, attempt: Attempt, message: str, details: str = "") -> Case:
+        """Add one attempt that went wrong, with its message."""
         case = self.add(test, variant, (attempt,))
         self.describe(case, message, details)
         return case
@@ -69,6 +74,7 @@ class Results:
 
 @cache  # Also shares one tuple among the many cases with the same history.
 def _summed_up(attempts: tuple[Attempt, ...]) -> tuple[tuple[Attempt, ...], Status]:
+    """Find the status of a series of attempts. Skips are ignored, so a skip on a retry fixes nothing."""
     executed = [attempt for attempt in attempts if attempt != "skipped"]
     if not executed:
         return attempts, "skipped"

@@ -41,17 +41,21 @@ _MISSING_LATER = re.compile(
 
 
 class LastError(NamedTuple):
+    """The last error of a check: a signature to compare, and a line to show."""
+
     signature: str  # Without what differs from run to run, or from commit to commit.
     line: str
 
 
 def _steady(text: str) -> str:
+    """Mask what differs from run to run, or from commit to commit."""
     return without_numbers(_VARYING.sub("#", text))
 
 
 def _last_exception(output: str) -> tuple[str, str, str]:
-    """What came before it, its first line, and what tells it from another."""
-    if not (line := last_exception(output)):
+    """Return the text before the last exception, its first line, and its signature."""
+    line = last_exception(output)
+    if not line:
         return "", "", ""
     *_, place = re.finditer(rf"^(?:E +)?{re.escape(line[:300])}.*", output, re.MULTILINE)
     before, parts = output[: place.start()], [line]
@@ -66,12 +70,17 @@ def _last_exception(output: str) -> tuple[str, str, str]:
 
 def _raised(output: str, code: int) -> LastError | None:
     before, line, signature = _last_exception(_PYTEST_ASSERT.sub("E   AssertionError", output))
-    if (wrapper := _WRAPPER.search(signature)) and (inner := _last_exception(before))[1]:
-        line, signature = inner[1], f"{inner[2]} | {wrapper[0]}"
-    return LastError(signature if code == 1 else f"exit {code} | {signature}", line) if line else None
+    if not line:
+        return None
+    if wrapper := _WRAPPER.search(signature):
+        _, inner_line, inner_signature = _last_exception(before)
+        if inner_line:
+            line, signature = inner_line, f"{inner_signature} | {wrapper[0]}"
+    return LastError(signature if code == 1 else f"exit {code} | {signature}", line)
 
 
 def last_error(output: str, code: int) -> LastError:
+    """Find how a failed check ended: by a signal, with an exception, or else with its last lines of text."""
     if code in _SIGNALS:
         return LastError(_SIGNALS[code], f"Ended by {_SIGNALS[code]}.")
     output = _IGNORED.sub("", _WARNING.sub("", _RANK.sub("", output)))
@@ -85,7 +94,7 @@ def last_error(output: str, code: int) -> LastError:
 
 
 def did_not_start(output: str, code: int) -> bool:
-    """A program or its interpreter gave up before the check proper ran. A shell may have printed something first."""
+    """Tell whether the shell or the interpreter gave up before the check itself ran."""
     lines = [line for line in _WARNING.sub("", output).splitlines() if line.strip()]
     if not lines or _TRACEBACK.search(output):
         return False
@@ -98,7 +107,7 @@ def did_not_start(output: str, code: int) -> bool:
 
 
 def shown(output: str, ending: str = "") -> str:
-    """The last whole lines that fit, and then `ending`, unless it is among the last of them already."""
+    """Cut output to its last whole lines, and add `ending` unless it is among the last of them already."""
     is_near_the_end = ending in output[-MAX_SHOWN // 2 :]
     text = output if is_near_the_end else f"{output}\n{shorten(ending, MAX_SHOWN // 4)}".lstrip("\n")
     if len(text) <= MAX_SHOWN:
@@ -108,7 +117,7 @@ def shown(output: str, ending: str = "") -> str:
 
 
 def advice_for(output: str) -> str:
-    """What to do about a check that did not start, or that lacked a file. Empty for any other output."""
+    """Say what to do about a check that did not start or lacked a file. Any other output gets no advice."""
     lines = output.splitlines()
     if any(map(_SYNTAX_ERROR.fullmatch, lines)):
         return "The image's Python or shell cannot read the check. Correct it, and give it with --script FILE."
@@ -117,7 +126,7 @@ def advice_for(output: str) -> str:
     if output.endswith(("Permission denied", "format error")):
         return "The check cannot be executed. --script takes a .py file, a script with a #! line, or a program."
     if _MISSING_LATER.search(output):
-        return "The check lacks a module or a file. --file PATH lays yours beside it; a package must be in the image."
+        return "The check lacks a module or a file. --file PATH copies yours beside it; a package must be in the image."
     if any(_MISSING_FILE.fullmatch(line) or _NO_PROGRAM.fullmatch(line) for line in lines):
         return "The check runs in the image, which has none of your files. Bring them with --script FILE and --file."
     return ""

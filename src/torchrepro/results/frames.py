@@ -17,22 +17,28 @@ class Frame(NamedTuple):
 
 
 class Raised(NamedTuple):
+    """An exception with the frames that led to it."""
+
     frames: list[Frame]  # The innermost comes last.
     exception: str = ""  # Its class and its whole message.
 
 
 def read_traceback(details: str) -> Raised:
-    """Operator tests raise an exception of their own from the real one, and distributed tests quote a rank's."""
+    """Parse the traceback of the exception that caused a failure.
+
+    Operator tests raise an exception of their own from the real one, and distributed tests quote a rank's.
+    """
     text = details[-MAX_DETAILS:].rpartition("\nDuring handling of the above exception")[2]
     text = text.partition("\nThe above exception was the direct cause")[0]
     for part in reversed(text.split("Traceback (most recent call last):\n")):
-        if (raised := _read_frames(part)).frames:
+        raised = _read_frames(part)
+        if raised.frames:
             return raised
     return Raised([Frame(file, int(line), function) for file, line, function in _PYTEST_FRAME.findall(text)])
 
 
 def read_crash(details: str) -> Raised:
-    """faulthandler prints every thread, each with its innermost frame first."""
+    """Parse the crashed thread's frames. faulthandler prints every thread, with the innermost frame first."""
     thread = details[:MAX_DETAILS].partition("\nCurrent thread ")[2].partition("\n\n")[0]
     return Raised(_read_frames(thread).frames[::-1])
 

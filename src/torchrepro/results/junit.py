@@ -1,4 +1,4 @@
-"""Read the JUnit XML of one test process, in constant memory."""
+"""Parse the JUnit XML of one test process, in constant memory."""
 
 import re
 from collections.abc import Iterator
@@ -21,11 +21,15 @@ _TIMESTAMP = re.compile(rb'<testsuite [^>]*?timestamp="([^"]+)"')
 
 
 class DamagedReport(Exception):
+    """The XML is cut off or malformed. The cases before the damage have been yielded."""
+
     pass
 
 
 @dataclass(slots=True)
 class ReportedCase:
+    """One test as one report has it."""
+
     id: str
     seconds: float
     outcome: Attempt = "passed"
@@ -36,14 +40,14 @@ class ReportedCase:
 
 
 def written_at(path: Path) -> tuple[bytes, int]:
-    """A sort key. File names are random, so only the suite's timestamp orders retries."""
+    """Return a key that sorts reports by time. File names are random, so only the timestamp orders retries."""
     with path.open("rb") as file:
         match = _TIMESTAMP.search(file.read(4096))
     return (match[1] if match else b"", path.stat().st_mtime_ns)
 
 
 def read_cases(path: Path, file: str) -> Iterator[ReportedCase]:
-    """One for each test. `file` is the id of the test file that ran, for cases that do not name theirs."""
+    """Yield one case for each test. `file` is the id of the file that ran, for cases that name none."""
     # Reruns, subtests and teardown errors spread a test over several elements, in ways that differ by plugin version.
     for _, elements in groupby(_read_elements(path, file), key=lambda element: element.id):
         case = next(elements)
@@ -89,6 +93,8 @@ def _refuse_doctype(*_declaration: object) -> None:
 
 @dataclass
 class _Reader:
+    """The handlers for expat, which collect finished `testcase` elements."""
+
     file: str
     modules: tuple[str, ...]
     finished: list[ReportedCase] = field(default_factory=list)
@@ -124,6 +130,7 @@ class _Reader:
             self.case = None
 
     def identify(self, attributes: dict[str, str]) -> str:
+        """Rebuild pytest's node id from a `testcase` element's attributes."""
         name, qualified = attributes.get("name", ""), attributes.get("classname", "")
         if not name:  # pytest leaves an empty element for a test that was interrupted.
             return ""
@@ -140,7 +147,7 @@ class _Reader:
 
 @lru_cache
 def _scope(qualified: str, modules: tuple[str, ...]) -> str | None:
-    """The id of a class or a module, if it is in one of these modules."""
+    """Return the id of a class or a module, if it is in one of these modules."""
     parts = qualified.replace("/", ".").removeprefix("test.").split(".")
     for module in (name.split(".") for name in modules):
         if parts[: len(module)] == module:

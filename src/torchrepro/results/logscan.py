@@ -14,6 +14,8 @@ _MAX_HITS = 100_000  # Per marker. `--subprocess` files start one process for ea
 
 @dataclass(frozen=True)
 class Log:
+    """An open log file, addressed by byte offsets."""
+
     file: BinaryIO
 
     @property
@@ -28,7 +30,7 @@ class Log:
         return printable(self.read(max(start, 0), length).decode(errors="replace"))
 
     def tail(self, length: int) -> str:
-        """The last whole lines."""
+        """Return the whole lines in the last `length` bytes."""
         start = self.size - length
         text = self.text(start, length).strip()
         return (text.partition("\n")[2] or text) if start > 0 else text
@@ -39,7 +41,7 @@ class Log:
             start += size
 
     def find_all(self, markers: Iterable[bytes]) -> dict[bytes, list[int]]:
-        """The offset just after each occurrence of each marker."""
+        """Find the offset just after each occurrence of each marker, in one pass."""
         hits: dict[bytes, list[int]] = {marker: [] for marker in markers}
         for start, chunk in self._chunks(0, _CHUNK):
             for marker, offsets in hits.items():
@@ -53,11 +55,11 @@ class Log:
         return printable(self.read(offset, limit).partition(b"\n")[0].decode(errors="replace")).strip()
 
     def find(self, marker: bytes, offset: int, limit: int) -> int:
-        """Where the marker next starts, or the limit."""
+        """Return the offset at which the marker next starts, or the limit."""
         return self.search(re.compile(re.escape(marker)), offset, limit)
 
     def search(self, pattern: re.Pattern[bytes], offset: int, limit: int) -> int:
-        """Where the pattern next matches, or the limit."""
+        """Return the offset at which the pattern next matches, or the limit."""
         for start, chunk in self._chunks(offset, 2**14):
             if match := pattern.search(chunk):
                 return min(start + match.start(), limit)
@@ -70,7 +72,7 @@ class Log:
         return sum(self.read(at, length).count(marker) for at, length in lengths)
 
     def last_match(self, pattern: re.Pattern[bytes], start: int, end: int) -> tuple[int, str] | None:
-        """The offset and text of the pattern's first group, where it last matches between two offsets."""
+        """Find the last match between two offsets, and return the offset and text of its first group."""
         while end > start:
             begin = max(start, end - _CHUNK)
             if matches := list(pattern.finditer(self.read(begin, end - begin))):

@@ -1,6 +1,16 @@
 """Merge one test command's XML, exit code and processes into a result for each case.
 
-Only XML can pass a test. The exit code, or a process that did not get to its end, can only add a failure.
+No single output of run_test.py can be trusted alone. It exits 0 when a filter matches nothing, it writes no report when
+a test crashes, and the processes of a long file cut each other's lines in the log. So only XML can pass a test. The
+exit code, or a process that did not get to its end, can only add a failure.
+
+- A case that fails and then passes on a retry is flaky. One that is skipped on its retry is failed.
+- A case that crashes its process, calls pytest.exit or is running at the timeout is failed. The cases whose results
+  were lost with that process count as unreported.
+- A command that exits non-zero, leaves cut-off XML or stops short, with no failed case, fails as a whole file.
+- A failure in the XML is disputed if the command exits 0, or a test started the process that wrote it. A pass in such a
+  process is not counted.
+- If run_test.py or pytest itself breaks, no test fails, unless the exception came out of torch.
 """
 
 from dataclasses import dataclass, field
@@ -21,11 +31,12 @@ _NOT_OURS = "The runner and the XML disagree: this test failed in a process that
 
 
 def variant_of(report: PurePosixPath | Path) -> str:
-    """`gloo-init-env` for a report under dist-gloo-init-env/."""
+    """Name the distributed backend of a report: `gloo-init-env` for one under dist-gloo-init-env/."""
     return next((part.removeprefix("dist-") for part in report.parts[:-1] if part.startswith("dist-")), "")
 
 
 def merge(step: int, file: str, reports: Path, markers: Markers, ending: Ending) -> Results:
+    """Read the results of one command of run_test.py. If it made several tries, they are added up."""
     if not has_tries(reports):
         return _merge_processes(step, file, reports, markers, ending)
     results = Results(step)
@@ -61,6 +72,7 @@ def _merge_processes(step: int, file: str, reports: Path, markers: Markers, endi
 
 
 def _mark_disputed(results: Results, exit_code: int | None) -> None:
+    """Mark the failures on which the XML and the runner disagree, and say so in their messages."""
     for case in results.cases.values():
         if case.status == "failed":
             # A skip on the rerun explains exit code 0, and a crash is nothing that the XML claimed.
@@ -71,7 +83,7 @@ def _mark_disputed(results: Results, exit_code: int | None) -> None:
 
 
 def _in_order(paths: list[Path], processes: Processes) -> list[Path | Stop]:
-    """A process that left no report comes before the reports of all that started after it."""
+    """Sort reports and lost processes by time. A lost one comes before all that started after it."""
     places = {path.name: place for place, path in enumerate(paths)}
     lost: list[tuple[float, Path | Stop]] = []
     earliest = len(paths)
@@ -80,17 +92,20 @@ def _in_order(paths: list[Path], processes: Processes) -> list[Path | Stop]:
             earliest = min(earliest, places[name])
         else:
             lost.append((earliest - 0.5, processes.stops[name]))
-    return [event for _, event in sorted([*reversed(lost), *enumerate(paths)], key=lambda pair: pair[0])]
+    events = sorted([*reversed(lost), *enumerate(paths)], key=lambda pair: pair[0])
+    return [event for _, event in events]
 
 
 @dataclass
 class _Merge:
+    """The state of one merge, to which reports and stopped processes are added in order."""
+
     results: Results
     file: str
     processes: Processes
     ending: Ending
     markers: Markers
-    problems: list[str] = field(default_factory=list)  # Those that no test can be blamed for.
+    problems: list[str] = field(default_factory=list)  # What went wrong outside any test.
     reported: int = 0
 
     def __post_init__(self) -> None:
@@ -100,11 +115,11 @@ class _Merge:
         stop = self.processes.stops.get(path.name)
         is_ours = self.processes.from_log or path.name in self._started
         failed_here = set()
-        is_runners = False
+        pytest_crashed = False
         try:
             for reported in junit.read_cases(path, self.file):
                 if reported.id == junit.INTERNAL_ERROR:
-                    is_runners = is_ours and self._add_crash_of_pytest(reported.details)
+                    pytest_crashed = is_ours and self._add_crash_of_pytest(reported.details)
                     continue
                 self.reported += 1
                 if reported.id in failed_here:  # A pass in the same process is no retry.
@@ -117,11 +132,11 @@ class _Merge:
                     self._add_inner_failure(reported, variant)
         except junit.DamagedReport as damage:
             self.problems.append(str(damage))
-        if stop and not is_runners:
+        if stop and not pytest_crashed:
             self.add_stop(stop, has_report=True)
 
     def _add_crash_of_pytest(self, traceback: str) -> bool:
-        """False if the exception came out of torch, which makes it an ordinary failure."""
+        """Note a crash inside pytest. Returns False if it came out of torch, as a failure."""
         if fault := runner_faults.crash_of_pytest(traceback):
             self.results.runner_fault = self.results.runner_fault or fault
         else:
@@ -133,23 +148,29 @@ class _Merge:
         # A pass is only the lack of a failure, which is also how an attempt that was cut short looks.
         last = () if is_unfinished and reported.outcome == "passed" else (reported.outcome,)
         known = self.results.get(reported.id, variant)
-        if last == ("skipped",) and reported.failed_as_expected and (reruns or (known and known.status == "failed")):
+        is_retry = reruns or (known and known.status == "failed")
+        if last == ("skipped",) and reported.failed_as_expected and is_retry:
             last = ("passed",)  # Unlike a skip, the retry ran, and did what it should.
         case = self.results.add(reported.id, variant, (*reruns, *last), reported.seconds)
-        case.passed_alone |= case.status == "flaky" and last == ("passed",) and not reruns
-        case.disputed &= not reruns and reported.outcome == "skipped"  # The runner's own attempt outweighs it.
+        if case.status == "flaky" and last == ("passed",) and not reruns:
+            case.passed_alone = True
+        if reruns or reported.outcome != "skipped":  # The runner's own attempt outweighs an inner process's.
+            case.disputed = False
         if reruns or reported.outcome == "failed":
             self.results.describe(case, reported.message, reported.details)
 
     def _add_inner_failure(self, reported: junit.ReportedCase, variant: str) -> None:
-        """From a process that a test started. Its passes would be none of the runner's, and must cure nothing."""
+        """Add a failure from a process that a test started. Such a process's passes do not count."""
         known = self.results.get(reported.id, variant)
         if known is None or known.status != "failed":
-            self.results.fail(reported.id, variant, "failed", reported.message, reported.details).disputed = True
+            case = self.results.fail(reported.id, variant, "failed", reported.message, reported.details)
+            case.disputed = True
 
     def add_stop(self, stop: Stop, has_report: bool) -> None:
+        """Add a process that did not get to its end, and fail the test that it was in."""
         results, ending, variant = self.results, self.ending, variant_of(stop.report)
-        results.lost_reports += not has_report
+        if not has_report:
+            results.lost_reports += 1
         how = f"with exit code {stop.exit_code}" if stop.exit_code else "without a report"
         if (ending.exit_code is None or ending.interrupted) and not stop.by_itself:
             if ending.timeout and stop.test:
@@ -166,13 +187,13 @@ class _Merge:
             results.fail(test, variant, "crashed", f"The process crashed in this test, {how}.", stop.output)
 
     def _is_crash_of_pytest(self, stop: Stop) -> bool:
-        """One that also kept it from writing its report."""
+        """Tell whether the process left no report because pytest itself crashed, and note that."""
         if f"{runner_faults.INTERNAL}Traceback" not in stop.output or stop.exit_code.startswith("-"):
             return False
         return self._add_crash_of_pytest(runner_faults.internal_error(self.markers.log))
 
     def settle(self) -> None:
-        """Whatever went wrong, and is neither a failed case nor the runner's doing, becomes a failure of the file."""
+        """Fail the whole file for whatever went wrong that is neither a failed case nor the runner's fault."""
         results, ending, code, markers = self.results, self.ending, self.ending.exit_code, self.markers
         if results.runner_fault:
             return
@@ -210,16 +231,18 @@ class _Merge:
         self.results.fail(self.file, "", "failed", "\n".join(lines), details)
 
     def _ended_early(self, markers: Markers) -> list[str]:
+        """Describe the collected tests that the command never reached, if there are any."""
         processes = self.processes
         if not processes.from_log:
             return [f"The run ended early: it did not get to {test}." for test in processes.unreached]
-        if not processes.stops and (missing := processes.collected - self.reported) > 0:
+        missing = processes.collected - self.reported
+        if not processes.stops and missing > 0:
             return [f"The run ended early: {missing:,} of {processes.collected:,} collected cases have no result."]
         # Reports and logs may differ on the file. A line can be cut within its last name, too.
-        due = {case_of(tests.last): tests.last for tests in markers.collected if tests.last}
-        for case in self.results.cases.values() if due else ():
-            due.pop(case_of(case.id), None)
-        for name, test in due.items():
+        expected = {case_of(tests.last): tests.last for tests in markers.collected if tests.last}
+        for case in self.results.cases.values() if expected else ():
+            expected.pop(case_of(case.id), None)
+        for name, test in expected.items():
             if not any(case_of(case.id).startswith(name) for case in self.results.cases.values()):
                 return [f"The run ended early: it did not get to {test}."]
         return []

@@ -1,4 +1,9 @@
-"""Which processes a test command started, and which of them did not get to their end."""
+"""Find the processes that a test command started, and those that did not get to their end.
+
+A small pytest plugin, docker/scripts/torchrepro_progress.py, writes a progress file for each process: how many cases it
+collected, and which was running when it ended. Steps without the plugin are read from the log instead. There, a test
+that prints a whole line of the runner's can turn its step red.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -19,7 +24,7 @@ class Stop:
 
     report: PurePosixPath
     test: str  # Empty if it was in none.
-    by_itself: bool  # The runner went on, so it was not the end of the command that stopped it.
+    by_itself: bool  # The runner went on afterwards, so the end of the command did not stop it.
     exit_code: str = ""  # As printed, such as `-11 (SIGSEGV)`.
     output: str = ""
     retried: str | None = None  # Where `test` is a guess from the log: the next that run_test.py ran alone.
@@ -27,6 +32,8 @@ class Stop:
 
 @dataclass
 class Processes:
+    """The processes of one command."""
+
     reports: list[str]  # The file name that each was to write, in the order in which they started.
     collected: int
     stops: dict[str, Stop] = field(default_factory=dict)
@@ -49,9 +56,12 @@ class _Progress(msgspec.Struct):
 
 
 def find_processes(folder: Path, written: set[str], markers: Markers) -> Processes:
-    """`written` has the names of the reports in the folder."""
+    """Read the progress files in a folder, or else the log. `written` has the names of its reports."""
     files = (path for path in folder.rglob(f"*.xml{_SUFFIX}") if path.is_file())
-    kept = [(PurePosixPath(path.relative_to(folder).with_suffix("").as_posix()), _read(path)) for path in files]
+    kept = []
+    for path in files:
+        report = path.relative_to(folder).with_suffix("")
+        kept.append((PurePosixPath(report.as_posix()), _read(path)))
     kept.sort(key=lambda pair: pair[1].started)
     return _from_progress(kept, written, markers) if kept else _from_log(written, markers)
 
@@ -63,7 +73,7 @@ def _read(path: Path) -> _Progress:
 
 
 def _from_progress(kept: list[tuple[PurePosixPath, _Progress]], written: set[str], markers: Markers) -> Processes:
-    """The log only adds words to the messages."""
+    """Find the processes from their progress files. The log only adds words to the messages."""
     # `--subprocess` retries a test in a process that looks like the first.
     firsts = {(path.parent, state.last): state.collected for path, state in kept if not (state.retry or state.resumed)}
     collected = sum(firsts.values())
@@ -82,7 +92,7 @@ def _from_progress(kept: list[tuple[PurePosixPath, _Progress]], written: set[str
 
 
 def _from_log(written: set[str], markers: Markers) -> Processes:
-    """For commands that do not load the plugin: upstream's own script, and the steps of older records."""
+    """Find the processes from the log, for upstream's own test script and the steps of older records."""
     announced = markers.announced
     # `--subprocess` lists a file's tests, and then each of them again by itself.
     collected = sum(tests.count for tests in markers.collected if tests.count > 1)

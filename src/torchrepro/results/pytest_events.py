@@ -37,30 +37,36 @@ class _Event(msgspec.Struct):
 
 
 def command(path: str, *arguments: str) -> tuple[str, ...]:
+    """Build the command that runs pytest on a path, through the driver that writes the events."""
     return ("python", f"/torchrepro/pytest/{DRIVER}", f"{RESULTS}/{_EVENTS}", path, *arguments)
 
 
 def only(argv: tuple[str, ...], test: str) -> tuple[str, ...]:
-    """The same command, for one case."""
+    """Narrow such a command to one case."""
     return (*argv[:3], test.removeprefix(EXTERNAL), *argv[4:])
 
 
 def _events(reports: Path) -> Iterator[_Event]:
-    """Up to the first damaged line, so that a damaged file never gets to `finished`."""
+    """Yield the events up to the first damaged line, so that a damaged file never gets to `finished`."""
     with suppress(OSError, ValueError), (reports / _EVENTS).open("rb") as file:
         while line := file.readline(_MAX_LINE):
             yield msgspec.json.decode(line, type=_Event)
 
 
 def started_before(reports: Path, test: str) -> list[str]:
+    """List the tests that started before this one."""
     started = (EXTERNAL + event.test for event in _events(reports) if event.kind == "start")
-    return list(dict.fromkeys(takewhile(test.__ne__, started)))
+    return list(dict.fromkeys(takewhile(lambda other: other != test, started)))
 
 
 def _settle(results: Results, test: str, phases: list[_Event]) -> None:
-    """A failure in set-up, a subtest or teardown outweighs a pass."""
+    """Add a test's result from its phases. A failure in set-up, a subtest or teardown outweighs a pass."""
     kinds = {phase.kind for phase in phases}
-    attempt: Attempt = "failed" if "failed" in kinds else "passed" if "passed" in kinds else "skipped"
+    attempt: Attempt = "skipped"
+    if "failed" in kinds:
+        attempt = "failed"
+    elif "passed" in kinds:
+        attempt = "passed"
     case = results.add(test, "", (attempt,), sum(phase.seconds for phase in phases))
     for phase in phases:
         if phase.kind == "failed":
@@ -80,6 +86,7 @@ def _runner_fault(markers: Markers, code: int | None, has_begun: bool) -> str:
 
 
 def merge(step: int, path: str, reports: Path, markers: Markers, ending: Ending) -> Results:
+    """Read the results of one pytest command. A crash fails the test that was running, and ends the command."""
     results, collected, finished = Results(step), 0, False
     running: dict[str, list[_Event]] = {}
     for event in _events(reports):

@@ -1,4 +1,4 @@
-"""What run_test.py's log says. Tests can print the same words, and pieces of a file can cut each other's lines."""
+"""Read run_test.py's log, with care: tests can print the same words, and processes cut each other's lines."""
 
 import re
 from bisect import bisect_right
@@ -41,18 +41,24 @@ HINTS = {
 
 @dataclass(frozen=True)
 class Announced:
+    """A process, by the report that it said it would write and the place in the log where it said so."""
+
     report: PurePosixPath
     offset: int
 
 
 @dataclass(frozen=True)
 class Collected:
+    """A list of tests that a process set out to run."""
+
     count: int
     last: str  # Empty if other output has cut the list.
 
 
 @dataclass(frozen=True)
 class Markers:
+    """A log, with the offsets of run_test.py's own lines in it."""
+
     log: Log
 
     @cached_property
@@ -61,7 +67,7 @@ class Markers:
 
     @cached_property
     def _trouble(self) -> dict[bytes, list[int]]:
-        """A second pass, which a healthy run never pays for."""
+        """Find the lines that explain a failure. It is a second pass, which a healthy run never makes."""
         return self.log.find_all([_NEVER_STARTED, *_KILLED, *HINTS])
 
     def _next(self, marker: bytes, offset: int) -> int | None:
@@ -71,14 +77,14 @@ class Markers:
 
     @cached_property
     def announced(self) -> dict[str, Announced]:
-        """Each process, by the file name of the report that it said it would write."""
+        """List each process, by the file name of the report that it said it would write."""
         lines = ((self.log.rest_of_line(offset).replace("\\", "/"), offset) for offset in self._hits[_ANNOUNCED])
         found = (Announced(PurePosixPath(line), offset) for line, offset in lines if _REPORT.fullmatch(line))
         return {process.report.name: process for process in found}
 
     @cached_property
     def collected(self) -> list[Collected]:
-        """Each list of tests that a process set out to run. One list can be megabytes long."""
+        """Find each list of tests that a process set out to run. One list can be megabytes long."""
         lists = []
         for offset in self._hits[_COLLECTED]:
             if count := re.search(r"Running ([0-9]{1,9}) items[^\n]*\Z", self.log.text(offset - 60, min(60, offset))):
@@ -94,28 +100,29 @@ class Markers:
         return case_id(prefix + last) if is_whole and not last.endswith("%]") else ""
 
     def retried_after(self, process: Announced) -> str | None:
+        """Name the test that run_test.py next ran alone, after this process."""
         offset = self._next(_RETRIED, process.offset)
         line = self.log.rest_of_line(offset) if offset else ""
         return case_id(line) if re.fullmatch(NODE, line) else None
 
     def last_started(self, process: Announced) -> tuple[str, str] | None:
-        """The test that the process seems to have been in when it ended, and what was printed from then on."""
+        """Return the test that the process seems to have ended in, and the output from then on."""
         end = self._next(_ENDED, process.offset)
         found = self.log.last_match(_STARTED, process.offset, end or self.log.size)
         return (case_id(found[1]), self._up_to(found[0], end)) if found else None
 
     def exit_code(self, process: Announced) -> str:
-        """As printed, such as `-11 (SIGSEGV)`."""
+        """Return the process's exit code as it was printed, such as `-11 (SIGSEGV)`."""
         offset = self._next(_ENDED, process.offset)
         return self.log.rest_of_line(offset, 40) if offset else ""
 
     def end_of(self, report: str, test: str, is_shared: bool) -> tuple[str, str]:
-        """The exit code of a process that is known to have ended in this test, and what was printed in between."""
+        """Return the exit code of a process that ended in this test, and the output in between."""
         start = self.announced[report].offset if report in self.announced else 0
         if test:
             start = self.log.find(f"{test.removeprefix('test/')} ".encode(), start, self.log.size)
         # In a shared log, an ordinary code may be that of another piece's failure.
-        marker = _ENDED + b"-" * is_shared
+        marker = _ENDED + b"-" if is_shared else _ENDED
         at = self.log.find(marker, start, self.log.size) + len(_ENDED)
         return self.log.rest_of_line(at, 40), self._up_to(start, at)
 
@@ -123,7 +130,7 @@ class Markers:
         return self.log.text(start, min((end or self.log.size) - start, MAX_DETAILS)).removesuffix(_ENDED.decode())
 
     def before_any_test(self) -> str:
-        """The last output of the first process that, run_test.py says, did not get as far as a test."""
+        """Return the last output of the first process that, run_test.py says, reached no test."""
         offsets = self._trouble[_NEVER_STARTED]
         text = self.log.text(offsets[0] - MAX_DETAILS, min(offsets[0], MAX_DETAILS)) if offsets else ""
         return re.split(r"^Executing \[.*\n", text, flags=re.MULTILINE)[-1].removesuffix(_NEVER_STARTED.decode())
@@ -135,4 +142,5 @@ class Markers:
         return bool(self._trouble[DISK_FULL])
 
     def hints(self) -> tuple[str, ...]:
+        """List the advice that fits the errors in the log, such as to raise a limit."""
         return tuple(dict.fromkeys(hint for marker, hint in HINTS.items() if self._trouble[marker]))

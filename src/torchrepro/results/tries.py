@@ -16,7 +16,7 @@ _MAX_LOG = 2**22
 
 
 def find_tries(reports: Path, log: Log) -> Iterator[tuple[Path, Markers, Ending]]:
-    """The folder of reports, the log and the ending of each that finished."""
+    """Yield the folder of reports, the log and the ending of each try that finished."""
     imported = start = _start_of(1, log, 0)
     for number in count(1):
         folder = reports / _FOLDER / str(number)

@@ -1,4 +1,4 @@
-"""What a run's steps add up to. Success has to be proved."""
+"""Add a run's steps up to its conclusion. Success has to be proved, and anything else is a failure or an error."""
 
 from collections import defaultdict
 
@@ -10,8 +10,11 @@ from torchrepro.util.text import first_line
 from torchrepro.util.units import plural
 
 
-def silent_files(steps: list[StepRecord], is_shard: bool) -> list[str]:
-    """Files that had to execute a case, in any of their parts, and did not. A shard may not have all the parts."""
+def _empty_files(steps: list[StepRecord], is_shard: bool) -> list[str]:
+    """List the files that had to execute a case, in any of their parts, and did not.
+
+    A split file does not count in a shard, which may not have all its parts.
+    """
     outcomes = defaultdict(set)
     for step in steps:
         if step.must_execute and not (is_shard and is_part(step)):
@@ -20,7 +23,7 @@ def silent_files(steps: list[StepRecord], is_shard: bool) -> list[str]:
 
 
 def brief_reason(reason: str) -> str:
-    """One line of it. A line such as `compile failed:` says nothing without those that follow."""
+    """Shorten a reason to one line. A heading such as `compile failed:` is joined with what follows."""
     is_heading = first_line(reason).endswith(":")
     return first_line(" ".join(reason.split()) if is_heading else reason, 300)
 
@@ -31,18 +34,20 @@ def tests_failed(record: Record) -> str:
 
 
 def lacks_runner(step: StepRecord) -> bool:
+    """Tell whether the step ended because run_test.py or pytest did not start."""
     return step.outcome == "error" and step.message.startswith(NO_RUNNER)
 
 
 def is_spare_shard(record: Record) -> bool:
-    """Its job has fewer commands than shards. The first shard has none only if the whole job has none."""
+    """Tell whether this shard is empty only because its job has fewer commands than shards."""
     return record.shard is not None and record.shard[0] > 1 and not record.steps and not record.merged_from
 
 
 def conclude(record: Record) -> tuple[Conclusion, str]:
+    """Return the run's conclusion and its reason. The host's errors come before PyTorch's failures."""
     steps, counts = record.steps, record.counts
     if no_runner := [step for step in steps if lacks_runner(step)]:
-        others = f" and {plural(len(no_runner) - 1, 'other command')}" * (len(no_runner) > 1)
+        others = f" and {plural(len(no_runner) - 1, 'other command')}" if len(no_runner) > 1 else ""
         return Conclusion.ERROR, f"{no_runner[0].message}\nThat was in {no_runner[0].name}{others}."
     if broken := [step for step in steps if step.outcome in ("error", "killed")]:
         return Conclusion.ERROR, f"{broken[0].name}: {broken[0].message}"
@@ -50,11 +55,12 @@ def conclude(record: Record) -> tuple[Conclusion, str]:
         return Conclusion.FAILURE, f"{failed[0].name} failed:\n{failed[0].message}"
     if unfinished := [step.name for step in steps if step.outcome in ("not-run", "running", "cancelled")]:
         return Conclusion.ERROR, f"These did not finish: {', '.join(unfinished)}."
-    if silent := [*record.absent, *silent_files(steps, record.shard is not None and record.shard[1] > 1)]:
+    is_shard = record.shard is not None and record.shard[1] > 1
+    if empty := [*record.absent, *_empty_files(steps, is_shard)]:
         fix = "If that is expected, list each with its reason under may_run_nothing in the platform's config."
         if any(step.external for step in steps):
             fix = "Check the suite's paths, markers and config files."
-        return Conclusion.ERROR, f"These critical files executed no test case: {', '.join(silent)}.\n{fix}"
+        return Conclusion.ERROR, f"These critical files executed no test case: {', '.join(empty)}.\n{fix}"
     if counts.failed or any(step.outcome in ("failed", "timed-out") for step in steps):
         return Conclusion.FAILURE, tests_failed(record)
     if record.is_build or counts.executed:

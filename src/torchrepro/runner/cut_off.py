@@ -1,4 +1,9 @@
-"""The failures that a command showed before it was cut off. Running it again must not make them disappear."""
+"""Keep the failures that a command showed before it was cut off, so that --resume cannot make them disappear.
+
+Before the command runs again, its reports and its log are read. A case that had failed stays failed even if it then
+passes, is skipped or is absent. It is flaky instead if it fails at least as often again and passes on a retry, since
+the runner had not finished retrying. A failure that a full disk or a SIGKILL caused is forgotten.
+"""
 
 import errno
 import os
@@ -30,29 +35,29 @@ _FAILURES = (b"FAILED [", b"ERROR [")
 _RERUNS = (b"RERUN [", b"('RERUN', {'yellow': True}) [")  # The plugin's word can come with its colour.
 _TIME = re.compile(r"[\d.]+s\] *(?:\[|\Z)")  # In pytest's summary, the test's name follows.
 _STARTED = re.compile(rf"\n({NODE}) ".encode())
-_STANDS = "This failed before the run was interrupted. It did not when its command ran again, and that cures nothing."
+_STILL_COUNTS = "This failed before the run was interrupted. It did not when its command ran again, but still counts."
 
 
 def failures_so_far(run: Run, unfinished: Iterable[int]) -> list[Case]:
-    """The failed and flaky cases of these steps, in this attempt and in those before it."""
+    """List the failed and flaky cases of these steps, in this attempt and in those before it."""
     earlier = defaultdict(list)
     for case in _load(run):
         earlier[case.step].append(case)
     found: list[Case] = []
     for index in unfinished:
         results = _read(run, index)
-        _drop_the_hosts(results, run)
+        _drop_host_faults(results, run)
         carry(earlier[index], results, is_final=False)
         found += (case for case in results.cases.values() if case.status in ("failed", "flaky"))
     return found
 
 
-def _drop_the_hosts(results: Results, run: Run) -> None:
-    """What a full disk or a kill from outside did to a test is for the next attempt to decide."""
+def _drop_host_faults(results: Results, run: Run) -> None:
+    """Drop the failures that a full disk or a kill from outside caused. The next attempt decides those."""
     step = run.record.steps[results.step]
     # The disk can also stop torchrepro itself, before it has judged the step.
     is_full = step.message == DISK_FULL or (step.outcome == "error" and os.strerror(errno.ENOSPC) in run.record.reason)
-    full_disk.drop_its_failures(results, is_full)
+    full_disk.drop_failures(results, is_full)
     for case in list(results.cases.values()):
         if case.status == "failed" and case.attempts[0] == "crashed" and "(SIGKILL)" in case.message:
             del results.cases[case.key]
@@ -73,31 +78,33 @@ def _read(run: Run, index: int) -> Results:
 
 
 def _add_from_log(results: Results, log: Log) -> None:
-    """A process writes its XML only as it ends, so the log alone knows of its last failure."""
+    """Add the failures that only the log shows. A process writes its XML only as it ends."""
     reported = {case.id for case in results.cases.values() if case.status in ("failed", "flaky")}
     for marker, offsets in log.find_all([*_RERUNS, *_FAILURES]).items():
         verdicts = (offset for offset in offsets if _TIME.match(log.rest_of_line(offset, 40)))
         for start, end in pairwise((0, *verdicts)):  # What a test prints comes between its name and its verdict.
             line = log.last_match(_STARTED, start, end)
-            if line and (test := case_id(line[1])) not in reported:
-                case = results.fail(test, "", "failed", ONLY_IN_LOG)
+            if line and case_id(line[1]) not in reported:
+                case = results.fail(case_id(line[1]), "", "failed", ONLY_IN_LOG)
                 case.status = "flaky" if marker in _RERUNS else "failed"  # The runner had not given up on it.
 
 
 def carry(earlier: Iterable[Case], results: Results, is_final: bool) -> None:
     """Add what an earlier attempt at the command saw to the results of this one."""
-    troubled = {case.id for case in results.cases.values() if case.status == "failed"}
+    failed_again = {case.id for case in results.cases.values() if case.status == "failed"}
     for old in earlier:
         new = results.cases.get(old.key)
-        if new.status == "failed" if new else (not old.variant and old.id in troubled):  # The log names no backend.
+        if new and new.status == "failed":
             continue
-        # The runner forgave as many failures this time, so it had not finished retrying the first time.
+        if not new and not old.variant and old.id in failed_again:  # The log names no backend.
+            continue
+        # The runner retried past as many failures this time, so it had not finished retrying the first time.
         if new and new.status == "flaky" and (old.status == "flaky" or _failures(new) >= _failures(old)):
             continue
         if old.status == "flaky" and new and new.status == "passed":
             results.cases[old.key] = replace(old, attempts=old.attempts + new.attempts)
         elif is_final and not (old.status == "flaky" and "passed" in old.attempts):
-            results.cases[old.key] = replace(old, status="failed", message=f"{old.message}\n{_STANDS}")
+            results.cases[old.key] = replace(old, status="failed", message=f"{old.message}\n{_STILL_COUNTS}")
         else:
             results.cases[old.key] = old
 
@@ -107,7 +114,7 @@ def _failures(case: Case) -> int:
 
 
 def keep(run: Run, cases: list[Case]) -> None:
-    """For the attempt after this one, should this one be cut off too."""
+    """Save the cases in the new run's folder, in case this attempt is cut off too."""
     write_atomically(run.path / _FILE, msgspec.json.encode(cases))
 
 

@@ -1,4 +1,4 @@
-"""Read what a step left behind: its log and its folder of reports."""
+"""Read what a step left behind, its log and its reports, and judge how it ended."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,6 +27,8 @@ _MAX_SUMMARY = 2**15
 
 @dataclass(frozen=True)
 class StepEnding:
+    """Everything that was learnt from one step's output."""
+
     verdict: StepVerdict
     results: Results
     hints: tuple[str, ...]
@@ -37,14 +39,16 @@ class StepEnding:
 def read_ending(
     context: Context, run: Run, index: int, placement: Placement, code: int | None, earlier: Sequence[Case]
 ) -> StepEnding:
-    """`earlier` is what failed before the run was resumed."""
+    """Judge a step that has ended. `earlier` has the cases that failed before the run was resumed."""
     with run.log(index).open("rb") as log:
         markers = Markers(Log(log))
         verdict, results = _judge(context, run, index, placement, markers, code)
         is_final = verdict.outcome not in ("error", "killed")
         cut_off.carry((case for case in earlier if case.step == index), results, is_final)
-        if verdict.outcome in ("passed", "empty") and (counts := results.counts()).executed:
-            verdict = StepVerdict("failed" if counts.failed else "passed")
+        if verdict.outcome in ("passed", "empty"):  # The earlier attempt may have added a failure.
+            counts = results.counts()
+            if counts.executed:
+                verdict = StepVerdict("failed" if counts.failed else "passed")
         return StepEnding(
             verdict,
             results,
@@ -63,7 +67,8 @@ def _judge(
     if step.kind == "command" and code == _SKIP_CODE and not fault:
         return StepVerdict("empty", "The command asked to skip this commit."), Results(index)
     verdict = outcomes.outside_cause(step, code, fault, memory)
-    if is_disk_full := code != 0 and _is_disk_full(context.engine, run.path, markers):
+    is_disk_full = code != 0 and _is_disk_full(context.engine, run.path, markers)
+    if is_disk_full:
         verdict = StepVerdict("error", outcomes.DISK_FULL, stops_run=True)
     if step.kind == "tests":
         timeout = outcomes.timeout_message(step) if code is None else ""
@@ -71,10 +76,10 @@ def _judge(
         read = pytest_events.merge if step.external else merge
         results = read(index, step.file, run.reports(index), markers, ending)
         if is_disk_full:
-            full_disk.drop_its_failures(results, is_full=True)
+            full_disk.drop_failures(results, is_full=True)
         return verdict or outcomes.judge_tests(step, results, results.counts(), markers, code, memory), results
     if step.kind == "command":
-        verdict = verdict or StepVerdict("timed-out" if code is None else "failed" if code else "passed")
+        verdict = verdict or outcomes.judge_command(code)
     if step.kind == "libraries":
         verdict = verdict or outcomes.judge_libraries(markers, code)
     if step.kind == "gpu-count":
@@ -85,12 +90,17 @@ def _judge(
 
 
 def _is_disk_full(engine: Engine, folder: Path, markers: Markers) -> bool:
-    """A test may print the words on a healthy host; and a container's files are freed when it ends."""
+    """Tell whether the disk filled, from both its free space and the log.
+
+    Neither would do alone: a test may print the words on a healthy host, and a container's files are freed when it
+    ends.
+    """
     free = free_space(folder)
     return free < _NEARLY_FULL or (markers.mentions_full_disk() and min(free, engine.free_space()) < _TIGHT)
 
 
 def _summary(reports: Path, names: tuple[str, ...]) -> str:
+    """Join the text of the suite's summary files, for the record."""
     texts = []
     for name in names:
         try:

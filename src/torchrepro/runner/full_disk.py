@@ -1,4 +1,4 @@
-"""Which failures are those of a full disk. They are no result: the test has yet to be run."""
+"""Drop the failures that a full disk caused. Such a test has no result yet, and counts as unreported."""
 
 import re
 
@@ -12,13 +12,16 @@ _NO_SPACE = re.compile(
 )
 
 
-def drop_its_failures(results: Results, is_full: bool) -> None:
-    """`is_full` says that the disk is known to have filled during the command."""
-    for key in [key for key, case in results.cases.items() if case.status == "failed" and _is_its(case, is_full)]:
-        results.unreported += is_case(results.cases.pop(key).id)
+def drop_failures(results: Results, is_full: bool) -> None:
+    """Remove the disk's failures. `is_full` says that it is known to have filled during the command."""
+    for key, case in list(results.cases.items()):
+        if case.status == "failed" and _is_disk_fault(case, is_full):
+            del results.cases[key]
+            if is_case(case.id):
+                results.unreported += 1
 
 
-def _is_its(case: Case, is_full: bool) -> bool:
+def _is_disk_fault(case: Case, is_full: bool) -> bool:
     # A process that cannot write its report or its log leaves a failure that has no error of its own.
     if not is_case(case.id) or "failed" not in case.attempts or case.message == ONLY_IN_LOG:
         return is_full

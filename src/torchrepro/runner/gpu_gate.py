@@ -1,4 +1,8 @@
-"""The step that proves, before and after the tests, that torch can use exactly the GPUs that it was given."""
+"""The GPU gate: a step before and after the tests, which proves that torch can use exactly the GPUs that it got.
+
+A GPU that torch cannot use turns its tests into skips, which would look green. So the gate makes a tensor on each GPU
+that torch sees, and compares their number with the job's. If either fails, the run is an `error`.
+"""
 
 import re
 
@@ -21,22 +25,24 @@ _TOO_MANY = "Tests would use GPUs that are not theirs. Check the CDI spec, and a
 
 
 def gpu_count_step(like: Step) -> Step:
+    """Make the gate, with the image, variables and GPUs of the step `like`."""
     needs = replace(like.needs, timeout=_TIMEOUT, mounts=())
     return Step(name="count GPUs", kind="gpu-count", image=like.image, argv=_ARGV, env=like.env, needs=needs)
 
 
 def with_todays_gate(step: Step) -> Step:
-    """A recorded step, as it is to run again. The gate checks this host, so a record has no say in how."""
+    """Give a recorded gate this release's command. It checks this host, so the record's is not used."""
     return replace(step, argv=_ARGV) if step.kind == "gpu-count" else step
 
 
 def gpu_problem(output: str, code: int | None, granted: int, access_fix: str) -> str:
-    """Why the gate stays shut, or nothing."""
+    """Say why the gate failed, or return an empty string if it passed."""
     counted = re.search(r"^GPUs: (\d+)$", output, re.MULTILINE)
     if code != 0 or counted is None:
         error = "It did not answer in time." if code is None else last_exception(output)
         return f"torch could not make a tensor on each GPU. {error}\n{output}\n{_CANNOT_START}\n{access_fix}"
-    if (seen := int(counted[1])) != granted:
+    seen = int(counted[1])
+    if seen != granted:
         fix = access_fix if seen < granted else _TOO_MANY
         return f"The step was given {plural(granted, 'GPU')}, and torch sees {seen}.\n{fix}"
     return ""

@@ -1,4 +1,7 @@
-"""Sample the host while a run goes on. The run never waits for a GPU's driver, and no fault here fails it."""
+"""Sample the host's use of CPU, memory, disk and GPU during a run.
+
+The run never waits for a GPU's driver, and no fault here fails it.
+"""
 
 import re
 import shutil
@@ -22,6 +25,7 @@ _FAULTS = (OSError, psutil.Error)
 
 @contextmanager
 def monitoring(run: Run, interval: float, vendor: str | None) -> Iterator[None]:
+    """Write the run's usage.json for the length of the block. An interval of 0 turns that off."""
     monitor = None
     try:
         with suppress(*_FAULTS):
@@ -40,7 +44,7 @@ def _share(part: float, whole: float) -> float:
 
 
 def _cpu_seconds() -> tuple[float, float, float]:
-    """Busy, waiting for a disk, and all."""
+    """Return the CPU time since boot: busy, waiting for a disk, and in all."""
     times = psutil.cpu_times()
     total = sum(times) - getattr(times, "guest", 0) - getattr(times, "guest_nice", 0)  # Linux counts these twice.
     waiting = getattr(times, "iowait", 0)
@@ -48,13 +52,16 @@ def _cpu_seconds() -> tuple[float, float, float]:
 
 
 def _busiest(gpus: list[list[str]]) -> dict[str, float]:
-    """Each GPU is its percent busy, and its used and total memory. With MIG, some of them are not numbers."""
-    figures = {
-        "gpu": [_share(int(busy), 100) for busy, _, _ in gpus if busy.isdecimal()],
-        "gpu_memory": [
-            _share(int(used), int(total)) for _, used, total in gpus if used.isdecimal() & total.isdecimal()
-        ],
-    }
+    """Find the highest load and the highest use of memory among the GPUs, in percent.
+
+    Each GPU is its percent busy, and its used and total memory. With MIG, some of those are not numbers.
+    """
+    figures: dict[str, list[float]] = {"gpu": [], "gpu_memory": []}
+    for busy, used, total in gpus:
+        if busy.isdecimal():
+            figures["gpu"].append(_share(int(busy), 100))
+        if used.isdecimal() and total.isdecimal():
+            figures["gpu_memory"].append(_share(int(used), int(total)))
     return {name: max(values) for name, values in figures.items() if values}
 
 
@@ -81,7 +88,10 @@ class _Monitor:
         while not self._stopped.wait(self._interval):
             gpus = []
             with suppress(OSError):
-                gpus = self._nvidia() if self._vendor == "nvidia" else _amd() if self._vendor == "amd" else []
+                if self._vendor == "nvidia":
+                    gpus = self._nvidia()
+                elif self._vendor == "amd":
+                    gpus = _amd()
             with self._lock, suppress(*_FAULTS):
                 if not self._stopped.is_set():
                     self._sample(_busiest(gpus))
@@ -98,7 +108,7 @@ class _Monitor:
             write_usage(self._folder, [self._usage])
 
     def _nvidia(self) -> list[list[str]]:
-        """A query that is late leaves a gap, and no other starts until it ends."""
+        """Ask nvidia-smi. A query that is late leaves a gap, and no other starts until it ends."""
         with self._lock:
             if self._stopped.is_set():
                 return []

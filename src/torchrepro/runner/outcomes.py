@@ -13,11 +13,14 @@ from torchrepro.util.units import show_duration, show_size
 
 _STOP_SIGNALS = {128 + 1: "SIGHUP", 128 + signal.SIGINT: "SIGINT", 128 + signal.SIGTERM: "SIGTERM"}
 _SIGKILL = 128 + 9
+# Stored records are recognised by this text, so it must not change.
 DISK_FULL = "The disk is full. Free some space: `torchrepro gc`."
 
 
 @dataclass(frozen=True)
 class StepVerdict:
+    """A step's outcome and message, and whether the steps after it are skipped."""
+
     outcome: Outcome
     message: str = ""
     stops_run: bool = False
@@ -36,7 +39,7 @@ def _killed(what: str, step: Step, host_memory: int) -> StepVerdict:
 
 
 def outside_cause(step: Step, code: int | None, engine_fault: str | None, host_memory: int) -> StepVerdict | None:
-    """An ending that says nothing about PyTorch."""
+    """Judge a step that the engine or a signal from outside ended. Returns None for any other."""
     if engine_fault:
         return StepVerdict("error", engine_fault, stops_run=True)
     if code == _SIGKILL:
@@ -60,7 +63,15 @@ def judge_tests(
     return StepVerdict("passed") if counts.executed else StepVerdict("empty", "No test case executed.")
 
 
+def judge_command(code: int | None) -> StepVerdict:
+    """Judge a user's own check, by its exit code alone."""
+    if code is None:
+        return StepVerdict("timed-out")
+    return StepVerdict("failed" if code else "passed")
+
+
 def judge_build_step(step: Step, markers: Markers, code: int | None, memory: int) -> StepVerdict:
+    """Judge a step of a build. It is `failed` only if the commit is to blame, and else an `error`."""
     if code == 0:
         return StepVerdict("passed")
     if code is None:
@@ -84,6 +95,7 @@ def judge_gpu_count(markers: Markers, code: int | None, granted: int, fix: str) 
 
 
 def judge_libraries(markers: Markers, code: int | None) -> StepVerdict:
+    """Judge the step that checks that torch loads the libraries under test."""
     if code == 0:
         return StepVerdict("passed")
     message = f"Nothing proves that the tests would use the libraries under test:\n{markers.log.tail(1500)}"

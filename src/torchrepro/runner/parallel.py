@@ -18,7 +18,7 @@ from torchrepro.workspace.gpus import host_gpus
 
 
 def slots(needs: Needs, gpus: Inventory, jobs: int) -> list[Allocation]:
-    """What each of the commands that run at once gets. No two share a GPU."""
+    """Divide the GPUs among up to `jobs` commands that run at once. No two share a GPU."""
     if not (needs.max_gpus and gpus.usable):
         return [Allocation()] * jobs
     each = len(gpus.usable) if needs.max_gpus == "all" else needs.max_gpus
@@ -27,7 +27,7 @@ def slots(needs: Needs, gpus: Inventory, jobs: int) -> list[Allocation]:
 
 
 def arrange(recorder: Recorder, jobs: int) -> list[Allocation]:
-    """The slots of the record's steps, which the record then shows. A single one means that they run in turn."""
+    """Choose the GPU slots for the record's steps, and note them in it. With one slot, the steps run in turn."""
     context, needs = recorder.context, [step.needs for step in recorder.record.steps]
     if jobs == 1 or not needs:
         return [Allocation()]
@@ -48,7 +48,7 @@ def _note_slots(recorder: Recorder, places: Sequence[Allocation]) -> None:
 
 
 def _claimed(recorder: Recorder, places: Sequence[Allocation]) -> Sequence[Allocation]:
-    """As many as are free. A replay waits for all, since it has already said how it differs."""
+    """Claim the slots that are free. A replay waits for all, since it has already said how it differs."""
     claimed = recorder.claim(places, len(places) if recorder.record.replay_of else 1)
     free = [place for place in places if place in claimed]
     if len(free) < len(places):
@@ -58,6 +58,7 @@ def _claimed(recorder: Recorder, places: Sequence[Allocation]) -> Sequence[Alloc
 
 
 def run_steps(recorder: Recorder, placed: Sequence[tuple[int, Placement]], places: Sequence[Allocation]) -> None:
+    """Run the placed steps in the slots that `arrange` chose. A step that is not a test gets all their GPUs."""
     context, steps = recorder.context, recorder.record.steps
     if len(places) == 1:
         for index, placement in placed:

@@ -1,4 +1,4 @@
-"""Run steps and keep the record true at every moment, however the run ends."""
+"""Run steps, and save the record before and after each, so that it is true however the run ends."""
 
 import dataclasses
 import hashlib
@@ -49,7 +49,7 @@ def new_run(
     provenance: Provenance,
     gpus: Allocation | None = None,
 ) -> Run:
-    """In memory only, until it is recorded."""
+    """Make a run with no steps. Nothing is written until a `Recorder` records it."""
     run_id = new_run_id()
     dry_run = context.options.dry_run
     host = facts.describe_host(
@@ -89,7 +89,7 @@ def new_run(
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _RunToParse(Run):
-    """A secret may be a word that the runner prints too, so results are read from a log that still has it."""
+    """A run whose log is the unmasked one. A secret may also be a word that the test runner prints."""
 
     log_file: Path
 
@@ -106,6 +106,8 @@ def _mask_results(results: "Results", mask: Mask) -> None:
 
 
 class Recorder:
+    """Adds steps to one run, runs them, and keeps its record up to date."""
+
     def __init__(self, context: Context, run: Run) -> None:
         self.context = context
         self.run = run
@@ -117,11 +119,12 @@ class Recorder:
         self._lock = threading.RLock()
 
     def add(self, step: Step) -> int:
-        """Every step enters a record here, and leaves its secrets behind."""
+        """Add a step to the record without its secrets, and return its index. No step enters by another way."""
         forms, record = StepForms.of(self.context, step), self.record
         self._forms[len(record.steps)] = forms
         record.steps.append(replace(StepRecord.of(forms.stored), withheld=forms.stored.argv != forms.runnable.argv))
-        for name in forms.lacking if not record.replay_of else ():  # A replay lists it among its differences.
+        lacking = [] if record.replay_of else forms.lacking  # A replay lists them among its differences.
+        for name in lacking:
             note = f"This runs without {name}, whose value no record holds. Give it with --env."
             if note not in record.notes:
                 record.notes.append(note)
@@ -129,6 +132,7 @@ class Recorder:
         return len(record.steps) - 1
 
     def show_as(self, index: int, command: list[str]) -> None:
+        """Store the command line that is shown for a step, without its secrets."""
         forms = self._forms[index]
         stored = {f"{name}={value}": f"{name}={forms.stored.env[name]}" for name, value in forms.values.items()}
         words = (without_credentials(stored.get(word, word)) for word in command)
@@ -152,7 +156,7 @@ class Recorder:
         return index, placement
 
     def claim(self, slots: Sequence[Allocation], at_least: int = 1) -> dict[Allocation, Allocation]:
-        """They are held to the end of the run, so that its counts of GPUs and its timings are all of the same ones."""
+        """Claim GPUs until the run ends, so that its GPU counts and its timings are all of the same devices."""
         record = self.record
         self._has_claimed |= bool(slots[0].gpus)
         kind = "repro" if record.purpose == "repro" else record.category
@@ -166,7 +170,7 @@ class Recorder:
         return placement
 
     def lacks_gpus(self, needed: int) -> bool:
-        """If so, the run is concluded."""
+        """Tell whether the host has too few GPUs, and if so conclude the run."""
         record, shortage = self.record, gpu_shortage(self.context, needed)
         if shortage:
             record.too_few_gpus = not host_gpus(self.context).broken
@@ -174,13 +178,14 @@ class Recorder:
         return bool(shortage)
 
     def pin(self, inputs: dict[str, bytes]) -> None:
+        """Copy the files that steps mount into the run, so that a replay gets the same bytes."""
         for name, content in inputs.items():
             write_atomically(self.run.inputs / name, content)
             self.record.inputs[name] = hashlib.sha256(content).hexdigest()
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """Ends with the record concluded and saved. Cancellation and infrastructure faults end up in it."""
+        """Conclude and save the record when the block ends. Cancellations and faults end up in it."""
         record = self.record
         self.context.lease.note_run(record.id)
         if record.request:
@@ -217,7 +222,7 @@ class Recorder:
         return self.record.steps[index]
 
     def mask(self, index: int) -> Mask:
-        """For what must not stay in a step's log or reports."""
+        """Gather the secrets that must not stay in a step's log or reports."""
         context, forms = self.context, self._forms[index]
         of_host = (os.environ[name] for name in secrets_for(context, forms.stored.kind))
         return Mask([*of_host, *forms.secrets, *context.network.logins, *context.engine.secrets()])
@@ -226,12 +231,12 @@ class Recorder:
         return Unmasked.of(self.context.lease.scratch, self.record.id, self.run.label(index))
 
     def log_to_parse(self, index: int) -> Path:
-        """It may hold secrets, so any of its text has to pass through `mask`."""
+        """Find a step's unmasked log. It may hold secrets, so any text from it must go through `mask`."""
         return log if (log := self._unmasked(index).log).exists() else self.run.log(index)
 
     @contextmanager
     def _masking(self, index: int, placement: Placement, mask: Mask) -> Iterator[tuple[Placement, Path | None]]:
-        """Where the step writes its reports and the log that is parsed. Afterwards the run has masked copies."""
+        """Yield a placement and a log outside the run's folder, and copy masked reports in afterwards."""
         reports, unmasked = self.run.reports(index), self._unmasked(index)
         try:
             if not mask or "reports" not in placement.volumes:
@@ -246,14 +251,14 @@ class Recorder:
                 remove_links(reports)
 
     def execute(self, index: int, placement: Placement, launch: Callable[[Watch], int | None] | None = None) -> bool:
-        """True if it passed."""
+        """Run one step, and return whether it passed."""
         self.observe(index, placement, launch)
         return self.record.steps[index].outcome == "passed"
 
     def observe(
         self, index: int, placement: Placement, launch: Callable[[Watch], int | None] | None = None
     ) -> "Results":
-        """Run one step, by default in a container."""
+        """Run one step, and return its test results. `launch` runs it in place of the engine."""
         from torchrepro.runner.ending import read_ending  # A dry run does without the readers of results.
 
         context, total = self.context, len(self.record.steps)

@@ -1,4 +1,4 @@
-"""The two forms of a step that needs secrets: the one that is recorded, and the one that runs."""
+"""Split a step that needs secrets into the form that is recorded and the form that runs."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -15,17 +15,22 @@ from torchrepro.workspace.secrets import withheld_env
 
 @dataclass(frozen=True)
 class StepForms:
+    """A step as it is stored, the same step as it runs, and the secrets that lie between them."""
+
     stored: Step
     runnable: Step
-    values: dict[str, str]  # The variables that reach it by another way than its command line.
+    values: dict[str, str]  # The variables that reach it through its environment, and not its command line.
     arguments: list[str]  # The secrets that the config spells out in its command.
 
     @classmethod
     def of(cls, context: Context, step: Step) -> "StepForms":
         # Records and images of earlier releases can hold secrets, which their replays must not store again.
         public = context.config.platform.public_env
-        old = {name: x for name, x in step.env.items() if name not in public and is_declared_secret(name, x)}
-        old = {name: value for name, value in old.items() if not Placeholder.read(value)}
+        old = {
+            name: value
+            for name, value in step.env.items()
+            if name not in public and is_declared_secret(name, value) and not Placeholder.read(value)
+        }
         env = step.env | {name: str(Placeholder.of(OPTION, name, value)) for name, value in old.items()}
         withheld = context.config.withheld
         argv = tuple(map(withheld.word, step.argv)) if context.is_trusted else step.argv
@@ -38,20 +43,21 @@ class StepForms:
 
     @property
     def shown(self) -> Step:
-        """The runnable step with the stored one's arguments, from which the printed command line is rendered."""
+        """Return the runnable step with the stored one's arguments, for the command line that is printed."""
         return replace(self.runnable, argv=self.stored.argv)
 
     @property
     def lacking(self) -> list[str]:
-        """The variables that it should have, and that this host has no value for."""
+        """List the variables that the step should have, and that this host has no value for."""
         return [name for name in self.stored.env if name not in self.runnable.env and name not in self.values]
 
     @property
     def secrets(self) -> list[str]:
-        """To mask in its output."""
+        """List what to mask in the step's output."""
         in_command = (part for word in self.runnable.argv for part in credentials_in(word))
         values = [value for name, value in self.values.items() if needs_masking(name, value)]
         return [*values, *(part for value in values for part in secrets_in(value)), *in_command, *self.arguments]
 
     def placed(self, placement: Placement) -> Placement:
+        """Add the withheld variables to the step's placement."""
         return dataclasses.replace(placement, given_secrets=self.values)

@@ -17,6 +17,8 @@ _COMMIT_INTERVAL = timedelta(minutes=35)
 
 @dataclass(frozen=True)
 class Commit:
+    """One commit of the sample, with its whole tree."""
+
     message: str
     when: datetime
     files: Mapping[str, str]
@@ -27,7 +29,7 @@ class Commit:
 
 
 def main_commits() -> Iterator[Commit]:
-    """The commits of `main`, oldest first, each with its whole tree."""
+    """Yield the commits of `main`, oldest first."""
     files = _read_tree(_HERE / "tree")
     number = _FIRST_PULL_REQUEST
     for day in tomllib.loads((_HERE / "commits.toml").read_text(encoding="utf-8"))["day"]:
@@ -44,6 +46,7 @@ def main_commits() -> Iterator[Commit]:
 
 
 def nightly_commit(day: date, source: Commit, source_id: str) -> Commit:
+    """Make the commit of the `nightly` branch that releases `source`, with PyTorch's form of message."""
     return Commit(f"{day} nightly release ({source_id})\n", datetime.combine(day, _NIGHTLY_CUT), source.files)
 
 

@@ -14,6 +14,8 @@ _AUTHOR = "Sample Developer <sample@example.invalid>"
 
 @dataclass(frozen=True)
 class Sample:
+    """A written sample, and the answers that a search of it should find."""
+
     path: Path
     nights: tuple[str, ...]
     """The source commit of each nightly, oldest first. Only the last has failing tests."""
@@ -44,6 +46,7 @@ def write_sample(directory: Path) -> Sample:
 
 
 def _claim(directory: Path) -> None:
+    """Create the directory, or check that it is empty."""
     fix = "Name a new or empty directory that you can write to."
     try:
         directory.mkdir(parents=True, exist_ok=True)
