@@ -24,6 +24,8 @@ from torchrepro.cli.table import COMMANDS, OPTIONS
 line = [word for word in sys.argv[1:] if not word.startswith("--search-root=")]  # scripts/invoke adds that.
 if line and line[0] in (*COMMANDS, "--completion"):
     raise SystemExit(main(line))
+if len(line) > 1 and line[-2] in ("-h", "--help", "--help-all") and line[-1] in COMMANDS:  # invoke's way to ask.
+    raise SystemExit(main([line[-1], line[-2]]))
 
 
 class Command(Task[Callable[..., None]]):
@@ -48,7 +50,7 @@ class Command(Task[Callable[..., None]]):
         super().__init__(body, name=name, positional=[])
 
     def get_arguments(self, ignore_unknown_help: object = None) -> list[Argument]:
-        """For `invoke --help COMMAND` and for tab completion."""
+        """Return every option, for invoke's own tab completion."""
         return [
             Argument(
                 names=[name.replace("_", "-"), *option.short[1:]],
@@ -83,4 +85,4 @@ gc = Command("gc")
 sample = Command("sample")
 demo = Command("demo")
 
-# Add your own tasks here, with invoke's @task. docs/nox.md has an example.
+# Add your own tasks here, with invoke's @task. docs/extending.md has an example.

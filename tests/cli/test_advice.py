@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from lab import NOX, ROOT, TORCHREPRO, Upstream
+from lab import INVOKE, NOX, ROOT, TORCHREPRO, Upstream
 from screen import left_on_the_screen, sent_to_a_terminal
 from torchrepro.cli.parser import parse_command
-from torchrepro.cli.table import COMMANDS
+from torchrepro.cli.table import COMMANDS, OPTIONS
 from torchrepro.options.workspace import WorkspaceOptions
 from torchrepro.workspace.reproduce import CARRIED, how_to_compile, scripts_from, spelled_out
 
@@ -26,13 +26,49 @@ def examples(page):
     return re.findall(r"^  (?!#)(.*)", page.partition("\nExamples:\n")[2], re.MULTILINE)
 
 
+def page_of(capsys, *words):
+    with pytest.raises(SystemExit, match="0"):
+        parse_command(words, ROOT)
+    return capsys.readouterr().out
+
+
+def options_on(page):
+    return {name.replace("-", "_") for name in re.findall(r"^  (?:-\w.*?, )?--([\w-]+)", page, re.MULTILINE)}
+
+
 @pytest.mark.parametrize("command", COMMANDS)
-def test_help_has_each_option_in_a_group_and_ends_with_examples_that_parse(command, capsys):
-    with pytest.raises(SystemExit):
-        parse_command([command, "--help"], ROOT)
-    page = capsys.readouterr().out
+def test_help_all_has_each_option_in_a_group_and_ends_with_examples_that_parse(command, capsys):
+    page = page_of(capsys, command, "--help-all")
     assert "options:" not in page
+    assert options_on(page) - {"help", "help_all"} == {*COMMANDS[command].options} - {"run", "directory"}
     assert {parsed(line)[0] for line in examples(page)} == {command}
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_has_a_dozen_options_at_most_and_says_where_the_rest_are(command, capsys):
+    page, about = page_of(capsys, command, "--help"), COMMANDS[command]
+    assert len(about.common) <= 12
+    assert options_on(page) == {*about.common} - {"run", "directory"}
+    assert (f"`torchrepro {command} --help-all`" in page) == ({*about.common} < {*about.options})
+    in_examples = {
+        name for line in examples(page) for name in parsed(line)[1] if OPTIONS[name].short or f"--{name}" in line
+    }
+    assert {*about.required, *in_examples} <= {*about.common}
+
+
+def test_the_top_level_help_opens_with_replay_and_ends_with_the_workflows_commands(capsys):
+    listed = re.findall(r"^  ([a-z]+)  ", page_of(capsys, "--help"), re.MULTILINE)
+    assert sorted(listed) == sorted(COMMANDS)
+    assert (listed[:2], listed[-4:]) == (["test", "repro"], ["matrix", "announce", "finish", "receive"])
+
+
+@pytest.mark.parametrize(
+    "face", [(*NOX, "-s", "tests-sgpu", "--"), (*INVOKE, f"--search-root={ROOT}", "test")], ids=["nox", "invoke"]
+)
+def test_nox_and_invoke_have_both_pages(machine, face):
+    short, long = (options_on(machine.call(*face, switch).stdout) for switch in ("--help", "--help-all"))
+    assert short | {"category"} == {*COMMANDS["test"].common}
+    assert {*COMMANDS["test"].options} <= long | {"category"}
 
 
 def test_a_sessions_examples_are_its_own(machine):

@@ -23,16 +23,16 @@ def test_every_command_takes_its_released_options(release, machine):
     def commands(*program):
         return re.findall(r"^  ([a-z-]+)  ", machine.call(*program, "--help").stdout, re.MULTILINE)
 
-    def arguments(*program):
+    def arguments(*asking_for_help):
         """Each flag, with whether it takes a value, and each positional."""
-        text = machine.call(*program, "--help").stdout
+        text = machine.call(*asking_for_help).stdout
         forms = [line.split(", ") for line in re.findall(r"^  (-.*?)(?:  |$)", text, re.MULTILINE)]
         flags = {(name.split()[0], " " in names[-1]) for names in forms for name in names}
         return flags | set(re.findall(r"^  ([A-Z]+)\b", text, re.MULTILINE))
 
-    released = {name: arguments(release.torchrepro, name) for name in commands(release.torchrepro)}
+    released = {name: arguments(release.torchrepro, name, "--help") for name in commands(release.torchrepro)}
     assert {"RUN", ("--good", True), ("--fresh", False), ("-q", False)} <= released["bisect"]
-    lost = {name: options - arguments(*TORCHREPRO, name) for name, options in released.items()}
+    lost = {name: options - arguments(*TORCHREPRO, name, "--help-all") for name, options in released.items()}
     assert {name: options for name, options in lost.items() if options} == {}
 
 

@@ -2,7 +2,6 @@
 
 import shlex
 import shutil
-import sys
 from dataclasses import FrozenInstanceError, replace
 from importlib import import_module
 from inspect import get_annotations
@@ -111,7 +110,7 @@ def test_options_that_cannot_go_together_are_refused():
 
 def test_a_new_test_option_takes_one_declaration_and_its_reader(new_machine, tmp_path):
     copy = tmp_path / "copy"
-    for folder in ("src", "config", "docker", "docs", "scripts"):
+    for folder in ("src", "config", "docker"):
         shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(ROOT / "pyproject.toml", copy)
 
@@ -127,7 +126,7 @@ def test_a_new_test_option_takes_one_declaration_and_its_reader(new_machine, tmp
     machine = new_machine(PYTHONPATH=str(copy / "src"))
     test = (*TORCHREPRO, "test", "--category", "cpu", "--sha", SHA, "--exclude", "test_nn")
 
-    assert "leave out this file" in machine.call(*test, "--help").stdout
+    assert "leave out this file" in machine.call(*test, "--help-all").stdout
     done = machine.call(*test, "--dry-run", "--json")
     files = [step["test"] for step in done.json["steps"]]
     assert "test_torch" in files
@@ -136,12 +135,3 @@ def test_a_new_test_option_takes_one_declaration_and_its_reader(new_machine, tmp
     assert done.json["filtered"]
     assert "Planning afresh from today's config, because of --exclude" in done.stderr
     assert "--exclude cannot apply" in machine.call(*test, "--replay", "last", code=2).stderr
-    machine.call(sys.executable, copy / "scripts/options_page.py")
-    page = (copy / "docs/options.md").read_text()
-    assert "| `--exclude FILE` | Leave out this file | `select`, `test`, `nightly` | narrows |" in page
-
-
-def test_the_options_page_is_current():
-    import options_page
-
-    assert (ROOT / "docs/options.md").read_text() == options_page.page(), "Run scripts/options_page.py."

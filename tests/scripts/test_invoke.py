@@ -32,7 +32,8 @@ def write(c):
 @pytest.mark.parametrize("words", [["--help", "bisect"], ["-e", "-h", "bisect"], ["bisect", "--help"]])
 def test_help_shows_a_commands_options(invoke, words):
     shown = invoke(*words).stdout
-    assert all(word in shown for word in ("--good", "--dry-run", "[RUN]"))
+    assert all(word in shown for word in ("--good", "--dry-run", "[RUN]", "bisect --help-all"))
+    assert "--native-arch" not in shown
 
 
 def test_a_users_task_is_listed_with_every_command(invoke):

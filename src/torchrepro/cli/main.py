@@ -1,6 +1,7 @@
 """The `torchrepro` script, and the one place where errors become exit codes."""
 
 import json
+import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -13,7 +14,7 @@ from torchrepro.util.text import printable
 
 
 def caught(action: Callable[[], int]) -> int | Cancelled | TorchreproError:
-    """The exit code, or the error that ended it."""
+    """Run the action, and return its exit code or the error that ended it."""
     try:
         with cancellable():
             return action()
@@ -29,7 +30,9 @@ def caught(action: Callable[[], int]) -> int | Cancelled | TorchreproError:
 
 
 def guarded(action: Callable[[], int], wants_json: bool) -> int:
-    if isinstance(error := caught(action), int):
+    """Run the action, print any error that ends it, and return the exit code."""
+    error = caught(action)
+    if isinstance(error, int):
         return error
     with suppress(OSError):
         print(f"error: {printable(str(error))}", file=sys.stderr, flush=True)
@@ -42,7 +45,13 @@ def guarded(action: Callable[[], int], wants_json: bool) -> int:
 
 
 def main(argv: Sequence[str]) -> int:
+    """Run one command line, and return its exit code."""
+
     def run() -> int:
+        if "_ARGCOMPLETE" in os.environ or argv[:1] == ["--completion"]:
+            from torchrepro.cli.completion import complete
+
+            complete(Path.cwd())
         try:
             name, arguments = parse_command(argv, Path.cwd())
         except UsageError:

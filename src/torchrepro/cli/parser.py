@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -22,10 +23,12 @@ Arguments = Mapping[str, Any]  # By option name. Each group takes its own from t
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message[0].upper()}{message[1:]}.", f"`{self.prog} --help` lists the options.")
+        raise UsageError(f"{message[0].upper()}{message[1:]}.", f"`{self.prog} --help-all` lists the options.")
 
 
 def _checked(option: Option) -> Parse:
+    """Wrap an option's parser, so that its error quotes the value unless that may hold a secret."""
+
     def check(text: str) -> object:
         try:
             return option.parse(text)
@@ -38,8 +41,43 @@ def _checked(option: Option) -> Parse:
     return check
 
 
-def _parser(program: str, command: str, names: Sequence[str], required: Sequence[str]) -> _Parser:
-    parser = _Parser(
+class _ShortHelp(argparse.Action):
+    """--help, whose page is that of a parser with only the common options. `const` makes that parser."""
+
+    def __call__(self, *_: object, **__: object) -> NoReturn:
+        self.const().print_help()
+        raise SystemExit(0)
+
+
+def parser_of(
+    program: str, command: str, names: Sequence[str], required: Sequence[str] = ()
+) -> argparse.ArgumentParser:
+    """Return the parser of these options. Its own page is that of --help-all."""
+    parser = _empty_parser(program, command, names, required)
+    sections = {title: parser.add_argument_group(title) for title in titles(names)}
+    for name in dict.fromkeys(names):
+        _add_option(sections[title_of(name)], name, name in required)
+    short = partial(_short_parser, program, command, names, required)
+    last = sections[title_of("json")]
+    last.add_argument("-h", "--help", action=_ShortHelp, nargs=0, const=short, help="show the common options")
+    last.add_argument("--help-all", action="help", help="show this page")
+    return parser
+
+
+def _short_parser(program: str, command: str, names: Sequence[str], required: Sequence[str]) -> _Parser:
+    parser = _empty_parser(program, command, names, required)
+    shown = [name for name in COMMANDS[command].common if name in names]
+    hidden = len({*names} - {*shown})
+    section = parser.add_argument_group("Common options" if hidden else "Options")
+    for name in shown:
+        _add_option(section, name, name in required)
+    if hidden:
+        parser.epilog = f"{parser.epilog}\n\n`{program} --help-all` shows all {len(shown) + hidden} options."
+    return parser
+
+
+def _empty_parser(program: str, command: str, names: Sequence[str], required: Sequence[str]) -> _Parser:
+    return _Parser(
         program,
         usage(names, required),
         COMMANDS[command].help,
@@ -49,73 +87,80 @@ def _parser(program: str, command: str, names: Sequence[str], required: Sequence
         add_help=False,
         allow_abbrev=False,
     )
-    sections = {title: parser.add_argument_group(title) for title in titles(names)}
-    for name in dict.fromkeys(names):
-        option, section = OPTIONS[name], sections[title_of(name)]
-        help_text = option.help.replace("%", "%%")
-        settings: dict[str, Any] = {"action": "store_true"}
-        if option.metavar:
-            settings = {"metavar": option.metavar, "type": _checked(option)}
-        if option.secret or option.implied:
-            settings |= {"nargs": "?", "const": option.implied}
-        if option.many:
-            settings |= {"nargs": "+", "action": "extend"}
-        if option.repeats:
-            settings |= {"action": "append"}
-        if option.positional:
-            nargs = None if name in required else "?"
-            section.add_argument(name, help=help_text, nargs=nargs, default=None, **settings)
-        else:
-            flags = [*filter(None, [option.short]), flag(name)]
-            section.add_argument(*flags, help=help_text, required=name in required, **settings)
-    sections[title_of("json")].add_argument("-h", "--help", action="help", help="show this page")
-    return parser
+
+
+def _add_option(section: argparse._ArgumentGroup, name: str, is_required: bool) -> None:
+    option = OPTIONS[name]
+    help_text = option.help.replace("%", "%%")
+    settings: dict[str, Any] = {"action": "store_true"}
+    if option.metavar:
+        settings = {"metavar": option.metavar, "type": _checked(option)}
+    if option.secret or option.implied:
+        settings |= {"nargs": "?", "const": option.implied}
+    if option.many:
+        settings |= {"nargs": "+", "action": "extend"}
+    if option.repeats:
+        settings |= {"action": "append"}
+    if option.positional:
+        section.add_argument(name, help=help_text, nargs=None if is_required else "?", default=None, **settings)
+    else:
+        flags = [option.short, flag(name)] if option.short else [flag(name)]
+        section.add_argument(*flags, help=help_text, required=is_required, **settings)
 
 
 def parse_options(
     program: str, command: str, names: Sequence[str], argv: Sequence[str], cwd: Path, required: Sequence[str] = ()
 ) -> Arguments:
-    """`program` is what the user typed before them, and `command` says whose help to show."""
+    """Return the checked values of the options in `argv`, which may be any of `names`.
+
+    `program` is what the user typed before them, and `command` says whose help to show.
+    """
     if any(word.partition("=")[0] == "--resume" for word in argv):
         required = ()  # The run knows its category.
     typed = as_typed(program, cwd)
-    given, extra = _parser(typed, command, names, required).parse_known_args(argv)
+    given, extra = parser_of(typed, command, names, required).parse_known_args(argv)
     if extra:
         import difflib
 
         word = extra[0].partition("=")[0]
         nearest = difflib.get_close_matches(word, [flag(n) for n in names if not OPTIONS[n].positional], n=1)
         guess = f"Did you mean {nearest[0]}? " if nearest else ""
-        raise UsageError(f"'{word}' is not an option of `{program}`.", f"{guess}`{typed} --help` lists them.")
+        raise UsageError(f"'{word}' is not an option of `{program}`.", f"{guess}`{typed} --help-all` lists them.")
     chosen = _with_pasted_variables({name: value for name, value in vars(given).items() if value is not None})
     unset = [name for name in names if OPTIONS[name].from_environment and name not in chosen]
     defaults = {name: _from_environment(name) for name in unset}
-    arguments = {name: _settled(value, cwd) for name, value in (defaults | chosen).items() if value is not None}
+    arguments = {name: _normalized(value, cwd) for name, value in (defaults | chosen).items() if value is not None}
     _check_together(arguments)
     if "build" in arguments and "src" not in arguments and command in ("repro", "shell") and "tier" not in names:
         raise UsageError("--build applies to the edits of --src.", "Add --src DIR, or leave it out.")
     if arguments.keys() & DeltaOptions.declared():
         arguments.setdefault("tier", "delta")
-    if "upstream" in arguments and (folder := user_path(cwd, arguments["upstream"])).is_dir():
-        arguments["upstream"] = str(folder)  # So that printed commands work anywhere.
+    if "upstream" in arguments and user_path(cwd, arguments["upstream"]).is_dir():
+        arguments["upstream"] = str(user_path(cwd, arguments["upstream"]))  # So that printed commands work anywhere.
     return arguments
 
 
 def _with_pasted_variables(given: dict[str, Any]) -> dict[str, Any]:
-    """The NAME=value words that start a pasted line mean --env, which has the last word."""
-    lines = {name: given[name] if name == "test" else [given[name]] for name in ("test", "command") if name in given}
+    """Move the NAME=value words at the start of a pasted --test or --command into --env, whose own values win."""
     pasted: dict[str, str] = {}
-    for name, texts in lines.items():
-        variables, rests = zip(*map(split_variables, texts), strict=True)
-        given[name] = list(rests) if name == "test" else rests[0]
-        for key, variable in (item for own in variables for item in by_name(own).items()):
+
+    def without_variables(line: str) -> str:
+        variables, rest = split_variables(line)
+        for key, variable in by_name(variables).items():
             if pasted.setdefault(key, variable) != variable:
                 raise UsageError(f"Two lines set {key} differently.", "Give each of them a command of its own.")
+        return rest
+
+    if "test" in given:
+        given["test"] = [without_variables(line) for line in given["test"]]
+    if "command" in given:
+        given["command"] = without_variables(given["command"])
     env = pasted | by_name(given.get("env", ()))
     return given | ({"env": list(env.values())} if env else {})
 
 
 def _check_together(given: Arguments) -> None:
+    """Refuse options that contradict each other, or that lack one which they need."""
     if "include" in given and "tier" in given:
         raise UsageError("-i and --tier both say which files to run.", "Leave out one of them.")
     if ("tree" in given) != ("changed" in given) or ("tree" in given and given.keys() & {"base", "sha", "push"}):
@@ -137,24 +182,23 @@ def _check_together(given: Arguments) -> None:
 
 def _from_environment(name: str) -> object:
     variable = f"TORCHREPRO_{name.upper()}"
+    text = os.environ.get(variable, "").strip()
     try:
-        return OPTIONS[name].parse(text) if (text := os.environ.get(variable, "").strip()) else None
+        return OPTIONS[name].parse(text) if text else None
     except ValueError as error:
         raise UsageError(f"{variable} is not valid: {error}.", f"Unset it, or pass {flag(name)}.") from None
 
 
-def _settled(value: Any, cwd: Path) -> Any:
+def _normalized(value: Any, cwd: Path) -> Any:
+    """Make a path absolute, and turn a list into a tuple without repeats."""
     if isinstance(value, Path):
         return user_path(cwd, value)
     return tuple(dict.fromkeys(value)) if isinstance(value, list) else value
 
 
 def parse_command(argv: Sequence[str], cwd: Path) -> tuple[str, Arguments]:
-    if "_ARGCOMPLETE" in os.environ or argv[:1] == ["--completion"]:
-        from torchrepro.cli.completion import complete
-
-        complete(lambda name: _parser(name, name, COMMANDS[name].options, ()), cwd)
-    if not argv or argv[0] in ("-h", "--help", "--version"):
+    """Return the command that a line names, and its arguments."""
+    if not argv or argv[0] in ("-h", "--help", "--help-all", "--version"):
         print(f"torchrepro {__version__}" if "--version" in argv else overview(as_typed("torchrepro", cwd)))
         raise SystemExit(0 if argv else UsageError.exit_code)
     name, *rest = argv
