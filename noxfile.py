@@ -8,128 +8,109 @@ import bootstrap
 
 bootstrap.enter("nox")
 
-import nox
+import nox  # noqa: F401
 
 import checks
 import relay_zip
-from torchrepro.nox import add_cell_sessions, run
+from torchrepro.nox import add_cell_sessions, command, run  # noqa: F401
 
 # Sessions are listed in this order, and -t and -k run them in it, so builds come before tests.
-# docs/nox.md shows how to add your own.
+# docs/extending.md shows how to add your own. One that is more than a single command needs `nox` and `run`.
 
 
-@nox.session(name="build-cuda", tags=["build"], venv_backend="none", default=False)
-def build_cuda(session: nox.Session) -> None:
+@command("build", "--platform", "cuda", name="build-cuda", tags=["build"])
+def build_cuda() -> None:
     """Build a commit into a verified CUDA image."""
-    run(session, "build", "--platform", "cuda")
 
 
-@nox.session(name="build-rocm", tags=["build"], venv_backend="none", default=False)
-def build_rocm(session: nox.Session) -> None:
+@command("build", "--platform", "rocm", name="build-rocm", tags=["build"])
+def build_rocm() -> None:
     """Build a commit into a verified ROCm image."""
-    run(session, "build", "--platform", "rocm")
 
 
-@nox.session(name="build-cpu", tags=["build"], venv_backend="none", default=False)
-def build_cpu(session: nox.Session) -> None:
+@command("build", "--platform", "cpu", name="build-cpu", tags=["build"])
+def build_cpu() -> None:
     """Build a commit into a verified CPU image."""
-    run(session, "build", "--platform", "cpu")
 
 
-@nox.session(tags=["build"], venv_backend="none", default=False)
-def build(session: nox.Session) -> None:
+@command("build", tags=["build"])
+def build() -> None:
     """Build a commit into a verified image of --platform."""
-    run(session, "build")
 
 
-@nox.session(name="tests-cpu", tags=["tests"], venv_backend="none", default=False)
-def tests_cpu(session: nox.Session) -> None:
+@command("test", "--category", "cpu", name="tests-cpu", tags=["tests"])
+def tests_cpu() -> None:
     """Run the CPU tests."""
-    run(session, "test", "--category", "cpu")
 
 
-@nox.session(name="tests-inductor", tags=["tests"], venv_backend="none", default=False)
-def tests_inductor(session: nox.Session) -> None:
+@command("test", "--category", "inductor", name="tests-inductor", tags=["tests"])
+def tests_inductor() -> None:
     """Run the compiler tests."""
-    run(session, "test", "--category", "inductor")
 
 
-@nox.session(name="tests-sgpu", tags=["tests", "gpu"], venv_backend="none", default=False)
-def tests_sgpu(session: nox.Session) -> None:
+@command("test", "--category", "sgpu", name="tests-sgpu", tags=["tests", "gpu"])
+def tests_sgpu() -> None:
     """Run the single-GPU tests."""
-    run(session, "test", "--category", "sgpu")
 
 
-@nox.session(name="tests-mgpu", tags=["tests", "gpu"], venv_backend="none", default=False)
-def tests_mgpu(session: nox.Session) -> None:
+@command("test", "--category", "mgpu", name="tests-mgpu", tags=["tests", "gpu"])
+def tests_mgpu() -> None:
     """Run the multi-GPU tests."""
-    run(session, "test", "--category", "mgpu")
 
 
-@nox.session(venv_backend="none", default=False)
-def sanity(session: nox.Session) -> None:
-    """Run the quick gate that pull requests get."""
-    run(session, "sanity")
+@command("sanity")
+def sanity() -> None:
+    """Run the quick check for pull requests."""
 
 
-@nox.session(venv_backend="none", default=False)
-def nightly(session: nox.Session) -> None:
+@command("nightly")
+def nightly() -> None:
     """Build, then run every category."""
-    run(session, "nightly")
 
 
-@nox.session(venv_backend="none", default=False)
-def demo(session: nox.Session) -> None:
-    """Show the whole story on the sample, with no GPU."""
-    run(session, "demo")
+@command("demo")
+def demo() -> None:
+    """Break a sample repository and find the culprits, with no GPU."""
 
 
-@nox.session(venv_backend="none", default=False)
-def investigate(session: nox.Session) -> None:
-    """Triage a night, and bisect what is new within a time budget."""
-    run(session, "investigate")
+@command("investigate")
+def investigate() -> None:
+    """Bisect a night's new failures, within a time limit."""
 
 
-@nox.session(venv_backend="none", default=False)
-def report(session: nox.Session) -> None:
+@command("report")
+def report() -> None:
     """Write a run as HTML, Markdown and JUnit."""
-    run(session, "report")
 
 
-@nox.session(name="determine-tests", tags=["workflow"], venv_backend="none", default=False)
-def determine_tests(session: nox.Session) -> None:
+@command("select", name="determine-tests", tags=["workflow"])
+def determine_tests() -> None:
     """List the tests of each category."""
-    run(session, "select")
 
 
-@nox.session(tags=["workflow"], venv_backend="none", default=False)
-def matrix(session: nox.Session) -> None:
+@command("matrix", tags=["workflow"])
+def matrix() -> None:
     """List the jobs of a platform's matrix, for a workflow."""
-    run(session, "matrix")
 
 
-@nox.session(tags=["workflow"], venv_backend="none", default=False)
-def announce(session: nox.Session) -> None:
+@command("announce", tags=["workflow"])
+def announce() -> None:
     """Tell the HUD that a pull request's job has started."""
-    run(session, "announce")
 
 
-@nox.session(tags=["workflow"], venv_backend="none", default=False)
-def finish(session: nox.Session) -> None:
-    """End a workflow job: remove containers, keep records."""
-    run(session, "finish")
+@command("finish", tags=["workflow"])
+def finish() -> None:
+    """End a workflow job: remove its containers and save its records."""
 
 
-@nox.session(tags=["workflow"], venv_backend="none", default=False)
-def receive(session: nox.Session) -> None:
-    """Show a partner's result from the relay, and forward it."""
-    run(session, "receive")
+@command("receive", tags=["workflow"])
+def receive() -> None:
+    """Show a partner's result from the results relay, and forward it."""
 
 
-@nox.session(tags=["workflow"], venv_backend="none", default=False)
-def gc(session: nox.Session) -> None:
+@command("gc", tags=["workflow"])
+def gc() -> None:
     """Free disk space that torchrepro uses."""
-    run(session, "gc")
 
 
 checks.register()

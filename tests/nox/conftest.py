@@ -12,7 +12,7 @@ def nox_with(machine):
 
     def extend(sessions):
         noxfile = machine.path / "noxfile.py"
-        noxfile.write_text(f"{(ROOT / 'noxfile.py').read_text()}\nimport nox\n{textwrap.dedent(sessions)}")
+        noxfile.write_text(f"{(ROOT / 'noxfile.py').read_text()}\n{textwrap.dedent(sessions)}")
         return (*NOX[:-1], noxfile)
 
     return extend

@@ -98,6 +98,31 @@ def test_a_users_session_runs_several_commands_that_take_the_calls_options(machi
     assert "foo" in runs[1]["steps"][0]["argv"]
 
 
+def test_a_users_declared_session_is_checked_ahead_and_its_body_runs_afterwards(machine, nox_with):
+    nox = nox_with("""
+        @command("test", "--category", "cpu", "-i", "test_nn", tags=["own"])
+        def mine():
+            print("afterwards")
+    """)
+    done = machine.call(*nox, "-s", "build", "mine", "--", *DRY, "--tier=full", code=2)
+    assert ("Leave out one" in done.stderr, done.stdout) == (True, "")
+    shown = machine.call(*nox, "-t", "own", "--", *DRY).stdout
+    assert shown.index("-i test_nn") < shown.index("afterwards")
+
+
+def test_a_session_that_replaces_a_declared_one_is_not_taken_for_it(machine, nox_with):
+    nox = nox_with("@nox.session(name='tests-cpu', python=False)\ndef mine(session): run(session, 'sanity')")
+    done = machine.call(*nox, "-s", "build", "tests-cpu", "--", *DRY, "-k", "foo")
+    assert "None of the commands that ran has the option --keyword." in done.stderr
+
+
+@pytest.mark.parametrize("option", ["--timout=5", "--dry-run"])
+def test_a_typo_or_a_dry_run_is_not_left_for_a_later_command(machine, nox_with, option):
+    nox = nox_with("@nox.session(python=False)\ndef mine(session): run(session, 'sample', 'written')")
+    assert "is not an option" in machine.call(*nox, "-s", "mine", "--", option, code=2).stderr
+    assert not (machine.path / "written").exists()
+
+
 def test_a_parametrized_session_runs_on_each_platform(machine, nox_with):
     nox = nox_with("""
         @nox.session(python=False)

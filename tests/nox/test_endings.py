@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from lab import case_file
+from records import write_run
 
 OTHERS = """
     @nox.session(python=False)
@@ -122,6 +123,62 @@ def test_a_call_that_ends_between_two_sessions_is_never_green(machine, nox_with,
     assert last() == "error"
     done, _ = call("--stop-on-first-error -s build fails tests-cpu", *green, "--json", code=1)
     assert (done.json["conclusion"], last()) == ("error", "error")
+
+
+WITH_BODIES = """
+    import os, sys
+
+    @nox.session(python=False)
+    def mine(session):
+        run(session, "select")
+        if os.environ.get("END") == "kill":
+            os.kill(os.getpid(), 9)
+        if os.environ.get("END") == "error":
+            session.error("no")
+
+    @nox.session(python=False)
+    def reads(session):
+        session.run(sys.executable, "-m", "torchrepro", "report", "--registry=none", "--upstream", os.environ["UP"])
+"""
+
+
+@pytest.mark.parametrize(
+    ("sessions", "end", "code", "last"),
+    [
+        ("-s mine reads", "", 0, "success"),
+        ("-s mine fails", "", 1, "success"),
+        ("-s mine", "kill", -signal.SIGKILL, "error"),
+        ("-s mine", "error", 1, "error"),
+        ("-s determine-tests dies mine", "", -signal.SIGKILL, "error"),
+        ("--stop-on-first-error -s determine-tests fails mine", "", 1, "error"),
+    ],
+)
+def test_a_session_with_a_body_must_end_for_the_last_run_to_be_green(
+    machine, nox_with, green, sessions, end, code, last
+):
+    write_run(machine.home / "runs", {"a": "passed"})
+    machine.env |= {"END": end, "UP": str(machine.upstream)}
+    machine.call(*nox_with(OTHERS + WITH_BODIES), *sessions.split(), "--", *green, "--engine=host", code=code)
+    assert machine.inspect("report", "last", code=None)["conclusion"] == last
+
+
+@pytest.mark.slow
+def test_a_session_that_is_killed_between_its_commands_is_not_green_until_it_is_resumed(machine, nox_with, green):
+    machine.configure(engine="host", categories={"cpu": {"critical": ["test_nn"]}})
+    nox = nox_with("""
+        import os
+
+        @nox.session(python=False)
+        def mine(session):
+            run(session, "test", "--category", "cpu")
+            if "--resume" not in session.posargs:
+                os.kill(os.getpid(), 9)
+    """)
+    machine.call(*nox, "-s", "build", "mine", "--", *green, code=-signal.SIGKILL)
+    for name in ("last", green[-1]):
+        assert "has not reached the end of mine" in machine.inspect("report", name, code=3)["reason"]
+    machine.call(*nox, "-s", "mine", "--", *green, "--resume")
+    assert machine.inspect("report", "last")["conclusion"] == "success"
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -23,6 +23,7 @@ from torchrepro.model.record import DueJob
 from torchrepro.options.workspace import ExitOptions, JobOptions, OutputOptions, WorkspaceOptions
 from torchrepro.store.pending import ATTEMPTS, correct_the_order, drop_older_notes, settle_recorded, write_pending
 from torchrepro.store.runs import Query, RunStore
+from torchrepro.store.unfinished import mark_finished, mark_unfinished
 from torchrepro.util.errors import Conclusion, TorchreproError, UsageError
 from torchrepro.util.signals import shielded
 from torchrepro.util.text import shorten
@@ -69,6 +70,22 @@ class Invocation:
                 self._settle_pending(error)
             self.workspace.close()
             self.terminal.close()
+
+    def switch_to(self, arguments: Arguments) -> None:
+        """Take the output options of the command that a nox session is about to run."""
+        self.arguments = arguments
+        self.terminal.quiet, self.terminal.allows_failures = "quiet" in arguments, "allow_failures" in arguments
+        self.terminal.hides_test_steps = False  # An earlier bisect leaves it set.
+
+    def mark_unfinished(self, sessions: Collection[str]) -> None:
+        """Keep this call from being green until these nox sessions have ended, if it builds, tests or plans tests."""
+        if sessions and any(name in (*ATTEMPTS, *_PLANNING_COMMANDS) for name, _ in self.expected):
+            mark_unfinished(self.workspace.home, self.workspace.id, sessions)
+
+    def mark_finished(self, sessions: Collection[str]) -> None:
+        """Note that these nox sessions have ended, for this call and for any that it has resumed."""
+        resumed = [run.record.call for result in self.results for run in result.runs if run.record.call]
+        mark_finished(self.workspace.home, [self.workspace.id, *resumed], sessions)
 
     def expect(self, name: str, arguments: Arguments) -> None:
         """Note a command that this call is going to run, so that a call which ends early never reads as green."""

@@ -9,6 +9,7 @@ from torchrepro.model.run import Run
 from torchrepro.store.local import may_belong_with
 from torchrepro.store.planned import with_missing
 from torchrepro.store.runs import Query, RunStore
+from torchrepro.store.unfinished import refuse_unfinished
 from torchrepro.util.errors import Conclusion, UsageError
 from torchrepro.workspace.actions import is_workflow_group
 from torchrepro.workspace.context import Context
@@ -82,6 +83,7 @@ class Groups:
 
     def unless_damaged(self, jobs: list[Run]) -> list[Run]:
         """Jobs are not green together while a record that may be one of theirs cannot be read."""
+        refuse_unfinished(self.context.home, jobs)
         records = [job.record for job in jobs]
         if all(record.conclusion == Conclusion.SUCCESS for record in records):
             ids = {run_id for record in records for run_id in (record.id, *record.merged_from)}

@@ -22,6 +22,7 @@ from torchrepro.store.pending import could_not_write, notes
 from torchrepro.store.planned import with_missing
 from torchrepro.store.runs import Query, RunStore, by_preference
 from torchrepro.store.search import NotListed, search
+from torchrepro.store.unfinished import refuse_unfinished
 from torchrepro.upstream.mirror import PREFIX, ambiguous
 from torchrepro.util.cache import ensure_folder
 from torchrepro.util.errors import Conclusion, InfraError, UsageError, suggest
@@ -145,6 +146,7 @@ class _Lookup:
                 self._refuse_to_pass_over(folder, jobs)
         if not jobs:
             raise self._none_here()
+        refuse_unfinished(self.context.home, jobs, newest=store.on_this_host(Query())[0])
         return self.groups.unless_damaged(jobs)
 
     def _none_here(self) -> NotListed:
