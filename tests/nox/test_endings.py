@@ -163,22 +163,35 @@ def test_a_session_with_a_body_must_end_for_the_last_run_to_be_green(
 
 
 @pytest.mark.slow
-def test_a_session_that_is_killed_between_its_commands_is_not_green_until_it_is_resumed(machine, nox_with, green):
-    machine.configure(engine="host", categories={"cpu": {"critical": ["test_nn"]}})
-    nox = nox_with("""
+def test_a_session_with_a_body_is_green_once_it_is_resumed_to_its_end(machine, nox_with, upstream):
+    pid = machine.path / "pid"
+    stop = f"if os.path.exists('{pid}'): os.kill(int(open('{pid}').read()), 15); time.sleep(60)"
+    sha = upstream.commit({"test/test_it.py": case_file(f"def test_it(self):\n    import os, time\n    {stop}")})
+    machine.upstream = upstream.path
+    nox = nox_with(f"""
         import os
 
         @nox.session(python=False)
         def mine(session):
-            run(session, "test", "--category", "cpu")
             if "--resume" not in session.posargs:
-                os.kill(os.getpid(), 9)
+                Path("{pid}").write_text(str(os.getpid()))
+            run(session, "test", "--category", "cpu", "-i", "test_it")
+
+        @nox.session(python=False)
+        def dies(session):
+            run(session, "test", "--category", "cpu", "-i", "test_it")
+            os.kill(os.getpid(), 9)
     """)
-    machine.call(*nox, "-s", "build", "mine", "--", *green, code=-signal.SIGKILL)
-    for name in ("last", green[-1]):
-        assert "has not reached the end of mine" in machine.inspect("report", name, code=3)["reason"]
-    machine.call(*nox, "-s", "mine", "--", *green, "--resume")
+    options = ("--", *machine.options, "--engine=host", "--sha", sha)
+    machine.call(*nox, "-s", "build", "mine", *options, code=128 + signal.SIGTERM)
+    pid.unlink()
+    machine.call(*nox, "-s", "mine", *options, "--resume")
     assert machine.inspect("report", "last")["conclusion"] == "success"
+
+    machine.call(*nox, "-s", "dies", *options, code=-signal.SIGKILL)
+    for name in ("last", sha):
+        assert "has not reached the end of dies" in machine.inspect("report", name, code=3)["reason"]
+    assert machine.inspect("report", machine.records()[-1]["id"])["conclusion"] == "success"
 
 
 @pytest.mark.slow

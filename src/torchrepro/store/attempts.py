@@ -20,7 +20,7 @@ def run_to_resume(context: Context, name: str, category: str | None) -> Run:
         runs = [open_local(home, home.runs / name)]
     else:
         try:
-            jobs = find_runs(context.without_registry(), name, category)
+            jobs = find_runs(context.without_registry(), name, category, to_resume=True)
         except NoRun:  # It would say that the registry lacks it too.
             if name == "last":
                 raise

@@ -21,6 +21,7 @@ class Groups:
 
     context: Context
     category: str | None
+    to_resume: bool = False  # A call that has not reached its end is then no error.
 
     @cached_property
     def store(self) -> RunStore:
@@ -83,7 +84,8 @@ class Groups:
 
     def unless_damaged(self, jobs: list[Run]) -> list[Run]:
         """Jobs are not green together while a record that may be one of theirs cannot be read."""
-        refuse_unfinished(self.context.home, jobs)
+        if not self.to_resume:
+            refuse_unfinished(self.context.home, jobs)
         records = [job.record for job in jobs]
         if all(record.conclusion == Conclusion.SUCCESS for record in records):
             ids = {run_id for record in records for run_id in (record.id, *record.merged_from)}

@@ -55,10 +55,10 @@ class NeverStarted(NoRun):
         NotListed.__init__(self, cause, "Run it again, or name an earlier run: `torchrepro runs` lists them.")
 
 
-def find_runs(context: Context, name: str | None, category: str | None = None) -> list[Run]:
+def find_runs(context: Context, name: str | None, category: str | None = None, to_resume: bool = False) -> list[Run]:
     """One run for each job that ran or was due, with its shards added up. The build, if there is one, comes first."""
     name = name or "last"
-    jobs = search(context.workspace, lambda: _Lookup(Groups(context, category)).of_the_job(name))
+    jobs = search(context.workspace, lambda: _Lookup(Groups(context, category, to_resume)).of_the_job(name))
     if len(cells := sorted(job.record.platform for job in jobs if job.record.category == category)) > 1:
         raise UsageError(f"{name} has {category} runs of {', '.join(cells)}.", "Choose one with --platform.")
     for job in jobs:
@@ -146,7 +146,8 @@ class _Lookup:
                 self._refuse_to_pass_over(folder, jobs)
         if not jobs:
             raise self._none_here()
-        refuse_unfinished(self.context.home, jobs, newest=store.on_this_host(Query())[0])
+        if not self.groups.to_resume:
+            refuse_unfinished(self.context.home, jobs, newest=store.on_this_host(Query())[0])
         return self.groups.unless_damaged(jobs)
 
     def _none_here(self) -> NotListed:
