@@ -16,7 +16,7 @@ import yaml
 from direct import context_of
 from lab import Upstream, outcomes
 from torchrepro.engine.network import Network
-from torchrepro.workspace.downloads import downloader
+from torchrepro.workspace.web import downloader
 
 USER, PASSWORD = "builder-7", "p%40ss-of-the-index"
 PROXY = "http://proxy-user:proxy-password@127.0.0.1:9"

@@ -6,6 +6,7 @@ import pytest
 
 from lab import outcomes, serve_folder
 from nightly_index import NightlyIndex, cut_nightly, rewritten, use_index
+from torchrepro.images.package_index import files_in
 from torchrepro.images.wheel_index import nightly_wheels
 
 
@@ -41,7 +42,8 @@ def test_only_nightly_wheels_of_torch_count():
         <a href="torch-2.14.0.dev20260821-sources.tar.gz">no wheel</a>
         <a href="torch_tensorrt-2.14.0.dev20260822-cp312-none-any.whl">another project</a>
     """
-    assert [(wheel.night, wheel.version) for wheel in nightly_wheels(listing)] == [
+    wheels = nightly_wheels(files_in(listing, "https://index.invalid/torch/", "torch"))
+    assert [(wheel.night, wheel.version) for wheel in wheels] == [
         (date(2026, 8, 19), "2.14.0.dev20260819+cu130"),
         (date(2026, 8, 20), "2.14.0.dev20260820"),
     ]

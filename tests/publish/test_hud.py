@@ -11,6 +11,7 @@ from torchrepro.model.record import WorkflowRun
 from torchrepro.publish.hud import crcr as client
 from torchrepro.publish.hud.jobs import job_name
 from torchrepro.publish.hud.receipts import Receipt, standing
+from torchrepro.util.web import Web
 
 START = datetime(2026, 8, 21, 8, 30, tzinfo=UTC)
 RUN = WorkflowRun("Nightly", "https://example.invalid/runs/7", "7", "1")
@@ -102,7 +103,7 @@ def test_each_attempt_has_a_row_that_links_to_the_shard_that_failed(machine, crc
 def test_a_duplicate_is_not_called_sent_and_a_correction_takes_its_place(machine, crcr):
     write_run(machine.home / "runs", {"a": "passed"}, **attempt(1, 11))
     wrong = client.Job(job_name(load_config("sample"), "cpu"), "failure", START, START)
-    client.send(None, client.nightly_callback("a" * 40, attempt(1, 11)["workflow_run"], wrong))
+    client.send(Web(), None, client.nightly_callback("a" * 40, attempt(1, 11)["workflow_run"], wrong))
     machine.env["GITHUB_RUN_ID"] = "8"
     again = machine.run("report", "--hud", "--json")
     assert again.json["hud"][0]["status"] == "duplicate"
@@ -167,7 +168,7 @@ def test_only_what_can_succeed_is_retried_each_time_with_a_new_token(crcr, form,
         body = client.nightly_callback("a" * 40, RUN, client.Job("job", "success", START, START))
     else:
         body = client.pull_request_callback(DISPATCH, RUN, client.Job("job", None, START, None))
-    assert client.send(None, body).status == status
+    assert client.send(Web(), None, body).status == status
     assert len({token for token, _ in crcr.requests}) == len(crcr.requests) == tries
 
 

@@ -18,7 +18,9 @@ from torchrepro.model.record import WorkflowRun
 from torchrepro.publish.notify import delivery
 from torchrepro.publish.notify.notice import Notice, for_slack, for_teams
 from torchrepro.report.model import Report
+from torchrepro.util import web
 from torchrepro.util.errors import Conclusion, UsageError
+from torchrepro.util.web import Web
 
 LOGIN = {"TORCHREPRO_SMTP_USERNAME": "ci", "TORCHREPRO_SMTP_PASSWORD": "pa55word"}
 SLACK = ("--notify-webhook", "--webhook-format", "slack")
@@ -85,14 +87,19 @@ def test_a_red_night_of_the_sample_reaches_both(podman, machine, sample, smtp, w
     assert WEBHOOK_SECRET.encode() not in b"".join([done.output.encode(), *stored])
 
 
-@pytest.mark.parametrize("security", ["starttls", "tls"])
-def test_a_login_goes_only_to_a_verified_server(machine, smtp, security):
+@pytest.mark.parametrize(
+    ("security", "trusted_by"), [("starttls", "ca_bundle"), ("tls", "ca_bundle"), ("starttls", "SSL_CERT_FILE")]
+)
+def test_a_login_goes_only_to_a_verified_server(machine, smtp, security, trusted_by):
     box = smtp(security)
     write_run(machine.home / "runs", {"test_a": "passed"})
     machine.env |= LOGIN
     assert "CERTIFICATE_VERIFY_FAILED" in machine.run("report", "--notify-email", "a@example.invalid", code=3).stderr
     assert box.logins == box.messages == []
-    machine.env["SSL_CERT_FILE"] = str(box.certificate)
+    if trusted_by == "ca_bundle":
+        machine.configure(ca_bundle=str(box.certificate))
+    else:
+        machine.env[trusted_by] = str(box.certificate)
     done = machine.run("report", "--notify-email", "a@example.invalid", "nobody@example.invalid", code=3)
     assert "refused nobody@example.invalid" in done.stderr
     assert (box.logins, box.messages[0][0]) == ([(b"ci", b"pa55word")], ["a@example.invalid"])
@@ -104,12 +111,13 @@ def test_nothing_secret_travels_in_the_clear(machine, smtp, webhook, monkeypatch
     assert "STARTTLS" in machine.run("report", "--notify-email", "a@example.invalid", code=2).stderr
     for name, value in LOGIN.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(delivery, "is_loopback", lambda host: False)
+    for module in (delivery, web):
+        monkeypatch.setattr(module, "is_loopback", lambda host: False)
     notice = Notice("Title", ["line"], "", True)
     with pytest.raises(UsageError, match="in the clear"):
-        delivery.mail(notice, ["a@example.invalid"], machine.config)
+        delivery.mail(Web(), notice, ["a@example.invalid"], machine.config)
     with pytest.raises(UsageError, match="not an https"):
-        delivery.post(notice, webhook.url, "slack")
+        delivery.post(Web(), notice, webhook.url, "slack")
     assert box.logins == webhook.posts == []
 
 

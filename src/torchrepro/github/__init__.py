@@ -1,1 +1,1 @@
-"""GitHub's REST API: issues, and the artifacts of an Actions run."""
+"""GitHub's REST API: one client, and on top of it issues and the artifacts of Actions runs."""

@@ -2,30 +2,22 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TYPE_CHECKING
-from urllib.parse import urljoin, urlsplit
+from urllib.parse import urlsplit
 
 import msgspec
 
-from torchrepro.config.services import load_services
+from torchrepro.github.client import GitHub, NoToken, Refused, api_url, server_url
 from torchrepro.model import bundle
 from torchrepro.util.cache import ensure_folder
-from torchrepro.util.errors import InfraError, UsageError
+from torchrepro.util.errors import TorchreproError, UsageError
 from torchrepro.util.text import first_line
-from torchrepro.util.web import Downloader, shown_url
+from torchrepro.util.web import shown_url
 from torchrepro.workspace.context import Context
-from torchrepro.workspace.downloads import downloader
-
-if TYPE_CHECKING:
-    from requests import Response
+from torchrepro.workspace.web import web_of
 
 _RUN_PATH = re.compile(r"/(\w[\w.-]*/[\w.-]+)/actions/runs/([0-9]+)(?:/.*)?")
-_MAX_PAGES = 30
-_MAX_LISTING = 2**22
 
 
 class _Artifact(msgspec.Struct):
@@ -39,90 +31,77 @@ class _Listing(msgspec.Struct):
     artifacts: list[_Artifact]
 
 
-def download(context: Context, url: str, pattern: str, otherwise: str) -> list[tuple[Path, str]]:
-    """Each artifact that `pattern` fits, unpacked, with words that name it. `otherwise` is the way round GitHub."""
-    github = load_services(context.options.config_dir).github
-    api, server = os.environ.get("GITHUB_API_URL") or github.api, os.environ.get("GITHUB_SERVER_URL") or github.server
-    if url.isdigit():
-        if not (repository := os.environ.get("GITHUB_REPOSITORY")):
-            raise UsageError(f"Run {url} could be of any repository.", "Give its URL, or set GITHUB_REPOSITORY.")
-        url = f"{server}/{repository}/actions/runs/{url}"
+def download(context: Context, run: str, pattern: str, otherwise: str) -> list[tuple[Path, str]]:
+    """Download and unpack the artifacts whose names fit `pattern`. Returns each one's folder and its name for messages.
+
+    `run` is the URL or the number of an Actions run. `otherwise` tells the user how to do without GitHub.
+    """
+    api = api_url(context.options.config_dir)
+    url, repository, run_id = _parse_run(run, api, server_url(context.options.config_dir))
+    try:
+        github = GitHub(web_of(context), api, otherwise, follows_moves=True)
+    except NoToken:
+        cause = "GitHub gives artifacts only to a token, even in a public repository."
+        raise UsageError(cause, f"Set GITHUB_TOKEN. {otherwise}") from None
+    try:
+        artifacts = [found for found in _newest(github, repository, run_id) if fnmatchcase(found.name, pattern)]
+        if not artifacts:
+            raise UsageError(f"{shown_url(url)} has no artifact whose name fits '{pattern}'.", otherwise)
+        return [_unpack(context, github, repository, artifact, otherwise) for artifact in artifacts]
+    except Refused as refused:
+        raise _explained(refused, otherwise) from None
+
+
+def _parse_run(run: str, api: str, server: str) -> tuple[str, str, str]:
+    """Return the run's URL, its repository and its number."""
+    url = run
+    if run.isdigit():
+        repository = os.environ.get("GITHUB_REPOSITORY")
+        if not repository:
+            raise UsageError(f"Run {run} could be of any repository.", "Give its URL, or set GITHUB_REPOSITORY.")
+        url = f"{server}/{repository}/actions/runs/{run}"
     parts = urlsplit(url)
     match = _RUN_PATH.fullmatch(parts.path)
-    if match is None or parts.netloc not in {urlsplit(known).netloc for known in (api, server)}:
-        form = f"{github.server}/OWNER/REPO/actions/runs/ID"
+    if match is None or parts.netloc not in (urlsplit(api).netloc, urlsplit(server).netloc):
+        form = f"{shown_url(server)}/OWNER/REPO/actions/runs/ID"
         fix = f"It looks like {form}. For another server, set GITHUB_SERVER_URL and GITHUB_API_URL."
         raise UsageError(f"{shown_url(url)} is not the address of a GitHub Actions run.", fix)
-    token = (os.environ.get("GITHUB_TOKEN") or os.environ.get("GH_TOKEN") or "").strip()
-    if not re.fullmatch(r"[!-~]+", token):
-        raise UsageError(
-            "GitHub gives artifacts only to a token, even in a public repository.", f"Set GITHUB_TOKEN. {otherwise}"
-        )
-    base = f"{api.rstrip('/')}/repos/{match[1]}/actions"
-    client = _Client(downloader(context, f"Check the network. {otherwise}"), base, token, otherwise)
-    # The list has those of every attempt, and the highest id of a name is the newest.
-    newest = {found.name: found for found in sorted(client.artifacts(match[2]), key=lambda found: found.id)}
-    artifacts = [found for found in newest.values() if fnmatchcase(found.name, pattern)]
-    if not artifacts:
-        raise UsageError(f"{shown_url(url)} has no artifact whose name fits '{pattern}'.", otherwise)
-    return [_unpacked(context, client, artifact) for artifact in artifacts]
+    return url, match[1], match[2]
 
 
-def _unpacked(context: Context, client: "_Client", artifact: _Artifact) -> tuple[Path, str]:
+def _newest(github: GitHub, repository: str, run_id: str) -> list[_Artifact]:
+    """List the newest artifact of each name. GitHub lists those of every attempt, and later ones have higher ids."""
+    pages = github.pages(f"/repos/{repository}/actions/runs/{run_id}/artifacts", _Listing)
+    listed = [artifact for page in pages for artifact in page.artifacts]
+    by_name = {artifact.name: artifact for artifact in sorted(listed, key=lambda artifact: artifact.id)}
+    return list(by_name.values())
+
+
+def _unpack(context: Context, github: GitHub, repository: str, artifact: _Artifact, otherwise: str) -> tuple[Path, str]:
     name = f"The artifact {first_line(artifact.name)}"
-    folder = context.home.cache / "fetched" / f"artifact-{urlsplit(client.base).hostname}-{artifact.id}"
+    folder = context.home.cache / "fetched" / f"artifact-{urlsplit(github.api).hostname}-{artifact.id}"
 
     def fetch(draft: Path) -> None:
         if artifact.expired:
-            raise UsageError(f"{name} has expired.", client.otherwise)
+            raise UsageError(f"{name} has expired.", otherwise)
         if artifact.size_in_bytes > bundle.MAX_ZIP_BYTES:
-            raise UsageError(f"{name} is larger than the limit of 1 GiB.", client.otherwise)
+            raise UsageError(f"{name} is larger than the limit of 1 GiB.", otherwise)
         archive = context.lease.scratch / f"{artifact.id}.zip"
         context.progress.say(f"Downloading {first_line(artifact.name)}")
-        client.download(artifact, archive)
+        github.download(f"/repos/{repository}/actions/artifacts/{artifact.id}/zip", archive, bundle.MAX_ZIP_BYTES)
         bundle.unpack(archive, draft, name)
 
     ensure_folder(folder, fetch)
     return folder, name
 
 
-class _Client:
-    def __init__(self, downloader: Downloader, base: str, token: str, otherwise: str) -> None:
-        self.base, self.otherwise = base, otherwise
-        self._downloader = downloader
-        self._headers = {"Authorization": f"Bearer {token}", "Accept": "application/vnd.github+json"}
-
-    @contextmanager
-    def _get(self, path: str, follow: bool = True) -> Iterator["Response"]:
-        with self._downloader.get(self.base + path, self._headers, follow) as response:
-            headers, status = response.headers, response.status_code
-            asks_to_wait = "retry-after" in headers or headers.get("x-ratelimit-remaining") == "0"
-            if status == 429 or (status == 403 and asks_to_wait):
-                raise InfraError("GitHub's rate limit is used up.", f"Try again later. {self.otherwise}")
-            if status in (401, 403):
-                fix = "Set GITHUB_TOKEN to one that can read Actions."
-                raise UsageError(f"GitHub refused the token ({status}).", fix)
-            if status == 404:
-                raise UsageError("GitHub has no such run, or the token cannot see it.", "Check the address.")
-            if status == 410:
-                raise UsageError("The run's artifact has expired.", self.otherwise)
-            yield response
-
-    def artifacts(self, run_id: str) -> Iterator[_Artifact]:
-        for page in range(1, _MAX_PAGES + 1):
-            with self._get(f"/runs/{run_id}/artifacts?per_page=100&page={page}") as response:
-                listing = b"".join(self._downloader.body(response, _MAX_LISTING))
-            try:
-                yield from msgspec.json.decode(listing, type=_Listing).artifacts
-            except ValueError:
-                raise InfraError("GitHub's list of artifacts is not readable.", self.otherwise) from None
-            if "next" not in response.links:
-                return
-
-    def download(self, artifact: _Artifact, file: Path) -> None:
-        with self._get(f"/artifacts/{artifact.id}/zip", follow=False) as response:
-            if response.is_redirect:  # To storage, which must not see the token.
-                self._downloader.save(urljoin(response.url, response.headers["location"]), file, bundle.MAX_ZIP_BYTES)
-            else:
-                with file.open("wb") as output:
-                    output.writelines(self._downloader.body(response, bundle.MAX_ZIP_BYTES))
+def _explained(refused: Refused, otherwise: str) -> TorchreproError:
+    """Turn a refusal into a usage error where the user's request or token is at fault."""
+    if refused.status in (401, 403):
+        fix = "Set GITHUB_TOKEN to one that can read Actions."
+        return UsageError(f"GitHub refused the token ({refused.status}).", fix)
+    if refused.status == 404:
+        return UsageError("GitHub has no such run, or the token cannot see it.", "Check the address.")
+    if refused.status == 410:
+        return UsageError("The run's artifact has expired.", otherwise)
+    return refused

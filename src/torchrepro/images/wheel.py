@@ -21,7 +21,7 @@ from torchrepro.util.web import NotFound, is_url, shown_url
 from torchrepro.workspace.agreement import Torch, check_name, check_torch, is_commit
 from torchrepro.workspace.commit import requested_commit, requested_night, settle_commit
 from torchrepro.workspace.context import Context
-from torchrepro.workspace.downloads import downloader
+from torchrepro.workspace.web import downloader
 
 _MAX_WHEEL = 2**34
 _FIX = "Check the network and the address."

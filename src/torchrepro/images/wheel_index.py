@@ -2,24 +2,23 @@
 
 import platform
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from datetime import date, datetime, timedelta
 from pathlib import Path
-from urllib.parse import unquote
 
 from msgspec import Struct
 
 from torchrepro.engine.base import Image
 from torchrepro.images.contents import wheel_tags
 from torchrepro.images.labels import recipe_detail
+from torchrepro.images.package_index import ABSENT, ABSENT_FROM_BUCKET, IndexFile, lacks_project, list_files
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.web import shown_url
 from torchrepro.workspace.agreement import PLACEHOLDERS, Accelerator, choose_accelerator, stated_accelerator
 from torchrepro.workspace.context import Context
-from torchrepro.workspace.downloads import downloader
+from torchrepro.workspace.web import downloader
 
-_MAX_LISTING = 2**26
 _FIX = "Check the network and wheel.index."
 _STALE_AFTER = timedelta(days=7)
 # It lists what upstream builds each night. An index has no such list, and keeps its page when it is retired.
@@ -98,29 +97,24 @@ def newest_fed(context: Context, day: str) -> Accelerator | None:
 
 
 def _wheels_in(context: Context, index: str) -> list[Listed]:
-    """Each index is asked once."""
+    """List the nightly wheels of torch in an index, which is asked once for each invocation."""
 
     def read() -> list[Listed]:
-        client = downloader(context, _FIX)
-        with client.get(f"{index}/torch/") as response:
-            if response.status_code == 404 or (response.status_code == 403 and index != _address(context, None)):
-                return []  # A bucket forbids what it does not have yet.
-            return nightly_wheels(b"".join(client.body(response, _MAX_LISTING)).decode(errors="replace"))
+        # From the index that the config names outright, a 403 is a real refusal.
+        absent = ABSENT if index == _address(context, None) else ABSENT_FROM_BUCKET
+        return nightly_wheels(list_files(downloader(context, _FIX), index, "torch", absent))
 
     return context.workspace.once(("wheel index", index), read)
 
 
-def nightly_wheels(listing: str) -> list[Listed]:
-    """A nightly's version ends in its date, as 2.14.0.dev20260819+cu130 does."""
-    from packaging.utils import parse_wheel_filename
-
+def nightly_wheels(files: Iterable[IndexFile]) -> list[Listed]:
+    """Pick the wheels whose version ends in a date, as 2.14.0.dev20260819+cu130 does."""
     wheels = []
-    for word in dict.fromkeys(re.split(r"""[\s"'<>/#?]""", unquote(listing))):
-        with suppress(ValueError):  # It is no wheel, or no nightly one.
-            project, version, _, tags = parse_wheel_filename(word)
-            if project == "torch":
-                night = datetime.strptime(str(version.dev), "%Y%m%d").date()
-                wheels.append(Listed(night, str(version), frozenset(map(str, tags))))
+    for file in files:
+        if file.tags:
+            with suppress(ValueError):  # It is a release.
+                night = datetime.strptime(str(file.version.dev), "%Y%m%d").date()
+                wheels.append(Listed(night, str(file.version), frozenset(map(str, file.tags))))
     return wheels
 
 
@@ -177,11 +171,8 @@ def nightly_version(context: Context, night: date) -> str:
 
 
 def index_lacks(context: Context, project: str) -> bool:
-    """An index in a bucket refuses the page of a project that it does not have."""
-    from packaging.utils import canonicalize_name
-
-    with downloader(context, _FIX).get(f"{index_address(context)}/{canonicalize_name(project)}/") as response:
-        return response.status_code in (403, 404)
+    """Tell whether the platform's index of wheels has no page for this project."""
+    return lacks_project(downloader(context, _FIX), index_address(context), project)
 
 
 def _why_not(night: date, others: list[date]) -> str:

@@ -4,7 +4,7 @@ from torchrepro.upstream import runtest
 from torchrepro.util.errors import UsageError
 from torchrepro.util.web import is_url, shown_url
 from torchrepro.workspace.context import Context
-from torchrepro.workspace.downloads import downloader
+from torchrepro.workspace.web import downloader
 
 _MAX_BYTES = 2**24
 

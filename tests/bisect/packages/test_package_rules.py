@@ -10,6 +10,7 @@ from torchrepro.answers.packages import CulpritPackage
 from torchrepro.bisect.packages.environment import Distribution, PackageDiff, PythonEnvironment
 from torchrepro.bisect.packages.index import releases_in
 from torchrepro.bisect.packages.releases import between
+from torchrepro.images.package_index import files_in
 from torchrepro.report.packages import package_blocks
 from torchrepro.triage.result import PackageChange
 
@@ -82,10 +83,10 @@ def test_each_release_has_its_best_wheel_for_this_python_or_none():
         "http://[/": "",
     }
     page = "".join(f'<a href="{href}" {more}>x</a>' for href, more in links.items()) + "<a>"
-    found = releases_in([("https://index.invalid/simple/a-b/", page)], "a-b", environment())
+    found = releases_in(files_in(page, "https://index.invalid/simple/a-b/", "a-b"), "a-b", environment())
     assert list(map(str, found)) == [f"1.{minor}" for minor in range(8)]
     assert [(release.version, release.url, release.sha256) for release in found.values() if release] == [
-        ("1.0", "https://index.invalid/simple/a-b/a_b-1.0-cp312-cp312-manylinux2014_x86_64.whl#sha256=ab", "ab"),
+        ("1.0", "https://index.invalid/simple/a-b/a_b-1.0-cp312-cp312-manylinux2014_x86_64.whl", "ab"),
         ("1.3+cpu", "https://index.invalid/files/a_b-1.3%2Bcpu-cp39-abi3-manylinux_2_28_x86_64.whl", ""),
     ]
 

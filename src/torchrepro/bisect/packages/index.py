@@ -1,28 +1,26 @@
 """The releases of a package on the platform's indexes. They are fetched here, so no login reaches a container."""
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from html.parser import HTMLParser
 from pathlib import Path
-from urllib.parse import unquote, urljoin, urlsplit
+from urllib.parse import urlsplit
 
 from packaging.tags import Tag, compatible_tags, cpython_tags
-from packaging.utils import parse_sdist_filename, parse_wheel_filename
 from packaging.version import Version
 
 from torchrepro.bisect.packages.environment import PythonEnvironment
+from torchrepro.images.package_index import ABSENT, ABSENT_FROM_BUCKET, IndexFile, list_files
 from torchrepro.images.wheel_index import index_address
 from torchrepro.util.cache import file_sha256
 from torchrepro.util.errors import InfraError, TorchreproError
 from torchrepro.util.text import login_of
 from torchrepro.util.web import Downloader, NotFound, is_url
 from torchrepro.workspace.context import Context
-from torchrepro.workspace.downloads import downloader
+from torchrepro.workspace.web import downloader
 
-_MAX_PAGE, _MAX_WHEEL = 2**26, 2**33
+_MAX_WHEEL = 2**33
 _OLD_MANYLINUX = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 
 
@@ -47,17 +45,6 @@ def public(version: str | Version) -> Version:
     return Version(Version(str(version)).public)
 
 
-class _Links(HTMLParser):
-    def __init__(self, page: str) -> None:
-        super().__init__()
-        self.links: list[dict[str, str | None]] = []
-        self.feed(page)
-
-    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        if tag == "a":
-            self.links.append(dict(attrs))
-
-
 def _platforms(python: PythonEnvironment) -> Iterator[str]:
     own = re.sub("[-.]", "_", python.platform)
     if own.startswith("linux_") and (glibc := re.match(r"2\.(\d+)", python.glibc)):
@@ -75,36 +62,19 @@ def _tags(python: PythonEnvironment) -> list[Tag]:
     return [*native, *compatible_tags((major, minor), f"cp{major}{minor}", platforms)]
 
 
-def releases_in(pages: Sequence[tuple[str, str]], name: str, python: PythonEnvironment) -> Releases:
-    """`pages` are the address and text of the package's page on each index."""
+def releases_in(files: Iterable[IndexFile], name: str, python: PythonEnvironment) -> Releases:
+    """Choose for each version of a package the wheel that suits this Python best."""
     ranks = {tag: rank for rank, tag in enumerate(_tags(python))}
     found: Releases = {}
     wheels: list[tuple[int, Release]] = []
-    for address, page in pages:
-        for link in _Links(page).links:
-            with suppress(ValueError):  # It is no release.
-                url = urlsplit(urljoin(address, link.get("href") or ""))
-                file = unquote(url.path).rpartition("/")[2]
-                project, version, tags = _parsed(file)
-                if project != name:
-                    continue
-                found[public(version)] = None
-                is_usable = "data-yanked" not in link and python.suits(link.get("data-requires-python") or "")
-                if is_usable and is_url(url.geturl()) and (fitting := [ranks[tag] for tag in tags if tag in ranks]):
-                    sha256 = url.fragment.removeprefix("sha256=") if url.fragment.startswith("sha256=") else ""
-                    wheels.append((min(fitting), Release(name, str(version), file, sha256, url.geturl())))
+    for file in files:
+        found[public(file.version)] = None
+        fitting = [ranks[tag] for tag in file.tags if tag in ranks]
+        if fitting and not file.is_yanked and is_url(file.url) and python.suits(file.requires_python):
+            wheels.append((min(fitting), Release(name, str(file.version), file.name, file.sha256, file.url)))
     for _, release in sorted(wheels, key=lambda wheel: wheel[0]):
         found[public(release.version)] = found[public(release.version)] or release
     return found
-
-
-def _parsed(file: str) -> tuple[str, Version, frozenset[Tag]]:
-    if not re.fullmatch(r"[\w.+!-]{1,200}", file):
-        raise ValueError(file)
-    if not file.endswith(".whl"):
-        return *parse_sdist_filename(file), frozenset()
-    project, version, _, tags = parse_wheel_filename(file)
-    return project, version, tags
 
 
 @dataclass(frozen=True)
@@ -131,18 +101,14 @@ class PackageIndex:
 
     def releases(self, name: str, python: PythonEnvironment) -> Releases:
         """From all the indexes or from none, since a gap in the list would move the first bad release."""
+        files = []
         try:
-            return releases_in([page for index in self.addresses if (page := self._page(index, name))], name, python)
+            for index in self.addresses:
+                absent = ABSENT if index == self.context.config.platform.pip_index else ABSENT_FROM_BUCKET
+                files += list_files(self._downloader, index, name, absent)
         except TorchreproError as error:
             raise IndexFailed(error.cause, error.fix) from None
-
-    def _page(self, index: str, name: str) -> tuple[str, str] | None:
-        # An index of wheels may be a storage bucket, which forbids what it does not have.
-        absent = (404,) if index == self.context.config.platform.pip_index else (403, 404)
-        with self._downloader.get(f"{index.rstrip('/')}/{name}/") as response:
-            if response.status_code in absent:
-                return None
-            return response.url, b"".join(self._downloader.body(response, _MAX_PAGE)).decode(errors="replace")
+        return releases_in(files, name, python)
 
     def download(self, release: Release, folder: Path) -> Path | None:
         """None if it is listed and not there."""

@@ -9,7 +9,7 @@ import msgspec
 
 from torchrepro.cli.results import Result
 from torchrepro.cli.terminal import Terminal
-from torchrepro.config.services import load_services
+from torchrepro.github.client import server_url
 from torchrepro.model.record import Counts, WorkflowRun
 from torchrepro.publish.hud.crcr import Job, nightly_callback, send
 from torchrepro.relay.messages import Envelope, read_result
@@ -18,19 +18,19 @@ from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.paths import user_path
 from torchrepro.util.text import first_line
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.web import web_for_publishing
 
 
 def run(context: Context, terminal: Terminal) -> Result:
     envelope = _read_event(context.workspace.cwd, terminal)
     result, relay = envelope.result, envelope.relay
-    server = os.environ.get("GITHUB_SERVER_URL") or load_services(context.options.config_dir).github.server
-    run, job = _as_partner_job(envelope, server)
+    run, job = _as_partner_job(envelope, server_url(context.options.config_dir))
     withheld = result.unfit_for_hud if relay.forward_to_hud else "the relay did not allow it"
     if withheld:
         status, detail = "withheld", withheld
     else:
         body = nightly_callback((result.delivery_id or "").lower(), run, job, result.event_type or "nightly")
-        delivery = send(context.options.config_dir, body)
+        delivery = send(web_for_publishing(context), context.options.config_dir, body)
         status, detail = delivery.status, first_line(delivery.detail, 500)
     facts = {
         "Job": job.name,

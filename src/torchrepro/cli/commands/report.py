@@ -31,6 +31,7 @@ from torchrepro.util.errors import Conclusion, InfraError, TorchreproError
 from torchrepro.util.state import Home
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.run_config import with_settings_of
+from torchrepro.workspace.web import web_for_publishing
 
 
 def _default_folder(home: Home, run: Run) -> Path:
@@ -45,16 +46,18 @@ def _with_config_of(context: Context, run: Run) -> Context:
     return context.using(replace(context.options, config_dir=folder))
 
 
-def _notify(options: ReportOptions, config_dir: Path | None, terminal: Terminal, notice: Notice) -> dict[str, Any]:
+def _notify(
+    context: Context, options: ReportOptions, terminal: Terminal, notice: Notice, run: Run | None = None
+) -> dict[str, Any]:
     if not options.notify_email and options.notify_webhook is None:
         return {}
     from torchrepro.publish.notify import delivery
 
-    senders = {}
+    web, senders = web_for_publishing(context, run), {}
     if options.notify_email:
-        senders["email"] = partial(delivery.mail, notice, options.notify_email, config_dir)
+        senders["email"] = partial(delivery.mail, web, notice, options.notify_email, context.options.config_dir)
     if options.notify_webhook is not None:
-        senders["webhook"] = partial(delivery.post, notice, options.notify_webhook, options.webhook_format)
+        senders["webhook"] = partial(delivery.post, web, notice, options.notify_webhook, options.webhook_format)
     if options.notify_on == "new-failures" and not notice.is_news:
         terminal.show("Nothing is new, so nobody is notified.")
         return {"notifications": dict.fromkeys(senders, "not-needed")}
@@ -85,11 +88,11 @@ def run(
     try:
         report, code, document = _report(context, terminal, lookup, jobs.category, options.to_hud, exits)
     except TorchreproError as error:  # A night that left no record needs telling most of all.
-        _notify(options, context.options.config_dir, terminal, Notice.of_error(error))
+        _notify(context, options, terminal, Notice.of_error(error))
         raise
     # First, so that a full disk keeps nobody from hearing.
     context = _with_config_of(context, report.jobs[-1][0])
-    document |= _notify(options, context.options.config_dir, terminal, Notice.of(report))
+    document |= _notify(context, options, terminal, Notice.of(report), report.jobs[-1][0])
     is_incomplete = report.conclusion in (Conclusion.ERROR, Conclusion.RUNNING, Conclusion.CANCELLED)
     if (is_incomplete or "failed" in document.get("notifications", {}).values()) and not exits.no_fail_on_error:
         code = worst_code([code, InfraError.exit_code])

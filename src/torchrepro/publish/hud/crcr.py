@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlencode
 
-import requests
 from msgspec import Struct
 
 from torchrepro.config.services import load_services
 from torchrepro.model.record import Case, Counts, WorkflowRun
 from torchrepro.model.testid import TestId
 from torchrepro.publish.hud.receipts import DeliveryStatus
-from torchrepro.util import web
 from torchrepro.util.text import first_line
+from torchrepro.util.web import NoAnswer, Web
 
 UPSTREAM = "pytorch/pytorch"
 AUDIENCE = "pytorch-cross-repo-ci-relay"
@@ -102,38 +102,40 @@ class _NoToken(Exception):
     pass
 
 
-def _mint_token() -> str:
+def _mint_token(web: Web) -> str:
     """A token lasts minutes, so each attempt gets its own."""
     url, key = (os.environ.get(f"ACTIONS_ID_TOKEN_REQUEST_{part}") for part in ("URL", "TOKEN"))
     if not (url and key):
         raise _NoToken("There is no OIDC token here. Send it from a workflow job with `id-token: write`.")
+    url += ("&" if "?" in url else "?") + urlencode({"audience": AUDIENCE})
     try:
-        answer = web.session().get(
-            url, params={"audience": AUDIENCE}, headers={"Authorization": f"Bearer {key}"}, timeout=30
-        )
-        answer.raise_for_status()
-        return str(answer.json()["value"])
-    except (requests.RequestException, KeyError, TypeError) as error:
-        raise _NoToken(f"GitHub gave no OIDC token ({type(error).__name__}).") from None
+        with web.call("GET", url, token=key, timeout=30) as answer:
+            if answer.status_code != 200:
+                raise _NoToken(f"GitHub gave no OIDC token (status {answer.status_code}).")
+            return str(json.loads(answer.content)["value"])
+    except NoAnswer as error:
+        raise _NoToken(f"GitHub gave no OIDC token ({error}).") from None
+    except (ValueError, KeyError, TypeError):
+        raise _NoToken("GitHub gave no OIDC token (its answer is unreadable).") from None
 
 
-def send(config_dir: Path | None, body: dict[str, Any]) -> Delivery:
+def send(web: Web, config_dir: Path | None, body: dict[str, Any]) -> Delivery:
     """Sending twice does no harm: the relay answers `duplicate`, or for a pull request 400."""
     url = (os.environ.get("CRCR_CALLBACK_URL") or load_services(config_dir).crcr.callback).strip().rstrip("/")
     refused_token = False
     for pause in (*PAUSES, None):
         try:
-            headers = {"Authorization": f"Bearer {_mint_token()}"}
-            answer = requests.post(url, json=body, headers=headers, timeout=_TIMEOUT, allow_redirects=False)
+            with web.call("POST", url, token=_mint_token(web), json=body, timeout=_TIMEOUT) as answer:
+                code, text = answer.status_code, answer.text
         except _NoToken as error:
             return Delivery("failed", str(error))
-        except requests.RequestException as error:
-            detail = f"The relay gave no answer ({type(error).__name__})."
-            again = isinstance(error, requests.ConnectionError | requests.Timeout)
+        except NoAnswer as error:
+            detail = f"The relay gave no answer ({error})."
+            again = error.is_network_fault
         else:
-            if (code := answer.status_code) == 200:
-                return _accepted(answer)
-            detail = f"The relay answered {code}: {first_line(answer.text)}"
+            if code == 200:
+                return _accepted(text)
+            detail = f"The relay answered {code}: {first_line(text)}"
             again = code == 429 or code >= 500 or (code == 401 and not refused_token)
             refused_token |= code == 401
         if not again or pause is None:
@@ -142,9 +144,9 @@ def send(config_dir: Path | None, body: dict[str, Any]) -> Delivery:
     return Delivery("failed", detail)
 
 
-def _accepted(answer: requests.Response) -> Delivery:
+def _accepted(text: str) -> Delivery:
     try:
-        reply = answer.json()
+        reply = json.loads(text)
         if reply.get("status") == "ignored":
             return Delivery("ignored", "The relay stored nothing, because this repository is below level L2.")
         if reply.get("status") == "duplicate":
@@ -153,4 +155,4 @@ def _accepted(answer: requests.Response) -> Delivery:
             return Delivery("sent")
     except (ValueError, KeyError, AttributeError):
         pass
-    return Delivery("failed", f"The relay's answer is not a receipt: {first_line(answer.text)}")
+    return Delivery("failed", f"The relay's answer is not a receipt: {first_line(text)}")

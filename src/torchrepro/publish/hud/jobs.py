@@ -20,6 +20,7 @@ from torchrepro.util.errors import Conclusion, UsageError, worst
 from torchrepro.util.state import write_atomically
 from torchrepro.workspace.actions import current_workflow_run
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.web import web_for_publishing
 
 # The HUD has no word for an infrastructure fault, so it shows one as a failure.
 _WORDS = {Conclusion.SUCCESS: "success", Conclusion.CANCELLED: "cancelled", Conclusion.SKIPPED: "skipped"}
@@ -88,7 +89,7 @@ def send_nightly(context: Context, runs: Sequence[Run], correct: bool = False) -
         workflow_run = _workflow_run(record.workflow_run)
         body = crcr.nightly_callback(record.sha, _as_correction(workflow_run) if correct else workflow_run, job)
         timed_out = any(step.ran_out_of_time for step in record.steps)
-        delivery = crcr.send(context.options.config_dir, body)
+        delivery = crcr.send(web_for_publishing(context, run), context.options.config_dir, body)
         receipts.append(
             Receipt(record.id, record.platform, job.name, record.started, timed_out, delivery.status, delivery.detail)
         )
@@ -123,5 +124,5 @@ def send_pull_request(context: Context, dispatch: dict[str, Any], runs: Sequence
         failures = [case for record in records for case in record.failures]
         job = crcr.Job(name, _WORDS.get(conclusion, "failure"), started, now(), counts, failures)
     body = crcr.pull_request_callback(dispatch, _workflow_run(), job)
-    delivery = crcr.send(context.options.config_dir, body)
+    delivery = crcr.send(web_for_publishing(context), context.options.config_dir, body)
     return Receipt(context.group, context.config.name, name, started, False, delivery.status, delivery.detail)

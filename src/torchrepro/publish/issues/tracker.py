@@ -16,6 +16,7 @@ from torchrepro.report.digest import BlamedCommit
 from torchrepro.report.model import Report
 from torchrepro.util.errors import UsageError
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.web import web_for_publishing
 
 Action = Literal["opened", "updated", "closed", "reopened", "unchanged", "duplicate"]
 # A closed issue is looked for this far back from the night on which its culprit first showed.
@@ -44,7 +45,7 @@ def file_issues(context: Context, report: Report, repository: str) -> Iterator[F
             context.progress.warn(f"Run {run.record.id} is not of a commit on main, so it opens and closes no issue.")
         else:
             night.append(JobEvidence(context, run))
-    client = IssueClient(repository, context.options.config_dir)
+    client = IssueClient(web_for_publishing(context, report.jobs[-1][0]), repository, context.options.config_dir)
     if night:
         runs = [evidence.run for evidence in night]
         culprits = [commit for commit in report.digest.culprits if any(test.run in runs for test in commit.tests)]

@@ -1,17 +1,13 @@
 """Send a notice by e-mail or to a webhook. No error from here holds the webhook's URL or the password."""
 
-import json
 import os
 import re
 import smtplib
-import ssl
 import time
-import urllib.request
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from email.message import EmailMessage
 from email.utils import formatdate, make_msgid
-from http.client import HTTPException
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -19,7 +15,7 @@ from torchrepro.config.services import Smtp, load_services
 from torchrepro.publish.notify.notice import Notice, for_slack, for_teams
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.text import EMAIL_PATTERN, first_line
-from torchrepro.util.web import is_loopback
+from torchrepro.util.web import NoAnswer, Web, can_carry_secrets, is_loopback
 
 _TIMEOUT = 20
 _PORTS = {"starttls": 587, "tls": 465, "none": 25}
@@ -34,37 +30,28 @@ def service_at(host: str) -> str | None:
     return next((name for name, domains in _DOMAINS.items() if host.endswith(domains)), None)
 
 
-def post(notice: Notice, url: str, service: str | None) -> None:
+def post(web: Web, notice: Notice, url: str, service: str | None) -> None:
     url = url or os.environ.get("TORCHREPRO_WEBHOOK_URL", "").strip()
     fix = "Set TORCHREPRO_WEBHOOK_URL to the https:// address that Teams or Slack gave you."
+    if not can_carry_secrets(url):
+        raise UsageError("Its URL is not an https:// address." if url else "It has no URL.", fix)
+    service = service or service_at(urlsplit(url).hostname or "")
+    if not service:
+        raise UsageError("Its address is not one of Teams or Slack.", "Add --webhook-format teams or slack.")
     try:
-        parts = urlsplit(url)
-        host = parts.hostname or ""
-        if not (host and (parts.scheme == "https" or (parts.scheme == "http" and is_loopback(host)))):
-            raise UsageError("Its URL is not an https:// address." if url else "It has no URL.", fix)
-        if not (service := service or service_at(host)):
-            raise UsageError("Its address is not one of Teams or Slack.", "Add --webhook-format teams or slack.")
-        body = json.dumps(for_slack(notice) if service == "slack" else for_teams(notice)).encode()
-        status = _post(urllib.request.Request(url, body, {"Content-Type": "application/json"}), host)
-    except (OSError, ValueError, HTTPException) as error:
-        cause = getattr(error, "reason", error)  # Its own words may quote the URL.
-        cause = cause if isinstance(cause, Exception) else error
-        raise InfraError(f"It cannot be reached: {type(cause).__name__}.", f"Check the network. {fix}") from None
+        status = _post(web, url, for_slack(notice) if service == "slack" else for_teams(notice))
+    except NoAnswer as error:
+        raise InfraError(f"It cannot be reached: {error}.", f"Check the network. {fix}") from None
     if not 200 <= status < 300:
         raise InfraError(f"It answered with HTTP {status}.", "Check that it still exists, and --webhook-format.")
 
 
-def _post(request: urllib.request.Request, host: str) -> int:
-    # Not requests, which logs the URL where nox shows it. These handlers follow no redirect.
-    opener = urllib.request.OpenerDirector()
-    opener.add_handler(urllib.request.HTTPHandler())
-    opener.add_handler(urllib.request.HTTPSHandler(context=ssl.create_default_context()))
-    if not is_loopback(host):
-        opener.add_handler(urllib.request.ProxyHandler())
+def _post(web: Web, url: str, message: object) -> int:
+    """Send the message and return the status. It is sent again only if the service answers that it is busy."""
     for pause in (0, 1, 3):
         time.sleep(pause)
-        with opener.open(request, timeout=_TIMEOUT) as answer:
-            status: int = answer.status
+        with web.call("POST", url, json=message, timeout=_TIMEOUT) as answer:
+            status = answer.status_code
         if status not in _BUSY:
             break
     return status
@@ -79,7 +66,7 @@ def _setting(smtp: Smtp, key: str, pattern: str, expected: str) -> str:
     return value
 
 
-def mail(notice: Notice, recipients: Sequence[str], config_dir: Path | None) -> None:
+def mail(web: Web, notice: Notice, recipients: Sequence[str], config_dir: Path | None) -> None:
     smtp = load_services(config_dir).smtp
     server = _setting(smtp, "server", r"([\w.-]+|\[[0-9a-fA-F:]+\])(:[0-9]{1,5})?", "HOST or HOST:PORT")
     security = _setting(smtp, "security", "|".join(_PORTS), "starttls, tls or none")
@@ -96,7 +83,7 @@ def mail(notice: Notice, recipients: Sequence[str], config_dir: Path | None) -> 
     message.set_content("\n".join([notice.title, notice.link, "", *notice.lines]), cte="quoted-printable")
     try:
         parts = urlsplit(f"//{server}")
-        host, port, trust = parts.hostname or "", parts.port or _PORTS[security], ssl.create_default_context()
+        host, port, trust = parts.hostname or "", parts.port or _PORTS[security], web.tls_context()
         if username and security == "none" and not is_loopback(host):
             raise UsageError("The login would travel in the clear.", "Set the SMTP security to starttls or tls.")
         with closing(
