@@ -37,6 +37,18 @@ def test_an_answer_ends_at_another_error_and_at_a_skip(past):
     assert blamed(past.read()) == {"same": (ONE, True)}
 
 
+def test_an_answer_ends_where_only_the_traceback_shows_another_error(past):
+    def raising(error):
+        return lambda _: {"details": f'Traceback (most recent call last):\n  File "x.py", line 1, in f\n{error}: no\n'}
+
+    failed = {"a": ("failed", "Exception: Caused by sample input at index 0")}
+    past.answer(past.run(0, failed, raising("KeyError")), {"a": ("culprit", ONE)})
+    past.run(1, failed, raising("KeyError"))
+    assert blamed(past.read()) == {"a": (ONE, True)}
+    past.run(2, failed, raising("ValueError"))
+    assert blamed(past.read()) == {}
+
+
 def test_one_variants_culprit_is_not_anothers(past):
     run = past.run(
         0, {"gloo": "failed", "nccl": "failed"}, lambda name: {"id": "test/test_x.py::T::a", "variant": name}

@@ -146,3 +146,11 @@ def test_a_night_ends_as_the_report_of_its_commit_does(past, tmp_path, first, se
     assert f"<title>{title} (" in page.read_text()
     assert not re.search(r"\b2\s+failed", re.sub("<.*?>", " ", page.read_text()))  # One test is counted once.
     assert past.machine.inspect("report", past.sha(0), "--no-fail-on-error")["conclusion"] == conclusion
+
+
+def test_a_red_filtered_run_beside_a_green_night_gets_a_note(past):
+    past.write(a="p")
+    red = past.run(0, {"b": "failed"}, filtered=True, scheduled=False, group="actions-9")
+    assert past.rows() == {"a": "p"}
+    (note,) = past.found["notes"]
+    assert f"The filtered run {red.record.id} failed" in note

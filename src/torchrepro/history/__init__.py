@@ -1,1 +1,1 @@
-"""How each test has done, night by night: an index of the records, what it shows, and a static site."""
+"""Show how each test has done, night by night: in the terminal, as JSON and as a static site."""

@@ -1,4 +1,8 @@
-"""What `investigate` found for each job, and which of a test's failures each answer explains."""
+"""Tie each of a test's failures to the culprit or suspect that `investigate` or `bisect` stored for it.
+
+An answer holds from the first night that failed in that way until the test passes, is skipped or has another error, or
+a later answer replaces it. History itself never bisects.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,12 +12,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from torchrepro.answers.stored import Blame, JobAnswers, NightAnswer, load_answers
+from torchrepro.history.failures import FailedCases
 from torchrepro.history.grid import GridRow
 from torchrepro.history.index import HistoryIndex
 from torchrepro.history.jobs import IndexedJob
-from torchrepro.history.messages import FailureMessages
 from torchrepro.history.nights import TestedNight
-from torchrepro.model.record import Case, Moment, Record, case_key, now
+from torchrepro.model.record import Moment, Record, case_key, now
 from torchrepro.model.run import Origin, Run
 from torchrepro.results.signature import same_failure
 from torchrepro.util.digest import digest_of
@@ -34,82 +38,91 @@ class _Answers(Struct, frozen=True):
 
 
 class _Asked(Struct, frozen=True):
+    """What the registry had for a job when it was last asked."""
+
     when: Moment
     answers: _Answers | None
 
 
 class Attribution(Struct, frozen=True):
+    """The commit that a failure is blamed on."""
+
     blame: Blame
     night: int  # The one that was investigated.
 
 
 class Culprits:
-    """A night's answers are read only when a failure needs them, since each may cost a pull."""
+    """The answers of the nights. A night's are read only when a failure needs them, since each may cost a pull."""
 
     def __init__(
-        self, context: Context, index: HistoryIndex, nights: Sequence[TestedNight], messages: FailureMessages
+        self, context: Context, index: HistoryIndex, nights: Sequence[TestedNight], failed: FailedCases
     ) -> None:
-        self._context, self._index, self._nights, self._messages = context, index, nights, messages
+        self._context, self._index, self._nights, self._failed = context, index, nights, failed
         self._answers: dict[tuple[str, int], dict[str, _Answer]] = {}
         self._updated: dict[tuple[str, int], list[str]] = {}
         self.in_full = lru_cache(maxsize=8)(self._in_full)
 
     def of(self, row: GridRow) -> dict[int, Attribution]:
-        """By night."""
-        streaks = _STREAK.finditer(row.trend.row)
-        return {night: found for streak in streaks for night, found in self._in(row, range(*streak.span())) if found}
+        """Map each night on which the test failed to its culprit or suspect, where it has one."""
+        by_night: dict[int, Attribution] = {}
+        for streak in _STREAK.finditer(row.trend.row):
+            by_night |= {night: found for night, found in self._in(row, range(*streak.span())) if found}
+        return by_night
 
     def proved(self, row: GridRow) -> list[int]:
+        """List the nights on which the test's failure has a proved culprit."""
         return [night for night, found in self.of(row).items() if found.blame.is_proved]
 
     def stamp(self, category: str, place: int) -> str:
-        """It changes whenever the answers of that night do."""
+        """A hash that changes whenever the answers of that night do."""
         self._of_night(category, place)
         return digest_of(self._updated[category, place])
 
     def _in_full(self, category: str, place: int) -> dict[str, NightAnswer]:
-        """A night's own answers with their evidence, which is too large to keep for every night."""
+        """Load a night's own answers with their evidence, which is too large to keep for every night."""
         records = [job.record for job in reversed(self._nights[place].jobs_of(category)) if job.record]
         found = (_stored(self._context, record) for record in records if self._of_night(category, place))
         return {answer.key: answer for stored in found if stored for answer in stored.answers}
 
     def of_failing(self, row: GridRow) -> Blame | None:
+        """The culprit or suspect of the test's latest failure, if it is still failing."""
         if row.trend.failing_since is None:
             return None
         _, found = next(self._in(row, range(row.trend.failing_since, len(self._nights))), (0, None))
         return found.blame if found else None
 
     def _in(self, row: GridRow, streak: range) -> Iterator[tuple[int, Attribution | None]]:
-        """Newest first. An answer holds from the run that it names until the next answer, and never across a pass."""
-        key, failed = case_key(row.id, row.variant), [night for night in streak if row.trend.row[night] == "f"]
+        """Yield the failed nights of one streak that an answer reaches, newest first, each with its attribution."""
+        key = case_key(row.id, row.variant)
+        failed = [night for night in streak if row.trend.row[night] == "f"]
         runs = {job.run: night for night in failed for job in self._nights[night].jobs_of(row.category)}
         for place in failed[::-1]:
-            if failed and (answer := self._of_night(row.category, place).get(key)):
-                is_older = answer.since < min(runs)  # Than the nights that are shown.
-                first = min(place, runs.get(answer.since, 0 if is_older else place))
-                last = self._last_alike(row, place, failed)
-                while failed and failed[-1] >= first:
-                    night = failed.pop()
-                    yield night, Attribution(answer.blame, place) if answer.blame and night <= last else None
+            answer = self._of_night(row.category, place).get(key) if failed else None
+            if answer is None:
+                continue
+            is_older = answer.since < min(runs)  # Than the nights that are shown.
+            first = min(place, runs.get(answer.since, 0 if is_older else place))
+            last = self._last_alike(row, place, failed)
+            while failed and failed[-1] >= first:
+                night = failed.pop()
+                yield night, Attribution(answer.blame, place) if answer.blame and night <= last else None
 
     def _last_alike(self, row: GridRow, place: int, failed: list[int]) -> int:
-        """As `investigate` does, it carries an answer neither past another error nor past a skip."""
+        """Find the last night that the answer of `place` holds for. A skip or another error ends it."""
         last = place
         for night in (night for night in failed if night > place):
-            if "s" in row.trend.row[last:night] or not same_failure(self._case(row, place), self._case(row, night)):
+            first, later = (self._failed.of(row, self._nights[one]) for one in (place, night))
+            if "s" in row.trend.row[last:night] or not same_failure(first, later):
                 break
             last = night
         return last
-
-    def _case(self, row: GridRow, night: int) -> Case:
-        return Case(row.id, "failed", ("failed",), 0, message=self._messages.of(row, self._nights[night]))
 
     def _of_night(self, category: str, place: int) -> dict[str, _Answer]:
         if (category, place) not in self._answers:
             is_latest = not any(night.jobs_of(category) for night in self._nights[place + 1 :])
             tests: dict[str, _Answer] = {}
             updated = self._updated[category, place] = []
-            for job in reversed(self._nights[place].jobs_of(category)):  # The first job has the last word.
+            for job in reversed(self._nights[place].jobs_of(category)):  # The first job's answers win.
                 if answers := _answers_of(self._context, self._index, job, is_latest):
                     tests |= answers.tests
                     updated.append(str(answers.updated))
@@ -118,7 +131,7 @@ class Culprits:
 
 
 def _answers_of(context: Context, index: HistoryIndex, job: IndexedJob, is_latest: bool) -> _Answers | None:
-    """This host's are read each time. The registry's cost a pull, so they are kept."""
+    """Load a job's answers. This host's are read each time. The registry's cost a pull, so the index keeps them."""
     record = job.record
     if record is None or not record.counts.failed:
         return None
@@ -140,7 +153,7 @@ def _answers_of(context: Context, index: HistoryIndex, job: IndexedJob, is_lates
 
 
 def _is_worth_asking_again(asked: _Asked, record: Record, is_latest: bool) -> bool:
-    """Final answers seldom change, so an old night is asked about only when its age has grown by half."""
+    """Whether to pull again. Answers seldom change, so an old night is asked about when its age has grown by half."""
     answers = asked.answers.tests.values() if asked.answers else ()
     if sum(bool(answer.blame and answer.blame.is_proved) for answer in answers) >= record.counts.failed:
         return False

@@ -1,4 +1,4 @@
-"""A history as `--json` prints it."""
+"""Turn a history into the document that `--json` prints."""
 
 from collections.abc import Callable
 from itertools import chain
@@ -15,6 +15,7 @@ from torchrepro.model.record import Counts
 
 
 def history_document(history: History, limit: int) -> dict[str, Any]:
+    """The whole document, with the worst `limit` tests of each kind."""
     rows = {(row.category, row.number): row for row in chain.from_iterable(history.worst(limit).values())}
     return {
         "platform": history.context.config.name,
@@ -27,6 +28,7 @@ def history_document(history: History, limit: int) -> dict[str, Any]:
 
 
 def night_document(night: TestedNight, describe: Callable[[IndexedJob], dict[str, Any]]) -> dict[str, Any]:
+    """A night's entry, with its jobs as `describe` gives them."""
     jobs = [describe(job) for job in night.jobs]
     identity = {"sha": night.sha, "date": night.date, "unverified": night.is_unverified}
     return identity | {"conclusions": night.conclusions, "jobs": jobs}

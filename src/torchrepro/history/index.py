@@ -1,4 +1,8 @@
-"""The SQLite file that keeps what was read from the records. It is a cache, and the records have the last word."""
+"""Keep what was read from the records in a SQLite file, so that each job is read only once.
+
+The index is only a cache. If it is missing, damaged or of another version, it is made again from the records. The first
+call on a host therefore pulls every record of the nights that it shows.
+"""
 
 import sqlite3
 import zlib
@@ -15,7 +19,7 @@ from torchrepro.util.state import locked
 
 T = TypeVar("T")
 
-_VERSION = 3
+_VERSION = 4
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE entries (kind TEXT, key TEXT, value BLOB NOT NULL, PRIMARY KEY (kind, key));
@@ -26,11 +30,14 @@ COMMIT;
 
 
 class DamagedIndex(Exception):
-    """Or it is of another version."""
+    """The index is damaged or of another version, and has to be made again."""
 
 
 class HistoryIndex:
-    """Each value goes through zlib together with its key, so a checksum finds the damage that SQLite does not."""
+    """A store of typed values by kind and key, and of each category's test names.
+
+    Each value goes through zlib together with its key, so a checksum finds the damage that SQLite does not.
+    """
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection = connection
@@ -45,6 +52,7 @@ class HistoryIndex:
         return _decoded(row[0], f"{kind} {key}", shape) if row else None
 
     def require(self, kind: str, key: str, shape: type[T]) -> T:
+        """Get a value that must be there, unless the index is damaged."""
         if (value := self.get(kind, key, shape)) is None:
             raise DamagedIndex
         return value
@@ -54,7 +62,7 @@ class HistoryIndex:
         self._connection.execute("REPLACE INTO entries VALUES (?, ?, ?)", row)
 
     def names(self, category: str) -> list[str]:
-        """Every test that the category has had. A test's number is its place here, and never changes."""
+        """List every test that the category has had. A test's number is its place here, and never changes."""
         if category not in self._names:
             names: list[str] = []
             query = "SELECT value FROM names WHERE category = ? ORDER BY first"
@@ -92,7 +100,10 @@ def _decoded(value: bytes, key: str, shape: type[T]) -> T:
 
 
 def with_index(path: Path, progress: Progress, work: Callable[[HistoryIndex], T]) -> T:
-    """One process at a time. Damage can show at any read, so `work` may be started again on an empty index."""
+    """Call `work` with the open index, in one process at a time.
+
+    Damage can show at any read, so `work` may be started again on an empty index.
+    """
 
     def attempt() -> T:
         with closing(sqlite3.connect(path)) as connection:

@@ -1,4 +1,4 @@
-"""Read a job's records into the index, unless it has them as they are."""
+"""Read a job's records into the index. A job is read again when it gains a shard, is run again or is still running."""
 
 import hashlib
 from contextlib import suppress
@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from torchrepro.history.index import HistoryIndex
-from torchrepro.history.packed import Messages, PackedResults, pack
+from torchrepro.history.packed import Failures, PackedResults, pack
 from torchrepro.model.listing import Listing
 from torchrepro.model.provenance import PartialReason
 from torchrepro.model.record import Record
@@ -24,6 +24,8 @@ _MAX_REASON = 2000
 
 
 class IndexedJob(Struct, frozen=True):
+    """One job of a night, with its shards added up. Its results stay in the index until they are asked for."""
+
     key: str
     run: str
     category: str
@@ -31,11 +33,11 @@ class IndexedJob(Struct, frozen=True):
     reason: str
     record: Record | None = None  # Without its lists. None if it cannot be read.
     stamp: str = ""  # It changes whenever the records do.
-    is_missing: bool = False  # It was due, and left no record.
+    is_missing: bool = False  # It was planned, and left no record.
 
     @property
     def is_unverified(self) -> bool:
-        """Its image does not prove its commit."""
+        """Whether its image does not prove its commit."""
         return self.record is not None and self.record.provenance.sha_unverified
 
     @property
@@ -43,14 +45,14 @@ class IndexedJob(Struct, frozen=True):
         return self.record is not None and self.record.is_red
 
     def results(self, index: HistoryIndex) -> PackedResults:
-        return (
-            index.require("results", self.key, PackedResults)
-            if self.record and not self.is_missing
-            else PackedResults()
-        )
+        if self.record is None or self.is_missing:
+            return PackedResults()
+        return index.require("results", self.key, PackedResults)
 
-    def messages(self, index: HistoryIndex) -> Messages:
-        return index.require("messages", self.key, Messages) if self.record and not self.is_missing else {}
+    def failures(self, index: HistoryIndex) -> Failures:
+        if self.record is None or self.is_missing:
+            return {}
+        return index.require("failures", self.key, Failures)
 
 
 class _JobEntry(Struct):
@@ -59,7 +61,7 @@ class _JobEntry(Struct):
 
 
 def indexed_job(store: RunStore, index: HistoryIndex, runs: list[Listing]) -> IndexedJob | None:
-    """`runs` are the shards and attempts of one job. None if none of them is there and stands for its commit."""
+    """Get the job whose shards and attempts are `runs`, and index it if need be. None if it has no full run."""
     newest, stamp = runs[0], _stamp(store, runs)
     key = f"{newest.sha}-{newest.group_key}-{newest.category}"
     entry = index.get("job", key, _JobEntry)
@@ -77,7 +79,7 @@ def indexed_job(store: RunStore, index: HistoryIndex, runs: list[Listing]) -> In
 
 
 def _stamp(store: RunStore, runs: list[Listing]) -> str:
-    """A record in the registry never changes. One on this host is written again whenever it gains results."""
+    """Hash the state of a job's records. One in the registry never changes, but one on this host gains results."""
     facts: list[object] = [run.id for run in runs]
     for folder in (run.folder for run in runs if run.folder):
         with suppress(OSError):
@@ -87,14 +89,15 @@ def _stamp(store: RunStore, runs: list[Listing]) -> str:
 
 
 def open_job(store: RunStore, runs: list[Listing]) -> Run | None:
+    """Open the full runs among a job's shards and attempts, and add them up. None if there are none."""
     opened = []
     for listing in runs:
         with suppress(RecordGone):  # The registry's index still names a tag that was deleted.
             opened.append(store.open(listing))
-    standing = [run for run in opened if not run.provenance.why_partial(PartialReason.UNVERIFIED)]
-    if not standing:
+    full = [run for run in opened if not run.provenance.why_partial(PartialReason.UNVERIFIED)]
+    if not full:
         return None
-    (run,) = as_jobs(store.context.home, standing)
+    (run,) = as_jobs(store.context.home, full)
     return run
 
 
@@ -104,10 +107,10 @@ def _read(store: RunStore, index: HistoryIndex, runs: list[Listing], key: str, s
     record, known = run.record, index.names(run.record.category)
     numbers = {name: number for number, name in enumerate(known)}
     cut_off = cut_off_cases(run)
-    results, messages = pack(record, chain(run.results(), cut_off), numbers)
+    results, failures = pack(run, chain(run.results(), cut_off), numbers)
     index.add_names(record.category, list(islice(numbers, len(known), None)))
-    index.put("results", key, results, compress=False)  # Times are too noisy to be worth the wait.
-    index.put("messages", key, messages)
+    index.put("results", key, results, compress=False)  # The times hardly compress.
+    index.put("failures", key, failures)
     brief = replace(record, steps=[], failures=[], flaky=[], notes=[], inputs={}, estimates=(), reason="")
     brief.counts += tally(cut_off)
     reason = shorten(without_credentials(printable(record.reason)).strip(), _MAX_REASON)

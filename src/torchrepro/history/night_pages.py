@@ -34,6 +34,8 @@ _Blamed = dict[tuple[str, str], Attribution]  # By category and test.
 
 
 class NightPages(Struct, frozen=True):
+    """The pages that one night has in the site. `stamp` is a hash of all that they were made from."""
+
     stamp: str
     has_bisection: bool
     logs: dict[str, dict[int, tuple[str, str]]]  # By run and step: the step's name and its page.
@@ -41,7 +43,7 @@ class NightPages(Struct, frozen=True):
     @property
     def files(self) -> list[str]:
         logs = (page for steps in self.logs.values() for _, page in steps.values())
-        return [REPORT, *[BISECTION] * self.has_bisection, *logs]
+        return [REPORT, BISECTION, *logs] if self.has_bisection else [REPORT, *logs]
 
 
 class _Compared(Struct, frozen=True):
@@ -50,14 +52,17 @@ class _Compared(Struct, frozen=True):
 
 
 def write_nights(history: History, folder: Path, notes: list[str]) -> dict[str, NightPages]:
-    """By the night's id. One with a job that cannot be read has no pages, as its report could look green."""
+    """Write the pages of each night, and return them by the night's id.
+
+    A night with a job that cannot be read has no pages, as its report could look green.
+    """
     blamed: dict[int, _Blamed] = defaultdict(dict)
     for row in history.grid.rows_that_failed():
         for place, found in history.culprits.of(row).items():
             blamed[place][row.category, case_key(row.id, row.variant)] = found
     shown = [[job for job in night.jobs if job.category in (BUILD, *history.grid.names)] for night in history.nights]
     readable = [place for place, jobs in enumerate(shown) if jobs and all(job.record for job in jobs)]
-    while True:  # Each leads to its neighbours, so one that turns out to be unreadable changes theirs.
+    while True:  # A page links to its neighbours, so a night that turns out to be unreadable changes theirs.
         ids = [None, *(history.nights[place].id for place in readable), None]
         pages = {}
         for at, place in enumerate(readable):
@@ -75,28 +80,25 @@ def write_nights(history: History, folder: Path, notes: list[str]) -> dict[str, 
 
 @dataclass
 class _Night:
+    """The writer of one night's pages."""
+
     history: History
     folder: Path
     place: int
     older: str | None
     newer: str | None
     blamed: _Blamed
-    is_writing: bool = False  # All has been read, so an error is the folder's.
+    is_writing: bool = False  # Once all has been read, an error comes from the output folder.
     id: str = field(init=False)
     jobs: list[IndexedJob] = field(init=False)
     stamp: str = field(init=False)
 
     def __post_init__(self) -> None:
         history, night = self.history, self.history.nights[self.place]
-        # The report has the runs that answer. Other red ones are here for their logs, to which the grid leads.
-        self.id, self.jobs = (
-            night.id,
-            [
-                job
-                for job in night.jobs
-                if job.category in (BUILD, *history.grid.names) and (self._is_reported(job) or job.is_red)
-            ],
-        )
+        self.id = night.id
+        # The report has the runs that answer. Other red ones are here for their logs, to which the grid links.
+        shown = [job for job in night.jobs if job.category in (BUILD, *history.grid.names)]
+        self.jobs = [job for job in shown if self._is_reported(job) or job.is_red]
         self.stamp = digest_of(
             templates_hash(),
             history.context.options.words(),
@@ -111,11 +113,12 @@ class _Night:
         return job is self.history.nights[self.place].answering[job.category]
 
     def _inputs(self, job: IndexedJob) -> str:
+        """A hash of the job's records and of those of the night before, which its triage depends on."""
         before = self.history.nights[self.place - 1].jobs_of(job.category) if self.place else []
         return digest_of([[one.run, one.stamp] for one in (job, *before)])
 
     def _logs_changed(self, job: IndexedJob) -> list[int]:
-        """`gc` takes the logs and leaves the record."""
+        """When each folder of logs last changed, as `gc` takes the logs and leaves the record."""
         times = []
         for run in (job.record and job.record.merged_from) or [job.run]:
             with suppress(OSError):
@@ -171,7 +174,7 @@ class _Night:
         return find_runs(context, job.run, job.category)[0]
 
     def _triage(self, job: IndexedJob, run: Run) -> Triage | None:
-        """Made while the night is recent, and then kept. Without one, a report lists the failures unsorted."""
+        """Triage a job while its night is recent, and keep that. Without it, a report lists the failures unsorted."""
         if run.record.is_build or run.is_missing:
             return None
         index, stamp = self.history.index, self._inputs(job)
@@ -186,7 +189,7 @@ class _Night:
         return kept.triage if kept and (kept.triage.run, kept.triage.conclusion) == (job.run, job.conclusion) else None
 
     def _answers(self, run: Run) -> dict[str, NightAnswer]:
-        """Those that the grid shows for this night, though another night's investigation may have found them."""
+        """Collect the answers that the grid shows for this night, whichever night's investigation found them."""
         culprits, category = self.history.culprits, run.record.category
         own = culprits.in_full(category, self.place)
         answers = {key: answer for key, answer in own.items() if Blame.of(answer.finding) is None}
@@ -199,7 +202,7 @@ class _Night:
 
 
 def _logs(run: Run) -> Iterator[tuple[int, tuple[str, str]]]:
-    """Those of the steps in which something went wrong."""
+    """Yield the index, the name and the log's page of each step in which something went wrong."""
     steps = [
         (index, step)
         for index, step in enumerate(run.record.steps)

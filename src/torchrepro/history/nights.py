@@ -1,4 +1,9 @@
-"""Which runs make a night, and the order of the nights."""
+"""Decide which runs make a night, and put the nights in order.
+
+Only full runs count. Each scheduled group of runs is a night. A run by hand fills the gaps in its commit's night, or
+makes a night if that commit has none. Once there is such a night, the order comes from the upstream's history, and
+commits of other branches are left out. A job that was planned and left no record is shown as an error.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,7 +15,7 @@ from msgspec import Struct
 
 from torchrepro.history.index import HistoryIndex
 from torchrepro.history.jobs import IndexedJob, indexed_job, open_job
-from torchrepro.model.coverage import answer_of
+from torchrepro.model.coverage import answer_of, is_of_plain_commit
 from torchrepro.model.listing import Listing, Rank, key_of
 from torchrepro.model.order import oldest_first
 from torchrepro.model.provenance import PartialReason
@@ -27,10 +32,12 @@ from torchrepro.workspace.context import Context
 
 @dataclass(frozen=True)
 class TestedNight:
+    """One column of the history: a commit, and the jobs that tested it."""
+
     id: str  # That of its first run.
     sha: str
     jobs: list[IndexedJob]  # Where several are of one category, a test's result is from the first that executed it.
-    answering: dict[str, IndexedJob]  # By category, the one that `report` shows for the commit.
+    answering: dict[str, IndexedJob]  # By category, the job whose conclusion and report the night shows.
 
     @property
     def date(self) -> str:
@@ -50,6 +57,8 @@ class TestedNight:
 
 @dataclass(frozen=True)
 class _ListedNight:
+    """A night whose records have not been opened yet."""
+
     groups: list[list[Listing]]  # The scheduled one, then the others from the newest.
     is_scheduled: bool
 
@@ -59,22 +68,27 @@ class _ListedNight:
 
     @property
     def first_run(self) -> str:
-        """A job that is run again later does not move its night."""
-        return min(run.id for group in self.groups[: 1 if self.is_scheduled else None] for run in group)
+        """The id of the night's first run. A job that is run again later does not move its night."""
+        groups = self.groups[:1] if self.is_scheduled else self.groups
+        return min(run.id for group in groups for run in group)
 
 
 class _Ancestry(Struct):
+    """The order of the commits, kept in the index while `question` stays the same."""
+
     question: list[str]
     commits: list[str]
 
 
 class _Answering(Struct):
+    """The run that answers for a job, kept in the index while `question` stays the same."""
+
     question: list[str]
     run: str
 
 
 def like_the_last_run(context: Context) -> Context:
-    """As for `last`, a run of this host names the platform, upstream and registry that the options leave open."""
+    """Take the platform, upstream and registry that the options leave open from this host's last full run."""
     store, options = RunStore(context), context.options
     query = Query(platform=options.platform, suite_key=key_of(context.config.other_suite) if options.suite else "")
     runs = [run for run in store.on_this_host(query) if run.rank != Rank.PARTIAL]
@@ -89,7 +103,7 @@ def like_the_last_run(context: Context) -> Context:
 
 
 def read_nights(context: Context, index: HistoryIndex, count: int, notes: list[str]) -> list[TestedNight]:
-    """The latest, oldest first. Only their records are opened."""
+    """Read the latest `count` nights, oldest first, and open no others. What is left out goes into `notes`."""
     store = RunStore(context)
     query = Query(platform=context.config.name, suite_key=key_of(context.config.other_suite))
     try:
@@ -114,26 +128,54 @@ def read_nights(context: Context, index: HistoryIndex, count: int, notes: list[s
         nights = sorted([*nights, *releases], key=lambda night: night.id)[-count:] if releases else nights
     if aside:
         notes.append(f"Left out {plural(len(aside), 'commit')} of another branch, such as {aside[-1].sha[:12]}.")
-    if unverified := sum(night.is_unverified for night in nights):
+    unverified = sum(night.is_unverified for night in nights)
+    if unverified:
         notes.append(f"Unverified: {plural(unverified, 'night')} ran an image that does not prove its commit.")
     if not nights:
         notes += _why_none(store, runs)
-    if lost := [job for night in nights for job in night.jobs if job.record is None]:
+    notes += _red_filtered_runs(store, runs, nights)
+    lost = [job for night in nights for job in night.jobs if job.record is None]
+    if lost:
         notes.append(f"The results of {plural(len(lost), 'job')} cannot be read. {lost[-1].reason}")
     return nights
 
 
+def _red_filtered_runs(store: RunStore, runs: list[Listing], nights: list[TestedNight]) -> Iterator[str]:
+    """Yield a note if a filtered run failed where a night's job is green, as `report` may call that commit red.
+
+    Only this host's runs are looked at, since each of the registry's would cost a pull.
+    """
+    green = {
+        (night.sha, category)
+        for night in nights
+        for category, conclusion in night.conclusions.items()
+        if conclusion == Conclusion.SUCCESS
+    }
+    for listing in runs:
+        if listing.folder and listing.rank == Rank.PARTIAL and (listing.sha, listing.category) in green:
+            with suppress(TorchreproError):
+                run = store.open(listing)
+                if run.record.is_red and is_of_plain_commit(run):
+                    yield (
+                        f"The filtered run {listing.id} failed at {listing.sha[:12]}, where the {listing.category} "
+                        "job is green. Only full runs are shown here; give that id to `torchrepro report` to see it."
+                    )
+                    return
+
+
 def _why_none(store: RunStore, runs: list[Listing]) -> Iterator[str]:
+    """Yield a note that says why the last run makes no night."""
     for listing in [run for run in runs if run.category != BUILD][:1]:
         with suppress(TorchreproError):
-            partial = store.open(listing).provenance.why_partial(PartialReason.UNVERIFIED)
-            reasons = [*partial, *["is of an unknown commit, which --sha names"] * (listing.sha == UNKNOWN_COMMIT)]
+            reasons: list[str] = [*store.open(listing).provenance.why_partial(PartialReason.UNVERIFIED)]
+            if listing.sha == UNKNOWN_COMMIT:
+                reasons.append("is of an unknown commit, which --sha names")
             if reasons:
                 yield f"The last run, {listing.id}, is left out, as it {' and '.join(reasons)}."
 
 
 def _listed(runs: list[Listing]) -> Iterator[_ListedNight]:
-    """Each scheduled group is a night. Other runs of a commit join its last night, or else make one."""
+    """Group runs into nights. Runs by hand join the last scheduled night of their commit, or else make one."""
     by_commit = defaultdict(list)
     for run in runs:
         if run.rank != Rank.PARTIAL and run.sha != UNKNOWN_COMMIT:
@@ -147,17 +189,18 @@ def _listed(runs: list[Listing]) -> Iterator[_ListedNight]:
 
 
 def _is_lone_build(run: Listing) -> bool:
-    """One that has no image may be a night that did not compile, which only its record can tell."""
+    """Whether it is a build by hand with no tests planned. One with no image may be a night that did not compile."""
     return run.category == BUILD and run.rank == Rank.MANUAL and not run.due
 
 
 def _opened(store: RunStore, index: HistoryIndex, night: _ListedNight, plans: list[Listing]) -> TestedNight | None:
-    jobs = [
-        job
-        for group in night.groups
-        for category in sorted({run.category for run in group})
-        if (job := indexed_job(store, index, [run for run in group if run.category == category]))
-    ]
+    """Index a night's jobs and add the missing ones. None if it has only builds by hand, or no full run."""
+    jobs = []
+    for group in night.groups:
+        for category in sorted({run.category for run in group}):
+            job = indexed_job(store, index, [run for run in group if run.category == category])
+            if job:
+                jobs.append(job)
     if any(job.category != BUILD and job.record and not job.is_unverified for job in jobs):
         jobs = [job for job in jobs if not job.is_unverified]
     if not any(job.category != BUILD or not job.record or job.record.scheduled or job.record.due for job in jobs):
@@ -172,12 +215,14 @@ def _opened(store: RunStore, index: HistoryIndex, night: _ListedNight, plans: li
 
 
 def _answering(store: RunStore, index: HistoryIndex, night: _ListedNight, jobs: list[IndexedJob]) -> IndexedJob:
-    """Of the jobs of one category. The choice needs their whole records, so it is kept."""
+    """Choose the job that answers for one category. That needs their whole records, so the index keeps the choice."""
     unreadable = [job for job in jobs if job.record is None]
     if unreadable or len(jobs) == 1:
         return (unreadable or jobs)[0]
-    by_run, home = {job.run: job for job in jobs}, store.context.home
-    key, question = f"{night.first_run} {jobs[0].category}", [f"{job.run} {job.stamp}" for job in jobs]
+    home = store.context.home
+    by_run = {job.run: job for job in jobs}
+    key = f"{night.first_run} {jobs[0].category}"
+    question = [f"{job.run} {job.stamp}" for job in jobs]
     known = index.get("answering", key, _Answering)
     if known and known.question == question:
         return by_run[known.run]
@@ -187,9 +232,10 @@ def _answering(store: RunStore, index: HistoryIndex, night: _ListedNight, jobs: 
         place = (key_of(job.record.group), job.category)
         runs = [run for group in night.groups for run in group if (run.group_key, run.category) == place]
         with suppress(TorchreproError):
-            if (run := open_job(store, runs)) and run.record.id == job.run:
+            run = open_job(store, runs)
+            if run and run.record.id == job.run:
                 return run
-        return Run(home.runs / job.run, job.record, Origin.OWN, is_missing=True)  # Its tier has to do.
+        return Run(home.runs / job.run, job.record, Origin.OWN, is_missing=True)  # Judged by its tier alone.
 
     answer = answer_of(oldest_first(home, map(whole, jobs))).record.id
     index.put("answering", key, _Answering(question, answer))
@@ -198,7 +244,7 @@ def _answering(store: RunStore, index: HistoryIndex, night: _ListedNight, jobs: 
 
 
 def _missing(store: RunStore, jobs: list[IndexedJob], plans: list[Listing]) -> Iterator[IndexedJob]:
-    """The jobs that were due, and of which their group has no run."""
+    """Yield the jobs that were planned, and of which their group has no run."""
     groups = defaultdict(list)
     for record in (job.record for job in jobs if job.record):
         groups[record.group].append(Run(store.context.home.runs / record.id, record, Origin.OWN))
@@ -216,10 +262,8 @@ def _missing(store: RunStore, jobs: list[IndexedJob], plans: list[Listing]) -> I
             if record.platform == like.platform and record.category not in seen:
                 seen.add(record.category)
                 if builds in ([Conclusion.FAILURE], [Conclusion.ERROR]):
-                    record.conclusion, record.reason = (
-                        Conclusion.SKIPPED,
-                        f"It never ran: the build ended in {builds[0]}.",
-                    )
+                    record.conclusion = Conclusion.SKIPPED
+                    record.reason = f"It never ran: the build ended in {builds[0]}."
                 record.steps = []
                 yield IndexedJob(
                     "", record.id, record.category, record.conclusion, record.reason, record, is_missing=True
@@ -229,7 +273,10 @@ def _missing(store: RunStore, jobs: list[IndexedJob], plans: list[Listing]) -> I
 def _in_order(
     context: Context, index: HistoryIndex, nights: list[_ListedNight], notes: list[str]
 ) -> tuple[list[_ListedNight], list[_ListedNight]]:
-    """Oldest first, and then those of other branches. By hand, an old commit or a branch can be tested any day."""
+    """Sort the nights oldest first, and set aside those of other branches.
+
+    Their dates cannot decide, as an old commit or a branch can be tested by hand on any day.
+    """
     nights = sorted(nights, key=lambda night: night.first_run)
     if len(nights) < 2 or all(night.is_scheduled for night in nights):
         return nights, []
@@ -248,12 +295,13 @@ def _in_order(
 
 
 def _line_of_commits(context: Context, index: HistoryIndex, nights: list[_ListedNight]) -> list[str]:
-    """Those on main, oldest first. Where the nights are of another branch, those up to the last that was tested."""
+    """List the tested commits on main, oldest first. If the nights are of another branch, use that branch."""
     question = [str(context.upstream), *(f"{night.sha} {night.is_scheduled}" for night in nights)]
     known = index.get("ancestry", "", _Ancestry)
     if known and known.question == question:
         return known.commits
-    tested, scheduled = [night.sha for night in nights], [night.sha for night in nights if night.is_scheduled]
+    tested = [night.sha for night in nights]
+    scheduled = [night.sha for night in nights if night.is_scheduled]
     line = context.mirror.ancestors("main")
     if set(line).isdisjoint(scheduled[-1:] or tested):
         line = context.mirror.ancestors((scheduled or tested)[-1])

@@ -1,63 +1,65 @@
-"""One job's results as one byte for each test, so that a night is a few values and not 200,000 rows."""
+"""Pack one job's results into one byte for each test, so that a night is a few values and not 200,000 rows."""
 
 from collections.abc import Iterable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from torchrepro.history.timing import code_of
-from torchrepro.model.record import MAX_LISTED, Case, Record
-from torchrepro.util.errors import Conclusion
-from torchrepro.util.text import printable, shorten
+from torchrepro.model.record import MAX_LISTED, Case
+from torchrepro.model.run import Run
+from torchrepro.results.status import BY_SEVERITY, FileStatus, TestStatus, finished_files
 
-# From the mildest. Letters, so that a test's nights can be searched as text.
-STATUSES = {"-": "not-run", "s": "skipped", "p": "passed", "k": "flaky", "f": "failed"}
-NOT_RUN, SKIPPED, PASSED, FLAKY, FAILED = BY_SEVERITY = "".join(STATUSES).encode()
-_LETTERS = {status: ord(letter) for letter, status in STATUSES.items()}
-_MAX_MESSAGE = 1000
-_MAX_DETAILS = 4000
+# Letters, so that a test's nights can be searched as text.
+STATUSES: dict[str, TestStatus] = {
+    "-": "not-run",
+    "s": "skipped",
+    "p": "passed",
+    "k": "flaky",
+    "f": "failed",
+    "c": "cases-failed",
+}
+NOT_RUN, SKIPPED, PASSED, FLAKY, FAILED = b"-spkf"
+LETTERS = {status: ord(letter) for letter, status in STATUSES.items()}
+_SEVERITY = bytes([NOT_RUN, *(LETTERS[status] for status in BY_SEVERITY)])
+_MAX_TEXT = 4000
 
-# By test number: the message, the end of the traceback, and the step that ran it.
-Messages = dict[int, tuple[str, str, int]]
+Failures = dict[int, Case]  # The failed and flaky cases by test number, without their ids.
 
 
 class PackedResults(Struct, frozen=True):
-    """A test's number is its place in `statuses` and `times`. Tests that came later lie beyond their ends."""
+    """One job's statuses and times, each at the place of its test's number. Newer tests lie beyond their ends."""
 
     statuses: bytes = b""
     times: bytes = b""  # Of passes only, since a failure or a retry says nothing of speed.
-    passing_files: tuple[str, ...] = ()
+    finished_files: dict[str, FileStatus] = {}  # A file has a number only once it has failed as a whole.
 
 
 def name_of(test: str, variant: str) -> str:
+    """The name under which the index numbers a test. Each variant is a row of its own."""
     return f"{test}\0{variant}"
 
 
 def split_name(name: str) -> tuple[str, str]:
+    """The test's id and variant, from `name_of`."""
     test, _, variant = name.rpartition("\0")
     return test, variant
 
 
-def pack(record: Record, cases: Iterable[Case], numbers: dict[str, int]) -> tuple[PackedResults, Messages]:
-    """Tests that `numbers` lacks are added to it."""
+def pack(run: Run, cases: Iterable[Case], numbers: dict[str, int]) -> tuple[PackedResults, Failures]:
+    """Pack a run's cases, and give each test that `numbers` lacks the next number."""
     statuses, times = bytearray([NOT_RUN]) * len(numbers), bytearray(len(numbers))
-    messages: Messages = {}
+    failures: Failures = {}
     for case in cases:
-        number, letter = numbers.setdefault(name_of(case.id, case.variant), len(numbers)), _LETTERS[case.status]
+        number = numbers.setdefault(name_of(case.id, case.variant), len(numbers))
+        letter = LETTERS[case.status]
         if number == len(statuses):
             statuses.append(NOT_RUN)
             times.append(0)
-        if BY_SEVERITY.index(letter) > BY_SEVERITY.index(statuses[number]):  # Two steps may run one case.
-            statuses[number], times[number] = letter, code_of(case.seconds) if letter == PASSED else 0
+        if _SEVERITY.index(letter) > _SEVERITY.index(statuses[number]):  # Two steps may run one case.
+            statuses[number] = letter
+            times[number] = code_of(case.seconds) if letter == PASSED else 0
             if letter in (FLAKY, FAILED):
-                details = printable(case.details[-_MAX_DETAILS:]) if len(messages) < MAX_LISTED else ""
-                messages[number] = shorten(printable(case.message), _MAX_MESSAGE), details, case.step
-    return PackedResults(bytes(statuses), bytes(times), _passing_files(record)), messages
-
-
-def _passing_files(record: Record) -> tuple[str, ...]:
-    """A file that failed as a whole has no result when it works again. It passes if all of it ran and passed."""
-    if record.merged_from and record.conclusion not in (Conclusion.SUCCESS, Conclusion.FAILURE):
-        return ()  # A part of the file may be in a shard that is missing.
-    steps = [step for step in record.steps if step.kind == "tests"]
-    unproven = {step.file for step in steps if step.outcome != "passed" or "-k" in step.argv}
-    return tuple(sorted({step.file for step in steps} - unproven))
+                details = case.details[-_MAX_TEXT:] if len(failures) < MAX_LISTED else ""
+                failures[number] = replace(case, id="", message=case.message[:_MAX_TEXT], details=details)
+    return PackedResults(bytes(statuses), bytes(times), finished_files(run)), failures

@@ -1,4 +1,10 @@
-"""Write a history as a static site: a page with the worst tests, the files that it loads, and the nights' pages."""
+"""Write a history as a static site, which works from disk or from any web server and loads nothing from elsewhere.
+
+- index.html has the grid, with the worst tests of each kind.
+- history-data/ has the other tests and the messages, which load when they are needed. Only the first 1,000 failed or
+  flaky cases of a job have the end of their traceback.
+- nights/RUN/ has the report, the bisection and the logs of the night that began with that run.
+"""
 
 import base64
 import hashlib
@@ -14,6 +20,7 @@ from typing import Any
 import msgspec
 
 from torchrepro.history.document import job_document, night_document
+from torchrepro.history.failures import shown_message
 from torchrepro.history.grid import KINDS, GridRow
 from torchrepro.history.jobs import IndexedJob
 from torchrepro.history.night_pages import write_nights
@@ -24,12 +31,15 @@ from torchrepro.options.workspace import WorkspaceOptions
 from torchrepro.util.text import printable, without_credentials
 from torchrepro.workspace.reproduce import PROGRAM
 
-_FIRST_ROWS = 200  # Of each kind.
+_FIRST_ROWS = 200  # How many of each kind index.html holds itself.
 _FIRST_TEXT = 100_000  # The same, in characters, since an id can be of any length.
 
 
 def write_site(history: History, folder: Path, is_narrowed: bool) -> Path:
-    """A data file is named by its content and the page is written last, so a reader never gets parts of two sites."""
+    """Write the site, and return the path of its index.html.
+
+    A data file is named by its content and the page is written last, so a reader never gets parts of two sites.
+    """
     nights = write_nights(history.of_every_test() if is_narrowed else history, folder, history.notes)
     written = {f"{NIGHTS}/{night}/{name}" for night, pages in nights.items() for name in pages.files}
     logs = {run: steps for pages in nights.values() for run, steps in pages.logs.items()}
@@ -43,9 +53,11 @@ def write_site(history: History, folder: Path, is_narrowed: bool) -> Path:
         return name
 
     def job_data(job: IndexedJob) -> dict[str, Any]:
-        messages = job.messages(history.index) if job.category in history.grid.names else {}
-        workflow, own = job.record.workflow_run if job.record else None, logs.get(job.run, {})
-        file = data_file({"messages": messages, "logs": own}) if messages or own else None
+        failures = job.failures(history.index) if job.category in history.grid.names else {}
+        messages = {test: (shown_message(case), printable(case.details), case.step) for test, case in failures.items()}
+        own_logs = logs.get(job.run, {})
+        file = data_file({"messages": messages, "logs": own_logs}) if messages or own_logs else None
+        workflow = job.record.workflow_run if job.record else None
         return job_document(job) | {"url": workflow and workflow.url, "file": file}
 
     def night_data(night: TestedNight) -> dict[str, Any]:
@@ -76,21 +88,24 @@ def write_site(history: History, folder: Path, is_narrowed: bool) -> Path:
 
 
 def _first(rows: Iterable[GridRow]) -> Iterable[GridRow]:
+    """Yield the rows that fit into index.html itself."""
     size = 0
     for row in islice(rows, _FIRST_ROWS):
-        if (size := size + len(row.id) + len(row.trend.row)) > _FIRST_TEXT:
+        size += len(row.id) + len(row.trend.row)
+        if size > _FIRST_TEXT:
             return
         yield row
 
 
 def _table(history: History, kinds: dict[str, Iterable[GridRow]]) -> dict[str, Any]:
-    """Each row names its trend and its culprits by their places in lists, since many rows share them."""
+    """Pack rows for the page. Many share a trend and culprits, so each names those by their places in lists."""
     trends: dict[object, int] = {}
     culprits: dict[object, int] = {}
 
     def packed(row: GridRow) -> tuple[object, ...]:
         blamed = tuple(history.culprits.of(row).items())
-        trend, culprit = trends.setdefault(row.trend, len(trends)), culprits.setdefault(blamed, len(culprits))
+        trend = trends.setdefault(row.trend, len(trends))
+        culprit = culprits.setdefault(blamed, len(culprits))
         return row.category, row.number, row.id, row.variant, trend, culprit, row.slower
 
     rows = {kind: list(map(packed, rows)) for kind, rows in kinds.items()}
@@ -98,6 +113,7 @@ def _table(history: History, kinds: dict[str, Iterable[GridRow]]) -> dict[str, A
 
 
 def _page(data: dict[str, Any]) -> bytes:
+    """Fill in index.html, with a content security policy that allows only its own style and script."""
     page, style, script = (
         (files(__package__) / "page" / name).read_text(encoding="utf-8").encode()
         for name in ("index.html", "style.css", "script.js")

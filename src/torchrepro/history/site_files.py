@@ -1,4 +1,4 @@
-"""The site's folder. A file there is replaced or deleted only if its own first bytes say that `history` wrote it."""
+"""Write and delete the site's files. One is replaced or deleted only if its first bytes say that `history` wrote it."""
 
 from collections.abc import Collection
 from contextlib import suppress
@@ -17,7 +17,7 @@ _NAMES = (f"{DATA}/{'[0-9a-f]' * 20}.js", f"{_NIGHT}/report.html", f"{_NIGHT}/bi
 
 
 def start_of(path: Path) -> bytes:
-    """Empty unless it is a plain file."""
+    """Read the first bytes of a plain file. Anything else gives none."""
     if path.is_symlink() or not path.is_file():
         return b""
     with path.open("rb") as file:
@@ -30,6 +30,7 @@ def _is_ours(path: Path) -> bool:
 
 
 def _check(folder: Path, name: str) -> None:
+    """Refuse a name that leads through a link, or to a file that `history` did not write."""
     path = folder / name
     for parent in path.parents:
         is_inside = folder in parent.parents  # A link there could lead into another site.
@@ -46,6 +47,7 @@ def check_output(folder: Path) -> None:
 
 
 def write_file(folder: Path, name: str, content: bytes) -> None:
+    """Write one of the site's files, unless it has this content already."""
     _check(folder, name)
     path = folder / name
     if not (path.exists() and path.read_bytes() == content):

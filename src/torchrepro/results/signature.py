@@ -2,6 +2,8 @@
 
 import re
 
+from msgspec.structs import replace
+
 from torchrepro.model.record import Attempt, Case
 from torchrepro.results.cases import BRIEF_MESSAGE, ONLY_IN_LOG, TOO_MANY
 from torchrepro.results.frames import read_traceback
@@ -40,7 +42,7 @@ _WRAPPERS = (
 
 def same_failure(earlier: Case, later: Case) -> bool:
     """Whether a test that failed twice did so in one way. What only one of the two records knows decides nothing."""
-    if (ending := _ending(earlier)) != _ending(later):
+    if (ending := first_ending(earlier)) != first_ending(later):
         return False
     causes = {_cause(earlier), _cause(later)} - {""}
     if len(causes) > 1 or ending != "failed":
@@ -56,15 +58,21 @@ def can_search_between(earlier: Case, later: Case) -> bool:
     return not same_failure(earlier, later) and signature(earlier) != signature(later)
 
 
-def _ending(case: Case) -> Attempt:
-    """Of the first attempt that went wrong. A retry may fail only because that one did."""
+def first_ending(case: Case) -> Attempt:
+    """How the first attempt that went wrong ended. A retry may fail only because that one did."""
     return next((attempt for attempt in case.attempts if attempt not in ("passed", "skipped")), "failed")
+
+
+def comparable(case: Case) -> Case:
+    """A copy for `same_failure` that is cheap to keep: it has the traceback only where the comparison reads it."""
+    needs_details = "Caused by" in case.message or case.message == "collection failure"
+    return case if needs_details else replace(case, details="")
 
 
 def _cause(case: Case) -> str:
     """What a signature lacks: the signal of a crash, or the exception beneath an operator test's own."""
     line = first_line(case.message, MAX_MESSAGE)
-    if _ending(case) == "crashed":
+    if first_ending(case) == "crashed":
         return found[1] if (found := _SIGNAL.search(line)) else ""
     return _steady(read_traceback(without_colours(case.details)).exception) if "Caused by" in line else ""
 
@@ -94,7 +102,7 @@ def headline(message: str, limit: int = 300) -> str:
 
 def signature(case: Case) -> str:
     """How the first attempt failed, without the numbers, hashes and addresses that differ from run to run."""
-    if (ending := _ending(case)) != "failed":
+    if (ending := first_ending(case)) != "failed":
         return ending
     message = case.message.partition("\n")[2] if case.disputed else case.message  # The first line is ours.
     if message == "collection failure":  # In older records.

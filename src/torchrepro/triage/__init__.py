@@ -1,1 +1,1 @@
-"""Compare a night with those before it: new failures, their causes, their logs, and the known ones."""
+"""Compare a night with those before it: its new failures, their causes and logs, and the known failures."""

@@ -1,4 +1,4 @@
-"""Known failures. They label triage, may change an exit code, and never change a conclusion."""
+"""Read known_failures.yml. Its entries label failures and may change an exit code, but never a conclusion."""
 
 from collections.abc import Sequence
 from datetime import date
@@ -19,11 +19,13 @@ _Day = Annotated[date, Meta(extra={"parse": date.fromisoformat, "means": "a date
 
 
 def _pattern(text: str) -> str:
-    """A test id in any of its forms, in which * stands for anything."""
+    """Normalise a test id in any of its forms, in which * matches anything."""
     return parse_test_id(text.replace("*", "_STAR_")).replace("_STAR_", "*")
 
 
 class KnownFailure(Struct, frozen=True):
+    """One entry of known_failures.yml."""
+
     test: Annotated[str, Meta(extra={"parse": _pattern})]
     reason: Reason
     message: str = ""
@@ -32,7 +34,7 @@ class KnownFailure(Struct, frozen=True):
 
     @property
     def has_expired(self) -> bool:
-        """It holds until that day ends in UTC."""
+        """Whether the day in `expires` has ended, in UTC."""
         return self.expires is not None and self.expires < now().date()
 
     @property
@@ -40,21 +42,24 @@ class KnownFailure(Struct, frozen=True):
         return f"{self.reason.strip()} {self.issue}".strip()
 
     def names(self, test: str) -> bool:
+        """Whether the entry's pattern matches this test, or its class or file."""
         pattern = self.test.replace("[", "[[]")
         return fnmatchcase(test, pattern) or fnmatchcase(test, join_id(pattern, "*"))
 
     def covers(self, case: Case) -> bool:
+        """Whether the entry names the case and, if it has a message, the case failed with that."""
         # An operator test's own message may name only the sample that it failed on.
         return self.names(case.id) and (
             self._is_in(case.message) or self._is_in(read_traceback(case.details).exception)
         )
 
     def _is_in(self, text: str) -> bool:
-        """YAML folds lines, and a web page has no-break spaces."""
+        """Whether the text has the entry's message, with any white space, as YAML and web pages change that."""
         return " ".join(self.message.split()) in " ".join(text.split())
 
 
 def load_known(config: Config) -> tuple[KnownFailure, ...]:
+    """Load the entries for the configured platform, the one that builds for it, and its family."""
     user_folder = config.folders[0] if len(config.folders) > 1 else None
     known = load_layers(user_folder, FILE, dict[Name, tuple[KnownFailure, ...]])
     for platform in known.keys() - set(config.platform_names):
@@ -67,5 +72,5 @@ def load_known(config: Config) -> tuple[KnownFailure, ...]:
 
 
 def entry_for(case: Case, known: Sequence[KnownFailure]) -> KnownFailure | None:
-    """The first that covers the case and has not expired."""
+    """Find the first entry that covers the case and has not expired."""
     return next((entry for entry in known if entry.covers(case) and not entry.has_expired), None)

@@ -1,4 +1,8 @@
-"""What a run kept about each failure: its traceback, and its part of the log."""
+"""Collect what a run kept about each failure: its traceback, and its part of the log.
+
+A test's part is what was printed during each attempt, and pytest's sections about it. A retry that differs only in
+numbers is left out. A file that fails at import, a build or a killed step gets the end of the log instead.
+"""
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -21,7 +25,7 @@ _BROKEN = ("failed", "timed-out", "killed", "error", "cancelled", "running")
 
 
 class FailureLog(Struct, kw_only=True):
-    """`logs --json` prints these."""
+    """One failure, as `logs` shows it and `logs --json` prints it."""
 
     id: str  # A test's, or else the name of a step or a job.
     run: str
@@ -38,18 +42,23 @@ class FailureLog(Struct, kw_only=True):
 
 
 def one_of_each_cause_first(chosen: Sequence[tuple[Run, Case]]) -> list[tuple[Run, Case]]:
+    """Sort cases for display: one failure of each cause, then the other failures, then the rest."""
     firsts = {cause.tests[0] for cause in group_by_cause(case for _, case in chosen if case.status == "failed")}
     return sorted(chosen, key=lambda pair: (pair[1].status != "failed", pair[1].id not in firsts))
 
 
 def log_of_case(run: Run, case: Case) -> FailureLog:
-    found = _entry(run, case.id, case.status if case.attempts else run.record.steps[case.step].outcome, case.message)
-    found.variant, found.attempts, found.traceback = case.variant, case.attempts, case.details
+    """Describe a case, with its part of the log."""
+    status = case.status if case.attempts else run.record.steps[case.step].outcome
+    found = _entry(run, case.id, status, case.message)
+    found.variant = case.variant
+    found.attempts = case.attempts
+    found.traceback = case.details
     return _with_log(found, run, case.step, is_test=is_case(case.id))
 
 
 def logs_beside_tests(run: Run) -> Iterator[FailureLog]:
-    """What went wrong with no test to blame, such as a build, a kill or a job that never ran."""
+    """Yield what went wrong with no test to blame, such as a build, a kill or a job that never ran."""
     record = run.record
     if record.conclusion in (Conclusion.SUCCESS, Conclusion.SKIPPED):
         return
@@ -66,6 +75,7 @@ def _entry(run: Run, name: str, status: str, message: str) -> FailureLog:
 
 
 def _with_log(found: FailureLog, run: Run, index: int, is_test: bool) -> FailureLog:
+    """Add the log of the step at `index`, or a note that says why there is none."""
     is_whole = run.is_own or run.sent_with
     elsewhere = "" if is_whole else " The registry keeps only the end of the log of a step that went wrong."
     if not run.has_log(index):
@@ -79,8 +89,9 @@ def _with_log(found: FailureLog, run: Run, index: int, is_test: bool) -> Failure
             distinct: dict[str, str] = {}  # Retries repeat each other.
             for text in (_text(log, *part) for part in parts):
                 distinct.setdefault(without_numbers(text), text)
-            found.log, found.line = "\n".join(distinct.values()), log.count(b"\n", 0, parts[0][0]) + 1
-        elif is_test:  # Its end would be another test's.
+            found.log = "\n".join(distinct.values())
+            found.line = log.count(b"\n", 0, parts[0][0]) + 1
+        elif is_test:  # The end of the log would be another test's output.
             found.note = f"The log does not name this test.{elsewhere}"
         else:
             found.log = log.tail(_TAIL)
@@ -88,6 +99,7 @@ def _with_log(found: FailureLog, run: Run, index: int, is_test: bool) -> Failure
 
 
 def _text(log: Log, start: int, end: int) -> str:
+    """Read a part of the log. A long one keeps only its two ends."""
     if end - start <= _MAX_PART:
         return log.text(start, end - start).rstrip()
     half = _MAX_PART // 2

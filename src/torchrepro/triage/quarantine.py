@@ -1,4 +1,9 @@
-"""Decide whether known failures are all that went wrong in a run. Like success, that has to be proved."""
+"""Decide for --allow-known whether known failures are all that went wrong in a run.
+
+Like success, that has to be proved, so an entry cannot excuse anything that may hide another failure: a crash or a
+timeout, even if a retry passed; a file that failed as a whole or ended early; or a distributed test that failed on one
+backend, after which run_test.py tries no other.
+"""
 
 import re
 from collections import Counter
@@ -16,8 +21,10 @@ _DEAD_PROCESS = re.compile(rb"(Got exit code (?![01]\s)-?\d+|No stepcurrent file
 
 
 class Allowance(NamedTuple):
+    """The failures of a run that known entries excuse, and what they cannot excuse."""
+
     allowed: Counter[KnownFailure]  # How many failures each entry covers.
-    obstacles: list[str]
+    obstacles: list[str]  # Why the exit code must stay, as sentences for the user.
 
     @property
     def is_granted(self) -> bool:
@@ -25,23 +32,27 @@ class Allowance(NamedTuple):
 
 
 def allowance_for(run: Run, known: Sequence[KnownFailure]) -> Allowance:
-    """For a test run that ended in failure."""
+    """Check each failure of a test run that ended in failure against the known ones."""
     allowance = Allowance(Counter(), [])
     explained = set()
     # The record's own list may be cut short.
     for case in (case for case in run.results() if case.status in ("failed", "flaky")):
-        if obstacle := _obstacle_in_case(case, known):
+        obstacle = _obstacle_in_case(case, known)
+        entry = entry_for(case, known) if case.status == "failed" else None
+        if obstacle:
             allowance.obstacles.append(f"{case.id} {obstacle}")
             explained.add(case.step)
-        elif case.status == "failed" and (entry := entry_for(case, known)):
+        elif entry:
             allowance.allowed[entry] += 1
     for index, step in enumerate(run.record.steps):
-        if index not in explained and (obstacle := next(_obstacles_in_step(run, index), None)):
+        obstacle = None if index in explained else next(_obstacles_in_step(run, index), None)
+        if obstacle:
             allowance.obstacles.append(f"{step.name}: {obstacle}")
     return allowance
 
 
 def _obstacle_in_case(case: Case, known: Sequence[KnownFailure]) -> str | None:
+    """Say why a failed or flaky case cannot be excused, as the end of a sentence. None if it can."""
     if "crashed" in case.attempts:
         return "crashed."
     if "timed-out" in case.attempts:
@@ -51,10 +62,12 @@ def _obstacle_in_case(case: Case, known: Sequence[KnownFailure]) -> str | None:
     if not is_case(case.id):
         return "failed as a whole, so its tests may not have run."
     if entry_for(case, known) is None:
-        if expired := next((entry for entry in known if entry.covers(case)), None):
-            return f"has an entry that expired on {expired.expires}."
-        if other := next((entry for entry in known if entry.names(case.id)), None):
-            return f"has an entry, but did not fail with '{other.message}'."
+        for entry in known:
+            if entry.covers(case):
+                return f"has an entry that expired on {entry.expires}."
+        for entry in known:
+            if entry.names(case.id):
+                return f"has an entry, but did not fail with '{entry.message}'."
         return f"is not in {FILE}."
     if case.variant:
         return f"failed on {case.variant}, and run_test.py tries no further backend after that."
@@ -62,6 +75,7 @@ def _obstacle_in_case(case: Case, known: Sequence[KnownFailure]) -> str | None:
 
 
 def _obstacles_in_step(run: Run, index: int) -> Iterator[str]:
+    """Yield the signs that more went wrong in a step than its failed cases."""
     step = run.record.steps[index]
     if step.outcome in ("passed", "empty", "retried"):
         return
@@ -78,5 +92,6 @@ def _obstacles_in_step(run: Run, index: int) -> Iterator[str]:
         return
     with run.log(index).open("rb") as file:
         log = Log(file)
-        if found := log.last_match(_DEAD_PROCESS, 0, log.size):
+        found = log.last_match(_DEAD_PROCESS, 0, log.size)
+        if found:
             yield f"a test process crashed or did not start. The log says '{found[1]}'."

@@ -1,4 +1,4 @@
-"""What triage finds. `triage --json` prints these, and reports show them."""
+"""The types of a triage's result, which `triage --json` prints and reports show."""
 
 from datetime import date, datetime
 from typing import Literal
@@ -9,7 +9,7 @@ from torchrepro.results.status import TestStatus
 from torchrepro.upstream.mirror import CommitInfo
 from torchrepro.util.errors import Conclusion
 
-# Field of Triage, and its heading. The most urgent comes first.
+# Each list of tests in Triage, and its heading. The most urgent comes first.
 KINDS = {
     "new": "New failures",
     "still_failing": "Still failing",
@@ -21,7 +21,7 @@ KINDS = {
 
 
 class Earlier(Struct, frozen=True):
-    """A test in one earlier run."""
+    """A test's status in one earlier run."""
 
     run: str
     sha: str
@@ -30,6 +30,8 @@ class Earlier(Struct, frozen=True):
 
 
 class TriagedTest(Struct, kw_only=True):
+    """A test in one of a triage's lists."""
+
     id: str
     category: str
     variant: str = ""
@@ -41,7 +43,7 @@ class TriagedTest(Struct, kw_only=True):
 
 
 class Cause(Struct, frozen=True):
-    """Failures of one kind that were raised in one place."""
+    """A group of failures of one kind that were raised in one place."""
 
     message: str  # That of the first test.
     tests: list[str]
@@ -58,12 +60,16 @@ class StaleEntry(Struct, frozen=True):
 
 
 class PackageChange(Struct, frozen=True):
+    """A package whose version differs between two images. None means that it is absent."""
+
     name: str
     before: str | None
     after: str | None
 
 
 class Triage(Struct, kw_only=True):
+    """How one run differs from the nights before it. The baseline, `against`, is the nearest of them."""
+
     run: str
     platform: str
     category: str

@@ -18,10 +18,14 @@ _DAYS = 7
 
 def stale_entries(known: Sequence[KnownFailure], run: Run, timeline: Timeline) -> list[StaleEntry]:
     """List the entries that have expired, and those whose tests have passed for a week."""
-    stale = [StaleEntry(e.test, "expired", e.expires, e.issue) for e in known if e.expires and e.has_expired]
-    current = (
-        [] if run.record.provenance.why_partial(PartialReason.UNVERIFIED) else [e for e in known if not e.has_expired]
-    )
+    stale = [
+        StaleEntry(entry.test, "expired", entry.expires, entry.issue)
+        for entry in known
+        if entry.expires and entry.has_expired
+    ]
+    if run.record.provenance.why_partial(PartialReason.UNVERIFIED):  # Its passes say nothing of the commit.
+        return stale
+    current = [entry for entry in known if not entry.has_expired]
     waiting = [entry for entry, passed in _passed(current, run).items() if passed]
     with suppress(InfraError):  # A hint about old entries is not worth failing the triage for.
         for night in timeline.nights_while(waiting, depth=None):  # On a busy job, a week holds many runs.
@@ -35,6 +39,7 @@ def stale_entries(known: Sequence[KnownFailure], run: Run, timeline: Timeline) -
 
 
 def describe_stale(entry: StaleEntry, category: str) -> str:
+    """Word the note that a triage has for a stale entry."""
     subject = f"{FILE}: the entry for {entry.test}{f' ({entry.issue})' if entry.issue else ''}"
     if entry.state == "expired":
         return f"{subject} expired on {entry.since}, and no longer counts. Remove it, or give it a later date."
@@ -42,7 +47,7 @@ def describe_stale(entry: StaleEntry, category: str) -> str:
 
 
 def _passed(entries: Sequence[KnownFailure], run: Run) -> dict[KnownFailure, bool]:
-    """For each entry whose tests the run executed, whether all passed at their first attempt."""
+    """Say for each entry whose tests the run executed whether they all passed at their first attempt."""
     passed: dict[KnownFailure, bool] = {}
     of_file: dict[str, list[KnownFailure]] = {}  # Trying each pattern on each of 200,000 cases would take long.
     for case in run.results() if entries else ():
@@ -57,5 +62,5 @@ def _passed(entries: Sequence[KnownFailure], run: Run) -> dict[KnownFailure, boo
 
 
 def _day(run: Run) -> date:
-    """Whole days, because a nightly does not start at the same minute each time."""
+    """The day on which a run started. Times would not do, as a nightly does not start at the same minute each time."""
     return run.record.started.astimezone(UTC).date()

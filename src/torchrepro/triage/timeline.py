@@ -47,6 +47,6 @@ class Timeline:
                 return
 
     def follow(self, waiting: Collection[str], depth: int = HISTORY_DEPTH) -> Iterator[tuple[Run, dict[str, Result]]]:
-        """Yield each night with its results for the keys in `waiting`. The caller removes those that it has settled."""
+        """Yield each night with its results for the keys in `waiting`. The caller removes settled keys in place."""
         for night in self.nights_while(waiting, depth):
             yield night, results_in(night, waiting, failed_in=self._run)

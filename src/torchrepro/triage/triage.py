@@ -1,4 +1,4 @@
-"""Compare a run with those before it."""
+"""Triage a run: sort its failures into new and old, and list the packages and commits that changed."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -20,14 +20,14 @@ from torchrepro.util.text import first_line
 from torchrepro.util.units import plural
 from torchrepro.workspace.context import Context
 
-_SUSPECTS = 5
-_MAX_RANKED = 300
+_SUSPECTS = 5  # For each new failure.
+_MAX_RANKED = 300  # Commits.
 
 
 def triage_runs(
     context: Context, runs: Sequence[Run], against: str | None, category: str | None, with_suspects: bool = True
 ) -> list[tuple[Run, Triage | None]]:
-    """None for a build."""
+    """Triage each run, against the runs that `against` names or else its baselines. A build gets None."""
     given = None if against is None else find_runs(context.for_run(runs[0]), against, category)
     categories = {run.record.category for run in runs if not run.record.is_build}
     if given and categories and categories.isdisjoint(other.record.category for other in given):
@@ -38,6 +38,7 @@ def triage_runs(
 
 
 def triage(context: Context, run: Run, given: Sequence[Run] | None = None, with_suspects: bool = True) -> Triage:
+    """Triage one run, against the run of its category in `given` or else its baselines."""
     record = run.record
     result = Triage(
         run=record.id, platform=record.platform, category=record.category, sha=record.sha, conclusion=record.conclusion
@@ -47,7 +48,8 @@ def triage(context: Context, run: Run, given: Sequence[Run] | None = None, with_
     known = load_known(context.config)
     comparison = Comparison(run, timeline)
     _list_tests(result, comparison, known)
-    if changed := comparison.failed_otherwise():
+    changed = comparison.failed_otherwise()
+    if changed:
         result.notes.append(f"Among the new failures, {plural(changed, 'test')} failed before in another way.")
     result.stale_known = stale_entries(known, run, timeline if given is None else Timeline.before(context, run))
     result.notes += [describe_stale(entry, record.category) for entry in result.stale_known]
@@ -57,11 +59,20 @@ def triage(context: Context, run: Run, given: Sequence[Run] | None = None, with_
         result.notes.append("There is no earlier run to compare with, so every failure counts as new.")
     if not earlier:
         return result
-    before = earlier[0]
+    _add_changes(context, result, run, earlier)
+    if with_suspects:
+        add_suspects(context, result)
+    return result
+
+
+def _add_changes(context: Context, result: Triage, run: Run, earlier: Sequence[Run]) -> None:
+    """Add what changed since the baseline: the toolchain, the packages and the commits."""
+    record, before = run.record, earlier[0]
     result.against, result.against_sha = before.record.id, before.record.sha
     if record.image.toolchain and before.record.image.toolchain:
         result.toolchain_changed = record.image.toolchain != before.record.image.toolchain
     result.packages = package_changes(before.packages(), run.packages())
+    # A new failure may have begun before the baseline, if that did not run its test.
     last_runs = {next((e.run for e in finding.history if e.status in EXECUTED), None) for finding in result.new}
     since = next((past.record for past in reversed(earlier) if past.record.id in last_runs), before.record)
     result.since_sha = since.sha
@@ -75,13 +86,10 @@ def triage(context: Context, run: Run, given: Sequence[Run] | None = None, with_
                 result.notes.append(f"The run before is of {since.sha[:12]}, which is not an ancestor of this commit.")
         except TorchreproError as error:
             result.notes.append(f"The commits in between are not all known. {first_line(error.cause)} {error.fix}")
-    if with_suspects:
-        add_suspects(context, result)
-    return result
 
 
 def add_suspects(context: Context, result: Triage) -> None:
-    """The slow part of a triage: it indexes the commit's whole tree."""
+    """Rank the commits in between for each new failure. This is slow, as it indexes the commit's whole tree."""
     if not (result.new and result.commits and result.since_sha):
         return
     from torchrepro.testing.delta import suspicion
@@ -102,7 +110,7 @@ def add_suspects(context: Context, result: Triage) -> None:
 
 
 def _timeline(context: Context, run: Run, given: Sequence[Run] | None, notes: list[str]) -> Timeline:
-    """The nights to compare with. If the registry is down, a run of this host makes do with this host's."""
+    """Open the nights to compare with. If the registry is down, this host's run is compared with this host's."""
     if run.is_missing:
         return Timeline(run, [])
     if given is not None:
@@ -119,12 +127,13 @@ def _timeline(context: Context, run: Run, given: Sequence[Run] | None, notes: li
 
 
 def tests_that_are(context: Context, run: Run, *kinds: str) -> set[str]:
-    """The keys of all the failed or flaky tests of these kinds, however many there are."""
+    """Find the keys of all the failed or flaky tests of these kinds, however many there are."""
     comparison = Comparison(run, _timeline(context, run, None, []))
     return {case.key for kind, case in comparison.troubled() if kind in kinds}
 
 
 def _list_tests(result: Triage, comparison: Comparison, known: Sequence[KnownFailure]) -> None:
+    """Fill in the lists of tests, their totals and the causes."""
     result.totals = dict.fromkeys(KINDS, 0)
     failures: list[Case] = []
     for kind, case in chain(comparison.troubled(), comparison.gone()):
@@ -135,14 +144,15 @@ def _list_tests(result: Triage, comparison: Comparison, known: Sequence[KnownFai
             continue
         test = TriagedTest(id=case.id, category=result.category, variant=case.variant, message=case.message)
         test.history = comparison.history(case)
-        if entry := entry_for(case, known):
+        entry = entry_for(case, known)
+        if entry:
             test.known, test.issue = entry.reason, entry.issue
         getattr(result, kind).append(test)
     result.causes = group_by_cause(failures)
 
 
 def package_changes(before: dict[str, str] | None, after: dict[str, str] | None) -> list[PackageChange]:
-    """torch itself is left out: its version names the commit."""
+    """List the packages that differ between two images. torch is left out, as its version names the commit."""
     if before is None or after is None:
         return []
     names = sorted((before.keys() | after.keys()) - {"pip:torch"})

@@ -27,9 +27,16 @@ from torchrepro.workspace.context import Context
 
 _SHOWN, _LISTED = 20, 500  # Of each kind, on the screen and in JSON.
 _RECENT = 21
-_MARKS = {"p": (".", "green"), "k": ("~", "yellow"), "f": ("F", "bold red"), "s": ("s", "dim"), "-": ("-", "dim")}
+_MARKS = {
+    "p": (".", "green"),
+    "k": ("~", "yellow"),
+    "f": ("F", "bold red"),
+    "s": ("s", "dim"),
+    "c": ("c", "dim"),
+    "-": ("-", "dim"),
+}
 _HEADINGS = {"failing": "Failing", "flaky": "Flaky", "slower": "Slower", "fixed": "Failed, and passing again"}
-_IF_ASKED_FOR = {"passing": "Passing", "skipped": "Always skipped"}
+_IF_ASKED_FOR = {"passing": "Passing", "skipped": "Skipped, or with no result of their own"}
 
 
 def run(
@@ -91,7 +98,10 @@ def _lines(terminal: Terminal, history: History, limit: int, shows_all: bool) ->
     headings = _HEADINGS | (_IF_ASKED_FOR if shows_all else {})
     shown = {kind: rows for kind, rows in history.worst(limit).items() if rows and kind in headings}
     if shown:
-        lines.append(Text("Newest night first: . passed, ~ flaky, F failed, s skipped, - not run", "dim"))
+        legend = "Newest night first: . passed, ~ flaky, F failed, s skipped, - not run"
+        if any("c" in row.trend.row for rows in shown.values() for row in rows):
+            legend += ", c cases in the file failed"
+        lines.append(Text(legend, "dim"))
     for kind, rows in shown.items():
         lines += [Text(), Text(f"{headings[kind]}: {totals[kind]:,}", "bold")]
         for row in rows:

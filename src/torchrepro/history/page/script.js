@@ -1,10 +1,11 @@
+// Draws the history's grid and the panel for one cell.
 // Tests' text reaches the page only as text nodes and attribute values.
 const $ = (selector) => document.querySelector(selector);
 const data = JSON.parse($("#data").textContent);
 const { nights, totals } = data;
 const newestFirst = [...nights.keys()].reverse();
 const PAGE = 100;
-const STATUSES = { p: "passed", k: "flaky", f: "failed", s: "skipped", "-": "not run" };
+const STATUSES = { p: "passed", k: "flaky", f: "failed", s: "skipped", c: "the file ran, and cases in it failed", "-": "not run" };
 
 function element(tag, properties, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
@@ -23,7 +24,7 @@ const jobsOf = (night, category) => nights[night].jobs.filter((job) => job.categ
 const keyOf = (row) => row.id + (row.variant && ` ${row.variant}`);
 const pageOf = (night, name) => `nights/${nights[night].id}/${name}`;
 const times = (count) => ["", "once", "twice"][count] ?? `${count} times`;
-// Its tests have no result because the job broke off or never ran.
+// Whether a night's tests have no result because their job was cut off or never ran.
 const isLost = (night, category) => jobsOf(night, category).some((job) =>
   job.missing || ["error", "cancelled"].includes(job.conclusion) || (job.conclusion === "failure" && !job.counts.failed));
 
@@ -47,7 +48,7 @@ function load(file) {
   return loaded.get(file);
 }
 
-// Rows by kind. "all" has each test once, and stops where a kind is cut short, so that the order never changes.
+// Unpack the rows, by kind. "all" has each test once, and stops where a kind is cut short, so that the order never changes.
 function unpack(table) {
   const culprits = table.culprits.map((pairs) => new Map(pairs));
   const words = culprits.map((own) => [...new Set(own.values())].map(({ blame }) => `${blame.commit} #${blame.pull_request ?? ""}`));
@@ -167,7 +168,7 @@ function describeJob(job) {
   ];
 }
 
-// Without the job's own, the build may tell why it has no result.
+// The jobs to describe for a cell. If its own left no record, a failed build may say why.
 function jobsToTell(night, category) {
   const own = jobsOf(night, category);
   const builds = jobsOf(night, "build").filter((job) => job.conclusion !== "success");

@@ -7,13 +7,12 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from torchrepro.model.run import Run
-from torchrepro.model.testid import file_of
 from torchrepro.publish.issues.body import MAX_NAMED, TrackedCulprit, TrackedJob, mark_of
 from torchrepro.report.bisect_markdown import portable
 from torchrepro.report.digest import BlamedCommit, BrokenTest
-from torchrepro.report.model import cases
 from torchrepro.results.signature import headline
-from torchrepro.util.errors import Conclusion
+from torchrepro.results.status import statuses_in
+from torchrepro.util.errors import Conclusion, UsageError
 from torchrepro.workspace.context import Context
 
 _MAX_NAME, _MAX_COMMAND = 500, 1000
@@ -33,17 +32,15 @@ class JobEvidence:
 
     @cached_property
     def passed(self) -> frozenset[str]:
-        """At the first attempt, in a job that came to its end. A file that failed as a whole passes by its cases."""
+        """The marks of the tests and files that passed. A job that did not come to its end proves none."""
         record = self.run.record
         if record.conclusion not in (Conclusion.SUCCESS, Conclusion.FAILURE):
             return frozenset()
-        passed, troubled = set(), set()
-        for case in cases(self.run):
-            if case.status == "passed":
-                passed |= {case.key, file_of(case.id)}
-            elif case.status != "skipped":
-                troubled.add(case.key)
-        return frozenset(map(mark_of, passed - troubled))
+        try:
+            statuses = statuses_in(self.run)
+        except UsageError:  # A record from an artifact may have lost its results.
+            return frozenset()
+        return frozenset(mark_of(key) for key, status in statuses.items() if status == "passed")
 
     def follows(self, job: TrackedJob) -> bool:
         """An earlier run, or a run of an earlier commit, says nothing about how the tests are now."""
