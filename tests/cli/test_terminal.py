@@ -87,13 +87,8 @@ def test_the_list_of_runs_drops_columns_before_it_folds(machine, columns, has_al
 
 
 def shape(lines):
-    """Without what chance and the machine decide: the flaky test's luck, and so the evidence and the counts."""
-    text = "\n".join(lines[lines.index("") :])
-    text = re.sub(r".*: 1\n  test/test_dataloader.*\n|(?m:^    \d+ (passed|failed).* at .*\n)+", "", text)
-    text = re.sub(r"(?m)^(SUCCESS|FAILURE)(.*): .*", r"\1\2", text).replace(f"{ROOT}/", "")
-    return (
-        re.sub(r"\d{8}-\S+|\d+(?= compiles?| test runs)", "N", text).replace("N compile ", "N compiles ").splitlines()
-    )
+    """Remove a run's counts, which depend on the flaky test's luck."""
+    return [re.sub(r"^(SUCCESS|FAILURE)(.*): .*", r"\1\2", line) for line in lines]
 
 
 @pytest.mark.slow
@@ -103,7 +98,12 @@ def test_the_demo_needs_no_podman_and_prints_what_the_readme_shows(new_machine):
     lines = left_on_the_screen(sent_to_a_terminal(machine, [*TORCHREPRO, "demo"]))
     assert "uses the host engine" in lines[0]
     (shown,) = re.findall(r"```text\n(The demo uses .*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    assert shape(lines) == shape(shown.splitlines())
+    printed = iter(shape(lines[1:]))
+    assert [line for line in shape(shown.splitlines()[1:]) if line != "..." and line not in printed] == []
+    assert [line[0] for line in lines if re.match(r"\d\. ", line)] == ["1", "2", "3", "4"]
+    verdicts = [line.partition(":")[0] for line in lines if re.match(r"\w+: test/", line)]
+    assert verdicts == ["culprit", "culprit", "flaky"]
+    assert {"New failures: 2", "  aa69abb506ea [ATen] Save a pass over the input in softmax (#1223)"} <= set(lines)
     assert len(lines) <= 70
     assert [line for line in lines if len(line) > 80 and "scripts/invoke" not in line] == []
     again = machine.call("sh", "-c", lines[-1], code=1)

@@ -16,7 +16,7 @@ from torchrepro.util.errors import UsageError
 
 @pytest.fixture
 def documented(machine):
-    text = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/matrix.md").read_text(), re.DOTALL)[1]
+    text = re.search(r"rtx.yml\n(.*?)```", (ROOT / "docs/your-own-ci.md").read_text(), re.DOTALL)[1]
     (machine.config / "platforms/rtx.yml").write_text(text)
     return machine
 

@@ -32,10 +32,11 @@ def copy_working_tree(clone):
 def write_two_nights(sample, upstream):
     """A green night and a red one, with the files that the pages name. They are one commit apart, to bisect quickly."""
     upstream.git("reset", "--quiet", "--hard", sample.nights[-2])
-    named = {"torch/onnx.py": "", "torch/optim/adam.py": "", "test/test_nn.py": case_file("def test_conv(self): pass")}
+    named = {f"test/test_{name}.py": case_file("def test_it(self): pass") for name in ("nn", "dlpack", "type_info")}
+    named["torch/optim/adam.py"] = ""
     good = upstream.commit(named | {".gitignore": ("/torch/lib/\n", ""), "torch/lib/librccl.so.1": ""})
     upstream.git("cherry-pick", "--no-commit", sample.culprits[BROKEN])
-    bad = upstream.commit({"torch/onnx.py": "raise ImportError\n"})
+    bad = upstream.commit()
     for day, sha in enumerate((good, bad), 1):
         message = f"2026-09-0{day} nightly release ({sha})"
         night = upstream.git("commit-tree", f"{sha}^{{tree}}", "-p", "nightly", "-m", message)
@@ -103,7 +104,6 @@ def reader(sample, stand_in_gpus, registry_server, wheels, tmp_path_factory):
     write_config(machine, stand_in_gpus.working, ops)
     copy_working_tree(clone)
     save_examples(clone, machine.config)
-    shutil.copytree(sample.path, clone / "upstream")
     shutil.copytree(wheels, clone / "dist")
     (clone / "build").mkdir()
     machine.call("cc", "-shared", "-xc", os.devnull, "-o", clone / "build/librccl.so.1")
@@ -143,11 +143,8 @@ def reader(sample, stand_in_gpus, registry_server, wheels, tmp_path_factory):
         machine.clone = clone
         machine.placeholders = {
             "abc123": bad[:7],
-            "A": good,
-            "B": bad,
             "RUN": red["id"],
             "ID": BROKEN,
-            "ID...": BROKEN,
             "~/pytorch": fixed.path,
             "WHEEL-FOLDER": folder / "wheel",
             "RECORDS-FOLDER": shutil.copytree(red["path"], folder / "records"),

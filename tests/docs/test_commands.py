@@ -1,7 +1,7 @@
-"""Every command in a `sh` or `console` block of the pages is run as printed, from a clone with nothing installed.
+"""Every command in a `sh` block of the manual is run as printed, from a clone with nothing installed.
 
 A new command needs nothing here if it starts with `scripts/` and exits 0. Otherwise, add a line to one of the tables
-below. The placeholders, such as RUN, and the stand-ins are in conftest.py.
+below. The placeholders, such as RUN, and the stand-ins are in conftest.py. test_output.py runs the `console` blocks.
 """
 
 import re
@@ -9,12 +9,11 @@ import subprocess
 
 import pytest
 
-from lab import PAGES
+from lab import PAGES, ROOT
 
 # In each table, the first pattern that is found in a command applies.
 EXIT_CODES = {
     r"tests-sgpu -- .*--sha abc123$": 1,  # That night is red.
-    r"-t gpu -- --sha abc123$": 1,
     r"tests-sgpu-rtx": 1,
     r"invoke repro (?!.*--src)": 1,  # The checkout has the fix.
     r"^scripts/|^token=\$\(curl |^jq |^export |^eval ": 0,
@@ -25,7 +24,6 @@ OUTPUTS = {r"-s demo": "The demo uses podman.", r"tests-sgpu -- .*--sha abc123$"
 NOT_RUN = {
     r"-s selftest": "it would run this test again",
     r"-s (benchmark|acceptance)": "it takes many minutes, and a benchmark needs an idle machine",
-    r"^aws ": "it needs an AWS account",
     r"^\.ci/": "it installs system packages as root; CI itself starts with it",
     r"/tmp/pins": "it installs the newest version of everything, and rewrites the pins",
 }
@@ -36,10 +34,8 @@ def fences(page):
     return re.findall(r"^ *```(\S*)\n(.*?)^ *```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-def commands_in(language, text):
+def commands_in(text):
     lines = re.split(r"(?<![\\|&])\n", text)
-    if language == "console":
-        lines = [line.strip().removeprefix("$ ") for line in lines if line.strip().startswith("$ ")]
     return [command for line in lines if (command := re.sub(r"(^|\s)# .*", "", line).strip())]
 
 
@@ -48,10 +44,9 @@ def first_match(table, command):
 
 
 BLOCKS = {
-    f"{page.stem}-{number}": commands_in(*block)
+    f"{page.relative_to(ROOT).with_suffix('')}-{number}": commands_in(text)
     for page in PAGES
-    for number, block in enumerate((block for block in fences(page) if block[0] in ("sh", "console")), 1)
-    if (page.name, block[0]) != ("bisect.md", "console")  # test_recipes.py runs those, on a history of their own.
+    for number, text in enumerate((text for language, text in fences(page) if language == "sh"), 1)
 }
 COMMANDS = [command for block in BLOCKS.values() for command in block]
 

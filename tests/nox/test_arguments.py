@@ -140,14 +140,20 @@ def test_a_misspelt_command_in_a_users_session_exits_2(machine, nox_with):
 
 
 def test_the_documented_session_runs(machine, nox_with):
-    page = (ROOT / "docs/nox.md").read_text()
+    page = (ROOT / "docs/extending.md").read_text()
     (source,) = re.findall(r"```python\n(@nox.session.*?)```", page, re.DOTALL)
     runs = machine.call(*nox_with(source), "-s", "quick", "--", *DRY, "--json").json["runs"]
     assert [run["category"] for run in runs] == ["build", "cpu", "inductor"]
 
 
+def test_the_documented_declaration_runs(machine, nox_with):
+    (source,) = re.findall(r"```python\n(@command.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
+    record = machine.call(*nox_with(source), "-s", "tests-quick", "--", *DRY, "--json").json
+    assert (record["category"], record["tier"]) == ("cpu", "sanity")
+
+
 def test_every_session_but_the_cells_is_documented():
-    page = (ROOT / "docs/nox.md").read_text()
+    page = (ROOT / "docs/reference/commands.md").read_text()
     assert [name for name, tags in nox_sessions().items() if "cell" not in tags and f"`{name}`" not in page] == []
 
 

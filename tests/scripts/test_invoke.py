@@ -13,7 +13,7 @@ DRY = ("--dry-run", "--registry=none", "--sha", "ab" * 20)
 @pytest.fixture
 def invoke(machine):
     """invoke on a tasks.py that has the documented task, and some more, after ours."""
-    (documented,) = re.findall(r"```python\n(from invoke .*?)```", (ROOT / "docs/nox.md").read_text(), re.DOTALL)
+    (documented,) = re.findall(r"```python\n(from invoke .*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
     more = """
 @task(pre=[runs])
 def wrong(c):

@@ -25,7 +25,7 @@ import yaml
 import fork_server
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 TORCHREPRO = (sys.executable, "-m", "torchrepro")
 NOX = (sys.executable, "-m", "nox", "-f", str(ROOT / "noxfile.py"))
 INVOKE = (sys.executable, "-m", "invoke")

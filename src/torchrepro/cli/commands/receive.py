@@ -60,7 +60,7 @@ def _read_event(cwd: Path, terminal: Terminal) -> Envelope:
     except (OSError, ValueError, KeyError, TypeError, msgspec.ValidationError) as error:
         # This can quote the sender, so it is printed while workflow commands are still switched off.
         terminal.warn(first_line(f"{type(error).__name__}: {error}", 400))
-        raise UsageError(f"{path} holds no valid result.", "docs/relay.md lists the fields.") from None
+        raise UsageError(f"{path} holds no valid result.", "docs/reference/json.md lists the fields.") from None
 
 
 def _as_partner_job(envelope: Envelope, server: str) -> tuple[WorkflowRun, Job]:

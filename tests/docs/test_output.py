@@ -1,4 +1,8 @@
-"""Each recipe of docs/bisect.md is run as printed, and prints what the page shows, ids and numbers apart."""
+"""Each `console` block of the manual is run at a terminal, and prints what the page shows, ids and numbers apart.
+
+A page's blocks run in order on a new machine, as for a reader who has only that page. The recipes of regression.md need
+a longer history than the sample's, so they run on one that is written here. In a block, `...` stands for any lines.
+"""
 
 import re
 import shlex
@@ -7,13 +11,21 @@ import shutil
 import pytest
 import yaml
 
-from lab import ROOT, TORCHREPRO, Machine, Upstream, case_file, serve_folder
+from lab import PAGES, ROOT, Machine, Upstream, case_file, serve_folder
 from nightly_index import NightlyIndex, cut_nightly, edit_wheel, use_index
+from screen import left_on_the_screen, sent_to_a_terminal
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("recipes")]
+pytestmark = pytest.mark.slow
 
-PAGE = (ROOT / "docs/bisect.md").read_text()
-RECIPES = dict(re.findall(r"^### ([^\n]*)\n(?:(?!\n##).)*?```console\n(.*?)```", PAGE, re.DOTALL | re.MULTILINE))
+
+def consoles(text):
+    return re.findall(r"^```console\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+TEXTS = {page.name: page.read_text() for page in PAGES}
+TEXTS["regression.md"], _RECIPES = TEXTS["regression.md"].split("\n## Recipes\n")
+WALKS = {name: text for name, text in TEXTS.items() if consoles(text)}
+RECIPES = {part.partition("\n")[0]: consoles(part) for part in _RECIPES.split("\n### ") if consoles(part)}
 ACCUMULATES = "tensor.grad = grad if tensor.grad is None else tensor.grad + grad"
 AUTOGRAD, FUNCTIONAL = "torch/autograd/__init__.py", "torch/nn/functional.py"
 TESTS = {
@@ -65,7 +77,7 @@ def cook(sample, tmp_path_factory):
     for day, wheel in index.publish_nights(upstream).items():
         edit_wheel(wheel, "METADATA", f"Requires-Dist: optree=={'0.14.1' if day.endswith('6') else '0.13.1'}\n")
     machine = Machine(folder / "machine")
-    machine.program("torchrepro", f'exec {shlex.join(TORCHREPRO)} "$@"')
+    (machine.path / "scripts").symlink_to(ROOT / "scripts")
     for name, text in SCRIPTS.items():
         (machine.path / name).write_text(text)
     with serve_folder(index.folder) as url:
@@ -79,20 +91,43 @@ def cook(sample, tmp_path_factory):
 
 
 def steady(line):
-    return re.sub(r"\b[0-9a-f]{12,40}\b|\d[\d.,]*( m?s\b)?|\[[.#]+\]", "N", line).strip()
+    """Remove what chance and the machine decide: ids, numbers, units, and whether the flaky test flaked."""
+    line = re.sub(r", \d+ flaky", "", line)
+    line = re.sub(r"\d{8}-\d{6}-\w{8}|\b[0-9a-f]{12,40}\b|\d[\d.,]*( (m?s|[KMG]?i?B)\b)?", "N", line)
+    return " ".join(line.replace("N compiles", "N compile").split())
 
 
-def test_the_page_opens_with_the_recipes():
-    assert PAGE.index("```console") < PAGE.index("## What is searched")
-    assert len(RECIPES) == PAGE.count("```console") >= 7
+def follow(machine, blocks):
+    """Type each command. One that is shown to find a failing test must exit 1, and any other 0."""
+    for part in re.split(r"^\$ ", "".join(blocks), flags=re.MULTILINE)[1:]:
+        command, *shown = part.replace("/tmp/sample", str(machine.path / "sample")).splitlines()
+        words = shlex.split(command)
+        if words[0] == "export":
+            machine.env |= dict(word.split("=", 1) for word in words[1:])
+            continue
+        assert "gc" not in words or "--dry-run" in words, "It would remove the developer's images."
+        is_red = any(line.startswith(("FAILURE", "reproduced:", "order-dependent:")) for line in shown)
+        screen = left_on_the_screen(sent_to_a_terminal(machine, words, columns=120, code=int(is_red)))
+        print(f"$ {command}", *screen, sep="\n")
+        printed = iter(map(steady, screen))
+        assert [line for line in shown if line not in ("", "...") and steady(line) not in printed] == []
 
 
+@pytest.mark.parametrize("name", WALKS)
+def test_a_reader_with_one_page_sees_what_it_shows(podman, new_machine, name):
+    machine = new_machine()
+    (machine.path / "scripts").symlink_to(ROOT / "scripts")
+    for path, content in re.findall(r"```yaml\n# (mine/\S+)\n(.*?)```", WALKS[name], re.DOTALL):
+        (machine.path / path).parent.mkdir(parents=True, exist_ok=True)
+        (machine.path / path).write_text(content)
+    follow(machine, consoles(WALKS[name]))
+    if name == "extending.md":  # Its platform and its suite took effect, and needed no other file.
+        record = machine.records()[-1]
+        assert [step["test"] for step in record["steps"]] == ["test_torch", "test_ops"]
+        assert (record["platform"], record["steps"][0]["env"]["PYTHONHASHSEED"]) == ("strict", "0")
+
+
+@pytest.mark.xdist_group("recipes")
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_recipe_prints_what_the_page_shows(cook, name):
-    for part in RECIPES[name].split("$ ")[1:]:
-        command, *shown = part.replace("\\\n", "").splitlines()
-        code = 1 if command.startswith("torchrepro repro") else 0
-        output = cook.call("bash", "-c", f"{command} 2>&1", code=code).stdout
-        print(f"$ {command}\n{output}")
-        printed = iter(map(steady, output.splitlines()))
-        assert [line for line in shown if line not in ("", "...") and steady(line) not in printed] == []
+    follow(cook, RECIPES[name])
