@@ -89,9 +89,9 @@ def test_a_commit_fails_only_in_an_empty_tree_and_the_summary_has_the_cause(new_
     machine = new_machine(upstream.path)
     sha = upstream.commit({BROKEN: "int x = y;\n"})
     assert steps(machine.inspect("build", "--engine=host", "--sha", sha, code=1))[-1:] == [("compile", "failed")]
-    summary = machine.run("build", "--engine=host", "--sha", sha, code=1).stdout.partition(":::SUMMARY:::")[2]
+    summary = machine.run("build", "--engine=host", "--sha", sha, code=1).stdout.partition("\nRecord: ")[2]
     assert steps(machine.records()[-1]) == [("compile", "retried"), ("compile", "failed")]
-    assert "nothing needed compiling" not in summary
+    assert ("FAILURE build" in summary, "nothing needed compiling" in summary) == (True, False)
     reason = machine.records()[-1]["reason"].splitlines()
     assert ("Broken.cpp:1:9: error" in reason[1], "int x = y;" in reason[2]) == (True, True)
 

@@ -39,8 +39,8 @@ def test_printed_text_cannot_pass_a_test_or_pose_as_ours(awkward):
     assert record["counts"] == {"passed": 0, "failed": 1, "skipped": 0, "flaky": 0}
     assert b"\x00\xff\xfe\x1b[2J" in awkward.wait_for_log(b"test_lies").read_bytes()
     lines = done.stdout.splitlines()
-    assert lines.count(":::SUMMARY:::") == 1
-    assert "Conclusion: success" not in lines
+    assert "| SUCCESS cpu on sample: 99 passed" in lines
+    assert [line.split()[0] for line in lines if line.startswith(("SUCCESS", "FAILURE"))] == ["FAILURE"]
     assert not [line for line in lines if line.strip().startswith("::error")]
     assert "\x1b" not in done.output
     assert "truly [red]broken" in lines[-3]

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from lab import ROOT, TORCHREPRO, case_file
+from lab import TORCHREPRO, case_file
 from records import write_run
 from torchrepro.model.progress import Progress
 from torchrepro.selection.index import Index
@@ -162,25 +162,30 @@ def test_triage_puts_the_culprit_among_its_suspects(machine, sample):
     assert machine.inspect("triage")["new"][0]["suspects"][0] == culprit
 
 
-def test_the_old_scripts(select, upstream):
+def test_select_lists_each_fixed_tier_of_a_checkout(select, upstream):
+    upstream.commit(GRAPH)
+
+    def listed(tier):
+        options = ("--platform=cuda", "--registry=none", "--upstream", upstream.path, "--sha=HEAD", "--tier", tier)
+        return select.machine.call(*TORCHREPRO, "select", "--dry-run", "--json", *options)
+
+    assert listed("critical").json["categories"]["inductor"] == [
+        "inductor/test_torchinductor",
+        "inductor/test_cpu_repro",
+    ]
+    assert "test_calls" in listed("full").json["categories"]["cpu"]
+    assert ' -k "' in listed("sanity").stderr
+
+
+def test_select_runs_each_pass_alone_between_two_commits(select, upstream):
     old = upstream.commit(GRAPH)
-    new = upstream.commit({f"{NATIVE}/cuda/Deep.cu": ("out[0] = 1", "out[0] = 2")})
-
-    def script(name, *arguments, code=0):
-        return select.machine.call(sys.executable, ROOT / "scripts" / name, *arguments, code=code)
-
-    critical = script("test_config.py", "inductor", "--critical", "--commands-only").stdout.splitlines()
-    assert critical == [f"python test/run_test.py -i inductor/test_{name}" for name in ("torchinductor", "cpu_repro")]
-    assert "-i test_calls\n" in script("test_config.py", "--all", "--pytorch-dir", upstream.path).stdout
-    common = (old, new, "--pytorch-dir", upstream.path)
-    assert script("torchtalk_tests.py", *common, "--commands-only").stdout.startswith(
-        "python test/run_test.py -i test_calls\n"
-    )
-    assert script("torchtalk_tests.py", *common, "--depth=1", "--commands-only").stdout == ""
-    assert script("targeted_tests.py", *common, "--json").json["changed_files"] == [f"{NATIVE}/cuda/Deep.cu"]
-    assert "-i test_calls" in script("merge_test_results.py", *common, "--category=cpu").stdout
-    assert "not a commit" in script("merge_test_results.py", "nope", *common[1:], code=2).stderr
-    select.machine.call(*TORCHREPRO, "select", "--help")
+    between = ("--base", old, "--sha", upstream.commit({f"{NATIVE}/cuda/Deep.cu": ("out[0] = 1", "out[0] = 2")}))
+    assert select(*between, "--passes=structural")["ranked"][0] == "test_calls"
+    assert select(*between, "--passes=structural", "--depth=1")["ranked"] == []
+    assert select(*between, "--passes=heuristic")["changed"] == [f"{NATIVE}/cuda/Deep.cu"]
+    both = select(*between, "--category=cpu")["categories"]
+    assert (list(both), "test_calls" in both["cpu"]) == (["cpu"], True)
+    assert "nope" in select(*between, "--base=nope", code=2)["reason"]
 
 
 def test_last_nights_failures_and_changed_tests_are_outside_the_default_budget(select, upstream):

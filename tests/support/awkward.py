@@ -6,7 +6,7 @@ _BODIES = {
     "ok": "def test_ok(self): pass",
     "liar": r"""
 def test_lies(self):
-    sys.stdout.buffer.write(b"\n:::SUMMARY:::\nConclusion: success\nPassed: 99\n\x00\xff\xfe\x1b[2J\r::error::x\n")
+    sys.stdout.buffer.write(b"\nSUCCESS cpu on sample: 99 passed\n\x00\xff\xfe\x1b[2J\r::error::x\n")
     print("test_liar.py::T::test_lies PASSED [0.1s]\nTest succeeded in new process\nGot exit code 0", flush=True)
     self.fail("truly [red]broken\n::error::y No space left on device")
 """,

@@ -4,14 +4,13 @@ import hashlib
 import re
 import shlex
 import shutil
-import sys
 from datetime import date
 from itertools import count
 from types import SimpleNamespace
 
 import pytest
 
-from lab import ROOT, Upstream
+from lab import Upstream
 from torchrepro.model.progress import Progress
 from torchrepro.options.revision import revision
 from torchrepro.upstream.mirror import Mirror
@@ -207,9 +206,8 @@ def test_a_run_is_named_by_its_version(new_machine, history, name):
     assert f"There is no sample run of commit {again[:12]}" in done.stderr
 
 
-def test_the_old_scripts_take_versions_in_a_clone_that_has_only_main(new_machine, history, tmp_path):
+def test_select_takes_versions_in_a_clone_that_has_only_main(new_machine, history, tmp_path):
     history.upstream.git("clone", "--quiet", history.upstream.path, tmp_path / "clone")
-    script = (sys.executable, ROOT / "scripts/targeted_tests.py", "--pytorch-dir", tmp_path / "clone", "--json")
-    done = new_machine().call(*script, "2026-08-20", "nightly")
+    done = new_machine(tmp_path / "clone").run("select", "--base=2026-08-20", "--sha=nightly", "--dry-run", "--json")
     expected = history.upstream.git("diff", "--name-only", history.shas["aug20"], history.shas["aug21"]).split()
-    assert sorted(done.json["changed_files"]) == expected
+    assert sorted(done.json["changed"]) == expected

@@ -1,6 +1,5 @@
 """What a run's end looks like on the terminal."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from rich import box
@@ -56,7 +55,6 @@ def show_run(terminal: Terminal, run: Run, allowance: Allowance | None = None, w
     """`with_steps` is for a run whose steps did not just go by."""
     record = run.record
     terminal.show()
-    show_block(terminal, record)
     if with_steps and not record.is_build and record.steps:
         terminal.show(_steps(terminal, record), "")
     show_notes(terminal, record)
@@ -67,7 +65,7 @@ def show_run(terminal: Terminal, run: Run, allowance: Allowance | None = None, w
     if record.is_build and record.image.id:
         pushed = f", pushed as {record.image.repository}@{record.image.digest}" if record.image.digest else ""
         terminal.show(f"Image: {record.image.ref}{pushed}")
-    if terminal.is_screen and (cache := _compiler_cache(record)):
+    if cache := _compiler_cache(record):
         terminal.show(cache)
     show_verdict(terminal, record)
     show_cases(terminal, "Failed", record.failures, record.counts.failed)
@@ -112,7 +110,7 @@ def caveat(record: Record) -> str:
 
 
 def show_verdict(terminal: Terminal, record: Record) -> None:
-    counts, reason = in_words(record.counts) if terminal.is_screen else "", record.reason  # Else the block has them.
+    counts, reason = in_words(record.counts), record.reason
     if counts and record.counts.failed and reason == tests_failed(record):
         reason = ""
     title = job_title(record.platform, record.category, record.sha)
@@ -139,21 +137,6 @@ def _show_allowance(terminal: Terminal, allowance: Allowance) -> None:
     terminal.show(*(f"  {first_line(obstacle, 700)}" for obstacle in allowance.obstacles[:_MAX_CASES]))
     if (more := len(allowance.obstacles) - _MAX_CASES) > 0:
         terminal.show(f"  and {more:,} more")
-
-
-def show_block(terminal: Terminal, record: Record) -> None:
-    """For scripts that read the old system's logs. Only lines without the margin are ours."""
-    if terminal.is_screen:
-        return
-    outcomes = ", ".join(f"{count} {outcome}" for outcome, count in Counter(s.outcome for s in record.steps).items())
-    lines = [f"Conclusion: {record.conclusion}", f"Commands: {outcomes or 'none'}"]
-    if not record.is_build:
-        counts = record.counts
-        lines += [f"Passed: {counts.passed}", f"Failed: {counts.failed}", f"Skipped: {counts.skipped}"]
-        lines += [f"Flaky: {counts.flaky}", f"Unreported: {sum(step.unreported for step in record.steps)}"]
-    elif cache := _compiler_cache(record):
-        lines.append(cache)
-    terminal.show("\n".join([":::SUMMARY:::", *lines, ":::END:::"]), "")
 
 
 def _compiler_cache(record: Record) -> str:

@@ -13,7 +13,7 @@ from torchrepro.bisect import questions
 from torchrepro.cli.commands.bisect import search, write_findings
 from torchrepro.cli.commands.triage import show_suspects, show_tests
 from torchrepro.cli.results import Result, several
-from torchrepro.cli.summary import show_block, show_commands, show_run, show_verdict
+from torchrepro.cli.summary import show_commands, show_run, show_verdict
 from torchrepro.cli.terminal import Terminal, in_words
 from torchrepro.engine.podman import why_unusable
 from torchrepro.model.record import Counts
@@ -74,7 +74,6 @@ def _night(context: Context, terminal: Terminal, sha: str, expected: Conclusion)
         raise InfraError(
             f"The demo's {record.category} run ended in {record.conclusion}.", f"Its logs are in {runs[-1].path}."
         )
-    show_block(terminal, record)
     show_verdict(terminal, record)
     return runs
 

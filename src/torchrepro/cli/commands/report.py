@@ -11,7 +11,7 @@ from torchrepro.cli.issues import keep_issues
 from torchrepro.cli.jobs import try_to_publish
 from torchrepro.cli.rendered import show_markdown
 from torchrepro.cli.results import Result, worst_code
-from torchrepro.cli.summary import annotate, show_block, show_run, show_verdict
+from torchrepro.cli.summary import annotate, show_run, show_verdict
 from torchrepro.cli.terminal import Terminal
 from torchrepro.model.run import Run
 from torchrepro.options.hud import HudOptions
@@ -131,7 +131,6 @@ def _report(
     report = Report(triaged, exits.allow_failures, read_digest(context, of_ci, lookup.run))
     for run in runs:
         if terminal.quiet:
-            show_block(terminal, run.record)
             show_verdict(terminal, run.record)
             annotate(terminal, run.record, exits.allow_failures and run.record.conclusion == Conclusion.FAILURE)
         else:
