@@ -70,13 +70,13 @@ def test_a_compile_has_a_bar_on_a_screen_and_ninjas_lines_in_a_file(monkeypatch,
         assert ("[1001/4001] Building b" in out.getvalue(), "left" in out.getvalue()) == (not quiet, False)
 
 
-def test_a_screen_gets_the_counts_once_and_a_file_gets_the_block(machine):
+def test_a_screen_and_a_file_get_the_counts_once_beside_the_verdict(machine):
     write_run(machine.home / "runs", {"a": "failed", "b": "passed"})
     report = [*TORCHREPRO, "report", "-q", "--upstream", machine.upstream]
     verdict, _, heading, *paths = on_a_terminal(machine, report).splitlines()
     assert re.fullmatch(r"FAILURE cpu on sample at \w{12}: 1 passed, 1 failed", verdict)
     assert (heading, len(paths)) == ("Report:", 3)
-    assert machine.call(*report).stdout.startswith(":::SUMMARY:::\nConclusion: failure\n")
+    assert machine.call(*report).stdout.splitlines()[0] == verdict
 
 
 @pytest.mark.parametrize(("columns", "has_all"), [(80, False), (160, True)])

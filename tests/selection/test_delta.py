@@ -167,14 +167,14 @@ def test_select_lists_each_fixed_tier_of_a_checkout(select, upstream):
 
     def listed(tier):
         options = ("--platform=cuda", "--registry=none", "--upstream", upstream.path, "--sha=HEAD", "--tier", tier)
-        return select.machine.call(*TORCHREPRO, "select", "--dry-run", "--json", *options)
+        return select.machine.call(*TORCHREPRO, "select", "--dry-run", "--json", *options).json["categories"]
 
-    assert listed("critical").json["categories"]["inductor"] == [
+    assert listed("critical")["inductor"] == [
         "inductor/test_torchinductor",
         "inductor/test_cpu_repro",
     ]
-    assert "test_calls" in listed("full").json["categories"]["cpu"]
-    assert ' -k "' in listed("sanity").stderr
+    assert "test_calls" in listed("full")["cpu"]
+    assert "nn/test_init" in listed("sanity")["cpu"]
 
 
 def test_select_runs_each_pass_alone_between_two_commits(select, upstream):
