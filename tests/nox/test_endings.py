@@ -126,7 +126,7 @@ def test_a_call_that_ends_between_two_sessions_is_never_green(machine, nox_with,
 
 
 WITH_BODIES = """
-    import os, sys
+    import contextlib, os, sys
 
     @nox.session(python=False)
     def mine(session):
@@ -135,6 +135,9 @@ WITH_BODIES = """
             os.kill(os.getpid(), 9)
         if os.environ.get("END") == "error":
             session.error("no")
+        if os.environ.get("END") == "ignore":
+            with contextlib.suppress(nox.command.CommandFailed):
+                run(session, "select", "--suite=absent")
 
     @nox.session(python=False)
     def reads(session):
@@ -149,6 +152,7 @@ WITH_BODIES = """
         ("-s mine fails", "", 1, "success"),
         ("-s mine", "kill", -signal.SIGKILL, "error"),
         ("-s mine", "error", 1, "error"),
+        ("-s mine", "ignore", 2, "error"),
         ("-s determine-tests dies mine", "", -signal.SIGKILL, "error"),
         ("--stop-on-first-error -s determine-tests fails mine", "", 1, "error"),
     ],

@@ -127,6 +127,19 @@ def test_sessions_of_one_nox_call_share_one_job_and_a_report_follows_on_the_lapt
     assert document["runs"][0]["id"] in gone
 
 
+def test_the_jobs_of_a_session_with_a_body_form_one_group_that_waits_for_its_end(pair, upstream):
+    laptop = pair.laptop
+    (laptop.path / "noxfile.py").write_text(
+        "import os, nox\nfrom torchrepro.nox import run\n@nox.session(python=False)\ndef mine(session):\n"
+        "    run(session, 'build')\n    run(session, 'test', '--category', 'cpu')\n    os.kill(os.getpid(), 9)\n"
+    )
+    options = (*laptop.options, *ON_THE_HOST, "--sha", upstream.git("rev-parse", "HEAD"), "--on", HOST)
+    laptop.call(*NOX[:-1], "noxfile.py", "-s", "mine", "--", *options, "-i", "test_torch", code=-9)
+    build, tests = laptop.records()
+    assert (build["group"] == tests["group"], tests["conclusion"]) == (True, "success")
+    assert "has not reached the end of mine" in laptop.inspect("report", "--registry=none", code=3)["reason"]
+
+
 def test_each_command_of_a_call_gets_its_own_result_and_a_lost_one_is_due(machine, monkeypatch):
     jobs = []
 

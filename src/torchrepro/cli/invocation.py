@@ -58,6 +58,7 @@ class Invocation:
         self._has_planned = False
         self.expected: list[tuple[str, Arguments]] = []
         self._pending: Context | None = None
+        self._marked: set[str] = set()  # The ids under which the call is marked as unfinished.
 
     def __enter__(self) -> Self:
         self.terminal = Terminal(OutputOptions.of(self.arguments), ExitOptions.of(self.arguments).allow_failures)
@@ -81,11 +82,12 @@ class Invocation:
         """Keep this call from being green until these nox sessions have ended, if it builds, tests or plans tests."""
         if sessions and any(name in (*ATTEMPTS, *_PLANNING_COMMANDS) for name, _ in self.expected):
             mark_unfinished(self.workspace.home, self.workspace.id, sessions)
+            self._marked.add(self.workspace.id)
 
     def mark_finished(self, sessions: Collection[str]) -> None:
         """Note that these nox sessions have ended, for this call and for any that it has resumed."""
         resumed = [run.record.call for result in self.results for run in result.runs if run.record.call]
-        mark_finished(self.workspace.home, [self.workspace.id, *resumed], sessions)
+        mark_finished(self.workspace.home, [*self._marked, *resumed], sessions)
 
     def expect(self, name: str, arguments: Arguments) -> None:
         """Note a command that this call is going to run, so that a call which ends early never reads as green."""
@@ -164,6 +166,7 @@ class Invocation:
             if any(_jobs_of(other, context, JobOptions.of(given)) for other, given in commands):
                 self._has_remote_record = False  # An earlier job's record knows nothing of these.
             self._unclaimed += zip(commands, run_on_host(context, self.terminal, commands), strict=False)
+            self.workspace.group = self.workspace.group or self.workspace.id
         _, result = self._unclaimed.pop([command for command, _ in self._unclaimed].index(this))
         if isinstance(result, BaseException):
             raise result

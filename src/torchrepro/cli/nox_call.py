@@ -107,8 +107,12 @@ class Call:
             invocation.switch_to(shared)
             for its_command, its_arguments in planned:
                 invocation.expect(its_command, its_arguments)
-            invocation.mark_unfinished([one.friendly_name for one in self._unfinished() if not declared_by(one.func)])
-            code = invocation.run(command, arguments)
+            with_bodies = [runner.friendly_name for runner in self._unfinished() if not declared_by(runner.func)]
+            invocation.mark_unfinished(with_bodies)
+            try:
+                code = invocation.run(command, arguments)
+            finally:
+                invocation.mark_unfinished(with_bodies)  # --on has given the call its job's id.
             if invocation.halted:
                 invocation.finish()
             else:
@@ -132,9 +136,13 @@ class Call:
         """Yield the sessions that have not ended, and those whose body failed and may have left out a command."""
         with_commands = {request.session for request in self.started} | self.failed_sessions
         for runner in {*self.sessions, *self.queue}:
-            has_failed_body = not runner.result and not declared_by(runner.func)
-            if runner.result is None or (has_failed_body and runner.friendly_name in with_commands):
+            name = runner.friendly_name
+            if runner.result is None:
                 yield runner
+            elif name in with_commands and not declared_by(runner.func):
+                ignored_an_error = name in self.failed_sessions and not self.is_open
+                if ignored_an_error or not runner.result:
+                    yield runner
 
     def _finish(self) -> int:
         if self.invocation is None:

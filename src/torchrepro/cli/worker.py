@@ -96,7 +96,7 @@ def _carry_out(job: Path, request: JobRequest, outcome: JobOutcome) -> int:
         workspace = invocation.workspace
         lease = workspace.lease = _JobLease(workspace.home, job, request)
         workspace.id, workspace.find_edits = job.name, EditsAsker(job, invocation.terminal)
-        invocation.scripts = request.scripts
+        workspace.group, invocation.scripts = request.group, request.scripts
         for folder in map(Path, request.runs):
             _adopt(folder, workspace.home)
         for command in commands:

@@ -70,7 +70,7 @@ class Context:
     @classmethod
     def start(cls, workspace: Workspace, options: WorkspaceOptions) -> Self:
         """Make a command's first context. An `--image @DIGEST` is completed with the registry's name."""
-        context = cls(workspace, options, workflow_group() or workspace.id, workspace.id)
+        context = cls(workspace, options, workflow_group() or workspace.group or workspace.id, workspace.id)
         if not (options.image and options.image.startswith("@")):
             return context
         if context.registry is None:

@@ -27,6 +27,7 @@ class Workspace:
         self.home = Home.from_environment(cwd)
         self.lease = Lease(self.home)
         self.id = new_run_id()
+        self.group: str | None = None  # With --on, each job has an id of its own, and all join the first one's group.
         self.due: list[DueJob] = []  # Every record of the invocation names them.
         self.registries: dict[tuple[str, bool], IndexedRegistry] = {}  # By repository, and whether to log in.
         self.find_edits: Callable[[Path, ImageSources], Edits] = find_edits  # With --on, the user's machine is asked.

@@ -35,6 +35,7 @@ class JobRequest(Struct, frozen=True):
     local_runs: str
     runs: list[str]  # Folders of the user's own runs, to add to the host's.
     upstreams: dict[str, str]  # Of each that is a folder on the user's machine: a hash of its refs.
+    group: str | None = None  # That of the call's first job, if this is a later one.
     worker: str = "torchrepro.cli.worker"  # The module whose `work` the agent calls with this request.
 
 

@@ -101,6 +101,7 @@ class Order:
             local_runs=str(workspace.home.runs),
             runs=[f"{facts.trees}/{tree.name}/{name_in_tree(folder)}" for folder, tree in runs.items()],
             upstreams=self.upstreams,
+            group=workspace.group,
         )
 
     def _runs_to_send(self, connection: Connection) -> Iterator[tuple[Path, SentTree]]:
