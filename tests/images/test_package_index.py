@@ -54,7 +54,12 @@ def test_a_page_that_cannot_be_understood_is_an_error_without_the_login(answer):
     assert "hidden" not in str(raised.value)
 
 
-def test_the_libraries_load_only_when_an_index_is_read():
-    code = "import sys, torchrepro.images.wheel_index; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout.split()
-    assert {"pypi_simple", "pydantic", "requests"}.isdisjoint(loaded)
+def test_the_libraries_load_only_for_a_page_and_do_without_soupsieve_as_on_another_host():
+    code = f"""
+import sys, torchrepro.images.wheel_index
+assert {{"pypi_simple", "pydantic", "requests"}}.isdisjoint(sys.modules)
+sys.modules["soupsieve"] = None
+print(torchrepro.images.package_index.files_in("<a href={WHEEL}>", "", "a-b")[0].name)
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.stdout.strip(), done.stderr) == (WHEEL, "")

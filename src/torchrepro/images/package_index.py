@@ -58,20 +58,22 @@ def list_files(downloader: Downloader, index: str, project: str, absent: Collect
         if response.status_code in absent:
             return []
         page = b"".join(downloader.body(response, _MAX_PAGE)).decode(errors="replace")
-    from pypi_simple import UnsupportedRepoVersionError
-
     try:
         return files_in(page, response.url, project, response.headers.get("content-type", "").startswith(_JSON))
-    except (UnsupportedRepoVersionError, ValueError, RecursionError):
+    except (ValueError, RecursionError):
         raise InfraError(f"{shown_url(response.url)} is not a page of a package index.", downloader.fix) from None
 
 
 def files_in(page: str, url: str, project: str, is_json: bool = False) -> list[IndexFile]:
     """Parse the page at `url`. Links to anything but the project's own wheels and sdists are left out."""
-    from pypi_simple import ProjectPage
+    # The libraries warn of things that do not matter here: a newer minor version of the API, or no soupsieve.
+    with warnings.catch_warnings(action="ignore"):
+        from pypi_simple import ProjectPage, UnsupportedRepoVersionError
 
-    with warnings.catch_warnings(action="ignore"):  # Such as for a newer minor version of the API.
-        packages = ProjectPage.from_json_data(json.loads(page), url).packages if is_json else _linked(page, url)
+        try:
+            packages = ProjectPage.from_json_data(json.loads(page), url).packages if is_json else _linked(page, url)
+        except UnsupportedRepoVersionError as error:
+            raise ValueError(error) from None
     files = []
     for package in packages:
         with suppress(ValueError):

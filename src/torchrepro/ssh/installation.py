@@ -22,7 +22,8 @@ from torchrepro.util.errors import InfraError
 from torchrepro.util.process import capture
 
 _PACKAGE = Path(torchrepro.__file__).parent
-_ONLY_HERE = ("nox", "invoke", "argcomplete")
+# soupsieve serves only CSS selectors, which no index needs, and its newer versions refuse an early Python 3.11.
+_ONLY_HERE = ("nox", "invoke", "argcomplete", "soupsieve")
 _OLDEST_GLIBC = 17
 
 
