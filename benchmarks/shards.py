@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks._harness import Bench, Measurement
-from torchrepro.selection.balance import balance
+from torchrepro.testing.shards import balance
 
 SHARDS = 8
 

@@ -12,7 +12,7 @@ from lab import TORCHREPRO, case_file, failed_ids, outcomes, wait_for
 from records import write_run
 from torchrepro.model.plan import Needs
 from torchrepro.model.record import StepRecord
-from torchrepro.selection.balance import balance
+from torchrepro.testing.shards import balance
 
 
 @given(st.lists(st.floats(0, 1000), max_size=40), st.integers(1, 8))

@@ -14,7 +14,7 @@ from records import write_run
 from torchrepro.github.artifacts import download
 from torchrepro.images.wheel_index import published_versions
 from torchrepro.model.record import WorkflowRun
-from torchrepro.testing.disabled import disabled_tests
+from torchrepro.testing.fresh import disabled_tests
 from torchrepro.util.errors import UsageError
 from torchrepro.util.web import NoAnswer
 from torchrepro.workspace.web import web_for_publishing, web_of

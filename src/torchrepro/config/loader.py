@@ -1,4 +1,8 @@
-"""Find, merge and check the files of `config/`."""
+"""Find, merge and check the files of `config/`.
+
+The user's --config-dir comes before the shipped folder. A file is merged over the one that it `extends`, key by key,
+and a list replaces a list.
+"""
 
 from functools import reduce
 from pathlib import Path
@@ -25,6 +29,7 @@ _PACKAGE = Path(__file__).parent.parent
 # A wheel carries config/ and docker/ in the package's data/; a checkout has them beside src/.
 DATA_ROOT = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parent.parent
 SCRIPTS = DATA_ROOT / "docker" / "scripts"
+_SUFFIXES = (".yml", ".yaml")
 T = TypeVar("T")
 
 
@@ -33,6 +38,8 @@ class UnknownName(UsageError):
 
 
 class Config(Section, frozen=True):
+    """One platform or cell with its suite, merged and checked."""
+
     name: str
     platform: Platform
     suite: Suite
@@ -48,7 +55,7 @@ class Config(Section, frozen=True):
         return self.suite.categories[name]
 
     def for_untrusted_code(self) -> "Config":
-        """With no secrets, and a local name that no nightly looks up."""
+        """Return the config for a pull request: no secrets, and an image name that no nightly uses."""
         image = replace(self.platform.image, local=f"torchrepro-untrusted-{self.builder}:{{sha}}")
         toolchain = replace(self.platform.toolchain, secrets={})
         index = self.platform.pip_index and without_credentials(self.platform.pip_index)
@@ -60,12 +67,15 @@ class Config(Section, frozen=True):
         return platform_files(self.folders)
 
     def suite_file(self, name: str) -> bytes:
+        """Read a file below suites/."""
         places = [folder / "suites" / name for folder in self.folders]
-        if (found := next(filter(Path.is_file, places), None)) is None or found.stat().st_size >= 2**24:
+        found = next(filter(Path.is_file, places), None)
+        if found is None or found.stat().st_size >= 2**24:
             raise UsageError(f"The suite needs the config file {name}, of under 16 MiB.", f"Put it at {places[0]}.")
         return found.read_bytes()
 
     def docker_file(self, name: str) -> Path:
+        """Find a file of docker/, which lies in a config folder or beside it."""
         places = [place for folder in self.folders for place in (folder / "docker", folder.parent / "docker")]
         for place in places:
             if (place / name).exists():
@@ -76,12 +86,13 @@ class Config(Section, frozen=True):
 
 
 def config_folders(config_dir: Path | None) -> tuple[Path, ...]:
-    """The user's folder comes first; what it lacks comes from ours."""
+    """List the folders to read: the user's, and then the shipped one."""
     if config_dir is None:
         return (DATA_ROOT / "config",)
     if not config_dir.is_dir():
         raise UsageError(f"--config-dir {config_dir} is not a folder.", "Name the folder that holds platforms/.")
-    if stray := [path.name for path in config_dir.glob("*.y*ml") if not (DATA_ROOT / "config" / path.name).exists()]:
+    stray = [path.name for path in config_dir.glob("*.y*ml") if not (DATA_ROOT / "config" / path.name).exists()]
+    if stray:
         raise UsageError(
             f"Nothing reads {config_dir / stray[0]}.", "Move it into platforms/ or suites/ in that folder."
         )
@@ -89,11 +100,12 @@ def config_folders(config_dir: Path | None) -> tuple[Path, ...]:
 
 
 def platform_files(folders: tuple[Path, ...]) -> list[str]:
+    """List the platforms' names. A file that starts with an underscore is only a base for others."""
     return sorted({path.stem for path in _files(folders, "platforms") if not path.stem.startswith("_")})
 
 
 def _read_cell(folders: tuple[Path, ...], name: str) -> tuple[Path, dict[str, Any], list[Cell]]:
-    """The file behind a platform or cell, the settings for that name, and the cells that it stands for."""
+    """Return the file behind a platform or cell, its merged settings, and the cells that the name covers."""
     families = [family for family in platform_files(folders) if f"{name}-".startswith(f"{family}-")]
     family = max(families, key=len, default=name)
     path, data = _read_with_bases(folders, "platforms", family, PlatformFile)
@@ -107,17 +119,20 @@ def _read_cell(folders: tuple[Path, ...], name: str) -> tuple[Path, dict[str, An
 
 
 def load_cells(name: str, config_dir: Path | None = None) -> list[Cell]:
+    """List the cells of a platform, or of one of its builds."""
     return _read_cell(config_folders(config_dir), name)[2]
 
 
 def load_config(name: str, config_dir: Path | None = None, suite_name: str | None = None) -> Config:
+    """Load a platform or cell, with its own suite or the one that `suite_name` names."""
     folders = config_folders(config_dir)
     platform_path, platform_data, cells = _read_cell(folders, name)
     platform = convert(platform_path, platform_data, Platform)
     if platform.engine == "podman" and not platform.toolchain.dockerfile:
         raise UsageError(f"{platform_path}: podman needs a toolchain.", "Set toolchain.dockerfile, or engine: host.")
     builder = next((cell.builder for cell in cells if cell.name == name), name)
-    if other := None if suite_name == platform.suite else suite_name:
+    other = None if suite_name == platform.suite else suite_name
+    if other:
         # These keys speak of the platform's own suite, and its HUD jobs are that suite's.
         platform_data |= {"suite": other, "categories": {}, "default_categories": (), "hud": None}
     named_by = None if other else platform_path
@@ -155,12 +170,13 @@ def load_config(name: str, config_dir: Path | None = None, suite_name: str | Non
 
 
 def load_layers(config_dir: Path | None, name: str, schema: type[T]) -> T:
-    """A single file of config/, with the user's own merged over it."""
+    """Load a single file of config/, with the user's own merged over it."""
     paths = [folder / name for folder in reversed(config_folders(config_dir)) if (folder / name).exists()]
     return convert(paths[-1], reduce(_merge, (read_yaml(path, schema) for path in paths)), schema)
 
 
 def convert(path: Path, data: Any, schema: type[T]) -> T:
+    """Check plain data against a schema. `path` names it in the error."""
     try:
         return msgspec.convert(data, schema)
     except msgspec.ValidationError as error:
@@ -171,12 +187,10 @@ def _files(folders: tuple[Path, ...], kind: str) -> list[Path]:
     return [path for folder in folders for path in sorted((folder / kind).glob("*")) if path.suffix in _SUFFIXES]
 
 
-_SUFFIXES = (".yml", ".yaml")
-
-
 def _read_with_bases(
     folders: tuple[Path, ...], kind: str, name: str, schema: type, named_by: Path | None = None
 ) -> tuple[Path, dict[str, Any]]:
+    """Read a platform or suite file, merged over the files that it extends."""
     files = _files(folders, kind)
     chain: list[Path] = []
     data: dict[str, Any] = {}

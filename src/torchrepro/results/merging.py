@@ -13,21 +13,28 @@ exit code, or a process that did not get to its end, can only add a failure.
 - If run_test.py or pytest itself breaks, no test fails, unless the exception came out of torch.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from io import BytesIO
+from itertools import count
 from pathlib import Path, PurePosixPath
+
+import msgspec
 
 from torchrepro.model.record import Attempt
 from torchrepro.model.testid import case_of
 from torchrepro.results import junit, runner_faults
 from torchrepro.results.cases import Ending, Results
+from torchrepro.results.logscan import Log
 from torchrepro.results.processes import Processes, Stop, find_processes
 from torchrepro.results.run_test_log import Markers
 from torchrepro.results.tracebacks import last_exception
-from torchrepro.results.tries import find_tries, has_tries
 
 _FAILED: tuple[Attempt, ...] = ("failed",)
 _EXIT_0 = "Exit code 0 and the XML disagree: the runner passed, and a report says that this test failed."
 _NOT_OURS = "The runner and the XML disagree: this test failed in a process that the runner did not start."
+_TRIES_FOLDER = "torchrepro-tries"
+_MAX_TRY_LOG = 2**22
 
 
 def variant_of(report: PurePosixPath | Path) -> str:
@@ -37,10 +44,10 @@ def variant_of(report: PurePosixPath | Path) -> str:
 
 def merge(step: int, file: str, reports: Path, markers: Markers, ending: Ending) -> Results:
     """Read the results of one command of run_test.py. If it made several tries, they are added up."""
-    if not has_tries(reports):
+    if not _has_tries(reports):
         return _merge_processes(step, file, reports, markers, ending)
     results = Results(step)
-    for folder, own_markers, own_ending in find_tries(reports, markers.log):
+    for folder, own_markers, own_ending in _find_tries(reports, markers.log):
         own = _merge_processes(step, file, folder, own_markers, own_ending)
         results.tries.append((own_ending.exit_code, own))
         results.runner_fault = results.runner_fault or own.runner_fault
@@ -246,3 +253,31 @@ class _Merge:
             if not any(case_of(case.id).startswith(name) for case in self.results.cases.values()):
                 return [f"The run ended early: it did not get to {test}."]
         return []
+
+
+def _find_tries(reports: Path, log: Log) -> Iterator[tuple[Path, Markers, Ending]]:
+    """Yield the reports, log and ending of each try that docker/scripts/torchrepro_forks.py finished."""
+    imported = start = _start_of(1, log, 0)
+    for number in count(1):
+        folder = reports / _TRIES_FOLDER / str(number)
+        try:
+            code: int | None = msgspec.json.decode(folder.with_suffix(".json").read_bytes(), type=int | None)
+        except (OSError, ValueError):
+            return
+        end = _start_of(number + 1, log, start)
+        own = _end_of(log, 0, imported) + _end_of(log, start, end)
+        yield folder, Markers(Log(BytesIO(own))), Ending(code, "The try timed out." if code is None else "")
+        start = end
+
+
+def _has_tries(reports: Path) -> bool:
+    return (reports / _TRIES_FOLDER / "1.json").is_file()
+
+
+def _start_of(number: int, log: Log, offset: int) -> int:
+    return log.find(f"\ntorchrepro: try {number} starts\n".encode(), offset, log.size)
+
+
+def _end_of(log: Log, start: int, end: int) -> bytes:
+    start = max(start, end - _MAX_TRY_LOG)
+    return log.read(start, end - start)

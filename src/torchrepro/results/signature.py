@@ -1,4 +1,9 @@
-"""Tell whether two failures of a test are the same one."""
+"""Tell whether two failures of a test are the same one, by comparing the first attempts that went wrong.
+
+They differ if only one is an exception, a crash or a timeout, if the signals of two crashes differ, or if the
+exception's class or the words of its first line do. Numbers, times, sizes, addresses, hashes, temporary names and an
+operator's sample are ignored. Other random text in the first line makes the failure new each time.
+"""
 
 import re
 
@@ -41,7 +46,7 @@ _WRAPPERS = (
 
 
 def same_failure(earlier: Case, later: Case) -> bool:
-    """Whether a test that failed twice did so in one way. What only one of the two records knows decides nothing."""
+    """Tell whether a test failed in the same way twice. What only one of the records knows is ignored."""
     if (ending := first_ending(earlier)) != first_ending(later):
         return False
     causes = {_cause(earlier), _cause(later)} - {""}
@@ -54,7 +59,7 @@ def same_failure(earlier: Case, later: Case) -> bool:
 
 
 def can_search_between(earlier: Case, later: Case) -> bool:
-    """Whether bisect can find where one failure became the other. To its probes, all crashes are alike."""
+    """Tell whether bisect can find where one failure became the other. To it, all crashes are alike."""
     return not same_failure(earlier, later) and signature(earlier) != signature(later)
 
 
@@ -70,15 +75,16 @@ def comparable(case: Case) -> Case:
 
 
 def _cause(case: Case) -> str:
-    """What a signature lacks: the signal of a crash, or the exception beneath an operator test's own."""
+    """Return what a signature lacks: a crash's signal, or the exception beneath an operator test's own."""
     line = first_line(case.message, MAX_MESSAGE)
     if first_ending(case) == "crashed":
-        return found[1] if (found := _SIGNAL.search(line)) else ""
+        found = _SIGNAL.search(line)
+        return found[1] if found else ""
     return _steady(read_traceback(without_colours(case.details)).exception) if "Caused by" in line else ""
 
 
 def _known_start(case: Case) -> str | None:
-    """The part of the signature that is sure, if the record lacks the rest of the error. Else None."""
+    """Return the certain start of the signature if the record's message is cut short, and else None."""
     message = case.message
     if not message or message.startswith((TOO_MANY, ONLY_IN_LOG)):
         return ""
@@ -92,7 +98,7 @@ def _known_start(case: Case) -> str | None:
 
 
 def headline(message: str, limit: int = 300) -> str:
-    """The line that names the cause. Operator and distributed tests wrap it in a line of their own."""
+    """Return the line that names the cause. Operator and distributed tests wrap it in a line of their own."""
     line = first_line(message, limit)
     if any(wrapper in line for wrapper in _WRAPPERS):
         inner = _INNER_EXCEPTION.findall(message.partition("\n")[2])
@@ -101,7 +107,7 @@ def headline(message: str, limit: int = 300) -> str:
 
 
 def signature(case: Case) -> str:
-    """How the first attempt failed, without the numbers, hashes and addresses that differ from run to run."""
+    """Say how the first attempt failed, without the numbers, hashes and addresses that differ by run."""
     if (ending := first_ending(case)) != "failed":
         return ending
     message = case.message.partition("\n")[2] if case.disputed else case.message  # The first line is ours.
@@ -111,6 +117,7 @@ def signature(case: Case) -> str:
 
 
 def _steady(message: str) -> str:
+    """Reduce a message to its headline, with whatever differs from run to run masked."""
     line = headline(without_colours(message), MAX_MESSAGE)
     if "Caused by" in line:  # The rest describes one of an operator's samples, which may be drawn at random.
         line = line.partition(" at index ")[0]
@@ -119,4 +126,5 @@ def _steady(message: str) -> str:
 
 
 def without_numbers(text: str) -> str:
+    """Replace numbers, hashes, addresses and temporary paths with `#`."""
     return _REPEATED.sub("#", _VARYING.sub("#", text))

@@ -36,7 +36,7 @@ Result = Case | FileResult
 
 
 def results_in(run: Run, keys: Collection[str], failed_in: Run | None = None) -> dict[str, Result]:
-    """The results of these tests and files, without those that did not run. See `finished_files` for `failed_in`."""
+    """Find the results of those of these tests and files that ran. See `finished_files` for `failed_in`."""
     found: dict[str, Result] = {}
     for case in run.results():
         key = case.key
@@ -52,7 +52,7 @@ def results_in(run: Run, keys: Collection[str], failed_in: Run | None = None) ->
 
 
 def statuses_in(run: Run) -> dict[str, TestStatus]:
-    """The status of every test and file that ran, by key. It keeps no `Case`, as a run can have 500,000."""
+    """Find the status of every test and file that ran. It keeps no `Case`, as a run can have 500,000."""
     found: dict[str, TestStatus] = {}
     for case in run.results():
         key = case.key
@@ -64,10 +64,10 @@ def statuses_in(run: Run) -> dict[str, TestStatus]:
 
 
 def finished_files(run: Run, failed_in: Run | None = None) -> dict[str, FileStatus]:
-    """The status of each file that ran to its end and did not fail as a whole.
+    """Find the status of each file that ran to its end and did not fail as a whole.
 
     `failed_in` is the run whose failures are being followed. Where it narrowed a file by -k, as the sanity tier does
-    every night, a run with the same -k answers for that file.
+    every night, a run with the same -k counts as having run that file.
     """
     record = run.record
     has_ended = record.conclusion in (Conclusion.SUCCESS, Conclusion.FAILURE)
@@ -85,7 +85,7 @@ def finished_files(run: Run, failed_in: Run | None = None) -> dict[str, FileStat
 
 
 def ran_to_its_end(step: StepRecord) -> bool:
-    """Whether a test command got through all its cases and reported them."""
+    """Tell whether a test command got through all its cases and reported them."""
     if step.unreported or step.lost_gpu:
         return False
     # A failed step has a message only if something went wrong that would have failed the file, had no case failed.
@@ -93,14 +93,14 @@ def ran_to_its_end(step: StepRecord) -> bool:
 
 
 def file_status(parts: Sequence[Counts]) -> FileStatus:
-    """The status of a file that ran to its end, from the counts of each step that ran a part of it."""
+    """Return the status of a file that ran to its end, from the counts of each step that ran a part of it."""
     if any(counts.failed for counts in parts):
         return "cases-failed"
     return "passed" if any(counts.executed for counts in parts) else "skipped"
 
 
 def _steps_by_file(run: Run) -> dict[str, list[tuple[StepRecord, Counts]]]:
-    """The steps that ran each file, with the counts of that file's cases."""
+    """List the steps that ran each file, with the counts of that file's cases."""
     steps = {index: step for index, step in enumerate(run.record.steps) if step.kind == "tests"}
     by_file = defaultdict(list)
     for step in steps.values():

@@ -30,7 +30,7 @@ def gpu_count_step(like: Step) -> Step:
     return Step(name="count GPUs", kind="gpu-count", image=like.image, argv=_ARGV, env=like.env, needs=needs)
 
 
-def with_todays_gate(step: Step) -> Step:
+def with_current_gate(step: Step) -> Step:
     """Give a recorded gate this release's command. It checks this host, so the record's is not used."""
     return replace(step, argv=_ARGV) if step.kind == "gpu-count" else step
 

@@ -1,1 +1,1 @@
-"""Which tests to run."""
+"""Choose which tests to run: the fixed tiers, and the ranking behind the delta tier."""

@@ -1,4 +1,7 @@
-"""An index of one tree: which tests mention what, and what calls what. Keyed by content, so little is parsed twice."""
+"""Index one source tree: which tests mention what, and what calls what.
+
+Each file's facts are cached by its content, so the next night parses only what changed.
+"""
 
 import hashlib
 import os
@@ -38,11 +41,15 @@ def has_native_parser() -> bool:
 
 
 def module_of(path: str) -> str:
+    """Turn a Python file's path into its module's name."""
     return path.partition(".")[0].removesuffix("/__init__").replace("/", ".")
 
 
 class Summary(msgspec.Struct):
-    """Postings are pairs of a test's number and a count, packed so that loading them takes no time."""
+    """The index of a whole tree. Tests are known by their number in `tests`.
+
+    The `bytes` are postings: pairs of a test's number and a count, packed so that loading them takes no time.
+    """
 
     tests: list[str]
     cases: list[int]
@@ -51,12 +58,13 @@ class Summary(msgspec.Struct):
     topics: dict[str, bytes]  # The words in the names of test cases.
     modules: dict[str, bytes]  # Each also counts towards its packages.
     parts: dict[str, list[int]]  # A file under test/, and the tests that run or import it.
-    definers: dict[str, int]
+    definers: dict[str, int]  # For each name, how many files define it.
     callers: dict[str, list[str]]
     opinfos: dict[str, list[str]]  # An operator's last name, and its OpInfos.
 
 
 def postings(packed: bytes) -> Iterator[tuple[int, int]]:
+    """Unpack the pairs of a test's number and a count."""
     numbers = array("H", packed)
     return zip(numbers[::2], numbers[1::2], strict=True)
 
@@ -72,6 +80,8 @@ def _parsed(path: str, content: bytes) -> bytes:
 
 @dataclass
 class Index:
+    """Parses a tree's files on demand, and caches their facts and the tree's summary in `folder`."""
+
     tree: Tree
     folder: Path
     progress: Progress
@@ -95,6 +105,7 @@ class Index:
         return database
 
     def facts(self, paths: Iterable[str]) -> Iterator[tuple[str, Facts]]:
+        """Yield each path with its facts. A damaged cache is made again."""
         paths = [path for path in paths if path in self.tree.ids]
         done = 0
         try:
@@ -117,9 +128,8 @@ class Index:
 
     def _parse_missing(self, paths: list[str]) -> None:
         with closing(self._connect()) as database:
-            missing = [
-                p for p in paths if not database.execute("SELECT 1 FROM facts WHERE key = ?", [self._key(p)]).fetchone()
-            ]
+            query = "SELECT 1 FROM facts WHERE key = ?"
+            missing = [path for path in paths if not database.execute(query, [self._key(path)]).fetchone()]
             if len(missing) > 200:
                 self.progress.say(f"Indexing {len(missing):,} files")
             for batch, values in self._parse(missing):
@@ -141,7 +151,7 @@ class Index:
                 yield batch, pool.map(_parsed, batch, self.tree.read(batch).values(), chunksize=16)
 
     def summary(self, accepted: Collection[str] | None = None) -> Summary:
-        """`accepted` is the commit's own list of tests. Without it, the list is worked out from the tree."""
+        """Return the tree's summary. Without `accepted`, the commit's list of tests, that list is guessed."""
         identity = msgspec.msgpack.encode([sorted(self.tree.ids.items()), sorted(accepted or ())])
         path = self.folder / f"summary-{self._edition}-{hashlib.sha256(identity).hexdigest()[:16]}"
         with locked(self.folder, self.progress.say):
@@ -159,7 +169,10 @@ class Index:
 
 
 def _imported_files(path: str, facts: Facts, files: dict[str, str]) -> Counter[str]:
-    """`files` maps module names to paths. A test also imports from test/ and from its own folder."""
+    """Count a file's imports of each other file. `files` maps module names to paths.
+
+    A test also imports from test/ and from its own folder.
+    """
     package = path.split("/")[:-1]
     found: Counter[str] = Counter()
     for name, count in facts.modules.items():
@@ -168,12 +181,14 @@ def _imported_files(path: str, facts: Facts, files: dict[str, str]) -> Counter[s
         else:
             roots = [[], package, ["test"]] if package[0] == "test" else [[]]
             spellings = [[*root, *name.split(".")] for root in roots]
-        lengths = (
-            (words, end)
+        # The last parts of a name may be a class or a function, so shorter names are tried too.
+        modules = (
+            ".".join(words[:end])
             for words in spellings
             for end in range(len(words), max(len(words) - name.count(".") - 1, 0), -1)
         )
-        if file := next((files[module] for words, end in lengths if (module := ".".join(words[:end])) in files), None):
+        file = next((files[module] for module in modules if module in files), None)
+        if file:
             found[file] += count
     return found
 
@@ -204,7 +219,10 @@ def _summarise(index: Index, tests: list[str]) -> Summary:
     words, topics, modules = (defaultdict[str, dict[int, int]](Counter) for _ in range(3))
     for path, facts in index.facts(own):
         cases = [d.name for d in facts.definitions if d.name.startswith(("test", "Test"))]
-        for number in own[path] if len(own[path]) <= 3 else [n for n in own[path] if file_id(tests[n]) == path]:
+        numbers = own[path]
+        if len(numbers) > 3:  # A helper that many tests import says nothing about any of them.
+            numbers = [number for number in numbers if file_id(tests[number]) == path]
+        for number in numbers:
             summary.cases[number] += len(cases)
             for word in facts.words.keys() & known_words:
                 words[word][number] += facts.words[word]
@@ -225,18 +243,18 @@ def _summarise(index: Index, tests: list[str]) -> Summary:
 
 
 def _reachable(start: str, imports: dict[str, Counter[str]], barred: set[str]) -> set[str]:
+    """Find the files under test/ that `start` imports at any depth, without entering the `barred` tests."""
     found, waiting = {start}, [start]
     while waiting:
-        new = {
-            path for path in imports.get(waiting.pop(), ()) if path in imports and test_name(path) not in barred
-        } - found
+        imported = imports.get(waiting.pop(), ())
+        new = {path for path in imported if path in imports and test_name(path) not in barred} - found
         found |= new
         waiting += new
     return found
 
 
 def _add_sources(summary: Summary, sources: Iterator[tuple[str, Facts]]) -> set[str]:
-    """Returns every word that the sources use."""
+    """Add the definitions, callers and OpInfos of the sources to the summary. Returns every word they use."""
     words: set[str] = set()
     definers: Counter[str] = Counter()
     callers: dict[str, set[str]] = defaultdict(set)
@@ -246,9 +264,13 @@ def _add_sources(summary: Summary, sources: Iterator[tuple[str, Facts]]) -> set[
         for name in facts.opinfos:
             summary.opinfos.setdefault(name.replace("nn.functional.", "").replace(".", "_"), []).append(name)
         is_public = path.endswith(PYTHON) and "/_" not in path.replace("/__init__", "")
-        for definition in facts.definitions if is_public or not path.endswith(PYTHON) else ():
+        is_private_python = path.endswith(PYTHON) and not is_public
+        is_native_test = "/test/" in path and path.endswith(NATIVE)
+        if is_private_python or is_native_test:
+            continue
+        for definition in facts.definitions:
             caller = OPERATOR + definition.name if is_public else definition.name
-            for used in definition.uses if "/test/" not in path or not path.endswith(NATIVE) else ():
+            for used in definition.uses:
                 if len(callers[used]) <= _MAX_CALLERS and used != caller:
                     callers[used].add(caller)
     summary.definers = dict(definers)

@@ -1,4 +1,8 @@
-"""How likely each test is to notice a change: the signals of both passes, weighed and added up."""
+"""Estimate how likely each test is to notice a change, by weighing and adding the signals of both passes.
+
+Each changed file casts one vote, shared among the tests by a softmax over its weighted signals. A test's chance is the
+sum of its shares. Between two commits only the changed lines count, and with --changed whole files.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -45,6 +49,8 @@ _RULE_ONLY_SHARE = 0.5
 
 @dataclass(frozen=True)
 class Change:
+    """One changed file."""
+
     path: str
     lines: tuple[tuple[int, int], ...] | None = None  # First and last of each hunk, in the new file. None: all of it.
     text: str = ""  # Of the hunks, with what they removed.
@@ -52,6 +58,8 @@ class Change:
 
 @dataclass
 class Likelihoods:
+    """Each test's chance of noticing the changes, and the strongest reason for it in words."""
+
     chance: dict[str, float] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)
     filters: dict[str, str] = field(default_factory=dict)  # A -k that picks the reached operators, for OpInfo tests.
@@ -62,13 +70,15 @@ class _Vote:
     """One changed file's share for each test."""
 
     shares: Scores
-    confidence: float | None  # A log. None where the tie is a fact.
+    confidence: float | None  # The log of the summed odds. None where the link is certain.
     signals: Mapping[str, Scores]
     operators: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass
 class Ranker:
+    """Turns changed files into likelihoods, and remembers each file's vote."""
+
     index: Index
     summary: Summary
     rules: Sequence[SelectionRule] = ()
@@ -86,6 +96,7 @@ class Ranker:
         return {number: 1.0 for number, test in tests if any(fnmatchcase(test, pattern) for pattern in patterns)}
 
     def _heuristic(self, change: Change, facts: Facts, changed: list[str]) -> dict[str, Scores]:
+        """Score every test by each of the heuristic pass's signals."""
         path, signals = change.path, self.signals
         folder, _, file = path.rpartition("/")
         words = facts.words if change.lines is None else Counter([*WORD.findall(change.text), *changed])
@@ -110,6 +121,7 @@ class Ranker:
         return found
 
     def _vote(self, change: Change, facts: Facts) -> _Vote | None:
+        """Compute the vote of a changed source file, or None if no signal ties it to any test."""
         path, summary = change.path, self.summary
         if path.partition("/")[0] not in FOLDERS:
             return self._outside_vote(path)
@@ -141,7 +153,7 @@ class Ranker:
         return _Vote({test: value / total for test, value in enumerate(odds)}, log(total), found, operators)
 
     def _outside_vote(self, path: str) -> _Vote | None:
-        """A submodule, a pin or a build file: only its name and the rules tell."""
+        """Compute the vote of a submodule, a pin or a build file, from its name and the rules alone."""
         found = {
             "name": self.signals.name(path) if path.startswith("third_party/") else {},
             "rule": self._by_rule(path),
@@ -151,22 +163,18 @@ class Ranker:
         return _Vote(shares, None, found) if tied and HEURISTIC in self.passes else None
 
     def _own_vote(self, path: str) -> _Vote | None:
-        """A changed test, or a file that tests import or read."""
+        """Compute the vote of a changed test, or of a file under test/ that tests import."""
         tests = self.summary.parts.get(path, [])
-        return (
-            _Vote(
-                {
-                    test: 1.0 if path == f"test/{self.summary.tests[test]}.py" else 1 / len(tests) ** 0.5
-                    for test in tests
-                },
-                None,
-                {},
-            )
-            if tests
-            else None
-        )
+        if not tests:
+            return None
+        shares = {}
+        for test in tests:
+            is_itself = path == f"test/{self.summary.tests[test]}.py"
+            shares[test] = 1.0 if is_itself else 1 / len(tests) ** 0.5
+        return _Vote(shares, None, {})
 
     def likelihoods(self, changes: Iterable[Change]) -> Likelihoods:
+        """Add up the votes of all the changes. Prose, such as documentation, has none."""
         changes = [change for change in changes if not is_prose(change.path)]
         new = [change for change in changes if change not in self._votes]
         facts = dict(self.index.facts({change.path for change in new if not change.path.startswith("test/")}))
@@ -189,11 +197,14 @@ class Ranker:
                     best[test] = (weight * share, path, vote)
             operators |= {name: max(value, operators.get(name, 0.0)) for name, value in vote.operators.items()}
         names = self.summary.tests
-        result = Likelihoods(
-            {names[t]: p for t, p in chance.items()}, {names[t]: _reason(t, names[t], *best[t][1:]) for t in chance}
-        )
+        result = Likelihoods()
+        for test, total in chance.items():
+            _, path, vote = best[test]
+            result.chance[names[test]] = total
+            result.reasons[names[test]] = _reason(test, names[test], path, vote)
         if keywords := opinfo_filters(self.summary, operators):
-            chosen = " or ".join(sorted(sorted(keywords, key=lambda word: (-keywords[word], word))[:_MAX_FILTERS]))
+            nearest = sorted(keywords, key=lambda word: (-keywords[word], word))[:_MAX_FILTERS]
+            chosen = " or ".join(sorted(nearest))
             result.filters = {
                 names[test]: chosen
                 for test in self.signals.over_all_operators
@@ -203,6 +214,7 @@ class Ranker:
 
 
 def _reason(test: int, name: str, path: str, vote: _Vote) -> str:
+    """Put the strongest signal between a test and a changed file into words."""
     if not vote.signals:
         return CHANGED if path == f"test/{name}.py" else f"imports {path}"
     parts = {

@@ -1,4 +1,9 @@
-"""From likelihoods to each category's list: ranked for their cost, sorted, and cut at the budget."""
+"""Turn likelihoods into each category's list of tests, ranked by likelihood per second and cut at the budget.
+
+A category gets its critical files, then the files that failed in the last run, and then the ranked files as far as the
+budget allows. Critical files never count against the budget. Changed tests and earlier failures count only against one
+that --budget gives.
+"""
 
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -28,6 +33,8 @@ _GPU_CODE = re.compile(
 
 @dataclass(frozen=True)
 class Durations:
+    """The seconds that each test file takes. An unknown one counts as the median, or else as a minute."""
+
     known: Mapping[str, float]
     tests: Collection[str]
     is_complete: bool = True  # False where only the long files are known, whose median would mislead.
@@ -44,12 +51,13 @@ class Durations:
 
 
 def rank(chance: Mapping[str, float], durations: Durations) -> list[str]:
-    """By likelihood per second."""
+    """Sort the likely tests by likelihood per second. The first few favour likelihood over speed."""
 
     def by_value(tests: Iterable[str], start_up: float) -> list[str]:
         return sorted(tests, key=lambda test: (-chance[test] / (durations.of(test) + start_up), test))
 
-    likely, covered, goal = [], 0.0, _COVERAGE * sum(chance.values())
+    likely = []
+    covered, goal = 0.0, _COVERAGE * sum(chance.values())
     for test in sorted(chance, key=lambda test: (-chance[test], test)):
         if covered < goal:
             likely.append(test)
@@ -69,6 +77,8 @@ def touches_gpu_code(paths: Iterable[str]) -> bool:
 
 @dataclass(frozen=True)
 class Merge:
+    """Makes each category's selection from one ranking."""
+
     suite: Suite
     accepted: Collection[str]
     durations: Durations
@@ -76,7 +86,7 @@ class Merge:
     failed_before: Mapping[str, Collection[str]] = field(default_factory=dict)  # By category.
 
     def _cut(self, category: str, wanted: Iterable[tuple[str, str, str]]) -> Selection:
-        """`wanted` has each test with its filter and its reason, best first. Critical tests are outside the budget."""
+        """Take tests until the budget is spent. `wanted` has each with its filter and its reason, best first."""
         critical = select_tier("critical", category, self.suite, self.accepted)
         budget = self.budget or self.suite.categories[category].budget
         whole = self.durations.total(select_tier("full", category, self.suite, self.accepted).tests)
@@ -105,7 +115,11 @@ class Merge:
     def delta(
         self, category: str, ranked: Iterable[str], found: Likelihoods, on_gpu: Collection[str] | None
     ) -> Selection:
-        """`on_gpu` has the device-generic tests if GPU code changed. Else only a changed test runs twice."""
+        """Select the ranked tests that belong to a category.
+
+        `on_gpu` has the device-generic tests if they should also run on a GPU. Otherwise only a changed test runs
+        twice.
+        """
         gpu_category = next((name for name, other in self.suite.categories.items() if other.min_gpus), None)
 
         def belongs(test: str) -> bool:
@@ -119,6 +133,6 @@ class Merge:
         return self._cut(category, ((test, found.filters.get(test, ""), found.reasons[test]) for test in chosen))
 
     def everything(self, category: str) -> Selection:
-        """The quickest first, so that the budget covers as many files as it can."""
+        """Select from the full tier, quickest first, so that the budget covers as many files as it can."""
         tests = sorted(select_tier("full", category, self.suite, self.accepted).tests, key=self.durations.of)
         return self._cut(category, ((test, "", "in the full tier") for test in tests))

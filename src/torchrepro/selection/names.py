@@ -9,7 +9,7 @@ _FILLER = frozenset(("test", "torch", "aten", "ten", "a", "src", "csrc", "native
 
 @lru_cache(2**16)
 def split_name(name: str) -> tuple[str, ...]:
-    """`BinaryOpsKernel` and `test_binary_ops` both give `binary`."""
+    """Split a name into words, without filler: `BinaryOpsKernel` and `test_binary_ops` both give `binary`."""
     words = (_singular(piece.lower()) for piece in _PIECE.findall(name))
     return tuple(word for word in words if word not in _FILLER)
 

@@ -1,4 +1,4 @@
-"""What one file defines, imports and mentions. No code of it is run."""
+"""Parse what one source file defines, imports and mentions. None of its code is run."""
 
 import re
 from bisect import bisect_right
@@ -34,6 +34,8 @@ _BINDING_REACH = 600
 
 
 class Definition(Struct, array_like=True, frozen=True):
+    """A function, class or operator, with its lines and the names that it uses."""
+
     name: str
     first_line: int
     last_line: int
@@ -41,6 +43,8 @@ class Definition(Struct, array_like=True, frozen=True):
 
 
 class Facts(Struct, frozen=True):
+    """What the index keeps of one file."""
+
     definitions: list[Definition] = []
     words: dict[str, int] = {}
     modules: dict[str, int] = {}  # Imported or spelled out. A relative import keeps its dots.
@@ -61,7 +65,7 @@ def _uses(text: str) -> list[str]:
 
 @cache
 def native_parser() -> Any | None:
-    """None where tree-sitter is not installed. CUDA's grammar includes C++."""
+    """Return tree-sitter's parser and query, or None if it is not installed. CUDA's grammar includes C++."""
     try:
         import tree_sitter
         import tree_sitter_cuda
@@ -74,6 +78,7 @@ def native_parser() -> Any | None:
 
 
 def parse(path: str, content: bytes) -> Facts:
+    """Read the facts of a Python file, a C++ or CUDA file, or one of the YAML lists of operators."""
     text = content.decode("latin-1")  # So that offsets are those of the bytes.
     words = Counter(WORD.findall(text))
     if path.endswith(OPERATOR_LISTS):
@@ -86,16 +91,16 @@ def parse(path: str, content: bytes) -> Facts:
 
 
 def _python_definitions(text: str) -> Iterator[Definition]:
-    """By indentation, which is ten times as fast as `ast` and reads any version's syntax."""
+    """Find definitions by indentation, which is ten times as fast as `ast` and reads any syntax."""
     lines = _Lines(text)
     open_ones: list[tuple[int, str, int]] = []
     found = [(len(m[1] or ""), m[2] or m[3], m.start()) for m in _PYTHON_DEFINITION.finditer(text)]
     for indent, name, offset in [*found, (0, "", len(text))]:
         while open_ones and open_ones[-1][0] >= indent:
             depth, closed, start = open_ones.pop()
-            calls = (
-                sorted({OPERATOR + call for call in _NATIVE_CALL.findall(text, start, offset)}) if depth == 0 else []
-            )
+            calls = []
+            if depth == 0:
+                calls = sorted({OPERATOR + call for call in _NATIVE_CALL.findall(text, start, offset)})
             yield Definition(closed, lines.at(start), lines.at(offset - 1), calls)
         open_ones.append((indent, name, offset))
 
@@ -109,7 +114,7 @@ def _modules(text: str) -> Counter[str]:
 
 
 def _operator_entries(text: str) -> Iterator[Definition]:
-    """An operator uses the kernels that it dispatches to, by default the one of its own name."""
+    """Yield each operator. It uses the kernels that it dispatches to, by default the one of its name."""
     lines, entries = _Lines(text), list(_OPERATOR_ENTRY.finditer(text))
     for entry, end in zip(entries, [*(later.start() for later in entries[1:]), len(text)], strict=False):
         body = re.sub(r"#.*", "", text[entry.end() : end].partition("\n")[2])
@@ -118,7 +123,8 @@ def _operator_entries(text: str) -> Iterator[Definition]:
 
 
 def _native_functions(content: bytes, text: str) -> Iterator[Definition]:
-    if (tools := native_parser()) is None:
+    tools = native_parser()
+    if tools is None:
         return
     parser, query = tools
     tree = parser.parse(content)
@@ -140,7 +146,7 @@ def _native_functions(content: bytes, text: str) -> Iterator[Definition]:
 
 
 def _registrations(text: str) -> Iterator[Definition]:
-    """Links that macros and strings make: a dispatch stub to its kernel, and a Python name to its function."""
+    """Yield the links that macros and strings make: a dispatch stub to its kernel, a name to its binding."""
     lines = _Lines(text)
     for match in _REGISTRATION.finditer(text):
         yield Definition(match[1], lines.at(match.start()), lines.at(match.end()), _uses(match[2]))

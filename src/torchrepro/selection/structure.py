@@ -1,4 +1,8 @@
-"""The structural pass: from changed functions, through their callers, to the operators that Python can call."""
+"""The structural pass: follow changed C++ functions through their callers to the operators that Python can call.
+
+The links come from tree-sitter, dispatch stubs, native_functions.yaml, derivatives.yaml and bindings. Calls are matched
+by name alone.
+"""
 
 from collections.abc import Iterable
 
@@ -12,7 +16,10 @@ _MAX_FRONTIER = 3000
 
 
 def operators_reached(summary: Summary, changed: Iterable[str], depth: int) -> dict[str, float]:
-    """Each with a weight that falls with distance and with fan-out. `depth` counts C++ callers only."""
+    """Find the operators that reach the changed functions. Weights fall with distance and fan-out.
+
+    `depth` counts C++ callers only.
+    """
     weights = dict.fromkeys(changed, 1.0)
     frontier = list(weights)
     for level in range(depth + 2):  # Then a dispatch entry or binding, and a Python function that calls it.
@@ -24,11 +31,8 @@ def operators_reached(summary: Summary, changed: Iterable[str], depth: int) -> d
             for caller in callers:
                 is_operator = caller.startswith(OPERATOR)
                 if caller not in weights and (is_operator or level < depth):
-                    weight = (
-                        weights[name]
-                        * (1 if is_operator and not name.startswith(OPERATOR) else _DECAY)
-                        / len(callers) ** 0.5
-                    )
+                    is_binding = is_operator and not name.startswith(OPERATOR)  # That step adds no distance.
+                    weight = weights[name] * (1 if is_binding else _DECAY) / len(callers) ** 0.5
                     reached[caller] = max(reached.get(caller, 0.0), weight)
         weights |= reached
         frontier = list(reached)
@@ -36,7 +40,7 @@ def operators_reached(summary: Summary, changed: Iterable[str], depth: int) -> d
 
 
 def opinfo_filters(summary: Summary, operators: dict[str, float]) -> dict[str, float]:
-    """The part of a case's name that picks each operator's OpInfo, as in test_out_nn_functional_relu_cuda."""
+    """Make a weighted -k word for each operator's OpInfo, as in test_out_nn_functional_relu_cuda."""
     filters: dict[str, float] = {}
     for operator, weight in operators.items():
         for opinfo in summary.opinfos.get(operator.removesuffix("_").removesuffix("_backward"), ()):

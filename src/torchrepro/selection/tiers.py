@@ -1,4 +1,4 @@
-"""The fixed tiers, and the rules that sort a test into categories."""
+"""Select the fixed tiers, and sort test files into categories by the suite's rules."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -11,6 +11,8 @@ from torchrepro.config.schema import Suite
 
 @dataclass(frozen=True)
 class Selection:
+    """The test files that a category is to run."""
+
     tests: tuple[str, ...]
     unknown: tuple[str, ...] = ()  # Listed in the config, but not a test of this commit.
     keywords: Mapping[str, str] = field(default_factory=dict)  # A -k for those that run only in part.
@@ -28,6 +30,7 @@ def _as_one(patterns: tuple[str, ...]) -> re.Pattern[str]:
 
 
 def categories_of(test: str, suite: Suite) -> list[str]:
+    """List a file's categories: the last whose `match` fits it, and each whose `also` does."""
     if _matches(test, suite.never):
         return []
     categories = suite.categories
@@ -40,7 +43,10 @@ def categories_of(test: str, suite: Suite) -> list[str]:
 
 
 def select_tier(tier: str, category: str, suite: Suite, accepted: Collection[str] | None) -> Selection:
-    """`accepted` is the commit's own list of tests; None leaves the names unchecked."""
+    """Select a category's sanity, critical or full tier.
+
+    `accepted` is the commit's own list of tests. None leaves the names unchecked.
+    """
     settings = suite.categories[category]
     listed = list(settings.sanity if tier == "sanity" else settings.critical)
     if tier == "full":

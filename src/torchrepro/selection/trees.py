@@ -1,4 +1,4 @@
-"""The source files of a commit or of a working tree, each known by its content."""
+"""Read the source files of a commit or of a working tree, each known by the hash of its content."""
 
 import hashlib
 import os
@@ -22,14 +22,18 @@ def is_indexed(path: str) -> bool:
 
 
 class Tree(Protocol):
+    """The indexed source files of a commit or a folder."""
+
     @property
     def ids(self) -> dict[str, str]:
-        """Each indexed path, with git's id of its content."""
+        """Map each indexed path to git's id of its content."""
 
     def read(self, paths: Collection[str]) -> dict[str, bytes]: ...
 
 
 class CommitTree:
+    """A commit's files, read from the mirror."""
+
     def __init__(self, mirror: Mirror, commit: str) -> None:
         self.mirror, self.commit = mirror, commit
 
@@ -45,6 +49,8 @@ class CommitTree:
 
 
 class WorkingTree:
+    """The files of a user's checkout, which is only read."""
+
     def __init__(self, root: Path, cache: Path) -> None:
         self.root = root
         self._memo = cache / f"stat-{hashlib.sha256(os.fsencode(root)).hexdigest()[:16]}"
@@ -58,7 +64,8 @@ class WorkingTree:
                     path = f"{folder}/{entry.name}"
                     if entry.is_dir(follow_symlinks=False):
                         # A build copies every header into torch/include.
-                        folders += [] if entry.name == "__pycache__" or path == "torch/include" else [path]
+                        if entry.name != "__pycache__" and path != "torch/include":
+                            folders.append(path)
                     elif is_indexed(path) and path.isprintable() and entry.is_file():
                         status = entry.stat()
                         stamps[path] = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
@@ -66,12 +73,12 @@ class WorkingTree:
 
     @cached_property
     def ids(self) -> dict[str, str]:
-        """A file is read again only if its size or times have changed."""
+        """Hash each file as git does. One is read again only if its size or times have changed."""
         known = read_packed(self._memo, dict[str, tuple[str, str]]) or {}
-        now = {
-            path: known[path] if known.get(path, "-")[0] == stamp else (stamp, self._id_of(path))
-            for path, stamp in self._stamps().items()
-        }
+        now = {}
+        for path, stamp in self._stamps().items():
+            is_unchanged = path in known and known[path][0] == stamp
+            now[path] = known[path] if is_unchanged else (stamp, self._id_of(path))
         if now != known:
             write_packed(self._memo, now)
         return {path: content_id for path, (_, content_id) in now.items()}

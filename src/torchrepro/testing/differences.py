@@ -1,10 +1,10 @@
-"""How a replay falls short of being exact."""
+"""List the ways in which a replay differs from the run that it replays: in its host, its run and its variables."""
 
 from collections.abc import Iterator
 
 from torchrepro.model.notes import Note, NoteKind
 from torchrepro.model.record import Host, Record
-from torchrepro.model.variables import OPTION, Placeholder, as_stored, plain_variables
+from torchrepro.model.variables import OPTION, Placeholder, as_stored, plain_variables, values_of
 from torchrepro.util.text import first_line
 from torchrepro.util.units import plural, show_size
 from torchrepro.workspace.context import Context
@@ -12,6 +12,7 @@ from torchrepro.workspace.secrets import given_secrets, withheld_env
 
 
 def differences(then: Record, here: Record) -> list[Note]:
+    """Compare a replay's record with the original's, and with every host that the original ran on."""
     notes = [Note(line) for host in (then.host, *then.other_hosts) for line in _of_hosts(host, here.host)]
     notes += _of_runs(then, here)
     return list(dict.fromkeys(Note(first_line(text, 400), kind) for text, kind in notes))
@@ -22,8 +23,12 @@ def host_differences(then: Host, here: Host) -> list[str]:
 
 
 def changed_variables(then: Record, context: Context) -> list[str]:
-    """What --env and today's config make of that run's steps. Secrets are compared by name, with the hosts."""
-    lines, given = [], plain_variables(context.options.env)
+    """List the steps' variables to which --env or today's config gives another value.
+
+    Secrets are left out here: they are compared by name, with the hosts.
+    """
+    lines = []
+    given = plain_variables(context.options.env)
     by_name = {*(then.host.secrets or ()), *given_secrets(context, "tests")}
     for step in then.steps:
         values = withheld_env(context, step.env | given, step.kind)
@@ -70,7 +75,7 @@ def _of_variables(then: Host, here: Host) -> Iterator[str]:
     if then.variables is None and not then.isolated:
         yield "variables: that run took the host's, and its record does not say which"
         return
-    old, new = (dict(entry.partition("=")[::2] for entry in host.variables or ()) for host in (then, here))
+    old, new = values_of(then.variables or ()), values_of(here.variables or ())
     for name in sorted(old.keys() | new.keys()):
         if old.get(name) != new.get(name):
             yield f"the variable {name}: {old.get(name, 'unset')} then, {new.get(name, 'unset')} here"

@@ -1,4 +1,4 @@
-"""How long each test file takes, learned from earlier records."""
+"""Find how long each test file takes, from earlier records or from a --durations file."""
 
 import json
 from collections import Counter, defaultdict
@@ -16,6 +16,7 @@ _MAX_BYTES = 2**24
 
 
 def learned_durations(context: Context, category: str, sha: str) -> dict[str, float]:
+    """Take each file's median time over recent runs of other commits, or else the suite's figure."""
     samples = defaultdict(list)
     others = (run.record for run in runs_of_other_commits(context, category, sha))
     for record in islice(others, _RUNS):
@@ -30,6 +31,7 @@ def learned_durations(context: Context, category: str, sha: str) -> dict[str, fl
 
 
 def read_durations(path: Path) -> dict[str, float]:
+    """Read a JSON file that maps test files to seconds."""
     fix = 'It should be JSON such as {"test_nn": 312.5}, of at most 16 MiB.'
     try:
         with path.open("rb") as file:
@@ -38,7 +40,9 @@ def read_durations(path: Path) -> dict[str, float]:
         raise UsageError(f"Cannot read {path}: {error.strerror}.", fix) from None
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid JSON: {error}.", fix) from None
-    for name, seconds in listed.items() if isinstance(listed, dict) else [("its top level", None)]:
+    if not isinstance(listed, dict):
+        raise UsageError(f"{path}: its top level has no number of seconds.", fix)
+    for name, seconds in listed.items():
         if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 <= seconds < 1e9:
             raise UsageError(f"{path}: {name[:100]} has no number of seconds.", fix)
     return {test_name(name): float(seconds) for name, seconds in listed.items()}

@@ -14,22 +14,27 @@ from torchrepro.options.testing import PlanOptions, RunOptions
 from torchrepro.runner.recorder import Recorder
 from torchrepro.selection.tiers import Selection
 from torchrepro.store.baselines import history_source
-from torchrepro.testing.disabled import disabled_tests
 from torchrepro.testing.durations import learned_durations, read_durations
 from torchrepro.testing.plan import Planner
 from torchrepro.testing.select import choose, tier_of
 from torchrepro.testing.shards import with_estimates
 from torchrepro.testing.start import start_record
-from torchrepro.util.errors import Conclusion
-from torchrepro.util.web import is_url
+from torchrepro.upstream import runtest
+from torchrepro.util.errors import Conclusion, UsageError
+from torchrepro.util.web import is_url, shown_url
 from torchrepro.workspace.actions import current_workflow_run
 from torchrepro.workspace.commit import lasting_name, resolve
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.reproduce import SANITY, reproduce_line
+from torchrepro.workspace.web import downloader
+
+_MAX_DISABLED_BYTES = 2**24
 
 
 @dataclass(frozen=True)
 class FreshJob:
+    """One category's tests, planned from the config and the options instead of from a record."""
+
     context: Context
     category: str
     options: PlanOptions
@@ -62,7 +67,7 @@ class FreshJob:
         return self._plan(image, selection, self.how.shard[1] if self.how.shard else None)
 
     def _plan(self, image: ImageUnderTest, selection: Selection, shards: int | None) -> Plan:
-        """With `shards`, it has the estimates that balance them."""
+        """Make the steps. With `shards`, the plan also has the estimates that balance them."""
         if self.context.config.platform.full_tier_script and self.tier == "full":
             return self._planner(image).script_shards(shards or self.settings.shards)
         durations = self._durations(image.sha, is_sharded=shards is not None)
@@ -78,17 +83,20 @@ class FreshJob:
         return learned_durations(history_source(self.context), self.category, sha)
 
     def start(self, plan: Plan, image: ImageUnderTest, purpose: Purpose = "ci") -> Recorder:
+        """Start the record of a run of this plan."""
         filtered = bool(self.options.given(Effect.FILTERS))
         recorder = start_record(self.context, self.category, plan, image, purpose=purpose, filtered=filtered)
         recorder.record.tier, recorder.record.reproduce = self.tier, self._reproduce(image.sha)
         return recorder
 
     def _reproduce(self, sha: str) -> str:
+        """Write the command that makes the same plan again."""
         context = self.context
         may_find_steps = bool(context.registry or self.how.shard) and not context.options.image
         base = self.options.delta.base  # A name such as main moves.
         options = replace(self.options, delta=replace(self.options.delta, base=base and resolve(context, base)))
-        if (listed := options.disabled_tests) and listed != "none" and not is_url(listed):
+        listed = options.disabled_tests
+        if listed and listed != "none" and not is_url(listed):
             options = replace(options, disabled_tests=str(context.workspace.cwd / listed))  # Found from any folder.
         where = replace(
             context.options,
@@ -99,7 +107,7 @@ class FreshJob:
         return reproduce_line(self.category, where, self.how, options)
 
     def store_plan(self, image: ImageUnderTest, selection: Selection, shards: int) -> Run:
-        """A record of steps that have not run, for other jobs to take their shards from."""
+        """Save a record of steps that have not run, from which other jobs take their shards."""
         check_layer(self.context, self.options.layer)
         image = with_layer(self.context, image, self.options.layer)
         plan = self._plan(image, selection, shards)
@@ -112,3 +120,22 @@ class FreshJob:
         record.conclusion, record.reason = Conclusion.SKIPPED, "This is a plan, which `test --plan` runs."
         recorder.run.save()
         return recorder.run
+
+
+def disabled_tests(context: Context, given: str | None) -> bytes | None:
+    """Read upstream's list of disabled tests from a file or a URL, if one is named. The record then pins it."""
+    source = given or context.config.platform.disabled_tests
+    if source is None or source == "none":
+        return None
+    if is_url(source):
+        fix = "Check the network, or pass --disabled-tests FILE or none."
+        content = b"{}" if context.options.dry_run else downloader(context, fix).read(source, _MAX_DISABLED_BYTES)
+        return runtest.disabled_tests_file(content, shown_url(source))
+    try:
+        with (context.workspace.cwd / source).open("rb") as file:
+            content = file.read(_MAX_DISABLED_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read {source}: {error.strerror}.", "Name a JSON file or a URL.") from None
+    if len(content) > _MAX_DISABLED_BYTES:
+        raise UsageError(f"{source} is larger than the limit of 16 MiB.", "Check that it lists disabled tests.")
+    return runtest.disabled_tests_file(content, source)

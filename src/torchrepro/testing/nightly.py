@@ -1,4 +1,4 @@
-"""The whole pipeline on this host."""
+"""Run a whole nightly on this host: the build, and then each category's tests."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -14,7 +14,7 @@ from torchrepro.workspace.context import Context
 def build_then_test(
     context: Context, categories: Sequence[str], building: BuildOptions, options: PlanOptions, how: RunOptions
 ) -> Iterator[Run]:
-    """Yields each run as it ends. A failed category does not stop the next."""
+    """Yield each run as it ends. A failed build stops the rest, and a failed category does not."""
     if how.build:
         context = replace(context, planned_here=True)
     if how.build and not (context.options.image and categories):
@@ -22,10 +22,12 @@ def build_then_test(
 
         if categories:
             check_layer(context, options.layer)
-        yield (run := build(context, building))
+        run = build(context, building)
+        yield run
         if run.record.conclusion != Conclusion.SUCCESS and not context.options.dry_run:
             return
     for category in categories:
-        yield (run := run_category(context, category, options, how))
+        run = run_category(context, category, options, how)
+        yield run
         if run.record.conclusion == Conclusion.CANCELLED:
             return

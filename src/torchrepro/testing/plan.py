@@ -24,6 +24,8 @@ _LOADED = "loaded.py"
 
 @dataclass(frozen=True)
 class Planner:
+    """Makes the plan of one category on one image."""
+
     config: Config
     category: Category
     options: WorkspaceOptions  # Its --timeout, --memory and --env.
@@ -77,6 +79,7 @@ class Planner:
         return test in self.category.critical and test not in self.config.platform.may_run_nothing
 
     def _plan(self, steps: list[Step], inputs: dict[str, bytes], absent: Sequence[str] = ()) -> Plan:
+        """Finish a plan: add the files to pin, the check of libraries, and the GPU gate around the tests."""
         if any(mount.file == runtest.PLUGIN for step in steps for mount in step.needs.mounts):
             inputs[runtest.PLUGIN] = (SCRIPTS / runtest.PLUGIN).read_bytes()
         if self.disabled_tests is not None:
@@ -96,6 +99,7 @@ class Planner:
         return Plan(tuple(steps), inputs, tuple(absent))
 
     def _external(self, external: External, paths: Sequence[str]) -> Plan:
+        """Plan one pytest command for each path of an external suite."""
         category, keyword = self.category, self.keyword
         inputs = {pytest_events.DRIVER: (SCRIPTS / pytest_events.DRIVER).read_bytes()}
         mounts = [
@@ -134,13 +138,19 @@ class Planner:
         durations: Mapping[str, float],
         keywords: Mapping[str, str] | None = None,
     ) -> Plan:
+        """Plan these test files, and split one that would outlast the timeout into parts.
+
+        `unknown` has the listed files that the commit lacks, and `keywords` a -k for those that run only in part.
+        """
         if external := self.config.suite.external:
             return self._external(external, tests)
         asked = self.keyword
         steps, split = [], {}
         for test in tests:
             own = keywords.get(test) if keywords else None
-            keyword = f"({asked}) and ({own})" if asked and own else asked or own
+            keyword = asked or own
+            if asked and own:
+                keyword = f"({asked}) and ({own})"
             must_execute = self._is_critical(test) and keyword in (None, self.category.sanity_filters.get(test))
             seconds = 0 if keyword else round(durations.get(test, 0))
             parts = runtest.parts_needed(seconds, self.needs.timeout)
@@ -154,7 +164,7 @@ class Planner:
         return self._plan(steps, inputs, [test for test in unknown if self._is_critical(test) and not asked])
 
     def script_shards(self, count: int) -> Plan:
-        """Upstream's own test script, which chooses the files and divides them among its shards."""
+        """Plan upstream's own test script, which chooses the files and divides them among its shards."""
         script = self.config.platform.full_tier_script
         if self.keyword:
             raise UsageError("This platform's full tier is a script, which takes no -k.", "Add -i, or choose a tier.")
@@ -168,7 +178,9 @@ class Planner:
         return replace(self._plan(steps, {}), estimates=(1.0,) * count)
 
     def sanity_gate(self) -> Plan:
-        if (gate := self.config.suite.sanity_gate) is None:
+        """Plan the `sanity` command: our own checks of the image, and a few of PyTorch's cases."""
+        gate = self.config.suite.sanity_gate
+        if gate is None:
             raise UsageError(f"The suite {self.config.platform.suite} has no sanity_gate.", "Use `test`, or add one.")
         checks = Mount("input", f"{CHECKOUT}/{file_id(SANITY_GATE)}", file=_GATE)
         steps = [self._step(SANITY_GATE, None, True, checks), self._step(gate.smoke_file, gate.smoke_filter, True)]

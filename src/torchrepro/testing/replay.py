@@ -1,4 +1,8 @@
-"""Turn a record back into a plan. The record may be a stranger's, so it gets no more than the config grants."""
+"""Turn a record back into a plan.
+
+The record may be untrusted, so it gets no more than the config grants: no host paths, and no more GPUs, shared memory
+or locked memory than the platform has.
+"""
 
 import dataclasses
 import hashlib
@@ -14,7 +18,7 @@ from torchrepro.model.record import Record
 from torchrepro.model.run import Run
 from torchrepro.model.variables import plain_variables
 from torchrepro.options.declaration import Effect, Group, given
-from torchrepro.runner.gpu_gate import with_todays_gate
+from torchrepro.runner.gpu_gate import with_current_gate
 from torchrepro.store.runs import Query, RunStore, in_groups
 from torchrepro.store.search import search
 from torchrepro.testing.select import DEFAULT_TIER
@@ -28,7 +32,10 @@ _MAX_INPUT_BYTES = 2**24
 
 
 def record_to_replay(context: Context, category: str, *options: Group) -> Run | None:
-    """The registry's record of the commit, if one covers the request. Says which it is."""
+    """Find the registry's record that `test` should replay. If none fits, it tells the user why.
+
+    The record must have all its shards, be made with no --src or --env, and cover the default tier.
+    """
     say = context.progress.say
     if context.planned_here:
         return None
@@ -39,9 +46,10 @@ def record_to_replay(context: Context, category: str, *options: Group) -> Run | 
         say(f"Planning afresh from today's config, because of {flags[0]}.")
         return None
     sha = requested_commit(context)
-    store, query = RunStore(context), dataclasses.replace(Query.of_job(context.config, category), sha=sha)
-
-    asked, found = Scope.of_tier(sha, DEFAULT_TIER), list[Run]()
+    store = RunStore(context)
+    query = dataclasses.replace(Query.of_job(context.config, category), sha=sha)
+    asked = Scope.of_tier(sha, DEFAULT_TIER)
+    found: list[Run] = []
 
     def groups() -> list[list[Listing]]:
         listed = in_groups(store.in_registry(query))
@@ -65,11 +73,11 @@ def record_to_replay(context: Context, category: str, *options: Group) -> Run | 
 
 
 def recorded_plan(context: Context, run: Run) -> Plan:
-    """With the variables of --env."""
+    """Rebuild a run's plan, with the variables of --env added. It refuses a step that asks for too much."""
     record = run.record
     if record.purpose not in ("ci", "plan") or record.is_build:
         raise UsageError(f"Run {record.id} is not a test run.", "Name the run whose tests failed.")
-    planned = (with_todays_gate(step.planned()) for step in record.steps)
+    planned = (with_current_gate(step.planned()) for step in record.steps)
     steps = tuple(replace(step, env=step.env | plain_variables(context.options.env)) for step in planned)
     for step in steps:
         if refusal := _refusal(context, step, record):
@@ -82,6 +90,7 @@ def recorded_plan(context: Context, run: Run) -> Plan:
 
 
 def _refusal(context: Context, step: Step, record: Record) -> str | None:
+    """Say what the step asks for that the config does not grant, or return None."""
     platform, needs = context.config.platform, step.needs
     if step.kind not in ("tests", "gpu-count", "libraries"):
         return "is not a test"
@@ -100,15 +109,18 @@ def _refusal(context: Context, step: Step, record: Record) -> str | None:
 
 
 def _pinned(run: Run, name: str) -> bytes:
+    """Read one of the run's input files, and check it against the record's hash."""
     path = run.inputs / name
     if path.is_file() and path.resolve().is_relative_to(run.path.resolve()):
         with path.open("rb") as file:
             content = file.read(_MAX_INPUT_BYTES)
         if hashlib.sha256(content).hexdigest() == run.record.inputs[name]:
             return content
-    # So that a run.json can travel alone.
-    if name == PLUGIN and hashlib.sha256(ours := (SCRIPTS / name).read_bytes()).hexdigest() == run.record.inputs[name]:
-        return ours
+    # Our own copy will do if it is the same, so that a run.json can be replayed without its folder.
+    if name == PLUGIN:
+        ours = (SCRIPTS / name).read_bytes()
+        if hashlib.sha256(ours).hexdigest() == run.record.inputs[name]:
+            return ours
     raise UsageError(f"The pinned input {path} is missing or has changed.", "Fetch or copy the whole run again.")
 
 

@@ -1,4 +1,8 @@
-"""Go on with a command that was interrupted: decide what is left of it, and run only that.
+"""Resume a command that was interrupted: decide what is left of it, and run only that.
+
+A step that passed, failed, timed out or found no case is finished, and never runs again. Any other starts from its
+beginning, and the GPU gate always does. A job that had started follows its recorded steps. One that had not is planned
+anew, and so needs the same config and image as the others.
 
 A job that is resumed gets a new run, which takes over the finished steps. A record that has ended is never rewritten,
 since the registry and the HUD may hold it.
@@ -35,7 +39,7 @@ from torchrepro.workspace.secrets import given_secrets, secrets_for
 
 @dataclass(frozen=True)
 class Remainder:
-    """A run that was cut off, and what its other steps need."""
+    """A run that was cut off, with the plan and the image that its unfinished steps need."""
 
     run: Run
     plan: Plan
@@ -51,18 +55,20 @@ def resume(
     how: RunOptions,
     withheld: Sequence[str],
 ) -> Iterator[Run]:
-    """Yields every job, also those that had finished.
+    """Yield the run of every job, also of those that had finished. Every refusal comes before anything runs.
 
-    `runs` has each job's latest attempt, by category. `withheld` are the flags whose value was too secret to keep.
+    `runs` has each job's latest attempt, by category. `withheld` has the flags whose value was too secret to keep.
     """
-    built, newest = runs.get(BUILD), max((run.record for run in runs.values()), key=lambda record: record.id)
+    built = runs.get(BUILD)
+    newest = max((run.record for run in runs.values()), key=lambda record: record.id)
     must_build = built is not None and built.record.is_unfinished
     to_start = [name for name in categories if name not in runs or _never_began(runs[name].record)]
     to_continue = [name for name in categories if name not in to_start and runs[name].record.is_unfinished]
     if (built and built.record.conclusion == Conclusion.FAILURE) or not (must_build or to_start or to_continue):
         raise UsageError(f"Run {newest.id} has finished, so there is nothing to resume.", _start_again(newest))
     # Jobs start in order, so a gap is a record that was removed. Its job may have failed.
-    order = [*([BUILD] if how.build and not (context.options.image and categories) else []), *categories]
+    has_build = how.build and not (context.options.image and categories)
+    order = [BUILD, *categories] if has_build else categories
     if gone := [name for name in order[: len(runs)] if name not in runs]:
         raise _refusal(newest, f"the record of its {gone[0]} job has been removed")
     context = replace(context, planned_here=how.build)
@@ -83,15 +89,17 @@ def resume(
     for name in categories:
         if name in to_start:
             run = run_category(context, name, options, how)
+        elif name in remainders:
+            run = _continue(context, remainders[name], how)
         else:
-            run = _continue(context, remainders[name], how) if name in remainders else runs[name]
+            run = runs[name]
         yield run
         if run.record.conclusion == Conclusion.CANCELLED:
             return
 
 
 def _never_began(record: Record) -> bool:
-    """It ended before it had its image, or had pinned its files."""
+    """Tell whether the run ended before it had its image and its pinned files."""
     has_plan = record.image.id and (record.inputs or any(step.started for step in record.steps))
     return record.is_unfinished and not has_plan
 
@@ -105,7 +113,7 @@ def _refusal(record: Record, why: str, fix: str = "") -> UsageError:
 
 
 def _check_same_plan(context: Context, newest: Record, runs: list[Run], options: PlanOptions, has_image: bool) -> None:
-    """For the jobs that have no steps on record yet."""
+    """Refuse if the jobs that have no steps on record yet would be planned differently today."""
     assert newest.request
     if newest.request.config != context.config_digest:
         raise _refusal(newest, "the config has changed, and some jobs have yet to be planned", "Change it back.")
@@ -121,6 +129,7 @@ def _check_same_plan(context: Context, newest: Record, runs: list[Run], options:
 
 
 def _remainder(context: Context, run: Run) -> Remainder:
+    """Check that a run can go on as it began, and prepare its plan and image."""
     record = run.record
     if record.missed_gpu:  # It was cut off before it could conclude so.
         raise _refusal(record, "a GPU went missing during its tests, so those that finished prove nothing")
@@ -142,11 +151,12 @@ def _remainder(context: Context, run: Run) -> Remainder:
 
 
 def _is_kept(step: StepRecord) -> bool:
-    """The GPUs are counted again, because they may be others."""
+    """Tell whether a step's result is taken over. The GPUs are counted again, because they may be others."""
     return step.is_finished and step.kind != "gpu-count"
 
 
 def _continue(context: Context, remainder: Remainder, how: RunOptions) -> Run:
+    """Run the unfinished steps as a new run."""
     old, plan = remainder.run, remainder.plan
     fresh = start_record(context, old.record.category, plan, remainder.image).record
     record = structs.replace(
@@ -188,6 +198,7 @@ def _continue(context: Context, remainder: Remainder, how: RunOptions) -> Run:
 
 
 def _note_change(context: Context, old: Record, record: Record) -> None:
+    """Note in the new record which run it resumes, and how the host has changed since."""
     kept = sum(step.kind == "tests" and _is_kept(step) for step in old.steps)
     notes = [f"This resumes run {old.id}, in which {plural(kept, 'test command')} had finished."]
     context.progress.say(notes[0])
@@ -204,7 +215,7 @@ def _note_change(context: Context, old: Record, record: Record) -> None:
 
 
 def _take_over(context: Context, old: Run, recorder: Recorder) -> None:
-    """The new folder appears whole or not at all, since from then on it stands for the old one."""
+    """Create the new run's folder with the finished steps' files. It appears whole or not at all."""
     record = recorder.record
     draft = Run(context.lease.scratch / record.id, record)
     kept = {index for index, step in enumerate(record.steps) if step.is_finished}

@@ -34,6 +34,7 @@ from torchrepro.workspace.reproduce import reproduce_line
 
 
 def run_category(context: Context, category: str, options: PlanOptions, how: RunOptions) -> Run:
+    """Run a category: follow a stored plan, or else replay the registry's record, or else plan afresh."""
     if planned := plan_to_follow(context, category, options, how):
         return _run_planned(context.inheriting(planned), planned, how)
     if recorded := replay.record_to_replay(context, category, options, how):
@@ -64,7 +65,7 @@ def _run_fresh(job: FreshJob) -> Run:
 
 
 def _never_started(job: FreshJob, image: ImageUnderTest, error: InfraError) -> Run:
-    """A record all the same, so that the job is reported. It has no image, so nobody replays it."""
+    """Record a job that could not start, so that it is reported. It has no image, so nobody replays it."""
     recorder = job.start(Plan(()), replace(image, identity=ImageIdentity(ref=image.identity.ref)))
     with recorder.recording():
         recorder.record.conclusion, recorder.record.reason = Conclusion.ERROR, str(error)
@@ -72,7 +73,7 @@ def _never_started(job: FreshJob, image: ImageUnderTest, error: InfraError) -> R
 
 
 def prepare_replay(context: Context, run: Run) -> tuple[Plan, ImageUnderTest]:
-    """The recorded steps on the recorded image, which is not pulled if nothing is going to run."""
+    """Return the recorded steps and their image, which is not pulled if nothing is going to run."""
     plan, record = replay.recorded_plan(context, run), run.record
     if context.options.dry_run or gpu_shortage(context, plan.min_gpus):
         provenance = Provenance(sha_unverified=record.sha_unverified, image_supplied=run.provenance.image_supplied)
@@ -88,11 +89,12 @@ def _run_planned(context: Context, planned: Run, how: RunOptions) -> Run:
         raise UsageError(f"The plan {planned.record.id} is of commit {planned.record.sha[:12]}.", "Leave out --sha.")
     context.progress.say(f"Following the plan {planned.record.id}.")
     if planned.record.filtered:
-        context.progress.warn("That plan was narrowed by -i or -k, so this run does not stand for its tier.")
+        context.progress.warn("That plan was narrowed by -i or -k, so this is not a full run of its tier.")
     return _run_again(context, planned, replace(how, plan=planned.record.id), replayed=None)
 
 
 def run_recorded(context: Context, run: Run, how: RunOptions) -> Run:
+    """Replay a run."""
     record = run.record
     context.progress.say(f"Replaying run {record.id}, which ended in {record.conclusion}.")
     if record.filtered:
@@ -117,6 +119,7 @@ def _run_again(context: Context, run: Run, how: RunOptions, replayed: Record | N
 
 
 def _group(context: Context, record: Record, of_plan: str | None) -> str:
+    """Choose the group that a run belongs to. `of_plan` is the group of the stored plan that it follows."""
     # It must not count as another attempt at a job of the plain commit.
     if record.edited or (of_plan and record.extra_env):
         return context.call
@@ -138,6 +141,7 @@ def _run_plan(
     replayed: Record | None = None,
     group: str | None = None,
 ) -> Run:
+    """Run a plan, or this shard's part of it. `start` makes the record for that part."""
     plan = part_of(whole, how.shard) if how.shard else whole
     recorder = start(plan)
     context, run, record = recorder.context, recorder.run, recorder.record
@@ -169,6 +173,7 @@ def _run_plan(
 
 
 def describe_set_up(run: Run, plan: Plan) -> None:
+    """Add, for a dry run, the shell lines that create the folders and files which its steps mount."""
     folders = [run.reports(index) for index, step in enumerate(run.record.steps) if step.kind == "tests"]
     run.set_up.append(shlex.join(["mkdir", "-p", *map(str, [run.inputs, *folders])]))
     for name, content in plan.inputs.items():

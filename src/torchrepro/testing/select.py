@@ -22,6 +22,7 @@ UNCHECKED = "Test names are unchecked: only the commit's image knows which it ac
 
 
 def tier_of(context: Context, options: PlanOptions) -> str:
+    """Resolve --tier, with its aliases and the platform's nightly tier."""
     if context.config.suite.external:  # It has one list of paths.
         return DEFAULT_TIER
     tier = options.tier or DEFAULT_TIER
@@ -34,7 +35,7 @@ def tier_of(context: Context, options: PlanOptions) -> str:
 
 
 def delta_of(context: Context, image: ImageUnderTest, options: PlanOptions) -> "Delta":
-    """Found once, for all categories."""
+    """Rank the tests for the image's commit. It is done once, for all categories."""
     from torchrepro.testing.delta import find_delta
 
     def find() -> "Delta":
@@ -47,6 +48,7 @@ def delta_of(context: Context, image: ImageUnderTest, options: PlanOptions) -> "
 
 
 def choose(context: Context, image: ImageUnderTest, category: str, options: PlanOptions) -> Selection:
+    """Select a category's test files: those of -i, or else those of the tier."""
     if external := context.config.suite.external:
         if options.include:
             raise UsageError("-i names PyTorch's test files, and this suite has its own.", "Use -k.")
@@ -63,7 +65,9 @@ def choose(context: Context, image: ImageUnderTest, category: str, options: Plan
     if tier == "delta":
         selection = delta_of(context, image, options).selection(category)
         if selection.left_out:
-            names = ", ".join(selection.left_out[:_LISTED]) + ", ..." * (len(selection.left_out) > _LISTED)
+            names = ", ".join(selection.left_out[:_LISTED])
+            if len(selection.left_out) > _LISTED:
+                names += ", ..."
             context.progress.say(f"The budget leaves out {len(selection.left_out)} of {category}: {names}")
     else:
         selection = select_tier(tier, category, context.config.suite, accepted)
@@ -73,5 +77,5 @@ def choose(context: Context, image: ImageUnderTest, category: str, options: Plan
 
 
 def _files_in_git(mirror: Mirror, sha: str) -> list[str]:
-    """Near enough for a preview. The real list also leaves out files that run only as part of another."""
+    """Guess the commit's test files for a preview. The real list omits files that only another one runs."""
     return [test_name(path) for path in mirror.names(sha, "test") if PurePosixPath(path).match("test_*.py")]

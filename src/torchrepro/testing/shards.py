@@ -1,8 +1,13 @@
-"""Plans that several jobs share, and each job's part of one."""
+"""Divide a plan among shards, and find the stored plan that they share.
+
+Shards on several machines must agree on the division. So `select` stores a plan with each file's estimated time, and a
+shard follows the commit's newest unfiltered plan, from this host or else the registry. A shard that is given an option
+that changes the plan, --image or --dry-run makes a plan of its own.
+"""
 
 import dataclasses
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from statistics import median
 
 import msgspec
@@ -13,7 +18,6 @@ from torchrepro.model.plan import Plan
 from torchrepro.model.run import Run
 from torchrepro.options.declaration import Effect, given
 from torchrepro.options.testing import PlanOptions, RunOptions
-from torchrepro.selection.balance import balance
 from torchrepro.store.runs import Query, RunStore
 from torchrepro.store.search import search
 from torchrepro.testing.select import tier_of
@@ -25,40 +29,41 @@ _UNKNOWN_SECONDS = 60.0
 
 
 def with_estimates(plan: Plan, durations: Mapping[str, float]) -> Plan:
-    """A file that has never been timed counts as a typical one."""
+    """Add each test step's expected seconds to a plan. A file that was never timed counts as the median."""
     tests = [step.test for step in plan.steps if step.kind == "tests"]
     typical = median([durations[test] for test in tests if test in durations] or [_UNKNOWN_SECONDS])
     return replace(plan, estimates=tuple(durations.get(test, typical) / tests.count(test) for test in tests))
 
 
 def fingerprint(plan: Plan) -> str:
-    """Equal for two shards only if together they cover the plan exactly once."""
+    """Hash a whole plan. Shards with equal hashes together cover it exactly once."""
     steps = [(step.name, step.argv) for step in plan.steps]
     return hashlib.sha256(msgspec.json.encode([steps, plan.estimates])).hexdigest()[:16]
 
 
 def part_of(plan: Plan, shard: tuple[int, int]) -> Plan:
-    """Every shard with a test counts its own GPUs."""
+    """Cut one shard's steps out of a plan. Every shard that has a test also has the GPU gate."""
     tests = [step for step in plan.steps if step.kind == "tests"]
     if len(plan.estimates) != len(tests):
         raise UsageError(
             "That plan has no estimates, so it cannot be sharded.", "Make a new one with `torchrepro select`."
         )
-    chosen = {
-        step.name for step, at in zip(tests, balance(plan.estimates, shard[1]), strict=True) if at == shard[0] - 1
-    }
+    number, count = shard
+    places = balance(plan.estimates, count)
+    chosen = {step.name for step, place in zip(tests, places, strict=True) if place == number - 1}
     steps = tuple(step for step in plan.steps if step.name in chosen or (chosen and step.kind != "tests"))
     return replace(plan, steps=steps)
 
 
 def plan_to_follow(context: Context, category: str, options: PlanOptions, how: RunOptions) -> Run | None:
-    """What --plan names; or for a shard that asks for nothing else, what `select` last decided."""
+    """Find the plan that --plan names or, for a shard, the one that `select` last stored."""
     asks_for_more = set(given(Effect.NEEDS_NEW_PLAN, context.options, options, how)) - {"--tier"}
     if not how.plan and (how.shard is None or asks_for_more or context.options.image or context.options.dry_run):
         return None
     plans = dataclasses.replace(Query.of_job(context.config, category), purpose="plan")
     if how.plan:
-        if not (found := _newest(context, dataclasses.replace(plans, id=how.plan))):
+        found = _newest(context, dataclasses.replace(plans, id=how.plan))
+        if not found:
             raise UsageError(
                 f"There is no {category} plan {how.plan}.", "`torchrepro select --push` makes and stores one."
             )
@@ -68,14 +73,27 @@ def plan_to_follow(context: Context, category: str, options: PlanOptions, how: R
 
 
 def _newest(context: Context, query: Query) -> Run | None:
-    """This host's plan, else the registry's. One that was narrowed is followed only by name."""
+    """Find the newest plan on this host, or else in the registry. A filtered one is found only by its id."""
     store = RunStore(context)
 
     def first(plans: list[Listing]) -> list[Run]:
-        return [store.open(plan) for plan in [plan for plan in plans if query.id or plan.rank != Rank.PARTIAL][:1]]
+        usable = [plan for plan in plans if query.id or plan.rank != Rank.PARTIAL]
+        return [store.open(usable[0])] if usable else []
 
     def in_registry() -> list[Run]:
         store.look_for_jobs(context.group, query.category)
         return first(store.in_registry(query))
 
     return next(iter(first(store.on_this_host(query)) or search(context.workspace, in_registry)), None)
+
+
+def balance(seconds: Sequence[float], shards: int) -> list[int]:
+    """Give each command its shard, from 0: the longest first, each to the emptiest. Every host gets the same."""
+    loads = [(0.0, 0)] * shards  # Seconds, and then the number of commands, which breaks ties.
+    chosen = [0] * len(seconds)
+    for index in sorted(range(len(seconds)), key=lambda index: -seconds[index]):
+        shard = loads.index(min(loads))
+        total, count = loads[shard]
+        loads[shard] = (total + seconds[index], count + 1)
+        chosen[index] = shard
+    return chosen

@@ -25,6 +25,7 @@ def start_record(
     filtered: bool = False,
     replayed: Record | None = None,
 ) -> Recorder:
+    """Make the record of a test run, with its provenance and GPUs, but no steps yet."""
     wanted = (gpus_on_idle_host(context, step.needs) for step in plan.steps)
     gpus = max(wanted, key=lambda given: len(given.gpus), default=None)
     own = Provenance(
@@ -45,7 +46,7 @@ def start_record(
 
 
 def note_differences(recorder: Recorder, replayed: Record) -> None:
-    """Once the record says how this run is going to go."""
+    """Record and print how a replay differs. Call it once the record has its steps and GPU slots."""
     context, record = recorder.context, recorder.record
     if context.options.dry_run:
         return

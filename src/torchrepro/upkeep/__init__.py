@@ -1,1 +1,1 @@
-"""Look after a host: doctor and gc."""
+"""Look after a host: `doctor` checks it, and `gc` frees its disk."""

@@ -1,4 +1,4 @@
-"""The runs of this home, and what its live processes and unfinished bisects are using."""
+"""List a state folder's runs, and find what its live processes and unfinished bisects are using."""
 
 import re
 from collections.abc import Iterator
@@ -16,6 +16,8 @@ from torchrepro.util.state import Home, is_locked
 
 @dataclass
 class Activity:
+    """A state folder's processes, and the runs and images that the live ones use."""
+
     alive: set[str] = field(default_factory=set)  # Owners, as on container labels.
     dead: set[str] = field(default_factory=set)
     runs: set[str] = field(default_factory=set)
@@ -23,10 +25,12 @@ class Activity:
 
 
 def images_of(record: Record) -> set[str]:
+    """List the images that a run used, with its toolchain."""
     return {record.image.id, record.image.toolchain or "", *(step.image for step in record.steps)} - {""}
 
 
 def find_activity(home: Home) -> Activity:
+    """Read the leases under live/."""
     activity = Activity()
     for lease in home.leases():
         if not is_locked(lease):
@@ -34,8 +38,12 @@ def find_activity(home: Home) -> Activity:
             continue
         activity.alive.add(lease.name)
         with suppress(FileNotFoundError):  # It may end as we look.
-            for kind, _, name in (marker.name.partition("-") for marker in list(lease.iterdir())):
-                {"run": activity.runs, "image": activity.images}.get(kind, set()).add(name)
+            for marker in list(lease.iterdir()):
+                kind, _, name = marker.name.partition("-")
+                if kind == "run":
+                    activity.runs.add(name)
+                elif kind == "image":
+                    activity.images.add(name)
     for run_id in list(activity.runs):
         with suppress(UsageError, FileNotFoundError):
             record = Run.open(home.runs / run_id).record
@@ -45,11 +53,12 @@ def find_activity(home: Home) -> Activity:
 
 
 def held_images(home: Home) -> set[str]:
+    """List the images that any hold protects."""
     return {image.removeprefix("sha256:") for images in holds(home).values() for image in images}
 
 
 def run_folders(home: Home) -> Iterator[tuple[Path, Run | UsageError]]:
-    """Newest first, each with its run or the reason why it cannot be read."""
+    """Yield each run's folder, newest first, with its run or the reason why it cannot be read."""
     folders = (folder for folder in home.runs.glob("*/") if re.fullmatch(RUN_ID_PATTERN, folder.name))
     for folder in sorted(folders, reverse=True):
         try:

@@ -1,4 +1,4 @@
-"""Judge the facts about a host: what is wrong, and how to mend it."""
+"""Judge the facts about a host for `doctor`: what is wrong, and how to fix it. Nothing here touches the host."""
 
 import re
 import shlex
@@ -23,6 +23,8 @@ _NEW_CDI, _READS_NEW_CDI, _WRITES_NEW_CDI = (0, 7), (5, 1), (1, 19)  # The forma
 
 @dataclass(frozen=True)
 class Check:
+    """One line of doctor's output."""
+
     check: str
     level: Level
     message: str
@@ -39,6 +41,8 @@ class Folder:
 
 @dataclass
 class HostFacts:
+    """Everything that doctor found out about the host."""
+
     platform_name: str = ""
     platform: Platform | None = None
     config_error: TorchreproError | None = None
@@ -76,6 +80,7 @@ class HostFacts:
 
 
 def judge(facts: HostFacts) -> list[Check]:
+    """Make every check that applies to this host and platform."""
     findings = [_config(facts), _engine(facts)]
     if facts.uses_podman and not facts.engine_error:
         findings += [*_rootless(facts), *_store(facts)]
@@ -105,7 +110,10 @@ def _storage_fix(facts: HostFacts, settings: dict[str, str], where: str = "") ->
 
 
 def _new_store(facts: HostFacts) -> str:
-    """podman 4 makes up no runroot for a file that lacks one. Without root, it ignores graphroot in some files."""
+    """Say how to move podman's store.
+
+    podman 4 makes up no runroot for a file that lacks one. Without root, it ignores graphroot in some files.
+    """
     folders = ("graphroot", "rootless_storage_path") if facts.rootless else ("graphroot",)
     settings = {"driver": "overlay", **dict.fromkeys(folders, "DIR"), "runroot": facts.runroot}
     return _storage_fix(facts, settings, ", where DIR is a new folder on a local disk")
@@ -195,9 +203,8 @@ def _gpus(facts: HostFacts, platform: Platform) -> Iterator[Check]:
         models = ", ".join(dict.fromkeys(gpu.model for gpu in found.usable))
         yield Check("gpu", "ok", f"{plural(len(found.usable), 'GPU')}: {models}. {found.remark}".strip())
     elif found.broken:
-        yield Check(
-            "gpu", "problem", "No container could use the GPUs, so GPU categories end in an error.", found.remark
-        )
+        message = "No container could use the GPUs, so GPU categories end in an error."
+        yield Check("gpu", "problem", message, found.remark)
     else:
         message = f"There is no usable GPU, so GPU categories are skipped. {found.remark}".strip()
         fix = "If this host has one, check its driver and that it is visible."
@@ -214,12 +221,8 @@ def _gpus(facts: HostFacts, platform: Platform) -> Iterator[Check]:
             yield _cdi(facts, access.cdi_kind)
         if facts.rootless and access.groups and facts.runtime not in ("crun", ""):
             message = f"Without root, {facts.runtime} cannot pass your groups on to a container."
-            yield Check(
-                "rootless",
-                "problem",
-                message,
-                'Install crun, and set runtime = "crun" under [engine] in containers.conf.',
-            )
+            fix = 'Install crun, and set runtime = "crun" under [engine] in containers.conf.'
+            yield Check("rootless", "problem", message, fix)
 
 
 def _version(text: str) -> tuple[int, ...]:
@@ -227,6 +230,7 @@ def _version(text: str) -> tuple[int, ...]:
 
 
 def _cdi(facts: HostFacts, kind: str) -> Check:
+    """Check that podman can read a CDI file, and that it matches this host's GPUs and driver."""
     found, is_old_podman = facts.gpus, _version(facts.version) < _READS_NEW_CDI
     too_new = [spec for spec in facts.cdi_specs if is_old_podman and _version(spec.version) >= _NEW_CDI]
     specs = [spec for spec in facts.cdi_specs if spec not in too_new]

@@ -29,6 +29,7 @@ from torchrepro.workspace.gpus import host_gpus
 
 
 def examine(context: Context) -> HostFacts:
+    """Probe the config, the engine, the disks, the GPUs and the registry. Each failure is kept as a fact."""
     found = HostFacts(rootless=facts.is_rootless(), selinux=facts.has_selinux())
     found.uses_podman = context.options.engine != "host"  # Until the config says more.
     found.config_error = _failure(lambda: _read_config(context, found))
@@ -57,10 +58,12 @@ def examine(context: Context) -> HostFacts:
         found.registry = registry.repository
         if not found.engine_error:
             found.registry_error = _failure(registry.ping)
-            found.logged_in = all(map(os.environ.get, CREDENTIALS)) or not (
-                podman("login", "--get-login", registry.repository, timeout=30).code
-            )
+            found.logged_in = _is_logged_in(registry.repository)
     return found
+
+
+def _is_logged_in(repository: str) -> bool:
+    return all(map(os.environ.get, CREDENTIALS)) or podman("login", "--get-login", repository, timeout=30).code == 0
 
 
 def _failure(action: Callable[[], object]) -> TorchreproError | None:
@@ -82,7 +85,7 @@ def _read_config(context: Context, found: HostFacts) -> None:
 
 
 def require_known_platform(context: Context) -> None:
-    """A mistyped option is the request's fault, not the host's."""
+    """Raise for a mistyped --platform or --config-dir, which is a usage error and not a finding."""
     config_folders(context.options.config_dir)
     error = _failure(lambda: context.config)
     if isinstance(error, UnknownName):
@@ -114,7 +117,7 @@ def _read_cdi(found: HostFacts, kind: str) -> None:
 
 
 def _commit_container() -> None:
-    """As a build ends, but from an empty image. The labels let `gc` remove what a kill leaves."""
+    """Commit a container of an empty image, as a build does. The labels let `gc` remove any leftovers."""
     with tempfile.TemporaryDirectory(prefix="torchrepro-doctor-") as folder, ExitStack() as undo:
         layer = Path(folder, "empty.tar")
         try:
@@ -129,7 +132,7 @@ def _commit_container() -> None:
 
 
 def _start_container(selinux: bool, *devices: str) -> None:
-    """With no image: the root is an empty folder, and the program is the init that podman mounts into it."""
+    """Start a container with no image: its root is an empty folder, and it runs podman's own init."""
     root = tempfile.mkdtemp(prefix="torchrepro-doctor-")
     try:
         label = ["--volume", f"{root}:/root:Z"] if selinux else []  # podman does not label a --rootfs.

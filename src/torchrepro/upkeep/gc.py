@@ -1,4 +1,13 @@
-"""List what torchrepro keeps on this host, choose what goes, and remove it."""
+"""List what torchrepro keeps on this host, choose what `gc` removes, and remove it.
+
+An image's age counts from its build or the last run that used it, a run's from its end, and a cache's from its last
+change. Whatever its age, a thing stays while a job, a container, a hold or a remaining image needs it. Records and
+answers stay unless --results is given. The containers of dead jobs go at any age.
+
+Several state folders can share podman's store. An image then stays until the `gc` of each that used it has released it,
+and one that none of them has used stays until it is 30 days old. Sizes are estimates, since pulled images that share
+layers each count them in full.
+"""
 
 import os
 import secrets
@@ -24,12 +33,12 @@ from torchrepro.upkeep import own_files
 from torchrepro.upkeep.activity import Activity, find_activity, held_images, images_of, run_folders
 from torchrepro.upkeep.gc_pins import holds
 from torchrepro.upkeep.own_files import TRASH, Entry
-from torchrepro.upkeep.ownership import is_passing, our_build_containers, our_images
+from torchrepro.upkeep.ownership import is_intermediate, our_build_containers, our_images
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.state import Home, is_locked, lock_for
 
 DEFAULT_AGE = 30 * 86400
-DEBRIS = 0.0  # As a time of last use: it is of use to nobody, and goes at any age.
+DEBRIS = 0.0  # A time of last use that means: nobody needs this, so it goes at any age.
 FOREIGN = "it is not ours"
 _JOB = "a job is using it"
 _BISECT = "an unfinished bisect needs it"
@@ -40,11 +49,13 @@ _UNFETCHED = ("remote-jobs", "attachments")
 
 
 class InUse(Exception):
-    """A job took it after we chose it."""
+    """A job started to use the item after it was chosen for removal."""
 
 
 @dataclass(frozen=True)
 class Item:
+    """One thing on the disk, with its last use, the ids of what it needs, and how to remove it."""
+
     kind: str
     id: str
     name: str
@@ -56,7 +67,7 @@ class Item:
 
 
 def choose(items: Sequence[Item], now: float, older_than: int | None, max_size: int | None) -> list[Item]:
-    """In an order that can be removed: oldest first, and nothing before what rests on it."""
+    """Choose the items to remove, oldest first, and none before the items that need it."""
     by_id = {item.id: item for item in items}
     # What an item needs is as recent and as protected as the item, and comes after it.
     rank = {item.id: (float("inf") if item.kept else item.used, 0) for item in items}
@@ -73,7 +84,8 @@ def choose(items: Sequence[Item], now: float, older_than: int | None, max_size: 
     for item in sorted(items, key=lambda item: rank[item.id]):
         used = rank[item.id][0]
         is_old = used == DEBRIS or (older_than is not None and used < now - older_than)
-        if used != float("inf") and (is_old or (max_size is not None and left > max_size)):
+        is_over_size = max_size is not None and left > max_size
+        if used != float("inf") and (is_old or is_over_size):
             chosen.append(item)
             left -= item.size
     return chosen
@@ -82,7 +94,10 @@ def choose(items: Sequence[Item], now: float, older_than: int | None, max_size: 
 def given_up_before(
     items: Sequence[Item], chosen: Sequence[Item], now: float, older_than: int | None, max_size: int | None
 ) -> float:
-    """What was last used before this time would have gone, if nobody needed it."""
+    """Return the time before which this `gc` releases its images to the other state folders.
+
+    What was last used before then would have been removed, if nobody else needed it.
+    """
     if max_size is not None and sum(item.size for item in items) - sum(item.size for item in chosen) > max_size:
         return now
     return max([now - older_than if older_than else 0, *(item.used for item in chosen)])
@@ -90,7 +105,7 @@ def given_up_before(
 
 @dataclass(frozen=True)
 class _Use:
-    """What gc needs of a record. Thousands of whole ones would not fit in memory."""
+    """The little that gc needs of a record. Thousands of whole ones would not fit in memory."""
 
     ended: float
     is_bisect: bool
@@ -107,7 +122,7 @@ class _Use:
 
 
 def _runs(home: Home) -> Iterator[Run]:
-    """Only a record that can be read, in the folder that we made for it, proves anything."""
+    """Yield the runs that are provably ours: readable, and in the folder that their id names."""
     for path, run in run_folders(home):
         if isinstance(run, Run) and run.record.id == path.name:
             yield run
@@ -126,7 +141,7 @@ class _Neighbour:
         self.last_use = _last_uses(self.uses)
 
     def wanted(self) -> tuple[set[str], set[str]]:
-        """The images that it keeps, and its live jobs."""
+        """Return the images that it still wants, and the owners of its live jobs."""
         try:
             activity, held = find_activity(self.home), held_images(self.home)
         except (UsageError, OSError):  # That is for its own gc to report.
@@ -136,10 +151,12 @@ class _Neighbour:
 
 
 class Survey:
+    """A snapshot of the state folder and of podman's store, from which the items are listed."""
+
     def __init__(
         self, home: Home, store: Store, others: Sequence[SignedIn], now: float, older_than: int | None, results: bool
     ) -> None:
-        """Read `store` first: a job that starts after it has nothing in it."""
+        """Look at the state folder. Read `store` first, so that a job which starts later is not in it."""
         self.home, self.store, self.with_results = home, store, results
         self.recently, self.abandoned_before = now - _GRACE, now - DEFAULT_AGE
         self.stale_before = now - min(older_than or _GRACE, _GRACE)
@@ -160,6 +177,7 @@ class Survey:
             self.alive_elsewhere |= alive
 
     def items(self) -> list[Item]:
+        """List everything, with the reason why it stays where there is one."""
         uses = [*self.uses, *(use for neighbour in self.neighbours for use in neighbour.uses)]
         ours = our_images(self.store, {name for use in uses for name in use.names})
         images = self._images(ours, {image for use in uses for image in use.images} | self.held)
@@ -203,11 +221,13 @@ class Survey:
         return Item("image", key, name, size, max(made, self.last_use.get(key, 0), 1), kept, tuple(parents), remove)
 
     def _images(self, ours: set[str], used: set[str]) -> Iterator[Item]:
-        """`used` has those that a state folder which we can see has used."""
+        """List podman's images. `used` has those that any registered state folder has used."""
         by_id = {image.id: image for image in self.store.images}
         for key in list(used):
-            while key in by_id and (key := by_id[key].parent):
-                used.add(key)
+            image = by_id.get(key)
+            while image and image.parent:
+                used.add(image.parent)
+                image = by_id.get(image.parent)
         for image in self.store.images:
             parents = (image.parent, image.labels.get(TOOLCHAIN_LABEL, ""))
             if image.id not in ours:
@@ -223,7 +243,7 @@ class Survey:
             elif other := self.wanted_by.get(image.id):
                 own_size = size if image.id in self.last_use else 0
                 yield replace(item, size=own_size, kept=f"the state folder {other} still wants it")
-            elif image.id not in used and not is_passing(image) and image.created > self.abandoned_before:
+            elif image.id not in used and not is_intermediate(image) and image.created > self.abandoned_before:
                 yield replace(item, size=0, kept=_UNKNOWN)
             else:
                 yield item
@@ -270,7 +290,9 @@ class Survey:
                 yield of_run(_files("logs", Entry(path, tuple(logs))), id=str(path / "logs"), kept=kept)
 
     def _answers(self) -> Iterator[Item]:
-        kept = _RESULT if not self.with_results else _JOB if self.activity.alive else ""
+        kept = _RESULT
+        if self.with_results:
+            kept = _JOB if self.activity.alive else ""
         return (replace(_files("answers", entry), kept=kept) for entry in own_files.answers(self.home))
 
 
@@ -281,11 +303,13 @@ def _files(kind: str, entry: Entry) -> Item:
 
 
 def _why_keep_image(key: str, activity: Activity, held: set[str]) -> str:
-    return _JOB if key in activity.images else _BISECT if key in held else ""
+    if key in activity.images:
+        return _JOB
+    return _BISECT if key in held else ""
 
 
 def _measure(path: Path) -> tuple[int, float]:
-    """Its size and last change. Files may vanish meanwhile, and links lead nowhere."""
+    """Return the size and last change of a file or folder. Links are not followed."""
     size, changed = 0, 1.0
     walk = () if path.is_symlink() else os.walk(path)
     for entry in (path, *(Path(root, name) for root, folders, files in walk for name in (*folders, *files))):
@@ -313,7 +337,7 @@ def _remove_files(entry: Entry) -> None:
             for part in entry.parts:
                 _remove_part(part, path.parent)
             for folder in (*{part.parent for part in entry.parts} - {path, path.parent}, path):
-                with suppress(OSError):  # What stays is in it.
+                with suppress(OSError):  # It still holds files that stay.
                     folder.rmdir()
     except Timeout:
         raise InUse from None

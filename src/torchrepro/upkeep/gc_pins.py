@@ -1,4 +1,8 @@
-"""Images that unfinished work needs between processes, which `gc` leaves alone."""
+"""Holds, which keep `gc` away from what unfinished work, such as a bisect, needs between processes.
+
+A hold is `holds/NAME.json` in the state folder: a JSON list of image ids. It protects those images, their parents and
+their runs, and all build trees.
+"""
 
 import re
 from collections.abc import Iterable
@@ -14,7 +18,7 @@ _OUR_NAME = re.compile("(bisect|investigate)-[0-9a-f]{16}")
 
 
 def hold(home: Home, name: str, image_ids: Iterable[str]) -> None:
-    """Replaces the hold of this name. Even an empty one keeps the build trees."""
+    """Write the hold of this name, in place of any earlier one. Even an empty one keeps the build trees."""
     write_atomically(home.state / "holds" / f"{name}.json", msgspec.json.encode(sorted(set(image_ids))))
 
 
@@ -23,6 +27,7 @@ def release(home: Home, name: str) -> None:
 
 
 def holds(home: Home) -> dict[str, list[str]]:
+    """Read every hold's images, by name. A damaged hold raises UsageError, which stops `gc`."""
     found = {}
     for path in filter(Path.is_file, (home.state / "holds").glob("*.json")):
         with suppress(FileNotFoundError):
@@ -32,6 +37,6 @@ def holds(home: Home) -> dict[str, list[str]]:
             except ValueError:
                 if _OUR_NAME.fullmatch(path.stem) or content.startswith(b'["'):  # Else it is someone else's file.
                     raise UsageError(
-                        f"{path} is damaged, so there is no telling which images it protects.", "Mend it or delete it."
+                        f"{path} is damaged, so there is no telling which images it protects.", "Fix it or delete it."
                     ) from None
     return found

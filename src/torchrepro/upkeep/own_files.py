@@ -2,6 +2,8 @@
 
 TORCHREPRO_HOME may be a disk that holds much else, so a place proves nothing. A file needs our place and the exact name
 that we give it. Where someone else might choose that name too, it also needs our content. A link is never ours.
+
+A new kind of file in either folder needs a row in `_IN_CACHE` or `_IN_STATE`, or `gc` never frees it.
 """
 
 import re
@@ -30,13 +32,15 @@ _RESULTS = (
     "bisect.json",
     "bisect.html",
 )
-_TREE = ("cache", "tree", "source", "out", "packages")  # `cache` first, as it says that the rest can be built on.
+_TREE = ("cache", "tree", "source", "out", "packages")  # `cache` first, as its state says that the rest is usable.
 
 
 @dataclass(frozen=True)
 class Entry:
+    """One thing that `gc` can remove, such as a run or a build tree."""
+
     path: Path
-    parts: tuple[Path, ...]  # What is ours of it, in the order of removal. Each is ours with all that it holds.
+    parts: tuple[Path, ...]  # Our files and whole folders in it, in the order of removal.
 
 
 def _children(folder: Path, pattern: str) -> list[Path]:
@@ -121,12 +125,13 @@ def _folders(home: Home) -> Iterator[tuple[Path, str, Callable[[Path], bool]]]:
 
 
 def trash(home: Home) -> list[Path]:
+    """List what an interrupted `gc` left half removed."""
     folders = dict.fromkeys(folder for folder, _, _ in _folders(home))
     return [path for folder in folders for path in _children(folder, rf"\{TRASH}[0-9a-f]{{8}}")]
 
 
 def caches(home: Home) -> list[Entry]:
-    """What can be made or fetched again."""
+    """List what can be made or fetched again."""
     found: dict[Path, list[Path]] = {}
     for folder, pattern, is_ours in _folders(home):
         for path in _children(folder, pattern):
@@ -149,13 +154,17 @@ def _report_files(folder: Path) -> list[Path]:
 
 
 def answers(home: Home) -> list[Entry]:
+    """List the stored answers of `bisect` and `investigate`."""
     is_ours = _begins_with(rb'{\s*"format":.*"run":')
     files = _children(home.state / "answers", rf"{RUN_ID_PATTERN}(-foreign)?\.json")
     return [Entry(file, (file,)) for file in files if is_ours(file)]
 
 
 def logs_of(run: Run, even_if_cut_off: bool = False) -> list[Path]:
-    """What its steps wrote, and the report made of it. A test that failed before a cut is named nowhere else."""
+    """List a run's logs, reports and rendered report.
+
+    A test step that was cut off keeps its own, unless `even_if_cut_off`: nothing else names what failed before the cut.
+    """
     steps = run.record.steps
     done = [at for at, step in enumerate(steps) if even_if_cut_off or step.kind != "tests" or step.is_finished]
     return [
@@ -166,5 +175,5 @@ def logs_of(run: Run, even_if_cut_off: bool = False) -> list[Path]:
 
 
 def results_of(run: Run) -> list[Path]:
-    """The record comes last, because it is the proof for all the rest."""
+    """List a run's record, results and inputs. The record is last, because it proves that the rest is ours."""
     return [*_inside(run.inputs, run.record.inputs), *_inside(run.path, (*_RESULTS, "run.json"))]
