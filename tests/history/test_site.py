@@ -297,7 +297,7 @@ def test_a_lost_job_and_a_failed_build_say_what_happened(past, visit, site):
     page = visit()
     assert page.locator("td.lost").count() == 3
     cell(page, "g", 1).click()
-    expect(page.locator("aside")).to_contain_text("This job was due, and left no record.")
+    expect(page.locator("aside")).to_contain_text("This job was planned, and left no record.")
     page.click("aside a:text-is('Report')")
     expect(page.locator("h1")).to_have_text("Infrastructure error")
     page.go_back()

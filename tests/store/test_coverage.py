@@ -149,3 +149,11 @@ def test_smaller_runs_do_not_push_a_red_night_out_of_the_baselines(add, machine,
     with context_of(machine) as context:
         found = baselines(context, add(RED, sha=sample.nights[-1], **NIGHT))
         assert [run.record.id for run in found] == [red.record.id]
+
+
+def test_a_red_run_of_other_tests_is_named_beside_the_one_that_answers(add, machine):
+    replaced, other, last = (add(RED, filtered=True, files=(file,)) for file in ("test_y", "test_x", "test_y"))
+    with context_of(machine) as context:
+        (answer,) = find_runs(context, SHA)
+    (note,) = answer.record.notes
+    assert (answer.record.id, other.record.id in note, replaced.record.id in note) == (last.record.id, True, False)

@@ -1,1 +1,1 @@
-"""Where runs are kept and found: on this host and in the registry."""
+"""Keep and find runs, on this host and in the registry."""

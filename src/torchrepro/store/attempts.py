@@ -14,21 +14,21 @@ from torchrepro.workspace.context import Context
 
 
 def run_to_resume(context: Context, name: str, category: str | None) -> Run:
-    """One run of that command. Where the name stands for several commands, the newest that is unfinished."""
+    """Find one run of the command that `name` means. If it means several, take the newest that is unfinished."""
     home = context.home
     if re.fullmatch(RUN_ID_PATTERN, name) and (home.runs / name).exists():
         runs = [open_local(home, home.runs / name)]
     else:
         try:
             jobs = find_runs(context.without_registry(), name, category, to_resume=True)
-        except NoRun:  # It would say that the registry lacks it too.
+        except NoRun:  # Its message would say that the registry lacks the run too.
             if name == "last":
                 raise
             jobs = []
         if not (jobs and all(job.is_own for job in jobs)):
             fix = "Resume it on the host that made it, or run it here with --replay."
             raise UsageError(f"{name} is not a run of this host, so it cannot be resumed here.", fix)
-        # A job that never started has the folder of a run that said it was due.
+        # A job that never started has the folder of the run that planned it.
         folders = [[home.runs / shard for shard in job.record.merged_from] or [job.path] for job in jobs]
         runs = [open_local(home, folder) for own in folders for folder in own if folder.parent == home.runs]
     if not runs:
@@ -37,7 +37,7 @@ def run_to_resume(context: Context, name: str, category: str | None) -> Run:
 
 
 def take_attempts(context: Context, run: Run) -> dict[str, Run]:
-    """The latest attempt at each job of the run's command, by category. They are this process's until it ends."""
+    """Claim the run's command for this process, and return the latest attempt at each of its jobs, by category."""
     record, home, lease = run.record, context.home, context.lease
     assert record.request
     context.prepare_engine()  # It removes the containers of a run that was killed.
@@ -53,4 +53,5 @@ def take_attempts(context: Context, run: Run) -> dict[str, Run]:
     of_call = (
         open_local(home, home.runs / one.folder) for one in local_listings(home)[::-1] if one.call == record.call
     )
-    return {one.record.category: one for one in of_call if (own := one.record.request) and own.id == record.request.id}
+    request = record.request.id
+    return {one.record.category: one for one in of_call if one.record.request and one.record.request.id == request}

@@ -1,4 +1,12 @@
-"""History is a query: the runs that a run can be compared with, or learn from."""
+"""Find the earlier runs that a run can be compared with, or that a plan can learn from.
+
+A baseline is a full run of the same platform, suite and category that executed tests, at an earlier commit of the same
+history. Of several runs of one commit, the one that answers for it comes first. A filtered run may also be compared
+with a filtered one that has its tests, and an unverified run with another such run.
+
+Since a baseline is of an earlier commit, testing a commit twice leaves its failures new. An earlier run of the same
+commit counts only for a run with --src, or when the toolchain changed and the two runs share no failure.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -22,30 +30,30 @@ _MAX_OPENED = 40  # Each may cost a pull, and a long row of unusable runs should
 
 
 def history_source(context: Context) -> Context:
-    """Without the registry, where the request promises to look nothing up in it."""
+    """The context in which to look for earlier runs. A dry run, and --image without --push, ask no registry."""
     options = context.options
     is_offline = options.dry_run or (options.image and not options.push)
     return context.without_registry() if is_offline else context
 
 
 def runs_of_other_commits(context: Context, category: str, sha: str) -> Iterator[Run]:
-    """Newest first. The commit's own are left out, so that one shard cannot change the next one's plan."""
+    """Yield a job's runs, newest first. Those of `sha` are left out, so that no shard changes the next one's plan."""
     store = RunStore(context)
     listings = [run for run in store.find(Query.of_job(context.config, category)) if run.sha != sha]
     return _usable(store, listings, (PartialReason.FILTERED, PartialReason.UNVERIFIED))
 
 
 def runs_of_ancestors(context: Context, category: str, sha: str) -> Iterator[Run]:
-    """Whole runs of the commits before `sha`, the nearest first."""
+    """Yield the full runs of the commits before `sha`, the nearest first."""
     store = RunStore(context)
     listings = [run for run in store.find(Query.of_job(context.config, category)) if run.sha != sha]
     return _usable(store, _nearest_first(context, listings, sha), ())
 
 
 def baselines(context: Context, run: Run, with_own_commit: bool = False) -> Iterator[Run]:
-    """The runs of earlier commits of the same history, the nearest first. Each is opened only when it is reached."""
+    """Yield a run's baselines, the nearest first, opening each when it is reached. `Timeline` walks over them."""
     record, store = run.record, RunStore(context)
-    start = record.replay_of or min(record.merged_from or [record.id])  # A replay stands in its original's place.
+    start = record.replay_of or min(record.merged_from or [record.id])  # A replay counts from its original's time.
     if record.edited:  # Edits are compared with the commit that they were made on.
         start, with_own_commit = record.id, True
     own_group, place = key_of(record.group), places(context.home)
@@ -57,19 +65,18 @@ def baselines(context: Context, run: Run, with_own_commit: bool = False) -> Iter
         for other in store.find(query)
         if other.sha != record.sha or (place(other.id) < place(start) and other.group_key != own_group)
     ]
-    if unreadable := store.unreadable:
+    unreadable = store.unreadable
+    if unreadable:
         warning = f"Passing over {plural(len(unreadable), 'run')} whose record cannot be read, such as {unreadable[0]}."
         context.workspace.once(warning, lambda: context.progress.warn(warning))
+    upstream = None
     try:
-        listings, upstream = _nearest_first(context, listings, record.sha), None
-    except TorchreproError:  # With no history to ask, the order of the runs of one upstream has to do.
-        listings, upstream = [other for other in listings if place(other.id) < place(start)], record.upstream
-    # A run that is narrowed or asserted itself may be compared with its like.
-    allowed = [
-        reason
-        for reason in record.provenance.why_partial()
-        if reason in (PartialReason.FILTERED, PartialReason.UNVERIFIED)
-    ]
+        listings = _nearest_first(context, listings, record.sha)
+    except TorchreproError:  # git cannot tell the history, so take the earlier runs of this upstream in their order.
+        listings = [other for other in listings if place(other.id) < place(start)]
+        upstream = record.upstream
+    # A filtered or unverified run may be compared with another such run.
+    allowed = {PartialReason.FILTERED, PartialReason.UNVERIFIED}.intersection(record.provenance.why_partial())
     for job in _usable(store, listings, allowed):
         if upstream not in (None, job.record.upstream) or not _has_the_tests(job, run):
             continue
@@ -82,19 +89,19 @@ def baselines(context: Context, run: Run, with_own_commit: bool = False) -> Iter
 
 
 def local_baselines(context: Context, run: Run, count: int) -> list[str]:
-    """The ids of this host's runs that another machine needs to compare `run` with."""
+    """List the ids of this host's runs that another machine needs to compare `run` with."""
     record = run.record
     if record.purpose != "ci" or not record.counts.executed or record.conclusion == Conclusion.CANCELLED:
         return []
     try:
         found = list(islice(baselines(context.without_registry().for_run(run), run), count))
-    except TorchreproError:  # The run's own record is worth more than these.
+    except TorchreproError:  # The run's own record must be sent even so.
         return []
     return [run_id for job in found for run_id in job.record.merged_from or [job.record.id]]
 
 
 def _may_lack_a_night(context: Context, known: list[Listing], sha: str) -> bool:
-    """Whether to ask for the registry's slow list of tags. A workflow does not if the night before is known."""
+    """Whether to ask for the registry's slow list of tags. A workflow does not, if the night before is known."""
     if not workflow_group():
         return True
     key = ("night before", context.upstream, sha)
@@ -106,7 +113,7 @@ def _may_lack_a_night(context: Context, known: list[Listing], sha: str) -> bool:
 
 
 def _shows_new_toolchain(earlier: Run, run: Run) -> bool:
-    """Two nights can share a commit. But testing a commit twice never makes one of its failures old."""
+    """Whether two runs of one commit differ in their toolchain, and share no failure that would then look old."""
     toolchains = {earlier.record.image.toolchain, run.record.image.toolchain}
     if len(toolchains - {None}) < 2:
         return False
@@ -114,7 +121,7 @@ def _shows_new_toolchain(earlier: Run, run: Run) -> bool:
 
 
 def _nearest_first(context: Context, listings: list[Listing], sha: str) -> list[Listing]:
-    """Those of `sha` and its ancestors. git is asked only if there is something to sort."""
+    """Keep the runs of `sha` and its ancestors, and sort them. git is asked only if there is something to sort."""
     if all(listing.sha == sha for listing in listings):
         return listings
     if sha == UNKNOWN_COMMIT:
@@ -124,7 +131,7 @@ def _nearest_first(context: Context, listings: list[Listing], sha: str) -> list[
 
 
 def _usable(store: RunStore, listings: Iterable[Listing], despite: Iterable[PartialReason]) -> Iterator[Run]:
-    """The jobs that stand for their commit and executed tests. Those of one commit are opened together."""
+    """Yield the full runs that executed tests. Those of one commit are opened together."""
     despite = tuple(despite)
     by_commit = defaultdict(list)
     for listing in listings:
@@ -149,7 +156,7 @@ def _opened(store: RunStore, groups: Iterable[list[Listing]]) -> Iterator[Run]:
 
 
 def _widest(jobs: list[Run]) -> list[Run]:
-    """Of one commit's jobs, the one that answers for it, and then the others but for smaller ones that add nothing."""
+    """Put the job that answers for a commit first, and drop the smaller green ones that it covers."""
     if len(jobs) < 2:
         return jobs
     answer = answer_of(jobs[::-1])
@@ -161,11 +168,12 @@ def _widest(jobs: list[Run]) -> list[Run]:
 
 
 def _has_the_tests(baseline: Run, run: Run) -> bool:
-    """A filtered run is a baseline only for its own tests."""
+    """Whether the baseline can be compared with the run. A filtered one must have all the run's tests."""
     return not baseline.record.filtered or covers(baseline, replace(Scope.of(run), sha=baseline.record.sha))
 
 
 def _has_whole_results(progress: Progress, run: Run) -> bool:
+    """Whether all the run's results can be read. If not, it warns."""
     try:
         for _ in run.results():
             pass

@@ -1,4 +1,4 @@
-"""Open a group of runs as its jobs, with those that it owed and lacks."""
+"""Open a group of runs, such as one nightly, as its jobs. Planned jobs that left no record are added."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ from torchrepro.workspace.context import Context
 
 @dataclass(frozen=True)
 class Groups:
-    """For the job that `category` and the context's platform name, or else for all."""
+    """Opens groups, for the job that `category` and the context's platform name, or else for all jobs."""
 
     context: Context
     category: str | None
@@ -29,29 +29,27 @@ class Groups:
 
     @cached_property
     def query(self) -> Query:
-        """Not by platform or category, as a job that never ran is known only to the other jobs of its group."""
+        """The query for all of a group. It names no job, as only the others know of one that never ran."""
         return Query(suite_key=key_of(self.context.config.other_suite) if self.context.options.suite else None)
 
     def _is_asked_for(self, platform: str, category: str) -> bool:
         return self.context.options.platform in (None, platform) and self.category in (None, category)
 
     def is_about_the_job(self, listing: Listing) -> bool:
-        """It is a run of the job, or says that the job was due. What this very call has yet to do does not count."""
-        due = () if listing.call == self.context.call else listing.due
-        jobs = [
-            (listing.platform, listing.category),
-            *((job.platform or listing.platform, job.category) for job in due),
-        ]
+        """Whether it is a run of the job that is asked for, or says that the job was planned."""
+        jobs = [(listing.platform, listing.category)]
+        if listing.call != self.context.call:  # What this very call has yet to do does not count.
+            jobs += [(job.platform or listing.platform, job.category) for job in listing.due]
         return any(self._is_asked_for(*job) for job in jobs)
 
     def store_of(self, listing: Listing) -> RunStore:
-        """A run of this host names the registry that holds the rest of its group."""
+        """The store that has the rest of this run's group. A run of this host names its own registry."""
         if not listing.folder:
             return self.store
         return RunStore(self.context.on_platform(listing.platform).for_run(self.store.open(listing)))
 
     def _with_its_calls(self, group: list[Listing]) -> list[Listing]:
-        """One call is one result, though its shards may have joined several groups."""
+        """Add the other runs of the group's calls. A call is one result, though its shards may join several groups."""
         local = self.store.on_this_host(self.query)
         calls = {listing.call for listing in group} - {None}
         keys = {listing.group_key for listing in local if listing.call in calls} | {group[0].group_key}
@@ -62,6 +60,7 @@ class Groups:
     def open_group(
         self, store: RunStore, group: list[Listing], plans: Sequence[Listing] = (), sha: str | None = None
     ) -> list[Run]:
+        """Open a group's runs as jobs, with an error for each of `plans` that no run followed."""
         group = Query(sha=sha).select(self._with_its_calls(group)) if group else []
         asked = [listing for listing in group if self._is_asked_for(listing.platform, listing.category)]
         newest_plans = {(plan.platform, plan.category): plan for plan in reversed(plans)}.values()
@@ -70,20 +69,22 @@ class Groups:
         return with_missing(store.open_jobs(asked or group), unrun, self.category)
 
     def group_of(self, store: RunStore, listing: Listing, sha: str | None = None) -> list[Run]:
-        """Without `sha`, only a workflow's group is looked for in the registry too."""
+        """Open the group that this run is in. The registry is asked for a workflow's group, or when `sha` is given."""
         query = replace(self.query, group_key=listing.group_key, sha=sha)
-        if is_workflow_group(group := store.open(listing).record.group):
+        group = store.open(listing).record.group
+        if is_workflow_group(group):
             store = self.store_of(listing) if listing.folder else store
             store.look_for_jobs(group, self.category)
             return self.open_group(store, store.find(query), self.plans(store, query), sha)
         return self.open_group(store, store.find(query) if sha else store.on_this_host(query), sha=sha)
 
     def plans(self, store: RunStore, group: Query) -> list[Listing]:
+        """List the group's stored plans for the jobs that are asked for."""
         plans = store.find(replace(group, purpose="plan"))
         return [plan for plan in plans if self._is_asked_for(plan.platform, plan.category)]
 
     def unless_damaged(self, jobs: list[Run]) -> list[Run]:
-        """Jobs are not green together while a record that may be one of theirs cannot be read."""
+        """Return the jobs, or raise if all are green while one of their records may be unreadable or yet to come."""
         if not self.to_resume:
             refuse_unfinished(self.context.home, jobs)
         records = [job.record for job in jobs]

@@ -1,4 +1,4 @@
-"""The runs in this host's state folder."""
+"""Open the runs in this host's state folder."""
 
 import re
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from torchrepro.util.state import Home, is_locked
 
 
 def open_local(home: Home, folder: Path) -> Run:
-    """If its process is dead, it reads as the next invocation will record it."""
+    """Open a run of this host. One that says `running` though its process is dead reads as cancelled."""
     run = Run.open(folder, Origin.OWN)
     if run.record.conclusion == Conclusion.RUNNING and not _is_alive(home, run.record.id):
         run = Run.open(folder, Origin.OWN)  # It may have ended since we read it.
@@ -26,12 +26,12 @@ def _is_alive(home: Home, run_id: str) -> bool:
 
 
 def may_belong_with(damaged: Path, records: Sequence[Record]) -> bool:
-    """By what is left of its record: it is of their group, or it came later and may be of their commit."""
+    """Whether a damaged run may be one of these: it is of their group, or came later and may be of their commit."""
     head = ""
     with suppress(OSError), (damaged / "run.json").open("rb") as file:
         head = file.read(4096).decode(errors="replace")
-    told = dict(re.findall(r'"(group|sha)": *"([\w-]+)"', head))
+    known = dict(re.findall(r'"(group|sha)": *"([\w-]+)"', head))
     return any(
-        told.get("group") == record.group or (damaged.name > record.id and told.get("sha", record.sha) == record.sha)
+        known.get("group") == record.group or (damaged.name > record.id and known.get("sha", record.sha) == record.sha)
         for record in records
     )

@@ -1,4 +1,9 @@
-"""Find the runs that a RUN argument stands for."""
+"""Find the runs that a RUN argument names: an id, `last`, a folder or zip, an Actions run's URL, or a commit.
+
+A name that means a group also gives its planned jobs that left no record, so that a night is never green for lack of
+one. The registry's index of tags can miss a push. So its slow list of all tags is asked for when a run or a shard is
+not found, and before a commit is called green.
+"""
 
 import hashlib
 import re
@@ -7,7 +12,7 @@ from itertools import chain
 from pathlib import Path
 
 from torchrepro.model import bundle
-from torchrepro.model.coverage import answer_of, is_of_plain_commit
+from torchrepro.model.coverage import Scope, answer_of, covers, is_of_plain_commit
 from torchrepro.model.listing import Listing, key_of
 from torchrepro.model.order import oldest_first, places
 from torchrepro.model.record import BUILD, GROUP_PATTERN, UNKNOWN_COMMIT
@@ -18,7 +23,7 @@ from torchrepro.options.workspace import WorkspaceOptions
 from torchrepro.store.groups import Groups
 from torchrepro.store.local import open_local
 from torchrepro.store.merge import as_jobs
-from torchrepro.store.pending import could_not_write, notes
+from torchrepro.store.pending import could_not_write, pending_calls
 from torchrepro.store.planned import with_missing
 from torchrepro.store.runs import Query, RunStore, by_preference
 from torchrepro.store.search import NotListed, search
@@ -42,12 +47,14 @@ _FORMS = (
 
 
 class NoRun(NotListed):
+    """The name means no run. The message lists the forms that a name can have."""
+
     def __init__(self, cause: str) -> None:
         super().__init__(cause, _FORMS)
 
 
 class NeverStarted(NoRun):
-    """The last attempt made no run. The request for `last` is not at fault."""
+    """The last attempt made no run. That is not the fault of whoever asks for `last`, so it is an error."""
 
     exit_code = InfraError.exit_code
 
@@ -56,10 +63,11 @@ class NeverStarted(NoRun):
 
 
 def find_runs(context: Context, name: str | None, category: str | None = None, to_resume: bool = False) -> list[Run]:
-    """One run for each job that ran or was due, with its shards added up. The build, if there is one, comes first."""
+    """Find one run for each job that ran or was planned, with its shards added up. A build comes first."""
     name = name or "last"
     jobs = search(context.workspace, lambda: _Lookup(Groups(context, category, to_resume)).of_the_job(name))
-    if len(cells := sorted(job.record.platform for job in jobs if job.record.category == category)) > 1:
+    cells = sorted(job.record.platform for job in jobs if job.record.category == category)
+    if len(cells) > 1:
         raise UsageError(f"{name} has {category} runs of {', '.join(cells)}.", "Choose one with --platform.")
     for job in jobs:
         if job.record.merged_from or job.is_missing or not job.is_own:
@@ -68,7 +76,7 @@ def find_runs(context: Context, name: str | None, category: str | None = None, t
 
 
 def _command_for(options: WorkspaceOptions, job: Run, name: str) -> str:
-    """Built from checked fields, since people paste it and a stranger's record could say anything."""
+    """Build a job's reproduce line from checked fields. People paste it, and an untrusted record's may be anything."""
     record = job.record
     sha = None if record.sha == UNKNOWN_COMMIT else record.sha
     where = WorkspaceOptions(
@@ -81,7 +89,7 @@ def _command_for(options: WorkspaceOptions, job: Run, name: str) -> str:
         return line_of("build", *where.words())
     where = replace(where, suite=record.suite)
     if any(step.started for step in record.steps):
-        # A name of a version can come to mean another run.
+        # A path or URL is repeated. A version is not, as it can come to mean another run.
         is_elsewhere = ("/" in name or name.endswith(".zip")) and not parse_revision(name)
         return reproduce_line(record.category, where, RunOptions(replay=name if is_elsewhere else record.id))
     if not job.is_own:
@@ -91,7 +99,7 @@ def _command_for(options: WorkspaceOptions, job: Run, name: str) -> str:
 
 
 def _answers(home: Home, groups: list[list[Run]]) -> list[Run]:
-    """One for each job of these groups of one commit. The first group is the one that is preferred."""
+    """Choose the run that answers for each job of one commit's groups. The first group is preferred."""
     best, *others = groups
 
     def adds_something(run: Run) -> bool:
@@ -102,11 +110,29 @@ def _answers(home: Home, groups: list[list[Run]]) -> list[Run]:
     jobs: dict[tuple[str, str], list[Run]] = {(run.record.platform, run.record.category): [] for run in best}
     for run in oldest_first(home, runs.values()):
         jobs.setdefault((run.record.platform, run.record.category), []).append(run)
-    return [answer_of(job) for job in jobs.values()]
+    answers = [answer_of(job) for job in jobs.values()]
+    for answer, job in zip(answers, jobs.values(), strict=True):
+        answer.record.notes += _other_failures(answer, job)
+    return answers
+
+
+def _other_failures(answer: Run, runs: list[Run]) -> list[str]:
+    """Make a note for each other red run of the job that the answer does not cover, and no later run replaced."""
+    found = []
+    for at, run in enumerate(runs):
+        if run.record.is_red and is_of_plain_commit(run) and not covers(answer, Scope.of(run)):
+            covering = [later for later in runs[at + 1 :] if covers(later, Scope.of(run))]
+            if answer_of([run, *covering]) is run:
+                found.append(
+                    f"Run {run.record.id} of this commit ran other tests, and failed too. Name it to see them."
+                )
+    return found
 
 
 @dataclass(frozen=True)
 class _Lookup:
+    """One attempt at resolving a name, with a method for each form."""
+
     groups: Groups
 
     @property
@@ -114,10 +140,12 @@ class _Lookup:
         return self.groups.context
 
     def of_the_job(self, name: str) -> list[Run]:
+        """Resolve the name, and keep only the platform and category that are asked for."""
         jobs, category = self._named(name), self.groups.category
         # The cells of a matrix run together.
         jobs = [job for job in jobs if job.record.platform == self.context.options.platform] or jobs
-        if category and category not in (categories := {job.record.category for job in jobs}):
+        categories = {job.record.category for job in jobs}
+        if category and category not in categories:
             raise NotListed(f"{name} has no {category} run.", suggest(category, categories))
         return [job for job in jobs if category in (None, job.record.category)]
 
@@ -138,7 +166,8 @@ class _Lookup:
     def _last(self) -> list[Run]:
         store, place = self.groups.store, places(self.context.home)
         newest = next(filter(self.groups.is_about_the_job, store.on_this_host(self.groups.query)), None)
-        if unrecorded := self._unrecorded_attempt(newest):
+        unrecorded = self._unrecorded_attempt(newest)
+        if unrecorded:
             return with_missing([unrecorded], (), self.groups.category)
         jobs = self.groups.group_of(store, newest) if newest else []
         for folder in store.unreadable[:1]:
@@ -155,32 +184,33 @@ class _Lookup:
         asked = " ".join(filter(None, (options.platform, options.suite, category)))
         if not (local and asked):
             return NoRun("There is no run on this host yet.")
-        cause, categories = f"There is no {asked} run on this host.", {run.category for run in local}
-        return (
-            NotListed(cause, suggest(category, categories)) if category and category not in categories else NoRun(cause)
-        )
+        cause = f"There is no {asked} run on this host."
+        categories = {run.category for run in local}
+        if category and category not in categories:
+            return NotListed(cause, suggest(category, categories))
+        return NoRun(cause)
 
     def _unrecorded_attempt(self, newest: Listing | None) -> Run | None:
-        """The stand-in for an attempt that came after `newest` and made no run."""
+        """Find the stand-in for an attempt that came after `newest` and made no run."""
         home = self.context.home
         if could_not_write(home):
             raise NeverStarted(f"The last attempt could write nothing in {home.state}. Is its disk full?")
         local, place = self.groups.store.on_this_host(Query()), places(home)
         calls = {self.context.workspace.id, *(listing.call for listing in local)}
-        for note in notes(home):
-            record = note.run.record
+        for pending in pending_calls(home):
+            record = pending.run.record
             if record.call in calls or (newest and place(record.id) < place(newest.id)):
                 continue
             listing = Listing.of(record)
             is_about_the_job = self.groups.query.select([listing]) and self.groups.is_about_the_job(listing)
-            if note.is_refused and (is_about_the_job or not local or place(record.id) > place(local[0].id)):
+            if pending.is_refused and (is_about_the_job or not local or place(record.id) > place(local[0].id)):
                 raise NeverStarted(f"The last attempt, at {record.started:%F %R} UTC, did not start. {record.reason}")
             if is_about_the_job:
-                return note.run
+                return pending.run
         return None
 
     def _refuse_to_pass_over(self, folder: str, older: list[Run]) -> None:
-        """The last run cannot be read, and an older one must not answer for it."""
+        """Raise if the last run cannot be read, as an older one must not answer for it."""
         try:
             Run.open(self.context.home.runs / folder)
         except UsageError as error:
@@ -201,18 +231,19 @@ class _Lookup:
             return self.groups.open_group(self.groups.store, local)
         store = self.groups.store_of(local[0]) if local else self.groups.store
         store.look_for_jobs(name, self.groups.category)
-        if named := store.in_registry(replace(self.groups.query, id=name)):
+        named = store.in_registry(replace(self.groups.query, id=name))
+        if named:
             return self._whole_job(store.open(named[0]))
         runs = store.find(group)
-        # A workflow runs every plan that it makes. Elsewhere, a plan is due only when its job is asked about.
-        are_plans_due = self.groups.category or is_workflow_group(name)
-        plans = self.groups.plans(store, group) if are_plans_due else []
+        # A workflow runs every plan that it makes. Elsewhere, a plan counts only when its job is asked about.
+        do_plans_count = self.groups.category or is_workflow_group(name)
+        plans = self.groups.plans(store, group) if do_plans_count else []
         if not (runs or plans):
             raise NoRun(f"There is no run {name}, on this host or in the registry.")
         return self.groups.unless_damaged(self.groups.open_group(store, runs, plans))
 
     def _whole_job(self, run: Run) -> list[Run]:
-        """A shard's id stands for its whole job."""
+        """Add the other shards to a shard, since its id names its whole job."""
         record = run.record
         if record.shard in (None, (1, 1)):
             return [run]
@@ -228,7 +259,7 @@ class _Lookup:
         return as_jobs(self.context.home, [run, *(other for other in others if other.record.shard != record.shard)])
 
     def _by_commit(self, name: str) -> list[Run]:
-        """For each job, the run that answers for the commit, of whichever group."""
+        """Find for each job the run that answers for the commit, in whichever group it is."""
         query = replace(self.groups.query, suite_key=self.groups.query.suite_key or "")
 
         def with_tests(listings: list[Listing]) -> list[Listing]:
@@ -252,6 +283,7 @@ class _Lookup:
         return self.groups.unless_damaged(jobs)
 
     def _commit(self, name: str, tested: set[str]) -> str:
+        """Resolve a name to a commit. A prefix of one that this host has tested needs no git."""
         matches = [sha for sha in tested if PREFIX.fullmatch(name.lower()) and sha.startswith(name.lower())]
         if len(matches) > 1:
             raise ambiguous(name, matches)
@@ -277,6 +309,7 @@ class _Lookup:
         return jobs if is_one_run else with_missing(jobs, (), self.groups.category)
 
     def _folder_of(self, path: Path) -> Path:
+        """The folder that a path means. A zip is unpacked into the cache."""
         if path.is_dir() or path.name == "run.json":
             return path if path.is_dir() else path.parent
         if not path.is_file():

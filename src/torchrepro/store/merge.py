@@ -1,4 +1,4 @@
-"""Add the shards of a category up to one run, so that everything after it deals with whole jobs."""
+"""Add up the shards of a job to one run, so that the code above deals only with whole jobs."""
 
 import hashlib
 import os
@@ -24,26 +24,30 @@ from torchrepro.util.state import Home
 
 
 def as_jobs(home: Home, runs: Iterable[Run]) -> list[Run]:
-    """One run for each category, the build first."""
+    """Reduce runs to the one that answers for each job, with its shards added up. The build comes first."""
     jobs = defaultdict(list)
     for run in _without_resumed(oldest_first(home, runs)):
         jobs[run.record.platform, run.record.suite, run.record.category].append(run)
-    answers = [
-        answer_of(oldest_first(home, (_merge(home, shards) for shards in _attempts(job)))) for job in jobs.values()
-    ]
+    answers = []
+    for job in jobs.values():
+        attempts = [_merge(home, shards) for shards in _attempts(job)]
+        answers.append(answer_of(oldest_first(home, attempts)))
     return sorted(answers, key=lambda run: not run.record.is_build)
 
 
 def _without_resumed(runs: list[Run]) -> list[Run]:
-    """A command makes one run of each job, so a later run of the same command and job has resumed that one."""
-    jobs = [(request.id, run.record.category) if (request := run.record.request) else None for run in runs]
-    latest = dict(zip(jobs, runs, strict=True))
-    pairs = zip(jobs, runs, strict=True)
-    return [run for job, run in pairs if job is None or latest[job] is run or not run.record.is_unfinished]
+    """Drop the unfinished runs that were resumed, which a later run of the same command and job shows."""
+
+    def job_of(run: Run) -> tuple[str, str] | None:
+        request = run.record.request
+        return (request.id, run.record.category) if request else None
+
+    latest = {job_of(run): run for run in runs}
+    return [run for run in runs if job_of(run) is None or latest[job_of(run)] is run or not run.record.is_unfinished]
 
 
 def _attempts(runs: list[Run]) -> list[list[Run]]:
-    """Each attempt at one job, as its shards in their order. Only shards of one commit and plan are added up."""
+    """Sort a job's runs into attempts, each with its shards in order. Only one commit and plan are added up."""
     plans: dict[object, list[Run]] = defaultdict(list)
     for run in runs:
         record = run.record
@@ -60,7 +64,7 @@ def _attempts(runs: list[Run]) -> list[list[Run]]:
 
 
 def _is_of_an_earlier_build(shard: Record, newest: Record) -> bool:
-    """A workflow that is run again from its build makes a new image, of which older shards say nothing."""
+    """Whether a workflow has built a new image since this shard, which then says nothing about it."""
     attempts = {record.workflow_run.attempt for record in (shard, newest) if record.workflow_run}
     old, new = (record.image.wheel or record.image.id for record in (shard, newest))
     return len(attempts) > 1 and bool(new) and old != new
@@ -71,6 +75,7 @@ def _count(run: Run) -> int:
 
 
 def _merge(home: Home, shards: Sequence[Run]) -> Run:
+    """Write the sum of the shards as a run in the cache, unless it is there already."""
     if _count(shards[0]) == 1:
         return shards[0]
     key = hashlib.sha256(msgspec.json.encode([shard.record for shard in shards])).hexdigest()[:24]
@@ -81,6 +86,7 @@ def _merge(home: Home, shards: Sequence[Run]) -> Run:
 
 
 def _added_up(shards: list[Record]) -> Record:
+    """Sum the shards' records. Steps are joined in order, and each case's step is renumbered to match."""
     first = next((shard for shard in shards if shard.image.id), shards[0])
     hosts = (host for shard in shards if shard.steps for host in (shard.host, *shard.other_hosts))
     record = replace(
@@ -113,16 +119,21 @@ def _added_up(shards: list[Record]) -> Record:
 
 
 def _to_link_to(shards: list[Record]) -> Record:
-    """One of the last attempt, so that each attempt has a row of its own on the HUD. If it can be, one that failed."""
+    """Choose the shard whose workflow job the sum links to, a failed one if there is any.
+
+    It is of the last attempt, so that each attempt has a row of its own on the HUD.
+    """
     attempt = max(shards, key=lambda shard: shard.id).workflow_run
     last = [s for s in shards if attempt and s.workflow_run and s.workflow_run.attempt == attempt.attempt] or shards
     return next((shard for shard in last if shard.conclusion not in (Conclusion.SUCCESS, Conclusion.SKIPPED)), last[0])
 
 
 def _conclusion(record: Record, shards: list[Record]) -> tuple[Conclusion, str]:
+    """Decide the conclusion of the sum, and its reason. It is never a success while a shard is missing."""
     by_number = {shard.shard[0]: shard for shard in shards if shard.shard}
     total = record.shards
-    if missing := [str(number) for number in range(1, total + 1) if number not in by_number]:
+    missing = [str(number) for number in range(1, total + 1) if number not in by_number]
+    if missing:
         # Shards that wait for a runner are cancelled with those that have one.
         is_cancelled = any(shard.conclusion == Conclusion.CANCELLED for shard in shards)
         conclusion = Conclusion.CANCELLED if is_cancelled else Conclusion.ERROR
@@ -155,6 +166,7 @@ def _write(merged: Run, shards: Sequence[Run]) -> None:
 
 
 def _link(source: Path, target: Path) -> None:
+    """Hard-link a plain file, or copy it where that fails."""
     if source.is_file() and not source.is_symlink() and not target.exists():
         target.parent.mkdir(exist_ok=True)
         try:

@@ -1,4 +1,8 @@
-"""Notes of attempts that have made no run. Without them, a call that dies early would leave an older one as `last`."""
+"""Leave a note for each call that has made no run yet.
+
+A call may end before it writes a record, as when an option is wrong or the upstream cannot be reached. Its note, in the
+state folder's pending/, then makes `last` mean that call and not an older, green one.
+"""
 
 import shutil
 from collections.abc import Sequence
@@ -24,7 +28,9 @@ _REFUSED = "refused"
 
 
 @dataclass(frozen=True)
-class Note:
+class PendingCall:
+    """The note of a call that has made no run."""
+
     run: Run  # A stand-in for the call's first record.
     is_refused: bool  # The request was wrong, so its platform and jobs may not be those that the user meant.
 
@@ -34,17 +40,18 @@ def _folder(home: Home) -> Path:
 
 
 def _unwritten(home: Home) -> Path:
-    """An empty file in a folder that exists is all that a full disk still takes."""
+    """The marker for a call that could write no note. A full disk still takes an empty file in an existing folder."""
     return home.runs / ".attempt-unwritten"
 
 
 def write_pending(context: Context, reason: str = "", is_refused: bool = False) -> None:
+    """Write or update this call's note. `reason` says why it ended with no run."""
     workspace = context.workspace
     _write(context.home, workspace.id, context.group, workspace.due, context.options, reason, is_refused)
 
 
 def note_wrong_command_line(cwd: Path, commands: Sequence[str], words: Sequence[str]) -> None:
-    """For a call whose options could not be parsed. Its error is not kept, since that may quote a secret."""
+    """Leave a note for a call whose options could not be parsed. Its error is not kept, as it may quote a secret."""
     flags = {word.partition("=")[0] for word in words}
     if set(commands).isdisjoint(ATTEMPTS) or flags & {"--dry-run", "--resume"}:
         return
@@ -86,21 +93,22 @@ def _write(
 
 
 def correct_the_order(home: Home, call: str) -> None:
-    """At the start of an attempt: what is stamped in the future came before it."""
+    """Place before this call whatever is stamped in the future, as after the clock was set back."""
     ids, place = [*ids_in(home.runs), *ids_in(_folder(home))], places(home)
     now = f"{new_run_id()[:-5]}fffff"  # The last id of this millisecond.
     place_before(home, call, [run_id for run_id in ids if place(run_id) > now])
 
 
 def settle_recorded(context: Context, is_remote: bool) -> None:
-    """The call has a record, which takes the place of its note."""
+    """Drop this call's note, and those that it supersedes, once it has a record."""
     home, call = context.home, context.workspace.id
     drop_pending(context)
     drop_older_notes(home, call, context.workspace.due)
     _unwritten(home).unlink(missing_ok=True)
     if is_remote:  # The other host's clock may be behind ours.
         listings, place = local_listings(home), places(home)
-        if first := min((listing.id for listing in listings if listing.call == call), default=None):
+        first = min((listing.id for listing in listings if listing.call == call), default=None)
+        if first:
             earlier = [listing.id for listing in listings if listing.call != call and place(listing.id) < call]
             place_before(home, first, [*earlier, *(note for note in ids_in(_folder(home)) if place(note) < call)])
 
@@ -110,21 +118,21 @@ def drop_pending(context: Context) -> None:
 
 
 def drop_older_notes(home: Home, call: str, due: Sequence[DueJob]) -> None:
-    """Those of no job but the ones that this call has attempted again."""
+    """Drop the notes of earlier calls whose jobs this call has all attempted again."""
     place = places(home)
-    for note in (note.run for note in notes(home)):
+    for note in (pending.run for pending in pending_calls(home)):
         if place(note.record.id) < place(call) and {*note.record.due} <= {*due}:
             shutil.rmtree(note.path, ignore_errors=True)
 
 
-def notes(home: Home) -> list[Note]:
-    """Newest first."""
+def pending_calls(home: Home) -> list[PendingCall]:
+    """Read the notes, newest first."""
     found = []
     for name in sorted(ids_in(_folder(home)), key=places(home), reverse=True):
         with suppress(UsageError, OSError):  # Its call may be removing it.
             folder = _folder(home) / name
             run = Run(folder, Run.open(folder).record, Origin.OWN, is_missing=True)
-            found.append(Note(run, (folder / _REFUSED).exists()))
+            found.append(PendingCall(run, (folder / _REFUSED).exists()))
     return found
 
 

@@ -1,4 +1,11 @@
-"""Keep records in the registry beside their images, so that a commit id is all that another machine needs."""
+"""Keep records in the registry beside their images, so that a commit id is all that another machine needs.
+
+A record is a zip under the tag `run-PLATFORM-COMMIT-CATEGORY-RUN-KEYS`, and is never overwritten. A plan's starts with
+`plan-`. KEYS has the run's rank and hashes of its group and suite.
+
+Quay's list of tags is slow and can be two minutes old. So each job of a workflow run also lists its attempts under a
+tag that the next job can ask for by name.
+"""
 
 import re
 from collections.abc import Iterator
@@ -30,7 +37,7 @@ _TAG = re.compile(
 
 
 class RecordGone(UsageError):
-    """It has expired or was deleted, and is no longer among the registry's listings."""
+    """A record that was listed has expired or was deleted. It has been dropped from the registry's listings."""
 
 
 def _tag(run: Listing) -> str:
@@ -40,12 +47,12 @@ def _tag(run: Listing) -> str:
 
 
 def _job_list(group_key: str, platform: str, suite_key: str, category: str, part: int | str) -> str:
-    """The name under which one job of a workflow run lists its attempts. `part` is a shard's number, or "plan"."""
+    """The tag under which one job of a workflow run lists its attempts. `part` is a shard's number, or "plan"."""
     return f"{JOB_PREFIX}{group_key}-{key_of(f'{platform} {suite_key} {category}')}-{part}"
 
 
 def read_job_lists(registry: IndexedRegistry, group_key: str, platform: str, suite_key: str, category: str) -> None:
-    """Learn of the job's plan and records by their exact names, which no cache or other writer can hide."""
+    """Look up a job's plan and records by their exact tags, which no cache or other writer can hide."""
     if category != BUILD:
         registry.read_job_list(_job_list(group_key, platform, suite_key, category, "plan"))
     for shard in count(1):
@@ -54,7 +61,7 @@ def read_job_lists(registry: IndexedRegistry, group_key: str, platform: str, sui
 
 
 def registry_listings(registry: IndexedRegistry) -> Iterator[Listing]:
-    """What the records' tags say, which is enough to choose one without pulling any."""
+    """Yield what the records' tags say, which is enough to choose one without pulling any."""
     for tag in filter(None, map(_TAG.fullmatch, registry.tags)):
         yield Listing(
             id=tag["id"],
@@ -69,6 +76,7 @@ def registry_listings(registry: IndexedRegistry) -> Iterator[Listing]:
 
 
 def fetch_record(context: Context, listing: Listing) -> Run:
+    """Pull a record into the cache, unless it is there already, and open it."""
     tag = _tag(listing)
     folder = context.home.cache / "fetched" / tag
 
@@ -90,8 +98,9 @@ def fetch_record(context: Context, listing: Listing) -> Run:
 
 
 def check_publishable(sha: str, edited: bool) -> None:
+    """Refuse to push a run that nobody else could replay."""
     if sha == UNKNOWN_COMMIT:
-        raise UsageError("A run of an unknown commit cannot be pushed.", "Say which it is, with --sha.")
+        raise UsageError("A run of an unknown commit cannot be pushed.", "Name the commit with --sha.")
     if edited:
         raise UsageError("A run with --src cannot be pushed: nobody else has those edits.", "Leave out one of the two.")
 
@@ -110,7 +119,8 @@ def push_record(context: Context, run: Run) -> None:
     if not (tag in registry.tags and registry.pull_file(tag, context.lease.scratch / tag, bundle.MAX_ZIP_BYTES)):
         _push(context, run, tag)
     if is_workflow_group(record.group):
-        part = "plan" if record.purpose == "plan" else record.shard[0] if record.shard else 1
+        shard = record.shard[0] if record.shard else 1
+        part = "plan" if record.purpose == "plan" else shard
         job = (listing.group_key, listing.platform, listing.suite_key, listing.category)
         registry.add_to_job_list(_job_list(*job, part), tag)
     registry.save_index()

@@ -1,4 +1,4 @@
-"""The one way to find, open and publish runs, wherever they are kept."""
+"""Find, open and publish runs, whether they are on this host or in the registry."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ from torchrepro.workspace.context import Context
 
 @dataclass(frozen=True, kw_only=True)
 class Query:
-    """None matches anything."""
+    """A filter for listings. A field that is None matches anything."""
 
     purpose: Purpose = "ci"
     platform: str | None = None
@@ -40,7 +40,7 @@ class Query:
 
 @dataclass(frozen=True)
 class RunStore:
-    """This host's runs as they were when first asked for, and those in the context's registry."""
+    """The runs of this host, as they were when first asked for, and those in the context's registry."""
 
     context: Context
 
@@ -61,7 +61,7 @@ class RunStore:
         return self._newest_first(query.select(registry_listings(registry) if registry else ()))
 
     def look_for_jobs(self, group: str, category: str | None = None) -> None:
-        """Ask for each job of a workflow run by name, so that `find` has its newest attempt. Or for one job."""
+        """Ask the registry by name for a workflow run's jobs, or for one, so that `find` has their newest attempts."""
         context, registry = self.context, self.context.registry
         if registry is None or not is_workflow_group(group):
             return
@@ -75,7 +75,7 @@ class RunStore:
             read_job_lists(registry, key_of(group), *job)
 
     def find(self, query: Query) -> list[Listing]:
-        """Newest first, and none is opened. Of a run that is in both places, this host's copy."""
+        """List the matching runs, newest first, and open none. This host's copy of a run wins over the registry's."""
         both = (*self.in_registry(query), *self.on_this_host(query))
         return self._newest_first({listing.id: listing for listing in both}.values())
 
@@ -88,19 +88,20 @@ class RunStore:
         return open_local(home, home.runs / listing.folder) if listing.folder else fetch_record(self.context, listing)
 
     def open_jobs(self, listings: Iterable[Listing]) -> list[Run]:
+        """Open these runs, and reduce them to one for each job."""
         return as_jobs(self.context.home, map(self.open, listings))
 
     def publish(self, run: Run) -> None:
         push_record(self.context, run)
 
     def index_jobs(self, group: str) -> None:
-        """Put back into the registry's index what jobs that ended at the same moment wrote over."""
+        """Repair the registry's index of tags, in which jobs that ended at the same moment overwrite each other."""
         self.look_for_jobs(group)
         self.context.registry_to_push_to().save_index()
 
 
 def in_groups(listings: Iterable[Listing]) -> list[list[Listing]]:
-    """As they ran together, in the order of each group's first."""
+    """Split listings into the groups that ran together, in the order of each group's first."""
     groups = defaultdict(list)
     for listing in listings:
         groups[listing.group_key].append(listing)
@@ -108,7 +109,7 @@ def in_groups(listings: Iterable[Listing]) -> list[list[Listing]]:
 
 
 def by_preference(listings: Iterable[Listing]) -> list[list[Listing]]:
-    """Scheduled groups, then other whole ones, then the rest. Among equals the order is kept."""
+    """Sort into groups: the scheduled ones, then other full ones, then the rest. Equals keep their order."""
 
     def rank(group: list[Listing]) -> int:
         tests = [listing for listing in group if listing.category != BUILD]

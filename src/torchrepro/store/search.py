@@ -9,11 +9,13 @@ from torchrepro.workspace.workspace import Workspace
 
 
 class NotListed(UsageError):
+    """A run is not among those known so far. The registry's full list of tags may still have it."""
+
     pass
 
 
 def search(workspace: Workspace, find: Callable[[], list[Run]]) -> list[Run]:
-    """`find` is called again whenever more is known."""
+    """Call `find`, and again with the registry's full list if it finds nothing or a run that lacks a shard."""
     while True:
         try:
             runs = find()
@@ -28,5 +30,5 @@ def search(workspace: Workspace, find: Callable[[], list[Run]]) -> list[Run]:
 
 
 def _list_all(workspace: Workspace) -> bool:
-    """False if no registry that the search went to has more to tell."""
+    """Fetch the full list from a registry that the search has used. False if none has more to tell."""
     return any(registry.was_asked and registry.list_all() for registry in workspace.registries.values())
