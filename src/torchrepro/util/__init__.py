@@ -1,1 +1,1 @@
-"""Small tools that know nothing of PyTorch: errors, text, files and processes."""
+"""Small tools that know nothing of PyTorch: errors, text, files, processes and HTTP."""

@@ -1,4 +1,7 @@
-"""Read from the cache folder, where any file may be empty, cut off or garbage, and then counts as absent."""
+"""Read and write the cache folder.
+
+Any file there may be empty, cut off or garbage. It then counts as absent, and is made again when it is next needed.
+"""
 
 import hashlib
 import secrets
@@ -17,6 +20,7 @@ _CHECKSUMS = ".torchrepro-checksums.json"
 
 
 def read_json(path: Path, kind: type[T]) -> T | None:
+    """Decode a JSON file. Returns None if it is absent or damaged."""
     try:
         return msgspec.json.decode(path.read_bytes(), type=kind)
     except (OSError, msgspec.DecodeError, UnicodeDecodeError):
@@ -24,12 +28,13 @@ def read_json(path: Path, kind: type[T]) -> T | None:
 
 
 def write_packed(path: Path, value: object) -> None:
-    """With a checksum in front, since damaged MessagePack can still decode."""
+    """Write a value as MessagePack. A checksum comes first, since damaged MessagePack can still decode."""
     packed = msgspec.msgpack.encode(value)
     write_atomically(path, hashlib.sha256(packed).digest() + packed)
 
 
 def read_packed(path: Path, kind: type[T]) -> T | None:
+    """Read what `write_packed` wrote. Returns None if it is absent or damaged."""
     try:
         with path.open("rb") as file:
             checksum, packed = file.read(32), file.read()
@@ -52,7 +57,10 @@ def _is_intact(folder: Path) -> bool:
 
 
 def ensure_folder(folder: Path, make: Callable[[Path], None]) -> None:
-    """Unless `folder` has its files as they were made, `make` creates them anew at the path that it is given."""
+    """Create a cached folder, unless it is there and its files match their checksums.
+
+    `make` creates the folder at the path that it is given, and that is then renamed to `folder`.
+    """
     if _is_intact(folder):
         return
     draft = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}")

@@ -1,4 +1,4 @@
-"""Errors that say whose problem it is, and the conclusions that exit codes stand for."""
+"""Errors that say whose problem it is, and how a run can conclude, with the exit code of each."""
 
 import signal
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from enum import StrEnum
 
 
 class Conclusion(StrEnum):
-    """From least to most severe: several results add up to the most severe."""
+    """How a run ended. They are listed from least to most severe, and several add up to the most severe."""
 
     SUCCESS = "success"
     SKIPPED = "skipped"
@@ -31,6 +31,8 @@ def worst(conclusions: Iterable[Conclusion]) -> Conclusion:
 
 
 class TorchreproError(Exception):
+    """An error that is shown without a traceback. It gives the cause, and the fix if one is known."""
+
     exit_code: int
 
     def __init__(self, cause: str, fix: str = "") -> None:
@@ -60,10 +62,11 @@ class Cancelled(KeyboardInterrupt):
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The fix for a misspelt name: the nearest known one, and all of them when they are few."""
+    """Word the fix for a misspelt name: the nearest known one, and all of them when they are few."""
     import difflib
 
     names = sorted(known)
     nearest = difflib.get_close_matches(word.lower(), names, n=1, cutoff=0.5)
     guess = f"Did you mean '{nearest[0]}'? " if nearest else ""
-    return (guess + (f"Choose from: {', '.join(names)}." if 0 < len(names) <= 20 else "")).strip()
+    choices = f"Choose from: {', '.join(names)}." if 0 < len(names) <= 20 else ""
+    return (guess + choices).strip()

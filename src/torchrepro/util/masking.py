@@ -1,7 +1,7 @@
 """Replace secrets in output with ***, in any spelling, and leave the output's structure and its test ids as they are.
 
-A secret may also be an ordinary word, such as `test`. So only a *token*, which no text holds by chance, is masked
-wherever it stands.
+A secret may also be an ordinary word, such as `test`. So only a *token*, a random-looking string that no text holds by
+chance, is masked wherever it stands. Any other secret is masked outside test ids and the keys of XML and JSON.
 """
 
 import base64
@@ -36,7 +36,7 @@ _JSON_ID = re.compile(rb"\w+::\S+")
 
 
 def tokens_in(text: str) -> list[str]:
-    """The long runs that change between digits, capitals and small letters more often than a name does."""
+    """Find the tokens in a text: long runs that change between digits, capitals and small letters unusually often."""
     runs = (run for run in _LONG_RUN.findall(text) if 6 * len(_CHANGE.findall(run)) > len(run))
     return [run for run in runs if not _CLASS_NAME.fullmatch(run)]
 
@@ -49,6 +49,8 @@ def without_tokens(text: str) -> str:
 
 
 class Mask:
+    """Masks a set of secrets in text, streams and report files. It is false if there is nothing to mask."""
+
     def __init__(self, secrets: Iterable[str] = ()) -> None:
         self.secrets = sorted(set(secrets))
         # The longest first, so that no secret is cut apart by one that it holds.
@@ -60,13 +62,14 @@ class Mask:
         return bool(self._patterns)
 
     def tokens(self, data: bytes) -> bytes:
-        """Only what cannot be there by chance. What is left can be parsed as if nothing had been masked."""
+        """Mask only the tokens, so that what is left can be parsed as if nothing had been masked."""
         for pattern, is_token, _ in self._patterns:
             if is_token:
                 data = pattern.sub(_MASK, data)
         return data
 
     def output(self, data: bytes) -> bytes:
+        """Mask every secret in a program's output."""
         for pattern, is_token, form in self._patterns:
             if is_token:
                 data = pattern.sub(_MASK, data)
@@ -78,7 +81,7 @@ class Mask:
         return self.output(text.encode(errors="replace")).decode(errors="replace") if self and text else text
 
     def file(self, name: str, content: bytes) -> bytes:
-        """XML and JSON stay well formed, and say the same of each test."""
+        """Mask a report file. XML and JSON stay well formed, and give each test the same result."""
         if not any(pattern.search(content) for pattern, _, _ in self._patterns):
             return content
         if name.endswith(".xml"):
@@ -96,13 +99,13 @@ class Mask:
         return string[0] if string[1] or string[3] or _JSON_ID.fullmatch(string[2]) else self._in(string)
 
     def _in(self, match: re.Match[bytes]) -> bytes:
-        """The match, with its last group masked."""
+        """Return the matched text, with its last group masked."""
         start, end = match.span(match.lastindex or 0)
         data = match.string
         return data[match.start() : start] + self.output(data[start:end]) + data[end : match.end()]
 
     def whole_pieces(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
-        """The same bytes, cut where no secret or test id can be."""
+        """Cut a stream into pieces that can be masked one by one, as no secret or test id spans two of them."""
         if not self:
             yield from chunks
             return
@@ -121,7 +124,7 @@ class Mask:
 
 
 def _forms(secret: str) -> Iterator[str]:
-    """The secret, and those parts of it that programs print alone."""
+    """Yield the secret, and those parts and encodings of it that programs print."""
     secret = secret.strip()
     parts = {secret, *(line.strip() for line in secret.splitlines()), *credentials_in(secret)}
     parts |= set(map(unquote, parts))
@@ -135,7 +138,7 @@ def _forms(secret: str) -> Iterator[str]:
 
 
 def _in_base64(data: bytes) -> Iterator[str]:
-    """Alone, and as a part of something longer, where it starts at any of three offsets."""
+    """Yield the data in base64: alone, and inside something longer, where it starts at any of three offsets."""
     yield base64.b64encode(data).decode()
     for skipped in range(3):
         yield base64.b64encode(data[skipped : skipped + (len(data) - skipped) // 3 * 3]).decode()
@@ -146,29 +149,32 @@ def _pattern(form: str) -> re.Pattern[bytes]:
 
 
 def _spellings(character: str) -> bytes:
-    """As it is, or as XML, a URL, JSON, Python or a shell escapes it, once or more."""
+    """Make a pattern for a character as it is, or as XML, a URL, JSON, Python or a shell escapes it, once or more."""
     raw, code = os.fsencode(character), ord(character)
     if raw.isalnum():
         return raw
     halves = character.encode("utf-16-be", "surrogatepass").hex(" ", 2).split()
+    octets = raw.hex(" ").split()
     escaped = [
         rf"(?i:(?:&(?:amp;)*#x0*{code:x};|#x{code:02x}|\\+[xu]0*{code:x}))",
         rf"&(?:amp;)*(?:#0*{code}|{_ENTITIES.get(character, '#')});",
-        *(
-            "(?i:" + "".join(start + digits for digits in units) + ")"
-            for start, units in (("%(?:25)*", raw.hex(" ").split()), (r"\\+x", raw.hex(" ").split()), (r"\\+u", halves))
-        ),
-        *([_ESCAPES[character]] if character in _ESCAPES else []),
     ]
+    for start, units in (("%(?:25)*", octets), (r"\\+x", octets), (r"\\+u", halves)):
+        escaped.append("(?i:" + "".join(start + digits for digits in units) + ")")
+    if character in _ESCAPES:
+        escaped.append(_ESCAPES[character])
     return b"(?:" + "|".join(escaped).encode() + rb"|\\{0,7}" + re.escape(raw) + b")"
 
 
 def _outside_ids(pattern: re.Pattern[bytes], data: bytes, whole_words: bool) -> bytes:
+    """Mask each match that is not part of a test id or of the runner's own words, such as FAILED."""
+
     def masked(found: re.Match[bytes]) -> bytes:
         start, end = found.span()
-        before = re.sub(rb"\\[nrt]\Z|%..\Z", b"", data[max(0, start - 3) : start][-3:])
-        is_escape = before != data[max(0, start - 3) : start]
-        if whole_words and re.search(rb"\w", (b"" if is_escape else before[-1:]) + data[end : end + 1]):
+        before = data[max(0, start - 3) : start]
+        if re.search(rb"\\[nrt]\Z|%..\Z", before):  # An escape such as \n or %20 ends in a letter, but is no word.
+            before = b""
+        if whole_words and re.search(rb"\w", before[-1:] + data[end : end + 1]):
             return found[0]
         near = _ID_OR_VERDICT.finditer(data, max(0, start - 500, data.rfind(b"\n", 0, start)), end + 500)
         return found[0] if any(kept.start() <= start and end <= kept.end() for kept in near) else _MASK

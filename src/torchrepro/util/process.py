@@ -23,6 +23,8 @@ _CHUNK = 2**20
 
 @dataclass(frozen=True)
 class Captured:
+    """The exit code and the output of a command that has ended."""
+
     code: int
     stdout: bytes
     stderr: bytes
@@ -33,6 +35,7 @@ class Captured:
 
     @property
     def complaint(self) -> str:
+        """The last lines of its error output, without credentials, for an error message."""
         lines = printable((self.stderr or self.stdout).decode(errors="replace")).strip().splitlines()
         return without_credentials("\n".join(lines[-6:])[-2000:]) or f"exit code {self.code}"
 
@@ -47,6 +50,7 @@ def _signal_group(child: subprocess.Popen[bytes], forcibly: bool) -> None:
 
 @contextmanager
 def _child(argv: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
+    """Start a process, and end it and its children when the block ends."""
     child = None
     if sys.platform == "win32":  # Which ignores start_new_session.
         options["creationflags"] = subprocess.CREATE_NEW_PROCESS_GROUP
@@ -67,7 +71,7 @@ def _child(argv: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[byt
 
 @contextmanager
 def background(argv: Sequence[str], log: Path) -> Iterator[subprocess.Popen[bytes]]:
-    """A server that lasts as long as the block."""
+    """Run a server for as long as the block lasts."""
     with log.open("wb") as file, _child(argv, stdout=file, stderr=file) as child:
         yield child
 
@@ -80,7 +84,7 @@ def capture(
     cwd: Path | None = None,
     stdin: bytes = b"",
 ) -> Captured:
-    """A missing program reads as exit code 127, as in a shell."""
+    """Run a command and collect its output. As in a shell, a missing program gives code 127 and a timeout 124."""
     pipe = subprocess.PIPE
     try:
         with _child(argv, stdin=pipe, stdout=pipe, stderr=pipe, env=env, cwd=cwd) as child:
@@ -93,14 +97,14 @@ def capture(
 
 
 def attend(argv: Sequence[str], env: Mapping[str, str] | None = None, cwd: Path | None = None) -> int:
-    """The one kind of child that shares the user's terminal."""
+    """Run an interactive command on the user's terminal, and return its exit code. No other child shares that."""
     code = subprocess.run(argv, env=env, cwd=cwd, check=False).returncode
     return 128 - code if code < 0 else code
 
 
 @dataclass(frozen=True)
 class Watch:
-    """Where a streamed command's output goes."""
+    """Where a streamed command's output goes, and the secrets to mask in it."""
 
     log: Path
     output: Output | None = None
@@ -117,10 +121,10 @@ def stream(
     env: Mapping[str, str] | None = None,
     cwd: Path | None = None,
 ) -> int | None:
-    """Run to the end and return the exit code, or None on a timeout.
+    """Run a command with its output going to a log. Returns the exit code, or None on a timeout.
 
-    `stop` is called first when the command is cut short. Output goes to the log on one
-    thread and from the log to the screen on another, so a stalled terminal stalls neither the command nor its timeout.
+    `stop` is called first when the command is cut short. Output goes to the log on one thread, and from the log to the
+    screen on another, so a stalled terminal stalls neither the command nor its timeout.
     """
     watch.log.parent.mkdir(parents=True, exist_ok=True)
     deadline = time.monotonic() + timeout

@@ -36,6 +36,7 @@ def _in_main_thread() -> bool:
 
 @contextmanager
 def cancellable() -> Iterator[None]:
+    """Raise Cancelled inside the block at the first signal. Later signals are ignored."""
     if not _in_main_thread():
         yield
         return
@@ -68,7 +69,7 @@ def shielded() -> Iterator[None]:
 
 @contextmanager
 def passed_on() -> Iterator[None]:
-    """A signal raises nothing: the block looks at `received`, and has another process act on it."""
+    """Keep signals from raising inside the block, which checks `received` and tells another process to stop."""
     with shielded():
         try:
             yield
@@ -77,10 +78,11 @@ def passed_on() -> Iterator[None]:
 
 
 def raise_if_cancelled() -> None:
-    """For loops in worker threads, which no signal handler interrupts."""
+    """Raise Cancelled if a signal has come. Worker threads call this, as no signal handler interrupts them."""
     if _state.received is not None:
         raise Cancelled(_state.received)
 
 
 def received() -> int | None:
+    """Return the number of the signal that has come, if any."""
     return _state.received

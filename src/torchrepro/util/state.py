@@ -1,4 +1,4 @@
-"""Where state lives, and how it is written safely."""
+"""Find the state and cache folders, and write and lock files in them safely."""
 
 import os
 import re
@@ -22,6 +22,8 @@ MARK = ".torchrepro"  # An empty file, in a folder whose name alone would not pr
 
 @dataclass(frozen=True)
 class Home:
+    """This user's state folder and cache folder. TORCHREPRO_HOME puts both in one place."""
+
     state: Path  # What cannot be made again.
     cache: Path
 
@@ -41,7 +43,7 @@ class Home:
         return self.state / "runs"
 
     def leases(self) -> list[Path]:
-        """The folders of processes that are alive or were killed. live/ may hold other people's too."""
+        """List the scratch folders of processes that are alive or were killed. Other folders in live/ are left out."""
         named = (path for path in (self.state / "live").glob("*/") if re.fullmatch("[0-9a-f]{8}", path.name))
         return [path for path in named if path.with_name(f"{path.name}.lock").exists() or any(path.glob("engine-*"))]
 
@@ -55,6 +57,7 @@ def make_marked(folder: Path) -> Path:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    """Replace a file so that a reader, even after a crash, finds either the old content or the new."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
@@ -84,7 +87,7 @@ def is_locked(path: Path) -> bool:
 
 @contextmanager
 def locked(path: Path, say: Callable[[str], None]) -> Iterator[None]:
-    """Keep other jobs on this host away from `path`."""
+    """Hold the lock on `path`, which other jobs on this host respect. If it has to wait, it says so."""
     lock = lock_for(path)
     try:
         lock.acquire(timeout=0)
@@ -102,6 +105,7 @@ def free_space(folder: Path) -> int:
 
 
 def require_space(folder: Path, needed: int, purpose: str, fix: str) -> None:
+    """Raise InfraError unless the folder's disk has this many bytes free."""
     if (free := free_space(folder)) < needed:
         raise InfraError(f"{folder} has {show_size(free)} free, and {purpose} needs {show_size(needed)}.", fix)
 

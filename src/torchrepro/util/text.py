@@ -1,4 +1,4 @@
-"""Make text safe to show: other people's for a terminal, and our own users' addresses for a record."""
+"""Make text safe to show and to store: without control characters, and without the credentials in URLs."""
 
 import re
 
@@ -18,7 +18,7 @@ def without_colours(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Without colours and control characters, apart from newline and tab."""
+    """Remove colours and control characters, apart from newline and tab."""
     return _CONTROL.sub("", without_colours(text))
 
 
@@ -31,20 +31,22 @@ def first_line(text: str, limit: int = 200) -> str:
 
 
 def without_credentials(text: str) -> str:
-    """Each URL in it loses its login, and its query, which may be a signature. For all that we store or print."""
+    """Remove from each URL its login, and its query, which may be a signature. Use it on all we store or print."""
     return _QUERY.sub(r"\1", without_logins(text))
 
 
 def without_logins(text: str) -> str:
+    """Remove `user:password@` from each URL in the text."""
     return _LOGIN.sub("", text)
 
 
 def credentials_in(text: str) -> list[str]:
-    """What `without_credentials` drops, and the parts of that which a program may print alone."""
+    """List what `without_credentials` would remove, and the parts of that which a program may print alone."""
     logins = [found[1] or found[2] for found in _LOGIN.finditer(text)]
     queries = [found[2] for found in _QUERY.finditer(without_logins(text))]
     values = [field.partition("=")[2] for query in queries for field in query.split("&")]
-    return [*logins, *(login.partition(":")[2] for login in logins), *queries, *(x for x in values if len(x) >= 8)]
+    passwords = [login.partition(":")[2] for login in logins]
+    return [*logins, *passwords, *queries, *(value for value in values if len(value) >= 8)]
 
 
 def without_proxies(env: dict[str, str]) -> dict[str, str]:
@@ -52,5 +54,5 @@ def without_proxies(env: dict[str, str]) -> dict[str, str]:
 
 
 def login_of(address: str) -> str:
-    """Empty if it has none. A proxy's address may lack the scheme."""
+    """Return the `user:password` of an address, or an empty string. A proxy's address may lack the scheme."""
     return address.split("://", 1)[-1].rpartition("@")[0]

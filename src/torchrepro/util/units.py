@@ -1,4 +1,4 @@
-"""Durations and sizes as people write them."""
+"""Parse and show durations and sizes as people write them."""
 
 import re
 from contextlib import suppress
@@ -10,6 +10,7 @@ _NUMBER = r"([0-9]{1,15}(?:\.[0-9]{1,9})?) *"
 
 
 def parse_duration(text: str) -> int:
+    """Parse a duration such as 90, 30m or 2h into seconds."""
     match = re.fullmatch(_NUMBER + "([smhd]?)", text.strip().lower())
     seconds = round(float(match[1]) * _SECONDS[match[2]]) if match else 0
     if not 0 < seconds <= 3650 * 86400:
@@ -18,12 +19,14 @@ def parse_duration(text: str) -> int:
 
 
 def parse_interval(text: str) -> int:
+    """Parse a duration into seconds, or `off` into 0."""
     with suppress(ValueError):
         return 0 if text.strip() == "off" else parse_duration(text)
     raise ValueError("expected off, or a duration of a second or more, such as 5s")
 
 
 def parse_size(text: str) -> int:
+    """Parse a size such as 512m or 16GiB into bytes."""
     match = re.fullmatch(_NUMBER + "([kmgt]?)(?:i?b)?", text.strip().lower())
     size = round(float(match[1]) * _BYTES[match[2]]) if match else 0
     if not 0 < size < 2**60:
@@ -32,7 +35,7 @@ def parse_size(text: str) -> int:
 
 
 class Budget(NamedTuple):
-    """One of the two is zero."""
+    """Time for tests, as seconds or as a share of the whole suite's. The other of the two is zero."""
 
     seconds: int
     share: float
@@ -49,11 +52,14 @@ def parse_budget(text: str) -> Budget:
 
 
 def show_budget(budget: Budget) -> str:
-    return str(budget.seconds or f"{budget.share * 100:.9f}".rstrip("0").removesuffix(".") + "%")
+    """Write a budget so that `parse_budget` reads it back."""
+    if budget.seconds:
+        return str(budget.seconds)
+    return f"{budget.share * 100:.9f}".rstrip("0").removesuffix(".") + "%"
 
 
 def exact_size(size: int) -> str:
-    """In podman's notation."""
+    """Write a size without rounding, in podman's notation, such as 512m."""
     unit = next(unit for unit in ("g", "m", "k", "") if size % _BYTES[unit] == 0)
     return f"{size // _BYTES[unit]}{unit or 'b'}"
 
@@ -72,4 +78,5 @@ def show_duration(seconds: float) -> str:
 
 
 def plural(count: int, noun: str) -> str:
+    """Write a count with its noun: 1 test, 2 tests."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -21,7 +21,7 @@ _SHAPES = {yaml.ScalarNode: "a single value", yaml.SequenceNode: "a list", yaml.
 
 
 def read_yaml(path: Path, schema: Any) -> Any:
-    """The file as plain data that fits `schema`. Keys may be missing, so that files can be merged first."""
+    """Read a file as plain data that fits `schema`. Keys may be missing, so that files can be merged first."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -47,7 +47,10 @@ def read_yaml(path: Path, schema: Any) -> Any:
 
 
 def _compose(content: bytes) -> Any:
-    """libyaml is much quicker. But its errors say less, and its own composer would crash on deep nesting."""
+    """Parse YAML into nodes.
+
+    libyaml is much quicker. But its errors say less, and its own composer would crash on deep nesting.
+    """
     if yaml.__with_libyaml__:
 
         class Loader(yaml.composer.Composer, yaml.CSafeLoader):
@@ -65,7 +68,7 @@ def _is_null(node: yaml.Node) -> bool:
 
 
 def _as_list(node: yaml.Node, separator: str) -> yaml.Node:
-    """A list may be written as on the command line."""
+    """Split a single value into a list, since a list may be written as on the command line."""
     if _is_null(node) or not isinstance(node, yaml.ScalarNode):
         return node
     words = dict.fromkeys(word.strip() for word in node.value.split(separator))
@@ -74,6 +77,8 @@ def _as_list(node: yaml.Node, separator: str) -> yaml.Node:
 
 
 class _YamlReader:
+    """Walks the nodes of one file alongside the type that they should have."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.values = 0
@@ -83,6 +88,7 @@ class _YamlReader:
         return UsageError(f"{self.path}:{node.start_mark.line + 1}: {problem}.", fix)
 
     def expect(self, node: yaml.Node, shape: type[yaml.Node], key: str) -> Any:
+        """Return the node's content, or raise if it has another shape. An empty node is an empty list or mapping."""
         if _is_null(node) and shape is not yaml.ScalarNode:
             return []
         if not isinstance(node, shape):
@@ -111,6 +117,7 @@ class _YamlReader:
             raise self.error(node, key, f"'{shown}' is not valid", str(error)[0].upper() + str(error)[1:]) from None
 
     def pairs(self, node: yaml.Node, key: str) -> dict[str, tuple[yaml.Node, yaml.Node]]:
+        """Return a mapping's key and value nodes by name, with those that `<<` merges in."""
         merged: dict[str, tuple[yaml.Node, yaml.Node]] = {}
         own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
         for name_node, value in self.expect(node, yaml.MappingNode, key):
@@ -139,6 +146,7 @@ class _YamlReader:
 
 
 def _scalar(text: str, schema: types.Type) -> Any:
+    """Convert a single value to its type. The text of its ValueError is the fix."""
     if "\0" in text:
         raise ValueError("remove the NUL character.")
     if isinstance(schema, types.Metadata):
