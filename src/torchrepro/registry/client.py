@@ -1,4 +1,12 @@
-"""An image repository, reached through podman so that its certificates, mirrors and logins apply."""
+"""Pull and push images, and files such as records, in one repository of a container registry.
+
+Every request goes through podman, so podman's certificates, mirrors and logins apply, and `ca_bundle` does not.
+QUAY_USERNAME and QUAY_PASSWORD, where set, take the place of podman's login.
+
+An outage must never read as "there is no such image". So podman's error counts as that only for the request that names
+the image, and any other failure raises InfraError. Quay answers 401 both for a wrong password and for a repository that
+does not exist.
+"""
 
 import base64
 import io
@@ -11,57 +19,81 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from urllib.parse import unquote
 
 from filelock import FileLock
 
 from torchrepro.engine.base import KIND_LABEL
 from torchrepro.engine.podman import checked, podman
-from torchrepro.registry.publishable import refuse_logins
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.process import Captured
 from torchrepro.util.state import lock_for
+from torchrepro.util.text import PROXY_VARIABLES, login_of, without_logins
 
 CREDENTIALS = ("QUAY_USERNAME", "QUAY_PASSWORD")
-# A file is one image in the user's store, for all who push or pull it at once, and the first to finish removes it.
+# A file passes through podman's store as an image. Without this lock, one job could remove it while another reads it.
 RECORDS_LOCK = "records"
 _NOT_FOUND = re.compile(
     r"manifest unknown|name unknown|name not known|404 \(?Not Found|StatusCode: 404|was deleted or has expired"
 )
 # Only for these two requests does "not found" speak of the image or the repository. For a blob, for one
-# architecture's manifest, for a token or for the registry's front door, it is a fault.
+# architecture's manifest, for a token or for the registry's /v2/ itself, it is a fault.
 _THE_MANIFEST = re.compile(r"initializing source \S+ (?:\S+ )?reading manifest (?!.*bearer token)")
 _THE_TAG_LIST = re.compile(r"fetching tags list: (?!.*bearer token)")
 _MIRRORS = re.compile(r"\(Mirrors also failed: .*\]\): ", re.DOTALL)
 _PAGE_OF_TAGS = re.compile(rb"GET https?://(\S+/tags/list[^\s\"]*)")
 _DENIED = re.compile("unauthorized|authentication required|denied|invalid username", re.IGNORECASE)
+_SSH_USER = re.compile(r"ssh://[\w.-]+@")
 _FILE = "record.zip"
 _MAX_TAGS = 1_000_000
 _LISTING_SECONDS = 1800
 
 
 def _without_log(result: Captured) -> Captured:
-    """podman's log lines come before and after its error, and may quote the errors of earlier tries."""
+    """Drop podman's log lines from its output, since they may quote the errors of earlier tries."""
     return replace(result, stderr=re.sub(rb"(?m)^time=.* level=.*\n", b"", result.stderr))
 
 
 def _is_absent(result: Captured, request: re.Pattern[str]) -> bool:
+    """Tell whether podman's error says "not found" about this kind of request."""
     error = _MIRRORS.sub("", _without_log(result).stderr.decode(errors="replace"))
     return bool(request.search(error) and _NOT_FOUND.search(error))
 
 
+def _refuse_logins(image: str) -> None:
+    """Raise if the image's variables or labels hold a login. An earlier release's image may hold a proxy's."""
+    config = json.loads(checked("image", "inspect", "--", image))[0].get("Config") or {}
+    variables = [entry.partition("=") for entry in config.get("Env") or ()]
+    entries = [("variable", name, value) for name, _, value in variables]
+    entries += [("label", name, unquote(value)) for name, value in (config.get("Labels") or {}).items()]
+    for kind, name, value in entries:
+        text = _SSH_USER.sub("", value)
+        if without_logins(text) != text or (name in PROXY_VARIABLES and login_of(text)):
+            raise UsageError(
+                f"The image {image[:12]} holds a login in its {kind} {name}, so it is not pushed.",
+                "Build it again with --no-cache. If it was ever pushed, change that password.",
+            )
+
+
 def host_lock(name: str) -> FileLock:
-    """Runners on one host share the user's image store, even when each has a state folder of its own."""
+    """Return a lock for all of this user's jobs on the host.
+
+    They share podman's store, whatever their state folders.
+    """
     user = getattr(os, "getuid", lambda: "")()  # On Windows the folder is the user's own.
     return lock_for(Path(tempfile.gettempdir(), f"torchrepro-{name}-{user}"))
 
 
 class Registry:
+    """One repository, such as quay.io/team/pytorch. `scratch` gives a private folder for temporary files."""
+
     def __init__(self, repository: str, scratch: Callable[[], Path], log_in: bool = True) -> None:
         self.repository = repository
         self._scratch = scratch
         self._log_in = log_in
 
     def _call(self, verb: str, *arguments: str, timeout: float | None = None) -> Captured:
+        """Run a podman command that talks to the registry, with our login if there is one."""
         username, password = (os.environ.get(name, "") for name in CREDENTIALS)
         if not (username and password and self._log_in):
             return podman(verb, *arguments, timeout=timeout)
@@ -89,12 +121,13 @@ class Registry:
         return InfraError(f"Cannot {action}:\n{result.complaint}", fix)
 
     def ping(self) -> None:
-        """By asking for one image that is not there, as a list of tags can take minutes."""
+        """Raise unless the repository can be read. It asks for an absent image, as a list of tags can take minutes."""
         result = self._call("pull", "--quiet", f"{self.repository}:torchrepro-ping", timeout=30)
         if result.code and not _is_absent(result, _THE_MANIFEST):
             raise self._error(f"reach {self.repository}", result)
 
     def list_tags(self) -> list[str]:
+        """Ask the registry for all its tags. A repository that does not exist has none."""
         # podman words a lost later page just as it does an absent repository. Only its log tells them apart.
         options = ("--log-level=debug", "--list-tags", f"--limit={_MAX_TAGS}", "--format=json")
         result = self._call("search", *options, self.repository, timeout=_LISTING_SECONDS)
@@ -106,15 +139,15 @@ class Registry:
         raise self._error(f"list the tags of {self.repository}", result)
 
     def pull(self, ref: str) -> bool:
-        """False only if the registry says that it has no such image."""
+        """Pull an image. Returns False only if the registry says that it has no such image."""
         result = self._call("pull", "--quiet", "--", ref)
         if result.code and not _is_absent(result, _THE_MANIFEST):
             raise self._error(f"pull {ref}", result)
         return not result.code
 
     def push(self, image: str, tag: str) -> str:
-        """Returns the digest in the registry, which differs from the local one."""
-        refuse_logins(image)
+        """Push an image under a tag. Returns its digest in the registry, which differs from the local one."""
+        _refuse_logins(image)
         digest_file = self._scratch() / f"digest-{os.urandom(4).hex()}"
         result = self._call("push", "--quiet", f"--digestfile={digest_file}", image, f"{self.repository}:{tag}")
         if result.code:
@@ -122,7 +155,7 @@ class Registry:
         return digest_file.read_text().strip()
 
     def push_file(self, file: Path, tag: str) -> None:
-        """As an image of one layer, which every registry takes."""
+        """Push a file as an image of one layer, which every registry takes."""
         layer = self._scratch() / f"layer-{os.urandom(4).hex()}.tar"
         with tarfile.open(layer, "w") as archive:
             archive.add(file, _FILE)
@@ -134,7 +167,7 @@ class Registry:
                 podman("rmi", image.removeprefix("sha256:"))
 
     def pull_file(self, tag: str, file: Path, max_bytes: int) -> bool:
-        """False only if the registry says that it has no such tag."""
+        """Fetch what `push_file` pushed. Returns False only if the registry says that it has no such tag."""
         with host_lock(RECORDS_LOCK):
             return self._pull_file(tag, file, max_bytes)
 

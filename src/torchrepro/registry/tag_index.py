@@ -1,7 +1,14 @@
 """Know a repository's tags without listing them.
 
-Quay's list is up to two minutes old, and takes a request for every hundred tags. A pull by name is neither, so we keep
-lists of our own under fixed names: one of all tags, and a small one for each job of a workflow run.
+Quay's list of tags is up to two minutes old, and takes a request for every hundred tags. A pull by name has neither
+fault, so we keep lists of our own under fixed tags, and a night's requests do not grow with the years:
+
+- `tag-index-1` lists all other tags. Each push of a record adds to it.
+- A tag that starts with `job-` lists the attempts at one job of a workflow run, for the next job to read.
+
+The index can miss a push by another program, or one at the same moment as another host's, since a registry cannot
+compare and swap. A job's list has one writer, and misses nothing. So `list_all` asks the registry itself: when the
+index is absent or damaged, once a week, and whenever a caller must be sure. The next save adds what that found.
 """
 
 import os
@@ -19,17 +26,13 @@ INDEX_TAG = "tag-index-1"
 JOB_PREFIX = "job-"
 _HEADING = "torchrepro tags"
 _TAG = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
-_LISTED = re.compile(r"# listed (\d{1,12})")  # When the index last caught up. Earlier releases pass over this line.
+_LISTED = re.compile(r"# listed (\d{1,12})")  # When the index was last checked against the registry's own list.
 _CATCH_UP_SECONDS = 7 * 24 * 3600
 _MAX_BYTES = 2**27
 
 
 class IndexedRegistry(Registry):
-    """A registry cannot compare and swap, so of two hosts that save the index at once, one may lose its tags.
-
-    A job's own list has one writer and loses nothing, and `list_all` finds the rest, as well as what other programs
-    pushed. Whoever saves the index does that once a week.
-    """
+    """A repository, with what this invocation knows of its tags."""
 
     def __init__(self, repository: str, scratch: Callable[[], Path], log_in: bool = True) -> None:
         super().__init__(repository, scratch, log_in)
@@ -48,14 +51,16 @@ class IndexedRegistry(Registry):
 
     @property
     def was_asked(self) -> bool:
+        """Whether this invocation has read the index."""
         return "_indexed" in vars(self)
 
     @property
     def tags(self) -> set[str]:
+        """The tags that are known so far. The first use pulls the index."""
         return (self._indexed | self._found) - self._gone
 
     def list_all(self) -> bool:
-        """Ask the registry itself, for what the index lacks. False if that was done before."""
+        """Ask the registry for the tags that the index lacks. Returns False if that was done before."""
         if self._has_listed:
             return False
         self._found.update(self.list_tags())
@@ -63,7 +68,7 @@ class IndexedRegistry(Registry):
         return True
 
     def read_job_list(self, name: str) -> bool:
-        """False if there is none of that name."""
+        """Add the tags of a job's list to those that are known. Returns False if there is no such list."""
         if name not in self._job_lists:
             self._job_lists[name] = self._read(name)
             self._found |= self._job_lists[name] or set()
@@ -75,7 +80,7 @@ class IndexedRegistry(Registry):
             self._write(name, {*listed, tag})
 
     def forget(self, tag: str) -> None:
-        """For a tag that has expired or was deleted."""
+        """Leave a tag that has expired or was deleted out of `tags`, and out of the index when it is saved."""
         self._gone.add(tag)
 
     def pull(self, ref: str) -> bool:
@@ -91,6 +96,7 @@ class IndexedRegistry(Registry):
         return digest
 
     def save_index(self) -> None:
+        """Merge what this invocation has learned into the index, and push that if it changed."""
         with host_lock(f"index-{digest_of(self.repository)}"):
             stored = self._read(INDEX_TAG)
             now = int(time.time())
@@ -103,7 +109,7 @@ class IndexedRegistry(Registry):
                 self._write(INDEX_TAG, {*tags, f"# listed {listed_at}"})
 
     def _read(self, name: str) -> set[str] | None:
-        """None if it is absent or damaged."""
+        """Pull one of our lists. Returns None if it is absent or damaged."""
         file = self._scratch() / f"tags-{os.urandom(4).hex()}"
         try:
             if not self.pull_file(name, file, _MAX_BYTES):
@@ -114,7 +120,8 @@ class IndexedRegistry(Registry):
         finally:
             file.unlink(missing_ok=True)
         if name == INDEX_TAG:
-            self._listed_at = next((int(found[1]) for found in map(_LISTED.fullmatch, lines[:1]) if found), None)
+            listed = _LISTED.fullmatch(lines[0]) if lines else None
+            self._listed_at = int(listed[1]) if listed else None
         return set(filter(_TAG.fullmatch, lines)) if heading == _HEADING else None
 
     def _write(self, name: str, tags: Iterable[str]) -> None:
