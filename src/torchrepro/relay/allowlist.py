@@ -1,4 +1,7 @@
-"""Who may post, and whose results go on to the HUD."""
+"""Read config/rhel_allowlist.yml, which says who may post and whose results go on to the HUD.
+
+It goes by name, so remove a partner whose repository is renamed or deleted: another may take the name.
+"""
 
 from typing import Any
 
@@ -11,8 +14,9 @@ from torchrepro.relay.tokens import Sender
 from torchrepro.relay.web import Refusal
 
 
-# A misspelt or blank `refs` would admit every branch, so both are errors.
 class Entry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """One partner. A misspelt or blank `refs` would admit every branch, so both are errors."""
+
     repo: Repository
     forward_to_hud: Any = False
     refs: list[str] | UnsetType = UNSET
@@ -39,6 +43,7 @@ def parse_allowlist(data: bytes) -> list[Entry]:
 
 
 def decide(entries: list[Entry], sender: Sender) -> Decision:
+    """Admit the sender or raise a 403. Its result is forwarded only if every entry that matches says so."""
     own = [entry for entry in entries if entry.admits(sender)]
     if not own:
         raise Refusal(403, f"The allowlist does not admit {sender.repository} from this ref and workflow.")

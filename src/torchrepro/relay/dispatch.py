@@ -1,4 +1,7 @@
-"""Hand a result to the receiver workflow."""
+"""Hand a result to the receiver workflow, as a repository_dispatch event.
+
+The relay is deployed alone, so it calls GitHub by itself and not through github/client.py.
+"""
 
 from time import monotonic, sleep
 
@@ -12,7 +15,10 @@ PAUSES = (0.5, 1.0)
 
 
 def dispatch(envelope: Envelope, deadline: float) -> None:
-    """Return only when GitHub has taken it. After a timeout it may arrive twice, which the HUD stores once."""
+    """Send the event, and return only when GitHub has taken it.
+
+    After a timeout it may arrive twice, which does no harm: the HUD stores it once.
+    """
     repository, token = setting("DISPATCH_REPO"), setting("GITHUB_TOKEN")
     if not (repository and token):
         raise Refusal(502, "The relay lacks DISPATCH_REPO or GITHUB_TOKEN. Tell its operator.")
@@ -40,7 +46,7 @@ def dispatch(envelope: Envelope, deadline: float) -> None:
 
 
 def _least_wait(answer: urllib3.BaseHTTPResponse) -> float:
-    """Infinite where another try cannot succeed."""
+    """Return the seconds to wait before another try. They are infinite where another try cannot succeed."""
     can_pass = answer.status >= 500 or answer.status in (408, 429)
     asked = answer.headers.get("Retry-After", "")
     if asked.isdecimal() and (can_pass or answer.status == 403):  # GitHub's rate limits answer 403 too.

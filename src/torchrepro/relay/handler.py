@@ -1,4 +1,17 @@
-"""The Lambda's entry point, for a function URL or an HTTP API."""
+"""The Lambda's entry point, for a function URL or an HTTP API.
+
+It logs one JSON line for each request, and answers with one of these:
+
+- 200: GitHub took the result. The body has `message`, `source_repo` and `forward_to_hud`. Other codes have `error`.
+- 400: the body is not a JSON object, has a wrong value, or is too large.
+- 401: the token is missing, not valid, or was used for an earlier result.
+- 403: the allowlist does not admit this repository, ref or workflow.
+- 405: the method is not POST.
+- 502: GitHub did not take the result. Post again.
+- 503: the allowlist or GitHub's keys cannot be read. Post again.
+
+There is no rate limit. To set one, put the function behind an HTTP API with throttling.
+"""
 
 import base64
 import json
@@ -19,7 +32,7 @@ _MAX_SECONDS = 25
 
 
 class Relay:
-    """Lambda keeps an instance, and so its keys and allowlist, between calls."""
+    """Handles requests. Lambda keeps an instance between calls, and with it the keys and the allowlist."""
 
     def __init__(self) -> None:
         self._verifier = Verifier()

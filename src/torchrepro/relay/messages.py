@@ -1,4 +1,4 @@
-"""What a partner posts and what the relay dispatches. The Lambda and the receiver check both by these types."""
+"""The types of what a partner posts and what the relay dispatches. The Lambda and `receive` both check by them."""
 
 import re
 from datetime import datetime
@@ -22,7 +22,7 @@ class CaseCounts(Struct, frozen=True):
 
 
 class PartnerResult(Struct, frozen=True, omit_defaults=True):
-    """Other keys are dropped, so a body cannot speak for the relay."""
+    """The result of one job, as a partner posts it. Other keys are dropped, so a body cannot speak for the relay."""
 
     status: Literal["completed", "in_progress"]
     conclusion: _Conclusion | None
@@ -47,6 +47,7 @@ class PartnerResult(Struct, frozen=True, omit_defaults=True):
 
     @property
     def unfit_for_hud(self) -> str | None:
+        """The reason why the HUD cannot take this result, if there is one."""
         if self.status != "completed":
             return "the job has not finished"
         if self.conclusion == "skipped":
@@ -59,21 +60,21 @@ class PartnerResult(Struct, frozen=True, omit_defaults=True):
 
 
 def read_result(body: object) -> PartnerResult:
-    """A workflow expression that has no value gives an empty string, which counts as an absent field."""
+    """Check a posted body. An empty string, which an unset workflow expression gives, counts as an absent field."""
     if isinstance(body, dict):
         body = {key: None if value == "" else value for key, value in body.items()}
     return convert(body, PartnerResult)
 
 
 class Decision(Struct, frozen=True):
-    """From the token and the allowlist alone."""
+    """What the relay decided about a result, from the token and the allowlist alone."""
 
     source_repo: Repository
     forward_to_hud: bool = False
 
 
 class Envelope(Struct, frozen=True):
-    """A dispatch's `client_payload`. GitHub takes ten keys at its top level, hence the nesting."""
+    """A dispatch's `client_payload`. It is nested because GitHub takes only ten keys at the top level."""
 
     result: PartnerResult
     relay: Decision

@@ -1,4 +1,8 @@
-"""Verify GitHub Actions' OIDC tokens."""
+"""Verify the OIDC tokens by which GitHub Actions proves a job's identity.
+
+A token is good for one result. Used tokens are remembered in memory only, so another instance of the Lambda, or one
+that has just started, takes a token again until it expires.
+"""
 
 import hashlib
 from time import monotonic, time
@@ -16,7 +20,7 @@ _CLOCK_SKEW = 30
 
 
 class Sender(msgspec.Struct, frozen=True):
-    """A verified token's claims."""
+    """The claims of a verified token."""
 
     repository: Repository
     exp: float
@@ -28,6 +32,7 @@ class Sender(msgspec.Struct, frozen=True):
 
     @property
     def workflow(self) -> str:
+        """The name of the workflow's file, such as nightly.yml."""
         return self.workflow_ref.partition("/.github/workflows/")[2].removesuffix(f"@{self.ref}")
 
 
@@ -50,10 +55,12 @@ class Verifier:
         self._spent: dict[str, float] = {}  # When each token that was used expires.
 
     def spend(self, sender: Sender) -> None:
+        """Remember that the sender's token has been used."""
         self._spent = {name: expiry for name, expiry in self._spent.items() if expiry + _CLOCK_SKEW >= time()}
         self._spent[sender.jti] = sender.exp
 
     def verify(self, authorization: str) -> Sender:
+        """Check an Authorization header and return its claims, or raise a Refusal."""
         scheme, _, token = authorization.strip().partition(" ")
         token = token.strip()
         if scheme.lower() != "bearer" or not token.isascii():
@@ -93,4 +100,6 @@ class Verifier:
                 raise
         if key_id in keys:
             return keys[key_id]
-        raise Refusal(503, self._outage) if self._outage else jwt.InvalidTokenError("its key is not the issuer's")
+        if self._outage:
+            raise Refusal(503, self._outage)
+        raise jwt.InvalidTokenError("its key is not the issuer's")

@@ -1,4 +1,7 @@
-"""The relay's HTTP: its refusals, its settings, and the documents that it keeps between calls."""
+"""The relay's HTTP: its refusals, its settings, and the documents that it keeps between calls.
+
+The relay is deployed alone and imports nothing else of torchrepro, so it uses urllib3 and not util/web.py.
+"""
 
 import json
 import os
@@ -17,7 +20,7 @@ _DEFAULTS: dict[str, str] = json.loads(next(path for path in _PLACES if path.exi
 
 
 class Refusal(Exception):
-    """The sender gets the status and the message. The cause goes only to the log."""
+    """An HTTP error for the sender, who gets its status and message. Its cause goes only to the log."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
@@ -25,19 +28,23 @@ class Refusal(Exception):
 
 
 def setting(name: str, default: str = "") -> str:
+    """Read a setting from the Lambda's environment, or else from config/relay.json."""
     return os.environ.get(name, "").strip() or _DEFAULTS.get(name, default)
 
 
 class Document(Generic[T]):
-    """The last good copy of a remote file. `parse` raises ValueError for a bad one, which is never kept."""
+    """A cache of one remote file. `parse` raises ValueError for a bad copy, which is never kept."""
 
     def __init__(self, name: str, parse: Callable[[bytes], T]) -> None:
         self._name, self._parse = name, parse
-        self._kept: tuple[str, float, T] | None = None
+        self._kept: tuple[str, float, T] | None = None  # The URL, when it was fetched, and its content.
 
     def get(self, url: str, max_age: float) -> T:
-        if self._kept and self._kept[0] == url and monotonic() - self._kept[1] < max_age:
-            return self._kept[2]
+        """Return the parsed file, which is fetched again if the copy is older than `max_age` seconds."""
+        if self._kept:
+            kept_url, fetched, content = self._kept
+            if kept_url == url and monotonic() - fetched < max_age:
+                return content
         try:
             retries = urllib3.Retry(total=3, connect=0, read=0, other=0, respect_retry_after_header=False)
             answer = urllib3.request("GET", url, timeout=urllib3.Timeout(total=TIMEOUT), retries=retries)
