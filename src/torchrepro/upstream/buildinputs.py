@@ -1,4 +1,13 @@
-"""Which of PyTorch's files can change without a compile. Whatever is not known to be safe is a build input."""
+"""Tell which changes to PyTorch need a compile. Such a file is a *build input*.
+
+--reuse, --src and bisect lay other files over an existing image. They do so only where that installs what a compile
+would, apart from `torch.version`, the package's metadata and generated type stubs. These are the build inputs:
+
+- C++, CUDA, build scripts, code generators, data files, and any path that is not known to be safe.
+- A file of torch/ that comes or goes where packaging may leave it out, such as in a folder with no __init__.py.
+- On ROCm, the Python files that hipify rewrites.
+- A change of mode, an executable that comes or goes, a link and a submodule.
+"""
 
 import re
 from collections.abc import Collection
@@ -50,17 +59,17 @@ def _matches(path: str, patterns: tuple[str, ...]) -> bool:
 
 
 def is_build_input(path: str) -> bool:
-    """By its name alone."""
+    """Tell from its path alone whether a change to this file needs a compile."""
     return _matches(path, _EXCEPT) or not _matches(path, _NO_COMPILE)
 
 
 def hipified(script: bytes) -> frozenset[str]:
-    """The Python files that this version of HIPIFY_SCRIPT rewrites."""
+    """List the Python files that this version of HIPIFY_SCRIPT rewrites."""
     return frozenset(re.findall(r"""["'](torch/[\w/]+\.py)["']""", script.decode(errors="replace")))
 
 
 def _unpackaged(paths: Collection[str]) -> set[str]:
-    """Files of torch/ that one kind of packaging leaves out and another takes, such as a folder with no __init__.py."""
+    """Find the files of torch/ that some versions of the packaging leave out of the wheel."""
     packages = {path.removesuffix("/__init__.py") for path in paths if path.endswith("/__init__.py")}
 
     def is_packaged(path: PurePosixPath) -> bool:
@@ -72,7 +81,7 @@ def _unpackaged(paths: Collection[str]) -> set[str]:
 
 
 def repackaged(old: set[str], new: set[str]) -> set[str]:
-    """Of the files that come or go between two lists, those after which only a build shows what the wheel holds."""
+    """Find the files that come or go between two trees in such a way that only a build shows what the wheel holds."""
     moved, affected = old ^ new, _unpackaged(old) ^ _unpackaged(new)
     found = moved & affected
     for path in moved:
@@ -90,7 +99,7 @@ def _keeps_its_mode(change: FileChange) -> bool:
 
 
 def is_native_edit(path: str, change: FileChange) -> bool:
-    """CMake's own incremental build takes care of it, and the wheel keeps its list of files."""
+    """Tell whether this is an edit of C++ or CUDA that CMake's incremental build alone can take care of."""
     return change.is_edit and _keeps_its_mode(change) and path.endswith(_NATIVE) and not _matches(path, _NOT_FOR_CMAKE)
 
 
@@ -99,10 +108,11 @@ class BuildInputs:
     """Finds the changes that an overlay would not install as a compile does."""
 
     mirror: Mirror
-    rewritten: frozenset[str]  # By the build, before it packs them.
+    rewritten: frozenset[str]  # The Python files that the build rewrites before it packs them.
 
     @classmethod
     def of(cls, mirror: Mirror, commits: Collection[str], hipifies: bool) -> "BuildInputs":
+        """Make the rules for changes between these commits. `hipifies` is true on ROCm."""
         scripts = (mirror.files(commit, (HIPIFY_SCRIPT,)).get(HIPIFY_SCRIPT, b"") for commit in commits if hipifies)
         return cls(mirror, hipified(b"\n".join(scripts)))
 
@@ -110,12 +120,13 @@ class BuildInputs:
         return is_build_input(path) or path in self.rewritten or not _keeps_its_mode(change)
 
     def among(self, diff: Diff, old: str, new: str) -> set[str]:
+        """Return the paths that need a compile, in the diff between these two commits."""
         found = {path for path, change in diff.items() if self.cannot_overlay(path, change)}
         if any(path.startswith("torch/") and not diff[path].is_edit for path in diff.keys() - found):
-            found |= repackaged(*(set(self.mirror.names(commit, "torch")) for commit in (old, new)))
+            found |= repackaged(set(self.mirror.names(old, "torch")), set(self.mirror.names(new, "torch")))
         return found
 
 
 def is_prose(path: str) -> bool:
-    """Neither the build nor a test run reads it."""
+    """Tell whether the file is documentation or the like, which neither the build nor a test reads."""
     return _matches(path, _PROSE) and not path.startswith(("test/", "torch/"))

@@ -1,4 +1,7 @@
-"""Our own clean checkout of a commit, with its submodules. Containers see it read-only, so git here is safe to run."""
+"""Make a clean checkout of a commit, with its submodules, in a folder of our own.
+
+Containers see it read-only, so the commit's code cannot change what git on the host runs.
+"""
 
 import shutil
 from collections.abc import Mapping
@@ -14,7 +17,10 @@ _REMEMBER = ("update-ref", "refs/torchrepro/last", "HEAD")
 
 
 def check_out(folder: Path, url: str, commit: str, trusted: bool = True, submodules: bool = True) -> None:
-    """Only files that differ from the last commit are rewritten, which keeps the next compile incremental."""
+    """Check the commit out into `folder`.
+
+    Files that stay the same are not rewritten, so a compile stays incremental.
+    """
     # Submodules at local paths are allowed only where the upstream itself is one.
     is_local = Path(url).exists() or url.startswith("file:")
     # A pull request chooses its submodules' addresses, and must not reach private ones with this host's logins.
@@ -29,6 +35,7 @@ def check_out(folder: Path, url: str, commit: str, trusted: bool = True, submodu
 
 
 def _switch(git: Git, url: str, commit: str, submodule_depth: tuple[str, ...] | None) -> None:
+    """Fetch the commit and check it out. `submodule_depth` holds the options for submodules, or None to skip them."""
     git.path.mkdir(parents=True, exist_ok=True)
     remove_stale_locks(git.path / ".git")
     git("init", "--quiet", "--template=")
@@ -54,7 +61,10 @@ def _switch(git: Git, url: str, commit: str, submodule_depth: tuple[str, ...] | 
 
 
 def commit_edits(folder: Path, edits: Mapping[str, bytes | None]) -> str:
-    """On top of the checked-out commit, since upstream's build script fails in a dirty tree. None deletes a file."""
+    """Commit edits on top of the checkout, and return the new commit. A content of None deletes the file.
+
+    Upstream's build script fails in a dirty tree.
+    """
     for path, content in edits.items():
         file = folder / path
         if not file.resolve().is_relative_to(folder.resolve()) or ".git" in path.split("/"):

@@ -1,4 +1,4 @@
-"""Which tests a tree probably accepts, read from discover_tests.py without running it."""
+"""Guess which test files run_test.py accepts, from the source of discover_tests.py, without running it."""
 
 import ast
 from collections.abc import Iterable
@@ -11,6 +11,7 @@ DISCOVER = "tools/testing/discover_tests.py"
 
 
 def _lists(source: bytes) -> dict[str, list[str]]:
+    """Find the lists of strings that the source passes as keyword arguments, by keyword."""
     lists = {}
     with suppress(SyntaxError, ValueError, RecursionError):
         for node in ast.walk(ast.parse(source)):
@@ -21,6 +22,7 @@ def _lists(source: bytes) -> dict[str, list[str]]:
 
 
 def likely_tests(paths: Iterable[str], discover_tests: bytes) -> set[str]:
+    """Return the names that run_test.py probably accepts, in a tree with these paths."""
     lists = _lists(discover_tests)
     names = {test_name(path) for path in paths if path.startswith("test/") and PurePosixPath(path).match("test_*.py")}
     names = {name for name in names if not name.startswith(tuple(lists.get("blocklisted_patterns", ())))}

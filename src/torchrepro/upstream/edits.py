@@ -1,4 +1,8 @@
-"""How the user's checkout differs from the sources in an image."""
+"""Find the edits of --src: how the user's checkout differs from the sources in an image.
+
+Only a git checkout shows deleted files, edits under third_party/, and changed submodules, links and modes. Of a plain
+folder, the other files are compared.
+"""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -16,6 +20,8 @@ _FILE_MODES, _LINK, _ABSENT = {"100644", "100755"}, "120000", "000000"
 
 @dataclass(frozen=True)
 class ImageSources:
+    """What an image's sources are, for a comparison that may happen on another machine."""
+
     hashes: dict[str, str]  # The SHA-256 of each file.
     sha: str
     hipifies: bool
@@ -24,22 +30,25 @@ class ImageSources:
 
 @dataclass(frozen=True)
 class Edits:
+    """The files to put into the image, and the changes that need a compile."""
+
     files: Mapping[str, bytes | None]  # None deletes the file.
     native: tuple[str, ...]  # These need a compile.
 
     @property
     def left_out(self) -> tuple[str, ...]:
-        """Without a compile, every native edit. With one, those that are no file's content, such as a submodule."""
+        """The native edits that are not applied: all without a compile, and with one those such as a submodule."""
         return tuple(path for path in self.native if path not in self.files)
 
 
 def check_source(source: Path) -> None:
+    """Raise UsageError unless the folder looks like a PyTorch checkout."""
     if not any((source / name).is_dir() for name in ("torch", "test")):
         raise UsageError(f"--src {source} has neither torch/ nor test/.", "Name the top folder of a PyTorch checkout.")
 
 
 def find_edits(source: Path, image: ImageSources) -> Edits:
-    """Compared by content, so that it works for any folder, whatever commit it stands on."""
+    """Compare a folder with an image's sources. It goes by content, so the folder may be on any commit, or none."""
     check_source(source)
     in_image, is_checkout = image.hashes, (source / ".git").exists()
     changes: set[str] = set()
@@ -53,7 +62,10 @@ def find_edits(source: Path, image: ImageSources) -> Edits:
                 continue
         elif not path.startswith("third_party/"):  # What a build or a test wrote.
             continue
-        (links if file.is_symlink() else changes).add(path)
+        if file.is_symlink():
+            links.add(path)
+        else:
+            changes.add(path)
     # In a plain folder, a missing file was just not copied.
     deleted, unhashed, others = _seen_by_git(source, image) if is_checkout else (set(), set(), set())
     changes |= unhashed | deleted
@@ -69,21 +81,23 @@ def find_edits(source: Path, image: ImageSources) -> Edits:
         native |= hipified((source / HIPIFY_SCRIPT).read_bytes()) & changes
     scripts = {path for path in strays if "/" not in path and path.endswith(".py")}
     if native and image.compiles:
-        native, wanted = native | (strays & changes) - scripts, changes - others
+        native |= (strays & changes) - scripts
+        wanted = changes - others
     else:
         wanted = changes - native - (strays - scripts)
     files = {path: None if path in deleted else (source / path).read_bytes() for path in sorted(wanted)}
     return Edits(files, tuple(sorted(native)))
 
 
+def _ls_files(source: Path, which: str) -> list[str]:
+    return os.fsdecode(Git(source).raw("ls-files", "-z", which, "--exclude-standard")).split("\0")
+
+
 def _files_of(source: Path) -> Iterator[str]:
-    """Of the folders in NOT_SOURCES, only the files that git neither has nor ignores."""
+    """Yield the paths to compare. Inside NOT_SOURCES, those are only the files that git neither tracks nor ignores."""
     if (source / ".git").exists():
-        tracked, new = (
-            os.fsdecode(Git(source).raw("ls-files", "-z", which, "--exclude-standard")).split("\0")
-            for which in ("--cached", "--others")
-        )
-        yield from (*(path for path in tracked if NOT_SOURCES.isdisjoint(path.split("/"))), *new)
+        yield from (path for path in _ls_files(source, "--cached") if NOT_SOURCES.isdisjoint(path.split("/")))
+        yield from _ls_files(source, "--others")
         return
     for root, folders, names in os.walk(source):
         folders[:] = [name for name in folders if name not in NOT_SOURCES]
@@ -91,7 +105,10 @@ def _files_of(source: Path) -> Iterator[str]:
 
 
 def _seen_by_git(source: Path, image: ImageSources) -> tuple[set[str], set[str], set[str]]:
-    """What hashes cannot show: files that are gone, edits in NOT_SOURCES, and changed submodules, links and modes."""
+    """Ask git for what hashes cannot show.
+
+    Returns the deleted files, the edits inside NOT_SOURCES, and the changed submodules, links and modes.
+    """
     git = Git(source)
     # diff-index, because `git diff` rewrites the user's index. It also lists files that were only touched.
     diff = ("--no-optional-locks", "diff-index", "-z", "--raw", "--no-abbrev", "--ignore-submodules=untracked")
@@ -105,12 +122,12 @@ def _seen_by_git(source: Path, image: ImageSources) -> tuple[set[str], set[str],
         if len(modes) > 1 or not modes <= {*_FILE_MODES, _LINK}:
             others.add(path)
         elif not os.path.lexists(file):
-            deleted |= {path} if path in image.hashes or not is_hashed else set()
+            if path in image.hashes or not is_hashed:
+                deleted.add(path)
         elif file.is_symlink():
-            others |= (
-                {path} if old_mode == _ABSENT or git("cat-file", "blob", old_id) != str(file.readlink()) else set()
-            )
+            if old_mode == _ABSENT or git("cat-file", "blob", old_id) != str(file.readlink()):
+                others.add(path)
         elif not is_hashed and file.is_file() and git("hash-object", "--", path) != old_id:
             edited.add(path)
-    new = os.fsdecode(git.raw("ls-files", "-z", "--others", "--exclude-standard")).split("\0")
-    return deleted, edited, others | {path for path in new if path and (source / path).is_symlink()}
+    new_links = {path for path in _ls_files(source, "--others") if path and (source / path).is_symlink()}
+    return deleted, edited, others | new_links

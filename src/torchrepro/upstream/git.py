@@ -1,4 +1,4 @@
-"""Call git without prompts, hooks or the repository that the user happens to stand in."""
+"""Call git without prompts or hooks, and whatever repository the user's environment points to."""
 
 import os
 from dataclasses import dataclass
@@ -22,15 +22,20 @@ _SETTINGS = (
 
 @dataclass(frozen=True)
 class Git:
+    """Runs git in one repository. Calling it returns the command's output as text."""
+
     path: Path
     settings: tuple[str, ...] = ()
-    is_cache: bool = False  # Then git must not pass over it, when it is damaged, for a repository further up.
+    is_cache: bool = False  # If a cache is damaged, git must not use a repository further up in its place.
 
     def attempt(self, *arguments: str, stdin: bytes = b"", fetches_lazily: bool = True) -> Captured:
+        """Run a command that may fail, and return its exit code and output."""
         env = {name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES}
         env |= {"GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C", "GIT_LITERAL_PATHSPECS": "1"}
-        env |= {} if fetches_lazily else {"GIT_NO_LAZY_FETCH": "1"}
-        env |= {"GIT_CEILING_DIRECTORIES": str(self.path.resolve().parent)} if self.is_cache else {}
+        if not fetches_lazily:
+            env["GIT_NO_LAZY_FETCH"] = "1"
+        if self.is_cache:
+            env["GIT_CEILING_DIRECTORIES"] = str(self.path.resolve().parent)
         settings = [word for setting in (*_SETTINGS, *self.settings) for word in ("-c", setting)]
         result = capture(["git", *settings, "-C", str(self.path), *arguments], env=env, stdin=stdin)
         if result.code == 127:
@@ -38,6 +43,7 @@ class Git:
         return result
 
     def raw(self, *arguments: str, stdin: bytes = b"") -> bytes:
+        """Run a command and return its output as bytes. Raises InfraError if it fails."""
         result = self.attempt(*arguments, stdin=stdin)
         if result.code:
             raise InfraError(

@@ -1,4 +1,10 @@
-"""A cached partial clone of the upstream's `main` and `nightly`: commits only, with files fetched on demand."""
+"""Read PyTorch's history from a cached partial clone of the upstream.
+
+The clone has the commits and trees of `main` and `nightly`. Files, other branches and tags are fetched on demand. When
+git reports damage, the clone is checked with `git fsck`, and fetched again if need be.
+
+Each commit of `nightly` names in its subject the commit of main that it was cut from, its *source*.
+"""
 
 import hashlib
 import io
@@ -36,6 +42,8 @@ _MAX_ANCESTORS = 20_000  # Over a year of PyTorch.
 
 @dataclass(frozen=True)
 class Nightly:
+    """One night's commit on the branch `nightly`."""
+
     date: str
     commit: str
     source: str  # The commit of main that it was cut from.
@@ -50,6 +58,8 @@ class CommitInfo(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class FileChange:
+    """How one file differs between two commits. A side that lacks the file is None."""
+
     before: str | None  # Object ids.
     after: str | None
     modes: frozenset[str]  # Of the sides that have the file, as git writes them: 100644.
@@ -73,20 +83,22 @@ def _parse_diff(raw: str) -> Diff:
 
 
 @dataclass(frozen=True)
-class _MendingGit(Git):
-    """Repeats a command that met with damage, after `mend`. git reports some damage and still exits with 0."""
+class _RepairingGit(Git):
+    """Calls `repair` and repeats a command when git reports damage, which it may do and still exit with 0."""
 
-    mend: Callable[[], None] = field(kw_only=True)
+    repair: Callable[[], None] = field(kw_only=True)
 
     def attempt(self, *arguments: str, stdin: bytes = b"", fetches_lazily: bool = True) -> Captured:
         result = super().attempt(*arguments, stdin=stdin, fetches_lazily=fetches_lazily)
         if not _SUSPECT.search(result.stderr):
             return result
-        self.mend()
+        self.repair()
         return super().attempt(*arguments, stdin=stdin, fetches_lazily=fetches_lazily)
 
 
 class Mirror:
+    """The clone of one upstream. It is made or updated when first needed, once for each invocation."""
+
     def __init__(self, url: str, home: Home, progress: Progress) -> None:
         self.url = url
         self.shown = without_credentials(url)
@@ -98,16 +110,18 @@ class Mirror:
         self.path = self.path.with_name(f"{self.path.name}-shallow") if is_shallow else self.path
         # The address is given on each call rather than stored, as it may hold a token.
         origin = [f"remote.origin.url={url}"]
-        origin += [] if is_shallow else ["remote.origin.promisor=true", "remote.origin.partialclonefilter=blob:none"]
-        origin += [f"remote.origin.uploadpack={_LOCAL_SERVER}"] if local.is_dir() else []
-        self.git = _MendingGit(self.path, tuple(origin), is_cache=True, mend=self._mend)
+        if not is_shallow:
+            origin += ["remote.origin.promisor=true", "remote.origin.partialclonefilter=blob:none"]
+        if local.is_dir():
+            origin.append(f"remote.origin.uploadpack={_LOCAL_SERVER}")
+        self.git = _RepairingGit(self.path, tuple(origin), is_cache=True, repair=self._repair)
         self._offline = replace(self.git, settings=())  # With no remote, git fetches no missing object.
         self._progress = progress
         self._updated = False
         self._checked = False
 
-    def _mend(self) -> None:
-        """Fetch a damaged mirror anew. It is checked once, since the damage may be the upstream's."""
+    def _repair(self) -> None:
+        """Fetch a damaged mirror again. It is checked only once, since the damage may be the upstream's."""
         if self._checked:
             return
         self._checked = True
@@ -120,7 +134,7 @@ class Mirror:
         self.update()
 
     def _fetch_under_lock(self, refspecs: tuple[str, ...]) -> Captured:
-        git = Git(self.path, self.git.settings, is_cache=True)  # It must not mend, which takes the same lock.
+        git = Git(self.path, self.git.settings, is_cache=True)  # It must not repair, which takes the same lock.
         with locked(self.path, self._progress.say):
             self.path.mkdir(parents=True, exist_ok=True)
             if not (self.path / "objects").exists():
@@ -130,10 +144,10 @@ class Mirror:
             return git.attempt("fetch", *options, "origin", *refspecs, fetches_lazily=False)
 
     def _fetch(self, *refspecs: str) -> bool:
-        """False if the upstream has no such ref."""
+        """Fetch refs. Returns False if the upstream lacks one of them."""
         result = self._fetch_under_lock(refspecs)
         if _SUSPECT.search(result.stderr):
-            self._mend()
+            self._repair()
             result = self._fetch_under_lock(refspecs)
         if result.code and not _ABSENT.search(result.complaint):
             raise InfraError(
@@ -142,6 +156,7 @@ class Mirror:
         return not result.code
 
     def update(self) -> None:
+        """Fetch main and nightly, unless that has been done."""
         if self._updated:
             return
         self._progress.say(f"Fetching main and nightly from {self.shown}")
@@ -149,30 +164,34 @@ class Mirror:
         if not self._fetch(*refspecs):  # A fork may lack one of them.
             for branch in _BRANCHES:  # And a clone of the user's own may have it only as a remote's.
                 places = ("heads", "remotes/upstream", "remotes/origin") if Path(self.url).is_dir() else ("heads",)
-                any(self._fetch(f"+refs/{place}/{branch}:refs/heads/{branch}") for place in places)
+                for place in places:
+                    if self._fetch(f"+refs/{place}/{branch}:refs/heads/{branch}"):
+                        break
         self._updated = True
 
     def update_releases(self) -> None:
+        """Fetch the release branches, to below RELEASES."""
         self._fetch(f"+refs/heads/release/*:{RELEASES}/own/*", f"+refs/remotes/origin/release/*:{RELEASES}/of-origin/*")
 
     def _commits_matching(self, prefix: str) -> list[str]:
-        """Never asks the upstream."""
+        """List the commits in the clone that start with the prefix, without asking the upstream."""
         if not (self.path / "objects").exists():
             return []
         objects = self._offline("rev-parse", f"--disambiguate={prefix}").split()
         return [name for name in objects if self.git("cat-file", "-t", name) == "commit"]
 
     def resolve(self, name: str) -> str:
-        """The full id of a prefix, tag or branch. A nightly commit stands for its source."""
+        """Return the full id of a prefix, tag or branch. For a nightly commit, return its source."""
         if (commit := self.find(name)) is None:
             raise UsageError(
                 f"'{name}' is not a commit, tag or branch of {self.shown}.",
-                "A prefix needs 4 digits and a commit of main or nightly; for any other commit give all 40.",
+                "A prefix needs 4 digits or more. For a commit that is not on main or nightly, give all 40.",
             )
         nightly = self.nightly_at(commit)
         return self.resolve(nightly.source) if nightly else commit
 
     def find(self, name: str) -> str | None:
+        """Return the commit of a prefix, tag or branch, or None. A nightly commit is returned as it is."""
         commit = self.by_prefix(name.lower()) if PREFIX.fullmatch(name.lower()) else None
         return commit or self._by_ref(name) or self.in_local_upstream(name)
 
@@ -198,7 +217,7 @@ class Mirror:
         return self.git("rev-parse", f"{local}^{{commit}}") if self._fetch(f"+{name}:{local}") else None
 
     def in_local_upstream(self, name: str) -> str | None:
-        """A developer's own clone also knows its other branches' commits, and HEAD~2."""
+        """Look a name up in an upstream that is a local clone, which also knows its other branches and HEAD~2."""
         if not Path(self.url).is_dir():
             return None
         found = Git(Path(self.url)).attempt("rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
@@ -208,7 +227,7 @@ class Mirror:
         return self.git("log", "-1", "--format=%s", commit)
 
     def log(self, *revisions: str) -> list[CommitInfo]:
-        """First parents only, newest first."""
+        """List commits along first parents, newest first."""
         commits = []
         for entry in self.git("log", "--first-parent", "-z", "--format=%H%n%an%n%s%n%b", *revisions, "--").split("\0"):
             if entry:
@@ -218,36 +237,45 @@ class Mirror:
         return commits
 
     def reverted(self, old: str, new: str) -> set[str]:
-        """The commits that those in between say they revert, in git's own words."""
+        """Return the commits that those in old..new revert, going by the line that `git revert` writes."""
         messages = self.git("log", "--format=%b", f"{self.resolve(old)}..{self.resolve(new)}", "--")
         return set(re.findall(r"^This reverts commit ([0-9a-f]{40})", messages, re.MULTILINE))
 
     def ancestors(self, commit: str) -> list[str]:
-        """The commit itself, then those before it, the nearest first."""
+        """List the commit itself and then those before it, the nearest first."""
         return self.git("rev-list", f"--max-count={_MAX_ANCESTORS}", self.resolve(commit)).split()
 
     def nightlies(self) -> list[Nightly]:
-        """Newest first."""
+        """List the nights, newest first."""
         self.update()
         log = self.git.attempt("log", "--first-parent", "--format=%H %s", "refs/heads/nightly", "--").text
-        lines = (line.partition(" ") for line in log.splitlines())
-        return [Nightly(m[1], commit, m[2]) for commit, _, subject in lines if (m := _NIGHTLY.match(subject))]
+        nights = []
+        for line in log.splitlines():
+            commit, _, subject = line.partition(" ")
+            if found := _NIGHTLY.match(subject):
+                nights.append(Nightly(found[1], commit, found[2]))
+        return nights
 
     def latest_source(self) -> str:
+        """Return the commit of main that the latest nightly was cut from."""
         if not (nightlies := self.nightlies()):
             raise UsageError(f"{self.shown} has no nightly release on a branch named nightly.", "Pass --sha.")
         return self.resolve(nightlies[0].source)
 
     def previous_source(self, commit: str) -> str | None:
-        """The source of the last nightly before `commit`. Two nights can share one, so it is never `commit` itself."""
+        """Return the source of the last nightly before `commit`.
+
+        It is never `commit`, though two nights can share one.
+        """
         sources = list(dict.fromkeys(nightly.source for nightly in self.nightlies()))
         if commit in sources:
-            return next(iter(sources[sources.index(commit) + 1 :]), None)
-        ancestors = set(self.git("rev-list", "--first-parent", "--max-count=20000", commit).split())
+            earlier = sources[sources.index(commit) + 1 :]
+            return earlier[0] if earlier else None
+        ancestors = set(self.git("rev-list", "--first-parent", f"--max-count={_MAX_ANCESTORS}", commit).split())
         return next((source for source in sources if source in ancestors), None)
 
     def files(self, commit: str, paths: tuple[str, ...]) -> dict[str, bytes]:
-        """The regular files at or under `paths`."""
+        """Read the commit's regular files at or under `paths`."""
         if not paths:
             return {}
         self.resolve(commit)
@@ -257,7 +285,10 @@ class Mirror:
         return {path: contents[blob] for path, blob in blobs.items()}
 
     def blobs(self, ids: Collection[str]) -> dict[str, bytes]:
-        """Fetched in one request. Left to itself, git would make one for each."""
+        """Read files by their object ids.
+
+        Missing ones are fetched in one request, where git would make one for each.
+        """
         if not ids:
             return {}
         wanted = "".join(f"{blob}\n" for blob in dict.fromkeys(ids)).encode()
@@ -272,33 +303,35 @@ class Mirror:
         return contents
 
     def diff(self, old: str, new: str) -> Diff:
-        """A rename is a deletion and an addition."""
+        """List the files that differ between two commits. A rename is a deletion and an addition."""
         return _parse_diff(os.fsdecode(self.git.raw("diff-tree", "-r", "-z", "--no-renames", old, new)))
 
     def diffs(self, revisions: str) -> dict[str, Diff]:
-        """For each commit along first parents, against its first parent."""
+        """Return the diff of each commit of a range against its first parent, along first parents."""
         options = ("--first-parent", "-m", "--no-renames", "--raw", "--no-abbrev", "-z", "--format=%x01%H")
         entries = os.fsdecode(self.git.raw("log", *options, revisions, "--")).split("\x01")[1:]
         return {entry[:40]: _parse_diff(entry[40:]) for entry in entries}
 
     def contents(self, diff: Diff) -> dict[str, bytes | None]:
-        """Of each changed file, after the change. None if it is deleted."""
+        """Read each changed file as it is after the change. A deleted file gives None."""
         blobs = self.blobs([change.after for change in diff.values() if change.after])
         return {path: blobs[change.after] if change.after else None for path, change in diff.items()}
 
     def names(self, commit: str, folder: str) -> list[str]:
+        """List the paths of the commit's files under a folder."""
         self.resolve(commit)
         return self.git("ls-tree", "-r", "-z", "--name-only", commit, "--", folder).strip("\0").split("\0")
 
 
 def ambiguous(prefix: str, candidates: list[str]) -> UsageError:
+    """Make the error for a prefix that matches several commits."""
     return UsageError(
         "\n  ".join([f"'{prefix}' matches several commits:", *sorted(candidates)[:10]]), "Give more digits."
     )
 
 
 def remove_stale_locks(git_dir: Path) -> None:
-    """What a killed git left behind. Call it only while holding our own lock on the repository."""
+    """Remove the lock files that a killed git left. Call it only while holding our own lock on the repository."""
     for lock in [*git_dir.glob("*.lock"), *git_dir.glob("refs/**/*.lock"), *git_dir.glob("modules/**/*.lock")]:
         if lock.is_file():
             lock.unlink()

@@ -19,7 +19,10 @@ class Mention:
     body: str
 
     def lands(self, number: str) -> bool:
-        """The subject's last number has the last word, since a cherry-pick or a reland quotes the older message."""
+        """Tell whether this commit lands that pull request.
+
+        The last number in the subject decides, since a cherry-pick or a reland quotes the older message.
+        """
         if own := _OWN_NUMBER.fullmatch(self.subject):
             return number in own.groups()
         trailers = _TRAILER.findall(self.body)
@@ -31,12 +34,13 @@ class Mention:
 
     @property
     def repository(self) -> str:
-        """Where its pull request was opened, if it says."""
-        return next((name.lower() for name, _ in reversed(_TRAILER.findall(self.body))), "")
+        """The repository in which its pull request was opened, if the message says."""
+        repositories = [name.lower() for name, _ in _TRAILER.findall(self.body)]
+        return repositories[-1] if repositories else ""
 
 
 def mentions(mirror: Mirror, number: str, refs: str) -> list[Mention]:
-    """Newest first. `refs` is a pattern."""
+    """List the commits that mention the number, newest first, on the branches that match the pattern `refs`."""
     tips = mirror.git("for-each-ref", "--format=%(objectname)", refs).split()
     if not tips:
         return []

@@ -1,4 +1,4 @@
-"""Find the test that a name means, with no run to look in: from the source of a commit's tests."""
+"""Find the test that a name means from the source of a commit's tests, when there is no run to look in."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +13,10 @@ _MAKES_TESTS = re.compile(rb"setattr\(|globals\(\)\[")  # Then the source does n
 
 
 def find_test(text: str, trees: Sequence[SourceTree], devices: Callable[[], Sequence[str]]) -> str:
-    """The first tree with the test decides. `devices` are those that a name with no device may mean."""
+    """Return the id of the test that `text` names, from the first tree that has it.
+
+    `devices` gives those that a name with no device may mean.
+    """
     name = read_name(text)
     file = file_of(name.id)
     if name.id and not name.terms:
@@ -32,7 +35,7 @@ def find_test(text: str, trees: Sequence[SourceTree], devices: Callable[[], Sequ
 
 
 def _completed(text: str, tree: SourceTree, given: NamedTest, devices: Callable[[], Sequence[str]]) -> str:
-    """An id of a whole class, or one that lacks its device, would show as absent only after a build."""
+    """Complete an id that names a whole class or lacks its device. Otherwise only a build would show it as absent."""
     name = given.loosened
     if not name.terms or (len(name.terms) > 1 and is_for_a_device(given.id)):
         return given.id
@@ -51,7 +54,7 @@ def _names_device(term: str, device: str) -> bool:
 
 
 def _in_its_runner(tree: SourceTree, test: TestId) -> str | None:
-    """The line that PyTorch prints names the file that defines a class, which may refuse to be run."""
+    """Move an id to the file that runs it. PyTorch's repro line names the class's own file, which may refuse to run."""
     if not test.case or test.file not in tree.blobs or tree.runs_itself(test.file):
         return None
     runners = [runner for runner in _runners(tree, test.file) if tree.definition(runner, test.owner, test.name)]
@@ -59,6 +62,7 @@ def _in_its_runner(tree: SourceTree, test: TestId) -> str | None:
 
 
 def _runners(tree: SourceTree, file: str) -> list[str]:
+    """List the files that run this file's tests: itself, or else those that import it."""
     if tree.runs_itself(file):
         return [file]
     mention = f"{PurePosixPath(file).stem} import".encode()
@@ -67,16 +71,16 @@ def _runners(tree: SourceTree, file: str) -> list[str]:
 
 
 def _files_for(tree: SourceTree, name: NamedTest) -> list[str]:
-    """Parsing every file would take a minute, so only those whose text defines such a class, or else function."""
+    """List the files whose text defines a class or function like the name. Parsing all would take a minute."""
     if name.file:
         return (_runners(tree, name.file) or [name.file]) if name.file in tree.blobs else []
     term = next((term for term in name.terms if term.lstrip("_")[:1].isupper()), name.terms[0])
 
     def is_like(defined: str) -> bool:
         is_inside = term.lower() in defined.lower() if name.is_keyword else defined.startswith(f"{term}_")
-        return is_inside or bool(
-            re.fullmatch(r"[A-Z0-9]*|[_\[].*", term.removeprefix(defined)) and term.startswith(defined)
-        )
+        # A device or parameters may follow the name that is defined: TestFooCUDA, test_bar_cuda.
+        has_suffix = term.startswith(defined) and re.fullmatch(r"[A-Z0-9]*|[_\[].*", term.removeprefix(defined))
+        return is_inside or bool(has_suffix)
 
     files = [
         path
@@ -87,6 +91,7 @@ def _files_for(tree: SourceTree, name: NamedTest) -> list[str]:
 
 
 def _best_in(tree: SourceTree, name: NamedTest, devices: Sequence[str]) -> tuple[Fit, list[str]]:
+    """Return the ids in the tree that fit the name best, and how well they fit."""
     made_from: dict[str, str] = {}
     for file in _files_for(tree, name):
         for test in sorted(tree.tests(file), key=lambda test: len(test.name)):
@@ -99,7 +104,7 @@ def _best_in(tree: SourceTree, name: NamedTest, devices: Sequence[str]) -> tuple
 
 
 def _ids(test: SourceTest, terms: Sequence[str], devices: Sequence[str]) -> Iterator[str]:
-    """What is not in the source comes from the terms, or else is a *."""
+    """Yield the ids that a test may have. A part that the source does not show comes from the terms, or else is a *."""
     for device in devices if test.for_each_device else [""]:
         plain = f"{test.name}_{device}" if device else test.name
         functions = [term for term in terms if term.startswith(f"{plain}[")]
@@ -111,7 +116,7 @@ def _ids(test: SourceTest, terms: Sequence[str], devices: Sequence[str]) -> Iter
 
 
 def _made_at_import(tree: SourceTree, name: NamedTest) -> list[str]:
-    """A class and a function are taken on trust in a file that makes tests as it is imported."""
+    """Return unverified ids for a class and a function, in the files that make tests as they are imported."""
     if len(name.terms) != 2 or not name.terms[1].startswith("test"):
         return []
     files = tree.read(_files_for(tree, name))

@@ -1,4 +1,4 @@
-"""Which tests a commit's files define, read from their source without running them."""
+"""Read which tests a commit's files define from their source, without running them."""
 
 import ast
 import re
@@ -20,7 +20,7 @@ _STARTS_TESTS = re.compile(rb"\b(run_tests|unittest\.main|pytest\.main)\(")
 
 @dataclass(frozen=True)
 class SourceTest:
-    """As it is written. Its id may have more: TestFoo.test_bar gives TestFooCUDA::test_bar_cuda_float32."""
+    """A test as it is written. Its id may have more: TestFoo.test_bar gives TestFooCUDA::test_bar_cuda_float32."""
 
     file: str  # The one that runs it.
     owner: str  # Its class. Empty for a plain function.
@@ -29,13 +29,14 @@ class SourceTest:
     has_parameters: bool = field(default=False, compare=False)  # They add to its name, as a dtype does.
 
     def device_in(self, class_name: str) -> str | None:
-        """Empty if the class is the same on every device. None if that is not this test's class."""
+        """Return the device in a class's name, or "" for a test without devices. None means another test's class."""
         suffix = class_name.removeprefix(self.owner)
         if not class_name.startswith(self.owner) or bool(suffix) != self.for_each_device:
             return None
         return suffix.lower() if re.fullmatch("[A-Z0-9]*", suffix) else None
 
     def may_generate(self, function: str) -> bool:
+        """Tell whether this test, with a device or parameters, could have that function name."""
         return function == self.name or function.startswith((f"{self.name}_", f"{self.name}["))
 
 
@@ -46,6 +47,8 @@ class _Function(NamedTuple):
 
 @dataclass
 class SourceModule:
+    """What one file defines and imports."""
+
     functions: dict[str, dict[str, _Function]] = field(default_factory=dict)  # By class and name.
     bases: dict[str, list[str]] = field(default_factory=dict)
     imports: dict[str, tuple[str, str]] = field(default_factory=dict)  # The module and the name there, by name here.
@@ -54,7 +57,7 @@ class SourceModule:
 
 
 def _statements(body: Iterable[ast.AST]) -> Iterator[ast.AST]:
-    """Those under `if`, `try` and `with` too."""
+    """Yield the statements of a body, including those under `if`, `try` and `with`."""
     for node in body:
         if isinstance(node, ast.If | ast.Try | ast.With | ast.ExceptHandler):
             yield from _statements(ast.iter_child_nodes(node))
@@ -63,6 +66,7 @@ def _statements(body: Iterable[ast.AST]) -> Iterator[ast.AST]:
 
 
 def _tests_among(body: Iterable[ast.AST], lines: list[bytes]) -> dict[str, _Function]:
+    """Collect a body's test functions by name. Their text has no comments, indentation or empty lines."""
     tests = {}
     for node in _statements(body):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name.startswith("test"):
@@ -106,13 +110,13 @@ class SourceTree:
 
     @cached_property
     def blobs(self) -> dict[str, str]:
-        """By path."""
+        """The object id of each file, by path."""
         entries = self.mirror.git("ls-tree", "-r", "-z", self.sha, "--", "test", DISCOVER).split("\0")
         files = (entry for entry in entries if entry.startswith("100") and entry.endswith(".py"))
         return {entry.partition("\t")[2]: entry.split()[2] for entry in files}
 
     def read(self, paths: Iterable[str]) -> dict[str, bytes]:
-        """Those that exist. Name all that are needed, since each call may be a request to the upstream."""
+        """Read those of the files that exist. Name all that are needed, since each call may ask the upstream."""
         present = [path for path in paths if path in self.blobs]
         unread = [path for path in present if path not in self._sources]
         contents = self.mirror.blobs([self.blobs[path] for path in unread])
@@ -124,7 +128,10 @@ class SourceTree:
         return set(map(file_id, likely_tests(self.blobs, self.read([DISCOVER]).get(DISCOVER, b""))))
 
     def runs_itself(self, file: str) -> bool:
-        """If not, its classes run only where they are imported, as those of jit/ do in test_jit.py."""
+        """Tell whether the file can be run.
+
+        If not, its classes run where they are imported, as jit/'s in test_jit.py.
+        """
         return file in self._accepted and bool(_STARTS_TESTS.search(self.read([file]).get(file, b"")))
 
     def _module(self, file: str) -> SourceModule:
@@ -139,7 +146,7 @@ class SourceTree:
         return {path for module in modules if (path := self._imported_file(file, module))}
 
     def _members(self, file: str, owner: str, depth: int = 20) -> tuple[dict[str, _Function], bool]:
-        """A class's tests, with those that it inherits, and whether it is made anew for each device."""
+        """Return a class's own and inherited tests, and whether the class is instantiated for each device."""
         module = self._module(file)
         members: dict[str, _Function] = {}
         for_each_device = owner in module.for_each_device
@@ -151,11 +158,13 @@ class SourceTree:
                 members, there = self._members(path, name, depth - 1)
                 for_each_device |= there
         for base in reversed(module.bases.get(owner, ())):
-            members |= self._members(file, base, depth - 1)[0] if base != owner else {}
+            if base != owner:
+                inherited, _ = self._members(file, base, depth - 1)
+                members |= inherited
         return members | module.functions.get(owner, {}), for_each_device
 
     def tests(self, file: str, class_name: str | None = None) -> dict[SourceTest, str]:
-        """Each test of the file, with its body. With `class_name`, only those that may be in that class."""
+        """Return each test of the file, with its body. With `class_name`, only those that may be in that class."""
         module, tests = self._module(file), dict[SourceTest, str]()
         if class_name is None:
             self.read(self.imported_files(file))
@@ -168,7 +177,7 @@ class SourceTree:
         return tests
 
     def definition(self, file: str, class_name: str, function: str) -> SourceTest | None:
-        """What gives that id: test_add_out_cpu comes from test_add_out rather than from test_add."""
+        """Find the test that generates an id: test_add_out_cpu comes from test_add_out rather than from test_add."""
         tests = self.tests(file, class_name)
         fitting = (test for test in tests if test.device_in(class_name) is not None and test.may_generate(function))
         return max(fitting, key=lambda test: len(test.name), default=None)

@@ -1,4 +1,15 @@
-"""Find the commit that a name of a version stands for: a night, a release, a build or a pull request."""
+"""Find the commit that a version's name means: a night, a release, a build or a pull request.
+
+Names are looked up in git's history, never through GitHub's API. These rules settle the unclear cases:
+
+- git comes first: a tag, branch or prefix of that very spelling wins. So 20260821 is a commit if one begins with those
+  digits, and the user is warned.
+- A commit of the branch `nightly` means that night, and so the commit of main that it was cut from.
+- ~N and ^ may follow any name. After a name that git knows they step as in git, so nightly~1 is the night before.
+- A pull request that landed twice means its last landing. A revert is no landing, and a cherry-pick goes by its own
+  number.
+- A date with no nightly is an error, and so is a version whose X.Y.Z is not that of its night.
+"""
 
 import re
 from dataclasses import dataclass
@@ -13,13 +24,15 @@ from torchrepro.util.text import without_credentials
 
 @dataclass(frozen=True)
 class NamedCommit:
+    """The commit that a name was taken to mean, with a warning if it could mean another."""
+
     sha: str
     night: Nightly | None = None  # If the name is of one night. Two nights can share a commit.
     warning: str = ""
 
 
 def find_version(mirror: Mirror, name: str) -> NamedCommit:
-    """What git knows by the name comes first."""
+    """Resolve a name that the user gave, or raise a UsageError that says why it means no commit."""
     base, steps = split_ancestry(name)
     revision = parse_revision(name)
     if commit := _known_to_git(mirror, name):
@@ -29,23 +42,25 @@ def find_version(mirror: Mirror, name: str) -> NamedCommit:
     if revision is None:
         raise UsageError(
             f"'{name}' is not a commit, tag or branch of {mirror.shown}.",
-            f"Name {FORMS}. A prefix needs 4 digits and a commit of main or nightly; for any other give all 40.",
+            f"Name {FORMS}. A prefix needs 4 digits or more. For a commit not on main or nightly, give all 40.",
         )
     found = _by_meaning(mirror, revision, without_credentials(base))
     return NamedCommit(_ancestor(mirror, found.sha, steps, name), warning=found.warning) if steps else found
 
 
 def _at(mirror: Mirror, commit: str, warning: str = "") -> NamedCommit:
+    """Name a commit, or its source if it is a nightly commit."""
     night = mirror.nightly_at(commit)
     return NamedCommit(mirror.resolve(night.source) if night else commit, night, warning)
 
 
 def _known_to_git(mirror: Mirror, name: str) -> str | None:
-    """Steps are taken as git takes them, so nightly~1 is the night before."""
+    """Resolve a name as git would, with any ~N or ^ after it. Returns None if git does not know it."""
     base, steps = split_ancestry(name)
     if not re.fullmatch(GIT_NAME, name):
         return None
-    if (commit := mirror.find(name)) or not (steps or base == "nightly"):
+    commit = mirror.find(name)
+    if commit or not (steps or base == "nightly"):
         return commit
     # A clone of the user's own may have the branch only as a remote's.
     commit = mirror.find(base) or (_nightlies(mirror)[0].commit if base == "nightly" else None)
@@ -81,7 +96,8 @@ def _by_meaning(mirror: Mirror, revision: Revision, name: str) -> NamedCommit:
 
 
 def _commit(mirror: Mirror, prefix: str, name: str) -> NamedCommit:
-    if (commit := mirror.by_prefix(prefix) or mirror.in_local_upstream(prefix)) is None:
+    commit = mirror.by_prefix(prefix) or mirror.in_local_upstream(prefix)
+    if commit is None:
         mirror.update_releases()
         commit = mirror.by_prefix(prefix)
     if commit is None:
@@ -119,6 +135,7 @@ def _night(mirror: Mirror, revision: Revision, name: str) -> NamedCommit:
 
 
 def _nearest(day: str, dates: list[str]) -> str:
+    """Word the fix for a date with no nightly."""
     before = max((other for other in dates if other < day), default=None)
     after = min((other for other in dates if other > day), default=None)
     if before and after:
@@ -127,7 +144,7 @@ def _nearest(day: str, dates: list[str]) -> str:
 
 
 def _pull_request(mirror: Mirror, revision: Revision, name: str) -> NamedCommit:
-    """Its last landing, on main or else on a release branch."""
+    """Find a pull request's last landing, on main or else on a release branch."""
     number = revision.pull
     mirror.update()
     found = mentions(mirror, number, "refs/heads/main")
@@ -149,12 +166,13 @@ def _pull_request(mirror: Mirror, revision: Revision, name: str) -> NamedCommit:
     if earlier:
         others = ", ".join(landing.sha[:12] for landing in earlier)
         warnings.append(f"#{number} landed more than once, and the last landing is taken. The earlier ones: {others}.")
-    if revert := next((later for later in found[: found.index(last)] if later.reverts(last, number)), None):
-        warnings.append(f"#{number} was reverted in {revert.sha[:12]}.")
+    reverts = [later for later in found[: found.index(last)] if later.reverts(last, number)]
+    if reverts:
+        warnings.append(f"#{number} was reverted in {reverts[0].sha[:12]}.")
     return NamedCommit(last.sha, warning=" ".join(warnings))
 
 
 def _is_ours(mirror: Mirror, repository: str) -> bool:
-    """Every repository has a #1300. A mirror or a clone has PyTorch's, whatever it is called."""
+    """Tell whether a pull request's repository is the upstream. PyTorch's counts as that of any mirror or clone."""
     address = mirror.shown.lower().rstrip("/").removesuffix(".git")
     return repository in ("", "pytorch/pytorch") or address.endswith((f"/{repository}", f":{repository}"))
