@@ -57,7 +57,7 @@ def run(session: nox.Session, command: str, *arguments: str | Path) -> None:
 
 def add_cell_sessions(cwd: Path) -> None:
     """Add a session for each build and each test job of every platform's matrix."""
-    if _asks_for_one_declared_session(sys.argv):
+    if _asks_only_for_declared_sessions(sys.argv):
         return  # A workflow's step need not pay for reading every platform.
     # nox wants the sessions before it hands over the options, so --config-dir is read from its command line.
     given, _ = take_option("--config-dir", [word for word in sys.argv[1:] if word != "--"])
@@ -101,7 +101,9 @@ def _cell_requests(config_dir: Path | None) -> Iterator[tuple[Request, str]]:
                     yield request, f"Test a cell of {family}."
 
 
-def _asks_for_one_declared_session(argv: list[str]) -> bool:
-    """Whether the line has `-s NAME --` for a declared session, which cannot notify a cell's."""
+def _asks_only_for_declared_sessions(argv: list[str]) -> bool:
+    """Whether the line has `-s NAME... --` for declared sessions alone, which cannot notify a cell's."""
     after = argv[argv.index("-s") + 1 :] if "-s" in argv else []
-    return after[1:2] == ["--"] and declared_by(nox.registry.get().get(after[0])) is not None
+    names = after[: after.index("--")] if "--" in after else []
+    sessions = nox.registry.get()
+    return bool(names) and all(declared_by(sessions.get(name)) for name in names)

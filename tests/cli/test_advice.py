@@ -3,6 +3,7 @@
 import ast
 import re
 import shlex
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -90,14 +91,17 @@ def test_help_imports_nothing_heavy(machine):
     assert re.findall(r" (argcomplete|rich|yaml|requests|torchrepro.cli.completion)$", imports, re.MULTILINE) == []
 
 
+@cache
 def named_in_messages():
     """A value that a message fills in becomes 1."""
+    named = []
     for path in (ROOT / "src/torchrepro").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Constant | ast.JoinedStr):
                 parts = getattr(node, "values", [node])
                 text = "".join(str(part.value) if isinstance(part, ast.Constant) else "1" for part in parts)
-                yield from re.findall(r"`torchrepro [a-z][^`]*`", text)
+                named += re.findall(r"`torchrepro [a-z][^`]*`", text)
+    return named
 
 
 @pytest.mark.parametrize("given", [PLACE, PLACE | HOST])
