@@ -1,4 +1,4 @@
-"""The checkout's pinned environment.
+"""Set up the checkout's pinned environment, and enter it.
 
 This runs before anything is installed, on RHEL 9's Python 3.9 too, so it uses only the standard library.
 Every call pays for its imports, so those that only set-up needs come late.
@@ -52,7 +52,7 @@ def enter(tool: str) -> None:
 
 
 def enter_script() -> None:
-    """The same, for a script in this folder."""
+    """Start a script of this folder again in the pinned environment, unless it can do its work where it is."""
     if Path(sys.prefix).resolve() != ENV.resolve() and not has_this_checkout():
         become("python", sys.argv)
 

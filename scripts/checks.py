@@ -1,4 +1,4 @@
-"""The repository's own checks, as nox sessions. Their Python tools are the pinned environment's."""
+"""Define the repository's own checks as nox sessions. Their Python tools are the pinned environment's."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""The nox session that packs the results relay for AWS Lambda."""
+"""Define the nox session that packs the results relay for AWS Lambda."""
 
 import argparse
 import sys
@@ -58,7 +58,7 @@ def _contents(installed: Path) -> dict[str, bytes]:
 
 
 def _write(output: Path, contents: dict[str, bytes]) -> None:
-    """With a fixed order, date and mode, so that the same sources give the same bytes."""
+    """Write the zip with a fixed order, date and mode, so that the same sources give the same bytes."""
     output.parent.mkdir(parents=True, exist_ok=True)
     with zipfile.ZipFile(output, "w") as archive:
         for name in sorted(contents):

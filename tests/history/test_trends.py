@@ -76,7 +76,7 @@ def test_a_pattern_is_an_id_or_a_part_of_one(past, patterns, expected):
 
 def test_wrong_requests_say_what_to_do(past):
     assert past.read() == {}
-    assert "No run of sample stands for its commit" in past.done.stderr
+    assert "There is no full run of sample" in past.done.stderr
     past.write(a="p")
     for option, fix in {"--test=zz": "shorter part", "--category=cpus": "mean 'cpu'", "--nights=0": "a number"}.items():
         assert fix in past.machine.run("history", option, code=2).stderr

@@ -1,1 +1,1 @@
-"""Commands and terminal output."""
+"""The command line: parse it, call the packages below, and print the results."""

@@ -1,4 +1,4 @@
-"""Tab completion for bash and zsh. Only a shell that is completing, or is being set up for it, imports this."""
+"""Complete commands, options and values in bash and zsh. Only Tab and --completion import this."""
 
 import argparse
 import os

@@ -7,13 +7,14 @@ import msgspec
 
 from torchrepro.cli.terminal import Terminal
 from torchrepro.model.run import Run
-from torchrepro.options.hud import HudOptions
+from torchrepro.options.runs import HudOptions
 from torchrepro.publish.hud.receipts import Receipt
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.workspace.context import Context
 
 
 def show_receipts(terminal: Terminal, receipts: Sequence[Receipt]) -> tuple[int, dict[str, Any]]:
+    """Show what became of each result, and return an exit code and the JSON keys."""
     for receipt in receipts:
         if receipt.status == "sent":
             terminal.show(f"Sent to the HUD: {receipt.job}")
@@ -32,8 +33,9 @@ def show_receipts(terminal: Terminal, receipts: Sequence[Receipt]) -> tuple[int,
 def tell_hud(
     context: Context, terminal: Terminal, runs: Sequence[Run], options: HudOptions
 ) -> tuple[int, dict[str, Any]]:
+    """Send these runs to the HUD if --hud asks for that, and return an exit code and the JSON keys."""
     if options.correct and not options.hud:
-        raise UsageError("--correct is about the HUD.", "Add --hud.")
+        raise UsageError("--correct replaces a result on the HUD.", "Add --hud.")
     if not options.hud:
         return 0, {}
     from torchrepro.publish.hud.jobs import pull_request_dispatch, send_nightly, send_pull_request

@@ -1,4 +1,8 @@
-"""Carry out commands: one for the script, or several that share a commit for nox."""
+"""Carry out the commands of one call: one for the script, or several that share a commit for nox.
+
+A call notes its test jobs before they start, so that one which ends early never reads as green. A command with --on
+is handed to `remote/`, and no package below `cli` knows that it runs on another host.
+"""
 
 import json
 import sys
@@ -35,6 +39,7 @@ _PLANNING_COMMANDS = ("build", "select", "nightly")
 
 
 def _jobs_of(command: str, context: Context, options: JobOptions) -> list[DueJob]:
+    """Return the test jobs that a command is going to run."""
     if command == "nightly":
         categories = requested_categories(context.config, options.categories)
     else:
@@ -48,10 +53,12 @@ def _jobs_of(command: str, context: Context, options: JobOptions) -> list[DueJob
 
 
 class Invocation:
+    """One call of torchrepro, with the terminal and the workspace that its commands share."""
+
     def __init__(self, arguments: Arguments, cwd: Path, is_remote_job: bool = False) -> None:
         self.arguments, self.cwd, self.scripts = arguments, cwd, scripts_from(cwd)
-        self._is_remote_job = is_remote_job  # Then this is the host that --on names.
-        self._sent: list[tuple[str, Arguments]] = []  # To that host.
+        self._is_remote_job = is_remote_job  # This process runs on the host that --on names.
+        self._sent: list[tuple[str, Arguments]] = []  # The commands sent to that host.
         self._unclaimed: list[tuple[tuple[str, Arguments], Result | BaseException]] = []  # Run ahead of their turn.
         self._has_remote_record = False
         self.results: list[Result] = []
@@ -90,7 +97,7 @@ class Invocation:
         mark_finished(self.workspace.home, [*self._marked, *resumed], sessions)
 
     def expect(self, name: str, arguments: Arguments) -> None:
-        """Note a command that this call is going to run, so that a call which ends early never reads as green."""
+        """Note a command that this call is going to run, and plan its test jobs."""
         context = Context.start(self.workspace, replace(WorkspaceOptions.of(arguments), image=None))
         if (name, arguments) in self.expected or context.options.dry_run:
             return
@@ -112,11 +119,12 @@ class Invocation:
 
     @property
     def _has_local_record(self) -> bool:
-        """Another host's result can come back without its record."""
+        """Whether this call has made a run on this host. Another host's result can come back without its record."""
         records = (run.record for result in self.results for run in result.runs if run.is_own)
         return any(record.call == self.workspace.id and record.purpose == "ci" for record in records)
 
     def _settle_pending(self, error: BaseException | None) -> None:
+        """Drop the call's note if it has made a record. If it has not, keep the note, with the error."""
         context = self._pending
         if context is None:
             if any(name in ATTEMPTS for name, _ in self.expected) and any(result.runs for result in self.results):
@@ -131,6 +139,7 @@ class Invocation:
             drop_older_notes(context.home, self.workspace.id, self.workspace.due)
 
     def run(self, name: str, arguments: Arguments) -> int:
+        """Run a command, here or on the host of --on, and return its exit code."""
         self.expect(name, arguments)
         context = replace(Context.start(self.workspace, WorkspaceOptions.of(arguments)), planned_here=self._has_planned)
         self.terminal.spell = spell = partial(spelled_out, options=context.options, scripts=self.scripts)
@@ -144,7 +153,7 @@ class Invocation:
         return self.results[-1].exit_code
 
     def _run_here(self, context: Context, name: str, arguments: Arguments) -> Result:
-        """A command's function gets the groups of options that its signature names, and no others."""
+        """Call the command's function, with the groups of options that its signature names and no others."""
         command: Callable[..., Result] = import_module(f"torchrepro.cli.commands.{name}").run
         groups = get_annotations(command).items()
         options = {key: group.of(arguments) for key, group in groups if key not in ("context", "terminal", "return")}
@@ -154,11 +163,14 @@ class Invocation:
         return arguments.get("on") if "on" in COMMANDS[name].options and not self._is_remote_job else None
 
     def _run_on_host(self, context: Context, name: str, arguments: Arguments) -> Result:
-        """The next commands for that host go in the same job, so they share its commit and outlast the connection."""
+        """Run a command on another host.
+
+        The next commands for that host go in the same job, so they share its commit and outlast the connection.
+        """
         from torchrepro.cli.remote.job import run_on_host
 
         this = (name, arguments)
-        if this not in (command for command, _ in self._unclaimed):  # A session may ask for one that was not foreseen.
+        if this not in (command for command, _ in self._unclaimed):  # It has not been run ahead.
             later = self.expected[self.expected.index(this) + 1 :] if this in self.expected else []
             unsent = (other for other in later if other not in self._sent)
             commands = [this, *takewhile(lambda other: self._host_of(*other) == arguments["on"], unsent)]
@@ -175,12 +187,13 @@ class Invocation:
 
     @property
     def halted(self) -> bool:
-        """Later commands have nothing to do: we were cancelled, or the build failed."""
+        """Whether later commands have nothing to do, because the call was cancelled or the build failed."""
         records = [] if WorkspaceOptions.of(self.arguments).dry_run else [run.record for run in self.results[-1].runs]
         failed_build = any(r.is_build and r.conclusion != Conclusion.SUCCESS for r in records)
         return failed_build or self.results[-1].exit_code > 128
 
     def finish(self, is_early: bool = False) -> int:
+        """Print the JSON document if it was asked for, and return the most severe exit code."""
         if OutputOptions.of(self.arguments).json:
             document = self._document()
             if is_early and document.get("conclusion") == Conclusion.SUCCESS:

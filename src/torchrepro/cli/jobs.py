@@ -1,4 +1,4 @@
-"""Run jobs, and show each as it ends: what build, test, sanity and nightly share."""
+"""Run build and test jobs, and show each as it ends. build, test, sanity and nightly share this."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ from torchrepro.workspace.context import Context
 
 
 def show_runs(context: Context, terminal: Terminal, runs: Iterable[Run], exits: ExitOptions) -> Result:
-    """The document is the last run's."""
+    """Run the jobs by reading `runs`, and push and show each as it ends. The JSON document is the last run's."""
     dry_run, codes = context.options.dry_run, []
     known = load_known(context.config) if exits.allow_known else None  # A mistake in the file shows before the tests.
     with _then_resume_line(context, terminal) as ended:
@@ -43,7 +43,10 @@ def show_runs(context: Context, terminal: Terminal, runs: Iterable[Run], exits: 
 
 @contextmanager
 def _then_resume_line(context: Context, terminal: Terminal) -> Iterator[list[Run]]:
-    """For the runs that are added to the list, also when a fault or a signal strikes between two, as in a push."""
+    """Print how to resume the runs that are added to the list, if they are unfinished.
+
+    That includes a fault or a signal between two of them, as during a push.
+    """
     runs: list[Run] = []
     is_cut_short = False
     try:
@@ -52,7 +55,8 @@ def _then_resume_line(context: Context, terminal: Terminal) -> Iterator[list[Run
         is_cut_short = True
         raise
     finally:
-        if runs and (request := (last := runs[-1].record).request):
+        if runs and runs[-1].record.request:
+            last, request = runs[-1].record, runs[-1].record.request
             failed_build = last.is_build and last.conclusion == Conclusion.FAILURE
             has_next = not failed_build and request.categories[-1:] not in ((), (last.category,))
             if (is_cut_short and has_next) or any(run.record.is_unfinished for run in runs):
@@ -60,7 +64,7 @@ def _then_resume_line(context: Context, terminal: Terminal) -> Iterator[list[Run
 
 
 def try_to_publish(context: Context, terminal: Terminal, run: Run) -> int:
-    """A registry that is down makes the exit code an error, but loses no result and stops no later category."""
+    """Push a run, and return an exit code. A registry that is down loses no result and stops no later category."""
     try:
         RunStore(context).publish(run)
     except InfraError as error:
@@ -79,7 +83,7 @@ def run_tests(
     how: RunOptions,
     exits: ExitOptions,
 ) -> Result:
-    """Only --resume does without a category."""
+    """Run, replay or resume the tests of one category. Only --resume needs no category."""
     if how.resume:
         again = resumed(context, "test", how.resume, category, building, options, how, exits)
         return show_runs(again.context, terminal, again.runs, again.exits(terminal))
@@ -104,6 +108,7 @@ def run_tests(
 
 
 def _check(context: Context, building: BuildOptions, options: PlanOptions, how: RunOptions) -> None:
+    """Refuse options that cannot apply to this run."""
     if how.build and context.options.image:
         raise UsageError("--image names a finished image, so there is nothing to build.", "Leave out one of the two.")
     if (unused := building.given()) and not (how.build or context.planned_here):

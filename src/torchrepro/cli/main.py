@@ -1,4 +1,4 @@
-"""The `torchrepro` script, and the one place where errors become exit codes."""
+"""Start the `torchrepro` script. This is the one place where errors become exit codes."""
 
 import json
 import os

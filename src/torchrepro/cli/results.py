@@ -1,4 +1,4 @@
-"""What a command hands back: an exit code and a JSON document."""
+"""Define what a command returns, and choose its exit code."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,16 +18,20 @@ _BY_SEVERITY = (0, 4, 1, 3, 2)
 
 @dataclass(frozen=True)
 class Result:
+    """A command's exit code, its JSON document, and the runs that it made."""
+
     exit_code: int
     document: dict[str, Any]
     runs: tuple[Run, ...] = ()
 
 
 def worst_code(codes: Sequence[int]) -> int:
+    """Return the most severe exit code. A signal's outranks all others."""
     return max(codes, key=lambda code: _BY_SEVERITY.index(code) if code in _BY_SEVERITY else code, default=0)
 
 
 def exit_code(run: Run, options: ExitOptions, dry_run: bool) -> int:
+    """Return a run's exit code, after the --allow-* options."""
     record = run.record
     if record.conclusion == Conclusion.CANCELLED:
         signal = signals.received()
@@ -42,6 +46,7 @@ def exit_code(run: Run, options: ExitOptions, dry_run: bool) -> int:
 
 
 def several(runs: Sequence[Run]) -> dict[str, Any]:
+    """Return the JSON document of several runs of one call."""
     records = [run.record for run in runs]
     return {
         "id": records[0].group,

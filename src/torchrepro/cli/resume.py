@@ -1,4 +1,9 @@
-"""--resume: keep what a command was asked in its records, and ask the same again."""
+"""Keep a command's options in its records, and start it again from them for --resume.
+
+A run goes on with the options that it began with, and one that contradicts them is refused. Those that change no step,
+such as --gpus and --push, may take other values. The commit is the run's, wherever a branch has moved since. No record
+holds a secret, so a secret --env value or a URL's login must be given again, and so must --on.
+"""
 
 import os
 import shlex
@@ -27,13 +32,13 @@ from torchrepro.workspace.context import Context
 from torchrepro.workspace.reproduce import command_line, nightly_line
 
 _NOT_KEPT = ("resume", "category")
-_HOST = ("on", "send_secret")  # Kept only for advice.
-# They change no step. What --config-dir and --src hold is compared, wherever they are now.
+_HOST = ("on", "send_secret")  # These are kept only for the line that resumes the run.
+# These may differ, since they change no step. What --config-dir and --src hold is compared, wherever they are now.
 _FREE = ("gpus", "jobs", "push", "registry", "config_dir", "investigate", "max_time", *_HOST, *ExitOptions.declared())
 
 
 def resume_line(record: Record, options: WorkspaceOptions) -> str:
-    """For any run of a command that was interrupted. `options` are those of whoever is going to paste it."""
+    """Return the command that resumes an interrupted run. `options` are those of whoever is going to paste it."""
     assert record.request
     request, words = record.request, ["--resume", record.id, *options.words(*_HOST)]
     if options.on:  # These leave the user's machine only for a command that names them.
@@ -43,11 +48,12 @@ def resume_line(record: Record, options: WorkspaceOptions) -> str:
 
 
 def _words(name: str, value: Any) -> tuple[str, ...]:
-    """Without secrets, since records are shared."""
+    """Return an option's words without secrets, since records are shared."""
     return tuple(OPTIONS[name].words(name, value))
 
 
 def _values(context: Context, *groups: Group) -> dict[str, Any]:
+    """Return the given options that a record keeps, by name."""
     values = {name: value for group in (context.options, *groups) for name, value in group.values().items()}
     for name in values.keys() & {"wheel", "disabled_tests"}:  # A file must be found from any folder.
         if not is_url(values[name]) and values[name] != "none":
@@ -56,7 +62,7 @@ def _values(context: Context, *groups: Group) -> dict[str, Any]:
 
 
 def with_request(context: Context, command: str, categories: Sequence[str], *groups: Group) -> Context:
-    """Its runs can be resumed."""
+    """Return a context whose runs keep these options, so that they can be resumed."""
     if context.options.dry_run:
         return context
     values = _values(context, *groups)
@@ -72,17 +78,21 @@ def _has_secret(value: str) -> bool:
 
 @dataclass(frozen=True)
 class Resumed:
+    """A command that goes on from an interrupted run."""
+
     context: Context
     arguments: Arguments  # Those of the first call, with what may change.
     runs: Iterator[Run]  # Nothing runs until this is read.
 
     def exits(self, terminal: Terminal) -> ExitOptions:
+        """Return the first call's exit options, and tell the terminal of them."""
         exits = ExitOptions.of(self.arguments)
         terminal.allows_failures = exits.allow_failures
         return exits
 
 
 def resumed(context: Context, command: str, name: str, category: str | None, *groups: Group) -> Resumed:
+    """Find the run to resume, check that this command agrees with it, and prepare the rest of its jobs."""
     from torchrepro.store.attempts import run_to_resume, take_attempts
     from torchrepro.testing.differences import changed_variables
     from torchrepro.testing.resume import resume
@@ -123,6 +133,8 @@ def resumed(context: Context, command: str, name: str, category: str | None, *gr
 
 
 def _same_arguments(context: Context, run: Run, request: Request, given: dict[str, Any]) -> Arguments:
+    """Return the first call's arguments, with the changes that are allowed. Refuse any other."""
+
     def parse(words: Sequence[str]) -> Arguments:
         # Every option, as a nox session also gets those of the sessions beside it.
         return parse_options(
@@ -149,7 +161,7 @@ def _same_arguments(context: Context, run: Run, request: Request, given: dict[st
 
 
 def _same_variables(record: Record, kept: dict[str, str], given: Sequence[str]) -> tuple[str, ...]:
-    """One that was kept as a name alone gets today's value."""
+    """Return the first call's --env. A variable that was kept as a name alone gets today's value."""
     for name, variable in by_name(given).items():
         if kept.get(name) not in (variable, as_shown(variable)):
             raise UsageError(f"Run {record.id} was not started with that --env {name}.", "Leave it out.")
@@ -162,7 +174,7 @@ def _same_variables(record: Record, kept: dict[str, str], given: Sequence[str]) 
 
 
 def _same_context(context: Context, run: Run, arguments: Arguments, sha: str | None) -> Context:
-    """The commit is the run's, wherever its name has moved since."""
+    """Return a context for the run's commit, group and call, wherever the commit's name has moved since."""
     record, here = run.record, context.options
     options = replace(WorkspaceOptions.of(arguments), on=here.on, send_secret=here.send_secret)
     context = Context.start(context.workspace, options).for_run(run)

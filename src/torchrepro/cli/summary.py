@@ -1,4 +1,4 @@
-"""What a run's end looks like on the terminal."""
+"""Show how a run ended: its verdict, its failures and how to run it again."""
 
 from collections.abc import Sequence
 
@@ -31,7 +31,7 @@ def table(*headings: str) -> Table:
 def fitted(
     terminal: Terminal, headings: Sequence[str], rows: Sequence[Sequence[str | Text]], spare: Sequence[str] = ()
 ) -> Table:
-    """A table that gives up its spare columns, in that order, before it folds a cell."""
+    """Return a table that drops its `spare` columns, in that order, before it folds a cell."""
     columns = dict(zip(headings, zip(*rows, strict=True), strict=True))
     for heading in spare:
         if sum(max(map(len, (name, *cells))) + 3 for name, cells in columns.items()) - 3 > terminal.console.width:
@@ -43,6 +43,7 @@ def fitted(
 
 
 def styled(word: str) -> Text:
+    """Return a conclusion or an outcome in its colour."""
     return Text(word, STYLES.get(word, "yellow"))
 
 
@@ -52,7 +53,7 @@ def show_dry_run(terminal: Terminal, run: Run) -> None:
 
 
 def show_run(terminal: Terminal, run: Run, allowance: Allowance | None = None, with_steps: bool = False) -> None:
-    """`with_steps` is for a run whose steps did not just go by."""
+    """Show a run's summary. `with_steps` adds its table of steps, for a run whose output was not just shown."""
     record = run.record
     terminal.show()
     if with_steps and not record.is_build and record.steps:
@@ -80,6 +81,7 @@ def show_run(terminal: Terminal, run: Run, allowance: Allowance | None = None, w
 
 
 def annotate(terminal: Terminal, record: Record, is_allowed: bool) -> None:
+    """Annotate the GitHub Actions job of a run that did not succeed."""
     if record.conclusion != Conclusion.SUCCESS:
         level = "error" if record.conclusion in (Conclusion.FAILURE, Conclusion.ERROR) and not is_allowed else "warning"
         ending = "completed with failures" if is_allowed else record.conclusion
@@ -88,12 +90,13 @@ def annotate(terminal: Terminal, record: Record, is_allowed: bool) -> None:
 
 
 def show_commands(terminal: Terminal, heading: str, *lines: str) -> None:
+    """Show commands under a heading, ready to paste."""
     terminal.show(heading)
     terminal.show(*(f"  {terminal.spell(line)}" for line in lines), style="bold")
 
 
 def show_notes(terminal: Terminal, record: Record) -> None:
-    """Those that were not given as warnings while it ran."""
+    """Show a run's notes, except those that were given as warnings while it ran."""
     for note in record.notes:
         terminal.note(note)
     for line in record.differences:
@@ -102,7 +105,7 @@ def show_notes(terminal: Terminal, record: Record) -> None:
 
 
 def caveat(record: Record) -> str:
-    """For beside a verdict, since the warning with the details may have scrolled away hours ago."""
+    """Return the warning that stands beside a verdict, since the full one may have scrolled away hours ago."""
     if record.edited:
         is_partial = record.notes_of_kind(NoteKind.EDITS_LEFT_OUT)
         return " (with --src, some of it not applied)" if is_partial else " (with --src)"
@@ -110,6 +113,7 @@ def caveat(record: Record) -> str:
 
 
 def show_verdict(terminal: Terminal, record: Record) -> None:
+    """Show a run's conclusion and its counts on one line."""
     counts, reason = in_words(record.counts), record.reason
     if counts and record.counts.failed and reason == tests_failed(record):
         reason = ""
@@ -118,6 +122,7 @@ def show_verdict(terminal: Terminal, record: Record) -> None:
 
 
 def show_ending(terminal: Terminal, record: Record, title: str, reason: str) -> None:
+    """Show a run's conclusion in colour, followed by this title and reason."""
     reason = terminal.spell(printable(reason)).replace("\n", f"\n  {MARGIN}")
     word = record.conclusion.upper()
     line = Text(terminal.wrapped(f"{word}{title}{f': {reason}' if reason else ''}"))
@@ -126,6 +131,7 @@ def show_ending(terminal: Terminal, record: Record, title: str, reason: str) -> 
 
 
 def _show_allowance(terminal: Terminal, allowance: Allowance) -> None:
+    """Show what --allow-known lets pass, or why it does not."""
     if allowance.is_granted:
         total = plural(allowance.allowed.total(), "known failure")
         terminal.show(f"--allow-known lets {total} pass. The record still says failure.", style="yellow")

@@ -6,9 +6,15 @@ A command is the function `run` in the module of its name in commands/. This fil
 from typing import NamedTuple
 
 from torchrepro.options.declaration import Group
-from torchrepro.options.history import HistoryOptions
-from torchrepro.options.investigate import InvestigateOptions
-from torchrepro.options.runs import BisectOptions, CaseOptions, LookupOptions, ReportOptions, ReproOptions
+from torchrepro.options.runs import (
+    BisectOptions,
+    CaseOptions,
+    HistoryOptions,
+    InvestigateOptions,
+    LookupOptions,
+    ReportOptions,
+    ReproOptions,
+)
 from torchrepro.options.testing import BuildOptions, LayerOptions, PlanOptions, RunOptions
 from torchrepro.options.upkeep import UpkeepOptions
 from torchrepro.options.workspace import ExitOptions, JobOptions, OutputOptions, WorkspaceOptions

@@ -1,4 +1,8 @@
-"""Progress and live output. Everything that a test prints stays text: it is marked, and stripped of control codes."""
+"""Show progress and live output.
+
+All that a test prints stays text: each line starts with a mark and has no control codes, so none can pass for ours.
+On a screen, sentences are wrapped and ninja's lines become a bar. A file or a pipe gets them as they are.
+"""
 
 import codecs
 import os
@@ -40,10 +44,12 @@ _LEAD = re.compile(rf" *(?:{re.escape(MARGIN)})?")
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """rich would exit here. A closed screen is no reason to lose a run."""
+        """Carry on where rich would exit. A closed screen is no reason to lose a run."""
 
 
 class Terminal(Progress):
+    """The user's screen or log. With --json, all of it goes to stderr."""
+
     def __init__(self, options: OutputOptions, allows_failures: bool = False) -> None:
         self.quiet = options.quiet
         self.hides_test_steps = False  # A bisection has hundreds, and says what they mean instead.
@@ -71,11 +77,12 @@ class Terminal(Progress):
             self.write(line + "\n")
 
     def workflow_command(self, name: str, message: str = "") -> None:
+        """Send a command to GitHub Actions, which is told to ignore all other lines."""
         escaped = printable(message).replace("%", "%25").replace("\n", "%0A")
         self._workflow_line(f"::{self._resume}::\n::{name}::{escaped}\n::stop-commands::{self._resume}")
 
     def write(self, text: str) -> None:
-        """Straight to the file, past rich and past Python's buffer, whose lock a stalled pipe would hold for good."""
+        """Write straight to the file, past rich and Python's buffer, whose lock a stalled pipe would hold for good."""
         if self._live and self.is_screen:  # Only rich can write above what it keeps in view.
             self.show(Text(text.removesuffix("\n")))
             return
@@ -91,7 +98,7 @@ class Terminal(Progress):
                 view = view[os.write(descriptor, view) :]
 
     def show(self, *items: RenderableType, style: str = "", aside: bool = False) -> None:
-        """Text is never wrapped, so that a command or a test's id can be copied whole."""
+        """Print each item on a line. Text is never wrapped, so that a command or a test's id can be copied whole."""
         console = self.aside if aside else self.console
         if self._live and console.file.isatty():
             console = self._live.console
@@ -101,15 +108,15 @@ class Terminal(Progress):
                 console.print(shown, soft_wrap=isinstance(shown, Text))
 
     def tell(self, message: str, style: str = "", aside: bool = False) -> None:
-        """Sentences of our own."""
+        """Print sentences of our own, wrapped, and with their commands ready to paste."""
         self.show(self.wrapped(self.spell(message), aside=aside), style=style, aside=aside)
 
     def quote(self, text: str, indent: int = 0) -> None:
-        """Other people's sentences."""
+        """Print other people's text, with the mark in front of each line."""
         self.show(self.wrapped("\n".join(f"{' ' * indent}{MARGIN}{line}" for line in text.split("\n"))))
 
     def wrapped(self, text: str, hanging: int = 2, aside: bool = False) -> str:
-        """Between words, where a screen would break it in the middle of one. A command in backticks stays whole."""
+        """Wrap text between words, if it goes to a screen. A command in backticks stays whole."""
         console = self.aside if aside else self.console
         if not console.file.isatty():
             return text
@@ -139,7 +146,7 @@ class Terminal(Progress):
 
     @contextmanager
     def pinning(self) -> Iterator[None]:
-        """For as long as `pin` is to show. Other lines scroll above it."""
+        """Keep the text of `pin` in view while this lasts. Other lines scroll above it."""
         screen = next((console for console in (self.aside, self.console) if console.file.isatty()), None)
         if self._live or screen is None or screen.is_dumb_terminal:
             yield
@@ -156,7 +163,7 @@ class Terminal(Progress):
 
     @contextmanager
     def briefly(self) -> Iterator[None]:
-        """What is going on shows only while it lasts."""
+        """Show each progress message only until the next one, while this lasts."""
         self._is_brief = True
         try:
             with self.pinning():
@@ -177,6 +184,7 @@ class Terminal(Progress):
 
     @contextmanager
     def step(self, step: StepRecord, number: int, total: int) -> Iterator[Output | None]:
+        """Show a step while it runs, and yield the function that takes its output."""
         title = f"{_position(step, number, total)}{first_line(step.name)}"
         margin = None if self.quiet else _Margin(self, f"{number} {MARGIN}" if self.side_by_side else MARGIN)
         output = margin.write if margin else None
@@ -210,13 +218,15 @@ class Terminal(Progress):
         if self._is_brief or (self.hides_test_steps and step.kind not in ("toolchain", "compile")):
             return
         # The only command's counts are the run's, which its summary has.
-        counts = f" ({counted})" if total > 1 and (counted := in_words(step.counts)) else ""
+        counted = in_words(step.counts)
+        counts = f" ({counted})" if total > 1 and counted else ""
         title = f"{_position(step, number, total)}{first_line(step.name)}: "
         outcome = (step.outcome, STYLES.get(step.outcome, "yellow"))
         self.show(Text.assemble(title, outcome, f" in {show_duration(step.duration)}{counts}"))
 
 
 def in_words(counts: Counts) -> str:
+    """Return counts as in "15 passed, 2 failed"."""
     return ", ".join(f"{count:,} {status}" for status, count in asdict(counts).items() if count)
 
 
@@ -245,13 +255,15 @@ def _position(step: StepRecord, number: int, total: int) -> str:
 def _bar(ninja: NinjaProgress, now: float) -> str:
     filled = _BAR_WIDTH * ninja.done // ninja.total
     text = f" [{'#' * filled:.<{_BAR_WIDTH}}] {ninja.done:,}/{ninja.total:,}"
-    if (left := ninja.seconds_left(now)) is None:
+    left = ninja.seconds_left(now)
+    if left is None:
         return text
-    return f"{text}, about {show_duration(round(left / 60) * 60 if left > 90 else max(1, round(left)))} left"
+    rounded = round(left / 60) * 60 if left > 90 else max(1, round(left))
+    return f"{text}, about {show_duration(rounded)} left"
 
 
 class _CompileLines:
-    """Shows a compile's output to the bar. On a screen, the bar takes the place of ninja's lines."""
+    """Pass a compile's output to the progress bar. On a screen, the bar takes the place of ninja's lines."""
 
     def __init__(self, ninja: NinjaProgress, output: Output | None, hides_progress: bool) -> None:
         self._ninja, self._output, self._hides_progress = ninja, output, hides_progress
@@ -266,7 +278,8 @@ class _CompileLines:
             text = printable(line.decode(errors="replace"))
             if text.strip() and not self._ninja.read(text, now):
                 others.append(line + b"\n")
-        if self._output and (shown := b"".join(others) if self._hides_progress else chunk):
+        shown = b"".join(others) if self._hides_progress else chunk
+        if self._output and shown:
             self._output(shown)
 
     def end(self) -> None:
@@ -275,7 +288,7 @@ class _CompileLines:
 
 
 class _Margin:
-    """Starts each line of a command's output with a mark, so that none can pass for ours."""
+    """Start each line of a command's output with a mark, so that none can pass for ours."""
 
     def __init__(self, terminal: Terminal, mark: str) -> None:
         self._terminal = terminal
@@ -292,7 +305,10 @@ class _Margin:
             text = printable(text)
         if self._terminal.side_by_side:  # Whole lines only, or those of two commands would mix.
             whole = text.rfind("\n") + 1
-            text, self._held = (text + "\n", "") if len(text) - whole > _LONGEST_HELD else (text[:whole], text[whole:])
+            if len(text) - whole > _LONGEST_HELD:
+                text, self._held = text + "\n", ""
+            else:
+                text, self._held = text[:whole], text[whole:]
         if text:
             body, ends_line = text.removesuffix("\n"), text.endswith("\n")
             marked = self._mark * self._at_line_start + body.replace("\n", "\n" + self._mark)

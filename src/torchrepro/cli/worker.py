@@ -1,4 +1,4 @@
-"""A job's process on the other host: the commands, run as they would be from its own command line."""
+"""Run a job of --on on the other host, as an ordinary call whose output goes to files."""
 
 import json
 import os
@@ -37,7 +37,7 @@ from torchrepro.workspace.context import Context
 
 
 class _UsersStream:
-    """It looks like the user's own, and our messages on it name the user's paths. Steps stay verbatim."""
+    """A stream that looks like the user's own, and puts the user's paths into our messages. Steps stay verbatim."""
 
     def __init__(self, stream: TextIO, is_terminal: bool, paths: Mapping[str, str]) -> None:
         self._stream, self._is_terminal, self._paths = stream, is_terminal, paths
@@ -53,7 +53,7 @@ class _UsersStream:
 
 
 class _JobLease(Lease):
-    """Notes each run as it starts, so that its record goes back even if this process is killed."""
+    """A lease that notes each run as it starts, so that its record goes back even if this process is killed."""
 
     def __init__(self, home: Home, job: Path, request: JobRequest) -> None:
         super().__init__(home)
@@ -70,6 +70,7 @@ class _JobLease(Lease):
 
 
 def work(job: Path, given: dict[str, Any]) -> None:
+    """Carry out the job and write its outcome.json. The agent calls this, and it ends the process."""
     request, outcome = msgspec.convert(given, JobRequest), JobOutcome()
     os.environ.update(request.env)
     streams = []
@@ -118,6 +119,7 @@ def _carry_out(job: Path, request: JobRequest, outcome: JobOutcome) -> int:
 
 
 def _check_upstreams(request: JobRequest) -> None:
+    """Refuse an --upstream folder that is not the same repository on this host."""
     for folder, refs in request.upstreams.items():
         if not Path(folder).is_dir() or refs_of(Path(folder)) != refs:
             raise UsageError(
@@ -127,6 +129,7 @@ def _check_upstreams(request: JobRequest) -> None:
 
 
 def _adopt(folder: Path, home: Home) -> None:
+    """Add a run of the user's machine to those of this host."""
     draft = home.runs / f".trash-{folder.name}"  # If we are killed, `gc` removes it.
     shutil.copytree(folder, draft, dirs_exist_ok=True)
     try:
@@ -136,7 +139,10 @@ def _adopt(folder: Path, home: Home) -> None:
 
 
 def _runs_read(job: Path, invocation: Invocation) -> list[str]:
-    """Runs that were resumed or investigated, baselines, and the rest of their nights, which else read as broken."""
+    """Return the other runs that the user needs: those resumed or investigated, and the baselines.
+
+    The rest of their nights come too, or those would read as broken.
+    """
     home, started = invocation.workspace.home, (job / "pid").stat().st_mtime
     ids = {run.record.id for result in invocation.results for run in result.runs}
     if any(name == "investigate" for name, _ in invocation.expected):

@@ -1,1 +1,1 @@
-"""Every option, declared once."""
+"""Every command-line option, declared once. `cli/table.py` says which command takes which."""

@@ -1,4 +1,4 @@
-"""How an option is declared. The parser, the `reproduce` line, the replay rule and the docs all read this."""
+"""Declare an option once, for the parser, --help, the `reproduce` line, the replay rule and the reference pages."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import FrozenInstanceError, dataclass, field, fields
@@ -15,9 +15,9 @@ class Effect(Flag):
 
     NONE = 0
     REPEATED = auto()  # The run's `reproduce` line has it.
-    STOPS_REPLAY = auto()  # `test` plans afresh, where it would have replayed the registry's record.
+    STOPS_REPLAY = auto()  # `test` plans from today's config, and does not replay the registry's record.
     NEEDS_NEW_PLAN = auto()  # It cannot apply to recorded steps, so --replay and --plan refuse it.
-    FILTERS = auto()  # The run no longer stands for its commit.
+    FILTERS = auto()  # The run is filtered, so it is not a full run of its commit.
 
     PLANS = REPEATED | STOPS_REPLAY | NEEDS_NEW_PLAN
     NARROWS = PLANS | FILTERS
@@ -28,6 +28,8 @@ def _show(value: Any) -> str:
 
 
 class Option(NamedTuple):
+    """One command-line option. Its name is that of the field that declares it."""
+
     help: str
     metavar: str = ""  # Empty for a switch.
     parse: Parse = str
@@ -42,7 +44,7 @@ class Option(NamedTuple):
     from_environment: bool = False  # TORCHREPRO_<NAME> is its default.
 
     def words(self, name: str, value: Any) -> list[str]:
-        """The words of a command line that give it this value."""
+        """Return the words of a command line that give the option this value."""
         if not self.metavar or self.secret:
             return [flag(name)]
         if self.many:
@@ -56,7 +58,7 @@ class Option(NamedTuple):
 
 
 def declare(default: Any, option: Option) -> Any:
-    """A field of a group. Its name is the option's."""
+    """Declare a field of a group as an option. The field's name is the option's."""
     return field(default=default, metadata={"option": option})
 
 
@@ -66,7 +68,7 @@ def flag(name: str) -> str:
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 class _Frozen:
-    """Each subclass is a frozen dataclass. They share these methods, since generating them for each slows --help."""
+    """Make each subclass a frozen dataclass. They share these methods, since generating them for each slows --help."""
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
 
@@ -92,10 +94,14 @@ class _Frozen:
 
 
 class Group(_Frozen):
-    """Options that are read together. A field is either declared, or is another group."""
+    """Options that are read together. A field is a declared option, or another group.
+
+    A subclass's docstring is its heading in the reference.
+    """
 
     @classmethod
     def declared(cls) -> dict[str, Option]:
+        """Return the group's options by name, with those of the groups in it."""
         options: dict[str, Option] = {}
         for own in fields(cls):
             options |= own.default.declared() if isinstance(own.default, Group) else {own.name: own.metadata["option"]}
@@ -103,7 +109,7 @@ class Group(_Frozen):
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
-        """Takes its own from all the values of a command line."""
+        """Make the group from all the values of a command line, taking only its own."""
         chosen = {own.name: values[own.name] for own in fields(cls) if own.name in values}
         inner = {own.name: own.default.of(values) for own in fields(cls) if isinstance(own.default, Group)}
         return cls(**chosen, **inner)
@@ -117,23 +123,24 @@ class Group(_Frozen):
                 yield own.name, own.metadata["option"], value
 
     def values(self) -> dict[str, Any]:
-        """Those that were given, by name."""
+        """Return the values that were given, by name."""
         return {name: value for name, _, value in self._given()}
 
     def given(self, effect: Effect = Effect.NONE) -> list[str]:
-        """The flags that were given, of those with this effect."""
+        """Return the flags that were given and have this effect."""
         return [flag(name) for name, option, _ in self._given() if effect in option.effect]
 
     def words(self, *names: str) -> list[str]:
-        """What gives these options their values again. With no name, all of them."""
+        """Return the words that give the named options their values again. With no name, that is every option."""
         given = (entry for entry in self._given() if not names or entry[0] in names)
         return [word for name, option, value in given for word in option.words(name, value)]
 
     def repeated(self) -> list[str]:
-        """This group's part of a `reproduce` line."""
+        """Return this group's part of a `reproduce` line."""
         given = (entry for entry in self._given() if Effect.REPEATED in entry[1].effect)
         return [word for name, option, value in given for word in option.words(name, value)]
 
 
 def given(effect: Effect, *groups: Group) -> list[str]:
+    """Return the flags of these groups that were given and have this effect."""
     return [name for group in groups for name in group.given(effect)]

@@ -1,4 +1,4 @@
-"""The ways to name a commit: as git does, or as people name a version of PyTorch."""
+"""Parse the names of a commit: git's own, and those by which people name a version of PyTorch."""
 
 import re
 from typing import NamedTuple
@@ -15,7 +15,7 @@ _PULL = r"(?P<pull>[1-9]\d{0,8})"
 _REPOSITORY = r"(?P<repository>[\w.-]+/[\w.-]+)"
 _SITE = r"(https?://[^/\s]+|(www\.)?github\.com|hud\.pytorch\.org)"
 _REST = r"([/?#]\S*)?"
-# What stands around a version. The group is the version.
+# What people paste around a version. The group is the version.
 _WRAPPINGS = (
     r"(?:\S*[/\\])?torch-([^-\s]+)-\S+\.whl(?:[?#]\S*)?",
     r"(?:\[\w+\] +)?(?:py)?torch(?:\[[\w,-]*\])?(?: *={1,3} *|-| +)(\S+)",  # pip, conda and collect_env's lists.
@@ -41,7 +41,7 @@ _SPELLINGS = (
 
 
 class Revision(NamedTuple):
-    """What a name says, if git does not know it. A field that it does not give is empty."""
+    """The parts of a name that git does not know. A part that the name lacks is empty."""
 
     version: str = ""  # 2.6 or 2.6.0
     candidate: str = ""  # The 1 of rc1.
@@ -54,27 +54,32 @@ class Revision(NamedTuple):
 
     @property
     def full_version(self) -> str:
-        """As for pip, 2.6 is 2.6.0."""
+        """The version with three numbers. As for pip, 2.6 is 2.6.0."""
         return f"{self.version}.0" if self.version.count(".") == 1 else self.version
 
     @property
     def release(self) -> str:
-        """Its tag, if it is a release or a candidate for one."""
+        """The tag of the release or release candidate, or an empty string if it is neither."""
         if not self.version or self.night or self.commit or self.unreleased:
             return ""
         return f"v{self.full_version}" + (f"-rc{self.candidate}" if self.candidate else "")
 
 
 def split_ancestry(name: str) -> tuple[str, str]:
-    """`v2.6.0~3^` is `v2.6.0` and `~3^`."""
+    """Split a name from its steps back in history: `v2.6.0~3^` is `v2.6.0` and `~3^`."""
     found = re.search(r"([~^]\d*)*\Z", name)
     assert found
     return name[: found.start()], found[0]
 
 
 def parse_revision(name: str) -> Revision | None:
+    """Parse a version, night, pull request or link, as people paste it. Return None for any other name."""
     text = unquote(split_ancestry(name)[0]).lower()
-    text = next((found[1] for pattern in _WRAPPINGS if (found := re.fullmatch(pattern, text))), text).strip("'\"`")
+    for pattern in _WRAPPINGS:
+        if found := re.fullmatch(pattern, text):
+            text = found[1]
+            break
+    text = text.strip("'\"`")
     for pattern in _SPELLINGS:
         if found := re.fullmatch(pattern, text, re.ASCII):
             return Revision(**found.groupdict(""))
@@ -86,7 +91,7 @@ def is_revision(text: str) -> bool:
 
 
 def revision(text: str) -> str:
-    """It stays as it was typed, since a tag or branch of that very name comes first."""
+    """Check a COMMIT option. It is kept as typed, since a tag or branch of that very name comes first."""
     if not (text.strip().isprintable() and is_revision(text.strip())):
         raise ValueError(f"expected {FORMS}")
     return text.strip()

@@ -1,10 +1,8 @@
-"""The options of the commands that start from a run."""
+"""Declare the options of the commands that read runs: triage, logs, repro, bisect, history and report."""
 
 from torchrepro.model.testnames import parse_pasted_test
 from torchrepro.options import values
 from torchrepro.options.declaration import Group, Option, declare
-from torchrepro.options.hud import HudOptions
-from torchrepro.options.investigate import own_repository
 from torchrepro.options.revision import revision
 from torchrepro.util.units import parse_duration
 
@@ -26,20 +24,20 @@ class CaseOptions(Group):
     test: tuple[str, ...] = declare(
         (),
         Option(
-            "only these: test/test_nn.py::Class::test_name, a part of that, or a pasted line",
+            "only these tests: an id such as test/test_nn.py::Class::test_name, part of one, or a line from a log",
             "ID",
             parse_pasted_test,
             many=True,
         ),
     )
-    flaky: bool = declare(False, Option("take newly flaky tests too"))
+    flaky: bool = declare(False, Option("include tests that have become flaky"))
 
 
 class ReproOptions(Group):
-    """How failures are run again."""
+    """How to run failures again."""
 
-    full: bool = declare(False, Option("run all the recorded commands, not only the failed cases"))
-    repeat: int | None = declare(None, Option("how often to try each test", "N", values.count))
+    full: bool = declare(False, Option("run everything that the run ran, not only its failed tests"))
+    repeat: int | None = declare(None, Option("run each test this many times", "N", values.count))
 
 
 class FileOptions(Group):
@@ -47,26 +45,29 @@ class FileOptions(Group):
 
     file: tuple[str, ...] = declare(
         (),
-        Option(
-            "copy this file or folder to where the check or the shell starts", "PATH", values.location, repeats=True
-        ),
+        Option("copy this file or folder into the container", "PATH", values.location, repeats=True),
     )
 
 
 class BisectOptions(Group):
-    """A bisection's ends and budget."""
+    """What to bisect, and for how long."""
 
     command: str | None = declare(
-        None, Option("your own check, run in /pytorch: 0 is good, 125 untestable, else bad", "CMD", values.command)
+        None,
+        Option(
+            "bisect this command, run in /pytorch: exit 0 is good, 125 is untestable, any other is bad",
+            "CMD",
+            values.command,
+        ),
     )
     script: str | None = declare(
         None,
-        Option("your own check, as a file: run with python if it ends in .py, else executed", "FILE", values.location),
+        Option("like --command, for a Python script or an executable file", "FILE", values.location),
     )
     files: FileOptions = FileOptions()
     good: str | None = declare(
         None,
-        Option("a commit on which the tests pass (default: the last known, else searched for)", "COMMIT", revision),
+        Option("a commit on which the tests pass (default: the last known one, or search for one)", "COMMIT", revision),
     )
     bad: str | None = declare(
         None,
@@ -74,48 +75,74 @@ class BisectOptions(Group):
     )
     good_image: str | None = declare(None, Option("an image of the good commit", "REF", values.image))
     bad_image: str | None = declare(None, Option("an image of the bad commit", "REF", values.image))
-    find_fix: bool = declare(False, Option("find the commit that made them pass; --bad is then the older end"))
+    find_fix: bool = declare(False, Option("find the commit that fixed them; --bad is then the older commit"))
     metric: str | None = declare(
         None,
         Option(
-            "find where the check's time, peak memory, or the number in this pattern's group changed",
+            "bisect a change in the script's time, its peak memory, or a number that it prints",
             "time|memory|REGEX",
             values.metric,
         ),
     )
-    no_confirm: bool = declare(False, Option("stop at a suspect, with no compile to prove it"))
-    native_arch: bool = declare(False, Option("compile for this host's GPU only, even with a warm build tree"))
+    no_confirm: bool = declare(False, Option("stop at a suspect, and do not compile to confirm it"))
+    native_arch: bool = declare(
+        False, Option("compile for this host's GPU only, even if an earlier build could be reused")
+    )
     max_compiles: int | None = declare(
-        None, Option("end with the remaining range after this many", "N", values.count_or_zero)
+        None, Option("stop after this many compiles, and show the remaining commits", "N", values.count_or_zero)
     )
     max_time: int | None = declare(
-        None, Option("start no probe after this long, such as 4h", "DURATION", parse_duration)
+        None, Option("try no further commit after this long, such as 4h", "DURATION", parse_duration)
     )
+
+
+class InvestigateOptions(Group):
+    """After a red night."""
+
+    investigate: bool = declare(False, Option("afterwards, bisect the new failures, within --max-time"))
+
+
+class HistoryOptions(Group):
+    """How far back."""
+
+    nights: int = declare(90, Option("how many of the latest nights to read (default: 90)", "N", values.count))
+
+
+class HudOptions(Group):
+    """PyTorch's HUD."""
+
+    hud: bool = declare(False, Option("send the result to PyTorch's HUD"))
+    correct: bool = declare(False, Option("with --hud: replace a wrong result that the HUD already has"))
 
 
 class ReportOptions(Group):
-    """Who is told."""
+    """Notifications."""
 
     to_hud: HudOptions = HudOptions()
     notify_email: tuple[str, ...] = declare(
-        (), Option("send the verdict to these people", "ADDRESS", values.email, many=True)
+        (), Option("mail the result to these addresses", "ADDRESS", values.email, many=True)
     )
-    # Empty for the environment's.
+    # It is empty when the URL comes from the environment.
     notify_webhook: str | None = declare(
         None,
         Option(
-            "send the verdict to Teams or Slack (default, and safer: TORCHREPRO_WEBHOOK_URL)",
+            "post the result to Teams or Slack; TORCHREPRO_WEBHOOK_URL is the default, and safer",
             "URL",
             values.webhook,
             secret=True,
         ),
     )
     webhook_format: str | None = declare(
-        None, Option("for an address that does not tell", "teams|slack", values.one_of("teams", "slack"))
+        None, Option("the webhook's kind, if its URL does not show it", "teams|slack", values.one_of("teams", "slack"))
     )
     notify_on: str | None = declare(
         None, Option("when to notify (default: always)", "always|new-failures", values.one_of("always", "new-failures"))
     )
     file_issues: str | None = declare(
-        None, Option("keep one issue for each culprit in this repository of your own", "OWNER/REPO", own_repository)
+        None,
+        Option(
+            "file and update one issue for each culprit, in this repository of your own",
+            "OWNER/REPO",
+            values.own_repository,
+        ),
     )

@@ -1,4 +1,4 @@
-"""The options of building and testing."""
+"""Declare the options of building and testing."""
 
 from pathlib import Path
 
@@ -9,16 +9,16 @@ from torchrepro.util.units import Budget, parse_budget, show_budget
 
 
 class BuildOptions(Group):
-    """How an image is made."""
+    """How to build."""
 
     wheel: str | None = declare(
         None, Option("install this wheel of torch, and take the tests from its commit", "FILE-OR-URL", values.location)
     )
     reuse: bool = declare(
-        False, Option("if only Python differs from an earlier image, lay it over that; the default with --untrusted")
+        False, Option("reuse an earlier image's binaries if only Python changed; the default with --untrusted")
     )
-    no_cache: bool = declare(False, Option("compile from scratch, with no kept tree and no compiler cache"))
-    rebuild_toolchain: bool = declare(False, Option("build the toolchain image again, though its recipe is the same"))
+    no_cache: bool = declare(False, Option("compile from scratch, with no earlier build and no compiler cache"))
+    rebuild_toolchain: bool = declare(False, Option("rebuild the toolchain image even if its recipe is unchanged"))
 
 
 class DeltaOptions(Group):
@@ -36,7 +36,7 @@ class DeltaOptions(Group):
     budget: Budget | None = declare(
         None,
         Option(
-            "for delta: what each category may add to its critical tests, such as 2h or 5%",
+            "for delta: test time to add to each category's critical tests, such as 2h or 5%",
             "BUDGET",
             parse_budget,
             Effect.PLANS,
@@ -46,7 +46,7 @@ class DeltaOptions(Group):
     depth: int | None = declare(
         None,
         Option(
-            "levels of C++ callers to follow (default: STRUCTURAL_ANALYSIS_DEPTH, or 3)",
+            "for delta: levels of C++ callers to follow (default: STRUCTURAL_ANALYSIS_DEPTH, or 3)",
             "N",
             values.depth,
             Effect.PLANS,
@@ -55,7 +55,7 @@ class DeltaOptions(Group):
     passes: tuple[str, ...] = declare(
         (),
         Option(
-            "heuristic, structural, or both (the default)",
+            "for delta: heuristic, structural, or both (the default)",
             "NAMES",
             values.separated_by_commas(values.one_of("heuristic", "structural")),
             Effect.PLANS,
@@ -65,7 +65,7 @@ class DeltaOptions(Group):
         None, Option("for delta: a working tree, in place of a commit", "DIR", Path, Effect.NARROWS)
     )
     changed: tuple[str, ...] = declare(
-        (), Option("the changed files of --tree", "PATH", values.location, Effect.NARROWS, many=True)
+        (), Option("with --tree: the files that changed", "PATH", values.location, Effect.NARROWS, many=True)
     )
 
 
@@ -80,17 +80,19 @@ class LayerOptions(Group):
     )
     artifact_run: str | None = declare(
         None,
-        Option("for --suite: take both from this Actions run's artifacts", "URL-OR-ID", values.location, Effect.PLANS),
+        Option(
+            "for --suite: get wheels and libraries from this Actions run", "URL-OR-ID", values.location, Effect.PLANS
+        ),
     )
 
 
 class PlanOptions(Group):
-    """Which tests are planned."""
+    """Which tests."""
 
     tier: str | None = declare(
         None,
         Option(
-            "sanity (or smoke), critical (the default), full (or all), delta, or nightly: the platform's own",
+            "how much to test: sanity (or smoke), critical (default), full (or all), delta or nightly",
             "TIER",
             values.one_of("sanity", "critical", "full", "delta", "nightly", "smoke", "all"),
             Effect.PLANS,
@@ -98,24 +100,29 @@ class PlanOptions(Group):
     )
     keyword: str | None = declare(
         None,
-        Option("run only cases that match this pytest expression", "EXPR", values.keyword, Effect.NARROWS, short="-k"),
+        Option("run only tests that match this pytest expression", "EXPR", values.keyword, Effect.NARROWS, short="-k"),
     )
     include: tuple[str, ...] = declare(
-        (), Option("run these test files, not a tier", "FILE", values.test_file, Effect.NARROWS, short="-i", many=True)
+        (),
+        Option(
+            "run these test files, in place of a tier", "FILE", values.test_file, Effect.NARROWS, short="-i", many=True
+        ),
     )
     disabled_tests: str | None = declare(
         None,
-        Option("skip the tests on this list, and pin it in the record", "FILE-OR-URL", values.location, Effect.PLANS),
+        Option(
+            "skip the tests on this list, and keep a copy in the record", "FILE-OR-URL", values.location, Effect.PLANS
+        ),
     )
     durations: Path | None = declare(
-        None, Option("JSON of test name to seconds (default: learned from records)", "FILE", Path, Effect.PLANS)
+        None, Option("each test file's seconds, as JSON (default: from earlier runs)", "FILE", Path, Effect.PLANS)
     )
     delta: DeltaOptions = DeltaOptions()
     layer: LayerOptions = LayerOptions()
 
 
 class RunOptions(Group):
-    """How a plan is found and run."""
+    """How to run them."""
 
     build: bool = declare(
         False,
@@ -123,11 +130,11 @@ class RunOptions(Group):
             "build the commit first, and compile the edits of --src", effect=Effect.STOPS_REPLAY | Effect.NEEDS_NEW_PLAN
         ),
     )
-    replay: str | None = declare(None, Option("run the steps of this record", "RUN", values.location, Effect.REPEATED))
+    replay: str | None = declare(None, Option("run exactly what this run ran", "RUN", values.location, Effect.REPEATED))
     resume: str | None = declare(
         None,
         Option(
-            "run only what an interrupted run left unfinished (default: the last run)",
+            "finish an interrupted run (default: the last run)",
             "RUN",
             values.location,
             implied="last",

@@ -1,4 +1,4 @@
-"""Turn an option's text into its value, or say what it should look like."""
+"""Parse the value of an option. Each parser raises a ValueError that says what it expected."""
 
 import os
 import re
@@ -11,10 +11,13 @@ from torchrepro.model.variables import secrets_in, split_variables
 from torchrepro.util.text import EMAIL_PATTERN, without_credentials
 from torchrepro.util.units import parse_size
 
+_KEYWORD_LETTER = r"[\w:+.\[\]\\/-]"
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:[^"\\]|\\.)*\"""", re.DOTALL)
 
 
 def matching(pattern: str, expected: str) -> Callable[[str], str]:
+    """Return a parser that accepts only text which matches the whole pattern."""
+
     def parse(text: str) -> str:
         if not re.fullmatch(pattern, text.strip()):
             raise ValueError(f"expected {expected}")
@@ -51,6 +54,7 @@ def depth(text: str) -> int:
 
 
 def command(text: str) -> str:
+    """Check a --command: one program with its arguments, and no secret or shell syntax."""
     if len(text) > 50_000 or re.search("[\0\ud800-\udfff]", text):
         raise ValueError("expected at most 50,000 characters of UTF-8; --script takes a file")
     line = split_variables(text)[1]
@@ -88,14 +92,13 @@ def shard_count(text: str) -> int:
 
 
 def keyword(text: str) -> str:
+    """Check the syntax of a -k expression, since pytest would report a malformed one as a failure of the tests."""
     if not text.strip() or len(text) > 50_000 or not text.isprintable():
         raise ValueError("expected a pytest expression on one line, of at most 50,000 characters")
-    # pytest reports a malformed one as a failure of the tests.
     depth, wants_word = 0, True
-    for token in re.findall(r"[\w:+.\[\]\\/-]+|\S", text):
-        kind = (
-            token if token in ("(", ")", "not", "and", "or") else "word" if re.match(r"[\w:+.\[\]\\/-]", token) else ""
-        )
+    for token in re.findall(rf"{_KEYWORD_LETTER}+|\S", text):
+        is_word = token not in ("not", "and", "or") and re.match(_KEYWORD_LETTER, token)
+        kind = "word" if is_word else token
         depth += (kind == "(") - (kind == ")")
         if depth < 0 or kind not in (("(", "not", "word") if wants_word else (")", "and", "or")):
             raise ValueError(f"expected words joined by and, or, not and brackets, but found '{token}'")
@@ -106,12 +109,14 @@ def keyword(text: str) -> str:
 
 
 def memory(text: str) -> int:
-    if (size := parse_size(text)) < 2**23:
+    size = parse_size(text)
+    if size < 2**23:
         raise ValueError("expected at least 8m; give a unit, as in 64g")
     return size
 
 
 def location(text: str) -> str:
+    """Check a URL or a path. It need not exist."""
     text = matching(r"[^-\x00-\x1f][^\x00-\x1f]{0,4000}", "a URL or a path")(text)
     if "://" in text:
         urlsplit(text)  # Its ValueError says what is wrong.
@@ -120,12 +125,18 @@ def location(text: str) -> str:
     return text
 
 
+def own_repository(text: str) -> str:
+    name = matching(r"[A-Za-z0-9][A-Za-z0-9_-]*/(?!\.\.?$)[A-Za-z0-9_.-]+", "OWNER/REPO, such as team/ci")(text)
+    if name.lower().removesuffix(".git") == "pytorch/pytorch":
+        raise ValueError("expected a repository of your own; for upstream, the report has a draft to send by hand")
+    return name
+
+
 def registry(text: str) -> str:
     from torchrepro.model.fields import REPOSITORY_PATTERN
 
-    return matching(f"none|{REPOSITORY_PATTERN}", "a repository without a tag, such as quay.io/team/pytorch, or none")(
-        text
-    )
+    expected = "a repository without a tag, such as quay.io/team/pytorch, or none"
+    return matching(f"none|{REPOSITORY_PATTERN}", expected)(text)
 
 
 name = matching(r"[\w][\w.-]*", "a name")

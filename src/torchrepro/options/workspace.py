@@ -1,4 +1,4 @@
-"""The options that most commands share."""
+"""Declare the options that most commands share."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,11 +17,18 @@ class WorkspaceOptions(Group):
     platform: str | None = declare(
         None,
         Option(
-            "a file in config/platforms (default: cuda)", "NAME", values.name, Effect.REPEATED, from_environment=True
+            "cuda (the default), rocm, cpu, or another file in config/platforms",
+            "NAME",
+            values.name,
+            Effect.REPEATED,
+            from_environment=True,
         ),
     )
     suite: str | None = declare(
-        None, Option("a file in config/suites (default: the platform's own)", "NAME", values.name, Effect.REPEATED)
+        None,
+        Option(
+            "the test suite, a file in config/suites (default: the platform's)", "NAME", values.name, Effect.REPEATED
+        ),
     )
     sha: str | None = declare(
         None,
@@ -33,7 +40,7 @@ class WorkspaceOptions(Group):
         ),
     )
     fresh: bool = declare(
-        False, Option("use no stored record or verdict: start from today's config", effect=Effect.PLANS)
+        False, Option("ignore stored runs and verdicts, and start from today's config", effect=Effect.PLANS)
     )
     upstream: str | None = declare(
         None, Option("PyTorch's git repository", "URL-OR-PATH", values.location, Effect.REPEATED, from_environment=True)
@@ -51,7 +58,7 @@ class WorkspaceOptions(Group):
     image: str | None = declare(
         None,
         Option(
-            "use this image as it is, and look nothing up in the registry; @DIGEST is one of --registry",
+            "use this image, with no lookup in the registry; @DIGEST names one in --registry",
             "REF",
             values.image,
             Effect.REPEATED | Effect.STOPS_REPLAY,
@@ -60,7 +67,7 @@ class WorkspaceOptions(Group):
     engine: str | None = declare(
         None,
         Option(
-            "what runs the steps (default: the platform's)",
+            "run in containers, or directly on the host (default: the platform's)",
             "podman|host",
             values.one_of("podman", "host"),
             Effect.REPEATED,
@@ -69,11 +76,18 @@ class WorkspaceOptions(Group):
     config_dir: Path | None = declare(
         None,
         Option(
-            "a folder whose files come before those of config/", "DIR", Path, Effect.REPEATED, from_environment=True
+            "your own config files, which override those in config/",
+            "DIR",
+            Path,
+            Effect.REPEATED,
+            from_environment=True,
         ),
     )
     src: Path | None = declare(
-        None, Option("lay this checkout's Python and tests over the image", "DIR", Path, Effect.REPEATED)
+        None,
+        Option(
+            "test the Python and test edits in this checkout, on the image's binaries", "DIR", Path, Effect.REPEATED
+        ),
     )
     native_edits: str | None = declare(
         None,
@@ -87,7 +101,7 @@ class WorkspaceOptions(Group):
     untrusted: bool = declare(
         False,
         Option(
-            "for a pull request: no secrets, no tags, and only a copy of the nightly's caches", effect=Effect.REPEATED
+            "for a pull request: give it no secrets, and keep it from changing images or caches", effect=Effect.REPEATED
         ),
     )
     gpus: tuple[str, ...] = declare(
@@ -105,14 +119,16 @@ class WorkspaceOptions(Group):
         ),
     )
     timeout: int | None = declare(
-        None, Option("for each test command, such as 900 or 15m", "SECONDS", parse_duration, Effect.PLANS)
+        None, Option("time limit for each test command, such as 900 or 15m", "SECONDS", parse_duration, Effect.PLANS)
     )
-    memory: int | None = declare(None, Option("for each container, such as 64g", "SIZE", values.memory, Effect.PLANS))
+    memory: int | None = declare(
+        None, Option("memory limit for each container, such as 64g", "SIZE", values.memory, Effect.PLANS)
+    )
     push: bool = declare(False, Option("push images and records to the registry", effect=Effect.STOPS_REPLAY))
     dry_run: bool = declare(False, Option("print what would be done, and do nothing", effect=Effect.STOPS_REPLAY))
-    # The other host's torchrepro has them too, so that the commands which it advises can be pasted here.
+    # The other host gets these two as well, so that the commands which it advises can be pasted here.
     on: str | None = declare(
-        None, Option("run the command on this host, as ssh knows it", "HOST", values.host, Effect.REPEATED)
+        None, Option("run the command on that host, over ssh", "HOST", values.host, Effect.REPEATED)
     )
     send_secret: tuple[str, ...] = declare(
         (),
@@ -127,7 +143,7 @@ class WorkspaceOptions(Group):
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
-        """With --src, --build compiles the edits too."""
+        """Make the group from a command line's values. With --src, --build compiles the edits too."""
         compiles = values.get("build") and values.get("src")
         return super().of({"native_edits": "compile", **values} if compiles else values)
 
@@ -135,20 +151,25 @@ class WorkspaceOptions(Group):
 class JobOptions(Group):
     """Which jobs."""
 
-    category: str | None = declare(None, Option("cpu, inductor, sgpu or mgpu", "NAME", values.name))
+    category: str | None = declare(
+        None, Option("the category of tests: cpu, inductor, sgpu or mgpu", "NAME", values.name)
+    )
     categories: tuple[str, ...] = declare(
-        (), Option("names with commas, all, or build-only", "NAMES", values.separated_by_commas(values.name))
+        (),
+        Option(
+            "categories with commas between them, all, or build-only", "NAMES", values.separated_by_commas(values.name)
+        ),
     )
     cells: tuple[str, ...] = declare(
         (),
         Option(
-            "only cells with one of these in their name, such as sm89,py312",
+            "only matrix cells with one of these in their name, such as sm89,py312",
             "NAMES",
             values.separated_by_commas(values.cell),
         ),
     )
     shards: int | None = declare(
-        None, Option("how many parts to plan for (default: the category's)", "N", values.shard_count)
+        None, Option("how many shards to plan for (default: the category's)", "N", values.shard_count)
     )
     only_if_needed: bool = declare(False, Option("skip the build if the platform runs none of --categories"))
 
@@ -157,7 +178,7 @@ class OutputOptions(Group):
     """What is printed and written."""
 
     json: bool = declare(False, Option("print one JSON document on stdout, and all else on stderr"))
-    quiet: bool = declare(False, Option("keep the commands' output in the logs, off the screen", short="-q"))
+    quiet: bool = declare(False, Option("hide the output of builds and tests; the logs keep it", short="-q"))
     output: Path | None = declare(
         None,
         Option(
@@ -172,7 +193,7 @@ class ExitOptions(Group):
     """The exit code."""
 
     allow_failures: bool = declare(
-        False, Option("exit 0, not 1, when PyTorch is at fault; the record still says failure")
+        False, Option("exit 0, not 1, when the build or a test fails; the record still says failure")
     )
     allow_known: bool = declare(
         False, Option("exit 0, not 1, when every failure is in known_failures.yml; the record still says failure")
@@ -182,6 +203,8 @@ class ExitOptions(Group):
     )
     fail_on_error: bool = declare(
         False,
-        Option("exit 3 if a job or a shard is missing or broke down, or a notification was not sent (the default)"),
+        Option(
+            "exit 3 if a job or a shard is missing or ended in an error, or a notification was not sent (the default)"
+        ),
     )
     no_fail_on_error: bool = declare(False, Option("exit 0, not 3, in those cases; the report still says error"))

@@ -1,7 +1,8 @@
-"""Answers requests on the other host, for as long as one ssh connection lasts.
+"""Answer requests on the other host, for as long as one ssh connection lasts.
 
-Its source is the first thing sent, and runs before anything is installed, so it imports only the standard library.
+This file is the first thing sent, and runs before anything is installed, so it imports only the standard library.
 A tree is a folder of files that never changes, named by its content. A job is a process that outlives the connection.
+A frame is two lengths, a JSON message and some bytes, of which the last two are compressed.
 """
 
 import hashlib
@@ -61,7 +62,7 @@ def send_files(stream: IO[bytes], files: Iterable[tuple[str, Path | bytes]]) -> 
 
 
 def receive_files(stream: IO[bytes], folder: Path) -> None:
-    """Into an empty folder, and never outside it."""
+    """Receive files into an empty folder, and never outside it."""
     while (frame := read_frame(stream))[0] is not None:
         path = (folder / frame[0]).resolve()
         if not path.is_relative_to(folder.resolve()):
@@ -72,11 +73,12 @@ def receive_files(stream: IO[bytes], folder: Path) -> None:
 
 
 def has_content(entry: str) -> bool:
+    """Whether a manifest's entry is a file, and not a folder or a link."""
     return entry[0] not in "/>"
 
 
 def home_folders() -> tuple[Path, Path]:
-    """The state and the cache, where torchrepro has them on Linux."""
+    """Return the state folder and the cache folder, where torchrepro has them on Linux."""
     if chosen := os.environ.get("TORCHREPRO_HOME"):
         root = Path(chosen).expanduser().resolve()
         return root, root / "cache"
@@ -86,7 +88,7 @@ def home_folders() -> tuple[Path, Path]:
 
 
 def _lock(path: Path, exclusive: bool) -> IO[bytes] | None:
-    """The lock that `gc` respects. None if an exclusive one is not to be had at once."""
+    """Take the lock that `gc` respects. Return None if an exclusive one is not to be had at once."""
     import fcntl
 
     file = path.with_name(f"{path.name}.lock").open("ab")
@@ -116,7 +118,7 @@ def _files_in(folder: Path) -> Iterator[Path]:
 
 
 class Agent:
-    """Each public method is a request."""
+    """The requests that the user's machine can make. Each public method is one."""
 
     def __init__(self, reader: IO[bytes], writer: IO[bytes]) -> None:
         self._reader, self._writer = reader, writer
@@ -125,6 +127,7 @@ class Agent:
         self._held: list[object] = []
 
     def describe(self) -> dict[str, Any]:
+        """Make our folders, and return the facts of this host."""
         import pwd
 
         for folder in (self._trees, self._jobs):
@@ -145,6 +148,7 @@ class Agent:
         }
 
     def missing_trees(self, names: list[str]) -> list[str]:
+        """Return the trees that this host lacks, and keep `gc` from removing the others."""
         self._held += [_lock(self._trees / name, exclusive=False) for name in names]
         present = [name for name in names if (self._trees / name / _MANIFEST).exists()]
         for name in present:
@@ -155,7 +159,7 @@ class Agent:
         return [name for name in ids if not (self._state / "runs" / name / "run.json").exists()]
 
     def make_tree(self, name: str, manifest: Manifest) -> None:
-        """Says which contents no other tree has, and receives those."""
+        """Make a tree: reply with the contents that no other tree has, and then receive those."""
         with tempfile.TemporaryDirectory(dir=self._trees, prefix=".draft-") as scratch:
             self._held.append(_lock(Path(scratch), exclusive=False))
             contents, draft = Path(scratch, "contents"), Path(scratch, "tree")
@@ -184,6 +188,7 @@ class Agent:
         Path(f"{scratch}.lock").unlink()
 
     def _reuse(self, needed: set[str], contents: Path) -> set[str]:
+        """Link the contents that other trees have, and return those that are still needed."""
         for listing in self._trees.glob(f"*/{_MANIFEST}"):
             for path, entry in (_read(listing) or {}).items():
                 if entry in needed and _is_intact(listing.parent / path, entry):
@@ -192,7 +197,7 @@ class Agent:
         return needed
 
     def start(self, job: str, request: dict[str, Any], is_attended: bool) -> list[str]:
-        """Returns the job's command. An attended job is started by a connection of its own, which has a terminal."""
+        """Start a job, and return its command. An attended one is started by a second connection, with a terminal."""
         folder = self._jobs / job
         folder.mkdir(mode=0o700)
         _write(folder / "request.json", request)
@@ -217,12 +222,12 @@ class Agent:
         return lock is None
 
     def find(self, job: str) -> list[int] | None:
-        """How much it has written to each stream. None if it never started, or has been removed."""
+        """Return how much a job has written to each stream, or None if it never started or has been removed."""
         folder = self._jobs / job
         return [(folder / name).stat().st_size for name in STREAMS] if (folder / "pid").exists() else None
 
     def poll(self, job: str, offsets: list[int], answered: int, has_ended: bool | None) -> dict[str, Any]:
-        """Waits a moment for news. `has_ended` is given for an attended job."""
+        """Wait a moment for a job's output, its question or its end. `has_ended` is given for an attended job."""
         folder, deadline = self._jobs / job, time.monotonic() + _POLL_SECONDS
         while True:
             is_over = not self._is_running(job) and has_ended is not False
@@ -233,7 +238,7 @@ class Agent:
             time.sleep(0.01)
 
     def answer(self, job: str, number: int, answer: object) -> bool:
-        """The first answer stands. False if this one differs from it."""
+        """Store the answer to a job's question. The first answer stands, so return False if this one differs."""
         path = self._jobs / job / f"answer-{number}.json"
         if not path.exists():
             _write(path, answer)
@@ -245,14 +250,14 @@ class Agent:
                 os.kill(_read(self._jobs / job / "pid"), signal.Signals[signal_name])
 
     def outcome(self, job: str) -> dict[str, Any]:
-        """What the job left, and when the record of each of its runs was last written."""
+        """Return the job's outcome, and when the record of each of its runs was last written."""
         folder = self._jobs / job
         records = (self._state / "runs" / marker.name / "run.json" for marker in (folder / "runs").glob("*"))
         runs = {record.parent.name: record.stat().st_mtime_ns for record in records if record.exists()}
         return {"outcome": _read(folder / "outcome.json"), "runs": runs}
 
     def fetch(self, job: str, runs: list[str], answered: list[str]) -> None:
-        """Sends these runs, what `investigate` found out about those, and the job's --output."""
+        """Send the folders of `runs`, the stored answers of `answered`, and the job's --output."""
         kept = [*(f"runs/{run}" for run in runs), *(f"answers/{run}.json" for run in answered)]
         places = [*((self._state, name) for name in kept), (self._jobs / job, "output")]
         files = [(str(path.relative_to(top)), path) for top, name in places for path in _files_in(top / name)]
@@ -278,7 +283,7 @@ def _link(source: Path, target: Path) -> None:
 
 
 def _tail(path: Path, offset: int) -> str:
-    """One character for each byte, since JSON holds only text."""
+    """Read a file from an offset, as one character for each byte, since JSON holds only text."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         file.seek(offset)
         return file.read(_CHUNK).decode("latin-1")
@@ -286,6 +291,7 @@ def _tail(path: Path, offset: int) -> str:
 
 
 def serve(reader: IO[bytes], writer: IO[bytes]) -> None:
+    """Answer requests until the connection ends."""
     agent = Agent(reader, writer)
     writer.write(b"\n" + GREETING)  # After whatever the login scripts printed.
     writer.flush()

@@ -1,4 +1,7 @@
-"""One connection to the agent on another host, through OpenSSH's client."""
+"""Connect to the agent on another host, through OpenSSH's client.
+
+Users, ports, keys and jump hosts come from ~/.ssh/config. TORCHREPRO_SSH replaces `ssh`, as GIT_SSH_COMMAND does.
+"""
 
 import os
 import shlex
@@ -36,6 +39,8 @@ class Disconnected(InfraError):
 
 
 class RemoteHost(Struct, frozen=True):
+    """What the agent says of its host: its Python, its C library, and where our folders are."""
+
     python: str
     machine: str
     libc: str
@@ -57,6 +62,7 @@ def start_ssh(host: str, argv: Sequence[str], tty: bool = False, **streams: Any)
 
 
 def end_ssh(process: subprocess.Popen[bytes], patience: float) -> None:
+    """Wait `patience` seconds for ssh to end, and then hang up on it."""
     with suppress(subprocess.TimeoutExpired):
         process.wait(patience)
         return
@@ -70,6 +76,8 @@ def end_ssh(process: subprocess.Popen[bytes], patience: float) -> None:
 
 
 class Connection:
+    """A running agent. Making one sends the agent's source to a Python on the host."""
+
     def __init__(self, host: str, process: subprocess.Popen[bytes]) -> None:
         assert process.stdin and process.stdout
         self.host, self._writer, self._reader = host, process.stdin, process.stdout
@@ -101,7 +109,7 @@ class Connection:
         return reply["value"]
 
     def call(self, name: str, *arguments: object) -> Any:
-        """A method of `agent.Agent`."""
+        """Call a method of `agent.Agent`, and return its result."""
         with self._talking():
             agent.write_frame(self._writer, [name, arguments])
         return self._reply()
@@ -118,6 +126,7 @@ class Connection:
 
 
 def _why_not(host: str, code: int) -> InfraError:
+    """Explain why the agent did not start, from ssh's exit code."""
     if code == _NO_PYTHON:
         return InfraError(
             f"{host} has no Python 3.11 or newer on the PATH that ssh commands get.",
@@ -135,7 +144,7 @@ def _why_not(host: str, code: int) -> InfraError:
 
 @contextmanager
 def connect(host: str, is_detached: bool = False) -> Iterator[Connection]:
-    """A detached ssh gets no Ctrl-C from the terminal, and cannot ask for a passphrase."""
+    """Connect to a host. A detached ssh gets no Ctrl-C from the terminal, and cannot ask for a passphrase."""
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     process = start_ssh(host, ["sh", "-c", _START], start_new_session=is_detached, **pipes)
     try:

@@ -1,4 +1,4 @@
-"""--src across a connection. The job asks once it knows its image, so only the files that differ from that are sent."""
+"""Send the edits of --src. The job asks once it knows its image, so only the files that differ from that are sent."""
 
 import json
 import shlex
@@ -21,7 +21,7 @@ _PATIENCE = 60
 
 
 def answer_question(connection: Connection, sources: Sequence[Path], question: dict[str, Any]) -> dict[str, Any]:
-    """On the user's machine. Only a folder that the command names is read."""
+    """Find and send the edits that a job asks for, on the user's machine. Only a folder that --src names is read."""
     source = next((path for path in sources if str(path) == question["source"]), None)
     if source is None:
         return {"error": f"The run needs your edits.\nAdd --src {shlex.quote(question['source'])}."}
@@ -38,7 +38,7 @@ def answer_question(connection: Connection, sources: Sequence[Path], question: d
 
 @dataclass
 class EditsAsker:
-    """On the other host, in place of `find_edits`."""
+    """Ask the user's machine for the edits. On the other host, this takes the place of `find_edits`."""
 
     job: Path
     progress: Progress

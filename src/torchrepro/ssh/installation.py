@@ -1,4 +1,4 @@
-"""This very torchrepro, and the libraries that it needs, as two trees for the other host."""
+"""Pack this very torchrepro, and the libraries that it needs, as two trees for the other host."""
 
 import importlib.metadata
 import importlib.util
@@ -28,6 +28,7 @@ _OLDEST_GLIBC = 17
 
 
 def this_version() -> SentTree:
+    """Return torchrepro's source, config and recipes as a tree."""
     members = members_of(_PACKAGE, "src/torchrepro")
     if not DATA_ROOT.is_relative_to(_PACKAGE):
         # The noxfile's presence decides how advised commands start.
@@ -39,7 +40,7 @@ def this_version() -> SentTree:
 
 
 def libraries_for(host: RemoteHost) -> tuple[str, list[str]]:
-    """The name of their tree, and each at the version that is installed here."""
+    """Return the name of the libraries' tree, and a pin for each at the version that is installed here."""
     there = {"sys_platform": "linux", "platform_system": "Linux", "os_name": "posix", "python_version": host.python}
     versions: dict[str, str] = {}
     pending = [importlib.metadata.distribution("torchrepro")]
@@ -57,7 +58,10 @@ def libraries_for(host: RemoteHost) -> tuple[str, list[str]]:
 
 
 def send_libraries(connection: Connection, name: str, pins: list[str]) -> None:
-    """They are downloaded here, so the other host needs neither pip nor an index, and never sees the index's login."""
+    """Download the libraries for the host's Python, and send them.
+
+    So that host needs neither pip nor an index, and never sees the index's login.
+    """
     host = connection.facts
     if not host.libc.startswith("glibc 2."):
         raise InfraError(f"{connection.host} does not run Linux with glibc.", "Run torchrepro on that host itself.")
@@ -77,7 +81,7 @@ def send_libraries(connection: Connection, name: str, pins: list[str]) -> None:
 
 
 def _pip() -> list[str]:
-    """An environment of pipx or uv has no pip, but Python carries one for making environments."""
+    """Return the command for pip. An environment of pipx or uv has none, but Python carries one for making venvs."""
     bundled = sorted(Path(sysconfig.get_path("stdlib")).glob("ensurepip/_bundled/pip-*.whl"))
     bundled += sorted(Path(sysconfig.get_config_var("WHEEL_PKG_DIR") or os.devnull).glob("pip-*.whl"))
     if bundled and not importlib.util.find_spec("pip"):

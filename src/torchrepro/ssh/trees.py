@@ -1,4 +1,4 @@
-"""Send a set of files to the other host, leaving out each content that it has."""
+"""Send a set of files to the other host, except those whose content it already has."""
 
 import hashlib
 import os
@@ -20,6 +20,8 @@ Member = Path | bytes | str  # A file, its content, or the manifest's entry for 
 
 @dataclass(frozen=True)
 class SentTree:
+    """Files for the other host, by path. Their content gives the tree its name."""
+
     members: Mapping[str, Member]
 
     @cached_property
@@ -43,7 +45,7 @@ def _entry(member: Member) -> str:
 
 
 def members_of(path: Path, name: str) -> dict[str, Member]:
-    """A file, or a folder with all that is in it, under this name."""
+    """Return a file, or a folder and all that is in it, as members of a tree under this name."""
     members = {}
     for inner, member in _walk(path.resolve(), name, path.resolve()):
         members[inner] = member
@@ -53,7 +55,8 @@ def members_of(path: Path, name: str) -> dict[str, Member]:
 
 
 def _walk(path: Path, name: str, root: Path) -> Iterator[tuple[str, Member]]:
-    if path.is_symlink() and (target := Path(os.path.realpath(path))).is_relative_to(root):
+    target = Path(os.path.realpath(path)) if path.is_symlink() else None
+    if target and target.is_relative_to(root):
         yield name, ">" + Path(os.path.relpath(target, path.parent)).as_posix()
     elif path.is_file():
         yield name, path

@@ -1,4 +1,4 @@
-"""The command announce."""
+"""The `announce` command: tell the HUD that a pull request's job has started."""
 
 from torchrepro.cli.hud import show_receipts
 from torchrepro.cli.results import Result

@@ -1,4 +1,4 @@
-"""The command bisect."""
+"""The `bisect` command: search for the commits behind some failures, and show the answers."""
 
 from dataclasses import replace
 from math import ceil, log2
@@ -44,11 +44,13 @@ def run(
         terminal.tell("That run has no new failure. --test names any test, and --flaky takes newly flaky ones.")
         return Result(EXIT_CODES[Conclusion.SKIPPED], {"results": [], "compiles": 0, "probes": 0})
     asked = directed(context, asked, options)
-    return (_estimate if context.options.dry_run else _answer)(context, terminal, asked, options)
+    if context.options.dry_run:
+        return _estimate(context, terminal, asked, options)
+    return _answer(context, terminal, asked, options)
 
 
 def write_findings(context: Context, outcome: BisectResult) -> list[str]:
-    """Into the run's folder, if there are any. Returns the Markdown's blocks."""
+    """Write any findings into the run's folder, and return the blocks of their Markdown."""
     budget, run = outcome.budget, outcome.run
     blocks = findings_blocks(outcome.findings, budget.compiles, budget.probes, host_folders(context))
     if outcome.findings:
@@ -59,19 +61,21 @@ def write_findings(context: Context, outcome: BisectResult) -> list[str]:
 
 
 def search(context: Context, terminal: Terminal, asked: list[Question], options: BisectOptions) -> BisectResult:
+    """Run the bisection, with its test output hidden."""
     terminal.quiet = terminal.hides_test_steps = True
-    # The builds of its ends are its own too, and must not become the `last` run that a resume starts from.
+    # Its builds of --good and --bad must not become the `last` run, from which the same command starts again.
     with terminal.pinning():
         return bisect(replace(context, purpose="bisect"), asked, options)
 
 
 def _answer(context: Context, terminal: Terminal, asked: list[Question], options: BisectOptions) -> Result:
+    """Bisect, store the answers, and show them."""
     outcome = search(context, terminal, asked, options)
     budget, run = outcome.budget, outcome.run
     blocks = write_findings(context, outcome)
     try:
         keep_answers(context, asked, outcome.findings, options)
-    except TorchreproError as error:  # The answer itself is still due.
+    except TorchreproError as error:  # The answer is still shown.
         terminal.warn(f"Reports will not show this answer. {error}")
     if outcome.findings:
         show_markdown(terminal, findings_blocks(outcome.findings, budget.compiles, budget.probes, folders=None))
@@ -96,6 +100,7 @@ def _answer(context: Context, terminal: Terminal, asked: list[Question], options
 
 
 def _estimate(context: Context, terminal: Terminal, asked: list[Question], options: BisectOptions) -> Result:
+    """Say what a bisection would cost, for --dry-run."""
     estimates: list[dict[str, Any]] = []
     for question in asked:
         good = question.good.sha if question.good else context.mirror.previous_source(question.bad.sha)
@@ -105,19 +110,17 @@ def _estimate(context: Context, terminal: Terminal, asked: list[Question], optio
         estimates.append(
             {"test": question.target.id, "commits": commits.last, "native_commits": native, "compiles": compiles}
         )
-        terminal.tell(
-            f"{question.target.id}: {plural(commits.last, 'commit')}, of which {native} change a build input."
-        )
+        terminal.tell(f"{question.target.id}: {plural(commits.last, 'commit')}, of which {native} need a compile.")
         if not context.config.platform.wheel:
             terminal.show(
-                f"  A Python culprit takes no compile to suspect, and up to {compiles['python']} to confirm.",
-                f"  A native one takes about {plural(compiles['native'], 'compile')}, or fewer with stored images.",
+                f"  A Python change takes no compile to find, and up to {compiles['python']} to confirm.",
+                f"  A C++ change takes about {plural(compiles['native'], 'compile')}, or fewer with stored images.",
             )
     if context.config.platform.wheel:
         terminal.tell(
-            "Nothing is compiled. The ends' wheels are installed, and one more each time the nights are halved."
+            "Nothing is compiled. It installs the good and the bad wheel, and one more each time it halves the range."
         )
     else:
-        terminal.show("An end with no image is built first.")
+        terminal.show("The good and the bad commit are built first, if they have no image.")
     terminal.show(_METRIC_RUNS if options.metric else _FAILURE_RUNS)
     return Result(0, {"results": [], "compiles": 0, "probes": 0, "estimates": estimates})

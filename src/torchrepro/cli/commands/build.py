@@ -1,4 +1,4 @@
-"""The command build."""
+"""The `build` command: build a commit into an image, and name the image in the workflow's outputs."""
 
 from torchrepro.cli.jobs import show_runs
 from torchrepro.cli.results import Result
@@ -29,7 +29,7 @@ def run(
 
 
 def _is_needed(config: Config, jobs: JobOptions) -> bool:
-    """Not if tests were asked for and the platform runs none of them."""
+    """Whether to build. With --only-if-needed, not if the platform runs none of the categories asked for."""
     asked = set(jobs.categories) - {"all", "build-only"}
     for category in asked:
         config.category(category)

@@ -1,4 +1,4 @@
-"""The command demo: a tour of torchrepro on the sample."""
+"""The `demo` command: build, test, triage and bisect the sample."""
 
 import os
 import shutil
@@ -47,7 +47,7 @@ def _choose_engine(options: WorkspaceOptions, terminal: Terminal) -> str:
 
 
 def _upstream(context: Context) -> Sample:
-    """The sample in the state folder. One that has been committed to, or anything else of its name, is left alone."""
+    """Write the sample into the state folder. One with new commits, or anything else of its name, is left alone."""
     fresh = write_sample(context.lease.scratch / _UPSTREAM)
     names = (_UPSTREAM if number == 1 else f"{_UPSTREAM}-{number}" for number in count(1))
     folders = (context.home.state / name for name in names)
@@ -62,6 +62,7 @@ def _refs(repository: Path) -> str:
 
 
 def _night(context: Context, terminal: Terminal, sha: str, expected: Conclusion) -> list[Run]:
+    """Build and test one night, and check that it ends as expected."""
     runs = []
     with terminal.briefly():
         for run in build_then_test(
@@ -69,7 +70,8 @@ def _night(context: Context, terminal: Terminal, sha: str, expected: Conclusion)
         ):
             raise_if_cancelled()
             runs.append(run)
-    if (record := runs[-1].record).conclusion != expected or record.is_build:
+    record = runs[-1].record
+    if record.conclusion != expected or record.is_build:
         show_run(terminal, runs[-1])
         raise InfraError(
             f"The demo's {record.category} run ended in {record.conclusion}.", f"Its logs are in {runs[-1].path}."
@@ -79,7 +81,7 @@ def _night(context: Context, terminal: Terminal, sha: str, expected: Conclusion)
 
 
 def run(context: Context, terminal: Terminal) -> Result:
-    """Exits 0 when it finds what was planted."""
+    """Run the demo. It exits 0 when it finds what was planted."""
     engine = _choose_engine(context.options, terminal)
     if engine == "host" and not shutil.which(os.environ.get("CXX", "c++")):
         raise InfraError("The host engine needs a C++ compiler, and there is none.", "Install g++ or clang.")

@@ -1,4 +1,4 @@
-"""The `doctor` command."""
+"""The `doctor` command: check this host, and show each finding with its fix."""
 
 from dataclasses import asdict
 

@@ -1,4 +1,4 @@
-"""The command finish, for a workflow job's last step."""
+"""The `finish` command: clean up after a workflow job, however it ended, and push its records."""
 
 from torchrepro.cli.jobs import try_to_publish
 from torchrepro.cli.results import Result, worst_code
@@ -13,7 +13,6 @@ from torchrepro.workspace.context import Context
 
 
 def run(context: Context, terminal: Terminal, jobs: JobOptions, how: RunOptions) -> Result:
-    """For a step that runs however the job ended."""
     context.prepare_engine()  # Removes the containers of killed processes, and closes their records.
     store = RunStore(context)
     query = Query(group_key=key_of(context.group), platform=context.options.platform, category=jobs.category)

@@ -1,4 +1,4 @@
-"""The `gc` command."""
+"""The `gc` command: remove old images, caches and files, and say what had to stay."""
 
 import time
 from collections import Counter
@@ -53,6 +53,7 @@ def run(context: Context, terminal: Terminal, options: UpkeepOptions) -> Result:
 
 
 def _remove(chosen: Sequence[Item], dry_run: bool, terminal: Terminal) -> tuple[list[Item], list[str]]:
+    """Remove the items in order, except those in use and what they need. Return the removed ones, and the errors."""
     removed, errors = [], []
     needed: set[str] = set()
     for item in chosen:

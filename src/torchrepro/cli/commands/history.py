@@ -1,4 +1,4 @@
-"""The `history` command."""
+"""The `history` command: show each test's results night by night, or write them as a site."""
 
 from contextlib import nullcontext
 
@@ -15,8 +15,7 @@ from torchrepro.history.nights import like_the_last_run
 from torchrepro.history.query import History, index_path, read_history
 from torchrepro.history.site import write_site
 from torchrepro.history.site_files import check_output
-from torchrepro.options.history import HistoryOptions
-from torchrepro.options.runs import CaseOptions
+from torchrepro.options.runs import CaseOptions, HistoryOptions
 from torchrepro.options.upkeep import UpkeepOptions
 from torchrepro.options.workspace import JobOptions, OutputOptions
 from torchrepro.runner.conclusion import brief_reason
@@ -48,7 +47,7 @@ def run(
     listing: UpkeepOptions,
     output: OutputOptions,
 ) -> Result:
-    """Exits 0 when it could read the history, whatever that holds."""
+    """Show the history. It exits 0 when it could read it, whatever that holds."""
     if output.output:
         check_output(output.output)
     context = like_the_last_run(context)
@@ -70,7 +69,7 @@ def run(
             terminal.show(f"Site: {page}")
         if not history.nights:
             where, name = "on this host or in the registry", context.config.name
-            terminal.tell(f"No run of {name} stands for its commit, {where}. `torchrepro nightly` makes one.")
+            terminal.tell(f"There is no full run of {name} {where}. `torchrepro nightly` makes one.")
         for note in history.notes:
             terminal.warn(note)
         return Result(0, document | {"site": page and str(page)})
@@ -125,6 +124,7 @@ def _blamed(blame: Blame) -> str:
 
 
 def _remarks(history: History, row: GridRow) -> list[str]:
+    """Return the lines under a test's row: since when it fails, its culprit, and whether it is flaky or slower."""
     trend, remarks = row.trend, []
     if trend.failing_since is not None:
         last, passed = trend.row.rindex("f"), trend.last_passed

@@ -1,4 +1,4 @@
-"""The command investigate."""
+"""The `investigate` command: find the culprits of a night's new failures, and show them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -33,7 +33,7 @@ def run(
 def answer_night(
     context: Context, terminal: Terminal, runs: Sequence[Run], options: BisectOptions, name: str | None = None
 ) -> Result:
-    """Exits 0 when it did its work, whatever it found and however far the budget reached."""
+    """Investigate these runs and show the answers. It exits 0 when it did its work, whatever it found in the time."""
     before = terminal.quiet, terminal.hides_test_steps
     terminal.quiet = terminal.hides_test_steps = True
     try:
@@ -60,7 +60,7 @@ def answer_night(
 
 
 def _trouble(night: NightResult) -> tuple[int, list[str]]:
-    """What kept it from doing its work."""
+    """Return an exit code, and whatever kept the investigation from doing its work."""
     codes, problems = [], []
     for run in (outcome.run for outcome in night.bisections):
         if run.record.conclusion in (Conclusion.ERROR, Conclusion.CANCELLED):
@@ -72,17 +72,20 @@ def _trouble(night: NightResult) -> tuple[int, list[str]]:
         if job.push_error:
             again = f"`torchrepro investigate {record.id} --push` tries again."
             problems.append(f"The answers of {record.category} were not pushed. {job.push_error}\n{again}")
-    return worst_code([*codes, *[InfraError.exit_code] * bool(problems)]), list(dict.fromkeys(problems))
+    if problems:
+        codes.append(InfraError.exit_code)
+    return worst_code(codes), list(dict.fromkeys(problems))
 
 
 def _document(night: NightResult, code: int, problems: list[str]) -> dict[str, Any]:
-    """That of `bisect`. Each result also says whose it is."""
+    """Return a JSON document like that of `bisect`, in which each result also names its job."""
     answers = [(job.run.record, answer) for job in night.jobs for answer in job.answers.values()]
     conclusion, reason = conclusion_of([answer.finding for _, answer in answers])
     if not answers:
         reason = _NOTHING
     if problems:
-        conclusion, reason = Conclusion.ERROR if code == InfraError.exit_code else Conclusion.CANCELLED, problems[0]
+        conclusion = Conclusion.ERROR if code == InfraError.exit_code else Conclusion.CANCELLED
+        reason = problems[0]
     results = [
         msgspec.to_builtins(answer.finding)
         | {"platform": record.platform, "category": record.category, "since": answer.since, "why_open": answer.why_open}

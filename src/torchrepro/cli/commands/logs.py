@@ -1,4 +1,4 @@
-"""The command logs."""
+"""The `logs` command: show the traceback and the output of a run's failed tests."""
 
 from collections.abc import Sequence
 from difflib import SequenceMatcher
@@ -35,7 +35,7 @@ def run(
     wanted: CaseOptions,
     options: UpkeepOptions,
 ) -> Result:
-    """Exits 0 when it could look, whatever it found."""
+    """Show the logs. It exits 0 when it could read them, whatever they hold."""
     runs, limit = find_runs(context, lookup.run, jobs.category), options.limit or _DEFAULT_LIMIT
     if wanted.test:
         others, chosen = [], _named(context, runs, wanted)
@@ -56,10 +56,11 @@ def run(
 
 
 def _named(context: Context, runs: Sequence[Run], wanted: CaseOptions) -> list[tuple[Run, Case]]:
+    """Return the results of the tests that --test names. Refuse one that the run lacks."""
     if not any(step.kind == "tests" and step.outcome != "not-run" for job in runs for step in job.record.steps):
         raise UsageError(f"Run {runs[0].record.id} ran no tests.", "Leave out --test to see how it ended.")
     wanted = with_ids(wanted, runs)
-    # A case with no attempts stands for one that the run lacks, or for a file in which nothing failed.
+    # A case with no attempts is a placeholder: for one that the run lacks, or for a file in which nothing failed.
     chosen = [(j, c) for j in runs for c in chosen_cases(context, j, wanted) if c.attempts or not is_case(c.id)]
     for test in wanted.test:
         if not any(test in (case.id, file_of(case.id)) for _, case in chosen):
@@ -73,6 +74,7 @@ def _named(context: Context, runs: Sequence[Run], wanted: CaseOptions) -> list[t
 
 
 def _nearest(test: str, runs: Sequence[Run]) -> list[str]:
+    """Return the three ids of these runs that are most like a misspelt one."""
     name = _last_name(test)
     # Comparing it closely with each of 200,000 ids would take a minute.
     ids = (case.id for job in runs for case in cases(job))

@@ -1,4 +1,4 @@
-"""The command matrix: a platform's cells as the jobs of a workflow."""
+"""The `matrix` command: list a platform's cells as the jobs of a workflow."""
 
 import json
 from fnmatch import fnmatchcase
@@ -19,12 +19,13 @@ _MAX_JOBS = 256  # GitHub's limit for one matrix.
 
 
 def _chosen(context: Context, words: tuple[str, ...]) -> dict[str, str]:
-    """The test cells that were asked for, each with its builder."""
+    """Return the test cells that --cells asks for, each with the cell that builds it."""
     cells = load_cells(context.config.name, context.options.config_dir)
     tested = {cell.name: cell.builder for cell in cells if cell.is_tested}
     matches = {word: [name for name in tested if fnmatchcase(f"-{name}-", f"*-{word}-*")] for word in words}
-    for word in (word for word, names in matches.items() if not names):
-        raise UsageError(f"No cell of {context.config.name} matches '{word}'.", suggest(word, tested))
+    for word, names in matches.items():
+        if not names:
+            raise UsageError(f"No cell of {context.config.name} matches '{word}'.", suggest(word, tested))
     return {name: tested[name] for name in tested if not matches or any(name in names for names in matches.values())}
 
 

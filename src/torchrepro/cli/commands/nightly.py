@@ -1,4 +1,4 @@
-"""The command nightly."""
+"""The `nightly` command: build a commit, run each category, and with --investigate bisect what is new."""
 
 from dataclasses import replace
 
@@ -8,8 +8,7 @@ from torchrepro.cli.resume import resumed, with_request
 from torchrepro.cli.summary import styled, table
 from torchrepro.cli.terminal import Terminal
 from torchrepro.config.categories import requested_categories
-from torchrepro.options.investigate import InvestigateOptions
-from torchrepro.options.runs import BisectOptions
+from torchrepro.options.runs import BisectOptions, InvestigateOptions
 from torchrepro.options.testing import BuildOptions, PlanOptions, RunOptions
 from torchrepro.options.workspace import ExitOptions, JobOptions
 from torchrepro.testing.nightly import build_then_test
@@ -29,7 +28,8 @@ def run(
     budget: BisectOptions,
 ) -> Result:
     groups = (jobs, building, options, how, exits, after, budget)
-    if again := resumed(context, "nightly", how.resume, None, *groups) if how.resume else None:
+    again = resumed(context, "nightly", how.resume, None, *groups) if how.resume else None
+    if again:
         context, exits = replace(again.context, request=None), again.exits(terminal)
         after, budget = InvestigateOptions.of(again.arguments), BisectOptions.of(again.arguments)
     if budget.max_time and not after.investigate:
@@ -58,7 +58,7 @@ def run(
 
 
 def _investigated(context: Context, terminal: Terminal, night: Result, budget: BisectOptions) -> Result:
-    """The exit code stays the night's, unless a signal came."""
+    """Investigate the night. The exit code stays the night's, unless a signal came."""
     from torchrepro.cli.commands.investigate import answer_night
 
     # The records hold what these options did. Given again, they would apply to every commit that is tried.

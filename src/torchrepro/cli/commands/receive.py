@@ -1,4 +1,4 @@
-"""`receive`: show a partner's result that the relay dispatched, and forward it to the HUD when the relay allows."""
+"""The `receive` command: show a partner's result from the relay, and forward it to the HUD if the relay allows."""
 
 import json
 import os
@@ -64,7 +64,7 @@ def _read_event(cwd: Path, terminal: Terminal) -> Envelope:
 
 
 def _as_partner_job(envelope: Envelope, server: str) -> tuple[WorkflowRun, Job]:
-    """The HUD credits all that we send to our repository, so both names start with the partner's."""
+    """Describe the result as a job. The HUD attributes it to us, so both of its names start with the partner's."""
     result, repository = envelope.result, envelope.relay.source_repo
     prefix = f"external ({repository.lower()})"
     url = f"{server}/{repository}/actions/runs/{result.run_id}"

@@ -1,4 +1,4 @@
-"""The `report` command."""
+"""The `report` command: write a run's report, and send it wherever the options ask."""
 
 import os
 from dataclasses import replace
@@ -6,16 +6,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from torchrepro.cli.hud import tell_hud
-from torchrepro.cli.issues import keep_issues
 from torchrepro.cli.jobs import try_to_publish
 from torchrepro.cli.rendered import show_markdown
 from torchrepro.cli.results import Result, worst_code
 from torchrepro.cli.summary import annotate, show_run, show_verdict
 from torchrepro.cli.terminal import Terminal
 from torchrepro.model.run import Run
-from torchrepro.options.hud import HudOptions
-from torchrepro.options.runs import LookupOptions, ReportOptions
+from torchrepro.options.runs import HudOptions, LookupOptions, ReportOptions
 from torchrepro.options.workspace import ExitOptions, JobOptions, OutputOptions
 from torchrepro.publish.issues.draft import write_drafts
 from torchrepro.publish.notify.notice import Notice
@@ -35,13 +35,13 @@ from torchrepro.workspace.web import web_for_publishing
 
 
 def _default_folder(home: Home, run: Run) -> Path:
-    """A run folder that is not ours stays as it is."""
+    """Return the folder for the report: inside the run's own, unless that is not ours to change."""
     beside = run.path / "report"
     return beside if beside.resolve().is_relative_to(home.runs.resolve()) else home.state / "reports" / run.record.id
 
 
 def _with_config_of(context: Context, run: Run) -> Context:
-    """The run's config also says where the HUD, GitHub and the mail server are."""
+    """Switch to the run's config, which also says where the HUD, GitHub and the mail server are."""
     folder = with_settings_of(run, context.options, context.workspace).config_dir
     return context.using(replace(context.options, config_dir=folder))
 
@@ -49,6 +49,7 @@ def _with_config_of(context: Context, run: Run) -> Context:
 def _notify(
     context: Context, options: ReportOptions, terminal: Terminal, notice: Notice, run: Run | None = None
 ) -> dict[str, Any]:
+    """Send the notifications that were asked for, and return the JSON keys."""
     if not options.notify_email and options.notify_webhook is None:
         return {}
     from torchrepro.publish.notify import delivery
@@ -75,6 +76,27 @@ def _notify(
     return {"notifications": statuses}
 
 
+def _file_issues(
+    context: Context, terminal: Terminal, report: Report, repository: str | None
+) -> tuple[int, dict[str, Any]]:
+    """File and update the culprits' issues for --file-issues, and return an exit code and the JSON keys."""
+    if repository is None:
+        return 0, {}
+    from torchrepro.publish.issues.tracker import file_issues
+
+    code, filed = 0, []
+    try:
+        for issue in file_issues(context, report, repository):
+            terminal.show(f"Issue of {issue.commit[:12]}, {issue.action}: {issue.url}")
+            filed.append(issue)
+    except TorchreproError as error:
+        message = f"The issues of {repository} are not up to date. {error.cause} {error.fix}"
+        terminal.warn(message)
+        terminal.workflow_command("error", message)
+        code = error.exit_code
+    return code, {"issues": msgspec.to_builtins(filed)}
+
+
 def run(
     context: Context,
     terminal: Terminal,
@@ -84,19 +106,19 @@ def run(
     output: OutputOptions,
     exits: ExitOptions,
 ) -> Result:
-    """Exits 0 when the result is complete, red or green, and everything that was to be sent has arrived."""
+    """Report a run. It exits 0 when the result is complete, red or green, and all that was to be sent has arrived."""
     try:
         report, code, document = _report(context, terminal, lookup, jobs.category, options.to_hud, exits)
     except TorchreproError as error:  # A night that left no record needs telling most of all.
         _notify(context, options, terminal, Notice.of_error(error))
         raise
-    # First, so that a full disk keeps nobody from hearing.
+    # Notifications go first, so that a full disk cannot stop them.
     context = _with_config_of(context, report.jobs[-1][0])
     document |= _notify(context, options, terminal, Notice.of(report), report.jobs[-1][0])
     is_incomplete = report.conclusion in (Conclusion.ERROR, Conclusion.RUNNING, Conclusion.CANCELLED)
     if (is_incomplete or "failed" in document.get("notifications", {}).values()) and not exits.no_fail_on_error:
         code = worst_code([code, InfraError.exit_code])
-    filing_code, filed = keep_issues(context, terminal, report, options.file_issues)
+    filing_code, filed = _file_issues(context, terminal, report, options.file_issues)
     paths = _write(context, terminal, report, output.output or _default_folder(context.home, report.jobs[-1][0]))
     return Result(worst_code([code, filing_code]), document | filed | paths)
 
@@ -109,6 +131,7 @@ def _report(
     hud: HudOptions,
     exits: ExitOptions,
 ) -> tuple[Report, int, dict[str, Any]]:
+    """Find the runs, push them, tell the HUD, and show them. Return the report, an exit code and the JSON keys."""
     try:
         runs = find_runs(context, lookup.run, category)
     except NoRun:

@@ -1,4 +1,4 @@
-"""The command repro."""
+"""The `repro` command: run a run's failures again, and say of each whether it reproduces."""
 
 from dataclasses import replace
 
@@ -56,10 +56,9 @@ def run(
             show_dry_run(terminal, run)
         else:
             _show_ending(terminal, run, options.full)
+    edited = any(run.record.image.id not in {step.image for step in run.record.steps} for run in runs)
     for result, shell in zip(results, shells, strict=True):
-        show_reproduction(
-            terminal, result, edited=any(run.record.image.id not in {s.image for s in run.record.steps} for run in runs)
-        )
+        show_reproduction(terminal, result, edited)
         _show_pollution(terminal, result, shell)
     document = {
         "conclusion": worst(run.record.conclusion for run in runs),
@@ -82,6 +81,7 @@ def _show_ending(terminal: Terminal, run: Run, is_full: bool) -> None:
 
 
 def show_reproduction(terminal: Terminal, result: Reproduction, edited: bool = False) -> None:
+    """Show one test's verdict, with how often it failed."""
     scopes = {"alone": result.alone, "with its file": result.with_file}
     counts = "; ".join(
         f"failed {tally.failures} of {tally.runs} {scope}" for scope, tally in scopes.items() if tally.runs
@@ -99,13 +99,14 @@ def show_reproduction(terminal: Terminal, result: Reproduction, edited: bool = F
 
 
 def _shell_words(context: Context, run: Run, name: str | None) -> list[str]:
-    """An id outlasts `last`, but finds only a run of this host or the registry."""
+    """Return the arguments of `shell` for this run. An id outlasts `last`, but does not find a run's zip or folder."""
     where = run.record.id if run.is_own or name is None else name
     options = replace(context.options, sha=None, timeout=None).repeated()  # A shell has no time limit.
     return [where, "--category", run.record.category, *options]
 
 
 def _show_pollution(terminal: Terminal, result: Reproduction, shell: list[str]) -> None:
+    """Show the tests that make this one fail when they run before it, and how to see that."""
     for number, test in enumerate(result.polluted_by):
         terminal.show(f"  {'together with' if number else 'Polluted by'} {first_line(test, 500)}", style="bold")
     if result.note:

@@ -1,4 +1,4 @@
-"""The `runs` command."""
+"""The `runs` command: list the runs on this host."""
 
 from typing import Any
 
@@ -37,7 +37,8 @@ def run(context: Context, terminal: Terminal, jobs: JobOptions, options: UpkeepO
         if isinstance(run, UsageError):
             unreadable.append({"id": folder.name, "path": str(folder), "reason": f"{run.cause} {run.fix}".strip()})
         elif platform in (None, run.record.platform) and jobs.category in (None, run.record.category):
-            if more := len(runs) == (options.limit or DEFAULT_LIMIT):
+            more = len(runs) == (options.limit or DEFAULT_LIMIT)
+            if more:
                 break
             runs.append(run)
     filters = " ".join([*context.options.words("platform"), *jobs.words("category")])
@@ -72,6 +73,7 @@ def _row(record: Record) -> tuple[str | Text, ...]:
 
 
 def _show_standing(terminal: Terminal, hud: Standing) -> None:
+    """Show how this host's callbacks compare with what the HUD asks of a partner."""
     rows = table("HUD level L2", "From this host", "Needed")
     rows.add_row(
         "Callback success", f"{hud.callback_success:.0%} of {hud.callbacks}", f"{MIN_CALLBACK_SUCCESS:.0%} or more"

@@ -1,4 +1,4 @@
-"""The command sample."""
+"""The `sample` command: write a small repository shaped like PyTorch."""
 
 from torchrepro.cli.results import Result
 from torchrepro.cli.summary import show_commands

@@ -1,4 +1,4 @@
-"""The command sanity."""
+"""The `sanity` command: run the quick check for pull requests."""
 
 from dataclasses import replace
 
@@ -19,7 +19,7 @@ def run(
     how: RunOptions,
     exits: ExitOptions,
 ) -> Result:
-    """The gate always runs whole, whatever the other sessions of a nox call were given."""
+    """Run the whole check, whatever filters the other sessions of a nox call were given."""
     context = context.using(replace(context.options, gpus=()))
     how = RunOptions(build=how.build, replay=how.replay, resume=how.resume)
     return run_tests(context, terminal, SANITY, building, PlanOptions(layer=layer), how, exits)

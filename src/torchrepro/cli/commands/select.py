@@ -1,4 +1,4 @@
-"""The command select."""
+"""The `select` command: list each category's tests, and store them as plans for a workflow's shards."""
 
 import json
 from typing import Any
@@ -22,6 +22,7 @@ from torchrepro.workspace.context import Context
 
 
 def _image(context: Context, terminal: Terminal, is_of_a_tree: bool) -> ImageUnderTest:
+    """Return the commit's image, or a placeholder if it has none. Test names then go unchecked."""
     if is_of_a_tree:
         return ImageUnderTest(ImageIdentity(ref=""), UNKNOWN_COMMIT)
     try:

@@ -1,4 +1,4 @@
-"""The command shell."""
+"""The `shell` command: open a shell where a test failed, or in a commit's image."""
 
 from torchrepro.cli.results import Result
 from torchrepro.cli.terminal import Terminal
@@ -22,7 +22,8 @@ def run(
         return Result(code, {"exit_code": code})
     chosen = tests_of_run(context, lookup.run, jobs.category, wanted)
     run, cases = next(((run, cases) for run, cases in chosen if cases), chosen[0])
-    if len(others := [case for _, found in chosen for case in found]) > 1:
-        terminal.say(f"Taking the first of {len(others)} tests; --test chooses another.")
+    total = sum(len(found) for _, found in chosen)
+    if total > 1:
+        terminal.say(f"Taking the first of {total} tests; --test chooses another.")
     code = open_shell(context.for_run(run), run, cases[0] if cases else None, files)
     return Result(code, {"exit_code": code})

@@ -1,4 +1,4 @@
-"""The command test."""
+"""The `test` command: run or replay one category of tests."""
 
 from torchrepro.cli.commands import sanity
 from torchrepro.cli.jobs import run_tests

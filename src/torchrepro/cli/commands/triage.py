@@ -1,4 +1,4 @@
-"""The command triage."""
+"""The `triage` command: show what is new in a run, and the commits to suspect."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 
 def run(context: Context, terminal: Terminal, lookup: LookupOptions, jobs: JobOptions) -> Result:
-    """Exits 0 when it could compare, whatever it found."""
+    """Compare the runs. It exits 0 when it could compare them, whatever it found."""
     runs = find_runs(context, lookup.run, jobs.category)
     triaged = triage_runs(context, runs, lookup.against, jobs.category, with_suspects=False)
     found = [triage for _, triage in triaged if triage]
@@ -57,7 +57,7 @@ def run(context: Context, terminal: Terminal, lookup: LookupOptions, jobs: JobOp
 
 
 def _document(found: list[Triage]) -> dict[str, Any]:
-    """That of the one job; for several, their lists joined."""
+    """Return the one job's JSON document. For several jobs, their lists are joined."""
     jobs = msgspec.to_builtins(found)
     joined = {key: [item for job in jobs for item in job[key]] for key in (*KINDS, "causes", "notes")}
     totals = {kind: sum(triage.totals[kind] for triage in found) for kind in KINDS}
@@ -81,7 +81,7 @@ def show_triage(terminal: Terminal, triage: Triage, with_changes: bool = True) -
 
 
 def show_tests(terminal: Terminal, triage: Triage) -> None:
-    """A cause that is one test's alone stands under that test."""
+    """Show the tests whose results changed. A cause that only one test has stands under that test."""
     shared = [cause for cause in triage.causes if len(cause.tests) > 1]
     own = {cause.tests[0]: cause.message for cause in triage.causes if len(cause.tests) == 1}
     for kind, heading in KINDS.items():
@@ -97,7 +97,7 @@ def show_tests(terminal: Terminal, triage: Triage) -> None:
 
 
 def show_suspects(terminal: Terminal, triages: Sequence[Triage]) -> None:
-    """Of all the jobs together, since they usually have the same commits in between."""
+    """Show the suspects of all the jobs together, since they usually have the same commits in between."""
     subjects = {commit.sha: first_line(commit.subject, 100) for triage in triages for commit in triage.commits}
     by_file = {file_of(f.id): f.suspects for triage in triages for f in triage.new if f.suspects}
     files_of = defaultdict(list)
@@ -122,7 +122,7 @@ def _line(finding: TriagedTest, kind: str) -> str:
 
 
 def _listed(terminal: Terminal, heading: str, items: Sequence[T], total: int) -> Iterator[T]:
-    """Puts a heading above the items, and below them how many are left out."""
+    """Yield the items to show, after printing a heading. Then print how many are left out."""
     if items:
         terminal.show(f"{heading}: {total:,}", style="bold")
     yield from items

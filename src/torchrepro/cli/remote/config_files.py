@@ -1,4 +1,4 @@
-"""Look into config files without judging them: the command that reads one says what is wrong with it."""
+"""Find and read config files for --on, without checking them. The command that loads one says what is wrong with it."""
 
 import os
 from collections.abc import Iterator
@@ -10,14 +10,17 @@ from torchrepro.config.loader import config_folders
 
 
 def yaml_files(config_dir: Path | None) -> list[Path]:
-    """Ours and the user's. Only what torchrepro reads: the folder may be a whole checkout."""
+    """Return our config files and the user's. Only those that torchrepro reads count: the folder may be a checkout."""
     patterns = ("*.y*ml", "platforms/*.y*ml", "suites/**/*.y*ml")
     found = (path for folder in config_folders(config_dir) for pattern in patterns for path in folder.glob(pattern))
     return sorted(filter(Path.is_file, found))
 
 
 def parts_to_send(config_dir: Path) -> list[Path]:
-    """Of a folder named docker, only what a toolchain names, since the one beside it may be another project's."""
+    """Return what to send of a --config-dir.
+
+    Of a folder named docker, that is only what a toolchain names, since the one beside it may be another project's.
+    """
     files = yaml_files(config_dir)
     names = {value for path in files for _, key, value in texts_in(path) if key in ("dockerfile", "context")}
     dockers = (config_dir / "docker", config_dir.parent / "docker")
@@ -30,7 +33,7 @@ def parts_to_send(config_dir: Path) -> list[Path]:
 
 
 def texts_in(path: Path) -> Iterator[tuple[str, str, str]]:
-    """Each value, after its key and the key above that."""
+    """Yield each string of a YAML file as (the key above its key, its key, the string)."""
     try:
         document = yaml.load(path.read_bytes(), getattr(yaml, "CBaseLoader", yaml.BaseLoader))
     except (yaml.YAMLError, ValueError, RecursionError):

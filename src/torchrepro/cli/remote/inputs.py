@@ -1,4 +1,4 @@
-"""The user's files and runs that a command names, and the paths that they have on the other host."""
+"""Find the user's files and runs that a command names, and the paths that they get on the other host."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -25,7 +25,10 @@ _HAS_NO_RUN = {"sha", "good", "bad", "command", "script"}
 
 @dataclass
 class Inputs:
-    """Each file keeps its whole path, below a tree's files/. So a path there, less its start, is the path here."""
+    """The files that one command sends.
+
+    Each keeps its whole path, below a tree's files/. So a path there, less its start, is the path here.
+    """
 
     cwd: Path
     trees: dict[str, SentTree] = field(default_factory=dict)  # By option.
@@ -48,7 +51,7 @@ class Inputs:
         return inputs
 
     def _path(self, name: str, value: object) -> Path | None:
-        """None unless the value names a file that is sent."""
+        """Return the file that an option's value names, or None if it names none that is sent."""
         metavar = OPTIONS[name].metavar
         is_word = value == "" or (metavar, value) == ("RUN", "last") or (name, value) == ("disabled_tests", "none")
         if metavar not in _OF_PATHS or name in _STAY_HERE or is_word:
@@ -61,6 +64,8 @@ class Inputs:
         return None
 
     def there(self, arguments: Arguments, trees_folder: str) -> dict[str, Any]:
+        """Return the arguments with the other host's paths."""
+
         def moved(name: str, value: object) -> object:
             path = self._path(name, value)
             return f"{trees_folder}/{self.trees[_tree_of(name)].name}/{name_in_tree(path)}" if path else value
@@ -71,7 +76,7 @@ class Inputs:
         }
 
     def cwd_there(self, trees_folder: str) -> str | None:
-        """--file lays files out by their place below the current folder."""
+        """Return the job's current folder, if --file needs one: it lays files out by their place below that."""
         tree = self.trees.get(_tree_of("file"))
         return f"{trees_folder}/{tree.name}/{name_in_tree(self.cwd)}" if tree else None
 
@@ -89,7 +94,7 @@ def name_in_tree(path: Path) -> str:
 
 
 def runs_meant(commands: Commands, home: Home) -> list[str]:
-    """The runs of this machine that a RUN may stand for. The other host chooses among them and its own."""
+    """Return the runs of this machine that a RUN may mean. The other host chooses among them and its own."""
     asked = [(name, arguments) for command, arguments in commands for name in _run_names(command, arguments)]
     listings = local_listings(home) if asked else []
     newest = [next((one for one in listings if _is_meant(one, *request)), None) for request in asked]

@@ -1,4 +1,8 @@
-"""Start commands on another host or attach to them again, follow them to their end, and return their results."""
+"""Start commands on another host or attach to them again, follow them to their end, and return their results.
+
+A job outlives a lost connection or a closed terminal, and the same command attaches to it again. Ctrl-C cancels it.
+If the user's files have changed meanwhile, its result would answer an old question, so the command then starts again.
+"""
 
 import os
 import re
@@ -37,15 +41,17 @@ from torchrepro.util.state import write_atomically
 from torchrepro.util.units import show_duration, show_size
 from torchrepro.workspace.context import Context
 
-_ANSWER_FOR_NOW = ("doctor", "runs", "gc", "shell")  # An earlier call's answer would be a wrong one.
+_NEVER_ATTACHED = ("doctor", "runs", "gc", "shell")  # These never attach, since an old answer would be wrong.
 _MOST_REPLAYED = 2**18
-_PIPE_TAKES = 512  # At once, when it has any room.
+_PIPE_TAKES = 512  # Bytes that a pipe with any room takes without blocking.
 _SIGNAL_LAG = 0.25  # Seconds by which a signal may reach ssh before it reaches us.
 _SHOW_CURSOR = "\x1b[?25h\n"
 
 
 @dataclass
 class RemoteJob:
+    """A job on another host, as the user's machine follows it."""
+
     order: Order
     connection: Connection
     terminal: Terminal
@@ -70,11 +76,13 @@ class RemoteJob:
         self.is_outdated = True
 
     def follow(self, shell: Popen[bytes] | None = None) -> None:
-        """Show its output until it ends. `shell` is the ssh process of an attended job."""
+        """Show the job's output until it ends. For `shell`, give the ssh process that has the user's terminal."""
         answered, is_cancelled, job = 0, False, self.note.job
         while True:
-            if (number := signals.received()) and not is_cancelled:
-                if (name := signal.Signals(number).name) == "SIGHUP":  # A closed terminal is a lost connection.
+            number = signals.received()
+            if number and not is_cancelled:
+                name = signal.Signals(number).name
+                if name == "SIGHUP":  # A closed terminal is a lost connection.
                     raise Disconnected(self.host)
                 self.connection.call("cancel", job, "SIGTERM" if name == "SIGTERM" else "SIGINT")
                 is_cancelled = True
@@ -100,6 +108,7 @@ class RemoteJob:
                         return
 
     def _answer(self, number: int, question: dict[str, Any]) -> None:
+        """Answer the job's request for the edits of --src."""
         sources = [arguments["src"] for _, arguments in self.order.commands if "src" in arguments]
         with suppress(Cancelled):  # The next turn passes that on.
             answer = answer_question(self.connection, sources, question)
@@ -107,6 +116,7 @@ class RemoteJob:
                 self.mark_outdated()
 
     def collect(self) -> list[Result | BaseException]:
+        """Fetch the records of a job that has ended, and return its results."""
         home, facts = self.order.workspace.home, self.connection.facts
         left = self.connection.call("outcome", self.note.job)
         sent_paths = self.order.paths(facts, self.note.job)
@@ -125,9 +135,11 @@ class RemoteJob:
         return list(self._results(outcome, settings))
 
     def _killed(self, runs: list[str]) -> JobError:
+        """Return the error for a job that left no outcome."""
         home, fix = self.order.workspace.home, "Run the command again."
         with suppress(UsageError, ValueError):  # It may have left no record.
-            if (record := open_local(home, home.runs / max(runs)).record).request:
+            record = open_local(home, home.runs / max(runs)).record
+            if record.request:
                 fix = f"To resume:\n  {resume_line(record, WorkspaceOptions.of(self.order.commands[0][1]))}"
         return JobError(InfraError.exit_code, "torchrepro was killed, or the host was restarted.", fix)
 
@@ -143,10 +155,10 @@ class RemoteJob:
 
 
 def run_on_host(context: Context, terminal: Terminal, commands: Commands) -> list[Result | BaseException]:
-    """A result for each command that ran, and last the error that ended one, if any."""
+    """Run the commands as one job. Return a result for each that ran, and last the error that ended one, if any."""
     workspace, host = context.workspace, commands[0][1]["on"]
     order = Order.of(workspace, commands)
-    can_attach = not any(name in _ANSWER_FOR_NOW or "dry_run" in arguments for name, arguments in commands)
+    can_attach = not any(name in _NEVER_ATTACHED or "dry_run" in arguments for name, arguments in commands)
     with ExitStack() as stack:
         note_path = stack.enter_context(claim_note(workspace.home, commands)) if can_attach else None
         earlier = read_json(note_path, JobNote) if note_path else None
@@ -178,7 +190,7 @@ def run_on_host(context: Context, terminal: Terminal, commands: Commands) -> lis
 
 
 def _become(context: Context, job: str) -> None:
-    """The call has the job's id on both hosts. Until its records are here, an older run must not pass for `last`."""
+    """Give the call its job's id. Until the job's records are here, an older run must not pass for `last`."""
     drop_pending(context)
     context.workspace.id = job
     if context.workspace.due:
@@ -186,19 +198,23 @@ def _become(context: Context, job: str) -> None:
 
 
 def _attach(job: RemoteJob, sizes: list[int]) -> None:
+    """Prepare to follow an earlier job, from where its output was last shown."""
     note, terminal = job.note, job.terminal
     age = show_duration((now() - note.started).total_seconds())
     terminal.say(f"Attaching to this command on {job.host}, where it started {age} ago.")
     offsets = [max(offset, size - _MOST_REPLAYED) for offset, size in zip(note.offsets, sizes, strict=True)]
     if skipped := sum(offsets) - sum(note.offsets):
-        terminal.say(f"Passing over {show_size(skipped)} of its output. The record's logs have it.")
+        terminal.say(f"Skipping {show_size(skipped)} of its output. The record's logs have it.")
     note.offsets = offsets
     if note.fingerprint != job.order.fingerprint:
         job.mark_outdated()
 
 
 def _see_through(job: RemoteJob, request: object = None) -> list[Result | BaseException]:
-    """With a request, it is started first. A signal is passed on, and does not interrupt a message halfway."""
+    """Follow a job to its end, after starting it if there is a request.
+
+    A signal is passed on to the job, and does not interrupt a message halfway.
+    """
     is_shell = job.order.commands[0][0] == "shell"
     with signals.passed_on(), ExitStack() as stack:
         shell = None
@@ -229,12 +245,13 @@ def _see_through(job: RemoteJob, request: object = None) -> list[Result | BaseEx
 
 
 def _connection_to_cancel(host: str, stack: ExitStack) -> Connection | None:
-    """A new connection, if a signal that asks for a cancel ended the first.
+    """Connect again, if the first connection was ended by a signal that should cancel the job.
 
     An ssh that goes through a ControlMaster handles such a signal itself, though it was started to ignore it.
     """
     time.sleep(_SIGNAL_LAG)
-    if (number := signals.received()) and signal.Signals(number).name != "SIGHUP":
+    number = signals.received()
+    if number and signal.Signals(number).name != "SIGHUP":
         with suppress(InfraError):
             return stack.enter_context(connect(host, is_detached=True))
     return None

@@ -1,4 +1,4 @@
-"""What a job on the other host is asked, and what it hands back."""
+"""Define what a job on the other host is asked, and what it hands back."""
 
 import re
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ Texts = dict[str, str | list[str]]  # Arguments, as JSON holds them.
 
 
 class Screen(Struct, frozen=True):
-    """Where the user reads the output."""
+    """What the user's stdout and stderr are like, so that the job can format its output for them."""
 
     terminals: tuple[bool, bool]  # Of stdout and stderr.
     is_one_stream: bool
@@ -25,6 +25,8 @@ class Screen(Struct, frozen=True):
 
 
 class JobRequest(Struct, frozen=True):
+    """All that a job needs to start."""
+
     trees: list[str]  # torchrepro, its libraries, and then the user's files.
     commands: list[tuple[str, Texts]]
     cwd: str
@@ -46,11 +48,14 @@ class CommandResult(Struct, frozen=True):
 
 
 class JobError(Struct, frozen=True):
+    """The error that ended a command there."""
+
     exit_code: int
     cause: str
     fix: str = ""
 
     def raised(self, host: str) -> BaseException:
+        """Return it as an exception to raise here."""
         if self.exit_code > 128:
             return Cancelled(self.exit_code - 128)
         kind = UsageError if self.exit_code == UsageError.exit_code else InfraError
@@ -63,6 +68,7 @@ class JobOutcome(Struct):
 
 
 def as_texts(arguments: Arguments) -> Texts:
+    """Turn arguments into strings, for JSON. `from_texts` undoes it."""
     return {
         name: list(value) if OPTIONS[name].many or OPTIONS[name].repeats else OPTIONS[name].show(value)
         for name, value in arguments.items()
@@ -72,13 +78,15 @@ def as_texts(arguments: Arguments) -> Texts:
 def from_texts(texts: Texts) -> Arguments:
     def value(name: str, text: str | list[str]) -> object:
         option = OPTIONS[name]
-        return tuple(text) if isinstance(text, list) else option.parse(text) if option.metavar else True
+        if isinstance(text, list):
+            return tuple(text)
+        return option.parse(text) if option.metavar else True
 
     return {name: value(name, text) for name, text in texts.items()}
 
 
 def translated(value: Any, paths: Mapping[str, str]) -> Any:
-    """A text, or a document of JSON, with the user's own paths."""
+    """Put the user's own paths into a text or a JSON document."""
     if isinstance(value, dict):
         return {key: translated(inner, paths) for key, inner in value.items()}
     if isinstance(value, list):
@@ -90,4 +98,5 @@ def translated(value: Any, paths: Mapping[str, str]) -> Any:
 
 
 def refs_of(repository: Path) -> str:
+    """Return a hash of a repository's refs, to tell whether two hosts see the same one."""
     return digest_of(Git(repository).attempt("show-ref", "--head").text)

@@ -20,6 +20,8 @@ _ONLY_SHOW = ("json", "quiet")
 
 
 class JobNote(Struct):
+    """What this machine must know to attach to a job again."""
+
     job: RunId
     started: Moment
     fingerprint: str  # Of the files and runs that it started with.
@@ -27,6 +29,7 @@ class JobNote(Struct):
 
 
 def _key(commands: Commands) -> str:
+    """Return a hash that is the same for the same commands."""
     asked = []
     for name, arguments in commands:
         kept = {key: value for key, value in arguments.items() if key not in _ONLY_SHOW}
@@ -38,7 +41,7 @@ def _key(commands: Commands) -> str:
 
 @contextmanager
 def claim_note(home: Home, commands: Commands) -> Iterator[Path]:
-    """Where these commands' note is, or is to go. A job that another terminal follows is not attached to."""
+    """Yield the path of these commands' note, which may not exist yet. One that another terminal holds is skipped."""
     folder, key = home.state / "attachments", _key(commands)
     fresh = (folder / f"{key}-{number}.json" for number in count())
     for path in chain(sorted(folder.glob(f"{key}-*.json")), fresh):

@@ -31,7 +31,10 @@ def fetch_runs(
     output: Path | None,
     settings: Settings,
 ) -> None:
-    """`runs` has the time at which each record was written. A copy keeps that time, and so is fetched only once."""
+    """Fetch the job's runs, their answers and its --output.
+
+    `runs` has the time at which each record was written. A copy keeps that time, and so is fetched only once.
+    """
     ids = [run for run in runs if re.fullmatch(RUN_ID_PATTERN, run)]
     changed = [run for run in ids if _written(home.runs / run / "run.json") != runs[run] and not _is_ours(home, run)]
     if not (ids or output):
@@ -55,7 +58,7 @@ def fetch_runs(
 
 
 def _deliver(home: Home, source: Path, output: Path) -> None:
-    """The other host wrote into an empty folder, so it could not see whose files these would replace."""
+    """Move the job's --output here, sparing the user's files. The other host could not see those."""
     if (source / "report.html").exists():
         from torchrepro.report.files import check_report_folder  # Its templates are slow to import.
 
@@ -67,7 +70,7 @@ def _deliver(home: Home, source: Path, output: Path) -> None:
 
 
 def _is_ours(home: Home, run_id: str) -> bool:
-    """A run that this machine made and finished is not the other host's to change."""
+    """Whether this machine made and finished the run. The other host may not change such a one."""
     with suppress(UsageError):
         run = open_local(home, home.runs / run_id)
         return run.is_own and not run.record.is_unfinished
@@ -85,7 +88,7 @@ def _translate(path: Path, paths: Mapping[str, str]) -> None:
 
 
 def _move(source: Path, target: Path) -> None:
-    """Over what is there. The record comes last, so that it never speaks of files that have not arrived."""
+    """Move a folder's files over those of `target`. The record goes last, so it never names files that are missing."""
     files = (path for path in source.rglob("*") if path.is_file())
     for path in sorted(files, key=lambda path: path == source / "run.json"):
         moved = target / path.relative_to(source)

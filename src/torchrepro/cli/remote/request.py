@@ -1,4 +1,8 @@
-"""Put all that a job needs on the other host, and say there what it is to do."""
+"""Send all that a job needs to the other host, and write its request.
+
+No variable of the user's environment goes, except those that describe the terminal and those that --send-secret names.
+Options and variables travel inside the connection, and appear on no command line.
+"""
 
 import os
 import re
@@ -35,7 +39,7 @@ class Order:
     inputs: list[Inputs]  # For each command.
     secrets: dict[str, str]
     upstreams: dict[str, str]
-    runs: list[str]  # Of this machine, that a RUN may stand for.
+    runs: list[str]  # The runs of this machine that a RUN may mean.
 
     @classmethod
     def of(cls, workspace: Workspace, commands: Commands) -> "Order":
@@ -50,7 +54,8 @@ class Order:
             secrets |= secrets_to_send(name, arguments)
             if "src" in arguments:
                 check_source(arguments["src"])
-            if (folder := Path(arguments.get("upstream", ""))).is_absolute() and folder.is_dir():
+            folder = Path(arguments.get("upstream", ""))
+            if folder.is_absolute() and folder.is_dir():
                 upstreams[str(folder)] = refs_of(folder)
         return cls(workspace, commands, version, inputs, secrets, upstreams, runs_meant(commands, workspace.home))
 
@@ -60,6 +65,7 @@ class Order:
 
     @property
     def fingerprint(self) -> str:
+        """A hash of all that is sent, to tell whether an earlier job had the same files."""
         return digest_of([tree.name for tree in (self.version, *self.user_trees)], self.upstreams, self.runs)
 
     @property
@@ -67,11 +73,12 @@ class Order:
         return next((arguments["output"] for _, arguments in self.commands if "output" in arguments), None)
 
     def paths(self, host: RemoteHost, job: str) -> dict[str, str]:
-        """For `translated`. It covers every tree, since a resumed run names those of an earlier job."""
+        """Return the paths for `translated`. They cover every tree, since a resumed run names an earlier job's."""
         output = {re.escape(f"{host.jobs}/{job}/output"): str(self.output)} if self.output else {}
         return {rf"{re.escape(host.trees)}/\w+/files": "", **output}
 
     def send(self, connection: Connection, job: str) -> JobRequest:
+        """Send whatever the host lacks, and return the job's request."""
         facts, workspace = connection.facts, self.workspace
         libraries, pins = libraries_for(facts)
         runs = dict(self._runs_to_send(connection))
@@ -122,7 +129,7 @@ def _screen_variables() -> dict[str, str]:
 
 
 def _is_one_stream() -> bool:
-    """Then the job writes one too, which keeps the order of its lines."""
+    """Whether stdout and stderr are one file. The job then writes one too, which keeps its lines in order."""
     with suppress(OSError, ValueError):
         return os.path.samestat(os.fstat(sys.stdout.fileno()), os.fstat(sys.stderr.fileno()))
     return False

@@ -16,7 +16,7 @@ _NAMED_BY_THEMSELVES = ("env", "command", "test")
 
 
 def secrets_to_send(command: str, arguments: Arguments) -> dict[str, str]:
-    """The variables. A login that an option or a config file holds cannot be left out, so it is refused."""
+    """Return the variables to send. A login in an option or a config file cannot be left out, so it must be named."""
     asked = arguments.get("send_secret", ())
     held = {
         name.replace("_", "-"): f"The option {name.replace('_', '-')}"
@@ -43,10 +43,14 @@ def secrets_to_send(command: str, arguments: Arguments) -> dict[str, str]:
 
 
 def _secrets_in(path: Path) -> Iterator[tuple[str, str]]:
-    """The name that allows each, and its place."""
+    """Yield each secret of a config file, as its name for --send-secret and a description of its place."""
     text = path.read_text(errors="replace")
     for parent, key, value in texts_in(path):
-        if is_secret(key, value) if parent == "env" else is_declared_secret(key if parent == "args" else "", value):
+        if parent == "env":
+            holds_secret = is_secret(key, value)
+        else:
+            holds_secret = is_declared_secret(key if parent == "args" else "", value)
+        if holds_secret:
             text = text.replace(value, "")
             yield key, f"In {path}, the key {key}"
     if without_logins(text) != text:  # In a comment, or in a file that does not parse.
