@@ -143,6 +143,7 @@ def reader(sample, stand_in_gpus, registry_server, wheels, tmp_path_factory):
         machine.clone = clone
         machine.placeholders = {
             "abc123": bad[:7],
+            "8658e1d": bad[:7],
             "RUN": red["id"],
             "ID": BROKEN,
             "~/pytorch": fixed.path,

@@ -13,17 +13,18 @@ from lab import PAGES, ROOT
 
 # In each table, the first pattern that is found in a command applies.
 EXIT_CODES = {
-    r"tests-sgpu -- .*--sha abc123$": 1,  # That night is red.
+    r"tests-sgpu -- .*--sha (abc123|8658e1d)$": 1,  # That night is red.
     r"tests-sgpu-rtx": 1,
     r"invoke repro (?!.*--src)": 1,  # The checkout has the fix.
     r"^scripts/|^token=\$\(curl |^jq |^export |^eval ": 0,
 }
 # For where the exit code says too little.
-OUTPUTS = {r"-s demo": "The demo uses podman.", r"tests-sgpu -- .*--sha abc123$": "Replaying run"}
+OUTPUTS = {r"-s demo": "The demo uses podman.", r"tests-sgpu -- .*--sha (abc123|8658e1d)$": "Replaying run"}
 # These are only parsed, and a session among them must exist.
 NOT_RUN = {
     r"-s selftest": "it would run this test again",
     r"-s (benchmark|acceptance)": "it takes many minutes, and a benchmark needs an idle machine",
+    r"^aws ": "it needs an AWS account",
     r"^\.ci/": "it installs system packages as root; CI itself starts with it",
     r"/tmp/pins": "it installs the newest version of everything, and rewrites the pins",
 }
