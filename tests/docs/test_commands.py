@@ -23,6 +23,7 @@ OUTPUTS = {r"-s demo": "The demo uses podman.", r"tests-sgpu -- .*--sha (abc123|
 # These are only parsed, and a session among them must exist.
 NOT_RUN = {
     r"-s selftest": "it would run this test again",
+    r"-s lint": "CI runs it before the tests",
     r"-s (benchmark|acceptance)": "it takes many minutes, and a benchmark needs an idle machine",
     r"^aws ": "it needs an AWS account",
     r"^\.ci/": "it installs system packages as root; CI itself starts with it",
