@@ -17,7 +17,7 @@ permissions: {}
 
 defaults:
   run:
-    shell: bash # Git's, on Windows.
+    shell: bash # On Windows, this is Git's bash.
 
 env:
   TORCHREPRO_UPSTREAM: ${{ vars.TORCHREPRO_UPSTREAM }}
@@ -27,7 +27,7 @@ env:
 
 jobs:
   expand:
-    # It needs the platform's file, and a hosted runner has only the repository.
+    # This job needs the platform's file, which a hosted runner has only if it is in the repository.
     runs-on: ${{ startsWith(vars.TORCHREPRO_CONFIG_DIR, '/') && inputs.runner || 'ubuntu-latest' }}
     timeout-minutes: 30
     permissions: &may-read
@@ -58,7 +58,7 @@ jobs:
     timeout-minutes: 960
     permissions: &may-report
       contents: read
-      id-token: write # The HUD knows us by an OIDC token.
+      id-token: write # The HUD authenticates us by an OIDC token.
     strategy:
       fail-fast: false
       matrix:
@@ -104,7 +104,7 @@ jobs:
   test:
     name: ${{ matrix.job.platform }} ${{ matrix.job.category }} ${{ matrix.job.shard }}
     needs: [expand, build]
-    # One failed build costs only its own cells, which find no wheel.
+    # A failed build fails only its own cells, which find no wheel.
     if: ${{ !cancelled() && needs.expand.outputs.tests }}
     runs-on: ${{ matrix.job.runner || inputs.runner }}
     timeout-minutes: 1440
@@ -147,7 +147,7 @@ jobs:
           name: torchrepro-${{ matrix.job.platform }}--${{ matrix.job.category }}--${{ strategy.job-index }}-${{ github.run_attempt }}
           path: ${{ steps.finish.outputs.paths }}
 
-  # On the cell's own runners, where its earlier records are.
+  # This runs on the cell's own runners, where its earlier records are.
   report:
     name: ${{ matrix.job.platform }} ${{ matrix.job.category }} report
     needs: [expand, test]

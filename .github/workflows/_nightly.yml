@@ -34,10 +34,10 @@ env:
 jobs:
   build:
     runs-on: ${{ inputs.runner }}
-    timeout-minutes: 960 # More than the platform allows its toolchain and its compile, so that theirs is the error.
+    timeout-minutes: 960 # Above the platform's toolchain and build timeouts, so that those report first.
     permissions: &may-report
       contents: read
-      id-token: write # The HUD knows us by an OIDC token.
+      id-token: write # The HUD authenticates us by an OIDC token.
     # Not the image's name: the runner drops an output that holds a secret, such as the registry's user name.
     outputs:
       sha: ${{ steps.build.outputs.sha }}
@@ -94,8 +94,8 @@ jobs:
 
   determine-tests:
     needs: build
-    # The image is enough: a HUD that is down does not cost the night its tests.
-    # After a build that passed, this job runs even with no digest, and fails.
+    # The tests need only the image, so they run even if the build could not report to the HUD.
+    # If the build passed and gave no digest, this job still runs, so that it fails visibly.
     if: ${{ !cancelled() && inputs.categories != 'build-only' && (needs.build.outputs.digest || needs.build.result == 'success') }}
     runs-on: ${{ inputs.runner }}
     timeout-minutes: 600
@@ -120,7 +120,7 @@ jobs:
         if: always()
         run: exec scripts/nox -s finish -- --category none
 
-  # Each category runs its shards, then reports one result for them all. The next waits for that, whatever it is.
+  # Each category runs its shards, then reports one result for them all. The next one waits for that, pass or fail.
   cpu-tests:
     needs: determine-tests
     if: ${{ !cancelled() && contains(needs.determine-tests.outputs.plans, '"cpu"') }}
@@ -247,7 +247,7 @@ jobs:
     env: { CATEGORY: mgpu }
     steps: *report
 
-  # After every report, so that the HUD never waits for it.
+  # This runs after every report, so that the HUD never waits for it.
   investigate:
     needs: [determine-tests, cpu-report, inductor-report, sgpu-report, mgpu-report]
     if: ${{ !cancelled() && vars.TORCHREPRO_INVESTIGATE == 'true' && needs.determine-tests.result == 'success' }}

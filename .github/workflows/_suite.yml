@@ -1,4 +1,4 @@
-# One category of any suite, on packages or libraries that an Actions run has built.
+# Runs one category of any suite, on packages or libraries that an Actions run has built.
 name: Suite
 
 on:
@@ -37,7 +37,7 @@ jobs:
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
-          # A caller in another repository names this one.
+          # A caller in another repository sets these variables to this one.
           repository: ${{ vars.TORCHREPRO_REPOSITORY || github.repository }}
           ref: ${{ vars.TORCHREPRO_REF }}
           persist-credentials: false

@@ -40,8 +40,8 @@ jobs:
     uses: ./.github/workflows/_nightly.yml
     permissions: &permissions
       contents: read
-      id-token: write # The HUD knows us by an OIDC token.
-      issues: write # Only the summary job takes it, for TORCHREPRO_FILE_ISSUES.
+      id-token: write # The HUD authenticates us by an OIDC token.
+      issues: write # Only the summary job uses it, for TORCHREPRO_FILE_ISSUES.
     with:
       platform: ${{ vars.TORCHREPRO_PLATFORM || 'cuda' }}
       runner: linux.rhel96

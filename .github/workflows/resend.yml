@@ -1,4 +1,4 @@
-# Only a workflow can get the token that the HUD asks for.
+# Sends a stored result to the HUD again. This is a workflow because only a workflow can get the HUD's token.
 name: Send a result to the HUD again
 
 on:
@@ -31,7 +31,7 @@ jobs:
     timeout-minutes: 60
     permissions:
       contents: read
-      id-token: write # The HUD knows us by an OIDC token.
+      id-token: write # The HUD authenticates us by an OIDC token.
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:

@@ -16,7 +16,7 @@ jobs:
     timeout-minutes: 15
     permissions:
       contents: read
-      id-token: write # The HUD knows us by an OIDC token.
+      id-token: write # The HUD authenticates us by an OIDC token.
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:

@@ -9,7 +9,7 @@ on:
 
 permissions: {}
 
-# A new commit cancels the run of the last one. So does the run for "closed", which then has no job.
+# A new commit cancels the run of the last one. Closing the pull request does too, and runs no job itself.
 concurrency:
   group: pull-request-${{ github.event.client_payload.payload.pull_request.number }}
   cancel-in-progress: true
@@ -28,7 +28,7 @@ jobs:
     timeout-minutes: 350 # The HUD gives up on a job after six hours.
     permissions:
       contents: read
-      id-token: write # The HUD knows us by an OIDC token.
+      id-token: write # The HUD authenticates us by an OIDC token.
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:

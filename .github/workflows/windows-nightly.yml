@@ -24,7 +24,7 @@ jobs:
     uses: ./.github/workflows/_matrix.yml
     permissions:
       contents: read
-      id-token: write # The HUD knows us by an OIDC token.
+      id-token: write # The HUD authenticates us by an OIDC token.
     with:
       platform: ${{ vars.TORCHREPRO_WINDOWS_PLATFORM }}
       sha: ${{ inputs.sha }}

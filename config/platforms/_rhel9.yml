@@ -11,7 +11,10 @@ toolchain:
     CCACHE_VERSION: "4.14"
     MINIFORGE_VERSION: 26.7.2-0
     MINIFORGE_SHA256: 281b0ac7d550802efc81af633225a5e6116d29ae72f3ab4eae7168c3931a4c05
-  secrets: # Optional: without them, the packages are UBI's.
+  # A RHEL subscription is optional. Without one the packages come from UBI, which lacks numactl-devel, so PyTorch may
+  # be built without NUMA support. One build step registers and unregisters, and no layer or log keeps the secrets.
+  # After a SIGKILL in that step, remove its system from the Red Hat console yourself.
+  secrets:
     subscription_key: RHEL_SUBSCRIPTION_ACTIVATION_KEY
     subscription_org: RHEL_SUBSCRIPTION_ORG_ID
   timeout: 4h
@@ -38,5 +41,5 @@ build:
   timeout: 10h
   free_space: 40g
 
-# podman's 64 MB and 2048 processes are too few for data loaders and collectives.
+# podman's defaults, 64 MB of shared memory and 2048 processes, are too little for data loaders and collectives.
 limits: {shm: 16g, pids: -1}

@@ -5,7 +5,7 @@ description: CUDA for one architecture, with torchvision and vLLM at the commits
 image:
   local: "rhel9-pytorch-extras:{sha}"
   tag: "rhel9_6_pytorch_extras_git{sha7}_cuda13_0"
-hud: # Not on the HUD.
+hud: # Empty, so that this platform is not sent to the HUD.
 
 toolchain: {architecture: amd64}
 build:

@@ -1,6 +1,6 @@
 extends: _wheel
 description: Last night's published wheel for the newest CUDA, with no compile.
-# {cuda} is the newest that upstream feeds. To stay on one, put its name there, such as cu132.
+# {cuda} is the newest CUDA for which PyTorch publishes nightly wheels. To pin one, write its name, such as cu132.
 wheel: {index: "https://download.pytorch.org/whl/nightly/{cuda}"}
 image:
   local: "torchrepro-cuda-wheel:{sha}"

@@ -1,6 +1,6 @@
 extends: _wheel
 description: Last night's published wheel for the newest ROCm, with no compile.
-# {rocm} is the newest that upstream feeds. To stay on one, put its name there, such as rocm10.1.
+# {rocm} is the newest ROCm for which PyTorch publishes nightly wheels. To pin one, write its name, such as rocm10.1.
 wheel: {index: "https://download.pytorch.org/whl/nightly/{rocm}"}
 image: {local: "torchrepro-rocm-wheel:{sha}", tag: "wheel_nightly_git{sha7}_rocm"}
 build: {free_space: 50g}

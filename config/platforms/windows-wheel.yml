@@ -1,6 +1,6 @@
 extends: windows
 description: Last night's published Windows wheels, with no compile
-# {cuda} is the newest that upstream feeds, of the major version that the runners' toolkits have.
+# {cuda} is the newest CUDA with nightly wheels, within the major version of the runners' toolkits.
 wheel: {index: "https://download.pytorch.org/whl/nightly/{cuda}"}
 image: {local: "windows-wheel:{sha}", tag: "windows_wheel_{sha7}"}
 build: {free_space: 20g, expect: {cuda: "13"}}

@@ -1,4 +1,4 @@
-# It has never run on Windows. docs/your-own-ci.md says what a runner needs.
+# This platform has never run on Windows. docs/your-own-ci.md says what a runner needs.
 description: Windows with CUDA, built and tested by PyTorch's own scripts on a prepared runner
 upstream: https://github.com/pytorch/pytorch.git
 suite: pytorch

@@ -57,7 +57,7 @@ categories:
 cuda_only: [
   # Fails without a CUDA driver.
   test_overrides,
-  # Run nothing, or next to nothing, without a GPU.
+  # These run nothing, or next to nothing, without a GPU.
   dynamo/test_cudagraphs*, functorch/test_ac, inductor/test_aot_inductor, inductor/test_aot_inductor_custom_ops,
   inductor/test_aot_inductor_package, inductor/test_autoheuristic, inductor/test_b2b_gemm, inductor/test_ck_backend,
   inductor/test_combo_kernels, inductor/test_cooperative_reductions, inductor/test_coordinate_descent_tuner,
@@ -126,7 +126,7 @@ sanity_gate:
   smoke_file: test_torch
   smoke_filter: test_numel or test_element_size or test_is_set_to or test_copy_broadcast
 
-# Ties that neither names nor imports show. A changed file that fits `paths` raises the odds of `tests`.
+# For the delta tier, where neither names nor imports show the link: a change in `paths` makes `tests` likelier.
 selection_rules:
   # Whatever traces a program runs on meta kernels, decompositions and derivative formulas.
   - paths: [torch/_meta_registrations.py, torch/_decomp/*, torch/_subclasses/fake*, tools/autograd/*,

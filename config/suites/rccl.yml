@@ -5,7 +5,7 @@ libraries:
 artifacts: "*rccl*"
 
 limits: {shm: host, memlock: unlimited}
-gpu_groups: [video, "110", "992", "993"] # render has another number on each of TheRock's runners
+gpu_groups: [video, "110", "992", "993"] # the group render has another id on each of TheRock's runners
 
 env:
   CONTINUE_THROUGH_ERROR: "True"

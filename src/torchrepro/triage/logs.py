@@ -4,6 +4,7 @@ A test's part is what was printed during each attempt, and pytest's sections abo
 numbers is left out. A file that fails at import, a build or a killed step gets the end of the log instead.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
@@ -11,9 +12,10 @@ from msgspec import Struct
 
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
-from torchrepro.model.testid import is_case
-from torchrepro.results.excerpts import parts_of
+from torchrepro.model.testid import EXTERNAL, TestId, is_case
 from torchrepro.results.logscan import Log
+from torchrepro.results.merging import variant_of
+from torchrepro.results.run_test_log import NODE, Markers
 from torchrepro.results.signature import without_numbers
 from torchrepro.triage.causes import group_by_cause
 from torchrepro.util.errors import Conclusion
@@ -22,6 +24,8 @@ _MAX_PARTS = 30  # Three attempts in each of three processes, and their tracebac
 _MAX_PART = 2**14
 _TAIL = 4000
 _BROKEN = ("failed", "timed-out", "killed", "error", "cancelled", "running")
+# Another test starts, or a section of pytest's summary does. A row of "_ _ _" only divides a traceback.
+_NEXT_PART = re.compile(rf"\n(?:{NODE} |_+ [^\s_].{{0,400}} _+\r?\n|=+ .{{1,200}} =+\r?\n|-+ generated xml )".encode())
 
 
 class FailureLog(Struct, kw_only=True):
@@ -84,7 +88,7 @@ def _with_log(found: FailureLog, run: Run, index: int, is_test: bool) -> Failure
     found.log_file = str(run.log(index))
     with run.log(index).open("rb") as file:
         log = Log(file)
-        parts = list(islice(parts_of(log, found.id, found.variant), _MAX_PARTS)) if is_test else []
+        parts = list(islice(_parts_of(log, found.id, found.variant), _MAX_PARTS)) if is_test else []
         if parts:
             distinct: dict[str, str] = {}  # Retries repeat each other.
             for text in (_text(log, *part) for part in parts):
@@ -105,3 +109,24 @@ def _text(log: Log, start: int, end: int) -> str:
     half = _MAX_PART // 2
     gap = f"\n[{end - start - _MAX_PART:,} bytes are left out]\n"
     return log.text(start, half) + gap + log.text(end - half, half).rstrip()
+
+
+def _parts_of(log: Log, test: str, variant: str) -> Iterator[tuple[int, int]]:
+    """Yield the offsets of each attempt, and of each section with its traceback and captured output."""
+    node = test.removeprefix(EXTERNAL if test.startswith(EXTERNAL) else "test/")
+    title = re.escape(TestId.parse(test).dotted)
+    own = re.compile(rf"\n(?:(?:test/)?{re.escape(node)} |_+ (?:ERROR at \w+ of )?{title} _)".encode())
+    at, limit = _backend(log, variant) if variant else (0, log.size)
+    start = log.search(own, at, limit)
+    while start < limit:
+        end = log.search(_NEXT_PART, start + 1, limit)
+        yield start + 1, end
+        start = log.search(own, end, limit)
+
+
+def _backend(log: Log, variant: str) -> tuple[int, int]:
+    """Find one backend's part of the log. run_test.py repeats a distributed file for each backend in turn."""
+    processes = [(process.offset, variant_of(process.report)) for process in Markers(log).announced.values()]
+    start = next((offset for offset, own in processes if own == variant), 0)
+    end = next((offset for offset, own in processes if start and offset > start and own != variant), log.size)
+    return start, end
