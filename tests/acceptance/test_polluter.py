@@ -9,8 +9,8 @@ from acceptance.real_pytorch import PREFIX, with_fault, with_files
 from direct import context_of
 from lab import Machine
 from torchrepro.model.run import Origin, Run
-from torchrepro.probe.forked import forked_trials
-from torchrepro.probe.trials import Trials
+from torchrepro.probe.probe import Check, Probe
+from torchrepro.probe.runner import ProbeRunner
 from torchrepro.repro.cases import targets_in
 from torchrepro.testing.run import prepare_replay
 from torchrepro.testing.start import start_record
@@ -30,12 +30,12 @@ def test_ten_tries_share_one_import_and_fail_as_they_do_alone(run_command, pytor
         plan, image = prepare_replay(context, run)
         recorder = start_record(context, "cpu", plan, image, purpose="repro")
         recorder.pin(plan.inputs)
-        trials, (target,) = Trials(recorder), targets_in(run, plan, run.record.failures)
+        runner, (target,) = ProbeRunner(recorder), targets_in(run, plan, run.record.failures)
         started = time.monotonic()
-        shared = forked_trials(trials, target, 10)
+        shared = runner.run(Probe(Check(target, "alone"), count=10)).trials
         between = time.monotonic()
         assert len(shared) == 10, recorder.run.log(0).read_text()
-        alone = [trials.alone(target) for _ in range(10)]
+        alone = [runner.run(Probe(Check(target, "alone"))).trials[0] for _ in range(10)]
     print(f"10 tries take {between - started:.0f} s shared, and {time.monotonic() - between:.0f} s alone")
     assert {(trial.result, trial.signature) for trial in (*shared, *alone)} == {("failed", target.expected)}
 

@@ -6,8 +6,8 @@ from random import Random
 import pytest
 
 from benchmarks._metrics import COMMITS, MetricCase, MetricHistory, named
-from torchrepro.bisect.metric.meter import NoNumber, number_in
 from torchrepro.bisect.metric.strategy import MetricStrategy
+from torchrepro.probe.metric import NoNumber, number_in
 
 EXACT = MetricCase(noise=0, outliers=0, drift=0)
 NATIVE = [at % 4 == 0 and 0 < at < COMMITS for at in range(COMMITS + 1)]

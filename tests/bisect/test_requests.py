@@ -37,7 +37,7 @@ def test_budgets_end_with_the_range_and_stored_images_take_no_compile(host, tmp_
 
     given = host.bisect(commits[2:4], knob("a"), "--good-image", images[0], "--bad-image", images[1])
     assert answers(given, commits) == [("culprit", [3])]
-    assert given.json["markdown"].count("is asserted to be of") == 2
+    assert given.json["markdown"].count("and is unverified") == 2
     wrong = host.bisect(commits[:2], knob("a"), "--bad-image", images[1], code=2)
     assert f"holds commit {commits[3][:12]}" in wrong.stderr
 
@@ -97,7 +97,7 @@ def test_a_compiler_or_test_that_is_killed_gives_no_verdict(host, tmp_path):
         ("--good NEW --bad OLD --test TEST", "The good commit must be the older one"),
         ("--good OLD --bad NEW --find-fix --test TEST", "With --find-fix the bad commit must be the older one"),
         ("--good NEW --find-fix --test TEST", "--find-fix needs the older commit"),
-        ("--good STRANGER --bad NEW --test TEST", "No way of up to 5,000 commits"),
+        ("--good STRANGER --bad NEW --test TEST", "No path of up to 5,000 commits"),
         ("--good NEW --bad NEW --test TEST", "the same commit"),
         ("--good nonsense --bad NEW --test TEST", "is not a commit, tag or branch"),
         ("--good OLD --bad NEW", "nothing to bisect"),

@@ -75,7 +75,7 @@ def test_a_suspect_is_announced_and_then_confirmed_or_cleared(host):
     done = host.bisect(commits, *tests)
     assert (answers(done, commits), done.json["compiles"]) == ([("culprit", [2]), ("culprit", [4])], 2)
     assert done.stderr.index(f"Suspect for {tests[1]}: {commits[3][:12]}") < done.stderr.index("Compiling")
-    assert f"Undoing {commits[3][:12]} also cures it" in done.json["results"][1]["notes"][0]
+    assert f"Undoing {commits[3][:12]} also fixes it" in done.json["results"][1]["notes"][0]
 
 
 def test_a_python_reland_is_named_and_not_the_commit_that_was_reverted(host):

@@ -136,7 +136,7 @@ def test_broken_wheels_are_skipped(month, warm):
     done = bisect(warm, "--good", day(22), "--bad", day(26), knob("d"))
     assert found(done) == [("culprit", month.commits[24])]
     for night, words in {23: "cannot be installed", 24: "does not import", 25: "cannot be installed"}.items():
-        assert done.stderr.count(f"The wheel of {day(night)} is of no use, as it {words}") == 1
+        assert done.stderr.count(f"Skipping the wheel of {day(night)}, which {words}") == 1
 
 
 def test_a_change_in_how_wheels_are_made_is_blamed_on_no_commit(month, warm):
@@ -214,7 +214,7 @@ def test_a_release_gives_way_to_the_nights_around_its_branch_unless_they_have_ex
     }.items():
         upstream.git("tag", tag, upstream.git("commit-tree", f"{base}^{{tree}}", "-p", base, "-m", "Release"))
     said = bisect(machine, "--good=2.6.0", "--bad=2.7.0", knob("a"), "--dry-run").stderr
-    assert (f"goes to {day(6)}" in said, f"goes to {day(13)}" in said, said.count("is not on main")) == (True, True, 2)
+    assert (f"Using {day(6)}" in said, f"Using {day(13)}" in said, said.count("is not on main")) == (True, True, 2)
     for good in ("2.5.0", day(2)):
         refused = bisect(machine, "--good", good, "--bad=2.7.0", knob("a"), code=2)
         assert f"older than the index's oldest wheel, of {day(3)}" in refused.stderr

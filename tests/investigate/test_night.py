@@ -82,7 +82,7 @@ def test_each_cause_is_searched_once_cheapest_first_and_its_culprit_is_tried_on_
 
     before_compiling = done.stderr.partition("Compiling ")[0]
     assert all(f"Suspect for {FILE}::T::test_{name}: " in before_compiling for name in ("a1", "d", "e"))
-    assert "test_c: The result follows the binaries" in before_compiling
+    assert "test_c: A C++ change or a dependency caused it" in before_compiling
     assert "test_a2" not in before_compiling
     assert f"Suspect for {FILE}::T::test_a2" not in done.stderr  # It had no search of its own.
     for result in done.json["results"]:

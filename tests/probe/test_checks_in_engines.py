@@ -9,14 +9,15 @@ import pytest
 # Each check runs once on the image of a commit, as a bisection would run it.
 DRIVER = """
 import json, sys
-from dataclasses import astuple
 from pathlib import Path
 from msgspec.structs import replace
 from torchrepro.bisect.questions import choose
 from torchrepro.cli.invocation import Invocation
 from torchrepro.cli.parser import parse_command
 from torchrepro.images.under_test import image_under_test
-from torchrepro.probe.trials import Trials
+from torchrepro.probe.probe import Check, Probe
+from torchrepro.probe.runner import ProbeRunner
+from torchrepro.probe.trials import Target
 from torchrepro.model.plan import Plan
 from torchrepro.options.runs import BisectOptions, CaseOptions
 from torchrepro.options.workspace import WorkspaceOptions
@@ -35,7 +36,8 @@ for words in json.load(sys.stdin):
         recorder.pin(question.inputs)
         step = replace(question.target.step, image=image.runnable)
         try:
-            trial = Trials(recorder).command(replace(step, workdir="/nowhere") if "--fresh" in words else step)
+            target = Target("check", replace(step, workdir="/nowhere") if "--fresh" in words else step)
+            (trial,) = ProbeRunner(recorder).run(Probe(Check(target, "command"))).trials
             print(json.dumps([trial.result, trial.signature, trial.message]))
         except (InfraError, OSError) as error:
             print(json.dumps(["error", "", str(error)]))

@@ -11,8 +11,9 @@ from msgspec.structs import replace
 from direct import context_of
 from lab import Machine, Upstream, case_file
 from torchrepro.model.run import Origin, Run
-from torchrepro.probe.forked import forked_trials
-from torchrepro.probe.trials import KILLED, Target, Trials
+from torchrepro.probe.probe import Check, Probe
+from torchrepro.probe.runner import ProbeRunner
+from torchrepro.probe.trials import KILLED, Target
 from torchrepro.testing.run import prepare_replay
 from torchrepro.testing.start import start_record
 from torchrepro.util.errors import InfraError
@@ -86,10 +87,12 @@ def trying(recorded, engine="host"):
             step = replace(step, env={**step.env, "AT_IMPORT": at_import}, needs=replace(step.needs, timeout=timeout))
             return Target(f"{FILE}::T::test_{name}", step, **more)
 
-        trials = Trials(recorder)
+        def forked(name, times=3, **how):
+            return ProbeRunner(recorder).run(Probe(Check(target(name, **how), "alone"), count=times)).trials
+
         yield SimpleNamespace(
-            forked=lambda name, times=3, **how: forked_trials(trials, target(name, **how), times),
-            alone=lambda name, **how: trials.alone(target(name, **how)),
+            forked=forked,
+            alone=lambda name, **how: forked(name, 1, **how)[0],
             steps=recorder.record.steps,
             log=lambda: recorder.run.log(len(recorder.record.steps) - 1).read_text(),
         )

@@ -3,7 +3,8 @@ import shutil
 import pytest
 
 from lab import ROOT
-from torchrepro.probe.journal import Built, Journal, Tried
+from torchrepro.probe.journal import Built, Journal
+from torchrepro.probe.trials import Trial
 from torchrepro.util.errors import UsageError
 from torchrepro.util.state import Home
 
@@ -17,12 +18,12 @@ def home(tmp_path):
 
 def test_format_1_still_loads(home):
     assert Journal(home, "builds", Built).entries == {
-        "c1": [Built(key="c1", image="i1")],
-        "c2": [Built(key="c2", image=None)],
+        "c1": [Built(image="i1")],
+        "c2": [Built(image=None)],
     }
-    assert Journal(home, "tests", Tried).entries == {
-        "i1": [Tried(key="i1", result="passed"), Tried(key="i1", result="absent")],
-        "i1+c3": [Tried(key="i1+c3", result="failed", signature="Error: #", message="Error: 1", whole_file=True)],
+    assert Journal(home, "tests", Trial).entries == {
+        "i1": [Trial(result="passed"), Trial(result="absent")],
+        "i1+c3": [Trial(result="failed", signature="Error: #", message="Error: 1", whole_file=True)],
     }
 
 
@@ -33,19 +34,19 @@ def test_a_commit_that_failed_only_in_a_kept_tree_is_not_broken(home):
 def test_a_line_that_a_kill_cut_off_costs_only_itself(home):
     path = home.state / "bisect/builds.jsonl"
     path.write_bytes(path.read_bytes()[:-9])
-    Journal(home, "builds", Built).add(Built(key="c3", image="i3"))
+    Journal(home, "builds", Built).add("c3", Built("i3"))
     assert list(Journal(home, "builds", Built).earlier) == ["c1", "c3"]
 
 
 def test_dropping_the_earlier_entries_keeps_ours_on_disk(home):
-    journal, ours = Journal(home, "tests", Tried), Tried(key="i1", result="failed")
-    journal.add(ours)
+    journal, ours = Journal(home, "tests", Trial), Trial(result="failed")
+    journal.add("i1", ours)
     journal.drop_earlier()
-    assert Journal(home, "tests", Tried).earlier == {"i1": [ours]}
+    assert Journal(home, "tests", Trial).earlier == {"i1": [ours]}
 
 
 def test_a_newer_format_is_refused(home):
-    Journal(home, "builds", Built).add(Built(key="c3", image="i3", format=2))
+    (home.state / "bisect/builds.jsonl").write_text('{"image":"i3","key":"c3","format":2}')
     with pytest.raises(UsageError, match="newer torchrepro"):
         Journal(home, "builds", Built)
 

@@ -1,1 +1,13 @@
-"""From a symptom to its cause: a commit, a fix or a package."""
+"""From a symptom to its cause: a commit, a fix or a package.
+
+`questions` turns a request into a question for each test, and `driver` answers them. Below those, from the top down:
+
+    failure/, metric/   the search for a test that changed its state, and for a step in a number
+    packages/           the search among packages, when no commit is to blame
+    prober, judge       run a test at a point of the range, store the trials, and sort them into good and bad
+    point_images        the image of each point
+    commits/            the range, its ends, and where binaries come from
+
+A commit is native if it changes a build input, such as C++, and so needs a compile. Any other commit can be tested by
+laying its Python over an image that exists.
+"""

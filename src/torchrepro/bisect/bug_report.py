@@ -16,6 +16,7 @@ _PACKAGES = ("torch", "triton", "pytorch-triton", "pytorch-triton-rocm", "triton
 
 
 def plain_command(target: Target, scope: str, env: Sequence[str], is_script: bool) -> str:
+    """Make the command that runs a target from the root of a checkout."""
     step = target.step
     test = TestId.parse(target.id)
     if is_script:
@@ -23,9 +24,8 @@ def plain_command(target: Target, scope: str, env: Sequence[str], is_script: boo
     elif step.kind == "command":
         line = split_variables(target.id)[1]
     elif step.external:
-        line = shlex.join(
-            ["python", "-m", "pytest", (target.id if scope == "alone" else test.file).removeprefix(EXTERNAL)]
-        )
+        node = target.id if scope == "alone" else test.file
+        line = shlex.join(["python", "-m", "pytest", node.removeprefix(EXTERNAL)])
     elif scope == "file" or not test.case or target.variant:  # Only run_test.py sets a backend up.
         line = shlex.join(runtest.command(step.test)[:4])
     else:
@@ -36,7 +36,7 @@ def plain_command(target: Target, scope: str, env: Sequence[str], is_script: boo
 
 
 def environment_of(bisection: Bisection, question: Question) -> dict[str, str]:
-    """Of the bad end, on this host."""
+    """Describe the bad end's image, and this host."""
     context, host, step = bisection.context, bisection.recorder.record.host, question.target.step
     stored_images = bisection.stored_images
     image = stored_images.image_of(question.bad) if stored_images.has_looked_for(question.bad) else None

@@ -19,7 +19,7 @@ from torchrepro.workspace.context import Context
 def keep_answers(
     context: Context, questions: Sequence[Question], findings: Sequence[Finding], options: BisectOptions
 ) -> None:
-    """Only where the search asked what `investigate` would: why did this test fail in that run?"""
+    """Store the findings as answers, if the search asked what `investigate` would: why did this test fail there?"""
     if options.metric or options.find_fix or options.command or options.script or options.bad_image:
         return
     runs: dict[str, Run] = {}
@@ -38,7 +38,7 @@ def keep_answers(
 
 
 def _runs_that_failed_so(context: Context, question: Question, finding: Finding) -> list[Run]:
-    """This host's, of the bad commit, in which the test had the error that was searched for."""
+    """Find this host's runs of the bad commit in which the test had the error that was searched for."""
     store, key = RunStore(context), case_key(finding.test, finding.variant)
     listings = store.on_this_host(Query.of_job(context.config, question.category))
     groups = in_groups(run for run in listings if run.sha == question.bad.sha and run.rank != Rank.PARTIAL)
@@ -64,5 +64,8 @@ def _add(context: Context, run: Run, findings: dict[str, Finding]) -> None:
 
 
 def _firmness(finding: Finding) -> int:
+    """Rank a finding: a proved blame beats a suspect or a range, which beats no blame."""
     blame = Blame.of(finding)
-    return 0 if blame is None else 2 if blame.is_proved else 1
+    if blame is None:
+        return 0
+    return 2 if blame.is_proved else 1

@@ -1,4 +1,4 @@
-"""Which end is the older one, and the command for the search the other way round."""
+"""Check that the ends are in the right order, and make the command for the search the other way round."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,6 +13,7 @@ from torchrepro.workspace.reproduce import line_of
 
 
 def bisect_line(context: Context, questions: Sequence[Question], options: BisectOptions) -> str:
+    """Make the command line that asks these questions with these options."""
     tests = [question.target.id for question in questions if question.target.step.kind != "command"]
     categories = {question.category for question in questions}
     category = ["--category", *categories] if len(categories) == 1 else []
@@ -24,8 +25,8 @@ def with_ends_swapped(options: BisectOptions, question: Question, find_fix: bool
     assert question.good
     return replace(
         options,
-        good=options.bad or question.bad.night or question.bad.sha,
-        bad=options.good or question.good.night or question.good.sha,
+        good=options.bad or question.bad.argument,
+        bad=options.good or question.good.argument,
         good_image=options.bad_image,
         bad_image=options.good_image,
         find_fix=find_fix,
@@ -33,7 +34,7 @@ def with_ends_swapped(options: BisectOptions, question: Question, find_fix: bool
 
 
 def directed(context: Context, questions: Sequence[Question], options: BisectOptions) -> list[Question]:
-    """With --find-fix the good end is the latest nightly, unless one is named. Ends in the wrong order are refused."""
+    """Refuse ends in the wrong order. With --find-fix and no --good, first make the latest nightly the good end."""
     if options.find_fix and not options.good:
         latest = latest_good_end(context, questions[0].bad)
         questions = [replace(question, good=latest) for question in questions]

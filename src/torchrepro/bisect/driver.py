@@ -11,6 +11,7 @@ from torchrepro.bisect.bisection import Bisection
 from torchrepro.bisect.bug_report import environment_of, plain_command
 from torchrepro.bisect.commits.builder import BisectBudget, OutOfTime
 from torchrepro.bisect.commits.stored_images import StoredImages
+from torchrepro.bisect.commits.supply import supply_of
 from torchrepro.bisect.failure.recorded import recorded_tallies
 from torchrepro.bisect.failure.search import FailureSearch
 from torchrepro.bisect.metric.search import MetricSearch
@@ -29,7 +30,7 @@ from torchrepro.util.errors import Conclusion
 from torchrepro.workspace.context import Context
 
 ONLY_WHEELS = (
-    "This platform installs published wheels and compiles nothing, and only a compile can say more."
+    "Only a compile can say more, and this platform installs published wheels and compiles nothing."
     " A platform that compiles can go on between the two nights."
 )
 _OUT_OF_BUDGET = "The budget ran out. The same command goes on from here."
@@ -46,6 +47,7 @@ class BisectResult:
 def failure_searches(
     bisection: Bisection, questions: Sequence[Question], options: BisectOptions
 ) -> list[FailureSearch]:
+    """Make a search for each question, with what the records say of how steadily its test fails."""
     keys = [case_key(question.target.id, question.target.variant) for question in questions]
     runs = {run.record.id: run for question in questions if (run := question.bad.run)}
     recorded = {name: recorded_tallies(bisection.context, run, set(keys)) for name, run in runs.items()}
@@ -75,16 +77,14 @@ def start_bisect_record(context: Context, questions: Sequence[Question]) -> Reco
 
 
 def budget_of(context: Context, options: BisectOptions) -> BisectBudget:
-    """Its time starts now."""
-    return BisectBudget(
-        0 if context.config.platform.wheel else inf if options.max_compiles is None else options.max_compiles,
-        time.monotonic() + options.max_time if options.max_time else inf,
-        options.native_arch,
-    )
+    """Make the budget that the options allow. Its time starts at this call."""
+    max_compiles = inf if options.max_compiles is None else options.max_compiles
+    deadline = time.monotonic() + options.max_time if options.max_time else inf
+    return BisectBudget(max_compiles if supply_of(context).compiles else 0, deadline, options.native_arch)
 
 
 def finding_with_context(search: FailureSearch | MetricSearch, options: BisectOptions) -> Finding:
-    """With what a bug report needs."""
+    """Return a search's finding, with the plain command and the environment that a bug report needs."""
     finding, question, env = search.finding(), search.question, search.bisection.context.options.env
     finding.command = plain_command(question.target, finding.scope, env, bool(options.script))
     finding.environment = environment_of(search.bisection, question)
@@ -92,6 +92,7 @@ def finding_with_context(search: FailureSearch | MetricSearch, options: BisectOp
 
 
 def bisect(context: Context, questions: Sequence[Question], options: BisectOptions) -> BisectResult:
+    """Search for the answers, in a run with a record of its own."""
     recorder, budget = start_bisect_record(context, questions), budget_of(context, options)
     name = "bisect-" + digest_of([(q.target.id, q.bad.sha, q.good and q.good.sha) for q in questions])
     bisection = Bisection(recorder, StoredImages(context, name), budget)
@@ -121,13 +122,17 @@ def bisect(context: Context, questions: Sequence[Question], options: BisectOptio
 
 
 def _conclude(outcome: BisectResult, context: Context, hold: str) -> None:
+    """Say why any finding is unfinished, and let `gc` have the images unless the same command can go on."""
     budget, record = outcome.budget, outcome.run.record
     unfinished = [finding for finding in outcome.findings if finding.unfinished]
-    only_wheels = context.config.platform.wheel and not budget.ran_out
+    only_wheels = not (supply_of(context).compiles or budget.ran_out)
     budget.ran_out |= bool(unfinished) and not (only_wheels or budget.allows_compile())
     can_go_on = budget.max_compiles > 0 or time.monotonic() >= budget.deadline
-    for finding in unfinished if only_wheels or budget.ran_out else ():
-        finding.notes.append(ONLY_WHEELS if only_wheels else _OUT_OF_BUDGET if can_go_on else _NO_COMPILES)
+    for finding in unfinished:
+        if only_wheels:
+            finding.notes.append(ONLY_WHEELS)
+        elif budget.ran_out:
+            finding.notes.append(_OUT_OF_BUDGET if can_go_on else _NO_COMPILES)
     if only_wheels or not unfinished:
         release(context.home, hold)
     record.conclusion, record.reason = conclusion_of(outcome.findings)

@@ -8,7 +8,7 @@ from functools import reduce
 from msgspec.structs import replace
 
 from torchrepro.bisect.commits.commit_range import MAX_COMMITS
-from torchrepro.bisect.commits.stored_images import End
+from torchrepro.bisect.commits.places import End
 from torchrepro.bisect.ends import good_end, named_ends
 from torchrepro.config.loader import Config
 from torchrepro.images.stored import RecordedImage
@@ -43,20 +43,23 @@ from torchrepro.workspace.secrets import given_secrets
 
 @dataclass(frozen=True)
 class Question:
+    """One test or check, and the ends between which to search for its change."""
+
     target: Target
     category: str
     bad: End
-    good: End | None  # None: search backwards for one.
-    inputs: dict[str, bytes] = field(default_factory=dict)
-    likely: frozenset[str] = frozenset()  # The commits that an earlier search pointed to. They only steer.
+    good: End | None  # With None, the search looks back for one.
+    inputs: dict[str, bytes] = field(default_factory=dict)  # The files that its step mounts.
+    likely: frozenset[str] = frozenset()  # The commits that an earlier search pointed to. They only guide.
 
 
 def choose(
     context: Context, run: str | None, category: str | None, wanted: CaseOptions, options: BisectOptions
 ) -> tuple[Context, list[Question]]:
-    """The questions, and the context in which to answer them."""
+    """Make the questions that a command line asks. Returns the context in which to answer them, and the questions."""
     ways = {"--test": wanted.test, "--command": options.command, "--script": options.script}
-    if len(given := [flag for flag, value in ways.items() if value]) > 1:
+    given = [flag for flag, value in ways.items() if value]
+    if len(given) > 1:
         raise UsageError(f"{given[0]} and {given[1]} both say what to run.", "Leave out one of them.")
     has_check = options.command or options.script
     if options.files.file and not has_check:
@@ -75,7 +78,7 @@ def choose(
 
 
 def context_for(context: Context, runs: Sequence[Run]) -> Context:
-    """Their --env counts as given: other runs say nothing of these tests, and each printed command needs it."""
+    """Make the context for bisecting these runs. Their --env counts as given, as every printed command needs it."""
     context = reduce(Context.inheriting, runs, context.for_run(runs[-1]))
     first, *others = [run.record.extra_env for run in runs if not run.record.is_build] or [()]
     shared = [one for one in first if "=" in one and all(one in other for other in others)]
@@ -84,7 +87,10 @@ def context_for(context: Context, runs: Sequence[Run]) -> Context:
 
 
 def _keyed_by(question: Question, secrets: dict[str, str]) -> Question:
-    """A step cannot hold secrets, yet its verdicts depend on them. So few digits cannot confirm a guess at one."""
+    """Make stored verdicts depend on the secrets of --env, which a step cannot hold, through a short hash of them.
+
+    Three digits are too few to confirm a guess at a secret.
+    """
     step = question.target.step
     step = replace(step, env=step.env | ({"TORCHREPRO_SECRETS": digest_of(secrets)[:3]} if secrets else {}))
     return dataclasses.replace(question, target=dataclasses.replace(question.target, step=step))
@@ -93,6 +99,7 @@ def _keyed_by(question: Question, secrets: dict[str, str]) -> Question:
 def from_options(
     context: Context, options: BisectOptions, tests: Sequence[str], category: str | None
 ) -> list[Question]:
+    """Make the questions of a request that names no run."""
     check = check_of(context, options)
     if not (tests or check):
         raise UsageError("There is nothing to bisect.", "Add --test ID, --script FILE or --command CMD, or name a run.")
@@ -128,7 +135,7 @@ def _id_of(context: Context, text: str, trees: Sequence[SourceTree], category: s
 
 
 def _category_of(config: Config, test: str) -> str:
-    """Of those that the file is in, one with a GPU if the case names that device."""
+    """Choose among the categories of a test's file. A case that names CUDA gets one with a GPU."""
     suite = config.suite
     parsed = TestId.parse(test)
     names = categories_of(parsed.module, suite) or [next(iter(suite.categories))]
@@ -143,22 +150,24 @@ def from_runs(context: Context, runs: list[Run], options: BisectOptions, wanted:
 
 
 def _cases(context: Context, run: Run, wanted: CaseOptions) -> list[Case]:
+    """Choose a run's cases to bisect. Unless --test names them, old and disputed failures are left out."""
     cases = chosen_cases(context, run, wanted)
     if wanted.test or not cases:
         return cases
     for case in cases:
         if case.disputed:
-            context.progress.warn(f"Leaving out {case.id}, which --test takes. {first_line(case.message)}")
+            context.progress.warn(f"Leaving out {case.id}, unless you name it with --test. {first_line(case.message)}")
     cases = [case for case in cases if not case.disputed]
     old = tests_that_are(context, run, "still_failing")
     if old:
         context.progress.say(
-            f"Leaving out {len(old):,} of {run.record.category} that failed before; --test takes them."
+            f"Leaving out {len(old):,} of {run.record.category} that failed before. Name them with --test."
         )
     return [case for case in cases if case.key not in old]
 
 
 def check_plain(run: Run) -> None:
+    """Refuse a run of edited sources or of a pull request, which no commit of the history stands for."""
     if {PartialReason.EDITED, PartialReason.PULL_REQUEST}.intersection(run.provenance.why_partial()):
         raise UsageError(
             f"Run {run.record.id} is not of a plain commit.", "Give bisect --good, --bad and --test, and no run."
@@ -166,6 +175,7 @@ def check_plain(run: Run) -> None:
 
 
 def questions_of(context: Context, run: Run, cases: list[Case], options: BisectOptions) -> Iterator[Question]:
+    """Make a question for each of these cases, with the run as its bad end."""
     record = run.record
     check_plain(run)
     if record.image.layer:  # No other image of the commit can stand in for it.
@@ -180,12 +190,13 @@ def questions_of(context: Context, run: Run, cases: list[Case], options: BisectO
     for case, target in zip(
         cases, targets_in(run, replay.with_timeout(plan, context.options.timeout), cases), strict=True
     ):
-        good = given or (End(passed[case.key].record.sha, run=passed[case.key]) if case.key in passed else None)
-        yield Question(target, record.category, End(record.sha, options.bad_image, run), good, plan.inputs)
+        earlier = passed.get(case.key)
+        good = End(earlier.record.sha, run=earlier) if earlier else given
+        yield Question(target, record.category, End(record.sha, ref=options.bad_image, run=run), good, plan.inputs)
 
 
 def _renamed_inputs(plan: Plan, category: str) -> Plan:
-    """One record holds the inputs of every category."""
+    """Put the category in the name of each input, since one record holds those of every category."""
 
     def renamed(step: Step) -> Step:
         mounts = tuple(replace(m, file=f"{category}-{m.file}") if m.file else m for m in step.needs.mounts)
@@ -195,7 +206,7 @@ def _renamed_inputs(plan: Plan, category: str) -> Plan:
 
 
 def _last_before(context: Context, run: Run, cases: dict[str, Case]) -> dict[str, Run]:
-    """For each test, the nearest run in which it passed, or failed in another way."""
+    """Find for each test the nearest earlier run in which it passed, or failed in another way."""
     found: dict[str, Run] = {}
     ancestors = set(
         context.mirror.git(

@@ -14,6 +14,7 @@ _WIDTH = 30
 
 
 def describe(commit_range: CommitRange, point: Point) -> str:
+    """Say in a few words which Python and which binaries a point has."""
     python, binaries = commit_range.sha(point.python)[:12], commit_range.sha(point.binaries)[:12]
     if point.undone is not None:
         done = "applied" if commit_range.is_taken_away(point.undone) else "undone"
@@ -26,7 +27,7 @@ def describe(commit_range: CommitRange, point: Point) -> str:
 
 
 def bar(commits: int, left: range, trying: int | None = None) -> str:
-    """A cell is one commit or a few: dots are cleared, hashes are left, and a question mark is being tried."""
+    """Draw a range. A cell is one commit or a few: dots are cleared, hashes are left, and `?` is being tried."""
     width = min(commits, _WIDTH)
 
     def cell(commit: int) -> int:
@@ -40,6 +41,8 @@ def bar(commits: int, left: range, trying: int | None = None) -> str:
 
 @dataclass
 class RangeView:
+    """The progress of one test's search."""
+
     progress: Progress
     commit_range: CommitRange
     name: str
@@ -61,13 +64,14 @@ class RangeView:
         self.progress.pin(f"{left}\nTrying {where}" + (f" ({so_far})" if so_far else ""))
 
     def tried(self, where: str, result: str) -> None:
-        """A flaky test is run hundreds of times, so only a result that is new for its place gets a line."""
+        """Count a result, and print it if it is new for its place. A flaky test is run hundreds of times."""
         results = self._results.setdefault(where, Counter())
         if result not in results:
             self.say(f"{result} at {where}")
         results[result] += 1
 
     def narrowed(self, commits: range) -> None:
+        """Print the range that is left, if it has moved."""
         left = self.left
         # Each stage starts wide again before it catches up with the one before.
         if not commits or (left[0] in commits and left[-1] in commits):

@@ -32,7 +32,7 @@ from torchrepro.images.scripts import script_placement, script_step
 from torchrepro.images.source import BuildFailed, ImageSource
 from torchrepro.model.plan import CHECKOUT, Mount, Needs, StepKind, Volume
 from torchrepro.model.record import CompilerCache, Record
-from torchrepro.runner.recorder import Recorder
+from torchrepro.runner.recorder import FinishedStep, Recorder
 from torchrepro.upstream.checkout import check_out, commit_edits
 from torchrepro.upstream.mirror import FULL_ID
 from torchrepro.util.cache import read_json
@@ -59,6 +59,14 @@ _RETRIES: dict[Method, str] = {
 }
 
 
+class StepFailed(BuildFailed):
+    """This step of a build did not pass."""
+
+    def __init__(self, step: FinishedStep) -> None:
+        super().__init__(step.record.name)
+        self.step = step
+
+
 @dataclass(frozen=True)
 class Base:
     """An image from which a commit differs only in what an incremental build and an overlay can change."""
@@ -69,6 +77,11 @@ class Base:
 
 class _TreeState(msgspec.Struct):
     key: str
+
+
+def _require_pass(step: FinishedStep) -> None:
+    if step.record.outcome != "passed":
+        raise StepFailed(step)
 
 
 def parallel_jobs(settings: Build, cpus: int, memory: int) -> int:
@@ -172,12 +185,12 @@ class Compiler:
             context.progress.say(f"Checking out {sha[:12]}")
         check_out(volumes["source"], context.mirror.url, sha, not context.options.untrusted, submodules)
 
-    def _compiled(self, package: str = "", method: Method = "kept") -> bool:
-        passed = self.recorder.execute(*self.add_compile(package, method))
+    def _run_compile(self, package: str = "", method: Method = "kept") -> FinishedStep:
+        step = self.recorder.observe(*self.add_compile(package, method))
         for path in self.out.iterdir():  # The commit's code could leave a link to a host file where we will read.
             if path.is_symlink() or not (path.is_file() or path.is_dir()):
                 path.unlink()
-        return passed
+        return step
 
     def _check_out_package(self, name: str, sha: str) -> None:
         context, package, volumes = self.context, self.settings.packages[name], self._volumes(name)
@@ -192,9 +205,11 @@ class Compiler:
         self.recorder.record.notes.append(f"{name} is built at {commit}.")
         check_out(volumes["source"], package.repository, commit, not context.options.untrusted)
 
-    def compile(self, sha: str, base: Base | None = None, edits: Changes | None = None) -> Image | None:
-        """An untagged image that passed its checks. None only if the commit does not build in an empty tree."""
-        record = self.recorder.record
+    def compile(self, sha: str, base: Base | None = None, edits: Changes | None = None) -> Image:
+        """Make an untagged image that passed its checks, or raise StepFailed.
+
+        If that step's outcome is `failed`, the commit does not build even in an empty tree.
+        """
         methods: list[Method] = ["kept"]
         if not self.no_cache:
             copy_shared_caches(self.context)
@@ -204,24 +219,31 @@ class Compiler:
         built = commit_edits(self._volumes()["source"], edits) if edits else sha
         for name in self.settings.packages:  # First, since a wrong pin should not wait for hours of compiling.
             self._check_out_package(name, sha)
-        while (image := self._attempt(sha, built, methods.pop(0), base)) is None:
-            if not methods or record.steps[-1].outcome != "failed":
-                break
-            record.steps[-1] = replace(record.steps[-1], outcome="retried")
-            record.notes.append(_RETRIES[methods[0]].format(sha=sha[:12]))
-            self.context.progress.warn(record.notes[-1])
-            self.recorder.stopped = False
-            shutil.rmtree(self.out, ignore_errors=True)
-            self.out.mkdir(exist_ok=True)
-        return image
+        while True:
+            try:
+                return self._attempt(sha, built, methods.pop(0), base)
+            except StepFailed as failure:
+                if not methods or failure.step.record.outcome != "failed":
+                    raise
+                self._prepare_retry(failure.step, _RETRIES[methods[0]].format(sha=sha[:12]))
 
-    def _attempt(self, sha: str, built: str, method: Method, base: Base | None) -> Image | None:
+    def _prepare_retry(self, failed: FinishedStep, note: str) -> None:
+        record = self.recorder.record
+        record.steps[failed.index] = replace(failed.record, outcome="retried")
+        record.notes.append(note)
+        self.context.progress.warn(note)
+        self.recorder.stopped = False
+        shutil.rmtree(self.out, ignore_errors=True)
+        self.out.mkdir(exist_ok=True)
+
+    def _attempt(self, sha: str, built: str, method: Method, base: Base | None) -> Image:
         """`built` is the commit that is checked out: `sha`, or that with edits."""
-        compiled = self._compiled(method=method)
+        compiled = self._run_compile(method=method)
         if counts := read_json(self.out / "cache.json", CompilerCache):
             self.recorder.record.compiler_cache = counts
-        if not (compiled and all(map(self._compiled, self.settings.packages))):
-            return None
+        _require_pass(compiled)
+        for package in self.settings.packages:
+            _require_pass(self._run_compile(package))
         # Where the tree had to be configured again, the whole build ran instead.
         if base and not any(self.out.glob("*.whl")):
             labels = {COMMIT_LABEL: sha, RECIPE_LABEL: recipe_label("incremental", base.image.id[:12])}
@@ -234,23 +256,21 @@ class Compiler:
             labels |= {KIND_LABEL: "overlay", RECIPE_LABEL: recipe_label("edited", built)}
         return self.assemble(sha, [built], labels)
 
-    def assemble(self, sha: str, commits: Sequence[str], labels: Mapping[str, str], *options: str) -> Image | None:
+    def assemble(self, sha: str, commits: Sequence[str], labels: Mapping[str, str], *options: str) -> Image:
         """Install the wheels in `out`, or those that `options` name, beside the checked-out sources."""
         source = self._volumes()["source"]
         index, placement = self.add_install(*options)
-        if not self.recorder.execute(index, placement):
-            return None
+        _require_pass(self.recorder.observe(index, placement))
         size = folder_size(source) - folder_size(source / ".git") + _WHEEL_EXPANSION * folder_size(self.out)
         return self._verified(self.context.engine.snapshot(placement, {**self._labels(sha), **labels}, size), commits)
 
-    def _verified(self, image: Image, commits: Sequence[str]) -> Image | None:
-        verified = False
+    def _verified(self, image: Image, commits: Sequence[str]) -> Image:
         try:
-            verified = self.recorder.execute(*self.add_verify(image.id, commits))
-        finally:
-            if not verified:
-                self.context.engine.remove_image(image.id)
-        return image if verified else None
+            _require_pass(self.recorder.observe(*self.add_verify(image.id, commits)))
+        except BaseException:
+            self.context.engine.remove_image(image.id)
+            raise
+        return image
 
     def _labels(self, sha: str) -> dict[str, str]:
         packages = json.loads((self.out / "packages.json").read_bytes())
@@ -288,8 +308,7 @@ class BuildSource(ImageSource):
 
     def verified(self, image: Image, commit: str) -> Image:
         """`commit` is the one that its binaries are of."""
-        if not self.compiler.recorder.execute(*self.compiler.add_verify(image.id, [commit])):
-            raise BuildFailed
+        _require_pass(self.compiler.recorder.observe(*self.compiler.add_verify(image.id, [commit])))
         return image
 
 
@@ -303,6 +322,4 @@ class CompiledImage(BuildSource):
         super().add_steps()
 
     def obtain(self) -> Image:
-        if (image := self.compiler.compile(self.record.sha)) is None:
-            raise BuildFailed
-        return image
+        return self.compiler.compile(self.record.sha)

@@ -1,10 +1,11 @@
 """Put the edits of --src into the image under test: by an overlay, or by a compile. None is left out unasked."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from torchrepro.engine.base import Image
 from torchrepro.images.build_folders import build_folder
-from torchrepro.images.compile import Compiler
+from torchrepro.images.compile import Compiler, StepFailed
 from torchrepro.images.contents import file_hashes, inspect
 from torchrepro.images.labels import BUILD_LABEL, TOOLCHAIN_LABEL
 from torchrepro.images.overlay import overlay
@@ -107,7 +108,8 @@ def _compiled(context: Context, tested: ImageUnderTest, base: Image, edits: Edit
         if toolchain := _toolchain_of(recorder, base):
             context.lease.note_image(toolchain.id)
             compiler = Compiler(recorder, toolchain.id, context.config.platform.build)
-            with locked(build_folder(context), context.progress.say):
+            # The record concludes from its steps.
+            with locked(build_folder(context), context.progress.say), suppress(StepFailed):
                 image = compiler.compile(tested.sha, edits=edits.files)
     raise_if_cancelled()
     if image and record.conclusion == Conclusion.SUCCESS:

@@ -12,7 +12,6 @@ from urllib.parse import unquote, urlsplit
 from torchrepro.engine.base import Image
 from torchrepro.images.compile import BuildSource
 from torchrepro.images.labels import RECIPE_LABEL, UNVERIFIED_LABEL, recipe_label
-from torchrepro.images.source import BuildFailed
 from torchrepro.images.wheel_index import check_fits, index_address, is_torch_wheel, learn_tags, nightly_version
 from torchrepro.upstream.mirror import FULL_ID
 from torchrepro.util.errors import UsageError
@@ -123,9 +122,7 @@ class WheelImage(BuildSource):
         for file in wheel.files:
             shutil.copyfile(file, compiler.out / file.name)
         labels = {RECIPE_LABEL: self.key, UNVERIFIED_LABEL: "false" if wheel.commits else "true"}
-        if (image := compiler.assemble(record.sha, wheel.commits, labels, *self._install_options())) is None:
-            raise BuildFailed
-        return image
+        return compiler.assemble(record.sha, wheel.commits, labels, *self._install_options())
 
     def _install_options(self) -> list[str]:
         published = self.context.config.platform.wheel

@@ -16,7 +16,7 @@ from torchrepro.answers.findings import Finding
 from torchrepro.answers.stored import Blame, JobAnswers, NightAnswer, push_answers, save_answers
 from torchrepro.answers.streaks import streaks_of
 from torchrepro.answers.verdicts import VERDICTS
-from torchrepro.bisect.commits.stored_images import End
+from torchrepro.bisect.commits.places import End
 from torchrepro.bisect.questions import Question, questions_of
 from torchrepro.model.record import Case, now
 from torchrepro.model.run import Run

@@ -1,4 +1,4 @@
-"""Turn --script or --command into a step."""
+"""Turn --script or --command, a check of the user's own, into a target."""
 
 import re
 import shlex
@@ -26,7 +26,7 @@ class UserCheck:
     files: UserFiles | None
 
     def target(self, like: Step) -> Target:
-        """With the limits and variables of a test's step."""
+        """Make the check's target, with the limits and variables of a test's step."""
         step = replace(like, name="command", kind="command", argv=self.argv, workdir=CHECKOUT, test="")
         if self.files:
             step = self.files.around(step)
@@ -37,7 +37,10 @@ class UserCheck:
 
 
 def _runs_code_or_module(argv: Sequence[str]) -> bool:
-    """A shell's own -c counts unless it is known to run a file, which needs its folder to import from."""
+    """Whether a command runs Python with -c or -m.
+
+    A shell's own -c counts too, unless it is known to run a file, which needs its folder to import from.
+    """
     if argv[0].endswith("sh") and len(argv) > 2 and ".py" in argv[2]:
         lines = re.split(r"[;&|\n]", argv[2])
         return any(_runs_code_or_module(("", *line.split())) for line in lines)
@@ -45,6 +48,7 @@ def _runs_code_or_module(argv: Sequence[str]) -> bool:
 
 
 def check_of(context: Context, options: BisectOptions) -> UserCheck | None:
+    """Read the check that the options give, with its files. Returns None if they give none."""
     has_files = options.script or options.files.file
     files = UserFiles.read(context.workspace.cwd, options.script, options.files.file) if has_files else None
     if files and (name := files.script):

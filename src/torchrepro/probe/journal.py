@@ -1,11 +1,16 @@
-"""Everything that a bisection learns, on disk at once, so that the same command resumes it."""
+"""Store each trial and each compile of a bisection at once, so that the same command resumes it.
+
+A journal is a file in the state folder's bisect/, with one line of JSON for each entry: the entry's own fields, its
+`key`, and the `format`. In a journal of trials, the key names the image, and the file's name stands for the test, its
+scope and the GPU model. In a journal of builds, the key is the commit, and the name stands for the toolchain and flags.
+"""
 
 import os
 from collections import ChainMap
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Generic, Literal, TypeVar
+from typing import Generic, TypeVar
 
 import msgspec
 
@@ -14,66 +19,58 @@ from torchrepro.util.state import Home, write_atomically
 
 FORMAT = 1
 
+E = TypeVar("E", bound=msgspec.Struct)
 
-class JournalEntry(msgspec.Struct, frozen=True, kw_only=True):
+
+class Built(msgspec.Struct, frozen=True):
+    """The result of one compile."""
+
+    image: str | None  # None if the compile failed.
+    is_broken: bool = False  # It failed in an empty tree. A failure that was stored without this is compiled again.
+
+
+class _Heading(msgspec.Struct):
     key: str
     format: int = FORMAT
 
 
-class Tried(JournalEntry, frozen=True):
-    """One run of a test. The key names the image; the file names the test, its scope and the GPU model."""
-
-    result: Literal["passed", "failed", "absent"]
-    signature: str = ""
-    message: str = ""
-    whole_file: bool = False
-
-    @property
-    def state(self) -> tuple[str, str]:
-        return self.result, self.signature
-
-
-class Built(JournalEntry, frozen=True):
-    """One compile. The key is the commit; the file names the toolchain and flags."""
-
-    image: str | None  # None if the compile failed.
-    is_broken: bool = False  # It failed in an empty tree. Earlier releases did not try that, so theirs are made again.
-
-
-E = TypeVar("E", bound=JournalEntry)
-
-
 class Journal(Generic[E]):
+    """Entries by key, with those of earlier commands kept apart from those of this one."""
+
     def __init__(self, home: Home, name: str, kind: type[E], forget: bool = False) -> None:
         self.path: Path = home.state / "bisect" / f"{name}.jsonl"
-        self.earlier: dict[str, list[E]] = {}  # What the file held when it was opened, by key.
+        self.earlier: dict[str, list[E]] = {}  # What the file held when it was opened.
         self.added: dict[str, list[E]] = {}
         if forget:
             self.path.unlink(missing_ok=True)
-        for line in self.path.read_bytes().splitlines() if self.path.exists() else ():
+        lines = self.path.read_bytes().splitlines() if self.path.exists() else []
+        for line in lines:
             with suppress(ValueError):  # A kill can cut a line off. That run is simply made again.
-                if msgspec.json.decode(line, type=JournalEntry).format > FORMAT:
+                heading = msgspec.json.decode(line, type=_Heading)
+                if heading.format > FORMAT:
                     raise UsageError(f"{self.path} is from a newer torchrepro.", "Update torchrepro.")
                 entry = msgspec.json.decode(line, type=kind)
-                self.earlier.setdefault(entry.key, []).append(entry)
+                self.earlier.setdefault(heading.key, []).append(entry)
 
     @property
     def entries(self) -> Mapping[str, list[E]]:
-        """The last word on each key: ours, or else the earlier one."""
+        """For each key, the entries of this command, or else the earlier ones."""
         return ChainMap(self.added, self.earlier)
 
-    def add(self, entry: E) -> None:
+    def add(self, key: str, entry: E) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with self.path.open("ab") as file:
-            file.write(_line(entry))
+            file.write(_line(key, entry))
             file.flush()
             os.fsync(file.fileno())
-        self.added.setdefault(entry.key, []).append(entry)
+        self.added.setdefault(key, []).append(entry)
 
     def drop_earlier(self) -> None:
         self.earlier.clear()
-        write_atomically(self.path, b"".join(_line(entry) for entries in self.added.values() for entry in entries))
+        lines = (_line(key, entry) for key, entries in self.added.items() for entry in entries)
+        write_atomically(self.path, b"".join(lines))
 
 
-def _line(entry: JournalEntry) -> bytes:
-    return b"\n" + msgspec.json.encode(entry)  # The newline comes first, to end a line that was cut off.
+def _line(key: str, entry: msgspec.Struct) -> bytes:
+    fields = msgspec.structs.asdict(entry) | msgspec.structs.asdict(_Heading(key))
+    return b"\n" + msgspec.json.encode(fields)  # The newline comes first, to end a line that was cut off.

@@ -1,4 +1,7 @@
-"""Copy the user's files into one pinned archive, which a step unpacks and runs in."""
+"""Copy the user's files into one pinned archive, which a step unpacks and runs in.
+
+The files are read once, and the user's own folder is never mounted. Each run gets a new copy, which it may write to.
+"""
 
 import hashlib
 import io
@@ -48,7 +51,7 @@ class UserFiles:
 
     @property
     def _name(self) -> str:
-        """It is in the step, and so in the key of a stored verdict."""
+        """The archive's name. Its hash ends up in the key of stored verdicts, so an edited script starts afresh."""
         return f"files-{hashlib.sha256(self.archive).hexdigest()[:16]}.tar"
 
     @property
@@ -56,7 +59,7 @@ class UserFiles:
         return {self._name: self.archive, _LAUNCHER: (SCRIPTS / _LAUNCHER).read_bytes()}
 
     def around(self, step: Step) -> Step:
-        """The step, run in a new copy of the files."""
+        """Make a step run in a new copy of the files."""
         launcher = Mount("input", f"/torchrepro/{_LAUNCHER}", file=_LAUNCHER)
         archive = Mount("input", "/torchrepro/files.tar", file=self._name)
         argv = ("python", "-I", launcher.target, archive.target, "files" if self.script else "checkout", *step.argv)
@@ -65,12 +68,12 @@ class UserFiles:
 
 
 def _absolute(cwd: Path, given: str) -> Path:
-    """A link keeps its own name, by which the script knows it."""
+    """Make a path absolute without following links, so that a link keeps the name that the script knows."""
     return Path(os.path.normpath(cwd / os.path.expanduser(given)))  # noqa: PTH111
 
 
 def _laid_out(paths: Sequence[Path], home: Path) -> dict[PurePosixPath, _Member]:
-    """What is under `home` keeps its place there. Everything can also be reached from the top, by its own name."""
+    """Name the archive's members. What is under `home` keeps its path, and is also at the top by its own name."""
     members: dict[PurePosixPath, _Member] = {}
     shortcuts, size = {}, 0
     for path in paths:
@@ -80,11 +83,12 @@ def _laid_out(paths: Sequence[Path], home: Path) -> dict[PurePosixPath, _Member]
         for name, member in _walk(path.resolve(), top, path.resolve()):
             if name not in members and not member.link:
                 size += member.source.stat().st_size
-            if (other := members.setdefault(name, member)).source.resolve() != member.source.resolve():
+            other = members.setdefault(name, member)
+            if other.source.resolve() != member.source.resolve():
                 raise UsageError(f"{other.source} and {member.source} would both be {name}.", "Rename one of them.")
             if len(members) > MAX_FILES or size > MAX_BYTES:
                 limit = f"{MAX_FILES:,} files and {show_size(MAX_BYTES)}"
-                raise UsageError(f"With {path}, the files pass the limit of {limit}.", "Give only what is needed.")
+                raise UsageError(f"With {path}, the files exceed the limit of {limit}.", "Give only what is needed.")
     taken = {name.parts[0] for name in members if name.parts}
     if hiding := taken.intersection(_HIDES_TORCH):
         raise UsageError(f"Python would import your {min(hiding)} in place of the image's torch.", "Rename it.")

@@ -1,4 +1,4 @@
-"""Which of a run's tests are meant."""
+"""Choose the tests of a run that a command is about."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,6 +19,7 @@ from torchrepro.workspace.context import Context
 def tests_of_run(
     context: Context, name: str | None, category: str | None, wanted: CaseOptions
 ) -> list[tuple[Run, list[Case]]]:
+    """Find the runs that a name stands for, each with its chosen cases."""
     runs = find_runs(context, name, category)
     tests = [run for run in runs if not run.record.is_build]
     if not tests:
@@ -32,7 +33,7 @@ def tests_of_run(
 
 
 def with_ids(wanted: CaseOptions, runs: Sequence[Run]) -> CaseOptions:
-    """Each name of --test becomes the id of the test that it fits in these runs."""
+    """Replace each name of --test with the id of the test that it fits in these runs."""
     files = {step.file for run in runs for step in run.record.steps if step.kind == "tests"}
 
     def id_of(text: str) -> str:
@@ -56,7 +57,7 @@ def with_ids(wanted: CaseOptions, runs: Sequence[Run]) -> CaseOptions:
 
 
 def _as_imported(test: str, known: set[str]) -> str | None:
-    """The line that PyTorch prints names test/jit/test_x.py, whose classes run in test/test_jit.py."""
+    """Find a test in the file that imports it. PyTorch prints test/jit/test_x.py, which runs in test/test_jit.py."""
     file, case = file_of(test), case_of(test)
     folder, is_inside, _ = file.removeprefix("test/").partition("/")
     ids = [other for other in known if other.startswith(f"test/test_{folder}") and case and case_of(other) == case]
@@ -64,7 +65,7 @@ def _as_imported(test: str, known: set[str]) -> str | None:
 
 
 def chosen_cases(context: Context, run: Run, options: CaseOptions) -> list[Case]:
-    """The failures, or what --test names; with --flaky, the newly flaky tests too."""
+    """Choose what --test names, or else the failures. With --flaky, the newly flaky tests are added."""
     record = run.record
     if options.test:
         named = [
@@ -85,6 +86,7 @@ def chosen_cases(context: Context, run: Run, options: CaseOptions) -> list[Case]
 
 
 def check_all_found(tests: Sequence[str], runs: Sequence[Run], cases: Sequence[Case]) -> None:
+    """Refuse a --test whose file the runs did not run."""
     for test in tests:
         if not any(case.id.startswith(test) for case in cases):
             files = {step.file for run in runs for step in run.record.steps if step.test}
@@ -93,5 +95,5 @@ def check_all_found(tests: Sequence[str], runs: Sequence[Run], cases: Sequence[C
 
 
 def targets_in(run: Run, plan: Plan, cases: Sequence[Case]) -> list[Target]:
-    """On the plan's steps, which are checked and name the image that this host has."""
+    """Make targets of a run's cases. They take the plan's steps, which are checked and name this host's image."""
     return [target_of(case, plan.steps[case.step], run.record.steps[case.step].outcome) for case in cases]

@@ -1,4 +1,12 @@
-"""Find the polluters: the smallest set of earlier tests after which a test fails."""
+"""Find the polluters: the smallest set of earlier tests after which a test fails.
+
+Each run is a new process, which runs some earlier tests in their real order and then the victim. The suspects are first
+the polluters of other victims, then the tests of the victim's own process, and last those of the file's earlier
+processes, which can leave files behind. Tests of other files are never suspects.
+
+A set is named only if each member was seen to be needed, and if chance would explain the failures after it less than
+once in 1,000 times. It takes about 28 runs for one polluter among 100 tests, and 53 for a pair among 1,000.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -21,6 +29,8 @@ _BY_CHANCE = 0.001
 
 @dataclass(frozen=True)
 class Pollution:
+    """The polluters of a test, or why none was found."""
+
     polluters: tuple[str, ...] = ()  # In the order in which they ran.
     why_none: str = ""
     is_flaky: bool = False
@@ -32,7 +42,10 @@ class _GivenUp(Exception):
 
 
 class PolluterSearch(Oracle[frozenset[int]]):
-    """A group of tests is an int, with a bit for each. A point is some groups, whose tests run before the victim."""
+    """The search for one victim's polluters.
+
+    A group of tests is an int, with a bit for each. A point is a set of groups, whose tests run before the victim.
+    """
 
     def __init__(self, run_after: Callable[[Sequence[str]], Trial], expected: str, say: Callable[[str], None]) -> None:
         self._run_after, self._expected, self._say = run_after, expected, say
@@ -66,14 +79,17 @@ class PolluterSearch(Oracle[frozenset[int]]):
         return  # Each run's line says enough.
 
     def find(self, earlier: Callable[[], Predecessors], known: Iterable[Sequence[str]]) -> Pollution:
-        """`earlier` is asked after the first run. `known` are the polluters of other tests."""
+        """Search for the polluters. `earlier` is called after the first run. `known` are those of other tests."""
         try:
             return self._without_earlier_tests() or self._among(earlier(), known)
         except _GivenUp as given_up:
             return given_up.pollution
 
     def _without_earlier_tests(self) -> Pollution | None:
-        """This collects the whole file, which can make a test flaky. So the tries alone are no evidence here."""
+        """Check that the victim passes with no earlier test. Returns None if it does, and else the final answer.
+
+        These runs collect the whole file, which can make a test flaky, so its tries alone are no evidence here.
+        """
         nothing: frozenset[int] = frozenset()
         self.run(nothing)
         if not self.seen(nothing).good:
@@ -101,6 +117,7 @@ class PolluterSearch(Oracle[frozenset[int]]):
         return Pollution(why_none=f"{ran} ran before it. It may be flaky, or depend on what run_test.py sets up.")
 
     def _narrow(self, order: list[int]) -> Pollution:
+        """Bisect the tests at these places for the smallest set, by ever smaller groups."""
         while True:
             size = ceil(len(order) / _MAX_GROUPS)
             groups = [_group(order[start : start + size]) for start in range(0, len(order), size)]
@@ -114,7 +131,7 @@ class PolluterSearch(Oracle[frozenset[int]]):
             order = [place for place in order if needed >> place & 1]
 
     def _rule_out_chance(self, polluters: frozenset[int]) -> None:
-        """Fisher's exact test. A flaky test would have failed in the runs with no earlier test too."""
+        """Run until Fisher's exact test passes. A flaky test would have failed with no earlier test too."""
         while True:
             after, without = self.seen(polluters), self.seen(frozenset())
             if comb(after.telling, after.bad) <= _BY_CHANCE * comb(after.telling + without.good, after.bad):

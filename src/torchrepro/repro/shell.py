@@ -1,4 +1,4 @@
-"""A shell in the container of a recorded step, or in a commit's image."""
+"""Open a shell in the container of a recorded step, or in a commit's image."""
 
 import dataclasses
 import shlex
@@ -14,7 +14,7 @@ from torchrepro.images.under_test import image_under_test
 from torchrepro.model.plan import CHECKOUT, Plan, Step, Volume
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
-from torchrepro.probe.trials import Trials, make_scratch
+from torchrepro.probe.trials import make_scratch, step_of
 from torchrepro.probe.user_files import UserFiles
 from torchrepro.repro.cases import targets_in
 from torchrepro.runner.recorder import Recorder
@@ -29,7 +29,7 @@ from torchrepro.workspace.secrets import given_secrets
 
 
 def open_shell(context: Context, run: Run, case: Case | None, files: UserFiles | None = None) -> int:
-    """Returns the shell's exit code. With no failing case, the first test command is the one that is ready."""
+    """Open a shell in which `repro` runs the case, or with none the first test command. Returns its exit code."""
     plan, image = prepare_replay(context, run)
     if shortage := gpu_shortage(context, plan.min_gpus):
         raise UsageError(shortage, "Use a host with more GPUs.")
@@ -40,7 +40,7 @@ def open_shell(context: Context, run: Run, case: Case | None, files: UserFiles |
     step = next((step for step in plan.steps if step.kind == "tests"), None)
     if case:
         (target,) = targets_in(run, plan, [case])
-        step = Trials(recorder).step_alone(target) if target.can_run_alone else target.step
+        step = step_of(context, target, target.narrowest_scope)
     if step is None:
         raise UsageError(f"Run {run.record.id} has no test command.", "Name another run.")
     ready = replace(step, env={**step.env, "REPRO_COMMAND": shlex.join(step.argv), "REPRO_FOLDER": step.workdir})
@@ -48,7 +48,7 @@ def open_shell(context: Context, run: Run, case: Case | None, files: UserFiles |
 
 
 def open_shell_of_commit(context: Context, category: str | None, files: UserFiles | None = None) -> int:
-    """With the variables, limits and GPUs of the category's tests. With no category, one GPU if there is one."""
+    """Open a shell with the variables, limits and GPUs of a category. With none, it gets one GPU if there is one."""
     wanted_gpus = len(context.options.gpus) or min(1, len(host_gpus(context).usable))
     settings = context.config.category(category) if category else Category(min_gpus=wanted_gpus, max_gpus=wanted_gpus)
     if shortage := gpu_shortage(context, settings.min_gpus):

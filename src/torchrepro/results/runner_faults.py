@@ -26,6 +26,7 @@ _OF_RUNNER = re.compile(
 _OF_TORCH = re.compile(r"(?:-packages|/pytorch)/torch/(?!testing/)\S*\.py\b")
 _NAMES_TORCH = re.compile(r"'torch\b(?!\.testing)|libtorch|libc10|undefined symbol")
 _REFUSAL = re.compile(r"^\S+: error: .*|^ERROR: (?!usage:|.*not found|found no collectors).*", re.MULTILINE)
+_NO_SUCH_FILE = "argument -i/--include: invalid choice"  # From run_test.py.
 _TOOK_A_FILE = re.compile(rb"Running \S+(?: \d+/\d+)? \.\.\.|Executing \[")
 
 
@@ -50,6 +51,11 @@ def internal_error(log: Log) -> str:
 def refusal_in(output: str) -> str:
     """The runner's error, if pytest would not take its arguments, as when a plugin is missing."""
     return f"{NO_RUNNER}: {first_line(found[0], 500)}" if (found := _REFUSAL.search(output)) else ""
+
+
+def is_absent_file(fault: str) -> bool:
+    """Whether a runner's error says only that the commit has no such test file."""
+    return _NO_SUCH_FILE in fault
 
 
 def exit_before_any_file(log: Log, code: int) -> str:

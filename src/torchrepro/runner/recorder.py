@@ -97,6 +97,15 @@ class _RunToParse(Run):
         return self.log_file
 
 
+@dataclasses.dataclass(frozen=True)
+class FinishedStep:
+    """A step that has run: its place in the record, how it ended, and its test results."""
+
+    index: int
+    record: StepRecord
+    results: "Results"
+
+
 def _mask_results(results: "Results", mask: Mask) -> None:
     for case in results.cases.values():
         case.message, case.details = mask.text(case.message), mask.text(case.details)
@@ -121,15 +130,17 @@ class Recorder:
     def add(self, step: Step) -> int:
         """Add a step to the record without its secrets, and return its index. No step enters by another way."""
         forms, record = StepForms.of(self.context, step), self.record
-        self._forms[len(record.steps)] = forms
-        record.steps.append(replace(StepRecord.of(forms.stored), withheld=forms.stored.argv != forms.runnable.argv))
+        with self._lock:
+            index = len(record.steps)
+            self._forms[index] = forms
+            record.steps.append(replace(StepRecord.of(forms.stored), withheld=forms.stored.argv != forms.runnable.argv))
         lacking = [] if record.replay_of else forms.lacking  # A replay lists them among its differences.
         for name in lacking:
             note = f"This runs without {name}, whose value no record holds. Give it with --env."
             if note not in record.notes:
                 record.notes.append(note)
                 self.context.progress.warn(note)
-        return len(record.steps) - 1
+        return index
 
     def show_as(self, index: int, command: list[str]) -> None:
         """Store the command line that is shown for a step, without its secrets."""
@@ -252,13 +263,12 @@ class Recorder:
 
     def execute(self, index: int, placement: Placement, launch: Callable[[Watch], int | None] | None = None) -> bool:
         """Run one step, and return whether it passed."""
-        self.observe(index, placement, launch)
-        return self.record.steps[index].outcome == "passed"
+        return self.observe(index, placement, launch).record.outcome == "passed"
 
     def observe(
         self, index: int, placement: Placement, launch: Callable[[Watch], int | None] | None = None
-    ) -> "Results":
-        """Run one step, and return its test results. `launch` runs it in place of the engine."""
+    ) -> FinishedStep:
+        """Run one step, and return it as it ended. `launch` runs it in place of the engine."""
         from torchrepro.runner.ending import read_ending  # A dry run does without the readers of results.
 
         context, total = self.context, len(self.record.steps)
@@ -306,7 +316,7 @@ class Recorder:
             )
             self._save(index, step)
         context.progress.step_ended(step, index + 1, total)
-        return results
+        return FinishedStep(index, step, results)
 
     def _keep(self, results: "Results") -> None:
         with self._lock:

@@ -14,12 +14,14 @@ _TAILS_SCALE = 0.85  # With this scale, that model fits a standard normal best.
 
 @dataclass(frozen=True)
 class Estimate:
+    """A typical value, and how far off it may be."""
+
     centre: float
     error: float  # The standard error.
-    freedom: int
+    freedom: int  # The degrees of freedom.
 
     def margin(self, z: float = _Z) -> float:
-        """Student's quantile, by an approximation that errs by about 1% from three degrees of freedom on."""
+        """Return half the width of the interval. Student's quantile is approximated, to 1% from three degrees on."""
         if not self.error or self.freedom < 2:
             return inf if self.error else 0.0
         return self.error * sqrt(self.freedom * expm1(z * z * (self.freedom - 1.5) / (self.freedom - 1) ** 2))
@@ -35,14 +37,15 @@ def _middle(values: Sequence[float]) -> list[float]:
 
 
 def typical(values: Sequence[float]) -> float:
-    """The trimmed mean, or the median of too few values to trim."""
-    if len(kept := _middle(values)) == len(values):
+    """Return the trimmed mean, or the median of too few values to trim."""
+    kept = _middle(values)
+    if len(kept) == len(values):
         return median(values)
     return kept[0] if kept[0] == kept[-1] else fsum(kept) / len(kept)
 
 
 def estimate(values: Sequence[float]) -> Estimate:
-    """The trimmed mean, with Tukey and McLaughlin's standard error."""
+    """Return the trimmed mean, with Tukey and McLaughlin's standard error."""
     kept, centre = _middle(values), typical(values)
     if min(values) == max(values):
         return Estimate(centre, 0.0, len(values) - 1)
@@ -55,7 +58,7 @@ def estimate(values: Sequence[float]) -> Estimate:
 
 
 def deviation(residuals: Sequence[float]) -> float:
-    """The standard deviation of noise around zero. It comes from the median size, unless that is nil."""
+    """Estimate the standard deviation of noise around zero. It comes from the median size, unless that is zero."""
     if not residuals:
         return 0.0
     robust = median(map(abs, residuals)) / _NORMAL_MEDIAN_SIZE
@@ -63,14 +66,14 @@ def deviation(residuals: Sequence[float]) -> float:
 
 
 def log_odds(value: float, expected: float, noise: float) -> float:
-    """That the value was drawn around `expected`, and not around its negative."""
+    """Return the log odds that the value was drawn around `expected`, and not around its negative."""
     scale = max(_TAILS_SCALE * noise, abs(expected) / 20)  # No single value is beyond doubt.
     away, near = (log1p(((value - centre) / scale) ** 2 / _TAILS) for centre in (-expected, expected))
     return (_TAILS + 1) / 2 * (away - near)
 
 
 def payout(difference: float, expected: float, noise: float) -> float:
-    """Of a bet of 1 that a pair's difference has the expected sign. It lies between 0 and 2.
+    """Return the payout of a bet of 1 that a pair's difference has the expected sign. It lies between 0 and 2.
 
     If the two sides are alike and a coin chose their order, either sign is as likely, whatever the host does. The bet
     is then fair, and by Ville's inequality a row of them ever grows K-fold with a chance of at most 1 / K.

@@ -1,6 +1,10 @@
-"""Run a check until a question is settled: which side of the change a point is on, or where an axis changes."""
+"""Run a check until a question is settled: which side of the change a point is on, or where along an axis it lies.
 
-from collections.abc import Collection, Hashable, Sequence
+A check is steady until it has both passed and failed at one point. While it is, a question may be settled at less than
+certainty, since the runs of later questions add to its own. Once it is seen to be flaky, each one runs to certainty.
+"""
+
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from math import inf
 from typing import Generic, Protocol, TypeVar
@@ -12,7 +16,7 @@ from torchrepro.search.posterior import (
     Belief,
     Grid,
     NoRise,
-    Probe,
+    Rise,
     Tally,
     believe,
     decide,
@@ -21,10 +25,11 @@ from torchrepro.search.posterior import (
 )
 
 P = TypeVar("P", bound=Hashable)
+_Found = TypeVar("_Found")
 _Probed = TypeVar("_Probed", bound=Hashable, contravariant=True)
 _MAX_SIDE_RUNS = 120
 SURE_OF_A_SIDE = 0.995
-_SHOWN = 0.5  # How sure a range is that is only shown.
+_SHOWN = 0.5  # The confidence of a range that is only shown as progress.
 
 
 @dataclass(frozen=True)
@@ -33,8 +38,8 @@ class Axis(Generic[P]):
 
     points: Sequence[P]
     weights: Sequence[float] = ()  # How likely each step is to hold the change. Empty if all are alike.
-    no_change: float = 0.02  # Against about 1 for all the steps together.
-    closed: Collection[P] = ()  # Not to be set up now.
+    no_change: float = 0.02  # The weight of no change at all, against about 1 for all the steps together.
+    closed: Collection[P] = ()  # Points that must not be set up, as when compiles are left for later.
 
     @property
     def prior(self) -> list[float]:
@@ -42,6 +47,7 @@ class Axis(Generic[P]):
         return [self.no_change, *(self.weights or [1 / steps] * steps)]
 
     def around(self, steps: range) -> tuple[P, P]:
+        """Return the point before these steps, and the point after them."""
         return self.points[steps[0] - 1], self.points[steps[-1]]
 
 
@@ -49,21 +55,21 @@ class Oracle(Protocol[_Probed]):
     """Runs one check at any point, and says how it went."""
 
     def seen(self, point: _Probed) -> Tally:
-        """The runs of this search. Only they are evidence."""
+        """Count the runs of this search at a point. Only they are evidence."""
 
     def remembered(self, point: _Probed) -> Tally:
-        """The runs that earlier searches stored. They only steer."""
+        """Count the runs that earlier searches stored. They only guide."""
         return Tally()
 
     def cost(self, point: _Probed) -> float:
-        """Of setting it up, in runs. Infinite where that cannot be done."""
+        """Estimate what it takes to set a point up, in runs. Infinite where that cannot be done."""
         return 0.0
 
     def run(self, point: _Probed) -> None:
-        """Once or more."""
+        """Run the check at a point, once or more."""
 
     def narrowed(self, before: _Probed, after: _Probed) -> None:
-        """Before and after each run of a search: the change is most likely between these two."""
+        """Hear that the change is most likely between these two. It is called before and after each run."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +83,7 @@ class Boundary(Generic[P]):
 
 
 def _between_runs(steps: range, tallies: Sequence[Tally]) -> range:
-    """Widened to the nearest points that have been run, so that only a result moves the range."""
+    """Widen a range to the nearest points that have been run, so that only a result moves it."""
     run = [at for at, tally in enumerate(tallies) if tally.telling]
     before = max((at for at in run if at < steps[0]), default=0)
     after = min((at for at in run if at >= steps[-1]), default=len(tallies) - 1)
@@ -86,16 +92,29 @@ def _between_runs(steps: range, tallies: Sequence[Tally]) -> range:
 
 @dataclass
 class Evidence(Generic[P]):
-    """The runs of this search, and with `remembers` also those in the journal of earlier ones.
+    """Asks questions of one check. It counts the runs of this search, and with `remembers` the stored ones too.
 
     One check has one pair of failure rates, so each question starts with what the others have shown of them.
     """
 
     oracle: Oracle[P]
     remembers: bool = False
-    has_remembered: bool = False  # Then what it has found may be stale.
-    recorded: tuple[Tally, Tally] = (Tally(), Tally())  # Elsewhere, before and after the change. Only the rates use it.
+    has_remembered: bool = False  # A stored run has been counted, so what it has found needs `verified`.
+    # Runs from elsewhere, before and after the change. They tell of the failure rates, and never of a point's side.
+    recorded: tuple[Tally, Tally] = (Tally(), Tally())
     answered: list[Axis[P]] = field(default_factory=list)  # An axis of one point asked for that point's side.
+
+    def verified(
+        self, found: _Found, prove: Callable[[_Found], _Found | None], search_again: Callable[[], _Found]
+    ) -> _Found:
+        """Make sure that what this evidence found rests on new runs. Stored results guide, and only new ones prove.
+
+        A check can depend on things that no image holds, such as a driver, a server or the date. So if a stored run had
+        a say, `prove` has to bear the finding out on new runs. If it returns None, `search_again` does without them.
+        """
+        if not self.has_remembered:
+            return found
+        return prove(found) or search_again()
 
     def tally(self, point: P) -> Tally:
         seen = self.oracle.seen(point)
@@ -107,12 +126,12 @@ class Evidence(Generic[P]):
 
     @property
     def is_steady(self) -> bool:
-        """No point has both failed and passed so far."""
+        """Whether no point has both failed and passed so far."""
         tallies = (self.tally(point) for axis in self.answered for point in axis.points)
         return not any(tally.is_mixed for tally in (*self.recorded, *tallies))
 
     def _rates(self, asked: Collection[P]) -> Grid:
-        """From the runs at all other points. Each is counted once, with the latest line that holds it."""
+        """Learn the failure rates from the runs at all other points. Each counts once, on its latest axis."""
         grid, counted = learn(RISES, [1.0], self.recorded), set(asked)
         for axis in sorted(self.answered, key=lambda axis: len(axis.points) > 1)[::-1]:
             tallies = [Tally() if point in counted else self.tally(point) for point in axis.points]
@@ -124,12 +143,14 @@ class Evidence(Generic[P]):
         return grid
 
     def belief(self, axis: Axis[P]) -> Belief:
-        """From the runs so far."""
+        """Weigh the steps of an axis by the runs so far, running nothing."""
         return believe(axis.prior, [self.tally(point) for point in axis.points], self._rates(axis.points))
 
     def fails(self, point: P, certainty: float = SURE_OF_A_SIDE) -> bool | None:
-        """Whether it is on the bad side. None if it is untestable, or will not settle."""
-        rates, certainty = self._rates([point]), certainty if self.is_steady else max(certainty, SURE_OF_A_SIDE)
+        """Run a point until it is known whether it is on the bad side. None if it is untestable, or will not settle."""
+        rates = self._rates([point])
+        if not self.is_steady:
+            certainty = max(certainty, SURE_OF_A_SIDE)
         self.answered.append(Axis([point]))
         while True:
             tally = self.tally(point)
@@ -140,11 +161,14 @@ class Evidence(Generic[P]):
             self.oracle.run(point)
 
     def locate(self, axis: Axis[P], certainty: float = CERTAIN) -> Boundary[P] | None:
-        """None if the check fails equally often all along the axis. A lower `certainty` holds while it is steady."""
+        """Run points until the change is placed. Returns None if the check fails equally often all along the axis.
+
+        A `certainty` below the default holds only while the check is steady.
+        """
         points, rates = axis.points, self._rates(axis.points)
         certainty = certainty if self.is_steady else CERTAIN
         tallies, costs = self._survey(axis)
-        # Stored runs pile up with each resume, and must not use up the patience of this one.
+        # Stored runs pile up with each resume, and must not count against this one's limit.
         stored_runs = sum(tally.runs for tally in tallies) - sum(self.oracle.seen(point).runs for point in points)
         while True:
             belief = believe(axis.prior, tallies, rates)
@@ -152,17 +176,12 @@ class Evidence(Generic[P]):
             decision = decide(belief, tallies, costs, MAX_RUNS + stored_runs, certainty)
             if isinstance(decision, NoRise):
                 return None
-            likely = (
-                _between_runs(belief.candidates(_SHOWN), tallies)
-                if isinstance(decision, Probe)
-                else decision.candidates
-            )
-            self.oracle.narrowed(*axis.around(likely))
-            if not isinstance(decision, Probe):
+            if isinstance(decision, Rise):
+                before, after = axis.around(decision.candidates)
+                self.oracle.narrowed(before, after)
                 self.answered.append(axis)
-                return Boundary(
-                    *axis.around(decision.candidates), decision.is_proved, belief.chance_of(decision.candidates)
-                )
+                return Boundary(before, after, decision.is_proved, belief.chance_of(decision.candidates))
+            self.oracle.narrowed(*axis.around(_between_runs(belief.candidates(_SHOWN), tallies)))
             at = decision.position
             self.oracle.run(points[at])
             tally = self.tally(points[at])
@@ -173,6 +192,7 @@ class Evidence(Generic[P]):
                 tallies[at] = tally
 
     def _survey(self, axis: Axis[P]) -> tuple[list[Tally], list[float]]:
+        """Return the tally and the cost of each point."""
         tallies = [self.tally(point) for point in axis.points]
         costs = [
             inf if point in axis.closed and not tally.runs else self.oracle.cost(point)  # One that ran is set up.

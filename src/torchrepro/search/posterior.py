@@ -2,6 +2,9 @@
 
 Positions run from the good end, 0, to the bad end. Hypothesis k says that the failure rate rises between positions
 k - 1 and k; one more says that it is the same everywhere. Both rates are unknown, and are summed over a grid.
+
+Each probe goes where it tells most for its cost. A rise is proved once its probability reaches `CERTAIN`, and the test
+has been seen to fail just after it and to pass just before it.
 """
 
 from collections import defaultdict
@@ -23,7 +26,7 @@ _LEVEL = {_NEVER: 2, **dict.fromkeys((0.03, 0.07, 0.13, 0.2, 0.3, 0.4, 0.5, 0.6,
 # A rise to less than three times the old rate would take thousands of runs to place, and counts as no change.
 _LEAST_RISE = 2.9
 _NEGLIGIBLE = 30  # A likelihood this far below the best one, in logs, adds nothing.
-# While a check is steady, a doubt this small, in nats, waits: the runs that are still to come mostly remove it.
+# While a check is steady, a probe that would tell less than this, in nats, waits. Later runs mostly make it needless.
 _LEAST_GAIN = 0.08
 _ODDS_OF_A_DISAGREEMENT = 30  # Low, because a false alarm costs only test runs.
 _STEADINESS = 0.1  # The Dirichlet prior of a tally. Far below 1, since most tests do the same every time.
@@ -64,6 +67,8 @@ _LEVELS = _grid({(rate, rate): weight for rate, weight in _LEVEL.items()})
 
 @dataclass(frozen=True)
 class Tally:
+    """How many runs at one point went each way."""
+
     bad: int = 0  # Failed as the original did.
     good: int = 0
     untestable: int = 0  # Did not build, was absent or skipped, or failed in another way.
@@ -73,6 +78,7 @@ class Tally:
 
     @property
     def telling(self) -> int:
+        """How many runs were either good or bad."""
         return self.bad + self.good
 
     @property
@@ -85,12 +91,14 @@ class Tally:
 
     @property
     def is_untestable(self) -> bool:
-        """Once could be another flake."""
+        """Whether the runs say that it cannot be tested. One such run could be a flake of another kind."""
         return self.untestable > max(1, 3 * self.telling)
 
 
 @dataclass(frozen=True)
 class Belief:
+    """The probability of each hypothesis, after some runs."""
+
     chance: list[float]  # Of each hypothesis. Index 0 is "no change".
     before: list[float]  # The expected failure rate on each side, if that hypothesis holds.
     after: list[float]
@@ -99,7 +107,7 @@ class Belief:
         return sum(self.chance[hypotheses.start : hypotheses.stop])
 
     def candidates(self, certainty: float = CERTAIN) -> range:
-        """The hypotheses that are left, if there is a change: all but an unlikely tail at each end."""
+        """Return the hypotheses that are left if there is a change: all but an unlikely tail at each end."""
         total = sum(self.chance[1:]) or 1.0
         tail = (1 - certainty) / 2 * total
         running = list(enumerate(accumulate(self.chance[1:]), start=1))
@@ -146,7 +154,7 @@ def _log_sum(logs: Sequence[float]) -> float:
 
 
 def learn(grid: Grid, weights: Sequence[float], tallies: Sequence[Tally]) -> Grid:
-    """The rates' weights after the runs along a line that rises somewhere. `weights` has one for each step."""
+    """Reweigh the failure rates by the runs along a line that rises somewhere. `weights` has one for each step."""
     all_bad, all_good = sum(tally.bad for tally in tallies), sum(tally.good for tally in tallies)
     if not all_bad + all_good:
         return grid
@@ -165,7 +173,7 @@ def learn(grid: Grid, weights: Sequence[float], tallies: Sequence[Tally]) -> Gri
 
 
 def believe(prior: Sequence[float], tallies: Sequence[Tally], grid: Grid = RISES) -> Belief:
-    """`prior` has a positive weight for each hypothesis, and `tallies` an entry for each position."""
+    """Weigh the hypotheses by the runs. `prior` has a positive weight for each, and `tallies` is by position."""
     all_bad, all_good = sum(tally.bad for tally in tallies), sum(tally.good for tally in tallies)
     fits = [_fit(_LEVELS, all_bad, all_good)]
     bad = good = 0
@@ -183,12 +191,14 @@ def believe(prior: Sequence[float], tallies: Sequence[Tally], grid: Grid = RISES
 
 @dataclass(frozen=True)
 class Probe:
+    """The decision to run the test at a position."""
+
     position: int
 
 
 @dataclass(frozen=True)
 class Rise:
-    """It is among these. A single one comes with a failure seen there and a pass seen just before."""
+    """The decision that the rise is among these. It is proved if it is one, with a failure and a pass on its sides."""
 
     candidates: range
     is_proved: bool
@@ -196,7 +206,7 @@ class Rise:
 
 @dataclass(frozen=True)
 class NoRise:
-    pass
+    """The decision that the failure rate is the same everywhere."""
 
 
 def _entropy(p: float) -> float:
@@ -210,7 +220,7 @@ def decide(
     max_runs: int = MAX_RUNS,
     certainty: float = CERTAIN,
 ) -> Probe | Rise | NoRise:
-    """`costs` is what each position takes to set up, in test runs. Infinite where that cannot be done."""
+    """Choose the next probe, or give the answer. `costs` has the set-up of each position in runs, or infinity."""
     if belief.chance[0] >= CERTAIN:
         return NoRise()
     costs = [inf if tally.is_untestable else cost for cost, tally in zip(costs, tallies, strict=True)]
@@ -232,14 +242,14 @@ def decide(
 
 
 def _indistinguishable(usable: Sequence[bool]) -> list[range]:
-    """Groups of hypotheses that have no usable position between them."""
+    """Group the hypotheses that have no usable position between them."""
     last = len(usable) - 1
     borders = [0, *(position for position in range(1, last) if usable[position]), last]
     return [range(low + 1, high + 1) for low, high in pairwise(borders)]
 
 
 def _unseen_side(hypotheses: range, tallies: Sequence[Tally]) -> int | None:
-    """A position at which these predict a failure or a pass that nobody has seen yet."""
+    """Find a position at which these predict a failure or a pass that has not been seen yet."""
     before, after = hypotheses[0] - 1, hypotheses[-1]
     if not tallies[after].bad:
         return after
@@ -247,7 +257,10 @@ def _unseen_side(hypotheses: range, tallies: Sequence[Tally]) -> int | None:
 
 
 def _most_informative(belief: Belief, costs: Sequence[float], tallies: Sequence[Tally]) -> int:
-    """A run tells as much as its result is uncertain, less what would be uncertain even if we knew the answer."""
+    """Find the position that tells most for its cost.
+
+    A run tells as much as its result is uncertain, less what would be uncertain even if we knew the answer.
+    """
     chance, before, after = belief.chance, belief.before, belief.after
     entropy = {rate: _entropy(rate) for rate in {*before, *after}}
     # At the good end, every hypothesis predicts its earlier rate.
@@ -276,7 +289,7 @@ def _most_informative(belief: Belief, costs: Sequence[float], tallies: Sequence[
 
 
 def _risk(position: int, untestable: Sequence[int]) -> float:
-    """Broken commits come in rows, so setting up a neighbour of one is likely to be wasted."""
+    """Return a factor for the cost of a position near an untestable one, since broken commits come in rows."""
     return 1 + 3 / min(abs(position - other) for other in untestable) if untestable else 1
 
 
@@ -293,7 +306,7 @@ def disagree(one: Tally, other: Tally) -> bool:
 
 
 def _log_chance(tally: Tally) -> float:
-    """Of these runs, if the share of each outcome is unknown."""
+    """Return the log probability of these runs, if the share of each outcome is unknown."""
     counts = (tally.bad, tally.good, tally.untestable)
     weight = len(counts) * _STEADINESS
     each = sum(lgamma(_STEADINESS + count) - lgamma(_STEADINESS) for count in counts)

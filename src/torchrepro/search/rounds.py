@@ -1,4 +1,8 @@
-"""Measure points in turn, and compare only what one round measured, so that a drifting host cancels out."""
+"""Measure points in turn, and compare only what one round measured, so that a drifting host cancels out.
+
+A round runs each of a few points once, in random order. Two numbers of one round are a pair, and the change between
+two points is the trimmed mean of their pairs' differences. Nothing is taken from an earlier command.
+"""
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -24,27 +28,29 @@ _TRIES = 2
 
 
 class Gauge(Protocol[_Measured]):
-    """An oracle whose answer is a number."""
+    """Runs one check at any point, and gives its number."""
 
     def measure(self, point: _Measured) -> float | None:
-        """One run. None if it gave no number."""
+        """Run the check once. Returns None if it gave no number."""
 
     def cost(self, point: _Measured) -> float:
-        """Of setting it up, in runs. Infinite where that cannot be done."""
+        """Estimate what it takes to set a point up, in runs. Infinite where that cannot be done."""
         return 0.0
 
     def comparing(self, points: Sequence[_Measured]) -> None:
-        """These are about to be measured in turn."""
+        """Hear that these points are about to be measured in turn."""
 
 
 class Rounds(Generic[P]):
+    """All measurements of one search."""
+
     def __init__(self, gauge: Gauge[P], random: Random) -> None:
         self.gauge = gauge
         self.values: dict[P, list[float]] = {}
         self.failures: Counter[P] = Counter()
         self.proofs: dict[tuple[P, P], list[float]] = {}  # The differences that proved each of these pairs to differ.
-        self.count = 0
-        self.attempts = 0  # At a proof.
+        self.count = 0  # Of rounds.
+        self.attempts = 0  # How many proofs were begun.
         self._random = random
         self._differences: dict[tuple[P, P], list[float]] = {}
         self._residuals: list[float] = []
@@ -53,18 +59,21 @@ class Rounds(Generic[P]):
 
     @property
     def is_exact(self) -> bool:
-        """Each point has always given the same number, so for now one run of a point is enough."""
+        """Whether each point has always given the same number. While that holds, one run of a point is enough."""
         return not self._has_varied and self._repeats >= _REPEATS_TO_BE_EXACT
 
     def noise(self) -> float:
-        """The standard deviation of one pair's difference."""
+        """Estimate the standard deviation of one pair's difference."""
         return deviation(self._residuals)
 
     def is_untestable(self, point: P) -> bool:
         return self.failures[point] >= _TRIES + 2 * len(self.values.get(point, ()))
 
     def prepare(self, point: P) -> bool:
-        """False if it cannot be measured. Its first run is in no round, since it may follow a compile, or be cold."""
+        """Set a point up, and return whether it can be measured.
+
+        Its first run is in no round, since it may follow a compile, or be cold.
+        """
         while point not in self.values and not self.is_untestable(point):
             if self.gauge.cost(point) == inf:
                 return False
@@ -72,7 +81,8 @@ class Rounds(Generic[P]):
         return not self.is_untestable(point)
 
     def _measure(self, point: P) -> float | None:
-        if (value := self.gauge.measure(point)) is None:
+        value = self.gauge.measure(point)
+        if value is None:
             self.failures[point] += 1
             return None
         earlier = self.values.setdefault(point, [])
@@ -82,7 +92,7 @@ class Rounds(Generic[P]):
         return value
 
     def run(self, points: Sequence[P]) -> dict[P, float]:
-        """One round, in random order. The points are given in the order of their axis."""
+        """Run one round, in random order. The points are given in the order of their axis."""
         self.count += 1
         measured = {point: self._measure(point) for point in self._random.sample(points, len(points))}
         values = {point: value for point in points if (value := measured[point]) is not None}
@@ -100,7 +110,7 @@ class Rounds(Generic[P]):
         return paired
 
     def evidence(self, before: P, after: P) -> list[float]:
-        """The pairs of its proof, if it has one. Earlier pairs led to the choice of these points, and flatter them."""
+        """Return the differences of the proof, or else all. Earlier ones chose these points, and so are biased."""
         return self.proofs.get((before, after)) or self.differences(before, after)
 
     def change(self, before: P, after: P) -> Estimate | None:
@@ -111,7 +121,7 @@ class Rounds(Generic[P]):
         return typical(self.values[point])
 
     def compare(self, before: P, after: P, negligible: float = 0.0) -> Comparison:
-        """Is there a change to search for? One below the share `negligible` of the level is none."""
+        """Measure until it is known whether two points differ. A change below `negligible` of the level is none."""
         self.gauge.comparing((before, after))
         while self.prepare(after) and self.prepare(before):
             if comparison := self._comparison(before, after, negligible):
@@ -120,7 +130,7 @@ class Rounds(Generic[P]):
         return "untestable"
 
     def is_within(self, before: P, after: P, expected: float, margin: float) -> bool:
-        """Whether their change can be shown to lie this close to the expected one."""
+        """Measure until it is known whether the change between two points lies this close to the expected one."""
         self.gauge.comparing((before, after))
         while self.prepare(before) and self.prepare(after):
             pairs = self._differences.get((before, after), [])
@@ -148,4 +158,6 @@ class Rounds(Generic[P]):
             return "alike"
         if len(pairs) < MAX_PAIRS:
             return None
-        return "differ" if not may_be_none else "alike" if size + margin <= ALIKE * level else "too-noisy"
+        if not may_be_none:
+            return "differ"
+        return "alike" if size + margin <= ALIKE * level else "too-noisy"

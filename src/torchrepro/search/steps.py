@@ -2,7 +2,10 @@
 
 The search halves a span towards the larger part of its change, and then proves the pair that it ends at, on new runs.
 Whatever change is left on either side of that pair is searched in the same way, which finds a second step and also
-mends a wrong turn. Only the proof is evidence. All the rest steers.
+corrects a wrong turn. Only the proof is evidence. All the rest guides.
+
+A change with no step in it is a drift, and is given as a range. In noise, a second step of less than about 30% of the
+whole can go unnoticed. A change that is undone before the end of the axis is not looked for.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,9 +19,9 @@ from torchrepro.search.evidence import Axis, P
 from torchrepro.search.posterior import CERTAIN
 from torchrepro.search.rounds import MAX_PAIRS, Rounds
 
-LEAST_SHARE = 0.15  # Of the whole change. Anything smaller is part of a creep, and no step.
+LEAST_SHARE = 0.15  # Of the whole change. Anything smaller is part of a drift, and no step.
 MAX_STEPS = 6
-_MAX_MISSES = 3  # Searches that end at no step, before the rest is taken for a creep.
+_MAX_MISSES = 3  # Searches that end at no step, before the rest is taken for a drift.
 _MAX_UNTESTABLE = 16  # In one span, before it is given as a range.
 _ODDS_OF_A_HALF = log(150)
 _ROUNDS_OF_A_HALF = 16
@@ -36,7 +39,7 @@ _GUESS_WEIGHT = 3  # In pairs.
 
 @dataclass(frozen=True)
 class Shift(Generic[P]):
-    """The number changes between these two points."""
+    """Two points between which the number changes."""
 
     before: P
     after: P
@@ -50,14 +53,17 @@ class _Span(NamedTuple):
 
 
 def _updated(guess: float, differences: Sequence[float]) -> float:
+    """Move a guess of a change towards the differences that were measured."""
     if not differences:
         return guess
     return (_GUESS_WEIGHT * guess + len(differences) * typical(differences)) / (_GUESS_WEIGHT + len(differences))
 
 
 class StepSearch(Generic[P]):
+    """Finds the steps along one axis. Without `proves`, it only narrows them down."""
+
     def __init__(self, rounds: Rounds[P], axis: Axis[P], whole: float, proves: bool = True) -> None:
-        """`whole` is the change to explain, of which the axis may hold only a part."""
+        # `whole` is the change to explain, of which the axis may hold only a part.
         self._rounds, self._axis, self._whole, self._proves = rounds, axis, abs(whole), proves
         self._least = LEAST_SHARE * abs(whole)
         self._cumulative = list(accumulate(axis.prior[1:], initial=0.0))
@@ -65,20 +71,20 @@ class StepSearch(Generic[P]):
         self._misses = 0
         self._known: list[_Span] = []
         self._steps: list[_Span] = []
-        self._creeps: list[_Span] = []
-        self._open = [_Span(0, len(axis.points) - 1)]
+        self._drifts: list[_Span] = []
+        self._open = [_Span(0, len(axis.points) - 1)]  # The spans whose change is still unexplained.
 
     @property
     def shifts(self) -> list[Shift[P]]:
-        """In the order of the axis. If `run` was cut short, those that it had yet to prove are here too."""
-        gradual = [creep for creep in self._creeps if self._misses and creep.high - creep.low > 1]
+        """What was found, in the order of the axis. If `run` was cut short, the unproved spans are here too."""
+        gradual = [drift for drift in self._drifts if self._misses and drift.high - drift.low > 1]
         return [
             Shift(*self._ends(span), self._ends(span) in self._rounds.proofs, span in gradual)
-            for span in sorted({*self._steps, *self._creeps, *self._open})
+            for span in sorted({*self._steps, *self._drifts, *self._open})
         ]
 
     def run(self, known: Sequence[tuple[P, P]] = ()) -> None:
-        """`known` are steps that are explained already. They are neither searched nor listed."""
+        """Search the axis. `known` are steps that are explained already, and are neither searched nor listed."""
         self._known = [_Span(*map(self._axis.points.index, step)) for step in known]
         self._open_gaps()
         self._explain()
@@ -89,16 +95,17 @@ class StepSearch(Generic[P]):
             self._explain()
         if self._open or self._misses >= _MAX_MISSES:
             self._open_gaps()
-            self._creeps = [creep for creep in map(self._trimmed, self._open) if self._prove(creep, self._guess(creep))]
+            self._drifts = [drift for drift in map(self._trimmed, self._open) if self._prove(drift, self._guess(drift))]
             self._open = []
 
     def _open_gaps(self) -> None:
-        """Those between the steps, if they hold a change."""
+        """Open each span between the steps found so far, if it holds a change."""
         edges = [0, *(at for step in sorted(self._known + self._steps) for at in step), len(self._axis.points) - 1]
         self._open = [_Span(low, high) for low, high in zip(edges[::2], edges[1::2], strict=True) if low < high]
         self._open = list(filter(self._changes, self._open))
 
     def _explain(self) -> None:
+        """Look for a step in each open span, and open what is left on its sides."""
         while self._open and self._misses < _MAX_MISSES and len(self._steps) < MAX_STEPS:
             outer = self._open[-1]
             span, guess = self._descend(outer)
@@ -124,7 +131,7 @@ class StepSearch(Generic[P]):
         return all(self._rounds.prepare(self._axis.points[at]) for at in positions)
 
     def _side(self, span: _Span, noise: float) -> bool | None:
-        """Whether it holds enough of the change to be searched. None if the pairs so far do not tell."""
+        """Whether a span holds enough of the change to be searched. None if the pairs so far do not tell."""
         if span.low == span.high:
             return False
         pairs = self._differences(span)
@@ -137,6 +144,7 @@ class StepSearch(Generic[P]):
         return False if is_small or len(pairs) >= MAX_PAIRS else None
 
     def _changes(self, span: _Span) -> bool:
+        """Measure a span until `_side` has an answer."""
         while self._is_testable(*span):
             if (changes := self._side(span, self._rounds.noise())) is not None:
                 return changes
@@ -145,14 +153,16 @@ class StepSearch(Generic[P]):
         return False
 
     def _middle(self, span: _Span) -> int | None:
-        """The point that tells most for its cost. Those near an untestable one are likely to be untestable too."""
+        """Find the point that tells most for its cost. Those near an untestable one are likely to be untestable too."""
         points, rounds, cumulative = self._axis.points, self._rounds, self._cumulative
         inner = range(span.low + 1, span.high)
         untestable = [at for at in inner if rounds.is_untestable(points[at])]
 
         def worth(at: int) -> float:
             point = points[at]
-            cost = 0.0 if point in rounds.values else inf if point in self._axis.closed else rounds.gauge.cost(point)
+            cost = 0.0
+            if point not in rounds.values:
+                cost = inf if point in self._axis.closed else rounds.gauge.cost(point)
             share = (cumulative[at] - cumulative[span.low]) / (cumulative[span.high] - cumulative[span.low])
             entropy = -sum(part * log(part) for part in (share, 1 - share) if part > 0)
             distance = min((abs(at - other) for other in untestable), default=inf)
@@ -162,9 +172,12 @@ class StepSearch(Generic[P]):
         return best if best is not None and worth(best) > 0 and len(untestable) < _MAX_UNTESTABLE else None
 
     def _descend(self, span: _Span) -> tuple[_Span, float]:
-        """To where no point is left in between, or too little change. Returns that span, and a guess of its change."""
+        """Halve a span until no point is left inside, or too little change. Returns it, and a guess of its change."""
         guess = self._guess(span)
-        while abs(guess) >= self._least and self._is_testable(*span) and (middle := self._middle(span)) is not None:
+        while abs(guess) >= self._least and self._is_testable(*span):
+            middle = self._middle(span)
+            if middle is None:
+                break
             self._rounds.gauge.comparing([self._axis.points[at] for at in (span.low, middle, span.high)])
             if half := self._larger_half(span, middle, guess):
                 span, guess = half
@@ -172,7 +185,7 @@ class StepSearch(Generic[P]):
         return span, guess
 
     def _larger_half(self, span: _Span, middle: int, guess: float) -> tuple[_Span, float] | None:
-        """A sequential test of whether the middle is like the one end or the other. None if it is untestable."""
+        """Pick the half with the larger change, by a sequential test. Returns None if the middle is untestable."""
         left, right = _Span(span.low, middle), _Span(middle, span.high)
         points = [self._axis.points[at] for at in (span.low, middle, span.high)]
         noise = self._rounds.noise() * sqrt(3)  # Of the one half's change less the other's.
@@ -181,7 +194,8 @@ class StepSearch(Generic[P]):
             if self._rounds.is_exact:
                 half = max(left, right, key=lambda half: self._guess(half) * copysign(1, guess))
                 return half, self._guess(half)
-            if len(values := self._rounds.run(points)) < 3:
+            values = self._rounds.run(points)
+            if len(values) < 3:
                 continue
             low, mid, high = values.values()
             contrasts.append((mid - low) - (high - mid))
@@ -197,7 +211,7 @@ class StepSearch(Generic[P]):
         return is_real and abs(self._guess(span)) >= self._least
 
     def _prove(self, span: _Span, guess: float, sides: Sequence[_Span] = ()) -> bool:
-        """The sides have to be measured too, which is cheapest in the same rounds."""
+        """Prove that a span changes. Its sides have to be measured too, which is cheapest in the same rounds."""
         noise = self._rounds.noise()
 
         def company() -> list[P]:
@@ -207,7 +221,7 @@ class StepSearch(Generic[P]):
         return prove(self._rounds, self._ends(span), guess, company)
 
     def _trimmed(self, span: _Span) -> _Span:
-        """Without the parts at its ends that are already known to be flat."""
+        """Cut off the parts at a span's ends that are already known to be flat."""
 
         def is_flat(part: _Span) -> bool:
             change = self._rounds.change(*self._ends(part))
@@ -219,10 +233,10 @@ class StepSearch(Generic[P]):
 
 
 def prove(rounds: Rounds[P], pair: tuple[P, P], guess: float, company: Callable[[], Sequence[P]] = tuple) -> bool:
-    """Whether the pair differs in the direction of the guess, on new runs alone. `company` may name a larger round.
+    """Test on new runs whether the pair differs in the direction of the guess. `company` may name a larger round.
 
-    The nth attempt must win odds of n (n + 1) times the usual, so that all attempts together err no more often than
-    one plain test would.
+    Each round is a bet on the sign of the difference, which is fair if the two are alike: see `payout`. The nth attempt
+    must win odds of n (n + 1) times the usual, so that all attempts together err no more often than 1 - `CERTAIN`.
     """
     if pair in rounds.proofs:
         return True

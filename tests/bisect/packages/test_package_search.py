@@ -81,7 +81,7 @@ def write_index(folder, address, releases=RELEASES):
     (folder / "alpha/index.html").write_text("\n".join(links))
 
 
-def test_each_test_gets_its_own_smallest_cure(contained, tmp_path):
+def test_each_test_gets_its_own_smallest_fix(contained, tmp_path):
     def front(folder, version):
         check = f"import core\nassert core.VERSION == '{version}', 'wrong core'\nVERSION = '{version}'\n"
         wheel(folder, "front", version, {"front.py": check}, requires=[f"core=={version}"])
@@ -128,7 +128,7 @@ def test_each_test_gets_its_own_smallest_cure(contained, tmp_path):
         machine.podman("rmi", "--no-prune", images.good, images.bad)
 
 
-def test_what_no_swap_cures_is_left_to_what_remains(contained, sample):
+def test_what_no_swap_fixes_is_left_to_what_remains(contained, sample):
     machine = contained.machine
     label = '--format={{index .Labels "torchrepro.toolchain"}}'
     ours = machine.podman("inspect", label, f"torchrepro-sample:{sample.nights[-2]}")
@@ -171,18 +171,18 @@ def test_on_the_host_the_answer_outlasts_the_time_limit_and_the_index(host, tmp_
     images, config = pair(host, tmp_path, good, bad), host.machine.config / "platforms/sample.yml"
     (early,) = images.hurried(1, knob("a")).json["results"]
     assert (early["verdict"], len(early["culprit_packages"])) == ("environment", 4)
-    assert "Some of these packages may not be needed for the cure." in early["notes"]
+    assert "Some of these packages may not be needed for the fix." in early["notes"]
 
     try:
         host.machine.configure(pip_index=f"http://{LOGIN}@127.0.0.1:{free_port()}")
         done = images.bisect(knob("a"), knob("d"))
     finally:
         config.unlink()
-    cured, uncured = done.json["results"]
-    assert culprits(cured) == [("pip:alpha", "1.2", "2.0")]
-    assert "could not be fetched" in " ".join(cured["notes"]) and "hunter2" not in done.output
-    assert (culprits(uncured), uncured["remaining"]) == ([], [{"name": "pip:plugin", "before": None, "after": "2.0"}])
-    assert "The host engine cannot remove a package: plugin." in uncured["notes"]
+    fixed, unfixed = done.json["results"]
+    assert culprits(fixed) == [("pip:alpha", "1.2", "2.0")]
+    assert "could not be fetched" in " ".join(fixed["notes"]) and "hunter2" not in done.output
+    assert (culprits(unfixed), unfixed["remaining"]) == ([], [{"name": "pip:plugin", "before": None, "after": "2.0"}])
+    assert "The host engine cannot remove a package: plugin." in unfixed["notes"]
 
 
 def test_an_index_that_lacks_the_good_version_gives_a_range_of_releases(host, tmp_path):

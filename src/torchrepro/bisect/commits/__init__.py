@@ -1,1 +1,1 @@
-"""The axis of commits: the range between two ends, and an image for each point of it."""
+"""The range of commits between two ends, and where the binaries for its commits come from."""

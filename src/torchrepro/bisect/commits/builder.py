@@ -1,4 +1,9 @@
-"""Compile commits as the bad image was compiled, within the budget."""
+"""Compile commits as the bad image was compiled, within the budget.
+
+Commits with the same build inputs share one compile, and so do all tests. A commit that differs from an image at hand
+only in plain Python and in edits to existing C++ or CUDA files gets an incremental build, laid over that image. Only a
+commit that fails in an empty tree is stored as one that does not build. A compile that has started runs to its end.
+"""
 
 import time
 from dataclasses import dataclass, field
@@ -14,7 +19,7 @@ from torchrepro.config.schema import Build
 from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.engine.gpus import architecture
 from torchrepro.images.build_folders import build_folder
-from torchrepro.images.compile import Base, Compiler
+from torchrepro.images.compile import Base, Compiler, StepFailed
 from torchrepro.images.contents import inspect
 from torchrepro.images.labels import BUILD_LABEL, COMMIT_LABEL, TOOLCHAIN_LABEL
 from torchrepro.images.toolchain import ensure_toolchain, stored_toolchain
@@ -32,11 +37,13 @@ _ARCHITECTURE_LISTS = ("TORCH_CUDA_ARCH_LIST", "PYTORCH_ROCM_ARCH")
 
 
 class OutOfTime(Exception):
-    pass
+    """The time that --max-time allows is over."""
 
 
 @dataclass
 class BisectBudget:
+    """What a bisection may spend, and what it has spent. The builds of the two ends are not counted."""
+
     max_compiles: float = inf
     deadline: float = inf
     native_arch: bool = False  # Compile for this host's GPU only, even with a warm tree to lose.
@@ -54,6 +61,7 @@ class BisectBudget:
 
 
 def settings_of(image: Image) -> Build | None:
+    """Read the settings that an image was compiled with. None if torchrepro did not compile it."""
     try:
         return msgspec.json.decode(unquote(image.labels[BUILD_LABEL]), type=Build)
     except (KeyError, ValueError):
@@ -65,7 +73,7 @@ def _same_flags(one: Build, other: Build) -> bool:
 
 
 def same_environment(context: Context, one: Image, other: Image) -> bool:
-    """Our images name their toolchain and flags. Of others, we can only compare the packages."""
+    """Whether two images were built alike. Ours name their toolchain and flags; of others, packages are compared."""
     first, second = settings_of(one), settings_of(other)
     if first and second:
         is_same = one.labels[TOOLCHAIN_LABEL] == other.labels[TOOLCHAIN_LABEL]
@@ -76,14 +84,14 @@ def same_environment(context: Context, one: Image, other: Image) -> bool:
 
 @dataclass
 class Builder:
-    """Builds like one image. Every test whose search ends at that image shares them."""
+    """Compiles commits as the image `model` was compiled. All tests whose search ends at that image share it."""
 
     recorder: Recorder
     stored_images: StoredImages
     budget: BisectBudget
     model: Image
     model_sha: str
-    may_narrow: bool
+    may_narrow: bool  # It may compile for this host's GPU alone.
     _found: dict[str, Image | None] = field(default_factory=dict)
 
     @property
@@ -96,7 +104,7 @@ class Builder:
 
     @cached_property
     def _own_settings(self) -> Build:
-        """The image's flags, with this host's limits."""
+        """The model's flags, with this host's limits."""
         ours, theirs = self.context.config.platform.build, settings_of(self.model)
         if theirs is None:
             return ours
@@ -107,7 +115,7 @@ class Builder:
 
     @cached_property
     def settings(self) -> Build:
-        """For this host's GPU only where it may: that is several times faster when there is no warm tree to lose."""
+        """The settings to compile with. For this host's GPU alone is far faster, unless that loses a warm tree."""
         context, own = self.context, self._own_settings
         lists = [name for name in _ARCHITECTURE_LISTS if name in own.env and self.may_narrow]
         keeps_tree = not self.budget.native_arch and Compiler(self.recorder, self._toolchain_id, own).is_warm()
@@ -120,7 +128,7 @@ class Builder:
 
     @property
     def differs_from_model(self) -> bool:
-        """Then the model's commit has to be built this way too, and must still fail."""
+        """Whether its builds differ from the model. If so, the model's commit must still fail when built this way."""
         return self.is_narrow or not self._toolchain_id
 
     @cached_property
@@ -132,17 +140,18 @@ class Builder:
         return any(entry.is_broken for entry in self._journal.entries.get(sha, [])[-1:])
 
     def built(self, sha: str) -> Image | None:
-        for entry in self._journal.entries.get(sha, [])[-1:]:
-            if entry.image and entry.image not in self._found:
-                self._found[entry.image] = self.stored_images.keep(self.context.prepare_engine().find(entry.image))
-            return self._found.get(entry.image or "")
-        return None
+        """Find the image of an earlier compile of the commit, if it is still on this host."""
+        entries = self._journal.entries.get(sha)
+        image_id = entries[-1].image if entries else None
+        if image_id and image_id not in self._found:
+            self._found[image_id] = self.stored_images.keep(self.context.prepare_engine().find(image_id))
+        return self._found.get(image_id or "")
 
     @cached_property
     def _toolchain(self) -> Image:
         if self._toolchain_id:
             found = stored_toolchain(self.context, self._toolchain_id)
-        else:  # The old system's images have none apart from themselves.
+        else:  # An image that torchrepro did not build names no toolchain.
             found = (ensure_toolchain(self.recorder, self.model_sha) or [None])[0]
         if found is None:
             raise InfraError(
@@ -159,7 +168,7 @@ class Builder:
         return _same_flags(theirs, self.settings) and image.labels[TOOLCHAIN_LABEL] == self._toolchain.id
 
     def _base_for(self, sha: str) -> Base | None:
-        """Packing a wheel and installing it take longer than compiling a small change."""
+        """Find an image that an incremental build can be laid over. That spares packing and installing a wheel."""
         mirror = self.context.mirror
         if not self.settings.incremental or self.settings.packages:
             return None
@@ -172,16 +181,19 @@ class Builder:
         return None
 
     def build(self, sha: str, is_end: bool) -> Image | None:
-        """None if the commit does not build. A fault of the host is never taken for that."""
+        """Compile a commit, unless that has been done. Returns None if it does not build, and raises a host's fault."""
         if self.built(sha) or self.is_broken(sha):
             return self.built(sha)
         self.budget.check_time()
         self.context.progress.say(f"Compiling {sha[:12]}")
         compiler = Compiler(self.recorder, self._toolchain.id, self.settings)
-        with locked(build_folder(self.context), self.context.progress.say):
-            image = self.stored_images.keep(compiler.compile(sha, self._base_for(sha)))
-        if image is None and (step := self.recorder.record.steps[-1]).outcome != "failed":
-            raise InfraError(f"Compiling {sha[:12]}: {step.message}")
-        self._journal.add(Built(key=sha, image=image.id if image else None, is_broken=image is None))
+        try:
+            with locked(build_folder(self.context), self.context.progress.say):
+                image = self.stored_images.keep(compiler.compile(sha, self._base_for(sha)))
+        except StepFailed as failure:
+            if failure.step.record.outcome != "failed":
+                raise InfraError(f"Compiling {sha[:12]}: {failure.step.record.message}") from None
+            image = None
+        self._journal.add(sha, Built(image.id if image else None, is_broken=image is None))
         self.budget.compiles += not is_end
         return self.built(sha)

@@ -1,4 +1,8 @@
-"""The commits between two ends, and what git knows about them."""
+"""The commits between two ends, and what git knows about them.
+
+The range follows first parents. If the good end is not an ancestor of the bad one, as with a release branch or a search
+for a fix, the range first goes back to the commit that both have, taking one commit away at each step.
+"""
 
 import re
 import tempfile
@@ -23,7 +27,7 @@ def _quotes(revert: str, subject: str) -> bool:
 
 @dataclass(frozen=True)
 class CommitRange:
-    """The way from the good end to the bad one: back to where their branches meet, and forward from there."""
+    """The path from the good end to the bad one: back to where their branches meet, and forward from there."""
 
     mirror: Mirror
     commits: list[CommitInfo]  # The good end first.
@@ -42,7 +46,7 @@ class CommitRange:
         base = next((commit for commit in of_bad if commit in shared), None)
         if base is None or of_good.index(base) + of_bad.index(base) > MAX_COMMITS:
             raise UsageError(
-                f"No way of up to {MAX_COMMITS:,} commits leads from {good[:12]} to {bad[:12]}.",
+                f"No path of up to {MAX_COMMITS:,} commits leads from {good[:12]} to {bad[:12]}.",
                 "Name two commits of one history that are closer together.",
             )
         back = mirror.log(f"--max-count={of_good.index(base)}", good)
@@ -61,7 +65,7 @@ class CommitRange:
         return 0 < position <= self.steps_back
 
     def change(self, position: int) -> CommitInfo:
-        """The commit that the step to this position adds or takes away."""
+        """Return the commit that the step to this position adds or takes away."""
         return self.commits[position - self.is_taken_away(position)]
 
     @cached_property
@@ -78,20 +82,22 @@ class CommitRange:
 
     @cached_property
     def paths(self) -> list[frozenset[str]]:
+        """For each position, the files that the step to it changes."""
         return [frozenset(diff) for diff in self._diffs]
 
     @cached_property
     def native(self) -> list[bool]:
+        """For each position, whether the step to it changes a build input."""
         return [bool(self.inputs.among(diff, self.sha(at - 1), self.sha(at))) for at, diff in enumerate(self._diffs)]
 
     def related(self, position: int) -> list[int]:
+        """List the later steps that revert this one, or change any of its code."""
         code = {path for path in self.paths[position] if not is_prose(path)}
-
         reverts = self.reverts(range(position, position + 1))
         return [at for at in range(position + 1, len(self.commits)) if code & self.paths[at] or at in reverts]
 
     def reverts(self, positions: range) -> list[int]:
-        """The later steps that quote the subject of one of these, or are quoted by it."""
+        """List the later steps that quote the subject of one of these, or are quoted by it."""
         subjects = [self.change(at).subject for at in positions]
         return [
             at
@@ -108,11 +114,11 @@ class CommitRange:
         }
 
     def python_between(self, old: int, new: int) -> Changes:
-        """What turns the Python of `old` into that of `new`."""
+        """Return the files that turn the Python of `old` into that of `new`."""
         return self.mirror.contents(self._python_changes(old, new))
 
     def undoing(self, position: int, at: int) -> Changes | None:
-        """What takes one commit's Python changes out of a later commit. None if that conflicts, or changes nothing."""
+        """Return the files that take one commit's Python changes out of a later commit. None if none, or a conflict."""
         made, since = self._python_changes(position - 1, position), self._python_changes(position, at)
         versions = {path: (one.before, one.after, since.get(path, one).after) for path, one in made.items()}
         contents = self.mirror.blobs([blob for three in versions.values() for blob in three if blob])
@@ -120,13 +126,12 @@ class CommitRange:
         for path, (before, after, now) in versions.items():
             if now == after:
                 changes[path] = contents[before] if before else None
-            elif (
-                not (before and after and now)
-                or (merged := self._merge(contents[now], contents[after], contents[before])) is None
-            ):
+                continue
+            if not (before and after and now):  # The file was added or deleted, and has changed since.
                 return None
-            else:
-                changes[path] = merged
+            changes[path] = self._merge(contents[now], contents[after], contents[before])
+            if changes[path] is None:
+                return None
         return changes or None
 
     def _merge(self, *versions: bytes) -> bytes | None:

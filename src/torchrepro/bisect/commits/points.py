@@ -1,4 +1,4 @@
-"""The places at which a test can be run, and what the strategy asks of whoever runs it there.
+"""The points at which a test can be run, and what the strategy asks of whoever runs it there.
 
 Commits are numbered along first parents, from the good end, 0, to the bad end.
 """
@@ -19,7 +19,7 @@ class Point:
 
     python: int
     binaries: int
-    built_like: int | None = None  # Compiled with this image's toolchain and flags. None: the commit's own image.
+    built_like: int | None = None  # Compiled like this commit's image. With None, the binaries' own image is used.
     undone: int | None = None  # With this commit's Python changes taken out.
 
     @property
@@ -28,11 +28,15 @@ class Point:
 
 
 def image(commit: int) -> Point:
+    """Return the point that is a commit's own image."""
     return Point(commit, commit)
 
 
 def exact(commit: int, native: Sequence[bool], low: int, high: int, same_toolchain: Callable[[], bool]) -> Point:
-    """On binaries with the commit's own build inputs, and the toolchain of `high`. `low` and `high` have images."""
+    """Find the cheapest point with a commit's own Python and build inputs, on the toolchain of `high`.
+
+    `low` and `high` are commits on each side of it that have images.
+    """
     if not any(native[commit + 1 : high + 1]):
         return Point(commit, high)
     last_native = next((at for at in range(commit, low, -1) if native[at]), low)
@@ -42,52 +46,55 @@ def exact(commit: int, native: Sequence[bool], low: int, high: int, same_toolcha
 
 
 def commits_between(before: Point, after: Point) -> range:
-    """Those that `after` has and `before` lacks. None if only the toolchain differs."""
+    """List the commits that `after` has and `before` lacks. There are none if only the toolchain differs."""
     return range(before.python + 1, after.python + 1)
 
 
 class Prober(Oracle[Point], Protocol):
-    """One test on one history."""
+    """Runs one test at any point of one history."""
 
     @property
     def native(self) -> Sequence[bool]:
         """For each commit, whether it changes a build input."""
 
     @property
-    def prior(self) -> Sequence[float]: ...
+    def prior(self) -> Sequence[float]:
+        """For each commit, how likely it is to be the culprit before any run. Only the ratios matter."""
 
     @property
     def recorded(self) -> tuple[Tally, Tally]:
-        """How it went in the nights before the break, and in the night that failed."""
+        """How the test went in the nights before the break, and in the night that failed."""
 
     def stored(self) -> Sequence[int]:
-        """Commits between the ends that have an image."""
+        """List the commits between the ends that have an image."""
 
     def same_toolchain(self, one: int, other: int) -> bool: ...
 
     def may_undo(self, commit: int, at: int) -> bool:
-        """It applies cleanly and leaves the test's file alone."""
+        """Whether a commit can be undone at a later one, with no conflict and no change to the test's file."""
 
     def related(self, commit: int) -> Sequence[int]:
-        """Later commits that revert it or change its files."""
+        """List the later commits that revert this one or change its files."""
 
     def reverts(self, commits: range) -> Sequence[int]:
-        """Later commits whose subject quotes one of these."""
+        """List the later commits whose subject quotes one of these."""
 
     def explain(self, reason: str) -> None:
-        """Why the search turns where it does."""
+        """Tell the user why the search takes the turn that it does."""
 
     def forget(self) -> None:
-        """What was remembered has proved wrong, so none of it is to steer again."""
+        """Drop the stored verdicts, which have proved wrong."""
 
 
 def ever_fails(prober: Prober, point: Point, tries: int = PATIENCE) -> bool:
+    """Run a point until it has failed, or has had this many runs."""
     while not prober.seen(point).bad and _has_tries_left(prober.seen(point), tries):
         prober.run(point)
     return prober.seen(point).bad > 0
 
 
 def ever_passes(prober: Prober, point: Point, tries: int) -> bool:
+    """Run a point until it has passed, or has had this many runs."""
     while not prober.seen(point).good and _has_tries_left(prober.seen(point), tries):
         prober.run(point)
     return prober.seen(point).good > 0

@@ -15,7 +15,7 @@ _SAME_LINES, _SAME_WORDS = 0.75, 0.6
 
 
 def earlier_names(commit_range: CommitRange, test_id: str) -> list[tuple[int, str]]:
-    """Each pair says that below this position the test has this id. The latest comes first."""
+    """List a test's earlier ids, latest first. Each holds below the position that it comes with."""
     mirror, names = commit_range.mirror, []
     tree = cache(lambda position: SourceTree(mirror, commit_range.sha(position)))
     position = commit_range.last
@@ -27,7 +27,7 @@ def earlier_names(commit_range: CommitRange, test_id: str) -> list[tuple[int, st
             break
         watched = {file, *tree(position).imported_files(file)}
         steps = [at for at in range(position, 0, -1) if watched & commit_range.paths[at]]
-        if test:  # One request for every version.
+        if test:  # Fetch every version in one request.
             mirror.blobs([tree(at - 1).blobs[path] for at in steps for path in watched & tree(at - 1).blobs.keys()])
         arrival = next((at for at in steps if not _has(tree(at - 1), file, test)), None)
         if arrival is None:
@@ -53,6 +53,7 @@ def _has(tree: SourceTree, file: str, test: SourceTest | None) -> bool:
 def _gone_and_added(
     before: SourceTree, after: SourceTree, changed: Iterable[str]
 ) -> tuple[dict[SourceTest, str], dict[SourceTest, str]]:
+    """Find the tests that a commit removed and those that it added, each with its source."""
     changed = [path for path in changed if path.startswith("test/")]
     # The classes of test/jit/ run in test/test_jit.py, which need not have changed.
     runners = tuple(f"test/test_{path.split('/')[1]}" for path in changed if path.count("/") > 1)
@@ -75,7 +76,7 @@ def _words(body: str) -> list[str]:
 
 
 def _predecessor(test: SourceTest, gone: dict[SourceTest, str], added: dict[SourceTest, str]) -> SourceTest | None:
-    """None if there is none, or no telling which."""
+    """Find the removed test that became this one. Returns None if there is none, or no telling which."""
     body, added_names = added.get(test, ""), {other.name for other in added}
     ranks = {}
     for old, old_body in gone.items():
@@ -95,7 +96,7 @@ def _predecessor(test: SourceTest, gone: dict[SourceTest, str], added: dict[Sour
 
 
 def _id_as(old: SourceTest, new: SourceTest, class_name: str, function: str) -> str:
-    """With the device, dtype and parameters that the id has now, as far as the old test had them."""
+    """Make the old test's id, with the new id's device, dtype and parameters as far as the old test had them."""
     device, suffix = new.device_in(class_name) or "cpu", function.removeprefix(new.name)
     if new.for_each_device and not old.for_each_device:
         suffix = suffix.rpartition(f"_{device}")[0]
@@ -106,7 +107,7 @@ def _id_as(old: SourceTest, new: SourceTest, class_name: str, function: str) -> 
 
 
 def _earlier_file(file: str, gone: dict[SourceTest, str], added: dict[SourceTest, str], now: SourceTree) -> str | None:
-    """The deleted file that most of this one's tests come from."""
+    """Find the deleted file that most of this one's tests come from."""
     own = [test for test in added if test.file == file]
     origins = [old.file for test in own if (old := _predecessor(test, gone, added)) and old.file not in now.blobs]
     return next((origin for origin in origins if 2 * origins.count(origin) > len(own)), None)

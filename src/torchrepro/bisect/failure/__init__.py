@@ -1,1 +1,1 @@
-"""The search for a test or check that has changed its state. `strategy` decides; the rest acts."""
+"""The search for a test or check that has changed its state. `strategy` chooses the probes, and `search` leads it."""

@@ -1,26 +1,57 @@
 """Put a search's answer in words and commits, with its evidence."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from math import inf
 
 from torchrepro.answers.findings import Finding, Observation
 from torchrepro.answers.packages import PackageAnswer
 from torchrepro.answers.verdicts import VERDICTS, Verdict
-from torchrepro.bisect.commits.points import image
-from torchrepro.bisect.failure.prober import ImageProber
+from torchrepro.bisect.commits.points import Point, image
 from torchrepro.bisect.failure.strategy import Answer
-from torchrepro.bisect.oracle import ImageOracle
+from torchrepro.bisect.judge import Judge
+from torchrepro.bisect.prober import ImageProber
 from torchrepro.bisect.questions import Question
 from torchrepro.bisect.view import describe
-from torchrepro.images.contents import inspect
 from torchrepro.model.testid import TestId
-from torchrepro.probe.journal import Tried
-from torchrepro.probe.trials import SKIPPED
-from torchrepro.triage.triage import package_changes
+from torchrepro.probe.trials import SKIPPED, Trial
 from torchrepro.util.units import plural
 from torchrepro.workspace.reproduce import command_line, line_of
 
+_MAX_NAMED = 5
+
+
+def lacks_compiles(prober: ImageProber, inside: Sequence[Point]) -> bool:
+    """Whether a compile that was not allowed could narrow a range."""
+    return any(prober.cost(point) == inf and not prober.seen(point).is_untestable for point in inside)
+
+
+def obstacles(prober: ImageProber, inside: Sequence[Point]) -> list[str]:
+    """Give a sentence for each reason why points inside a range cannot be tested."""
+    reasons = defaultdict(list)
+    for point in inside:
+        seen = prober.seen(point)
+        if seen.is_untestable or (seen.runs and not seen.telling):
+            reasons[_why_untestable(prober, point)].append(prober.commit_range.sha(point.python)[:12])
+    return [f"{reason} {_some(commits)}, so the search cannot tell there." for reason, commits in reasons.items()]
+
+
+def _why_untestable(prober: ImageProber, point: Point) -> str:
+    if trials := prober.trials(point):
+        result = prober.judge.describe(trials[-1])
+        return f"It {result} at" if result.startswith("failed") else f"It was {result} at"
+    if point.is_compiled and prober.images.is_out_of_reach(point):
+        return "PyTorch does not compile at"
+    return "There is no usable image of"
+
+
+def _some(commits: Sequence[str]) -> str:
+    more = len(commits) - _MAX_NAMED
+    return ", ".join(commits[:_MAX_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+
 
 def _moved_a_pin(prober: ImageProber, low: int, high: int) -> list[int]:
+    """List the commits that changed a file from which the toolchain is built."""
     pins = prober.context.config.platform.toolchain.from_commit
     moves = (
         at
@@ -31,8 +62,8 @@ def _moved_a_pin(prober: ImageProber, low: int, high: int) -> list[int]:
     return sorted(set(moves))
 
 
-def _observation(oracle: ImageOracle, where: str, is_exact: bool, runs: Sequence[Tried]) -> Observation:
-    results = [oracle.describe(tried) for tried in runs]
+def _observation(judge: Judge, where: str, is_exact: bool, trials: Sequence[Trial]) -> Observation:
+    results = [judge.describe(trial) for trial in trials]
     others = [result for result in results if result not in ("failed", "passed")]
     counts = results.count("failed"), results.count("passed"), len(others)
     return Observation(where, is_exact, *counts, ", ".join(dict.fromkeys(others)))
@@ -46,10 +77,10 @@ def _evidence(prober: ImageProber, answer: Answer, blamed: PackageAnswer) -> Ite
     for where, point in {describe(prober.commit_range, point): point for point in points}.items():
         low, high = sorted((point.python, point.binaries))
         is_exact = point.undone is None and not any(prober.native[low + 1 : high + 1])
-        if runs := prober.tried(point):
-            yield _observation(prober.oracle, where, is_exact, runs)
+        if trials := prober.trials(point):
+            yield _observation(prober.judge, where, is_exact, trials)
     for where, key in blamed.runs.items():
-        yield _observation(prober.oracle, where, False, prober.oracle.tried(key))
+        yield _observation(prober.judge, where, False, prober.judge.trials(key))
 
 
 def _verdict(prober: ImageProber, answer: Answer) -> Verdict:
@@ -64,43 +95,41 @@ def _verdict(prober: ImageProber, answer: Answer) -> Verdict:
 
 
 def _kind_of_change(prober: ImageProber, answer: Answer) -> Verdict:
-    """On the way from the good end to the bad one."""
-    before = prober.tried(answer.evidence[0])
+    """Name what happened to the test on the way from the good end to the bad one."""
+    before = prober.trials(answer.evidence[0])
     if answer.verdict == "new-test":
-        return "unskipped" if any(tried.signature == SKIPPED for tried in before) else "new-test"
-    if prober.oracle.sought:
-        return "skipped" if prober.oracle.sought[1] == SKIPPED else "removed"
-    return "culprit" if any(tried.result == "passed" for tried in before) else "changed-failure"
+        return "unskipped" if any(trial.signature == SKIPPED for trial in before) else "new-test"
+    if prober.judge.sought:
+        return "skipped" if prober.judge.sought[1] == SKIPPED else "removed"
+    return "culprit" if any(trial.result == "passed" for trial in before) else "changed-failure"
 
 
 def _message(prober: ImageProber) -> str:
-    """Of the bad end: the failure that was searched for, or else whatever kept it from passing."""
-    runs = [tried for tried in prober.tried(image(prober.commit_range.last)) if tried.result != "passed"]
-    return min(runs, key=lambda tried: tried.signature != prober.oracle.expected).message if runs else ""
+    """Return the bad end's message: of the failure that was searched for, or else of whatever kept it from passing."""
+    trials = [trial for trial in prober.trials(image(prober.commit_range.last)) if trial.result != "passed"]
+    return min(trials, key=lambda trial: trial.signature != prober.judge.expected).message if trials else ""
 
 
 def _notes(prober: ImageProber, answer: Answer) -> Iterator[str]:
     commits = prober.commit_range
-    if answer.verdict == "range" and 0 < (back := sum(map(commits.is_taken_away, answer.commits))) < len(
-        answer.commits
-    ):
+    back = sum(map(commits.is_taken_away, answer.commits))
+    if answer.verdict == "range" and 0 < back < len(answer.commits):
         yield f"Only the good end has the first {plural(back, 'commit')}, so the cause may also be a fix that is there."
-    failures = [tried for tried in prober.tried(image(prober.commit_range.last)) if tried.result == "failed"]
-    # Not so if the file cannot even be imported.
-    if prober.scope == "file" and prober.target.can_run_alone and any(not tried.whole_file for tried in failures):
+    failures = [trial for trial in prober.trials(image(prober.commit_range.last)) if trial.result == "failed"]
+    # A file that cannot even be imported says nothing about order.
+    if prober.scope == "file" and prober.target.can_run_alone and any(not trial.whole_file for trial in failures):
         yield "It failed only with its file, so it may be order-dependent. `repro` finds the test that pollutes it."
     for position, name in prober.renames:
         sha = commits.change(position).sha[:12]
-        yield (
-            f"Since {sha} the test is {name}."
-            if commits.is_taken_away(position)
-            else f"Before {sha} the test was {name}."
-        )
-    yield from (f"The image {end.ref} is asserted to be of {end.sha[:12]}." for end in prober.images.ends if end.ref)
+        if commits.is_taken_away(position):
+            yield f"Since {sha} the test is {name}."
+        else:
+            yield f"Before {sha} the test was {name}."
+    yield from prober.images.notes_on_ends()
 
 
 def _reproduce(prober: ImageProber, category: str, answer: Answer) -> str:
-    """At the named commit if the search had to compile anyway, and otherwise on the bad end's image."""
+    """Make the line that shows the failure: at the named commit if the search compiled, else on the bad image."""
     context, bad = prober.context, prober.images.ends[1]
     if bad.run and bad.run.record.image.layer:  # Only its image has the suite's files.
         flags = context.options.words("platform", "registry", "config_dir", "env", "on", "send_secret")
@@ -109,29 +138,27 @@ def _reproduce(prober: ImageProber, category: str, answer: Answer) -> str:
         return ""
     compiles = answer.commits and any(point.is_compiled for point in answer.evidence)
     position = answer.commits[-1] if compiles else prober.commit_range.last
-    night = prober.images.night(position) if context.config.platform.wheel else None  # Two can share a commit.
-    installs = night and not (bad.ref or context.registry)  # A reader has nowhere to pull its image from.
-    how = ["--build"] if compiles or installs else ["--image", bad.ref] if bad.ref else []
+    place = prober.images.place(position)
+    installs = place.night and not (bad.ref or context.registry)  # A reader has nowhere to pull its image from.
+    how = ["--image", bad.ref] if bad.ref else []
+    if compiles or installs:
+        how = ["--build"]
     test = TestId.parse(prober.target_at(position).id)
     keyword = ["-k", test.function] if prober.scope == "alone" else []
     where = context.options.words("suite", "upstream", "registry", "engine", "config_dir", "env", "on", "send_secret")
-    words = ["--platform", context.config.name, "--sha", night.date if night else prober.commit_range.sha(position)]
-    words += [*how, *where]
+    words = ["--platform", context.config.name, "--sha", place.argument, *how, *where]
     return command_line(category, [*words, "-i", test.module, *keyword])
 
 
 def finding_of(
     prober: ImageProber, question: Question, answer: Answer, between: tuple[int, int], blamed: PackageAnswer
 ) -> Finding:
-    """`between` has the two images that the search was narrowed to."""
+    """Make the finding of an answer. `between` has the positions of the two images that the search came down to."""
     commit_range, images = prober.commit_range, prober.images
     positions, packages = list(answer.commits), []
     if answer.verdict == "environment":
         positions = _moved_a_pin(prober, *between)
-        before, after = (
-            inspect(prober.context, end, end.id).packages if (end := images.whole(at)) else None for at in between
-        )
-        packages = package_changes(before, after)
+        packages = images.package_changes(*between)
     details = [commit_range.change(position) for position in positions]
     is_placed = answer.verdict == "environment" or (bool(positions) and VERDICTS[answer.verdict].is_answer)
     good_night, bad_night = map(images.night, between) if is_placed else (None, None)

@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from math import inf
 
 from torchrepro.bisect.commits.points import Point, ever_passes, image
-from torchrepro.bisect.failure.prober import ImageProber
 from torchrepro.bisect.failure.strategy import Answer, Investigation
+from torchrepro.bisect.prober import ImageProber
 
 _TRIES = 8  # A test that fails half the time is taken for a steady failure once in 256.
 
 
 def images_around_arrival(prober: ImageProber) -> tuple[int, int]:
-    """The last commit with an image that lacks the test, and the first with one that has it."""
+    """Find the last commit whose image lacks the test, and the first whose image has it."""
     commits = _boundary(prober, image, [0, *prober.stored(), prober.commit_range.last])
     return commits[0] - 1, commits[-1]
 
@@ -21,9 +21,9 @@ def passes_on_its_image(prober: ImageProber, commit: int) -> bool:
 
 
 def find_new_test(prober: ImageProber, investigation: Investigation) -> int | Answer:
-    """The commit at which it arrived and passed, or else the answer."""
+    """Find where the test arrived. Returns that commit if the test passed there, and else the final answer."""
     high, exact = investigation.high, investigation.exact
-    # The bad binaries only steer: they may be what makes the test run, or what makes it fail.
+    # The bad binaries only guide: they may be what makes the test run, or what makes it fail.
     guess = _boundary(prober, lambda commit: Point(commit, high), range(high + 1))[-1]
     commits = _boundary(prober, exact, range(high + 1), first=(guess, guess - 1))
     before, arrival = exact(commits[0] - 1), exact(commits[-1])
@@ -39,7 +39,7 @@ def find_new_test(prober: ImageProber, investigation: Investigation) -> int | An
 def _boundary(
     prober: ImageProber, point_of: Callable[[int], Point], among: Sequence[int], first: Sequence[int] = ()
 ) -> range:
-    """The commits after the last one without the test, up to the first one with it."""
+    """Bisect for the commits after the last one without the test, up to the first with it. It starts at `first`."""
     absent, present, unknown = among[0], among[-1], set()
     while left := [at for at in among if absent < at < present and at not in unknown]:
         at = next((at for at in first if at in left), left[len(left) // 2])
@@ -54,9 +54,10 @@ def _boundary(
 
 
 def _runs_at(prober: ImageProber, point: Point) -> bool | None:
+    """Whether the test runs at a point. None if there is no telling, as when its file is broken there."""
     while not (prober.seen(point).runs or prober.cost(point) == inf):
         prober.run(point)
-    tried = prober.tried(point)
-    if not tried or (tried[0].whole_file and tried[0].signature != prober.oracle.expected):
+    trials = prober.trials(point)
+    if not trials or (trials[0].whole_file and trials[0].signature != prober.judge.expected):
         return None
-    return tried[0].result != "absent"
+    return trials[0].result != "absent"

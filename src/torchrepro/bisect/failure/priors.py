@@ -1,4 +1,4 @@
-"""A line of points as an axis, on which each step is as likely as the commits in it."""
+"""Turn a line of points into an axis, on which each step is as likely as the commits in it."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -7,26 +7,28 @@ from itertools import pairwise
 from torchrepro.bisect.commits.points import Point, commits_between
 from torchrepro.search.evidence import Axis
 
-ENDS_ALIKE = 0.43  # The odds, before any run.
+ENDS_ALIKE = 0.43  # The odds that the test fails equally often on both ends, before any run.
 TOOLCHAIN = -1  # Among commits, it stands for a step that changes the toolchain alone.
 _TOOLCHAIN_WEIGHT = 1.0  # Against 1 for all the commits together.
 
 
 def axis_along(prior: Sequence[float], line: Sequence[Point], may_compile: bool = True) -> Axis[Point]:
+    """Weigh each step of a line by the `prior` of its commits."""
     steps = [commits_between(before, after) for before, after in pairwise(line)]
     total = sum(prior[commit] for step in steps for commit in step)
     weights = [sum(prior[commit] for commit in step) / total if step else _TOOLCHAIN_WEIGHT for step in steps]
     return Axis(line, weights, ENDS_ALIKE, closed=() if may_compile else {point for point in line if point.is_compiled})
 
 
-def steered(axis: Axis[Point], favoured: Collection[int], misled: float) -> Axis[Point]:
-    """The favoured commits share all the weight but `misled`, which is the chance that the steering is wrong."""
+def guided(axis: Axis[Point], favoured: Collection[int], misled: float) -> Axis[Point]:
+    """Give the favoured commits all the weight but `misled`, which is the chance that they are the wrong ones."""
     steps = (commits_between(before, after) for before, after in pairwise(axis.points))
     theirs = [
         weight if (step[-1] if step else TOOLCHAIN) in favoured else 0.0
         for step, weight in zip(steps, axis.weights, strict=True)
     ]
-    if not (total := sum(theirs)):
+    total = sum(theirs)
+    if not total:
         return axis
     mixed = [(1 - misled) * own / total + misled * plain for own, plain in zip(theirs, axis.weights, strict=True)]
     return replace(axis, weights=mixed)

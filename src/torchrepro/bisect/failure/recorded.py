@@ -21,7 +21,7 @@ def _tally(result: Result) -> Tally:
 
 
 def recorded_tallies(context: Context, run: Run, keys: Collection[str]) -> dict[str, tuple[Tally, Tally]]:
-    """For each test, before its break and after. The nights in a row on which it failed come after."""
+    """Count each test's results before its break and after it. The nights in a row on which it failed come after."""
     before: dict[str, Tally] = defaultdict(Tally)
     after: dict[str, Tally] = defaultdict(Tally)
     for key, result in results_in(run, keys, failed_in=run).items():

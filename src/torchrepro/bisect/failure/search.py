@@ -1,4 +1,4 @@
-"""One test's search, from choosing how to run it to its finding."""
+"""Lead one test's search, from choosing how to run it to its finding."""
 
 from dataclasses import dataclass, field, replace
 from math import inf
@@ -8,13 +8,10 @@ from torchrepro.answers.packages import PackageAnswer
 from torchrepro.answers.verdicts import VERDICTS
 from torchrepro.bisect.bisection import Bisection
 from torchrepro.bisect.commits.commit_range import CommitRange
-from torchrepro.bisect.commits.earlier import earlier_commits
+from torchrepro.bisect.commits.places import End
 from torchrepro.bisect.commits.points import Point, ever_fails, ever_passes, image
-from torchrepro.bisect.commits.stored_images import End
-from torchrepro.bisect.failure.finding import finding_of
+from torchrepro.bisect.failure.finding import finding_of, lacks_compiles, obstacles
 from torchrepro.bisect.failure.new_test import find_new_test, images_around_arrival, passes_on_its_image
-from torchrepro.bisect.failure.obstacles import lacks_compiles, obstacles
-from torchrepro.bisect.failure.prober import ImageProber
 from torchrepro.bisect.failure.strategy import Answer, Investigation
 from torchrepro.bisect.failure.unusual_ends import (
     ALIKE,
@@ -25,11 +22,13 @@ from torchrepro.bisect.failure.unusual_ends import (
     read_good_end,
     same_on_both_ends,
 )
-from torchrepro.bisect.oracle import ABSENT, Scope
+from torchrepro.bisect.judge import ABSENT
 from torchrepro.bisect.packages.search import find_packages
+from torchrepro.bisect.prober import ImageProber
 from torchrepro.bisect.questions import Question
 from torchrepro.options.runs import BisectOptions
-from torchrepro.repro.repro import DOUBT
+from torchrepro.probe.trials import Scope
+from torchrepro.repro.repro import TRIES_ALONE
 from torchrepro.results.check_output import advice_for
 from torchrepro.search.posterior import Tally
 
@@ -39,6 +38,8 @@ _IRREGULAR = "It both passes and fails in this range, too irregularly for the ru
 
 @dataclass
 class FailureSearch:
+    """One test's search. `start` does all that needs no compile, `finish` the rest, and `finding` reports."""
+
     bisection: Bisection
     question: Question
     options: BisectOptions
@@ -46,7 +47,7 @@ class FailureSearch:
     prober: ImageProber | None = None
     investigation: Investigation | None = None
     answer: Answer | None = None
-    is_new: bool = False
+    is_new: bool = False  # The good end does not have the test.
     next_command: str = ""
     packages: PackageAnswer = field(default_factory=PackageAnswer)
     notes: list[str] = field(default_factory=list)
@@ -60,21 +61,21 @@ class FailureSearch:
         prober.likely = self.question.likely
         return prober
 
-    def _scope(self, good: End) -> ImageProber:
-        """The narrowest in which the bad end fails. A test may need the others in its file to."""
+    def _choose_scope(self, good: End) -> ImageProber:
+        """Find the narrowest scope in which the bad end fails. A test may fail only after the others in its file."""
         target = self.question.target
         if not target.can_run_alone:
-            return self._prober(good, "command" if target.step.kind == "command" else "file")
+            return self._prober(good, target.narrowest_scope)
         alone, file = self._prober(good, "alone"), self._prober(good, "file")
         bad = image(alone.commit_range.last)
         if ever_fails(alone, bad, FEW_TRIES):
             return alone
         if ever_fails(file, bad, _FILE_TRIES):  # A flaky test does that by luck, and files are slow to run.
-            return alone if ever_fails(alone, bad, DOUBT) else file
+            return alone if ever_fails(alone, bad, TRIES_ALONE) else file
         return file if file.seen(bad).good and not alone.seen(bad).good else alone
 
     def start(self) -> None:
-        prober = self._follow_rename(self._scope(self.question.good or self.question.bad))
+        prober = self._follow_rename(self._choose_scope(self.question.good or self.question.bad))
         if self.question.good or not ever_fails(prober, image(prober.commit_range.last)):
             self._investigate(prober)
         elif earlier := self._look_back(prober):
@@ -88,7 +89,7 @@ class FailureSearch:
         since = {commit.sha for commit in theirs.commit_range.commits[answer.commits[0] :]}
         if other.question.bad.sha != question.bad.sha or (question.good and question.good.sha in since):
             return False
-        prober = self._scope(theirs.images.ends[0])
+        prober = self._choose_scope(theirs.images.ends[0])
         prober.images.needs_all_flags = theirs.images.needs_all_flags
         investigation = Investigation(prober)
         if own := investigation.confirm(other.investigation, answer):
@@ -96,13 +97,15 @@ class FailureSearch:
         return own is not None
 
     def _follow_rename(self, prober: ImageProber) -> ImageProber:
-        """A test may be given by its name on the good end. It is taken so if it fails under the bad end's name."""
+        """Switch to the test's name on the bad end, if it was given by its old name and fails under the new one."""
         asked, bad = self.question, image(prober.commit_range.last)
-        is_gone = prober.scope == "alone" and {tried.state for tried in prober.tried(bad)} == {ABSENT}
-        if not (asked.good and is_gone and (renamed := prober.renamed_since_good_end())):
+        is_gone = prober.scope == "alone" and {trial.state for trial in prober.trials(bad)} == {ABSENT}
+        renamed = prober.renamed_since_good_end() if asked.good and is_gone else None
+        if not (asked.good and renamed):
             return prober
         self.question = replace(asked, target=renamed)
-        if (other := self._scope(asked.good)).seen(bad).bad:
+        other = self._choose_scope(asked.good)
+        if other.seen(bad).bad:
             return other
         self.question = asked
         if other.seen(bad).good:
@@ -110,6 +113,7 @@ class FailureSearch:
         return prober
 
     def _investigate(self, prober: ImageProber, low: int = 0) -> None:
+        """Search without compiling, and follow up whatever is unusual about the ends."""
         self.prober, self.investigation, self.answer = prober, Investigation(prober, low, self._may_confirm), None
         self.answer = answer = self.investigation.without_compiling()
         if answer and answer.verdict == "not-reproduced":
@@ -120,7 +124,7 @@ class FailureSearch:
             self._follow(prober, reading)
         elif answer and answer.verdict == "inconclusive":
             self._follow(prober, ALIKE if low else read_good_end(prober))
-        elif answer and prober.oracle.sought and VERDICTS[answer.verdict].ends_agree:
+        elif answer and prober.judge.sought and VERDICTS[answer.verdict].ends_agree:
             self._follow(prober, same_on_both_ends(prober))
         elif answer is None and (suspect := self.investigation.suspect):
             commit = prober.commit_range.change(suspect.commits[0])
@@ -136,11 +140,11 @@ class FailureSearch:
         elif reading.is_new:
             self.answer = None
         elif reading.sought or reading.former:
-            prober.oracle.sought, prober.oracle.former = reading.sought, reading.former
+            prober.judge.sought, prober.judge.former = reading.sought, reading.former
             self._investigate(prober)
 
     def _try_packages(self, prober: ImageProber, investigation: Investigation) -> None:
-        """Before any compile, since a swap takes seconds."""
+        """Search the packages before any compile, since swapping them takes seconds."""
         low, high = investigation.low, investigation.high
         if investigation.start != image(low) or prober.same_toolchain(low, high):
             return
@@ -150,18 +154,21 @@ class FailureSearch:
             self.notes.append("No commit was compiled, so a native commit may have a part in it too.")
 
     def _look_back(self, prober: ImageProber) -> ImageProber | None:
-        """The first ancestor, at growing distances, on which the test passes or is not there yet."""
-        budget = self.bisection.budget
-        if not (earlier := list(earlier_commits(self.bisection.stored_images, self.question.bad.sha))):
-            lacking = "wheel" if prober.context.config.platform.wheel else "commit"
-            self.notes.append(f"It fails on the bad end, and there is no earlier {lacking} to compare with.")
+        """Find a good end: the first ancestor, at growing distances, on which the test passes or is not there yet."""
+        budget, stored_images = self.bisection.budget, self.bisection.stored_images
+        earlier = list(stored_images.earlier_commits(self.question.bad.sha))
+        if not earlier:
+            noun = stored_images.supply.noun
+            self.notes.append(f"It fails on the bad end, and there is no earlier {noun} to compare with.")
             self.answer = Answer("inconclusive")
             return None
         for number, sha in enumerate(earlier):
-            if number and not self.bisection.stored_images.stored_among([sha]):
+            if number and not stored_images.stored_among([sha]):
                 if not budget.allows_compile():
                     budget.ran_out = True
-                    self.notes.append(f"It has no good end as far back as {prober.commit_range.sha(0)[:12]}.")
+                    self.notes.append(
+                        f"It does not pass on any commit that was tried, back to {prober.commit_range.sha(0)[:12]}."
+                    )
                     return None
                 budget.check_time()
                 budget.compiles += 1
@@ -171,7 +178,7 @@ class FailureSearch:
         return prober
 
     def _follow_arrival(self, prober: ImageProber) -> None:
-        """A new test is still searched if it passed when it arrived."""
+        """Find where a new test arrived. If it passed there, search for its break from there on."""
         absent, present = images_around_arrival(prober)
         commits = prober.commit_range
         if present < commits.last and passes_on_its_image(prober, present):
@@ -225,11 +232,11 @@ class FailureSearch:
         notes, inside = list(self.notes), []
         if suspect and answer.verdict == "culprit":
             answer = replace(answer, evidence=(*answer.evidence, *suspect.evidence))
-            if any(tried.result == "passed" for tried in prober.tried(suspect.evidence[-1])):
+            if any(trial.result == "passed" for trial in prober.trials(suspect.evidence[-1])):
                 notes += _what_undoing_shows(prober.commit_range, suspect.commits[0], answer.commits[0])
         elif answer.verdict == "culprit":  # A range with no native commit has no suspect, but this is tried there too.
             culprit = answer.commits[0]
-            if {tried.result for tried in prober.tried(Point(high, high, undone=culprit))} == {"passed"}:
+            if {trial.result for trial in prober.trials(Point(high, high, undone=culprit))} == {"passed"}:
                 notes += _what_undoing_shows(prober.commit_range, culprit, culprit)
         if answer.rests_on_stored:
             notes.append("The range rests in part on stored verdicts, which there was no time to check.")
@@ -238,14 +245,15 @@ class FailureSearch:
             if image(low) in answer.evidence and not prober.same_toolchain(low, high):
                 inside.append(investigation.exact(low))
                 notes.append("The toolchain changed too, and may be the cause instead.")
-        # Packages that cured nothing say little once a commit is named.
+        # Packages that fixed nothing say little once a commit is named.
         packages = self.packages if VERDICTS[answer.verdict].may_be_packages else PackageAnswer()
         finding = finding_of(prober, question, answer, (low, high), packages)
         finding.good = question.good.sha if question.good else finding.good
         finding.unfinished = self.answer is None or answer.verdict == "suspect" or lacks_compiles(prober, inside)
         reasons = obstacles(prober, inside)
-        if answer.verdict == "range" and not (reasons or finding.unfinished):
-            reasons += [_IRREGULAR] * any(prober.seen(point).is_mixed for point in (*inside, *answer.evidence))
+        is_unexplained = answer.verdict == "range" and not (reasons or finding.unfinished)
+        if is_unexplained and any(prober.seen(point).is_mixed for point in (*inside, *answer.evidence)):
+            reasons.append(_IRREGULAR)
         finding.notes = list(dict.fromkeys([*notes, *reasons, *finding.notes]))
         if prober.scope == "command" and VERDICTS[answer.verdict].may_be_broken_check:
             finding.notes += filter(None, [advice_for(finding.message)])
@@ -254,8 +262,9 @@ class FailureSearch:
 
 
 def _what_undoing_shows(commits: CommitRange, suspect: int, culprit: int) -> list[str]:
+    """Say what it means that the bad end passes without the suspect's Python."""
     sha = commits.change(suspect).sha[:12]
     if commits.is_taken_away(suspect):
-        return [f"The Python of {sha} applies cleanly to the bad end, and cures it there."]
-    switched_on = f"Undoing {sha} also cures it: the culprit switched on what that commit added."
+        return [f"The Python of {sha} applies cleanly to the bad end, and fixes the test there."]
+    switched_on = f"Undoing {sha} also fixes it: the culprit switched on what that commit added."
     return [switched_on] if suspect < culprit else []

@@ -1,7 +1,18 @@
 """The order of a bisection, cheapest evidence first. It touches nothing itself: a `Prober` runs the probes.
 
-Stored verdicts say where to look, and nothing more. The ends are compared on runs that are made now, and a place that
-stored verdicts led to is proved again on such runs. If that fails, they are dropped and the search starts over.
+1. Compare the two ends on their own images.
+2. Narrow the range over the stored images or wheels in between.
+3. Swap the ends: the good Python on the bad binaries shows which of the two broke. If it was Python, search the Python
+   commits on those binaries. Such mixed probes give a suspect and never a culprit, since a Python commit may have added
+   a path that a later native commit switched on.
+4. Search exact points, each on binaries with its own build inputs, compiling where need be.
+
+The break must last to the bad end. Later commits that revert the culprit or touch its files are tried, and if one
+passes, the search goes on from there. So a reland is blamed for its second landing. A native break that is fixed in
+other files and then made again can be missed, and the first break is then named.
+
+Stored verdicts only guide. The ends are compared on new runs, and so is a place that stored verdicts led to. If the new
+runs disagree, the stored ones are dropped and the search starts over, with the builds that it has.
 """
 
 from collections.abc import Sequence
@@ -11,23 +22,30 @@ from math import inf
 
 from torchrepro.answers.verdicts import VERDICTS, Verdict
 from torchrepro.bisect.commits.points import Point, Prober, commits_between, ever_fails, ever_passes, exact, image
-from torchrepro.bisect.failure.priors import ENDS_ALIKE, TOOLCHAIN, axis_along, steered
+from torchrepro.bisect.failure.priors import ENDS_ALIKE, TOOLCHAIN, axis_along, guided
 from torchrepro.search.evidence import Axis, Evidence
 from torchrepro.search.posterior import CERTAIN, Belief, disagree
 
-_FAILURES_IN_A_ROW = 12
-# Before anything else is tried. A test that fails half the time looks steady after these once in 16.
+_FAILURES_IN_A_ROW = 12  # On the good end, before the test is called already failing and not flaky.
+# Runs of the bad end before all else. A test that fails half the time looks steady after these once in 16.
 _FAILURES_TO_START = 5
-_MOST_RECORDED = 2  # Of those may come from records, since this host may not be as steady as the one that made them.
+_MOST_RECORDED = 2  # How many of those may come from records. This host may be less steady.
 # While the test is steady, these stages stop at less than certainty, and the runs of later stages add to theirs.
-_SURE_OF_THE_ENDS, _SURE_OF_A_CROSSING, _SURE_OF_A_GUESS, _SURE_OF_A_CURE, _SURE_TO_COMPILE = 0.8, 0.9, 0.8, 0.95, 0.99
+_SURE_OF_THE_ENDS = 0.8
+_SURE_OF_A_SWAP = 0.9
+_SURE_OF_A_GUESS = 0.8
+_SURE_OF_A_FIX = 0.95
+_SURE_TO_COMPILE = 0.99
 _MISLED = 0.05  # How often mixed probes are taken to point away from the culprit, in a proof.
 _MISLED_AT_FIRST = 0.003  # The same, where they only choose what to compile.
-_CHEAP = 35.0  # In test runs. A pull is, and installing a wheel is not.
+_CHEAP = 35.0  # In test runs. A pull costs less, and installing a wheel more.
+_PYTHON_CAUSED_IT = "A Python change caused it, so the search needs no compile."
 
 
 @dataclass(frozen=True)
 class Answer:
+    """What a search found, in positions of its range."""
+
     verdict: Verdict
     commits: Sequence[int] = ()
     evidence: Sequence[Point] = ()
@@ -36,23 +54,26 @@ class Answer:
 
 
 class Investigation:
+    """One test's search between the positions `low` and `high`. Call `without_compiling`, and then `exactly`."""
+
     def __init__(self, prober: Prober, low: int = 0, may_confirm: bool = True) -> None:
         self.prober = prober
-        self._sure_of_a_cure = _SURE_OF_A_CURE if may_confirm else CERTAIN  # A suspect may be the last word.
+        self._sure_of_a_fix = _SURE_OF_A_FIX if may_confirm else CERTAIN  # A suspect may be the last word.
         self.ends_differ = False
         self._first = low
         self._ends: tuple[Point, ...] = ()
         before, after = prober.recorded
+        # `_proof` counts only new runs. `_guide` counts stored ones too.
         self._proof = Evidence(prober, recorded=(before, replace(after, bad=min(after.bad, _MOST_RECORDED))))
         self._reset(remembers=True)
 
     def _reset(self, remembers: bool) -> None:
-        """All that stored verdicts may have had a say in."""
+        """Start afresh on all that stored verdicts may have had a say in."""
         self.low, self.high = self._first, len(self.prober.native) - 1
         self.suspect: Answer | None = None
         self._image_low = 0  # `low` moves to a test's arrival, or past a break that did not last. This has an image.
         self._favoured: set[int] = set()  # The commits that the mixed probes point to.
-        self._steering = replace(self._proof, remembers=remembers)
+        self._guide = replace(self._proof, remembers=remembers)
 
     @property
     def start(self) -> Point:
@@ -61,11 +82,11 @@ class Investigation:
 
     @property
     def follows_binaries(self) -> bool:
-        """The crossing has cleared the Python commits."""
+        """Whether swapping the ends has cleared the Python commits."""
         return TOOLCHAIN in self._favoured
 
     def without_compiling(self) -> Answer | None:
-        """None if it takes a compile to say more. There may be a suspect by then."""
+        """Search as far as existing binaries allow. Returns None if a compile is needed, and may leave a `suspect`."""
         answer = self._compare_ends()
         if any(disagree(self.prober.remembered(end), self.prober.seen(end)) for end in self._ends):
             self.prober.forget()
@@ -80,7 +101,7 @@ class Investigation:
     def _narrow(self) -> None:
         self._narrow_over_images()
         if self._native_after(self.low):
-            self._cross()
+            self._swap_ends()
 
     def _takes_a_compile(self, commit: int) -> bool:
         return commit == TOOLCHAIN or self.exact(commit - 1).is_compiled or self.exact(commit).is_compiled
@@ -101,19 +122,21 @@ class Investigation:
         return Point(self.high, self.high, undone=commit)
 
     def _fails_without(self, commit: int) -> bool | None:
-        return (
-            self._proof.fails(self._without(commit), self._sure_of_a_cure)
-            if self.prober.may_undo(commit, self.high)
-            else None
-        )
+        """Whether the bad end still fails with this commit undone. None if that cannot be tried."""
+        if not self.prober.may_undo(commit, self.high):
+            return None
+        return self._proof.fails(self._without(commit), self._sure_of_a_fix)
 
     def _compare_ends(self) -> Answer | None:
-        """None if the test fails more often on the bad end, so that there is something to search for."""
+        """Run both ends. Returns None if the test fails more often on the bad one, and else the final answer."""
         bad = image(self.high)
         self._ends = (bad,)  # Looking at the good end may build it, so that waits until the bad one has failed.
         if not ever_fails(self.prober, bad):
             return Answer("not-reproduced", evidence=[bad])
-        while (known := self.prober.seen(bad) + self._proof.recorded[1]).runs < _FAILURES_TO_START and not known.good:
+        while True:
+            known = self.prober.seen(bad) + self._proof.recorded[1]
+            if known.runs >= _FAILURES_TO_START or known.good:
+                break
             self.prober.run(bad)
         good = self.start
         ends = self._ends = (good, bad)
@@ -134,6 +157,8 @@ class Investigation:
         return None
 
     def _unchanged(self, line: Sequence[Point], belief: Belief) -> Answer:
+        """Tell a flaky test from one that always fails, where the failure rate is the same all along the line."""
+
         def has_passed() -> bool:
             return any(self.prober.seen(point).good for point in line)
 
@@ -146,22 +171,22 @@ class Investigation:
         inner = [image(commit) for commit in self.prober.stored() if commit > self.low]
         if not inner:
             return
-        self.prober.explain(f"Images or wheels in between: {len(inner)}. Those are tried first.")
+        self.prober.explain(f"Trying the images or wheels in between first, of which there are {len(inner)}.")
         line = [self.start, *inner, image(self.high)]
         while True:
-            if (found := self._steering.locate(axis_along(self.prober.prior, line))) is None:
+            if (found := self._guide.locate(axis_along(self.prober.prior, line))) is None:
                 return
             before, after = found.before, found.after
-            cured = self._last_passing(self._may_be_cured(commits_between(before, after), line[line.index(after) :]))
-            if cured is None:
+            fixed = self._last_passing(self._may_be_fixed(commits_between(before, after), line[line.index(after) :]))
+            if fixed is None:
                 break
-            line = line[line.index(cured) :]
+            line = line[line.index(fixed) :]
         self.low, self.high = before.python, after.python
         if before == image(self.low):
             self._image_low = self.low
 
-    def _may_be_cured(self, commits: range, later: Sequence[Point]) -> list[Point]:
-        """The images to check for a fix that did not last: each that costs little, and each that follows a revert."""
+    def _may_be_fixed(self, commits: range, later: Sequence[Point]) -> list[Point]:
+        """Pick the images to check for a fix that did not last: each that costs little, or that follows a revert."""
         reverts = self.prober.reverts(commits)
         return [
             point
@@ -169,22 +194,22 @@ class Investigation:
             if self.prober.cost(point) < _CHEAP or any(at in commits_between(before, point) for at in reverts)
         ]
 
-    def _cross(self) -> None:
-        """Learn which side broke, and search the Python side, on binaries that exist. This only steers."""
+    def _swap_ends(self) -> None:
+        """Learn whether Python or the binaries broke, and search Python on binaries that exist. This only guides."""
         old_binaries, new_binaries = self._image_low, self.high
-        old_python_fails = self._steering.fails(Point(self.low, new_binaries), _SURE_OF_A_CROSSING)
-        new_python_fails = (
-            None if old_python_fails else self._steering.fails(Point(self.high, old_binaries), _SURE_OF_A_CROSSING)
-        )
-        # A pass clears its Python or its binaries. Where one crossing cannot be tested, the other has to do.
+        old_python_fails = self._guide.fails(Point(self.low, new_binaries), _SURE_OF_A_SWAP)
+        new_python_fails = None
+        if not old_python_fails:
+            new_python_fails = self._guide.fails(Point(self.high, old_binaries), _SURE_OF_A_SWAP)
+        # A pass clears its Python or its binaries. Where one swap cannot be tested, the other has to do.
         if old_python_fails is False:
-            self.prober.explain("The good Python is good on the bad binaries, so Python is searched on those.")
+            self.prober.explain(_PYTHON_CAUSED_IT)
             self._favour_python(new_binaries, needs_new_binaries=new_python_fails is False)
         elif old_python_fails is None and new_python_fails:
-            self.prober.explain("The bad Python is bad on the good binaries, so Python is searched on those.")
+            self.prober.explain(_PYTHON_CAUSED_IT)
             self._favour_python(old_binaries, needs_new_binaries=False)
         elif old_python_fails or new_python_fails is False:
-            self.prober.explain("The result follows the binaries, so it is a native commit or the environment.")
+            self.prober.explain("A C++ change or a dependency caused it.")
             self._favoured = {TOOLCHAIN, *self._native_after(self.low)}
 
     def _favour_python(self, binaries: int, needs_new_binaries: bool) -> None:
@@ -194,25 +219,26 @@ class Investigation:
                 self._favoured.update(self._native_after(found[0]))
 
     def _search_python(self, binaries: int) -> range | None:
+        """Search each commit's Python on one commit's binaries. It sets `suspect` if undoing the result fixes it."""
         line = [Point(commit, binaries) for commit in range(self.low, self.high + 1)]
         while True:
-            if (boundary := self._steering.locate(axis_along(self.prober.prior, line), _SURE_OF_A_GUESS)) is None:
+            if (boundary := self._guide.locate(axis_along(self.prober.prior, line), _SURE_OF_A_GUESS)) is None:
                 return None
             found = commits_between(boundary.before, boundary.after)
             if not boundary.is_proved:
                 return found
             commit = found[0]
-            was_steady, still_fails = self._steering.is_steady, self._fails_without(commit)
-            if was_steady and not self._steering.is_steady:  # So the guess was made on too few runs.
+            was_steady, still_fails = self._guide.is_steady, self._fails_without(commit)
+            if was_steady and not self._guide.is_steady:  # So the guess was made on too few runs.
                 continue
-            # Undoing a commit also undoes its reland, so a cure by undoing does not rule out a revert.
+            # Undoing a commit also undoes its reland, so a pass without it does not rule out a revert.
             later = range(commit + 1, self.high) if still_fails else self._related(commit)
-            cured = self._last_passing([Point(at, binaries) for at in later])
-            if cured is None:
+            fixed = self._last_passing([Point(at, binaries) for at in later])
+            if fixed is None:
                 break
-            line = line[line.index(cured) :]
-        # A cure means nothing unless that image still fails, which so far only stored verdicts may have said.
-        if still_fails is False and (not self._steering.has_remembered or self._fails(image(self.high))):
+            line = line[line.index(fixed) :]
+        # A pass without it means nothing unless that image still fails, which only stored verdicts may have said.
+        if still_fails is False and (not self._guide.has_remembered or self._fails(image(self.high))):
             self.suspect = Answer("suspect", found, (image(self.high), self._without(commit)))
         return found
 
@@ -229,21 +255,22 @@ class Investigation:
         return [image(self.low), *line]  # The good commit twice: the first step changes only the toolchain.
 
     def exactly(self, may_compile: bool = True) -> Answer:
+        """Search exact points for the answer, and prove it on new runs."""
         if may_compile and not self.suspect and (alike := self._unless_ends_differ(_SURE_TO_COMPILE)):
             return alike
         answer = self._locate(may_compile)
-        is_last_word = may_compile or answer.verdict != "range"
-        if not (self._steering.has_remembered and is_last_word):
+        if answer.verdict == "range" and not may_compile:  # The search goes on with compiles, so this is no answer yet.
             return answer
-        if proved := self._proved_now(answer):
-            return proved
+        return self._guide.verified(answer, self._proved_now, lambda: self._start_over(may_compile))
+
+    def _start_over(self, may_compile: bool) -> Answer:
         self.prober.forget()
         self._reset(remembers=False)
         self._narrow()
         return self._locate(may_compile)
 
     def _proved_now(self, answer: Answer) -> Answer | None:
-        """The same answer from runs of this bisection alone, or None if they do not bear it out."""
+        """Give the same answer from new runs alone, or None if they do not bear it out."""
         before, after = answer.evidence
         if answer.verdict == "range":
             return answer if self._range_holds(before, after) else None
@@ -257,7 +284,7 @@ class Investigation:
         return replace(answer, certainty=min(found.certainty, answer.certainty or 1.0))
 
     def _range_holds(self, before: Point, after: Point) -> bool:
-        """Its borders are on their sides, and what could not be tested between them still cannot."""
+        """Whether a range's borders are on their sides, and what could not be tested between them still cannot."""
         if self.prober.remembered(before).runs and self._fails(before) is not False:
             return False
         if self.prober.remembered(after).runs and not self._fails(after):
@@ -268,16 +295,16 @@ class Investigation:
         return all(self._fails(point) is None for point in (*untestable[:1], *untestable[-1:]))
 
     def _locate(self, may_compile: bool) -> Answer:
-        """Only exact probes are run here, and a commit is named only when it and its parent have been."""
+        """Place the break with exact probes alone. A commit is named only when it and its parent have been run."""
         while True:
             line = self._exact_line()
             axis = axis_along(self.prober.prior, line, may_compile)
-            if self._steering.is_steady:
-                axis = steered(axis, self._favoured, _MISLED)
-            elif self._favoured:  # Steering chooses the first probes, and then the plain prior has to agree.
-                self._steering.locate(steered(axis, self._favoured, _MISLED_AT_FIRST))
-            if (found := self._steering.locate(axis)) is None:
-                return self._unchanged(line, self._steering.belief(axis))
+            if self._guide.is_steady:
+                axis = guided(axis, self._favoured, _MISLED)
+            elif self._favoured:  # The mixed probes choose where to start, and then the plain prior has to agree.
+                self._guide.locate(guided(axis, self._favoured, _MISLED_AT_FIRST))
+            if (found := self._guide.locate(axis)) is None:
+                return self._unchanged(line, self._guide.belief(axis))
             before, after, certainty = found.before, found.after, found.certainty
             commits = commits_between(before, after)
             if not found.is_proved:
@@ -285,21 +312,21 @@ class Investigation:
             if not commits:
                 return Answer("environment", (), (before, after), certainty)
             beyond = self._places_beyond(after.python)
-            later = [*self._places_of_a_cure(after.python), *beyond]
-            untried = [point for point in later if not self._steering.tally(point).runs]
+            later = [*self._places_of_a_fix(after.python), *beyond]
+            untried = [point for point in later if not self._guide.tally(point).runs]
             closed = {*axis.closed, *(point for point in beyond if point.is_compiled and not may_compile)}
             if any(point in closed or self.prober.cost(point) == inf for point in untried):
                 return Answer("range", range(after.python, self.high + 1), (before, after))
-            cured = self._last_passing(later)
-            if cured is None:
+            fixed = self._last_passing(later)
+            if fixed is None:
                 return Answer("culprit", commits, (before, after), certainty)
-            self.prober.explain("That break was mended later, so the search goes on from there.")
-            self.low, self._favoured = cured.python, set()
-            if cured in beyond:
+            self.prober.explain("A later commit fixed that break, so the search goes on from there.")
+            self.low, self._favoured = fixed.python, set()
+            if fixed in beyond:
                 self.high, self.suspect = len(self.prober.native) - 1, None
 
-    def _places_of_a_cure(self, commit: int) -> list[Point]:
-        """The break must last to the bad end. These are the later commits at which it may have been mended."""
+    def _places_of_a_fix(self, commit: int) -> list[Point]:
+        """List the later points at which a commit's break may have been fixed."""
         still_fails = None if self.prober.native[commit] else self._fails_without(commit)
         places = set(self._related(commit))
         if still_fails is False:  # It is there at the bad end, but it may have been reverted and relanded.
@@ -309,7 +336,7 @@ class Investigation:
         return [self.exact(at) for at in sorted(places)]
 
     def _places_beyond(self, commit: int) -> list[Point]:
-        """Between two images that both fail, a break may have been mended and made again."""
+        """List such points past `high`. Between two images that fail, a break may have been fixed and made again."""
         prober, low, last = self.prober, self._image_low, len(self.prober.native) - 1
         later = [at for at in prober.related(commit) if self.high < at < last]
         points = [exact(at, prober.native, low, last, lambda: prober.same_toolchain(low, last)) for at in later]
@@ -317,7 +344,7 @@ class Investigation:
         return [point for point in points if point.python in reverts or not point.is_compiled]
 
     def confirm(self, other: "Investigation", answer: Answer) -> Answer | None:
-        """Another test's culprit or suspect, proved for this test on the images that are there. Else None."""
+        """Prove another test's culprit or suspect for this test, on the images at hand. Returns None if that fails."""
         self.low, self.high, self._image_low = other.low, other.high, other._image_low
         commit, is_suspect = answer.commits[0], answer.verdict == "suspect"
         before, after = answer.evidence[::-1] if is_suspect else answer.evidence
@@ -332,7 +359,7 @@ class Investigation:
         if is_suspect:
             self.suspect = answer
             return answer
-        later = [*self._places_of_a_cure(commit), *self._places_beyond(commit)]
+        later = [*self._places_of_a_fix(commit), *self._places_beyond(commit)]
         if not self._are_at_hand(*later) or self._last_passing(later):
             return None
         return replace(answer, certainty=found.certainty)
@@ -341,16 +368,16 @@ class Investigation:
         return all(self.prober.cost(point) < _CHEAP for point in points)
 
     def so_far(self) -> Answer:
-        """When the budget has run out. Nothing can be run, so here stored verdicts count, and the answer says so."""
+        """Give the range that is left, running nothing. Stored verdicts count here, and the answer says so."""
         if not self.ends_differ:
             return Answer("inconclusive", range(self.low + 1, self.high + 1))
         axis = axis_along(self.prober.prior, self._exact_line())
-        before, after = axis.around(self._steering.belief(axis).candidates())
+        before, after = axis.around(self._guide.belief(axis).candidates())
         commits = commits_between(before, after)
-        return Answer("range", commits, (before, after), rests_on_stored=self._steering.has_remembered)
+        return Answer("range", commits, (before, after), rests_on_stored=self._guide.has_remembered)
 
     def best(self, answer: Answer) -> Answer:
-        """A suspect says more than a range that holds it."""
+        """Prefer the suspect to a range that holds it."""
         if self.suspect and answer.verdict == "range" and self.suspect.commits[0] in answer.commits:
             return self.suspect
         return answer

@@ -1,12 +1,11 @@
-"""What it means when the bad end does not fail as it should, or the good end does not pass."""
+"""Work out what it means when the bad end does not fail as it should, or the good end does not pass."""
 
 from dataclasses import dataclass
 
 from torchrepro.bisect.commits.points import Point, ever_passes, image
 from torchrepro.bisect.direction import bisect_line, with_ends_swapped
-from torchrepro.bisect.ends import is_an_earlier_wheel
-from torchrepro.bisect.failure.prober import ImageProber
-from torchrepro.bisect.oracle import ABSENT, State
+from torchrepro.bisect.judge import ABSENT, State
+from torchrepro.bisect.prober import ImageProber
 from torchrepro.bisect.questions import Question
 from torchrepro.options.runs import BisectOptions
 from torchrepro.probe.trials import CANNOT_START, SKIPPED
@@ -17,11 +16,13 @@ FEW_TRIES = 3
 
 @dataclass(frozen=True)
 class EndReading:
+    """What to tell the user about an unusual end, and how the search goes on."""
+
     note: str = ""
     is_inconclusive: bool = False
     sought: State | None = None  # Search again, with this as bad.
     former: State | None = None  # Search again, with this as good.
-    is_new: bool = False
+    is_new: bool = False  # Search for where the test arrived.
     next_command: str = ""
 
 
@@ -29,30 +30,32 @@ ALIKE = EndReading("The two ends cannot be told apart.")
 
 
 def _steady_state(prober: ImageProber, end: int) -> State | None:
-    states = {tried.state for tried in prober.tried(image(end))}
+    """Return the state of all trials at an end, or None if they differ."""
+    states = {trial.state for trial in prober.trials(image(end))}
     return states.pop() if len(states) == 1 else None
 
 
 def _result_at(prober: ImageProber, end: int) -> str:
-    return prober.oracle.describe(prober.tried(image(end))[-1])
+    return prober.judge.describe(prober.trials(image(end))[-1])
 
 
 def _has_failed(prober: ImageProber, end: int) -> bool:
-    return any(tried.result == "failed" for tried in prober.tried(image(end)))
+    return any(trial.result == "failed" for trial in prober.trials(image(end)))
 
 
 def is_too_old(prober: ImageProber) -> bool:
-    """The good end does not have the test yet. A command's 125 says only that it cannot tell."""
+    """Whether the good end does not have the test yet. A command's exit code 125 says only that it cannot tell."""
     return prober.scope != "command" and prober.is_absent(image(0))
 
 
 def read_bad_end(prober: ImageProber, question: Question, options: BisectOptions) -> EndReading:
+    """Explain a bad end on which the test never failed as expected."""
     last = prober.commit_range.last
     state = _steady_state(prober, last)
     if prober.seen(image(last)).good:
         is_reversed = (options.good or options.find_fix) and not _has_failed(prober, last) and _good_end_fails(prober)
         return _the_other_way_round(prober, question, options) if is_reversed else EndReading()
-    if not prober.tried(image(last)):
+    if not prober.trials(image(last)):
         return EndReading("The bad commit has no image, and does not build.", is_inconclusive=True)
     if not prober.is_absent(image(last)):
         return EndReading("It fails on the bad image, but not as it did in the run.")
@@ -68,9 +71,9 @@ def read_bad_end(prober: ImageProber, question: Question, options: BisectOptions
 
 
 def _existed_before(prober: ImageProber) -> bool:
-    """A mistyped name is no reason to build the good end, so its tests are tried on the bad image."""
+    """Whether the good end has the test. Its files are tried on the bad image, so that a typo builds nothing."""
     old_tests = Point(0, prober.commit_range.last)
-    return ever_passes(prober, old_tests, 1) or any(tried.state != ABSENT for tried in prober.tried(old_tests))
+    return ever_passes(prober, old_tests, 1) or any(trial.state != ABSENT for trial in prober.trials(old_tests))
 
 
 def _good_end_fails(prober: ImageProber) -> bool:
@@ -81,7 +84,7 @@ def _good_end_fails(prober: ImageProber) -> bool:
 
 def _the_other_way_round(prober: ImageProber, question: Question, options: BisectOptions) -> EndReading:
     good, bad = prober.images.ends
-    find_fix = is_an_earlier_wheel(good, bad) if good.sha == bad.sha else not prober.commit_range.steps_back
+    find_fix = good.is_earlier_night_than(bad) if good.sha == bad.sha else not prober.commit_range.steps_back
     how = "with --find-fix" if find_fix else "with the ends swapped"
     return EndReading(
         f"The bad end passes and the good end fails. To find the commit, bisect {how}.",
@@ -90,18 +93,20 @@ def _the_other_way_round(prober: ImageProber, question: Question, options: Bisec
 
 
 def read_good_end(prober: ImageProber) -> EndReading:
-    state, oracle = _steady_state(prober, 0), prober.oracle
-    if not oracle.sought and is_too_old(prober):
+    """Explain a good end that could not be told from the bad one."""
+    state, judge = _steady_state(prober, 0), prober.judge
+    if not judge.sought and is_too_old(prober):
         return EndReading(is_new=True)
-    if state and state[0] == "failed" and state[1] != NO_RUNNER and not (oracle.former or oracle.sought):
+    if state and state[0] == "failed" and state[1] != NO_RUNNER and not (judge.former or judge.sought):
         return EndReading(f"The good end does not pass. It fails in another way: {state[1]}", former=state)
     if prober.seen(image(0)).telling:
         return ALIKE
-    if prober.tried(image(0)):
+    if prober.trials(image(0)):
         return EndReading(f"The good commit cannot be tested. Its last result was: {_result_at(prober, 0)}.")
     return EndReading("The good commit has no image, and does not build.")
 
 
 def same_on_both_ends(prober: ImageProber) -> EndReading:
+    """Explain a test that is skipped or absent on both ends."""
     result = _result_at(prober, prober.commit_range.last)
     return EndReading(f"The test is {result} on the good end too.", is_inconclusive=True)

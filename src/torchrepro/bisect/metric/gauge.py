@@ -1,24 +1,28 @@
-"""Measure one check at any point of a commit range."""
+"""Measure one check at any point of a commit range, for the strategy that chooses the points."""
 
 from collections.abc import Sequence
 
 from torchrepro.bisect.bisection import Bisection
-from torchrepro.bisect.commits.point_images import PointImages
+from torchrepro.bisect.commits.places import End
 from torchrepro.bisect.commits.points import Point, commits_between
-from torchrepro.bisect.commits.stored_images import End
-from torchrepro.bisect.metric.meter import Meter, NoNumber
+from torchrepro.bisect.point_images import PointImages
 from torchrepro.bisect.view import bar, describe
+from torchrepro.probe.metric import NoNumber
+from torchrepro.probe.probe import Check, Probe
+from torchrepro.probe.runner import RunnerError
 
 _NO_IMAGE = NoNumber("has no image, because the commit does not build", "Name another end, or supply its image.")
 
 
 class ImageGauge:
-    def __init__(self, bisection: Bisection, ends: tuple[End, End], meter: Meter) -> None:
-        self.bisection, self.meter = bisection, meter
+    """The real `CommitGauge`: one check with a metric, between two ends. That protocol describes its methods."""
+
+    def __init__(self, bisection: Bisection, ends: tuple[End, End], check: Check) -> None:
+        self.bisection, self.check = bisection, check
         self.commit_range = bisection.commit_range(*ends)
         # A build for fewer GPUs has another size and start-up time.
         self.images = PointImages(bisection, self.commit_range, ends, needs_all_flags=True)
-        self.troubles: dict[Point, NoNumber] = {}  # The last of each point.
+        self.troubles: dict[Point, NoNumber] = {}  # For each point, the last time that it gave no number.
         self._compared: Sequence[Point] = ()
 
     @property
@@ -29,7 +33,7 @@ class ImageGauge:
         return self.images.stored()
 
     def _can_build_like(self, position: int) -> bool:
-        is_compiled = not self.bisection.context.config.platform.wheel and self.images.whole(position) is not None
+        is_compiled = self.images.supply.compiles and self.images.own_image(position) is not None
         return is_compiled and not self.images.builder(position).differs_from_model
 
     def built_alike(self, one: int, other: int) -> bool:
@@ -54,9 +58,19 @@ class ImageGauge:
         self.bisection.context.progress.pin(
             f"{self._bar(point.python)}\nMeasuring {describe(self.commit_range, point)}"
         )
-        binaries = None if self.images.is_out_of_reach(point) else self.images.obtain(point)
-        reading = self.meter.read(self.images.runnable(point, binaries), binaries) if binaries else _NO_IMAGE
+        reading = self._read(point)
         if isinstance(reading, NoNumber):
             self.troubles[point] = reading
             return None
         return reading
+
+    def _read(self, point: Point) -> float | NoNumber | None:
+        image = None if self.images.is_out_of_reach(point) else self.images.obtain(point)
+        if image is None:
+            return _NO_IMAGE
+        try:
+            result = self.bisection.runner.run(Probe(self.check, image))
+        except RunnerError as error:
+            return NoNumber("cannot run", "Name an end on which run_test.py and pytest work.", str(error))
+        self.bisection.budget.probes += 1
+        return result.number

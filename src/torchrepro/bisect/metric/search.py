@@ -1,4 +1,7 @@
-"""One metric's search, from its two ends to its finding."""
+"""Lead one metric's search, from its two ends to its finding.
+
+A test is not followed through a rename, and an `environment` verdict does not go on to the package.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,25 +11,24 @@ from typing import get_args
 from torchrepro.answers.findings import Finding
 from torchrepro.answers.metric import Metric, MetricVerdict
 from torchrepro.bisect.bisection import Bisection
-from torchrepro.bisect.commits.earlier import earlier_commits
-from torchrepro.bisect.commits.stored_images import End
+from torchrepro.bisect.commits.places import End
 from torchrepro.bisect.metric.gauge import ImageGauge
-from torchrepro.bisect.metric.meter import UNITS, Meter
 from torchrepro.bisect.metric.strategy import MetricStrategy
 from torchrepro.bisect.metric.summary import MetricSummary
 from torchrepro.bisect.questions import Question
-from torchrepro.images.contents import inspect
 from torchrepro.options.runs import BisectOptions
+from torchrepro.probe.metric import UNITS
+from torchrepro.probe.probe import Check
 from torchrepro.search.rounds import ALIKE
-from torchrepro.triage.result import PackageChange
-from torchrepro.triage.triage import package_changes
 
-_NEGLIGIBLE = 0.01  # Of time and memory, which shift a little with any edit at all.
+_NEGLIGIBLE = 0.01  # A smaller change in time or memory counts as none: both shift a little with any edit.
 _SHORTEST_TEST = 0.05  # In seconds. pytest reports whole milliseconds.
 
 
 @dataclass
 class MetricSearch:
+    """One check's search. `start` does all that needs no compile, `finish` the rest, and `finding` reports."""
+
     bisection: Bisection
     question: Question
     options: BisectOptions
@@ -39,20 +41,20 @@ class MetricSearch:
         return self.options.metric or "time"
 
     def _ranges(self) -> Iterator[tuple[End, End]]:
-        """The older end first. With no good end: the night before, and then ever earlier ones that have an image."""
+        """Yield the ends to compare, older first. With no good end: the night before, then earlier ones with images."""
         good, bad = self.question.good, self.question.bad
         if good:
             yield (bad, good) if self.options.find_fix else (good, bad)
         else:
-            earlier = list(earlier_commits(self.bisection.stored_images, bad.sha))
+            earlier = list(self.bisection.stored_images.earlier_commits(bad.sha))
             stored = self.bisection.stored_images.stored_among(earlier)
             yield from ((End(sha), bad) for sha in earlier if sha == earlier[0] or sha in stored)
 
     def start(self) -> None:
-        """All that needs no compile."""
-        meter = Meter(self.bisection, self.question.target, self._metric)
+        target = self.question.target
+        check = Check(target, target.narrowest_scope, self._metric)
         for ends in self._ranges():
-            self.gauge = ImageGauge(self.bisection, ends, meter)
+            self.gauge = ImageGauge(self.bisection, ends, check)
             self.strategy = MetricStrategy(self.gauge, Random(), _NEGLIGIBLE if self._metric in UNITS else 0.0)
             self.strategy.without_compiling()
             self._announce_suspects(self.gauge, self.strategy)
@@ -66,7 +68,6 @@ class MetricSearch:
                 self.bisection.context.progress.announce(f"Suspect for a step: {commit.sha[:12]} {commit.subject}")
 
     def finish(self) -> None:
-        """The rest."""
         if self.strategy:
             self.strategy.exactly(confirms=not self.options.no_confirm)
         self.is_finished = True
@@ -76,7 +77,7 @@ class MetricSearch:
         finding = Finding(
             test=question.target.id, variant=question.target.variant, verdict="inconclusive", bad=question.bad.sha
         )
-        finding.scope, finding.unfinished = _scope(question), not self.is_finished
+        finding.scope, finding.unfinished = question.target.narrowest_scope, not self.is_finished
         if gauge is None or strategy is None:
             advice = " It takes two ends: name the other with --good." if self.is_finished else ""
             finding.notes.append(f"Nothing was measured.{advice}")
@@ -93,7 +94,7 @@ class MetricSearch:
         return finding
 
     def _name_commits(self, finding: Finding, gauge: ImageGauge, strategy: MetricStrategy, metric: Metric) -> None:
-        """The verdict is that of the firmest steps that go the way of the whole, and only their commits are named."""
+        """Take the verdict and the commits from the best-proved steps that go the same way as the whole change."""
         find_fix = self.options.find_fix
         causes = {at: step for at, step in zip(strategy.shifts, metric.steps, strict=True) if not step.is_contrary}
         blame = min((step.verdict for step in causes.values()), key=get_args(MetricVerdict).index)
@@ -102,7 +103,8 @@ class MetricSearch:
         finding.details = list(dict.fromkeys(commit for step in steps for commit in step.commits))
         finding.commits = [commit.sha for commit in finding.details]
         finding.backwards = bool(finding.commits) and all(step.is_taken_away != find_fix for step in steps)
-        finding.packages = self._packages(gauge, strategy)
+        if any(strategy.verdict(shift) == "environment" for shift in strategy.shifts):
+            finding.packages = gauge.images.package_changes(0, gauge.commit_range.last)
         around = [strategy.images_around(shift) for shift, step in causes.items() if step.verdict == blame]
         nights = [gauge.images.night(at) for at in (around[0][0], around[-1][1])]
         finding.notes.extend(
@@ -118,13 +120,6 @@ class MetricSearch:
             trouble, sha = gauge.troubles[end], gauge.commit_range.sha(end.python)
             finding.notes.append(f"On the end {sha[:12]}, the check {trouble.cause}. {trouble.fix}")
             finding.message = trouble.output
-
-    def _packages(self, gauge: ImageGauge, strategy: MetricStrategy) -> list[PackageChange]:
-        if all(strategy.verdict(shift) != "environment" for shift in strategy.shifts):
-            return []
-        ends = (gauge.images.whole(end.python) for end in strategy.ends)
-        before, after = (inspect(self.bisection.context, end, end.id).packages if end else None for end in ends)
-        return package_changes(before, after)
 
     def _notes(self, gauge: ImageGauge, strategy: MetricStrategy, metric: Metric | None) -> Iterator[str]:
         if strategy.comparison == "too-noisy":
@@ -144,18 +139,11 @@ class MetricSearch:
         ranges = [shift for shift in strategy.shifts if strategy.verdict(shift) == "range"]
         if not all(map(strategy.is_one_toolchain, ranges)):
             yield "The images on the two sides of the range may have been built differently, which could be the cause."
-        for cause in dict.fromkeys(
-            trouble.cause
-            for point, trouble in gauge.troubles.items()
-            if strategy.rounds.is_untestable(point) and any(point.python in strategy.commits(one) for one in ranges)
-        ):
+        inside = {commit for shift in ranges for commit in strategy.commits(shift)}
+        hidden = [point for point in gauge.troubles if strategy.rounds.is_untestable(point) and point.python in inside]
+        for cause in dict.fromkeys(gauge.troubles[point].cause for point in hidden):
             yield f"Inside the range, there are commits on which the check {cause}."
         is_timed_by_pytest = self._metric == "time" and self.question.target.step.kind == "tests"
         if metric and is_timed_by_pytest and max(metric.before, metric.after) < _SHORTEST_TEST:
             yield "A test is timed in whole milliseconds, which is coarse for this one. Loop over its work in a script."
-        yield from (f"The image {end.ref} is asserted to be of {end.sha[:12]}." for end in gauge.images.ends if end.ref)
-
-
-def _scope(question: Question) -> str:
-    target = question.target
-    return "alone" if target.can_run_alone else "command" if target.step.kind == "command" else "file"
+        yield from gauge.images.notes_on_ends()

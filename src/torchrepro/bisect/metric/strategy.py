@@ -1,7 +1,8 @@
 """The order of a metric's search, cheapest evidence first. It touches nothing itself: a `CommitGauge` measures.
 
 Stored images narrow the change to stretches between two of them. In a stretch, the old Python on the new binaries
-tells the binaries' part from each Python commit's. Only then is anything compiled.
+tells the binaries' part from each Python commit's. Only then is anything compiled, with all the platform's flags. An
+image that torchrepro did not compile is never compared with another build to blame a commit.
 """
 
 from collections.abc import Sequence
@@ -21,17 +22,17 @@ _UNLIKELY = 1e-4  # The weight of a Python commit, once the binaries are known t
 
 
 class CommitGauge(Gauge[Point], Protocol):
-    """One number on one history."""
+    """What the strategy asks of whoever measures one number on one history."""
 
     @property
     def native(self) -> Sequence[bool]:
         """For each commit, whether it changes a build input."""
 
     def stored(self) -> Sequence[int]:
-        """Commits between the ends that have an image."""
+        """List the commits between the ends that have an image."""
 
     def built_alike(self, one: int, other: int) -> bool:
-        """We compiled both images, with one toolchain and the same flags, and can compile more like them."""
+        """Whether we compiled both images, with one toolchain and the same flags, and can compile more like them."""
 
 
 @dataclass
@@ -44,6 +45,8 @@ class _Stretch:
 
 
 class MetricStrategy:
+    """One number's search. Call `without_compiling`, then `exactly`, and read `shifts`."""
+
     def __init__(self, gauge: CommitGauge, random: Random, negligible: float = 0.0) -> None:
         self.gauge = gauge
         self.rounds = Rounds(gauge, random)
@@ -70,7 +73,7 @@ class MetricStrategy:
             self._search(whole, Axis(line, weights), proves=False)
             self._stretches = [_Stretch(shift.before.python, shift.after.python, [shift]) for shift in whole.shifts]
         for stretch in self._stretches:
-            if not stretch.shifts[0].is_gradual and (axis := self._crossing(stretch)):
+            if not stretch.shifts[0].is_gradual and (axis := self._swapped_axis(stretch)):
                 self._search(stretch, axis)
 
     def exactly(self, confirms: bool = True) -> None:
@@ -86,11 +89,14 @@ class MetricStrategy:
         if shift.is_proved and (shift in self.not_in_sources or (is_exact and not commits)):
             return "environment"
         if shift.is_proved and len(commits) == 1 and self.is_one_toolchain(shift):
-            return "culprit" if is_exact else "suspect" if before.binaries == after.binaries else "range"
+            if is_exact:
+                return "culprit"
+            if before.binaries == after.binaries:
+                return "suspect"
         return "range"
 
     def commits(self, shift: Shift[Point]) -> range:
-        """Those that the one point has, in its Python or its binaries, and the other lacks."""
+        """List the commits that one side of a shift has, in its Python or its binaries, and the other lacks."""
         built = self._native_between(shift.before.binaries, shift.after.binaries)
         changed = [*commits_between(shift.before, shift.after), *built]
         return range(min(changed), max(changed) + 1) if changed else range(0)
@@ -99,11 +105,12 @@ class MetricStrategy:
         return next((stretch.low, stretch.high) for stretch in self._stretches if shift in stretch.shifts)
 
     def hides_native(self, shift: Shift[Point]) -> bool:
-        """It is a range that compiles could narrow."""
+        """Whether a shift is a range that compiles could narrow."""
         is_range = self.verdict(shift) == "range" and not shift.is_gradual
         return is_range and (not self._is_exact(shift) or any(self.gauge.native[at] for at in self.commits(shift)))
 
     def is_exact(self, point: Point) -> bool:
+        """Whether a point's binaries have the build inputs of its own commit."""
         return not self._native_between(*sorted((point.python, point.binaries)))
 
     def is_one_toolchain(self, shift: Shift[Point]) -> bool:
@@ -123,7 +130,7 @@ class MetricStrategy:
         return change.centre if change else 0.0
 
     def _search(self, stretch: _Stretch, axis: Axis[Point], proves: bool = True) -> None:
-        """It takes the place of all that was known of the stretch, apart from its culprits."""
+        """Search an axis. What it finds replaces all that was known of the stretch, apart from its culprits."""
         culprits = [shift for shift in stretch.shifts if self.verdict(shift) == "culprit"]
         search = StepSearch(self.rounds, axis, self._change(*self.ends), proves)
         try:
@@ -131,8 +138,8 @@ class MetricStrategy:
         finally:  # The time may have run out.
             stretch.shifts = sorted([*culprits, *search.shifts], key=lambda shift: shift.after.python)
 
-    def _crossing(self, stretch: _Stretch) -> Axis[Point] | None:
-        """The binaries change in one step, and the Python commit by commit. None if neither mixture runs."""
+    def _swapped_axis(self, stretch: _Stretch) -> Axis[Point] | None:
+        """Make an axis on which the binaries change in one step, and Python commit by commit. None if no mix runs."""
         low, high = stretch.low, stretch.high
         commits = range(low, high + 1)
         python = [1 / (high - low)] * (high - low)
@@ -159,7 +166,7 @@ class MetricStrategy:
         return is_allowed and all(map(self.rounds.prepare, points))
 
     def _confirmed(self, stretch: _Stretch, suspect: Shift[Point], may_compile: bool) -> Shift[Point]:
-        """A culprit; or the suspect, if it cannot be tried; or else all that is left of the stretch."""
+        """Try a suspect on exact points. Returns a culprit, the suspect if it cannot be tried, or the range left."""
         commit, low = suspect.after.python, stretch.low
         on_old_binaries = Point(commit - 1, low), Point(commit, low)
         pair = self._exact_pair(stretch, suspect) if self._native_between(low, commit) else on_old_binaries
@@ -190,18 +197,19 @@ class MetricStrategy:
                     self.not_in_sources.update(rest)
 
     def _compiles_lack(self, axis: Axis[Point], shifts: list[Shift[Point]], rest: list[Shift[Point]]) -> bool:
-        """Finding no step is not enough, since noise or failing runs can hide one."""
+        """Measure whether our own compiles rule `rest` out. Finding no step is not enough: noise can hide one."""
         sizes = {shift: self._change(shift.before, shift.after) for shift in shifts}
         explained = sum(size for shift, size in sizes.items() if shift not in rest)
         margin = abs(sum(sizes[shift] for shift in rest)) / 2
         return self.rounds.is_within(axis.points[0], axis.points[-1], explained, margin)
 
     def _is_final(self, shift: Shift[Point]) -> bool:
-        """No compile would say more."""
-        is_python_creep = shift.is_gradual and shift.before.binaries == shift.after.binaries
-        return shift.is_proved and (is_python_creep or self._is_exact(shift))
+        """Whether no compile would say more about a shift."""
+        is_python_drift = shift.is_gradual and shift.before.binaries == shift.after.binaries
+        return shift.is_proved and (is_python_drift or self._is_exact(shift))
 
     def _exact_axis(self, stretch: _Stretch, is_native: bool) -> Axis[Point] | None:
+        """Make the axis of exact points. `is_native` says that the binaries are known to hold the change."""
         low, high = stretch.low, stretch.high
         line = [self._exact(stretch, commit) for commit in range(low, high + 1)]
         if self.gauge.built_alike(high, high):

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from torchrepro.answers.metric import Metric, MetricChange, MetricStep, Samples
 from torchrepro.bisect.commits.commit_range import CommitRange
 from torchrepro.bisect.commits.points import Point
-from torchrepro.bisect.metric.meter import UNITS
 from torchrepro.bisect.metric.strategy import MetricStrategy
 from torchrepro.bisect.view import describe
+from torchrepro.probe.metric import UNITS
 from torchrepro.search.steps import Shift
 
 
@@ -17,7 +17,7 @@ class MetricSummary:
     commit_range: CommitRange
 
     def metric(self, name: str) -> Metric | None:
-        """None unless both ends gave a number."""
+        """Sum up the measurements. Returns None unless both ends gave a number."""
         rounds, (good, bad) = self.strategy.rounds, self.strategy.ends
         if good not in rounds.values or bad not in rounds.values:
             return None
@@ -39,7 +39,8 @@ class MetricSummary:
 
     def _change(self, before: Point, after: Point) -> MetricChange | None:
         rounds = self.strategy.rounds
-        if (change := rounds.change(before, after)) is None:
+        change = rounds.change(before, after)
+        if change is None:
             return None
         return MetricChange(size=change.centre, interval=change.interval, pairs=len(rounds.evidence(before, after)))
 

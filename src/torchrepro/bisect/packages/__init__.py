@@ -1,1 +1,1 @@
-"""The axes of packages and of their releases, for a failure that the environment causes."""
+"""The search among packages, and among one package's releases, for a failure that the environment causes."""

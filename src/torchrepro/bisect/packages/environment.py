@@ -22,7 +22,9 @@ _PythonVersion = Annotated[str, Meta(pattern=r"\A3\.[0-9]+\.")]
 
 
 class Distribution(Struct, frozen=True):
-    name: str  # As it spells it.
+    """One installed Python package."""
+
+    name: str  # In its own spelling.
     version: str
     requires: tuple[str, ...] = ()
     requires_python: str = ""
@@ -34,7 +36,7 @@ class Distribution(Struct, frozen=True):
 
 
 class PythonEnvironment(Struct, frozen=True, kw_only=True):
-    """What docker/scripts/swap.py describes."""
+    """An image's Python and its packages, as docker/scripts/swap.py describes them."""
 
     python: _PythonVersion
     abi: str
@@ -49,12 +51,13 @@ class PythonEnvironment(Struct, frozen=True, kw_only=True):
         return True
 
     def requirements(self, package: Distribution | None) -> Iterator[Requirement]:
-        """Without those of its extras."""
+        """Yield what a package requires on this Python, without its extras."""
         short = ".".join(self.python.split(".")[:2])
         markers = {"extra": "", "python_version": short, "python_full_version": self.python}
         for line in package.requires if package else ():
             with suppress(ValueError, KeyError):
-                if (requirement := Requirement(line)).marker is None or requirement.marker.evaluate(markers):
+                requirement = Requirement(line)
+                if requirement.marker is None or requirement.marker.evaluate(markers):
                     yield requirement
 
     def meets(self, requirement: Requirement) -> bool:
@@ -66,6 +69,8 @@ class PythonEnvironment(Struct, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class PackageDiff:
+    """The packages of the good and the bad image, compared."""
+
     good: PythonEnvironment
     bad: PythonEnvironment
     can_remove: bool = True  # The host engine can only put a package in front of another.
@@ -81,7 +86,7 @@ class PackageDiff:
 
     @cached_property
     def changed(self) -> list[str]:
-        """Another build of one version counts too."""
+        """The names of the packages that differ. Another build of one version counts too."""
         names = (self.good.packages.keys() | self.bad.packages.keys()) - {"torch"}
         return sorted(filter(self._differs, names))
 
@@ -90,10 +95,10 @@ class PackageDiff:
         return change.before != change.after or len({package.digest for package in self.copies(name)} - {""}) > 1
 
     def obstacle(self, name: str) -> str | None:
-        """Why it cannot be swapped."""
+        """Say why a package cannot be swapped, or return None if it can."""
         package = self.good.packages.get(name)
         if any("torch" in copy.modules for copy in self.copies(name)):
-            return "What has files inside torch is never swapped"
+            return "A package with files inside torch is never swapped"
         if package is None:
             return None if self.can_remove else "The host engine cannot remove a package"
         is_for_another = package.is_for_one_python and self.good.abi != self.bad.abi
@@ -106,11 +111,14 @@ class PackageDiff:
         return frozenset(name for name in self.changed if not self.obstacle(name))
 
     def inseparable(self, names: PackageSet) -> list[PackageSet]:
-        """Each alone, but for one that took another's place and has its files, as triton did with pytorch-triton."""
+        """Split packages into the smallest parts. One that replaced another, as triton did pytorch-triton, joins it."""
         return _joined(names, self._replacements())
 
     def groups(self, failure: str) -> list[PackageSet]:
-        """Any of these can be swapped without breaking a declared requirement of another. The likeliest are first."""
+        """Group the packages so that swapping any group breaks no declared requirement.
+
+        The likeliest come first: those that the failure's message names, and then those that torch requires.
+        """
         words = set(re.findall(r"\w+", failure))
         torch = self.bad.packages.get("torch")
         needed = {canonicalize_name(requirement.name) for requirement in self.bad.requirements(torch)}
@@ -128,6 +136,7 @@ class PackageDiff:
                     yield old, new
 
     def _conflicts(self) -> Iterator[tuple[str, str]]:
+        """Yield each package with a requirement that the other image does not meet, and that requirement's name."""
         for one, other in permutations((self.good, self.bad)):
             for name in self.swappable:
                 unmet = (wanted for wanted in one.requirements(one.packages.get(name)) if not other.meets(wanted))
@@ -135,6 +144,7 @@ class PackageDiff:
 
 
 def _joined(names: PackageSet, pairs: Iterable[tuple[str, str]]) -> list[PackageSet]:
+    """Split the names into groups, keeping each pair together."""
     group_of = {name: frozenset([name]) for name in names}
     for one, other in pairs:
         if one in names and other in names:
@@ -144,7 +154,7 @@ def _joined(names: PackageSet, pairs: Iterable[tuple[str, str]]) -> list[Package
 
 
 def plain(version: str | None) -> str:
-    """For a sentence or a table. A package may put anything in its version."""
+    """Make a version safe for a sentence or a table. A package may put anything in its version."""
     return "absent" if version is None else re.sub(r"[^A-Za-z0-9.+!-]", "?", version)[:60]
 
 

@@ -25,7 +25,7 @@ _OLD_MANYLINUX = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 
 
 class IndexFailed(InfraError):
-    """That ends the search for a release, and no other."""
+    """An index could not be read. That ends the search for a release, and no other search."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ Releases = dict[Version, Release | None]  # None for one that was yanked, or has
 
 
 def public(version: str | Version) -> Version:
-    """What follows a + is a hash or a variant, which has no order."""
+    """Drop what follows a + in a version. That is a hash or a variant, which has no order."""
     return Version(Version(str(version)).public)
 
 
@@ -55,7 +55,7 @@ def _platforms(python: PythonEnvironment) -> Iterator[str]:
 
 
 def _tags(python: PythonEnvironment) -> list[Tag]:
-    """The wheels that it can install, the best first."""
+    """List the tags of the wheels that this Python can install, the best first."""
     major, minor = map(int, python.python.split(".")[:2])
     platforms = list(_platforms(python))
     native = cpython_tags((major, minor), [python.abi], platforms)
@@ -83,7 +83,7 @@ class PackageIndex:
 
     @property
     def addresses(self) -> list[str]:
-        """Only those of the config. Empty if it names none."""
+        """The indexes that the config names. With none, no index is contacted."""
         platform = self.context.config.platform
         return [address for address in (platform.pip_index, platform.wheel and index_address(self.context)) if address]
 
@@ -92,7 +92,7 @@ class PackageIndex:
         return downloader(self.context, "Check the network, and the platform's pip_index.")
 
     def _with_login(self, url: str) -> str:
-        """A link may be absolute. The login goes to its own server and no other."""
+        """Add an index's login to a link, but only if the link leads to that index's own server."""
         for index in map(urlsplit, self.addresses):
             server = f"{index.scheme}://{index.netloc.rpartition('@')[2]}/"
             if login_of(index.netloc) and url.startswith(server):
@@ -100,7 +100,7 @@ class PackageIndex:
         return url
 
     def releases(self, name: str, python: PythonEnvironment) -> Releases:
-        """From all the indexes or from none, since a gap in the list would move the first bad release."""
+        """List a package's releases. Every index must answer, since a gap would move the first bad release."""
         files = []
         try:
             for index in self.addresses:
@@ -111,7 +111,7 @@ class PackageIndex:
         return releases_in(files, name, python)
 
     def download(self, release: Release, folder: Path) -> Path | None:
-        """None if it is listed and not there."""
+        """Download a release's wheel and check its hash. Returns None if it is listed but not there."""
         wheel = folder / release.file
         try:
             self._downloader.save(self._with_login(release.url), wheel, _MAX_WHEEL)

@@ -1,4 +1,9 @@
-"""Which release of one package, between the good image's and the bad image's, is the first on which the test fails?"""
+"""Which release of one package, between the good image's and the bad image's, is the first on which the test fails?
+
+The two ends are the images' own copies. Releases that were yanked or have no wheel for the bad image's Python are
+skipped, and so are pre-releases unless an end is one. An index that is down, or lacks the package, costs only this
+answer. A wheel from the index may be built differently from an image's copy, which puts the answer next to an end.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -12,7 +17,7 @@ from torchrepro.search.evidence import Axis, Boundary, Evidence
 
 
 def between(versions: Iterable[Version], before: Version, after: Version) -> list[Version]:
-    """In order from `before` to `after`, which is backwards for a downgrade."""
+    """List the versions between two, in order from `before` to `after`. That is backwards for a downgrade."""
     low, high = sorted((before, after))
     wants_all = before.is_prerelease or after.is_prerelease
     inner = (version for version in versions if low < version < high and (wants_all or not version.is_prerelease))
@@ -21,11 +26,11 @@ def between(versions: Iterable[Version], before: Version, after: Version) -> lis
 
 @dataclass
 class ReleaseSearch:
-    """The other packages of the cure stay as in the good image, so that only this one varies."""
+    """Bisects the releases of `name`. The other packages of `fix` stay as in the good image."""
 
     swaps: SwapOracle
     proof: Evidence[Swap]
-    cure: PackageSet
+    fix: PackageSet
     name: str
     first_bad: str | None = None
     notes: list[str] = field(default_factory=list)
@@ -51,7 +56,7 @@ class ReleaseSearch:
                 self.notes.append(f"The first bad release of {self.name} is one after {good}, up to {bad}.")
 
     def _search(self, before: Version, after: Version) -> None:
-        name, change, others = self.name, self.swaps.diff.change(self.name), self.cure - {self.name}
+        name, change, others = self.name, self.swaps.diff.change(self.name), self.fix - {self.name}
         if not self.proof.fails(Swap(others)):
             self.notes.append(f"The releases of {name} were not searched, as it cannot be varied alone.")
             return
@@ -61,8 +66,9 @@ class ReleaseSearch:
             self.notes.append(f"The index does not list the releases of {name} that differ.")
             return
         usable = {Swap(others, release): release.version for release in map(releases.get, inner) if release}
-        self._versions = {Swap(self.cure): change.before or "", **usable, Swap(others): change.after or ""}
-        if not ((found := self._locate(Axis(list(self._versions)))) and found.is_proved):
+        self._versions = {Swap(self.fix): change.before or "", **usable, Swap(others): change.after or ""}
+        found = self._locate(Axis(list(self._versions)))
+        if not (found and found.is_proved):
             return
         good, bad = self._versions[found.before], self._versions[found.after]
         if unlisted := [version for version in (good, bad) if public(version) not in releases]:
@@ -76,14 +82,17 @@ class ReleaseSearch:
             self.notes.append(f"The bad image has the older {name}, so the search went back: {plain(good)} fixed it.")
         if skipped := between(inner, public(good), public(bad)):
             versions = listed(map(str, skipped))
-            self.notes.append(f"Not tried, being yanked or with no wheel for this Python: {name} {versions}.")
+            self.notes.append(
+                f"These were not tried, as they were yanked or have no wheel for this Python: {name} {versions}."
+            )
 
     def _locate(self, axis: Axis[Swap]) -> Boundary[Swap] | None:
-        """Stored verdicts say where to look first, and then runs of this search have to place the change there."""
-        steering = replace(self.proof, remembers=True, answered=list(self.proof.answered))
-        found = steering.locate(axis)
-        if not steering.has_remembered:
-            return found
-        for point in (found.before, found.after) if found else ():
-            self.proof.fails(point)
-        return self.proof.locate(axis)
+        """Place the change among the releases, looking first where stored verdicts point."""
+
+        def prove(found: Boundary[Swap] | None) -> Boundary[Swap] | None:
+            for point in (found.before, found.after) if found else ():
+                self.proof.fails(point)
+            return self.proof.locate(axis)
+
+        guide = replace(self.proof, remembers=True, answered=list(self.proof.answered))
+        return guide.verified(guide.locate(axis), prove, lambda: self.proof.locate(axis))

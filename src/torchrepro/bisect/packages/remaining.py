@@ -1,4 +1,4 @@
-"""What differs between two images, or their nights, and cannot be swapped."""
+"""List what differs between two images, or the hosts of their runs, and cannot be swapped."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +13,7 @@ from torchrepro.triage.triage import package_changes
 from torchrepro.util.text import without_credentials, without_proxies
 from torchrepro.util.units import plural
 
-# By what comes before the colon of a name.
+# The words for each kind of difference, by what comes before the colon of its name.
 _ONE = {"python": "Python itself", "cuda": "CUDA", "hip": "ROCm", "driver": "the GPU driver"}
 _MANY = {
     "build": "build setting",
@@ -26,12 +26,12 @@ _MANY = {
 
 
 def remaining(swaps: SwapOracle, swapped: PackageSet) -> list[PackageChange]:
-    """`swapped` were laid over the bad image to no effect."""
+    """List the differences that are left, after `swapped` were laid over the bad image to no effect."""
     diff = swaps.diff
     cleared = {name for name in swapped if all(package.has_known_files for package in diff.copies(name))}
     twins = {package.conda for name in (*cleared, "torch") for package in diff.copies(name)}
     hidden = {f"{source}{twin}" for twin in twins for source in ("conda:", "resolved:conda.")}
-    images = [swaps.binaries(point) for point in (swaps.good, swaps.bad)]
+    images = [swaps.layered(point).base for point in (swaps.good, swaps.bad)]
     system = package_changes(*(inspect(swaps.context, image, image.id).packages for image in images))
     return [
         *package_changes(*({"python": side.python, **side.toolkits} for side in (diff.good, diff.bad))),
@@ -48,13 +48,15 @@ def _driver(swaps: SwapOracle) -> list[PackageChange]:
 
 
 def _build_settings(image: Image) -> dict[str, str] | None:
-    if (settings := settings_of(image)) is None:
+    settings = settings_of(image)
+    if settings is None:
         return None
     values: Mapping[str, str] = {"command": " ".join(settings.command), **without_proxies(settings.env)}
     return {f"build:{name}": without_credentials(value) for name, value in values.items()}
 
 
 def notes_on(changes: Sequence[PackageChange]) -> Iterator[str]:
+    """Sum up the differences that are left, by kind."""
     counts = Counter(change.name.partition(":")[0] for change in changes)
     kinds = [_ONE.get(kind) or plural(count, _MANY.get(kind, "other package")) for kind, count in counts.items()]
     if kinds:

@@ -1,26 +1,34 @@
-"""Which of the good image's Python packages cure the test when they are laid over the bad image?"""
+"""Which of the good image's Python packages fix the test when they are laid over the bad image?
+
+1. All packages that differ are swapped at once. If the test still fails, the search ends there.
+2. A package that breaks the test in another way is found and left out. After four, those not yet cleared go too.
+3. The rest are bisected for the smallest set that fixes the test. Those whose requirements tie them go together.
+4. If the platform names an index, each package of that set is bisected over its releases.
+
+No package can be left out of the resulting set, but another set may fix the test too.
+"""
 
 from bisect import bisect_left
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torchrepro.answers.packages import CulpritPackage, PackageAnswer
 from torchrepro.bisect.commits.builder import OutOfTime
 from torchrepro.bisect.commits.points import Point
-from torchrepro.bisect.failure.prober import ImageProber
 from torchrepro.bisect.packages.environment import PackageSet, listed
 from torchrepro.bisect.packages.releases import ReleaseSearch
 from torchrepro.bisect.packages.remaining import notes_on, remaining
 from torchrepro.bisect.packages.swaps import GroupOracle, Swap, SwapFailed, SwapOracle, swap_of
+from torchrepro.bisect.prober import ImageProber
 from torchrepro.search.evidence import SURE_OF_A_SIDE, Axis, Evidence
 from torchrepro.search.posterior import RISES, has_changed, learn
-from torchrepro.search.subset import smallest_set
+from torchrepro.search.subset import Subset, smallest_set
 from torchrepro.triage.result import PackageChange
 
 _MAX_SET_ASIDE = 4
 
 
 def find_packages(prober: ImageProber, good: Point, bad: Point) -> PackageAnswer:
-    """The test passes at `good` and fails at `bad`. Both have been run, so neither takes a compile."""
+    """Search the packages of two points. The test has passed at `good` and failed at `bad`, so nothing is compiled."""
     swaps = SwapOracle(prober, good, bad)
     before, after = prober.recorded
     search = PackageSearch(swaps, Evidence(swaps, recorded=(before + prober.seen(good), after)))
@@ -38,7 +46,7 @@ def find_packages(prober: ImageProber, good: Point, bad: Point) -> PackageAnswer
 class PackageSearch:
     swaps: SwapOracle
     proof: Evidence[Swap]  # The runs of this search alone.
-    cure: PackageSet = frozenset()  # Once it is the smallest.
+    fix: PackageSet = frozenset()  # Set once it is known to be the smallest.
     releases: dict[str, ReleaseSearch] = field(default_factory=dict)
     remaining: list[PackageChange] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -46,23 +54,24 @@ class PackageSearch:
     def run(self) -> None:
         swaps = self.swaps
         swaps.prober.bisection.budget.check_time()
-        if swaps.diff.swappable and not self.proof.fails(Swap()):  # Then a pass would prove no cure.
+        if swaps.diff.swappable and not self.proof.fails(Swap()):  # Then a pass would prove no fix.
             self.notes.append("The test fails too seldom on the bad image to search for packages.")
             return
-        failure = " ".join(tried.message for tried in swaps.prober.tried(swaps.bad))
+        failure = " ".join(trial.message for trial in swaps.prober.trials(swaps.bad))
         groups = self._testable(swaps.diff.groups(failure))
         if not groups or self.proof.fails(swap_of(groups)):
-            self._note_no_cure(swap_of(groups).names)
+            self._note_no_fix(swap_of(groups).names)
             return
-        self.cure = self._smallest(groups)
-        if rebuilt := [name for name in self.cure if (c := swaps.diff.change(name)).before == c.after]:
+        self.fix = self._smallest(groups)
+        changes = {name: swaps.diff.change(name) for name in self.fix}
+        if rebuilt := [name for name, change in changes.items() if change.before == change.after]:
             self.notes.append(f"The images have different builds of one version of {listed(rebuilt)}.")
-        for name in sorted(self.cure) if swaps.index.addresses else ():
-            self.releases[name] = ReleaseSearch(swaps, self.proof, self.cure, name)
+        for name in sorted(self.fix) if swaps.index.addresses else ():
+            self.releases[name] = ReleaseSearch(swaps, self.proof, self.fix, name)
             self.releases[name].run()
 
     def _testable(self, groups: list[PackageSet]) -> list[PackageSet]:
-        """Without those that break the test in another way, as a version that is too old for the bad torch does."""
+        """Leave out the groups that break the test in another way, as a version too old for the bad torch does."""
         left = list(groups)
 
         def breaks(last: int) -> bool:
@@ -73,33 +82,45 @@ class PackageSearch:
                 return left
             first = bisect_left(range(len(left) - 1), True, key=breaks)
             self.notes.append(f"The test cannot be run with {listed(left.pop(first))} as in the good image.")
-            if cure := self._smallest_so_far():  # One turned up on the way.
-                return [group for group in groups if group <= cure]
+            if fix := self._smallest_so_far():  # One turned up on the way.
+                return [group for group in groups if group <= fix]
         return left[:first] if left and breaks(len(left)) else left
 
-    def _cures(self, names: PackageSet) -> bool:
+    def _fixes(self, names: PackageSet) -> bool:
         return bool(names) and self.proof.fails(Swap(names)) is False
 
     def _smallest(self, groups: list[PackageSet]) -> PackageSet:
-        """Stored verdicts lead the way, and are left out if what they lead to is no cure now."""
-        for remembers in (True, False):
-            evidence = Evidence(GroupOracle(self.swaps), remembers, recorded=self.proof.recorded)
-            found = smallest_set(evidence, groups, cures=True)
-            self.proof.answered += [Axis(list(map(swap_of, axis.points))) for axis in evidence.answered]
-            if found and self._cures(names := swap_of(found.items).names):
-                is_smallest = found.is_proved and len(names) == len(found.items) and not evidence.has_remembered
-                return names if is_smallest else self._pruned(names)
-            if not evidence.has_remembered:
-                break
-        return self._pruned(self._smallest_so_far())
+        """Find the smallest set of packages that fixes the test."""
+        guide = Evidence(GroupOracle(self.swaps), remembers=True, recorded=self.proof.recorded)
+        found = guide.verified(
+            self._fixing_groups(guide, groups),
+            # New runs have shown the fix. That each member is needed is left for `_pruned` to show.
+            prove=lambda found: found and replace(found, is_proved=False),
+            search_again=lambda: self._fixing_groups(Evidence(guide.oracle, recorded=guide.recorded), groups),
+        )
+        if found is None:
+            return self._pruned(self._smallest_so_far())
+        names = swap_of(found.items).names
+        return names if found.is_proved and len(names) == len(found.items) else self._pruned(names)
+
+    def _fixing_groups(
+        self, evidence: Evidence[frozenset[PackageSet]], groups: list[PackageSet]
+    ) -> Subset[PackageSet] | None:
+        """Bisect the groups. Returns None unless the test passes in new runs with those that were found."""
+        found = smallest_set(evidence, groups, fixes=True)
+        self.proof.answered += [Axis(list(map(swap_of, axis.points))) for axis in evidence.answered]
+        return found if found and self._fixes(swap_of(found.items).names) else None
 
     def _pruned(self, names: PackageSet) -> PackageSet:
-        """Packages that ask for each other's versions often work apart, and untestable mixtures hide needless ones."""
+        """Drop each package that the fix does not need, trying each alone and then the set without each.
+
+        Packages that ask for each other's versions often work apart, and untestable mixtures hide needless ones.
+        """
         parts = self.swaps.diff.inseparable(names)
-        if alone := next(filter(self._cures, parts), None):
+        if alone := next(filter(self._fixes, parts), None):
             return alone
         for part in parts:
-            names = names - part if self._cures(names - part) else names
+            names = names - part if self._fixes(names - part) else names
         if tied := [name for part in parts if part < names and self._breaks_without(names, part) for name in part]:
             self.notes.append(f"These go together, as the test fails in another way without one: {listed(tied)}.")
         return names
@@ -108,12 +129,13 @@ class PackageSearch:
         return self.swaps.seen(Swap(names - part)).is_untestable
 
     def _smallest_so_far(self) -> PackageSet:
+        """Return the smallest set that has fixed the test so far, running nothing."""
         swaps = self.swaps
         rates = learn(RISES, [1.0], [swaps.prober.seen(swaps.good), swaps.seen(Swap())])
-        cures = (swap.names for swap in swaps.tried if has_changed(swaps.seen(swap), rates, SURE_OF_A_SIDE) is False)
-        return min(cures, key=len, default=frozenset())
+        fixes = (swap.names for swap in swaps.tried if has_changed(swaps.seen(swap), rates, SURE_OF_A_SIDE) is False)
+        return min(fixes, key=len, default=frozenset())
 
-    def _note_no_cure(self, swapped: PackageSet) -> None:
+    def _note_no_fix(self, swapped: PackageSet) -> None:
         diff = self.swaps.diff
         if swapped:
             self.notes.append(f"It still fails with the good image's {listed(swapped)}.")
@@ -127,17 +149,16 @@ class PackageSearch:
         self.notes += notes_on(self.remaining)
 
     def answer(self) -> PackageAnswer:
-        swaps, cure = self.swaps, self.cure or self._smallest_so_far()
+        swaps, fix = self.swaps, self.fix or self._smallest_so_far()
         notes = [*self.notes, *(note for search in self.releases.values() for note in search.notes)]
-        if len(cure) > 1 and not self.cure:
-            notes.append("Some of these packages may not be needed for the cure.")
+        if len(fix) > 1 and not self.fix:
+            notes.append("Some of these packages may not be needed for the fix.")
         first_bad = {name: search.first_bad for name, search in self.releases.items()}
-        culprits = [
-            CulpritPackage(change.name, change.before, change.after, first_bad.get(name))
-            for name in sorted(cure)
-            for change in [swaps.diff.change(name)]
-        ]
-        # The mixtures on the way to a cure say nothing about it.
-        shown = [swap for swap in swaps.tried if swap.names <= cure or not cure]
-        runs = {swaps.words(swap): swaps.key(swap) for swap in shown if swaps.prober.oracle.tried(swaps.key(swap))}
+        culprits = []
+        for name in sorted(fix):
+            change = swaps.diff.change(name)
+            culprits.append(CulpritPackage(change.name, change.before, change.after, first_bad.get(name)))
+        # The mixtures on the way to a fix say nothing about it.
+        shown = [swap for swap in swaps.tried if swap.names <= fix or not fix]
+        runs = {swaps.words(swap): swaps.key(swap) for swap in shown if swaps.prober.judge.trials(swaps.key(swap))}
         return PackageAnswer(culprits=culprits, remaining=self.remaining, runs=runs, notes=notes)

@@ -1,4 +1,9 @@
-"""Run the test on the bad image with some of the good image's packages, or one release from an index, laid over it."""
+"""Run the test on the bad image with some of the good image's packages, or one release from an index, laid over it.
+
+Such an image is a swap, and docker/scripts/swap.py makes it. Python must then find the intended version and no other
+copy, or the swap is not used. torch is never swapped, and a package from conda comes without the libraries that it
+links to. The host engine can only put a package in front of another, so it cannot remove one.
+"""
 
 import tempfile
 from collections import Counter
@@ -11,13 +16,14 @@ from typing import TypeVar
 import msgspec
 
 from torchrepro.bisect.commits.points import Point
-from torchrepro.bisect.failure.prober import ImageProber
 from torchrepro.bisect.packages.environment import PackageDiff, PackageSet, PythonEnvironment, listed, plain
 from torchrepro.bisect.packages.index import PackageIndex, Release
+from torchrepro.bisect.prober import ImageProber
 from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.images.reuse import OverlaidImage
 from torchrepro.images.scripts import Script, run_script
 from torchrepro.model.plan import Mount
+from torchrepro.probe.probe import Layer, LayeredImage
 from torchrepro.search.evidence import Oracle
 from torchrepro.search.posterior import Tally
 from torchrepro.util.digest import digest_of
@@ -28,7 +34,7 @@ T = TypeVar("T")
 
 
 class SwapFailed(InfraError):
-    """The image does not allow it. That ends the search for packages, and leaves the verdict as it is."""
+    """An image does not let its packages be swapped. That ends the search for packages, and the verdict stands."""
 
 
 _SWAP = Script("swap.py", failure="Cannot swap the packages of the image {image}", error=SwapFailed, timeout=3600)
@@ -39,12 +45,14 @@ _UNPACKED = 5  # Times a wheel's size, at most.
 
 @dataclass(frozen=True)
 class Swap:
+    """How to change the bad image's packages. The empty swap is the bad image itself."""
+
     names: PackageSet = frozenset()  # These are as in the good image.
     release: Release | None = None
 
 
 class SwapOracle(Oracle[Swap]):
-    """The images, and what was copied out of the good one, serve all tests and last as long as this process."""
+    """Runs one test on swaps. Their images serve all tests, and last until the command ends."""
 
     def __init__(self, prober: ImageProber, good: Point, bad: Point) -> None:
         self.prober, self.context, self.good, self.bad = prober, prober.context, good, bad
@@ -52,16 +60,16 @@ class SwapOracle(Oracle[Swap]):
         self.tried: dict[Swap, None] = {}  # In order.
         self._misses: Counter[Swap] = Counter()  # Tries for which no image could be made.
 
-    def binaries(self, point: Point) -> Image:
-        binaries = self.prober.images.binaries(point)
-        assert binaries
-        return binaries
-
-    def _key_of(self, point: Point) -> str:
-        return self.prober.images.key(point, self.binaries(point))
+    def layered(self, point: Point) -> LayeredImage:
+        """Describe the image of the good or the bad point. Both have been run, so their binaries are at hand."""
+        layered = self.prober.images.at_hand(point)
+        assert layered
+        return layered
 
     def _image_of(self, point: Point) -> Image:
-        return self.prober.images.runnable(point, self.binaries(point))
+        image = self.prober.bisection.runner.make_image(self.layered(point))
+        assert image
+        return image
 
     def _describe(self, image: Image) -> PythonEnvironment:
         return _decoded(run_script(self.context, image, _SWAP, "describe")[1], PythonEnvironment)
@@ -74,13 +82,19 @@ class SwapOracle(Oracle[Swap]):
         )
         return PackageDiff(good, bad, can_remove=self.context.engine.isolated)
 
-    def key(self, swap: Swap) -> str:
+    def _swapped(self, swap: Swap) -> LayeredImage:
+        bad = self.layered(self.bad)
         if swap == Swap():
-            return self._key_of(self.bad)
+            return bad
         wheel = swap.release and (swap.release.file, swap.release.sha256)
-        return f"{self._key_of(self.bad)}&{digest_of(self._key_of(self.good), sorted(swap.names), wheel)}"
+        name = digest_of(self.layered(self.good).key, sorted(swap.names), wheel)
+        return bad.with_layer(Layer("packages", name, partial(self._lay, swap)))
+
+    def key(self, swap: Swap) -> str:
+        return self._swapped(swap).key
 
     def words(self, swap: Swap) -> str:
+        """Describe a swap, as in "the bad image with numpy 2.3.5"."""
         versions = self._versions(swap)
         parts = [f"no {name}" if version is None else f"{name} {plain(version)}" for name, version in versions.items()]
         return f"the bad image with {listed(parts, 4)}"
@@ -90,52 +104,48 @@ class SwapOracle(Oracle[Swap]):
         return versions | ({swap.release.name: swap.release.version} if swap.release else {})
 
     def seen(self, point: Swap) -> Tally:
-        return self.prober.oracle.seen(self.key(point)) + Tally(untestable=self._misses[point])
+        return self.prober.judge.seen(self.key(point)) + Tally(untestable=self._misses[point])
 
     def remembered(self, point: Swap) -> Tally:
-        return self.prober.oracle.remembered(self.key(point))
+        return self.prober.judge.remembered(self.key(point))
 
     def cost(self, point: Swap) -> float:
-        is_made = point == Swap() or self.key(point) in self.prober.bisection.overlays
+        is_made = point == Swap() or self.prober.bisection.runner.has_made(self._swapped(point))
         return 0.0 if is_made else OverlaidImage.cost
 
     def run(self, point: Swap) -> None:
         if point == Swap():
             self.prober.run(self.bad)
             return
-        prober, bisection, key, where = self.prober, self.prober.bisection, self.key(point), self.words(point)
-        bisection.budget.check_time()
+        prober, where = self.prober, self.words(point)
+        prober.bisection.budget.check_time()
         prober.view.trying(self.bad.python, where)
         self.tried[point] = None
-        if key not in bisection.overlays and not self._misses[point] and (image := self._lay(point)):
-            bisection.overlays[key] = image
-        if key not in bisection.overlays:
+        if not prober.run_on(self._swapped(point), self.bad.python, where):
             self._misses[point] += 1
-            prober.view.tried(where, "no image could be made")
-            return
-        prober.oracle.run(key, bisection.overlays[key], self.binaries(self.bad), prober.target_at(self.bad.python))
-        prober.view.tried(where, prober.oracle.describe(prober.oracle.tried(key)[-1]))
 
     def narrowed(self, before: Swap, after: Swap) -> None:
-        """The view's range is one of commits, which stays as it is."""
+        """Do nothing: the view shows a range of commits, which stays as it is."""
 
     def _export(self) -> Path:
+        """Copy all swappable packages out of the good image, into a new folder."""
         folder, names = Path(tempfile.mkdtemp(dir=self.context.lease.scratch)), self.diff.swappable
         packages = f"--packages={msgspec.json.encode(sorted(names & self.diff.good.packages.keys())).decode()}"
         mounts = {msgspec.structs.replace(_PACKAGES, writable=True): folder}
         run_script(self.context, self._image_of(self.good), _SWAP, "export", _PACKAGES.target, packages, mounts=mounts)
         return folder
 
-    def _lay(self, swap: Swap) -> Image | None:
-        """None if the release is gone from the index, or Python does not find what was laid."""
-        context, base = self.context, self._image_of(self.bad)
-        exported = context.workspace.once(("exported", self._key_of(self.good), base.id), self._export)
+    def _lay(self, swap: Swap, base: Image) -> Image | None:
+        """Make a swap's image. Returns None if the release is gone from the index, or Python finds another copy."""
+        context = self.context
+        exported = context.workspace.once(("exported", self.layered(self.good).key, base.id), self._export)
         arguments = ["lay", _PACKAGES.target, f"--packages={msgspec.json.encode(self._versions(swap)).decode()}"]
         arguments += [] if context.engine.isolated else ["--on-a-copy"]
         size = sum(folder_size(exported / name) for name in swap.names)
         with tempfile.TemporaryDirectory(dir=context.lease.scratch) as folder:
             if swap.release:
-                if (wheel := self.index.download(swap.release, Path(folder))) is None:
+                wheel = self.index.download(swap.release, Path(folder))
+                if wheel is None:
                     return None
                 arguments += ["--wheel", f"{_WHEELS.target}/{wheel.name}"]
                 size += _UNPACKED * wheel.stat().st_size
@@ -152,7 +162,7 @@ class SwapOracle(Oracle[Swap]):
 
 @dataclass
 class GroupOracle(Oracle[frozenset[PackageSet]]):
-    """A point is some groups of packages."""
+    """The same oracle for `smallest_set`, whose points are sets of groups of packages."""
 
     swaps: SwapOracle
 
@@ -180,4 +190,4 @@ def _decoded(answer: str, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(answer, type=kind)
     except msgspec.DecodeError as error:
-        raise SwapFailed(f"The image gave no usable account of its packages: {error}.") from None
+        raise SwapFailed(f"The image's list of packages cannot be read: {error}.") from None

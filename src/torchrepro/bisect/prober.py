@@ -1,4 +1,4 @@
-"""Run one test at any point of a commit range."""
+"""Run one test at any point of a commit range, for the strategy that chooses the points."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -7,29 +7,30 @@ from functools import cached_property
 from msgspec import structs
 
 from torchrepro.bisect.bisection import Bisection
-from torchrepro.bisect.commits.point_images import PointImages
+from torchrepro.bisect.commits.places import End
 from torchrepro.bisect.commits.points import Point, commits_between, ever_fails, image
 from torchrepro.bisect.commits.renames import earlier_names
-from torchrepro.bisect.commits.stored_images import End
-from torchrepro.bisect.oracle import ImageOracle, Scope
+from torchrepro.bisect.judge import Judge
+from torchrepro.bisect.point_images import PointImages
 from torchrepro.bisect.view import RangeView, describe
 from torchrepro.model.testid import TestId, file_of
-from torchrepro.probe.journal import Tried
-from torchrepro.probe.trials import Target
+from torchrepro.probe.probe import LayeredImage
+from torchrepro.probe.trials import Scope, Target, Trial
 from torchrepro.search.posterior import Tally
 from torchrepro.testing.delta import suspicion
 from torchrepro.upstream.buildinputs import is_prose
 from torchrepro.upstream.runtest import plugin_path
 from torchrepro.workspace.context import Context
 
-_FILE_RUN = 20.0  # In runs of one test. A whole file takes so long that a compile is worth far fewer of them.
-_MAX_RANKED = 1000
-_PROSE_WEIGHT = 0.02
+_FILE_RUN = 20.0  # What a run of a whole file costs, in runs of one test.
+_MAX_RANKED = 1000  # In a longer range, asking test selection about each commit takes too long.
+_PROSE_WEIGHT = 0.02  # Of a commit that changes only documentation, against 1 for any other.
 _ODDS_OF_THE_LIKELY = 20
 _OUT_OF_REACH = Tally(untestable=2)
 
 
 def _renamed(target: Target, test: str) -> Target:
+    """Make the target run the test under another id, which may be in another file."""
     step, name = target.step, TestId.parse(test).module
     mounts = tuple(
         structs.replace(mount, target=plugin_path(name)) if mount.target == plugin_path(step.test) else mount
@@ -41,17 +42,19 @@ def _renamed(target: Target, test: str) -> Target:
 
 
 class ImageProber:
+    """The real `Prober`: one test, in one scope, between two ends. That protocol describes most of its methods."""
+
     def __init__(
         self, bisection: Bisection, ends: tuple[End, End], target: Target, scope: Scope, recorded: tuple[Tally, Tally]
     ) -> None:
         self.recorded = recorded
-        self.likely: Collection[str] = ()
+        self.likely: Collection[str] = ()  # The commits that an earlier search pointed to.
         self.bisection, self.target, self.scope = bisection, target, scope
         self.commit_range = bisection.commit_range(*ends)
         self.images = PointImages(bisection, self.commit_range, ends)
-        self.oracle = ImageOracle(bisection, target, scope, lambda: self._key(image(self.commit_range.last)))
-        self._trusted: dict[int, bool] = {}
+        self.judge = Judge(bisection, target, scope, lambda: self._key(image(self.commit_range.last)))
         self.view = RangeView(bisection.context.progress, self.commit_range, target.id)
+        self._trusted: dict[int, bool] = {}  # Whether builds like the image at this position count.
 
     @property
     def context(self) -> Context:
@@ -63,14 +66,17 @@ class ImageProber:
 
     @cached_property
     def prior(self) -> Sequence[float]:
-        weights = self._by_selection()
+        weights = self._weights_by_selection()
         likely = {at for at in range(1, len(weights)) if self.commit_range.change(at).sha in self.likely}
         inside = sum(weights[at] for at in likely)
         scale = max(_ODDS_OF_THE_LIKELY * (sum(weights[1:]) - inside) / inside, 1.0) if likely else 1.0
         return [weight * scale if at in likely else weight for at, weight in enumerate(weights)]
 
-    def _by_selection(self) -> Sequence[float]:
-        """Half of it is even, so that a wrong guess of test selection costs a probe or two and no more."""
+    def _weights_by_selection(self) -> Sequence[float]:
+        """Give half of the weight to the commits that test selection ties to the test, and spread half evenly.
+
+        A wrong guess of the selection then costs a probe or two, and no more.
+        """
         even = [_PROSE_WEIGHT if all(map(is_prose, paths)) else 1.0 for paths in self.commit_range.paths]
         if self.scope == "command" or self.commit_range.last > _MAX_RANKED:
             return even
@@ -105,40 +111,42 @@ class ImageProber:
 
     @cached_property
     def renames(self) -> list[tuple[int, str]]:
-        """Below each position the test has that id. The latest comes first."""
+        """The test's earlier ids, latest first. Each holds below the position that it comes with."""
         return [] if self.scope == "command" else earlier_names(self.commit_range, self.target.id)
 
     def renamed_since_good_end(self) -> Target | None:
-        """What the test is called on the bad end, if it goes by the name that it has on the good one."""
+        """Find what the test is called on the bad end, if it was given by the name that it has on the good one."""
         good, bad = self.images.ends
         names = earlier_names(self.bisection.commit_range(bad, good), self.target.id)
         return _renamed(self.target, names[-1][1]) if names else None
 
     def target_at(self, commit: int) -> Target:
+        """Return the target under the name that the test has at this commit."""
         names = [name for position, name in self.renames if commit < position]
         return _renamed(self.target, names[-1]) if names else self.target
 
     def _key(self, point: Point) -> str | None:
-        binaries = self.images.binaries(point)
-        return self.images.key(point, binaries) if binaries else None
+        layered = self.images.at_hand(point)
+        return layered.key if layered else None
 
-    def tried(self, point: Point) -> list[Tried]:
-        return self.oracle.tried(self._key(point))
+    def trials(self, point: Point) -> list[Trial]:
+        """Return the trials that this command has made at a point."""
+        return self.judge.trials(self._key(point))
 
     def is_absent(self, point: Point) -> bool:
-        return {tried.result for tried in self.tried(point)} == {"absent"}
+        return {trial.result for trial in self.trials(point)} == {"absent"}
 
     def seen(self, point: Point) -> Tally:
         is_distrusted = point.built_like is not None and self._trusted.get(point.built_like) is False
         if is_distrusted or self.images.is_out_of_reach(point):
             return _OUT_OF_REACH
-        return self.oracle.seen(self._key(point))
+        return self.judge.seen(self._key(point))
 
     def remembered(self, point: Point) -> Tally:
-        return self.oracle.remembered(self._key(point))
+        return self.judge.remembered(self._key(point))
 
     def forget(self) -> None:
-        self.oracle.forget()
+        self.judge.forget()
 
     def cost(self, point: Point) -> float:
         return self.images.cost(point) / (_FILE_RUN if self.scope == "file" else 1)
@@ -149,23 +157,25 @@ class ImageProber:
             return
         where = describe(self.commit_range, point)
         self.view.trying(point.python, where)
-        if (binaries := self.images.obtain(point)) is None:
+        self.run_on(self.images.obtain(point), point.python, where)
+
+    def run_on(self, layered: LayeredImage | None, commit: int, where: str) -> bool:
+        """Run the test on an image that has the Python of `commit`, and show how it went. False with no image."""
+        if layered is None or self.bisection.runner.make_image(layered) is None:
             self.view.tried(where, "no image could be made")
-            return
-        key, target = self.images.key(point, binaries), self.target_at(point.python)
-        runs = len(self.oracle.tried(key))
-        self.oracle.run(key, self.images.runnable(point, binaries), binaries, target)
-        for tried in self.oracle.tried(key)[runs:]:
-            self.view.tried(where, self.oracle.describe(tried))
+            return False
+        for trial in self.judge.run(layered, self.target_at(commit)):
+            self.view.tried(where, self.judge.describe(trial))
+        return True
 
     def _builds_can_be_trusted(self, model: int) -> bool:
-        """Builds that differ from the bad image count only if the bad commit, built so, still fails."""
+        """Check that the bad commit still fails when it is built here, if such builds differ from its own image."""
         builder = self.images.builder(model)
         if model in self._trusted:
             return self._trusted[model]
         if not builder.differs_from_model:
             return True
-        self._trusted[model] = True  # While we find out.
+        self._trusted[model] = True  # So that the runs which find out are allowed.
         if ever_fails(self, Point(model, model, built_like=model)):
             return True
         if builder.is_narrow:

@@ -1,7 +1,11 @@
-"""On a wheel platform only nights have binaries, so an end with no wheel gives way to the nearest night."""
+"""Move an end that has no published wheel to the nearest night that has one.
 
-from torchrepro.bisect.commits.stored_images import End
-from torchrepro.bisect.commits.wheels import published_nights
+The older end moves back and the newer one forward, so the range only grows. A commit of a release branch counts as
+just past the last night that the branch has all of.
+"""
+
+from torchrepro.bisect.commits.places import End, Place
+from torchrepro.bisect.commits.wheels import published_nights, wheels_of
 from torchrepro.images.labels import moving_tags
 from torchrepro.images.stored import StoredCommitImage
 from torchrepro.images.wheel_index import newest_fed
@@ -10,35 +14,40 @@ from torchrepro.workspace.agreement import choose_accelerator
 from torchrepro.workspace.context import Context
 
 
-def place_among_nights(context: Context, end: End) -> tuple[str, int]:
-    """The date of the last night that it has all of, and how many commits it is past that night."""
-    if end.night:
-        return end.night, 0
+def position_among_nights(context: Context, place: Place) -> tuple[str, int]:
+    """Find the date of the last night that a place has all of, and how many commits it is past that night."""
+    if place.night:
+        return place.night, 0
     dates = {night.source: night.date for night in reversed(context.mirror.nightlies())}
-    places = ((dates[sha], at) for at, sha in enumerate(context.mirror.ancestors(end.sha)) if sha in dates)
-    return next(places, ("", 0))
+    for distance, sha in enumerate(context.mirror.ancestors(place.sha)):
+        if sha in dates:
+            return dates[sha], distance
+    return "", 0
 
 
-def _has_image(context: Context, end: End) -> bool:
-    if StoredCommitImage(context, end.sha, night=end.night).on_this_host():
+def _has_image(context: Context, place: Place) -> bool:
+    if StoredCommitImage(context, place.sha, night=place.night).on_this_host():
         return True
-    registry = None if end.night else context.registry
-    return bool(registry and registry.tags.intersection(moving_tags(context.config, end.sha)))
+    registry = None if place.night else context.registry  # A tag does not tell two nights of one commit apart.
+    return bool(registry and registry.tags.intersection(moving_tags(context.config, place.sha)))
 
 
-def _has_wheel(context: Context, end: End) -> bool:
+def _has_wheel(context: Context, place: Place) -> bool:
     # The first end that is asked about settles the index. It is the older, since a new index lacks the earlier nights.
-    choose_accelerator(context, lambda: newest_fed(context, place_among_nights(context, end)[0]))
-    return any(night.source == end.sha and end.night in (None, night.date) for night in published_nights(context))
+    choose_accelerator(context, lambda: newest_fed(context, position_among_nights(context, place)[0]))
+    return bool(wheels_of(context, place))
 
 
-def at_a_night(context: Context, end: End, flag: str, is_older: bool) -> End:
-    """The range only grows. Only an end that nobody named stands for the newest wheel, whichever that is."""
+def nearest_wheel(context: Context, end: End, flag: str, is_older: bool) -> End:
+    """Return the end if it has an image or a wheel, and else the nearest night that has a wheel, with a warning.
+
+    An end that is newer than every wheel is refused, unless nobody named it: then it stands for the newest wheel.
+    """
     # An image needs no index, and a dry run should need no engine.
     checks = (_has_wheel, _has_image) if context.options.dry_run else (_has_image, _has_wheel)
     if end.ref or any(check(context, end) for check in checks):
         return end
-    day, _ = place_among_nights(context, end)
+    day, _ = position_among_nights(context, end)
     published = published_nights(context)
     earlier = [night for night in published if night.date <= day]
     later = [night for night in published if night.date > day]
@@ -60,7 +69,7 @@ def at_a_night(context: Context, end: End, flag: str, is_older: bool) -> End:
         )
     else:
         night, which = earlier[0], "the newest night that has one, though it is earlier"
-    context.progress.warn(f"{name} has no published wheel. Its place goes to {night.date}, {which}.")
+    context.progress.warn(f"{name} has no published wheel. Using {night.date} instead, {which}.")
     if context.mirror.git.attempt("merge-base", "--is-ancestor", end.sha, "refs/heads/main").code:
         context.progress.warn(f"{name} is not on main, so what its own branch added is not searched.")
-    return End(context.mirror.resolve(night.source), night=night.date)
+    return End(context.mirror.resolve(night.source), night.date)

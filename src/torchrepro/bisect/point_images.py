@@ -1,0 +1,182 @@
+"""Get an image for any point of a commit range: find, pull or compile its binaries, and say what to lay over them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from math import inf
+
+from torchrepro.bisect.bisection import Bisection
+from torchrepro.bisect.commits.builder import Builder, same_environment
+from torchrepro.bisect.commits.commit_range import CommitRange
+from torchrepro.bisect.commits.places import End, Place
+from torchrepro.bisect.commits.points import Point
+from torchrepro.bisect.commits.supply import Supply
+from torchrepro.engine.base import Image
+from torchrepro.images.compile import CompiledImage
+from torchrepro.images.contents import inspect
+from torchrepro.images.overlay import Changes, overlay
+from torchrepro.images.reuse import OverlaidImage
+from torchrepro.images.suite_layer import LAYER_LABEL, layered_like
+from torchrepro.images.wheel_index import Night, night_of
+from torchrepro.probe.probe import Layer, LayeredImage
+from torchrepro.triage.result import PackageChange
+from torchrepro.triage.triage import package_changes
+from torchrepro.workspace.context import Context
+
+
+@dataclass
+class PointImages:
+    """The images of one search. A position is a commit's number in `commit_range`."""
+
+    bisection: Bisection
+    commit_range: CommitRange
+    ends: tuple[End, End]
+    needs_all_flags: bool = False  # Compile for all of the platform's GPUs. Other searches keep their narrow builds.
+    _gone: set[int] = field(default_factory=set)  # Positions whose stored image could not be pulled.
+    _undoing: dict[tuple[int, int], Changes | None] = field(default_factory=dict)
+
+    @property
+    def context(self) -> Context:
+        return self.bisection.context
+
+    @property
+    def supply(self) -> Supply:
+        return self.bisection.stored_images.supply
+
+    def stored(self) -> Sequence[int]:
+        """List the positions between the ends that have an image, or a wheel to make one of."""
+        inner = range(1, self.commit_range.last)
+        found = self.bisection.stored_images.stored_among(self.commit_range.sha(position) for position in inner)
+        return [position for position in inner if self.commit_range.sha(position) in found]
+
+    def same_toolchain(self, one: int, other: int) -> bool:
+        """Whether the images of two commits can be taken to differ in nothing but PyTorch's sources."""
+        first, second = self.own_image(one), self.own_image(other)
+        is_one_commit = self.commit_range.sha(one) == self.commit_range.sha(other)
+        # Two wheels can differ in what no list of packages shows. With no native commit between, that can be tested.
+        if not self.supply.compiles and not any(self.commit_range.native[min(one, other) + 1 : max(one, other) + 1]):
+            return False
+        return bool(first and second and not is_one_commit and same_environment(self.context, first, second))
+
+    def may_undo(self, commit: int, at: int) -> bool:
+        """Whether the Python changes of `commit` can be taken out of the later commit `at` without a conflict."""
+        if (commit, at) not in self._undoing:
+            self._undoing[commit, at] = self.commit_range.undoing(commit, at)
+        return self._undoing[commit, at] is not None
+
+    def _end_at(self, position: int) -> End | None:
+        return {0: self.ends[0], self.commit_range.last: self.ends[1]}.get(position)
+
+    def own_image(self, position: int) -> Image | None:
+        """Find a commit's own image. An end's is pulled or built if need be, and any other must be on this host."""
+        stored_images, end = self.bisection.stored_images, self._end_at(position)
+        if end is None:
+            return stored_images.on_this_host(self.commit_range.sha(position))
+        if not stored_images.has_looked_for(end):  # It may have to be built.
+            self.bisection.budget.check_time()
+        return stored_images.image_of(end)
+
+    def night(self, position: int) -> Night | None:
+        """Find the nightly wheel in a commit's image. This installs nothing, so ask after the search."""
+        end = self._end_at(position)
+        if end and not self.bisection.stored_images.has_looked_for(end):
+            return None
+        image = self.own_image(position)
+        return night_of(image) if image else None
+
+    def place(self, position: int) -> Place:
+        """Name the commit at a position, with the night whose wheel stood for it."""
+        night = self.night(position)
+        return self.supply.place(self.commit_range.sha(position), night.date if night else None)
+
+    def nights_passed_over(self, low: int, high: int) -> list[str]:
+        """Say for each night between two commits why its wheel was not tried."""
+        return self.supply.passed_over(self.place(low), self.place(high))
+
+    def package_changes(self, low: int, high: int) -> list[PackageChange]:
+        """List how the packages of two commits' images differ."""
+        images = map(self.own_image, (low, high))
+        before, after = (inspect(self.context, image, image.id).packages if image else None for image in images)
+        return package_changes(before, after)
+
+    def notes_on_ends(self) -> list[str]:
+        return [
+            f"The image {end.ref} was supplied for {end.sha[:12]}, and is unverified." for end in self.ends if end.ref
+        ]
+
+    def builder(self, position: int) -> Builder:
+        """Get the builder that compiles as the image of this commit was compiled."""
+        bisection, model = self.bisection, self.own_image(position)
+        assert model
+        sha, may_narrow = self.commit_range.sha(position), not self.needs_all_flags
+        new = Builder(bisection.recorder, bisection.stored_images, bisection.budget, model, sha, may_narrow)
+        return bisection.builders.setdefault((model.id, may_narrow), new)
+
+    def at_hand(self, point: Point) -> LayeredImage | None:
+        """Describe a point's image. Returns None if its binaries have yet to be pulled or compiled."""
+        if point.built_like is None:
+            return self._layered(point, self.own_image(point.binaries))
+        if not self.supply.compiles:
+            return None
+        return self._layered(point, self.builder(point.built_like).built(self.commit_range.sha(point.binaries)))
+
+    def obtain(self, point: Point) -> LayeredImage | None:
+        """Describe a point's image, after pulling or compiling its binaries. None if they are gone or do not build."""
+        sha = self.commit_range.sha(point.binaries)
+        if point.built_like is not None:
+            is_end = point.binaries in (0, point.built_like)
+            return self._layered(point, self.builder(point.built_like).build(sha, is_end))
+        binaries = self.own_image(point.binaries) or self.bisection.stored_images.pull(sha)
+        if binaries is None:
+            self._gone.add(point.binaries)
+        return self._layered(point, binaries)
+
+    def is_out_of_reach(self, point: Point) -> bool:
+        """Whether a point's binaries are known to be gone, or not to build."""
+        if point.built_like is not None:
+            return self.builder(point.built_like).is_broken(self.commit_range.sha(point.binaries))
+        if point.binaries in self._gone:
+            return True
+        return self._end_at(point.binaries) is not None and self.own_image(point.binaries) is None
+
+    def cost(self, point: Point) -> float:
+        """Estimate what it takes to make a point's image, in test runs. Infinite if that is not allowed."""
+        if image := self.at_hand(point):
+            return 0.0 if self.bisection.runner.has_made(image) else OverlaidImage.cost
+        if not point.is_compiled:
+            return self.supply.fetch_cost
+        is_in_budget = self.bisection.budget.allows_compile() or point.binaries == 0  # The ends do not count.
+        return CompiledImage.cost if self.supply.compiles and is_in_budget else inf
+
+    @cached_property
+    def _suite_layers(self) -> tuple[Layer, ...]:
+        """The files of an external suite, if the bad end has some. Every probe gets them, so only PyTorch varies."""
+        bad = self.own_image(self.commit_range.last)
+        if bad is None or LAYER_LABEL not in bad.labels:
+            return ()
+        return (Layer("suite", bad.labels[LAYER_LABEL], partial(layered_like, self.context, model=bad)),)
+
+    def _layered(self, point: Point, binaries: Image | None) -> LayeredImage | None:
+        if binaries is None:
+            return None
+        commits, layers = self.commit_range, list(self._suite_layers)
+        if commits.sha(point.python) != commits.sha(point.binaries):
+            layers.append(Layer("python", commits.sha(point.python), partial(self._lay_python, point)))
+        if point.undone is not None:
+            undo = partial(self._lay_undo, point.undone, point.python)
+            layers.append(Layer("undo", commits.change(point.undone).sha, undo))
+        return LayeredImage(binaries, tuple(layers))
+
+    def _lay_python(self, point: Point, base: Image) -> Image:
+        return self._overlay(base, self.commit_range.python_between(point.binaries, point.python))
+
+    def _lay_undo(self, commit: int, at: int, base: Image) -> Image:
+        return self._overlay(base, self._undoing[commit, at] or {})
+
+    def _overlay(self, base: Image, changes: Changes) -> Image:
+        """Make an image that lasts until the command ends."""
+        if not changes:
+            return base
+        made = overlay(self.context, base, changes)
+        self.context.lease.on_release(lambda: self.context.engine.remove_image(made.id))
+        return made
