@@ -1,1 +1,1 @@
-"""What one invocation shares: its config, engine, upstream and commit."""
+"""What the commands of one invocation share: options, config, engine, upstream, commit, GPUs and secrets."""

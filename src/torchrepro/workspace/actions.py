@@ -1,4 +1,4 @@
-"""What GitHub Actions tells a step, and how a step answers."""
+"""Read what GitHub Actions tells a step through its variables, and set the step's outputs."""
 
 import os
 import re
@@ -14,7 +14,10 @@ def _number(variable: str) -> str | None:
 
 
 def current_workflow_run() -> WorkflowRun | None:
-    """GitHub sets no variable with the job's id, so our workflows pass it as CHECK_RUN_ID."""
+    """Describe the workflow run that this process is in, if any.
+
+    GitHub sets no variable with the job's id, so our workflows pass it as CHECK_RUN_ID.
+    """
     env = os.environ.get
     if not (run_id := _number("GITHUB_RUN_ID")):
         return None
@@ -24,7 +27,7 @@ def current_workflow_run() -> WorkflowRun | None:
 
 
 def workflow_group() -> str | None:
-    """The jobs of one workflow run belong together, and so do their later attempts."""
+    """Name the group that the runs of all this workflow run's jobs and attempts join. None outside Actions."""
     return f"actions-{run.id}" if (run := current_workflow_run()) else None
 
 

@@ -1,7 +1,8 @@
 """Refuse a contradiction between what was asked for and what would be tested.
 
-A name can state a commit, a version and an accelerator. So can a platform, an image and a wheel. Wherever two of them
-state the same thing they must agree, and whatever one leaves unsaid contradicts nothing.
+A version's name can state a commit, a version and an accelerator. So can a platform, an image and a wheel. Wherever two
+of them state the same thing they must agree. What one leaves unsaid contradicts nothing: conda's torch names no commit,
+so --sha is accepted, and the record says that the commit is unverified.
 """
 
 import re
@@ -22,6 +23,8 @@ _KIND_OF_VENDOR = {"nvidia": "CUDA", "amd": "ROCm"}
 
 
 class Accelerator(NamedTuple):
+    """What a torch is built for, such as CUDA 13.0."""
+
     kind: str  # CPU, CUDA, ROCm or XPU.
     version: str = ""
 
@@ -30,10 +33,11 @@ class Accelerator(NamedTuple):
 
     @property
     def variant(self) -> str:
-        """As upstream writes it after a version's + and at the end of an index's address: cu130."""
+        """Its name after the + of a version and at the end of an index's address, such as cu130."""
         return f"cu{self.version.replace('.', '')}" if self.kind == "CUDA" else f"{self.kind.lower()}{self.version}"
 
     def agrees_with(self, other: "Accelerator") -> bool:
+        """Compare the kinds, and the versions as far as both go: CUDA 13 agrees with CUDA 13.0."""
         parts = zip(re.findall(r"\d+", self.version), re.findall(r"\d+", other.version), strict=False)
         return self.kind == other.kind and all(one == two for one, two in parts)
 
@@ -48,11 +52,13 @@ class Torch(Struct, frozen=True):
 
     @property
     def accelerator(self) -> Accelerator | None:
-        """HIP's version is not ROCm's, so that comes only from the part after the +."""
+        """What it is built for. ROCm's version comes only from the part after the +, since HIP's is another."""
         if named := accelerator_named(self.version or ""):
             return named
-        if self.cuda or self.hip:
-            return Accelerator("CUDA", self.cuda) if self.cuda else Accelerator("ROCm")
+        if self.cuda:
+            return Accelerator("CUDA", self.cuda)
+        if self.hip:
+            return Accelerator("ROCm")
         return Accelerator("CPU") if self.version else None
 
 
@@ -61,16 +67,18 @@ def _accelerator_of_variant(variant: str) -> Accelerator | None:
         return Accelerator("CUDA", f"{cuda[1]}.{cuda[2]}")
     if rocm := re.match(r"rocm(\d+\.\d+(\.\d+)?)", variant):
         return Accelerator("ROCm", rocm[1])
-    return Accelerator(plain[0].upper()) if (plain := re.match(r"[cx]pu\b", variant)) else None
+    if plain := re.match(r"[cx]pu\b", variant):
+        return Accelerator(plain[0].upper())
+    return None
 
 
 def accelerator_named(name: str) -> Accelerator | None:
-    """By the part after the + of a version, or of a wheel's name."""
+    """Read the accelerator from the part after the + of a version, or of a wheel's name."""
     return _accelerator_of_variant((parse_revision(name) or Revision()).local)
 
 
 def stated_accelerator(platform: Platform) -> Accelerator | None:
-    """The one that the platform's own torch is built for, if its config says."""
+    """Return the accelerator that the platform's own torch is built for, if its config says."""
     folder = platform.wheel.index.rstrip("/").rpartition("/")[2] if platform.wheel else ""
     if named := _accelerator_of_variant(folder):
         return named
@@ -87,27 +95,33 @@ def _chosen(context: Context) -> dict[str, Accelerator]:
 
 
 def chosen_accelerator(context: Context) -> Accelerator | None:
-    """Where the platform's index is left open, the one that this invocation has settled on so far."""
+    """Return the accelerator that this invocation has chosen for the {cuda} or {rocm} in wheel.index, if any."""
     return _chosen(context).get(context.config.builder)
 
 
 def choose_accelerator(context: Context, find: Callable[[], Accelerator | None]) -> Accelerator | None:
-    """The first choice stands, so that all the wheels of a command are of one index. None if that is fixed."""
+    """Choose the accelerator for the {cuda} or {rocm} in wheel.index. Returns None if the index is a fixed one.
+
+    The first choice stands, so that all the wheels of a command come from one index.
+    """
     wheels = context.config.platform.wheel
     is_open = wheels and wheels.index.rstrip("/").endswith(tuple(PLACEHOLDERS))
-    if is_open and not chosen_accelerator(context) and (found := find()):
+    found = find() if is_open and not chosen_accelerator(context) else None
+    if found:
         _chosen(context)[context.config.builder] = found
     return chosen_accelerator(context)
 
 
 def check_name(context: Context, name: str) -> None:
-    """A version's accelerator must be the platform's. With --image, `check_torch` compares it with the image's."""
-    if context.options.image or (asked := accelerator_named(name)) is None:
+    """Refuse a version for another accelerator than the platform's. With --image, `check_torch` compares instead."""
+    asked = accelerator_named(name)
+    if asked is None or context.options.image:
         return
     platform = context.config.platform
     own = chosen_accelerator(context) or stated_accelerator(platform)
     if own is None and asked.kind != "CPU":
-        own = Accelerator(_KIND_OF_VENDOR.get(platform.gpu.vendor, asked.kind) if platform.gpu else "CPU")
+        kind = _KIND_OF_VENDOR.get(platform.gpu.vendor, asked.kind) if platform.gpu else "CPU"
+        own = Accelerator(kind)
     if own and not asked.agrees_with(own):
         fix = "Name another --platform" + ("." if ".whl" in name else ", or leave out the part from the + on.")
         raise UsageError(
@@ -117,17 +131,19 @@ def check_name(context: Context, name: str) -> None:
 
 
 def check_torch(context: Context, what: str, torch: Torch, name: str | None, sha: str | None) -> None:
-    """For an image or wheel that the user supplies. `sha` is the commit that `name` stands for."""
+    """Refuse a user's image or wheel that contradicts the platform or the version `name`, whose commit is `sha`."""
     own, needed = torch.accelerator, stated_accelerator(context.config.platform)
     if own and needed and needed.kind not in ("CPU", own.kind):  # Any torch runs on a CPU.
         raise UsageError(
             f"{what} is for {own}, and the platform {context.config.name} for {needed}.", "Name another --platform."
         )
-    if name and sha and (found := _contradiction(context, torch, name, sha)):
+    found = _contradiction(context, torch, name, sha) if name and sha else None
+    if found:
         raise UsageError(f"{what} {found}.", "Name the version that it is, or another image or wheel.")
 
 
 def _contradiction(context: Context, torch: Torch, name: str, sha: str) -> str | None:
+    """Say how this torch differs from the version that was named, as the end of a sentence. None if it does not."""
     asked, own = (parse_revision(text) or Revision() for text in (name, torch.version or ""))
     wanted = accelerator_named(name)
     if wanted and torch.accelerator and not wanted.agrees_with(torch.accelerator):
@@ -135,6 +151,7 @@ def _contradiction(context: Context, torch: Torch, name: str, sha: str) -> str |
     commit = torch.commit or own.commit
     is_of_commit = bool(commit) and is_commit(context, commit, sha)
     nights = {revision.night.replace("-", "") for revision in (asked, own)}
+    # With ~ or ^, or as a prefix that only looks like a date, the name says nothing of the version.
     is_named_by_version = not re.search("[~^]", name) and not (is_of_commit and re.fullmatch("[0-9a-f]+", name))
     if is_named_by_version and "" not in nights and len(nights) > 1:
         return f"is torch {torch.version}, not the night of {asked.night}"
@@ -151,9 +168,11 @@ def _contradiction(context: Context, torch: Torch, name: str, sha: str) -> str |
 
 
 def is_commit(context: Context, own: str | None, sha: str) -> bool:
-    """Whether a torch that names `own` is of `sha`. A nightly wheel names the commit that was cut from its source."""
-    if not own or sha.startswith(own):
-        return bool(own)
+    """Tell whether a torch that reports the commit `own` is of `sha`. A nightly wheel reports its nightly commit."""
+    if not own:
+        return False
+    if sha.startswith(own):
+        return True
     with suppress(UsageError):  # The upstream does not have it.
         return context.mirror.resolve(own) == sha
     return False

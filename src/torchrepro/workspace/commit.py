@@ -1,4 +1,4 @@
-"""Decide which commit is meant, asking git only when nothing cheaper knows."""
+"""Decide which commit --sha or another name means. Local records and the registry's tags are tried before git."""
 
 import re
 from collections.abc import Iterator
@@ -16,7 +16,10 @@ from torchrepro.workspace.context import Context
 
 
 def requested_commit(context: Context) -> str:
-    """Found once, so that a nightly which lands in mid-run cannot split the commands between two commits."""
+    """Return the commit of --sha, or else that of the latest nightly.
+
+    It is found once, so that a nightly which lands in mid-run cannot split the commands between two commits.
+    """
     name = context.options.sha
     check_name(context, name or "")
     return context.workspace.once(
@@ -25,14 +28,18 @@ def requested_commit(context: Context) -> str:
 
 
 def requested_night(context: Context) -> Nightly | None:
-    """If --sha names a night, and not only its commit."""
+    """Return the night that --sha names, if it names a night and not only a commit."""
     return named_commit(context, context.options.sha).night if context.options.sha else None
 
 
 def lasting_name(context: Context, sha: str) -> str:
-    """For the --sha of a printed command. A wheel's name says more than its commit: its night and its index."""
+    """Return a --sha for a printed command, which will mean the same later.
+
+    On a wheel platform the commit is not enough, so it names the night and the index.
+    """
     night = requested_night(context) if context.config.platform.wheel else None
-    if night and accelerator_named(name := context.options.sha or ""):
+    name = context.options.sha or ""
+    if night and accelerator_named(name):
         revision = parse_revision(name)
         assert revision
         return f"{revision.version}.dev{night.date.replace('-', '')}+{revision.local}"
@@ -40,22 +47,23 @@ def lasting_name(context: Context, sha: str) -> str:
 
 
 def for_night(context: Context, night: Nightly) -> Context:
-    """As if --sha had named it."""
+    """Return a context that behaves as if --sha had named this night."""
     context.workspace.settle(("name", context.upstream, night.commit), NamedCommit(night.source, night))
     return context.for_commit(night.commit)
 
 
 def settle_commit(context: Context, sha: str) -> None:
-    """For the rest of the invocation, as when a wheel says which commit it is."""
+    """Make `sha` the requested commit for the rest of the invocation, as when a wheel says which commit it is."""
     context.workspace.settle(("commit", context.upstream, context.options.sha), sha)
 
 
 def resolve(context: Context, name: str) -> str:
+    """Return the full id of the commit that a user's name means."""
     return named_commit(context, name).sha
 
 
 def named_commit(context: Context, name: str) -> NamedCommit:
-    """For a name that a user gave. It is looked up once, and they are told once what it was taken for."""
+    """Look up a name that a user gave, and tell them what it was taken for. Both happen once for each name."""
     check_name(context, name)
     return context.workspace.once(("name", context.upstream, name), lambda: _look_up(context, name))
 
@@ -76,8 +84,9 @@ def _look_up(context: Context, name: str) -> NamedCommit:
 
 
 def _without_git(context: Context, name: str) -> str | None:
+    """Complete a commit's id from the records and the registry, which spares a fetch."""
     digits = name.lower()
-    # With --image nothing is fetched, so the user's word for the commit has to do.
+    # With --image nothing is fetched, so the commit stays unverified.
     if FULL_ID.fullmatch(digits) and (context.options.dry_run or context.options.image):
         return digits
     if PREFIX.fullmatch(digits):
@@ -91,6 +100,7 @@ def _without_git(context: Context, name: str) -> str | None:
 
 
 def _known_commits(context: Context) -> Iterator[set[str]]:
+    """Yield sets of the platform's commits, from the cheapest source to the costliest."""
     # A record of `--image X --sha Y` holds a commit that nobody checked.
     yield {
         run.sha
@@ -105,7 +115,7 @@ def _known_commits(context: Context) -> Iterator[set[str]]:
         registry.list_all()
         yield _commits_in(registry, context.config.name)
     else:
-        with suppress(InfraError):  # git can say it too, and a build that does not push needs no login.
+        with suppress(InfraError):  # git can complete the id too, and a build that does not push needs no login.
             yield _commits_in(registry, context.config.name)
 
 

@@ -20,7 +20,7 @@ def host_gpus(context: Context) -> Inventory:
     def find() -> Inventory:
         found = take_inventory(gpu, options.gpus, os.environ)
         if options.dry_run and gpu and not found.installed:
-            context.progress.say("This host has no GPU, so the lines are for a host with eight.")
+            context.progress.say("This host has no GPU, so the commands are shown for a host with eight.")
             return dry_run_inventory(options.gpus)
         return found
 
@@ -67,5 +67,5 @@ def gpu_shortage(context: Context, needed: int) -> str | None:
     gpus = host_gpus(context)
     if len(gpus.usable) >= needed:
         return None
-    shortage = f"These tests need {plural(needed, 'GPU')}, and this host has {len(gpus.usable)} to give."
+    shortage = f"These tests need {plural(needed, 'GPU')}, and this host has {len(gpus.usable)} available."
     return f"{shortage} {gpus.remark}".strip()

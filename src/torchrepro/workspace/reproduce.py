@@ -1,7 +1,7 @@
-"""The command lines that people paste: to run a job again, or because a message advises them.
+"""Write the command lines that people paste: to run a job again, or because a message advises them.
 
-A line that is stored starts at the top of a checkout, so that it works in any. `spelled_out` fits it to this user.
-This file imports little, so that --help is quick.
+A stored line starts at the top of a checkout, so that it works in any. `spelled_out` fits it to this user. This file
+imports little, so that --help is quick.
 """
 
 import re
@@ -36,21 +36,23 @@ _SCRIPT = re.compile(r"(^ *|`|: )(scripts/(?:nox|invoke)) ", re.MULTILINE)
 
 
 def line_of(command: str, *words: str) -> str:
+    """Write the line for a command with exactly these words."""
     return shlex.join([PROGRAM, command, *words])
 
 
 def advice(options: WorkspaceOptions, command: str, *words: str) -> str:
-    """With what the command needs of these options, unless the words say otherwise."""
+    """Write the line for a command, adding those of the user's options that it needs and that the words do not set."""
     carried = [word for name in CARRIED[command] if flag(name) not in words for word in options.words(name)]
     return line_of(command, *words, *carried)
 
 
 def reproduce_line(category: str, *groups: Group) -> str:
-    """As the workflows call it, with each option that its declaration says to repeat."""
+    """Write the line that runs a category again, with each option that is declared as one to repeat."""
     return command_line(category, [word for group in groups for word in group.repeated()])
 
 
 def command_line(category: str, words: list[str]) -> str:
+    """Write the line that runs a category: through its nox session as the workflows do, if there is one."""
     if category in _SESSIONS and _IN_CHECKOUT:
         return shlex.join(["scripts/nox", "-s", _SESSIONS[category], "--", *words])
     return line_of(SANITY, *words) if category == SANITY else line_of("test", "--category", category, *words)
@@ -61,7 +63,7 @@ def nightly_line(words: list[str]) -> str:
 
 
 def how_to_compile(options: WorkspaceOptions, category: str | None) -> str:
-    """For the edits of --src that cannot be laid over an image."""
+    """Word the advice for edits of --src that only a commit can carry, such as a changed submodule."""
     first, upstream, sha = "Commit them", str(options.src), "HEAD"
     if options.on:  # That host cannot read the user's checkout.
         first = f"Commit them, push them to a repository that {options.on} reaches"
@@ -71,13 +73,16 @@ def how_to_compile(options: WorkspaceOptions, category: str | None) -> str:
 
 
 def spelled_out(message: str, options: WorkspaceOptions, scripts: Mapping[str, str]) -> str:
-    """Each command in it runs as printed. So a layer that knows no options can advise `torchrepro gc`."""
+    """Complete each command in a message, so that it runs as printed.
+
+    That lets a layer that knows no options advise `torchrepro gc`.
+    """
     message = _NAMED.sub(lambda named: f"`{advice(options, named[1], *named[2].split())}`", message)
     return _SCRIPT.sub(lambda line: f"{line[1]}{scripts[line[2]]} ", message)
 
 
 def scripts_from(cwd: Path) -> dict[str, str]:
-    """How a user in that folder calls each."""
+    """Map each of our scripts to the path by which a user in that folder calls it."""
     is_at_hand = not _IN_CHECKOUT or cwd.resolve() == CHECKOUT_ROOT.resolve()
     names = ("scripts/invoke", "scripts/nox")
     return {name: name if is_at_hand else shlex.quote(str(CHECKOUT_ROOT / name)) for name in names}

@@ -1,4 +1,4 @@
-"""A run brings the config, upstream and registry that it was made with, so that no command needs them again."""
+"""Reuse the config, upstream and registry that a run was made with, so that later commands need not name them."""
 
 from dataclasses import replace
 from functools import partial
@@ -12,7 +12,7 @@ from torchrepro.workspace.workspace import Workspace
 
 
 def with_settings_of(run: Run, options: WorkspaceOptions, workspace: Workspace) -> WorkspaceOptions:
-    """The options, with the run's settings for those that were not given."""
+    """Fill in the options that were not given from the run's own settings."""
     if (settings := run.settings) is None:
         return options
     folder = options.config_dir
@@ -25,6 +25,7 @@ def with_settings_of(run: Run, options: WorkspaceOptions, workspace: Workspace) 
 
 
 def _config_folder(folder: Path, run: Run, workspace: Workspace) -> Path | None:
+    """Return the run's config folder. If it is gone, fall back to the built-in config where that has the platform."""
     if folder.is_dir():
         return folder
     gone = f"Run {run.record.id} was made with the config in {folder}, which is gone."

@@ -1,4 +1,4 @@
-"""What lasts for a whole invocation: its state folder, its lease, and whatever is costly to find twice."""
+"""`Workspace` holds what lasts for a whole invocation: its state folder, its lease, and results worth keeping."""
 
 import secrets
 import shutil
@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 
 class Workspace:
+    """One invocation of torchrepro. With nox, that may be several commands."""
+
     def __init__(self, cwd: Path, progress: Progress) -> None:
         self.cwd = cwd  # Where relative paths start. nox changes the process's own directory.
         self.progress = progress
@@ -34,30 +36,31 @@ class Workspace:
         self._found: dict[Hashable, Any] = {}
 
     def once(self, key: Hashable, find: Callable[[], T]) -> T:
-        """The first answer for a key stands, so that the commands of one invocation agree."""
+        """Call `find` the first time that a key is asked for, and keep its result, so that all commands agree."""
         if key not in self._found:
             self._found[key] = find()
         found: T = self._found[key]
         return found
 
     def settle(self, key: Hashable, value: object) -> None:
-        """Make this the answer of `once` from now on."""
+        """Set the result that `once` gives for this key."""
         self._found[key] = value
 
     @cached_property
     def claims(self) -> Claims:
-        """Made late, since a job for --on brings its own lease, and the guard must find that one's containers."""
+        """This invocation's claims on GPUs. They are made late, since a job for --on replaces the lease first."""
         return Claims(self.lease.owner, self.progress)
 
     @cached_property
     def scripts(self) -> Path:
-        """A copy to mount, because SELinux would relabel the user's own checkout."""
+        """A copy of docker/scripts to mount, because SELinux would relabel the user's own checkout."""
         return Path(shutil.copytree(SCRIPTS, self.lease.scratch / "scripts"))
 
     def container_name(self, purpose: str) -> str:
         return f"torchrepro-{self.lease.owner}-{purpose}-{secrets.token_hex(4)}"
 
     def close(self) -> None:
+        """Remove the invocation's scratch files and temporary images, and release its GPUs."""
         try:
             self.lease.release()
         finally:
