@@ -14,7 +14,7 @@ from torchrepro.images.wheel_index import nightly_wheels
     ("days", "message"),
     [
         ([], "holds no nightly wheels of torch"),
-        ([-90, -60], "no longer fed"),
+        ([-90, -60], "seems to be retired"),
         ([-2, -1], "not be out yet"),
         ([-60, 1], "failed to build"),
         ([30, 31], "expired"),
@@ -30,7 +30,7 @@ def test_a_missing_wheel_is_explained_by_what_the_index_has(new_machine, upstrea
         machine.configure(wheel={"index": url})
         reason = machine.inspect("build", "--engine=host", code=3)["reason"]
     assert message in reason
-    assert (str(night + timedelta(-60)) in reason) == (message == "no longer fed")
+    assert (str(night + timedelta(-60)) in reason) == (message == "seems to be retired")
 
 
 def test_only_nightly_wheels_of_torch_count():
@@ -71,7 +71,7 @@ def test_a_wheel_for_another_system_or_python_is_not_the_nights(new_machine, ups
 
 
 @pytest.mark.slow
-def test_the_newest_index_that_is_fed_is_found_unless_a_version_names_one(new_machine, upstream, tmp_path):
+def test_the_newest_index_that_is_active_is_found_unless_a_version_names_one(new_machine, upstream, tmp_path):
     arches = 'CUDA_ARCHES = [\n    "13.2",\n    "13.4",  # Not "13.8".\n    "13.6",\n]\nROCM_ARCHES = ["14.1"]\n'
     upstream.commit({".github/scripts/generate_binary_build_matrix.py": arches})
     upstream.git("branch", "--delete", "--force", "nightly")

@@ -1,4 +1,8 @@
-"""From a commit to a tagged image: by a compile, from a wheel, or over an earlier image."""
+"""The command `build`: make a commit's image by a compile, from a wheel or from an earlier image, and tag it.
+
+The image is tagged only once its torch imports and reports that commit. It gets the platform's local name. With --push
+it also gets the platform's tag, which moves on a rebuild, and one with its id, which never does.
+"""
 
 import dataclasses
 from contextlib import suppress
@@ -38,6 +42,7 @@ _CONFLICTS = (
 
 
 def _check(context: Context, options: BuildOptions, export_to: Path | None) -> None:
+    """Refuse options that contradict each other, before anything is fetched."""
     if context.options.image:
         raise UsageError("--image names a finished image, so there is nothing to build.", "Leave out one of the two.")
     given = {*options.given(), *context.options.given(), *(["--output"] if export_to else [])}
@@ -53,7 +58,7 @@ def _check(context: Context, options: BuildOptions, export_to: Path | None) -> N
 def sources_for(
     compiler: Compiler, options: BuildOptions, wheel: Wheel | None, *, exports: bool, untrusted: bool
 ) -> list[ImageSource]:
-    """In the order in which they are tried. The last one gives an image or fails."""
+    """List the ways to get the image, in the order in which they are tried. The last one gives an image or fails."""
     if wheel:
         return [WheelImage(compiler, wheel)]
     must_compile = options.no_cache or exports  # Only a compile leaves wheels to export.
@@ -67,6 +72,7 @@ def sources_for(
 
 
 def build(context: Context, options: BuildOptions, export_to: Path | None = None, is_needed: bool = True) -> Run:
+    """Build the requested commit and return the build's run, which is a failure if the commit does not build."""
     config = context.config
     _check(context, options, export_to)
     wheel = given_wheel(context, options.wheel) if options.wheel else None
@@ -101,9 +107,9 @@ def build(context: Context, options: BuildOptions, export_to: Path | None = None
 
 
 def _dry_run(recorder: Recorder, options: BuildOptions, export_to: Path | None, wheel: Wheel | None) -> None:
-    """It looks nothing up, so it shows the most that the build may have to do."""
+    """Record the steps of the costliest way to get the image, since a dry run looks nothing up."""
     context, platform = recorder.context, recorder.context.config.platform
-    context.progress.say("Between these lines torchrepro checks out the commit, and commits and tags the image.")
+    context.progress.say("Between these commands torchrepro checks out the commit, and commits and tags the image.")
     if platform.wheel and not wheel:
         wheel = Wheel("VERSION", (recorder.record.sha,))
     toolchain = dry_run_toolchain(recorder, options.rebuild_toolchain)
@@ -115,7 +121,7 @@ def _dry_run(recorder: Recorder, options: BuildOptions, export_to: Path | None, 
 def _build_and_push(recorder: Recorder, options: BuildOptions, export_to: Path | None, wheel: Wheel | None) -> None:
     context, record = recorder.context, recorder.record
     sha, ref = record.sha, record.image.ref
-    # A commit's own installers run in the toolchain's build, and the result is shared.
+    # The toolchain runs the commit's own installers and is shared, so a pull request gets the latest nightly's.
     pins_from = context.mirror.latest_source() if context.options.untrusted else sha
     if (found := ensure_toolchain(recorder, pins_from, options.rebuild_toolchain)) is None:
         raise BuildFailed
@@ -143,7 +149,7 @@ def _build_and_push(recorder: Recorder, options: BuildOptions, export_to: Path |
 
 @dataclasses.dataclass(frozen=True)
 class NewlyBuiltImage(ImageSource):
-    """For another command that needs an image: a plain `build`, with a record of its own."""
+    """A plain `build` with a record of its own, for another command that needs an image."""
 
     context: Context
     sha: str

@@ -1,4 +1,4 @@
-"""Where a build keeps its checkout, build tree and compiler cache.
+"""Choose the folder in which a build keeps its checkout, build tree and compiler cache.
 
 Builds of upstream's commits share one folder for each platform. A pull request's build could leave anything there, so
 it gets a folder of its own, which starts as a copy and ends with the job.
@@ -30,7 +30,7 @@ def build_folder(context: Context) -> Path:
 
 
 def copy_shared_caches(context: Context) -> None:
-    """Warm a pull request's folder. Whatever cannot be copied only costs compiles."""
+    """Copy the shared build tree and compiler cache for a pull request. What cannot be copied is compiled again."""
     shared, own = _shared_folder(context), build_folder(context)
     if own == shared or (own / "cache").exists() or not (shared / "cache").is_dir():
         return
@@ -54,5 +54,5 @@ def copy_shared_caches(context: Context) -> None:
 
 
 def _copy(folders: list[Path], target: Path) -> bool:
-    """With their times, which ninja goes by. On XFS and Btrfs a reflink takes no space."""
+    """Copy folders with their times, which ninja goes by. On XFS and Btrfs the copy takes no space."""
     return capture(["cp", "--archive", "--reflink=auto", "--", *map(str, folders), str(target)]).code == 0

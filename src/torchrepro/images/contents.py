@@ -1,4 +1,4 @@
-"""Learn what is in an image, once for each image."""
+"""Find out what an image holds, by running a script in it. The answer is cached by the image's id."""
 
 import hashlib
 from collections.abc import Collection, Mapping
@@ -35,6 +35,8 @@ _LIST_PACKAGES = Script(
 
 
 class Contents(msgspec.Struct, frozen=True):
+    """An image's test files, its torch, and its packages."""
+
     tests: frozenset[str]
     torch: Torch
     env: dict[EnvName, Argument]  # What a command needs to find the image's Python.
@@ -46,7 +48,7 @@ class Contents(msgspec.Struct, frozen=True):
 
 
 def fallbacks_among(packages: Mapping[str, str]) -> tuple[str, ...]:
-    """What the toolchain's build took in place of what its recipe asks for, as notes for a run."""
+    """Word a note for each substitute that the toolchain's build took, such as a release of Triton for a nightly."""
     names = (name for name in sorted(packages) if name.startswith("resolved:fallback."))
     return tuple(f"The toolchain fell back: {first_line(packages[name])}" for name in names)
 
@@ -56,7 +58,7 @@ def toolchain_fallbacks(context: Context, toolchain: Image) -> tuple[str, ...]:
 
 
 def wheel_tags(context: Context, toolchain: Image) -> list[str]:
-    """Of the wheels that its Python takes, best first."""
+    """List the tags of the wheels that the toolchain's Python can install, best first."""
     return _asked_once(context, toolchain, "tags", list[str], _WHEEL_TAGS)
 
 
@@ -74,11 +76,12 @@ def _memo(home: Home, name: str) -> Path:
 
 
 def remembered_contents(home: Home, name: str) -> Contents | None:
-    """Of the image that last had this id or name."""
+    """Return the cached contents of the image that last had this id or name, without asking the engine."""
     return read_json(_memo(home, name), Contents)
 
 
 def inspect(context: Context, image: Image, ref: str) -> Contents:
+    """Return an image's contents and cache them under its id and `ref`. It also keeps `gc` from the image."""
     context.lease.note_image(image.id)
     contents = remembered_contents(context.home, image.id) or _describe(context, image)
     for name in (image.id, ref):
@@ -88,7 +91,7 @@ def inspect(context: Context, image: Image, ref: str) -> Contents:
 
 
 def _describe(context: Context, image: Image) -> Contents:
-    """discover_tests.py is the commit's code, so it runs in the container."""
+    """Ask the image for its contents. discover_tests.py is the commit's code, so it must run in the container."""
     _, answer = run_script(context, image, _DESCRIBE, CHECKOUT)
     try:
         return msgspec.json.decode(answer, type=Contents)
@@ -97,5 +100,5 @@ def _describe(context: Context, image: Image) -> Contents:
 
 
 def file_hashes(context: Context, image: Image, skipped: Collection[str]) -> dict[str, str]:
-    """The SHA-256 of each file of the image's checkout, outside the folders that are named in `skipped`."""
+    """Return the SHA-256 of each file of the image's checkout, outside the folders that are named in `skipped`."""
     return _asked_once(context, image, "files", dict[str, str], _HASH_FILES, CHECKOUT, *sorted(skipped))

@@ -1,4 +1,4 @@
-"""The labels and tags of our images. Other releases and other hosts read them, so they keep their names."""
+"""The labels and tags of our images. Other releases and other hosts read them, so they must not change."""
 
 from collections.abc import Mapping
 from typing import Literal
@@ -25,11 +25,12 @@ RecipeKind = Literal[
 
 
 def recipe_label(kind: RecipeKind, detail: str) -> str:
+    """Write the value of RECIPE_LABEL for an image that is not a whole compile."""
     return f"{kind}-{quote(detail, '')}"
 
 
 def recipe_detail(labels: Mapping[str, str], kind: RecipeKind) -> str | None:
-    """None if the image was made in another way."""
+    """Return the detail of an image's recipe, or None if the image was made in another way than `kind`."""
     found, _, detail = labels.get(RECIPE_LABEL, "").partition("-")
     return unquote(detail) if found == kind else None
 
@@ -39,18 +40,20 @@ def _filled(template: str, sha: str) -> str:
 
 
 def local_ref(config: Config, sha: str) -> str:
+    """Return the name of the commit's image on this host."""
     return "localhost/" + _filled(config.platform.image.local, sha).removeprefix("localhost/")
 
 
 def moving_tag(config: Config, sha: str) -> str:
+    """Return the commit's tag in the registry, which a rebuild moves to the new image."""
     return _filled(config.platform.image.tag, sha)
 
 
 def moving_tags(config: Config, sha: str) -> list[str]:
-    """Today's, then those that older images may have."""
+    """List the tags to look for: the current form, then those that older images may have."""
     return [moving_tag(config, sha), *(_filled(template, sha) for template in config.platform.image.old_tags)]
 
 
 def fixed_tag(config: Config, sha: str, image_id: str) -> str:
-    """Registries collect an image when its last tag moves on. This one never does."""
+    """Return a tag that never moves, since registries delete an image when its last tag has moved on."""
     return f"{config.name}-{sha}-{image_id[:12]}"

@@ -28,7 +28,7 @@ def overlay(
     labels: Mapping[str, str] | None = None,
     build: Path | None = None,
 ) -> Image:
-    """An untagged image. `build` is a build folder, whose newly compiled files go in too."""
+    """Make an untagged image of `base` with the changes. With a `build` folder, its newly compiled files go in too."""
     folder = Path(tempfile.mkdtemp(dir=context.lease.scratch))
     for path, content in changes.items():
         if ".." in path.split("/") or path.startswith("/"):

@@ -1,4 +1,4 @@
-"""The sources that spare a build its compile: the commit's own earlier image, or an ancestor's with an overlay."""
+"""Spare a build its compile, with the commit's own earlier image or with an overlay on an ancestor's."""
 
 from functools import cached_property
 
@@ -29,13 +29,13 @@ class AlreadyBuiltImage(BuildSource):
 
 
 class OverlaidImage(BuildSource):
-    """A commit that changes only Python, laid over the image of an earlier one."""
+    """The image of an earlier commit, with this commit's Python laid over it. Its `torch.version` is the older one."""
 
     cost = 3.0
 
     @property
     def key(self) -> str:
-        """Not the compiler's recipe, so that a later plain build does not take the image for a compile."""
+        """A recipe that differs from the compiler's, so that a later plain build does not take this for a compile."""
         return recipe_label("overlay", self._base[1] if self._base else "")
 
     def obtain(self) -> Image | None:
@@ -50,7 +50,10 @@ class OverlaidImage(BuildSource):
 
     @cached_property
     def _base(self) -> tuple[Image, str] | None:
-        """A compiled image of an ancestor with the same build inputs, toolchain and flags. Never a pull request's."""
+        """A compiled image of an ancestor with the same build inputs, toolchain and flags, and that ancestor.
+
+        It is never a pull request's image.
+        """
         context, mirror = self.context, self.context.mirror
         sha = mirror.resolve(self.record.sha)
         trusted = load_config(context.config.name, context.options.config_dir)  # With the nightly's names for images.

@@ -23,7 +23,7 @@ _MAX_COMPLAINT = 2000
 
 @dataclass(frozen=True)
 class Script:
-    """A script that runs outside any record, and what it means when it fails."""
+    """A helper script that runs outside any record, and the error to raise when it fails."""
 
     file: str
     failure: str  # It may name the {image}.
@@ -37,7 +37,7 @@ class Script:
 def script_step(
     file: str, kind: StepKind, image: str, arguments: Sequence[str], needs: Needs, has_python: bool = True
 ) -> Step:
-    """Our own images have Python on their PATH. In any other it has to be found first."""
+    """Make the step that runs a script. `has_python` is true of our own images. In others Python is searched for."""
     folder = SCRIPTS_MOUNT.target
     python = ("python",) if has_python else ("sh", f"{folder}/find_python.sh")
     needs = replace(needs, mounts=(SCRIPTS_MOUNT, *needs.mounts))
@@ -45,6 +45,7 @@ def script_step(
 
 
 def script_placement(context: Context, purpose: str, volumes: Mapping[Volume, Path], keep: bool = False) -> Placement:
+    """Place a script's step in a container of its own, with the scripts mounted."""
     scripts = SCRIPTS if context.options.dry_run else context.workspace.scripts  # A dry run copies nothing.
     name = context.workspace.container_name(purpose)
     return Placement(name, context.lease.owner, {"scripts": scripts, **volumes}, keep=keep)
@@ -59,7 +60,10 @@ def run_script(
     keep: bool = False,
     secrets: Mapping[str, str] | None = None,
 ) -> tuple[Placement, str]:
-    """Returns where it ran, which `keep` leaves for a snapshot, and the last line that it printed."""
+    """Run a script, and return its placement and the last line that it printed.
+
+    With `keep` the container stays, so that it can be made into an image.
+    """
     mounts, secrets = mounts or {}, secrets or {}
     needs = Needs(timeout=script.timeout, mounts=tuple(mounts))
     is_ours = COMMIT_LABEL in image.labels or script.is_for_toolchain

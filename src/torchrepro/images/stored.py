@@ -1,4 +1,4 @@
-"""The sources of images that exist already: stored under their commit, named by the user, or recorded by a run."""
+"""Find an image that exists already: stored under its commit, named by the user, or recorded by a run."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,10 +24,13 @@ _PULL = 20.0
 
 
 class NoImage(UsageError):
+    """The image is neither on this host nor in the registry."""
+
     pass
 
 
 def pull(context: Context, registry: Registry, ref: str) -> Image | None:
+    """Pull an image. Returns None if the registry does not have it."""
     engine = context.prepare_engine()
     context.progress.say(f"Pulling {ref}")
     return engine.find(ref) if registry.pull(ref) else None
@@ -40,7 +43,7 @@ class StoredCommitImage(ImageSource):
     context: Context
     sha: str
     config: Config | None = None  # Whose local name to look for, if not the context's.
-    night: str | None = None  # On a wheel platform, the date of the only wheel that will do, if not that of --sha.
+    night: str | None = None  # On a wheel platform, the date of the wheel. By default, that of --sha.
 
     cost = _PULL
 
@@ -49,20 +52,26 @@ class StoredCommitImage(ImageSource):
         return local_ref(self.config or self.context.config, self.sha)
 
     def obtain(self) -> Image | None:
-        tags = moving_tags(self.context.config, self.sha)
-        return self.on_this_host() or next(filter(None, map(self._from_registry, tags)), None)
+        if image := self.on_this_host():
+            return image
+        for tag in moving_tags(self.context.config, self.sha):
+            if image := self._from_registry(tag):
+                return image
+        return None
 
     def on_this_host(self) -> Image | None:
         context = self.context
         image = context.prepare_engine().find(self.key)
-        if image and (base := recipe_detail(image.labels, "reuse")):
+        if image is None:
+            return None
+        if base := recipe_detail(image.labels, "reuse"):
             old, new = context.mirror.resolve(base), context.mirror.resolve(self.sha)
             if context.build_inputs(new).among(context.mirror.diff(old, new), old, new):
                 context.progress.warn(
-                    f"The image that --reuse made of {self.sha[:12]} is not exact, so it is passed over."
+                    f"The image that --reuse made of {self.sha[:12]} is not exact, so it is not used."
                 )
                 return None
-        return self._installed_earlier() if image and self._is_of_another_wheel(image) else image
+        return self._installed_earlier() if self._is_of_another_wheel(image) else image
 
     @cached_property
     def _wanted_night(self) -> str | None:
@@ -70,14 +79,20 @@ class StoredCommitImage(ImageSource):
         return named.date if named and named.source == self.sha else self.night
 
     def _is_of_another_wheel(self, image: Image) -> bool:
+        """Tell whether the image has a nightly wheel of another night or accelerator than is wanted."""
         own = night_of(image)
         if own is None:
             return False
-        wanted, its = chosen_accelerator(self.context), accelerator_named(own.version)
-        return self._wanted_night not in (None, own.date) or bool(wanted and its and not wanted.agrees_with(its))
+        if self._wanted_night not in (None, own.date):
+            return True
+        wanted, built_for = chosen_accelerator(self.context), accelerator_named(own.version)
+        return bool(wanted and built_for and not wanted.agrees_with(built_for))
 
     def _installed_earlier(self) -> Image | None:
-        """Two nights of one commit share its name, which the last build took. The records know the other image."""
+        """Find the wanted night's image through the records.
+
+        Two nights of one commit share an image name, and the last build took it.
+        """
         context = self.context
         for listing in local_listings(context.home):
             if (listing.category, listing.platform, listing.sha) == (BUILD, context.config.name, self.sha):
@@ -148,7 +163,7 @@ class RecordedImage(ImageSource):
         return image
 
     def require(self) -> Image:
-        """For a replay, in which no other image may take its place."""
+        """Return the image or raise, for a replay, in which no other image may take its place."""
         if (image := self._find()) is None:
             sha = self.run.record.sha
             fix = f"Build {sha[:12]} again and name it with --image, or test it with --fresh. Neither is exact."
@@ -161,7 +176,7 @@ class RecordedImage(ImageSource):
             raise UsageError(f"Run {record.id} never had an image: {first_line(record.reason)}", "Name another run.")
         if local := self.context.prepare_engine().find(self.key):
             is_of_commit = (local.labels.get(KIND_LABEL), local.labels.get(COMMIT_LABEL)) == ("commit", record.sha)
-            if self.run.is_own or is_of_commit:  # A stranger's record may not choose among this host's other images.
+            if self.run.is_own or is_of_commit:  # An untrusted record may not pick among this host's other images.
                 return local
         return self._from_registry() if record.image.repository else None
 
@@ -175,8 +190,9 @@ class RecordedImage(ImageSource):
             )
         by_tag = f"{repository}:{fixed_tag(context.config, record.sha, self.key)}"
         for ref in (f"{repository}@{digest}", by_tag) if digest else (by_tag,):
-            # A push from another host can give the same image another digest, so the id has the last word.
-            if (image := pull(context, registry, ref)) and image.id == self.key:
+            # A push from another host can give the same image another digest, so the id decides.
+            image = pull(context, registry, ref)
+            if image and image.id == self.key:
                 return image
         return None
 

@@ -1,4 +1,9 @@
-"""Put a suite's checkout, packages and libraries into one image on top of the commit image."""
+"""Add a suite's checkout, requirements, packages and libraries to the commit image, as one more layer.
+
+The run records and pushes that image, so a replay, `repro` and `shell` need none of the user's files. The layer keeps
+what it was made from in /torchrepro/layer, so bisect can put it on other commits. It is made once on each host for the
+same inputs, so an unpinned requirement keeps the version that it had then. Nothing in it may replace torch.
+"""
 
 import re
 import shutil
@@ -30,7 +35,7 @@ from torchrepro.workspace.context import Context
 from torchrepro.workspace.secrets import withheld_env
 
 LAYER_LABEL = "torchrepro.layer"
-_KEPT = "/torchrepro/layer"  # The image keeps what it was made from, so that bisect can put it on other commits.
+_KEPT = "/torchrepro/layer"
 _GIVEN = "/torchrepro/given"
 _LAYER = Script(
     "layer.py",
@@ -42,7 +47,7 @@ _LAYER = Script(
 
 
 def check_layer(context: Context, options: LayerOptions) -> None:
-    """Before anything is built or fetched."""
+    """Refuse options that do not fit the suite, before anything is built or fetched."""
     suite, name = context.config.suite, context.config.platform.suite
     given = options.given()
     if (given and not suite.has_layer) or (options.libraries and not suite.libraries):
@@ -63,6 +68,7 @@ def check_layer(context: Context, options: LayerOptions) -> None:
 
 
 def with_layer(context: Context, tested: ImageUnderTest, options: LayerOptions) -> ImageUnderTest:
+    """Return the image under test with the suite's layer, if the suite has one."""
     suite, external = context.config.suite, context.config.suite.external
     if not suite.has_layer:
         return tested
@@ -85,9 +91,11 @@ def with_layer(context: Context, tested: ImageUnderTest, options: LayerOptions) 
 
 
 def layered_like(context: Context, base: Image, model: Image) -> Image:
-    """`base`, with the layer that `model` has."""
+    """Return an image of `base` with the layer that `model` has."""
     key = model.labels[LAYER_LABEL]
-    if image := base if base.labels.get(LAYER_LABEL) == key else context.engine.find(_ref(base, key)):
+    if base.labels.get(LAYER_LABEL) == key:
+        return base
+    if image := context.engine.find(_ref(base, key)):
         return image
     with tempfile.TemporaryDirectory(dir=context.lease.scratch) as folder:
         mounts = {Mount("source", _GIVEN, writable=True): Path(folder)}
@@ -100,7 +108,7 @@ def _ref(base: Image, key: str) -> str:
 
 
 def _given_files(context: Context, options: LayerOptions) -> dict[str, Path]:
-    """By their path in the layer."""
+    """Collect the wheels and libraries of --packages, --libraries and --artifact-run, by their path in the layer."""
     suite = context.config.suite
     fetched = []
     if options.artifact_run:
@@ -114,12 +122,14 @@ def _given_files(context: Context, options: LayerOptions) -> dict[str, Path]:
     found = [(f"packages/{wheel.name}", wheel) for wheel in wheels]
     for name in suite.libraries.names if suite.libraries else ():
         copies = _matching([options.libraries] if options.libraries else fetched, f"{name}.so*")
-        if not (copies := [path for path in copies if re.fullmatch(r"\.so[.\d]*", path.name.removeprefix(name))]):
+        copies = [path for path in copies if re.fullmatch(r"\.so[.\d]*", path.name.removeprefix(name))]
+        if not copies:
             raise UsageError(f"{options.libraries or options.artifact_run} holds no {name}.so.", "Name its build.")
         found += [(f"libraries/{name}", path) for path in copies]
     files: dict[str, Path] = {}
     for name, path in found:
-        if not (first := files.setdefault(name, path)).samefile(path) and file_sha256(first) != file_sha256(path):
+        first = files.setdefault(name, path)
+        if not first.samefile(path) and file_sha256(first) != file_sha256(path):
             raise UsageError(f"{first} and {path} differ, and only one can be tested.", "Remove the other.")
     return files
 
@@ -129,7 +139,7 @@ def _matching(folders: Iterable[Path], pattern: str) -> list[Path]:
 
 
 def _lay_out(context: Context, folder: Path, files: Mapping[str, Path], recipe: Mapping[str, object]) -> None:
-    """Copies, because SELinux would relabel the user's own folders."""
+    """Put the layer's inputs into `folder`. They are copied, because SELinux would relabel the user's own folders."""
     for name, path in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(path, folder / name)

@@ -1,7 +1,18 @@
-"""The toolchain image: named by a hash of its recipe, and built only when no store has it.
+"""Find or build the toolchain image, which holds the compilers and PyTorch's dependencies.
+
+Its name is a hash of its recipe: the Dockerfile and its context, `toolchain.args`, and the files that
+`toolchain.from_commit` takes from the commit. The recipe does not fix every byte. The base image's digest, system
+packages and unpinned requirements can drift, so only the image id proves that two toolchains are the same. What a build
+resolved is in the image, as name=value lines in /etc/torchrepro/resolved.txt.
 
 An image that is less than the recipe asks for has a longer name, so that it is never taken for the real one:
-`-anonymous` if it was built without the recipe's secrets, and `-fallback` if a step took a substitute.
+
+- `-anonymous` if the variables of `toolchain.secrets` were not all set. The real one is preferred where it exists.
+- `-fallback` if a step took a substitute, and wrote `fallback.NAME=what it did` to resolved.txt. Later builds try that
+  step again, and keep the image while the outcome is the same.
+
+So that podman's layer cache does not answer for such steps, a Dockerfile declares `ARG TORCHREPRO_SECRETS` before one
+that uses secrets, and `ARG TORCHREPRO_ATTEMPT` before one that can fall back.
 """
 
 import os
@@ -25,12 +36,12 @@ from torchrepro.workspace.secrets import secrets_for
 
 LOCAL_REPOSITORY = "localhost/torchrepro-toolchain"
 _FALLBACK = "-fallback"
-# A Dockerfile declares these arguments before the steps that podman's layer cache must not answer for.
 _SECRETS = "TORCHREPRO_SECRETS"
 _ATTEMPT = "TORCHREPRO_ATTEMPT"
 
 
 def _context_files(context: Context, sha: str) -> dict[str, bytes]:
+    """Read the files of the build context, by their path in it."""
     settings = context.config.platform.toolchain
     if not settings.dockerfile:
         raise UsageError(f"The platform {context.config.name} has no toolchain image.", "Use --engine host.")
@@ -73,14 +84,14 @@ def _add_step(recorder: Recorder, recipe: Recipe) -> int:
 
 
 def dry_run_toolchain(recorder: Recorder, rebuild: bool) -> str:
-    """The hash covers files of the commit, which a dry run does not fetch."""
+    """Record the toolchain's step, with HASH in its name: the hash covers files that a dry run does not fetch."""
     recipe = _recipe(recorder.context, f"{recorder.context.config.builder}-HASH", rebuild)
     _add_step(recorder, recipe)
     return recipe.ref
 
 
 def ensure_toolchain(recorder: Recorder, sha: str, rebuild: bool = False) -> tuple[Image, str] | None:
-    """The image and its tag, or None if it failed to build."""
+    """Find or build the toolchain for a commit. Returns the image and its tag, or None if it failed to build."""
     context = recorder.context
     context.prepare_engine()
     files = _context_files(context, sha) if context.engine.isolated else {"python": os.fsencode(sys.base_prefix)}
@@ -91,8 +102,8 @@ def ensure_toolchain(recorder: Recorder, sha: str, rebuild: bool = False) -> tup
     if context.options.untrusted:  # It takes what the nightly has, so that it can reuse the nightly's builds.
         acceptable = [name for base in acceptable for name in (base, base + _FALLBACK)]
     with locked(context.home.cache / "locks" / f"toolchain-{whole}", context.progress.say):
-        stored = ((image, name) for name in acceptable if not rebuild and (image := _stored(context, name)))
-        found = next(stored, None) or _build(recorder, tag, files, rebuild)
+        found = None if rebuild else _first_stored(context, acceptable)
+        found = found or _build(recorder, tag, files, rebuild)
     if found and found[1].endswith(_FALLBACK):
         for note in toolchain_fallbacks(context, found[0]):
             recorder.record.notes.append(note)
@@ -101,18 +112,27 @@ def ensure_toolchain(recorder: Recorder, sha: str, rebuild: bool = False) -> tup
 
 
 def _lacks_secrets(context: Context) -> bool:
-    # A pull request's config names none.
+    # The config is loaded again, since a pull request's has had its secrets removed.
     declared = load_config(context.config.name, context.options.config_dir).platform.toolchain.secrets
     return context.engine.isolated and bool({*declared.values()} - {*secrets_for(context, "toolchain")})
 
 
 def _stored(context: Context, tag: str) -> Image | None:
-    """From this host, else from the registry."""
+    """Find the toolchain with this tag on this host, or else in the registry."""
     ref, registry = f"{LOCAL_REPOSITORY}:{tag}", context.registry
     image = context.engine.find(ref)
-    if image is None and registry and (image := pull(context, registry, f"{registry.repository}:toolchain-{tag}")):
-        context.engine.tag(image, ref)
+    if image is None and registry:
+        image = pull(context, registry, f"{registry.repository}:toolchain-{tag}")
+        if image:
+            context.engine.tag(image, ref)
     return image
+
+
+def _first_stored(context: Context, tags: list[str]) -> tuple[Image, str] | None:
+    for tag in tags:
+        if image := _stored(context, tag):
+            return image, tag
+    return None
 
 
 def _build(recorder: Recorder, tag: str, files: dict[str, bytes], rebuild: bool) -> tuple[Image, str] | None:
@@ -121,12 +141,14 @@ def _build(recorder: Recorder, tag: str, files: dict[str, bytes], rebuild: bool)
     declared = re.findall(r"(?m)^ARG +(\w+)", files.get(recipe.dockerfile, b"").decode(errors="replace"))
     ours = {_SECRETS: ",".join(sorted(recipe.secrets)), _ATTEMPT: secrets.token_hex(8)}
     recipe = replace(recipe, args={**recipe.args, **{name: ours[name] for name in declared if name in ours}})
-    if may_fall_back := _ATTEMPT in declared:  # Then it gets its name once we know what it is.
+    may_fall_back = _ATTEMPT in declared
+    if may_fall_back:  # It gets its real name once we know whether it did.
         recipe = replace(recipe, ref=f"{recipe.ref}-unchecked")
     _write_context(recipe.context, files)
     placement = Placement("", context.lease.owner)
     passed = recorder.execute(_add_step(recorder, recipe), placement, lambda w: engine.build_toolchain(recipe, w))
-    if not passed or (image := engine.find(recipe.ref)) is None:
+    image = engine.find(recipe.ref) if passed else None
+    if image is None:
         return None
     if may_fall_back:
         if fallbacks := toolchain_fallbacks(context, image):
@@ -145,7 +167,7 @@ def _write_context(folder: Path, files: dict[str, bytes]) -> None:
         path = folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
-        # A wheel loses modes, and podman's layer cache looks at them and at times.
+        # podman's layer cache goes by modes and times, and installing torchrepro from a wheel loses modes.
         path.chmod(0o755)
         os.utime(path, (0, 0))
 
@@ -155,7 +177,7 @@ def _fixed_tag(config: Config, image_id: str) -> str:
 
 
 def stored_toolchain(context: Context, image_id: str) -> Image | None:
-    """That very image, from this host or the registry."""
+    """Find the toolchain with exactly this id on this host, or else in the registry."""
     image, registry = context.prepare_engine().find(image_id), context.registry
     if image is None and registry:
         image = pull(context, registry, f"{registry.repository}:{_fixed_tag(context.config, image_id)}")

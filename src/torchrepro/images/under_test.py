@@ -1,4 +1,4 @@
-"""The image that tests run in, and the commit that it stands for."""
+"""Find the image that a command's tests run in, and which commit it holds."""
 
 from dataclasses import dataclass, field
 
@@ -21,6 +21,8 @@ from torchrepro.workspace.reproduce import advice
 
 @dataclass(frozen=True)
 class ImageUnderTest:
+    """An image, with what a run's record must say about it."""
+
     identity: ImageIdentity
     sha: str
     contents: Contents | None = None
@@ -31,17 +33,18 @@ class ImageUnderTest:
 
     @property
     def notes(self) -> tuple[Note, ...]:
-        """For each run in it."""
+        """The notes that each run in this image gets."""
         fallbacks = fallbacks_among(self.contents.packages if self.contents else {})
         return *map(Note, fallbacks), *self.notes_on_edits
 
     @property
     def runnable(self) -> str:
-        """The id where it is known, so that a tag which moves in mid-run changes nothing."""
+        """The name to run it by. That is its id where known, so a tag that moves in mid-run changes nothing."""
         return self.overlay or self.identity.id or self.identity.ref
 
 
 def identify(image: Image, ref: str) -> ImageIdentity:
+    """Describe an image for a record, with its repository and digest if it came from a registry."""
     labels = image.labels
     identity = ImageIdentity(
         ref=ref, id=image.id, toolchain=labels.get(TOOLCHAIN_LABEL), wheel=recipe_detail(labels, "wheel")
@@ -55,6 +58,7 @@ def identify(image: Image, ref: str) -> ImageIdentity:
 
 
 def image_under_test(context: Context) -> ImageUnderTest:
+    """Return the image of --image, or else the requested commit's, from this host or the registry."""
     if ref := context.options.image:
         return _named_image_under_test(context, ref)
     sha = requested_commit(context)
@@ -74,7 +78,7 @@ def _supplied(unverified: bool) -> Provenance:
 
 
 def check_supplied(context: Context, image: Image, ref: str, name: str | None, sha: str | None) -> str | None:
-    """Refuse an image that contradicts the request. Returns the commit that it proves, if any."""
+    """Refuse a user's image that contradicts the request. Returns the commit that it is verified to hold, if any."""
     torch = inspect(context, image, ref).torch
     labelled = image.labels.get(COMMIT_LABEL) if image.labels.get(KIND_LABEL) != "toolchain" else None
     if labelled and sha and labelled != sha:
@@ -83,11 +87,13 @@ def check_supplied(context: Context, image: Image, ref: str, name: str | None, s
     check_torch(context, ref, replace(torch, commit=labelled or torch.commit), name, sha)
     if labelled:
         return None if image.labels.get(UNVERIFIED_LABEL) == "true" else labelled
-    return torch.commit if sha is None else sha if is_commit(context, torch.commit, sha) else None
+    if sha is None:
+        return torch.commit
+    return sha if is_commit(context, torch.commit, sha) else None
 
 
 def _asked_or_own(context: Context, image: Image, ref: str) -> tuple[str | None, bool]:
-    """The commit of --image, and whether that is only somebody's word."""
+    """Return the commit of --image, and whether that is unverified."""
     asked = context.options.sha
     own = image.labels.get(COMMIT_LABEL) or inspect(context, image, ref).commit
     needs_no_git = asked is None or (own and own.startswith(asked.lower()))
@@ -103,7 +109,7 @@ def _named_image_under_test(context: Context, ref: str) -> ImageUnderTest:
 
 
 def recorded_image_under_test(context: Context, run: Run) -> ImageUnderTest:
-    """The very image that the run used, unless --image names another."""
+    """Return the very image that the run used, unless --image names another."""
     record = run.record
     if ref := context.options.image:
         image, identity = NamedImage(context, ref).obtain(), ImageIdentity(ref=ref)
@@ -119,7 +125,7 @@ def recorded_image_under_test(context: Context, run: Run) -> ImageUnderTest:
 
 
 def dry_run_image(context: Context) -> ImageUnderTest:
-    """Without touching the engine: for a dry run, or a run that is skipped."""
+    """Name the image without asking the engine, for a dry run or a run that is skipped."""
     options = context.options
     sha = requested_commit(context) if options.sha or not options.image else UNKNOWN_COMMIT
     ref = options.image or local_ref(context.config, sha)

@@ -1,4 +1,9 @@
-"""Find the index of nightly wheels, match its wheels by their tags, and say why a night is missing from it."""
+"""Find the index of nightly wheels, pick the wheels that fit the platform, and say why a night has none.
+
+Upstream retires its CUDA and ROCm indexes as new versions arrive, so wheel.index may end in {cuda} or {rocm}. One
+command uses one index: that of the version or run that it names, or else the newest that upstream built that night and
+that got a wheel in the week up to it. `build.expect` can narrow the choice.
+"""
 
 import platform
 import re
@@ -35,7 +40,7 @@ class Night(Struct, frozen=True):
 
 
 class Listed(Struct, frozen=True):
-    """One file of an index."""
+    """One nightly wheel of an index."""
 
     night: date
     version: str
@@ -43,7 +48,7 @@ class Listed(Struct, frozen=True):
 
 
 def night_of(image: Image) -> Night | None:
-    """None if its torch is no nightly wheel."""
+    """Return the nightly wheel that an image was made from, if it was."""
     found = _NIGHTLY_VERSION.search(recipe_detail(image.labels, "wheel") or "")
     return Night("-".join(found.group(1, 2, 3)), found[0]) if found else None
 
@@ -58,18 +63,23 @@ def is_torch_wheel(file: Path) -> bool:
 
 
 def _address(context: Context, accelerator: Accelerator | None) -> str:
+    """Return wheel.index, with the accelerator in place of its last part if one is given."""
     assert context.config.platform.wheel
     index = context.config.platform.wheel.index.rstrip("/")
     return f"{index.rpartition('/')[0]}/{accelerator.variant}" if accelerator else index
 
 
 def index_address(context: Context, night: str = "") -> str:
-    """If wheel.index leaves it open and nothing has settled it yet, the newest index that was fed that night."""
+    """Return the address of this command's index.
+
+    If none is chosen yet, choose the newest that was active that night.
+    """
 
     def find() -> Accelerator:
-        for latest in context.mirror.nightlies()[:1]:
-            if found := newest_fed(context, night) or newest_fed(context, latest.date):
-                return found
+        nights = context.mirror.nightlies()
+        found = (newest_fed(context, night) or newest_fed(context, nights[0].date)) if nights else None
+        if found:
+            return found
         raise InfraError(
             f"No index that the latest nightly's {_BUILD_MATRIX} names has a recent wheel for this platform.",
             f"Check the network, or put a version in place of the braces in wheel.index, {_address(context, None)}.",
@@ -79,7 +89,10 @@ def index_address(context: Context, night: str = "") -> str:
 
 
 def newest_fed(context: Context, day: str) -> Accelerator | None:
-    """One missing night does not retire an index, so a failed build upstream never changes the CUDA that is tested."""
+    """Return the newest accelerator whose index got a wheel in the week up to that day.
+
+    One missing night does not retire an index, so a failed build upstream never changes the CUDA that is tested.
+    """
     night = next((night for night in context.mirror.nightlies() if night.date == day), None)
     wanted = stated_accelerator(context.config.platform)
     if night is None or wanted is None or wanted.kind not in PLACEHOLDERS.values():
@@ -89,7 +102,8 @@ def newest_fed(context: Context, day: str) -> Accelerator | None:
     versions = re.findall(r"\d+\.\d+", listed[1]) if listed else []
     last = date.fromisoformat(day)
     for version in sorted(versions, key=lambda text: [*map(int, text.split("."))], reverse=True):
-        if (candidate := Accelerator(wanted.kind, version)).agrees_with(wanted):
+        candidate = Accelerator(wanted.kind, version)
+        if candidate.agrees_with(wanted):
             wheels = _wheels_in(context, _address(context, candidate))
             if any(last - _STALE_AFTER <= wheel.night <= last and _fits(context, wheel.tags) for wheel in wheels):
                 return candidate
@@ -123,12 +137,12 @@ def _known_tags(context: Context) -> dict[str, None]:
 
 
 def learn_tags(context: Context, toolchain: Image) -> None:
-    """From here on, a wheel has to fit that toolchain's Python too."""
+    """Ask the toolchain which wheels it can install. From then on, a wheel has to fit its Python too."""
     _known_tags(context).update(dict.fromkeys(wheel_tags(context, toolchain)))
 
 
 def _fits(context: Context, tags: Collection[str]) -> bool:
-    """Until there is a toolchain to ask, by the system and the processor alone."""
+    """Tell whether a wheel with these tags can be installed. Before `learn_tags`, only system and processor count."""
     from packaging.tags import platform_tags
 
     if known := _known_tags(context):
@@ -137,29 +151,34 @@ def _fits(context: Context, tags: Collection[str]) -> bool:
     if not context.engine.isolated:
         return not systems.isdisjoint({"any", *platform_tags()})
     machine = (context.config.platform.toolchain.architecture or platform.machine()).lower()
-    return any(re.fullmatch(rf"any|(many)?linux\w*_{re.escape(_MACHINES.get(machine, machine))}", s) for s in systems)
+    on_linux = rf"any|(many)?linux\w*_{re.escape(_MACHINES.get(machine, machine))}"
+    return any(re.fullmatch(on_linux, system) for system in systems)
 
 
 def _for_others(context: Context, tags: Collection[str]) -> str:
+    """Word what a wheel that does not fit is for."""
     own = next(iter(_known_tags(context)), None)
-    return f"for {', '.join(sorted(tags)[:6])}{' and more' * (len(tags) > 6)}, not for {own or 'this platform'}"
+    more = " and more" if len(tags) > 6 else ""
+    return f"for {', '.join(sorted(tags)[:6])}{more}, not for {own or 'this platform'}"
 
 
 def check_fits(context: Context, file: Path) -> None:
+    """Refuse a wheel that the platform cannot install."""
     from packaging.utils import parse_wheel_filename
 
-    if not _fits(context, tags := {*map(str, parse_wheel_filename(file.name)[3])}):
+    tags = {str(tag) for tag in parse_wheel_filename(file.name)[3]}
+    if not _fits(context, tags):
         raise UsageError(f"{file.name} is {_for_others(context, tags)}.", "Name another wheel, or another --platform.")
 
 
 def published_versions(context: Context) -> dict[date, str]:
-    """Of the wheels that the platform can install. The last of a night stands."""
+    """Map each night to the version of its wheel that the platform can install. Of several, the last listed counts."""
     wheels = _wheels_in(context, index_address(context))
     return {wheel.night: wheel.version for wheel in wheels if _fits(context, wheel.tags)}
 
 
 def nightly_version(context: Context, night: date) -> str:
-    """The version of that night's wheel, and never an older one."""
+    """Return the version of that night's wheel, never an older one. If there is none, the error says why."""
     index = index_address(context, night.isoformat())
     versions = published_versions(context)
     if night not in versions:
@@ -176,11 +195,12 @@ def index_lacks(context: Context, project: str) -> bool:
 
 
 def _why_not(night: date, others: list[date]) -> str:
+    """Explain a missing night from the nights that the index has."""
     if not others:
         return "It holds no nightly wheels of torch for this platform. Check wheel.index."
     oldest, newest = others[0], others[-1]
     if newest < night - _STALE_AFTER:
-        return f"Its newest is of {newest}, so it seems to be no longer fed. Point wheel.index at a current one."
+        return f"Its newest is of {newest}, so it seems to be retired. Point wheel.index at a current one."
     if night < oldest:
         return f"Its oldest is of {oldest}, so that night's has expired or never existed. Name a later one with --sha."
     if night < newest:
