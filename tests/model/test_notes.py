@@ -9,6 +9,9 @@ from records import write_run
 from torchrepro.cli.summary import caveat
 from torchrepro.model.notes import Note, NoteKind
 from torchrepro.model.run import Run
+from torchrepro.results.cases import ONLY_IN_LOG, TOO_MANY
+from torchrepro.results.runner_faults import NO_RUNNER
+from torchrepro.runner.outcomes import DISK_FULL
 from torchrepro.testing.differences import differences
 
 # As the releases that stored no kinds worded them.
@@ -52,3 +55,13 @@ def test_the_differences_that_code_acts_on_have_a_kind(tmp_path):
     then = replace(here, shards=2, merged_from=(here.id,))
     kinds = [note.kind for note in differences(then, here)]
     assert kinds == [NoteKind.MISSING_SHARDS, NoteKind.OWN_EDITS, NoteKind.ORIGINAL_EDITS]
+
+
+def test_the_stored_messages_that_have_no_kind_keep_their_wording():
+    """Steps, cases and probe results are recognised by these, so stored ones would be misread if they changed."""
+    assert [DISK_FULL, NO_RUNNER, ONLY_IN_LOG, TOO_MANY] == [
+        "The disk is full. Free some space: `torchrepro gc`.",
+        "The runner did not start",
+        "It failed in a command that was cut off before it wrote its report.",
+        "Too many tests failed to keep each message. This one is in the JUnit XML or the log.",
+    ]

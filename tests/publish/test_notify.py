@@ -69,10 +69,11 @@ def smtp(machine, tmp_path):
         server.stop()
 
 
-def test_a_red_night_of_the_sample_reaches_both(podman, machine, sample, smtp, webhook):
+def test_a_red_night_reaches_both_through_nox(machine, sample, smtp, webhook):
     box = smtp("none")
-    machine.test(sample.nights[-2])
-    record = machine.test(sample.nights[-1], code=1)
+    write_run(machine.home / "runs", {"test_a": "passed"}, sample.nights[-2])
+    again = "torchrepro test --replay the-run"
+    record = write_run(machine.home / "runs", {"test_a": "failed"}, sample.nights[-1], reproduce=again).document()
     to = ["a@example.invalid", "b@example.invalid"]
     options = ["--notify-email", *to, "--notify-webhook", "--webhook-format=teams", "--notify-on=new-failures"]
     done = machine.call(*NOX, "--verbose", "-s", "report", "--", *machine.options, *options, "--json")
@@ -150,6 +151,8 @@ def test_the_host_engine_keeps_the_url_from_tests(machine, upstream, webhook):
     body = "def test_it(self):\n    assert 'TORCHREPRO_WEBHOOK_URL' not in os.environ"
     machine.upstream, sha = upstream.path, upstream.commit({"test/test_env.py": case_file(body)})
     assert machine.test(sha, "--engine=host", "--build", "-i", "test_env")["counts"]["passed"] == 1
+    stored = [path.read_bytes() for path in machine.home.glob("runs/**/*") if path.is_file()]
+    assert WEBHOOK_SECRET.encode() not in b"".join(stored)
 
 
 def test_only_old_failures_go_unannounced(machine, webhook, sample):

@@ -3,6 +3,8 @@ from pathlib import Path
 import msgspec
 
 from torchrepro.answers.findings import Finding
+from torchrepro.model.bundle import pack, unpack
+from torchrepro.model.usage import Usage, UsageSample, write_usage
 from torchrepro.report.bisect_page import write_page
 
 CASES = [("test_bad", "failed", 0), ("test_good", "passed", 0)]
@@ -48,3 +50,19 @@ def test_a_bisections_page_shows_its_findings_and_damaged_ones_are_refused(machi
     assert page == write_page(run, findings).read_text()
     (run.path / "bisect.json").write_text('[{"test": ')
     assert "cut off or damaged" in machine.run("report", run.record.id, code=2).stderr
+
+
+def test_each_shard_keeps_its_plots_through_packing_and_merging(machine, make_run, tmp_path):
+    for number in (1, 2, 3):
+        shard = make_run("success", ["passed"], [(f"test_{number}", "passed", 0)])
+        shard.record.shard = (number, 3)
+        shard.save()
+        start = shard.record.started.timestamp()
+        write_usage(shard.path, [Usage(shard=number, samples=[UsageSample(start, start + 10, {"cpu": 11 * number})])])
+        if number == 3:
+            (shard.path / "usage.json").write_text('[{"samples": [{"start": 1')
+        pack(shard, tmp_path / "shard.zip")
+        unpack(tmp_path / "shard.zip", tmp_path / "job" / str(number), "the shard")
+    page = Path(machine.inspect("report", tmp_path / "job")["html"]).read_text()
+    assert all(text in page for text in ("Shard 1: CPU", "peak 11%", "Shard 2: CPU", "peak 22%"))
+    assert "Shard 3" not in page

@@ -11,7 +11,7 @@ from torchrepro.bisect.packages.environment import Distribution, PackageDiff, Py
 from torchrepro.bisect.packages.index import releases_in
 from torchrepro.bisect.packages.releases import between
 from torchrepro.images.package_index import files_in
-from torchrepro.report.packages import package_blocks
+from torchrepro.report.bisect_markdown import package_blocks
 from torchrepro.triage.result import PackageChange
 
 

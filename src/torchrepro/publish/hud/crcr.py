@@ -1,4 +1,8 @@
-"""Callbacks to PyTorch's Cross-Repository CI Relay, which feeds the HUD."""
+"""Send a job's result to PyTorch's Cross-Repository CI Relay (CRCR), which feeds the HUD.
+
+CRCR calls such a request a *callback*. It has the job's counts, the messages and tracebacks of as many failed tests as
+fit in 250 kB, and a link to the log. The job proves who it is with an OIDC token from GitHub Actions.
+"""
 
 import json
 import os
@@ -29,6 +33,8 @@ _MESSAGE_LENGTH, _TRACEBACK_LENGTH, _DETAILS_BYTES = 1024, 4096, 250_000
 
 @dataclass(frozen=True)
 class Job:
+    """A job as the HUD shows it."""
+
     name: str
     conclusion: str | None  # GitHub's word. None while it runs.
     started: datetime
@@ -38,6 +44,8 @@ class Job:
 
 
 class Delivery(Struct, frozen=True):
+    """What became of a callback. `detail` explains any status but "sent"."""
+
     status: DeliveryStatus
     detail: str = ""
 
@@ -69,7 +77,7 @@ def _workflow(run: WorkflowRun, job: Job) -> dict[str, Any]:
 
 
 def _details(failures: Sequence[Case]) -> list[dict[str, Any]]:
-    """As many as fit."""
+    """Describe as many of the failed tests as the HUD keeps."""
     details, room = [], _DETAILS_BYTES
     for case in failures:
         classname, name = TestId.parse(case.id).as_junit()
@@ -82,18 +90,21 @@ def _details(failures: Sequence[Case]) -> list[dict[str, Any]]:
             "stacktrace": case.details[-_TRACEBACK_LENGTH:],
             "duration": case.seconds,
         }
-        if (room := room - len(json.dumps(detail)) - len(", ")) < 0:
+        room -= len(json.dumps(detail)) + len(", ")
+        if room < 0:
             break
         details.append(detail)
     return details
 
 
 def nightly_callback(sha: str, run: WorkflowRun, job: Job, event_type: str = "nightly") -> dict[str, Any]:
+    """Make the callback for a job that tested a commit on a schedule of our own."""
     payload = {"repository": {"full_name": UPSTREAM}, "head_sha": sha}
     return {"event_type": event_type, "delivery_id": sha, "payload": payload, "workflow": _workflow(run, job)}
 
 
 def pull_request_callback(dispatch: dict[str, Any], run: WorkflowRun, job: Job) -> dict[str, Any]:
+    """Make the callback for a job that the relay asked for. It echoes the relay's dispatch."""
     echo = {key: dispatch[key] for key in ("event_type", "delivery_id", "payload")}
     return {**echo, "workflow": _workflow(run, job)}
 
@@ -103,7 +114,7 @@ class _NoToken(Exception):
 
 
 def _mint_token(web: Web) -> str:
-    """A token lasts minutes, so each attempt gets its own."""
+    """Ask GitHub Actions for an OIDC token. One lasts only minutes, so each attempt gets its own."""
     url, key = (os.environ.get(f"ACTIONS_ID_TOKEN_REQUEST_{part}") for part in ("URL", "TOKEN"))
     if not (url and key):
         raise _NoToken("There is no OIDC token here. Send it from a workflow job with `id-token: write`.")
@@ -120,7 +131,10 @@ def _mint_token(web: Web) -> str:
 
 
 def send(web: Web, config_dir: Path | None, body: dict[str, Any]) -> Delivery:
-    """Sending twice does no harm: the relay answers `duplicate`, or for a pull request 400."""
+    """Send a callback, and try again where that can help. A failure is returned, and not raised.
+
+    Sending twice does no harm: the relay answers `duplicate`, or for a pull request 400.
+    """
     url = (os.environ.get("CRCR_CALLBACK_URL") or load_services(config_dir).crcr.callback).strip().rstrip("/")
     refused_token = False
     for pause in (*PAUSES, None):
@@ -145,6 +159,7 @@ def send(web: Web, config_dir: Path | None, body: dict[str, Any]) -> Delivery:
 
 
 def _accepted(text: str) -> Delivery:
+    """Read the body of a 200 answer, which does not always mean that the result was stored."""
     try:
         reply = json.loads(text)
         if reply.get("status") == "ignored":

@@ -1,4 +1,9 @@
-"""What each run tells the HUD, and the receipts of what was sent."""
+"""Decide what each run tells the HUD, and send it.
+
+The HUD writes a row once for each attempt of a job, and never changes it. So only a known result is sent: nothing for a
+job that was skipped, is still running, or left no record of itself or of a shard. Sending a result again is safe. A
+wrong one can only be superseded, by sending a correction as the next attempt.
+"""
 
 import json
 import os
@@ -23,7 +28,7 @@ from torchrepro.workspace.context import Context
 from torchrepro.workspace.web import web_for_publishing
 
 # The HUD has no word for an infrastructure fault, so it shows one as a failure.
-_WORDS = {Conclusion.SUCCESS: "success", Conclusion.CANCELLED: "cancelled", Conclusion.SKIPPED: "skipped"}
+_HUD_CONCLUSIONS = {Conclusion.SUCCESS: "success", Conclusion.CANCELLED: "cancelled", Conclusion.SKIPPED: "skipped"}
 _PULL_REQUEST_JOB = "build-and-sanity"
 
 
@@ -34,6 +39,7 @@ def _names(config: Config) -> Hud:
 
 
 def job_name(config: Config, category: str) -> str:
+    """Name a category's job as the HUD lists it."""
     hud = _names(config)
     return f"{hud.name} / build" if category == "build" else f"{hud.name} / test ({category}, {hud.runner})"
 
@@ -47,7 +53,7 @@ def _workflow_run(recorded: WorkflowRun | None = None) -> WorkflowRun:
 
 
 def _as_correction(recorded: WorkflowRun) -> WorkflowRun:
-    """The HUD stores a row for each job id, and shows the highest attempt of a run."""
+    """Present this job as the run's next attempt. The HUD keeps a row for each job id, and shows the last attempt."""
     current = _workflow_run()
     if current.job_id in (None, recorded.job_id):
         raise UsageError("A correction needs a job of its own.", "Start resend.yml with `correct`.")
@@ -56,16 +62,19 @@ def _as_correction(recorded: WorkflowRun) -> WorkflowRun:
 
 
 def _why_withheld(run: Run) -> str | None:
-    """A row cannot be changed once it is written, so only a result that is known is sent."""
+    """Say why the run's result is not known well enough to send, or return None if it is."""
     record = run.record
     if run.is_missing:
         return "left no record"
     if record.conclusion == Conclusion.RUNNING:
         return "has not ended"
-    return None if run.is_whole or record.conclusion == Conclusion.CANCELLED else "lacks the record of a shard"
+    if not run.is_whole and record.conclusion != Conclusion.CANCELLED:
+        return "lacks the record of a shard"
+    return None
 
 
 def send_nightly(context: Context, runs: Sequence[Run], correct: bool = False) -> list[Receipt]:
+    """Send each job's result, and keep its receipt. If any is not a full run of its commit, none is sent."""
     for run in runs:
         if partial := run.record.provenance.why_partial():
             raise UsageError(f"Run {run.record.id} {partial[0]}, so it is not a nightly's result.", "Leave out --hud.")
@@ -80,7 +89,7 @@ def send_nightly(context: Context, runs: Sequence[Run], correct: bool = False) -
             continue
         job = crcr.Job(
             job_name(context.for_run(run).config, record.category),
-            _WORDS.get(record.conclusion, "failure"),
+            _HUD_CONCLUSIONS.get(record.conclusion, "failure"),
             record.started,
             record.finished or record.started,
             None if record.is_build else record.counts,
@@ -98,7 +107,7 @@ def send_nightly(context: Context, runs: Sequence[Run], correct: bool = False) -
 
 
 def pull_request_dispatch() -> dict[str, Any] | None:
-    """What the relay sent to start this workflow, if it did."""
+    """Read what the relay sent to start this workflow. It is None if something else started it."""
     if os.environ.get("GITHUB_EVENT_NAME") != "repository_dispatch":
         return None
     with suppress(OSError, ValueError, KeyError, TypeError):
@@ -109,20 +118,21 @@ def pull_request_dispatch() -> dict[str, Any] | None:
 
 
 def send_pull_request(context: Context, dispatch: dict[str, Any], runs: Sequence[Run] | None) -> Receipt:
-    """With None, the job has started. It succeeds only if a test run did, so a job that died early is a failure."""
+    """Send the result of a pull request's job, or with `runs` of None, the news that it has started.
+
+    The job succeeds only if a test run did, so one that died early is a failure.
+    """
     records = [run.record for run in runs or ()]
     conclusion = worst(record.conclusion for record in records)
     if conclusion in (Conclusion.SUCCESS, Conclusion.SKIPPED) and all(r.is_build for r in records):
         conclusion = Conclusion.ERROR
-    name, started = (
-        f"{_names(context.config).name} / {_PULL_REQUEST_JOB}",
-        min((r.started for r in records), default=now()),
-    )
+    name = f"{_names(context.config).name} / {_PULL_REQUEST_JOB}"
+    started = min((record.started for record in records), default=now())
     job = crcr.Job(name, None, started, None)
     if runs is not None:
         counts = sum((record.counts for record in records), Counts())
         failures = [case for record in records for case in record.failures]
-        job = crcr.Job(name, _WORDS.get(conclusion, "failure"), started, now(), counts, failures)
+        job = crcr.Job(name, _HUD_CONCLUSIONS.get(conclusion, "failure"), started, now(), counts, failures)
     body = crcr.pull_request_callback(dispatch, _workflow_run(), job)
     delivery = crcr.send(web_for_publishing(context), context.options.config_dir, body)
     return Receipt(context.group, context.config.name, name, started, False, delivery.status, delivery.detail)

@@ -1,4 +1,4 @@
-"""What one night's runs add to the state of a culprit's issue."""
+"""Update the state of a culprit's issue with what one night's runs show."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _MAX_NAME, _MAX_COMMAND = 500, 1000
 
 @dataclass
 class JobEvidence:
-    """A run that stands for its commit."""
+    """A full run of one job, and what it shows about the tests that an issue tracks."""
 
     context: Context
     run: Run
@@ -43,31 +43,34 @@ class JobEvidence:
         return frozenset(mark_of(key) for key, status in statuses.items() if status == "passed")
 
     def follows(self, job: TrackedJob) -> bool:
-        """An earlier run, or a run of an earlier commit, says nothing about how the tests are now."""
+        """Tell whether this run is news to the issue. An earlier run, or a run of an earlier commit, is not."""
         record = self.run.record
-        if record.id < job.run or record.sha == job.sha:
-            return record.id >= job.run
-        return job.sha in self._ancestors
+        return record.id >= job.run and (record.sha == job.sha or job.sha in self._ancestors)
 
     @cached_property
     def _ancestors(self) -> set[str]:
         return set(self.context.for_run(self.run).mirror.ancestors(self.run.record.sha))
 
     def applied_to(self, job: TrackedJob | None, broken: Sequence[BrokenTest]) -> TrackedJob | None:
+        """Return the job's state with the `broken` tests added, and those that passed taken off."""
         record = self.run.record
-        if not (broken or (job and job.failing)) or (job and not self.follows(job)):
+        is_tracking = job is not None and bool(job.failing)
+        if not (broken or is_tracking):
+            return job
+        if job and not self.follows(job):
             return job
         job = job or TrackedJob(run=record.id, sha=record.sha, failing=frozenset(), named=())
         if not broken and job.failing.isdisjoint(self.passed):
             return job
         keys = [test.answer.key for test in broken]
+        named = dict.fromkeys([*job.named, *(key for key in keys if len(key) < _MAX_NAME)])
         job = replace(
             job,
             run=record.id,
             sha=record.sha,
             url=record.workflow_run.url if record.workflow_run else "",
             failing=(job.failing - self.passed) | set(map(mark_of, keys)),
-            named=tuple(dict.fromkeys((*job.named, *(key for key in keys if len(key) < _MAX_NAME))))[:MAX_NAMED],
+            named=tuple(named)[:MAX_NAMED],
         )
         if not broken:
             return job
@@ -77,6 +80,7 @@ class JobEvidence:
 
 
 def first_state(culprit: BlamedCommit) -> TrackedCulprit:
+    """Make the state of a new issue, before any run is applied to it."""
     blame = culprit.blame
     return TrackedCulprit(
         commit=blame.commit, subject=blame.subject[:300], pull_request=blame.pull_request_url, jobs={}
@@ -84,7 +88,7 @@ def first_state(culprit: BlamedCommit) -> TrackedCulprit:
 
 
 def after_night(state: TrackedCulprit, night: Sequence[JobEvidence], culprit: BlamedCommit | None) -> TrackedCulprit:
-    """Jobs that the night does not have, such as another platform's, stay as they are."""
+    """Apply a night's runs to the state. Jobs that the night lacks, such as another platform's, stay as they are."""
     jobs = dict(state.jobs)
     for evidence in night:
         broken = [test for test in culprit.tests if test.run is evidence.run] if culprit else []
@@ -94,6 +98,6 @@ def after_night(state: TrackedCulprit, night: Sequence[JobEvidence], culprit: Bl
 
 
 def joined(state: TrackedCulprit, other: TrackedCulprit) -> TrackedCulprit:
-    """Two issues of one culprit. For each job the later run has the word."""
+    """Merge the states of two issues about one culprit. For each job, the later run wins."""
     jobs = sorted((*other.jobs.items(), *state.jobs.items()), key=lambda entry: entry[1].run)
     return replace(state, jobs=dict(jobs))

@@ -1,4 +1,11 @@
-"""Bring a repository's issues in line with a night."""
+"""Open, update and close a repository's issues after a night. Each culprit has one, and a suspect has none.
+
+An issue is closed once each of its tests has passed at the first attempt, on the same or a later commit. A test that is
+skipped, removed or not run has not passed. It is reopened if the tests fail again and the same culprit is named.
+
+Only a full run counts, and only if it is scheduled or of a commit on main. An issue is known by its hidden first line,
+and trusted only if a bot or a member of the repository opened it.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -24,6 +31,8 @@ _LOOK_BACK = timedelta(days=30)
 
 
 class FiledIssue(Struct, frozen=True):
+    """What was done to a culprit's issue."""
+
     commit: str
     number: int
     url: str
@@ -31,7 +40,7 @@ class FiledIssue(Struct, frozen=True):
 
 
 def file_issues(context: Context, report: Report, repository: str) -> Iterator[FiledIssue]:
-    """Yields each as it is done, so that an error hides none of them."""
+    """Update the issues, and yield each as it is done, so that a later error hides none of them."""
     night = []
     for run, _ in report.jobs:
         if run.is_missing or run.record.is_build or run.record.purpose != "ci":
@@ -53,7 +62,10 @@ def file_issues(context: Context, report: Report, repository: str) -> Iterator[F
 
 
 def _by_commit(issues: Iterable[Issue]) -> dict[str, list[Issue]]:
-    """Ours, the oldest first. No label marks them, since people remove labels and GitHub drops them in silence."""
+    """Group our issues by their culprit, the oldest first.
+
+    No label marks them, since people remove labels and GitHub can drop them silently.
+    """
     found = defaultdict(list)
     for issue in sorted({issue.number: issue for issue in issues}.values(), key=lambda issue: issue.number):
         if issue.is_from_inside and (commit := commit_in(issue.body)):
@@ -63,6 +75,8 @@ def _by_commit(issues: Iterable[Issue]) -> dict[str, list[Issue]]:
 
 @dataclass(frozen=True)
 class _Tracker:
+    """One night's pass over the issues."""
+
     context: Context
     client: IssueClient
     night: list[JobEvidence]
@@ -70,32 +84,38 @@ class _Tracker:
 
     def update(self) -> Iterator[FiledIssue]:
         issues = _by_commit(self.client.issues(state="open"))
-        if lacking := [commit for commit in self.culprits if commit not in issues]:
+        lacking = [commit for commit in self.culprits if commit not in issues]
+        if lacking:
             issues = self._closed(lacking) | issues
         for commit, own in issues.items():
             yield from self._update(commit, own)
         opened = []
         for commit in (commit for commit in lacking if commit not in issues):
             state = after_night(first_state(self.culprits[commit]), self.night, self.culprits[commit])
-            opened.append(issue := self.client.write(None, title=title_of(state), body=body_of(state)))
+            issue = self.client.write(None, title=title_of(state), body=body_of(state))
+            opened.append(issue)
             yield FiledIssue(commit, issue.number, issue.html_url, "opened")
         if opened:  # Another platform's report may have opened the same at the same moment.
             for commit, own in _by_commit([*opened, *self.client.issues(state="open")]).items():
-                yield from self._update(commit, own) if own[1:] else ()
+                if len(own) > 1:
+                    yield from self._update(commit, own)
 
     def _closed(self, commits: list[str]) -> dict[str, list[Issue]]:
+        """Find the closed issue of each of these culprits that has one."""
         first = min(test.answer.since for commit in commits for test in self.culprits[commit].tests)
         since = datetime.strptime(first[:8], "%Y%m%d").replace(tzinfo=UTC) - _LOOK_BACK
         closed = _by_commit(self.client.issues(state="closed", since=f"{since:%Y-%m-%dT%H:%M:%SZ}"))
         return {commit: own[:1] for commit, own in closed.items() if commit in commits}
 
     def _update(self, commit: str, issues: list[Issue]) -> Iterator[FiledIssue]:
+        """Update the first of a culprit's issues, and close the others as its duplicates."""
         issue, *duplicates = issues
         culprit, listed = self.culprits.get(commit), read_body(issue.body)
         if listed and not (culprit or duplicates) and after_night(listed, self.night, None) == listed:
             return
         issue = self.client.read(issue.number)  # As late as can be, since each platform's report writes the same body.
-        if (before := read_body(issue.body)) is None:
+        before = read_body(issue.body)
+        if before is None:
             self.context.progress.warn(
                 f"The first line of {issue.html_url} is damaged or from a newer torchrepro, so it is left as it is."
             )
@@ -109,7 +129,7 @@ class _Tracker:
             yield FiledIssue(commit, other.number, other.html_url, "duplicate")
 
     def _write(self, issue: Issue, before: TrackedCulprit, state: TrackedCulprit) -> FiledIssue:
-        """Only a change in the tests opens or closes it, so what a person has closed or reopened stays so."""
+        """Write the new state. Only a change in the tests opens or closes the issue, so a person's choice stands."""
         action: Action = "unchanged" if state == before else "updated"
         fields = {}
         if issue.state == "open" and before.is_failing and not state.is_failing:

@@ -1,4 +1,8 @@
-"""Send a notice by e-mail or to a webhook. No error from here holds the webhook's URL or the password."""
+"""Send a notice by e-mail or to a webhook.
+
+The webhook's URL and the SMTP password are secrets. No error from here holds either, and they travel unencrypted only
+to loopback. Errors about the webhook call it "it", as the caller names it first.
+"""
 
 import os
 import re
@@ -27,10 +31,12 @@ _BUSY = (429, 502, 503, 504)
 
 
 def service_at(host: str) -> str | None:
+    """Tell from a webhook's host whether it is "slack" or "teams"."""
     return next((name for name, domains in _DOMAINS.items() if host.endswith(domains)), None)
 
 
 def post(web: Web, notice: Notice, url: str, service: str | None) -> None:
+    """Send the notice to a webhook. An empty `url` is read from the environment."""
     url = url or os.environ.get("TORCHREPRO_WEBHOOK_URL", "").strip()
     fix = "Set TORCHREPRO_WEBHOOK_URL to the https:// address that Teams or Slack gave you."
     if not can_carry_secrets(url):
@@ -58,6 +64,7 @@ def _post(web: Web, url: str, message: object) -> int:
 
 
 def _setting(smtp: Smtp, key: str, pattern: str, expected: str) -> str:
+    """Read and check an SMTP setting. Its variable wins over its key in services.yml."""
     variable = f"TORCHREPRO_SMTP_{key.upper()}"
     value: str = os.environ.get(variable, "").strip() or getattr(smtp, key)
     if not re.fullmatch(pattern, value, re.ASCII):
@@ -66,7 +73,20 @@ def _setting(smtp: Smtp, key: str, pattern: str, expected: str) -> str:
     return value
 
 
+def _email(notice: Notice, sender: str, recipients: Sequence[str]) -> EmailMessage:
+    message = EmailMessage()
+    message["Subject"] = notice.title
+    message["From"] = sender
+    message["To"] = ", ".join(recipients)
+    message["Date"] = formatdate()
+    message["Message-ID"] = make_msgid(domain=sender.partition("@")[2])
+    message["Auto-Submitted"] = "auto-generated"
+    message.set_content("\n".join([notice.title, notice.link, "", *notice.lines]), cte="quoted-printable")
+    return message
+
+
 def mail(web: Web, notice: Notice, recipients: Sequence[str], config_dir: Path | None) -> None:
+    """Send the notice by e-mail. The server's certificate is always verified."""
     smtp = load_services(config_dir).smtp
     server = _setting(smtp, "server", r"([\w.-]+|\[[0-9a-fA-F:]+\])(:[0-9]{1,5})?", "HOST or HOST:PORT")
     security = _setting(smtp, "security", "|".join(_PORTS), "starttls, tls or none")
@@ -76,21 +96,17 @@ def mail(web: Web, notice: Notice, recipients: Sequence[str], config_dir: Path |
     if bool(username) != bool(password) or not password.isascii():
         fix = "Set both TORCHREPRO_SMTP_USERNAME and TORCHREPRO_SMTP_PASSWORD, or neither."
         raise UsageError("A login needs a username and a password, in ASCII.", fix)
-    message = EmailMessage()
-    message["Subject"], message["From"], message["To"] = notice.title, sender, ", ".join(recipients)
-    message["Date"], message["Message-ID"] = formatdate(), make_msgid(domain=sender.partition("@")[2])
-    message["Auto-Submitted"] = "auto-generated"
-    message.set_content("\n".join([notice.title, notice.link, "", *notice.lines]), cte="quoted-printable")
+    message = _email(notice, sender, recipients)
     try:
         parts = urlsplit(f"//{server}")
         host, port, trust = parts.hostname or "", parts.port or _PORTS[security], web.tls_context()
         if username and security == "none" and not is_loopback(host):
             raise UsageError("The login would travel in the clear.", "Set the SMTP security to starttls or tls.")
-        with closing(
-            smtplib.SMTP_SSL(host, port, timeout=_TIMEOUT, context=trust)
-            if security == "tls"
-            else smtplib.SMTP(host, port, timeout=_TIMEOUT)
-        ) as client:
+        if security == "tls":
+            client: smtplib.SMTP = smtplib.SMTP_SSL(host, port, timeout=_TIMEOUT, context=trust)
+        else:
+            client = smtplib.SMTP(host, port, timeout=_TIMEOUT)
+        with closing(client):
             if security == "starttls":
                 client.starttls(context=trust)
             if username:
@@ -102,4 +118,4 @@ def mail(web: Web, notice: Notice, recipients: Sequence[str], config_dir: Path |
         words = str(error).replace(password, "***") if password else str(error)
         raise InfraError(f"{server}: {first_line(words, 300)}", "Check the SMTP settings.") from None
     if refused:
-        raise InfraError(f"{server} refused {', '.join(refused)}, and took the others.", "Check the address.")
+        raise InfraError(f"{server} refused {', '.join(refused)}, and accepted the rest.", "Check the address.")

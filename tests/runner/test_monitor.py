@@ -8,8 +8,7 @@ import pytest
 
 from lab import wait_for
 from records import write_run
-from torchrepro.model.bundle import pack, unpack
-from torchrepro.model.usage import MAX_SAMPLES, Usage, UsageSample, read_usage, write_usage
+from torchrepro.model.usage import MAX_SAMPLES, Usage, UsageSample, read_usage
 from torchrepro.runner import monitor
 
 
@@ -75,19 +74,3 @@ def test_a_long_run_stays_small_and_keeps_its_peak():
     assert max(s.end - s.start for s in usage.samples) <= 2 * 5000 / MAX_SAMPLES
     assert [s.start <= 777 < s.end for s in usage.samples if s.percent["memory"] == 99] == [True]
     assert sum(s.percent["cpu"] * (s.end - s.start) for s in usage.samples) / 5000 == pytest.approx(50, abs=0.2)
-
-
-def test_each_shard_keeps_its_plots_through_packing_and_merging(machine, make_run, tmp_path):
-    for number in (1, 2, 3):
-        shard = make_run("success", ["passed"], [(f"test_{number}", "passed", 0)])
-        shard.record.shard = (number, 3)
-        shard.save()
-        start = shard.record.started.timestamp()
-        write_usage(shard.path, [Usage(shard=number, samples=[UsageSample(start, start + 10, {"cpu": 11 * number})])])
-        if number == 3:
-            (shard.path / "usage.json").write_text('[{"samples": [{"start": 1')
-        pack(shard, tmp_path / "shard.zip")
-        unpack(tmp_path / "shard.zip", tmp_path / "job" / str(number), "the shard")
-    page = Path(machine.inspect("report", tmp_path / "job")["html"]).read_text()
-    assert all(text in page for text in ("Shard 1: CPU", "peak 11%", "Shard 2: CPU", "peak 22%"))
-    assert "Shard 3" not in page
