@@ -10,7 +10,7 @@ from records import write_run
 from torchrepro.engine.host import HostEngine, HostImage
 from torchrepro.engine.lease import Lease
 from torchrepro.upkeep.gc import Item, choose
-from torchrepro.upkeep.gc_pins import hold, release
+from torchrepro.upkeep.holds import hold, release
 from torchrepro.util.errors import Conclusion
 from torchrepro.util.state import lock_for, make_marked
 

@@ -8,7 +8,7 @@ import psutil
 
 from lab import wait_for
 from torchrepro.engine.lease import Lease
-from torchrepro.upkeep.gc_pins import hold, release
+from torchrepro.upkeep.holds import hold, release
 
 EVERYTHING = ("--max-size", "1")
 TOOLCHAIN = "localhost/torchrepro-toolchain:sample-0123"

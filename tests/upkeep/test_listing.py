@@ -2,7 +2,7 @@ from contextlib import nullcontext
 
 from podman.errors import APIError
 
-from torchrepro.engine import inventory
+from torchrepro.engine import podman_store
 
 
 def test_the_store_is_listed_though_other_jobs_keep_removing_images(monkeypatch):
@@ -11,8 +11,8 @@ def test_the_store_is_listed_though_other_jobs_keep_removing_images(monkeypatch)
     def read(_client):
         if faults:
             raise faults.pop()
-        return inventory.Store((inventory.StoredImage("a"),))
+        return podman_store.Store((podman_store.StoredImage("a"),))
 
-    monkeypatch.setattr(inventory, "connected", nullcontext)
-    monkeypatch.setattr(inventory, "_read", read)
-    assert [image.id for image in inventory.read_store().images] == ["a"]
+    monkeypatch.setattr(podman_store, "connected", nullcontext)
+    monkeypatch.setattr(podman_store, "_read", read)
+    assert [image.id for image in podman_store.read_store().images] == ["a"]

@@ -24,7 +24,7 @@ from torchrepro.model.run import Run
 from torchrepro.options.runs import BisectOptions
 from torchrepro.runner.recorder import Recorder
 from torchrepro.testing.start import note_differences, start_record
-from torchrepro.upkeep.gc_pins import release
+from torchrepro.upkeep.holds import release
 from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import Conclusion
 from torchrepro.workspace.context import Context

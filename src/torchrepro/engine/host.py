@@ -1,9 +1,11 @@
 """The host engine: the same steps in a virtual environment, with no isolation.
 
-An image is a folder with a virtual environment and a checkout. A step gets a folder of its own, whose environment
-sees the image's packages and whose checkout links to the image's, apart from a private copy of test/ and tools/. Its
-temporary files and caches are its own too, as in a container, so that no step runs code that another commit
-generated.
+An image is a folder with a virtual environment and a checkout. A step gets a folder of its own, whose environment sees
+the image's packages and whose checkout links to the image's, apart from a private copy of test/ and tools/.
+
+A step's temporary and cache folders start empty and are removed when it ends, as in a container, so that no step runs
+code that another commit generated. A platform's `env` can set one of `_CACHE_VARIABLES` to share it on purpose. No
+limit but the timeout applies, and there is no registry.
 """
 
 import hashlib
@@ -66,6 +68,8 @@ _PIP_SCRIPT = '#!/usr/bin/env python\nimport runpy\n\nrunpy.run_module("pip", ru
 
 
 class HostImage(msgspec.Struct):
+    """The stored entry of a host engine's image."""
+
     id: str
     layers: list[str]  # Folder names, this image's own first.
     labels: dict[str, str]
@@ -81,17 +85,20 @@ def _can_borrow_pip() -> bool:
 
 
 def temporary_parent() -> Path:
+    """Choose where steps get their temporary folders: TMPDIR, or /tmp if that is too long for a socket."""
     folder = tempfile.gettempdir()
     is_too_long = os.name == "posix" and len(os.fsencode(folder)) > _LONGEST_TEMPORARY
     return Path("/tmp" if is_too_long and os.access("/tmp", os.W_OK) else folder)
 
 
 def _site_line(folder: Path) -> str:
-    """In ASCII, because Python reads a .pth file in the locale's encoding."""
+    """Write the .pth line that adds a folder. It is ASCII, because Python reads it in the locale's encoding."""
     return f"import os, site; site.addsitedir(os.fsdecode({os.fsencode(folder)!r}))\n"
 
 
 class HostEngine(Engine):
+    """Runs each step in a virtual environment on top of this Python's packages, with the host's compilers."""
+
     name = "host"
     isolated = False
 
@@ -108,6 +115,7 @@ class HostEngine(Engine):
         return f"Python {platform.python_version()}"
 
     def _inherited(self) -> dict[str, str]:
+        """Return the host's variables that a step inherits."""
         visible = [name for stage in VISIBLE_DEVICES.get(self.vendor or "", ()) for name in stage]
         withheld = {*visible, *self.secret_names, *_CACHE_VARIABLES}
         return {
@@ -154,6 +162,7 @@ class HostEngine(Engine):
         return Image(stored.id, stored.labels) if stored and self._stored(stored.id) else None  # Steps go by the id.
 
     def _translated(self, step: Step, placement: Placement) -> tuple[list[str], dict[str, str], Path]:
+        """Return the step's command, variables and working folder, with container paths made local."""
         root = self._root(placement.name)
         known = (CHECKOUT, *(mount.target for mount in step.needs.mounts))
 
@@ -174,7 +183,7 @@ class HostEngine(Engine):
 
     @contextmanager
     def _private_folders(self, placement: Placement) -> Iterator[dict[str, str]]:
-        """The variables that name them. They do not last into an image."""
+        """Create the step's temporary and cache folders, and yield the variables that name them."""
         caches = self._root(placement.name) / "caches"
         temporary = tempfile.mkdtemp(prefix=f"torchrepro-{placement.owner}-", dir=temporary_parent())
         try:
@@ -204,7 +213,9 @@ class HostEngine(Engine):
         (_in_venv(root, "purelib") / "layers.pth").write_text(sites, encoding="ascii")
         if os.name == "posix" and (step.kind == "command" or placement.interactive):
             _adopt_scripts(_in_venv(root, "scripts"), [*(_in_venv(x, "scripts") for x in layers), _BASE_SCRIPTS])
-        if checkout := next((x / CHECKOUT[1:] for x in layers if (x / CHECKOUT[1:]).is_dir()), None):
+        checkouts = (layer / CHECKOUT[1:] for layer in layers)
+        checkout = next(filter(Path.is_dir, checkouts), None)
+        if checkout:
             _lay_out_checkout(checkout, root / CHECKOUT[1:], copy_all=placement.keep)
         for mount in step.needs.mounts:
             _link(root, root / mount.target[1:], placement.source(mount))
@@ -220,11 +231,8 @@ class HostEngine(Engine):
         path = os.pathsep.join([*(str(_in_venv(x, "scripts")) for x in (root, *layers)), os.environ.get("PATH", "")])
         if sys.platform == "win32":  # It would look in System32, where bash is WSL's, and then on our own PATH.
             argv[0] = shutil.which(argv[0], path=path) or argv[0]
-        return (
-            argv,
-            {**inherited, **folders, "PATH": path, **env, orphans.MARK: orphans.mark(placement.owner, placement.name)},
-            cwd,
-        )
+        mark = orphans.mark(placement.owner, placement.name)
+        return argv, {**inherited, **folders, "PATH": path, **env, orphans.MARK: mark}, cwd
 
     def run(self, step: Step, placement: Placement, watch: Watch) -> int | None:
         code = None
@@ -303,7 +311,7 @@ class HostEngine(Engine):
 
 
 def _stream_step(step: Step, argv: list[str], watch: Watch, env: Mapping[str, str], cwd: Path) -> int | None:
-    """A user's check that cannot be executed ends as it would in a shell."""
+    """Run a step's command. A user's check that cannot be executed ends with 126 or 127, as in a shell."""
     try:
         return stream(argv, watch, step.needs.timeout, env=env, cwd=cwd)
     except OSError as error:
@@ -322,7 +330,10 @@ def _write_pip_scripts(folder: Path) -> None:
 
 
 def _adopt_scripts(own: Path, folders: Iterable[Path]) -> None:
-    """pytest and torchrun name the Python that installed them, which has another torch than the step's, or none."""
+    """Write launchers that run the layers' scripts with the step's Python.
+
+    pytest and torchrun name the Python that installed them, which has another torch than the step's, or none.
+    """
     for script in (script for folder in folders for script in folder.glob("*")):
         with suppress(OSError), script.open("rb") as file:
             if _PYTHON_SCRIPT.match(file.read(1000)):
@@ -354,6 +365,7 @@ def _link_folder(link: Path, folder: Path) -> None:
 
 
 def _link(root: Path, target: Path, source: Path) -> None:
+    """Stand in for a mount: link a folder, or copy a file."""
     if not target.parent.resolve().is_relative_to(root.resolve()):
         raise InfraError(f"The host engine cannot mount over {target.relative_to(root)}.", "Use podman.")
     target.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The podman engine. Changes go through its command line, because those are the lines that people paste."""
+"""The podman engine. It uses podman's command line, so that the lines which people paste are those that ran."""
 
 import json
 import os
@@ -37,10 +37,12 @@ FIXES = {
 
 
 def fix_for(message: str) -> str:
+    """Return the advice that fits one of podman's error messages."""
     return next((fix for symptom, fix in FIXES.items() if symptom.lower() in message.lower()), RUN_DOCTOR)
 
 
 def podman(*arguments: str, timeout: float | None = None, env: Mapping[str, str] | None = None) -> Captured:
+    """Run podman and capture its output. Raises InfraError only if it is not installed."""
     result = capture(["podman", *arguments], timeout=timeout, env=env)
     if result.code == 127:
         raise InfraError("podman is not installed.", "Install podman 4.3 or newer, or pass --engine host.")
@@ -48,6 +50,7 @@ def podman(*arguments: str, timeout: float | None = None, env: Mapping[str, str]
 
 
 def checked(*arguments: str, timeout: float | None = None, env: Mapping[str, str] | None = None) -> str:
+    """Run podman and return its output. Raises InfraError if it fails."""
     result = podman(*arguments, timeout=timeout, env=env)
     if result.code:
         raise InfraError(f"podman {arguments[0]} failed:\n{result.complaint}", fix_for(result.complaint))
@@ -55,7 +58,7 @@ def checked(*arguments: str, timeout: float | None = None, env: Mapping[str, str
 
 
 def _refuse_remote_service() -> None:
-    """Its containers would mount that host's folders, not ours, and get its GPUs while we count our own."""
+    """Refuse a podman on another host, whose containers would get that host's folders and GPUs."""
     if remote := re.match(r"(?:ssh|tcp|https?)://(?:[^/]*@)?([\w.-]*)", os.environ.get("CONTAINER_HOST", "")):
         raise UsageError(
             "CONTAINER_HOST sends podman to another host, which has neither this one's files nor its GPUs.",
@@ -64,7 +67,7 @@ def _refuse_remote_service() -> None:
 
 
 def _lost_a_cached_layer(log: Path) -> bool:
-    """`podman build` fails if another process removes any image while it searches the store for a cached step."""
+    """Tell whether `podman build` failed because an image was removed while it searched its cache."""
     with log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - 1000))
         return bool(re.search(rb"(?m)^Error: checking if cached image exists.* not known", file.read()))
@@ -80,6 +83,8 @@ def store_folders() -> list[str]:
 
 
 class Podman(Engine):
+    """Runs each step in a container of its own."""
+
     name = "podman"
     isolated = True
 
@@ -192,7 +197,7 @@ class Podman(Engine):
 
 
 def why_unusable(image: str) -> str | None:
-    """Why podman cannot run `image` here, which it pulls if it must. None if it can."""
+    """Say why podman cannot run `image` here, or return None if it can. It pulls the image if it must."""
     try:
         Podman(Policy()).version()
         if podman("image", "exists", image).code:

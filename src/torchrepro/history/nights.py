@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from torchrepro.history.index import HistoryIndex
 from torchrepro.history.jobs import IndexedJob, indexed_job, open_job
-from torchrepro.model.coverage import answer_of, is_of_plain_commit
+from torchrepro.model.coverage import deciding_run, is_of_plain_commit
 from torchrepro.model.listing import Listing, Rank, key_of
 from torchrepro.model.order import oldest_first
 from torchrepro.model.provenance import PartialReason
@@ -237,7 +237,7 @@ def _answering(store: RunStore, index: HistoryIndex, night: _ListedNight, jobs: 
                 return run
         return Run(home.runs / job.run, job.record, Origin.OWN, is_missing=True)  # Judged by its tier alone.
 
-    answer = answer_of(oldest_first(home, map(whole, jobs))).record.id
+    answer = deciding_run(oldest_first(home, map(whole, jobs))).record.id
     index.put("answering", key, _Answering(question, answer))
     index.commit()
     return by_run[answer]

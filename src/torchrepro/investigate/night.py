@@ -17,7 +17,7 @@ from torchrepro.model.run import Run
 from torchrepro.options.runs import BisectOptions
 from torchrepro.triage.result import Triage
 from torchrepro.triage.triage import triage_runs
-from torchrepro.upkeep.gc_pins import release
+from torchrepro.upkeep.holds import release
 from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import Conclusion
 from torchrepro.util.units import plural

@@ -78,7 +78,7 @@ def is_of_plain_commit(run: Run) -> bool:
     )
 
 
-def answer_of(runs: Sequence[Run]) -> Run:
+def deciding_run(runs: Sequence[Run]) -> Run:
     """Choose the run that gives a job's result, from all its runs, oldest first."""
     plain = [run for run in runs if is_of_plain_commit(run)]
     if plain:

@@ -47,7 +47,8 @@ _WRAPPERS = (
 
 def same_failure(earlier: Case, later: Case) -> bool:
     """Tell whether a test failed in the same way twice. What only one of the records knows is ignored."""
-    if (ending := first_ending(earlier)) != first_ending(later):
+    ending = first_ending(earlier)
+    if ending != first_ending(later):
         return False
     causes = {_cause(earlier), _cause(later)} - {""}
     if len(causes) > 1 or ending != "failed":
@@ -64,12 +65,12 @@ def can_search_between(earlier: Case, later: Case) -> bool:
 
 
 def first_ending(case: Case) -> Attempt:
-    """How the first attempt that went wrong ended. A retry may fail only because that one did."""
+    """Return how the first bad attempt ended. A retry may fail only because that one did."""
     return next((attempt for attempt in case.attempts if attempt not in ("passed", "skipped")), "failed")
 
 
 def comparable(case: Case) -> Case:
-    """A copy for `same_failure` that is cheap to keep: it has the traceback only where the comparison reads it."""
+    """Copy a case for `same_failure`, with its traceback only if the comparison reads it."""
     needs_details = "Caused by" in case.message or case.message == "collection failure"
     return case if needs_details else replace(case, details="")
 
@@ -108,7 +109,8 @@ def headline(message: str, limit: int = 300) -> str:
 
 def signature(case: Case) -> str:
     """Say how the first attempt failed, without the numbers, hashes and addresses that differ by run."""
-    if (ending := first_ending(case)) != "failed":
+    ending = first_ending(case)
+    if ending != "failed":
         return ending
     message = case.message.partition("\n")[2] if case.disputed else case.message  # The first line is ours.
     if message == "collection failure":  # In older records.

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 
-from torchrepro.model.coverage import Scope, answer_of, covers
+from torchrepro.model.coverage import Scope, covers, deciding_run
 from torchrepro.model.listing import Listing, Rank, key_of
 from torchrepro.model.order import places
 from torchrepro.model.progress import Progress
@@ -159,7 +159,7 @@ def _widest(jobs: list[Run]) -> list[Run]:
     """Put the job that answers for a commit first, and drop the smaller green ones that it covers."""
     if len(jobs) < 2:
         return jobs
-    answer = answer_of(jobs[::-1])
+    answer = deciding_run(jobs[::-1])
 
     def is_smaller(job: Run) -> bool:
         return covers(answer, Scope.of(job)) and not covers(job, Scope.of(answer))

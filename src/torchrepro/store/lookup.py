@@ -12,7 +12,7 @@ from itertools import chain
 from pathlib import Path
 
 from torchrepro.model import bundle
-from torchrepro.model.coverage import Scope, answer_of, covers, is_of_plain_commit
+from torchrepro.model.coverage import Scope, covers, deciding_run, is_of_plain_commit
 from torchrepro.model.listing import Listing, key_of
 from torchrepro.model.order import oldest_first, places
 from torchrepro.model.record import BUILD, GROUP_PATTERN, UNKNOWN_COMMIT
@@ -110,7 +110,7 @@ def _answers(home: Home, groups: list[list[Run]]) -> list[Run]:
     jobs: dict[tuple[str, str], list[Run]] = {(run.record.platform, run.record.category): [] for run in best}
     for run in oldest_first(home, runs.values()):
         jobs.setdefault((run.record.platform, run.record.category), []).append(run)
-    answers = [answer_of(job) for job in jobs.values()]
+    answers = [deciding_run(job) for job in jobs.values()]
     for answer, job in zip(answers, jobs.values(), strict=True):
         answer.record.notes += _other_failures(answer, job)
     return answers
@@ -122,7 +122,7 @@ def _other_failures(answer: Run, runs: list[Run]) -> list[str]:
     for at, run in enumerate(runs):
         if run.record.is_red and is_of_plain_commit(run) and not covers(answer, Scope.of(run)):
             covering = [later for later in runs[at + 1 :] if covers(later, Scope.of(run))]
-            if answer_of([run, *covering]) is run:
+            if deciding_run([run, *covering]) is run:
                 found.append(
                     f"Run {run.record.id} of this commit ran other tests, and failed too. Name it to see them."
                 )

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from torchrepro.model.coverage import answer_of, is_of_plain_commit
+from torchrepro.model.coverage import deciding_run, is_of_plain_commit
 from torchrepro.model.order import oldest_first
 from torchrepro.model.provenance import Provenance
 from torchrepro.model.record import MAX_LISTED, Counts, Record
@@ -31,7 +31,7 @@ def as_jobs(home: Home, runs: Iterable[Run]) -> list[Run]:
     answers = []
     for job in jobs.values():
         attempts = [_merge(home, shards) for shards in _attempts(job)]
-        answers.append(answer_of(oldest_first(home, attempts)))
+        answers.append(deciding_run(oldest_first(home, attempts)))
     return sorted(answers, key=lambda run: not run.record.is_build)
 
 
@@ -59,7 +59,7 @@ def _attempts(runs: list[Run]) -> list[list[Run]]:
         for run in shards:
             if not _is_of_an_earlier_build(run.record, shards[-1].record):
                 by_number[run.record.shard[0] if run.record.shard else 1].append(run)
-        attempts.append([answer_of(by_number[number]) for number in sorted(by_number)])
+        attempts.append([deciding_run(by_number[number]) for number in sorted(by_number)])
     return attempts
 
 

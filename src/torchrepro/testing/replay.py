@@ -10,7 +10,7 @@ import hashlib
 from msgspec.structs import replace
 
 from torchrepro.config.loader import SCRIPTS
-from torchrepro.model.coverage import Scope, answer_of, covers, is_of_plain_commit
+from torchrepro.model.coverage import Scope, covers, deciding_run, is_of_plain_commit
 from torchrepro.model.listing import Listing, Rank
 from torchrepro.model.order import oldest_first
 from torchrepro.model.plan import Plan, Step
@@ -61,7 +61,7 @@ def record_to_replay(context: Context, category: str, *options: Group) -> Run | 
         found[:] = oldest_first(context.home, (job for group in groups() for job in store.open_jobs(group)))
         whole = (job for job in found if job.is_whole and job.record.steps and is_of_plain_commit(job))
         fitting = [job for job in whole if covers(job, asked)]
-        return [answer_of(fitting)] if fitting else []
+        return [deciding_run(fitting)] if fitting else []
 
     chosen = next(iter(search(context.workspace, best)), None)
     if chosen is None:

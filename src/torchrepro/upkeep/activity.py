@@ -9,7 +9,7 @@ from pathlib import Path
 from torchrepro.model.record import RUN_ID_PATTERN, Record
 from torchrepro.model.run import Run
 from torchrepro.store.local import open_local
-from torchrepro.upkeep.gc_pins import holds
+from torchrepro.upkeep.holds import holds
 from torchrepro.util.errors import UsageError
 from torchrepro.util.state import Home, is_locked
 

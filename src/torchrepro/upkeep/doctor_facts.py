@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from torchrepro.config.loader import UnknownName, config_folders
-from torchrepro.engine import cdi, facts, inventory
+from torchrepro.engine import cdi, facts, podman_store
 from torchrepro.engine.base import KIND_LABEL, OWNER_LABEL
 from torchrepro.engine.host import temporary_parent
 from torchrepro.engine.podman import Podman, checked, podman
@@ -94,7 +94,7 @@ def require_known_platform(context: Context) -> None:
 
 def _read_podman(found: HostFacts) -> None:
     found.version = Podman(Policy()).version()
-    info = inventory.read_info()
+    info = podman_store.read_info()
     host: dict[str, Any] = info["host"]
     store: dict[str, Any] = info["store"]
     found.runtime, found.driver = host["ociRuntime"]["name"], store["graphDriverName"]

@@ -24,14 +24,14 @@ from filelock import Timeout
 from torchrepro.engine.base import KIND_LABEL, OWNER_LABEL
 from torchrepro.engine.homes import SignedIn
 from torchrepro.engine.host import HostEngine
-from torchrepro.engine.inventory import Container, Store, StoredImage, engine_processes
 from torchrepro.engine.podman import checked
+from torchrepro.engine.podman_store import Container, Store, StoredImage, engine_processes
 from torchrepro.images.labels import TOOLCHAIN_LABEL
 from torchrepro.model.run import Run
 from torchrepro.registry.client import RECORDS_LOCK, host_lock
 from torchrepro.upkeep import own_files
 from torchrepro.upkeep.activity import Activity, find_activity, held_images, images_of, run_folders
-from torchrepro.upkeep.gc_pins import holds
+from torchrepro.upkeep.holds import holds
 from torchrepro.upkeep.own_files import TRASH, Entry
 from torchrepro.upkeep.ownership import is_intermediate, our_build_containers, our_images
 from torchrepro.util.errors import InfraError, UsageError
@@ -91,7 +91,7 @@ def choose(items: Sequence[Item], now: float, older_than: int | None, max_size: 
     return chosen
 
 
-def given_up_before(
+def release_time(
     items: Sequence[Item], chosen: Sequence[Item], now: float, older_than: int | None, max_size: int | None
 ) -> float:
     """Return the time before which this `gc` releases its images to the other state folders.

@@ -15,7 +15,7 @@ from torchrepro.images.stored import NamedImage, RecordedImage, StoredCommitImag
 from torchrepro.images.under_test import check_supplied
 from torchrepro.model.listing import Rank, local_listings
 from torchrepro.probe.journal import E, Journal
-from torchrepro.upkeep.gc_pins import hold, holds
+from torchrepro.upkeep.holds import hold, holds
 from torchrepro.workspace.context import Context
 
 _NIGHTS_BACK = 64
