@@ -5,7 +5,7 @@ import re
 import pytest
 
 from lab import TORCHREPRO
-from torchrepro.model.record import UNKNOWN_COMMIT, DueJob, ImageIdentity
+from torchrepro.model.record import UNKNOWN_COMMIT, ImageIdentity, PlannedJob
 from torchrepro.model.run import new_run_id
 from torchrepro.util.errors import Conclusion
 
@@ -122,7 +122,7 @@ _RED, _GREEN = {"a": "failed"}, {"a": "passed"}
 _NIGHT = {"tier": "critical", "files": ("test_x", "test_y")}
 _SANITY = {"tier": "sanity", "files": ("test_y",)}
 _CANCELLED = _NIGHT | {"conclusion": Conclusion.CANCELLED}
-_ONLY_BUILT = {"category": "build", "steps": [], "due": (DueJob("cpu"),)}
+_ONLY_BUILT = {"category": "build", "steps": [], "planned_jobs": (PlannedJob("cpu"),)}
 
 
 @pytest.mark.parametrize(

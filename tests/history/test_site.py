@@ -13,7 +13,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from lab import ROOT, TORCHREPRO, case_file, failed_ids, lacking, serve_folder
 from torchrepro.cli.parser import parse_command
-from torchrepro.model.record import DueJob
+from torchrepro.model.record import PlannedJob
 from torchrepro.util.errors import Conclusion
 
 SCREENS = {"desktop": {"width": 1280, "height": 800}, "phone": {"width": 390, "height": 750}}
@@ -283,12 +283,12 @@ def test_long_names_are_shown_whole(past, visit, screen):
 
 
 def test_a_lost_job_and_a_failed_build_say_what_happened(past, visit, site):
-    due = (DueJob("cpu"), DueJob("sgpu"))
-    past.run(0, {"a": "passed"}, due=due)
-    past.run(0, {"g": "passed"}, category="sgpu", due=due)
-    past.run(1, {"a": "passed"}, due=due)
+    due = (PlannedJob("cpu"), PlannedJob("sgpu"))
+    past.run(0, {"a": "passed"}, planned_jobs=due)
+    past.run(0, {"g": "passed"}, category="sgpu", planned_jobs=due)
+    past.run(1, {"a": "passed"}, planned_jobs=due)
     reason = "compile failed:\nadd.cpp:3: error: no such operator"
-    build = past.run(2, {}, category="build", due=due, conclusion=Conclusion.FAILURE, reason=reason)
+    build = past.run(2, {}, category="build", planned_jobs=due, conclusion=Conclusion.FAILURE, reason=reason)
     build.record.steps = [replace(build.record.steps[0], name="compile", kind="compile", outcome="failed")]
     with_log(build, "ninja: build stopped").save()
     past.read()

@@ -8,7 +8,7 @@ import pytest
 from lab import ROOT
 from records import write_run
 from torchrepro.model.listing import Listing, read_index
-from torchrepro.model.record import DueJob
+from torchrepro.model.record import PlannedJob
 from torchrepro.model.run import Run, new_run_id
 from torchrepro.util.state import Home
 
@@ -24,7 +24,9 @@ def test_however_a_record_is_laid_out(home, style, is_released):
     if is_released:
         folder = shutil.copytree(ROOT / "tests/fixtures/run-format-1", home.runs / new_run_id())
     else:
-        folder = write_run(home.runs, {"a": "failed"}, untrusted=True, suite="rccl", due=(DueJob("cpu"),)).path
+        folder = write_run(
+            home.runs, {"a": "failed"}, untrusted=True, suite="rccl", planned_jobs=(PlannedJob("cpu"),)
+        ).path
     file = folder / "run.json"
     if style is not None:
         file.write_text(json.dumps(json.loads(file.read_text()), **style))

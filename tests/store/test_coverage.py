@@ -6,7 +6,7 @@ import pytest
 
 from direct import context_of
 from records import write_run
-from torchrepro.model.record import DueJob, WorkflowRun
+from torchrepro.model.record import PlannedJob, WorkflowRun
 from torchrepro.store.baselines import baselines
 from torchrepro.store.lookup import find_runs
 from torchrepro.util.errors import Conclusion
@@ -66,7 +66,7 @@ def test_the_commands_see_the_red_night_behind_a_sanity_run(add, machine, sample
 
 
 def test_a_run_of_one_category_hides_no_other(add, found):
-    add(RED, category="inductor", group="actions-1", due=(DueJob("sgpu"),))
+    add(RED, category="inductor", group="actions-1", planned_jobs=(PlannedJob("sgpu"),))
     add(GREEN)
     assert found() == {"cpu": "success", "inductor": "failure", "sgpu": "error"}
 

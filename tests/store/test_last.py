@@ -9,7 +9,7 @@ import pytest
 
 from lab import NOX, TORCHREPRO
 from records import write_run
-from torchrepro.model.record import DueJob, now
+from torchrepro.model.record import PlannedJob, now
 
 
 @pytest.fixture
@@ -96,7 +96,7 @@ def test_a_report_that_is_incomplete_or_unsent_exits_3(add, machine, webhook):
     notify = ("report", "--notify-webhook", "--notify-on=always")
     assert machine.inspect(*notify, code=3)["notifications"] == {"webhook": "failed"}
     machine.run(*notify, "--no-fail-on-error")
-    for fields in ({"shard": (1, 2)}, {"due": (DueJob("inductor"),)}):
+    for fields in ({"shard": (1, 2)}, {"planned_jobs": (PlannedJob("inductor"),)}):
         add({"a": "passed"}, **fields)
         assert machine.inspect("report", code=3)["conclusion"] == "error"
         assert machine.inspect("report", "--no-fail-on-error")["conclusion"] == "error"

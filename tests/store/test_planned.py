@@ -8,13 +8,13 @@ import pytest
 from direct import context_of
 from records import write_run
 from torchrepro.model.listing import read_index
-from torchrepro.model.record import DueJob
+from torchrepro.model.record import PlannedJob
 from torchrepro.model.run import new_run_id
 from torchrepro.store.lookup import find_runs
 from torchrepro.store.pending import write_pending
 from torchrepro.util.errors import Conclusion, UsageError
 
-DUE = (DueJob("cpu"), DueJob("inductor"))
+DUE = (PlannedJob("cpu"), PlannedJob("inductor"))
 SHA = "a" * 40
 
 
@@ -178,19 +178,21 @@ def test_the_first_attempts_tests_say_nothing_of_the_commit_that_a_second_attemp
 
 
 def test_a_filtered_failure_counts_against_its_own_call(night, found):
-    night("cpu", {"a": "failed"}, filtered=True, due=())
-    night("cpu", {"b": "passed"}, due=())
+    night("cpu", {"a": "failed"}, filtered=True, planned_jobs=())
+    night("cpu", {"b": "passed"}, planned_jobs=())
     assert found() == {"cpu": "failure"}
 
 
 def test_a_cell_that_never_ran_is_not_answered_for_by_an_older_run(night, found):
-    night("cpu", {"a": "passed"}, platform="cuda", due=(DueJob("cpu", "cuda"), DueJob("cpu", "sample")))
+    night(
+        "cpu", {"a": "passed"}, platform="cuda", planned_jobs=(PlannedJob("cpu", "cuda"), PlannedJob("cpu", "sample"))
+    )
     assert found() == found("last", "cpu") == {"cpu": "error"}
 
 
 def test_last_is_never_what_this_call_has_yet_to_do(night, machine):
     with context_of(machine) as context:
-        context.workspace.due += DUE
+        context.workspace.planned_jobs += DUE
         write_pending(context)
         assert find_runs(context, "last", "cpu")[0].record.group == "actions-1"
         night("cpu", {"a": "passed"}, call=context.call, group=context.call)
@@ -211,6 +213,6 @@ def test_a_damaged_record_keeps_its_group_and_its_commit_from_reading_as_green(a
 
 
 def test_a_commit_is_answered_for_by_its_own_run_in_a_call_of_several_commits(night, found):
-    night("cpu", {"a": "failed"}, due=())
-    night("cpu", {"a": "passed"}, due=(), sha="c" * 40)
+    night("cpu", {"a": "failed"}, planned_jobs=())
+    night("cpu", {"a": "passed"}, planned_jobs=(), sha="c" * 40)
     assert (found("last"), found(SHA), found("c" * 40)) == ({"cpu": "failure"}, {"cpu": "failure"}, {"cpu": "success"})

@@ -23,7 +23,7 @@ from torchrepro.cli.results import Result, several, worst_code
 from torchrepro.cli.table import COMMANDS
 from torchrepro.cli.terminal import Terminal
 from torchrepro.config.categories import requested_categories
-from torchrepro.model.record import DueJob
+from torchrepro.model.record import PlannedJob
 from torchrepro.options.workspace import ExitOptions, JobOptions, OutputOptions, WorkspaceOptions
 from torchrepro.store.pending import ATTEMPTS, correct_the_order, drop_older_notes, settle_recorded, write_pending
 from torchrepro.store.runs import Query, RunStore
@@ -38,7 +38,7 @@ from torchrepro.workspace.workspace import Workspace
 _PLANNING_COMMANDS = ("build", "select", "nightly")
 
 
-def _jobs_of(command: str, context: Context, options: JobOptions) -> list[DueJob]:
+def _jobs_of(command: str, context: Context, options: JobOptions) -> list[PlannedJob]:
     """Return the test jobs that a command is going to run."""
     if command == "nightly":
         categories = requested_categories(context.config, options.categories)
@@ -46,7 +46,7 @@ def _jobs_of(command: str, context: Context, options: JobOptions) -> list[DueJob
         categories = {"test": [str(options.category)], "sanity": [SANITY]}.get(command, [])
     try:
         return msgspec.convert(
-            [{"category": name, "platform": context.options.platform} for name in categories], list[DueJob]
+            [{"category": name, "platform": context.options.platform} for name in categories], list[PlannedJob]
         )
     except msgspec.ValidationError:  # No config has such a name, so the command itself refuses it.
         return []
@@ -111,7 +111,7 @@ class Invocation:
         is_first = self._pending is None
         if is_first or self._host_of(name, arguments):
             self._pending = context  # Before the config is read, which may be wrong.
-        due = self.workspace.due
+        due = self.workspace.planned_jobs
         due += [job for job in _jobs_of(name, context, JobOptions.of(arguments)) if job not in due]
         # For another host, the job writes the note, once it knows its id.
         if not (self._host_of(name, arguments) or self._has_local_record):
@@ -136,7 +136,7 @@ class Invocation:
             settle_recorded(context, is_remote)
         else:
             write_pending(context, shorten(str(error or ""), 2000), is_refused=isinstance(error, UsageError))
-            drop_older_notes(context.home, self.workspace.id, self.workspace.due)
+            drop_older_notes(context.home, self.workspace.id, self.workspace.planned_jobs)
 
     def run(self, name: str, arguments: Arguments) -> int:
         """Run a command, here or on the host of --on, and return its exit code."""

@@ -102,7 +102,7 @@ def resumed(context: Context, command: str, name: str, category: str | None, *gr
     if request is None:
         cause = f"Run {record.id} was not made by `test` or `nightly`, or is from a release that had no --resume."
         raise UsageError(cause, f"To start again: {record.reproduce}" if record.reproduce else "Name another run.")
-    if name != record.id and category in {job.category for job in record.due} - {*request.categories}:
+    if name != record.id and category in {job.category for job in record.planned_jobs} - {*request.categories}:
         raise UsageError(f"The {category} job of that call never started.", "Run it without --resume.")
     if "on" in request.options and not context.options.on:  # Its record came back, and its images stayed there.
         there = WorkspaceOptions(on=request.options["on"][1], send_secret=request.options.get("send_secret", ())[1::2])
@@ -185,7 +185,7 @@ def _same_context(context: Context, run: Run, arguments: Arguments, sha: str | N
         night = named_commit(context, options.sha).night
         if night and night.source == record.sha:
             name = lasting_name(context.using(replace(context.options, sha=options.sha)), record.sha)
-    context.workspace.due[:] = record.due
+    context.workspace.planned_jobs[:] = record.planned_jobs
     return replace(
         context, options=replace(context.options, sha=name), group=record.group, call=record.call or record.id
     )

@@ -190,7 +190,7 @@ def _listed(runs: list[Listing]) -> Iterator[_ListedNight]:
 
 def _is_lone_build(run: Listing) -> bool:
     """Whether it is a build by hand with no tests planned. One with no image may be a night that did not compile."""
-    return run.category == BUILD and run.rank == Rank.MANUAL and not run.due
+    return run.category == BUILD and run.rank == Rank.MANUAL and not run.planned_jobs
 
 
 def _opened(store: RunStore, index: HistoryIndex, night: _ListedNight, plans: list[Listing]) -> TestedNight | None:
@@ -203,7 +203,9 @@ def _opened(store: RunStore, index: HistoryIndex, night: _ListedNight, plans: li
                 jobs.append(job)
     if any(job.category != BUILD and job.record and not job.is_unverified for job in jobs):
         jobs = [job for job in jobs if not job.is_unverified]
-    if not any(job.category != BUILD or not job.record or job.record.scheduled or job.record.due for job in jobs):
+    if not any(
+        job.category != BUILD or not job.record or job.record.scheduled or job.record.planned_jobs for job in jobs
+    ):
         return None
     missing = list(_missing(store, jobs, plans))
     answering = {}

@@ -10,7 +10,7 @@ import msgspec
 
 from torchrepro.model.order import ids_in, places
 from torchrepro.model.provenance import PartialReason
-from torchrepro.model.record import FORMAT, DueJob, Header, Purpose
+from torchrepro.model.record import FORMAT, Header, PlannedJob, Purpose
 from torchrepro.model.run import MAX_RECORD_BYTES
 from torchrepro.util.cache import read_packed, write_packed
 from torchrepro.util.state import Home
@@ -47,7 +47,7 @@ class Listing(msgspec.Struct, frozen=True, array_like=True, gc=False):
     # A registry's tag does not tell these.
     folder: str = ""
     call: str | None = None
-    due: tuple[DueJob, ...] = ()
+    planned_jobs: tuple[PlannedJob, ...] = ()
     sha_unverified: bool = False
 
     @classmethod
@@ -59,7 +59,9 @@ class Listing(msgspec.Struct, frozen=True, array_like=True, gc=False):
         else:
             rank = Rank.SCHEDULED if record.scheduled else Rank.MANUAL
         identity = (record.id, record.purpose, record.platform, key_of(record.suite), record.category, record.sha)
-        return cls(*identity, key_of(record.group), rank, folder, record.call, record.due, record.sha_unverified)
+        return cls(
+            *identity, key_of(record.group), rank, folder, record.call, record.planned_jobs, record.sha_unverified
+        )
 
 
 class _IndexEntry(msgspec.Struct, array_like=True, gc=False):

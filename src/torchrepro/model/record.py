@@ -182,7 +182,7 @@ class CompilerCache(Struct, frozen=True):
     misses: int
 
 
-class DueJob(Struct, frozen=True, omit_defaults=True):
+class PlannedJob(Struct, frozen=True, omit_defaults=True):
     category: Name
     platform: Name | None = None  # Where the call named one.
 
@@ -205,7 +205,8 @@ class Header(Struct, kw_only=True):
     id: RunId
     group: Group  # Shared by the runs of one nightly.
     call: RunId | None = None  # Shared by the runs of one call, whose shards may each join another group.
-    due: tuple[DueJob, ...] = ()  # The test jobs that the call was going to run.
+    # The test jobs that the call was going to run, so that one which never started counts against it.
+    planned_jobs: tuple[PlannedJob, ...] = msgspec.field(default=(), name="due")
     purpose: Purpose = "ci"
     scheduled: bool = False
     platform: Name

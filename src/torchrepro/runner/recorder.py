@@ -64,7 +64,7 @@ def new_run(
         group=context.group,
         call=context.call,
         purpose=context.purpose,
-        due=tuple(context.workspace.due),
+        planned_jobs=tuple(context.workspace.planned_jobs),
         conclusion=Conclusion.SKIPPED if dry_run else Conclusion.RUNNING,
         reason="This is a dry run." if dry_run else "",
         scheduled=is_scheduled(),

@@ -39,7 +39,7 @@ class Groups:
         """Whether it is a run of the job that is asked for, or says that the job was planned."""
         jobs = [(listing.platform, listing.category)]
         if listing.call != self.context.call:  # What this very call has yet to do does not count.
-            jobs += [(job.platform or listing.platform, job.category) for job in listing.due]
+            jobs += [(job.platform or listing.platform, job.category) for job in listing.planned_jobs]
         return any(self._is_asked_for(*job) for job in jobs)
 
     def store_of(self, listing: Listing) -> RunStore:

@@ -264,7 +264,11 @@ class _Lookup:
 
         def with_tests(listings: list[Listing]) -> list[Listing]:
             about = filter(self.groups.is_about_the_job, listings)
-            return [listing for listing in about if self.groups.category or listing.due or listing.category != BUILD]
+            return [
+                listing
+                for listing in about
+                if self.groups.category or listing.planned_jobs or listing.category != BUILD
+            ]
 
         local = with_tests(self.groups.store.on_this_host(self.groups.query))
         sha = self._commit(name, {listing.sha for listing in local})

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from torchrepro.model.listing import local_listings
 from torchrepro.model.order import ids_in, place_before, places
-from torchrepro.model.record import BUILD, FORMAT, UNKNOWN_COMMIT, DueJob, Header, ImageIdentity
+from torchrepro.model.record import BUILD, FORMAT, UNKNOWN_COMMIT, Header, ImageIdentity, PlannedJob
 from torchrepro.model.run import Origin, Run, new_run_id
 from torchrepro.options.workspace import WorkspaceOptions
 from torchrepro.store.planned import NEVER_RAN, blank
@@ -47,7 +47,7 @@ def _unwritten(home: Home) -> Path:
 def write_pending(context: Context, reason: str = "", is_refused: bool = False) -> None:
     """Write or update this call's note. `reason` says why it ended with no run."""
     workspace = context.workspace
-    _write(context.home, workspace.id, context.group, workspace.due, context.options, reason, is_refused)
+    _write(context.home, workspace.id, context.group, workspace.planned_jobs, context.options, reason, is_refused)
 
 
 def note_wrong_command_line(cwd: Path, commands: Sequence[str], words: Sequence[str]) -> None:
@@ -62,15 +62,21 @@ def note_wrong_command_line(cwd: Path, commands: Sequence[str], words: Sequence[
 
 
 def _write(
-    home: Home, call: str, group: str, due: Sequence[DueJob], options: WorkspaceOptions, reason: str, is_refused: bool
+    home: Home,
+    call: str,
+    group: str,
+    due: Sequence[PlannedJob],
+    options: WorkspaceOptions,
+    reason: str,
+    is_refused: bool,
 ) -> None:
-    job = due[0] if due else DueJob(BUILD)
+    job = due[0] if due else PlannedJob(BUILD)
     like = Header(
         format=FORMAT,
         id=call,
         group=group,
         call=call,
-        due=tuple(due),
+        planned_jobs=tuple(due),
         platform=options.platform or DEFAULT_PLATFORM,
         suite=options.suite,
         category=job.category,
@@ -103,7 +109,7 @@ def settle_recorded(context: Context, is_remote: bool) -> None:
     """Drop this call's note, and those that it supersedes, once it has a record."""
     home, call = context.home, context.workspace.id
     drop_pending(context)
-    drop_older_notes(home, call, context.workspace.due)
+    drop_older_notes(home, call, context.workspace.planned_jobs)
     _unwritten(home).unlink(missing_ok=True)
     if is_remote:  # The other host's clock may be behind ours.
         listings, place = local_listings(home), places(home)
@@ -117,11 +123,11 @@ def drop_pending(context: Context) -> None:
     shutil.rmtree(_folder(context.home) / context.workspace.id, ignore_errors=True)
 
 
-def drop_older_notes(home: Home, call: str, due: Sequence[DueJob]) -> None:
+def drop_older_notes(home: Home, call: str, due: Sequence[PlannedJob]) -> None:
     """Drop the notes of earlier calls whose jobs this call has all attempted again."""
     place = places(home)
     for note in (pending.run for pending in pending_calls(home)):
-        if place(note.record.id) < place(call) and {*note.record.due} <= {*due}:
+        if place(note.record.id) < place(call) and {*note.record.planned_jobs} <= {*due}:
             shutil.rmtree(note.path, ignore_errors=True)
 
 

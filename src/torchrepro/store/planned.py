@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 import torchrepro
 from torchrepro.model.listing import key_of
-from torchrepro.model.record import FORMAT, DueJob, Header, Host, ImageIdentity, Record, Tool, now
+from torchrepro.model.record import FORMAT, Header, Host, ImageIdentity, PlannedJob, Record, Tool, now
 from torchrepro.model.run import Run
 from torchrepro.util.errors import Conclusion
 
@@ -27,12 +27,12 @@ def with_missing(jobs: list[Run], plans: Sequence[Run], category: str | None) ->
     missing = [_never_run(plan) for plan in plans]
     for build in (run for run in jobs if run.record.is_build):
         for outdated in (run.record for run in jobs if _is_outdated_by(run.record, build.record)):
-            job = DueJob(outdated.category, outdated.platform)
+            job = PlannedJob(outdated.category, outdated.platform)
             if not _has(missing, job):
                 missing.append(_missing(job, build, jobs))
-    jobs = [run for run in jobs if not _has(missing, DueJob(run.record.category, run.record.platform))]
+    jobs = [run for run in jobs if not _has(missing, PlannedJob(run.record.category, run.record.platform))]
     for planner in jobs:
-        for job in planner.record.due:
+        for job in planner.record.planned_jobs:
             if not _has([*jobs, *missing], job):
                 missing.append(_missing(job, planner, jobs))
     stopped = [run.record for run in jobs if run.record.is_build and run.record.conclusion != Conclusion.SUCCESS]
@@ -48,7 +48,7 @@ def _is_outdated_by(job: Record, build: Record) -> bool:
     return is_of_earlier_call and job.platform == build.platform and job.sha != build.sha
 
 
-def _has(runs: Sequence[Run], job: DueJob) -> bool:
+def _has(runs: Sequence[Run], job: PlannedJob) -> bool:
     return any(run.record.category == job.category and job.platform in (None, run.record.platform) for run in runs)
 
 
@@ -59,7 +59,7 @@ def _never_run(plan: Run) -> Run:
     return dataclasses.replace(plan, record=record, is_missing=True)
 
 
-def _missing(job: DueJob, planner: Run, jobs: Sequence[Run]) -> Run:
+def _missing(job: PlannedJob, planner: Run, jobs: Sequence[Run]) -> Run:
     """Make the stand-in for a job that the run `planner` lists as planned."""
     like = planner.record
     record = blank(like, job)
@@ -74,7 +74,7 @@ def _missing(job: DueJob, planner: Run, jobs: Sequence[Run]) -> Run:
     return dataclasses.replace(planner, record=record, is_missing=True)
 
 
-def blank(like: Header, job: DueJob) -> Record:
+def blank(like: Header, job: PlannedJob) -> Record:
     """Make up a record for a job that left none, from another record of its call."""
     platform = job.platform or like.platform
     record = Record(
@@ -82,7 +82,7 @@ def blank(like: Header, job: DueJob) -> Record:
         id=f"{like.id[:-8]}{key_of(f'{like.id} {platform} {job.category}')}",  # The same on every call.
         group=like.group,
         call=like.call,
-        due=like.due,
+        planned_jobs=like.planned_jobs,
         platform=platform,
         suite=like.suite,
         category=job.category,

@@ -11,7 +11,7 @@ from torchrepro.config.loader import SCRIPTS
 from torchrepro.engine.claims import Claims
 from torchrepro.engine.lease import Lease
 from torchrepro.model.progress import Progress
-from torchrepro.model.record import DueJob
+from torchrepro.model.record import PlannedJob
 from torchrepro.model.run import new_run_id
 from torchrepro.registry.tag_index import IndexedRegistry
 from torchrepro.upstream.edits import Edits, ImageSources, find_edits
@@ -30,7 +30,7 @@ class Workspace:
         self.lease = Lease(self.home)
         self.id = new_run_id()
         self.group: str | None = None  # With --on, each job has an id of its own, and all join the first one's group.
-        self.due: list[DueJob] = []  # Every record of the invocation names them.
+        self.planned_jobs: list[PlannedJob] = []  # Every record of the invocation names them.
         self.registries: dict[tuple[str, bool], IndexedRegistry] = {}  # By repository, and whether to log in.
         self.find_edits: Callable[[Path, ImageSources], Edits] = find_edits  # With --on, the user's machine is asked.
         self._found: dict[Hashable, Any] = {}

@@ -193,7 +193,7 @@ def _become(context: Context, job: str) -> None:
     """Give the call its job's id. Until the job's records are here, an older run must not pass for `last`."""
     drop_pending(context)
     context.workspace.id = job
-    if context.workspace.due:
+    if context.workspace.planned_jobs:
         write_pending(context, f"It was sent to {context.options.on}, and its record has not come back.")
 
 
