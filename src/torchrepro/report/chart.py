@@ -21,6 +21,8 @@ _DIGIT_WIDTH = 7.5
 
 @dataclass(frozen=True)
 class Dot:
+    """One run."""
+
     x: float
     y: float
     is_beyond: bool  # An outlier, which is drawn at the edge so that it does not flatten the rest.
@@ -28,6 +30,8 @@ class Dot:
 
 @dataclass(frozen=True)
 class Column:
+    """One commit's runs."""
+
     samples: Samples
     x: float
     typical: float | None
@@ -36,6 +40,8 @@ class Column:
 
 @dataclass(frozen=True)
 class Band:
+    """A step, drawn between the two columns that it compares."""
+
     step: MetricStep
     left: float
     right: float

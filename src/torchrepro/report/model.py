@@ -175,10 +175,6 @@ class Report:
         return f"{title}: {', '.join(counts)}" if counts else title
 
     @property
-    def verdict(self) -> str:
-        return self.title
-
-    @property
     def notes(self) -> list[str]:
         notes = []
         for run, triage in self.jobs:

@@ -19,7 +19,7 @@ from torchrepro.options.runs import HudOptions, LookupOptions, ReportOptions
 from torchrepro.options.workspace import ExitOptions, JobOptions, OutputOptions
 from torchrepro.publish.issues.draft import write_drafts
 from torchrepro.publish.notify.notice import Notice
-from torchrepro.report.culprits import host_folders
+from torchrepro.report.bisect_markdown import host_folders
 from torchrepro.report.digest import Digest, read_digest
 from torchrepro.report.files import append_job_summary, write_report
 from torchrepro.report.markdown import digest_blocks
@@ -163,7 +163,7 @@ def _report(
     elif report.digest.counts:
         terminal.show(f"The report names {' and '.join(report.digest.counts)}.")
     if report.why_partial and report.conclusion == Conclusion.SUCCESS:
-        terminal.tell(f"{report.verdict}.", "yellow")
+        terminal.tell(f"{report.title}.", "yellow")
     partial = {"doubts": report.why_partial} if report.why_partial else {}
     return report, worst_code([code, *codes]), {"conclusion": report.conclusion, **partial, **sent}
 
