@@ -81,13 +81,13 @@ class ExtraPackage(Section, frozen=True):
     """A project that is built against the new torch and installed beside it."""
 
     repository: Annotated[str, Meta(pattern=r"\A[^-]", extra={"means": "a git address"})]
-    """Its git address."""
+    """The git address of another project to build against the new torch, and install."""
     commit: str = ""
     """The commit to build."""
     pin: RelativePath | None = None
     """Or the file in PyTorch that names that commit."""
     command: tuple[str, ...] = ("python", "-m", "pip", "wheel", "--no-build-isolation", "--no-deps", "-w", "dist", ".")
-    """What builds its wheel into `dist/`."""
+    """The command that builds its wheel into `dist/`."""
 
 
 class RemoteCache(Section, frozen=True):
@@ -121,7 +121,7 @@ class Build(Section, frozen=True):
     """How a commit is compiled."""
 
     command: tuple[str, ...] = ("bash", ".ci/pytorch/build.sh")
-    """What compiles the checkout into `dist/*.whl`."""
+    """The command that compiles the checkout into `dist/*.whl`."""
     incremental: tuple[str, ...] = ()
     """A quicker compile for bisect, which installs into the tree's `torch/`. Setting `command` clears it."""
     env: dict[EnvName, str] = {}
@@ -139,7 +139,6 @@ class Build(Section, frozen=True):
     free_space: Bytes = 2**30
     """The disk space needed to start."""
     packages: dict[Name, ExtraPackage] = {}
-    """Other projects to build against the new torch."""
     sccache: RemoteCache | None = None
 
     def scrubbed(self, scrub: Callable[[str], str]) -> "Build":
@@ -166,11 +165,11 @@ class Limits(Section, frozen=True):
     shm: SharedMemory = 8 * 2**30
     """A container's shared memory, or `host`."""
     pids: Annotated[int, Meta(ge=-1)] = -1
-    """Its processes, or -1 for no limit."""
+    """The most processes in it, or -1 for no limit."""
     memlock: LockedMemory | None = None
     """The memory that it may lock, or `unlimited`."""
     memory: Bytes | None = None
-    """Its memory."""
+    """Its memory limit."""
     swap: Bytes | None = None
     """Swap on top of that."""
 
@@ -309,7 +308,7 @@ class Platform(Section, frozen=True):
     engine: Literal["podman", "host"] = "podman"
     """The default of `--engine`."""
     runner: tuple[str, ...] = ()
-    """Its runners' labels in the matrix workflows."""
+    """The labels of its runners in the matrix workflows."""
     full_tier_script: tuple[str, ...] = ()
     """PyTorch's own script for one shard of the full tier."""
     extends: str = ""
