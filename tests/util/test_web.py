@@ -3,11 +3,17 @@
 import logging
 
 import pytest
+from urllib3.util import Retry
 
 from lab import free_port, serve_folder
 from private_network import BEHIND_PROXY, PrivateNetwork, serve_answers
 from torchrepro.util.errors import InfraError, TorchreproError, UsageError
 from torchrepro.util.web import Downloader, NoAnswer, NotFound, Web, can_carry_secrets
+
+
+@pytest.fixture(autouse=True)
+def _no_pause_between_tries(monkeypatch):
+    monkeypatch.setattr(Retry, "get_backoff_time", lambda self: 0)
 
 
 @pytest.fixture

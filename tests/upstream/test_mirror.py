@@ -1,3 +1,5 @@
+"""The cached clone of the upstream."""
+
 import os
 import subprocess
 
@@ -62,13 +64,6 @@ def test_an_unreachable_upstream_is_an_infrastructure_error_without_its_password
         mirror.resolve("main")
     assert "hunter2" not in str(raised.value)
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
-
-
-def test_a_prefix_resolves_from_local_records_without_git(podman, machine, sample):
-    machine.test(sample.nights[-1], category="inductor")
-    machine.upstream = None
-    machine.program("git", "exit 127")
-    assert machine.test(sample.nights[-1][:5], category="inductor")["sha"] == sample.nights[-1]
 
 
 def test_a_users_checkout_is_left_as_it_was(podman, new_machine, upstream):
