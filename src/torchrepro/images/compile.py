@@ -1,4 +1,19 @@
-"""The steps that turn sources into a verified image (compile, extra packages, install, verify), as an image source."""
+"""Turn sources into a verified image, in these steps: compile, extra packages, install, verify.
+
+The *kept tree* is the last build's checkout with its objects. It stays in the cache folder with the compiler cache, so
+the next build compiles only what ninja would. Another toolchain, `build.command` or `build.env` empties it, and
+--no-cache uses neither. docker/scripts/buildtree.py has the rules for moving it to another commit.
+
+A commit never fails because of the kept tree. If a step fails there, the build is repeated in an empty tree, and only
+that result counts. The first attempt stays in the record as `retried`. A fault of the host, such as a failed download,
+is not retried.
+
+As with bare ninja, a warm build can still differ from a clean one, which --no-cache rules out:
+
+- COMMIT_SHA in `torch.__config__.show()` names the commit at which CMake last ran.
+- A new header that shadows another on the include path is not seen by files that are otherwise up to date.
+- A file that the commit stopped generating may stay, if ninja never knew of it.
+"""
 
 import dataclasses
 import json
@@ -55,7 +70,7 @@ Placed = tuple[int, Placement]
 Method = Literal["incremental", "kept", "empty"]
 _RETRIES: dict[Method, str] = {
     "kept": "The incremental build of {sha} failed, so the whole build was run.",
-    "empty": "The build of {sha} failed in the kept tree, so it was repeated in an empty one.",
+    "empty": "The build of {sha} failed in the warm build tree, so it was repeated in an empty one.",
 }
 
 
@@ -85,6 +100,7 @@ def _require_pass(step: FinishedStep) -> None:
 
 
 def parallel_jobs(settings: Build, cpus: int, memory: int) -> int:
+    """Choose MAX_JOBS from the cores, the memory and the platform's limits."""
     return max(1, min(settings.max_jobs, cpus, memory // settings.memory_per_job))
 
 
@@ -103,12 +119,12 @@ class Compiler:
 
     @property
     def out(self) -> Path:
-        """Where the wheels of the last build are."""
+        """The folder with the wheels of the last build."""
         return build_folder(self.context) / "out"
 
     @property
     def recipe(self) -> str:
-        """Equal for two builds of a commit only if they would give the same image."""
+        """A hash that is equal for two builds of a commit only if they would give the same image."""
         scripts = [(SCRIPTS / name).read_bytes() for name in ("buildtree.py", "compile.py", "install.py")]
         settings = self.settings.scrubbed(without_logins)
         return digest_of(self._tree_key, settings.outputs, settings.expect, settings.packages, scripts)
@@ -119,7 +135,7 @@ class Compiler:
         return digest_of(self.toolchain, settings.command, settings.env)
 
     def is_warm(self) -> bool:
-        """The kept tree has objects from this toolchain and these flags."""
+        """Tell whether the kept tree has objects from this toolchain and these flags."""
         state = read_json(build_folder(self.context) / "cache" / TREE_STATE, _TreeState)
         return state is not None and state.key == self._tree_key
 
@@ -132,11 +148,13 @@ class Compiler:
         jobs = parallel_jobs(self.settings, facts.usable_cpus(), memory or facts.usable_memory())
         env = {"MAX_JOBS": os.environ.get("MAX_JOBS") or str(jobs), **self.settings.env}
         # A pull request could fill a shared bucket with objects of its choosing.
-        if (remote := self.settings.sccache) and not self.context.options.untrusted:
+        remote = self.settings.sccache
+        if remote and not self.context.options.untrusted:
             env |= {"SCCACHE_BUCKET": remote.bucket, "SCCACHE_REGION": remote.region}
         return env
 
     def _add(self, kind: StepKind, image: str, arguments: Sequence[str], *mounts: Mount, package: str = "") -> Placed:
+        """Add the step that runs docker/scripts/KIND.py to the record, and return its index and placement."""
         context, limits = self.context, self.context.config.platform.limits
         memory = context.options.memory or limits.memory
         needs = Needs(timeout=self.settings.timeout, pids=limits.pids, memory=memory, swap=limits.swap, mounts=mounts)
@@ -152,6 +170,7 @@ class Compiler:
         return index, placement
 
     def add_compile(self, package: str = "", method: Method = "kept") -> Placed:
+        """Add the step that compiles torch, or one of `build.packages`."""
         mounts = (_SOURCE, _PACKAGE_TREE if package else _TREE, _CACHE, _OUT)
         arguments = [word for mount in mounts for word in (f"--{mount.volume}", mount.target)]
         if package:
@@ -160,19 +179,24 @@ class Compiler:
             arguments += ["--state", TREE_STATE, "--key", self._tree_key]
             arguments += [f"--output={pattern}" for pattern in self.settings.outputs]
         # An extra package is compiled against torch's headers, so nothing of its last build can be kept.
-        arguments += ["--empty"] if package or self.no_cache or method == "empty" else []
-        arguments += ["--no-cache"] if self.no_cache else []
-        arguments += [f"--incremental={word}" for word in self.settings.incremental if method == "incremental"]
+        if package or self.no_cache or method == "empty":
+            arguments.append("--empty")
+        if self.no_cache:
+            arguments.append("--no-cache")
+        if method == "incremental":
+            arguments += [f"--incremental={word}" for word in self.settings.incremental]
         command = self.settings.packages[package].command if package else self.settings.command
         return self._add("compile", self.toolchain, [*arguments, "--", *command], *mounts, package=package)
 
     def add_install(self, *options: str) -> Placed:
+        """Add the step that installs the wheels. Its container becomes the image."""
         arguments = ["--source", _SOURCE.target, "--out", _OUT.target, "--checkout", CHECKOUT, *options]
         return self._add("install", self.toolchain, arguments, _SOURCE, _OUT)
 
     def add_verify(self, image: str, commits: Sequence[str]) -> Placed:
-        """torch must say that it is one of `commits`, if any are given."""
-        expected = {**({"git_version": "|".join(commits)} if commits else {}), **self.settings.expect}
+        """Add the step that imports torch, and checks `build.expect` and that it is of one of `commits`, if any."""
+        expected = {"git_version": "|".join(commits)} if commits else {}
+        expected |= self.settings.expect
         return self._add("verify", image, [f"{name}={value}" for name, value in expected.items()])
 
     def check_out(self, sha: str, submodules: bool = True) -> None:
@@ -181,7 +205,7 @@ class Compiler:
         for volume in ("tree", "cache", "out"):
             volumes[volume].mkdir(parents=True, exist_ok=True)
         require_space(self.out, self.settings.free_space, "a build", "Free some space: `torchrepro gc`.")
-        if context.purpose != "bisect":  # That has just named the commit.
+        if context.purpose != "bisect":  # Bisect has just printed the commit.
             context.progress.say(f"Checking out {sha[:12]}")
         check_out(volumes["source"], context.mirror.url, sha, not context.options.untrusted, submodules)
 
@@ -237,7 +261,7 @@ class Compiler:
         self.out.mkdir(exist_ok=True)
 
     def _attempt(self, sha: str, built: str, method: Method, base: Base | None) -> Image:
-        """`built` is the commit that is checked out: `sha`, or that with edits."""
+        """Build once, by one method. `built` is the commit that is checked out: `sha`, or that with edits on top."""
         compiled = self._run_compile(method=method)
         if counts := read_json(self.out / "cache.json", CompilerCache):
             self.recorder.record.compiler_cache = counts
@@ -257,7 +281,7 @@ class Compiler:
         return self.assemble(sha, [built], labels)
 
     def assemble(self, sha: str, commits: Sequence[str], labels: Mapping[str, str], *options: str) -> Image:
-        """Install the wheels in `out`, or those that `options` name, beside the checked-out sources."""
+        """Make and verify an image of the checked-out sources and the wheels in `out`, or those that `options` name."""
         source = self._volumes()["source"]
         index, placement = self.add_install(*options)
         _require_pass(self.recorder.observe(index, placement))
@@ -265,6 +289,7 @@ class Compiler:
         return self._verified(self.context.engine.snapshot(placement, {**self._labels(sha), **labels}, size), commits)
 
     def _verified(self, image: Image, commits: Sequence[str]) -> Image:
+        """Verify a new image, and remove it if that fails."""
         try:
             _require_pass(self.recorder.observe(*self.add_verify(image.id, commits)))
         except BaseException:
@@ -287,7 +312,7 @@ class Compiler:
 
 @dataclass(frozen=True)
 class BuildSource(ImageSource):
-    """A source of the command `build`. Its steps go into the build's record, and the last one verifies the image."""
+    """A way for `build` to get its image. Its steps go into the build's record, and the last one verifies the image."""
 
     compiler: Compiler
 
@@ -307,12 +332,14 @@ class BuildSource(ImageSource):
         self.compiler.add_verify(self.record.image.ref, [self.record.sha])
 
     def verified(self, image: Image, commit: str) -> Image:
-        """`commit` is the one that its binaries are of."""
+        """Verify an image whose binaries are of `commit`, or raise StepFailed."""
         _require_pass(self.compiler.recorder.observe(*self.compiler.add_verify(image.id, [commit])))
         return image
 
 
 class CompiledImage(BuildSource):
+    """The image that a compile of the commit gives."""
+
     cost = 300.0
 
     def add_steps(self) -> None:

@@ -1,4 +1,7 @@
-"""Put the edits of --src into the image under test: by an overlay, or by a compile. None is left out unasked."""
+"""Put the edits of --src into the image under test, by an overlay or by a compile.
+
+An edit that needs a compile is never left out unasked. It is refused, unless --native-edits says `compile` or `skip`.
+"""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -30,7 +33,7 @@ _SKIP = "To test without them, add --native-edits skip."
 
 
 def with_sources(context: Context, tested: ImageUnderTest, category: str | None = None) -> ImageUnderTest:
-    """Apply --src. The new image lasts as long as this process."""
+    """Return the image under test with the edits of --src, if any. The new image lasts as long as this process."""
     source, policy = context.options.src, context.options.native_edits
     if source is None:
         return tested
@@ -72,6 +75,7 @@ def with_sources(context: Context, tested: ImageUnderTest, category: str | None 
 
 
 def _for_this_process(context: Context, image: Image) -> Image:
+    """Have the image removed when this process ends."""
     context.lease.on_release(lambda: context.engine.remove_image(image.id))
     return image
 
@@ -81,6 +85,7 @@ def _is_built_alike(one: Image, other: Image) -> bool:
 
 
 def _why_no_compile(context: Context, tested: ImageUnderTest) -> str:
+    """Say why edits cannot be compiled for this image. Returns an empty string if they can."""
     if context.config.platform.wheel:
         return f"The platform {context.config.name} compiles nothing, so name one that does."
     return "To compile them, name the image's commit with --sha." if tested.sha == UNKNOWN_COMMIT else ""
@@ -92,12 +97,13 @@ def _refusal(context: Context, tested: ImageUnderTest, edits: Edits, category: s
     if not fix and context.options.native_edits == "compile":
         cause = f"--src cannot carry a changed submodule, link or file mode: {_some(edits.left_out)}."
         by_commit = how_to_compile(replace(context.options, platform=context.config.name), category)
-        fix = f"If a submodule is only out of date, git submodule update mends that. Otherwise: {by_commit}"
-    return UsageError(cause, f"{fix or 'To compile them, add --native-edits compile, which --build implies.'}\n{_SKIP}")
+        fix = f"If a submodule is only out of date, git submodule update fixes that. Otherwise: {by_commit}"
+    fix = fix or "To compile them, add --native-edits compile, which --build implies."
+    return UsageError(cause, f"{fix}\n{_SKIP}")
 
 
 def _compiled(context: Context, tested: ImageUnderTest, base: Image, edits: Edits) -> Image:
-    """A build with a record of its own, which no lookup takes for the commit's."""
+    """Compile the edits, in a build with a record of its own, which no lookup takes for the commit's."""
     context = replace(context.for_commit(tested.sha), purpose="repro", request=None)
     provenance = context.provenance.joined(tested.provenance)
     recorder = Recorder(
@@ -121,13 +127,20 @@ def _compiled(context: Context, tested: ImageUnderTest, base: Image, edits: Edit
 
 
 def _toolchain_of(recorder: Recorder, base: Image) -> Image | None:
-    """The image's own, so that the edits are all that differs."""
+    """Find the image's own toolchain, so that only the edits differ. Failing that, find or build the commit's."""
     context = recorder.context
-    if own := base.labels.get(TOOLCHAIN_LABEL) and stored_toolchain(context, base.labels[TOOLCHAIN_LABEL]):
+    own_id = base.labels.get(TOOLCHAIN_LABEL)
+    own = stored_toolchain(context, own_id) if own_id else None
+    if own:
         return own
     pins_from = context.mirror.latest_source() if context.options.untrusted else recorder.record.sha
-    return (ensure_toolchain(recorder, pins_from) or [None])[0]
+    found = ensure_toolchain(recorder, pins_from)
+    return found[0] if found else None
 
 
 def _some(paths: tuple[str, ...]) -> str:
-    return ", ".join(paths[:8]) + (f" and {len(paths) - 8:,} more" if len(paths) > 8 else "") or "none differs"
+    """List the first few paths for a message."""
+    if not paths:
+        return "none differs"
+    more = f" and {len(paths) - 8:,} more" if len(paths) > 8 else ""
+    return ", ".join(paths[:8]) + more

@@ -28,8 +28,10 @@ _FIX = "Check the network and the address."
 
 @dataclass(frozen=True)
 class Wheel:
+    """The wheel of torch that a build installs."""
+
     name: str  # A file's, or a version on the index.
-    commits: tuple[str, ...]  # What its torch may say that it is. Empty if only the user vouches for it.
+    commits: tuple[str, ...]  # The commits that its torch may report. Empty if its commit is unverified.
     files: tuple[Path, ...] = ()
 
 
@@ -43,7 +45,7 @@ def _downloaded(context: Context, url: str) -> Path:
 
 
 def _files(context: Context, given: str) -> list[Path]:
-    """The wheel of torch first."""
+    """Find the wheels that --wheel names, by a file, a folder or a URL. The wheel of torch comes first."""
     if is_url(given):
         return [_downloaded(context, given)]
     path = user_path(context.workspace.cwd, given)
@@ -56,6 +58,7 @@ def _files(context: Context, given: str) -> list[Path]:
 
 
 def _torch_in(file: Path) -> Torch:
+    """Read what a wheel's torch/version.py says."""
     try:
         with zipfile.ZipFile(file) as archive, archive.open("torch/version.py") as version:
             text = version.read(2**16).decode(errors="replace")
@@ -67,7 +70,7 @@ def _torch_in(file: Path) -> Torch:
 
 
 def given_wheel(context: Context, given: str) -> Wheel:
-    """--wheel, which also settles the commit: the tests must be the wheel's own."""
+    """Fetch and check the wheel of --wheel. It also decides the commit, since the tests must be the wheel's own."""
     asked = context.options.sha
     files = _files(context, given)
     name, torch = files[0].name, _torch_in(files[0])
@@ -77,14 +80,15 @@ def given_wheel(context: Context, given: str) -> Wheel:
         raise UsageError(f"{name} does not say which commit it is of.", "Say so, with --sha.")
     sha = requested_commit(context) if asked else context.mirror.resolve(torch.commit or "")
     check_torch(context, name, torch, asked, sha)
-    if not (is_proved := is_commit(context, torch.commit, sha)):
-        context.progress.warn(f"Nothing shows that {name} is of {sha[:12]}; that is taken on your word.")
+    is_verified = is_commit(context, torch.commit, sha)
+    if not is_verified:
+        context.progress.warn(f"Nothing shows that {name} is of {sha[:12]}, so its commit is recorded as unverified.")
     settle_commit(context, sha)
-    return Wheel(name, (torch.commit,) if torch.commit and is_proved else (), tuple(files))
+    return Wheel(name, (torch.commit,) if torch.commit and is_verified else (), tuple(files))
 
 
 def fitted(context: Context, wheel: Wheel, sha: str, toolchain: Image) -> Wheel:
-    """Once there is a toolchain, which alone knows its Python."""
+    """Check or choose the wheel again for the toolchain's Python, which is known only once there is a toolchain."""
     learn_tags(context, toolchain)
     for file in wheel.files:
         check_fits(context, file)
@@ -92,7 +96,10 @@ def fitted(context: Context, wheel: Wheel, sha: str, toolchain: Image) -> Wheel:
 
 
 def published_wheel(context: Context, sha: str) -> Wheel:
-    """The wheel of the night that was cut from `sha`, and never an older one. Of two, the named or the newer."""
+    """Find the wheel of the night that was cut from `sha`, never an older one.
+
+    If two nights were cut from it, that is the one that --sha names, or else the newer.
+    """
     nights = [night for night in context.mirror.nightlies() if night.source == sha]
     if not nights:
         raise UsageError(f"No nightly was cut from {sha[:12]}, so it has no published wheel.", "Name one with --wheel.")
@@ -102,6 +109,8 @@ def published_wheel(context: Context, sha: str) -> Wheel:
 
 @dataclass(frozen=True)
 class WheelImage(BuildSource):
+    """The image that installing a wheel gives, with no compile."""
+
     wheel: Wheel
 
     cost = 40.0

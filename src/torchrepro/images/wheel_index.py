@@ -77,9 +77,9 @@ def index_address(context: Context, night: str = "") -> str:
 
     def find() -> Accelerator:
         nights = context.mirror.nightlies()
-        found = (newest_fed(context, night) or newest_fed(context, nights[0].date)) if nights else None
-        if found:
-            return found
+        for day in (night, nights[0].date) if nights else ():
+            if found := newest_active_index(context, day):
+                return found
         raise InfraError(
             f"No index that the latest nightly's {_BUILD_MATRIX} names has a recent wheel for this platform.",
             f"Check the network, or put a version in place of the braces in wheel.index, {_address(context, None)}.",
@@ -88,7 +88,7 @@ def index_address(context: Context, night: str = "") -> str:
     return _address(context, choose_accelerator(context, find))
 
 
-def newest_fed(context: Context, day: str) -> Accelerator | None:
+def newest_active_index(context: Context, day: str) -> Accelerator | None:
     """Return the newest accelerator whose index got a wheel in the week up to that day.
 
     One missing night does not retire an index, so a failed build upstream never changes the CUDA that is tested.

@@ -8,7 +8,7 @@ from torchrepro.bisect.commits.places import End, Place
 from torchrepro.bisect.commits.wheels import published_nights, wheels_of
 from torchrepro.images.labels import moving_tags
 from torchrepro.images.stored import StoredCommitImage
-from torchrepro.images.wheel_index import newest_fed
+from torchrepro.images.wheel_index import newest_active_index
 from torchrepro.util.errors import UsageError
 from torchrepro.workspace.agreement import choose_accelerator
 from torchrepro.workspace.context import Context
@@ -34,7 +34,7 @@ def _has_image(context: Context, place: Place) -> bool:
 
 def _has_wheel(context: Context, place: Place) -> bool:
     # The first end that is asked about settles the index. It is the older, since a new index lacks the earlier nights.
-    choose_accelerator(context, lambda: newest_fed(context, position_among_nights(context, place)[0]))
+    choose_accelerator(context, lambda: newest_active_index(context, position_among_nights(context, place)[0]))
     return bool(wheels_of(context, place))
 
 
