@@ -63,17 +63,17 @@ def test_a_mended_break_that_failed_in_the_same_words_is_not_blamed(host, tmp_pa
         assert answers(host.bisect(commits, *check), commits) == [("range", [1, 2, 3])]
 
 
-def test_a_pasted_title_or_line_is_found_in_the_source_and_keeps_its_variables(host):
-    commits = host.history(python("a", "return int(os.environ.get('STRICT', 0))"))
-    done = host.bisect(
+def test_a_pasted_title_or_line_is_found_in_the_source_and_keeps_its_variables(scripted):
+    commits = scripted.history(python("a", "return int(os.environ.get('STRICT', 0))"))
+    done = scripted.bisect(
         commits, "--test", "STRICT=1 python test/test_knobs.py -v -k T.test_a", "DISABLED test_a (__main__.T)"
     )
     assert ([result["test"] for result in done.json["results"]], answers(done, commits)) == (
         [knob("a")],
         [("culprit", [1])],
     )
-    red = host.machine.test(commits[1], "--engine=host", "-i", "test_knobs", "--env", "STRICT=1", code=1)
-    (result,) = host.machine.inspect("bisect", red["id"], "--good", commits[0])["results"]
+    red = scripted.machine.test(commits[1], "--engine=host", "-i", "test_knobs", "--env", "STRICT=1", code=1)
+    (result,) = scripted.machine.inspect("bisect", red["id"], "--good", commits[0])["results"]
     assert "STRICT=1 python" in result["command"]
     assert "--env STRICT=1" in result["reproduce"]
 
@@ -94,7 +94,7 @@ def test_a_pasted_title_or_line_is_found_in_the_source_and_keeps_its_variables(h
         ("--test TestCommon", "fits several tests"),
     ],
 )
-def test_a_wrong_check_is_refused_and_leaves_no_record(host, words, complaint):
-    commits, before = host.history(other_python()), len(host.machine.records())
-    assert complaint in host.bisect(commits, *words.split(), code=2).stderr
-    assert len(host.machine.records()) == before
+def test_a_wrong_check_is_refused_and_leaves_no_record(scripted, words, complaint):
+    commits, before = scripted.history(other_python()), len(scripted.machine.records())
+    assert complaint in scripted.bisect(commits, *words.split(), code=2).stderr
+    assert len(scripted.machine.records()) == before

@@ -15,8 +15,8 @@ def steps(done):
     return [(step["verdict"], step["change"]["size"], step["share"]) for step in result["metric"]["steps"]]
 
 
-def test_a_python_step_and_a_native_one_are_found_within_each_budget(host):
-    commits = host.history(
+def test_a_python_step_and_a_native_one_are_found_within_each_budget(scripted):
+    commits = scripted.history(
         other_native(),
         python("a", "return 30"),
         {BROKEN: "This is no C++."},
@@ -27,12 +27,12 @@ def test_a_python_step_and_a_native_one_are_found_within_each_budget(host):
     )
     check = ("--command", PRINTS, "--metric", NUMBER)
 
-    early = host.bisect(commits, *check, "--no-confirm")
+    early = scripted.bisect(commits, *check, "--no-confirm")
     assert answers(early, commits) == [("suspect", [2])]
     assert early.json["results"][0]["unfinished"]
     assert (early.json["compiles"], steps(early)) == (0, [("range", 10, 0.25), ("suspect", 30, 0.75)])
 
-    done = host.bisect(commits, *check)
+    done = scripted.bisect(commits, *check)
     assert answers(done, commits) == [("culprit", [2, 6])]
     assert steps(done) == [("culprit", 30, 0.75), ("culprit", 10, 0.25)]
     metric = done.json["results"][0]["metric"]
@@ -40,14 +40,14 @@ def test_a_python_step_and_a_native_one_are_found_within_each_budget(host):
     assert sum(len(one["values"]) for one in metric["measurements"]) == done.json["probes"]
     assert f"| {commits[6][:12]} | culprit | 130 | 140 | +10 (+7.7%) | exact | 25% |" in done.json["markdown"]
 
-    swapped = host.bisect(commits[::-1], *check, "--find-fix", "--max-compiles=0")
+    swapped = scripted.bisect(commits[::-1], *check, "--find-fix", "--max-compiles=0")
     assert answers(swapped, commits) == [("fix", [2, 6])]
     assert (swapped.json["compiles"], steps(swapped)) == (0, steps(done))
 
 
-def test_a_step_against_the_whole_change_is_not_blamed(host):
-    commits = host.history(python("a", "return 100"), python("a", "return 20"))
-    done = host.bisect(commits, "--command", PRINTS, "--metric", NUMBER)
+def test_a_step_against_the_whole_change_is_not_blamed(scripted):
+    commits = scripted.history(python("a", "return 100"), python("a", "return 20"))
+    done = scripted.bisect(commits, "--command", PRINTS, "--metric", NUMBER)
     assert answers(done, commits) == [("culprit", [1])]
     assert steps(done) == [("culprit", 100, 5), ("culprit", -80, -4)]
     assert f"| {commits[2][:12]} | the other way | 200 | 120 |" in done.json["markdown"]

@@ -5,48 +5,45 @@ import pytest
 from knobs import answers, before_build, knob, native, other_native, other_python, python
 
 
-def test_budgets_end_with_the_range_and_stored_images_take_no_compile(host, tmp_path):
-    delay = tmp_path / "delay"
-    commits = host.history(
-        other_native(), other_native(), native("a") | before_build(f"sleep $(<{delay})"), other_native()
-    )
-    delay.write_text("1")
-    estimate = host.bisect(commits, knob("a"), "--dry-run").json["estimates"][0]
+def test_budgets_end_with_the_range_and_stored_images_take_no_compile(scripted, monkeypatch):
+    commits = scripted.history(other_native(), other_native(), native("a"), other_native())
+    monkeypatch.setattr(scripted.machine.store, "compile_seconds", 3600)
+    estimate = scripted.bisect(commits, knob("a"), "--dry-run").json["estimates"][0]
     assert (estimate["commits"], estimate["native_commits"], estimate["compiles"]["native"]) == (4, 4, 2)
-    assert commits[-1] not in [record["sha"] for record in host.machine.records()]
+    assert commits[-1] not in [record["sha"] for record in scripted.machine.records()]
 
     # The bad end's build uses up the time, so the good end, which has no image either, is left alone.
-    late = host.bisect(commits[1:], knob("a"), "--max-time=1s", code=4)
+    late = scripted.bisect(commits[1:], knob("a"), "--max-time=30m", code=4)
     assert (late.json["results"][0]["verdict"], late.json["out_of_budget"]) == ("inconclusive", True)
-    assert commits[1] not in [record["sha"] for record in host.machine.records()]
+    assert commits[1] not in [record["sha"] for record in scripted.machine.records()]
 
-    none = host.bisect(commits, knob("a"), "--max-compiles=0")
+    none = scripted.bisect(commits, knob("a"), "--max-compiles=0")
     assert (answers(none, commits), none.json["compiles"]) == ([("range", [1, 2, 3, 4])], 0)
-    one = host.bisect(commits, knob("a"), "--max-compiles=1")
+    one = scripted.bisect(commits, knob("a"), "--max-compiles=1")
     assert (answers(one, commits), one.json["compiles"]) == ([("range", [3, 4])], 1)
     assert "The budget ran out" in one.json["markdown"]
 
-    delay.write_text("4")
-    timed = host.bisect(commits, knob("a"), "--max-time=4s")
+    timed = scripted.bisect(commits, knob("a"), "--max-time=30m")
     assert (answers(timed, commits), timed.json["out_of_budget"]) == ([("range", [3, 4])], True)
 
-    delay.write_text("0")
-    images = [host.build(sha)["id"] for sha in commits[2:4]]
-    stored = host.bisect(commits, knob("a"), "--fresh")
+    images = [scripted.build(sha)["id"] for sha in commits[2:4]]
+    stored = scripted.bisect(commits, knob("a"), "--fresh")
     assert (answers(stored, commits), stored.json["compiles"]) == ([("culprit", [3])], 0)
 
-    given = host.bisect(commits[2:4], knob("a"), "--good-image", images[0], "--bad-image", images[1])
+    given = scripted.bisect(commits[2:4], knob("a"), "--good-image", images[0], "--bad-image", images[1])
     assert answers(given, commits) == [("culprit", [3])]
     assert given.json["markdown"].count("and is unverified") == 2
-    wrong = host.bisect(commits[:2], knob("a"), "--bad-image", images[1], code=2)
+    wrong = scripted.bisect(commits[:2], knob("a"), "--bad-image", images[1], code=2)
     assert f"holds commit {commits[3][:12]}" in wrong.stderr
 
 
-def test_a_command_is_the_check_and_125_is_untestable(host):
-    commits = host.history(python("a", "return 125"), python("a", "return 0"), python("a", "return 125"), python("a"))
+def test_a_command_is_the_check_and_125_is_untestable(scripted):
+    commits = scripted.history(
+        python("a", "return 125"), python("a", "return 0"), python("a", "return 125"), python("a")
+    )
     command = "--command=python -c 'import sys, torch.knobs; sys.exit(torch.knobs.python(\"a\"))'"
-    assert answers(host.bisect(commits, command), commits) == [("range", [3, 4])]
-    assert answers(host.bisect(commits[3:], command, code=4), commits) == [("inconclusive", [])]
+    assert answers(scripted.bisect(commits, command), commits) == [("range", [3, 4])]
+    assert answers(scripted.bisect(commits[3:], command, code=4), commits) == [("inconclusive", [])]
 
 
 def test_a_run_gives_the_tests_and_the_ends(host):
@@ -62,14 +59,14 @@ def test_a_run_gives_the_tests_and_the_ends(host):
     assert done.json["results"][0]["good"] == commits[0]
 
 
-def test_with_no_good_end_it_looks_back_over_the_nightlies(host):
-    commits = host.history(other_python(), python("a"), other_python())
-    host.upstream.git("branch", "--force", "nightly", host.base)
+def test_with_no_good_end_it_looks_back_over_the_nightlies(scripted):
+    commits = scripted.history(other_python(), python("a"), other_python())
+    scripted.upstream.git("branch", "--force", "nightly", scripted.base)
     for day, sha in ((1, commits[0]), (2, commits[2])):
         message = f"2026-01-0{day} nightly release ({sha})"
-        night = host.upstream.git("commit-tree", "-p", "nightly", "-m", message, f"{sha}^{{tree}}")
-        host.upstream.git("branch", "--force", "nightly", night)
-    done = host.machine.run("bisect", "--engine=host", "--bad", commits[-1], "--test", knob("a"), "--json")
+        night = scripted.upstream.git("commit-tree", "-p", "nightly", "-m", message, f"{sha}^{{tree}}")
+        scripted.upstream.git("branch", "--force", "nightly", night)
+    done = scripted.machine.run("bisect", "--engine=host", "--bad", commits[-1], "--test", knob("a"), "--json")
     assert answers(done, commits) == [("culprit", [2])]
     assert done.json["results"][0]["good"] == commits[0]
 
@@ -106,10 +103,10 @@ def test_a_compiler_or_test_that_is_killed_gives_no_verdict(host, tmp_path):
         ("--good OLD --bad NEW --command 'x", "--command"),
     ],
 )
-def test_a_wrong_request_is_refused_and_leaves_no_record(host, words, complaint):
-    names = {"NEW": host.history({})[1], "OLD": host.base, "TEST": knob("a")}
-    names["STRANGER"] = host.upstream.git("commit-tree", "-m", "Another root", "HEAD^{tree}")
-    before = len(host.machine.records())
-    done = host.machine.run("bisect", "--engine=host", *(names.get(word, word) for word in words.split()), code=2)
+def test_a_wrong_request_is_refused_and_leaves_no_record(scripted, words, complaint):
+    names = {"NEW": scripted.history({})[1], "OLD": scripted.base, "TEST": knob("a")}
+    names["STRANGER"] = scripted.upstream.git("commit-tree", "-m", "Another root", "HEAD^{tree}")
+    before = len(scripted.machine.records())
+    done = scripted.machine.run("bisect", "--engine=host", *(names.get(word, word) for word in words.split()), code=2)
     assert complaint in done.stderr
-    assert len(host.machine.records()) == before
+    assert len(scripted.machine.records()) == before

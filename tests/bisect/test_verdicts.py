@@ -1,4 +1,4 @@
-"""What bisect says about each kind of history, with real git and real compiles."""
+"""What bisect says about each kind of history, on real git histories."""
 
 from knobs import BROKEN, FILE, answers, knob, knob_file, native, other_native, other_python, python
 
@@ -6,8 +6,8 @@ SKIP = "raise unittest.SkipTest('not today')"
 COIN = "test/test_coin.py::T::test_it"
 
 
-def test_python_commits_take_no_compile(host):
-    commits = host.history(
+def test_python_commits_take_no_compile(scripted):
+    commits = scripted.history(
         python("b", SKIP) | python("c", "raise KeyError('another')"),
         python("order"),
         python("a") | python("b", "return 0"),
@@ -15,7 +15,7 @@ def test_python_commits_take_no_compile(host):
         {"docs/source/notes.md": "Other words.\n"},
     )
     tests = [*map(knob, "abcd"), "test/test_order.py::T::test_b_suffers", COIN]
-    done = host.bisect(commits, *tests)
+    done = scripted.bisect(commits, *tests)
     assert answers(done, commits) == [
         ("culprit", [3]),
         ("culprit", [4]),
@@ -32,22 +32,22 @@ def test_python_commits_take_no_compile(host):
     assert f"- {commits[3]} ` Change ` by ` Test `" in done.json["markdown"]
 
 
-def test_a_skip_in_mid_range_is_never_a_pass(host):
-    commits = host.history(other_python(), python("a", SKIP), other_python(), python("a"))
-    done = host.bisect(commits, knob("a"))
+def test_a_skip_in_mid_range_is_never_a_pass(scripted):
+    commits = scripted.history(other_python(), python("a", SKIP), other_python(), python("a"))
+    done = scripted.bisect(commits, knob("a"))
     assert answers(done, commits) == [("range", [2, 3, 4])]
     assert f"It was skipped at {commits[2][:12]}, {commits[3][:12]}" in done.json["markdown"]
 
     # A mistyped test is no reason to build the good end, nor to look for one.
     mistyped = (knob("tpyo"), "test/test_knbos.py::T::test_a")
-    done = host.bisect(commits[2:], *mistyped, "--max-compiles=0", code=4)
+    done = scripted.bisect(commits[2:], *mistyped, "--max-compiles=0", code=4)
     assert answers(done, commits) == [("inconclusive", [])] * 2
     assert ("built first" in done.stderr, done.json["out_of_budget"]) == (False, False)
-    alone = host.machine.run("bisect", "--engine=host", "--bad", commits[-1], "--test", mistyped[0], code=4)
+    alone = scripted.machine.run("bisect", "--engine=host", "--bad", commits[-1], "--test", mistyped[0], code=4)
     assert "built first" not in alone.output
 
 
-def test_new_tests_are_judged_on_their_own_binaries(host):
+def test_new_tests_are_judged_on_their_own_binaries(scripted):
     """On the bad binaries the third fails from its arrival, and the fourth runs before it really did."""
     body = """
 def test_born_failing(self): self.fail()
@@ -56,53 +56,55 @@ def test_native(self): self.assertFalse(native("b"))
 @unittest.skipUnless(native("b"), "no kernel")
 def test_waits(self): self.fail()
 """
-    commits = host.history(
+    commits = scripted.history(
         other_python(), {"test/test_new.py": knob_file(body)}, python("a"), native("b"), other_python()
     )
     tests = [f"test/test_new.py::T::test_{name}" for name in ("born_failing", "python", "native", "waits")]
-    done = host.bisect(commits, *tests)
+    done = scripted.bisect(commits, *tests)
     assert answers(done, commits) == [("new-test", [2]), ("culprit", [3]), ("culprit", [4]), ("unskipped", [4])]
     assert done.json["compiles"] == 0
 
 
-def test_a_suspect_is_announced_and_then_confirmed_or_cleared(host):
-    commits = host.history(other_native(), python("a"), python("both"), native("both"), other_native())
+def test_a_suspect_is_announced_and_then_confirmed_or_cleared(scripted):
+    commits = scripted.history(other_native(), python("a"), python("both"), native("both"), other_native())
     tests = knob("a"), knob("both")
-    early = host.bisect(commits, *tests, "--no-confirm")
+    early = scripted.bisect(commits, *tests, "--no-confirm")
     assert (answers(early, commits), early.json["compiles"]) == ([("suspect", [2]), ("suspect", [3])], 0)
     assert "Compiling" not in early.stderr
 
-    done = host.bisect(commits, *tests)
+    done = scripted.bisect(commits, *tests)
     assert (answers(done, commits), done.json["compiles"]) == ([("culprit", [2]), ("culprit", [4])], 2)
     assert done.stderr.index(f"Suspect for {tests[1]}: {commits[3][:12]}") < done.stderr.index("Compiling")
     assert f"Undoing {commits[3][:12]} also fixes it" in done.json["results"][1]["notes"][0]
 
 
-def test_a_python_reland_is_named_and_not_the_commit_that_was_reverted(host):
+def test_a_python_reland_is_named_and_not_the_commit_that_was_reverted(scripted):
     filler = other_python
-    commits = host.history(python("a"), filler(), filler(), filler(), python("a", None), python("a"))
-    assert answers(host.bisect(commits, knob("a")), commits) == [("culprit", [6])]
-    commits.append(host.upstream.commit(other_native()))
-    assert answers(host.bisect(commits, knob("a"), "--no-confirm"), commits) == [("culprit", [6])]
-    assert answers(host.bisect(commits[-2:], knob("a")), commits) == [("already-failing", [])]
+    commits = scripted.history(python("a"), filler(), filler(), filler(), python("a", None), python("a"))
+    assert answers(scripted.bisect(commits, knob("a")), commits) == [("culprit", [6])]
+    commits.append(scripted.upstream.commit(other_native()))
+    assert answers(scripted.bisect(commits, knob("a"), "--no-confirm"), commits) == [("culprit", [6])]
+    assert answers(scripted.bisect(commits[-2:], knob("a")), commits) == [("already-failing", [])]
 
 
-def test_a_native_reland_is_named_and_two_tests_share_the_builds(host):
-    commits = host.history(other_python(), native("a") | native("b"), other_native(), native("a", None), native("a"))
-    done = host.bisect(commits, knob("a"), knob("b"))
+def test_a_native_reland_is_named_and_two_tests_share_the_builds(scripted):
+    commits = scripted.history(
+        other_python(), native("a") | native("b"), other_native(), native("a", None), native("a")
+    )
+    done = scripted.bisect(commits, knob("a"), knob("b"))
     assert answers(done, commits) == [("culprit", [5]), ("culprit", [2])]
     compiled = [line for line in done.stderr.splitlines() if "Compiling" in line]
     assert len(compiled) == len(set(compiled)) == done.json["compiles"] <= 3
 
 
-def test_commits_that_do_not_build_are_skipped(host):
-    commits = host.history({BROKEN: "not C++"}, native("a"), {BROKEN: None}, native("b"))
-    done = host.bisect(commits, knob("a"), knob("b"))
+def test_commits_that_do_not_build_are_skipped(scripted):
+    commits = scripted.history({BROKEN: "not C++"}, native("a"), {BROKEN: None}, native("b"))
+    done = scripted.bisect(commits, knob("a"), knob("b"))
     assert answers(done, commits) == [("range", [1, 2, 3]), ("culprit", [4])]
     assert done.json["results"][0]["notes"] == [
         f"PyTorch does not compile at {commits[1][:12]}, {commits[2][:12]}, so the search cannot tell there."
     ]
-    again = host.bisect(commits, knob("a"), "--max-compiles=0")
+    again = scripted.bisect(commits, knob("a"), "--max-compiles=0")
     assert ("Compiling" in again.stderr, "budget" in again.json["markdown"]) == (False, False)
 
 
@@ -126,14 +128,14 @@ def test_submodules_come_and_go_and_python_can_feed_the_binary(host, sample):
     assert answers(done, commits) == [("culprit", [1]), ("culprit", [2]), ("culprit", [3])]
 
 
-def test_a_file_that_stops_importing_is_found(host):
+def test_a_file_that_stops_importing_is_found(scripted):
     breaks, mends = {FILE: ("import os", "import gone, os")}, {FILE: ("gone, ", "")}
-    commits = host.history(breaks, other_python())
-    done = host.bisect(commits, knob("a"))
+    commits = scripted.history(breaks, other_python())
+    done = scripted.bisect(commits, knob("a"))
     assert (answers(done, commits), done.json["results"][0]["notes"]) == ([("culprit", [1])], [])
     assert "No module named 'gone'" in done.json["markdown"]
 
     # A whole file stands for its cases, and a test in a broken file is not a new one.
-    commits.append(host.upstream.commit(mends | python("a")))
-    assert answers(host.bisect(commits[2:], knob("a")), commits) == [("changed-failure", [3])]
-    assert answers(host.bisect(commits, FILE), commits) == [("range", [1, 2, 3])]
+    commits.append(scripted.upstream.commit(mends | python("a")))
+    assert answers(scripted.bisect(commits[2:], knob("a")), commits) == [("changed-failure", [3])]
+    assert answers(scripted.bisect(commits, FILE), commits) == [("range", [1, 2, 3])]

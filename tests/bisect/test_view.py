@@ -84,9 +84,9 @@ def test_a_compile_has_its_bar_below_the_search(host, tmp_path):
     assert [line for line in left_on_the_screen(sent) if "3/4" in line or "Trying" in line] == []
 
 
-def test_the_line_to_see_it_again_takes_no_compile_and_fails(host):
-    commits = host.history(python("a"), other_python())
-    (result,) = host.bisect(commits, knob("a")).json["results"]
+def test_the_line_to_see_it_again_takes_no_compile_and_fails(scripted):
+    commits = scripted.history(python("a"), other_python())
+    (result,) = scripted.bisect(commits, knob("a")).json["results"]
     words = shlex.split(result["reproduce"].partition(" -- ")[2])
-    again = host.machine.call(*TORCHREPRO, "test", "--category=cpu", *words, "--json", code=1).json
+    again = scripted.machine.call(*TORCHREPRO, "test", "--category=cpu", *words, "--json", code=1).json
     assert ([failure["id"] for failure in again["failures"]], "--build" in words) == ([knob("a")], False)

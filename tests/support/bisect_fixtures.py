@@ -2,12 +2,19 @@ import pytest
 
 from knobs import Bisector, write_upstream
 from lab import Machine
+from scripted import ScriptedMachine
 
 
-def _bisector(sample, folder, engine):
+def _bisector(sample, folder, engine, kind=Machine):
     upstream = write_upstream(sample, folder / "upstream")
-    machine = Machine(folder / "machine", upstream.path, {"TOSSES": str(folder / "tosses")})
+    machine = kind(folder / "machine", upstream.path, {"TOSSES": str(folder / "tosses")})
     return Bisector(machine, upstream, upstream.git("rev-parse", "HEAD"), engine)
+
+
+@pytest.fixture(scope="session")
+def scripted(sample, tmp_path_factory):
+    """A machine that compiles nothing and starts no test process. See scripted.py for what it can do."""
+    return _bisector(sample, tmp_path_factory.mktemp("scripted"), "host", ScriptedMachine)
 
 
 @pytest.fixture(scope="session")
