@@ -15,6 +15,7 @@ from torchrepro.model.variables import by_name, secrets_in, split_variables
 from torchrepro.options.declaration import Option, Parse, flag
 from torchrepro.options.testing import DeltaOptions
 from torchrepro.util.errors import UsageError, suggest
+from torchrepro.util.masking import without_tokens
 from torchrepro.util.paths import user_path
 from torchrepro.util.text import without_credentials
 
@@ -33,7 +34,7 @@ def _checked(option: Option) -> Parse:
         try:
             return option.parse(text)
         except ValueError as error:
-            harmless = text.partition("=")[0] if option is OPTIONS["env"] else without_credentials(text)
+            harmless = without_tokens(text.partition("=")[0]) if option is OPTIONS["env"] else without_credentials(text)
             may_hold_secret = option.secret or secrets_in(harmless) or re.search(r"(^|\s)[A-Za-z_]\w*=", harmless)
             shown = "the value" if may_hold_secret else repr(harmless[:80])
             raise argparse.ArgumentTypeError(f"{shown} is not valid: {error}") from None

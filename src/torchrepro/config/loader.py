@@ -47,7 +47,7 @@ class Config(Section, frozen=True):
     family: str  # For a cell of a matrix, the platform that declares it; else the same as the name.
     builder: str  # For a test cell, the cell whose image it uses; else the same as the name.
     other_suite: str | None = None  # Its name, if it is not the platform's own.
-    withheld: Withheld = Withheld()  # The values that placeholders stand for.
+    withheld: Withheld = Withheld()  # The values behind the placeholders.
 
     def category(self, name: str) -> Category:
         if name not in self.suite.categories:

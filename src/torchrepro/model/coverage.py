@@ -34,7 +34,7 @@ def breadth(record: Record) -> int:
 
 
 def keyword_of(step: Step) -> str:
-    """The expression after -k in the step's command, if it has one."""
+    """Return the expression after -k in the step's command, or an empty string."""
     for word, after in zip(step.argv, (*step.argv[1:], ""), strict=True):
         if word == "-k" or word.startswith("-k="):
             return word[3:] or after

@@ -58,9 +58,19 @@ class Listing(msgspec.Struct, frozen=True, array_like=True, gc=False):
             rank = Rank.PARTIAL
         else:
             rank = Rank.SCHEDULED if record.scheduled else Rank.MANUAL
-        identity = (record.id, record.purpose, record.platform, key_of(record.suite), record.category, record.sha)
         return cls(
-            *identity, key_of(record.group), rank, folder, record.call, record.planned_jobs, record.sha_unverified
+            id=record.id,
+            purpose=record.purpose,
+            platform=record.platform,
+            suite_key=key_of(record.suite),
+            category=record.category,
+            sha=record.sha,
+            group_key=key_of(record.group),
+            rank=rank,
+            folder=folder,
+            call=record.call,
+            planned_jobs=record.planned_jobs,
+            sha_unverified=record.sha_unverified,
         )
 
 

@@ -178,11 +178,15 @@ class WorkflowRun(Struct, frozen=True):
 
 
 class CompilerCache(Struct, frozen=True):
+    """How often a build found its objects in the compiler cache."""
+
     hits: int
     misses: int
 
 
 class PlannedJob(Struct, frozen=True, omit_defaults=True):
+    """A test job that a call was going to run."""
+
     category: Name
     platform: Name | None = None  # Where the call named one.
 

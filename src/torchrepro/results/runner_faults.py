@@ -58,7 +58,7 @@ def refusal_in(output: str) -> str:
 
 
 def is_absent_file(fault: str) -> bool:
-    """Whether a runner's error says only that the commit has no such test file."""
+    """Tell whether a runner's error says only that the commit has no such test file."""
     return _NO_SUCH_FILE in fault
 
 

@@ -18,6 +18,7 @@ _MAX_FILE_BYTES = 2**23
 
 
 def is_indexed(path: str) -> bool:
+    """Tell whether the index parses this file: Python, a list of operators, or C++ outside test/."""
     return path.endswith(PYTHON + OPERATOR_LISTS) or (path.endswith(NATIVE) and not path.startswith("test/"))
 
 

@@ -125,9 +125,11 @@ def _pinned(run: Run, name: str) -> bytes:
 
 
 def on_image(plan: Plan, image: str) -> Plan:
+    """Point every step of a plan at another image."""
     return replace(plan, steps=tuple(replace(step, image=image) for step in plan.steps))
 
 
 def with_timeout(plan: Plan, seconds: int | None) -> Plan:
+    """Give every step this timeout. None leaves each its own."""
     steps = (replace(step, needs=replace(step.needs, timeout=seconds or step.needs.timeout)) for step in plan.steps)
     return replace(plan, steps=tuple(steps))

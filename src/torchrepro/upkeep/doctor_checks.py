@@ -33,6 +33,8 @@ class Check:
 
 @dataclass(frozen=True)
 class Folder:
+    """The disk behind one of the folders that torchrepro writes to."""
+
     path: str
     free: int
     filesystem: str = ""

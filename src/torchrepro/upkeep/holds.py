@@ -23,6 +23,7 @@ def hold(home: Home, name: str, image_ids: Iterable[str]) -> None:
 
 
 def release(home: Home, name: str) -> None:
+    """Remove the hold of this name, if there is one."""
     (home.state / "holds" / f"{name}.json").unlink(missing_ok=True)
 
 
