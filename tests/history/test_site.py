@@ -283,12 +283,12 @@ def test_long_names_are_shown_whole(past, visit, screen):
 
 
 def test_a_lost_job_and_a_failed_build_say_what_happened(past, visit, site):
-    due = (PlannedJob("cpu"), PlannedJob("sgpu"))
-    past.run(0, {"a": "passed"}, planned_jobs=due)
-    past.run(0, {"g": "passed"}, category="sgpu", planned_jobs=due)
-    past.run(1, {"a": "passed"}, planned_jobs=due)
+    planned = (PlannedJob("cpu"), PlannedJob("sgpu"))
+    past.run(0, {"a": "passed"}, planned_jobs=planned)
+    past.run(0, {"g": "passed"}, category="sgpu", planned_jobs=planned)
+    past.run(1, {"a": "passed"}, planned_jobs=planned)
     reason = "compile failed:\nadd.cpp:3: error: no such operator"
-    build = past.run(2, {}, category="build", planned_jobs=due, conclusion=Conclusion.FAILURE, reason=reason)
+    build = past.run(2, {}, category="build", planned_jobs=planned, conclusion=Conclusion.FAILURE, reason=reason)
     build.record.steps = [replace(build.record.steps[0], name="compile", kind="compile", outcome="failed")]
     with_log(build, "ninja: build stopped").save()
     past.read()

@@ -3,6 +3,7 @@
 import pytest
 
 from lab import case_file, failed_ids
+from torchrepro.cli.remote.secrets import secrets_to_send
 from torchrepro.config.loader import load_config
 from torchrepro.options.values import command
 from torchrepro.util.errors import UsageError
@@ -92,6 +93,13 @@ def test_a_secret_in_a_config_s_command_is_in_no_record(machine, words):
     done = machine.run("build", "--sha", "ab" * 20, "--dry-run", "--json")
     (step,) = (step for step in done.json["steps"] if step["kind"] == "compile")
     assert "hunter2" not in done.output and "<not stored: build.command" in step["command"] and step["withheld"]
+
+
+def test_a_secret_in_a_config_s_command_is_not_sent_to_another_host_unasked(tmp_path):
+    (tmp_path / "platforms").mkdir()
+    (tmp_path / "platforms/mine.yml").write_text("extends: cuda\nbuild: {command: [make, --token, hunter2]}\n")
+    with pytest.raises(UsageError, match="--send-secret command"):
+        secrets_to_send("build", {"config_dir": tmp_path, "on": "box"})
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from torchrepro.store.lookup import find_runs
 from torchrepro.store.pending import write_pending
 from torchrepro.util.errors import Conclusion, UsageError
 
-DUE = (PlannedJob("cpu"), PlannedJob("inductor"))
+PLANNED = (PlannedJob("cpu"), PlannedJob("inductor"))
 SHA = "a" * 40
 
 
@@ -31,7 +31,7 @@ def night(add):
     call = new_run_id()
 
     def add_job(category, statuses=None, **fields):
-        defaults = {"group": call, "call": call, "due": DUE, **({} if statuses else {"steps": []})}
+        defaults = {"group": call, "call": call, "planned_jobs": PLANNED, **({} if statuses else {"steps": []})}
         return add(statuses or {}, category=category, **defaults | fields)
 
     add_job.id = call
@@ -81,7 +81,7 @@ def test_a_failed_build_is_the_nights_result(night, found):
 )
 @pytest.mark.parametrize("red", ["cpu", "inductor"])
 def test_losing_the_red_jobs_record_does_not_turn_the_night_green(night, found, lose, red):
-    runs = {job.category: night(job.category, {"a": "failed" if job.category == red else "passed"}) for job in DUE}
+    runs = {job.category: night(job.category, {"a": "failed" if job.category == red else "passed"}) for job in PLANNED}
     lose(runs[red])
     assert found()[red] == "error"
 
@@ -192,7 +192,7 @@ def test_a_cell_that_never_ran_is_not_answered_for_by_an_older_run(night, found)
 
 def test_last_is_never_what_this_call_has_yet_to_do(night, machine):
     with context_of(machine) as context:
-        context.workspace.planned_jobs += DUE
+        context.workspace.planned_jobs += PLANNED
         write_pending(context)
         assert find_runs(context, "last", "cpu")[0].record.group == "actions-1"
         night("cpu", {"a": "passed"}, call=context.call, group=context.call)

@@ -111,8 +111,8 @@ class Invocation:
         is_first = self._pending is None
         if is_first or self._host_of(name, arguments):
             self._pending = context  # Before the config is read, which may be wrong.
-        due = self.workspace.planned_jobs
-        due += [job for job in _jobs_of(name, context, JobOptions.of(arguments)) if job not in due]
+        planned = self.workspace.planned_jobs
+        planned += [job for job in _jobs_of(name, context, JobOptions.of(arguments)) if job not in planned]
         # For another host, the job writes the note, once it knows its id.
         if not (self._host_of(name, arguments) or self._has_local_record):
             write_pending(context)

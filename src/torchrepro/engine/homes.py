@@ -1,4 +1,4 @@
-"""The state folders that share podman's image store. Each signs in there, so that `gc` in one can see the others."""
+"""Register the state folders that share podman's image store, so that `gc` in one can see the others."""
 
 import os
 from contextlib import suppress
@@ -14,9 +14,12 @@ from torchrepro.util.errors import InfraError
 from torchrepro.util.state import Home, write_atomically
 
 
-class SignedIn(msgspec.Struct):
+class RegisteredHome(msgspec.Struct):
+    """One state folder's entry in the register."""
+
     state: bytes  # The folder's path, which need not be text.
-    let_go: float = 0  # Its own `gc` has given up the images that it last used before this time.
+    # Its own `gc` has released the images that it last used before this time.
+    released_before: float = msgspec.field(default=0, name="let_go")
 
     @property
     def path(self) -> Path:
@@ -25,7 +28,7 @@ class SignedIn(msgspec.Struct):
 
 @cache
 def _register() -> Path | None:
-    """In the store, since that is the one place that they all share, and it lasts as long as the images."""
+    """Find the register's folder. It is in the store, which they all share and which lasts as the images do."""
     try:
         root = next(iter(store_folders()), "")
     except InfraError:
@@ -33,18 +36,21 @@ def _register() -> Path | None:
     return Path(root, "torchrepro-homes") if Path(root).is_absolute() and Path(root).is_dir() else None
 
 
-def sign_in(home: Home, let_go: float = 0) -> None:
+def register_home(home: Home, released_before: float = 0) -> None:
+    """Add this state folder to the register, or move its `released_before` forward."""
     if register := _register():
         state = os.fsencode(home.state.resolve())
         file = register / f"{digest_of(state)}.json"
-        known = read_json(file, SignedIn)
-        if known is None or known.let_go < let_go:
+        known = read_json(file, RegisteredHome)
+        if known is None or known.released_before < released_before:
             with suppress(OSError):  # As on a full disk, which must not stop `gc`.
-                write_atomically(file, msgspec.json.encode(SignedIn(state, let_go)))
+                write_atomically(file, msgspec.json.encode(RegisteredHome(state, released_before)))
 
 
-def other_homes(home: Home) -> list[SignedIn]:
-    """Those that still exist."""
+def other_homes(home: Home) -> list[RegisteredHome]:
+    """List the other registered state folders that still exist."""
     register = _register()
-    found = filter(None, (read_json(file, SignedIn) for file in register.glob("*.json"))) if register else ()
+    if register is None:
+        return []
+    found = filter(None, (read_json(file, RegisteredHome) for file in register.glob("*.json")))
     return [other for other in found if other.path != home.state.resolve() and os.path.isdir(other.path)]  # noqa: PTH112

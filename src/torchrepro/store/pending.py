@@ -65,18 +65,18 @@ def _write(
     home: Home,
     call: str,
     group: str,
-    due: Sequence[PlannedJob],
+    planned: Sequence[PlannedJob],
     options: WorkspaceOptions,
     reason: str,
     is_refused: bool,
 ) -> None:
-    job = due[0] if due else PlannedJob(BUILD)
+    job = planned[0] if planned else PlannedJob(BUILD)
     like = Header(
         format=FORMAT,
         id=call,
         group=group,
         call=call,
-        planned_jobs=tuple(due),
+        planned_jobs=tuple(planned),
         platform=options.platform or DEFAULT_PLATFORM,
         suite=options.suite,
         category=job.category,
@@ -123,11 +123,11 @@ def drop_pending(context: Context) -> None:
     shutil.rmtree(_folder(context.home) / context.workspace.id, ignore_errors=True)
 
 
-def drop_older_notes(home: Home, call: str, due: Sequence[PlannedJob]) -> None:
+def drop_older_notes(home: Home, call: str, planned: Sequence[PlannedJob]) -> None:
     """Drop the notes of earlier calls whose jobs this call has all attempted again."""
     place = places(home)
     for note in (pending.run for pending in pending_calls(home)):
-        if place(note.record.id) < place(call) and {*note.record.planned_jobs} <= {*due}:
+        if place(note.record.id) < place(call) and {*note.record.planned_jobs} <= {*planned}:
             shutil.rmtree(note.path, ignore_errors=True)
 
 

@@ -22,7 +22,7 @@ from pathlib import Path
 from filelock import Timeout
 
 from torchrepro.engine.base import KIND_LABEL, OWNER_LABEL
-from torchrepro.engine.homes import SignedIn
+from torchrepro.engine.homes import RegisteredHome
 from torchrepro.engine.host import HostEngine
 from torchrepro.engine.podman import checked
 from torchrepro.engine.podman_store import Container, Store, StoredImage, engine_processes
@@ -135,8 +135,8 @@ def _last_uses(uses: Sequence[_Use]) -> dict[str, float]:
 class _Neighbour:
     """Another state folder on the same image store."""
 
-    def __init__(self, signed_in: SignedIn) -> None:
-        self.home, self.let_go = Home(signed_in.path, signed_in.path / "cache"), signed_in.let_go
+    def __init__(self, registered: RegisteredHome) -> None:
+        self.home, self.released_before = Home(registered.path, registered.path / "cache"), registered.released_before
         self.uses = [_Use.of(run) for run in _runs(self.home)]
         self.last_use = _last_uses(self.uses)
 
@@ -146,7 +146,7 @@ class _Neighbour:
             activity, held = find_activity(self.home), held_images(self.home)
         except (UsageError, OSError):  # That is for its own gc to report.
             return set(self.last_use), set()
-        kept = {image for image, used in self.last_use.items() if used > self.let_go}
+        kept = {image for image, used in self.last_use.items() if used > self.released_before}
         return kept | held | activity.images, activity.alive
 
 
@@ -154,7 +154,13 @@ class Survey:
     """A snapshot of the state folder and of podman's store, from which the items are listed."""
 
     def __init__(
-        self, home: Home, store: Store, others: Sequence[SignedIn], now: float, older_than: int | None, results: bool
+        self,
+        home: Home,
+        store: Store,
+        others: Sequence[RegisteredHome],
+        now: float,
+        older_than: int | None,
+        results: bool,
     ) -> None:
         """Look at the state folder. Read `store` first, so that a job which starts later is not in it."""
         self.home, self.store, self.with_results = home, store, results

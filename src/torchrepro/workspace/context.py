@@ -15,7 +15,7 @@ from msgspec import structs
 from torchrepro.config.loader import Config, load_config
 from torchrepro.engine import facts
 from torchrepro.engine.base import Engine
-from torchrepro.engine.homes import sign_in
+from torchrepro.engine.homes import register_home
 from torchrepro.engine.lease import Lease, reap
 from torchrepro.engine.network import Network, read_ca_bundle
 from torchrepro.engine.podman import Podman
@@ -190,7 +190,7 @@ class Context:
             self.progress.warn(f"Cleared up after run {run_id}, whose torchrepro was killed.")
         self.lease.note_engine(self.engine)  # So that the next process can clear up if this one is killed.
         if self.engine.name == "podman":
-            sign_in(self.home)
+            register_home(self.home)
 
     @cached_property
     def upstream(self) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torchrepro.cli.results import Result
 from torchrepro.cli.terminal import Terminal
-from torchrepro.engine.homes import other_homes, sign_in
+from torchrepro.engine.homes import other_homes, register_home
 from torchrepro.engine.lease import reap
 from torchrepro.engine.podman_store import Store, read_store
 from torchrepro.options.upkeep import UpkeepOptions
@@ -30,7 +30,7 @@ def run(context: Context, terminal: Terminal, options: UpkeepOptions) -> Result:
     removed, errors = _remove(chosen, dry_run, terminal)
     if not dry_run:
         if store.images:
-            sign_in(context.home, let_go=release_time(items, chosen, now, older_than, options.max_size))
+            register_home(context.home, released_before=release_time(items, chosen, now, older_than, options.max_size))
         reap(context.home, context.engine_named)
     kept = [item for item in items if item.kept not in ("", FOREIGN)]
     for reason, count in Counter(item.kept for item in kept).items():

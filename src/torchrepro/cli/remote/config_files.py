@@ -48,4 +48,4 @@ def texts_in(path: Path) -> Iterator[tuple[str, str, str]]:
             if isinstance(value, dict):
                 pending += [(key, name, inner) for name, inner in value.items()]
             else:
-                pending += [(parent, key, inner) for inner in value]
+                pending += [(parent, key, inner) for inner in reversed(value)]  # So that they come in order.

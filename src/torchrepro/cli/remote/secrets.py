@@ -7,7 +7,7 @@ from pathlib import Path
 from torchrepro.cli.parser import Arguments
 from torchrepro.cli.remote.config_files import texts_in, yaml_files
 from torchrepro.cli.table import COMMANDS, OPTIONS
-from torchrepro.model.variables import is_declared_secret, is_secret
+from torchrepro.model.variables import is_declared_secret, is_secret, secrets_in
 from torchrepro.util.errors import UsageError
 from torchrepro.util.masking import without_tokens
 from torchrepro.util.text import without_credentials, without_logins
@@ -45,11 +45,15 @@ def secrets_to_send(command: str, arguments: Arguments) -> dict[str, str]:
 def _secrets_in(path: Path) -> Iterator[tuple[str, str]]:
     """Yield each secret of a config file, as its name for --send-secret and a description of its place."""
     text = path.read_text(errors="replace")
+    previous = ""
     for parent, key, value in texts_in(path):
         if parent == "env":
             holds_secret = is_secret(key, value)
         else:
             holds_secret = is_declared_secret(key if parent == "args" else "", value)
+            if previous.startswith("--") and not secrets_in(previous):  # A command may have it after a flag.
+                holds_secret = holds_secret or bool(secrets_in(f"{previous} {value}"))
+        previous = value
         if holds_secret:
             text = text.replace(value, "")
             yield key, f"In {path}, the key {key}"
