@@ -38,41 +38,41 @@ class TestId(Struct, frozen=True, gc=False):
 
     @property
     def module(self) -> str:
-        """What run_test.py calls the file: `test_nn`."""
+        """Return what run_test.py calls the file: `test_nn`."""
         return test_name(self.file)
 
     @property
     def owner(self) -> str:
-        """The class, with those around it: `Outer::Inner`."""
+        """Return the class, with those around it: `Outer::Inner`."""
         return join_id(*self.classes)
 
     @property
     def name(self) -> str:
-        """The function with its parameters: `test_add[aten::add]`."""
+        """Return the function with its parameters: `test_add[aten::add]`."""
         return self.function + self.parameters
 
     @property
     def parts(self) -> tuple[str, ...]:
-        """The classes and then the name. A file has none."""
+        """Return the classes and then the name. A file has none."""
         return tuple(filter(None, (*self.classes, self.name)))
 
     @property
     def case(self) -> str:
-        """The id without its file: `Outer::Inner::test_add[aten::add]`."""
+        """Return the id without its file: `Outer::Inner::test_add[aten::add]`."""
         return join_id(*self.parts)
 
     @property
     def dotted(self) -> str:
-        """The case as unittest writes it: `Outer.Inner.test_add[aten::add]`."""
+        """Return the case as unittest writes it: `Outer.Inner.test_add[aten::add]`."""
         return ".".join(self.parts)
 
     @property
     def label(self) -> str:
-        """A short name to show: that of the case, or else the file's path."""
+        """Return a short name to show: that of the case, or else the file's path."""
         return self.name or self.file
 
     def as_junit(self) -> tuple[str, str]:
-        """JUnit's `classname` and `name`. The first has the file and the outermost class."""
+        """Return JUnit's `classname` and `name`. The first has the file and the outermost class."""
         return join_id(self.file, *self.classes[:1]), join_id(*self.classes[1:], self.name)
 
 
@@ -82,7 +82,7 @@ def join_id(*parts: str) -> str:
 
 
 def is_case(test: str) -> bool:
-    """Whether the id names something inside a file, and not the whole file."""
+    """Tell whether the id names something inside a file, and not the whole file."""
     return SEPARATOR in test
 
 
@@ -91,17 +91,17 @@ def file_of(test: str) -> str:
 
 
 def case_of(test: str) -> str:
-    """The id without its file."""
+    """Return the id without its file."""
     return test.partition(SEPARATOR)[2]
 
 
 def test_name(text: str) -> str:
-    """What run_test.py calls a file: `test_nn`, for both `test/test_nn.py` and `test_nn`."""
+    """Return what run_test.py calls a file: `test_nn`, for both `test/test_nn.py` and `test_nn`."""
     return text.removeprefix("./").removeprefix("test/").removesuffix(".py")
 
 
 def file_id(name: str) -> str:
-    """The id of the file that run_test.py calls `name`."""
+    """Return the id of the file that run_test.py calls `name`."""
     return f"test/{name}.py"
 
 
