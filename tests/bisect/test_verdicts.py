@@ -32,18 +32,18 @@ def test_python_commits_take_no_compile(scripted):
     assert f"- {commits[3]} ` Change ` by ` Test `" in done.json["markdown"]
 
 
-def test_a_skip_in_mid_range_is_never_a_pass(scripted):
-    commits = scripted.history(other_python(), python("a", SKIP), other_python(), python("a"))
-    done = scripted.bisect(commits, knob("a"))
+def test_a_skip_in_mid_range_is_never_a_pass(either):
+    commits = either.history(other_python(), python("a", SKIP), other_python(), python("a"))
+    done = either.bisect(commits, knob("a"))
     assert answers(done, commits) == [("range", [2, 3, 4])]
     assert f"It was skipped at {commits[2][:12]}, {commits[3][:12]}" in done.json["markdown"]
 
     # A mistyped test is no reason to build the good end, nor to look for one.
     mistyped = (knob("tpyo"), "test/test_knbos.py::T::test_a")
-    done = scripted.bisect(commits[2:], *mistyped, "--max-compiles=0", code=4)
+    done = either.bisect(commits[2:], *mistyped, "--max-compiles=0", code=4)
     assert answers(done, commits) == [("inconclusive", [])] * 2
     assert ("built first" in done.stderr, done.json["out_of_budget"]) == (False, False)
-    alone = scripted.machine.run("bisect", "--engine=host", "--bad", commits[-1], "--test", mistyped[0], code=4)
+    alone = either.machine.run("bisect", "--engine=host", "--bad", commits[-1], "--test", mistyped[0], code=4)
     assert "built first" not in alone.output
 
 
@@ -97,14 +97,14 @@ def test_a_native_reland_is_named_and_two_tests_share_the_builds(scripted):
     assert len(compiled) == len(set(compiled)) == done.json["compiles"] <= 3
 
 
-def test_commits_that_do_not_build_are_skipped(scripted):
-    commits = scripted.history({BROKEN: "not C++"}, native("a"), {BROKEN: None}, native("b"))
-    done = scripted.bisect(commits, knob("a"), knob("b"))
+def test_commits_that_do_not_build_are_skipped(either):
+    commits = either.history({BROKEN: "not C++"}, native("a"), {BROKEN: None}, native("b"))
+    done = either.bisect(commits, knob("a"), knob("b"))
     assert answers(done, commits) == [("range", [1, 2, 3]), ("culprit", [4])]
     assert done.json["results"][0]["notes"] == [
         f"PyTorch does not compile at {commits[1][:12]}, {commits[2][:12]}, so the search cannot tell there."
     ]
-    again = scripted.bisect(commits, knob("a"), "--max-compiles=0")
+    again = either.bisect(commits, knob("a"), "--max-compiles=0")
     assert ("Compiling" in again.stderr, "budget" in again.json["markdown"]) == (False, False)
 
 
@@ -128,14 +128,14 @@ def test_submodules_come_and_go_and_python_can_feed_the_binary(host, sample):
     assert answers(done, commits) == [("culprit", [1]), ("culprit", [2]), ("culprit", [3])]
 
 
-def test_a_file_that_stops_importing_is_found(scripted):
+def test_a_file_that_stops_importing_is_found(either):
     breaks, mends = {FILE: ("import os", "import gone, os")}, {FILE: ("gone, ", "")}
-    commits = scripted.history(breaks, other_python())
-    done = scripted.bisect(commits, knob("a"))
+    commits = either.history(breaks, other_python())
+    done = either.bisect(commits, knob("a"))
     assert (answers(done, commits), done.json["results"][0]["notes"]) == ([("culprit", [1])], [])
     assert "No module named 'gone'" in done.json["markdown"]
 
     # A whole file stands for its cases, and a test in a broken file is not a new one.
-    commits.append(scripted.upstream.commit(mends | python("a")))
-    assert answers(scripted.bisect(commits[2:], knob("a")), commits) == [("changed-failure", [3])]
-    assert answers(scripted.bisect(commits, FILE), commits) == [("range", [1, 2, 3])]
+    commits.append(either.upstream.commit(mends | python("a")))
+    assert answers(either.bisect(commits[2:], knob("a")), commits) == [("changed-failure", [3])]
+    assert answers(either.bisect(commits, FILE), commits) == [("range", [1, 2, 3])]

@@ -12,6 +12,7 @@ import pytest
 from knobs import knob, knob_file, native, other_native, other_python, python, write_upstream
 from lab import Machine, Upstream, case_file
 from nightly_index import NightlyIndex, cut_nightly, edit_wheel, use_index
+from scripted import ScriptedMachine
 
 pytestmark = pytest.mark.slow
 
@@ -53,8 +54,8 @@ class Month:
     server: ThreadingHTTPServer
     commits: dict = field(default_factory=dict)  # By night.
 
-    def machine(self, folder):
-        machine = Machine(folder, self.upstream.path)
+    def machine(self, folder, kind=Machine):
+        machine = kind(folder, self.upstream.path)
         use_index(machine, f"http://127.0.0.1:{self.server.server_port}")
         return machine
 
@@ -99,6 +100,16 @@ def warm(served, tmp_path_factory):
     shutil.rmtree(machine.path)
 
 
+@pytest.fixture
+def quick(served, tmp_path):
+    """It reads the real index, and only pretends to install a wheel."""
+    return served.machine(tmp_path / "quick", ScriptedMachine)
+
+
+def installs(done):
+    return done.stderr.count("Installing the wheel of")
+
+
 def bisect(machine, *arguments, code=0):
     tests = [f"--test={word}" if word.startswith("test/") else word for word in arguments]
     return machine.run("bisect", "--engine=host", *tests, "--json", code=code)
@@ -108,19 +119,19 @@ def found(done):
     return [(result["verdict"], result["commits"]) for result in done.json["results"]]
 
 
-def test_a_month_gives_a_python_culprit_from_a_few_wheels_and_a_resume_installs_none(month, warm):
+def test_a_month_gives_a_python_culprit_from_a_few_wheels_and_a_resume_installs_none(month, quick):
     arguments = ("--good", "2.14.0.dev20260903+cpu", "--bad", day(22), knob("a"))
-    done = bisect(warm, *arguments)
+    done = bisect(quick, *arguments)
     assert (found(done), done.json["compiles"]) == ([("culprit", [month.commits[7][1]])], 0)
     assert month.server.asked.count(("torchrepro", "/torch/")) == 1
     assert f"--sha {day(22)} --build" in done.json["markdown"]
-    assert len(month.installed()) <= 2 + 5  # The ends, and a halving of the 14 between them.
-    month.server.asked.clear()
-    assert (found(bisect(warm, *arguments)), month.installed()) == (found(done), set())
+    assert 2 < installs(done) <= 2 + 5  # The ends, and a halving of the 14 between them.
+    again = bisect(quick, *arguments)
+    assert (found(again), installs(again)) == (found(done), 0)
 
 
-def test_a_native_break_comes_to_its_night_and_one_in_a_gap_to_a_suspect(month, warm):
-    done = bisect(warm, "--good", day(12), "--bad", day(20), knob("b"), knob("c"))
+def test_a_native_break_comes_to_its_night_and_one_in_a_gap_to_a_suspect(month, quick):
+    done = bisect(quick, "--good", day(12), "--bad", day(20), knob("b"), knob("c"))
     assert found(done) == [("range", month.commits[13]), ("suspect", [month.commits[19][1]])]
     native_break, in_a_gap = done.json["results"]
     assert (native_break["good_night"]["date"], native_break["bad_night"]["date"]) == (day(12), day(13))
@@ -129,7 +140,7 @@ def test_a_native_break_comes_to_its_night_and_one_in_a_gap_to_a_suspect(month, 
     assert not done.json["out_of_budget"]
     # To build a night is to install its wheel. No other commit can be built here.
     assert set(re.findall(r"(\S+) --build", done.json["markdown"])) == {day(20)}
-    assert not [step for record in warm.records() for step in record["steps"] if step["kind"] == "compile"]
+    assert not [step for record in quick.records() for step in record["steps"] if step["kind"] == "compile"]
 
 
 def test_broken_wheels_are_skipped(month, warm):
@@ -137,6 +148,7 @@ def test_broken_wheels_are_skipped(month, warm):
     assert found(done) == [("culprit", month.commits[24])]
     for night, words in {23: "cannot be installed", 24: "does not import", 25: "cannot be installed"}.items():
         assert done.stderr.count(f"Skipping the wheel of {day(night)}, which {words}") == 1
+    assert month.installed() == {22, 23, 24, 25, 26}
 
 
 def test_a_change_in_how_wheels_are_made_is_blamed_on_no_commit(month, warm):
@@ -169,18 +181,18 @@ def test_the_latest_night_may_hold_the_fix_with_no_new_commit(month, tmp_path):
     assert "No nightly is newer" in bisect(machine, "--find-fix", "--bad", day(28), PINNED, code=2).stderr
 
 
-def test_with_no_good_end_it_looks_back_over_the_nights_and_across_a_gap(month, warm):
-    assert found(bisect(warm, "--bad", day(20), knob("c"))) == [("suspect", [month.commits[19][1]])]
-    oldest = bisect(warm, "--bad", day(3), "--command", "false", code=4).json
+def test_with_no_good_end_it_looks_back_over_the_nights_and_across_a_gap(month, quick):
+    assert found(bisect(quick, "--bad", day(20), knob("c"))) == [("suspect", [month.commits[19][1]])]
+    oldest = bisect(quick, "--bad", day(3), "--command", "python -c 1/0", code=4).json
     assert (
         oldest["results"][0]["notes"][0].endswith("no earlier wheel to compare with."),
         oldest["out_of_budget"],
     ) == (True, False)
 
 
-def test_a_new_test_is_searched_over_the_nights_too(month, warm):
+def test_a_new_test_is_searched_over_the_nights_too(month, quick):
     tests = (f"test/test_late.py::T::test_{name}" for name in ("born_failing", "c"))
-    done = bisect(warm, "--good", day(3), "--bad", day(22), *tests)
+    done = bisect(quick, "--good", day(3), "--bad", day(22), *tests)
     assert found(done) == [("new-test", month.commits[5]), ("suspect", [month.commits[19][1]])]
 
 

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from lab import case_file, failed_ids
+from lab import Machine, case_file, failed_ids
 
 AUTOGRAD = "test/test_autograd.py::TestAutograd::test_grad_accumulates"
 
@@ -11,8 +11,10 @@ def verdicts(document):
     return {result["test"].rpartition("::")[2]: result["verdict"] for result in document["results"]}
 
 
-@pytest.fixture
-def red(podman, machine, sample):
+@pytest.fixture(scope="module")
+def red(podman, sample, tmp_path_factory):
+    """A machine with one failed run. A repro never becomes its last run, so the tests can share it."""
+    machine = Machine(tmp_path_factory.mktemp("red") / "machine", sample.path)
     machine.record = machine.test(sample.nights[-1], "-i", "test_autograd", "test_nn", code=1)
     return machine
 
@@ -119,7 +121,8 @@ def test_new_and_deleted_files_reach_a_test_run_and_not_the_image(podman, machin
 
 
 def test_the_shell_has_the_failing_command_ready(red):
+    before = red.records()
     done = red.run("shell", input=b"repro; echo ended with $? in $PWD; exit 7\n", code=7)
     assert "test_grad_accumulates FAILED" in done.stdout
     assert "ended with 1 in /pytorch/test" in done.stdout
-    assert len(red.records()) == 1
+    assert red.records() == before

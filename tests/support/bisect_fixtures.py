@@ -23,6 +23,12 @@ def host(sample, tmp_path_factory):
     return _bisector(sample, tmp_path_factory.mktemp("host"), "host")
 
 
+@pytest.fixture(params=["scripted", pytest.param("host", marks=pytest.mark.slow)])
+def either(request):
+    """Both machines in turn, for the few tests that hold the stand-in to what really happens."""
+    return request.getfixturevalue(request.param)
+
+
 @pytest.fixture
 def contained(podman, sample, tmp_path):
     bisector = _bisector(sample, tmp_path, "podman")

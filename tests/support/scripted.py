@@ -4,7 +4,9 @@ The git history, the command line, the records and the reading of results are re
 Its images are dicts of files, and its steps run in this process:
 
 - A compile notes the values of the commit's native knobs, and fails if the commit has the file `BROKEN`.
+- A published wheel is taken to hold its commit's knobs, and is not downloaded.
 - A test file or `python -c` gets a `torch` that has nothing but the knobs of knobs.py.
+- A check's time or memory is the last number that it printed.
 
 So the tests must come from `knob_file`. What needs a process of its own, such as a crash, a timeout, forks, a script or
 a package, needs the fixture `host`.
@@ -17,6 +19,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 import tarfile
 import time
 import traceback
@@ -29,6 +32,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 from xml.etree import ElementTree
+
+from packaging.tags import sys_tags
 
 from knobs import BROKEN
 from lab import TORCHREPRO, Done, Machine
@@ -138,6 +143,8 @@ class ScriptedEngine(HostEngine):
                 code = _run_tests(image, step, placement.volumes["reports"])
             elif step.kind == "command":
                 code = _run_command(image, step.argv)
+                figures = dict.fromkeys(("time", "memory"), _last_number())
+                (placement.volumes["reports"] / "torchrepro-measured.json").write_text(json.dumps(figures))
             else:  # One of docker/scripts.
                 script = next(Path(word).stem for word in step.argv if word.endswith(".py"))
                 code = getattr(self, f"_{script}")(image, placement) or 0
@@ -155,6 +162,9 @@ class ScriptedEngine(HostEngine):
     def _install(self, image, placement):
         self.store.contents[placement.name] = self.store.checked_out
         (placement.volumes["out"] / "packages.json").write_text("{}")
+
+    def _wheel_tags(self, image, placement):
+        print(json.dumps([str(tag) for tag in sys_tags()]))
 
     def _verify(self, image, placement):
         pass
@@ -178,6 +188,11 @@ def _write_log(watch, text):
     for log in filter(None, (watch.log, watch.unmasked)):
         log.parent.mkdir(parents=True, exist_ok=True)
         log.write_text(text)
+
+
+def _last_number():
+    """Read it from what the running step has printed so far."""
+    return float([0, *re.findall(r"\d+", sys.stdout.getvalue())][-1])
 
 
 def _execute(image, source):
@@ -250,6 +265,7 @@ def _run_process(image, file, reports, only=None):
         result, (owner, _, function) = _Result(), name.partition("::")
         cases[name].run(result)
         element = ElementTree.SubElement(suite, "testcase", classname=owner, name=function, file=file)
+        element.set("time", str(_last_number()))
         if result.message:
             ElementTree.SubElement(element, "failure", message=result.message)
             failed.append(name)
