@@ -52,7 +52,7 @@ def test_a_script_is_bad_only_where_it_fails_as_on_the_bad_end(host, tmp_path):
     assert bisect()[1]
 
 
-def test_a_mended_break_that_failed_in_the_same_words_is_not_blamed(host, tmp_path):
+def test_a_fixed_break_that_failed_in_the_same_words_is_not_blamed(host, tmp_path):
     script = tmp_path / "two.py"
     script.write_text(
         "from torch.knobs import python\ndef close(x): assert not x, 'Not close'\n"

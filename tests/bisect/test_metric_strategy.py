@@ -7,7 +7,6 @@ import pytest
 
 from benchmarks._metrics import COMMITS, MetricCase, MetricHistory, named
 from torchrepro.bisect.metric.strategy import MetricStrategy
-from torchrepro.probe.metric import NoNumber, number_in
 
 EXACT = MetricCase(noise=0, outliers=0, drift=0)
 NATIVE = [at % 4 == 0 and 0 < at < COMMITS for at in range(COMMITS + 1)]
@@ -131,13 +130,3 @@ def test_noisy_histories(steps):
     histories = [MetricCase(steps).history(seed) for seed in range(25)]
     right = [named(made.search()) == [("culprit", [commit]) for commit in sorted(made.steps)] for made in histories]
     assert sum(right) >= 24
-
-
-@pytest.mark.parametrize(
-    ("output", "number"),
-    [("x=1\nx=-2.5e-3", -0.0025), ("x=1,234.5", 1234.5), ("y=7", 7), ("x=0", 0)]
-    + [(text, None) for text in ("x=nan", "x=inf", "x=1e999", "x=1,5", "x=fast", "z=1", " x=1")],
-)
-def test_the_number_is_that_of_the_last_match(output, number):
-    found = number_in(output, r"^x=(\S+)$|^y=(\d+)")
-    assert isinstance(found, NoNumber) if number is None else found == number

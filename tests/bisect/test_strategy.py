@@ -179,7 +179,7 @@ def test_whatever_was_stored_the_commit_that_breaks_the_test_now_is_blamed(histo
     assert list(first.answer.commits) in ([history.python_break], [history.culprit])
 
 
-def test_a_stored_crossing_that_no_longer_runs_does_not_use_up_the_search():
+def test_a_stored_swap_that_no_longer_runs_does_not_use_up_the_search():
     history = Watched(random.Random(0), [False, False, False, True], 3, 0, (0.0, 1.0))
     interrupt(history, 10)
     history.python_break, history.crossing_works = 1, False

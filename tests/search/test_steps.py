@@ -70,11 +70,11 @@ def test_a_point_that_cannot_be_set_up_is_never_run():
     assert search(Formula(lambda at, _: at >= 15, closed=range(10, 20)))[1] == [(9, 20)]
 
 
-def test_a_creep_is_a_range_without_its_flat_start():
+def test_a_drift_is_a_range_without_its_flat_start():
     assert search(Formula(lambda at, _: max(at, 20)))[1] == [(20, LAST, "gradual")]
 
 
-def test_a_step_is_told_from_the_creep_around_it():
+def test_a_step_is_told_from_the_drift_around_it():
     assert search(Formula(lambda at, _: at + 50 * (at >= 20)))[1] == [
         (0, 19, "gradual"),
         (19, 20),

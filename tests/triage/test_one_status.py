@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from direct import context_of
 from records import write_run
 from torchrepro.answers.streaks import streaks_of
-from torchrepro.bisect.failure.recorded import recorded_tallies
+from torchrepro.bisect.driver import recorded_tallies
 from torchrepro.bisect.questions import _last_before
 from torchrepro.history.index import with_index
 from torchrepro.history.packed import STATUSES

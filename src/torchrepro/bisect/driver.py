@@ -1,7 +1,8 @@
 """Answer each question: first all that needs no compile, for every test, and then the rest."""
 
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from math import inf
 
@@ -12,7 +13,6 @@ from torchrepro.bisect.bug_report import environment_of, plain_command
 from torchrepro.bisect.commits.builder import BisectBudget, OutOfTime
 from torchrepro.bisect.commits.stored_images import StoredImages
 from torchrepro.bisect.commits.supply import supply_of
-from torchrepro.bisect.failure.recorded import recorded_tallies
 from torchrepro.bisect.failure.search import FailureSearch
 from torchrepro.bisect.metric.search import MetricSearch
 from torchrepro.bisect.questions import Question
@@ -22,8 +22,11 @@ from torchrepro.model.provenance import Provenance
 from torchrepro.model.record import ImageIdentity, case_key
 from torchrepro.model.run import Run
 from torchrepro.options.runs import BisectOptions
+from torchrepro.results.status import Result, results_in
 from torchrepro.runner.recorder import Recorder
+from torchrepro.search.posterior import Tally
 from torchrepro.testing.start import note_differences, start_record
+from torchrepro.triage.timeline import Timeline
 from torchrepro.upkeep.holds import release
 from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import Conclusion
@@ -35,6 +38,7 @@ ONLY_WHEELS = (
 )
 _OUT_OF_BUDGET = "The budget ran out. The same command goes on from here."
 _NO_COMPILES = "The budget ran out: only a compile can say more, and --max-compiles allows none."
+_TRIES_IN_A_PROCESS = 3  # Of run_test.py. They share their state, so they count as one.
 
 
 @dataclass
@@ -44,17 +48,39 @@ class BisectResult:
     findings: list[Finding] = field(default_factory=list)
 
 
+def _tally(result: Result) -> Tally:
+    """Count a recorded result as runs of a search."""
+    if result.status == "failed":
+        return Tally(bad=max(len(result.attempts) // _TRIES_IN_A_PROCESS, 1))
+    if result.status == "flaky":
+        return Tally(bad=1, good=1)
+    return Tally() if result.status == "skipped" else Tally(good=1)
+
+
+def recorded_tallies(context: Context, run: Run, keys: Collection[str]) -> dict[str, tuple[Tally, Tally]]:
+    """Count each test's results before its break and after it. The nights in a row on which it failed come after."""
+    before: dict[str, Tally] = defaultdict(Tally)
+    after: dict[str, Tally] = defaultdict(Tally)
+    for key, result in results_in(run, keys, failed_in=run).items():
+        after[key] += _tally(result)
+    for _, results in Timeline.before(context, run).follow(keys):
+        for key, result in results.items():
+            is_after = result.status == "failed" and not before[key].runs
+            (after if is_after else before)[key] += _tally(result)
+    return {key: (before[key], after[key]) for key in keys}
+
+
 def failure_searches(
     bisection: Bisection, questions: Sequence[Question], options: BisectOptions
 ) -> list[FailureSearch]:
     """Make a search for each question, with what the records say of how steadily its test fails."""
     keys = [case_key(question.target.id, question.target.variant) for question in questions]
-    runs = {run.record.id: run for question in questions if (run := question.bad.run)}
+    runs = {question.bad.run.record.id: question.bad.run for question in questions if question.bad.run}
     recorded = {name: recorded_tallies(bisection.context, run, set(keys)) for name, run in runs.items()}
     searches = [FailureSearch(bisection, question, options) for question in questions]
     for search, key in zip(searches, keys, strict=True):
-        # The records are of the test without --env.
-        if (run := search.question.bad.run) and not bisection.context.options.env:
+        run = search.question.bad.run
+        if run and not bisection.context.options.env:  # The records are of the test without --env.
             search.recorded = recorded[run.record.id][key]
     return searches
 
@@ -139,6 +165,7 @@ def _conclude(outcome: BisectResult, context: Context, hold: str) -> None:
 
 
 def conclusion_of(findings: Sequence[Finding]) -> tuple[Conclusion, str]:
+    """Conclude a bisection's record: it succeeds if every test has an answer, whatever that is."""
     if not all(VERDICTS[finding.verdict].is_answer for finding in findings):
         return Conclusion.SKIPPED, "A test has no answer."
     return Conclusion.SUCCESS, "Every test has an answer."

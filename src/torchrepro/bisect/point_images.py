@@ -100,6 +100,7 @@ class PointImages:
         return package_changes(before, after)
 
     def notes_on_ends(self) -> list[str]:
+        """Give a note for each end whose image the user supplied."""
         return [
             f"The image {end.ref} was supplied for {end.sha[:12]}, and is unverified." for end in self.ends if end.ref
         ]

@@ -144,6 +144,7 @@ def _category_of(config: Config, test: str) -> str:
 
 
 def from_runs(context: Context, runs: list[Run], options: BisectOptions, wanted: CaseOptions) -> list[Question]:
+    """Make the questions of a request that names a run."""
     chosen = [(run, _cases(context, run, wanted)) for run in runs if not run.record.is_build]
     check_all_found(wanted.test, runs, [case for _, cases in chosen for case in cases])
     return [question for run, cases in chosen if cases for question in questions_of(context, run, cases, options)]

@@ -58,6 +58,7 @@ class RangeView:
         self.progress.say(f"{first_line(TestId.parse(self.name).label, 60)}: {message}")
 
     def trying(self, commit: int, where: str) -> None:
+        """Pin the range, and the point that is about to run, below the output."""
         self._last = commit
         so_far = ", ".join(f"{count} {result}" for result, count in self._results.get(where, {}).items())
         left = f"{bar(self.commit_range.last, self.left, commit)} {plural(len(self.left), 'commit')} left"

@@ -21,6 +21,8 @@ _CODE_OR_MODULE = re.compile(r"-[A-Za-z]*[cm]")
 
 @dataclass(frozen=True)
 class UserCheck:
+    """A script or command of the user's own, with the files that it needs."""
+
     name: str  # It goes into bug reports, so it has no folder of this host.
     argv: tuple[str, ...]
     files: UserFiles | None
@@ -51,7 +53,8 @@ def check_of(context: Context, options: BisectOptions) -> UserCheck | None:
     """Read the check that the options give, with its files. Returns None if they give none."""
     has_files = options.script or options.files.file
     files = UserFiles.read(context.workspace.cwd, options.script, options.files.file) if has_files else None
-    if files and (name := files.script):
+    if files and files.script:
+        name = files.script
         if not name.isprintable():
             raise UsageError(f"The script's name {name!r} is not printable.", "Rename it.")
         is_python = name.endswith(".py")

@@ -62,6 +62,8 @@ class Probe:
 
 @dataclass(frozen=True)
 class ProbeResult:
+    """How a probe went, and the step of the record that ran it."""
+
     step: FinishedStep
     trials: tuple[Trial, ...] = ()  # At least one, unless the check has a metric.
     number: float | NoNumber | None = None  # None unless the check has a metric.

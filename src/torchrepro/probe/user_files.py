@@ -34,6 +34,8 @@ class _Member:
 
 @dataclass(frozen=True)
 class UserFiles:
+    """The files of --script and --file, packed into one archive."""
+
     archive: bytes  # The same for the same names, contents and permissions to execute.
     script: str | None = None  # Its name in the archive.
 
@@ -56,6 +58,7 @@ class UserFiles:
 
     @property
     def inputs(self) -> dict[str, bytes]:
+        """The files to pin in the record, for a step that `around` made."""
         return {self._name: self.archive, _LAUNCHER: (SCRIPTS / _LAUNCHER).read_bytes()}
 
     def around(self, step: Step) -> Step:
@@ -102,7 +105,9 @@ def _walk(path: Path, name: PurePosixPath, root: Path) -> Iterator[tuple[PurePos
         if not (path.exists() and target.is_relative_to(root)):
             raise UsageError(f"The link {path} leads out of {root}, or nowhere.", "Put a copy in its place.")
         yield name, _Member(path, Path(os.path.relpath(target, path.parent)).as_posix())
-    elif stat.S_ISDIR(mode := path.stat().st_mode):
+        return
+    mode = path.stat().st_mode
+    if stat.S_ISDIR(mode):
         yield name, _Member(path)
         for entry in path.iterdir():
             if entry.name not in _LEFT_OUT:

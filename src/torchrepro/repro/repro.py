@@ -34,6 +34,8 @@ ReproVerdict = Literal["reproduced", "failing-differently", "flaky", "order-depe
 
 
 class Tries(Struct, frozen=True):
+    """How often a test ran in one scope, and how often it failed."""
+
     runs: int
     failures: int
 
@@ -82,6 +84,7 @@ class Attempts:
 
     @property
     def note(self) -> str:
+        """Why an order-dependent test has no polluter, or no command that shows it."""
         if self.pollution.polluters:
             return "" if self.command else "No plain command was seen to show it. The record has the steps that do."
         is_unsearched = self.verdict() == "order-dependent" and not self.pollution.why_none

@@ -67,7 +67,7 @@ def deviation(residuals: Sequence[float]) -> float:
 
 def log_odds(value: float, expected: float, noise: float) -> float:
     """Return the log odds that the value was drawn around `expected`, and not around its negative."""
-    scale = max(_TAILS_SCALE * noise, abs(expected) / 20)  # No single value is beyond doubt.
+    scale = max(_TAILS_SCALE * noise, abs(expected) / 20)  # No single value can settle it.
     away, near = (log1p(((value - centre) / scale) ** 2 / _TAILS) for centre in (-expected, expected))
     return (_TAILS + 1) / 2 * (away - near)
 

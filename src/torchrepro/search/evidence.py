@@ -117,6 +117,7 @@ class Evidence(Generic[P]):
         return prove(found) or search_again()
 
     def tally(self, point: P) -> Tally:
+        """Count the runs at a point, with the stored ones if it `remembers`."""
         seen = self.oracle.seen(point)
         if not self.remembers or seen.is_untestable:  # No old pass makes it worth running again.
             return seen

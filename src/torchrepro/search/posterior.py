@@ -87,6 +87,7 @@ class Tally:
 
     @property
     def is_mixed(self) -> bool:
+        """Whether it has both failed and passed."""
         return bool(self.bad and self.good)
 
     @property

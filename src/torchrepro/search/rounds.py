@@ -104,6 +104,7 @@ class Rounds(Generic[P]):
         return values
 
     def differences(self, before: P, after: P) -> list[float]:
+        """List how the number changed from one point to the other, in each round that had both."""
         paired = self._differences.get((before, after), [])
         if not paired and self.is_exact and before in self.values and after in self.values:
             return [self.values[after][0] - self.values[before][0]]
@@ -114,10 +115,12 @@ class Rounds(Generic[P]):
         return self.proofs.get((before, after)) or self.differences(before, after)
 
     def change(self, before: P, after: P) -> Estimate | None:
+        """Estimate the change from one point to the other. Returns None with too few pairs."""
         differences = self.evidence(before, after)
         return estimate(differences) if len(differences) > 2 or (differences and self.is_exact) else None
 
     def level(self, point: P) -> float:
+        """Return a point's typical number."""
         return typical(self.values[point])
 
     def compare(self, before: P, after: P, negligible: float = 0.0) -> Comparison:

@@ -146,7 +146,8 @@ class StepSearch(Generic[P]):
     def _changes(self, span: _Span) -> bool:
         """Measure a span until `_side` has an answer."""
         while self._is_testable(*span):
-            if (changes := self._side(span, self._rounds.noise())) is not None:
+            changes = self._side(span, self._rounds.noise())
+            if changes is not None:
                 return changes
             self._rounds.gauge.comparing(self._ends(span))
             self._rounds.run(self._ends(span))

@@ -104,7 +104,7 @@ def blocks(**fields):
     return list(package_blocks(Finding(test="t", verdict="environment", bad="0" * 40, **fields)))
 
 
-def test_the_report_names_the_cure_once_and_the_other_differences_in_short():
+def test_the_report_names_the_fix_once_and_the_other_differences_in_short():
     culprits = [CulpritPackage("pip:numpy", "2.3; id", "2.5", "2.4"), CulpritPackage("pip:plugin", None, "1")]
     others = [PackageChange(f"rpm:lib{number}", "1", "2") for number in range(30)]
     _, named, commands, rest = blocks(culprit_packages=culprits, packages=[PackageChange("pip:numpy", "", ""), *others])

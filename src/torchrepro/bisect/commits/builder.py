@@ -124,6 +124,7 @@ class Builder:
 
     @property
     def is_narrow(self) -> bool:
+        """Whether it compiles for this host's GPU alone."""
         return self.settings != self._own_settings
 
     @property
@@ -137,6 +138,7 @@ class Builder:
         return self.stored_images.journal(f"builds-{name}", Built)
 
     def is_broken(self, sha: str) -> bool:
+        """Whether the commit is known not to compile."""
         return any(entry.is_broken for entry in self._journal.entries.get(sha, [])[-1:])
 
     def built(self, sha: str) -> Image | None:

@@ -62,6 +62,7 @@ class CommitRange:
         return self.commits[position].sha
 
     def is_taken_away(self, position: int) -> bool:
+        """Whether the step to this position goes back in history, and so takes a commit away."""
         return 0 < position <= self.steps_back
 
     def change(self, position: int) -> CommitInfo:

@@ -109,5 +109,6 @@ def _id_as(old: SourceTest, new: SourceTest, class_name: str, function: str) -> 
 def _earlier_file(file: str, gone: dict[SourceTest, str], added: dict[SourceTest, str], now: SourceTree) -> str | None:
     """Find the deleted file that most of this one's tests come from."""
     own = [test for test in added if test.file == file]
-    origins = [old.file for test in own if (old := _predecessor(test, gone, added)) and old.file not in now.blobs]
+    predecessors = (_predecessor(test, gone, added) for test in own)
+    origins = [old.file for old in predecessors if old and old.file not in now.blobs]
     return next((origin for origin in origins if 2 * origins.count(origin) > len(own)), None)

@@ -24,6 +24,8 @@ _COMMITS_BACK = 16
 
 @dataclass
 class StoredImages:
+    """The images and journals of one command, each looked up once."""
+
     context: Context
     name: str  # Of the hold that keeps `gc` away.
     lists_tags: bool = True  # Listing the registry finds images that others pushed, but takes longer with every year.

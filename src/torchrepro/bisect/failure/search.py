@@ -126,8 +126,8 @@ class FailureSearch:
             self._follow(prober, ALIKE if low else read_good_end(prober))
         elif answer and prober.judge.sought and VERDICTS[answer.verdict].ends_agree:
             self._follow(prober, same_on_both_ends(prober))
-        elif answer is None and (suspect := self.investigation.suspect):
-            commit = prober.commit_range.change(suspect.commits[0])
+        elif answer is None and self.investigation.suspect:
+            commit = prober.commit_range.change(self.investigation.suspect.commits[0])
             prober.context.progress.announce(f"Suspect for {prober.target.id}: {commit.sha[:12]} {commit.subject}")
         elif answer is None and self.investigation.follows_binaries:
             self._try_packages(prober, self.investigation)
@@ -208,7 +208,8 @@ class FailureSearch:
     def finish(self) -> None:
         if self.is_new and self.prober:
             self._follow_arrival(self.prober)
-        if self.answer is None and (investigation := self.investigation):
+        investigation = self.investigation
+        if self.answer is None and investigation:
             early = investigation.best(investigation.so_far())
             is_enough = early.verdict == "suspect" and self.options.no_confirm
             self.answer = early if is_enough else investigation.best(investigation.exactly())

@@ -149,7 +149,8 @@ class Investigation:
     def _unless_ends_differ(self, certainty: float) -> Answer | None:
         ends = self._ends
         axis = Axis(ends, no_change=ENDS_ALIKE)
-        if (found := self._proof.locate(axis, certainty)) is None:
+        found = self._proof.locate(axis, certainty)
+        if found is None:
             return self._unchanged(ends, self._proof.belief(axis))
         if not found.is_proved:
             return Answer("inconclusive", evidence=ends)
@@ -174,7 +175,8 @@ class Investigation:
         self.prober.explain(f"Trying the images or wheels in between first, of which there are {len(inner)}.")
         line = [self.start, *inner, image(self.high)]
         while True:
-            if (found := self._guide.locate(axis_along(self.prober.prior, line))) is None:
+            found = self._guide.locate(axis_along(self.prober.prior, line))
+            if found is None:
                 return
             before, after = found.before, found.after
             fixed = self._last_passing(self._may_be_fixed(commits_between(before, after), line[line.index(after) :]))
@@ -222,7 +224,8 @@ class Investigation:
         """Search each commit's Python on one commit's binaries. It sets `suspect` if undoing the result fixes it."""
         line = [Point(commit, binaries) for commit in range(self.low, self.high + 1)]
         while True:
-            if (boundary := self._guide.locate(axis_along(self.prober.prior, line), _SURE_OF_A_GUESS)) is None:
+            boundary = self._guide.locate(axis_along(self.prober.prior, line), _SURE_OF_A_GUESS)
+            if boundary is None:
                 return None
             found = commits_between(boundary.before, boundary.after)
             if not boundary.is_proved:
@@ -243,6 +246,7 @@ class Investigation:
         return found
 
     def exact(self, commit: int) -> Point:
+        """Find the point that has a commit's own Python and build inputs."""
         low, high = self._image_low, self.high
         return exact(commit, self.prober.native, low, high, lambda: self.prober.same_toolchain(low, high))
 
@@ -256,8 +260,10 @@ class Investigation:
 
     def exactly(self, may_compile: bool = True) -> Answer:
         """Search exact points for the answer, and prove it on new runs."""
-        if may_compile and not self.suspect and (alike := self._unless_ends_differ(_SURE_TO_COMPILE)):
-            return alike
+        if may_compile and not self.suspect:
+            alike = self._unless_ends_differ(_SURE_TO_COMPILE)
+            if alike:
+                return alike
         answer = self._locate(may_compile)
         if answer.verdict == "range" and not may_compile:  # The search goes on with compiles, so this is no answer yet.
             return answer
@@ -303,7 +309,8 @@ class Investigation:
                 axis = guided(axis, self._favoured, _MISLED)
             elif self._favoured:  # The mixed probes choose where to start, and then the plain prior has to agree.
                 self._guide.locate(guided(axis, self._favoured, _MISLED_AT_FIRST))
-            if (found := self._guide.locate(axis)) is None:
+            found = self._guide.locate(axis)
+            if found is None:
                 return self._unchanged(line, self._guide.belief(axis))
             before, after, certainty = found.before, found.after, found.certainty
             commits = commits_between(before, after)

@@ -73,7 +73,8 @@ class MetricStrategy:
             self._search(whole, Axis(line, weights), proves=False)
             self._stretches = [_Stretch(shift.before.python, shift.after.python, [shift]) for shift in whole.shifts]
         for stretch in self._stretches:
-            if not stretch.shifts[0].is_gradual and (axis := self._swapped_axis(stretch)):
+            axis = None if stretch.shifts[0].is_gradual else self._swapped_axis(stretch)
+            if axis:
                 self._search(stretch, axis)
 
     def exactly(self, confirms: bool = True) -> None:
@@ -102,6 +103,7 @@ class MetricStrategy:
         return range(min(changed), max(changed) + 1) if changed else range(0)
 
     def images_around(self, shift: Shift[Point]) -> tuple[int, int]:
+        """Return the two commits with images between which a shift was found."""
         return next((stretch.low, stretch.high) for stretch in self._stretches if shift in stretch.shifts)
 
     def hides_native(self, shift: Shift[Point]) -> bool:
@@ -114,6 +116,7 @@ class MetricStrategy:
         return not self._native_between(*sorted((point.python, point.binaries)))
 
     def is_one_toolchain(self, shift: Shift[Point]) -> bool:
+        """Whether the binaries on both sides of a shift were built alike."""
         before, after = shift.before, shift.after
         models = [point.binaries if point.built_like is None else point.built_like for point in (before, after)]
         is_one_source = before.is_compiled == after.is_compiled and models[0] == models[1]

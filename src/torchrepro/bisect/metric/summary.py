@@ -13,6 +13,8 @@ from torchrepro.search.steps import Shift
 
 @dataclass(frozen=True)
 class MetricSummary:
+    """Reads the figures of a finding out of a strategy, running nothing."""
+
     strategy: MetricStrategy
     commit_range: CommitRange
 

@@ -46,6 +46,7 @@ class PythonEnvironment(Struct, frozen=True, kw_only=True):
     packages: dict[_Name, Distribution] = {}
 
     def suits(self, requires_python: str) -> bool:
+        """Whether this Python meets a package's Requires-Python."""
         with suppress(ValueError):  # pip too ignores what it cannot read.
             return SpecifierSet(requires_python).contains(self.python, prereleases=True)
         return True
@@ -76,6 +77,7 @@ class PackageDiff:
     can_remove: bool = True  # The host engine can only put a package in front of another.
 
     def copies(self, name: str) -> list[Distribution]:
+        """List a package as each image has it, the bad image's first."""
         return [side.packages[name] for side in (self.bad, self.good) if name in side.packages]
 
     def change(self, name: str) -> PackageChange:
@@ -159,5 +161,6 @@ def plain(version: str | None) -> str:
 
 
 def listed(names: Iterable[str], limit: int = 6) -> str:
+    """Join the first few names for a sentence, and count the rest."""
     ordered = sorted(names)
     return ", ".join(ordered[:limit]) + (f" and {len(ordered) - limit} more" if len(ordered) > limit else "")

@@ -30,6 +30,8 @@ class IndexFailed(InfraError):
 
 @dataclass(frozen=True)
 class Release:
+    """One version of a package, and the wheel of it that the bad image can install."""
+
     name: str
     version: str
     file: str
@@ -47,7 +49,8 @@ def public(version: str | Version) -> Version:
 
 def _platforms(python: PythonEnvironment) -> Iterator[str]:
     own = re.sub("[-.]", "_", python.platform)
-    if own.startswith("linux_") and (glibc := re.match(r"2\.(\d+)", python.glibc)):
+    glibc = re.match(r"2\.(\d+)", python.glibc)
+    if own.startswith("linux_") and glibc:
         for minor in range(int(glibc[1]), 4, -1):
             names = (f"manylinux_2_{minor}", _OLD_MANYLINUX.get(minor))
             yield from (own.replace("linux", name, 1) for name in names if name)

@@ -44,6 +44,8 @@ def find_packages(prober: ImageProber, good: Point, bad: Point) -> PackageAnswer
 
 @dataclass
 class PackageSearch:
+    """One test's search. `answer` says what is known, also if `run` was cut short."""
+
     swaps: SwapOracle
     proof: Evidence[Swap]  # The runs of this search alone.
     fix: PackageSet = frozenset()  # Set once it is known to be the smallest.
