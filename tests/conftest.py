@@ -16,6 +16,7 @@ from hypothesis import settings
 import awkward as awkward_files
 from lab import WEBHOOK_SECRET, Machine, Upstream, lacking, serve_registry
 from quay_server import serve_quay
+from torchrepro.engine.facts import usable_cpus
 from torchrepro.engine.podman import why_unusable
 from torchrepro.sample import BASE_IMAGE, write_sample
 from torchrepro.util.state import write_atomically
@@ -27,17 +28,30 @@ settings.load_profile("seeded")
 
 # A test that uses one of these, even through another fixture, is slow. `builder` and `host` compile repeatedly.
 SLOW_FIXTURES = {"podman", "keeper", "browser", "release", "builder", "host", "installed"}
+# These take seconds to set up, so the tests that share one go to the same worker.
+GROUPING_FIXTURES = ("installed", "browser", "built", "served", "recorded", "polluted", "green_build")
 
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="run the slow tests too")
 
 
-@pytest.hookimpl(tryfirst=True)  # Before -m reads the marks.
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Start a worker more than there are cores, because tests also wait for podman, locks and time-outs."""
+    return usable_cpus() + 1
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -m and xdist read the marks.
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if SLOW_FIXTURES.intersection(item.fixturenames):
             item.add_marker("slow")
+        shared = [name for name in GROUPING_FIXTURES if name in item.fixturenames]
+        if shared and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(shared[0]))
+    # The workflows' tests are the longest. At the end, they would leave the other workers idle.
+    items.sort(key=lambda item: "actions" not in item.fixturenames)
     if not any(map(config.getoption, ("all", "file_or_dir", "keyword", "markexpr"))):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
