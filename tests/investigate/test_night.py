@@ -1,4 +1,4 @@
-"""`investigate`, on nights that really ran."""
+"""`investigate`, on nights that the command line ran. Tests of its decisions alone use the scripted engine."""
 
 import json
 import shlex
@@ -10,6 +10,7 @@ import yaml
 
 from knobs import knob_file, native, other_native, other_python, python, write_upstream
 from lab import NOX, TORCHREPRO, Upstream
+from scripted import ScriptedMachine
 
 pytestmark = pytest.mark.slow
 
@@ -59,7 +60,15 @@ def nights(sample, tmp_path):
 
 @pytest.fixture
 def runner(nights, new_machine, tmp_path):
-    """It has had a green night."""
+    return _after_a_green_night(nights, new_machine, tmp_path)
+
+
+@pytest.fixture
+def scripted_runner(nights, tmp_path):
+    return _after_a_green_night(nights, lambda path, **env: ScriptedMachine(tmp_path / "machine", path, env), tmp_path)
+
+
+def _after_a_green_night(nights, new_machine, tmp_path):
     machine = nights.runner(new_machine, TOSSES=str(tmp_path / "tosses"))
     green = nights.run(machine, "--investigate", code=0)["investigation"]
     assert (green["results"], green["conclusion"], green["path"]) == ([], "success", None)
@@ -100,7 +109,8 @@ def test_each_cause_is_searched_once_cheapest_first_and_its_culprit_is_tried_on_
     assert len(report["drafts"]) == 4
 
 
-def test_a_culprit_is_not_credited_with_a_break_that_was_mended_or_with_a_flaky_test(nights, runner):
+def test_a_culprit_is_not_credited_with_a_break_that_was_mended_or_with_a_flaky_test(nights, scripted_runner):
+    runner = scripted_runner
     # test_e fails on any commit once the file of tosses is there: at first always, then every other time.
     coin = "t = open(os.environ['TOSSES'], 'a'); t.write('x'); return t.tell() < 10 or t.tell() % 2"
     tosses = Path(runner.env["TOSSES"])
@@ -127,7 +137,8 @@ def test_a_culprit_that_was_mended_is_not_blamed_for_the_next_break(nights, runn
     assert investigated() == {"d": ("culprit", [d]), "e": ("culprit", [e])}
 
 
-def test_a_file_that_fails_as_a_whole_again_is_a_new_failure(nights, runner):
+def test_a_file_that_fails_as_a_whole_again_is_a_new_failure(nights, scripted_runner):
+    runner = scripted_runner
     for _ in range(2):
         broken, _ = nights.commit({FILE: "import absent\n" + knob_file(_BODY)}, other_python())
         assert verdicts(nights.run(runner, "--investigate")["investigation"]) == {"night.py": ("culprit", [broken])}
