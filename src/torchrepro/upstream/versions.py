@@ -17,9 +17,13 @@ from datetime import date
 
 from torchrepro.options.revision import FORMS, GIT_NAME, Revision, parse_revision, split_ancestry
 from torchrepro.upstream.mirror import RELEASES, Mirror, Nightly
-from torchrepro.upstream.pull_requests import mentions
 from torchrepro.util.errors import UsageError
 from torchrepro.util.text import without_credentials
+
+# How PyTorch's merge bot and GitHub name a pull request in a commit's message.
+_OWN_NUMBER = re.compile(r".*\(#(\d+)\)|Merge pull request #(\d+) .*")
+_TRAILER = re.compile(r"^Pull[ -]Request(?:[ -]resolved)?: *https?://[^/\s]+/(\S+)/pull/(\d+)", re.I | re.M)
+_REVERT = re.compile(r"(Revert|Back out)\b")
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,7 @@ def _by_meaning(mirror: Mirror, revision: Revision, name: str) -> NamedCommit:
         return _night(mirror, revision, name)
     if revision.unreleased:
         raise UsageError(
-            f"'{name}' fits every commit on the way to that release.",
+            f"'{name}' matches every commit on the way to that release.",
             "Give the +git part of the version too, or what `torch.version.git_version` says.",
         )
     tag = revision.release
@@ -143,14 +147,53 @@ def _nearest(day: str, dates: list[str]) -> str:
     return f"The newest is {before}." if before else f"The oldest is {after}."
 
 
+@dataclass(frozen=True)
+class _Mention:
+    """A commit whose message has the pull request's number."""
+
+    sha: str
+    subject: str
+    body: str
+
+    def lands(self, number: str) -> bool:
+        """Tell whether this commit lands that pull request.
+
+        The last number in the subject decides, since a cherry-pick or a reland quotes the older message.
+        """
+        if own := _OWN_NUMBER.fullmatch(self.subject):
+            return number in own.groups()
+        trailers = _TRAILER.findall(self.body)
+        return bool(trailers) and trailers[-1][1] == number and not _REVERT.match(self.subject)
+
+    def reverts(self, landing: "_Mention", number: str) -> bool:
+        says_so = re.search(rf"^(This reverts commit {landing.sha}|Reverted \S+/pull/{number}\b)", self.body, re.M)
+        return bool(says_so)
+
+    @property
+    def repository(self) -> str:
+        """The repository in which its pull request was opened, if the message says."""
+        repositories = [name.lower() for name, _ in _TRAILER.findall(self.body)]
+        return repositories[-1] if repositories else ""
+
+
+def _mentions(mirror: Mirror, number: str, refs: str) -> list[_Mention]:
+    """List the commits that mention the number, newest first, on the branches that match the pattern `refs`."""
+    tips = mirror.git("for-each-ref", "--format=%(objectname)", refs).split()
+    if not tips:
+        return []
+    wanted = ("--extended-regexp", f"--grep=(#|/pull/){number}([^0-9]|$)")
+    log = mirror.git("log", "--first-parent", "-z", "--format=%H%n%s%n%b", *wanted, *tips, "--")
+    return [_Mention(*f"{entry}\n\n".split("\n", 2)) for entry in log.split("\0") if entry]
+
+
 def _pull_request(mirror: Mirror, revision: Revision, name: str) -> NamedCommit:
     """Find a pull request's last landing, on main or else on a release branch."""
     number = revision.pull
     mirror.update()
-    found = mentions(mirror, number, "refs/heads/main")
+    found = _mentions(mirror, number, "refs/heads/main")
     if not any(mention.lands(number) for mention in found):
         mirror.update_releases()
-        found = mentions(mirror, number, RELEASES)
+        found = _mentions(mirror, number, RELEASES)
     landings = [mention for mention in found if mention.lands(number)]
     if not _is_ours(mirror, revision.repository):
         landings = [landing for landing in landings if landing.repository == revision.repository]
