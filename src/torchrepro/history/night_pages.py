@@ -9,6 +9,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from torchrepro.answers.stored import Blame, NightAnswer
+from torchrepro.answers.verdicts import VERDICTS
 from torchrepro.history.culprits import Attribution
 from torchrepro.history.jobs import IndexedJob
 from torchrepro.history.query import History
@@ -146,7 +147,7 @@ class _Night:
             anchor(job.run.record.category, answer.finding.test, answer.finding.variant): answer.finding
             for job in jobs
             for answer in job.answers.values()
-            if answer.finding.verdict != "inconclusive" or answer.finding.evidence
+            if VERDICTS[answer.finding.verdict].is_answer or answer.finding.evidence
         }
         logs = {run.record.id: dict(_logs(run)) for run in runs}
         names = {run: {step: page for step, (_, page) in steps.items()} for run, steps in logs.items()}

@@ -17,6 +17,7 @@ from torchrepro.answers.stored import Blame, JobAnswers, NightAnswer, push_answe
 from torchrepro.answers.streaks import streaks_of
 from torchrepro.answers.verdicts import VERDICTS
 from torchrepro.bisect.commits.places import End
+from torchrepro.bisect.commits.supply import supply_of
 from torchrepro.bisect.questions import Question, questions_of
 from torchrepro.model.record import Case, now
 from torchrepro.model.run import Run
@@ -87,7 +88,7 @@ class Backlog:
 
     def _may_compile(self, answer: NightAnswer, options: BisectOptions) -> bool:
         is_enough = options.no_confirm and answer.finding.verdict == "suspect"
-        return not (self.context.config.platform.wheel or options.max_compiles == 0 or is_enough)
+        return supply_of(self.context).compiles and options.max_compiles != 0 and not is_enough
 
     def _runnable(self, since: str, keys: list[str], options: BisectOptions) -> Iterator[tuple[str, Question]]:
         """Yield the key and the question of each test that this host can run. The others stay open."""

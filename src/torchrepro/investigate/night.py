@@ -8,6 +8,7 @@ from torchrepro.answers.stored import check_pushable
 from torchrepro.bisect.bisection import Bisection
 from torchrepro.bisect.commits.builder import BisectBudget
 from torchrepro.bisect.commits.stored_images import StoredImages
+from torchrepro.bisect.commits.supply import supply_of
 from torchrepro.bisect.driver import BisectResult, budget_of, conclusion_of, failure_searches, start_bisect_record
 from torchrepro.bisect.questions import Question, check_plain, context_for
 from torchrepro.investigate.backlog import Backlog
@@ -112,7 +113,8 @@ class _Platform:
             Schedule(bisection, causes, self._push).run()
             outcome.findings = [test.job.answers[test.key].finding for cause in causes for test in cause]
             recorder.record.conclusion, recorder.record.reason = conclusion_of(outcome.findings)
-            if context.config.platform.wheel or not any(finding.unfinished for finding in outcome.findings):
+            may_go_on = supply_of(context).compiles and any(finding.unfinished for finding in outcome.findings)
+            if not may_go_on:
                 release(context.home, hold)
 
 

@@ -150,10 +150,10 @@ class Schedule:
         """Mark a test as done for tonight, when its search has gone as far as the compiles allow."""
         answer, budget = test.job.answers[test.key], self.bisection.budget
         if answer.finding.unfinished and not test.is_done:
-            has_wheels = self.bisection.context.config.platform.wheel
+            compiles = self.bisection.stored_images.supply.compiles
             answer.needs_compile = True
-            budget.ran_out |= not (has_wheels or budget.allows_compile())
-            test.job.leave_open([test.key], ONLY_WHEELS if has_wheels else _NEEDS_COMPILE)
+            budget.ran_out |= compiles and not budget.allows_compile()
+            test.job.leave_open([test.key], _NEEDS_COMPILE if compiles else ONLY_WHEELS)
         test.is_done = True
 
 

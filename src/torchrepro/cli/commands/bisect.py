@@ -9,6 +9,7 @@ import msgspec
 from torchrepro.bisect import questions
 from torchrepro.bisect.by_hand import keep_answers
 from torchrepro.bisect.commits.commit_range import CommitRange
+from torchrepro.bisect.commits.supply import supply_of
 from torchrepro.bisect.direction import directed
 from torchrepro.bisect.driver import BisectResult, bisect
 from torchrepro.bisect.questions import Question
@@ -111,12 +112,12 @@ def _estimate(context: Context, terminal: Terminal, asked: list[Question], optio
             {"test": question.target.id, "commits": commits.last, "native_commits": native, "compiles": compiles}
         )
         terminal.tell(f"{question.target.id}: {plural(commits.last, 'commit')}, of which {native} need a compile.")
-        if not context.config.platform.wheel:
+        if supply_of(context).compiles:
             terminal.show(
                 f"  A Python change takes no compile to find, and up to {compiles['python']} to confirm.",
                 f"  A C++ change takes about {plural(compiles['native'], 'compile')}, or fewer with stored images.",
             )
-    if context.config.platform.wheel:
+    if not supply_of(context).compiles:
         terminal.tell(
             "Nothing is compiled. It installs the good and the bad wheel, and one more each time it halves the range."
         )
