@@ -91,7 +91,7 @@ def test_a_pasted_title_or_line_is_found_in_the_source_and_keeps_its_variables(s
         ("--command A=1", "expected a program"),
         ("--command a|b", "a shell's syntax"),
         ("--test T.test_nothing", "names no test at"),
-        ("--test TestCommon", "fits several tests"),
+        ("--test TestCommon", "matches several tests"),
     ],
 )
 def test_a_wrong_check_is_refused_and_leaves_no_record(scripted, words, complaint):

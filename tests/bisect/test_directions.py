@@ -58,5 +58,5 @@ def test_a_failure_that_went_away_without_a_fix_says_what_the_commit_did(scripte
     )
     done = scripted.bisect([commits[-1], commits[1]], *map(knob, "abc"), "--find-fix")
     assert answers(done, commits) == [("skipped", [2]), ("removed", [3]), ("changed-failure", [4])]
-    assert "as on the bad end at this commit's parent" in done.json["markdown"]
+    assert "the bad end's error at this commit's parent" in done.json["markdown"]
     assert "fixes" not in done.json["markdown"]

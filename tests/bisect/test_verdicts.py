@@ -102,7 +102,7 @@ def test_commits_that_do_not_build_are_skipped(either):
     done = either.bisect(commits, knob("a"), knob("b"))
     assert answers(done, commits) == [("range", [1, 2, 3]), ("culprit", [4])]
     assert done.json["results"][0]["notes"] == [
-        f"PyTorch does not compile at {commits[1][:12]}, {commits[2][:12]}, so the search cannot tell there."
+        f"PyTorch does not compile at {commits[1][:12]}, {commits[2][:12]}, so the search cannot judge the test there."
     ]
     again = either.bisect(commits, knob("a"), "--max-compiles=0")
     assert ("Compiling" in again.stderr, "budget" in again.json["markdown"]) == (False, False)

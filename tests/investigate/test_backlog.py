@@ -143,7 +143,7 @@ def test_wrong_requests_are_refused_before_anything_runs(machine, add):
     copy = shutil.copytree(run.path, machine.path / "copy")
     assert "cannot be pushed" in refusal("investigate", copy, "--push", "--registry=127.0.0.1:9/x").stderr
     add(-1, {"a": "failed"}, untrusted=True)
-    assert "not of a plain commit" in refusal("investigate").stderr
+    assert "local edits or a pull request" in refusal("investigate").stderr
     assert not (machine.home / "answers").exists()
 
 

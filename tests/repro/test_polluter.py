@@ -70,7 +70,7 @@ def test_other_processes_are_searched_only_if_its_own_is_clean():
     [
         (lambda ran: True, "collecting its whole file"),
         (lambda ran: False, "did not fail after the 50 tests"),
-        (lambda ran: Trial("absent"), "does not run as it did"),
+        (lambda ran: Trial("absent"), "behaves differently"),
         (lambda ran: Trial("failed", "another") if 5 in ran else False, "did not fail after"),
         (lambda ran: len(ran) == 50 or (bool(ran) and Trial("absent")), "did not settle"),
         (lambda ran: len(ran) == 50, "runs did not settle"),

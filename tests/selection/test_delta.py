@@ -143,7 +143,7 @@ def test_without_tree_sitter_the_heuristic_goes_on_and_says_so(select, upstream)
     hidden = "import sys; sys.modules['tree_sitter'] = None; from torchrepro.cli.main import script; script()"
     arguments = ("select", "--platform=sample", "--tree", upstream.path, "--changed=torch/autograd", "--json")
     done = select.machine.call(sys.executable, "-c", hidden, *arguments)
-    assert "no structural pass" in done.stderr
+    assert "only the heuristic pass" in done.stderr
     assert done.json["ranked"][0] == "test_autograd"
 
 

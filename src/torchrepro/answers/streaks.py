@@ -4,7 +4,7 @@ An answer carries over to the next night for as long as the test keeps failing i
 
 - the test passed, was skipped or failed in another way in between;
 - a commit in between says that it reverts the culprit;
-- the verdict put the failure down to chance, which a second night speaks against.
+- the verdict put the failure down to chance, which a second night makes unlikely.
 
 So a test that is fixed and broken again between two nights, with the same error and no revert, keeps its old culprit.
 """

@@ -1,4 +1,4 @@
-"""From a symptom to its cause: a commit, a fix or a package.
+"""Find the commit or the package that broke a test, fixed it, or changed a metric.
 
 `questions` turns a request into a question for each test, and `driver` answers them. Below those, from the top down:
 

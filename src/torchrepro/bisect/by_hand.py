@@ -64,7 +64,7 @@ def _add(context: Context, run: Run, findings: dict[str, Finding]) -> None:
 
 
 def _firmness(finding: Finding) -> int:
-    """Rank a finding: a proved blame beats a suspect or a range, which beats no blame."""
+    """Rank a finding: a proved culprit beats a suspect, which beats any other verdict, a range too."""
     blame = Blame.of(finding)
     if blame is None:
         return 0

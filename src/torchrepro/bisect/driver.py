@@ -33,11 +33,11 @@ from torchrepro.util.errors import Conclusion
 from torchrepro.workspace.context import Context
 
 ONLY_WHEELS = (
-    "Only a compile can say more, and this platform installs published wheels and compiles nothing."
+    "Going further takes a compile, and this platform installs published wheels and compiles nothing."
     " A platform that compiles can go on between the two nights."
 )
 _OUT_OF_BUDGET = "The budget ran out. The same command goes on from here."
-_NO_COMPILES = "The budget ran out: only a compile can say more, and --max-compiles allows none."
+_NO_COMPILES = "The budget ran out: going further takes a compile, and --max-compiles allows none."
 _TRIES_IN_A_PROCESS = 3  # Of run_test.py. They share their state, so they count as one.
 
 

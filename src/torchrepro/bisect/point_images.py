@@ -85,7 +85,7 @@ class PointImages:
         return night_of(image) if image else None
 
     def place(self, position: int) -> Place:
-        """Name the commit at a position, with the night whose wheel stood for it."""
+        """Name the commit at a position, with the night whose wheel was tested for it."""
         night = self.night(position)
         return self.supply.place(self.commit_range.sha(position), night.date if night else None)
 

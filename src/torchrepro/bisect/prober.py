@@ -183,6 +183,6 @@ class ImageProber:
             del self._trusted[model]
         else:
             self._trusted[model] = False
-        what_next = "Compiling with all its flags" if builder.is_narrow else "No compile can be trusted"
+        what_next = "Compiling with all its flags" if builder.is_narrow else "So compiles on this host prove nothing"
         self.context.progress.warn(f"The bad commit does not fail when it is built again here. {what_next}.")
         return False

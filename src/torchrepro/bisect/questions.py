@@ -168,10 +168,11 @@ def _cases(context: Context, run: Run, wanted: CaseOptions) -> list[Case]:
 
 
 def check_plain(run: Run) -> None:
-    """Refuse a run of edited sources or of a pull request, which no commit of the history stands for."""
+    """Refuse a run of edited sources or of a pull request, since no commit of the history has that code."""
     if {PartialReason.EDITED, PartialReason.PULL_REQUEST}.intersection(run.provenance.why_partial()):
         raise UsageError(
-            f"Run {run.record.id} is not of a plain commit.", "Give bisect --good, --bad and --test, and no run."
+            f"Run {run.record.id} tested local edits or a pull request, so it cannot be bisected.",
+            "Give bisect --good, --bad and --test, and no run.",
         )
 
 

@@ -84,7 +84,7 @@ class RangeView:
 
     def _reason(self, old: range, new: range) -> str:
         if new[0] < old[0] or new[-1] > old[-1]:
-            return "that result speaks against the last guess"
+            return "that result contradicts the last guess"
         if self._last == new[0] - 1:
             return "it was still good there"
         return "it was already bad there" if self._last == new[-1] else "the results so far point there"

@@ -156,7 +156,7 @@ def _same_arguments(context: Context, run: Run, request: Request, given: dict[st
             arguments[name] = value
         else:
             was = f"with {shlex.join(kept[name])}" if name in kept else f"without {flag(name)}"
-            raise UsageError(f"Run {record.id} was started {was}, and goes on as it began.", f"Leave out {flag(name)}.")
+            raise UsageError(f"Run {record.id} was started {was}, and a resume keeps that.", f"Leave out {flag(name)}.")
     return arguments | {"env": _same_variables(record, variables, given.get("env", ()))}
 
 

@@ -46,7 +46,7 @@ def download(context: Context, run: str, pattern: str, otherwise: str) -> list[t
     try:
         artifacts = [found for found in _newest(github, repository, run_id) if fnmatchcase(found.name, pattern)]
         if not artifacts:
-            raise UsageError(f"{shown_url(url)} has no artifact whose name fits '{pattern}'.", otherwise)
+            raise UsageError(f"{shown_url(url)} has no artifact whose name matches '{pattern}'.", otherwise)
         return [_unpack(context, github, repository, artifact, otherwise) for artifact in artifacts]
     except Refused as refused:
         raise _explained(refused, otherwise) from None

@@ -72,7 +72,7 @@ class GitHub:
     """
 
     def __init__(self, web: Web, api: str, advice: str = "", follows_moves: bool = False) -> None:
-        """`advice` tells how to do without GitHub. It is added to the fix when GitHub is unavailable."""
+        """Read the token. `advice` tells how to do without GitHub, and is shown when that is unavailable."""
         self._token = (os.environ.get("GITHUB_TOKEN") or os.environ.get("GH_TOKEN") or "").strip()
         if not re.fullmatch(r"[!-~]+", self._token):
             raise NoToken("GitHub's API needs a token.", "Set GITHUB_TOKEN.")

@@ -81,7 +81,7 @@ class _Ancestry(Struct):
 
 
 class _Answering(Struct):
-    """The run that answers for a job, kept in the index while `question` stays the same."""
+    """The run that gives a job's result, kept in the index while `question` stays the same."""
 
     question: list[str]
     run: str
@@ -217,7 +217,7 @@ def _opened(store: RunStore, index: HistoryIndex, night: _ListedNight, plans: li
 
 
 def _answering(store: RunStore, index: HistoryIndex, night: _ListedNight, jobs: list[IndexedJob]) -> IndexedJob:
-    """Choose the job that answers for one category. That needs their whole records, so the index keeps the choice."""
+    """Choose the job that counts for one category. That needs their whole records, so the index keeps the choice."""
     unreadable = [job for job in jobs if job.record is None]
     if unreadable or len(jobs) == 1:
         return (unreadable or jobs)[0]

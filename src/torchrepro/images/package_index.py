@@ -96,7 +96,7 @@ def _linked(page: str, url: str) -> list["DistributionPackage"]:
 
 
 def _as_file(package: "DistributionPackage", project: str) -> IndexFile:
-    """Raises ValueError unless it is a wheel or an sdist of the project."""
+    """Describe a listed file. Raises ValueError unless it is a wheel or an sdist of the project."""
     from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel_filename
 
     name = package.filename

@@ -92,7 +92,9 @@ class NamedTest(NamedTuple):
             nearest = f" These come nearest:{listed}" if ids else ""
             raise UsageError(f"'{text}' names no test {where}.{nearest}", "Give --test the id, as FILE::CLASS::NAME.")
         star = " In place of * comes what the test's decorators add, such as a dtype." if "_*" in listed else ""
-        raise UsageError(f"'{text}' fits several tests {where}:{listed}", f"Give --test the one that you mean.{star}")
+        raise UsageError(
+            f"'{text}' matches several tests {where}:{listed}", f"Give --test the one that you mean.{star}"
+        )
 
 
 def is_for_a_device(test_id: str) -> bool:

@@ -19,7 +19,7 @@ from torchrepro.workspace.context import Context
 def tests_of_run(
     context: Context, name: str | None, category: str | None, wanted: CaseOptions
 ) -> list[tuple[Run, list[Case]]]:
-    """Find the runs that a name stands for, each with its chosen cases."""
+    """Find the runs that a RUN argument names, each with its chosen cases."""
     runs = find_runs(context, name, category)
     tests = [run for run in runs if not run.record.is_build]
     if not tests:

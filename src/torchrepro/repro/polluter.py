@@ -97,7 +97,7 @@ class PolluterSearch(Oracle[frozenset[int]]):
         if self.seen(nothing).good:
             return None
         if not self.seen(nothing).bad:
-            return Pollution(why_none="It does not run as it did when its file is called directly.")
+            return Pollution(why_none="It behaves differently when its file is run without run_test.py.")
         return Pollution(why_none="Importing and collecting its whole file makes it fail, with no earlier test.")
 
     def _among(self, earlier: Predecessors, known: Iterable[Sequence[str]]) -> Pollution:

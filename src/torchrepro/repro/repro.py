@@ -86,7 +86,7 @@ class Attempts:
     def note(self) -> str:
         """Why an order-dependent test has no polluter, or no command that shows it."""
         if self.pollution.polluters:
-            return "" if self.command else "No plain command was seen to show it. The record has the steps that do."
+            return "" if self.command else "No plain command reproduced it. The record has the steps that do."
         is_unsearched = self.verdict() == "order-dependent" and not self.pollution.why_none
         return "The search for a polluter did not finish." if is_unsearched else self.pollution.why_none
 

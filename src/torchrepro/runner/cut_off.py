@@ -35,7 +35,7 @@ _FAILURES = (b"FAILED [", b"ERROR [")
 _RERUNS = (b"RERUN [", b"('RERUN', {'yellow': True}) [")  # The plugin's word can come with its colour.
 _TIME = re.compile(r"[\d.]+s\] *(?:\[|\Z)")  # In pytest's summary, the test's name follows.
 _STARTED = re.compile(rf"\n({NODE}) ".encode())
-_STILL_COUNTS = "This failed before the run was interrupted. It did not when its command ran again, but still counts."
+_STILL_COUNTS = "This failed before the run was interrupted. It did not fail after the resume, but still counts."
 
 
 def failures_so_far(run: Run, unfinished: Iterable[int]) -> list[Case]:

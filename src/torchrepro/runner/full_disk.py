@@ -13,7 +13,7 @@ _NO_SPACE = re.compile(
 
 
 def drop_failures(results: Results, is_full: bool) -> None:
-    """Remove the disk's failures. `is_full` says that it is known to have filled during the command."""
+    """Remove the failures that a full disk caused. `is_full` says that it surely filled during the command."""
     for key, case in list(results.cases.items()):
         if case.status == "failed" and _is_disk_fault(case, is_full):
             del results.cases[key]

@@ -1,1 +1,1 @@
-"""Where along an axis does something change? Pure: whoever asks brings an oracle that runs the probes."""
+"""Find where along an axis something changes. There is no I/O here: the caller's oracle runs the probes."""

@@ -69,7 +69,7 @@ class Oracle(Protocol[_Probed]):
         """Run the check at a point, once or more."""
 
     def narrowed(self, before: _Probed, after: _Probed) -> None:
-        """Hear that the change is most likely between these two. It is called before and after each run."""
+        """Tell the oracle that the change is most likely between these two. It is called before and after each run."""
 
 
 @dataclass(frozen=True)

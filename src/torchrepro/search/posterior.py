@@ -1,4 +1,4 @@
-"""Where along a line of probes does a test start to fail? A pure, Bayesian search.
+"""Find where along a line of probes a test starts to fail, by a Bayesian search.
 
 Positions run from the good end, 0, to the bad end. Hypothesis k says that the failure rate rises between positions
 k - 1 and k; one more says that it is the same everywhere. Both rates are unknown, and are summed over a grid.

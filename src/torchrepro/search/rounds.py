@@ -38,7 +38,7 @@ class Gauge(Protocol[_Measured]):
         return 0.0
 
     def comparing(self, points: Sequence[_Measured]) -> None:
-        """Hear that these points are about to be measured in turn."""
+        """Tell the gauge that these points are about to be measured in turn."""
 
 
 class Rounds(Generic[P]):

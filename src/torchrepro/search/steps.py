@@ -1,4 +1,4 @@
-"""Where along an axis does a noisy number step up or down?
+"""Find where along an axis a noisy number steps up or down.
 
 The search halves a span towards the larger part of its change, and then proves the pair that it ends at, on new runs.
 Whatever change is left on either side of that pair is searched in the same way, which finds a second step and also

@@ -1,7 +1,7 @@
 """Find the earlier runs that a run can be compared with, or that a plan can learn from.
 
 A baseline is a full run of the same platform, suite and category that executed tests, at an earlier commit of the same
-history. Of several runs of one commit, the one that answers for it comes first. A filtered run may also be compared
+history. Of several runs of one commit, the one that gives its result comes first. A filtered run may also be compared
 with a filtered one that has its tests, and an unverified run with another such run.
 
 Since a baseline is of an earlier commit, testing a commit twice leaves its failures new. An earlier run of the same
@@ -67,7 +67,7 @@ def baselines(context: Context, run: Run, with_own_commit: bool = False) -> Iter
     ]
     unreadable = store.unreadable
     if unreadable:
-        warning = f"Passing over {plural(len(unreadable), 'run')} whose record cannot be read, such as {unreadable[0]}."
+        warning = f"Skipping {plural(len(unreadable), 'run')} whose record cannot be read, such as {unreadable[0]}."
         context.workspace.once(warning, lambda: context.progress.warn(warning))
     upstream = None
     try:
@@ -152,11 +152,11 @@ def _opened(store: RunStore, groups: Iterable[list[Listing]]) -> Iterator[Run]:
         try:
             yield from store.open_jobs(group)
         except UsageError as unreadable:
-            store.context.progress.warn(f"Passing over an earlier run. {unreadable.cause}")
+            store.context.progress.warn(f"Skipping an earlier run. {unreadable.cause}")
 
 
 def _widest(jobs: list[Run]) -> list[Run]:
-    """Put the job that answers for a commit first, and drop the smaller green ones that it covers."""
+    """Put the job that gives a commit's result first, and drop the smaller green ones that it covers."""
     if len(jobs) < 2:
         return jobs
     answer = deciding_run(jobs[::-1])
@@ -178,6 +178,6 @@ def _has_whole_results(progress: Progress, run: Run) -> bool:
         for _ in run.results():
             pass
     except UsageError as damaged:
-        progress.warn(f"Passing over an earlier run. {damaged.cause}")
+        progress.warn(f"Skipping an earlier run. {damaged.cause}")
         return False
     return True

@@ -99,7 +99,7 @@ def _command_for(options: WorkspaceOptions, job: Run, name: str) -> str:
 
 
 def _answers(home: Home, groups: list[list[Run]]) -> list[Run]:
-    """Choose the run that answers for each job of one commit's groups. The first group is preferred."""
+    """Choose the run that counts for each job of one commit's groups. The first group is preferred."""
     best, *others = groups
 
     def adds_something(run: Run) -> bool:
@@ -210,7 +210,7 @@ class _Lookup:
         return None
 
     def _refuse_to_pass_over(self, folder: str, older: list[Run]) -> None:
-        """Raise if the last run cannot be read, as an older one must not answer for it."""
+        """Raise if the last run cannot be read, as an older one must not be taken for it."""
         try:
             Run.open(self.context.home.runs / folder)
         except UsageError as error:
@@ -259,7 +259,7 @@ class _Lookup:
         return as_jobs(self.context.home, [run, *(other for other in others if other.record.shard != record.shard)])
 
     def _by_commit(self, name: str) -> list[Run]:
-        """Find for each job the run that answers for the commit, in whichever group it is."""
+        """Find for each job the run that gives the commit's result, in whichever group it is."""
         query = replace(self.groups.query, suite_key=self.groups.query.suite_key or "")
 
         def with_tests(listings: list[Listing]) -> list[Listing]:

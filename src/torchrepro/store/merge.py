@@ -24,7 +24,7 @@ from torchrepro.util.state import Home
 
 
 def as_jobs(home: Home, runs: Iterable[Run]) -> list[Run]:
-    """Reduce runs to the one that answers for each job, with its shards added up. The build comes first."""
+    """Reduce runs to the one that counts for each job, with its shards added up. The build comes first."""
     jobs = defaultdict(list)
     for run in _without_resumed(oldest_first(home, runs)):
         jobs[run.record.platform, run.record.suite, run.record.category].append(run)

@@ -22,7 +22,7 @@ def with_missing(jobs: list[Run], plans: Sequence[Run], category: str | None) ->
     """Return the jobs, followed by a stand-in for each that is missing.
 
     `plans` are the stored plans that no run followed. `category` is the one job that was asked about, if any. Without
-    it, a build that did not succeed answers for the missing jobs, and gets a note that names them.
+    it, a build that did not succeed explains the missing jobs, and gets a note that names them.
     """
     missing = [_never_run(plan) for plan in plans]
     for build in (run for run in jobs if run.record.is_build):

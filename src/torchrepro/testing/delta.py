@@ -61,7 +61,9 @@ def ranker_for(context: Context, tree: Tree, options: DeltaOptions, accepted: Co
     """Index a source tree, and return its ranker. `accepted` is the commit's own list of tests, if known."""
     passes = options.passes or (HEURISTIC, STRUCTURAL)
     if STRUCTURAL in passes and not has_native_parser():
-        context.progress.warn("tree-sitter is not installed, so there is no structural pass. The heuristic goes on.")
+        context.progress.warn(
+            "tree-sitter is not installed, so only the heuristic pass runs, and not the structural one."
+        )
         passes = (HEURISTIC,)
     depth = _depth(options.depth)
     index = Index(tree, context.home.cache / "index", context.progress)

@@ -90,7 +90,7 @@ def _of_runs(then: Record, here: Record) -> Iterator[Note]:
     for at_once in sorted({then.side_by_side, *then.earlier_side_by_side} - {here.side_by_side}):
         yield Note(_changed("commands running at once", at_once, here.side_by_side))
     if {step.name for step in then.steps if step.withheld} & {step.name for step in here.steps if not step.withheld}:
-        yield Note("commands: that run's held a secret, or an address with a login or a query, which no record holds")
+        yield Note("commands: that run used a secret, or a URL with a login or a query, which records never store")
     if here.edited:
         yield Note(f"edits: this run has {plural(len(here.edited), 'file')} from --src", NoteKind.OWN_EDITS)
     if then.edited:

@@ -83,7 +83,7 @@ def recorded_plan(context: Context, run: Run) -> Plan:
         if refusal := _refusal(context, step, record):
             raise UsageError(
                 f"The step '{first_line(step.name)}' of run {record.id} {refusal}.",
-                "A record gets no more than the platform's config grants. Pass --fresh to plan from the config.",
+                "A record may not exceed what the platform's config allows. Pass --fresh to plan from the config.",
             )
     inputs = {name: _pinned(run, name) for name in record.inputs}
     return Plan(steps, inputs, record.absent, record.estimates)

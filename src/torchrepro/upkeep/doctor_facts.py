@@ -81,7 +81,7 @@ def _read_config(context: Context, found: HostFacts) -> None:
     if found.uses_podman:
         for name in (config.platform.toolchain.dockerfile, *config.platform.toolchain.context):
             config.docker_file(name)
-    _ = context.network
+    _ = context.network  # Raises if ca_bundle cannot be read.
 
 
 def require_known_platform(context: Context) -> None:

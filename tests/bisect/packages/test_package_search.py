@@ -119,7 +119,7 @@ def test_each_test_gets_its_own_smallest_fix(contained, tmp_path):
             (True, False),
         )
         assert "alpha 1.3, 1.4." in " ".join(one["notes"])
-        assert "The test cannot be run with needed as in the good image." in one["notes"]
+        assert "The test cannot be run with the good image's needed." in one["notes"]
         assert not [path for path in asked if "1.3" in path or "1.4" in path]
         stored = b"".join(path.read_bytes() for path in machine.home.glob("runs/**/*") if path.is_file())
         assert "hunter2" not in done.output and b"hunter2" not in stored

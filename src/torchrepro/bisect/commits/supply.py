@@ -36,7 +36,7 @@ class Supply:
         return Place(sha)
 
     def latest(self) -> End:
-        """Return the end that stands for the latest nightly."""
+        """Return the latest nightly as an end."""
         return End(self.context.mirror.latest_source())
 
     def usable_end(self, end: End, flag: str, is_older: bool) -> End:

@@ -15,7 +15,7 @@ from torchrepro.workspace.context import Context
 
 
 def position_among_nights(context: Context, place: Place) -> tuple[str, int]:
-    """Find the date of the last night that a place has all of, and how many commits it is past that night."""
+    """Find the date of the last nightly at or before a place, and how many commits the place is past it."""
     if place.night:
         return place.night, 0
     dates = {night.source: night.date for night in reversed(context.mirror.nightlies())}

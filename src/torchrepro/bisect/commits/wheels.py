@@ -50,7 +50,7 @@ def published_nights(context: Context) -> list[Nightly]:
 
 
 def wheels_of(context: Context, place: Place) -> list[Nightly]:
-    """List the published nights that can stand for a place, newest first."""
+    """List the nights that published a wheel of a place, newest first."""
     return [night for night in published_nights(context) if place.is_same_as(Place(night.source, night.date))]
 
 
@@ -71,7 +71,9 @@ def passed_over(context: Context, first: Place, last: Place) -> list[str]:
         if fault := _unusable_wheels(context).get(day):
             notes.append(f"The wheel of {day} {fault}")
         elif source in tried:
-            notes.append(f"The night of {day} has the commit of {tried[source]}. To try its wheel, make it an end.")
+            notes.append(
+                f"The night of {day} has the commit of {tried[source]}. To try its wheel, give it as --good or --bad."
+            )
         elif all(night.date != day for night in published_nights(context)):
             notes.append(f"The index has no wheel of {day}.")
     return notes

@@ -33,7 +33,9 @@ def obstacles(prober: ImageProber, inside: Sequence[Point]) -> list[str]:
         seen = prober.seen(point)
         if seen.is_untestable or (seen.runs and not seen.telling):
             reasons[_why_untestable(prober, point)].append(prober.commit_range.sha(point.python)[:12])
-    return [f"{reason} {_some(commits)}, so the search cannot tell there." for reason, commits in reasons.items()]
+    return [
+        f"{reason} {_some(commits)}, so the search cannot judge the test there." for reason, commits in reasons.items()
+    ]
 
 
 def _why_untestable(prober: ImageProber, point: Point) -> str:

@@ -1,4 +1,4 @@
-"""Where did a test that does not run on the good end begin to run, and did it pass there?"""
+"""Find the commit at which a test that does not run on the good end began to run, and whether it passed there."""
 
 from collections.abc import Callable, Sequence
 from math import inf

@@ -33,7 +33,7 @@ from torchrepro.results.check_output import advice_for
 from torchrepro.search.posterior import Tally
 
 _FILE_TRIES = 2
-_IRREGULAR = "It both passes and fails in this range, too irregularly for the runs to place the change."
+_IRREGULAR = "It both passes and fails in this range, too irregularly to find the commit."
 
 
 @dataclass
@@ -151,7 +151,7 @@ class FailureSearch:
         self.packages = find_packages(prober, image(low), image(high))
         if self.packages.culprits:
             self.answer = Answer("environment", evidence=(image(low), Point(low, high), image(high)))
-            self.notes.append("No commit was compiled, so a native commit may have a part in it too.")
+            self.notes.append("No commit was compiled, so a C++ change may be involved too.")
 
     def _look_back(self, prober: ImageProber) -> ImageProber | None:
         """Find a good end: the first ancestor, at growing distances, on which the test passes or is not there yet."""

@@ -1,4 +1,4 @@
-"""The order of a bisection, cheapest evidence first. It touches nothing itself: a `Prober` runs the probes.
+"""Choose where to probe a failing test, cheapest evidence first. This does no I/O: a `Prober` runs the probes.
 
 1. Compare the two ends on their own images.
 2. Narrow the range over the stored images or wheels in between.
@@ -68,7 +68,7 @@ class Investigation:
         self._reset(remembers=True)
 
     def _reset(self, remembers: bool) -> None:
-        """Start afresh on all that stored verdicts may have had a say in."""
+        """Forget every conclusion that stored verdicts may have influenced."""
         self.low, self.high = self._first, len(self.prober.native) - 1
         self.suspect: Answer | None = None
         self._image_low = 0  # `low` moves to a test's arrival, or past a break that did not last. This has an image.

@@ -130,11 +130,11 @@ class MetricSearch:
         if not self.is_finished:
             yield "A resume keeps the images and measures afresh, so it may need a longer --max-time."
         if metric and any(step.is_contrary for step in metric.steps):
-            yield "A step that goes the other way is not blamed. It may be undoing one of those that are."
+            yield "A step that goes the other way is not blamed. It may be a revert or a partial fix."
         if strategy.not_in_sources:
             yield (
-                "The step is between the images, and does not show when both commits are compiled here alike."
-                " A native commit may still have a part in it, if it matters only as those images were built."
+                "The two images differ, but not when both commits are compiled here with the same flags."
+                " A C++ change may still be involved, if it matters only with those images' build settings."
             )
         ranges = [shift for shift in strategy.shifts if strategy.verdict(shift) == "range"]
         if not all(map(strategy.is_one_toolchain, ranges)):

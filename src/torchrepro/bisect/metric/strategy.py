@@ -1,4 +1,4 @@
-"""The order of a metric's search, cheapest evidence first. It touches nothing itself: a `CommitGauge` measures.
+"""Choose where to measure a metric, cheapest evidence first. This does no I/O: a `CommitGauge` measures.
 
 Stored images narrow the change to stretches between two of them. In a stretch, the old Python on the new binaries
 tells the binaries' part from each Python commit's. Only then is anything compiled, with all the platform's flags. An
@@ -200,7 +200,7 @@ class MetricStrategy:
                     self.not_in_sources.update(rest)
 
     def _compiles_lack(self, axis: Axis[Point], shifts: list[Shift[Point]], rest: list[Shift[Point]]) -> bool:
-        """Measure whether our own compiles rule `rest` out. Finding no step is not enough: noise can hide one."""
+        """Measure whether our compiles rule out the shifts in `rest`. Noise can hide one, so a search is not enough."""
         sizes = {shift: self._change(shift.before, shift.after) for shift in shifts}
         explained = sum(size for shift, size in sizes.items() if shift not in rest)
         margin = abs(sum(sizes[shift] for shift in rest)) / 2

@@ -1,4 +1,4 @@
-"""Which release of one package, between the good image's and the bad image's, is the first on which the test fails?
+"""Find the first release of one package on which the test fails, between the good image's and the bad image's.
 
 The two ends are the images' own copies. Releases that were yanked or have no wheel for the bad image's Python are
 skipped, and so are pre-releases unless an end is one. An index that is down, or lacks the package, costs only this
@@ -58,7 +58,7 @@ class ReleaseSearch:
     def _search(self, before: Version, after: Version) -> None:
         name, change, others = self.name, self.swaps.diff.change(self.name), self.fix - {self.name}
         if not self.proof.fails(Swap(others)):
-            self.notes.append(f"The releases of {name} were not searched, as it cannot be varied alone.")
+            self.notes.append(f"The releases of {name} were not searched, as it cannot be swapped on its own.")
             return
         releases = self.swaps.index.releases(name, self.swaps.diff.bad)
         inner = between(releases, before, after)

@@ -62,6 +62,6 @@ def notes_on(changes: Sequence[PackageChange]) -> Iterator[str]:
     if kinds:
         yield f"What differs and was not swapped: {', '.join(kinds)}."
     else:
-        yield "No other package differs, so the cause may be a file or a variable that belongs to none."
+        yield "No other package differs, so the cause may be a file or a variable outside any package."
     if "driver" in counts:
         yield "The two runs had different GPU drivers. Here both images ran on this host's, so neither was compared."

@@ -1,4 +1,4 @@
-"""Which of the good image's Python packages fix the test when they are laid over the bad image?
+"""Find which of the good image's Python packages fix the test when they are swapped into the bad image.
 
 1. All packages that differ are swapped at once. If the test still fails, the search ends there.
 2. A package that breaks the test in another way is found and left out. After four, those not yet cleared go too.
@@ -83,7 +83,7 @@ class PackageSearch:
             if not left or not breaks(len(left)):
                 return left
             first = bisect_left(range(len(left) - 1), True, key=breaks)
-            self.notes.append(f"The test cannot be run with {listed(left.pop(first))} as in the good image.")
+            self.notes.append(f"The test cannot be run with the good image's {listed(left.pop(first))}.")
             if fix := self._smallest_so_far():  # One turned up on the way.
                 return [group for group in groups if group <= fix]
         return left[:first] if left and breaks(len(left)) else left
@@ -124,7 +124,7 @@ class PackageSearch:
         for part in parts:
             names = names - part if self._fixes(names - part) else names
         if tied := [name for part in parts if part < names and self._breaks_without(names, part) for name in part]:
-            self.notes.append(f"These go together, as the test fails in another way without one: {listed(tied)}.")
+            self.notes.append(f"These must be swapped together, or the test fails in another way: {listed(tied)}.")
         return names
 
     def _breaks_without(self, names: PackageSet, part: PackageSet) -> bool:

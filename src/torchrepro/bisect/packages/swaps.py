@@ -155,7 +155,7 @@ class SwapOracle(Oracle[Swap]):
         context.lease.note_image(image.id)
         context.lease.on_release(lambda: context.engine.remove_image(image.id))
         if missed := _decoded(answer, list[str]):
-            context.progress.warn(f"Python finds another copy of {listed(missed)} than the one that was laid.")
+            context.progress.warn(f"Python finds another copy of {listed(missed)} than the one swapped in.")
             return None
         return image
 

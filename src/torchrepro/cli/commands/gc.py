@@ -40,7 +40,7 @@ def run(context: Context, terminal: Terminal, options: UpkeepOptions) -> Result:
     outcome = f"{'Would free' if dry_run else 'Freed'} {show_size(freed)}" if removed else "Nothing was removed"
     terminal.show(f"{outcome}, leaving {show_size(left)}.", style="bold")
     if options.max_size and left > options.max_size:
-        terminal.warn(f"What has to stay is more than --max-size {show_size(options.max_size)}.")
+        terminal.warn(f"The items that must stay exceed --max-size {show_size(options.max_size)}.")
     document = {
         "dry_run": dry_run,
         "removed": [_entry(item) for item in removed],
