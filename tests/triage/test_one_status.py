@@ -13,6 +13,7 @@ from torchrepro.bisect.questions import _last_before
 from torchrepro.history.index import with_index
 from torchrepro.history.packed import STATUSES
 from torchrepro.history.query import index_path, read_history
+from torchrepro.model.notes import Note, NoteKind
 from torchrepro.model.record import Counts
 from torchrepro.probe.trials import Target, read_trial
 from torchrepro.publish.issues.body import mark_of
@@ -122,6 +123,14 @@ def test_a_file_that_failed_under_a_filter_is_fixed_under_the_same_one(machine, 
     assert (results_in(green, {FILE}), results_in(green, {FILE}, failed_in=red)[FILE].status) == ({}, "passed")
     with context_of(machine) as context:
         assert [entry.id for entry in triage(context, green, None, False).fixed] == [FILE]
+
+
+def test_a_replay_that_lacks_a_shard_fixes_no_file(machine, write):
+    write(0, Night(RED, ids={"a": FILE}))
+    replay = write(1, Night(PASSING))
+    replay.record.add_differences([Note("shards: 1 of that run's 2 left no record", NoteKind.MISSING_SHARDS)])
+    with context_of(machine) as context:
+        assert triage(context, replay, None, False).fixed == []
 
 
 def test_a_timeline_opens_each_night_once_and_none_that_is_not_needed(write):

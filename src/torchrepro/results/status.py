@@ -14,6 +14,7 @@ from typing import Literal
 from msgspec import Struct
 
 from torchrepro.model.coverage import keyword_of
+from torchrepro.model.notes import NoteKind
 from torchrepro.model.record import Case, Counts, Status, StepRecord
 from torchrepro.model.run import Run
 from torchrepro.model.testid import file_of, is_case
@@ -71,7 +72,8 @@ def finished_files(run: Run, failed_in: Run | None = None) -> dict[str, FileStat
     """
     record = run.record
     has_ended = record.conclusion in (Conclusion.SUCCESS, Conclusion.FAILURE)
-    if record.shard not in (None, (1, 1)) or (record.merged_from and not has_ended):
+    replays_some_shards = bool(record.notes_of_kind(NoteKind.MISSING_SHARDS))
+    if record.shard not in (None, (1, 1)) or (record.merged_from and not has_ended) or replays_some_shards:
         return {}  # A part of any file may be in a shard that is missing.
     same_filters = {(step.file, keyword_of(step)) for step in failed_in.record.steps} if failed_in else set()
     finished = {}
