@@ -36,8 +36,8 @@ def register() -> None:
 def selftest(session: nox.Session) -> None:
     """Run this repository's quick tests. --all adds the slow ones, and --coverage prints what they reach."""
     arguments = ["--numprocesses=auto", "--dist=loadgroup", *(word for word in session.posargs if word != "--coverage")]
-    # The tests start torchrepro thousands of times, and PYTHONDONTWRITEBYTECODE would have each compile it.
-    _run(session, "python", "-m", "compileall", "-q", "-x", "sample.tree", "src")
+    # The tests start Python thousands of times, and with this set each would compile its imports again.
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
     if "--coverage" not in session.posargs:
         _run(session, "pytest", *arguments)
         return
