@@ -1,6 +1,7 @@
 """Triage, history, issues, bisect and streaks agree on how a test or a file did in a run."""
 
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
@@ -18,6 +19,7 @@ from torchrepro.model.record import Counts
 from torchrepro.probe.trials import Target, read_trial
 from torchrepro.publish.issues.body import mark_of
 from torchrepro.publish.issues.progress import JobEvidence
+from torchrepro.report.digest import BrokenTest
 from torchrepro.results.cases import Results
 from torchrepro.results.status import results_in
 from torchrepro.triage.timeline import Timeline
@@ -91,7 +93,7 @@ def test_everything_agrees_on_the_night_after_a_failure(machine, write, test, ni
     is_passed, is_over = status == "passed", status in ("passed", "cases-failed")
     with context_of(machine) as context:
         assert [entry.id for entry in triage(context, between, None, False).fixed] == [test] * is_passed
-        assert (mark_of(test) in JobEvidence(context, between).passed) == is_passed
+        assert (mark_of(test) in JobEvidence(context, between).passed({})) == is_passed
         kind, trend = history_of(context, test)
         assert (STATUSES[trend.row[-1]], kind == "fixed", kind == "failing") == (status, is_passed, not is_over)
 
@@ -121,8 +123,18 @@ def test_a_probe_of_a_file_is_good_once_its_own_failure_is_over(write, name):
 def test_a_file_that_failed_under_a_filter_is_fixed_under_the_same_one(machine, write):
     red, green = write(0, Night(RED, NARROWED, {"a": FILE})), write(1, Night(PASSING, NARROWED))
     assert (results_in(green, {FILE}), results_in(green, {FILE}, failed_in=red)[FILE].status) == ({}, "passed")
+
+
+@pytest.mark.parametrize(("then", "now", "is_fixed"), [("a", "a", True), ("a", "", True), ("a", "b", False)])
+def test_everything_agrees_on_a_file_that_failed_under_a_filter(machine, write, then, now, is_fixed):
+    red = write(0, Night(RED, {"argv": ("python", "-k", then)}, {"a": FILE}))
+    green = write(1, Night(PASSING, {"argv": ("python", "-k", now)}))
+    broken = BrokenTest(red, SimpleNamespace(key=FILE, finding=SimpleNamespace(command="", reproduce="", message="")))
     with context_of(machine) as context:
-        assert [entry.id for entry in triage(context, green, None, False).fixed] == [FILE]
+        assert bool(triage(context, green, None, False).fixed) == is_fixed
+        assert history_of(context, FILE)[0] == ("fixed" if is_fixed else "failing")
+        tracked = JobEvidence(context, red).applied_to(None, [broken])
+        assert JobEvidence(context, green).applied_to(tracked, []).is_failing != is_fixed
 
 
 def test_a_replay_that_lacks_a_shard_fixes_no_file(machine, write):

@@ -15,6 +15,7 @@ from torchrepro.history.packed import FAILED, FLAKY, LETTERS, NOT_RUN, PASSED, S
 from torchrepro.history.timing import Slowdown, slowdowns
 from torchrepro.history.trend import Trend, lone_failures
 from torchrepro.model.testid import is_case
+from torchrepro.results.status import runs_as_much
 
 KINDS = ("failing", "flaky", "slower", "fixed", "passing", "skipped")
 
@@ -61,7 +62,8 @@ class Grid:
             raise DamagedIndex
         # Times of two jobs of a night may be of two hosts, so they are not mixed.
         times = [next((job.times for job in jobs if job.times.strip(b"\0")), b"") for jobs in results]
-        matrix = b"".join(_statuses(jobs, width, files) for jobs in results)
+        failed_under: dict[int, str | None] = {}
+        matrix = b"".join(_statuses(jobs, width, files, failed_under) for jobs in results)
         del results
         slower, whole = slowdowns([night.ljust(width, b"\0") for night in times])
         self._slower[category] = slower
@@ -124,13 +126,25 @@ def _seconds_lost(row: GridRow) -> float:
     return row.slower.after - row.slower.before if row.slower else 0
 
 
-def _statuses(jobs: Sequence[PackedResults], width: int, files: dict[int, str]) -> bytes:
-    """Combine one night's jobs of a category into a letter for each test. `files` are the rows of whole files."""
+def _statuses(
+    jobs: Sequence[PackedResults], width: int, files: dict[int, str], failed_under: dict[int, str | None]
+) -> bytes:
+    """Combine one night's jobs of a category into a letter for each test.
+
+    `files` are the rows of whole files. `failed_under` carries the -k of each one's last failure from night to night.
+    """
     merged = b""
     for job in jobs:
         own = bytearray(job.statuses.ljust(width, bytes([NOT_RUN])))
         for number, file in files.items():
-            if own[number] == NOT_RUN and file in job.finished_files:
+            keyword = job.filters.get(file)
+            if own[number] == FAILED:
+                failed_under[number] = keyword
+            elif (
+                own[number] == NOT_RUN
+                and file in job.finished_files
+                and runs_as_much(keyword, failed_under.get(number))
+            ):
                 own[number] = LETTERS[job.finished_files[file]]
         merged = bytes(map(_first_executed, merged, own) if merged else own)
     return merged or bytes([NOT_RUN]) * width

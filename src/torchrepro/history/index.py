@@ -19,7 +19,7 @@ from torchrepro.util.state import locked
 
 T = TypeVar("T")
 
-_VERSION = 4
+_VERSION = 5
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE entries (kind TEXT, key TEXT, value BLOB NOT NULL, PRIMARY KEY (kind, key));

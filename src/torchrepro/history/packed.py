@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from torchrepro.history.timing import code_of
 from torchrepro.model.record import MAX_LISTED, Case
 from torchrepro.model.run import Run
-from torchrepro.results.status import BY_SEVERITY, FileStatus, TestStatus, finished_files
+from torchrepro.results.status import BY_SEVERITY, FileStatus, TestStatus, filters_in, finished_files
 
 # Letters, so that a test's nights can be searched as text.
 STATUSES: dict[str, TestStatus] = {
@@ -33,6 +33,7 @@ class PackedResults(Struct, frozen=True):
     statuses: bytes = b""
     times: bytes = b""  # Of passes only, since a failure or a retry says nothing of speed.
     finished_files: dict[str, FileStatus] = {}  # A file has a number only once it has failed as a whole.
+    filters: dict[str, str] = {}  # The -k of each file that was narrowed.
 
 
 def name_of(test: str, variant: str) -> str:
@@ -62,4 +63,4 @@ def pack(run: Run, cases: Iterable[Case], numbers: dict[str, int]) -> tuple[Pack
             if letter in (FLAKY, FAILED):
                 details = case.details[-_MAX_TEXT:] if len(failures) < MAX_LISTED else ""
                 failures[number] = replace(case, id="", message=case.message[:_MAX_TEXT], details=details)
-    return PackedResults(bytes(statuses), bytes(times), finished_files(run)), failures
+    return PackedResults(bytes(statuses), bytes(times), finished_files(run, failed_in=run), filters_in(run)), failures

@@ -52,14 +52,14 @@ def results_in(run: Run, keys: Collection[str], failed_in: Run | None = None) ->
     return found
 
 
-def statuses_in(run: Run) -> dict[str, TestStatus]:
+def statuses_in(run: Run, failed_in: Run | None = None) -> dict[str, TestStatus]:
     """Find the status of every test and file that ran. It keeps no `Case`, as a run can have 500,000."""
     found: dict[str, TestStatus] = {}
     for case in run.results():
         key = case.key
         if key not in found or _is_worse(case.status, found[key]):
             found[key] = case.status
-    for file, status in finished_files(run).items():
+    for file, status in finished_files(run, failed_in).items():
         found.setdefault(file, status)
     return found
 
@@ -67,23 +67,37 @@ def statuses_in(run: Run) -> dict[str, TestStatus]:
 def finished_files(run: Run, failed_in: Run | None = None) -> dict[str, FileStatus]:
     """Find the status of each file that ran to its end and did not fail as a whole.
 
-    `failed_in` is the run whose failures are being followed. Where it narrowed a file by -k, as the sanity tier does
-    every night, a run with the same -k counts as having run that file.
+    `failed_in` is the run whose failures are being followed. See `runs_as_much` for a file that -k has narrowed.
     """
     record = run.record
     has_ended = record.conclusion in (Conclusion.SUCCESS, Conclusion.FAILURE)
     replays_some_shards = bool(record.notes_of_kind(NoteKind.MISSING_SHARDS))
     if record.shard not in (None, (1, 1)) or (record.merged_from and not has_ended) or replays_some_shards:
         return {}  # A part of any file may be in a shard that is missing.
-    same_filters = {(step.file, keyword_of(step)) for step in failed_in.record.steps} if failed_in else set()
+    filters, filters_then = filters_in(run), filters_in(failed_in) if failed_in else {}
     finished = {}
     for file, steps in _steps_by_file(run).items():
-        is_narrowed = any(keyword_of(step) and (step.file, keyword_of(step)) not in same_filters for step, _ in steps)
-        if not is_narrowed and all(ran_to_its_end(step) for step, _ in steps):
+        if runs_as_much(filters.get(file), filters_then.get(file)) and all(ran_to_its_end(step) for step, _ in steps):
             finished[file] = file_status([counts for _, counts in steps])
     for case in run.listed("failed"):
         finished.pop(case.id, None)
     return finished
+
+
+def filters_in(run: Run) -> dict[str, str]:
+    """Find the -k of each file that the run narrowed. A file that several steps ran has one on each line."""
+    if not any(map(keyword_of, run.record.steps)):
+        return {}
+    keywords = {file: {keyword_of(step) for step, _ in steps} - {""} for file, steps in _steps_by_file(run).items()}
+    return {file: "\n".join(sorted(found)) for file, found in keywords.items() if found}
+
+
+def runs_as_much(keyword: str | None, failed_under: str | None) -> bool:
+    """Tell whether a file that runs with this -k can show that its failure under the other is over.
+
+    A suite may narrow a file in the same way every night, and its failure must still be able to end.
+    """
+    return not keyword or keyword == failed_under
 
 
 def ran_to_its_end(step: StepRecord) -> bool:

@@ -38,6 +38,7 @@ class TrackedJob(Struct, frozen=True, kw_only=True):
     sha: CommitId
     url: str = ""
     failing: frozenset[Annotated[str, Meta(max_length=16)]]  # The `mark_of` each test that has not passed since.
+    filters: dict[str, str] = {}  # For the mark of a file that failed as a whole under -k: the mark of that -k.
     is_cut: bool = False  # More failed than an issue can track, so it is never closed automatically.
     named: tuple[str, ...]  # The tests that the text lists.
     message: str = ""
@@ -105,6 +106,7 @@ def _cut(job: TrackedJob, named: int, tracked: int) -> TrackedJob:
     shown = {mark_of(test) for test in job.named[:named]}
     failing = frozenset(sorted(job.failing, key=lambda mark: (mark not in shown, mark))[:tracked])
     job = replace(job, named=job.named[:named], failing=failing, is_cut=job.is_cut or failing != job.failing)
+    job = replace(job, filters={mark: keyword for mark, keyword in job.filters.items() if mark in failing})
     return job if named else replace(job, message="", commands=())
 
 

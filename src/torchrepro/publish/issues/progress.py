@@ -1,6 +1,6 @@
 """Update the state of a culprit's issue with what one night's runs show."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,7 +11,7 @@ from torchrepro.publish.issues.body import MAX_NAMED, TrackedCulprit, TrackedJob
 from torchrepro.report.bisect_markdown import portable
 from torchrepro.report.digest import BlamedCommit, BrokenTest
 from torchrepro.results.signature import headline
-from torchrepro.results.status import statuses_in
+from torchrepro.results.status import filters_in, runs_as_much, statuses_in
 from torchrepro.util.errors import Conclusion, UsageError
 from torchrepro.workspace.context import Context
 
@@ -30,14 +30,28 @@ class JobEvidence:
         record = self.run.record
         return " ".join(filter(None, [record.platform, record.suite, record.category]))
 
+    def passed(self, failed_under: Mapping[str, str]) -> frozenset[str]:
+        """Return the marks of the tests and files that passed. `failed_under` is a tracked job's `filters`."""
+        narrowed = {
+            mark for mark, keyword in self._filters.items() if not runs_as_much(keyword, failed_under.get(mark))
+        }
+        return self._passed - narrowed
+
     @cached_property
-    def passed(self) -> frozenset[str]:
-        """The marks of the tests and files that passed. A job that did not come to its end proves none."""
+    def _filters(self) -> dict[str, str]:
+        try:
+            return {mark_of(file): mark_of(keyword) for file, keyword in filters_in(self.run).items()}
+        except UsageError:  # Its results are lost, so nothing has passed either.
+            return {}
+
+    @cached_property
+    def _passed(self) -> frozenset[str]:
+        """The marks of all that passed, narrowed files too. A job that did not come to its end proves none."""
         record = self.run.record
         if record.conclusion not in (Conclusion.SUCCESS, Conclusion.FAILURE):
             return frozenset()
         try:
-            statuses = statuses_in(self.run)
+            statuses = statuses_in(self.run, failed_in=self.run)
         except UsageError:  # A record from an artifact may have lost its results.
             return frozenset()
         return frozenset(mark_of(key) for key, status in statuses.items() if status == "passed")
@@ -60,16 +74,21 @@ class JobEvidence:
         if job and not self.follows(job):
             return job
         job = job or TrackedJob(run=record.id, sha=record.sha, failing=frozenset(), named=())
-        if not broken and job.failing.isdisjoint(self.passed):
+        passed = self.passed(job.filters)
+        if not broken and job.failing.isdisjoint(passed):
             return job
         keys = [test.answer.key for test in broken]
+        marks = set(map(mark_of, keys))
+        filters = {mark: keyword for mark, keyword in job.filters.items() if mark not in passed | marks}
+        filters |= {mark: keyword for mark, keyword in self._filters.items() if mark in marks}
         named = dict.fromkeys([*job.named, *(key for key in keys if len(key) < _MAX_NAME)])
         job = replace(
             job,
             run=record.id,
             sha=record.sha,
             url=record.workflow_run.url if record.workflow_run else "",
-            failing=(job.failing - self.passed) | set(map(mark_of, keys)),
+            failing=(job.failing - passed) | marks,
+            filters=filters,
             named=tuple(named)[:MAX_NAMED],
         )
         if not broken:
