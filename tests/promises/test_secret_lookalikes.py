@@ -86,13 +86,27 @@ def test_a_config_error_does_not_quote_what_may_be_a_secret(tmp_path, line):
 
 
 @pytest.mark.parametrize(
-    "words", [["--token", "hunter2"], ["--token=hunter2"], ["sh", "-c", "API_KEY='hunter2' make --password hunter2"]]
+    "words",
+    [
+        ["--token", "hunter2"],
+        ["--token=hunter2"],
+        ["sh", "-c", "API_KEY='hunter2' make --password hunter2"],
+        ["api_key=hunter2"],
+        ["--settings", '{"user": "ci", "token": "hunter2"}'],
+    ],
 )
 def test_a_secret_in_a_config_s_command_is_in_no_record(machine, words):
     machine.configure(build={"command": ["make", *words]}, categories={"cpu": {"args": words}})
     done = machine.run("build", "--sha", "ab" * 20, "--dry-run", "--json")
     (step,) = (step for step in done.json["steps"] if step["kind"] == "compile")
     assert "hunter2" not in done.output and "<not stored: build.command" in step["command"] and step["withheld"]
+
+
+@pytest.mark.parametrize("word", ["--token=hunter2", "https://me:hunter2@example.invalid/x"])
+def test_untrusted_code_gets_no_secret_of_a_config_s_command(machine, word):
+    machine.configure(build={"command": ["make", word]})
+    refused = machine.run("build", "--sha", "ab" * 20, "--dry-run", "--untrusted", code=2).output
+    assert "secrets" in refused and "hunter2" not in refused
 
 
 def test_a_secret_in_a_config_s_command_is_not_sent_to_another_host_unasked(tmp_path):

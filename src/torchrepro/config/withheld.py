@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from torchrepro.config.schema import Build, Category, Platform, Suite
-from torchrepro.model.variables import Placeholder, is_declared_secret, is_harmless, secrets_in
+from torchrepro.model.variables import Placeholder, is_declared_secret, is_harmless, secret_settings_in, secrets_in
 from torchrepro.util.text import without_credentials
 
 _BUILD = "build.env"
@@ -114,6 +114,6 @@ def _is_not_declared_secret(name: str, value: str) -> bool:
 def _secrets_of(word: str, previous: str) -> list[str]:
     """Find the secrets in a command's word. After a word such as `--token`, all of it is one."""
     plain = without_credentials(word)
-    if inside := secrets_in(plain):
-        return inside
+    if inside := secrets_in(plain) + secret_settings_in(plain):
+        return list(dict.fromkeys(inside))
     return [word] if len(secrets_in(f"{previous} {plain}")) > len(secrets_in(previous)) else []

@@ -39,6 +39,7 @@ _LABELLED = re.compile(
     r"|--(?:(?:\w+-)*(?:password|secret|api-key)|(?:(?:hf|auth|access|api)-)?token)[= ]|\bBearer )"
     r"""['"]?([^\s'"$\\;,(\[-][^\s'";,(\[]*+)(?![(\[])"""
 )
+_SETTING = re.compile(r"""([A-Za-z][\w-]*)(?:=|['"] *: *)['"]?([^\s'"$\\;,(\[{-][^\s'";,}]*)""")
 _BARE_LOGIN = re.compile(r"[\w.%+-]+:([^/\s]+)@[\w.-]+(?:/\S*)?")
 _SWITCH = re.compile("|0|1|true|false|on|off|yes|no", re.IGNORECASE)
 _HARMLESS_VALUE = re.compile(
@@ -99,6 +100,15 @@ def secrets_in(text: str) -> list[str]:
     labelled = [value for name, value in _LABELLED.findall(text) if not name or has_secret_name(name)]
     login = _BARE_LOGIN.fullmatch(text)
     return [value for value in labelled if not _SWITCH.fullmatch(value)] + ([login[1]] if login else [])
+
+
+def secret_settings_in(text: str) -> list[str]:
+    """Find the values of settings with a secret's name in any case, as in `api_key=x` or `{"token": "x"}`.
+
+    This suits a config's commands. In a user's own Python, such a name is more often a keyword argument.
+    """
+    named = [value for name, value in _SETTING.findall(text) if has_secret_name(name.replace("-", "_"))]
+    return [value for value in named if not _HARMLESS_VALUE.fullmatch(value) and not _SWITCH.fullmatch(value)]
 
 
 def is_declared_secret(name: str, value: str) -> bool:

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from torchrepro.engine.base import Placement
 from torchrepro.model.plan import Step
 from torchrepro.model.variables import OPTION, Placeholder, is_declared_secret, needs_masking, secrets_in
-from torchrepro.util.text import credentials_in, without_credentials
+from torchrepro.util.errors import UsageError
+from torchrepro.util.text import credentials_in, without_credentials, without_logins
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.secrets import withheld_env
 
@@ -33,6 +34,12 @@ class StepForms:
         }
         env = step.env | {name: str(Placeholder.of(OPTION, name, value)) for name, value in old.items()}
         withheld = context.config.withheld
+        has_secret = withheld.secrets_behind(step.argv) or any(without_logins(word) != word for word in step.argv)
+        if has_secret and context.options.untrusted:
+            raise UsageError(
+                f"The command of the step {step.name} spells out a secret, which untrusted code never gets.",
+                "Take it out of the config's command, and pass it through a variable under `secrets`.",
+            )
         argv = tuple(map(withheld.word, step.argv)) if context.is_trusted else step.argv
         return cls(
             replace(step, env=env, argv=tuple(map(without_credentials, step.argv))),
