@@ -22,7 +22,7 @@ from torchrepro.cli.table import COMMANDS, OPTIONS
 
 # invoke's parser has no optional positionals, and exits 1 on a usage error or Ctrl-C. So ours takes the whole line.
 line = [word for word in sys.argv[1:] if not word.startswith("--search-root=")]  # scripts/invoke adds that.
-if line and line[0] in (*COMMANDS, "--completion"):
+if line == ["--help-all"] or (line and line[0] in (*COMMANDS, "--completion")):
     raise SystemExit(main(line))
 if len(line) > 1 and line[-2] in ("-h", "--help", "--help-all") and line[-1] in COMMANDS:  # invoke's way to ask.
     raise SystemExit(main([line[-1], line[-2]]))

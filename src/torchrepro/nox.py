@@ -23,6 +23,8 @@ __all__ = ["add_cell_sessions", "command", "run"]
 
 # nox shows every library's debug lines, and urllib3's hold whole URLs, of which some are secrets.
 logging.getLogger("urllib3").setLevel(logging.ERROR)
+# nox looks for uv even for sessions that make no environment, and its remark reads like a fault.
+logging.getLogger("nox").addFilter(lambda record: record.msg != "uv binary not found.")
 
 Function = Callable[[], None]
 
@@ -93,12 +95,12 @@ def _cell_requests(config_dir: Path | None) -> Iterator[tuple[Request, str]]:
             if cell.name == family:  # The platform has no matrix.
                 continue
             if cell.name == cell.builder:
-                yield Request(f"build-{cell.name}", "build", (), cell=cell.name), f"Build a cell of {family}."
+                yield Request(f"build-{cell.name}", "build", (), cell=cell.name), f"Build this variant of {family}."
             if cell.is_tested:
                 config = load_config(cell.name, config_dir)
                 for category in config.platform.default_categories or config.suite.categories:
                     request = Request(f"tests-{category}-{cell.name}", "test", ("--category", category), cell=cell.name)
-                    yield request, f"Test a cell of {family}."
+                    yield request, f"Test this variant of {family}."
 
 
 def _asks_only_for_declared_sessions(argv: list[str]) -> bool:

@@ -82,7 +82,7 @@ def test_a_sessions_examples_are_its_own(machine):
 @pytest.mark.parametrize("words", [("invoke", "gc"), ("nox", "-s", "gc", "--")])
 def test_a_script_names_itself_as_it_can_be_called_from_here(machine, words):
     script = ROOT / "scripts" / words[0]
-    advised = re.search(r"`([^`]*)` lists them", machine.call(script, *words[1:], "--nope", code=2).stderr)[1]
+    advised = re.search(r"`([^`]*)` lists the options", machine.call(script, *words[1:], "--nope", code=2).stderr)[1]
     assert {line.split()[0] for line in examples(machine.call("sh", "-c", advised).stdout)} == {str(script)}
 
 

@@ -94,4 +94,4 @@ def test_gc_knows_it(past):
     past.write(a="p")
     past.read()
     past.machine.program("podman", "exit 125")
-    assert "history/sample.sqlite" in past.machine.call(*TORCHREPRO, "gc", "--max-size=1", "--dry-run").stdout
+    assert "history/sample.sqlite" in past.machine.call(*TORCHREPRO, "gc", "--max-size=1b", "--dry-run").stdout

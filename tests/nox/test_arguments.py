@@ -174,3 +174,8 @@ def test_a_job_that_a_helper_skips_was_never_due(machine, nox_with):
     """)
     options = ("--sha", SHA, "--image=unused", "--registry=none", "--allow-skip", "--json")
     assert machine.call(*nox, "-s", "tests-mgpu", "mine", "--", *options).json["due"] == [{"category": "mgpu"}]
+
+
+def test_a_host_without_uv_is_not_told_about_it(machine):
+    machine.env["UV"] = "no-such-uv"
+    assert "uv binary" not in machine.call(*NOX, "-s", "build", "--", "--help").stderr

@@ -23,7 +23,7 @@ from torchrepro.workspace.reproduce import reproduce_line
 SHA = "ab" * 20
 # The first that an option accepts is its example. Zero comes first, because it is the easiest to lose.
 TEXTS = ["0", "2/3", "2.5%", "64g", "1,2", "host", "structural", "delta", "none", "slack", "always", "a@b.c", "2", "x"]
-TEXTS += ["time", "A=b", "skip"]
+TEXTS += ["time", "A=b", "skip", "14d"]
 
 
 def example(name):
@@ -133,5 +133,31 @@ def test_a_new_test_option_takes_one_declaration_and_its_reader(new_machine, tmp
     assert "test_nn" not in files
     assert done.json["reproduce"].endswith("--exclude test_nn")
     assert done.json["filtered"]
-    assert "Planning afresh from today's config, because of --exclude" in done.stderr
+    assert "This is not a replay, because of --exclude" in done.stderr
     assert "--exclude cannot apply" in machine.call(*test, "--replay", "last", code=2).stderr
+
+
+@pytest.mark.parametrize("word", ["--older-than=14", "--max-size=200"])
+def test_gc_refuses_a_number_with_no_unit(word):
+    with pytest.raises(UsageError, match="with its unit"):
+        parse_command(["gc", word], Path("/"))
+
+
+@pytest.mark.parametrize(("name", "value"), [("older_than", 14 * 86400), ("max_size", 200 * 2**30), ("max_size", 1)])
+def test_gcs_limits_keep_their_unit_for_another_host(name, value):
+    assert parse_command(["gc", *OPTIONS[name].words(name, value)], Path("/"))[1][name] == value
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        (["test", "--category=cpu", "test_nn"], "Test files go after -i."),
+        (
+            ["test", "--category=cpu", "--sha=main", "--test", "test_a"],
+            "Choose files with -i, and their tests with -k.",
+        ),
+    ],
+)
+def test_a_test_named_in_the_wrong_way_is_shown_the_right_one(words, advice):
+    with pytest.raises(UsageError, match=advice):
+        parse_command(words, Path("/"))

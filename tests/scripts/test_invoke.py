@@ -57,3 +57,9 @@ def test_invokes_dry_mode_runs_no_command(machine, invoke):
 
 def test_a_command_after_invokes_own_options_is_refused(invoke):
     assert "invoke build [OPTIONS]" in invoke("-e", "build", *DRY, code=2).stderr
+
+
+@pytest.mark.parametrize("words", [[], ["--help"], ["--help-all"]])
+def test_the_scripts_own_help_lists_the_commands(machine, words):
+    shown = machine.call(ROOT / "scripts/invoke", *words).stdout
+    assert {*re.findall(r"^  ([a-z]+)  ", shown, re.MULTILINE)} == {*COMMANDS}

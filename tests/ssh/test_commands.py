@@ -123,7 +123,7 @@ def test_sessions_of_one_nox_call_share_one_job_and_a_report_follows_on_the_lapt
     listed = laptop.call(*INVOKE, f"--search-root={ROOT}", "runs", "--on", HOST, "--json").json["runs"]
     assert {run["id"] for run in listed} == {run["id"] for run in document["runs"]}
 
-    gone = laptop.call(*TORCHREPRO, "gc", "--on", HOST, "--max-size=1", "--dry-run", "--json").stdout
+    gone = laptop.call(*TORCHREPRO, "gc", "--on", HOST, "--max-size=1b", "--dry-run", "--json").stdout
     assert document["runs"][0]["id"] in gone
 
 

@@ -51,7 +51,7 @@ def test_another_machine_replays_the_nightly_exactly(new_machine, sample, regist
     assert ([test["id"] for test in triage["new"]], triage["against_sha"]) == (list(sample.culprits), good)
     assert box.inspect("triage", replayed["id"])["against_sha"] == good
     assert {result["verdict"] for result in box.inspect("repro", original["id"], code=1)["results"]} == {"reproduced"}
-    assert "afresh" in box.run("test", "--category=cpu", "--sha", bad, "-i", "test_torch", "--dry-run").stderr
+    assert "not a replay" in box.run("test", "--category=cpu", "--sha", bad, "-i", "test_torch", "--dry-run").stderr
     assert "torchrepro.kind" not in box.podman(
         "images", "--filter=label=torchrepro.kind=record", "--format={{.Labels}}"
     )

@@ -7,6 +7,7 @@ from lab import TORCHREPRO, wait_for
 from records import write_run
 from torchrepro.model.record import Case, ImageIdentity
 from torchrepro.results.signature import signature
+from torchrepro.util.errors import Conclusion
 
 
 def names(document, kind):
@@ -126,3 +127,16 @@ def test_the_list_is_printed_before_the_suspects_are_worked_out(machine, runs, s
         assert process.wait() == 0
     assert "New failures: 1" in early
     assert output.read_text().removeprefix(early).startswith("The commits could not be ranked.")
+
+
+def test_a_first_run_that_is_green_is_told_of_no_failure(machine, runs):
+    runs({"a": "passed"})
+    assert machine.inspect("triage")["notes"] == ["There is no earlier run to compare with."]
+
+
+def test_a_cancelled_run_is_not_said_to_be_unchanged(machine, runs, sample):
+    runs({"a": "passed"}, sha=sample.nights[-2])
+    runs({"a": "passed"}, sha=sample.nights[-1], conclusion=Conclusion.CANCELLED)
+    text = machine.run("triage").stdout
+    assert "This run is incomplete." in text
+    assert "Of the tests that ran, none changed" in text

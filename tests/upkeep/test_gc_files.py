@@ -14,7 +14,7 @@ from torchrepro.upkeep.holds import hold, release
 from torchrepro.util.errors import Conclusion
 from torchrepro.util.state import lock_for, make_marked
 
-EVERYTHING = ("--max-size", "1")
+EVERYTHING = ("--max-size", "1b")
 KEY, RUN = "0123456789abcdef", "20260101-000000-0123abcd"
 TREE, MIRROR = "builds/sample-podman", f"mirrors/{KEY}"
 # Other people's files, many with a name or a place that could be ours.

@@ -18,4 +18,4 @@ def test_a_name_is_ours_only_if_a_run_gave_it(keeper, fields, is_removed):
     name = "localhost/keep-me:aaaaaaa"
     image = keeper.image(name, "base", kind="commit", commit="a" * 40)[-64:]
     keeper.add_run(0, image=ImageIdentity(ref=name, id=image), **fields)
-    assert (name in keeper.gc("--max-size", "1")) == is_removed
+    assert (name in keeper.gc("--max-size", "1b")) == is_removed

@@ -10,7 +10,7 @@ from lab import wait_for
 from torchrepro.engine.lease import Lease
 from torchrepro.upkeep.holds import hold, release
 
-EVERYTHING = ("--max-size", "1")
+EVERYTHING = ("--max-size", "1b")
 TOOLCHAIN = "localhost/torchrepro-toolchain:sample-0123"
 
 

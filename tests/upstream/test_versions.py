@@ -142,7 +142,7 @@ def test_a_revert_or_a_second_landing_is_told(find, history):
         ("2026-08-22", "The nearest are 2026-08-21 and 2026-08-23"),
         ("2.14.0.dev20990101+cpu", "The newest is 2026-08-23"),
         ("20200101", "The oldest is 2026-08-18"),
-        ("2026-02-30", "no real date"),
+        ("2026-02-30", "nor a real date"),
         ("0.29.0.dev20260819+cu130", "was torch 2.14.0"),
         ("2.14.0a0", "matches every commit"),
         ("2.14.0a0+git0000000", "not on main, nightly or a release branch"),

@@ -130,7 +130,7 @@ def _id_of(context: Context, text: str, trees: Sequence[SourceTree], category: s
 
     test = find_test(text, trees, devices)
     if test != text:
-        context.progress.say(f"Taking {test}")
+        context.progress.say(f"The test's full id is {test}")
     return test
 
 
@@ -162,7 +162,8 @@ def _cases(context: Context, run: Run, wanted: CaseOptions) -> list[Case]:
     old = tests_that_are(context, run, "still_failing")
     if old:
         context.progress.say(
-            f"Leaving out {len(old):,} of {run.record.category} that failed before. Name them with --test."
+            f"Leaving out {run.record.category}'s failures that are not new ({len(old):,}). "
+            "To bisect one, name it with --test."
         )
     return [case for case in cases if case.key not in old]
 

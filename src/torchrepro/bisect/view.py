@@ -86,5 +86,5 @@ class RangeView:
         if new[0] < old[0] or new[-1] > old[-1]:
             return "that result contradicts the last guess"
         if self._last == new[0] - 1:
-            return "it was still good there"
-        return "it was already bad there" if self._last == new[-1] else "the results so far point there"
+            return "the commit just tried is good"
+        return "the commit just tried is bad" if self._last == new[-1] else "the results so far point there"

@@ -110,7 +110,9 @@ def run_tests(
 def _check(context: Context, building: BuildOptions, options: PlanOptions, how: RunOptions) -> None:
     """Refuse options that cannot apply to this run."""
     if how.build and context.options.image:
-        raise UsageError("--image names a finished image, so there is nothing to build.", "Leave out one of the two.")
+        raise UsageError(
+            "--image names a finished image, so there is nothing to build.", "Leave out --image, or skip the build."
+        )
     if (unused := building.given()) and not (how.build or context.planned_here):
         raise UsageError(f"{unused[0]} applies to a build, and this command makes none.", "Add --build.")
     others = given(Effect.NEEDS_NEW_PLAN, options, how, context.options)

@@ -121,12 +121,9 @@ def parse_options(
     typed = as_typed(program, cwd)
     given, extra = parser_of(typed, command, names, required).parse_known_args(argv)
     if extra:
-        import difflib
-
         word = extra[0].partition("=")[0]
-        nearest = difflib.get_close_matches(word, [flag(n) for n in names if not OPTIONS[n].positional], n=1)
-        guess = f"Did you mean {nearest[0]}? " if nearest else ""
-        raise UsageError(f"'{word}' is not an option of `{program}`.", f"{guess}`{typed} --help-all` lists them.")
+        fix = f"{_guess(word, names)}`{typed} --help-all` lists the options."
+        raise UsageError(f"'{word}' is not an option of `{program}`.", fix)
     chosen = _with_pasted_variables({name: value for name, value in vars(given).items() if value is not None})
     unset = [name for name in names if OPTIONS[name].from_environment and name not in chosen]
     defaults = {name: _from_environment(name) for name in unset}
@@ -139,6 +136,18 @@ def parse_options(
     if "upstream" in arguments and user_path(cwd, arguments["upstream"]).is_dir():
         arguments["upstream"] = str(user_path(cwd, arguments["upstream"]))  # So that printed commands work anywhere.
     return arguments
+
+
+def _guess(word: str, names: Sequence[str]) -> str:
+    """Say what the user may have meant by a word that is none of these options."""
+    import difflib
+
+    if "include" in names and word == "--test":
+        return "Choose files with -i, and their tests with -k. "
+    if "include" in names and not word.startswith("-") and "test_" in word:
+        return "Test files go after -i. "
+    nearest = difflib.get_close_matches(word, [flag(name) for name in names if not OPTIONS[name].positional], n=1)
+    return f"Did you mean {nearest[0]}? " if nearest else ""
 
 
 def _with_pasted_variables(given: dict[str, Any]) -> dict[str, Any]:
@@ -163,7 +172,9 @@ def _with_pasted_variables(given: dict[str, Any]) -> dict[str, Any]:
 def _check_together(given: Arguments) -> None:
     """Refuse options that contradict each other, or that lack one which they need."""
     if "include" in given and "tier" in given:
-        raise UsageError("-i and --tier both say which files to run.", "Leave out one of them.")
+        raise UsageError(
+            "-i and --tier both say which files to run.", "Leave out one. A nox session may bring its own."
+        )
     if ("tree" in given) != ("changed" in given) or ("tree" in given and given.keys() & {"base", "sha", "push"}):
         raise UsageError("--tree and --changed go together, in place of --sha and --base.", "Give both, or neither.")
     for_delta = [name for name in DeltaOptions.declared() if name in given]

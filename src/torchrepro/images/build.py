@@ -44,7 +44,9 @@ _CONFLICTS = (
 def _check(context: Context, options: BuildOptions, export_to: Path | None) -> None:
     """Refuse options that contradict each other, before anything is fetched."""
     if context.options.image:
-        raise UsageError("--image names a finished image, so there is nothing to build.", "Leave out one of the two.")
+        raise UsageError(
+            "--image names a finished image, so there is nothing to build.", "Leave out --image, or skip the build."
+        )
     given = {*options.given(), *context.options.given(), *(["--output"] if export_to else [])}
     for one, other in _CONFLICTS:
         if one in given and other in given:

@@ -62,7 +62,7 @@ class BisectOptions(Group):
     )
     script: str | None = declare(
         None,
-        Option("like --command, for a Python script or an executable file", "FILE", values.location),
+        Option("bisect this Python script or executable file: exit 0 is good", "FILE", values.location),
     )
     files: FileOptions = FileOptions()
     good: str | None = declare(
@@ -71,11 +71,11 @@ class BisectOptions(Group):
     )
     bad: str | None = declare(
         None,
-        Option("a later commit on which they fail (default: the latest nightly's source)", "COMMIT", revision),
+        Option("a commit on which the tests fail (default: the latest nightly)", "COMMIT", revision),
     )
     good_image: str | None = declare(None, Option("an image of the good commit", "REF", values.image))
     bad_image: str | None = declare(None, Option("an image of the bad commit", "REF", values.image))
-    find_fix: bool = declare(False, Option("find the commit that fixed them; --bad is then the older commit"))
+    find_fix: bool = declare(False, Option("find the commit that fixed the tests; --bad is then the older commit"))
     metric: str | None = declare(
         None,
         Option(

@@ -55,7 +55,7 @@ class DeltaOptions(Group):
     passes: tuple[str, ...] = declare(
         (),
         Option(
-            "for delta: heuristic, structural, or both (the default)",
+            "for delta: choose tests by paths (heuristic), by reading the code (structural), or both (the default)",
             "NAMES",
             values.separated_by_commas(values.one_of("heuristic", "structural")),
             Effect.PLANS,
@@ -92,7 +92,8 @@ class PlanOptions(Group):
     tier: str | None = declare(
         None,
         Option(
-            "how much to test: sanity (or smoke), critical (default), full (or all), delta or nightly",
+            "how much to test: sanity (or smoke), critical (default), full (or all), "
+            "delta (critical, plus what the changes affect) or nightly (the platform's choice)",
             "TIER",
             values.one_of("sanity", "critical", "full", "delta", "nightly", "smoke", "all"),
             Effect.PLANS,
@@ -154,5 +155,5 @@ class RunOptions(Group):
         ),
     )
     jobs: int | None = declare(
-        None, Option("run this many commands at once, each on GPUs of its own", "N", values.count, Effect.REPEATED)
+        None, Option("run this many test files at once, each on GPUs of its own", "N", values.count, Effect.REPEATED)
     )

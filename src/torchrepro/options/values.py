@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from torchrepro.model.testid import test_name
 from torchrepro.model.variables import secrets_in, split_variables
 from torchrepro.util.text import EMAIL_PATTERN, without_credentials
-from torchrepro.util.units import parse_size
+from torchrepro.util.units import parse_duration, parse_size
 
 _KEYWORD_LETTER = r"[\w:+.\[\]\\/-]"
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:[^"\\]|\\.)*\"""", re.DOTALL)
@@ -113,6 +113,16 @@ def memory(text: str) -> int:
     if size < 2**23:
         raise ValueError("expected at least 8m; give a unit, as in 64g")
     return size
+
+
+def age(text: str) -> int:
+    """Parse an age for gc. It needs a unit, as someone who types 14 means days, and seconds would remove everything."""
+    return parse_duration(matching(r"[0-9.]+ *[smhdSMHD]", "an age with its unit, such as 14d or 12h")(text))
+
+
+def disk_size(text: str) -> int:
+    """Parse a size for gc. It needs a unit, as someone who types 200 does not mean bytes."""
+    return parse_size(matching(r"[0-9.]+ *[A-Za-z]+", "a size with its unit, such as 200g")(text))
 
 
 def location(text: str) -> str:

@@ -17,7 +17,7 @@ class WorkspaceOptions(Group):
     platform: str | None = declare(
         None,
         Option(
-            "cuda (the default), rocm, cpu, or another file in config/platforms",
+            "cuda (the default), rocm, cpu, one of them with -wheel, or another file in config/platforms",
             "NAME",
             values.name,
             Effect.REPEATED,
@@ -33,14 +33,14 @@ class WorkspaceOptions(Group):
     sha: str | None = declare(
         None,
         Option(
-            "commit, tag, branch, version, night or pull request (default: the latest nightly's source)",
+            "a commit, tag, branch, version, nightly's date or pull request (default: the latest nightly)",
             "COMMIT",
             revision,
             Effect.REPEATED,
         ),
     )
     fresh: bool = declare(
-        False, Option("ignore stored runs and verdicts, and start from today's config", effect=Effect.PLANS)
+        False, Option("replay and reuse nothing that earlier runs found, and use today's config", effect=Effect.PLANS)
     )
     upstream: str | None = declare(
         None, Option("PyTorch's git repository", "URL-OR-PATH", values.location, Effect.REPEATED, from_environment=True)
@@ -110,7 +110,7 @@ class WorkspaceOptions(Group):
     env: tuple[str, ...] = declare(
         (),
         Option(
-            "set this variable for the tests or the check",
+            "set this variable for the tests, or for the script to bisect",
             "NAME=VALUE",
             parse_variable,
             Effect.REPEATED,
@@ -133,7 +133,7 @@ class WorkspaceOptions(Group):
     send_secret: tuple[str, ...] = declare(
         (),
         Option(
-            "with --on: send this variable, or the login in this option or config key",
+            "with --on: let that host have the secret in this variable, option or config key",
             "NAME",
             values.name,
             Effect.REPEATED,
@@ -152,7 +152,7 @@ class JobOptions(Group):
     """Which jobs."""
 
     category: str | None = declare(
-        None, Option("the category of tests: cpu, inductor, sgpu or mgpu", "NAME", values.name)
+        None, Option("the tests to work on: cpu, inductor, sgpu (one GPU) or mgpu (several)", "NAME", values.name)
     )
     categories: tuple[str, ...] = declare(
         (),
@@ -182,7 +182,7 @@ class OutputOptions(Group):
     output: Path | None = declare(
         None,
         Option(
-            "where to write a build's wheels, history's site, or a report (default: report/ in the run's folder)",
+            "the folder for what the command writes: wheels, a site, or a report (which defaults to the run's folder)",
             "DIR",
             Path,
         ),

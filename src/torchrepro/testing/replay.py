@@ -40,10 +40,10 @@ def record_to_replay(context: Context, category: str, *options: Group) -> Run | 
     if context.planned_here:
         return None
     if context.registry is None:
-        say("Planning afresh from today's config, as there is no registry to hold a record.")
+        say("This is not a replay, as there is no registry. It uses today's config.")
         return None
     if flags := given(Effect.STOPS_REPLAY, *options, context.options):
-        say(f"Planning afresh from today's config, because of {flags[0]}.")
+        say(f"This is not a replay, because of {flags[0]}. It uses today's config.")
         return None
     sha = requested_commit(context)
     store = RunStore(context)
@@ -66,7 +66,7 @@ def record_to_replay(context: Context, category: str, *options: Group) -> Run | 
     chosen = next(iter(search(context.workspace, best)), None)
     if chosen is None:
         of_tier = f" that covers the {DEFAULT_TIER} tier" if found else ""
-        say(f"Planning afresh: {context.registry.repository} has no {category} record of {sha[:12]}{of_tier}.")
+        say(f"This is not a replay: {context.registry.repository} has no {category} record of {sha[:12]}{of_tier}.")
     if others := [job.record.id for job in reversed(found) if job is not chosen]:
         say(f"Other runs of this commit, for --replay: {', '.join(others)}")
     return chosen

@@ -58,4 +58,4 @@ def note_differences(recorder: Recorder, replayed: Record) -> None:
         if kind != NoteKind.OWN_EDITS:  # --src has just named them.
             context.progress.warn(f"This differs from run {replayed.id} in {line}")
     if not record.differences:
-        context.progress.say(f"This host matches that of run {replayed.id} in all that the record holds.")
+        context.progress.say(f"No difference was found between this host and that of run {replayed.id}.")

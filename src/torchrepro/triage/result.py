@@ -16,7 +16,7 @@ KINDS = {
     "possibly_order_dependent": "Possibly order-dependent (failed in its file, passed alone)",
     "newly_flaky": "Newly flaky",
     "fixed": "Fixed",
-    "no_longer_run": "No longer run",
+    "no_longer_run": "Not run this time",
 }
 
 

@@ -54,9 +54,10 @@ def triage(context: Context, run: Run, given: Sequence[Run] | None = None, with_
     result.stale_known = stale_entries(known, run, timeline if given is None else Timeline.before(context, run))
     result.notes += [describe_stale(entry, record.category) for entry in result.stale_known]
     if record.conclusion not in (Conclusion.SUCCESS, Conclusion.FAILURE):
-        result.notes.append(f"This run ended in {record.conclusion}. {brief_reason(record.reason)}".strip())
+        result.notes.append(f"This run is incomplete. {brief_reason(record.reason)}".strip())
     if not (earlier or run.is_missing):
-        result.notes.append("There is no earlier run to compare with, so every failure counts as new.")
+        counted = ", so every failure counts as new" if result.new else ""
+        result.notes.append(f"There is no earlier run to compare with{counted}.")
     if not earlier:
         return result
     _add_changes(context, result, run, earlier)

@@ -43,7 +43,7 @@ FOREIGN = "it is not ours"
 _JOB = "a job is using it"
 _BISECT = "an unfinished bisect needs it"
 _RESULT = "it is a result, which only --results removes"
-_UNKNOWN = "no run here has used it, so it may be another state folder's until it is 30 days old"
+_UNKNOWN = "it is under 30 days old, and may belong to another TORCHREPRO_HOME"
 _GRACE = 3600
 _UNFETCHED = ("remote-jobs", "attachments")
 
@@ -248,7 +248,7 @@ class Survey:
                 yield replace(item, kept=item.kept or _JOB)
             elif other := self.wanted_by.get(image.id):
                 own_size = size if image.id in self.last_use else 0
-                yield replace(item, size=own_size, kept=f"the state folder {other} still wants it")
+                yield replace(item, size=own_size, kept=f"the state folder {other} still uses it")
             elif image.id not in used and not is_intermediate(image) and image.created > self.abandoned_before:
                 yield replace(item, size=0, kept=_UNKNOWN)
             else:

@@ -122,7 +122,7 @@ def _night(mirror: Mirror, revision: Revision, name: str) -> NamedCommit:
     try:
         day = date.fromisoformat(revision.night).isoformat()
     except ValueError:
-        raise UsageError(f"'{name}' is no commit, and holds no real date.", "Write a night as 2026-08-21.") from None
+        raise UsageError(f"'{name}' is neither a commit nor a real date.", "Write a night as 2026-08-21.") from None
     nightlies = _nightlies(mirror)
     night = next((night for night in nightlies if night.date == day), None)
     if night is None:

@@ -123,7 +123,7 @@ def check_name(context: Context, name: str) -> None:
         kind = _KIND_OF_VENDOR.get(platform.gpu.vendor, asked.kind) if platform.gpu else "CPU"
         own = Accelerator(kind)
     if own and not asked.agrees_with(own):
-        fix = "Name another --platform" + ("." if ".whl" in name else ", or leave out the part from the + on.")
+        fix = "Name another --platform" + ("." if ".whl" in name else ", or drop the version's +suffix.")
         raise UsageError(
             f"{without_credentials(name)} is for {asked}, and the platform {context.config.name} for {own}.", fix
         )
@@ -134,8 +134,10 @@ def check_torch(context: Context, what: str, torch: Torch, name: str | None, sha
     """Refuse a user's image or wheel that contradicts the platform or the version `name`, whose commit is `sha`."""
     own, needed = torch.accelerator, stated_accelerator(context.config.platform)
     if own and needed and needed.kind not in ("CPU", own.kind):  # Any torch runs on a CPU.
+        example = "" if own.kind == "XPU" else f", such as {own.kind.lower()}"  # No shipped platform is for XPU.
         raise UsageError(
-            f"{what} is for {own}, and the platform {context.config.name} for {needed}.", "Name another --platform."
+            f"{what} is for {own}, and the platform {context.config.name} for {needed}.",
+            f"Name another --platform{example}.",
         )
     found = _contradiction(context, torch, name, sha) if name and sha else None
     if found:

@@ -187,7 +187,7 @@ class Context:
     def _prepare_engine(self) -> None:
         self.engine_version()
         for run_id in reap(self.home, self.engine_named):
-            self.progress.warn(f"Cleared up after run {run_id}, whose torchrepro was killed.")
+            self.progress.warn(f"Cleared up after run {run_id}, which was killed half way.")
         self.lease.note_engine(self.engine)  # So that the next process can clear up if this one is killed.
         if self.engine.name == "podman":
             register_home(self.home)

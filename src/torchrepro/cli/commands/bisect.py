@@ -82,7 +82,7 @@ def _answer(context: Context, terminal: Terminal, asked: list[Question], options
         show_markdown(terminal, findings_blocks(outcome.findings, budget.compiles, budget.probes, folders=None))
         for line in dict.fromkeys(finding.next_command for finding in outcome.findings if finding.next_command):
             show_commands(terminal, "\nTo search the other way round:", line)
-        terminal.say(f"To paste: {run.path / 'bisect.md'}, or see bisect.html beside it.")
+        terminal.say(f"Saved as {run.path / 'bisect.md'}, to paste into an issue, and as bisect.html.")
     else:
         show_ending(terminal, run.record, "", run.record.reason)
         terminal.tell(_METRIC_RESUMES if options.metric else _RESUMES, "yellow")

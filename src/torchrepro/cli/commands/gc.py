@@ -34,11 +34,11 @@ def run(context: Context, terminal: Terminal, options: UpkeepOptions) -> Result:
         reap(context.home, context.engine_named)
     kept = [item for item in items if item.kept not in ("", FOREIGN)]
     for reason, count in Counter(item.kept for item in kept).items():
-        terminal.show(f"Kept {plural(count, 'item')}: {reason}.", style="dim")
+        terminal.show(f"Kept {plural(count, 'item')}{', each' if count > 1 else ''} because {reason}.", style="dim")
     freed = sum(item.size for item in removed)
     left = sum(item.size for item in items) - freed
     outcome = f"{'Would free' if dry_run else 'Freed'} {show_size(freed)}" if removed else "Nothing was removed"
-    terminal.show(f"{outcome}, leaving {show_size(left)}.", style="bold")
+    terminal.show(f"{outcome}. torchrepro's remaining files take {show_size(left)}.", style="bold")
     if options.max_size and left > options.max_size:
         terminal.warn(f"The items that must stay exceed --max-size {show_size(options.max_size)}.")
     document = {

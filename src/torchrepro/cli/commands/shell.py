@@ -24,6 +24,6 @@ def run(
     run, cases = next(((run, cases) for run, cases in chosen if cases), chosen[0])
     total = sum(len(found) for _, found in chosen)
     if total > 1:
-        terminal.say(f"Taking the first of {total} tests; --test chooses another.")
+        terminal.say(f"Using the first of {total} tests; --test chooses another.")
     code = open_shell(context.for_run(run), run, cases[0] if cases else None, files)
     return Result(code, {"exit_code": code})

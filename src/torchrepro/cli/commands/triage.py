@@ -90,7 +90,7 @@ def show_tests(terminal: Terminal, triage: Triage) -> None:
             if message := first_line(own.pop(finding.id, "")):
                 terminal.quote(message, indent=4)
     if triage.against and not any(triage.totals.values()):
-        terminal.show("No test changed its result.")
+        terminal.show("Of the tests that ran, none changed its result.")
     for cause in _listed(terminal, "Causes that tests share", shared[:_SHOWN], len(shared)):
         terminal.show(f"  {plural(len(cause.tests), 'test')}{f', {first_line(cause.where)}' if cause.where else ''}")
         terminal.quote(first_line(cause.message), indent=4)
