@@ -47,8 +47,9 @@ def with_sources(context: Context, tested: ImageUnderTest, category: str | None 
         raise _refusal(context, tested, edits, category)
     needs_compile, files = compiles and bool(edits.native), tuple(edits.files)
     count = plural(len(files), "edited file")
-    how = f"compiles {count}" if needs_compile else f"laid {count} over the image"
-    notes = [Note(f"--src {how}: {_some(files)}")]
+    how = f"compiles {count}" if needs_compile else f"copied {count} into the image"
+    has_edits = files or needs_compile
+    notes = [Note(f"--src {how}: {_some(files)}" if has_edits else "--src has no edited file to copy into the image.")]
     if edits.left_out:
         text = f"These edits need a compile, and were not applied: {_some(edits.left_out)}."
         notes.append(Note(text, NoteKind.EDITS_LEFT_OUT))
