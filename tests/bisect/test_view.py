@@ -52,7 +52,7 @@ def test_a_terminal_gets_the_search_live_and_the_answer_rendered(host):
     arguments = host.arguments(commits, knob("a"), "--no-confirm", "--env=PYTORCH_MODE=a b", "--env=MY_TOKEN=hunter2")
     shown = on_a_terminal(machine, [*TORCHREPRO, "bisect", *machine.options, *arguments], columns=200)
     assert f"Trying {commits[-1][:12]}, its own image" in shown
-    assert f"[..#..] 1 left, {commits[3][:12]}: it was" in shown
+    assert f"[..#..] 1 left, {commits[3][:12]}: the commit just tried is" in shown
     assert f"Suspect for {knob('a')}" in shown
     assert [mark for mark in ("warning", "###", "```", "|---") if mark in shown.partition("Suspect for")[2]] == []
 
