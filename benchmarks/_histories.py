@@ -26,7 +26,7 @@ class History:
     python_break: int
     native_break: int
     rates: tuple[float, float]
-    crossing_works: bool = True
+    swap_works: bool = True
     unbuildable: frozenset[int] = frozenset()
     overlaps: frozenset[tuple[int, int]] = frozenset()  # Pairs of commits, older first, that change the same lines.
     tallies: dict[Point, Tally] = field(default_factory=dict)
@@ -97,7 +97,7 @@ class History:
         self.runs += 1
         low, high = sorted((point.python, point.binaries))
         old = self.tallies.get(point, Tally())
-        if not self.crossing_works and any(self.native[low + 1 : high + 1]):
+        if not self.swap_works and any(self.native[low + 1 : high + 1]):
             self.tallies[point] = Tally(untestable=old.untestable + 1)
         else:
             failed = self.fails(point)
@@ -108,7 +108,7 @@ class History:
 class Case:
     rates: tuple[float, float] = (0.0, 1.0)
     switched_on: bool = False
-    crossing_fails: float = 0.0
+    swap_fails: float = 0.0
     overlap: float = 0.0
     recorded: tuple[Tally, Tally] = (Tally(), Tally())
 
@@ -119,7 +119,7 @@ class Case:
         breaks = (0, culprit) if native[culprit] else (culprit, 0)
         while self.switched_on and not (0 < breaks[0] < breaks[1] and native[breaks[1]] and not native[breaks[0]]):
             breaks = (rng.randint(1, COMMITS), rng.randint(1, COMMITS))
-        history = History(rng, native, *breaks, self.rates, crossing_works=rng.random() >= self.crossing_fails)
+        history = History(rng, native, *breaks, self.rates, swap_works=rng.random() >= self.swap_fails)
         history.recorded = self.recorded
         if self.overlap:
             pairs = combinations(range(1, COMMITS + 1), 2)

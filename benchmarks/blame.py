@@ -24,7 +24,7 @@ CASES = {
     "Fails 20%": (Case((0.0, 0.2)), 3),
     "50% over 5%": (Case((0.05, 0.5)), 3),
     "42% over 3.5%": (Case((0.035, 0.42)), 3),  # The rates above are on the search's grid, and these are not.
-    "Crossing fails 1 in 5": (Case(crossing_fails=0.2), 1),
+    "The swap fails 1 in 5": (Case(swap_fails=0.2), 1),
     "Switched on": (Case(switched_on=True), 1),
     "Commits overlap": (Case(overlap=0.02), 1),
 }

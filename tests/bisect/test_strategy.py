@@ -52,7 +52,7 @@ def histories(draw, rates=STEADY, obstacles=False):
     native_break = draw(st.sampled_from([0, *native_commits]) | st.just(0))
     python_break = draw(st.just(0) | commits if native_break else commits)
     history = Watched(random.Random(draw(st.integers(0, 999))), native, python_break, native_break, draw(rates))
-    history.crossing_works = draw(st.booleans())
+    history.swap_works = draw(st.booleans())
     history.overlaps = frozenset((a, b) for a, b in draw(st.lists(st.tuples(commits, commits), max_size=8)) if a < b)
     if obstacles:
         history.unbuildable = draw(st.frozensets(commits))
@@ -166,11 +166,11 @@ def interrupt(history, after_runs):
 @settings(max_examples=300)
 @given(histories(), st.integers(1, 60), st.data())
 def test_whatever_was_stored_the_commit_that_breaks_the_test_now_is_blamed(history, after_runs, data):
-    truth = history.python_break, history.native_break, history.rates, history.crossing_works
+    truth = history.python_break, history.native_break, history.rates, history.swap_works
     history.python_break, history.native_break = data.draw(st.tuples(*[st.integers(0, len(history.native))] * 2))
-    history.rates, history.crossing_works = data.draw(ANY_RATES | STEADY), data.draw(st.booleans())
+    history.rates, history.swap_works = data.draw(ANY_RATES | STEADY), data.draw(st.booleans())
     interrupt(history, after_runs)
-    history.python_break, history.native_break, history.rates, history.crossing_works = truth
+    history.python_break, history.native_break, history.rates, history.swap_works = truth
 
     first, last = investigate(history)
     assert (last.answer.verdict, list(last.answer.commits)) == ("culprit", [history.culprit])
@@ -182,7 +182,7 @@ def test_whatever_was_stored_the_commit_that_breaks_the_test_now_is_blamed(histo
 def test_a_stored_swap_that_no_longer_runs_does_not_use_up_the_search():
     history = Watched(random.Random(0), [False, False, False, True], 3, 0, (0.0, 1.0))
     interrupt(history, 10)
-    history.python_break, history.crossing_works = 1, False
+    history.python_break, history.swap_works = 1, False
     last = investigate(history)[1]
     assert (last.answer.verdict, list(last.answer.commits), last.runs < 50) == ("culprit", [1], True)
 
