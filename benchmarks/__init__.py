@@ -1,3 +1,5 @@
+"""Each public module is a benchmark: `measure(bench)` yields measurements. `add_options(parser)` is optional."""
+
 import sys
 from pathlib import Path
 

@@ -17,7 +17,7 @@ _DRIFT_RUNS = 50  # The host's speed swings once in about six times as many runs
 @dataclass(frozen=True)
 class MetricCase:
     steps: tuple[float, ...] = ()  # Each as a share of the first level.
-    drift: float = 0.0  # Spread evenly over all commits.
+    gradual: float = 0.0  # Spread evenly over all commits.
     noise: float = 0.04
     outliers: float = 0.02  # The share of runs that take 1.2 to 2 times as long.
     drift: float = 0.1
@@ -48,8 +48,8 @@ class MetricHistory:
         def has(commit: int) -> bool:
             return commit <= (point.binaries if self.native[commit] else point.python)
 
-        drift = self.case.drift * sum(map(has, range(1, COMMITS + 1))) / COMMITS if self.case.drift else 0
-        return 100 * (1 + drift + sum(size for commit, size in self.steps.items() if has(commit)))
+        gradual = self.case.gradual * sum(map(has, range(1, COMMITS + 1))) / COMMITS if self.case.gradual else 0
+        return 100 * (1 + gradual + sum(size for commit, size in self.steps.items() if has(commit)))
 
     def measure(self, point: Point) -> float | None:
         case, random = self.case, self.random

@@ -16,7 +16,7 @@ CASES = {
     "A 10% speed-up": (MetricCase((-0.1,)), 3),
     "Two 10% steps": (MetricCase((0.1, 0.1)), 5),
     "A 10% step, busy host": (MetricCase((0.1,), busy=0.1), None),
-    "A 20% drift": (MetricCase(drift=0.2), None),
+    "A gradual 20%": (MetricCase(gradual=0.2), None),
     "An exact 10% step": (MetricCase((0.1,), noise=0, outliers=0, drift=0), 0),
 }
 
@@ -30,7 +30,7 @@ def _blamed(strategy: MetricStrategy) -> set[int]:
 
 
 def _is_right(history: MetricHistory, strategy: MetricStrategy) -> bool:
-    if history.case.drift:
+    if history.case.gradual:
         return {verdict for verdict, _ in named(strategy)} == {"range"}
     if not history.steps:
         return strategy.comparison == "alike"
