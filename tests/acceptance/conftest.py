@@ -3,9 +3,9 @@ import os
 import subprocess
 
 import pytest
-from acceptance import real_pytorch
 
 import bootstrap
+from acceptance import real_pytorch
 from lab import TORCHREPRO
 
 

@@ -1,6 +1,7 @@
 """Causes and logs, on the tracebacks that real PyTorch's operator tests leave."""
 
 import pytest
+
 from acceptance.real_pytorch import with_fault, with_files
 
 MESSAGE = "AssertionError: Tensor-likes are not close!"

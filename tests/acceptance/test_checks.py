@@ -1,7 +1,6 @@
 from types import SimpleNamespace
 
 from acceptance.history import make_history
-
 from torchrepro.model.testnames import parse_pasted_test
 from torchrepro.upstream.mirror import Mirror
 from torchrepro.upstream.testsearch import find_test

@@ -5,8 +5,8 @@ import zipfile
 
 import pytest
 import yaml
-from acceptance import real_pytorch
 
+from acceptance import real_pytorch
 from lab import TORCHREPRO, failed_ids
 
 # Every spelling of one of these keeps its first word.

@@ -4,7 +4,6 @@ import subprocess
 import sys
 
 from acceptance.real_pytorch import PREFIX
-
 from lab import serve_folder
 
 TEST = "test/test_binary_ufuncs.py::TestBinaryUfuncsCPU::test_trapezoid_cpu"

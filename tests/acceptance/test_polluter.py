@@ -5,7 +5,6 @@ import time
 from pathlib import Path
 
 from acceptance.real_pytorch import PREFIX, with_fault, with_files
-
 from direct import context_of
 from lab import Machine
 from torchrepro.model.run import Origin, Run

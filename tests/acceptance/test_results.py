@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+
 from acceptance.real_pytorch import with_files
 
 HEAD = """

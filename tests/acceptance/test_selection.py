@@ -1,6 +1,7 @@
 """Faults in real modules, each caught by one of the first ten tests that the delta ranks."""
 
 import pytest
+
 from acceptance.real_pytorch import with_fault
 
 # Each breaks only a few cases, because run_test.py retries every failure in new processes.

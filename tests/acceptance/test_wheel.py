@@ -5,8 +5,8 @@ import subprocess
 import sys
 
 import yaml
-from acceptance.real_pytorch import CACHE
 
+from acceptance.real_pytorch import CACHE
 from lab import ROOT, TORCHREPRO, serve_folder
 
 PYTHON = "3.13"  # That of the toolchain's base image.

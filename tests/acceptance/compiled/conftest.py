@@ -6,9 +6,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from acceptance import real_pytorch
 from filelock import FileLock
 
+from acceptance import real_pytorch
 from lab import Upstream
 
 HERE = Path(__file__).parent
