@@ -43,12 +43,15 @@ def local_index():
 def test_a_published_wheel_runs_the_tests_of_its_commit(run, pytorch, tmp_path):
     index = local_index()
     (wheel,) = (index / "torch").iterdir()
+    # Our repository of these sources has no history, so it lacks the wheel's own commit. The release's tag names it.
+    upstream = tmp_path / "upstream"
+    subprocess.run(["git", "clone", "--quiet", "--bare", pytorch.upstream, upstream], check=True)
+    subprocess.run(["git", "-C", upstream, "tag", "--force", "v2.6.0", pytorch.sha], check=True)
     with serve_folder(index) as url:
         settings = {"extends": "cpu-wheel", "wheel": {"index": url}, "toolchain": {"args": {"PIP_INDEX_URL": url}}}
         (tmp_path / "config/platforms").mkdir(parents=True)
         (tmp_path / "config/platforms/cpu-wheel.yml").write_text(yaml.safe_dump(settings))
-        # Our repository of these sources has no history, so the wheel's own commit id is not in it.
-        options = ("--platform=cpu-wheel", "--config-dir=config", "--upstream", pytorch.upstream, "--sha", pytorch.sha)
+        options = ("--platform=cpu-wheel", "--config-dir=config", "--upstream", upstream, "--sha", "2.6.0")
         record = run(
             *TORCHREPRO, "test", "--category=cpu", *options, "--build", "--wheel", wheel, "-i", "test_dlpack", code=0
         )
