@@ -34,7 +34,8 @@ class StepForms:
         }
         env = step.env | {name: str(Placeholder.of(OPTION, name, value)) for name, value in old.items()}
         withheld = context.config.withheld
-        has_secret = withheld.secrets_behind(step.argv) or any(without_logins(word) != word for word in step.argv)
+        arguments = withheld.secrets_behind(step.argv)
+        has_secret = arguments or any(without_logins(word) != word for word in step.argv)
         if has_secret and context.options.untrusted:
             raise UsageError(
                 f"The command of the step {step.name} spells out a secret, which untrusted code never gets.",
@@ -45,7 +46,7 @@ class StepForms:
             replace(step, env=env, argv=tuple(map(without_credentials, step.argv))),
             replace(step, env={name: value for name, value in env.items() if not Placeholder.read(value)}, argv=argv),
             old | withheld_env(context, step.env, step.kind),
-            withheld.secrets_behind(step.argv),
+            arguments,
         )
 
     @property

@@ -79,7 +79,7 @@ class JobEvidence:
             return job
         keys = [test.answer.key for test in broken]
         marks = set(map(mark_of, keys))
-        filters = {mark: keyword for mark, keyword in job.filters.items() if mark not in passed | marks}
+        filters = {mark: keyword for mark, keyword in job.filters.items() if mark not in passed and mark not in marks}
         filters |= {mark: keyword for mark, keyword in self._filters.items() if mark in marks}
         named = dict.fromkeys([*job.named, *(key for key in keys if len(key) < _MAX_NAME)])
         job = replace(
