@@ -34,6 +34,7 @@ class History:
     recorded: tuple[Tally, Tally] = (Tally(), Tally())
     built: set[int] = field(default_factory=set)
     runs: int = 0
+    lanes: int = 1
 
     @property
     def culprit(self) -> int:
@@ -51,6 +52,22 @@ class History:
 
     def may_undo(self, commit: int, at: int) -> bool:
         return all(later > at for later in self.related(commit))
+
+    def may_revert(self, commit: int, at: int) -> bool:
+        return all(later > at for later in self.related(commit))
+
+    def needs_compile(self, point: Point) -> bool:
+        return point.is_compiled and point.binaries not in self.built
+
+    def run_all(self, points: Sequence[Point]) -> None:
+        for point in points:
+            self.run(point)
+
+    def run_anew(self, points: Sequence[Point]) -> Sequence[Tally]:
+        raise NotImplementedError
+
+    def changes_test(self, commit: int) -> bool:
+        return False
 
     def related(self, commit: int) -> Sequence[int]:
         return sorted(later for earlier, later in self.overlaps if earlier == commit)

@@ -51,9 +51,10 @@ class Judge:
         name = "tests-" + digest_of(target.id, target.variant, self.scope, step, gpus)
         return self.bisection.stored_images.journal(name, Trial)
 
-    def run(self, image: LayeredImage, target: Target) -> Sequence[Trial]:
+    def run(self, image: LayeredImage, target: Target, anew: bool) -> Sequence[Trial]:
         """Probe an image, and store and return the new trials. `target` is the test, under its name there."""
-        probe = Probe(Check(target, self.scope, known_failure=self.expected), image, self._tries_at(image.key))
+        tries = 1 if anew else self._tries_at(image.key)
+        probe = Probe(Check(target, self.scope, known_failure=self.expected), image, tries)
         try:
             trials = self._independent(probe, self.bisection.runner.run(probe).trials)
         except RunnerError as error:
@@ -124,6 +125,10 @@ class Judge:
                 f"{self.target.id} does not behave as its stored verdicts say, so they are dropped."
                 " Something outside the images may have changed."
             )
+
+    def tally_of(self, trial: Trial | None) -> Tally:
+        """Count one trial. None stands for a run that had no image."""
+        return self._tally([trial]) if trial else Tally(untestable=1)
 
     def _tally(self, trials: Sequence[Trial]) -> Tally:
         if not trials:

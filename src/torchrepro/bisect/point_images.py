@@ -64,6 +64,10 @@ class PointImages:
             self._undoing[commit, at] = self.commit_range.undoing(commit, at)
         return self._undoing[commit, at] is not None
 
+    def may_revert(self, commit: int, at: int) -> bool:
+        """Whether all of `commit` can be taken out of the later commit `at` without a conflict, for a compile."""
+        return False
+
     def _end_at(self, position: int) -> End | None:
         return {0: self.ends[0], self.commit_range.last: self.ends[1]}.get(position)
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 from msgspec import structs
 
@@ -27,6 +28,14 @@ _MAX_RANKED = 1000  # In a longer range, asking test selection about each commit
 _PROSE_WEIGHT = 0.02  # Of a commit that changes only documentation, against 1 for any other.
 _ODDS_OF_THE_LIKELY = 20
 _OUT_OF_REACH = Tally(untestable=2)
+
+
+class Site(NamedTuple):
+    """An image to run the test on."""
+
+    image: LayeredImage | None  # None if its binaries are gone, or do not build.
+    commit: int  # Whose Python it has.
+    where: str  # In words.
 
 
 def _renamed(target: Target, test: str) -> Target:
@@ -94,8 +103,16 @@ class ImageProber:
         return self.images.same_toolchain(one, other)
 
     def may_undo(self, commit: int, at: int) -> bool:
-        touches_test = file_of(self.target_at(commit).id) in self.commit_range.paths[commit]
-        return not touches_test and self.images.may_undo(commit, at)
+        return self.images.may_undo(commit, at)
+
+    def may_revert(self, commit: int, at: int) -> bool:
+        return self.images.may_revert(commit, at)
+
+    def changes_test(self, commit: int) -> bool:
+        return file_of(self.target_at(commit).id) in self.commit_range.paths[commit]
+
+    def needs_compile(self, point: Point) -> bool:
+        return point.is_compiled and self.images.at_hand(point) is None
 
     def related(self, commit: int) -> Sequence[int]:
         return self.commit_range.related(commit)
@@ -151,22 +168,49 @@ class ImageProber:
     def cost(self, point: Point) -> float:
         return self.images.cost(point) / (_FILE_RUN if self.scope == "file" else 1)
 
-    def run(self, point: Point) -> None:
-        self.bisection.budget.check_time()
-        if point.built_like is not None and not self._builds_can_be_trusted(point.built_like):
-            return
-        where = describe(self.commit_range, point)
-        self.view.trying(point.python, where)
-        self.run_on(self.images.obtain(point), point.python, where)
+    @property
+    def lanes(self) -> int:
+        return 1
 
-    def run_on(self, layered: LayeredImage | None, commit: int, where: str) -> bool:
-        """Run the test on an image that has the Python of `commit`, and show how it went. False with no image."""
-        if layered is None or self.bisection.runner.make_image(layered) is None:
-            self.view.tried(where, "no image could be made")
-            return False
-        for trial in self.judge.run(layered, self.target_at(commit)):
-            self.view.tried(where, self.judge.describe(trial))
-        return True
+    def run(self, point: Point) -> None:
+        self.run_all([point])
+
+    def run_all(self, points: Sequence[Point]) -> None:
+        self.run_on([self._site(point) for point in points])
+
+    def run_anew(self, points: Sequence[Point]) -> Sequence[Tally]:
+        return [self.judge.tally_of(trial) for trial in self.trials_anew(points)]
+
+    def trials_anew(self, points: Sequence[Point]) -> Sequence[Trial | None]:
+        """Do what `run_anew` does, and return the trials themselves."""
+        return self.run_on([self._site(point) for point in points], anew=True)
+
+    def _site(self, point: Point) -> Site:
+        """Get a point's binaries, by a pull or a compile if need be."""
+        self.bisection.budget.check_time()
+        where = describe(self.commit_range, point)
+        if point.built_like is not None and not self._builds_can_be_trusted(point.built_like):
+            return Site(None, point.python, where)
+        self.view.trying(point.python, where)
+        return Site(self.images.obtain(point), point.python, where)
+
+    def run_on(self, sites: Sequence[Site], anew: bool = False) -> Sequence[Trial | None]:
+        """Run the test at each site, and show how it went. Returns the first trial of each, or None with no image.
+
+        With `anew` the runs are for a proof, so each is one try in a process of its own.
+        """
+        firsts: list[Trial | None] = []
+        for layered, commit, where in sites:
+            self.bisection.budget.check_time()
+            if layered is None or self.bisection.runner.make_image(layered) is None:
+                self.view.tried(where, "no image could be made")
+                firsts.append(None)
+                continue
+            trials = self.judge.run(layered, self.target_at(commit), anew)
+            for trial in trials:
+                self.view.tried(where, self.judge.describe(trial))
+            firsts.append(trials[0])
+        return firsts
 
     def _builds_can_be_trusted(self, model: int) -> bool:
         """Check that the bad commit still fails when it is built here, if such builds differ from its own image."""

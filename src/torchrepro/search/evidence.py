@@ -68,6 +68,16 @@ class Oracle(Protocol[_Probed]):
     def run(self, point: _Probed) -> None:
         """Run the check at a point, once or more."""
 
+    @property
+    def lanes(self) -> int:
+        """How many points `run_all` can run side by side."""
+        return 1
+
+    def run_all(self, points: Sequence[_Probed]) -> None:
+        """Run the check at each of these points, which may repeat."""
+        for point in points:
+            self.run(point)
+
     def narrowed(self, before: _Probed, after: _Probed) -> None:
         """Tell the oracle that the change is most likely between these two. It is called before and after each run."""
 

@@ -9,6 +9,7 @@ from typing import Protocol
 
 from torchrepro.search.evidence import Oracle
 from torchrepro.search.posterior import Tally
+from torchrepro.search.proof import Witness
 
 PATIENCE = 30  # Passes on the bad end before giving up. A test that fails one time in five slips by once in 800.
 
@@ -21,6 +22,7 @@ class Point:
     binaries: int
     built_like: int | None = None  # Compiled like this commit's image. With None, the binaries' own image is used.
     undone: int | None = None  # With this commit's Python changes taken out.
+    reverted: int | None = None  # With all of this commit taken out, C++ too. Such a point is always compiled.
 
     @property
     def is_compiled(self) -> bool:
@@ -50,7 +52,7 @@ def commits_between(before: Point, after: Point) -> range:
     return range(before.python + 1, after.python + 1)
 
 
-class Prober(Oracle[Point], Protocol):
+class Prober(Oracle[Point], Witness[Point], Protocol):
     """Runs one test at any point of one history."""
 
     @property
@@ -71,7 +73,16 @@ class Prober(Oracle[Point], Protocol):
     def same_toolchain(self, one: int, other: int) -> bool: ...
 
     def may_undo(self, commit: int, at: int) -> bool:
-        """Whether a commit can be undone at a later one, with no conflict and no change to the test's file."""
+        """Whether a commit has Python changes, and they can be undone at a later commit with no conflict."""
+
+    def may_revert(self, commit: int, at: int) -> bool:
+        """Whether all of a native commit can be undone at a later one with no conflict, for a compile."""
+
+    def changes_test(self, commit: int) -> bool:
+        """Whether a commit changes the test's own file."""
+
+    def needs_compile(self, point: Point) -> bool:
+        """Whether a point's binaries have yet to be compiled."""
 
     def related(self, commit: int) -> Sequence[int]:
         """List the later commits that revert this one or change its files."""

@@ -123,7 +123,7 @@ class Investigation:
 
     def _fails_without(self, commit: int) -> bool | None:
         """Whether the bad end still fails with this commit undone. None if that cannot be tried."""
-        if not self.prober.may_undo(commit, self.high):
+        if self.prober.changes_test(commit) or not self.prober.may_undo(commit, self.high):
             return None
         return self._proof.fails(self._without(commit), self._sure_of_a_fix)
 

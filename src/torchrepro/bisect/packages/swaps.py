@@ -7,7 +7,7 @@ links to. The host engine can only put a package in front of another, so it cann
 
 import tempfile
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -18,12 +18,14 @@ import msgspec
 from torchrepro.bisect.commits.points import Point
 from torchrepro.bisect.packages.environment import PackageDiff, PackageSet, PythonEnvironment, listed, plain
 from torchrepro.bisect.packages.index import PackageIndex, Release
-from torchrepro.bisect.prober import ImageProber
+from torchrepro.bisect.prober import ImageProber, Site
+from torchrepro.bisect.view import describe
 from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.images.reuse import OverlaidImage
 from torchrepro.images.scripts import Script, run_script
 from torchrepro.model.plan import Mount
 from torchrepro.probe.probe import Layer, LayeredImage
+from torchrepro.probe.trials import Trial
 from torchrepro.search.evidence import Oracle
 from torchrepro.search.posterior import Tally
 from torchrepro.util.digest import digest_of
@@ -95,6 +97,8 @@ class SwapOracle(Oracle[Swap]):
 
     def words(self, swap: Swap) -> str:
         """Describe a swap, as in "the bad image with numpy 2.3.5"."""
+        if swap == Swap():
+            return describe(self.prober.commit_range, self.bad)
         versions = self._versions(swap)
         parts = [f"no {name}" if version is None else f"{name} {plain(version)}" for name, version in versions.items()]
         return f"the bad image with {listed(parts, 4)}"
@@ -113,16 +117,28 @@ class SwapOracle(Oracle[Swap]):
         is_made = point == Swap() or self.prober.bisection.runner.has_made(self._swapped(point))
         return 0.0 if is_made else OverlaidImage.cost
 
+    @property
+    def lanes(self) -> int:
+        return self.prober.lanes
+
     def run(self, point: Swap) -> None:
-        if point == Swap():
-            self.prober.run(self.bad)
-            return
-        prober, where = self.prober, self.words(point)
+        self.run_all([point])
+
+    def run_all(self, points: Sequence[Swap]) -> None:
+        self._run(points, anew=False)
+
+    def run_anew(self, points: Sequence[Swap]) -> Sequence[Tally]:
+        return [self.prober.judge.tally_of(trial) for trial in self._run(points, anew=True)]
+
+    def _run(self, swaps: Sequence[Swap], anew: bool) -> Sequence[Trial | None]:
+        prober = self.prober
         prober.bisection.budget.check_time()
-        prober.view.trying(self.bad.python, where)
-        self.tried[point] = None
-        if not prober.run_on(self._swapped(point), self.bad.python, where):
-            self._misses[point] += 1
+        sites = [Site(self._swapped(swap), self.bad.python, self.words(swap)) for swap in swaps]
+        prober.view.trying(self.bad.python, sites[0].where)
+        self.tried |= {swap: None for swap in swaps if swap != Swap()}
+        trials = prober.run_on(sites, anew)
+        self._misses.update(swap for swap, trial in zip(swaps, trials, strict=True) if trial is None)
+        return trials
 
     def narrowed(self, before: Swap, after: Swap) -> None:
         """Do nothing: the view shows a range of commits, which stays as it is."""
