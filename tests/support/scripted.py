@@ -79,6 +79,15 @@ class Store:
         packed = subprocess.check_output(["git", "archive", sha], cwd=self.upstream)
         with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
             files = {one.name: archive.extractfile(one).read().decode() for one in archive if one.isfile()}
+        self._hold(sha, files)
+
+    def commit_edits(self, folder, edits):
+        files = {**self.checked_out.files, **{path: new and new.decode() for path, new in edits.items()}}
+        sha = hashlib.sha1(repr((self.checked_out.commit, edits)).encode()).hexdigest()
+        self._hold(sha, {path: text or "" for path, text in files.items() if text is not None})
+        return sha
+
+    def _hold(self, sha, files):
         sources = "".join(text for path, text in files.items() if path.endswith(".cpp"))
         self.checked_out = Contents(sha, files, {name: int(value) for name, value in _NATIVE_KNOB.findall(sources)})
 
@@ -96,6 +105,7 @@ class ScriptedMachine(Machine):
             for patch in (
                 mock.patch("torchrepro.engine.host.HostEngine", partial(ScriptedEngine, self.store)),
                 mock.patch.object(Compiler, "check_out", lambda *args, **more: self.store.check_out(*args, **more)),
+                mock.patch("torchrepro.images.compile.commit_edits", self.store.commit_edits),
                 mock.patch("time.monotonic", lambda now=time.monotonic: now() + self.store.clock_offset),
                 mock.patch.dict(os.environ, self.env, clear=True),
                 chdir(cwd or self.path),

@@ -7,7 +7,7 @@ from math import inf
 
 from torchrepro.bisect.bisection import Bisection
 from torchrepro.bisect.commits.builder import Builder, same_environment
-from torchrepro.bisect.commits.commit_range import CommitRange
+from torchrepro.bisect.commits.commit_range import CommitRange, Sources
 from torchrepro.bisect.commits.places import End, Place
 from torchrepro.bisect.commits.points import Point
 from torchrepro.bisect.commits.supply import Supply
@@ -34,6 +34,7 @@ class PointImages:
     needs_all_flags: bool = False  # Compile for all of the platform's GPUs. Other searches keep their narrow builds.
     _gone: set[int] = field(default_factory=set)  # Positions whose stored image could not be pulled.
     _undoing: dict[tuple[int, int], Changes | None] = field(default_factory=dict)
+    _reverting: dict[tuple[int, int], Sources | None] = field(default_factory=dict)
 
     @property
     def context(self) -> Context:
@@ -66,7 +67,17 @@ class PointImages:
 
     def may_revert(self, commit: int, at: int) -> bool:
         """Whether all of `commit` can be taken out of the later commit `at` without a conflict, for a compile."""
-        return False
+        return self._sources(Point(at, at, reverted=commit)) is not None
+
+    def _sources(self, point: Point) -> Sources | None:
+        """Say what has to be compiled for a point. None if that cannot be done."""
+        if not self.supply.compiles:
+            return None
+        if point.reverted is None:
+            return Sources.of(self.commit_range.sha(point.binaries))
+        if (key := (point.reverted, point.binaries)) not in self._reverting:
+            self._reverting[key] = self.commit_range.reverting(*key)
+        return self._reverting[key]
 
     def _end_at(self, position: int) -> End | None:
         return {0: self.ends[0], self.commit_range.last: self.ends[1]}.get(position)
@@ -121,16 +132,15 @@ class PointImages:
         """Describe a point's image. Returns None if its binaries have yet to be pulled or compiled."""
         if point.built_like is None:
             return self._layered(point, self.own_image(point.binaries))
-        if not self.supply.compiles:
-            return None
-        return self._layered(point, self.builder(point.built_like).built(self.commit_range.sha(point.binaries)))
+        sources = self._sources(point)
+        return self._layered(point, self.builder(point.built_like).built(sources)) if sources else None
 
     def obtain(self, point: Point) -> LayeredImage | None:
         """Describe a point's image, after pulling or compiling its binaries. None if they are gone or do not build."""
-        sha = self.commit_range.sha(point.binaries)
         if point.built_like is not None:
-            is_end = point.binaries in (0, point.built_like)
-            return self._layered(point, self.builder(point.built_like).build(sha, is_end))
+            sources, is_end = self._sources(point), point.binaries in (0, point.built_like) and point.reverted is None
+            return self._layered(point, self.builder(point.built_like).build(sources, is_end)) if sources else None
+        sha = self.commit_range.sha(point.binaries)
         binaries = self.own_image(point.binaries) or self.bisection.stored_images.pull(sha)
         if binaries is None:
             self._gone.add(point.binaries)
@@ -139,7 +149,9 @@ class PointImages:
     def is_out_of_reach(self, point: Point) -> bool:
         """Whether a point's binaries are known to be gone, or not to build."""
         if point.built_like is not None:
-            return self.builder(point.built_like).is_broken(self.commit_range.sha(point.binaries))
+            if sources := self._sources(point):
+                return self.builder(point.built_like).is_broken(sources)
+            return point.reverted is not None
         if point.binaries in self._gone:
             return True
         return self._end_at(point.binaries) is not None and self.own_image(point.binaries) is None
@@ -151,7 +163,7 @@ class PointImages:
         if not point.is_compiled:
             return self.supply.fetch_cost
         is_in_budget = self.bisection.budget.allows_compile() or point.binaries == 0  # The ends do not count.
-        return CompiledImage.cost if self.supply.compiles and is_in_budget else inf
+        return CompiledImage.cost if self._sources(point) and is_in_budget else inf
 
     @cached_property
     def _suite_layers(self) -> tuple[Layer, ...]:

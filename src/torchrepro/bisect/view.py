@@ -16,9 +16,9 @@ _WIDTH = 30
 def describe(commit_range: CommitRange, point: Point) -> str:
     """Say in a few words which Python and which binaries a point has."""
     python, binaries = commit_range.sha(point.python)[:12], commit_range.sha(point.binaries)[:12]
-    if point.undone is not None:
-        done = "applied" if commit_range.is_taken_away(point.undone) else "undone"
-        return f"{python} with {commit_range.change(point.undone).sha[:12]} {done}"
+    if (out := point.undone if point.reverted is None else point.reverted) is not None:
+        without = f"{python} with {commit_range.change(out).sha[:12]} {commit_range.undone(out)}"
+        return without if point.reverted is None else f"{without}, compiled"
     if commit_range.sha(0) == commit_range.sha(-1) and not point.is_compiled:
         return f"{python}, on the {'bad' if point.binaries else 'good'} image"
     if point.is_compiled:

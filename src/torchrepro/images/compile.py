@@ -229,16 +229,20 @@ class Compiler:
         self.recorder.record.notes.append(f"{name} is built at {commit}.")
         check_out(volumes["source"], package.repository, commit, not context.options.untrusted)
 
-    def compile(self, sha: str, base: Base | None = None, edits: Changes | None = None) -> Image:
+    def compile(
+        self, sha: str, base: Base | None = None, edits: Changes | None = None, may_empty: bool = True
+    ) -> Image:
         """Make an untagged image that passed its checks, or raise StepFailed.
 
-        If that step's outcome is `failed`, the commit does not build even in an empty tree.
+        If that step's outcome is `failed`, the commit does not build even in an empty tree. Without `may_empty`, that
+        is not tried, and the kept tree stays warm.
         """
         methods: list[Method] = ["kept"]
         if not self.no_cache:
             copy_shared_caches(self.context)
         if self.is_warm() and not self.no_cache:
-            methods = ["incremental", "kept", "empty"] if base else ["kept", "empty"]
+            methods = ["incremental", "kept"] if base else ["kept"]
+            methods += ["empty"] if may_empty else []
         self.check_out(sha)
         built = commit_edits(self._volumes()["source"], edits) if edits else sha
         for name in self.settings.packages:  # First, since a wrong pin should not wait for hours of compiling.
@@ -268,17 +272,17 @@ class Compiler:
         _require_pass(compiled)
         for package in self.settings.packages:
             _require_pass(self._run_compile(package))
+        # Nothing may take an image with edits for the commit's own.
+        edited = {KIND_LABEL: "overlay", RECIPE_LABEL: recipe_label("edited", built)} if built != sha else {}
         # Where the tree had to be configured again, the whole build ran instead.
         if base and not any(self.out.glob("*.whl")):
             labels = {COMMIT_LABEL: sha, RECIPE_LABEL: recipe_label("incremental", base.image.id[:12])}
-            image = overlay(self.context, base.image, base.changes, labels, build_folder(self.context))
-            return self._verified(image, [sha])
+            image = overlay(self.context, base.image, base.changes, labels | edited, build_folder(self.context))
+            return self._verified(image, [built])
         shown = replace(self.settings, env=without_proxies(self.settings.env)).scrubbed(without_credentials)
         settings = msgspec.json.encode(shown)
         labels = {RECIPE_LABEL: self.recipe, BUILD_LABEL: quote(settings, "")}
-        if built != sha:  # Nothing may take it for the commit's image.
-            labels |= {KIND_LABEL: "overlay", RECIPE_LABEL: recipe_label("edited", built)}
-        return self.assemble(sha, [built], labels)
+        return self.assemble(sha, [built], labels | edited)
 
     def assemble(self, sha: str, commits: Sequence[str], labels: Mapping[str, str], *options: str) -> Image:
         """Make and verify an image of the checked-out sources and the wheels in `out`, or those that `options` name."""

@@ -94,13 +94,14 @@ def repackaged(old: set[str], new: set[str]) -> set[str]:
     return found
 
 
-def _keeps_its_mode(change: FileChange) -> bool:
+def keeps_its_mode(change: FileChange) -> bool:
+    """Tell whether writing or deleting the file is all that the change takes."""
     return change.modes == _PLAIN or (change.modes == _EXECUTABLE and change.is_edit)
 
 
 def is_native_edit(path: str, change: FileChange) -> bool:
     """Tell whether this is an edit of C++ or CUDA that CMake's incremental build alone can take care of."""
-    return change.is_edit and _keeps_its_mode(change) and path.endswith(_NATIVE) and not _matches(path, _NOT_FOR_CMAKE)
+    return change.is_edit and keeps_its_mode(change) and path.endswith(_NATIVE) and not _matches(path, _NOT_FOR_CMAKE)
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,7 @@ class BuildInputs:
         return cls(mirror, hipified(b"\n".join(scripts)))
 
     def cannot_overlay(self, path: str, change: FileChange) -> bool:
-        return is_build_input(path) or path in self.rewritten or not _keeps_its_mode(change)
+        return is_build_input(path) or path in self.rewritten or not keeps_its_mode(change)
 
     def among(self, diff: Diff, old: str, new: str) -> set[str]:
         """Return the paths that need a compile, in the diff between these two commits."""

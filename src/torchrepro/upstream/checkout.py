@@ -78,5 +78,5 @@ def commit_edits(folder: Path, edits: Mapping[str, bytes | None]) -> str:
         folder, ("user.name=torchrepro", "user.email=torchrepro@localhost", "commit.gpgSign=false"), is_cache=True
     )
     git("add", "--all", "--force")
-    git("commit", "--quiet", "--allow-empty", "--message=The edits of --src")
+    git("commit", "--quiet", "--allow-empty", "--message=Edits")
     return git("rev-parse", "HEAD")

@@ -14,6 +14,7 @@ from urllib.parse import unquote
 import msgspec
 from msgspec.structs import replace
 
+from torchrepro.bisect.commits.commit_range import Sources
 from torchrepro.bisect.commits.stored_images import StoredImages
 from torchrepro.config.schema import Build
 from torchrepro.engine.base import KIND_LABEL, Image
@@ -137,13 +138,13 @@ class Builder:
         name = digest_of(self._toolchain_id or self.model.id, self.settings.command, self.settings.env)
         return self.stored_images.journal(f"builds-{name}", Built)
 
-    def is_broken(self, sha: str) -> bool:
-        """Whether the commit is known not to compile."""
-        return any(entry.is_broken for entry in self._journal.entries.get(sha, [])[-1:])
+    def is_broken(self, sources: Sources) -> bool:
+        """Whether the sources are known not to compile."""
+        return any(entry.is_broken for entry in self._journal.entries.get(sources.key, [])[-1:])
 
-    def built(self, sha: str) -> Image | None:
-        """Find the image of an earlier compile of the commit, if it is still on this host."""
-        entries = self._journal.entries.get(sha)
+    def built(self, sources: Sources) -> Image | None:
+        """Find the image of an earlier compile of the sources, if it is still on this host."""
+        entries = self._journal.entries.get(sources.key)
         image_id = entries[-1].image if entries else None
         if image_id and image_id not in self._found:
             self._found[image_id] = self.stored_images.keep(self.context.prepare_engine().find(image_id))
@@ -169,33 +170,37 @@ class Builder:
             return False
         return _same_flags(theirs, self.settings) and image.labels[TOOLCHAIN_LABEL] == self._toolchain.id
 
-    def _base_for(self, sha: str) -> Base | None:
+    def _base_for(self, sources: Sources) -> Base | None:
         """Find an image that an incremental build can be laid over. That spares packing and installing a wheel."""
-        mirror = self.context.mirror
-        if not self.settings.incremental or self.settings.packages:
+        mirror, sha = self.context.mirror, sources.sha
+        if not (self.settings.incremental and sources.is_incremental) or self.settings.packages:
             return None
         for image in filter(self._is_built_alike, self.stored_images.seen.values()):
             old = mirror.resolve(image.labels[COMMIT_LABEL])
             diff = mirror.diff(old, sha)
             inputs = self.context.build_inputs(old, sha).among(diff, old, sha)
             if all(path in diff and is_native_edit(path, diff[path]) for path in inputs):
-                return Base(image, mirror.contents(diff))
+                return Base(image, {**mirror.contents(diff), **(sources.edits or {})})
         return None
 
-    def build(self, sha: str, is_end: bool) -> Image | None:
-        """Compile a commit, unless that has been done. Returns None if it does not build, and raises a host's fault."""
-        if self.built(sha) or self.is_broken(sha):
-            return self.built(sha)
+    def build(self, sources: Sources, is_end: bool) -> Image | None:
+        """Compile, unless that has been done. Returns None if the sources do not build, and raises a host's fault."""
+        if self.built(sources) or self.is_broken(sources):
+            return self.built(sources)
         self.budget.check_time()
-        self.context.progress.say(f"Compiling {sha[:12]}")
+        self.context.progress.say(f"Compiling {sources.name}")
         compiler = Compiler(self.recorder, self._toolchain.id, self.settings)
         try:
             with locked(build_folder(self.context), self.context.progress.say):
-                image = self.stored_images.keep(compiler.compile(sha, self._base_for(sha)))
+                # A revert that fails to compile blames nobody, so it is not worth the warm tree.
+                made = compiler.compile(
+                    sources.sha, self._base_for(sources), sources.edits, may_empty=not sources.edits
+                )
+                image = self.stored_images.keep(made)
         except StepFailed as failure:
             if failure.step.record.outcome != "failed":
-                raise InfraError(f"Compiling {sha[:12]}: {failure.step.record.message}") from None
+                raise InfraError(f"Compiling {sources.name}: {failure.step.record.message}") from None
             image = None
-        self._journal.add(sha, Built(image.id if image else None, is_broken=image is None))
+        self._journal.add(sources.key, Built(image.id if image else None, is_broken=image is None))
         self.budget.compiles += not is_end
-        return self.built(sha)
+        return self.built(sources)

@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 
 from torchrepro.images.overlay import Changes
-from torchrepro.upstream.buildinputs import BuildInputs, is_prose
+from torchrepro.upstream.buildinputs import BuildInputs, is_native_edit, is_prose, keeps_its_mode
 from torchrepro.upstream.mirror import CommitInfo, Diff, Mirror
 from torchrepro.util.errors import UsageError
 from torchrepro.workspace.context import Context
@@ -23,6 +23,21 @@ _REVERT = re.compile(r'(?:Revert|Back out|Reland|Reapply)\b.*?"(.*?)(?: \(#\d+\)
 def _quotes(revert: str, subject: str) -> bool:
     quoted = _REVERT.match(revert)
     return bool(quoted and quoted[1] and quoted[1] in subject)
+
+
+@dataclass(frozen=True)
+class Sources:
+    """What one compile builds: a commit, or a commit with an earlier one taken out."""
+
+    sha: str
+    name: str  # For messages.
+    key: str  # In the journal of builds.
+    edits: Changes | None = None  # What takes the earlier commit out.
+    is_incremental: bool = True  # CMake's incremental build and an overlay can take care of the edits.
+
+    @classmethod
+    def of(cls, sha: str) -> "Sources":
+        return cls(sha, sha[:12], sha)
 
 
 @dataclass(frozen=True)
@@ -120,12 +135,37 @@ class CommitRange:
 
     def undoing(self, position: int, at: int) -> Changes | None:
         """Return the files that take one commit's Python changes out of a later commit. None if none, or a conflict."""
-        made, since = self._python_changes(position - 1, position), self._python_changes(position, at)
+        return self._taking_out(self._python_changes(position - 1, position), self._python_changes(position, at))
+
+    def reverting(self, position: int, at: int) -> Sources | None:
+        """Take all of one commit out of a later one. None on a conflict, or if it moves a submodule, link or mode."""
+        old, new, sha = self.sha(position - 1), self.sha(position), self.sha(at)
+        made = {path: change for path, change in self._diffs[position].items() if not is_prose(path)}
+        # Edits carry only contents, which is also enough to take away a script that the commit added.
+        if not all(keeps_its_mode(one) or (one.modes == {"100755"} and not one.before) for one in made.values()):
+            return None
+        since = self.mirror.diff(new, sha)
+        if not all(keeps_its_mode(since[path]) for path in made.keys() & since.keys()):
+            return None
+        if (edits := self._taking_out(made, since)) is None:
+            return None
+        is_incremental = all(
+            path in made and is_native_edit(path, made[path]) for path in self.inputs.among(made, old, new)
+        )
+        name = f"{sha[:12]} with {self.change(position).sha[:12]} {self.undone(position)}"
+        return Sources(sha, name, f"{sha}+{new}..{old}", edits, is_incremental)
+
+    def undone(self, position: int) -> str:
+        """Say in a word what undoing the step to this position does to its commit."""
+        return "applied" if self.is_taken_away(position) else "undone"
+
+    def _taking_out(self, made: Diff, since: Diff) -> Changes | None:
+        """Undo the changes `made` by a three-way merge with those `since`. None if there are none, or a conflict."""
         versions = {path: (one.before, one.after, since.get(path, one).after) for path, one in made.items()}
         contents = self.mirror.blobs([blob for three in versions.values() for blob in three if blob])
         changes: dict[str, bytes | None] = {}
         for path, (before, after, now) in versions.items():
-            if now == after:
+            if now in (after, before):
                 changes[path] = contents[before] if before else None
                 continue
             if not (before and after and now):  # The file was added or deleted, and has changed since.
