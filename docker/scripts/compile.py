@@ -12,6 +12,7 @@ from pathlib import Path
 from buildtree import MANIFEST, BuildTree, installed_by_cmake
 
 LANGUAGES = ("C", "CXX", "CUDA", "HIP")
+NO_CACHE = {"CCACHE_DISABLE": "1", "SCCACHE_RECACHE": "1"}  # PyTorch finds them on PATH by itself.
 
 
 def sccache_counts(env: dict[str, str]) -> dict[str, int]:
@@ -24,6 +25,25 @@ def ccache_counts(env: dict[str, str]) -> dict[str, int]:
     counts = dict(line.split("\t") for line in listing.splitlines() if "\t" in line)
     hits = int(counts.get("direct_cache_hit", 0)) + int(counts.get("preprocessed_cache_hit", 0))
     return {"hits": hits, "misses": int(counts.get("cache_miss", 0))}
+
+
+def build_environment(cache: Path, no_cache: bool = False) -> tuple[dict[str, str], str]:
+    """Return the variables for a build, and the name of the compiler cache that it uses, if any."""
+    env = {**os.environ, "CCACHE_DIR": str(cache), "CCACHE_COMPILERCHECK": "content"}
+    # PyTorch may find sccache on PATH by itself, and the step's own cache folder does not last.
+    env.setdefault("SCCACHE_DIR", str(cache / "sccache"))
+    launcher = "sccache" if env.get("SCCACHE_BUCKET") else "ccache"
+    if no_cache:
+        return env | NO_CACHE, ""
+    if not shutil.which(launcher):
+        if launcher == "sccache":
+            print("Warning: the toolchain has no sccache, so the bucket is not used.", flush=True)
+        return env, ""
+    env |= {f"CMAKE_{language}_COMPILER_LAUNCHER": launcher for language in LANGUAGES}
+    env.setdefault("CCACHE_MAXSIZE", "50G")
+    env.setdefault("SKIP_SCCACHE_INITIALIZATION", "1")  # Else upstream's script restarts it, and loses the counts.
+    subprocess.run([launcher, "--zero-stats"], env=env, stdout=subprocess.DEVNULL, check=False)
+    return env, launcher
 
 
 def hand_over_wheel(tree: Path, out: Path) -> None:
@@ -105,21 +125,7 @@ def main() -> None:
         install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-index", "--ignore-installed"]
         subprocess.run([*install, *options.out.glob("*.whl")], check=True)
 
-    env = {**os.environ, "CCACHE_DIR": str(options.cache), "CCACHE_COMPILERCHECK": "content"}
-    # PyTorch may find sccache on PATH by itself, and the step's own cache folder does not last.
-    env.setdefault("SCCACHE_DIR", str(options.cache / "sccache"))
-    launcher = "sccache" if env.get("SCCACHE_BUCKET") else "ccache"
-    cached = bool(shutil.which(launcher)) and not options.no_cache
-    if cached:
-        env |= {f"CMAKE_{language}_COMPILER_LAUNCHER": launcher for language in LANGUAGES}
-        env.setdefault("CCACHE_MAXSIZE", "50G")
-        env.setdefault("SKIP_SCCACHE_INITIALIZATION", "1")  # Else upstream's script restarts it, and loses the counts.
-        subprocess.run([launcher, "--zero-stats"], env=env, stdout=subprocess.DEVNULL, check=False)
-    elif options.no_cache:
-        env |= {"CCACHE_DISABLE": "1", "SCCACHE_RECACHE": "1"}  # PyTorch finds them on PATH by itself.
-    elif launcher == "sccache":
-        print("Warning: the toolchain has no sccache, so the bucket is not used.", flush=True)
-
+    env, launcher = build_environment(options.cache, options.no_cache)
     try:
         if options.incremental and tree.state.configured:
             build_in_place(tree, options.incremental, env)
@@ -127,7 +133,7 @@ def main() -> None:
             build_wheel(tree, options.command, env)
             hand_over_wheel(tree.path, options.out)
     finally:
-        if cached:
+        if launcher:
             counts = (ccache_counts if launcher == "ccache" else sccache_counts)(env)
             (options.out / "cache.json").write_text(json.dumps(counts))
     hand_over_outputs(tree.path, options.out, options.output)
