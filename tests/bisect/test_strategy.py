@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks._histories import Case, History, investigate
+from benchmarks.blame import NO_CULPRIT
 from torchrepro.bisect.failure.strategy import Investigation
 from torchrepro.search.posterior import MAX_RUNS, NoRise, Probe, Rise, Tally, believe, decide, disagree
 
@@ -31,16 +32,19 @@ class Watched(History):
     max_runs: float = inf
 
     def cost(self, point):
-        needs_compile = point.built_like is not None and point.binaries not in self.built
-        return inf if needs_compile and len(self.built) >= self.max_compiles else super().cost(point)
+        return inf if self.needs_compile(point) and len(self.built) >= self.max_compiles else super().cost(point)
 
-    def run(self, point):
-        assert not self.seen(point).is_untestable
+    def run_all(self, points):
+        assert not any(self.seen(point).is_untestable for point in points)
+        assert len(points) <= self.lanes
+        super().run_all(points)
+
+    def _import_and_try(self, point, tries):
         assert self.cost(point) < inf
         assert self.runs < 10 * MAX_RUNS, "it does not end"
         if self.runs >= self.max_runs:
             raise Interrupted
-        super().run(point)
+        return super()._import_and_try(point, tries)
 
 
 @st.composite
@@ -52,7 +56,7 @@ def histories(draw, rates=STEADY, obstacles=False):
     native_break = draw(st.sampled_from([0, *native_commits]) | st.just(0))
     python_break = draw(st.just(0) | commits if native_break else commits)
     history = Watched(random.Random(draw(st.integers(0, 999))), native, python_break, native_break, draw(rates))
-    history.swap_works = draw(st.booleans())
+    history.swap_works, history.lanes = draw(st.booleans()), draw(st.sampled_from([1, 2, 8]))
     history.overlaps = frozenset((a, b) for a, b in draw(st.lists(st.tuples(commits, commits), max_size=8)) if a < b)
     if obstacles:
         history.unbuildable = draw(st.frozensets(commits))
@@ -215,11 +219,11 @@ def test_a_resume_repeats_no_compile_and_few_runs(seed):
     history.resume()
     _, again = investigate(history)
     assert (again.answer.commits, again.compiles) == (first.answer.commits, first.compiles)
-    assert again.runs <= 20
+    assert again.runs <= first.runs
     assert history.stored_tallies
 
 
-def test_a_range_that_time_left_unchecked_says_that_it_rests_on_stored_verdicts():
+def test_a_range_that_time_left_unchecked_says_that_it_is_unproved():
     history = Watched(random.Random(0), [False] * 30, 12, 0, (0.0, 1.0))
     investigate(history)
     history.resume()
@@ -228,7 +232,7 @@ def test_a_range_that_time_left_unchecked_says_that_it_rests_on_stored_verdicts(
     with pytest.raises(Interrupted):
         investigation.without_compiling()
     answer = investigation.so_far()
-    assert (answer.verdict, 12 in answer.commits, answer.rests_on_stored) == ("range", True, True)
+    assert (answer.verdict, 12 in answer.commits, answer.is_unproved) == ("range", True, True)
 
 
 @pytest.mark.parametrize(
@@ -250,7 +254,36 @@ def test_a_steady_failure_takes_few_runs_and_fewer_with_its_records():
     def mean_runs(case):
         return fmean(investigate(case.history(seed))[1].runs for seed in range(60))
 
-    assert mean_runs(Case(recorded=(Tally(good=7), Tally(bad=3)))) + 1 < mean_runs(Case()) <= 18
+    assert mean_runs(Case(recorded=(Tally(good=7), Tally(bad=3)))) < mean_runs(Case()) <= 28
+
+
+def test_two_lanes_take_a_third_fewer_rounds():
+    def rounds(lanes):
+        searched = [Case(lanes=lanes).history(seed) for seed in range(30)]
+        assert all(investigate(history)[1].answer.verdict == "culprit" for history in searched)
+        return sum(history.rounds for history in searched)
+
+    assert rounds(2) < 0.67 * rounds(1)
+
+
+@pytest.mark.parametrize("case", NO_CULPRIT.values(), ids=NO_CULPRIT)
+def test_neither_a_shared_import_nor_an_outage_passes_for_a_culprit(case):
+    moments = [moment for seed in range(40) for moment in investigate(case.history(seed))]
+    assert [moment.answer for moment in moments if moment.answer.commits] == []
+
+
+@pytest.mark.parametrize("length", range(1, 16))
+def test_nobody_is_blamed_for_a_test_that_fails_only_its_first_runs(length):
+    history = Case((0.0, 0.0)).history(length)
+    history.outage = range(length)
+    assert [list(moment.answer.commits) for moment in investigate(history)] == [[], []]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_break_that_was_fixed_in_other_files_is_not_blamed_for_the_next(seed):
+    history = Case(broke_before=True).history(seed)
+    answer = investigate(history)[1].answer
+    assert (answer.verdict, list(answer.commits)) == ("culprit", [history.culprit])
 
 
 @pytest.mark.parametrize("seed", range(10))

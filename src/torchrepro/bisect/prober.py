@@ -114,6 +114,9 @@ class ImageProber:
     def needs_compile(self, point: Point) -> bool:
         return point.is_compiled and self.images.at_hand(point) is None
 
+    def is_at_hand(self, point: Point) -> bool:
+        return self.images.at_hand(point) is not None
+
     def related(self, commit: int) -> Sequence[int]:
         return self.commit_range.related(commit)
 
@@ -122,6 +125,11 @@ class ImageProber:
 
     def explain(self, reason: str) -> None:
         self.view.say(reason)
+
+    def announce(self, commit: int) -> None:
+        change, test = self.commit_range.change(commit), self.target.id
+        line = f"Suspect for {test}: {change.sha[:12]} {change.subject}"
+        self.context.workspace.once(line, lambda: self.context.progress.announce(line))
 
     def narrowed(self, before: Point, after: Point) -> None:
         self.view.narrowed(commits_between(before, after))

@@ -4,8 +4,9 @@ A check is steady until it has both passed and failed at one point. While it is,
 certainty, since the runs of later questions add to its own. Once it is seen to be flaky, each one runs to certainty.
 """
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from math import inf
 from typing import Generic, Protocol, TypeVar
 
@@ -25,10 +26,10 @@ from torchrepro.search.posterior import (
 )
 
 P = TypeVar("P", bound=Hashable)
-_Found = TypeVar("_Found")
 _Probed = TypeVar("_Probed", bound=Hashable, contravariant=True)
 _MAX_SIDE_RUNS = 120
 SURE_OF_A_SIDE = 0.995
+_WORTH_A_LANE = 0.015  # The least chance of either result, for a run that only fills a lane.
 _SHOWN = 0.5  # The confidence of a range that is only shown as progress.
 
 
@@ -73,6 +74,10 @@ class Oracle(Protocol[_Probed]):
         """How many points `run_all` can run side by side."""
         return 1
 
+    def is_at_hand(self, point: _Probed) -> bool:
+        """Whether a point is so cheap to set up that a spare lane may try it on the chance."""
+        return self.cost(point) == 0
+
     def run_all(self, points: Sequence[_Probed]) -> None:
         """Run the check at each of these points, which may repeat."""
         for point in points:
@@ -109,22 +114,10 @@ class Evidence(Generic[P]):
 
     oracle: Oracle[P]
     remembers: bool = False
-    has_remembered: bool = False  # A stored run has been counted, so what it has found needs `verified`.
+    has_remembered: bool = False  # A stored run has been counted, so it may be what misled the search.
     # Runs from elsewhere, before and after the change. They tell of the failure rates, and never of a point's side.
     recorded: tuple[Tally, Tally] = (Tally(), Tally())
     answered: list[Axis[P]] = field(default_factory=list)  # An axis of one point asked for that point's side.
-
-    def verified(
-        self, found: _Found, prove: Callable[[_Found], _Found | None], search_again: Callable[[], _Found]
-    ) -> _Found:
-        """Make sure that what this evidence found rests on new runs. Stored results guide, and only new ones prove.
-
-        A check can depend on things that no image holds, such as a driver, a server or the date. So if a stored run had
-        a say, `prove` has to bear the finding out on new runs. If it returns None, `search_again` does without them.
-        """
-        if not self.has_remembered:
-            return found
-        return prove(found) or search_again()
 
     def tally(self, point: P) -> Tally:
         """Count the runs at a point, with the stored ones if it `remembers`."""
@@ -169,7 +162,8 @@ class Evidence(Generic[P]):
             is_hopeless = tally.is_untestable or tally.runs >= _MAX_SIDE_RUNS
             if side is not None or is_hopeless or self.oracle.cost(point) == inf:
                 return side
-            self.oracle.run(point)
+            is_slow_to_settle = tally.runs and (tally.is_mixed or not self.is_steady)
+            self.oracle.run_all([point] * (self.oracle.lanes if is_slow_to_settle else 1))
 
     def locate(self, axis: Axis[P], certainty: float = CERTAIN) -> Boundary[P] | None:
         """Run points until the change is placed. Returns None if the check fails equally often all along the axis.
@@ -193,14 +187,31 @@ class Evidence(Generic[P]):
                 self.answered.append(axis)
                 return Boundary(before, after, decision.is_proved, belief.chance_of(decision.candidates))
             self.oracle.narrowed(*axis.around(_between_runs(belief.candidates(_SHOWN), tallies)))
-            at = decision.position
-            self.oracle.run(points[at])
-            tally = self.tally(points[at])
+            chosen = self._side_by_side(axis, decision.position, belief, tallies)
+            self.oracle.run_all([points[at] for at in chosen])
+            after_runs = {at: self.tally(points[at]) for at in chosen}
             # A build that works, fails or is found unfit to be run does so for all the points that share it.
-            if costs[at] > 0 or tally.runs <= tallies[at].runs:
+            if any(costs[at] > 0 or tally.runs <= tallies[at].runs for at, tally in after_runs.items()):
                 tallies, costs = self._survey(axis)
             else:
-                tallies[at] = tally
+                tallies = [after_runs.get(at, tally) for at, tally in enumerate(tallies)]
+
+    def _side_by_side(self, axis: Axis[P], best: int, belief: Belief, tallies: Sequence[Tally]) -> list[int]:
+        """Fill the lanes, given the best position for one run. A steady check cuts what is left into equal shares."""
+        lanes, oracle = self.oracle.lanes, self.oracle
+        if lanes == 1 or not oracle.is_at_hand(axis.points[best]):
+            return [best]
+        if tallies[best].runs:
+            return [best] * (lanes if any(tally.is_mixed for tally in tallies) else 1)
+        risen = [0.0, *accumulate(belief.chance[1:])]
+        spare = [
+            at
+            for at, point in enumerate(axis.points)
+            if _WORTH_A_LANE < risen[at] / risen[-1] < 1 - _WORTH_A_LANE and not tallies[at].runs
+            if point not in axis.closed and oracle.is_at_hand(point)
+        ]
+        cuts = (risen[-1] * lane / (lanes + 1) for lane in range(1, lanes + 1))
+        return sorted({min([best, *spare], key=lambda at: abs(risen[at] - cut)) for cut in cuts})
 
     def _survey(self, axis: Axis[P]) -> tuple[list[Tally], list[float]]:
         """Return the tally and the cost of each point."""

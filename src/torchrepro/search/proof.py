@@ -99,7 +99,6 @@ class Proof(Generic[P]):
         """Tell whether more runs would be of no use."""
         return not self.has_shown(good, bad) and self._bets.get((good, bad), _Bet()).is_lost
 
-    def tallies(self, good: P, bad: P) -> tuple[Tally, Tally]:
-        """Count the proof's own runs at each of the two points."""
-        bet = self._bets.get((good, bad), _Bet())
-        return bet.good, bet.bad
+    def confidence(self, good: P, bad: P) -> float:
+        """Return 1 less the greatest chance that two points which behave alike would score this high."""
+        return 1 - 1 / max(self._bets[good, bad].odds, 1.0)

@@ -25,12 +25,12 @@ import sys
 from torchrepro.bisect.packages.swaps import SwapOracle
 from torchrepro.cli.main import main
 
-def run(self, swap, run=SwapOracle.run):
-    if len({*self.tried, swap}) > int(sys.argv[1]):
+def run_all(self, swaps, run_all=SwapOracle.run_all):
+    if len({*self.tried, *swaps}) > int(sys.argv[1]):
         self.prober.bisection.budget.deadline = 0
-    run(self, swap)
+    run_all(self, swaps)
 
-SwapOracle.run = run
+SwapOracle.run_all = run_all
 sys.exit(main(sys.argv[2:]))
 """
 
@@ -157,7 +157,7 @@ def test_what_no_swap_fixes_is_left_to_what_remains(contained, sample):
     assert (swap["where"], swap["passed"]) == ("the bad image with triton 8", 0) and 0 < swap["failed"] <= 2
 
 
-def test_on_the_host_the_answer_outlasts_the_time_limit_and_the_index(host, tmp_path):
+def test_on_the_host_only_a_proved_package_is_named_and_the_index_may_be_down(host, tmp_path):
     def good(folder):
         for name, version in {"alpha": "1.2", "beta": "1", "gamma": "1", "delta": "1"}.items():
             wheel(folder, name, version)
@@ -170,8 +170,8 @@ def test_on_the_host_the_answer_outlasts_the_time_limit_and_the_index(host, tmp_
 
     images, config = pair(host, tmp_path, good, bad), host.machine.config / "platforms/sample.yml"
     (early,) = images.hurried(1, knob("a")).json["results"]
-    assert (early["verdict"], len(early["culprit_packages"])) == ("environment", 4)
-    assert "Some of these packages may not be needed for the fix." in early["notes"]
+    assert (early["verdict"], early["culprit_packages"]) == ("environment", [])
+    assert "The time ran out in the search for packages. The same command goes on from here." in early["notes"]
 
     try:
         host.machine.configure(pip_index=f"http://{LOGIN}@127.0.0.1:{free_port()}")

@@ -93,6 +93,9 @@ class Prober(Oracle[Point], Witness[Point], Protocol):
     def explain(self, reason: str) -> None:
         """Tell the user why the search takes the turn that it does."""
 
+    def announce(self, commit: int) -> None:
+        """Name a suspect that a proof has borne out, ahead of the compiles that are still to come."""
+
     def forget(self) -> None:
         """Drop the stored verdicts, which have proved wrong."""
 

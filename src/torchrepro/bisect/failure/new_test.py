@@ -1,11 +1,15 @@
 """Find the commit at which a test that does not run on the good end began to run, and whether it passed there."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from math import inf
 
 from torchrepro.bisect.commits.points import Point, ever_passes, image
+from torchrepro.bisect.failure.lasting import NeedsCompile
 from torchrepro.bisect.failure.strategy import Answer, Investigation
 from torchrepro.bisect.prober import ImageProber
+from torchrepro.search.posterior import Tally
+from torchrepro.search.proof import Proof
 
 _TRIES = 8  # A test that fails half the time is taken for a steady failure once in 256.
 
@@ -21,7 +25,7 @@ def passes_on_its_image(prober: ImageProber, commit: int) -> bool:
 
 
 def find_new_test(prober: ImageProber, investigation: Investigation) -> int | Answer:
-    """Find where the test arrived. Returns that commit if the test passed there, and else the final answer."""
+    """Find where the test arrived. Returns a commit from there on where it passes, or else the final answer."""
     high, exact = investigation.high, investigation.exact
     # The bad binaries only guide: they may be what makes the test run, or what makes it fail.
     guess = _boundary(prober, lambda commit: Point(commit, high), range(high + 1))[-1]
@@ -29,11 +33,35 @@ def find_new_test(prober: ImageProber, investigation: Investigation) -> int | An
     before, arrival = exact(commits[0] - 1), exact(commits[-1])
     if ever_passes(prober, arrival, _TRIES):
         return commits[-1]
-    if len(commits) == 1 and prober.seen(arrival).bad:
-        return Answer("new-test", commits, (before, arrival))
     if not prober.seen(arrival).bad:  # It failed in another way there, so ours may have come with any later commit.
-        commits = range(commits[0], prober.commit_range.last + 1)
-    return Answer("range", commits, (before, arrival))
+        commits, arrival = range(commits[0], prober.commit_range.last + 1), image(prober.commit_range.last)
+    proof = Proof(_Arrival(prober))
+    if not proof.shows(before, arrival, lambda: bool(prober.seen(arrival).good)):
+        return arrival.python if prober.seen(arrival).good else refuted((before, arrival))
+    if len(commits) > 1:
+        return Answer("range", commits, (before, arrival))
+    try:  # Undoing the commit would take the test away.
+        fixed = investigation.break_of(commits[0], may_compile=True).where_fixed(can_be_undone=False)
+    except NeedsCompile:
+        return Answer("range", range(commits[0], prober.commit_range.last + 1), (before, arrival))
+    return fixed.python if fixed else Answer("new-test", commits, (before, arrival), proof.confidence(before, arrival))
+
+
+def refuted(pair: tuple[Point, Point]) -> Answer:
+    return Answer("inconclusive", (), pair, is_unproved=True)
+
+
+@dataclass(frozen=True)
+class _Arrival:
+    """The witness for a new test, to whom a commit where it does not run is good."""
+
+    prober: ImageProber
+
+    def run_anew(self, points: Sequence[Point]) -> Sequence[Tally]:
+        return [
+            Tally(good=1) if trial and trial.result == "absent" else self.prober.judge.tally_of(trial)
+            for trial in self.prober.trials_anew(points)
+        ]
 
 
 def _boundary(

@@ -11,7 +11,7 @@ from torchrepro.bisect.commits.commit_range import CommitRange
 from torchrepro.bisect.commits.places import End
 from torchrepro.bisect.commits.points import Point, ever_fails, ever_passes, image
 from torchrepro.bisect.failure.finding import finding_of, lacks_compiles, obstacles
-from torchrepro.bisect.failure.new_test import find_new_test, images_around_arrival, passes_on_its_image
+from torchrepro.bisect.failure.new_test import find_new_test, images_around_arrival, passes_on_its_image, refuted
 from torchrepro.bisect.failure.strategy import Answer, Investigation
 from torchrepro.bisect.failure.unusual_ends import (
     ALIKE,
@@ -51,10 +51,6 @@ class FailureSearch:
     next_command: str = ""
     packages: PackageAnswer = field(default_factory=PackageAnswer)
     notes: list[str] = field(default_factory=list)
-
-    @property
-    def _may_confirm(self) -> bool:
-        return self.bisection.budget.allows_compile() and not self.options.no_confirm
 
     def _prober(self, good: End, scope: Scope) -> ImageProber:
         prober = ImageProber(self.bisection, (good, self.question.bad), self.question.target, scope, self.recorded)
@@ -114,7 +110,7 @@ class FailureSearch:
 
     def _investigate(self, prober: ImageProber, low: int = 0) -> None:
         """Search without compiling, and follow up whatever is unusual about the ends."""
-        self.prober, self.investigation, self.answer = prober, Investigation(prober, low, self._may_confirm), None
+        self.prober, self.investigation, self.answer = prober, Investigation(prober, low), None
         self.answer = answer = self.investigation.without_compiling()
         if answer and answer.verdict == "not-reproduced":
             if not prober.seen(answer.evidence[0]).good:
@@ -122,13 +118,12 @@ class FailureSearch:
             reading = read_bad_end(prober, self.question, self.options)
             self.answer = answer
             self._follow(prober, reading)
-        elif answer and answer.verdict == "inconclusive":
+        elif answer and answer.verdict == "inconclusive" and not answer.is_unproved:
             self._follow(prober, ALIKE if low else read_good_end(prober))
         elif answer and prober.judge.sought and VERDICTS[answer.verdict].ends_agree:
             self._follow(prober, same_on_both_ends(prober))
         elif answer is None and self.investigation.suspect:
-            commit = prober.commit_range.change(self.investigation.suspect.commits[0])
-            prober.context.progress.announce(f"Suspect for {prober.target.id}: {commit.sha[:12]} {commit.subject}")
+            prober.announce(self.investigation.suspect.commits[0])
         elif answer is None and self.investigation.follows_binaries:
             self._try_packages(prober, self.investigation)
 
@@ -199,11 +194,17 @@ class FailureSearch:
         else:
             passed = self.investigation.exact(arrival)
             how = "last ran at" if prober.commit_range.is_taken_away(arrival) else "arrived in"
-            self.notes.append(f"The test {how} {prober.commit_range.sha(arrival)[:12]}, and passed there.")
+            sha = prober.commit_range.sha(arrival)[:12]
+            if prober.is_absent(self.investigation.exact(arrival - 1)):
+                self.notes.append(f"The test {how} {sha}, and passed there.")
+            else:
+                self.notes.append(f"The test does not run on the good end, but it passes at {sha}.")
             if prober.cost(Investigation(prober).exact(arrival)) < inf:
                 self._investigate(prober, arrival)
             else:  # Only on the nearer image could it be run there.
-                self.answer = Answer("range", range(arrival + 1, high + 1), (passed, image(high)))
+                pair = passed, image(high)
+                is_proved = self.investigation.proof.shows(*pair)
+                self.answer = Answer("range", range(arrival + 1, high + 1), pair) if is_proved else refuted(pair)
 
     def finish(self) -> None:
         if self.is_new and self.prober:
@@ -237,10 +238,11 @@ class FailureSearch:
                 notes += _what_undoing_shows(prober.commit_range, suspect.commits[0], answer.commits[0])
         elif answer.verdict == "culprit":  # A range with no native commit has no suspect, but this is tried there too.
             culprit = answer.commits[0]
-            if {trial.result for trial in prober.trials(Point(high, high, undone=culprit))} == {"passed"}:
+            last = prober.commit_range.last
+            if {trial.result for trial in prober.trials(Point(last, last, undone=culprit))} == {"passed"}:
                 notes += _what_undoing_shows(prober.commit_range, culprit, culprit)
-        if answer.rests_on_stored:
-            notes.append("The range rests in part on stored verdicts, which there was no time to check.")
+        if answer.is_unproved:
+            notes.append(_unproved(prober.commit_range, answer))
         if answer.verdict == "range":
             inside = [investigation.exact(commit) for commit in answer.commits[:-1]]
             if image(low) in answer.evidence and not prober.same_toolchain(low, high):
@@ -260,6 +262,13 @@ class FailureSearch:
             finding.notes += filter(None, [advice_for(finding.message)])
         finding.next_command = self.next_command
         return finding
+
+
+def _unproved(commits: CommitRange, answer: Answer) -> str:
+    if answer.verdict == "range":
+        return "There was no time to prove this range, so it only says where the search will look next."
+    before, after = (commits.sha(point.python)[:12] for point in answer.evidence)
+    return f"The search pointed to a change from {before} to {after}, but new runs on each in turn did not show one."
 
 
 def _what_undoing_shows(commits: CommitRange, suspect: int, culprit: int) -> list[str]:

@@ -7,36 +7,40 @@
    a path that a later native commit switched on.
 4. Search exact points, each on binaries with its own build inputs, compiling where need be.
 
-The break must last to the bad end. Later commits that revert the culprit or touch its files are tried, and if one
-passes, the search goes on from there. So a reland is blamed for its second landing. A native break that is fixed in
-other files and then made again can be missed, and the first break is then named.
+All of this only guides, and so do stored verdicts. Whatever names a commit is then proved by `search/proof.py`, and
+`lasting.py` follows its break to the bad end. A proof that goes badly sends the search on, with those runs. If stored
+verdicts had a say, they are dropped and the search starts over, with the builds that it has.
 
-Stored verdicts only guide. The ends are compared on new runs, and so is a place that stored verdicts led to. If the new
-runs disagree, the stored ones are dropped and the search starts over, with the builds that it has.
+Since a wrong guess cannot become an answer, the first pass takes the test to be steady and runs each point once. If
+that proves nothing, the second weighs every run. Nothing is compiled on the word of the first.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import count, pairwise
 from math import inf
 
-from torchrepro.answers.verdicts import VERDICTS, Verdict
-from torchrepro.bisect.commits.points import Point, Prober, commits_between, ever_fails, ever_passes, exact, image
+from torchrepro.answers.verdicts import Verdict
+from torchrepro.bisect.commits.points import Point, Prober, commits_between, ever_fails, exact, image
+from torchrepro.bisect.failure.lasting import SURE_OF_A_FIX, Break, NeedsCompile, last_passing, spread_over
 from torchrepro.bisect.failure.priors import ENDS_ALIKE, TOOLCHAIN, axis_along, guided
 from torchrepro.search.evidence import Axis, Evidence
-from torchrepro.search.posterior import CERTAIN, Belief, disagree
+from torchrepro.search.posterior import Belief, Tally, disagree
+from torchrepro.search.proof import Proof
 
 _FAILURES_IN_A_ROW = 12  # On the good end, before the test is called already failing and not flaky.
-# Runs of the bad end before all else. A test that fails half the time looks steady after these once in 16.
+# Runs of the bad end before the second pass. A test that fails half the time looks steady after these once in 16.
 _FAILURES_TO_START = 5
 _MOST_RECORDED = 2  # How many of those may come from records. This host may be less steady.
+_AS_IF_STEADY = (Tally(good=30), Tally(bad=30))
 # While the test is steady, these stages stop at less than certainty, and the runs of later stages add to theirs.
 _SURE_OF_THE_ENDS = 0.8
 _SURE_OF_A_SWAP = 0.9
 _SURE_OF_A_GUESS = 0.8
-_SURE_OF_A_FIX = 0.95
 _SURE_TO_COMPILE = 0.99
-_MISLED = 0.05  # How often mixed probes are taken to point away from the culprit, in a proof.
+_DOUBTFUL = 0.3  # A proof is broken off once all runs together make its claim less likely than this.
+_MOST_DOUBTS = 8  # After so many, a proof runs to its end.
+_MISLED = 0.05  # How often mixed probes are taken to point away from the culprit.
 _MISLED_AT_FIRST = 0.003  # The same, where they only choose what to compile.
 _CHEAP = 35.0  # In test runs. A pull costs less, and installing a wheel more.
 _PYTHON_CAUSED_IT = "A Python change caused it, so the search needs no compile."
@@ -50,30 +54,30 @@ class Answer:
     commits: Sequence[int] = ()
     evidence: Sequence[Point] = ()
     certainty: float | None = None
-    rests_on_stored: bool = False
+    is_unproved: bool = False  # A range that the time left as it was, or the place that a proof did not bear out.
 
 
 class Investigation:
     """One test's search between the positions `low` and `high`. Call `without_compiling`, and then `exactly`."""
 
-    def __init__(self, prober: Prober, low: int = 0, may_confirm: bool = True) -> None:
-        self.prober = prober
-        self._sure_of_a_fix = _SURE_OF_A_FIX if may_confirm else CERTAIN  # A suspect may be the last word.
+    def __init__(self, prober: Prober, low: int = 0) -> None:
+        self.prober, self.proof = prober, Proof(prober)
         self.ends_differ = False
-        self._first = low
+        self._first, self._last = low, len(prober.native) - 1
         self._ends: tuple[Point, ...] = ()
+        self._is_first_pass = False
         before, after = prober.recorded
-        # `_proof` counts only new runs. `_guide` counts stored ones too.
-        self._proof = Evidence(prober, recorded=(before, replace(after, bad=min(after.bad, _MOST_RECORDED))))
+        # `_now` counts only new runs. `_guide` counts stored ones too.
+        self._now = Evidence(prober, recorded=(before, replace(after, bad=min(after.bad, _MOST_RECORDED))))
         self._reset(remembers=True)
 
     def _reset(self, remembers: bool) -> None:
-        """Forget every conclusion that stored verdicts may have influenced."""
-        self.low, self.high = self._first, len(self.prober.native) - 1
+        """Forget every conclusion. The runs stay."""
+        self.low, self.high = self._first, self._last
         self.suspect: Answer | None = None
         self._image_low = 0  # `low` moves to a test's arrival, or past a break that did not last. This has an image.
         self._favoured: set[int] = set()  # The commits that the mixed probes point to.
-        self._guide = replace(self._proof, remembers=remembers)
+        self._guide = replace(self._now, remembers=remembers)
 
     @property
     def start(self) -> Point:
@@ -87,16 +91,35 @@ class Investigation:
 
     def without_compiling(self) -> Answer | None:
         """Search as far as existing binaries allow. Returns None if a compile is needed, and may leave a `suspect`."""
-        answer = self._compare_ends()
-        if any(disagree(self.prober.remembered(end), self.prober.seen(end)) for end in self._ends):
-            self.prober.forget()
-        if answer:
+        if answer := self._run_ends():
             return answer
+        if self._may_guess():
+            answer = self._first_pass()
+            if answer or self.suspect:
+                return answer
+        return self._compare_ends() or self._search_at_hand()
+
+    def _may_guess(self) -> bool:
+        """Whether the test looks steady, and a wrong guess costs only runs. An image in between takes a download."""
+        good, bad = map(self.prober.seen, self._ends)
+        is_steady = self._now.is_steady and not (good.bad or bad.good)
+        return is_steady and all(commit <= self.low for commit in self.prober.stored())
+
+    def _first_pass(self) -> Answer | None:
+        self._guide, self._is_first_pass = replace(self._guide, recorded=_AS_IF_STEADY, answered=[]), True
+        try:
+            answer = self._search_at_hand()
+        finally:
+            self._guide, self._is_first_pass = replace(self._now, remembers=True), False
+        if not (answer or self.suspect):
+            self._reset(remembers=True)
+        return answer
+
+    def _search_at_hand(self) -> Answer | None:
         self._narrow()
         if self._favoured and all(map(self._takes_a_compile, self._favoured)):
             return None
-        answer = self.exactly(may_compile=False)
-        return None if answer.verdict == "range" else answer
+        return self._locate(may_compile=False)
 
     def _narrow(self) -> None:
         self._narrow_over_images()
@@ -109,49 +132,44 @@ class Investigation:
     def _native_after(self, commit: int) -> list[int]:
         return [later for later in range(commit + 1, self.high + 1) if self.prober.native[later]]
 
-    def _related(self, commit: int) -> list[int]:
-        return [later for later in self.prober.related(commit) if later < self.high]
+    def _run_ends(self) -> Answer | None:
+        """Run the bad end until it fails, and the good end once. Returns the final answer if either cannot be used."""
+        prober, bad = self.prober, image(self.high)
+        self._ends = (bad,)  # Looking at the good end may build it, so that waits until the bad one has failed.
+        if not ever_fails(prober, bad):
+            return self._checked_against_stored(Answer("not-reproduced", evidence=[bad]))
+        good = self.start
+        self._ends = (good, bad)
+        swap = Point(self.low, self.high)  # It is most likely needed next.
+        if prober.lanes > 1 and not prober.seen(good).runs and self._native_after(self.low) and self._may_guess():
+            prober.run_all([good, swap])
+        while not prober.seen(good).telling:
+            if prober.seen(good).is_untestable:
+                return self._checked_against_stored(Answer("inconclusive", evidence=self._ends))
+            prober.run(good)
+        return self._checked_against_stored(None)
 
-    def _fails(self, point: Point) -> bool | None:
-        return self._proof.fails(point)
-
-    def _last_passing(self, points: Sequence[Point]) -> Point | None:
-        return next((point for point in reversed(points) if self._fails(point) is False), None)
-
-    def _without(self, commit: int) -> Point:
-        return Point(self.high, self.high, undone=commit)
-
-    def _fails_without(self, commit: int) -> bool | None:
-        """Whether the bad end still fails with this commit undone. None if that cannot be tried."""
-        if self.prober.changes_test(commit) or not self.prober.may_undo(commit, self.high):
-            return None
-        return self._proof.fails(self._without(commit), self._sure_of_a_fix)
+    def _checked_against_stored(self, answer: Answer | None) -> Answer | None:
+        if any(disagree(self.prober.remembered(end), self.prober.seen(end)) for end in self._ends):
+            self.prober.forget()
+        return answer
 
     def _compare_ends(self) -> Answer | None:
-        """Run both ends. Returns None if the test fails more often on the bad one, and else the final answer."""
-        bad = image(self.high)
-        self._ends = (bad,)  # Looking at the good end may build it, so that waits until the bad one has failed.
-        if not ever_fails(self.prober, bad):
-            return Answer("not-reproduced", evidence=[bad])
+        """Returns None if the test fails more often on the bad end, and else the final answer."""
+        bad = image(self._last)
         while True:
-            known = self.prober.seen(bad) + self._proof.recorded[1]
+            known = self.prober.seen(bad) + self._now.recorded[1]
             if known.runs >= _FAILURES_TO_START or known.good:
                 break
-            self.prober.run(bad)
-        good = self.start
-        ends = self._ends = (good, bad)
-        while not self.prober.seen(good).telling:
-            if self.prober.seen(good).is_untestable:
-                return Answer("inconclusive", evidence=ends)
-            self.prober.run(good)
-        return self._unless_ends_differ(_SURE_OF_THE_ENDS)
+            self.prober.run_all([bad] * min(self.prober.lanes, _FAILURES_TO_START - known.runs))
+        return self._checked_against_stored(self._unless_ends_differ(_SURE_OF_THE_ENDS))
 
     def _unless_ends_differ(self, certainty: float) -> Answer | None:
         ends = self._ends
         axis = Axis(ends, no_change=ENDS_ALIKE)
-        found = self._proof.locate(axis, certainty)
+        found = self._now.locate(axis, certainty)
         if found is None:
-            return self._unchanged(ends, self._proof.belief(axis))
+            return self._unchanged(ends, self._now.belief(axis))
         if not found.is_proved:
             return Answer("inconclusive", evidence=ends)
         self.ends_differ = True
@@ -165,7 +183,7 @@ class Investigation:
 
         # A flaky test can fail a few times in a row.
         while not has_passed() and self.prober.seen(line[0]).runs < _FAILURES_IN_A_ROW:
-            self.prober.run(line[0])
+            self.prober.run_all([line[0]] * self.prober.lanes)
         return Answer("flaky" if has_passed() else "already-failing", (), (line[0], line[-1]), belief.chance[0])
 
     def _narrow_over_images(self) -> None:
@@ -179,7 +197,8 @@ class Investigation:
             if found is None:
                 return
             before, after = found.before, found.after
-            fixed = self._last_passing(self._may_be_fixed(commits_between(before, after), line[line.index(after) :]))
+            later = self._may_be_fixed(commits_between(before, after), line[line.index(after) :])
+            fixed = last_passing(self._now, later)
             if fixed is None:
                 break
             line = line[line.index(fixed) :]
@@ -201,53 +220,73 @@ class Investigation:
         old_binaries, new_binaries = self._image_low, self.high
         old_python_fails = self._guide.fails(Point(self.low, new_binaries), _SURE_OF_A_SWAP)
         new_python_fails = None
-        if not old_python_fails:
+        if old_python_fails is None:  # Where one swap cannot be tested, the other has to do.
             new_python_fails = self._guide.fails(Point(self.high, old_binaries), _SURE_OF_A_SWAP)
-        # A pass clears its Python or its binaries. Where one swap cannot be tested, the other has to do.
-        if old_python_fails is False:
+        if old_python_fails is False or new_python_fails:
             self.prober.explain(_PYTHON_CAUSED_IT)
-            self._favour_python(new_binaries, needs_new_binaries=new_python_fails is False)
-        elif old_python_fails is None and new_python_fails:
-            self.prober.explain(_PYTHON_CAUSED_IT)
-            self._favour_python(old_binaries, needs_new_binaries=False)
+            self._favoured = set(self._search_python(old_binaries if new_python_fails else new_binaries))
         elif old_python_fails or new_python_fails is False:
-            self.prober.explain("A C++ change or a dependency caused it.")
+            if not self._is_first_pass:  # The second says it, if it agrees.
+                self.prober.explain("A C++ change or a dependency caused it.")
             self._favoured = {TOOLCHAIN, *self._native_after(self.low)}
 
-    def _favour_python(self, binaries: int, needs_new_binaries: bool) -> None:
-        if found := self._search_python(binaries):
-            self._favoured = set(found)
-            if needs_new_binaries:  # A later native commit may have switched its path on.
-                self._favoured.update(self._native_after(found[0]))
-
-    def _search_python(self, binaries: int) -> range | None:
+    def _search_python(self, binaries: int) -> range:
         """Search each commit's Python on one commit's binaries. It sets `suspect` if undoing the result fixes it."""
-        line = [Point(commit, binaries) for commit in range(self.low, self.high + 1)]
+        prober, first = self.prober, self.low
         while True:
-            boundary = self._guide.locate(axis_along(self.prober.prior, line), _SURE_OF_A_GUESS)
-            if boundary is None:
-                return None
-            found = commits_between(boundary.before, boundary.after)
-            if not boundary.is_proved:
+            line = [Point(commit, binaries) for commit in range(first, self.high + 1)]
+            boundary = self._guide.locate(axis_along(prober.prior, line), _SURE_OF_A_GUESS)
+            found = commits_between(boundary.before, boundary.after) if boundary else range(0)
+            if not (boundary and boundary.is_proved):
                 return found
-            commit = found[0]
-            was_steady, still_fails = self._guide.is_steady, self._fails_without(commit)
+            commit, was_steady = found[0], self._guide.is_steady
+            pair = self._without_and_with(commit)
+            # Where the commit's own points are at hand, they are proved instead.
+            if pair and was_steady and self._takes_a_compile(commit):
+                self._proves(*pair)
+            if self._is_first_pass and pair and any(prober.seen(point).is_mixed for point in pair):
+                return range(0)
+            still_fails = self._now.fails(pair[0], SURE_OF_A_FIX) if pair else None
             if was_steady and not self._guide.is_steady:  # So the guess was made on too few runs.
                 continue
+            if self._is_first_pass and still_fails:
+                return range(0)
             # Undoing a commit also undoes its reland, so a pass without it does not rule out a revert.
-            later = range(commit + 1, self.high) if still_fails else self._related(commit)
-            fixed = self._last_passing([Point(at, binaries) for at in later])
+            later = spread_over(range(commit + 1, self._last)) if still_fails else prober.related(commit)
+            points = [Point(at, binaries if at < self.high else self._last) for at in later if at < self._last]
+            fixed = last_passing(self._now, points)
             if fixed is None:
                 break
-            line = line[line.index(fixed) :]
-        # A pass without it means nothing unless that image still fails, which only stored verdicts may have said.
-        if still_fails is False and (not self._guide.has_remembered or self._fails(image(self.high))):
-            self.suspect = Answer("suspect", found, (image(self.high), self._without(commit)))
+            first, binaries, self.high = fixed.python, fixed.binaries, max(self.high, fixed.binaries)
+        if pair and still_fails is False and self._takes_a_compile(commit) and self._proves(*pair):
+            self.suspect = Answer("suspect", found, pair[::-1], self.proof.confidence(*pair))
         return found
+
+    def _without_and_with(self, commit: int) -> tuple[Point, Point] | None:
+        """Pick the bad end with a commit's Python undone, and as it is. On a conflict, the first bad image will do."""
+        at = next((at for at in (self._last, self.high) if self.prober.may_undo(commit, at)), None)
+        # Undoing a change to the test itself says nothing of the code.
+        return None if at is None or self.prober.changes_test(commit) else (Point(at, at, undone=commit), image(at))
+
+    def _proves(self, good: Point, bad: Point, axis: Axis[Point] | None = None, may_doubt: bool = True) -> bool:
+        """Prove that the test fails more often at `bad`. It stops early if the runs along `axis` speak against that."""
+        axis = axis or Axis([good, bad], no_change=ENDS_ALIKE)
+        steps = range(axis.points.index(good) + 1, axis.points.index(bad) + 1)
+
+        def is_doubted() -> bool:
+            if self._is_first_pass and (self.prober.seen(good).bad or self.prober.seen(bad).good):
+                return True
+            return may_doubt and self._guide.belief(axis).chance_of(steps) < _DOUBTFUL
+
+        if not self.proof.shows(good, bad, is_doubted):
+            return False
+        self._now.answered.append(Axis([good, bad]))
+        self.ends_differ = True
+        return True
 
     def exact(self, commit: int) -> Point:
         """Find the point that has a commit's own Python and build inputs."""
-        low, high = self._image_low, self.high
+        low, high = self._image_low, self.high if commit <= self.high else self._last
         return exact(commit, self.prober.native, low, high, lambda: self.prober.same_toolchain(low, high))
 
     def _exact_line(self) -> list[Point]:
@@ -258,130 +297,115 @@ class Investigation:
             return [image(self.low), *line[1:]]
         return [image(self.low), *line]  # The good commit twice: the first step changes only the toolchain.
 
-    def exactly(self, may_compile: bool = True) -> Answer:
-        """Search exact points for the answer, and prove it on new runs."""
-        if may_compile and not self.suspect:
-            alike = self._unless_ends_differ(_SURE_TO_COMPILE)
-            if alike:
-                return alike
-        answer = self._locate(may_compile)
-        if answer.verdict == "range" and not may_compile:  # The search goes on with compiles, so this is no answer yet.
-            return answer
-        return self._guide.verified(answer, self._proved_now, lambda: self._start_over(may_compile))
+    def exactly(self) -> Answer:
+        """Search exact points for the answer, compiling as far as the budget allows."""
+        if not self.suspect and (alike := self._unless_ends_differ(_SURE_TO_COMPILE)):
+            return alike
+        is_python = self._favoured and not self.follows_binaries
+        if is_python and self._guide.fails(Point(self.high, self._image_low), _SURE_OF_A_SWAP) is False:
+            self._favoured.update(self._native_after(min(self._favoured)))  # One may have switched the Python on.
+        answer = self._locate(may_compile=True)
+        assert answer
+        return answer
 
-    def _start_over(self, may_compile: bool) -> Answer:
-        self.prober.forget()
-        self._reset(remembers=False)
-        self._narrow()
-        return self._locate(may_compile)
-
-    def _proved_now(self, answer: Answer) -> Answer | None:
-        """Give the same answer from new runs alone, or None if they do not bear it out."""
-        before, after = answer.evidence
-        if answer.verdict == "range":
-            return answer if self._range_holds(before, after) else None
-        if not VERDICTS[answer.verdict].is_proved:  # It found no rise, yet the ends differ now.
-            return None
-        good, bad = self._ends
-        line = list(dict.fromkeys([good, before, after, bad]))  # The break is earlier, here or later.
-        found = self._proof.locate(Axis(line))
-        if not (found and found.is_proved and found.after == after):
-            return None
-        return replace(answer, certainty=min(found.certainty, answer.certainty or 1.0))
-
-    def _range_holds(self, before: Point, after: Point) -> bool:
-        """Whether a range's borders are on their sides, and what could not be tested between them still cannot."""
-        if self.prober.remembered(before).runs and self._fails(before) is not False:
-            return False
-        if self.prober.remembered(after).runs and not self._fails(after):
-            return False
-        inner = [self.exact(commit) for commit in range(before.python + 1, after.python)]
-        untestable = [point for point in inner if self.prober.remembered(point).is_untestable]
-        # One cause hides a row of commits, so its first and last stand for it.
-        return all(self._fails(point) is None for point in (*untestable[:1], *untestable[-1:]))
-
-    def _locate(self, may_compile: bool) -> Answer:
-        """Place the break with exact probes alone. A commit is named only when it and its parent have been run."""
-        while True:
+    def _locate(self, may_compile: bool) -> Answer | None:
+        """Place the break with exact probes alone, and prove it. Returns None to leave that to a later pass."""
+        for attempt in count():
             line = self._exact_line()
             axis = axis_along(self.prober.prior, line, may_compile)
             if self._guide.is_steady:
                 axis = guided(axis, self._favoured, _MISLED)
             elif self._favoured:  # The mixed probes choose where to start, and then the plain prior has to agree.
                 self._guide.locate(guided(axis, self._favoured, _MISLED_AT_FIRST))
-            found = self._guide.locate(axis)
-            if found is None:
+            found = self._guide.locate(axis, _SURE_OF_A_GUESS)
+            if found and not (found.is_proved or may_compile):
+                return None
+            pair = (found.before, found.after) if found else (line[0], line[-1])
+            if inf in map(self.prober.cost, pair):
+                pair = line[0], line[-1]
+            commits = commits_between(*pair)
+            if found and not found.is_proved and self.suspect and self.suspect.commits[0] in commits:
+                return self.suspect
+            if found and self._proves(*pair, axis, attempt < _MOST_DOUBTS) and self._is_still_hidden(commits):
+                try:
+                    answer = self._answer_at(*pair, may_compile)
+                except NeedsCompile:
+                    return Answer("range", range(commits[0], self._last + 1), pair) if may_compile else None
+                if answer:
+                    return answer
+            elif self._is_first_pass:
+                return None
+            elif self._guide.has_remembered:
+                self.prober.forget()
+                self._reset(remembers=False)
+                self._narrow()
+            elif found is None:
                 return self._unchanged(line, self._guide.belief(axis))
-            before, after, certainty = found.before, found.after, found.certainty
-            commits = commits_between(before, after)
-            if not found.is_proved:
-                return Answer("range", commits, (before, after))
-            if not commits:
-                return Answer("environment", (), (before, after), certainty)
-            beyond = self._places_beyond(after.python)
-            later = [*self._places_of_a_fix(after.python), *beyond]
-            untried = [point for point in later if not self._guide.tally(point).runs]
-            closed = {*axis.closed, *(point for point in beyond if point.is_compiled and not may_compile)}
-            if any(point in closed or self.prober.cost(point) == inf for point in untried):
-                return Answer("range", range(after.python, self.high + 1), (before, after))
-            fixed = self._last_passing(later)
-            if fixed is None:
-                return Answer("culprit", commits, (before, after), certainty)
-            self.prober.explain("A later commit fixed that break, so the search goes on from there.")
-            self.low, self._favoured = fixed.python, set()
-            if fixed in beyond:
-                self.high, self.suspect = len(self.prober.native) - 1, None
+            elif self.proof.has_refuted(*pair):
+                self.suspect = None
+                is_flaky = any(self.prober.seen(point).is_mixed for point in (*pair, *self._ends))
+                return Answer("flaky" if is_flaky else "inconclusive", (), pair, is_unproved=True)
+        raise AssertionError
 
-    def _places_of_a_fix(self, commit: int) -> list[Point]:
-        """List the later points at which a commit's break may have been fixed."""
-        still_fails = None if self.prober.native[commit] else self._fails_without(commit)
-        places = set(self._related(commit))
-        if still_fails is False:  # It is there at the bad end, but it may have been reverted and relanded.
-            places = {at for at in sorted(places) if not self._fails(Point(at, self.high))}
-        elif still_fails:  # Something else breaks the bad end, so every commit that takes no compile is tried.
-            places.update(at for at in range(commit + 1, self.high) if not self.exact(at).is_compiled)
-        return [self.exact(at) for at in sorted(places)]
+    def _is_still_hidden(self, commits: range) -> bool:
+        """Whether what stored verdicts call untestable inside a range still is."""
+        untestable = [point for point in map(self.exact, commits[:-1]) if self._is_stored_as_untestable(point)]
+        # One cause hides a row of commits, so its first and last stand for it.
+        return all(self._now.fails(point) is None for point in (*untestable[:1], *untestable[-1:]))
 
-    def _places_beyond(self, commit: int) -> list[Point]:
-        """List such points past `high`. Between two images that fail, a break may have been fixed and made again."""
-        prober, low, last = self.prober, self._image_low, len(self.prober.native) - 1
-        later = [at for at in prober.related(commit) if self.high < at < last]
-        points = [exact(at, prober.native, low, last, lambda: prober.same_toolchain(low, last)) for at in later]
-        reverts = prober.reverts(range(commit, commit + 1))
-        return [point for point in points if point.python in reverts or not point.is_compiled]
+    def _is_stored_as_untestable(self, point: Point) -> bool:
+        return self._guide.remembers and self.prober.remembered(point).is_untestable
+
+    def _answer_at(self, before: Point, after: Point, may_compile: bool) -> Answer | None:
+        """Make the answer for a proved change. Returns None if it did not last, and then the search goes on."""
+        commits, confidence = commits_between(before, after), self.proof.confidence(before, after)
+        if not commits:
+            return Answer("environment", (), (before, after), confidence)
+        line = self._exact_line()
+        if line.index(after) - line.index(before) > 1:
+            return Answer("range", commits, (before, after))
+        fixed = self.break_of(after.python, may_compile).where_fixed()
+        if fixed is None:
+            return Answer("culprit", commits, (before, after), confidence)
+        self.prober.explain("A later commit fixed that break, so the search goes on from there.")
+        self.low, self._favoured = fixed.python, set()
+        if fixed.python >= self.high:
+            self.high = self._last
+        if self.suspect and self.suspect.commits[0] <= self.low:
+            self.suspect = None
+        return None
+
+    def break_of(self, commit: int, may_compile: bool) -> Break:
+        return Break(self.prober, self._now, self.exact, commit, self.high, may_compile)
 
     def confirm(self, other: "Investigation", answer: Answer) -> Answer | None:
         """Prove another test's culprit or suspect for this test, on the images at hand. Returns None if that fails."""
         self.low, self.high, self._image_low = other.low, other.high, other._image_low
-        commit, is_suspect = answer.commits[0], answer.verdict == "suspect"
+        prober, commit, is_suspect = self.prober, answer.commits[0], answer.verdict == "suspect"
         before, after = answer.evidence[::-1] if is_suspect else answer.evidence
-        if (is_suspect and not self.prober.may_undo(commit, self.high)) or not self._are_at_hand(before, after):
+        if is_suspect and self._without_and_with(commit) != (before, after):
             return None
-        failing = (image(len(self.prober.native) - 1), image(self.high), after)
-        if not (all(ever_fails(self.prober, point, 1) for point in failing) and ever_passes(self.prober, before, 1)):
+        if not all(map(prober.is_at_hand, (before, after))) or not ever_fails(prober, image(self._last), 1):
             return None
-        found = self._proof.locate(Axis([before, after], no_change=ENDS_ALIKE))
-        if not (found and found.is_proved):
+        if not self._proves(before, after):
             return None
+        answer = replace(answer, certainty=self.proof.confidence(before, after))
         if is_suspect:
             self.suspect = answer
             return answer
-        later = [*self._places_of_a_fix(commit), *self._places_beyond(commit)]
-        if not self._are_at_hand(*later) or self._last_passing(later):
+        try:
+            return None if self.break_of(commit, may_compile=False).where_fixed() else answer
+        except NeedsCompile:
             return None
-        return replace(answer, certainty=found.certainty)
-
-    def _are_at_hand(self, *points: Point) -> bool:
-        return all(self.prober.cost(point) < _CHEAP for point in points)
 
     def so_far(self) -> Answer:
-        """Give the range that is left, running nothing. Stored verdicts count here, and the answer says so."""
+        """Give the range that is left, running nothing. Nothing has proved it, and the answer says so."""
         if not self.ends_differ:
             return Answer("inconclusive", range(self.low + 1, self.high + 1))
         axis = axis_along(self.prober.prior, self._exact_line())
         before, after = axis.around(self._guide.belief(axis).candidates())
         commits = commits_between(before, after)
-        return Answer("range", commits, (before, after), rests_on_stored=self._guide.has_remembered)
+        return Answer("range", commits, (before, after), is_unproved=True)
 
     def best(self, answer: Answer) -> Answer:
         """Prefer the suspect to a range that holds it."""

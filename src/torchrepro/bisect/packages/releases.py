@@ -14,6 +14,7 @@ from torchrepro.bisect.packages.environment import PackageSet, listed, plain
 from torchrepro.bisect.packages.index import IndexFailed, public
 from torchrepro.bisect.packages.swaps import Swap, SwapFailed, SwapOracle
 from torchrepro.search.evidence import Axis, Boundary, Evidence
+from torchrepro.search.proof import Proof
 
 
 def between(versions: Iterable[Version], before: Version, after: Version) -> list[Version]:
@@ -29,7 +30,8 @@ class ReleaseSearch:
     """Bisects the releases of `name`. The other packages of `fix` stay as in the good image."""
 
     swaps: SwapOracle
-    proof: Evidence[Swap]
+    now: Evidence[Swap]  # The runs of this search alone.
+    proof: Proof[Swap]
     fix: PackageSet
     name: str
     first_bad: str | None = None
@@ -52,12 +54,12 @@ class ReleaseSearch:
         finally:  # Also when the time has run out.
             if self._versions and self.first_bad is None:
                 axis = Axis(list(self._versions))
-                good, bad = (plain(self._versions[end]) for end in axis.around(self.proof.belief(axis).candidates()))
+                good, bad = (plain(self._versions[end]) for end in axis.around(self.now.belief(axis).candidates()))
                 self.notes.append(f"The first bad release of {self.name} is one after {good}, up to {bad}.")
 
     def _search(self, before: Version, after: Version) -> None:
         name, change, others = self.name, self.swaps.diff.change(self.name), self.fix - {self.name}
-        if not self.proof.fails(Swap(others)):
+        if not self.now.fails(Swap(others)):
             self.notes.append(f"The releases of {name} were not searched, as it cannot be swapped on its own.")
             return
         releases = self.swaps.index.releases(name, self.swaps.diff.bad)
@@ -68,7 +70,7 @@ class ReleaseSearch:
         usable = {Swap(others, release): release.version for release in map(releases.get, inner) if release}
         self._versions = {Swap(self.fix): change.before or "", **usable, Swap(others): change.after or ""}
         found = self._locate(Axis(list(self._versions)))
-        if not (found and found.is_proved):
+        if not (found and found.is_proved and self.proof.shows(found.before, found.after)):
             return
         good, bad = self._versions[found.before], self._versions[found.after]
         if unlisted := [version for version in (good, bad) if public(version) not in releases]:
@@ -88,11 +90,10 @@ class ReleaseSearch:
 
     def _locate(self, axis: Axis[Swap]) -> Boundary[Swap] | None:
         """Place the change among the releases, looking first where stored verdicts point."""
-
-        def prove(found: Boundary[Swap] | None) -> Boundary[Swap] | None:
-            for point in (found.before, found.after) if found else ():
-                self.proof.fails(point)
-            return self.proof.locate(axis)
-
-        guide = replace(self.proof, remembers=True, answered=list(self.proof.answered))
-        return guide.verified(guide.locate(axis), prove, lambda: self.proof.locate(axis))
+        guide = replace(self.now, remembers=True, answered=list(self.now.answered))
+        found = guide.locate(axis)
+        if not guide.has_remembered:
+            return found
+        for point in (found.before, found.after) if found else ():
+            self.now.fails(point)
+        return self.now.locate(axis)

@@ -3,13 +3,14 @@
 1. All packages that differ are swapped at once. If the test still fails, the search ends there.
 2. A package that breaks the test in another way is found and left out. After four, those not yet cleared go too.
 3. The rest are bisected for the smallest set that fixes the test. Those whose requirements tie them go together.
+   The set is named only if `search/proof.py` shows that it fixes the test, and that each member is needed.
 4. If the platform names an index, each package of that set is bisected over its releases.
 
 No package can be left out of the resulting set, but another set may fix the test too.
 """
 
 from bisect import bisect_left
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from torchrepro.answers.packages import CulpritPackage, PackageAnswer
 from torchrepro.bisect.commits.builder import OutOfTime
@@ -21,6 +22,7 @@ from torchrepro.bisect.packages.swaps import GroupOracle, Swap, SwapFailed, Swap
 from torchrepro.bisect.prober import ImageProber
 from torchrepro.search.evidence import SURE_OF_A_SIDE, Axis, Evidence
 from torchrepro.search.posterior import RISES, has_changed, learn
+from torchrepro.search.proof import Proof
 from torchrepro.search.subset import Subset, smallest_set
 from torchrepro.triage.result import PackageChange
 
@@ -31,7 +33,7 @@ def find_packages(prober: ImageProber, good: Point, bad: Point) -> PackageAnswer
     """Search the packages of two points. The test has passed at `good` and failed at `bad`, so nothing is compiled."""
     swaps = SwapOracle(prober, good, bad)
     before, after = prober.recorded
-    search = PackageSearch(swaps, Evidence(swaps, recorded=(before + prober.seen(good), after)))
+    search = PackageSearch(swaps, Evidence(swaps, recorded=(before + prober.seen(good), after)), Proof(swaps))
     try:
         search.run()
     except OutOfTime:
@@ -47,8 +49,9 @@ class PackageSearch:
     """One test's search. `answer` says what is known, also if `run` was cut short."""
 
     swaps: SwapOracle
-    proof: Evidence[Swap]  # The runs of this search alone.
-    fix: PackageSet = frozenset()  # Set once it is known to be the smallest.
+    now: Evidence[Swap]  # The runs of this search alone.
+    proof: Proof[Swap]
+    fix: PackageSet = frozenset()  # Set once it is proved.
     releases: dict[str, ReleaseSearch] = field(default_factory=dict)
     remaining: list[PackageChange] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -56,20 +59,24 @@ class PackageSearch:
     def run(self) -> None:
         swaps = self.swaps
         swaps.prober.bisection.budget.check_time()
-        if swaps.diff.swappable and not self.proof.fails(Swap()):  # Then a pass would prove no fix.
+        if swaps.diff.swappable and not self.now.fails(Swap()):  # Then a pass would prove no fix.
             self.notes.append("The test fails too seldom on the bad image to search for packages.")
             return
         failure = " ".join(trial.message for trial in swaps.prober.trials(swaps.bad))
         groups = self._testable(swaps.diff.groups(failure))
-        if not groups or self.proof.fails(swap_of(groups)):
+        if not groups or self.now.fails(swap_of(groups)):
             self._note_no_fix(swap_of(groups).names)
             return
-        self.fix = self._smallest(groups)
+        fix = self._smallest(groups)
+        if not self._is_proved(fix):
+            self.notes.append("Swapping packages seemed to fix the test, but new runs did not bear that out.")
+            return
+        self.fix = fix
         changes = {name: swaps.diff.change(name) for name in self.fix}
         if rebuilt := [name for name, change in changes.items() if change.before == change.after]:
             self.notes.append(f"The images have different builds of one version of {listed(rebuilt)}.")
         for name in sorted(self.fix) if swaps.index.addresses else ():
-            self.releases[name] = ReleaseSearch(swaps, self.proof, self.fix, name)
+            self.releases[name] = ReleaseSearch(swaps, self.now, self.proof, self.fix, name)
             self.releases[name].run()
 
     def _testable(self, groups: list[PackageSet]) -> list[PackageSet]:
@@ -77,7 +84,7 @@ class PackageSearch:
         left = list(groups)
 
         def breaks(last: int) -> bool:
-            return self.proof.fails(swap_of(left[: last + 1])) is None
+            return self.now.fails(swap_of(left[: last + 1])) is None
 
         for _ in range(_MAX_SET_ASIDE):
             if not left or not breaks(len(left)):
@@ -89,28 +96,36 @@ class PackageSearch:
         return left[:first] if left and breaks(len(left)) else left
 
     def _fixes(self, names: PackageSet) -> bool:
-        return bool(names) and self.proof.fails(Swap(names)) is False
+        return bool(names) and self.now.fails(Swap(names)) is False
 
     def _smallest(self, groups: list[PackageSet]) -> PackageSet:
         """Find the smallest set of packages that fixes the test."""
-        guide = Evidence(GroupOracle(self.swaps), remembers=True, recorded=self.proof.recorded)
-        found = guide.verified(
-            self._fixing_groups(guide, groups),
-            # New runs have shown the fix. That each member is needed is left for `_pruned` to show.
-            prove=lambda found: found and replace(found, is_proved=False),
-            search_again=lambda: self._fixing_groups(Evidence(guide.oracle, recorded=guide.recorded), groups),
-        )
+        guide = Evidence(GroupOracle(self.swaps), remembers=True, recorded=self.now.recorded)
+        found = self._fixing_groups(guide, groups)
+        is_from_stored = guide.has_remembered
+        if found is None and is_from_stored:
+            found = self._fixing_groups(Evidence(guide.oracle, recorded=guide.recorded), groups)
         if found is None:
             return self._pruned(self._smallest_so_far())
         names = swap_of(found.items).names
-        return names if found.is_proved and len(names) == len(found.items) else self._pruned(names)
+        is_smallest = found.is_proved and len(names) == len(found.items) and not is_from_stored
+        return names if is_smallest else self._pruned(names)
+
+    def _is_proved(self, fix: PackageSet) -> bool:
+        """Prove that these packages fix the test, and that it fails again without any one of them."""
+        if not (fix and self.proof.shows(Swap(fix), Swap())):
+            return False
+        return all(
+            self.proof.shows(Swap(fix), Swap(fix - part)) or self._breaks_without(fix, part)
+            for part in self.swaps.diff.inseparable(fix)
+        )
 
     def _fixing_groups(
         self, evidence: Evidence[frozenset[PackageSet]], groups: list[PackageSet]
     ) -> Subset[PackageSet] | None:
         """Bisect the groups. Returns None unless the test passes in new runs with those that were found."""
         found = smallest_set(evidence, groups, fixes=True)
-        self.proof.answered += [Axis(list(map(swap_of, axis.points))) for axis in evidence.answered]
+        self.now.answered += [Axis(list(map(swap_of, axis.points))) for axis in evidence.answered]
         return found if found and self._fixes(swap_of(found.items).names) else None
 
     def _pruned(self, names: PackageSet) -> PackageSet:
@@ -151,10 +166,8 @@ class PackageSearch:
         self.notes += notes_on(self.remaining)
 
     def answer(self) -> PackageAnswer:
-        swaps, fix = self.swaps, self.fix or self._smallest_so_far()
+        swaps, fix = self.swaps, self.fix
         notes = [*self.notes, *(note for search in self.releases.values() for note in search.notes)]
-        if len(fix) > 1 and not self.fix:
-            notes.append("Some of these packages may not be needed for the fix.")
         first_bad = {name: search.first_bad for name, search in self.releases.items()}
         culprits = []
         for name in sorted(fix):

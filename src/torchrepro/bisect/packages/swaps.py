@@ -121,6 +121,9 @@ class SwapOracle(Oracle[Swap]):
     def lanes(self) -> int:
         return self.prober.lanes
 
+    def is_at_hand(self, point: Swap) -> bool:
+        return point.release is None or self.cost(point) == 0
+
     def run(self, point: Swap) -> None:
         self.run_all([point])
 
