@@ -13,6 +13,7 @@ A steady failure takes 4 pairs, one that fails half the time about 20, and one i
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import product
+from random import Random
 from typing import Generic, Protocol, TypeVar
 
 from torchrepro.search.posterior import Tally
@@ -42,6 +43,11 @@ class Witness(Protocol[_Run]):
 
 def _chance(rate: float, failed: bool) -> float:
     return rate if failed else 1 - rate
+
+
+def _bad_goes_first(pair: int) -> bool:
+    """Each side goes first in one of every two pairs, in no rhythm that a check could share."""
+    return pair % 2 == Random(pair // 2).getrandbits(1)
 
 
 @dataclass
@@ -84,8 +90,7 @@ class Proof(Generic[P]):
         """
         bet = self._bets.setdefault((good, bad), _Bet())
         while bet.odds < ODDS and not bet.is_lost:
-            # The order follows the Thue-Morse sequence, so neither going first nor a rhythm favours one side.
-            step = -1 if bet.bad.runs.bit_count() % 2 else 1
+            step = -1 if _bad_goes_first(bet.bad.runs) else 1
             bet.add(*self.witness.run_anew([good, bad][::step])[::step])
             if bet.odds < ODDS and is_doubted():
                 break
