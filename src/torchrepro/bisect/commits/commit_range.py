@@ -85,7 +85,8 @@ class CommitRange:
         return self.commits[position - self.is_taken_away(position)]
 
     @cached_property
-    def _diffs(self) -> list[Diff]:
+    def diffs(self) -> list[Diff]:
+        """For each position, what the step to it changes."""
         base = self.sha(self.steps_back)
         changed = self.mirror.diffs(f"{base}..{self.sha(0)}") | self.mirror.diffs(f"{base}..{self.sha(-1)}")
         diffs: list[Diff] = [{}]
@@ -99,12 +100,12 @@ class CommitRange:
     @cached_property
     def paths(self) -> list[frozenset[str]]:
         """For each position, the files that the step to it changes."""
-        return [frozenset(diff) for diff in self._diffs]
+        return [frozenset(diff) for diff in self.diffs]
 
     @cached_property
     def native(self) -> list[bool]:
         """For each position, whether the step to it changes a build input."""
-        return [bool(self.inputs.among(diff, self.sha(at - 1), self.sha(at))) for at, diff in enumerate(self._diffs)]
+        return [bool(self.inputs.among(diff, self.sha(at - 1), self.sha(at))) for at, diff in enumerate(self.diffs)]
 
     def related(self, position: int) -> list[int]:
         """List the later steps that revert this one, or change any of its code."""
@@ -140,7 +141,7 @@ class CommitRange:
     def reverting(self, position: int, at: int) -> Sources | None:
         """Take all of one commit out of a later one. None on a conflict, or if it moves a submodule, link or mode."""
         old, new, sha = self.sha(position - 1), self.sha(position), self.sha(at)
-        made = {path: change for path, change in self._diffs[position].items() if not is_prose(path)}
+        made = {path: change for path, change in self.diffs[position].items() if not is_prose(path)}
         # Edits carry only contents, which is also enough to take away a script that the commit added.
         if not all(keeps_its_mode(one) or (one.modes == {"100755"} and not one.before) for one in made.values()):
             return None
