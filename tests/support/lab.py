@@ -18,11 +18,14 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from itertools import pairwise
 from pathlib import Path
 
+import msgspec
 import pytest
 import requests
 import yaml
 
 import fork_server
+from torchrepro.model.changes import CHANGES_FILE
+from torchrepro.model.run import Run
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -196,6 +199,9 @@ class Machine:
 
     def records(self):
         records = [json.loads(path.read_text()) for path in self.home.glob("runs/*/run.json")]
+        for record in records:
+            if (folder := self.home / "runs" / record["id"]).joinpath(CHANGES_FILE).exists():
+                record |= json.loads(msgspec.json.encode(Run.open(folder).record))
         return sorted(records, key=lambda record: record["started"])
 
     @property

@@ -58,6 +58,9 @@ class Counts(Struct, frozen=True):
             self.flaky + other.flaky,
         )
 
+    def __sub__(self, other: "Counts") -> "Counts":
+        return self + Counts(-other.passed, -other.failed, -other.skipped, -other.flaky)
+
     @property
     def executed(self) -> int:
         return self.passed + self.failed + self.flaky
@@ -253,7 +256,7 @@ class Header(Struct, kw_only=True):
 
 
 class Record(Header, kw_only=True):
-    """The whole of run.json. It is written before the first step, and replaced atomically after each."""
+    """The whole of run.json. It is written before the first step, and kept up to date by a `StepSaver`."""
 
     conclusion: Conclusion
     reason: str = ""

@@ -1,6 +1,7 @@
 """A run's folder, and how to read and write what it holds.
 
 - run.json: the record
+- changes.jsonl: while a large run lasts, what its steps have changed in the record
 - results.jsonl: one line for each test case
 - packages.json: the packages in the image
 - usage.json: how busy the host was
@@ -22,16 +23,18 @@ from typing import Any, Literal, Self
 
 import msgspec
 
+from torchrepro.model.changes import CHANGES_FILE, Change, Stored, other_fields
 from torchrepro.model.notes import kinds_of_old_notes
 from torchrepro.model.provenance import Provenance
 from torchrepro.model.record import FORMAT, Case, Record, now
 from torchrepro.util.cache import read_json
-from torchrepro.util.errors import UsageError
-from torchrepro.util.state import write_atomically
+from torchrepro.util.errors import Conclusion, UsageError
+from torchrepro.util.state import append_line, read_lines, write_atomically
 from torchrepro.util.text import printable
 
 MAX_RECORD_BYTES = 64 * 2**20
 _MAX_RESULT_LINE = 2**20
+_SMALL_RECORD = 2**16  # Up to this size, a step saves the whole record.
 FETCHED = "fetched.json"  # In a run that came back from --on. It holds the `Settings` that were sent.
 _FETCH_AGAIN = "Fetch or copy the run again."
 
@@ -63,6 +66,14 @@ class _Versioned(msgspec.Struct):
     format: int
 
 
+def _encoded(value: Record | Change) -> bytes:
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError:  # A path or a variable holds bytes that the locale could not decode.
+        text = json.dumps(msgspec.to_builtins(value), ensure_ascii=False)
+        return text.encode(errors="surrogateescape").decode(errors="replace").encode()
+
+
 @dataclass(frozen=True)
 class Run:
     """A record with its folder, and where that folder came from."""
@@ -90,6 +101,9 @@ class Run:
                     f"{file} has format {version}, and this torchrepro reads up to {FORMAT}.", "Update torchrepro."
                 )
             record = msgspec.json.decode(content, type=Record)
+            if record.conclusion == Conclusion.RUNNING:
+                for change in read_lines(path / CHANGES_FILE, Change, 2 * MAX_RECORD_BYTES):
+                    change.apply(record)
             if any(not 0 <= case.step < len(record.steps) for case in (*record.failures, *record.flaky)):
                 raise ValueError("a test belongs to no step")
             record.note_kinds = record.note_kinds or kinds_of_old_notes([*record.notes, *record.differences])
@@ -135,12 +149,9 @@ class Run:
         return None
 
     def save(self) -> None:
-        try:
-            content = msgspec.json.encode(self.record)
-        except UnicodeEncodeError:  # A path or a variable holds bytes that the locale could not decode.
-            text = json.dumps(msgspec.to_builtins(self.record), ensure_ascii=False)
-            content = text.encode(errors="surrogateescape").decode(errors="replace").encode()
-        write_atomically(self.path / "run.json", msgspec.json.format(content) + b"\n")
+        write_atomically(self.path / "run.json", msgspec.json.format(_encoded(self.record)) + b"\n")
+        if self.record.conclusion != Conclusion.RUNNING:
+            (self.path / CHANGES_FILE).unlink(missing_ok=True)
 
     def document(self) -> dict[str, Any]:
         """Return the record as `--json` prints it."""
@@ -196,3 +207,28 @@ class Run:
         if len(cases) >= count or not (self.path / "results.jsonl").exists():
             return list(cases)
         return [case for case in self.results() if case.status == status]
+
+
+@dataclass
+class StepSaver:
+    """Saves a record before and after each step. One thread at a time may use it, or add steps and results."""
+
+    run: Run
+    _stored: Stored | None = None  # Once the record is large.
+    _other_fields: object = None
+
+    def save(self, index: int) -> None:
+        """Make the run's files true of its record, in which the step at `index` has changed."""
+        record, file = self.run.record, self.run.path / "run.json"
+        if self._stored:
+            change = self._stored.change_to(record, index)
+            append_line(self.run.path / CHANGES_FILE, _encoded(change))
+            self._stored.note(change)
+        others = other_fields(record)
+        if self._stored and others == self._other_fields and record.conclusion == Conclusion.RUNNING:
+            os.utime(file)  # Caches and --on go by the file's time.
+            return
+        self.run.save()
+        self._other_fields = others
+        if self._stored is None and file.stat().st_size > _SMALL_RECORD:
+            self._stored = Stored(record)

@@ -19,8 +19,8 @@ from torchrepro.engine.gpus import Allocation
 from torchrepro.engine.unmasked import Unmasked, remove_links
 from torchrepro.model.plan import Step, Volume
 from torchrepro.model.provenance import Provenance
-from torchrepro.model.record import FORMAT, Case, Counts, ImageIdentity, Record, StepRecord, now
-from torchrepro.model.run import Origin, Run, new_run_id
+from torchrepro.model.record import FORMAT, Case, ImageIdentity, Record, StepRecord, now
+from torchrepro.model.run import Origin, Run, StepSaver, new_run_id
 from torchrepro.runner.conclusion import conclude
 from torchrepro.runner.monitor import monitoring
 from torchrepro.runner.withholding import StepForms
@@ -124,6 +124,7 @@ class Recorder:
         self.stopped = False
         self.earlier: list[Case] = []  # What failed in steps that were cut off, and now run again.
         self._forms: dict[int, StepForms] = {}
+        self._saver = StepSaver(run)
         self._has_claimed = False
         self._lock = threading.RLock()
 
@@ -192,7 +193,8 @@ class Recorder:
         """Copy the files that steps mount into the run, so that a replay gets the same bytes."""
         for name, content in inputs.items():
             write_atomically(self.run.inputs / name, content)
-            self.record.inputs[name] = hashlib.sha256(content).hexdigest()
+            with self._lock:
+                self.record.inputs[name] = hashlib.sha256(content).hexdigest()
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -227,9 +229,9 @@ class Recorder:
 
     def _save(self, index: int, step: StepRecord) -> StepRecord:
         with self._lock, shielded():
+            self.record.counts += step.counts - self.record.steps[index].counts
             self.record.steps[index] = step
-            self.record.counts = sum((step.counts for step in self.record.steps), Counts())
-            self.run.save()
+            self._saver.save(index)
         return self.record.steps[index]
 
     def mask(self, index: int) -> Mask:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchrepro.engine.network import CA_FILE
+from torchrepro.model.changes import CHANGES_FILE
 from torchrepro.model.record import RUN_ID_PATTERN
 from torchrepro.model.run import Run
 from torchrepro.model.usage import USAGE_FILE
@@ -25,6 +26,7 @@ _REPORT = r"report\.html|summary\.md|junit\.xml|upstream-[0-9a-f]{12}\.md"
 _RESULTS = (
     "fetched.json",
     "results.jsonl",
+    CHANGES_FILE,
     "packages.json",
     USAGE_FILE,
     "cut-off.json",
@@ -157,7 +159,7 @@ def answers(home: Home) -> list[Entry]:
     """List the stored answers of `bisect` and `investigate`."""
     is_ours = _begins_with(rb'{\s*"format":.*"run":')
     files = _children(home.state / "answers", rf"{RUN_ID_PATTERN}(-foreign)?\.json")
-    return [Entry(file, (file,)) for file in files if is_ours(file)]
+    return [Entry(file, (*_inside(file.parent, [f"{file.stem}.jsonl"]), file)) for file in files if is_ours(file)]
 
 
 def logs_of(run: Run, even_if_cut_off: bool = False) -> list[Path]:

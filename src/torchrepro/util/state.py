@@ -8,14 +8,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
+import msgspec
 import platformdirs
 from filelock import FileLock, Timeout
 
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.paths import user_path
 from torchrepro.util.units import show_size
+
+T = TypeVar("T")
 
 MARK = ".torchrepro"  # An empty file, in a folder whose name alone would not prove that we made it.
 
@@ -68,6 +71,27 @@ def write_atomically(path: Path, content: bytes) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def append_line(path: Path, line: bytes) -> None:
+    """Add a line to a file, so that it outlasts a crash."""
+    with path.open("ab") as file:
+        file.write(b"\n" + line)  # The newline comes first, to end a line that was cut off.
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def read_lines(path: Path, kind: type[T], max_bytes: int) -> Iterator[T]:
+    """Decode the JSON lines of `append_line`, but for those that a kill or a full disk cut off. A link has none."""
+    decode = msgspec.json.Decoder(kind).decode
+    if path.is_symlink() or not path.is_file():
+        return
+    with suppress(FileNotFoundError), path.open("rb") as file:  # Its writer may just have ended.
+        if os.fstat(file.fileno()).st_size > max_bytes:
+            raise ValueError(f"{path.name} is larger than {show_size(max_bytes)}")
+        for line in file:
+            with suppress(msgspec.DecodeError, UnicodeDecodeError):
+                yield decode(line)
 
 
 def lock_for(path: Path) -> FileLock:
