@@ -1,7 +1,8 @@
-"""Tries one test several times on one import. After collection, each try is a fork that runs on to the usual end.
+"""Makes several tries on one import of a test file. After collection, each is a fork that runs on to the usual end.
 
 Run as a script, it starts the test's command and times the import. That command loads it again as a pytest plugin.
-Arguments: the folder of reports, the number of tries, the seconds for each, the folders to restore, `--`, the command.
+Arguments: the folder of reports, the tries, the seconds for each, the folders to restore, `--`, the command. The tries
+are a number, or a JSON list of cases: the command's own, and then its riders, each for as long as the import took.
 Where a fork would not be like a new process, the plugin steps aside and the command runs once, as usual.
 """
 
@@ -24,6 +25,8 @@ from torchrepro_snapshot import Snapshot
 _VARIABLE = "TORCHREPRO_FORKS"
 _TRIES = "torchrepro-tries"
 _PR_SET_CHILD_SUBREAPER = 36
+_SINGLE_TEST = "--pytest-single-test="
+_LEAST_FOR_A_RIDER = 3  # Seconds.
 _HARMLESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 
 
@@ -107,8 +110,10 @@ def _put_away(reports: Path, number: int, code: int | None) -> None:
 
 class _Batch:
     def __init__(self, order: dict[str, Any]) -> None:
-        self.reports, self.times = Path(order["reports"]), order["times"]
-        self.seconds = order["deadline"] - time.monotonic()  # Each try is charged for the import, as if it were alone.
+        self.reports, self.has_riders = Path(order["reports"]), bool(order["cases"])
+        seconds = order["deadline"] - time.monotonic()  # Each try is charged for the import, as if it were alone.
+        later = min(seconds, max(order["seconds"] - seconds, _LEAST_FOR_A_RIDER)) if self.has_riders else seconds
+        self.limits = [seconds] + [later] * (order["times"] - 1)
         files = _open_files()
         self.offsets = {number: os.lseek(number, 0, os.SEEK_CUR) for number in files}
         (self.reports / _TRIES).mkdir()  # It stops the import's clock, since a snapshot can take a while.
@@ -116,29 +121,32 @@ class _Batch:
         self.first_reports = self.reports / _TRIES / "start"
         shutil.copytree(self.reports, self.first_reports, symlinks=True, ignore=shutil.ignore_patterns(_TRIES))
 
-    def fork(self) -> None:
-        """Returns in each try, and never in the parent."""
+    def fork(self) -> int:
+        """Returns in each try, with its number, and never in the parent."""
         _adopt_orphans()
         generator, exit_code = random.getstate(), 0
-        for number in range(1, self.times + 1):
+        for number, seconds in enumerate(self.limits, 1):
             if number > 1 and (left := self._reset()):
                 _say(f"there are no more tries, because the last one changed {left}")
                 break
             _say(f"try {number} starts")
             if (child := os.fork()) == 0:
+                self.snapshot.leave()
                 random.setstate(generator)  # Python seeds it anew in a fork, though the import may have set it.
                 if progress := sys.modules.get("torchrepro_progress"):
                     vars(progress)["_PID"] = os.getpid()  # It is silent in forks. Records pin it, so it cannot change.
-                return
-            code = _wait(child, self.seconds)
+                return number
+            code = _wait(child, seconds)
             _kill_children()
             if code and code - 128 in (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM):
-                self._exit(code)  # From outside, so it is the step's ending and not the test's.
+                if number == 1 or not self.has_riders:
+                    self._exit(code)  # From outside, so it is the step's ending and not the test's.
+                code = None  # A process of its own will tell what that was.
             _put_away(self.reports, number, code)
             exit_code |= code != 0
-            if code is None:  # Another hang would cost far more than another import.
+            if code is None and not self.has_riders:  # Another hang would cost far more than another import.
                 break
-        self._exit(exit_code)
+        return self._exit(exit_code)
 
     def _reset(self) -> str:
         """Returns what could not be put back."""
@@ -155,35 +163,54 @@ class _Batch:
         os._exit(code)
 
 
-def pytest_collection_finish(session: Any) -> None:
-    order = os.environ.pop(_VARIABLE, None)  # Taken, so that a pytest which the test starts does not fork too.
-    if not order or not session.items:
-        return
+def _fork(order: dict[str, Any]) -> int:
+    """Returns the number of the try that this process is to make."""
     try:
         if obstacle := _obstacle():
             _say(f"the test runs once, because its import left {obstacle}")
-            return
-        batch = _Batch(json.loads(order))
+            return 1
+        batch = _Batch(order)
     except OSError as error:
-        shutil.rmtree(Path(json.loads(order)["reports"], _TRIES), ignore_errors=True)
+        shutil.rmtree(Path(order["reports"], _TRIES), ignore_errors=True)
         _say(f"the test runs once, because its state cannot be kept: {error}")
+        return 1
+    return batch.fork()
+
+
+def pytest_collection_finish(session: Any) -> None:
+    order = json.loads(os.environ.pop(_VARIABLE, "{}"))  # Taken, so that a pytest which the test starts does not fork.
+    if not order or not session.items:
         return
-    batch.fork()
+    if not order["cases"]:
+        _fork(order)
+        return
+    by_name = {item.nodeid.partition("::")[2]: item for item in session.items}
+    case = order["cases"][_fork(order) - 1]
+    session.items[:] = [by_name[case]] if case in by_name else []
+
+
+# Other plugins must see the one test that is left. This is what pytest.hookimpl sets, and the sample has no pytest.
+vars(pytest_collection_finish)["pytest_impl"] = {"tryfirst": True}
 
 
 def main(arguments: list[str]) -> int:
     split = arguments.index("--")
-    reports, times, seconds, *folders = arguments[:split]
+    reports, tries, seconds, *folders = arguments[:split]
+    cases, command = [] if tries.isdecimal() else json.loads(tries), arguments[split + 2 :]
+    if cases:  # pytest refuses to run any of a list of tests if one is missing, so it collects the whole file.
+        command = [word for word in command if not word.startswith(_SINGLE_TEST)]
     reports = os.path.realpath(reports)  # On the host it is a link, which a try could point elsewhere.
     order = {
         "reports": reports,
-        "times": int(times),
+        "cases": cases,
+        "times": len(cases) or int(tries),
+        "seconds": int(seconds),
         "started": time.time() - 1,  # A file's clock is coarser.
         "deadline": time.monotonic() + int(seconds),
         "folders": [os.environ[folder] if folder == "TMPDIR" else folder for folder in folders],
     }
     _adopt_orphans()
-    test = subprocess.Popen([sys.executable, *arguments[split + 2 :]], env={**os.environ, _VARIABLE: json.dumps(order)})
+    test = subprocess.Popen([sys.executable, *command], env={**os.environ, _VARIABLE: json.dumps(order)})
     code = _wait(test.pid, int(seconds))
     while code is None and Path(reports, _TRIES).exists():  # The plugin times the tries.
         code = _wait(test.pid, int(seconds))

@@ -56,6 +56,8 @@ def test_varies(self): [self.test_crashes, self.test_ok, self.test_fails, self.t
 def test_slow_then_hangs(self): time.sleep(1.5 if self.count() < 4 else 600)
 def test_hangs(self): time.sleep(600)
 def test_killed(self): self.count() < 2 or os.kill(os.getpid(), signal.SIGKILL)
+def test_kills_itself(self): os.kill(os.getpid(), signal.SIGKILL)
+def test_kills_its_parent(self): os.kill(os.getppid(), signal.SIGKILL)
 def test_backend(self): Path(os.environ["TEMP_DIR"], "barrier", os.environ["BACKEND"]).mkdir()
 """
 
@@ -90,7 +92,13 @@ def trying(recorded, engine="host"):
         def forked(name, times=3, **how):
             return ProbeRunner(recorder).run(Probe(Check(target(name, **how), "alone"), count=times)).trials
 
+        def shared(name, *riders, **how):
+            probe = Probe(Check(target(name, **how), "alone"), riders=tuple(target(rider, **how) for rider in riders))
+            result = ProbeRunner(recorder).run(probe)
+            return [trial and kinds([trial])[0] for trial in (*result.trials, *result.riders)]
+
         yield SimpleNamespace(
+            shared=shared,
             forked=forked,
             alone=lambda name, **how: forked(name, 1, **how)[0],
             steps=recorder.record.steps,
@@ -127,6 +135,30 @@ def test_a_hang_a_kill_or_a_lasting_change_ends_the_batch(recorded):
             lab.forked("killed")
         assert kinds(lab.forked("changes_a_source")) == ["passed"]
         assert "the last one changed" in lab.log()
+
+
+@pytest.mark.parametrize("engine", ["podman", "host"])
+def test_riders_end_as_they_would_alone_and_touch_no_other(recorded, engine):
+    endings = {
+        "missing": "absent",
+        "crashes": "crashed",
+        "leaves_things": "passed",
+        "kills_itself": None,
+        "fails": "KeyError: 'wrong'",
+        "skips": "skipped",
+    }
+    with trying(recorded, engine) as lab:
+        assert lab.shared(*endings, "leaves_things") == [*endings.values(), "passed"], lab.log()
+        assert (len(lab.steps), lab.log().count("importing now")) == (1, 1)
+
+
+def test_a_rider_that_cannot_share_costs_the_test_nothing(recorded):
+    with trying(recorded) as lab:
+        assert lab.shared("ok", "hangs", "ok") == ["passed", None, "passed"]
+        assert lab.shared("ok", "changes_a_source", "ok") == ["passed", "passed"]
+        assert lab.shared("fails", "kills_its_parent") == ["KeyError: 'wrong'"]
+        assert lab.shared("fails", "ok", at_import="shared = mmap.mmap(-1, 8)") == ["KeyError: 'wrong'"]
+        assert lab.steps[-1].counts.executed == 1
 
 
 @pytest.mark.parametrize(

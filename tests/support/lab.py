@@ -133,6 +133,7 @@ class Machine:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
         path = f"{self.path / 'bin'}{os.pathsep}{os.environ['PATH']}"
         own = {"TORCHREPRO_HOME": str(self.home), "TORCHREPRO_GPU_LOCKS": str(self.path / "gpu-locks"), "PATH": path}
+        own["TORCHREPRO_PARALLEL"] = "2"  # Or the runs of a search would depend on how busy this host is.
         self.env = {**inherited, **own, **self.env}
         self.show_gpus(0)
 

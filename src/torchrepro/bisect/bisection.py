@@ -8,8 +8,13 @@ from torchrepro.bisect.commits.builder import BisectBudget, Builder
 from torchrepro.bisect.commits.commit_range import CommitRange
 from torchrepro.bisect.commits.places import Place
 from torchrepro.bisect.commits.stored_images import StoredImages
+from torchrepro.bisect.habits import Habits, must_run_alone
+from torchrepro.bisect.riders import Riders
+from torchrepro.probe.lanes import Lanes
 from torchrepro.probe.runner import ProbeRunner
+from torchrepro.probe.trials import Scope, Target
 from torchrepro.runner.recorder import Recorder
+from torchrepro.util.digest import digest_of
 from torchrepro.workspace.context import Context
 
 
@@ -22,6 +27,8 @@ class Bisection:
     commit_ranges: dict[tuple[str, str], CommitRange] = field(default_factory=dict)
     # For each range and each commit of it, the chance that test selection gives each file of being broken there.
     suspicions: dict[tuple[str, str], list[Mapping[str, float]]] = field(default_factory=dict)
+    riders: Riders = field(default_factory=Riders)
+    _habits: dict[str, Habits] = field(default_factory=dict)
 
     @property
     def context(self) -> Context:
@@ -30,6 +37,15 @@ class Bisection:
     @cached_property
     def runner(self) -> ProbeRunner:
         return ProbeRunner(self.recorder, counts_gpus=True)
+
+    @cached_property
+    def lanes(self) -> Lanes:
+        return Lanes(self.recorder)
+
+    def habits(self, target: Target, scope: Scope) -> Habits:
+        """Return what is known of how to run a test, whichever search has learnt it."""
+        key = digest_of(target.id, target.variant, scope, target.step)
+        return self._habits.setdefault(key, Habits(must_run_alone(target)))
 
     def commit_range(self, good: Place, bad: Place) -> CommitRange:
         if (good.sha, bad.sha) not in self.commit_ranges:

@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from math import inf
 
 from torchrepro.answers.findings import Finding
@@ -79,10 +80,15 @@ def failure_searches(
     recorded = {name: recorded_tallies(bisection.context, run, set(keys)) for name, run in runs.items()}
     searches = [FailureSearch(bisection, question, options) for question in questions]
     for search, key in zip(searches, keys, strict=True):
-        run = search.question.bad.run
+        question, run = search.question, search.question.bad.run
+        bisection.riders.add(question.target, question.bad, question.inputs, partial(_is_open, search))
         if run and not bisection.context.options.env:  # The records are of the test without --env.
             search.recorded = recorded[run.record.id][key]
     return searches
+
+
+def _is_open(search: FailureSearch) -> bool:
+    return search.answer is None
 
 
 def _plan(questions: Sequence[Question]) -> Plan:

@@ -13,7 +13,7 @@ from msgspec import structs
 from torchrepro.bisect.bisection import Bisection
 from torchrepro.model.testid import is_case
 from torchrepro.probe.journal import Journal
-from torchrepro.probe.probe import Check, LayeredImage, Probe
+from torchrepro.probe.probe import Check, LayeredImage, Probe, ProbeResult
 from torchrepro.probe.runner import RunnerError
 from torchrepro.probe.trials import SKIPPED, Scope, Target, Trial
 from torchrepro.results.runner_faults import NO_RUNNER
@@ -51,20 +51,20 @@ class Judge:
         name = "tests-" + digest_of(target.id, target.variant, self.scope, step, gpus)
         return self.bisection.stored_images.journal(name, Trial)
 
-    def run(self, image: LayeredImage, target: Target, anew: bool) -> Sequence[Trial]:
-        """Probe an image, and store and return the new trials. `target` is the test, under its name there."""
+    def probe(self, image: LayeredImage, target: Target, anew: bool) -> Probe:
+        """Make the next probe of an image. `target` is the test, under its name there."""
         tries = 1 if anew else self._tries_at(image.key)
-        probe = Probe(Check(target, self.scope, known_failure=self.expected), image, tries)
-        try:
-            trials = self._independent(probe, self.bisection.runner.run(probe).trials)
-        except RunnerError as error:
-            if image.key == self.bad_key():
-                raise
-            trials = [Trial("failed", NO_RUNNER, str(error), whole_file=True)]  # This makes the commit untestable.
-        self.bisection.budget.probes += len(trials)
+        return Probe(Check(target, self.scope, known_failure=self.expected), image, tries)
+
+    def without_runner(self, key: str, error: RunnerError) -> Trial:
+        """Make the untestable trial of an image whose runner does not start. The bad end's error is raised."""
+        if key == self.bad_key():
+            raise error
+        return Trial("failed", NO_RUNNER, str(error), whole_file=True)
+
+    def store(self, key: str, trials: Sequence[Trial]) -> None:
         for trial in trials:
-            self._journal.add(image.key, structs.replace(trial, message=trial.message[:_MAX_MESSAGE]))
-        return trials
+            self._journal.add(key, structs.replace(trial, message=trial.message[:_MAX_MESSAGE]))
 
     def _tries_at(self, key: str) -> int:
         """Ask for a batch of forks only for a test that seems flaky. A steady one gets a new process each time."""
@@ -74,11 +74,12 @@ class Judge:
         is_worth_a_batch = self._varies_in_one_import or (seems_flaky and self._alike_batches < _MAX_ALIKE_BATCHES)
         return _BATCH if is_worth_a_batch else 1
 
-    def _independent(self, probe: Probe, trials: Sequence[Trial]) -> Sequence[Trial]:
+    def independent(self, probe: Probe, result: ProbeResult) -> Sequence[Trial]:
         """Count a batch as one trial, until the test has both passed and failed within one import.
 
         Forks share the hash seed and all else that is drawn at import. If that decides the test, they are one run.
         """
+        trials = result.trials
         if probe.count > 1:
             self._varies_in_one_import |= {"passed", "failed"} <= {trial.result for trial in trials}
             self._alike_batches += not self._varies_in_one_import

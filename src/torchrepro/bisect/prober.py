@@ -1,9 +1,8 @@
 """Run one test at any point of a commit range, for the strategy that chooses the points."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
 
 from msgspec import structs
 
@@ -13,9 +12,9 @@ from torchrepro.bisect.commits.points import Point, commits_between, ever_fails,
 from torchrepro.bisect.commits.renames import earlier_names
 from torchrepro.bisect.judge import Judge
 from torchrepro.bisect.point_images import PointImages
+from torchrepro.bisect.rounds import Rounds, Runs, Site
 from torchrepro.bisect.view import RangeView, describe
 from torchrepro.model.testid import TestId, file_of
-from torchrepro.probe.probe import LayeredImage
 from torchrepro.probe.trials import Scope, Target, Trial
 from torchrepro.search.posterior import Tally
 from torchrepro.testing.delta import suspicion
@@ -28,14 +27,6 @@ _MAX_RANKED = 1000  # In a longer range, asking test selection about each commit
 _PROSE_WEIGHT = 0.02  # Of a commit that changes only documentation, against 1 for any other.
 _ODDS_OF_THE_LIKELY = 20
 _OUT_OF_REACH = Tally(untestable=2)
-
-
-class Site(NamedTuple):
-    """An image to run the test on."""
-
-    image: LayeredImage | None  # None if its binaries are gone, or do not build.
-    commit: int  # Whose Python it has.
-    where: str  # In words.
 
 
 def _renamed(target: Target, test: str) -> Target:
@@ -63,6 +54,9 @@ class ImageProber:
         self.images = PointImages(bisection, self.commit_range, ends)
         self.judge = Judge(bisection, target, scope, lambda: self._key(image(self.commit_range.last)))
         self.view = RangeView(bisection.context.progress, self.commit_range, target.id)
+        self.runs = Runs(self.judge, bisection.habits(target, scope), self.target_at)
+        self._rounds = Rounds(self.runs, self._others)
+        self._riders: dict[str, Runs] = {}  # By the test's id.
         self._trusted: dict[int, bool] = {}  # Whether builds like the image at this position count.
 
     @property
@@ -178,7 +172,15 @@ class ImageProber:
 
     @property
     def lanes(self) -> int:
-        return 1
+        return len(self._rounds.lanes()) or 1
+
+    def _others(self) -> Iterator[Runs]:
+        """Yield the tests that can share this one's import, with judges that store where their searches read."""
+        ends = self.images.ends
+        for target in self.bisection.riders.of(self.target, ends[1]) if self.scope == "alone" else ():
+            if target.id not in self._riders:
+                self._riders[target.id] = ImageProber(self.bisection, ends, target, "alone", self.recorded).runs
+            yield self._riders[target.id]
 
     def run(self, point: Point) -> None:
         self.run_all([point])
@@ -205,19 +207,13 @@ class ImageProber:
     def run_on(self, sites: Sequence[Site], anew: bool = False) -> Sequence[Trial | None]:
         """Run the test at each site, and show how it went. Returns the first trial of each, or None with no image.
 
-        With `anew` the runs are for a proof, so each is one try in a process of its own.
+        With `anew` the runs are for a proof, so each is one try on an import of its own.
         """
         firsts: list[Trial | None] = []
-        for layered, commit, where in sites:
-            self.bisection.budget.check_time()
-            if layered is None or self.bisection.runner.make_image(layered) is None:
-                self.view.tried(where, "no image could be made")
-                firsts.append(None)
-                continue
-            trials = self.judge.run(layered, self.target_at(commit), anew)
-            for trial in trials:
-                self.view.tried(where, self.judge.describe(trial))
-            firsts.append(trials[0])
+        for trials, site in zip(self._rounds.run(sites, anew), sites, strict=True):
+            for result in [self.judge.describe(trial) for trial in trials] or ["no image could be made"]:
+                self.view.tried(site.where, result)
+            firsts.append(trials[0] if trials else None)
         return firsts
 
     def _builds_can_be_trusted(self, model: int) -> bool:

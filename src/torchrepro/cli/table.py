@@ -66,6 +66,7 @@ _COMMIT = (*_PLACE, "sha", "dry_run")
 _BUILD = (*_COMMIT, BuildOptions, "push", "untrusted", "memory", "allow_failures", *_HOST)
 _BUILD_AND_RUN = (*_BUILD, "image", "timeout", "allow_skip", "allow_known")
 _TEST = (*_BUILD_AND_RUN, "suite", PlanOptions, "gpus")
+_PROBES = ("gpus", "timeout", "memory", "parallel")
 _LOOKUP = ("run", *_PLACE, "suite", "category")
 _RERUN = (*_LOOKUP, "image", "gpus", "src", "native_edits", "build", *_HOST)
 
@@ -121,7 +122,7 @@ _REPRODUCE = {
 _FIND = {
     "bisect": Command(
         "Find the commit that broke a test or a script, or slowed it down.",
-        (*_LOOKUP, CaseOptions, BisectOptions, "env", "gpus", "timeout", "memory", "fresh", "dry_run", *_HOST),
+        (*_LOOKUP, CaseOptions, BisectOptions, "env", *_PROBES, "fresh", "dry_run", *_HOST),
         shows="run test script command good bad metric find_fix platform max_time on dry_run",
         examples={
             "Bisect the new failures of a commit's run, on another host": "abc123 --on gpubox",
@@ -131,7 +132,7 @@ _FIND = {
     ),
     "investigate": Command(
         "Bisect a night's new failures, within a time limit.",
-        (*_LOOKUP, "max_time", "max_compiles", "no_confirm", "push", "gpus", "timeout", "memory", *_HOST),
+        (*_LOOKUP, "max_time", "max_compiles", "no_confirm", "push", *_PROBES, *_HOST),
         shows="run category platform max_time max_compiles no_confirm gpus on push json",
         examples={"Find the culprits of the last run, within four hours": "--max-time 4h"},
     ),
@@ -157,7 +158,7 @@ _RUN_CI = {
     ),
     "nightly": Command(
         "Build, then run every category.",
-        (*_TEST, "jobs", "resume", "categories", InvestigateOptions, "max_time"),
+        (*_TEST, "jobs", "resume", "categories", InvestigateOptions, "max_time", "parallel"),
         without=("reuse", "tree", "changed"),
         shows="sha platform categories tier investigate max_time jobs gpus push on resume dry_run",
         examples={

@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from torchrepro.util.process import capture
 
 # The instruction sets that PyTorch chooses kernels by.
 _DISPATCHED_ON = re.compile(r"avx.*|amx_.*|fma|f16c|sve2?|bf16|i8mm")
+_GLANCES = 4
+_GLANCE_SECONDS = 0.1
 
 
 def _read(path: str) -> str:
@@ -44,6 +47,25 @@ def usable_memory() -> int:
     """Measure the memory that this process may use, within its cgroup's limit."""
     limits = (_read(f"/sys/fs/cgroup/{name}").strip() for name in ("memory.max", "memory/memory.limit_in_bytes"))
     return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def idle_cpus(most: int) -> int:
+    """Count the usable cores that are idle now, up to `most`. The load average would still show our last compile."""
+    most, idle = min(most, usable_cpus()), 0
+    for _ in range(_GLANCES):  # A container that has just ended is still being cleared away.
+        before = psutil.cpu_times(percpu=True)
+        time.sleep(_GLANCE_SECONDS)
+        cores = dict(enumerate(zip(before, psutil.cpu_times(percpu=True), strict=False)))
+        ours = cores.keys() & os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else cores.keys()
+        idle = max(idle, round(sum(cores[core][1].idle - cores[core][0].idle for core in ours) / _GLANCE_SECONDS))
+        if idle >= most:
+            return most
+    return idle
+
+
+def free_memory() -> int:
+    """Measure the memory that new processes can have without swapping."""
+    return min(psutil.virtual_memory().available, usable_memory())
 
 
 def _hard_limits() -> str:

@@ -124,6 +124,15 @@ class WorkspaceOptions(Group):
     memory: int | None = declare(
         None, Option("memory limit for each container, such as 64g", "SIZE", values.memory, Effect.PLANS)
     )
+    parallel: int | None = declare(
+        None,
+        Option(
+            "run up to this many of a search's tests at once (default: one for each idle core and free GPU)",
+            "N",
+            values.count,
+            from_environment=True,
+        ),
+    )
     push: bool = declare(False, Option("push images and records to the registry", effect=Effect.STOPS_REPLAY))
     dry_run: bool = declare(False, Option("print what would be done, and do nothing", effect=Effect.STOPS_REPLAY))
     # The other host gets these two as well, so that the commands which it advises can be pasted here.

@@ -58,6 +58,7 @@ class Probe:
     check: Check
     image: LayeredImage | None = None  # None stands for the image that the check's step names.
     count: int = 1  # The most tries to make. Only a test that runs alone gets several, in forks of one import.
+    riders: tuple[Target, ...] = ()  # Tests with the same step, to try after it in forks of its import. `count` is 1.
 
 
 @dataclass(frozen=True)
@@ -67,3 +68,4 @@ class ProbeResult:
     step: FinishedStep
     trials: tuple[Trial, ...] = ()  # At least one, unless the check has a metric.
     number: float | NoNumber | None = None  # None unless the check has a metric.
+    riders: tuple[Trial | None, ...] = ()  # Of the first riders, as far as they ran. None for one that was cut off.

@@ -1,10 +1,12 @@
 """Run a plan's steps, one after another or side by side."""
 
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from queue import SimpleQueue
+from typing import TypeVar
 
 from msgspec import structs
 
@@ -15,6 +17,15 @@ from torchrepro.runner.recorder import Recorder
 from torchrepro.util.errors import UsageError
 from torchrepro.util.signals import raise_if_cancelled, shielded
 from torchrepro.workspace.gpus import host_gpus
+
+T = TypeVar("T")
+
+
+def on_threads(calls: Sequence[Callable[[], T]], workers: int) -> list[Future[T]]:
+    """Start the calls in order, `workers` at a time, and wait until each has returned or raised."""
+    # Each worker notices a signal by itself, and must be left to remove its container.
+    with shielded(), ThreadPoolExecutor(workers) as pool:
+        return [pool.submit(call) for call in calls]
 
 
 def slots(needs: Needs, gpus: Inventory, jobs: int) -> list[Allocation]:
@@ -89,8 +100,5 @@ def _side_by_side(recorder: Recorder, batch: Sequence[tuple[int, Placement]], pl
         finally:
             free.put(gpus)
 
-    # Each worker notices a signal by itself, and must be left to remove its container.
-    with shielded(), ThreadPoolExecutor(len(places)) as pool:
-        futures = [pool.submit(work, index, placement) for index, placement in batch]
-    for future in futures:
+    for future in on_threads([partial(work, index, placement) for index, placement in batch], len(places)):
         future.result()

@@ -18,7 +18,8 @@ import msgspec
 from torchrepro.bisect.commits.points import Point
 from torchrepro.bisect.packages.environment import PackageDiff, PackageSet, PythonEnvironment, listed, plain
 from torchrepro.bisect.packages.index import PackageIndex, Release
-from torchrepro.bisect.prober import ImageProber, Site
+from torchrepro.bisect.prober import ImageProber
+from torchrepro.bisect.rounds import Site
 from torchrepro.bisect.view import describe
 from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.images.reuse import OverlaidImage
