@@ -51,7 +51,7 @@ def pytest_runtest_logreport(report: Any) -> None:
     if report.outcome in ("failed", "rerun"):
         write_failure(report)
     elif report.when == "call":
-        write(report.outcome, test=report.nodeid, seconds=report.duration)
+        write(report.outcome, test=report.nodeid, seconds=report.duration, xfail=hasattr(report, "wasxfail"))
 
 
 def pytest_runtest_logfinish(nodeid: str) -> None:

@@ -129,6 +129,24 @@ def test_a_rerun_is_one_failed_attempt(tmp_path, elements, attempts):
     assert found.status == ("flaky" if attempts.endswith("passed") else "failed")
 
 
+@pytest.mark.parametrize(
+    ("processes", "varying"), [(["22", "22"], ()), (["22", "33"], (0,)), (["23", "22"], (0,)), (["222"], None)]
+)
+def test_numbers_are_known_to_be_steady_only_from_two_processes(tmp_path, processes, varying):
+    def attempts(values):
+        return (case("t", FAILURE.replace("no", f"{value} != 1")) for value in values)
+
+    reports = {f"{at}.xml": report(*attempts(values), second=at) for at, values in enumerate(processes)}
+    assert cases_of(tmp_path, reports, code=1)["T::t"].varying == varying
+
+
+@pytest.mark.parametrize(("more", "is_at_exit"), [("", True), ("Executing ['python'] ...\n", False)])
+def test_a_timeout_after_the_last_summary_is_a_hang_at_exit(tmp_path, more, is_at_exit):
+    log = f"{stored('a.xml')}test_x.py::T::t PASSED\n=== 1 passed, 2 skipped in 61.20s (0:01:01) ===\n{more}"
+    message = cases_of(tmp_path, {"a.xml": report(case("t"))}, log, code=None)[FILE].message
+    assert ("did not exit" in message) == is_at_exit
+
+
 def test_an_expected_failure_is_a_skip_unless_it_is_a_retry(tmp_path):
     expected = '<skipped type="pytest.xfail"/>'
     reports = {"a.xml": report(case("t", FAILURE)), "b.xml": report(case("t", expected), case("u", expected), second=1)}

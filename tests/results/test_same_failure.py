@@ -7,7 +7,7 @@ from lab import case_file
 from records import write_run
 from torchrepro.model.record import Case
 from torchrepro.results.cases import BRIEF_MESSAGE, ONLY_IN_LOG, TOO_MANY
-from torchrepro.results.signature import same_failure
+from torchrepro.results.signature import can_search_between, same_failure
 from torchrepro.util.text import shorten
 
 TEST = "test/test_x.py::T::test_it"
@@ -77,6 +77,40 @@ def test_what_varies_from_run_to_run_makes_no_new_failure(template, one, other):
 )
 def test_failures_differ_by_their_ending_their_signal_and_their_error(one, other, is_same):
     assert same_failure(one, other) == same_failure(other, one) == is_same
+
+
+NOT_EQUAL = "AssertionError: Scalars are not equal!\n\nExpected 1 but got {}.\n\nTo execute this test, run 3"
+
+
+@pytest.mark.parametrize(
+    ("template", "one", "other", "is_same"),
+    [
+        ("AssertionError: {} != 1", "2", "7", False),
+        (NOT_EQUAL, "2", "7", False),
+        ("AssertionError: tensor([{}]) is wrong", "1.0, 2.0", "1.0, nan", False),
+        ("InductorError: IndexError: index {} is out of range", "2", "-2", False),
+        ("AssertionError: off by {}", "0.500001", "0.500002", True),
+        ('RuntimeError: INTERNAL ASSERT FAILED at "/pytorch/aten/a.cpp":{}, please report', "12", "14", True),
+        ("RuntimeError: bad node in a.py, line {}", "12", "14", True),
+        ("RuntimeError: not in torch {}", "2.6.0a0+git1234567", "2.7.0.dev20260102", True),
+        ("RuntimeError: process {} on cuda:{} (pid {}) left after {} seconds", "1", "2", True),
+        ("RuntimeError: {} at 0x{}", "140234567890123", "140234567890999", True),
+    ],
+)
+def test_steady_numbers_count_unless_they_move_with_hosts_and_commits(template, one, other, is_same):
+    old, new = (failed(template.replace("{}", value)) for value in (one, other))
+    steady = replace(new, varying=())
+    assert same_failure(replace(old, varying=()), steady) == same_failure(old, steady) == is_same
+    assert can_search_between(old, steady) != is_same
+    assert same_failure(old, new), "Neither record knows whether its numbers are steady."
+
+
+def test_a_number_that_varied_on_either_night_is_ignored_and_the_others_are_not():
+    def night(value, seed, varying):
+        return replace(failed(f"AssertionError: {value} != 1 with seed {seed}"), varying=varying)
+
+    assert same_failure(night(2, 11, ()), night(2, 12, (2,)))
+    assert not same_failure(night(2, 11, (2,)), night(7, 12, (2,)))
 
 
 def test_another_error_is_new_once_and_is_announced(machine, sample, webhook):

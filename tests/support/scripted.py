@@ -279,6 +279,8 @@ def _run_process(image, file, reports, only=None):
         if result.message:
             ElementTree.SubElement(element, "failure", message=result.message)
             failed.append(name)
+        elif result.expectedFailures:
+            ElementTree.SubElement(element, "skipped", type="pytest.xfail")
         elif result.skipped:
             ElementTree.SubElement(element, "skipped")
     ElementTree.ElementTree(suite).write(reports / f"{suite.get('timestamp')}.xml")
@@ -292,3 +294,6 @@ class _Result(unittest.TestResult):
         self.message = "".join(traceback.format_exception_only(err[1])).strip()
 
     addFailure = addError
+
+    def addUnexpectedSuccess(self, test):
+        self.message = "Failed: Unexpected success"

@@ -153,9 +153,9 @@ VERDICTS: dict[Verdict, VerdictInfo] = {
         opposite="removed",
     ),
     "unskipped": VerdictInfo(
-        meaning="The test was skipped until this commit, and failed as soon as it ran.",
+        meaning="The test was skipped or expected to fail until this commit, and has failed since.",
         what_to_do="Report it on the commit's pull request. The bug itself may be older.",
-        sentence="It is skipped on the good end, and it has failed since this commit made it run:",
+        sentence="It is skipped or expected to fail on the good end, and has failed since this commit changed that:",
         sentence_backwards="It is skipped at this commit's parent, and runs from this commit on:",
         remark="skipped before it",
         names_commit=True,

@@ -11,7 +11,7 @@ from torchrepro.model.listing import Rank
 from torchrepro.model.record import case_key, now
 from torchrepro.model.run import Run
 from torchrepro.options.runs import BisectOptions
-from torchrepro.results.signature import headline, without_numbers
+from torchrepro.results.signature import shows_failure
 from torchrepro.store.runs import Query, RunStore, in_groups
 from torchrepro.workspace.context import Context
 
@@ -42,12 +42,11 @@ def _runs_that_failed_so(context: Context, question: Question, finding: Finding)
     store, key = RunStore(context), case_key(finding.test, finding.variant)
     listings = store.on_this_host(Query.of_job(context.config, question.category))
     groups = in_groups(run for run in listings if run.sha == question.bad.sha and run.rank != Rank.PARTIAL)
-    error = without_numbers(headline(finding.message))
     return [
         run
         for group in groups
         for run in store.open_jobs(group)
-        if any(case.key == key and without_numbers(headline(case.message)) == error for case in run.listed("failed"))
+        if any(case.key == key and shows_failure(finding.message, case) for case in run.listed("failed"))
     ]
 
 

@@ -22,7 +22,7 @@ from torchrepro.options.runs import BisectOptions, CaseOptions
 from torchrepro.probe.checks import check_of
 from torchrepro.probe.trials import Target
 from torchrepro.repro.cases import check_all_found, chosen_cases, targets_in, with_ids
-from torchrepro.results.signature import can_search_between
+from torchrepro.results.signature import can_search_between, is_unexpected_success
 from torchrepro.results.status import Result
 from torchrepro.selection.tiers import categories_of
 from torchrepro.store.lookup import find_runs
@@ -234,4 +234,5 @@ def _is_good_end(then: Result, case: Case, is_same_commit: bool) -> bool:
         return case.status == "failed" and not is_same_commit and can_search_between(then, case)
     if then.status == "cases-failed":  # A file that was only named, and did not fail as a whole, means all its cases.
         return case.status == "failed"
-    return then.status == "passed"
+    # A record has an expected failure as a skip.
+    return then.status == "passed" or (then.status == "skipped" and is_unexpected_success(case.message))

@@ -82,6 +82,9 @@ class Case(Struct, omit_defaults=True, gc=False):
     details: str = ""
     passed_alone: bool = False  # It failed with its file, and passed at once in a process of its own.
     disputed: bool = False  # Only the XML says that it failed. A test may have started it, and meant it to.
+    xfail: bool = False  # It ran and failed as expected, which counts as skipped.
+    # Which of its error's numbers differed between attempts, by position. None unless it failed in two processes.
+    varying: tuple[int, ...] | None = None
 
     @property
     def key(self) -> str:

@@ -13,7 +13,8 @@ from torchrepro.model.testid import case_of, file_of, is_case
 from torchrepro.results import pytest_events
 from torchrepro.results.cases import Results
 from torchrepro.results.check_output import did_not_start, last_error, shown
-from torchrepro.results.signature import signature
+from torchrepro.results.exits import HUNG_AT_EXIT
+from torchrepro.results.signature import signature, tells_its_error
 from torchrepro.results.status import BY_SEVERITY, ran_to_its_end
 from torchrepro.runner.outcomes import timeout_message
 from torchrepro.upstream import runtest
@@ -27,7 +28,13 @@ Scope = Literal["alone", "file", "command"]
 # Signatures that stand for an ending, and not for an error's text. Stored verdicts hold them.
 KILLED = "killed"
 SKIPPED = "skipped"
+HANGS_AT_EXIT = "hung at exit"  # These two are of a case that passed.
+FAILS_AT_EXIT = "failed at exit"
 CANNOT_START = "cannot start"  # Of a user's check. `advice_for` its message says what to do.
+
+# Stored verdicts hold these messages too.
+XFAIL = "It failed, as it is expected to."
+CUT_SHORT = "The search stopped this run before its timeout."
 
 _SCRATCH = "scratch"
 _NOTHING_TO_RUN = (2, 4, 5)  # pytest's exit codes: no such file; no such test; nothing collected.
@@ -55,7 +62,8 @@ class Target:
 
 def target_of(case: Case, step: Step, outcome: Outcome) -> Target:
     """Make a target of a case in a record. `outcome` is that of the step in which it ran."""
-    expected = signature(case) if case.status in ("failed", "flaky") else None
+    is_known = case.status in ("failed", "flaky") and (tells_its_error(case) or not is_case(case.id))
+    expected = signature(case) if is_known else None
     was_killed = outcome == "killed" and expected == "crashed"
     return Target(case.id, step, case.variant, KILLED if was_killed else expected)
 
@@ -71,6 +79,14 @@ class Trial(Struct, frozen=True):
     @property
     def state(self) -> tuple[str, str]:
         return self.result, self.signature
+
+    @property
+    def is_cut_short(self) -> bool:
+        return self.message.endswith(CUT_SHORT)
+
+
+def is_hang(signature: str | None) -> bool:
+    return signature is not None and (signature == HANGS_AT_EXIT or signature.rpartition(": ")[2] == "timed-out")
 
 
 def step_of(context: Context, target: Target, scope: Scope) -> Step:
@@ -117,6 +133,16 @@ def _case_of(target: Target, results: Results) -> Case | None:
     return case
 
 
+def _at_exit(file: Case) -> Trial | None:
+    """Read a file's failure as that of a case that passed in it, if all that went wrong was its process's exit."""
+    if file.message.startswith(HUNG_AT_EXIT):
+        return Trial("failed", HANGS_AT_EXIT, file.message)
+    ending = file.message.partition("\n")[0]
+    if "and no test case failed" in ending:
+        return Trial("failed", FAILS_AT_EXIT, f"The test passed, and its process failed at exit. {ending}")
+    return None
+
+
 def read_trial(target: Target, step: StepRecord, results: Results) -> Trial:
     """Read how a test went in a step. Raises InfraError if it was killed, unless that is the failure in question."""
     case = _case_of(target, results)
@@ -137,9 +163,9 @@ def read_trial(target: Target, step: StepRecord, results: Results) -> Trial:
         return Trial("absent")
     first = next((attempt for attempt in case.attempts if attempt != "skipped"), None)
     if first is None:
-        return Trial("absent", SKIPPED, case.message)
+        return Trial("absent", SKIPPED, XFAIL if case.xfail else case.message)
     if first == "passed" and case.status == "passed":
-        return Trial("passed")
+        return (_at_exit(file) if file and target.expected is None else None) or Trial("passed")
     # Two cases of a file often fail in the same words, and each has its own culprit.
     which = "" if case is file or case.id == target.id else f"{case_of(case.id)}: "
     return Trial("failed", which + signature(case), case.message, whole_file=case is file and case.id != target.id)

@@ -10,6 +10,8 @@ from torchrepro.model.testid import case_of, file_of
 from torchrepro.model.testnames import Fit, is_for_a_device, read_name
 from torchrepro.options.runs import CaseOptions
 from torchrepro.probe.trials import Target, target_of
+from torchrepro.results.signature import tells_its_error
+from torchrepro.results.status import results_in
 from torchrepro.store.lookup import find_runs
 from torchrepro.triage.triage import tests_that_are
 from torchrepro.util.errors import UsageError, suggest
@@ -96,4 +98,8 @@ def check_all_found(tests: Sequence[str], runs: Sequence[Run], cases: Sequence[C
 
 def targets_in(run: Run, plan: Plan, cases: Sequence[Case]) -> list[Target]:
     """Make targets of a run's cases. They take the plan's steps, which are checked and name this host's image."""
+    # An older record's list has only the wrapper of some errors, and its results have their tracebacks.
+    wrapped = {case.key for case in cases if not tells_its_error(case)}
+    whole = results_in(run, wrapped) if wrapped else {}
+    cases = [found if isinstance(found := whole.get(case.key), Case) else case for case in cases]
     return [target_of(case, plan.steps[case.step], run.record.steps[case.step].outcome) for case in cases]

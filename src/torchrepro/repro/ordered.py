@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from torchrepro.model.plan import CHECKOUT
-from torchrepro.model.record import Case, StepRecord
+from torchrepro.model.record import StepRecord
 from torchrepro.model.testid import EXTERNAL, TestId, file_of, is_case
 from torchrepro.model.variables import shell_prefix
 from torchrepro.probe.ordered import collected_tests
@@ -16,9 +16,10 @@ from torchrepro.probe.probe import Check, Probe
 from torchrepro.probe.runner import ProbeRunner
 from torchrepro.probe.trials import Target, Trial, step_of
 from torchrepro.results import pytest_events
+from torchrepro.results.junit import MAX_MESSAGE
 from torchrepro.results.logscan import Log
 from torchrepro.results.order import Predecessors, predecessors
-from torchrepro.results.signature import signature
+from torchrepro.results.signature import signature_of
 from torchrepro.upstream import runtest
 
 _MAX_LOG = 2**20
@@ -83,5 +84,8 @@ def _shows_failure(test: str, expected: str, ended: StepRecord, output: str) -> 
     as_pytest = rf"(FAILED|ERROR) .*::{re.escape(node.case)}( |$)"
     if not re.search(rf"^({as_unittest}|{as_pytest})", output, re.MULTILINE):
         return False
-    lines = (re.sub(r"^E +", "", line) for line in output.splitlines())
-    return any(signature(Case(test, "failed", ("failed",), 0, message=line)).endswith(expected) for line in lines)
+    output = re.sub(r"(?m)^E +", "", output)
+    starts = (found.start() for found in re.finditer(r"(?m)^\S", output))
+    # An error can go on over several lines. One with no words of its own is known by frames that differ here.
+    errors = (signature_of(output[at : at + MAX_MESSAGE].partition("\nTraceback")[0]) for at in starts)
+    return any(error.endswith(expected) or expected.startswith(f"{error} at ") for error in errors)

@@ -4,8 +4,9 @@ import re
 import signal
 from typing import NamedTuple
 
-from torchrepro.results.signature import without_numbers
+from torchrepro.results.signature import steady_words
 from torchrepro.results.tracebacks import last_exception
+from torchrepro.results.wrappers import error_beneath
 from torchrepro.util.text import shorten
 
 MAX_SHOWN = 2000
@@ -17,14 +18,11 @@ _IGNORED = re.compile(r"^Exception ignored .*\n(?:Traceback .*\n)?(?: .*\n)*.*",
 _PYTEST_ASSERT = re.compile(r"^E +assert .*", re.MULTILINE)
 # The source line of a frame in the copy of the user's files.
 _OWN_FRAME = re.compile(r'^ +File "[^"]*/check(?:-\w+)?/[^"]+", line .*\n {4}(.*)', re.MULTILINE)
-# These say only that something else failed, whose traceback came before.
-_WRAPPER = re.compile(r"CalledProcessError: .*|ChildFailedError|^Exception: Caused by")
 _WARNING = re.compile(r"^\S.*:\d+: \w*Warning: .*(?:\n {2}\S.*)?|^\[?[WI]\d{3,4} .*", re.MULTILINE)
 _COMPLAINT = re.compile(r"error|fail|fatal|assert|abort|mismatch|wrong|unexpected", re.IGNORECASE)
-# Paths, temporary names, versions, times with their units, and commit ids and other hexadecimal.
-_VARYING = re.compile(
-    r"""(?<![\w.])(?:[A-Z]:\\|\.{0,2}/)[^\s'"]+|\btmp[\w.]{6,}|\bv?\d+\.\d+\.\d[\w.+-]*"""
-    r"|\b\d[\d.]* ?(?:[mnuµ]?s|[kKMG]i?B)\b|\b(?:git)?(?=[a-f-]*\d)[0-9a-f]{7}[0-9a-f-]*\b"
+# A check's own paths and temporary names, and short commit ids and other hexadecimal.
+_PLACES = re.compile(
+    r"""(?<![\w.])(?:[A-Z]:\\|\.{0,2}/)[^\s'"]+|\btmp[\w.]{6,}|\b(?:git)?(?=[a-f-]*\d)[0-9a-f]{7}[0-9a-f-]*\b"""
 )
 _LAST_LINES = 3
 _MAX_COMPARED = 1000
@@ -48,49 +46,64 @@ class LastError(NamedTuple):
 
 
 def _steady(text: str) -> str:
-    """Mask what differs from run to run, or from commit to commit."""
-    return without_numbers(_VARYING.sub("#", text))
+    return steady_words(_PLACES.sub("#", text))
 
 
-def _last_exception(output: str) -> tuple[str, str, str]:
-    """Return the text before the last exception, its first line, and its signature."""
+def _last_exception(output: str) -> tuple[str, str]:
+    """Return the text before the last exception, and the error beneath that exception's wrappers."""
     line = last_exception(output)
     if not line:
-        return "", "", ""
-    *_, place = re.finditer(rf"^(?:E +)?{re.escape(line[:300])}.*", output, re.MULTILINE)
-    before, parts = output[: place.start()], [line]
-    if ":" not in line:  # Only the line that raised it tells one bare `assert` from another.
-        parts += [f"at {source}" for source in re.findall(r"^(?: {4}|> +)(\w.*)", before, re.MULTILINE)[-1:]]
-    elif line.rstrip().endswith(":"):  # TorchScript and NumPy begin their messages on the next line.
-        parts += re.findall(r"[^\W\d]{2}.*", output[place.end() : place.end() + _MAX_COMPARED])[:1]
-    if line.startswith("AssertionError"):  # All of a script's calls of assert_close fail in the same words.
-        parts += [f"in {source}" for source in _OWN_FRAME.findall(before.rpartition("Traceback (most")[2])]
-    return before, line, _steady(" ".join(map(str.strip, parts))[: 5 * _MAX_COMPARED])[:_MAX_COMPARED]
+        return "", ""
+    *_, place = re.finditer(rf"^(?:E +)?({re.escape(line[:300])})", output, re.MULTILINE)
+    before, message = output[: place.start()], re.sub(r"(?m)^E +", "", output[place.start(1) :])
+    return before, error_beneath(message, output)
 
 
 def _raised(output: str, code: int) -> LastError | None:
-    before, line, signature = _last_exception(_PYTEST_ASSERT.sub("E   AssertionError", output))
-    if not line:
+    before, error = _last_exception(_PYTEST_ASSERT.sub("E   AssertionError", output))
+    if not error:
         return None
-    if wrapper := _WRAPPER.search(signature):
-        _, inner_line, inner_signature = _last_exception(before)
-        if inner_line:
-            line, signature = inner_line, f"{inner_signature} | {wrapper[0]}"
+    line = error.partition("\n")[0]
+    parts = [line]
+    if " " not in line:  # Only the line that raised it tells one bare `assert` from another.
+        parts += [f"at {source}" for source in re.findall(r"^(?: {4}|> +)(\w.*)", before, re.MULTILINE)[-1:]]
+    if line.startswith("AssertionError"):  # All of a script's calls of assert_close fail in the same words.
+        frames = output[: output.rfind(line)] if line in output else before
+        parts += [f"in {source}" for source in _OWN_FRAME.findall(frames.rpartition("Traceback (most")[2])]
+    signature = _steady(" ".join(map(str.strip, parts)))[:_MAX_COMPARED]
     return LastError(signature if code == 1 else f"exit {code} | {signature}", line)
+
+
+def _without_noise(output: str) -> str:
+    return _IGNORED.sub("", _WARNING.sub("", _RANK.sub("", output)))
+
+
+def _telling_lines(output: str) -> dict[str, str]:
+    """Pick the last lines of a check that raised nothing, by their words. One that complains stands for them all."""
+    lines: dict[str, str] = {}
+    for line in reversed(output.splitlines()[-50:]):
+        words = re.sub(r"\w*\d\w*", "#", _steady(line[:300])).strip()
+        if re.search(r"[^\W\d]", words) and len(lines) < _LAST_LINES:
+            lines.setdefault(words, line)
+    return next(({words: line} for words, line in lines.items() if _COMPLAINT.search(words)), lines)
 
 
 def last_error(output: str, code: int) -> LastError:
     """Find how a failed check ended: by a signal, with an exception, or else with its last lines of text."""
     if code in _SIGNALS:
         return LastError(_SIGNALS[code], f"Ended by {_SIGNALS[code]}.")
-    output = _IGNORED.sub("", _WARNING.sub("", _RANK.sub("", output)))
+    output = _without_noise(output)
     if _TRACEBACK.search(output) and (raised := _raised(output, code)):
         return raised
-    lines = (re.sub(r"\w*\d\w*", "#", _steady(line[:300])).strip() for line in output.splitlines()[-50:])
-    worded = [line for line in lines if re.search(r"[^\W\d]", line)]
-    last = list(dict.fromkeys(reversed(worded)))[:_LAST_LINES]
-    telling = next(([line] for line in last if _COMPLAINT.search(line)), last)
-    return LastError(" | ".join([f"exit {code}", *telling]), f"Exit code {code}.")
+    return LastError(" | ".join([f"exit {code}", *_telling_lines(output)]), f"Exit code {code}.")
+
+
+def error_shown(message: str) -> str:
+    """Find the error again in what was `shown` of a failed check's output, for its numbers."""
+    output, is_wordless, _ = _without_noise(message).rpartition("\nExit code ")
+    if is_wordless:
+        return " ".join(reversed(_telling_lines(output).values())) or output.rpartition("\n")[2]
+    return _last_exception(_without_noise(message))[1]
 
 
 def did_not_start(output: str, code: int) -> bool:

@@ -11,12 +11,14 @@ from xml.parsers import expat
 from torchrepro.model.record import Attempt
 from torchrepro.model.testid import case_id, file_id, join_id, test_name
 from torchrepro.results.tracebacks import last_exception
+from torchrepro.results.wrappers import error_first
 from torchrepro.util.text import without_colours
 
 MAX_MESSAGE = 2000
 MAX_DETAILS = 6000
 INTERNAL_ERROR = join_id("pytest", "internal")  # No test: pytest reports a crash of its own under this name.
 _CHUNK = 2**20
+_MAX_COMPARED = 8
 _TIMESTAMP = re.compile(rb'<testsuite [^>]*?timestamp="([^"]+)"')
 
 
@@ -37,6 +39,7 @@ class ReportedCase:
     failed_as_expected: bool = False
     message: str = ""
     details: str = ""
+    later_messages: list[str] = field(default_factory=list)  # Of the failed attempts after the first.
 
 
 def written_at(path: Path) -> tuple[bytes, int]:
@@ -58,6 +61,8 @@ def read_cases(path: Path, file: str) -> Iterator[ReportedCase]:
                 case.outcome, case.failed_as_expected = later.outcome, later.failed_as_expected
             if not case.message:
                 case.message, case.details = later.message, later.details
+            elif later.message and len(case.later_messages) < _MAX_COMPARED:
+                case.later_messages.append(later.message)
         if case.message == "collection failure":
             case.message = last_exception(case.details)[:MAX_MESSAGE] or case.message
         yield case
@@ -110,7 +115,7 @@ class _Reader:
         elif tag in ("failure", "error", "rerun"):
             # The first attempt's message is the one that a replay compares with.
             self.collecting = not case.message
-            case.message = case.message or without_colours(attributes.get("message", ""))[:MAX_MESSAGE]
+            case.message = case.message or without_colours(attributes.get("message", ""))
             if tag == "rerun":
                 case.reruns += 1
             else:
@@ -125,6 +130,8 @@ class _Reader:
     def end(self, tag: str) -> None:
         self.collecting = False
         if tag == "testcase" and self.case:
+            if self.case.message:  # Before it is cut, since a wrapper's message ends with the error.
+                self.case.message = error_first(self.case.message, self.case.details)[:MAX_MESSAGE]
             if self.case.id:
                 self.finished.append(self.case)
             self.case = None

@@ -21,13 +21,15 @@ from pathlib import Path, PurePosixPath
 
 import msgspec
 
-from torchrepro.model.record import Attempt
+from torchrepro.model.record import MAX_LISTED, Attempt, Case
 from torchrepro.model.testid import case_of
 from torchrepro.results import junit, runner_faults
 from torchrepro.results.cases import Ending, Results
+from torchrepro.results.exits import HUNG_AT_EXIT, is_at_exit
 from torchrepro.results.logscan import Log
 from torchrepro.results.processes import Processes, Stop, find_processes
 from torchrepro.results.run_test_log import Markers
+from torchrepro.results.signature import Numbers, numbers_in, signature_of, varying_among
 from torchrepro.results.tracebacks import last_exception
 
 _FAILED: tuple[Attempt, ...] = ("failed",)
@@ -53,6 +55,7 @@ def merge(step: int, file: str, reports: Path, markers: Markers, ending: Ending)
         results.runner_fault = results.runner_fault or own.runner_fault
         for case in own.cases.values():
             summed = results.add(case.id, case.variant, case.attempts, case.seconds)
+            summed.xfail = case.xfail
             if case.message:
                 results.describe(summed, case.message, case.details)
     if ending.exit_code != 0 and not ending.interrupted and all(code == 0 for code, _ in results.tries):
@@ -114,6 +117,7 @@ class _Merge:
     markers: Markers
     problems: list[str] = field(default_factory=list)  # What went wrong outside any test.
     reported: int = 0
+    numbers: dict[str, list[Numbers]] = field(default_factory=dict)  # Of each failed case's attempts so far.
 
     def __post_init__(self) -> None:
         self._started = set(self.processes.reports)
@@ -163,8 +167,19 @@ class _Merge:
             case.passed_alone = True
         if reruns or reported.outcome != "skipped":  # The runner's own attempt outweighs an inner process's.
             case.disputed = False
+        case.xfail = reported.failed_as_expected
         if reruns or reported.outcome == "failed":
             self.results.describe(case, reported.message, reported.details)
+            if case.details or self.results.described <= MAX_LISTED:
+                self._compare_numbers(case, [reported.message, *reported.later_messages])
+
+    def _compare_numbers(self, case: Case, messages: list[str]) -> None:
+        """Note which numbers of a case's error vary. It takes a second process to tell, as reruns share an import."""
+        words, earlier = signature_of(case.message), self.numbers.get(case.key, [])
+        now = [numbers_in(message) for message in messages if signature_of(message) == words]
+        self.numbers[case.key] = earlier + now
+        if earlier and any(now):
+            case.varying = tuple(sorted(varying_among(earlier + now)))
 
     def _add_inner_failure(self, reported: junit.ReportedCase, variant: str) -> None:
         """Add a failure from a process that a test started. Such a process's passes do not count."""
@@ -207,7 +222,12 @@ class _Merge:
         failed = [case for case in results.cases.values() if case.status == "failed"]
         if ending.timeout:
             if not any("timed-out" in case.attempts for case in failed):
-                results.fail(self.file, "", "timed-out", ending.timeout, markers.log.tail(junit.MAX_DETAILS))
+                tail = markers.log.tail(junit.MAX_DETAILS)
+                is_over = (
+                    self.processes.reports and not self.processes.stops and is_at_exit(markers.log.tail(_MAX_TRY_LOG))
+                )
+                message = f"{HUNG_AT_EXIT} {ending.timeout}" if is_over else ending.timeout
+                results.fail(self.file, "", "timed-out", message, tail)
         elif all(case.disputed for case in failed):
             problems = self.problems or ([] if code else self._ended_early(markers))
             results.runner_fault = self._runner_fault(code) if code else ""

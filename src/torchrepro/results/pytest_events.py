@@ -15,9 +15,11 @@ from torchrepro.model.record import Attempt
 from torchrepro.model.testid import EXTERNAL, is_case
 from torchrepro.results import runner_faults
 from torchrepro.results.cases import Ending, Results
+from torchrepro.results.exits import HUNG_AT_EXIT
 from torchrepro.results.junit import MAX_DETAILS, MAX_MESSAGE
 from torchrepro.results.run_test_log import Markers
 from torchrepro.results.tracebacks import last_exception
+from torchrepro.results.wrappers import error_first
 from torchrepro.util.text import without_colours
 
 DRIVER = "torchrepro_pytest.py"
@@ -34,6 +36,7 @@ class _Event(msgspec.Struct):
     seconds: float = 0.0
     message: str = ""
     details: str = ""
+    xfail: bool = False
 
 
 def command(path: str, *arguments: str) -> tuple[str, ...]:
@@ -68,12 +71,13 @@ def _settle(results: Results, test: str, phases: list[_Event]) -> None:
     elif "passed" in kinds:
         attempt = "passed"
     case = results.add(test, "", (attempt,), sum(phase.seconds for phase in phases))
+    case.xfail = attempt == "skipped" and any(phase.xfail for phase in phases)
     for phase in phases:
         if phase.kind == "failed":
             # A failure to collect has no message but the last line of its traceback.
             details = without_colours(phase.details)
             message = ("" if is_case(test) else last_exception(details)) or without_colours(phase.message)
-            results.describe(case, message[:MAX_MESSAGE], details[-MAX_DETAILS:])
+            results.describe(case, error_first(message, details)[:MAX_MESSAGE], details[-MAX_DETAILS:])
 
 
 def _runner_fault(markers: Markers, code: int | None, has_begun: bool) -> str:
@@ -113,7 +117,7 @@ def merge(step: int, path: str, reports: Path, markers: Markers, ending: Ending)
         results.also_wrong = "" if finished else "pytest ended early."
         return results
     if ending.timeout:
-        results.fail(path, "", "timed-out", ending.timeout, tail)
+        results.fail(path, "", "timed-out", f"{HUNG_AT_EXIT} {ending.timeout}" if finished else ending.timeout, tail)
     elif ending.exit_code not in (0, _NOTHING_COLLECTED):
         cause = "" if results.cases else last_exception(tail)[:MAX_MESSAGE]
         message = f"{cause}\npytest exited with code {ending.exit_code}, and no test case failed."

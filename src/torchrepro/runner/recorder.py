@@ -268,9 +268,13 @@ class Recorder:
         return self.observe(index, placement, launch).record.outcome == "passed"
 
     def observe(
-        self, index: int, placement: Placement, launch: Callable[[Watch], int | None] | None = None
+        self,
+        index: int,
+        placement: Placement,
+        launch: Callable[[Watch], int | None] | None = None,
+        gives_up: Callable[[Path], bool] | None = None,
     ) -> FinishedStep:
-        """Run one step, and return it as it ended. `launch` runs it in place of the engine."""
+        """Run one step, and return it as it ended. `launch` runs it in place of the engine. `gives_up` is `Watch`'s."""
         from torchrepro.runner.ending import read_ending  # A dry run does without the readers of results.
 
         context, total = self.context, len(self.record.steps)
@@ -286,12 +290,14 @@ class Recorder:
                 self._masking(index, forms.placed(placement), mask) as (private, unmasked_log),
                 context.progress.step(step, index + 1, total) as output,
             ):
-                watch = Watch(self.run.log(index), output, mask.secrets, unmasked_log)
+                watch = Watch(self.run.log(index), output, mask.secrets, unmasked_log, gives_up)
                 code = launch(watch) if launch else context.prepare_engine().run(forms.runnable, private, watch)
         except Cancelled:
             self._save(index, replace(step, outcome="cancelled", duration=round(time.monotonic() - started, 3)))
             raise
         duration = round(time.monotonic() - started, 3)
+        if code is None and duration < step.needs.timeout and gives_up:  # The record has the time that it was given.
+            step = self._save(index, replace(step, needs=replace(step.needs, timeout=max(int(duration), 1))))
         to_parse = _RunToParse(self.run.path, self.record, self.run.origin, log_file=self.log_to_parse(index))
         ending = read_ending(context, to_parse, index, placement, code, self.earlier)
         verdict, results = ending.verdict, ending.results

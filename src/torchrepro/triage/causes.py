@@ -21,7 +21,6 @@ from torchrepro.model.testnames import DEVICES
 from torchrepro.results.frames import Frame, Raised, read_crash, read_traceback
 from torchrepro.results.signature import first_ending, headline, signature, without_numbers
 from torchrepro.triage.result import Cause
-from torchrepro.util.text import first_line
 
 _DTYPE = r"b?float\d\w*|u?int\d+|complex\d+|qu?int\d\w*|bool"
 _DEVICE = "|".join(DEVICES)
@@ -83,7 +82,7 @@ def _read(case: Case) -> _Reading:
     if not is_case(case.id) or first == "timed-out":  # Its details are the end of the log, and may be another test's.
         return _Reading(headline(case.message), signature(case))
     raised = read_crash(case.details) if first == "crashed" else read_traceback(case.details)
-    message = _summary(raised.exception) or headline(case.message)
+    message = headline(raised.exception) or headline(case.message)
     kind = _kind(message)
     name = TestId.parse(case.id).function
     plain_name = _NAME_SUFFIX.sub("", name, 1)
@@ -105,12 +104,6 @@ def _read(case: Case) -> _Reading:
     # The traceback was cut or not kept. Words that fit any fault must not join the tests of different ones.
     is_vague = is_for_operator or kind == "values" or "Caused by" in message
     return _Reading(message, kind, plain_name if is_vague else "")
-
-
-def _summary(exception: str) -> str:
-    """Put an exception on one line. numpy and the compiler say what is wrong only on their second."""
-    first, _, rest = exception.partition("\n")
-    return first_line(f"{first.rstrip()} {rest.lstrip()}" if first.rstrip().endswith(":") else first, 300)
 
 
 def _kind(message: str) -> str:

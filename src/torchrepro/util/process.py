@@ -110,6 +110,7 @@ class Watch:
     output: Output | None = None
     secrets: Sequence[str] = ()
     unmasked: Path | None = None  # For a copy of the log to parse, in which no ordinary word is masked.
+    gives_up: Callable[[Path], bool] | None = None  # Is shown the log while it runs. True ends it, as a timeout does.
 
 
 def stream(
@@ -138,6 +139,8 @@ def stream(
             shower = _thread(_show_log, watch, logged, abandoned)
             while child.poll() is None and time.monotonic() < deadline and not failures:
                 raise_if_cancelled()
+                if watch.gives_up and watch.gives_up(watch.log):
+                    break
                 if logged.wait(0.05):
                     time.sleep(0.002)
         except BaseException:
