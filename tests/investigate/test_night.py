@@ -100,7 +100,7 @@ def test_each_cause_is_searched_once_cheapest_first_and_its_culprit_is_tried_on_
         assert (runs[parent[:12]], runs[result["commits"][0][:12]]) == ((False, True), (True, False))
 
     assert Path(red["path"], "run.json").read_bytes() == record
-    assert not list(runner.home.glob("holds/*"))
+    assert not list(runner.home.glob("holds/investigate-*"))
     again = runner.inspect("investigate")
     assert (again["results"], again["probes"]) == (done.json["results"], 0)
     report = runner.inspect("report")
@@ -167,7 +167,7 @@ def test_what_the_time_leaves_goes_on_the_next_night_and_an_answer_lasts_while_t
 
     nights.commit(python("a", None))
     third = nights.run(runner, "--investigate")["investigation"]
-    assert (verdicts(third), third["probes"]) == ({"d": ("culprit", [d])}, 0)
+    assert (verdicts(third), third["compiles"], third["probes"] > 0) == ({"d": ("culprit", [d])}, 0, True)
 
     other, _ = nights.commit(python("d", "raise MemoryError('of another kind')"), other_python())
     assert verdicts(nights.run(runner, "--investigate")["investigation"]) == {"d": ("changed-failure", [other])}

@@ -16,8 +16,8 @@ def answers_file(machine, run):
     return machine.home / "answers" / f"{run.record.id}.json"
 
 
-def write_answers(machine, run, verdicts):
-    """`verdicts` maps a case of test_x.py to its verdict and its commits."""
+def write_answers(machine, run, verdicts, is_checked=True):
+    """`verdicts` maps a case of test_x.py to its verdict and its commits. Earlier releases had no `is_checked`."""
     messages = {case.id: case.message for case in run.listed("failed")}
     answers = [
         NightAnswer(
@@ -33,6 +33,7 @@ def write_answers(machine, run, verdicts):
             ),
             since=run.record.id,
             found_in=run.record.id,
+            checked_in=run.record.id if is_checked else None,
         )
         for name, (verdict, *commits) in verdicts.items()
     ]

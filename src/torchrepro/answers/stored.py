@@ -1,7 +1,8 @@
 """Store and load the answers for one job of a night.
 
 They are in `answers/RUN-ID.json` in the state folder, and with `--push` also in the registry, under the tag
-`answers-RUN-ID`. They are kept apart from the run, whose record an investigation never changes.
+`answers-RUN-ID`. They are kept apart from the run, whose record an investigation never changes. While one lasts, it
+appends the answers that change to `RUN-ID.jsonl`, since saving them all for each test would write their square.
 """
 
 import re
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from torchrepro.answers.findings import Finding
 from torchrepro.answers.verdicts import VERDICTS, Verdict
@@ -17,7 +19,7 @@ from torchrepro.model.record import Moment, RunId, case_key
 from torchrepro.model.run import MAX_RECORD_BYTES, Origin, Run
 from torchrepro.upstream.mirror import FULL_ID
 from torchrepro.util.errors import TorchreproError, UsageError
-from torchrepro.util.state import write_atomically
+from torchrepro.util.state import append_line, read_lines, write_atomically
 from torchrepro.util.text import first_line
 from torchrepro.workspace.context import Context
 
@@ -58,10 +60,12 @@ class NightAnswer(Struct, kw_only=True):
     """A finding about one failure of a night, with what the next investigation needs to go on with it."""
 
     finding: Finding
-    since: RunId  # The first run in which the test failed in this way. It is the bad end of the search.
+    since: RunId  # The first run in which the test failed in this way, and for this cause.
     found_in: RunId | None = None  # The run whose investigation came to this verdict.
-    why_open: str = ""  # Why the search stopped, if the finding is unfinished.
-    needs_compile: bool = False  # The finding has all that can be learnt without a compile.
+    checked_in: RunId | None = None  # The bad end of the search that last did. Earlier releases had no such proof.
+    why_open: str = ""  # Why the search stopped, if the finding is unfinished or unchecked.
+    needs_compile: bool = False  # The search has learnt all that it can of this night without a compile.
+    images: list[str] = []  # The ids of those that the next check will run on.
 
     @property
     def key(self) -> str:
@@ -72,6 +76,38 @@ class NightAnswer(Struct, kw_only=True):
         """Whether a commit is proved to have broken the test, so that no other answer can be better."""
         info = VERDICTS[self.finding.verdict]
         return info.broke_test and info.is_proved and not self.finding.unfinished
+
+    @property
+    def names_cause(self) -> bool:
+        """Whether it puts the failure down to commits or packages, which each night has to check again."""
+        info = VERDICTS[self.finding.verdict]
+        return info.is_proved or info.is_partial
+
+    def is_unchecked(self, run: Run) -> bool:
+        """Tell whether it names a cause that no search of this run has borne out."""
+        return self.names_cause and self.checked_in != run.record.id
+
+    def is_open(self, run: Run) -> bool:
+        """Tell whether a search of this run could add to it."""
+        return self.finding.unfinished or self.is_unchecked(run)
+
+    @property
+    def last_check(self) -> str:
+        """The phrase that goes with it wherever it is unchecked."""
+        how = "proved" if self.checked_in and VERDICTS[self.finding.verdict].is_proved else "found"
+        return f"{how} on {day_of(self.checked_in or self.found_in or self.since)} and unchecked since"
+
+    def finding_for(self, run: Run) -> Finding:
+        """Return the finding to show with a run. If it is unchecked there, its first note says so."""
+        if not self.is_unchecked(run):
+            return self.finding
+        note = f"This was {self.last_check}, so the failure may have another cause by now."
+        return replace(self.finding, notes=[note, *self.finding.notes])
+
+
+def day_of(run_id: str) -> str:
+    """Return the date on which a run started."""
+    return f"{run_id[:4]}-{run_id[4:6]}-{run_id[6:8]}"
 
 
 class _AnswersVersion(Struct):
@@ -108,7 +144,7 @@ def _read(context: Context, run: Run, file: Path, shown_as: str) -> JobAnswers |
             answers = msgspec.json.decode(content, type=JobAnswers)
             if answers.run != run.record.id:
                 raise ValueError("they are of another run")
-            return answers
+            return _with_changes(answers, file.with_suffix(".jsonl"))
         problem = f"have format {version}, and this torchrepro reads up to {FORMAT}. Update torchrepro."
     except FileNotFoundError:
         return None
@@ -117,6 +153,15 @@ def _read(context: Context, run: Run, file: Path, shown_as: str) -> JobAnswers |
         problem += f"`torchrepro investigate {run.record.id}` makes them again."
     _warn(context, f"The answers in {shown_as} {problem}")
     return None
+
+
+def _with_changes(answers: JobAnswers, file: Path) -> JobAnswers:
+    by_key, updated = {answer.key: answer for answer in answers.answers}, answers.updated
+    for change in read_lines(file, JobAnswers, 4 * MAX_RECORD_BYTES):
+        if change.updated > answers.updated:  # Else the whole file was saved since.
+            by_key |= {answer.key: answer for answer in change.answers}
+            updated = change.updated
+    return replace(answers, updated=updated, answers=list(by_key.values()))
 
 
 def _warn(context: Context, warning: str) -> None:
@@ -143,12 +188,12 @@ def _pull(context: Context, run: Run) -> JobAnswers | None:
 
 
 def load_answers(context: Context, run: Run) -> JobAnswers | None:
-    """Load a run's answers from this host and the registry. A finished answer wins, and then the newer one."""
+    """Load a run's answers from this host and the registry. A checked answer wins, then a finished, then a newer."""
     if run.is_missing or not run.record.counts.failed:
         return None
     file = _own_file(context, run)
     own = _read(context, run, file, str(file))
-    if own and sum(answer.is_proved for answer in own.answers) >= run.record.counts.failed:
+    if own and sum(one.is_proved and not one.is_unchecked(run) for one in own.answers) >= run.record.counts.failed:
         return own
     copies = sorted(filter(None, (own, _pull(context, run))), key=lambda copy: copy.updated, reverse=True)
     if not copies:
@@ -156,13 +201,24 @@ def load_answers(context: Context, run: Run) -> JobAnswers | None:
     best: dict[str, NightAnswer] = {}
     for answer in (answer for copy in copies for answer in copy.answers):
         newer = best.get(answer.key)
-        if newer is None or (newer.finding.unfinished and not answer.finding.unfinished):
+        if newer is None or _rank(answer, run) > _rank(newer, run):
             best[answer.key] = answer
     return JobAnswers(run=run.record.id, updated=copies[0].updated, answers=list(best.values()))
 
 
+def _rank(answer: NightAnswer, run: Run) -> tuple[bool, bool]:
+    return answer.checked_in == run.record.id, not answer.finding.unfinished
+
+
 def save_answers(context: Context, run: Run, answers: JobAnswers) -> None:
-    write_atomically(_own_file(context, run), msgspec.json.format(msgspec.json.encode(answers)) + b"\n")
+    file = _own_file(context, run)
+    write_atomically(file, msgspec.json.format(msgspec.json.encode(answers)) + b"\n")
+    file.with_suffix(".jsonl").unlink(missing_ok=True)
+
+
+def add_answers(context: Context, run: Run, changed: JobAnswers) -> None:
+    """Store some answers in place of those that `save_answers` stored for the same tests."""
+    append_line(_own_file(context, run).with_suffix(".jsonl"), msgspec.json.encode(changed))
 
 
 def check_pushable(context: Context, run: Run) -> None:

@@ -4,14 +4,18 @@ An answer carries over to the next night for as long as the test keeps failing i
 
 - the test passed, was skipped or failed in another way in between;
 - a commit in between says that it reverts the culprit;
+- upstream's history was rewritten, and the night lacks the answer's commits;
 - the verdict put the failure down to chance, which a second night makes unlikely.
 
-So a test that is fixed and broken again between two nights, with the same error and no revert, keeps its old culprit.
+A carried answer is unchecked until the night's own search comes to it again: see `checks.py`.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from msgspec import structs
+
+from torchrepro.answers.checks import is_of_history
 from torchrepro.answers.stored import Blame, NightAnswer, load_answers
 from torchrepro.answers.verdicts import VERDICTS
 from torchrepro.model.listing import key_of
@@ -41,11 +45,11 @@ def streaks_of(context: Context, run: Run) -> dict[str, Streak]:
 
     Every investigation copies the answers that still hold, so it is usually enough to read one earlier night.
     """
-    own = _stored(context, run)
+    own = _stored(context, run, run)
     streaks = {case.key: Streak(case, run, own.get(case.key)) for case in run.results() if case.status == "failed"}
     waiting = {key: streak for key, streak in streaks.items() if not streak.answer}
     for attempt, results in Timeline(run, _earlier_attempt(context, run)).follow(waiting):
-        answers = _stored(context, attempt)
+        answers = _stored(context, attempt, run)
         for key in results.keys() & answers:
             if _is_alike(results[key], waiting[key].case):
                 waiting.pop(key).answer = answers[key]
@@ -64,7 +68,7 @@ def _take_late_answers(context: Context, run: Run, timeline: Timeline, streaks: 
         if streak.answer and streak.answer.finding.unfinished and streak.answer.since != run.record.id
     }
     for night in timeline.nights_while(waiting):
-        for key, late in _stored(context, night).items():
+        for key, late in _stored(context, night, run).items():
             copied = waiting[key].answer if key in waiting else None
             is_ended = not late.finding.unfinished and not VERDICTS[late.finding.verdict].is_chance
             if copied and copied.since == late.since and is_ended and not _was_reverted(context, late, night, run):
@@ -87,7 +91,7 @@ def _go_back(context: Context, run: Run, night: Run, results: dict[str, Result],
             waiting.pop(key).has_start = True
             if case.status == "failed" and can_search_between(case, streak.case):
                 streak.failed_otherwise_at = night.record.sha
-    answers = _stored(context, night) if alike else {}
+    answers = _stored(context, night, run) if alike else {}
     for key in alike:
         answer = answers.get(key)
         if answer and (VERDICTS[answer.finding.verdict].is_chance or _was_reverted(context, answer, night, run)):
@@ -111,9 +115,16 @@ def _was_reverted(context: Context, answer: NightAnswer, night: Run, run: Run) -
     return blame.commit in context.workspace.once(("reverted", *ends), lambda: context.mirror.reverted(*ends))
 
 
-def _stored(context: Context, run: Run) -> dict[str, NightAnswer]:
-    stored = load_answers(context, run)
-    return {answer.key: answer for answer in stored.answers} if stored else {}
+def _stored(context: Context, night: Run, run: Run) -> dict[str, NightAnswer]:
+    """Load a night's answers as they stand for `run`."""
+    stored = load_answers(context, night)
+    answers = (one for one in (stored.answers if stored else ()) if is_of_history(context, one.finding, run.record.sha))
+    return {one.key: one if night is run else _carried(one) for one in answers}
+
+
+def _carried(answer: NightAnswer) -> NightAnswer:
+    """Copy an answer, without what held only for its own night's search."""
+    return structs.replace(answer, needs_compile=False, why_open=answer.why_open if answer.finding.unfinished else "")
 
 
 def _earlier_attempt(context: Context, run: Run) -> Iterator[Run]:

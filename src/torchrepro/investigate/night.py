@@ -12,6 +12,7 @@ from torchrepro.bisect.commits.supply import supply_of
 from torchrepro.bisect.driver import BisectResult, budget_of, conclusion_of, failure_searches, start_bisect_record
 from torchrepro.bisect.questions import Question, check_plain, context_for
 from torchrepro.investigate.backlog import Backlog
+from torchrepro.investigate.kept_images import keep_images
 from torchrepro.investigate.schedule import OpenTest, Schedule
 from torchrepro.model.progress import job_title
 from torchrepro.model.run import Run
@@ -23,6 +24,8 @@ from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import Conclusion
 from torchrepro.util.units import plural
 from torchrepro.workspace.context import Context
+
+UNCHECKED = "An earlier answer has not been checked against this night."
 
 
 @dataclass
@@ -54,6 +57,8 @@ def investigate(context: Context, runs: Sequence[Run], options: BisectOptions) -
         spent = sum(done.budget.compiles for done in result.bisections)
         budget.max_compiles = max(budget.max_compiles - spent, 0)
         _Platform(own, options, budget, result).investigate([run for run in jobs if _has_failures(run)])
+        for run in jobs:
+            keep_images(own, run, (one for job in result.jobs if job.run is run for one in job.answers.values()))
         if result.is_cancelled:
             break
     return result
@@ -72,6 +77,7 @@ class _Platform:
     budget: BisectBudget
     result: NightResult
     jobs: list[Backlog] = field(default_factory=list)
+    _compiles_at_push: int | None = None
 
     def investigate(self, runs: list[Run]) -> None:
         # The builds of a search are not pushed, and do not become the `last` run.
@@ -96,6 +102,14 @@ class _Platform:
             for job in self.jobs:
                 job.push()
 
+    def _checkpoint(self) -> None:
+        """Push the answers so far, if a compile has shown that the work is slow, or a good part has changed."""
+        if self.budget.compiles != self._compiles_at_push or any(
+            job.is_worth_a_push for job in self.jobs if job.answers
+        ):
+            self._compiles_at_push = self.budget.compiles
+            self._push()
+
     def _bisect(self, context: Context, hold: str, asked: list[tuple[Backlog, dict[str, Question]]]) -> None:
         questions = [question for _, cause in asked for question in cause.values()]
         recorder = start_bisect_record(context, questions)
@@ -110,19 +124,22 @@ class _Platform:
         outcome = BisectResult(recorder.run, self.budget)
         self.result.bisections.append(outcome)
         with recorder.recording():
-            Schedule(bisection, causes, self._push).run()
-            outcome.findings = [test.job.answers[test.key].finding for cause in causes for test in cause]
+            Schedule(bisection, causes, self._checkpoint).run()
+            answers = [(test.job.run, test.job.answers[test.key]) for cause in causes for test in cause]
+            outcome.findings = [answer.finding for run, answer in answers if not answer.is_unchecked(run)]
             recorder.record.conclusion, recorder.record.reason = conclusion_of(outcome.findings)
-            may_go_on = supply_of(context).compiles and any(finding.unfinished for finding in outcome.findings)
+            if len(outcome.findings) < len(answers):
+                recorder.record.conclusion, recorder.record.reason = Conclusion.SKIPPED, UNCHECKED
+            may_go_on = supply_of(context).compiles and any(answer.finding.unfinished for _, answer in answers)
             if not may_go_on:
                 release(context.home, hold)
 
 
 def _urgency(cause: tuple[Backlog, dict[str, Question]]) -> tuple[bool, bool, int]:
-    """Rank a cause: first those with a good end, which need not build one, then new ones, then large ones."""
+    """Rank a cause: first those with a good end, which need not build one, then unfinished ones, then large ones."""
     job, questions = cause
-    lead = next(iter(questions.values()))
-    return lead.good is None, all(test.id != lead.target.id for test in job.triage.new), -len(questions)
+    key, lead = next(iter(questions.items()))
+    return lead.good is None, not job.answers[key].finding.unfinished, -len(questions)
 
 
 def _summary(triage: Triage) -> str:

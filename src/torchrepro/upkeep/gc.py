@@ -31,7 +31,7 @@ from torchrepro.model.run import Run
 from torchrepro.registry.client import RECORDS_LOCK, host_lock
 from torchrepro.upkeep import own_files
 from torchrepro.upkeep.activity import Activity, find_activity, held_images, images_of, run_folders
-from torchrepro.upkeep.holds import holds
+from torchrepro.upkeep.holds import is_bisecting
 from torchrepro.upkeep.own_files import TRASH, Entry
 from torchrepro.upkeep.ownership import is_intermediate, our_build_containers, our_images
 from torchrepro.util.errors import InfraError, UsageError
@@ -172,7 +172,7 @@ class Survey:
         }
         self.caches = own_files.caches(home)
         self.neighbours = list(map(_Neighbour, others))
-        self.activity, self.held, self.is_bisecting = find_activity(home), held_images(home), bool(holds(home))
+        self.activity, self.held, self.is_bisecting = find_activity(home), held_images(home), is_bisecting(home)
         self.uses = [use for use, _, _ in self.runs.values()]
         self.last_use = _last_uses(self.uses)
         self.wanted_by: dict[str, Path] = {}

@@ -1,10 +1,12 @@
 """Holds, which keep `gc` away from what unfinished work, such as a bisect, needs between processes.
 
 A hold is `holds/NAME.json` in the state folder: a JSON list of image ids. It protects those images, their parents and
-their runs, and all build trees.
+their runs, and all build trees. The hold of a job's answers is always there while a test fails, so it protects only
+images, and lapses when no investigation renews it.
 """
 
 import re
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +16,9 @@ import msgspec
 from torchrepro.util.errors import UsageError
 from torchrepro.util.state import Home, write_atomically
 
-_OUR_NAME = re.compile("(bisect|investigate)-[0-9a-f]{16}")
+OF_ANSWERS = "answers-"  # Starts the name of such a hold.
+_ANSWERS_LAPSE = 7 * 24 * 3600
+_OUR_NAME = re.compile("(bisect|investigate|answers)-[0-9a-f]{16}")
 
 
 def hold(home: Home, name: str, image_ids: Iterable[str]) -> None:
@@ -32,6 +36,8 @@ def holds(home: Home) -> dict[str, list[str]]:
     found = {}
     for path in filter(Path.is_file, (home.state / "holds").glob("*.json")):
         with suppress(FileNotFoundError):
+            if path.name.startswith(OF_ANSWERS) and path.stat().st_mtime < time.time() - _ANSWERS_LAPSE:
+                continue
             content = path.read_bytes()
             try:
                 found[path.stem] = msgspec.json.decode(content, type=list[str])
@@ -41,3 +47,8 @@ def holds(home: Home) -> dict[str, list[str]]:
                         f"{path} is damaged, so there is no telling which images it protects.", "Fix it or delete it."
                     ) from None
     return found
+
+
+def is_bisecting(home: Home) -> bool:
+    """Tell whether a search is unfinished, and so needs its runs and the build trees."""
+    return any(not name.startswith(OF_ANSWERS) for name in holds(home))

@@ -245,6 +245,20 @@ class Mirror:
         """List the commit itself and then those before it, the nearest first."""
         return self.git("rev-list", f"--max-count={_MAX_ANCESTORS}", self.resolve(commit)).split()
 
+    def has_in_history(self, commit: str, earlier: str) -> bool:
+        """Tell whether `earlier` is the commit or one of its ancestors. In a shallow clone, an unknown one may be."""
+        commit = self.resolve(commit)
+        if not (FULL_ID.fullmatch(earlier) and self._commits_matching(earlier)):
+            return self._how == "--update-shallow"
+        return self._offline.attempt("merge-base", "--is-ancestor", earlier, commit).code != 1
+
+    def is_on_a_branch(self, commit: str) -> bool:
+        """Tell whether main or a release branch has the commit. A rewrite of the history can drop it from all."""
+        if self.has_in_history("main", commit):
+            return True
+        self.update_releases()
+        return bool(self._offline.attempt("for-each-ref", f"--contains={commit}", RELEASES).text)
+
     def nightlies(self) -> list[Nightly]:
         """List the nights, newest first."""
         self.update()
