@@ -6,7 +6,7 @@ import pytest
 
 from knobs import BROKEN
 from lab import Upstream
-from torchrepro.results.build_errors import first_error
+from torchrepro.results.build_errors import first_error, host_fault
 from torchrepro.results.logscan import Log
 from torchrepro.upstream.checkout import check_out
 
@@ -56,6 +56,44 @@ def job(said):
 )
 def test_the_first_real_error_is_shown_whole(log, cause):
     assert first_error(Log(io.BytesIO(log.encode()))) == cause
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        "cc1plus: out of memory allocating 65536 bytes after a total of 3162112 bytes",
+        "virtual memory exhausted: Cannot allocate memory",
+        "/usr/bin/ld: final link failed: memory exhausted",
+        "LLVM ERROR: out of memory",
+        "terminate called after throwing an instance of 'std::bad_alloc'",
+        "a.cpp(7): fatal error C1060: compiler is out of heap space",
+        "MemoryError",
+        "c++: fatal error: Terminated signal terminated program cc1plus",
+        "clang++: error: unable to execute command: Killed",
+        "collect2: fatal error: ld terminated with signal 9 [Killed]",
+        "nvcc error   : 'cicc' died due to signal 9 (Kill signal)",
+        '/opt/clang: line 3:   412 Killed                  "/usr/bin/clang" "$@"',
+        "c++: fatal error: cannot execute 'cc1plus': vfork: Resource temporarily unavailable",
+        "a.cpp:9:1: fatal error: error writing to /tmp/cc1.s: Disk quota exceeded",
+        "a.cpp:1:10: fatal error: a.h: Input/output error",
+        "OSError: [Errno 24] Too many open files: 'a.h'",
+        "sccache: error: Server startup failed",
+    ],
+)
+def test_a_fault_of_the_host_is_told_from_the_commits(said):
+    def fault(text):
+        return host_fault(Log(io.BytesIO(text.encode())))
+
+    assert fault(job(f"{said}\n{COMPILER}")) == fault(f"+ make\n{said}\n{GIVING_UP}") == said
+    quoted = f'{COMPILER}\n    7 |   TORCH_CHECK(false, "{said}");'
+    assert fault(job(quoted)) is None
+    assert fault(f"{said}\n{job(COMPILER)}") is None  # The build got over it.
+
+
+def test_a_compiler_that_ends_without_a_word_was_killed():
+    log = "[1/2] Building\nFAILED: a.cpp.o \nc++ -c a.cpp\nninja: build stopped: subcommand failed.\n"
+    assert host_fault(Log(io.BytesIO(log.encode()))) == "FAILED: a.cpp.o"
+    assert host_fault(Log(io.BytesIO(log.replace(".cpp.o", ".h").encode()))) is None
 
 
 def steps(record):

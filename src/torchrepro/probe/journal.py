@@ -26,7 +26,7 @@ class Built(msgspec.Struct, frozen=True):
     """The result of one compile."""
 
     image: str | None  # None if the compile failed.
-    is_broken: bool = False  # It failed in an empty tree. A failure that was stored without this is compiled again.
+    is_broken: bool = False  # It failed, and not by a fault that was seen to be the host's.
 
 
 class _Heading(msgspec.Struct):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torchrepro.model.plan import Step
 from torchrepro.model.record import Counts, Outcome
-from torchrepro.results.build_errors import first_error, network_fault
+from torchrepro.results.build_errors import first_error, host_fault, network_fault
 from torchrepro.results.cases import Results
 from torchrepro.results.run_test_log import Markers
 from torchrepro.runner.gpu_gate import gpu_problem
@@ -80,6 +80,9 @@ def judge_build_step(step: Step, markers: Markers, code: int | None, memory: int
         return StepVerdict("error", DISK_FULL, stops_run=True)
     if markers.mentions_sigkill():
         return _killed("A compiler", step, memory)
+    if fault := host_fault(markers.log):
+        fix = "Check its memory, disk and limits. A lower MAX_JOBS needs less memory."
+        return StepVerdict("error", f"The build failed because of this host:\n{fault}\n{fix}", stops_run=True)
     cause = first_error(markers.log)
     if step.kind == "compile" and (fault := network_fault(cause, markers.log)):
         fix = "Check the network, and the platform's ca_bundle, pip_index and http_proxy."
