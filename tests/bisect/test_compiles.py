@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from knobs import answers, before_build, knob, native, other_python
+from knobs import answers, before_build, knob, native, other_native, other_python, python
+from scripted import ScriptedEngine
+from torchrepro.answers.packages import PackageAnswer
 
 SOFTMAX = "aten/src/ATen/native/SoftMax.cpp"
 TEST = "test/test_nn.py::TestNN::test_softmax_large_logits"
@@ -70,3 +72,74 @@ def test_an_outage_is_not_stored_as_a_commit_that_does_not_build(host, tmp_path)
     assert "could not download" in host.bisect(commits, knob("a"), code=3).output
     (tmp_path / "outage").unlink()
     assert answers(host.bisect(commits, knob("a")), commits) == [("culprit", [1])]
+
+
+def test_a_compiler_out_of_memory_is_the_hosts_fault(scripted, monkeypatch):
+    commits = scripted.history(native("a"), native("b"))
+    for end in (commits[0], commits[-1]):
+        scripted.build(end)
+    with monkeypatch.context() as patch:
+        patch.setattr(ScriptedEngine, "_compile", failing_with("cc1plus: out of memory allocating 65536 bytes"))
+        said = scripted.bisect(commits, knob("a"), code=3).output
+    assert ("because of this host" in said, "does not compile" in said) == (True, False)
+    assert answers(scripted.bisect(commits, knob("a")), commits) == [("culprit", [1])]
+
+
+def failing_with(line):
+    return lambda *_: print(line) or 1
+
+
+def test_a_stored_build_failure_is_tried_again_before_an_answer_rests_on_it(scripted, monkeypatch):
+    commits = scripted.history(native("a"), native("b"))
+    for end in (commits[0], commits[-1]):
+        scripted.build(end)
+    with monkeypatch.context() as patch:
+        patch.setattr(ScriptedEngine, "_compile", failing_with("c++: internal compiler error: Segmentation fault"))
+        assert "does not compile" in scripted.bisect(commits, knob("a")).json["markdown"]
+    assert "does not compile" not in scripted.bisect(commits, knob("a"), "--max-compiles=0").json["markdown"]
+    assert answers(scripted.bisect(commits, knob("a")), commits) == [("culprit", [1])]
+
+
+def released(bisector, commits):
+    """Name both ends' images, as ones that torchrepro did not build."""
+    store, options = bisector.machine.store, []
+    for flag, sha in (("--good-image", commits[0]), ("--bad-image", commits[-1])):
+        contents = store.contents[bisector.build(sha)["id"]]
+        options += [flag, store.add(contents, {}).id]
+    return options
+
+
+@pytest.mark.parametrize(
+    ("changes", "has_compiled", "answer"),
+    [
+        ([other_native(), native("a"), other_native()], False, ("range", [1, 2, 3])),
+        ([other_native(), python("a"), other_python()], False, ("culprit", [2])),
+        ([native("a"), other_python()], False, ("range", [1])),
+        ([native("a"), other_python()], True, ("range", [1])),
+    ],
+)
+def test_a_budget_of_no_compiles_builds_nothing_between_two_releases(
+    scripted, monkeypatch, changes, has_compiled, answer
+):
+    monkeypatch.setattr("torchrepro.bisect.point_images.same_environment", lambda *_: False)
+    monkeypatch.setattr("torchrepro.bisect.failure.search.find_packages", lambda *_: PackageAnswer())
+    commits, store = scripted.history(*changes), scripted.machine.store
+    images = released(scripted, commits)
+    if has_compiled:  # Its builds are no evidence without that of the bad commit, which is gone.
+        before = set(store.images)
+        scripted.bisect(commits, knob("a"), *images)
+        for name in set(store.images) - before:
+            if store.contents[store.images[name].id].commit == commits[-1]:
+                del store.images[name]
+    done = scripted.bisect(commits, knob("a"), *images, "--max-compiles=0")
+    assert answers(done, commits) == [answer]
+    record = json.loads(Path(done.json["path"], "run.json").read_text())
+    assert not {"toolchain", "compile"} & {step["kind"] for step in record["steps"]}
+
+
+@pytest.mark.parametrize("check", [[f"--test={knob('a')}"], ["--command=python -c 'print(1)'", "--metric=time"]])
+def test_a_budget_of_no_compiles_builds_no_good_end_that_nobody_named(scripted, check):
+    bad = scripted.history(*(other_python() for _ in range(16)), python("a"))[-1]
+    scripted.build(bad)
+    done = scripted.machine.run("bisect", "--engine=host", "--bad", bad, *check, "--max-compiles=0", code=None)
+    assert "built first" not in done.output

@@ -105,7 +105,9 @@ def test_commits_that_do_not_build_are_skipped(either):
         f"PyTorch does not compile at {commits[1][:12]}, {commits[2][:12]}, so the search cannot judge the test there."
     ]
     again = either.bisect(commits, knob("a"), "--max-compiles=0")
-    assert ("Compiling" in again.stderr, "budget" in again.json["markdown"]) == (False, False)
+    # The stored failures would have to be tried again, so only the budget can stand behind this range.
+    assert answers(again, commits) == [("range", [1, 2, 3])]
+    assert ("Compiling" in again.stderr, "budget" in again.json["markdown"]) == (False, True)
 
 
 def test_submodules_come_and_go_and_python_can_feed_the_binary(host, sample):

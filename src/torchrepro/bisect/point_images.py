@@ -23,6 +23,8 @@ from torchrepro.triage.result import PackageChange
 from torchrepro.triage.triage import package_changes
 from torchrepro.workspace.context import Context
 
+_LATE_CHOICE = 10  # A compile that failed before will most likely fail again, and then costs the warm tree.
+
 
 @dataclass
 class PointImages:
@@ -158,12 +160,18 @@ class PointImages:
 
     def cost(self, point: Point) -> float:
         """Estimate what it takes to make a point's image, in test runs. Infinite if that is not allowed."""
-        if image := self.at_hand(point):
+        image, model, may_compile = self.at_hand(point), point.built_like, self.bisection.budget.allows_compile()
+        if image and (model is None or may_compile or self._has_rebuilt(model)):
             return 0.0 if self.bisection.runner.has_made(image) else OverlaidImage.cost
-        if not point.is_compiled:
+        if model is None:
             return self.supply.fetch_cost
-        is_in_budget = self.bisection.budget.allows_compile() or point.binaries == 0  # The ends do not count.
-        return CompiledImage.cost if self._sources(point) and is_in_budget else inf
+        if not (may_compile and (sources := self._sources(point))):
+            return inf
+        return CompiledImage.cost * (_LATE_CHOICE if self.builder(model).was_broken(sources) else 1)
+
+    def _has_rebuilt(self, model: int) -> bool:
+        """Whether it takes no compile to check that builds like this commit's image still fail as it does."""
+        return not self.builder(model).differs_from_model or bool(self.at_hand(Point(model, model, built_like=model)))
 
     @cached_property
     def _suite_layers(self) -> tuple[Layer, ...]:

@@ -89,7 +89,10 @@ class BisectOptions(Group):
         False, Option("compile for this host's GPU only, even if an earlier build could be reused")
     )
     max_compiles: int | None = declare(
-        None, Option("stop after this many compiles, and show the remaining commits", "N", values.count_or_zero)
+        None,
+        Option(
+            "stop after this many compiles, besides those of a good or bad end with no image", "N", values.count_or_zero
+        ),
     )
     max_time: int | None = declare(
         None, Option("try no further commit after this long, such as 4h", "DURATION", parse_duration)

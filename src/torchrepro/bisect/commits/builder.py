@@ -1,8 +1,9 @@
 """Compile commits as the bad image was compiled, within the budget.
 
 Commits with the same build inputs share one compile, and so do all tests. A commit that differs from an image at hand
-only in plain Python and in edits to existing C++ or CUDA files gets an incremental build, laid over that image. Only a
-commit that fails in an empty tree is stored as one that does not build. A compile that has started runs to its end.
+only in plain Python and in edits to existing C++ or CUDA files gets an incremental build, laid over that image. A
+commit does not build only if it fails in an empty tree, during this command: a stored failure makes it a late choice,
+and no more. A compile that has started runs to its end.
 """
 
 import time
@@ -38,12 +39,15 @@ _ARCHITECTURE_LISTS = ("TORCH_CUDA_ARCH_LIST", "PYTORCH_ROCM_ARCH")
 
 
 class OutOfTime(Exception):
-    """The time that --max-time allows is over."""
+    """The budget is spent."""
 
 
 @dataclass
 class BisectBudget:
-    """What a bisection may spend, and what it has spent. The builds of the two ends are not counted."""
+    """What a bisection may spend, and what it has spent. Compiles of the two ends are not counted.
+
+    With no compile left, only an end that has no image at all is still built.
+    """
 
     max_compiles: float = inf
     deadline: float = inf
@@ -59,6 +63,11 @@ class BisectBudget:
 
     def allows_compile(self) -> bool:
         return self.compiles < self.max_compiles
+
+    def check_compiles(self) -> None:
+        if not self.allows_compile():
+            self.ran_out = True
+            raise OutOfTime
 
 
 def settings_of(image: Image) -> Build | None:
@@ -139,8 +148,12 @@ class Builder:
         return self.stored_images.journal(f"builds-{name}", Built)
 
     def is_broken(self, sources: Sources) -> bool:
-        """Whether the sources are known not to compile."""
-        return any(entry.is_broken for entry in self._journal.entries.get(sources.key, [])[-1:])
+        """Whether the sources have failed to compile in this command."""
+        return any(entry.is_broken for entry in self._journal.added.get(sources.key, [])[-1:])
+
+    def was_broken(self, sources: Sources) -> bool:
+        """Whether their last compile by an earlier command failed, which may have been the host's fault."""
+        return any(entry.is_broken for entry in self._journal.earlier.get(sources.key, [])[-1:])
 
     def built(self, sources: Sources) -> Image | None:
         """Find the image of an earlier compile of the sources, if it is still on this host."""
@@ -154,13 +167,14 @@ class Builder:
     def _toolchain(self) -> Image:
         if self._toolchain_id:
             found = stored_toolchain(self.context, self._toolchain_id)
+            cause = f"The toolchain of the image of {self.model_sha[:12]} is neither on this host nor in the registry."
+            fix = "Build both ends again, and name them with --good-image and --bad-image."
         else:  # An image that torchrepro did not build names no toolchain.
             found = (ensure_toolchain(self.recorder, self.model_sha) or [None])[0]
+            cause = f"Going further takes a compile, and the toolchain for {self.model_sha[:12]} could not be built."
+            fix = "To get as far as the images allow, add --max-compiles 0."
         if found is None:
-            raise InfraError(
-                f"The toolchain of the image of {self.model_sha[:12]} is neither on this host nor in the registry.",
-                "Build both ends again, and name them with --good-image and --bad-image.",
-            )
+            raise InfraError(cause, fix)
         self.stored_images.keep(found)
         return found
 
@@ -188,6 +202,7 @@ class Builder:
         if self.built(sources) or self.is_broken(sources):
             return self.built(sources)
         self.budget.check_time()
+        self.budget.check_compiles()
         self.context.progress.say(f"Compiling {sources.name}")
         compiler = Compiler(self.recorder, self._toolchain.id, self.settings)
         try:

@@ -158,7 +158,7 @@ class FailureSearch:
             self.answer = Answer("inconclusive")
             return None
         for number, sha in enumerate(earlier):
-            if number and not stored_images.stored_among([sha]):
+            if not stored_images.stored_among([sha]):
                 if not budget.allows_compile():
                     budget.ran_out = True
                     self.notes.append(
@@ -166,7 +166,7 @@ class FailureSearch:
                     )
                     return None
                 budget.check_time()
-                budget.compiles += 1
+                budget.compiles += number > 0  # The first stands for the good end.
             prober = self._prober(End(sha), prober.scope)
             if ever_passes(prober, image(0), FEW_TRIES) or is_too_old(prober):
                 break

@@ -48,7 +48,8 @@ class MetricSearch:
         else:
             earlier = list(self.bisection.stored_images.earlier_commits(bad.sha))
             stored = self.bisection.stored_images.stored_among(earlier)
-            yield from ((End(sha), bad) for sha in earlier if sha == earlier[0] or sha in stored)
+            to_build = earlier[:1] if self.bisection.budget.allows_compile() else []
+            yield from ((End(sha), bad) for sha in earlier if sha in to_build or sha in stored)
 
     def start(self) -> None:
         target = self.question.target
