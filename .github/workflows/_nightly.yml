@@ -247,10 +247,10 @@ jobs:
     env: { CATEGORY: mgpu }
     steps: *report
 
-  # This runs after every report, so that the HUD never waits for it.
+  # This runs after every report, so that the HUD never waits for it. It also takes a night that did not compile.
   investigate:
-    needs: [determine-tests, cpu-report, inductor-report, sgpu-report, mgpu-report]
-    if: ${{ !cancelled() && vars.TORCHREPRO_INVESTIGATE == 'true' && needs.determine-tests.result == 'success' }}
+    needs: [build, determine-tests, cpu-report, inductor-report, sgpu-report, mgpu-report]
+    if: ${{ !cancelled() && vars.TORCHREPRO_INVESTIGATE == 'true' && (needs.determine-tests.result == 'success' || needs.build.result == 'failure') }}
     continue-on-error: true # It explains the night's conclusion, and never changes it.
     runs-on: ${{ inputs.runner }}
     timeout-minutes: 1440

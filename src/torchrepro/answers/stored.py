@@ -17,6 +17,7 @@ from torchrepro.answers.findings import Finding
 from torchrepro.answers.verdicts import VERDICTS, Verdict
 from torchrepro.model.record import Moment, RunId, case_key
 from torchrepro.model.run import MAX_RECORD_BYTES, Origin, Run
+from torchrepro.triage.broken_build import is_broken_build
 from torchrepro.upstream.mirror import FULL_ID
 from torchrepro.util.errors import TorchreproError, UsageError
 from torchrepro.util.state import append_line, read_lines, write_atomically
@@ -189,11 +190,12 @@ def _pull(context: Context, run: Run) -> JobAnswers | None:
 
 def load_answers(context: Context, run: Run) -> JobAnswers | None:
     """Load a run's answers from this host and the registry. A checked answer wins, then a finished, then a newer."""
-    if run.is_missing or not run.record.counts.failed:
+    failures = run.record.counts.failed or is_broken_build(run.record)
+    if run.is_missing or not failures:
         return None
     file = _own_file(context, run)
     own = _read(context, run, file, str(file))
-    if own and sum(one.is_proved and not one.is_unchecked(run) for one in own.answers) >= run.record.counts.failed:
+    if own and sum(one.is_proved and not one.is_unchecked(run) for one in own.answers) >= failures:
         return own
     copies = sorted(filter(None, (own, _pull(context, run))), key=lambda copy: copy.updated, reverse=True)
     if not copies:

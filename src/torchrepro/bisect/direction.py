@@ -6,6 +6,7 @@ from dataclasses import replace
 from torchrepro.bisect.commits.commit_range import CommitRange
 from torchrepro.bisect.ends import latest_good_end
 from torchrepro.bisect.questions import Question
+from torchrepro.model.record import BUILD
 from torchrepro.options.runs import BisectOptions
 from torchrepro.util.errors import UsageError
 from torchrepro.workspace.context import Context
@@ -14,6 +15,8 @@ from torchrepro.workspace.reproduce import line_of
 
 def bisect_line(context: Context, questions: Sequence[Question], options: BisectOptions) -> str:
     """Make the command line that asks these questions with these options."""
+    if questions[0].category == BUILD:
+        return line_of("bisect", *context.options.words(), "--build", *options.words())
     tests = [question.target.id for question in questions if question.target.step.kind != "command"]
     categories = {question.category for question in questions}
     category = ["--category", *categories] if len(categories) == 1 else []

@@ -20,6 +20,7 @@ from torchrepro.history.nights import TestedNight
 from torchrepro.model.record import Moment, Record, case_key, now
 from torchrepro.model.run import Origin, Run
 from torchrepro.results.signature import same_failure
+from torchrepro.triage.broken_build import is_broken_build
 from torchrepro.util.digest import digest_of
 from torchrepro.workspace.context import Context
 
@@ -133,7 +134,7 @@ class Culprits:
 def _answers_of(context: Context, index: HistoryIndex, job: IndexedJob, is_latest: bool) -> _Answers | None:
     """Load a job's answers. This host's are read each time. The registry's cost a pull, so the index keeps them."""
     record = job.record
-    if record is None or not record.counts.failed:
+    if record is None or not (record.counts.failed or is_broken_build(record)):
         return None
     own = _load(context.without_registry(), record)
     if context.registry is None:
@@ -155,7 +156,7 @@ def _answers_of(context: Context, index: HistoryIndex, job: IndexedJob, is_lates
 def _is_worth_asking_again(asked: _Asked, record: Record, is_latest: bool) -> bool:
     """Whether to pull again. Answers seldom change, so an old night is asked about when its age has grown by half."""
     answers = asked.answers.tests.values() if asked.answers else ()
-    if sum(bool(answer.blame and answer.blame.is_proved) for answer in answers) >= record.counts.failed:
+    if sum(bool(answer.blame and answer.blame.is_proved) for answer in answers) >= max(record.counts.failed, 1):
         return False
     return is_latest or now() - asked.when > (asked.when - (record.finished or record.started)) / 2
 

@@ -193,6 +193,8 @@ class _Night:
         """Collect the answers that the grid shows for this night, whichever night's investigation found them."""
         culprits, category = self.history.culprits, run.record.category
         own = culprits.in_full(category, self.place)
+        if run.record.is_build:  # The grid has no row for it.
+            return own
         answers = {key: answer for key, answer in own.items() if Blame.of(answer.finding) is None}
         for (of, key), found in sorted(self.blamed.items(), key=lambda item: item[1].night):
             if of == category and (answer := culprits.in_full(category, found.night).get(key)):

@@ -12,11 +12,14 @@ from torchrepro.bisect.commits.supply import supply_of
 from torchrepro.bisect.driver import BisectResult, budget_of, conclusion_of, failure_searches, start_bisect_record
 from torchrepro.bisect.questions import Question, check_plain, context_for
 from torchrepro.investigate.backlog import Backlog
+from torchrepro.investigate.broken_build import investigate_build
 from torchrepro.investigate.kept_images import keep_images
 from torchrepro.investigate.schedule import OpenTest, Schedule
 from torchrepro.model.progress import job_title
+from torchrepro.model.record import BUILD
 from torchrepro.model.run import Run
 from torchrepro.options.runs import BisectOptions
+from torchrepro.triage.broken_build import is_broken_build
 from torchrepro.triage.result import Triage
 from torchrepro.triage.triage import triage_runs
 from torchrepro.upkeep.holds import release
@@ -65,7 +68,7 @@ def investigate(context: Context, runs: Sequence[Run], options: BisectOptions) -
 
 
 def _has_failures(run: Run) -> bool:
-    return bool(run.record.counts.failed) and not run.record.is_build
+    return is_broken_build(run.record) if run.record.is_build else bool(run.record.counts.failed)
 
 
 @dataclass
@@ -86,11 +89,18 @@ class _Platform:
         for run, triage in triage_runs(context, runs, None, None) if runs else ():
             assert triage
             context.progress.say(_summary(triage))
-            self.jobs.append(Backlog.of(context, run, triage))
+            self.jobs.append(
+                Backlog(context, run, triage, {}) if run.record.is_build else Backlog.of(context, run, triage)
+            )
         self.result.jobs += self.jobs
-        causes = [(job, cause) for job in self.jobs for cause in job.causes(self.options)]
+        causes = []
+        for job in self.jobs:
+            if job.run.record.is_build:
+                self.result.bisections += investigate_build(job, self.options, self.budget)
+            else:
+                causes += [(job, cause) for cause in job.causes(self.options)]
         release(context.home, hold)  # Let gc have the last search's images. Tonight's holds those it needs.
-        if causes:
+        if causes and not self.result.is_cancelled:
             self._bisect(context, hold, sorted(causes, key=_urgency))
         for job in self.jobs:
             job.save()
@@ -143,6 +153,8 @@ def _urgency(cause: tuple[Backlog, dict[str, Question]]) -> tuple[bool, bool, in
 
 
 def _summary(triage: Triage) -> str:
+    if triage.category == BUILD:
+        return f"{job_title(triage.platform, triage.category, triage.sha)}: the build failed."
     new, old = triage.totals["new"], triage.totals["still_failing"]
     counts = f"{plural(new, 'new failure')} and {old:,} still failing, with {plural(len(triage.causes), 'cause')}"
     return f"{job_title(triage.platform, triage.category, triage.sha)}: {counts}."

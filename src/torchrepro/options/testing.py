@@ -128,7 +128,8 @@ class RunOptions(Group):
     build: bool = declare(
         False,
         Option(
-            "build the commit first, and compile the edits of --src", effect=Effect.STOPS_REPLAY | Effect.NEEDS_NEW_PLAN
+            "build the commit first, and compile the edits of --src; with bisect, find what broke the build",
+            effect=Effect.STOPS_REPLAY | Effect.NEEDS_NEW_PLAN,
         ),
     )
     replay: str | None = declare(None, Option("run exactly what this run ran", "RUN", values.location, Effect.REPEATED))

@@ -12,7 +12,6 @@ from torchrepro.answers.metric import Metric
 from torchrepro.answers.packages import CulpritPackage
 from torchrepro.report import metrics, wording
 from torchrepro.report.markdown import as_prose, bullets, capped, code_block, code_span, table
-from torchrepro.results.signature import headline
 from torchrepro.triage.result import PackageChange
 from torchrepro.upstream.mirror import CommitInfo
 from torchrepro.util.text import first_line
@@ -34,7 +33,7 @@ def findings_blocks(
     findings: Sequence[Finding], compiles: int, probes: int, folders: Sequence[Path] | None
 ) -> list[str]:
     """Write the findings, and then what they cost."""
-    return [*answer_blocks(findings, folders), wording.cost(compiles, probes)]
+    return [*answer_blocks(findings, folders), wording.cost(compiles, probes, findings)]
 
 
 def answer_blocks(findings: Sequence[Finding], folders: Sequence[Path] | None) -> list[str]:
@@ -89,7 +88,7 @@ def _commit(commit: CommitInfo) -> str:
 
 def _evidence(finding: Finding) -> Iterator[str]:
     if finding.message:
-        yield code_block(finding.message if finding.scope == "command" else headline(finding.message))
+        yield code_block(wording.error_of(finding))
     if finding.evidence:
         yield table(("Commit", "Failed", "Passed", "Other"), map(_evidence_row, finding.evidence), numbers=(1, 2))
     yield wording.confidence(finding)

@@ -8,6 +8,7 @@ import msgspec
 
 from torchrepro.answers.findings import Finding
 from torchrepro.answers.verdicts import VERDICTS, Verdict
+from torchrepro.model.record import BUILD
 from torchrepro.model.run import MAX_RECORD_BYTES, Run
 from torchrepro.report import metrics
 from torchrepro.report.chart import Chart
@@ -65,6 +66,7 @@ def render_bisection(
         title=_title(findings),
         is_answered=all(VERDICTS[finding.verdict].is_answer for finding in findings),
         runs=steps["tests"] + steps["command"],
+        is_of_build=all(finding.scope == BUILD for finding in findings),
         tone=_tone,
         metrics=metrics,
         Chart=Chart,

@@ -9,12 +9,14 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from torchrepro.answers.findings import Finding
-from torchrepro.answers.stored import Blame, NightAnswer
+from torchrepro.answers.stored import Blame, NightAnswer, load_answers
 from torchrepro.answers.streaks import streaks_of
 from torchrepro.answers.verdicts import VERDICTS
-from torchrepro.model.record import Case, case_key
+from torchrepro.model.record import BUILD, Case, case_key
 from torchrepro.model.run import Origin, Run
+from torchrepro.results.build_failure import error_line
 from torchrepro.results.signature import headline
+from torchrepro.triage.broken_build import failure_of, is_broken_build, toolchain_of
 from torchrepro.triage.known_failures import entry_for, load_known
 from torchrepro.triage.result import Triage
 from torchrepro.util.errors import TorchreproError
@@ -69,8 +71,15 @@ class BlamedCommit:
         return self.tests[0].finding.details[0].author
 
     @property
+    def build_error(self) -> str:
+        """The compiler's error, if it broke a build. It is untrusted text."""
+        return next((test.finding.message for test in self.tests if test.finding.scope == BUILD), "")
+
+    @property
     def claim(self) -> str:
         """The sentence that leads to the list of tests."""
+        if self.tests[0].finding.scope == BUILD:
+            return "It broke the build, as runs at this commit and at its parent show:"
         tests = plural(len(self.tests), "test")
         if self.blame.is_proved:
             return f"It broke {tests}, as runs at this commit and at its parent show:"
@@ -133,6 +142,9 @@ def read_digest(context: Context, jobs: Sequence[tuple[Run, Triage | None]], nam
     """
     answered = []
     for run, triage in jobs:
+        if is_broken_build(run.record):
+            stored = load_answers(context.for_run(run), run)
+            answered.append(AnsweredJob(run, triage, {one.key: one for one in stored.answers} if stored else {}))
         if not (triage and run.record.counts.failed):
             continue
         try:
@@ -156,7 +168,8 @@ def digest_of_jobs(context: Context, jobs: Sequence[AnsweredJob], name: str | No
     commits = []
     for blame, tests in blamed.items():
         run, first = tests[0].run, tests[0].finding.test
-        commits.append(BlamedCommit(blame, tests, _command(context, "repro", run, run.record.id, name, [first])))
+        command = _command(context, "repro", run, run.record.id, name, [first])
+        commits.append(BlamedCommit(blame, tests, tests[0].finding.reproduce if run.record.is_build else command))
     commits.sort(key=_urgency, reverse=True)
     return Digest(commits, [failures for job in jobs for failures in _open_failures(context, job, name)])
 
@@ -170,6 +183,8 @@ def _urgency(commit: BlamedCommit) -> tuple[bool, bool, str, int]:
 
 def _open_failures(context: Context, job: AnsweredJob, name: str | None) -> Iterator[OpenFailures]:
     run, triage = job.run, job.triage
+    if is_broken_build(run.record):
+        yield from _open_build(context, run, job.answers.get(BUILD), name)
     if triage is None or not run.record.counts.failed:
         return
     cause_of = {test: number for number, cause in enumerate(triage.causes) for test in cause.tests}
@@ -187,6 +202,14 @@ def _open_failures(context: Context, job: AnsweredJob, name: str | None) -> Iter
         if to_bisect:
             commands.append(_command(context, "bisect", run, to_bisect, name, ids))
         yield OpenFailures(run.record.category, headline(tests[0].message), state, ids, list(filter(None, commands)))
+
+
+def _open_build(context: Context, run: Run, answer: NightAnswer | None, name: str | None) -> Iterator[OpenFailures]:
+    """Yield a failed build that has no culprit. That of a wheel or a pull request cannot have one."""
+    if not toolchain_of(run) or run.record.provenance.why_partial() or (answer and _has_culprit(answer)):
+        return
+    commands = [_command(context, "bisect", run, run.record.id, name, [BUILD])] if _run_to_bisect(run, answer) else []
+    yield OpenFailures(BUILD, error_line(failure_of(run).error), _state(answer), [BUILD], commands)
 
 
 def _has_culprit(answer: NightAnswer) -> bool:
@@ -236,4 +259,6 @@ def _command(context: Context, command: str, run: Run, start: str, name: str | N
             where = replace(where, platform=None, registry=None)
     if name and run.origin == Origin.UNTRUSTED and start == run.record.id:  # No store knows such a run by its id.
         start = name
+    if run.record.is_build:
+        return advice(where, command, start, "--build")
     return advice(where, command, start, "--category", run.record.category, "--test", *tests[:_TESTS_IN_A_COMMAND])

@@ -6,6 +6,7 @@ Untrusted text appears only as code, where it cannot format, link or mention any
 import re
 from collections.abc import Container, Iterable, Iterator, Sequence
 
+from torchrepro.model.record import BUILD
 from torchrepro.model.testid import TestId
 from torchrepro.report.digest import BlamedCommit, BrokenTest, Digest
 from torchrepro.report.model import Report, ReportedTest, command_to_show
@@ -115,7 +116,7 @@ def digest_blocks(digest: Digest) -> Iterator[str]:
         yield "### Still open"
     for failures in digest.open[:_MAX_IN_DIGEST]:
         lines = [
-            f"{code_span(failures.tests[0], 500)}{failures.others} in {failures.category}",
+            _test_in_job(failures.tests[0], "", failures.category, failures.others),
             code_span(failures.message),
             as_prose(failures.state),
         ]
@@ -132,8 +133,11 @@ def _blamed(commit: BlamedCommit) -> str:
     blocks = [
         f"### {commit.label}: `{blame.commit[:12]}` {code_span(blame.subject)}",
         f"{by} {code_span(commit.author, 100)}. {commit.claim}",
-        broken_tests(commit.tests, _MAX_IN_DIGEST),
     ]
+    if commit.build_error:
+        blocks.append(code_block(commit.build_error))
+    if tests := [test for test in commit.tests if not test.run.record.is_build]:
+        blocks.append(broken_tests(tests, _MAX_IN_DIGEST))
     if commit.command:
         blocks.append(code_block(commit.command))
     return "\n\n".join(blocks)
@@ -148,8 +152,10 @@ def broken_tests(tests: Sequence[BrokenTest], limit: int) -> str:
     return bullets(items, limit, len(tests))
 
 
-def _test_in_job(test: str, variant: str, category: str) -> str:
-    return " ".join(filter(None, [code_span(test, 500), code_span(variant), f"in {category}"]))
+def _test_in_job(test: str, variant: str, category: str, others: str = "") -> str:
+    if test == category == BUILD:
+        return "The build"
+    return " ".join(filter(None, [code_span(test, 500) + others, code_span(variant), f"in {category}"]))
 
 
 def _jobs(report: Report) -> Iterator[tuple[str, str]]:

@@ -1,8 +1,12 @@
 """The sentences about a bisection's finding, which its Markdown, its page and the terminal share."""
 
+from collections.abc import Sequence
+
 from torchrepro.answers.findings import Finding
 from torchrepro.answers.packages import CulpritPackage
 from torchrepro.answers.verdicts import VERDICTS
+from torchrepro.model.record import BUILD
+from torchrepro.results.signature import headline
 from torchrepro.triage.result import PackageChange
 from torchrepro.util.text import first_line
 from torchrepro.util.units import plural
@@ -50,7 +54,9 @@ def ways_to_see_it(finding: Finding, in_image: str) -> list[tuple[str, str]]:
     if finding.command:
         label = "To see it:" if finding.scope == "command" else "To see it, in a checkout of PyTorch:"
         ways.append((label, finding.command))
-    if in_image:
+    if in_image and finding.scope == BUILD:
+        ways.append(("To build it as CI does:", in_image))
+    elif in_image:
         ways.append(("Or in its image:" if ways else "To see it in its image:", in_image))
     return ways
 
@@ -63,7 +69,14 @@ def package_change(change: PackageChange | CulpritPackage) -> str:
     return first_line(f"{change.name}: {change.before or 'absent'} -> {change.after or 'absent'}")
 
 
-def cost(compiles: int, probes: int) -> str:
+def error_of(finding: Finding) -> str:
+    """Return the error to quote. A test's is cut down to its headline."""
+    return finding.message if finding.scope in ("command", BUILD) else headline(finding.message)
+
+
+def cost(compiles: int, probes: int, findings: Sequence[Finding] = ()) -> str:
     """Say how much work a bisection took."""
+    if findings and findings[0].scope == BUILD:
+        return f"This took {plural(probes, 'run')} of the build, at {plural(compiles, 'commit')} besides the ends."
     compiled = f"{plural(compiles, 'compile')} and " if compiles else ""
     return f"This took {compiled}{plural(probes, 'test run')}."

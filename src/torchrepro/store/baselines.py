@@ -18,7 +18,7 @@ from torchrepro.model.listing import Listing, Rank, key_of
 from torchrepro.model.order import places
 from torchrepro.model.progress import Progress
 from torchrepro.model.provenance import PartialReason
-from torchrepro.model.record import UNKNOWN_COMMIT
+from torchrepro.model.record import BUILD, UNKNOWN_COMMIT
 from torchrepro.model.run import Run
 from torchrepro.store.runs import Query, RunStore, in_groups
 from torchrepro.util.errors import Conclusion, TorchreproError, UsageError
@@ -86,6 +86,18 @@ def baselines(context: Context, run: Run, with_own_commit: bool = False) -> Iter
             with_own_commit or not is_of_own_commit or _shows_new_toolchain(job, run)
         ):
             yield job
+
+
+def earlier_builds(context: Context, run: Run) -> list[Listing]:
+    """List the builds before a build, of its commit and of that commit's ancestors, the nearest first."""
+    record, place = run.record, places(context.home)
+    builds = RunStore(context).find(Query(platform=record.platform, category=BUILD))
+    listings = [
+        other
+        for other in builds
+        if other.rank != Rank.PARTIAL and (other.sha != record.sha or place(other.id) < place(record.id))
+    ]
+    return _nearest_first(context, listings, record.sha)
 
 
 def local_baselines(context: Context, run: Run, count: int) -> list[str]:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from torchrepro.model import bundle
 from torchrepro.model.coverage import Scope, covers, deciding_run, is_of_plain_commit
-from torchrepro.model.listing import Listing, key_of
+from torchrepro.model.listing import Listing, Rank, key_of
 from torchrepro.model.order import oldest_first, places
 from torchrepro.model.record import BUILD, GROUP_PATTERN, UNKNOWN_COMMIT
 from torchrepro.model.run import Run
@@ -270,12 +270,17 @@ class _Lookup:
                 if self.groups.category or listing.planned_jobs or listing.category != BUILD
             ]
 
-        local = with_tests(self.groups.store.on_this_host(self.groups.query))
+        on_this_host = self.groups.store.on_this_host(self.groups.query)
+        local = with_tests(on_this_host)
+        local += [run for run in on_this_host if run.category == BUILD and run.rank == Rank.NO_IMAGE]
         sha = self._commit(name, {listing.sha for listing in local})
         own = replace(query, sha=sha).select(local)[:1]
         store = self.groups.store_of(own[0]) if own else self.groups.store
         platform = self.context.options.platform or store.context.config.name
-        found = with_tests(store.find(replace(query, sha=sha)))
+        found = store.find(replace(query, sha=sha))
+        # A build by itself is no result, unless it failed and so left nothing to test.
+        builds = [run for run in found if run.category == BUILD and self.groups.is_about_the_job(run)]
+        found = with_tests(found) or [run for run in builds[:1] if run.rank == Rank.NO_IMAGE]
         groups = by_preference(run for run in found if self.context.options.platform or run.platform == platform)
         if not groups:
             raise NoRun(f"There is no {platform} run of commit {sha[:12]}.")

@@ -91,3 +91,5 @@ class Triage(Struct, kw_only=True):
     toolchain_changed: bool | None = None  # None where an image does not name its toolchain.
     packages: list[PackageChange] = []
     notes: list[str] = []
+    build_error: str = ""  # Of a failed build, which stands in the lists above as the test `build`.
+    build_target: str = ""  # The target of ninja that failed, if one did.

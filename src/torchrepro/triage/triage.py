@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from itertools import chain
 
-from torchrepro.model.record import MAX_LISTED, UNKNOWN_COMMIT, Case
+from torchrepro.model.record import BUILD, MAX_LISTED, UNKNOWN_COMMIT, Case
 from torchrepro.model.run import Run
 from torchrepro.model.testid import TestId
+from torchrepro.results.build_failure import error_line
 from torchrepro.results.status import EXECUTED
 from torchrepro.runner.conclusion import brief_reason
 from torchrepro.store.lookup import find_runs
+from torchrepro.triage.broken_build import BuildStreak, failure_of, is_broken_build, toolchain_of
 from torchrepro.triage.causes import group_by_cause
 from torchrepro.triage.compare import Comparison
 from torchrepro.triage.known_failures import KnownFailure, entry_for, load_known
@@ -27,14 +29,46 @@ _MAX_RANKED = 300  # Commits.
 def triage_runs(
     context: Context, runs: Sequence[Run], against: str | None, category: str | None, with_suspects: bool = True
 ) -> list[tuple[Run, Triage | None]]:
-    """Triage each run, against the runs that `against` names or else its baselines. A build gets None."""
+    """Triage each run, against the runs that `against` names or else its baselines.
+
+    A build gets None, unless it failed.
+    """
     given = None if against is None else find_runs(context.for_run(runs[0]), against, category)
     categories = {run.record.category for run in runs if not run.record.is_build}
     if given and categories and categories.isdisjoint(other.record.category for other in given):
         raise UsageError(f"{against} has no {' or '.join(sorted(categories))} run.", "Name a run of the same category.")
-    return [
-        (run, None if run.record.is_build else triage(context.for_run(run), run, given, with_suspects)) for run in runs
-    ]
+
+    def of(run: Run) -> Triage | None:
+        if is_broken_build(run.record):
+            return _triage_build(context.for_run(run), run, given)
+        return None if run.record.is_build else triage(context.for_run(run), run, given, with_suspects)
+
+    return [(run, of(run)) for run in runs]
+
+
+def _triage_build(context: Context, run: Run, given: Sequence[Run] | None) -> Triage:
+    """Triage a failed build against the last that succeeded. Its suspects changed the files that its error names."""
+    record, failure = run.record, failure_of(run)
+    result = Triage(
+        run=record.id, platform=record.platform, category=BUILD, sha=record.sha, conclusion=record.conclusion
+    )
+    result.build_error, result.build_target = failure.error, failure.part.target
+    entry = TriagedTest(id=BUILD, category=BUILD, message=error_line(failure.error))
+    streak = BuildStreak(run, given[0] if given else None)
+    try:
+        streak = streak if given else BuildStreak.of(context, run)
+        if streak.last_good:
+            _add_changes(context, result, run, [streak.last_good])
+            result.packages, toolchains = [], {toolchain_of(run), toolchain_of(streak.last_good)}
+            result.toolchain_changed = None if None in toolchains else len(toolchains) > 1
+        diffs = context.mirror.diffs(f"{result.since_sha}..{record.sha}") if result.commits else {}
+        entry.suspects = [commit for commit, diff in diffs.items() if failure.named_among(diff)][:_SUSPECTS]
+    except TorchreproError as error:  # The error is worth showing even so.
+        result.notes.append(f"It was not compared with earlier builds. {first_line(error.cause)}")
+    kind = "new" if streak.first is run else "still_failing"
+    getattr(result, kind).append(entry)
+    result.totals = dict.fromkeys(KINDS, 0) | {kind: 1}
+    return result
 
 
 def triage(context: Context, run: Run, given: Sequence[Run] | None = None, with_suspects: bool = True) -> Triage:
@@ -91,7 +125,7 @@ def _add_changes(context: Context, result: Triage, run: Run, earlier: Sequence[R
 
 def add_suspects(context: Context, result: Triage) -> None:
     """Rank the commits in between for each new failure. This is slow, as it indexes the commit's whole tree."""
-    if not (result.new and result.commits and result.since_sha):
+    if not (result.new and result.commits and result.since_sha) or result.category == BUILD:
         return
     from torchrepro.testing.delta import suspicion
 

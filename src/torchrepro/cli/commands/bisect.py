@@ -7,22 +7,27 @@ from typing import Any
 import msgspec
 
 from torchrepro.bisect import questions
+from torchrepro.bisect.builds.request import bisect_build, choose_build, keep_build_answer
 from torchrepro.bisect.by_hand import keep_answers
 from torchrepro.bisect.commits.commit_range import CommitRange
 from torchrepro.bisect.commits.supply import supply_of
 from torchrepro.bisect.direction import directed
-from torchrepro.bisect.driver import BisectResult, bisect
+from torchrepro.bisect.driver import BisectResult, bisect, budget_of
 from torchrepro.bisect.questions import Question
 from torchrepro.cli.rendered import show_markdown
 from torchrepro.cli.results import Result, exit_code
 from torchrepro.cli.summary import show_commands, show_ending
 from torchrepro.cli.terminal import Terminal
+from torchrepro.model.record import BUILD
 from torchrepro.options.runs import BisectOptions, CaseOptions, LookupOptions
+from torchrepro.options.testing import RunOptions
 from torchrepro.options.workspace import ExitOptions, JobOptions
 from torchrepro.report.bisect_markdown import findings_blocks, host_folders
 from torchrepro.report.bisect_page import FINDINGS_FILE, write_page
+from torchrepro.triage.broken_build import failure_of
 from torchrepro.util.errors import EXIT_CODES, Conclusion, TorchreproError
 from torchrepro.util.state import write_atomically
+from torchrepro.util.text import first_line
 from torchrepro.util.units import plural
 from torchrepro.workspace.context import Context
 
@@ -39,14 +44,18 @@ def run(
     jobs: JobOptions,
     wanted: CaseOptions,
     options: BisectOptions,
+    how: RunOptions,
 ) -> Result:
-    context, asked = questions.choose(context, lookup.run, jobs.category, wanted, options)
+    request = (context, lookup.run, jobs.category, wanted, options)
+    context, asked = (context, []) if how.build else questions.choose(*request)
+    if of_build := not asked and choose_build(*request, is_asked=how.build):
+        context, asked = of_build[0], [of_build[1]]
     if not asked:
         terminal.tell("That run has no new failure. --test names any test, and --flaky takes newly flaky ones.")
         return Result(EXIT_CODES[Conclusion.SKIPPED], {"results": [], "compiles": 0, "probes": 0})
     asked = directed(context, asked, options)
     if context.options.dry_run:
-        return _estimate(context, terminal, asked, options)
+        return _estimate_build(context, terminal, *asked) if of_build else _estimate(context, terminal, asked, options)
     return _answer(context, terminal, asked, options)
 
 
@@ -66,7 +75,10 @@ def search(context: Context, terminal: Terminal, asked: list[Question], options:
     terminal.quiet = terminal.hides_test_steps = True
     # Its builds of --good and --bad must not become the `last` run, from which the same command starts again.
     with terminal.pinning():
-        return bisect(replace(context, purpose="bisect"), asked, options)
+        context = replace(context, purpose="bisect")
+        if asked[0].category == BUILD:
+            return bisect_build(context, asked[0], budget_of(context, options))
+        return bisect(context, asked, options)
 
 
 def _answer(context: Context, terminal: Terminal, asked: list[Question], options: BisectOptions) -> Result:
@@ -75,7 +87,10 @@ def _answer(context: Context, terminal: Terminal, asked: list[Question], options
     budget, run = outcome.budget, outcome.run
     blocks = write_findings(context, outcome)
     try:
-        keep_answers(context, asked, outcome.findings, options)
+        if asked[0].category == BUILD:
+            keep_build_answer(context, asked[0], outcome.findings)
+        else:
+            keep_answers(context, asked, outcome.findings, options)
     except TorchreproError as error:  # The answer is still shown.
         terminal.warn(f"Reports will not show this answer. {error}")
     if outcome.findings:
@@ -98,6 +113,23 @@ def _answer(context: Context, terminal: Terminal, asked: list[Question], options
         "path": str(run.path),
     }
     return Result(exit_code(run, ExitOptions(), dry_run=False), document)
+
+
+def _estimate_build(context: Context, terminal: Terminal, question: Question) -> Result:
+    """Say what the bisection of a build would cost, for --dry-run."""
+    bad = question.bad
+    good = question.good.sha if question.good else context.mirror.previous_source(bad.sha)
+    commits = CommitRange.between(context, good or bad.sha, bad.sha)
+    native, target = sum(commits.native), failure_of(bad.run).part.target if bad.run else ""
+    compiles = {"python": 0, "native": ceil(log2(max(native, 1))) + 1}
+    terminal.tell(f"build: {plural(commits.last, 'commit')}, of which {native} need a compile.")
+    what = first_line(target) or "the part that fails, which a build of the bad end shows first"
+    terminal.show(
+        f"  It builds only {what}.",
+        f"  That takes up to about {plural(compiles['native'], 'commit')}, and 8 more runs for the proof.",
+    )
+    estimate = {"test": BUILD, "commits": commits.last, "native_commits": native, "compiles": compiles}
+    return Result(0, {"results": [], "compiles": 0, "probes": 0, "estimates": [estimate]})
 
 
 def _estimate(context: Context, terminal: Terminal, asked: list[Question], options: BisectOptions) -> Result:

@@ -18,6 +18,7 @@ from torchrepro.report.digest import read_digest
 from torchrepro.report.markdown import digest_blocks
 from torchrepro.report.wording import cost
 from torchrepro.store.lookup import find_runs
+from torchrepro.triage.broken_build import is_broken_build
 from torchrepro.util.errors import Conclusion, InfraError
 from torchrepro.workspace.context import Context
 
@@ -46,12 +47,13 @@ def answer_night(
     show_markdown(terminal, blocks)
     if not blocks:
         terminal.show(_NOTHING)
-    for record in (run.record for run in runs if not run.record.counts.failed):
+    for record in (run.record for run in runs if not (run.record.counts.failed or is_broken_build(run.record))):
         if record.conclusion not in (Conclusion.SUCCESS, Conclusion.SKIPPED):
             terminal.warn(f"{record.category} ended in {record.conclusion} with no failed test, so it is left out.")
     for outcome in night.bisections:
         write_findings(context, outcome)
-        terminal.say(f"\n{cost(outcome.budget.compiles, outcome.budget.probes)} The evidence is in {outcome.run.path}")
+        took = cost(outcome.budget.compiles, outcome.budget.probes, outcome.findings)
+        terminal.say(f"\n{took} The evidence is in {outcome.run.path}")
     code, problems = _trouble(night)
     for problem in problems:
         terminal.warn(problem)

@@ -71,7 +71,12 @@ def show_triage(terminal: Terminal, triage: Triage, with_changes: bool = True) -
         terminal.show(f"Compared with run {triage.against}, at {triage.against_sha[:12]}", style="dim")
     for note in triage.notes:
         terminal.tell(note, "yellow")
-    show_tests(terminal, triage)
+    if triage.build_error:
+        target = f", at {first_line(triage.build_target)}" if triage.build_target else ""
+        terminal.show(f"The build {'fails' if triage.new else 'still fails'}{target}:", style="bold")
+        terminal.quote(triage.build_error, indent=2)
+    else:
+        show_tests(terminal, triage)
     if with_changes:
         if triage.toolchain_changed:
             terminal.show("The toolchain image changed.", style="yellow")
@@ -99,7 +104,7 @@ def show_tests(terminal: Terminal, triage: Triage) -> None:
 def show_suspects(terminal: Terminal, triages: Sequence[Triage]) -> None:
     """Show the suspects of all the jobs together, since they usually have the same commits in between."""
     subjects = {commit.sha: first_line(commit.subject, 100) for triage in triages for commit in triage.commits}
-    by_file = {file_of(f.id): f.suspects for triage in triages for f in triage.new if f.suspects}
+    by_file = {file_of(f.id): f.suspects for t in triages for f in (*t.new, *t.still_failing) if f.suspects}
     files_of = defaultdict(list)
     for file, suspects in by_file.items():
         files_of[tuple(suspects)].append(first_line(file))

@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from torchrepro.model.record import CommitId, RunId
+from torchrepro.model.record import BUILD, CommitId, RunId
 from torchrepro.report.markdown import bullets, code_block, code_span
 from torchrepro.util.text import first_line
 from torchrepro.util.units import plural
@@ -43,6 +43,10 @@ class TrackedJob(Struct, frozen=True, kw_only=True):
     named: tuple[str, ...]  # The tests that the text lists.
     message: str = ""
     commands: tuple[str, ...] = ()
+
+    @property
+    def is_build(self) -> bool:
+        return self.named == (BUILD,)
 
     @property
     def is_failing(self) -> bool:
@@ -88,7 +92,8 @@ def read_body(body: str | None) -> TrackedCulprit | None:
 
 def title_of(culprit: TrackedCulprit) -> str:
     subject = " ".join(_NOT_IN_A_TITLE.sub(" ", first_line(culprit.subject, 150)).split())
-    return f"Tests fail since {culprit.commit[:12]}: {subject}"
+    what = "The build fails" if any(job.is_build for job in culprit.jobs.values()) else "Tests fail"
+    return f"{what} since {culprit.commit[:12]}: {subject}"
 
 
 def body_of(culprit: TrackedCulprit) -> str:
@@ -121,13 +126,15 @@ def _blocks(culprit: TrackedCulprit) -> Iterator[str]:
         yield f"It came with {code_span(culprit.pull_request)}."
     for name, job in culprit.jobs.items():
         yield from _job_blocks(name, job)
-    yield "torchrepro writes this text again after each night, and closes the issue when all these tests pass."
+    yield "torchrepro writes this text again after each night, and closes the issue when all of this passes."
 
 
 def _job_blocks(name: str, job: TrackedJob) -> Iterator[str]:
     yield f"### {code_span(name)}"
     run = f"[`{job.run}`]({job.url})" if _WORKFLOW_RUN.fullmatch(job.url) else f"`{job.run}`"
-    if job.is_failing:
+    if job.is_build:
+        status = "It failed" if job.is_failing else "It built again"
+    elif job.is_failing:
         count = plural(len(job.failing), "test")
         status = f"Over {count} had not passed again" if job.is_cut else f"{count} had not passed again"
     else:
@@ -137,7 +144,7 @@ def _job_blocks(name: str, job: TrackedJob) -> Iterator[str]:
         yield "That is more than an issue can keep track of, so it has to be closed by hand."
     items = [code_span(test, 500) + ("" if mark_of(test) in job.failing else " passes again") for test in job.named]
     unnamed = job.failing - {mark_of(test) for test in job.named}
-    if items or unnamed:
+    if (items or unnamed) and not job.is_build:
         yield bullets(items, len(items), total=len(items) + len(unnamed))
     if job.is_failing and job.message:
         yield code_block(job.message)

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
+from torchrepro.model.record import BUILD
 from torchrepro.model.run import Run
 from torchrepro.publish.issues.body import MAX_NAMED, TrackedCulprit, TrackedJob, mark_of
 from torchrepro.report.bisect_markdown import portable
@@ -48,6 +49,9 @@ class JobEvidence:
     def _passed(self) -> frozenset[str]:
         """The marks of all that passed, narrowed files too. A job that did not come to its end proves none."""
         record = self.run.record
+        if record.is_build:  # One made from a wheel has compiled nothing.
+            has_built = record.conclusion == Conclusion.SUCCESS and not record.image.wheel
+            return frozenset([mark_of(BUILD)] if has_built else [])
         if record.conclusion not in (Conclusion.SUCCESS, Conclusion.FAILURE):
             return frozenset()
         try:
@@ -95,7 +99,8 @@ class JobEvidence:
             return job
         finding = broken[0].finding
         commands = [line for line in (finding.command, portable(finding.reproduce)) if 0 < len(line) < _MAX_COMMAND]
-        return replace(job, message=headline(finding.message), commands=tuple(commands))
+        message = finding.message if record.is_build else headline(finding.message)
+        return replace(job, message=message, commands=tuple(commands))
 
 
 def first_state(culprit: BlamedCommit) -> TrackedCulprit:

@@ -1,7 +1,8 @@
 """Open, update and close a repository's issues after a night. Each culprit has one, and a suspect has none.
 
 An issue is closed once each of its tests has passed at the first attempt, on the same or a later commit. A test that is
-skipped, removed or not run has not passed. It is reopened if the tests fail again and the same culprit is named.
+skipped, removed or not run has not passed. It is reopened if the tests fail again and the same culprit is named. A
+build counts as one test.
 
 Only a full run counts, and only if it is scheduled or of a commit on main. An issue is known by its hidden first line,
 and trusted only if a bot or a member of the repository opened it.
@@ -43,7 +44,7 @@ def file_issues(context: Context, report: Report, repository: str) -> Iterator[F
     """Update the issues, and yield each as it is done, so that a later error hides none of them."""
     night = []
     for run, _ in report.jobs:
-        if run.is_missing or run.record.is_build or run.record.purpose != "ci":
+        if run.is_missing or run.record.purpose != "ci":
             continue
         upstream = (run.record.upstream or "").lower().rstrip("/").removesuffix(".git")
         if upstream.replace(":", "/").endswith(f"/{repository.lower()}"):

@@ -13,6 +13,7 @@ from typing import Any
 from torchrepro.model.run import Run
 from torchrepro.report.digest import Digest
 from torchrepro.report.model import Report, command_to_show, reason_to_show
+from torchrepro.results.build_failure import error_line
 from torchrepro.runner.conclusion import brief_reason
 from torchrepro.triage.result import Triage
 from torchrepro.util.errors import Conclusion, TorchreproError
@@ -58,7 +59,7 @@ class Notice:
 
 def _has_nothing_new(run: Run, triage: Triage | None) -> bool:
     """Tell whether a job passed, or its only trouble is tests that failed before. Silence needs proof of that."""
-    if run.record.conclusion == Conclusion.FAILURE and triage:
+    if run.record.conclusion == Conclusion.FAILURE and triage and not run.record.is_build:  # Then no test ran.
         return bool(triage.still_failing) and not triage.new
     return run.record.conclusion == Conclusion.SUCCESS
 
@@ -98,6 +99,8 @@ def _digest_lines(digest: Digest) -> Iterator[str]:
         for test in tests[:_MAX_BROKEN]:
             remarks = ", ".join([test.run.record.category, *test.remarks])
             yield f"  {verb} {first_line(test.answer.key, 300)} ({remarks})"
+        if commit.build_error:
+            yield f"  {first_line(error_line(commit.build_error), 300)}"
         if len(tests) > _MAX_BROKEN:
             yield f"  and {len(tests) - _MAX_BROKEN:,} more"
     if len(digest.blamed) > _MAX_BLAMED:
