@@ -22,6 +22,7 @@ from torchrepro.model.plan import Plan
 from torchrepro.model.provenance import Provenance
 from torchrepro.model.record import ImageIdentity, case_key
 from torchrepro.model.run import Run
+from torchrepro.model.testid import is_case
 from torchrepro.options.runs import BisectOptions
 from torchrepro.results.status import Result, results_in
 from torchrepro.runner.recorder import Recorder
@@ -82,7 +83,8 @@ def failure_searches(
     for search, key in zip(searches, keys, strict=True):
         question, run = search.question, search.question.bad.run
         bisection.riders.add(question.target, question.bad, question.inputs, partial(_is_open, search))
-        if run and not bisection.context.options.env:  # The records are of the test without --env.
+        # The records are of the test without --env, and a case that passed there may still have hung at exit.
+        if run and not bisection.context.options.env and (question.target.expected or not is_case(question.target.id)):
             search.recorded = recorded[run.record.id][key]
     return searches
 

@@ -8,7 +8,7 @@ import re
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 
-from torchrepro.probe.trials import KILLED, Target, Trial
+from torchrepro.probe.trials import HANGS_AT_EXIT, KILLED, Target, Trial
 from torchrepro.search.posterior import Tally
 
 _SHORTAGE = re.compile(
@@ -19,7 +19,7 @@ _ALL_SERIAL = "PYTORCH_TEST_RUN_EVERYTHING_IN_SERIAL"
 
 def is_shortage(signature: str) -> bool:
     """Tell whether a failure is for lack of time, memory or a port, which a twin could have taken."""
-    return signature == KILLED or bool(_SHORTAGE.search(signature))
+    return signature in (KILLED, HANGS_AT_EXIT) or bool(_SHORTAGE.search(signature))
 
 
 def must_run_alone(target: Target) -> bool:

@@ -53,6 +53,7 @@ class ImageProber:
         self.commit_range = bisection.commit_range(*ends)
         self.images = PointImages(bisection, self.commit_range, ends)
         self.judge = Judge(bisection, target, scope, lambda: self._key(image(self.commit_range.last)))
+        self.judge.good_run = ends[0].run
         self.view = RangeView(bisection.context.progress, self.commit_range, target.id)
         self.runs = Runs(self.judge, bisection.habits(target, scope), self.target_at)
         self._rounds = Rounds(self.runs, self._others)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from torchrepro.engine.base import Image
+from torchrepro.probe.hangs import HangWatch, Patience
 from torchrepro.probe.metric import NoNumber
 from torchrepro.probe.trials import Scope, Target, Trial
 from torchrepro.runner.recorder import FinishedStep
@@ -59,6 +60,7 @@ class Probe:
     image: LayeredImage | None = None  # None stands for the image that the check's step names.
     count: int = 1  # The most tries to make. Only a test that runs alone gets several, in forks of one import.
     riders: tuple[Target, ...] = ()  # Tests with the same step, to try after it in forks of its import. `count` is 1.
+    patience: Patience = field(default_factory=Patience)  # When to stop it before its timeout.
 
 
 @dataclass(frozen=True)
@@ -69,3 +71,4 @@ class ProbeResult:
     trials: tuple[Trial, ...] = ()  # At least one, unless the check has a metric.
     number: float | NoNumber | None = None  # None unless the check has a metric.
     riders: tuple[Trial | None, ...] = ()  # Of the first riders, as far as they ran. None for one that was cut off.
+    watch: HangWatch = field(default_factory=HangWatch)

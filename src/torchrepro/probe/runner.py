@@ -21,8 +21,10 @@ from torchrepro.images.contents import inspect
 from torchrepro.images.labels import COMMIT_LABEL
 from torchrepro.model.plan import Step
 from torchrepro.probe import forked, metric, ordered
+from torchrepro.probe.hangs import HangWatch, Patience
 from torchrepro.probe.probe import Check, LayeredImage, Probe, ProbeResult
 from torchrepro.probe.trials import KILLED, make_scratch, read_check, read_trial, step_of
+from torchrepro.results.exits import HUNG_AT_EXIT
 from torchrepro.results.logscan import Log
 from torchrepro.results.runner_faults import is_absent_file
 from torchrepro.runner.conclusion import lacks_runner
@@ -60,11 +62,19 @@ class ProbeRunner:
         slot = gpus_on_idle_host(self.recorder.context, probe.check.target.step.needs)
         ready = self._ready(probe, slot)
         try:
-            return self._result(ready, self.recorder.observe(*self._place(self._step(ready), slot)), slot)
+            finished, watch = self._watched(ready, *self._place(self._step(ready), slot))
+            if plainer := _after_a_wrong_stop(ready, finished, watch):
+                return self.run(replace(plainer, check=probe.check))
+            return replace(self._result(ready, finished, slot), watch=watch)
         except InfraError:
             if not ready.riders:
                 raise
         return self.run(replace(probe, riders=()))  # One of them may be the cause.
+
+    def _watched(self, probe: Probe, index: int, placement: Placement) -> tuple[FinishedStep, HangWatch]:
+        watch = HangWatch(probe.patience)
+        gives_up = None if probe.patience == Patience() else watch.gives_up
+        return self.recorder.observe(index, placement, gives_up=gives_up), watch
 
     def run_together(self, probes: Sequence[Probe], slots: Sequence[Allocation]) -> list[ProbeResult | None]:
         """Run probes side by side, started in order and each in its slot. The slots must have been claimed.
@@ -77,7 +87,8 @@ class ProbeRunner:
         except InfraError:
             return [None] * len(probes)
         steps = [self._step(probe) for probe in ready]
-        runs = [partial(recorder.observe, *self._place(step, slot)) for step, slot in zip(steps, slots, strict=True)]
+        places = map(self._place, steps, slots)
+        runs = [partial(self._watched, probe, *place) for probe, place in zip(ready, places, strict=True)]
         recorder.record.side_by_side = max(recorder.record.side_by_side, len(runs))
         recorder.context.progress.side_by_side = True
         try:
@@ -86,9 +97,13 @@ class ProbeRunner:
             recorder.context.progress.side_by_side = False
         return list(map(self._result_if_any, ready, ended, slots))
 
-    def _result_if_any(self, probe: Probe, ended: Future[FinishedStep], slot: Allocation) -> ProbeResult | None:
+    def _result_if_any(
+        self, probe: Probe, ended: Future[tuple[FinishedStep, HangWatch]], slot: Allocation
+    ) -> ProbeResult | None:
         with suppress(InfraError):
-            return self._result(probe, ended.result(), slot)
+            finished, watch = ended.result()
+            if not _after_a_wrong_stop(probe, finished, watch):
+                return replace(self._result(probe, finished, slot), watch=watch)
         return None
 
     def make_image(self, image: LayeredImage) -> Image | None:
@@ -205,6 +220,17 @@ class ProbeRunner:
     def _output_of(self, finished: FinishedStep) -> str:
         with self.recorder.run.log(finished.index).open("rb") as log:
             return self.recorder.context.engine.as_in_image(Log(log).tail(_CHECK_OUTPUT))
+
+
+def _after_a_wrong_stop(probe: Probe, finished: FinishedStep, watch: HangWatch) -> Probe | None:
+    """Return the probe to run instead, if this one was stopped in a way that leaves no true result."""
+    if watch.has_given_up and (probe.count > 1 or probe.riders):  # The fork that hung has left nothing.
+        return replace(probe, count=1, riders=())
+    if watch.gave_up_at_exit and not any(
+        case.message.startswith(HUNG_AT_EXIT) for case in finished.results.cases.values()
+    ):
+        return replace(probe, patience=Patience(probe.patience.run))  # The summary was another process's.
+    return None
 
 
 def _raise_any_fault(finished: FinishedStep) -> None:

@@ -109,7 +109,8 @@ def _kind_of_change(prober: ImageProber, answer: Answer) -> Verdict:
 def _message(prober: ImageProber) -> str:
     """Return the bad end's message: of the failure that was searched for, or else of whatever kept it from passing."""
     trials = [trial for trial in prober.trials(image(prober.commit_range.last)) if trial.result != "passed"]
-    return min(trials, key=lambda trial: trial.signature != prober.judge.expected).message if trials else ""
+    trials.sort(key=lambda trial: (trial.signature != prober.judge.expected, trial.is_cut_short))
+    return trials[0].message if trials else ""
 
 
 def _notes(prober: ImageProber, answer: Answer) -> Iterator[str]:

@@ -12,6 +12,7 @@ from torchrepro.bisect.commits.places import End
 from torchrepro.bisect.commits.points import Point, ever_fails, ever_passes, image
 from torchrepro.bisect.failure.finding import finding_of, lacks_compiles, obstacles
 from torchrepro.bisect.failure.new_test import find_new_test, images_around_arrival, passes_on_its_image, refuted
+from torchrepro.bisect.failure.other_numbers import OtherNumbers, other_numbers_in
 from torchrepro.bisect.failure.strategy import Answer, Investigation
 from torchrepro.bisect.failure.unusual_ends import (
     ALIKE,
@@ -51,6 +52,7 @@ class FailureSearch:
     next_command: str = ""
     packages: PackageAnswer = field(default_factory=PackageAnswer)
     notes: list[str] = field(default_factory=list)
+    other_numbers: OtherNumbers | None = None  # Why the search was made again, by the error's numbers.
 
     def _prober(self, good: End, scope: Scope) -> ImageProber:
         prober = ImageProber(self.bisection, (good, self.question.bad), self.question.target, scope, self.recorded)
@@ -88,9 +90,12 @@ class FailureSearch:
         prober = self._choose_scope(theirs.images.ends[0])
         prober.images.needs_all_flags = theirs.images.needs_all_flags
         investigation = Investigation(prober)
-        if own := investigation.confirm(other.investigation, answer):
-            self.prober, self.investigation, self.answer, self.is_new = prober, investigation, own, False
-        return own is not None
+        own = investigation.confirm(other.investigation, answer)
+        if own is None or other_numbers_in(prober, own):
+            return False
+        self.prober, self.investigation, self.answer, self.is_new = prober, investigation, own, False
+        self.other_numbers = None
+        return True
 
     def _follow_rename(self, prober: ImageProber) -> ImageProber:
         """Switch to the test's name on the bad end, if it was given by its old name and fails under the new one."""
@@ -126,6 +131,22 @@ class FailureSearch:
             prober.announce(self.investigation.suspect.commits[0])
         elif answer is None and self.investigation.follows_binaries:
             self._try_packages(prober, self.investigation)
+        self._heed_numbers()
+
+    def _heed_numbers(self) -> bool:
+        """Search again if the answer rests on an error with other steady numbers. Returns whether it did."""
+        prober, answer = self.prober, self.answer
+        if not (prober and answer) or self.other_numbers:
+            return False
+        self.answer = None  # It is no answer yet, should the time run out here.
+        self.other_numbers = other = other_numbers_in(prober, answer)
+        if other is None:
+            self.answer = answer
+            return False
+        prober.explain("Its error has other numbers there than on the bad end, so the search goes on.")
+        prober.judge.numbers, self.packages, self.is_new = other.of_bad_end, PackageAnswer(), False
+        self._investigate(prober, other.point.python if is_too_old(prober) else 0)
+        return True
 
     def _follow(self, prober: ImageProber, reading: EndReading) -> None:
         self.notes += filter(None, [reading.note])
@@ -214,8 +235,25 @@ class FailureSearch:
             early = investigation.best(investigation.so_far())
             is_enough = early.verdict == "suspect" and self.options.no_confirm
             self.answer = early if is_enough else investigation.best(investigation.exactly())
-        if self.prober and self.answer and self.answer.verdict == "environment" and not self.packages.culprits:
+        if self._heed_numbers():
+            self.finish()
+        elif self._only_the_image_changes_numbers() and self.prober and self.other_numbers:
+            self.answer, self.prober.judge.numbers = self.other_numbers.answer, None
+            self.notes.append("The numbers in its error differ with the image's packages or toolchain.")
+        elif self.prober and self.answer and self.answer.verdict == "environment" and not self.packages.culprits:
             self.packages = find_packages(self.prober, *self.answer.evidence)
+
+    def _has_no_pass_behind(self, answer: Answer) -> bool:
+        """Tell whether the search went by numbers, and came to a place where the test fails on both sides."""
+        prober = self.prober
+        if not (prober and prober.judge.numbers):
+            return False
+        return not any(trial.result == "passed" for point in answer.evidence for trial in prober.trials(point))
+
+    def _only_the_image_changes_numbers(self) -> bool:
+        return (
+            self.answer is not None and self.answer.verdict == "environment" and self._has_no_pass_behind(self.answer)
+        )
 
     def finding(self) -> Finding:
         question, prober, investigation = self.question, self.prober, self.investigation
@@ -241,6 +279,8 @@ class FailureSearch:
             last = prober.commit_range.last
             if {trial.result for trial in prober.trials(Point(last, last, undone=culprit))} == {"passed"}:
                 notes += _what_undoing_shows(prober.commit_range, culprit, culprit)
+        if self.other_numbers and self._has_no_pass_behind(answer):
+            notes.append(self.other_numbers.note(prober))
         if answer.is_unproved:
             notes.append(_unproved(prober.commit_range, answer))
         if answer.verdict == "range":
