@@ -30,6 +30,7 @@ from compile import NO_CACHE, build_environment, hand_over_wheel, run
 
 OBJECTS = (".o", ".obj", ".gch", ".pch")
 READY = "target.json"
+_COLOURS = re.compile(rb"\x1b\[[0-9;]*[mK]")  # PyTorch asks for them always, and leaves it to ninja to take them out.
 _LAUNCHER = re.compile(r"\A(\S*/)?s?ccache +")
 
 
@@ -176,7 +177,7 @@ def compile_object(tree: Path, target: str, out: Path, inputs_file: str) -> None
     print(f"[1/1] Building {target}", flush=True)
     if done.returncode:  # In ninja's words, which is how the error is found in the log.
         print(f"FAILED: {target}\n{command}", flush=True)
-    sys.stdout.buffer.write(done.stdout)
+    sys.stdout.buffer.write(_COLOURS.sub(b"", done.stdout))
     sys.exit(137 if done.returncode in (-9, 137) else min(abs(done.returncode), 1))
 
 

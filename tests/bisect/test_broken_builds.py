@@ -121,6 +121,22 @@ def test_a_good_end_that_fails_too_blames_no_commit(cmake):
     assert answers(cmake.bisect(commits, "--build"), commits) == [("already-failing", [])]
 
 
+def test_a_new_toolchain_is_no_commit_and_the_tree_of_another_is_left_alone(new_machine, upstream):
+    sample = bisector(new_machine, upstream, {})
+    machine, commits = sample.machine, sample.history(other_native(), other_python())
+    sample.build(commits[0])
+    (good,) = machine.home.glob("runs/*/run.json")
+    good.write_text(good.read_text().replace(json.loads(good.read_text())["image"]["toolchain"], "0" * 64))
+    machine.configure(build={"env": {"CXX": "c++ -Dindex_t=+"}})
+    machine.run("build", "--engine=host", "--sha", commits[-1], code=1)
+    state = machine.home / "cache/builds/sample-host/cache/tree.json"
+    state.write_text(state.read_text().replace('"key": "', '"key": "another'))
+    before = state.read_bytes()
+    assert machine.inspect("triage")["toolchain_changed"]
+    assert answers(machine.run("bisect", "--json"), commits) == [("environment", [])]
+    assert state.read_bytes() == before
+
+
 def test_a_fault_of_the_host_is_no_verdict_and_a_budget_is_kept(cmake):
     commits = cmake.history(comment(), moved_down(), BREAK, moved_down(), moved_down())
     cmake.fault.write_text('case "$*" in *a.cpp) echo "cc1plus: out of memory allocating 8 bytes"; exit 1; esac')
@@ -180,7 +196,7 @@ def test_what_has_no_build_is_refused(machine, sample):
 
 
 NINJA = """rule cxx
-  command = c++ -MD -MT $out -MF $out.d -o $out -c $in
+  command = c++ -fdiagnostics-color=always -MD -MT $out -MF $out.d -o $out -c $in
 build a.o: cxx /pytorch/c10/a.cpp
 build b.o: cxx /pytorch/c10/b.cpp
 """

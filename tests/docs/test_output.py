@@ -62,6 +62,8 @@ def write_nights(sample, path):
                 upstream.commit(files or {f"torch/utils/_{number}.py": ""}, subject or f"Tidy up (#{number})")
                 number += 1
         cut_nightly(upstream, f"2026-09-{day:02}")
+    upstream.commit({"aten/src/ATen/native/SoftMax.cpp": ("/= total", "/= sum")}, "[ATen] Rename a sum (#1319)")
+    upstream.commit({"torch/utils/_1320.py": ""}, "Tidy up (#1320)")
     return upstream
 
 

@@ -106,15 +106,17 @@ def test_a_category_with_no_gpu_sends_nothing_and_is_not_green_unasked(actions, 
     assert actions.records("cpu") == []
 
 
-def test_a_failed_build_is_reported_and_nothing_is_tested(actions, machine, upstream, webhook):
+def test_a_failed_build_is_reported_with_its_culprit_and_nothing_is_tested(actions, machine, upstream, webhook):
     sha = upstream.commit({"aten/src/ATen/native/Broken.cpp": "this is not C++"})
     actions.secrets["TORCHREPRO_WEBHOOK_URL"] = machine.env.pop("TORCHREPRO_WEBHOOK_URL")
     actions.variables |= {"TORCHREPRO_UPSTREAM": upstream.path, "TORCHREPRO_WEBHOOK_FORMAT": "slack"}
+    actions.variables["TORCHREPRO_INVESTIGATE"] = "true"
     run = actions.run(NIGHTLY, sha=sha, code=1)
 
     assert ["build: failure" in post for post in webhook.posts] == [True]
+    assert f"Culprit: {sha[:12]}" in webhook.posts[0]
     assert actions.hud == [(BUILD, "failure")]
-    assert [job.rpartition("/")[2] for job in run.jobs] == ["build", "summary"]
+    assert [job.rpartition("/")[2] for job in run.jobs] == ["build", "investigate", "summary"]
     assert [record["conclusion"] for record in actions.records("build")] == ["failure"]
 
 

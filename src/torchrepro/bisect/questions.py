@@ -102,7 +102,7 @@ def from_options(
     """Make the questions of a request that names no run."""
     check = check_of(context, options)
     if not (tests or check):
-        raise UsageError("There is nothing to bisect.", "Add --test ID, --script FILE or --command CMD, or name a run.")
+        raise UsageError("There is nothing to bisect.", "Name a run, or add --test, --script, --command or --build.")
     if context.config.suite.has_layer:
         raise UsageError(
             "Only a run of this suite has the files to test with.", "Test the bad commit, and bisect that run."
