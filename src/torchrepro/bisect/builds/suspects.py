@@ -15,7 +15,7 @@ from torchrepro.upstream.mirror import Diff, FileChange
 _UNTIED, _POSSIBLE, _READ, _NAMED = 0.002, 1.0, 5.0, 100.0
 _QUOTED = 30.0  # A factor, if it adds or removes something that the error quotes.
 _MAX_BLOBS = 4000
-_FEW = 32  # So many compiles of one object cost less than a doubt.
+_FEW_OBJECTS, _FEW_BUILDS = 32, 8  # Up to so many later commits are all tried. Of more, those with a tie to the error.
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Suspects:
         later = [at for at in range(position + 1, commits.last + 1) if self._changes(at)]
         # A fix counts only if something after it can have broken the build again.
         candidates = later[:-1]
-        if self.failure.part.is_object and len(candidates) <= _FEW:
+        if len(candidates) <= (_FEW_OBJECTS if self.failure.part.is_object else _FEW_BUILDS):
             return candidates
         related = set(commits.related(position))
         return [at for at in candidates if self._weight(at) > _POSSIBLE or at in related or self._is_reverted(at)]
