@@ -17,7 +17,7 @@ _MAX_ERROR = 1000
 
 _NAME = r"(?:\w+\.)*[A-Z]\w*[a-z]\w*"
 _TRACEBACK = re.compile(
-    r"^( *)(?:Original |traceback : )?Traceback (?:of TorchScript.* )?\(most recent call last\):$", re.MULTILINE
+    r"^( *)(?:Original |traceback : )?Traceback(?: (?:of .* )?\(most recent call last\):)?$", re.MULTILINE
 )
 # What may stand between an exception's class and the error that it holds.
 _HOLDS_ANOTHER = re.compile(
@@ -57,7 +57,8 @@ def error_beneath(message: str, details: str = "") -> str:
     error = _unwrapped(error, details.rpartition(error.strip().partition("\n")[0] or "\0")[0])
     if _is_wrapper(error):  # The message is cut short, or only points to its cause.
         error = _last_error(_with_headings(details[-_MAX_READ:])) or error
-    return error[:_MAX_ERROR]
+    # It is cut between words, since half of a secret would not be masked.
+    return error if len(error) <= _MAX_ERROR else error[:_MAX_ERROR].rsplit(maxsplit=1)[0]
 
 
 def is_told(message: str, details: str = "") -> bool:
@@ -75,7 +76,7 @@ def outermost(message: str) -> str:
 def error_first(message: str, details: str) -> str:
     """Put the error beneath in front of a wrapper's message, so that whatever shows or keeps its start has that."""
     error = error_beneath(message, details)
-    is_first = error.partition("\n")[0].rstrip(": ") == message.lstrip().partition("\n")[0][:_MAX_ERROR].rstrip(": ")
+    is_first = message.lstrip().startswith(error.partition("\n")[0])
     return message if is_first or not error else f"{error}{_RAISED_AS}{message}"
 
 
