@@ -4,6 +4,7 @@ import json
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import yaml
@@ -11,6 +12,7 @@ import yaml
 from knobs import knob_file, native, other_native, other_python, python, write_upstream
 from lab import NOX, TORCHREPRO, Upstream
 from scripted import ScriptedMachine
+from torchrepro.util.state import write_atomically
 
 pytestmark = pytest.mark.slow
 
@@ -198,8 +200,55 @@ def test_runners_with_nothing_in_common_but_the_registry_finish_one_search(
     def heading():
         return Path(reader.inspect("report", "actions-3")["markdown"]).read_text().split("\n\n")[1]
 
-    assert heading().startswith(f"### Suspect: `{a[:12]}`")
+    assert heading().startswith(f"### Unchecked suspect: `{a[:12]}`")
     culprits = other.inspect("investigate", "actions-3", "--push")
     assert (verdicts(culprits), culprits["compiles"]) == (dict.fromkeys(("a1", "a2"), ("culprit", [a])), 1)
     assert heading().startswith(f"### Culprit: `{a[:12]}`")
     assert [json.loads(path.read_bytes())["purpose"] for path in other.home.glob("runs/*/run.json")] == ["bisect"]
+
+
+def test_each_night_proves_its_answers_again_and_finds_a_second_break_with_the_same_error(nights, scripted_runner):
+    runner = scripted_runner
+    _, d, e, _ = nights.commit(other_native(), python("d"), python("e"), other_native())
+    first = nights.run(runner, "--investigate")
+    assert verdicts(first["investigation"]) == {"d": ("culprit", [d]), "e": ("culprit", [e])}
+    (held,) = (json.loads(path.read_bytes()) for path in runner.home.glob("holds/*"))
+    for name in [name for name, image in runner.store.images.items() if image.labels and image.id not in held]:
+        del runner.store.images[name]  # As gc may.
+
+    _, second, a, _ = nights.commit(python("d", "return 0"), python("d", "return 1 + 0"), python("a"), other_python())
+    tonight = nights.run(runner)["runs"][1]["id"]
+    cut = runner.inspect("investigate", "--max-time=0.001s")
+    assert [(one["commits"], one["checked"]) for one in cut["results"][2:]] == [([d], False), ([e], False)]
+    assert all("unchecked since" in one["notes"][0] and "time ran out" in one["why_open"] for one in cut["results"][2:])
+    assert "drafts" not in runner.inspect("report")
+
+    done = runner.run("investigate", "--json", "--max-compiles=0")
+    expected = {"a1": a, "a2": a, "d": second, "e": e}
+    assert verdicts(done.json) == {name: ("culprit", [commit]) for name, commit in expected.items()}
+    since = [tonight, tonight, tonight, first["runs"][1]["id"]]
+    assert [(one["since"], one["checked"]) for one in done.json["results"]] == [(night, True) for night in since]
+    assert done.stderr.rindex("test_a2: ") < min(done.stderr.index(f"test_{name}: ") for name in "de")
+    drafts = {Path(path).name for path in runner.inspect("report")["drafts"]}
+    assert drafts == {f"upstream-{commit[:12]}.md" for commit in (a, second, e)}
+
+
+def test_the_answers_are_saved_whole_twice_however_many_there_are_and_survive_a_kill(nights, scripted_runner):
+    runner = scripted_runner
+    a, d, e = nights.commit(python("a"), python("d"), python("e"))
+    nights.run(runner)
+    whole = []
+
+    def save_only_once(path, content):
+        whole.append(path)
+        if len(whole) == 1:  # The last save never happens, as after a kill.
+            return write_atomically(path, content)
+        raise SystemExit
+
+    with mock.patch("torchrepro.answers.stored.write_atomically", save_only_once), pytest.raises(SystemExit):
+        runner.run("investigate")
+    assert sum(answer["finding"]["unfinished"] for answer in json.loads(whole[0].read_bytes())["answers"]) == 3
+    done = runner.inspect("investigate")
+    found = {name: ("culprit", [commit]) for name, commit in {"a1": a, "a2": a, "d": d, "e": e}.items()}
+    assert (verdicts(done), done["probes"]) == (found, 0)
+    assert list(runner.home.glob("answers/*")) == whole[:1]

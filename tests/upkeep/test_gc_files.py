@@ -10,7 +10,7 @@ from records import write_run
 from torchrepro.engine.host import HostEngine, HostImage
 from torchrepro.engine.lease import Lease
 from torchrepro.upkeep.gc import Item, choose
-from torchrepro.upkeep.holds import hold, release
+from torchrepro.upkeep.holds import OF_ANSWERS, hold, release
 from torchrepro.util.errors import Conclusion
 from torchrepro.util.state import lock_for, make_marked
 
@@ -194,6 +194,18 @@ def test_host_engine_images_go_unless_a_held_one_rests_on_them(bare):
     release(bare.state, "search")
     bare.gc()
     assert not engine.images() and not list((engine.folder / "roots").iterdir())
+
+
+def test_the_hold_of_answers_keeps_only_images_and_lapses(bare):
+    engine, probe = HostEngine(bare.state.cache / "host", None), bare.add_run(40, purpose="bisect").record
+    bare.add_run(0)
+    cache(bare, "host/roots/held", 40)
+    engine._store("1" * 64, HostImage("1" * 64, ["held"], {}))
+    hold(bare.state, OF_ANSWERS + KEY, ["1" * 64])
+    assert (bare.gc("--results"), len(engine.images())) == ({probe.id}, 1)
+    os.utime(bare.home / "holds" / f"{OF_ANSWERS}{KEY}.json", (0, 0))
+    bare.gc()
+    assert not engine.images()
 
 
 @given(st.lists(st.tuples(st.integers(0, 9), st.booleans(), st.sets(st.integers(0, 7))), max_size=8), st.integers(1, 8))

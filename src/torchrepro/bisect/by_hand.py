@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from torchrepro.answers.checks import renewed, says_less
 from torchrepro.answers.findings import Finding
 from torchrepro.answers.stored import Blame, JobAnswers, NightAnswer, load_answers, save_answers
 from torchrepro.answers.streaks import streaks_of
@@ -54,10 +55,12 @@ def _add(context: Context, run: Run, findings: dict[str, Finding]) -> None:
     stored, streaks = load_answers(context, run), streaks_of(context, run)
     answers = {answer.key: answer for answer in stored.answers} if stored else {}
     for key in findings.keys() & streaks.keys():
-        known = streaks[key].answer
-        if known is None or _firmness(findings[key]) >= _firmness(known.finding):
-            since = known.since if known else streaks[key].first.record.id
-            answers[key] = NightAnswer(finding=findings[key], since=since, found_in=run.record.id)
+        finding, streak = findings[key], streaks[key]
+        unsearched = Finding(test=finding.test, variant=finding.variant, verdict="inconclusive", bad=finding.bad)
+        known = streak.answer or NightAnswer(finding=unsearched, since=streak.first.record.id)
+        is_weaker = not known.is_unchecked(run) and _firmness(finding) < _firmness(known.finding)
+        if not (is_weaker or says_less(context, run, finding, known)):
+            answers[key] = renewed(context, run, finding, known)
     if answers:
         save_answers(context, run, JobAnswers(run=run.record.id, updated=now(), answers=list(answers.values())))
 
