@@ -49,7 +49,7 @@ class Past:
             details = [CommitInfo(commit, "A", subject, link)]
             test = name if "::" in name else f"test/test_x.py::T::{name}"
             finding = Finding(test=test, variant=variant, verdict=verdict, bad=run.record.sha, details=details)
-            answers.append(NightAnswer(finding=finding, since=(since or run).record.id))
+            answers.append(NightAnswer(finding=finding, since=(since or run).record.id, checked_in=run.record.id))
         return JobAnswers(run=run.record.id, updated=now(), answers=answers)
 
     def answer(self, run, *arguments, **options):

@@ -29,6 +29,19 @@ def test_an_answer_lasts_for_its_streak_until_the_next_answer(past):
     assert f"suspect {TWO[:12]} Break it http://127.0.0.1:9/pull/7" in past.done.stderr
 
 
+def test_an_answer_is_unchecked_after_its_night_and_ends_where_a_rewrite_drops_its_commit(past, upstream, new_machine):
+    past = replace(past, machine=new_machine(upstream.path))
+    kept, dropped = upstream.commit(), upstream.commit()
+    first = past.run(0, dict.fromkeys("ab", "failed"), sha=dropped)
+    past.answer(first, {"a": ("culprit", kept), "b": ("culprit", dropped)})
+    assert [test["culprit"]["checked"] for test in past.read().values()] == [True, True]
+    upstream.git("reset", "--quiet", "--hard", kept)
+    past.run(1, dict.fromkeys("ab", "failed"), sha=upstream.commit())
+    tests = past.read()
+    assert (blamed(tests), tests["a"]["culprit"]["checked"]) == ({"a": (kept, True)}, False)
+    assert f"(proved on {first.record.started:%Y-%m-%d} and unchecked since)" in " ".join(past.done.stderr.split())
+
+
 def test_an_answer_ends_at_another_error_and_at_a_skip(past):
     first = past.run(0, dict.fromkeys(("same", "other", "skipped"), ("failed", "Error: 1")))
     past.run(1, {"skipped": "skipped"})

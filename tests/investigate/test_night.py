@@ -12,6 +12,7 @@ import yaml
 from knobs import knob_file, native, other_native, other_python, python, write_upstream
 from lab import NOX, TORCHREPRO, Upstream
 from scripted import ScriptedMachine
+from torchrepro.bisect.commits.builder import BisectBudget, OutOfTime
 from torchrepro.util.state import write_atomically
 
 pytestmark = pytest.mark.slow
@@ -218,7 +219,8 @@ def test_each_night_proves_its_answers_again_and_finds_a_second_break_with_the_s
 
     _, second, a, _ = nights.commit(python("d", "return 0"), python("d", "return 1 + 0"), python("a"), other_python())
     tonight = nights.run(runner)["runs"][1]["id"]
-    cut = runner.inspect("investigate", "--max-time=0.001s")
+    with mock.patch.object(BisectBudget, "check_time", side_effect=OutOfTime):
+        cut = runner.inspect("investigate")
     assert [(one["commits"], one["checked"]) for one in cut["results"][2:]] == [([d], False), ([e], False)]
     assert all("unchecked since" in one["notes"][0] and "time ran out" in one["why_open"] for one in cut["results"][2:])
     assert "drafts" not in runner.inspect("report")

@@ -84,6 +84,45 @@ def test_it_is_closed_only_when_every_test_has_passed_on_every_platform(github, 
     assert actions(night(3, red, {"a": BLAMED}, category="inductor")) == [(1, "reopened")]
 
 
+def test_an_unchecked_culprit_gets_no_issue_or_draft_and_a_second_one_takes_its_test(github, new_machine, sample):
+    machine, second = new_machine(sample.path, **github.env), ("culprit", SUSPECT)
+
+    def night(number, verdicts, is_checked=True):
+        run = write_run(machine.home / "runs", dict.fromkeys("ab", "failed"), sample.nights[number])
+        write_answers(machine, run, verdicts, is_checked)
+        return machine.run("report", "--file-issues", REPOSITORY, "--output", machine.path / "report", "--json")
+
+    def is_shown_as_unchecked(done, how):
+        text = Path(done.json["markdown"]).read_text()
+        assert (actions(done), "drafts" in done.json, "### Culprit" in text) == ([], False, False)
+        return "1 unchecked culprit" in text and re.search(rf"{how} on [\d-]{{10}} and unchecked since", text)
+
+    assert is_shown_as_unchecked(night(0, dict.fromkeys("ab", BLAMED), is_checked=False), "found")
+    assert actions(night(0, dict.fromkeys("ab", BLAMED))) == [(1, "opened")]
+    assert is_shown_as_unchecked(night(1, {}), "proved")
+    assert len(github.writes) == 1
+    assert actions(night(2, {"a": second})) == [(1, "updated"), (2, "opened")]
+    assert re.findall(r"T::(\w) ` (\w+ \w+)", github.issues[0]["body"]) == [("a", "fails for"), ("b", "was proved")]
+    assert [path.name for path in machine.path.glob("report/upstream-*")] == [f"upstream-{SUSPECT.sha[:12]}.md"]
+    assert actions(night(3, dict.fromkeys("ab", second))) == [(1, "closed"), (2, "updated")]
+
+
+def test_a_rewritten_history_closes_the_issue_of_a_dropped_commit_and_no_other(github, new_machine, upstream):
+    machine = new_machine(upstream.path, **github.env)
+
+    def night(statuses, verdicts):
+        run = write_run(machine.home / "runs", statuses, upstream.commit())
+        write_answers(machine, run, {name: ("culprit", CommitInfo(sha, "A", "B")) for name, sha in verdicts.items()})
+        return sorted(actions(machine.run("report", "--file-issues", REPOSITORY, "--json")))
+
+    kept, dropped = upstream.commit(), upstream.commit()
+    assert night(dict.fromkeys("ab", "failed"), {"a": kept, "b": dropped}) == [(1, "opened"), (2, "opened")]
+    upstream.git("reset", "--quiet", "--hard", kept)
+    assert night(dict.fromkeys("ab", "failed"), {}) == [(2, "closed")]
+    assert "history was rewritten" in github.issues[1]["body"]
+    assert night({"a": "passed", "b": "failed"}, {}) == [(1, "closed")]
+
+
 def test_a_fix_on_a_branch_closes_nothing(github, night, new_machine, upstream):
     night(1, {"a": "failed"}, {"a": BLAMED})
     upstream.git("checkout", "--quiet", "-b", "fix")

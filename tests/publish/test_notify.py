@@ -227,4 +227,7 @@ def test_a_message_leads_with_the_culprit_which_is_news_once_even_for_an_old_fai
 
     write_run(machine.home / "runs", red, sample.nights[3])
     document = machine.inspect("report", *SLACK, "--notify-on=new-failures")
-    assert (document["notifications"], len(document["drafts"])) == ({"webhook": "not-needed"}, 1)
+    assert (document["notifications"], "drafts" in document) == ({"webhook": "not-needed"}, False)
+    machine.run("report", *SLACK)
+    message = webhook.posts.pop()
+    assert all(text in str(message) for text in ("Unchecked culprit: cccc", "may have broken", "unchecked since"))

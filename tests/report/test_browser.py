@@ -76,7 +76,7 @@ def test_the_page_leads_with_the_blamed_commits_as_text_and_ends_with_the_plots(
     blamed = []
     for verdict, details, count in (("culprit", CULPRIT, 8), ("suspect", commit, 1)):
         finding = Finding(test=hostile, variant=hostile, verdict=verdict, details=[details], bad="b" * 40)
-        test = BrokenTest(run, NightAnswer(finding=finding, since=run.record.id))
+        test = BrokenTest(run, NightAnswer(finding=finding, since=run.record.id, checked_in=run.record.id))
         blamed.append(BlamedCommit(Blame.of(finding), [test] * count))
     digest = Digest(blamed, [OpenFailures("cpu", hostile, hostile, [hostile], [hostile])])
     page = visit(Report(hostile_report.jobs, digest=digest))

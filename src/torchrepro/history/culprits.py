@@ -1,17 +1,20 @@
 """Tie each of a test's failures to the culprit or suspect that `investigate` or `bisect` stored for it.
 
-An answer holds from the first night that failed in that way until the test passes, is skipped or has another error, or
-a later answer replaces it. History itself never bisects.
+An answer holds from the first night that failed in that way until the test passes, is skipped or has another error, the
+history is rewritten without its commit, or a later answer replaces it. Past the last night whose own search came to it,
+it is marked as unchecked. History itself never bisects.
 """
 
 import re
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from contextlib import suppress
+from functools import cached_property, lru_cache
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from torchrepro.answers.stored import Blame, JobAnswers, NightAnswer, load_answers
+from torchrepro.answers.checks import holds
+from torchrepro.answers.stored import Blame, NightAnswer, day_of, load_answers
 from torchrepro.history.failures import FailedCases
 from torchrepro.history.grid import GridRow
 from torchrepro.history.index import HistoryIndex
@@ -22,6 +25,7 @@ from torchrepro.model.run import Origin, Run
 from torchrepro.results.signature import same_failure
 from torchrepro.triage.broken_build import is_broken_build
 from torchrepro.util.digest import digest_of
+from torchrepro.util.errors import TorchreproError
 from torchrepro.workspace.context import Context
 
 _STREAK = re.compile("f[-sf]*")
@@ -30,12 +34,14 @@ _STREAK = re.compile("f[-sf]*")
 class _Answer(Struct, frozen=True):
     blame: Blame | None
     since: str  # The first run that failed in this way.
+    checked_in: str | None = None
+    last_check: str = ""
 
 
 class _Answers(Struct, frozen=True):
     updated: Moment
     tests: dict[str, _Answer]
-    is_final: bool  # No search is left unfinished.
+    is_final: bool  # No answer is left unfinished or unchecked.
 
 
 class _Asked(Struct, frozen=True):
@@ -50,6 +56,7 @@ class Attribution(Struct, frozen=True):
 
     blame: Blame
     night: int  # The one that was investigated.
+    unchecked: str = ""  # When it was last checked, in words, if that was before the night of the failure.
 
 
 class Culprits:
@@ -82,15 +89,19 @@ class Culprits:
     def _in_full(self, category: str, place: int) -> dict[str, NightAnswer]:
         """Load a night's own answers with their evidence, which is too large to keep for every night."""
         records = [job.record for job in reversed(self._nights[place].jobs_of(category)) if job.record]
-        found = (_stored(self._context, record) for record in records if self._of_night(category, place))
+        found = (
+            load_answers(self._context, _run_of(self._context, one))
+            for one in records
+            if self._of_night(category, place)
+        )
         return {answer.key: answer for stored in found if stored for answer in stored.answers}
 
-    def of_failing(self, row: GridRow) -> Blame | None:
+    def of_failing(self, row: GridRow) -> Attribution | None:
         """The culprit or suspect of the test's latest failure, if it is still failing."""
         if row.trend.failing_since is None:
             return None
         _, found = next(self._in(row, range(row.trend.failing_since, len(self._nights))), (0, None))
-        return found.blame if found else None
+        return found
 
     def _in(self, row: GridRow, streak: range) -> Iterator[tuple[int, Attribution | None]]:
         """Yield the failed nights of one streak that an answer reaches, newest first, each with its attribution."""
@@ -103,20 +114,36 @@ class Culprits:
                 continue
             is_older = answer.since < min(runs)  # Than the nights that are shown.
             first = min(place, runs.get(answer.since, 0 if is_older else place))
-            last = self._last_alike(row, place, failed)
+            last, checked = self._last_alike(row, place, failed, answer.blame), runs.get(answer.checked_in or "", -1)
+            last_check = answer.last_check or f"found on {day_of(answer.since)} and unchecked since"  # An old index.
             while failed and failed[-1] >= first:
                 night = failed.pop()
-                yield night, Attribution(answer.blame, place) if answer.blame and night <= last else None
+                unchecked = last_check if night > checked else ""
+                yield night, Attribution(answer.blame, place, unchecked) if answer.blame and night <= last else None
 
-    def _last_alike(self, row: GridRow, place: int, failed: list[int]) -> int:
-        """Find the last night that the answer of `place` holds for. A skip or another error ends it."""
+    def _last_alike(self, row: GridRow, place: int, failed: list[int], blame: Blame | None) -> int:
+        """Find the last night that the answer of `place` holds for. A skip, another error or a rewrite ends it."""
         last = place
         for night in (night for night in failed if night > place):
             first, later = (self._failed.of(row, self._nights[one]) for one in (place, night))
             if "s" in row.trend.row[last:night] or not same_failure(first, later):
                 break
+            if blame and self._lacks(self._nights[night], blame.commit):
+                break
             last = night
         return last
+
+    @cached_property
+    def _latest_history(self) -> set[str] | None:
+        """The commits that the last night has, or None if git cannot tell."""
+        with suppress(TorchreproError):
+            return set(self._context.mirror.ancestors(self._nights[-1].sha))
+        return None
+
+    def _lacks(self, night: TestedNight, commit: str) -> bool:
+        """Tell whether a rewrite took the commit from a night. What the last night still has was never dropped."""
+        latest = self._latest_history
+        return latest is not None and commit not in latest and not holds(self._context, night.sha, commit)
 
     def _of_night(self, category: str, place: int) -> dict[str, _Answer]:
         if (category, place) not in self._answers:
@@ -156,18 +183,23 @@ def _answers_of(context: Context, index: HistoryIndex, job: IndexedJob, is_lates
 def _is_worth_asking_again(asked: _Asked, record: Record, is_latest: bool) -> bool:
     """Whether to pull again. Answers seldom change, so an old night is asked about when its age has grown by half."""
     answers = asked.answers.tests.values() if asked.answers else ()
-    if sum(bool(answer.blame and answer.blame.is_proved) for answer in answers) >= max(record.counts.failed, 1):
+    if sum(bool(one.blame and one.blame.is_proved and one.checked_in == record.id) for one in answers) >= max(
+        record.counts.failed, 1
+    ):
         return False
     return is_latest or now() - asked.when > (asked.when - (record.finished or record.started)) / 2
 
 
-def _stored(context: Context, record: Record) -> JobAnswers | None:
+def _run_of(context: Context, record: Record) -> Run:
     # Answers are kept by the run's id, so its folder need not be fetched. They tell variants apart.
-    return load_answers(context, Run(context.home.runs / record.id, record, Origin.REGISTRY))
+    return Run(context.home.runs / record.id, record, Origin.REGISTRY)
 
 
 def _load(context: Context, record: Record) -> _Answers | None:
-    if (stored := _stored(context, record)) is None:
+    run = _run_of(context, record)
+    if (stored := load_answers(context, run)) is None:
         return None
-    tests = {one.key: _Answer(Blame.of(one.finding), one.since) for one in stored.answers}
-    return _Answers(stored.updated, tests, not any(one.finding.unfinished for one in stored.answers))
+    tests = {
+        one.key: _Answer(Blame.of(one.finding), one.since, one.checked_in, one.last_check) for one in stored.answers
+    }
+    return _Answers(stored.updated, tests, not any(one.is_open(run) for one in stored.answers))

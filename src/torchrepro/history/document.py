@@ -49,7 +49,8 @@ def _test(history: History, row: GridRow) -> dict[str, Any]:
     def commit(night: int | None) -> str | None:
         return None if night is None else history.nights[night].sha
 
-    trend, slower = row.trend, row.slower
+    trend, slower, found = row.trend, row.slower, history.culprits.of_failing(row)
+    check = {"checked": not found.unchecked, "last_check": found.unchecked} if found else {}
     return {
         "id": row.id,
         "variant": row.variant,
@@ -58,7 +59,7 @@ def _test(history: History, row: GridRow) -> dict[str, Any]:
         "last_failed": commit(trend.last_failed),
         "last_passed": commit(trend.last_passed),
         "message": history.message(row),
-        "culprit": msgspec.to_builtins(history.culprits.of_failing(row)),
+        "culprit": msgspec.to_builtins(found.blame) | check if found else None,
         "times_fixed": trend.times_fixed,
         "flake_rate": trend.flake_rate,
         "slower": slower and {"since": commit(slower.night), "before": slower.before, "after": slower.after},

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from torchrepro.answers.stored import Blame, NightAnswer
 from torchrepro.answers.verdicts import VERDICTS
@@ -107,7 +108,7 @@ class _Night:
             [[self._inputs(job), self._logs_changed(job), job.conclusion] for job in self.jobs],
             [job.run for job in self.jobs if self._is_reported(job)],
             [history.culprits.stamp(job.category, self.place) for job in self.jobs],
-            sorted([*key, found.blame.commit, found.blame.is_proved] for key, found in self.blamed.items()),
+            sorted([*key, one.blame.commit, one.blame.is_proved, one.unchecked] for key, one in self.blamed.items()),
         )
 
     def _is_reported(self, job: IndexedJob) -> bool:
@@ -144,7 +145,7 @@ class _Night:
         ]
         report = Report([(job.run, job.triage) for job in jobs], digest=digest_of_jobs(history.context, jobs, None))
         findings = {
-            anchor(job.run.record.category, answer.finding.test, answer.finding.variant): answer.finding
+            anchor(job.run.record.category, answer.finding.test, answer.finding.variant): answer.finding_for(job.run)
             for job in jobs
             for answer in job.answers.values()
             if VERDICTS[answer.finding.verdict].is_answer or answer.finding.evidence
@@ -198,7 +199,8 @@ class _Night:
         answers = {key: answer for key, answer in own.items() if Blame.of(answer.finding) is None}
         for (of, key), found in sorted(self.blamed.items(), key=lambda item: item[1].night):
             if of == category and (answer := culprits.in_full(category, found.night).get(key)):
-                answers[key] = answer
+                # A later night's proof covers this one, which lies between the commit and that night.
+                answers[key] = answer if found.unchecked else replace(answer, checked_in=run.record.id)
         failed = {case.key for case in run.record.failures}
         is_listed_whole = len(failed) >= run.record.counts.failed
         return {key: answer for key, answer in answers.items() if key in failed or not is_listed_whole}

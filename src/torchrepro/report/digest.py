@@ -1,7 +1,8 @@
 """Work out what every report leads with: the commits that broke tests, and then the failures that are still open.
 
 An open failure is one that is new or has an answer, is not listed as known, and has no proved culprit. So on a night
-that nobody has investigated, every new failure is open.
+that nobody has investigated, every new failure is open. An answer that has not been checked against the night is
+shown apart, with the night on which it was, and never counts as a culprit.
 """
 
 from collections import Counter, defaultdict
@@ -9,7 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from torchrepro.answers.findings import Finding
-from torchrepro.answers.stored import Blame, NightAnswer, load_answers
+from torchrepro.answers.stored import Blame, NightAnswer, day_of, load_answers
 from torchrepro.answers.streaks import streaks_of
 from torchrepro.answers.verdicts import VERDICTS
 from torchrepro.model.record import BUILD, Case, case_key
@@ -48,7 +49,9 @@ class BrokenTest:
         """The short phrases that go beside its name. They hold no untrusted text."""
         since, remarks = self.answer.since, []
         if not self.began_tonight:
-            remarks.append(f"failing since {since[:4]}-{since[4:6]}-{since[6:8]}")
+            remarks.append(f"failing since {day_of(since)}")
+        if self.answer.is_unchecked(self.run):
+            remarks.append(self.answer.last_check)
         if remark := VERDICTS[self.finding.verdict].remark:
             remarks.append(remark)
         return remarks
@@ -63,8 +66,13 @@ class BlamedCommit:
     command: str = ""  # Runs the first of the tests again.
 
     @property
+    def is_checked(self) -> bool:
+        """Whether this night's own runs bear it out. That holds for all of its tests or for none."""
+        return not self.tests[0].answer.is_unchecked(self.tests[0].run)
+
+    @property
     def label(self) -> str:
-        return self.blame.verdict.capitalize()
+        return self.blame.verdict.capitalize() if self.is_checked else f"Unchecked {self.blame.verdict}"
 
     @property
     def author(self) -> str:
@@ -81,6 +89,10 @@ class BlamedCommit:
         if self.tests[0].finding.scope == BUILD:
             return "It broke the build, as runs at this commit and at its parent show:"
         tests = plural(len(self.tests), "test")
+        if not self.is_checked:
+            return (
+                f"It was named for {tests} before. That has not been checked on this night, so it may be out of date:"
+            )
         if self.blame.is_proved:
             return f"It broke {tests}, as runs at this commit and at its parent show:"
         return f"It may have broken {tests}. Undoing it ends the failure, but no build of it has confirmed that:"
@@ -108,15 +120,18 @@ class Digest:
 
     blamed: list[BlamedCommit] = field(default_factory=list)  # Culprits before suspects, tonight's before older ones.
     open: list[OpenFailures] = field(default_factory=list)
+    jobs: Sequence["AnsweredJob"] = ()
 
     @property
     def culprits(self) -> list[BlamedCommit]:
-        return [commit for commit in self.blamed if commit.blame.is_proved]
+        """The commits that are proved for this night. Only they get an issue and a draft."""
+        return [commit for commit in self.blamed if commit.blame.is_proved and commit.is_checked]
 
     @property
     def counts(self) -> list[str]:
         """The numbers for a title, as in "2 culprits" and "1 suspect"."""
-        verdicts = Counter(commit.blame.verdict for commit in self.blamed)
+        checked = {commit.blame for commit in self.blamed if commit.is_checked}
+        verdicts = Counter(one.label.lower() for one in self.blamed if one.is_checked or one.blame not in checked)
         return [plural(count, verdict) for verdict, count in verdicts.items()]
 
     @property
@@ -164,21 +179,21 @@ def digest_of_jobs(context: Context, jobs: Sequence[AnsweredJob], name: str | No
     for job in jobs:
         for answer in job.answers.values():
             if blame := Blame.of(answer.finding):
-                blamed[blame].append(BrokenTest(job.run, answer))
+                blamed[blame, answer.is_unchecked(job.run)].append(BrokenTest(job.run, answer))
     commits = []
-    for blame, tests in blamed.items():
+    for (blame, _), tests in blamed.items():
         run, first = tests[0].run, tests[0].finding.test
-        command = _command(context, "repro", run, run.record.id, name, [first])
+        command = _command(context, "repro", run, name, [first])
         commits.append(BlamedCommit(blame, tests, tests[0].finding.reproduce if run.record.is_build else command))
     commits.sort(key=_urgency, reverse=True)
-    return Digest(commits, [failures for job in jobs for failures in _open_failures(context, job, name)])
+    return Digest(commits, [failures for job in jobs for failures in _open_failures(context, job, name)], jobs)
 
 
-def _urgency(commit: BlamedCommit) -> tuple[bool, bool, str, int]:
-    """Rank a commit: proved ones highest, then by the night on which its first test broke, then by its tests."""
+def _urgency(commit: BlamedCommit) -> tuple[bool, bool, bool, str, int]:
+    """Rank a commit: checked ones highest, then proved ones, then by the night of its first break and by its tests."""
     first = min(commit.tests, key=lambda test: test.answer.since)
     day = first.answer.since[:8]
-    return commit.blame.is_proved, first.began_tonight, day, len(commit.tests)
+    return commit.is_checked, commit.blame.is_proved, first.began_tonight, day, len(commit.tests)
 
 
 def _open_failures(context: Context, job: AnsweredJob, name: str | None) -> Iterator[OpenFailures]:
@@ -190,17 +205,17 @@ def _open_failures(context: Context, job: AnsweredJob, name: str | None) -> Iter
     cause_of = {test: number for number, cause in enumerate(triage.causes) for test in cause.tests}
     known = load_known(context.for_run(run).config)
     new = {*job.began, *(case_key(test.id, test.variant) for test in triage.new)}
-    groups: dict[tuple[int | None, str, str | None], list[Case]] = defaultdict(list)
+    groups: dict[tuple[int | None, str, bool], list[Case]] = defaultdict(list)
     for test in run.listed("failed"):
         answer = job.answers.get(test.key)
         is_open = not _has_culprit(answer) if answer else test.key in new
         if is_open and not entry_for(test, known):
-            groups[cause_of.get(test.id), _state(answer), _run_to_bisect(run, answer)].append(test)
-    for (_, state, to_bisect), tests in groups.items():
+            groups[cause_of.get(test.id), _state(run, answer), not answer or answer.is_open(run)].append(test)
+    for (_, state, can_go_on), tests in groups.items():
         ids = list(dict.fromkeys(test.id for test in tests))
-        commands = [_command(context, "repro", run, run.record.id, name, ids)]
-        if to_bisect:
-            commands.append(_command(context, "bisect", run, to_bisect, name, ids))
+        commands = [_command(context, "repro", run, name, ids)]
+        if can_go_on:
+            commands.append(_command(context, "bisect", run, name, ids))
         yield OpenFailures(run.record.category, headline(tests[0].message), state, ids, list(filter(None, commands)))
 
 
@@ -208,8 +223,8 @@ def _open_build(context: Context, run: Run, answer: NightAnswer | None, name: st
     """Yield a failed build that has no culprit. That of a wheel or a pull request cannot have one."""
     if not toolchain_of(run) or run.record.provenance.why_partial() or (answer and _has_culprit(answer)):
         return
-    commands = [_command(context, "bisect", run, run.record.id, name, [BUILD])] if _run_to_bisect(run, answer) else []
-    yield OpenFailures(BUILD, error_line(failure_of(run).error), _state(answer), [BUILD], commands)
+    commands = [_command(context, "bisect", run, name, [BUILD])] if not answer or answer.is_open(run) else []
+    yield OpenFailures(BUILD, error_line(failure_of(run).error), _state(run, answer), [BUILD], commands)
 
 
 def _has_culprit(answer: NightAnswer) -> bool:
@@ -217,14 +232,7 @@ def _has_culprit(answer: NightAnswer) -> bool:
     return blame is not None and blame.is_proved
 
 
-def _run_to_bisect(run: Run, answer: NightAnswer | None) -> str | None:
-    """Return the id of the run that is the bad end, or None if the search has ended."""
-    if answer is None:
-        return run.record.id
-    return answer.since if answer.finding.unfinished else None
-
-
-def _state(answer: NightAnswer | None) -> str:
+def _state(run: Run, answer: NightAnswer | None) -> str:
     if answer is None:
         return "It has not been bisected."
     finding = answer.finding
@@ -232,8 +240,9 @@ def _state(answer: NightAnswer | None) -> str:
         f"{package.name} went from {package.before or 'absent'} to {package.after or 'absent'}."
         for package in finding.culprit_packages[:3]
     ]
-    why = [answer.why_open] if finding.unfinished else finding.notes[:1]
-    return first_line(" ".join(filter(None, [_summary(finding), *packages, *why])), 500)
+    why = [answer.why_open] if answer.is_open(run) else finding.notes[:1]
+    when = f"This was {answer.last_check}:" if answer.is_unchecked(run) else ""
+    return first_line(" ".join(filter(None, [when, _summary(finding), *packages, *why])), 500)
 
 
 def _summary(finding: Finding) -> str:
@@ -245,7 +254,7 @@ def _summary(finding: Finding) -> str:
     return "" if finding.unfinished else "The search found no commit to blame."
 
 
-def _command(context: Context, command: str, run: Run, start: str, name: str | None, tests: list[str]) -> str:
+def _command(context: Context, command: str, run: Run, name: str | None, tests: list[str]) -> str:
     """Write a command that works on any host that reaches the registry. It is empty if no test's id is safe in one."""
     tests = [test for test in tests if test.isprintable() and len(test) < 500 and not test.startswith("-")]
     if not tests:
@@ -257,8 +266,7 @@ def _command(context: Context, command: str, run: Run, start: str, name: str | N
         where = replace(where, upstream=None, engine=None, config_dir=None)
         if not registry:
             where = replace(where, platform=None, registry=None)
-    if name and run.origin == Origin.UNTRUSTED and start == run.record.id:  # No store knows such a run by its id.
-        start = name
+    start = name if name and run.origin == Origin.UNTRUSTED else run.record.id  # No store knows such a run by its id.
     if run.record.is_build:
         return advice(where, command, start, "--build")
     return advice(where, command, start, "--category", run.record.category, "--test", *tests[:_TESTS_IN_A_COMMAND])

@@ -4,10 +4,10 @@ from contextlib import nullcontext
 
 from rich.text import Text
 
-from torchrepro.answers.stored import Blame
 from torchrepro.cli.results import Result
 from torchrepro.cli.summary import styled
 from torchrepro.cli.terminal import MARGIN, Terminal
+from torchrepro.history.culprits import Attribution
 from torchrepro.history.document import history_document
 from torchrepro.history.grid import GridRow
 from torchrepro.history.index import HistoryIndex, with_index
@@ -118,9 +118,10 @@ def _when(history: History, night: int) -> str:
     return f"{tested.date} ({tested.sha[:12]}{', unverified' * tested.is_unverified})"
 
 
-def _blamed(blame: Blame) -> str:
-    link = blame.pull_request_url or ""
-    return f"{blame.verdict} {blame.commit[:12]} {first_line(blame.subject, 100)} {link}".strip()
+def _blamed(found: Attribution) -> str:
+    blame = found.blame
+    words = [blame.verdict, blame.commit[:12], first_line(blame.subject, 100), blame.pull_request_url]
+    return " ".join(filter(None, [*words, found.unchecked and f"({found.unchecked})"]))
 
 
 def _remarks(history: History, row: GridRow) -> list[str]:
@@ -131,8 +132,8 @@ def _remarks(history: History, row: GridRow) -> list[str]:
         before = "no pass in these nights" if passed is None else f"last passed {_when(history, passed)}"
         gone = f"; not executed after {history.nights[last].date}" if last < len(trend.row) - 1 else ""
         remarks.append(f"since {_when(history, trend.failing_since)}; {before}{gone}")
-        if blame := history.culprits.of_failing(row):
-            remarks.append(_blamed(blame))
+        if latest := history.culprits.of_failing(row):
+            remarks.append(_blamed(latest))
         if message := first_line(history.message(row)):
             remarks.append(MARGIN + message)
     elif trend.last_failed is not None:
@@ -140,7 +141,7 @@ def _remarks(history: History, row: GridRow) -> list[str]:
         when = _when(history, trend.last_failed)
         remarks.append(f"{fixed}failed on {plural(trend.failures, 'night')}, last on {when}")
         found = sorted(history.culprits.of(row).items(), reverse=True)
-        remarks += list(dict.fromkeys(_blamed(one.blame) for _, one in found))[:3]
+        remarks += list({one.blame: _blamed(one) for _, one in found}.values())[:3]  # Each as on its first night.
     if trend.flake_rate:
         remarks.append(f"flaky on {trend.flake_rate:.1%} of {plural(trend.executed, 'night')}")
     if slower := row.slower:

@@ -10,7 +10,7 @@ from torchrepro.cli.commands.bisect import write_findings
 from torchrepro.cli.rendered import show_markdown
 from torchrepro.cli.results import Result, exit_code, worst_code
 from torchrepro.cli.terminal import Terminal
-from torchrepro.investigate.night import NightResult, investigate
+from torchrepro.investigate.night import UNCHECKED, NightResult, investigate
 from torchrepro.model.run import Run
 from torchrepro.options.runs import BisectOptions, LookupOptions
 from torchrepro.options.workspace import ExitOptions, JobOptions
@@ -81,17 +81,20 @@ def _trouble(night: NightResult) -> tuple[int, list[str]]:
 
 def _document(night: NightResult, code: int, problems: list[str]) -> dict[str, Any]:
     """Return a JSON document like that of `bisect`, in which each result also names its job."""
-    answers = [(job.run.record, answer) for job in night.jobs for answer in job.answers.values()]
+    answers = [(job.run, answer) for job in night.jobs for answer in job.answers.values()]
     conclusion, reason = conclusion_of([answer.finding for _, answer in answers])
     if not answers:
         reason = _NOTHING
+    elif any(answer.is_unchecked(run) for run, answer in answers):
+        conclusion, reason = Conclusion.SKIPPED, UNCHECKED
     if problems:
         conclusion = Conclusion.ERROR if code == InfraError.exit_code else Conclusion.CANCELLED
         reason = problems[0]
     results = [
-        msgspec.to_builtins(answer.finding)
-        | {"platform": record.platform, "category": record.category, "since": answer.since, "why_open": answer.why_open}
-        for record, answer in answers
+        msgspec.to_builtins(answer.finding_for(run))
+        | {"platform": run.record.platform, "category": run.record.category, "since": answer.since}
+        | {"checked": not answer.is_unchecked(run), "checked_in": answer.checked_in, "why_open": answer.why_open}
+        for run, answer in answers
     ]
     budgets = [outcome.budget for outcome in night.bisections]
     return {

@@ -202,9 +202,9 @@ function copyable(command) {
   return element("div", { className: "copy" }, block, element("button", { onclick }, "Copy"));
 }
 
-function describeCulprit({ blame, night }, shownNight) {
+function describeCulprit({ blame, night, unchecked }, shownNight) {
   return element("p", { className: "culprit" },
-    element("b", {}, blame.is_proved ? "Culprit: " : "Suspect, not proved: "), commit(blame.commit),
+    element("b", {}, `${blame.is_proved ? "Culprit" : "Suspect, not proved"}${unchecked ? ` (${unchecked})` : ""}: `), commit(blame.commit),
     ` ${blame.subject.replace(` (#${blame.pull_request})`, "")} `,
     blame.pull_request && link(blame.pull_request_url, `#${blame.pull_request}`),
     night !== shownNight && element("span", { className: "dim" }, ` Found for the failure of ${nights[night].date}.`));

@@ -9,6 +9,7 @@ import hashlib
 import re
 import zlib
 from collections.abc import Iterator
+from datetime import date
 from typing import Annotated
 
 import msgspec
@@ -43,6 +44,9 @@ class TrackedJob(Struct, frozen=True, kw_only=True):
     named: tuple[str, ...]  # The tests that the text lists.
     message: str = ""
     commands: tuple[str, ...] = ()
+    proved: dict[str, date] = {}  # For the mark of a named test: its last proof. Earlier releases had none.
+    cleared: frozenset[str] = frozenset()  # The marks of the tests that were found to have another cause.
+    is_dropped: bool = False  # Upstream's history was rewritten, and the run lacks the commit.
 
     @property
     def is_build(self) -> bool:
@@ -112,6 +116,8 @@ def _cut(job: TrackedJob, named: int, tracked: int) -> TrackedJob:
     failing = frozenset(sorted(job.failing, key=lambda mark: (mark not in shown, mark))[:tracked])
     job = replace(job, named=job.named[:named], failing=failing, is_cut=job.is_cut or failing != job.failing)
     job = replace(job, filters={mark: keyword for mark, keyword in job.filters.items() if mark in failing})
+    job = replace(job, proved={mark: day for mark, day in job.proved.items() if mark in shown})
+    job = replace(job, cleared=frozenset(sorted(job.cleared, key=lambda mark: (mark not in shown, mark))[:MAX_NAMED]))
     return job if named else replace(job, message="", commands=())
 
 
@@ -132,7 +138,12 @@ def _blocks(culprit: TrackedCulprit) -> Iterator[str]:
 def _job_blocks(name: str, job: TrackedJob) -> Iterator[str]:
     yield f"### {code_span(name)}"
     run = f"[`{job.run}`]({job.url})" if _WORKFLOW_RUN.fullmatch(job.url) else f"`{job.run}`"
-    if job.is_build:
+    if job.is_dropped:
+        yield f"Upstream's history was rewritten, and run {run}, at `{job.sha[:12]}`, does not have this commit."
+        return
+    if job.cleared and not job.is_failing:
+        status = "No failure was left to this commit"
+    elif job.is_build:
         status = "It failed" if job.is_failing else "It built again"
     elif job.is_failing:
         count = plural(len(job.failing), "test")
@@ -142,12 +153,23 @@ def _job_blocks(name: str, job: TrackedJob) -> Iterator[str]:
     yield f"{status} in run {run}, at `{job.sha[:12]}`."
     if job.is_cut:
         yield "That is more than an issue can keep track of, so it has to be closed by hand."
-    items = [code_span(test, 500) + ("" if mark_of(test) in job.failing else " passes again") for test in job.named]
+    items = [f"{code_span(test, 500)} {_state_of(mark_of(test), job)}" for test in job.named]
     unnamed = job.failing - {mark_of(test) for test in job.named}
     if (items or unnamed) and not job.is_build:
         yield bullets(items, len(items), total=len(items) + len(unnamed))
+    elif job.is_failing and job.is_build:
+        yield f"The build {_state_of(mark_of(BUILD), job)}."
     if job.is_failing and job.message:
         yield code_block(job.message)
     if job.is_failing and job.commands:
         yield "To see it:"
         yield code_block("\n".join(job.commands))
+
+
+def _state_of(mark: str, job: TrackedJob) -> str:
+    """Say how a named test stands. It stays true on a night with no check, which so need not touch the issue."""
+    if mark not in job.failing:
+        return "fails for another reason" if mark in job.cleared else "passes again"
+    if day := job.proved.get(mark):
+        return f"was proved on {day} and is unchecked since"
+    return "is unchecked since an earlier torchrepro named this commit"

@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date
 from functools import cached_property
 
 from msgspec.structs import replace
 
-from torchrepro.model.record import BUILD
+from torchrepro.answers.checks import holds
+from torchrepro.answers.stored import NightAnswer, day_of
+from torchrepro.model.record import BUILD, case_key
 from torchrepro.model.run import Run
 from torchrepro.publish.issues.body import MAX_NAMED, TrackedCulprit, TrackedJob, mark_of
 from torchrepro.report.bisect_markdown import portable
@@ -17,6 +20,8 @@ from torchrepro.util.errors import Conclusion, UsageError
 from torchrepro.workspace.context import Context
 
 _MAX_NAME, _MAX_COMMAND = 500, 1000
+# Under any other verdict an earlier break may still be there, as behind a skip or another error.
+_WHOLE_CAUSES = ("culprit", "environment", "flaky")
 
 
 @dataclass
@@ -25,6 +30,7 @@ class JobEvidence:
 
     context: Context
     run: Run
+    answers: Mapping[str, NightAnswer]
 
     @property
     def name(self) -> str:
@@ -62,38 +68,66 @@ class JobEvidence:
 
     def follows(self, job: TrackedJob) -> bool:
         """Tell whether this run is news to the issue. An earlier run, or a run of an earlier commit, is not."""
-        record = self.run.record
-        return record.id >= job.run and (record.sha == job.sha or job.sha in self._ancestors)
+        return self.run.record.id >= job.run and (self._descends_from(job) or self._was_rewritten(job))
+
+    def _descends_from(self, job: TrackedJob) -> bool:
+        return self.run.record.sha == job.sha or job.sha in self._ancestors
+
+    def _was_rewritten(self, job: TrackedJob) -> bool:
+        """Tell whether the last commit that the issue saw has gone from upstream's history."""
+        context = self.context.for_run(self.run)
+        key = ("on a branch", context.upstream, job.sha)
+        return not (
+            self._descends_from(job) or context.workspace.once(key, lambda: context.mirror.is_on_a_branch(job.sha))
+        )
+
+    @cached_property
+    def _other_causes(self) -> dict[str, Sequence[str]]:
+        """For the mark of each test whose whole failure this night has explained, the commit that broke it, if any."""
+        findings = (answer.finding for answer in self.answers.values() if answer.checked_in == self.run.record.id)
+        return {
+            mark_of(case_key(finding.test, finding.variant)): finding.commits if finding.verdict == "culprit" else ()
+            for finding in findings
+            if finding.verdict in _WHOLE_CAUSES
+        }
 
     @cached_property
     def _ancestors(self) -> set[str]:
         return set(self.context.for_run(self.run).mirror.ancestors(self.run.record.sha))
 
-    def applied_to(self, job: TrackedJob | None, broken: Sequence[BrokenTest]) -> TrackedJob | None:
-        """Return the job's state with the `broken` tests added, and those that passed taken off."""
+    def applied_to(self, commit: str, job: TrackedJob | None, broken: Sequence[BrokenTest]) -> TrackedJob | None:
+        """Return the job's state with the `broken` tests added, less those that passed or have another cause."""
         record = self.run.record
-        is_tracking = job is not None and bool(job.failing)
+        is_tracking = job is not None and job.is_failing
         if not (broken or is_tracking):
             return job
         if job and not self.follows(job):
             return job
         job = job or TrackedJob(run=record.id, sha=record.sha, failing=frozenset(), named=())
-        passed = self.passed(job.filters)
+        url = record.workflow_run.url if record.workflow_run else ""
+        if self._was_rewritten(job) and not (broken or holds(self.context.for_run(self.run), record.sha, commit)):
+            return TrackedJob(run=record.id, sha=record.sha, url=url, failing=frozenset(), named=(), is_dropped=True)
+        cleared = {mark for mark, commits in self._other_causes.items() if commit not in commits} & job.failing
+        passed = self.passed(job.filters) | cleared
         if not broken and job.failing.isdisjoint(passed):
             return job
         keys = [test.answer.key for test in broken]
         marks = set(map(mark_of, keys))
         filters = {mark: keyword for mark, keyword in job.filters.items() if mark not in passed and mark not in marks}
         filters |= {mark: keyword for mark, keyword in self._filters.items() if mark in marks}
-        named = dict.fromkeys([*job.named, *(key for key in keys if len(key) < _MAX_NAME)])
+        named = tuple(dict.fromkeys([*job.named, *(key for key in keys if len(key) < _MAX_NAME)]))[:MAX_NAMED]
+        shown = set(map(mark_of, named))
         job = replace(
             job,
             run=record.id,
             sha=record.sha,
-            url=record.workflow_run.url if record.workflow_run else "",
+            url=url,
             failing=(job.failing - passed) | marks,
             filters=filters,
-            named=tuple(named)[:MAX_NAMED],
+            named=named,
+            proved=job.proved | dict.fromkeys(marks & shown, date.fromisoformat(day_of(record.id))),
+            cleared=(job.cleared | cleared) - marks,
+            is_dropped=False,
         )
         if not broken:
             return job
@@ -116,7 +150,7 @@ def after_night(state: TrackedCulprit, night: Sequence[JobEvidence], culprit: Bl
     jobs = dict(state.jobs)
     for evidence in night:
         broken = [test for test in culprit.tests if test.run is evidence.run] if culprit else []
-        if job := evidence.applied_to(jobs.get(evidence.name), broken):
+        if job := evidence.applied_to(state.commit, jobs.get(evidence.name), broken):
             jobs[evidence.name] = job
     return replace(state, jobs=jobs)
 

@@ -4,6 +4,9 @@ An issue is closed once each of its tests has passed at the first attempt, on th
 skipped, removed or not run has not passed. It is reopened if the tests fail again and the same culprit is named. A
 build counts as one test.
 
+A test also leaves its issue when a night proves another cause, or when a rewritten history drops the commit.
+An answer that has not been checked against the night changes nothing.
+
 Only a full run counts, and only if it is scheduled or of a commit on main. An issue is known by its hidden first line,
 and trusted only if a bot or a member of the repository opened it.
 """
@@ -54,7 +57,8 @@ def file_issues(context: Context, report: Report, repository: str) -> Iterator[F
         elif not (run.record.scheduled or run.record.sha in context.for_run(run).mirror.ancestors("main")):
             context.progress.warn(f"Run {run.record.id} is not of a commit on main, so it opens and closes no issue.")
         else:
-            night.append(JobEvidence(context, run))
+            answers = next((job.answers for job in report.digest.jobs if job.run is run), {})
+            night.append(JobEvidence(context, run, answers))
     client = IssueClient(web_for_publishing(context, report.jobs[-1][0]), repository, context.options.config_dir)
     if night:
         runs = [evidence.run for evidence in night]
@@ -134,7 +138,8 @@ class _Tracker:
         action: Action = "unchanged" if state == before else "updated"
         fields = {}
         if issue.state == "open" and before.is_failing and not state.is_failing:
-            action, fields = "closed", {"state": "closed", "state_reason": "completed"}
+            is_fixed = not any(job.cleared or job.is_dropped for job in state.jobs.values())
+            action, fields = "closed", {"state": "closed", "state_reason": "completed" if is_fixed else "not_planned"}
         elif issue.state == "closed" and state.is_failing and not before.is_failing:
             action, fields = "reopened", {"state": "open", "state_reason": "reopened"}
         if state != before:

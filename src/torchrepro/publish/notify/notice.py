@@ -92,7 +92,8 @@ def _new_failure_lines(report: Report) -> Iterator[str]:
 def _digest_lines(digest: Digest) -> Iterator[str]:
     for commit in digest.blamed[:_MAX_BLAMED]:
         blame, tests = commit.blame, commit.tests
-        unproved, verb = ("", "broke") if blame.is_proved else (" (not confirmed)", "may have broken")
+        unproved = "" if blame.is_proved else " (not confirmed)"
+        verb = "broke" if blame.is_proved and commit.is_checked else "may have broken"
         yield f"{commit.label}{unproved}: {blame.commit[:12]} {first_line(blame.subject)}"
         if blame.pull_request_url:
             yield f"  {blame.pull_request_url}"
