@@ -3,13 +3,14 @@
 import json
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
 
 from github_server import REPOSITORY, serve_github
 from knobs import BROKEN, Bisector, answers, other_native, other_python
-from lab import lacking
+from lab import TORCHREPRO, lacking, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -150,6 +151,19 @@ def test_a_fault_of_the_host_is_no_verdict_and_a_budget_is_kept(cmake):
         (1, False),
     ]
     assert answers(rounds[-1], commits) == [("culprit", [3])]
+
+
+def test_an_interrupted_search_goes_on_from_the_part_that_failed(cmake):
+    commits, machine = cmake.history(comment(), BREAK, comment()), cmake.machine
+    waiting = machine.path / "waiting"
+    cmake.fault.write_text(f'case "$last" in *a.cpp) grep -q missing "$last" || {{ touch {waiting}; sleep 60; }}; esac')
+    with machine.started(*TORCHREPRO, "bisect", *machine.options, *cmake.arguments(commits, "--build")) as process:
+        wait_for(waiting.exists)
+        process.send_signal(signal.SIGINT)
+        assert (process.wait(), machine.records()[-1]["conclusion"]) == (130, "cancelled")
+    cmake.fault.unlink()
+    done = cmake.bisect(commits, "--build")
+    assert (answers(done, commits), done.json["probes"]) == ([("culprit", [2])], 9)
 
 
 def test_a_night_that_does_not_compile_leads_with_its_commit_and_its_error(new_machine, upstream):
