@@ -258,7 +258,8 @@ class Agent:
 
     def fetch(self, job: str, runs: list[str], answered: list[str]) -> None:
         """Send the folders of `runs`, the stored answers of `answered`, and the job's --output."""
-        kept = [*(f"runs/{run}" for run in runs), *(f"answers/{run}.json" for run in answered)]
+        answers = (f"answers/{run}.{suffix}" for run in answered for suffix in ("json", "jsonl"))
+        kept = [*(f"runs/{run}" for run in runs), *answers]
         places = [*((self._state, name) for name in kept), (self._jobs / job, "output")]
         files = [(str(path.relative_to(top)), path) for top, name in places for path in _files_in(top / name)]
         write_frame(self._writer, {"value": None})
