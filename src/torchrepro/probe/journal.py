@@ -5,7 +5,6 @@ A journal is a file in the state folder's bisect/, with one line of JSON for eac
 scope and the GPU model. In a journal of builds, the key is the commit, and the name stands for the toolchain and flags.
 """
 
-import os
 from collections import ChainMap
 from collections.abc import Mapping
 from contextlib import suppress
@@ -15,7 +14,7 @@ from typing import Generic, TypeVar
 import msgspec
 
 from torchrepro.util.errors import UsageError
-from torchrepro.util.state import Home, write_atomically
+from torchrepro.util.state import Home, append_line, write_atomically
 
 FORMAT = 1
 
@@ -59,18 +58,15 @@ class Journal(Generic[E]):
 
     def add(self, key: str, entry: E) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        with self.path.open("ab") as file:
-            file.write(_line(key, entry))
-            file.flush()
-            os.fsync(file.fileno())
+        append_line(self.path, _line(key, entry))
         self.added.setdefault(key, []).append(entry)
 
     def drop_earlier(self) -> None:
         self.earlier.clear()
         lines = (_line(key, entry) for key, entries in self.added.items() for entry in entries)
-        write_atomically(self.path, b"".join(lines))
+        write_atomically(self.path, b"\n".join(lines))
 
 
 def _line(key: str, entry: msgspec.Struct) -> bytes:
     fields = msgspec.structs.asdict(entry) | msgspec.structs.asdict(_Heading(key))
-    return b"\n" + msgspec.json.encode(fields)  # The newline comes first, to end a line that was cut off.
+    return msgspec.json.encode(fields)
