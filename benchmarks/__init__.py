@@ -3,5 +3,5 @@
 import sys
 from pathlib import Path
 
-# Some benchmarks borrow the tests' servers, which import each other as they do under pytest.
-sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
+# Some benchmarks borrow the tests' servers and histories, which import each other as they do under pytest.
+sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("tests/support", "tests")]

@@ -15,7 +15,7 @@ _EDITED = "torch/nn/functional.py"
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--real-pytorch", action="store_true", help="measure --src on the acceptance tests' PyTorch")
+    parser.add_argument("--real-pytorch", action="store_true", help="measure --src and shared_import on real PyTorch")
 
 
 def measure(bench: Bench) -> Iterator[Measurement]:

@@ -7,6 +7,7 @@ Where a fork would not be like a new process, the plugin steps aside and the com
 """
 
 import ctypes
+import gc
 import json
 import os
 import random
@@ -28,6 +29,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _SINGLE_TEST = "--pytest-single-test="
 _LEAST_FOR_A_RIDER = 3  # Seconds.
 _HARMLESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
+_shared: list[str] = []  # This process's case, if other cases share its import.
 
 
 def _say(text: str) -> None:
@@ -186,11 +188,19 @@ def pytest_collection_finish(session: Any) -> None:
         return
     by_name = {item.nodeid.partition("::")[2]: item for item in session.items}
     case = order["cases"][_fork(order) - 1]
+    _shared.append(case)
     session.items[:] = [by_name[case]] if case in by_name else []
 
 
 # Other plugins must see the one test that is left. This is what pytest.hookimpl sets, and the sample has no pytest.
 vars(pytest_collection_finish)["pytest_impl"] = {"tryfirst": True}
+
+
+def pytest_sessionfinish() -> None:
+    """Python's last collections would copy every page of the import, which takes three times as long as all else."""
+    if _shared:
+        gc.collect(1)
+        gc.freeze()
 
 
 def main(arguments: list[str]) -> int:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 _MAX_KEPT = 2**26
+_CACHES = re.compile(r"/__pycache__/[^/]*\.pyc$|/\.pytest_cache/v/cache/(nodeids|lastfailed|stepwise)$")
 _MOVED_AWAY = 0x800
 _CHANGES = 0x7CE | _MOVED_AWAY  # Every event of inotify but opening, reading and closing after that.
 _DONT_FOLLOW = 0x2000000
@@ -151,8 +152,8 @@ class Snapshot:
         elif path in self._contents:
             Path(path).write_bytes(self._contents[path])
             os.utime(path, ns=(changed, changed))
-        elif path.endswith(".pyc") and _folder_of(path).endswith("/__pycache__"):
-            Path(path).unlink(missing_ok=True)  # Python has replaced one that was out of date, and will do so again.
+        elif stat.S_ISREG(mode) and _CACHES.search(path):
+            Path(path).unlink(missing_ok=True)  # It was out of date, and the next try makes it again too.
             return True
         else:
             return False

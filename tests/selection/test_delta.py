@@ -66,6 +66,15 @@ def test_the_next_night_parses_only_what_changed(upstream, tmp_path):
     assert parsed() > 30
 
 
+def test_a_large_tree_is_ready_only_once_it_has_been_indexed(upstream, tmp_path, monkeypatch):
+    index = Index(WorkingTree(upstream.path, tmp_path), tmp_path / "index", Progress())
+    assert index.is_ready
+    monkeypatch.setattr("torchrepro.selection.index._FEW_FILES", 10)
+    assert not index.is_ready
+    index.summary()
+    assert index.is_ready
+
+
 def test_a_changed_kernel_reaches_its_operators_tests_and_only_its_opinfo_cases(select, upstream):
     base = upstream.commit(GRAPH)
     sha = upstream.commit({f"{NATIVE}/cuda/Deep.cu": ("out[0] = 1", "out[0] = 2")})

@@ -5,7 +5,7 @@
     failure/, metric/   the search for a test that changed its state, and for a step in a number
     packages/           the search among packages, when no commit is to blame
     prober, judge       run a test at a point of the range, store the trials, and sort them into good and bad
-    rounds              run probes side by side (see habits), and with other tests in their import (see riders)
+    rounds              run probes side by side, with other tests in their import. riders, runs and habits serve it
     point_images        the image of each point
     commits/            the range, its ends, and where binaries come from
 

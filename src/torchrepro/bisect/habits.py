@@ -1,4 +1,4 @@
-"""Learn from a test's runs whether it may run beside its twin, and which of those runs can be believed.
+"""Learn from a test's runs whether it may run beside its twin, or in a fork of another test's import.
 
 Containers share the cores, the memory and often the network, so a run can end otherwise than it would have alone. One
 that ends unexpectedly beside another is made again alone. If it then ends otherwise, the test keeps to one lane.
@@ -40,12 +40,21 @@ class Habits:
     keeps_to_one_lane: bool
     may_ride: bool = True
     takes_riders: bool = True
+    forks_well: bool = False  # Forks are known to end as its own processes do.
+    in_forks: list[tuple[bool, str]] = field(
+        default_factory=list
+    )  # Until then: whether on the bad end, and the result.
+    held: list[tuple[str, Trial, bool]] = field(default_factory=list)  # And the trials, with whether beside another.
     # For each row of images: how often it has been run for a proof, and the runs that the test's proof has yet to see.
     proof_runs: Counter[tuple[str, ...]] = field(default_factory=Counter)
     unseen: dict[tuple[str, ...], deque[list[Trial]]] = field(default_factory=lambda: defaultdict(deque))
     _has_passed_beside: bool = False
     _states_alone: set[tuple[str, str]] = field(default_factory=set)
     _alone: dict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
+
+    def stop_forking(self) -> None:
+        self.may_ride = self.takes_riders = False
+        self.held.clear()
 
     def note_alone(self, key: str, trial: Trial, tally: Tally) -> None:
         self._states_alone.add(trial.state)

@@ -12,12 +12,13 @@ from torchrepro.bisect.commits.points import Point, commits_between, ever_fails,
 from torchrepro.bisect.commits.renames import earlier_names
 from torchrepro.bisect.judge import Judge
 from torchrepro.bisect.point_images import PointImages
-from torchrepro.bisect.rounds import Rounds, Runs, Site
+from torchrepro.bisect.rounds import Rounds, Site
+from torchrepro.bisect.runs import Runs
 from torchrepro.bisect.view import RangeView, describe
 from torchrepro.model.testid import TestId, file_of
 from torchrepro.probe.trials import Scope, Target, Trial
 from torchrepro.search.posterior import Tally
-from torchrepro.testing.delta import suspicion
+from torchrepro.testing.delta import has_index, suspicion
 from torchrepro.upstream.buildinputs import is_prose
 from torchrepro.upstream.runtest import plugin_path
 from torchrepro.workspace.context import Context
@@ -58,6 +59,7 @@ class ImageProber:
         self.runs = Runs(self.judge, bisection.habits(target, scope), self.target_at)
         self._rounds = Rounds(self.runs, self._others)
         self._riders: dict[str, Runs] = {}  # By the test's id.
+        self._is_worth_an_index = scope == "file"
         self._trusted: dict[int, bool] = {}  # Whether builds like the image at this position count.
 
     @property
@@ -76,6 +78,11 @@ class ImageProber:
         scale = max(_ODDS_OF_THE_LIKELY * (sum(weights[1:]) - inside) / inside, 1.0) if likely else 1.0
         return [weight * scale if at in likely else weight for at, weight in enumerate(weights)]
 
+    def expect_compiles(self) -> None:
+        """Have test selection rank the commits from here on, even if it must first index the sources."""
+        self._is_worth_an_index = True
+        vars(self).pop("prior", None)
+
     def _weights_by_selection(self) -> Sequence[float]:
         """Give half of the weight to the commits that test selection ties to the test, and spread half evenly.
 
@@ -86,6 +93,8 @@ class ImageProber:
             return even
         key = (self.commit_range.sha(0), self.commit_range.sha(-1))
         if key not in self.bisection.suspicions:
+            if not (self._is_worth_an_index or has_index(self.context, key[1])):
+                return even
             self.bisection.suspicions[key] = suspicion(self.context, key[1], self.commit_range.paths)
         chances = [chance.get(self.target.step.test, 0.0) for chance in self.bisection.suspicions[key]]
         scale = sum(even) / (sum(chances) or 1.0)

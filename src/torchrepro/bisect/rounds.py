@@ -11,12 +11,12 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import NamedTuple
 
-from torchrepro.bisect.habits import Habits, is_shortage
-from torchrepro.bisect.judge import Judge
+from torchrepro.bisect.habits import is_shortage
+from torchrepro.bisect.runs import Runs
 from torchrepro.engine.gpus import Allocation
 from torchrepro.probe.probe import LayeredImage, Probe, ProbeResult
 from torchrepro.probe.runner import RunnerError
-from torchrepro.probe.trials import Target, Trial
+from torchrepro.probe.trials import Trial
 
 _MAX_RIDERS = 15
 
@@ -31,23 +31,6 @@ class Site(NamedTuple):
     @property
     def key(self) -> str:
         return self.image.key if self.image else ""
-
-
-@dataclass(eq=False)
-class Runs:
-    """One test's side of a probe, whether it drives or rides."""
-
-    judge: Judge
-    habits: Habits
-    target_at: Callable[[int], Target]  # The test under the name that it has at a commit.
-
-    def is_doubtful(self, key: str, trial: Trial, anew: bool) -> bool:
-        """Tell whether a run beside another must not count."""
-        tally = self.judge.tally_of(trial)
-        contradicts = self.habits.contradicts(tally, self.judge.seen(key))
-        self.habits.keeps_to_one_lane |= contradicts and anew
-        # A proof may not drop a run for being on the wrong side, which would load its bet.
-        return self.habits.is_unexpected(key, trial, tally) or (contradicts and not anew)
 
 
 @dataclass
@@ -85,10 +68,11 @@ class Rounds:
     def _for_a_proof(self, sites: Sequence[Site], row: tuple[str, ...]) -> Iterator[Sequence[Trial]]:
         made_before = self.own.habits.proof_runs[row]
         riders = self._riders(lambda other: other.habits.proof_runs[row] <= made_before)
-        ridden: dict[Runs, list[Trial]] = {rider: [] for rider in riders}
+        # The runs that win forks their trust are not for a proof, which would then get only those that went well.
+        ridden: dict[Runs, list[Trial]] = {rider: [] for rider in riders if rider.habits.forks_well}
         for made in self._in_rounds(sites, riders):
-            for rider, trial in made.ridden.items():
-                ridden[rider].append(trial)
+            for rider in ridden.keys() & made.ridden.keys():
+                ridden[rider].append(made.ridden[rider])
             yield made.trials
         self.own.habits.proof_runs[row] += 1
         for rider, trials in ridden.items():
@@ -97,16 +81,10 @@ class Rounds:
                 rider.habits.proof_runs[row] += 1
 
     def _riders(self, is_behind: Callable[[Runs], bool]) -> list[Runs]:
-        """Pick the tests that have had no more of such runs than this one, and that fail alone for all we know."""
-
-        def wants_to(other: Runs) -> bool:
-            on_bad_end = other.judge.seen(other.judge.bad_key())
-            needs_its_file = on_bad_end.good and not on_bad_end.bad
-            return other.habits.may_ride and not needs_its_file and is_behind(other)
-
+        """Pick the tests that may ride, among those that have had no more of such runs than this one."""
         if not self.own.habits.takes_riders or is_shortage(self.own.judge.expected or ""):
             return []
-        return list(islice(filter(wants_to, self.others()), _MAX_RIDERS))
+        return list(islice((one for one in self.others() if one.habits.may_ride and is_behind(one)), _MAX_RIDERS))
 
     def _in_rounds(self, sites: Sequence[Site], of_a_proof: list[Runs] | None) -> Iterator[_Made]:
         """Run as many sites at a time as there are lanes. `of_a_proof` has a proof's riders, the same at each site."""
@@ -129,10 +107,8 @@ class Rounds:
             return
         planned = [self._plan(site, of_a_proof) for site in sites]
         results = bisection.runner.run_together([probe for probe, _ in planned], lanes)
-        for result, (_, riders) in zip(results, planned, strict=True):
-            if result:
-                for test, trial in ((self.own, result.trials[0]), *_ridden(riders, result).items()):
-                    test.habits.note_beside(test.judge.tally_of(trial))
+        for trial in (result.trials[0] for result in results if result):
+            self.own.habits.note_beside(self.own.judge.tally_of(trial))
         doubted = [
             result is None or any(self.own.is_doubtful(site.key, trial, anew) for trial in result.trials)
             for site, result in zip(sites, results, strict=True)
@@ -152,16 +128,12 @@ class Rounds:
     def _plan(self, site: Site, of_a_proof: list[Runs] | None) -> tuple[Probe, list[Runs]]:
         """Make a site's probe, and list the riders that it has."""
         assert site.image
-        judge, target = self.own.judge, self.own.target_at(site.commit)
-        probe, had = judge.probe(site.image, target, of_a_proof is not None), len(judge.trials(site.key))
-        if probe.count > 1:
+        probe = self.own.judge.probe(site.image, self.own.target_at(site.commit), of_a_proof is not None)
+        if probe.count > 1 or not self.own.habits.forks_well:
             return probe, []
-        riders = of_a_proof
-        if riders is None:
-            riders = self._riders(lambda other: len(other.judge.trials(site.key)) <= had)
-        # A rename may have taken a test from another file.
-        riders = [one for one in riders if one.habits.may_ride and one.target_at(site.commit).step == target.step]
-        return replace(probe, riders=tuple(rider.target_at(site.commit) for rider in riders)), riders
+        had = self.own.made_on(site.key)
+        riders = self._riders(lambda other: other.made_on(site.key) <= had) if of_a_proof is None else of_a_proof
+        return _with_riders(probe, riders, site.commit)
 
     def _alone(self, site: Site, of_a_proof: list[Runs] | None) -> _Made:
         judge, (probe, riders) = self.own.judge, self._plan(site, of_a_proof)
@@ -169,43 +141,66 @@ class Rounds:
             result = judge.bisection.runner.run(probe)
         except RunnerError as error:
             return self._keep(site, [judge.without_runner(site.key, error)], is_beside=False)
-        return self._take(site, probe, riders, result, of_a_proof is not None, is_beside=False)
+        made = self._take(site, probe, riders, result, of_a_proof is not None, is_beside=False)
+        is_failing_end = site.key == judge.bad_key() and judge.tally_of(made.trials[0]).bad
+        if is_failing_end and of_a_proof is None and not self.own.habits.forks_well:
+            self._try_a_fork(site, replace(probe, count=1), made.trials[0])
+        return made
+
+    def _try_a_fork(self, site: Site, probe: Probe, in_a_process: Trial) -> None:
+        """Run the bad end once more, with riders. The test takes riders from then on if it ends as it did without."""
+        bisection, habits = self.own.judge.bisection, self.own.habits
+        if any((key, trial.state) == (site.key, in_a_process.state) for key, trial, _ in habits.held):
+            habits.forks_well = True  # It has ridden here already.
+            return
+        probe, riders = _with_riders(probe, self._riders(lambda other: not other.made_on(site.key)), site.commit)
+        if riders:
+            bisection.budget.check_time()
+            result = bisection.runner.run(probe)
+            bisection.budget.probes += 1
+            self._take_riders(site, riders, result, anew=False, is_beside=False)
+            if not result.step.results.tries:  # This import cannot be forked.
+                for test in (self.own, *riders):
+                    test.habits.stop_forking()
+            elif result.trials[0].state == in_a_process.state:
+                habits.forks_well = True
+            else:
+                habits.stop_forking()
 
     def _keep(self, site: Site, trials: Sequence[Trial], is_beside: bool) -> _Made:
-        judge = self.own.judge
-        judge.bisection.budget.probes += len(trials)
-        judge.store(site.key, trials)
-        for trial in () if is_beside else trials:
-            self.own.habits.note_alone(site.key, trial, judge.tally_of(trial))
+        self.own.judge.bisection.budget.probes += len(trials)
+        for trial in trials:
+            self.own.keep(site.key, trial, is_beside)
         return _Made(trials)
 
     def _take(
         self, site: Site, probe: Probe, riders: Sequence[Runs], result: ProbeResult, anew: bool, is_beside: bool
     ) -> _Made:
-        """Store the trials of a probe that counts. Those of a proof's riders are only returned."""
+        """Store the trials of a probe that counts."""
         made = self._keep(site, self.own.judge.independent(probe, result), is_beside)
-        self.own.judge.bisection.budget.probes += len(result.riders)
-        self._learn_of_riding(riders, result)
-        for rider, trial in _ridden(riders, result).items():
-            if is_beside and (rider.habits.keeps_to_one_lane or rider.is_doubtful(site.key, trial, anew)):
-                continue
-            if anew:
-                made.ridden[rider] = trial
-            else:
-                rider.judge.store(site.key, [trial])
-            if not is_beside:
-                rider.habits.note_alone(site.key, trial, rider.judge.tally_of(trial))
+        made.ridden = self._take_riders(site, riders, result, anew, is_beside)
         return made
 
-    def _learn_of_riding(self, riders: Sequence[Runs], result: ProbeResult) -> None:
-        """Leave behind a rider that was too slow, or after which no other could run. Take none where none ran."""
+    def _take_riders(
+        self, site: Site, riders: Sequence[Runs], result: ProbeResult, anew: bool, is_beside: bool
+    ) -> dict[Runs, Trial]:
+        """Hand the riders their trials, and return those that are for a proof."""
+        self.own.judge.bisection.budget.probes += len(result.riders)
         if riders and not result.riders and not result.trials[0].whole_file:
             self.own.habits.takes_riders = False
-        for rider, trial in zip(riders, result.riders, strict=False):
-            rider.habits.may_ride &= trial is not None
-        if 0 < len(result.riders) < len(riders):
+        if 0 < len(result.riders) < len(riders):  # It left something behind, so that no other could follow.
             riders[len(result.riders) - 1].habits.may_ride = False
+        for_proofs = {}
+        for rider, trial in zip(riders, result.riders, strict=False):
+            if trial is None:  # It is too slow.
+                rider.habits.may_ride = False
+            elif rider.rode(site.key, trial, is_beside, anew):
+                for_proofs[rider] = trial
+        return for_proofs
 
 
-def _ridden(riders: Sequence[Runs], result: ProbeResult) -> dict[Runs, Trial]:
-    return {rider: trial for rider, trial in zip(riders, result.riders, strict=False) if trial}
+def _with_riders(probe: Probe, riders: Sequence[Runs], commit: int) -> tuple[Probe, list[Runs]]:
+    """Add to a probe those of the riders that are in the test's file at this commit, which a rename can change."""
+    step = probe.check.target.step
+    able = [rider for rider in riders if rider.habits.may_ride and rider.target_at(commit).step == step]
+    return replace(probe, riders=tuple(rider.target_at(commit) for rider in able)), able

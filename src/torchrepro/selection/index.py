@@ -34,6 +34,7 @@ _MAX_CALLERS = 40  # A function with more is plumbing, and says nothing about wh
 _SHORTEST = 20  # Added to each norm, so that a tiny test does not match on one word.
 _BATCH = 1000
 _KEPT_SUMMARIES = 6
+_FEW_FILES = 500
 
 
 def has_native_parser() -> bool:
@@ -150,10 +151,18 @@ class Index:
                 batch = paths[start : start + _BATCH]
                 yield batch, pool.map(_parsed, batch, self.tree.read(batch).values(), chunksize=16)
 
+    def _summary_file(self, accepted: Collection[str] | None) -> Path:
+        identity = msgspec.msgpack.encode([sorted(self.tree.ids.items()), sorted(accepted or ())])
+        return self.folder / f"summary-{self._edition}-{hashlib.sha256(identity).hexdigest()[:16]}"
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether `summary` takes no time to speak of: it has been made before, or the tree is small."""
+        return len(self.tree.ids) <= _FEW_FILES or self._summary_file(None).exists()
+
     def summary(self, accepted: Collection[str] | None = None) -> Summary:
         """Return the tree's summary. Without `accepted`, the commit's list of tests, that list is guessed."""
-        identity = msgspec.msgpack.encode([sorted(self.tree.ids.items()), sorted(accepted or ())])
-        path = self.folder / f"summary-{self._edition}-{hashlib.sha256(identity).hexdigest()[:16]}"
+        path = self._summary_file(accepted)
         with locked(self.folder, self.progress.say):
             if summary := read_packed(path, Summary):
                 return summary

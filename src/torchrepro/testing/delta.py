@@ -57,6 +57,15 @@ def _depth(given: int | None) -> int:
     return int(text) if given is None else given
 
 
+def _index_of(context: Context, tree: Tree) -> Index:
+    return Index(tree, context.home.cache / "index", context.progress)
+
+
+def has_index(context: Context, sha: str) -> bool:
+    """Tell whether `suspicion` can answer for a commit at once. Indexing PyTorch takes as long as several tests."""
+    return _index_of(context, CommitTree(context.mirror, sha)).is_ready
+
+
 def ranker_for(context: Context, tree: Tree, options: DeltaOptions, accepted: Collection[str] | None = None) -> Ranker:
     """Index a source tree, and return its ranker. `accepted` is the commit's own list of tests, if known."""
     passes = options.passes or (HEURISTIC, STRUCTURAL)
@@ -66,7 +75,7 @@ def ranker_for(context: Context, tree: Tree, options: DeltaOptions, accepted: Co
         )
         passes = (HEURISTIC,)
     depth = _depth(options.depth)
-    index = Index(tree, context.home.cache / "index", context.progress)
+    index = _index_of(context, tree)
     return Ranker(index, index.summary(accepted), context.config.suite.selection_rules, depth, passes)
 
 
