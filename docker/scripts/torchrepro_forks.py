@@ -6,6 +6,7 @@ are a number, or a JSON list of cases: the command's own, and then its riders, e
 Where a fork would not be like a new process, the plugin steps aside and the command runs once, as usual.
 """
 
+import atexit
 import ctypes
 import gc
 import json
@@ -29,13 +30,17 @@ _PR_SET_CHILD_SUBREAPER = 36
 _SINGLE_TEST = "--pytest-single-test="
 _LEAST_FOR_A_RIDER = 3  # Seconds.
 _HARMLESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
-_shared: list[str] = []  # This process's case, if other cases share its import.
+_shared: list[str] = []  # This process's case, if it is a fork of an import that other cases share.
 
 
-def _say(text: str) -> None:
+def _flush() -> None:
     for stream in (sys.__stdout__, sys.__stderr__):
         if stream:
             stream.flush()
+
+
+def _say(text: str) -> None:
+    _flush()
     os.write(1, f"\ntorchrepro: {text}\n".encode(errors="replace"))
 
 
@@ -187,8 +192,9 @@ def pytest_collection_finish(session: Any) -> None:
         _fork(order)
         return
     by_name = {item.nodeid.partition("::")[2]: item for item in session.items}
-    case = order["cases"][_fork(order) - 1]
-    _shared.append(case)
+    parent, case = os.getpid(), order["cases"][_fork(order) - 1]
+    if os.getpid() != parent:
+        _shared.append(case)
     session.items[:] = [by_name[case]] if case in by_name else []
 
 
@@ -196,11 +202,17 @@ def pytest_collection_finish(session: Any) -> None:
 vars(pytest_collection_finish)["pytest_impl"] = {"tryfirst": True}
 
 
+def _exit_at_once(code: int = 0) -> NoReturn:
+    atexit._run_exitfuncs()
+    _flush()
+    os._exit(code)
+
+
 def pytest_sessionfinish() -> None:
-    """Python's last collections would copy every page of the import, which takes three times as long as all else."""
+    """Freeing the import's objects would copy all its pages, which takes twenty times as long as a quick test."""
     if _shared:
-        gc.collect(1)
-        gc.freeze()
+        gc.freeze()  # pytest collects on its way out.
+        vars(sys)["exit"] = _exit_at_once  # The test file calls it once its report is written.
 
 
 def main(arguments: list[str]) -> int:

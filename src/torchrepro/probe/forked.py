@@ -1,7 +1,8 @@
 """Make several tries on one import of a test file, each in a fork. The import is most of what a try costs.
 
 The tries are of one test, or of a test and then of each of its riders: other tests of the file. A rider is cut off once
-it has taken longer than the import, as it might then just as well have a process of its own.
+it has taken longer than the import, as it might then just as well have a process of its own. These forks exit without
+tearing Python down, so they miss a failure at exit: bisect/runs.py keeps such a test out of them.
 
 The tries share the hash seed, and all else that is random in the import. Each has the whole timeout, less the time that
 the import took. docker/scripts/torchrepro_forks.py does the forking. Between tries it kills leftover processes, removes
