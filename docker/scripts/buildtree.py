@@ -2,6 +2,10 @@
 
 PyTorch's build writes among the sources, and would not write all of it again. So those files stay, unless the commit
 may have outdated them. Every step here can be killed: the next update picks up from what is on disk.
+
+Two things are hidden from ninja. A header that comes or goes can change what an unchanged file includes, so such a file
+gets a new time. And CMake never removes a header that it has stopped generating, so they are all removed before it runs
+again. One that comes back the same gets its old time.
 """
 
 import hashlib
@@ -19,6 +23,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from generated import Generated, compiled_from, known_to_ninja
+from includes import HEADERS, includers, is_includable, system_headers
+
 BUILD = "build"
 MANIFEST = f"{BUILD}/install_manifest.txt"
 _COMPILED = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".hip", ".in", ".S")
@@ -28,6 +35,7 @@ _BUILD_SCRIPT = re.compile(
     r"(.*/)?CMakeLists\.txt|.*\.(cmake|bzl)|setup\.py|pyproject\.toml|version\.txt"
     rf"|\.ci/pytorch/[^/]*(build|common)[^/]*\.sh|{_GENERATOR.pattern}"
 )
+_GENERATOR_INPUT = re.compile(r"(aten|tools|torchgen)/.*\.yaml")
 _SCRATCH = re.compile(r"\.git/.*|dist|(.*/)?__pycache__")
 # setuptools adds to these and never takes away, so a deleted module would stay in the wheel.
 _STAGING = ("*.egg-info", f"{BUILD}/lib.*", f"{BUILD}/bdist.*")
@@ -85,8 +93,8 @@ def _content(path: Path) -> bytes:
     return os.fsencode(path.readlink()) if path.is_symlink() else path.read_bytes()
 
 
-def _digest(path: Path) -> bytes:
-    return hashlib.sha256(path.read_bytes()).digest()
+def _digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def _words(path: Path) -> set[str]:
@@ -105,7 +113,8 @@ def _stem(name: str) -> str:
 class BuildTree:
     def __init__(self, source: Path, path: Path, state_file: Path, key: str) -> None:
         self.source, self.path, self._state_file = source, path, state_file
-        self._undone: dict[Path, tuple[bytes, int]] = {}  # What the last build had made of a source, and when.
+        self._undone: dict[Path, tuple[str, int]] = {}  # What the last build had made of a file, and when.
+        self._updated = 0  # When the last update began to copy, by the file system's clock.
         try:
             self.state = State(**json.loads(state_file.read_bytes()))
         except (OSError, ValueError, TypeError):
@@ -138,15 +147,23 @@ class BuildTree:
         scripts = [name for name in (*committed, *removed) if _BUILD_SCRIPT.fullmatch(name)]
         # CMake lists the sources when it configures, and does not notice one that comes or goes.
         moved = [name for name in (*removed, *(set(stale) - present.keys())) if _is_listed(name)]
+        if known:
+            came_or_went = [name for name in (*removed, *(wanted.keys() - known.keys())) if is_includable(name)]
+            for name in self._touch_includers({name for name in came_or_went if wanted.get(name) != _FOLDER}):
+                if name in present:
+                    present[name] = _signature((self.path / name).lstat())
         outdated: set[str] = set()
         if reconfigure := bool(scripts or moved):
             files = {name for name in generated if present[name] != _FOLDER and "__pycache__/" not in name}
             outdated = self._outdated(files, scripts, removed)
+            outdated |= self._outdated_headers(wanted.keys() | known.keys(), scripts, moved) if known else set()
 
         edited = (name for name in {*stale} - {*committed} if name in present and stat.S_ISREG(present[name][0]))
         self._undone = {self.path / name: (_digest(self.path / name), present[name][2]) for name in edited}
+        self._undone |= self._times_of_headers(outdated)
         self.state.sources = known | {name: [] for name in stale}
         self._save()
+        self._updated = self._state_file.stat().st_mtime_ns
         if reconfigure:
             remove(self.path / BUILD / "CMakeCache.txt")  # Else an option would keep its old default.
             for name in filter(_GENERATOR.fullmatch, present):
@@ -178,7 +195,7 @@ class BuildTree:
     def _outdated(self, generated: Collection[str], scripts: Iterable[str], removed: Collection[str]) -> set[str]:
         """What to remove before CMake and the generators run again. A header that is rewritten costs compiles."""
         stems = {_stem(name) for name in removed if name.endswith(_COMPILED)}
-        unnamed = {word for name in scripts for word in _words(self.path / name) - _words(self.source / name)}
+        unnamed = self._no_longer_named(scripts)
         orphans = {name for name in generated if _stem(name) in stems or name.rpartition("/")[2] in unnamed}
         packaged = {name for name in generated if name.startswith(_PACKAGES) and not name.endswith(_COMPILED)}
         gone = {name.rpartition("/")[2] for name in removed}  # setup.py copies some sources into the packages.
@@ -187,17 +204,77 @@ class BuildTree:
         self.state.configured, self.state.awaited = False, sorted({*self.state.awaited, *awaited})
         return orphans | packaged
 
+    def _no_longer_named(self, scripts: Iterable[str]) -> set[str]:
+        return {word for name in scripts for word in _words(self.path / name) - _words(self.source / name)}
+
+    def _outdated_headers(self, sources: Collection[str], scripts: Collection[str], moved: Iterable[str]) -> set[str]:
+        """The generated headers that the commit may have stopped making, and that ninja would not remove."""
+        record, declared = Generated.read(self.path), known_to_ninja(self.path)
+        # A header that was generated until now may have become a source, in another folder.
+        names = self._no_longer_named(scripts) | {posixpath.basename(name).removesuffix(".in") for name in moved}
+        return {
+            name
+            for name in compiled_from(self.path)
+            if name.endswith(HEADERS) and name not in sources and name not in declared
+            if posixpath.basename(name) in names or (scripts and record.comes_back(self.path, name))
+        }
+
+    def _times_of_headers(self, outdated: Iterable[str]) -> dict[Path, tuple[str, int]]:
+        """Of those to be removed, and of those that a failed build has not made again. Nothing was built on either."""
+        record = Generated.read(self.path)
+        removed = {name: kept for name, kept in record.removed.items() if not os.path.lexists(self.path / name)}
+        for name in outdated:
+            if name.endswith(HEADERS) and (self.path / name).is_file():
+                removed[name] = (_digest(self.path / name), (self.path / name).stat().st_mtime_ns)
+        if removed or record.removed:
+            Generated(record.files, removed).save(self.path)
+        return {self.path / name: kept for name, kept in removed.items()}
+
+    def _touch_includers(self, moved: Collection[str], older_than: float = float("inf")) -> list[str]:
+        """Give a new time to each file that may mean one of these by an include, and list those files."""
+        if not moved:
+            return []
+        files = [name for name in compiled_from(self.path) if (self.path / name).is_file()]
+        files = [name for name in files if (self.path / name).stat().st_mtime_ns < older_than]
+        # The system's headers cannot be touched, so all that might include them have to be.
+        if not includers(self.path, system_headers(self.path / BUILD), moved):
+            files = includers(self.path, files, moved)
+        for name in files:
+            os.utime(self.path / name)
+        return files
+
+    def touch_includers_of_generated(self) -> list[str]:
+        """After a build: a file that names a newly generated header, and is not new itself, had meant another one."""
+        record = Generated.read(self.path)
+        names = [name for name in compiled_from(self.path) if name not in self.state.sources]
+        new = set() if record.files is None else {*names} - record.files.keys()
+        touched = self._touch_includers(new, older_than=self._updated)
+        Generated({name: record.comes_back(self.path, name) for name in names}).save(self.path)
+        return touched
+
+    def header_list(self) -> str:
+        """A digest of all that decides which headers there are: the sources' names, and what generates others."""
+        digest = hashlib.sha256()
+        for name, (signature, *_) in sorted(self.state.sources.items()):
+            is_script = _BUILD_SCRIPT.fullmatch(name) or _GENERATOR_INPUT.fullmatch(name)
+            if signature != _FOLDER and (is_script or is_includable(name)):
+                digest.update(os.fsencode(f"{name}\0") + (_content(self.source / name) if is_script else b""))
+        return digest.hexdigest()
+
     @contextmanager
     def keeping_times(self) -> Iterator[None]:
-        """While the build runs, a source that hipify edits just as it did before gets its old time back.
+        """While the build runs, a file that hipify or CMake writes just as it did before gets its old time back.
 
-        Else each build would compile all that includes it. Hipify runs within the commit's own script, so we can only
-        watch for it. If ninja looks first, that costs those compiles and no more.
+        Else each build would compile all that includes it. They run within the commit's own script, so we can only
+        watch for them. If ninja looks first, that costs those compiles and no more.
         """
-        done, seen = threading.Event(), {path: path.stat().st_mtime_ns for path in self._undone}
+        done = threading.Event()
+        seen = {path: path.stat().st_mtime_ns if path.exists() else 0 for path in self._undone}
 
         def watch() -> None:
-            while seen and not done.wait(0.05):
+            is_over = False
+            while seen and not is_over:
+                is_over = done.wait(0.05)
                 for path in list(seen):
                     with suppress(OSError):
                         if (time := path.stat().st_mtime_ns) != seen[path]:

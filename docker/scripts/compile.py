@@ -27,7 +27,24 @@ def ccache_counts(env: dict[str, str]) -> dict[str, int]:
     return {"hits": hits, "misses": int(counts.get("cache_miss", 0))}
 
 
-def build_environment(cache: Path, no_cache: bool = False) -> tuple[dict[str, str], str]:
+def direct_mode_variables(cache: Path, headers: str) -> dict[str, str]:
+    """Keep a compiler cache from skipping the preprocessor on the word of a tree that had other headers.
+
+    It would check only the headers that were used then, and so miss a new one that comes before them on the path.
+    """
+    variables = {"SCCACHE_DIRECT": "false"}
+    # In depend mode another key loses the objects too. The first needs none, which keeps those of earlier versions.
+    if "CCACHE_DEPEND" in os.environ:
+        first = cache / "first-headers"
+        if not first.exists():
+            first.write_text(headers)
+        if first.read_bytes() == headers.encode():
+            return variables
+    # ccache hashes this variable only for its direct mode, so it still finds an object by the preprocessor's output.
+    return variables | {"OBJC_INCLUDE_PATH": f"/torchrepro/headers/{headers}"}
+
+
+def build_environment(cache: Path, headers: str, no_cache: bool = False) -> tuple[dict[str, str], str]:
     """Return the variables for a build, and the name of the compiler cache that it uses, if any."""
     env = {**os.environ, "CCACHE_DIR": str(cache), "CCACHE_COMPILERCHECK": "content"}
     # PyTorch may find sccache on PATH by itself, and the step's own cache folder does not last.
@@ -35,6 +52,7 @@ def build_environment(cache: Path, no_cache: bool = False) -> tuple[dict[str, st
     launcher = "sccache" if env.get("SCCACHE_BUCKET") else "ccache"
     if no_cache:
         return env | NO_CACHE, ""
+    env |= direct_mode_variables(cache, headers)
     if not shutil.which(launcher):
         if launcher == "sccache":
             print("Warning: the toolchain has no sccache, so the bucket is not used.", flush=True)
@@ -80,6 +98,9 @@ def build_wheel(tree: BuildTree, command: list[str], env: dict[str, str]) -> Non
     run(command, tree, env)
     if dead := tree.remove_dead_outputs():
         print(f"Building again without {len(dead)} files that are no longer generated, such as {dead[0]}.", flush=True)
+    if touched := tree.touch_includers_of_generated():
+        print(f"Building again, since {touched[0]} may include a newly generated header.", flush=True)
+    if dead or touched:
         tree.update()
         tree.clear_packaging()
         run(command, tree, env)
@@ -125,7 +146,9 @@ def main() -> None:
         install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-index", "--ignore-installed"]
         subprocess.run([*install, *options.out.glob("*.whl")], check=True)
 
-    env, launcher = build_environment(options.cache, options.no_cache)
+    # A package also includes torch's headers, and the wheel's name has their commit.
+    headers = "".join([tree.header_list(), *sorted(wheel.name for wheel in options.out.glob("*.whl"))])
+    env, launcher = build_environment(options.cache, headers, options.no_cache)
     try:
         if options.incremental and tree.state.configured:
             build_in_place(tree, options.incremental, env)

@@ -214,7 +214,7 @@ def main() -> None:
     tree = BuildTree(options.source, options.tree, options.state, options.key)
     tree.state.configured &= options.stage != "configure"
     tree.update()
-    build = Build(tree, options, build_environment(options.cache)[0])
+    build = Build(tree, options, build_environment(options.cache, tree.header_list())[0])
     if options.stage == "configure":
         build.configure()
     elif options.stage == "wheel":

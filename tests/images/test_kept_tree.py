@@ -148,3 +148,80 @@ def test_real_cmake_and_ninja_forget_the_header_of_a_removed_operator(builder, u
     assert "Building CXX" not in builder.build(upstream.commit({"ops.txt": "add\nmul\n"})).output
     assert list(builder.wheel()) == ["add.h", "mul.h"]
     assert "add.h: No such file" in builder.build(upstream.commit({"ops.txt": "mul\n"}), code=1).output
+
+
+SHADOWED = """cmake_minimum_required(VERSION 3.18)
+project(shadowed C)
+include(headers.cmake)
+add_executable(answer answer.c)
+target_include_directories(answer PRIVATE ${CMAKE_BINARY_DIR} first second)
+"""
+ANSWER = """#include <stdio.h>
+#include <value.h>
+#if __has_include(<extra.h>)
+#define EXTRA 10
+#else
+#define EXTRA 0
+#endif
+#ifdef HIDDEN
+#undef EXTRA
+#define EXTRA 100
+#endif
+int main(void) { printf("%d", VALUE + EXTRA); }
+"""
+COMPUTED = 'set(name val)\nfile(CONFIGURE OUTPUT ${name}ue.h CONTENT "#define VALUE 3")\n'
+
+
+@pytest.fixture
+def answer(builder, upstream):
+    """Commit a change to a project of real CMake and ninja, build it in the kept tree, and run its program."""
+    if not all(map(shutil.which, ("cmake", "ninja", "ccache"))):
+        lacking("cmake, ninja or ccache is not installed")
+    configure = "cmake -GNinja -B build -DCMAKE_C_COMPILER_FORCED=1 && sleep 0.2"
+    steps = (
+        f"test -e build/CMakeCache.txt || {{ {configure}; }}; ninja -C build; mkdir -p dist; build/answer > dist/a.whl"
+    )
+    builder.command = ["sh", "-ec", steps]
+    files = {"CMakeLists.txt": SHADOWED, "headers.cmake": "", "answer.c": ANSWER, "second/value.h": "#define VALUE 1"}
+    upstream.commit(files | {"first/other.h": ""})
+
+    def build(change, *options):
+        done = builder.build(upstream.commit(change), options=options)
+        return int((builder.machine.path / "kept/out/a.whl").read_text()), "Building C object" in done.output
+
+    # ccache trusts no header that is as new as the compile.
+    builder.machine.env["CCACHE_SLOPPINESS"] = "include_file_mtime,include_file_ctime"
+    return build
+
+
+@pytest.mark.parametrize("mode", ["CCACHE_DIRECT", "CCACHE_DEPEND"])
+def test_a_header_that_comes_before_another_is_seen_by_ninja_and_by_ccache(builder, answer, mode):
+    builder.machine.env[mode] = "1"
+    assert answer({}) == (1, True)
+    assert answer({"first/value.h": "#define VALUE 2"}) == (2, True)
+    assert answer({"first/value.h": None}) == (1, True)
+    assert answer({"first/value.h": "#define VALUE 2"}, "--empty") == (2, True)
+
+
+def test_a_header_that_is_only_asked_about_or_that_hides_the_systems_is_seen(answer):
+    assert answer({}) == (1, True)
+    assert answer({"first/unrelated.h": "", "docs/value.md": ""}) == (1, False)
+    assert answer({"first/extra.h": ""}) == (11, True)
+    assert answer({"first/extra.h": None}) == (1, True)
+    # Only <stdio.h> includes it.
+    assert answer({"first/stdarg.h": "#include_next <stdarg.h>\n#define HIDDEN"}) == (101, True)
+
+
+def test_a_header_that_cmake_begins_or_stops_to_generate_is_seen(answer):
+    assert answer({}) == (1, True)
+    assert answer({"headers.cmake": COMPUTED}) == (3, True)
+    assert answer({"headers.cmake": f"{COMPUTED}# A comment."}) == (3, False)
+    assert answer({"headers.cmake": f"if(OFF)\n{COMPUTED}endif()"}) == (1, True)
+
+
+def test_a_new_header_in_the_sample_shadows_one_that_is_up_to_date(builder, upstream):
+    builder.build(upstream.git("rev-parse", "HEAD"))
+    shim = (upstream.path / "torch/csrc/shim.h").read_text().replace("VERSION 1", "VERSION 2")
+    sha = upstream.commit({"aten/src/torch/csrc/shim.h": shim})
+    assert compiled(builder.build(sha)) == {"c_shim"}
+    assert builder.wheel() == builder.clean_wheel(sha)
