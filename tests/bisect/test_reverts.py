@@ -1,48 +1,16 @@
 """A later commit is compiled with an earlier one taken out, to show that the earlier one's break lasts."""
 
-from contextlib import contextmanager
 from math import inf
-from unittest import mock
 
 import pytest
 
 from knobs import BROKEN, knob, native, other_native, python
-from scripted import ScriptedMachine
 from torchrepro.bisect.commits.points import Point
-from torchrepro.bisect.failure.search import FailureSearch
 from torchrepro.bisect.view import describe
-from torchrepro.cli.main import main
 from torchrepro.search.posterior import Tally
 
 SOFTMAX = "aten/src/ATen/native/SoftMax.cpp"
 SOFTMAX_TEST = "test/test_nn.py::TestNN::test_softmax_large_logits"
-
-
-@pytest.fixture
-def probing():
-    """Run `bisect` in this process, with a function of the prober in place of the search."""
-
-    def run(bisector, commits, test, act, *more):
-        def start(search):
-            act(search._prober(search.question.good, "alone"))
-            acted.append(True)
-
-        acted, machine = [], bisector.machine
-        with mock.patch.multiple(FailureSearch, start=start, finish=lambda _: None), _in_process(machine):
-            bisector.bisect(commits, test, *more, code=None)
-        assert acted
-
-    return run
-
-
-@contextmanager
-def _in_process(machine):
-    def run(command, *arguments, code):
-        with mock.patch.dict("os.environ", machine.env, clear=True):
-            main([str(word) for word in (command, *machine.options, *arguments)])
-
-    with mock.patch.object(machine, "run", machine.run if isinstance(machine, ScriptedMachine) else run):
-        yield
 
 
 def without(commit, at):

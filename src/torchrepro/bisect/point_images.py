@@ -8,11 +8,11 @@ from math import inf
 from torchrepro.bisect.bisection import Bisection
 from torchrepro.bisect.commits.builder import Builder, same_environment
 from torchrepro.bisect.commits.commit_range import CommitRange, Sources
+from torchrepro.bisect.commits.kept_tree import KeptTree
 from torchrepro.bisect.commits.places import End, Place
 from torchrepro.bisect.commits.points import Point
 from torchrepro.bisect.commits.supply import Supply
 from torchrepro.engine.base import Image
-from torchrepro.images.compile import CompiledImage
 from torchrepro.images.contents import inspect
 from torchrepro.images.overlay import Changes, overlay
 from torchrepro.images.reuse import OverlaidImage
@@ -23,7 +23,7 @@ from torchrepro.triage.result import PackageChange
 from torchrepro.triage.triage import package_changes
 from torchrepro.workspace.context import Context
 
-_LATE_CHOICE = 10  # A compile that failed before will most likely fail again, and then costs the warm tree.
+_FAILING_AGAIN = 3000.0  # In test runs. A compile that failed before most likely will again, and that empties the tree.
 
 
 @dataclass
@@ -37,6 +37,7 @@ class PointImages:
     _gone: set[int] = field(default_factory=set)  # Positions whose stored image could not be pulled.
     _undoing: dict[tuple[int, int], Changes | None] = field(default_factory=dict)
     _reverting: dict[tuple[int, int], Sources | None] = field(default_factory=dict)
+    _trees: dict[tuple[int, bool], KeptTree] = field(default_factory=dict)  # For each model, and `needs_all_flags`.
 
     @property
     def context(self) -> Context:
@@ -167,7 +168,9 @@ class PointImages:
             return self.supply.fetch_cost
         if not (may_compile and (sources := self._sources(point))):
             return inf
-        return CompiledImage.cost * (_LATE_CHOICE if self.builder(model).was_broken(sources) else 1)
+        builder = self.builder(model)
+        tree = self._trees.setdefault((model, self.needs_all_flags), KeptTree(builder, self.commit_range))
+        return tree.price(point.binaries, point.reverted) + _FAILING_AGAIN * builder.was_broken(sources)
 
     def _has_rebuilt(self, model: int) -> bool:
         """Whether it takes no compile to check that builds like this commit's image still fail as it does."""

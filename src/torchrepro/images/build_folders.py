@@ -8,14 +8,18 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
 from filelock import Timeout
 
 from torchrepro.config.loader import load_config
+from torchrepro.util.cache import read_json
 from torchrepro.util.process import capture
-from torchrepro.util.state import free_space, lock_for
+from torchrepro.util.state import free_space, lock_for, write_atomically
 from torchrepro.workspace.context import Context
 
 TREE_STATE = "tree.json"  # In the cache folder. docker/scripts/buildtree.py writes it.
+_PAST_BUILDS = "builds.json"
+_MOST_PAST_BUILDS = 64
 
 
 def _shared_folder(context: Context) -> Path:
@@ -56,3 +60,22 @@ def copy_shared_caches(context: Context) -> None:
 def _copy(folders: list[Path], target: Path) -> bool:
     """Copy folders with their times, which ninja goes by. On XFS and Btrfs the copy takes no space."""
     return capture(["cp", "--archive", "--reflink=auto", "--", *map(str, folders), str(target)]).code == 0
+
+
+class PastBuild(msgspec.Struct, frozen=True):
+    """One compile in the kept tree. These only tell what the next one will cost."""
+
+    key: str  # Names the toolchain and the flags.
+    sha: str
+    edited: frozenset[str]  # The files in which it differed from that commit.
+    is_cached: bool  # All of its objects went to the compiler cache.
+
+
+def past_builds(context: Context) -> list[PastBuild]:
+    """List the latest compiles in the kept tree, oldest first."""
+    return read_json(build_folder(context) / "cache" / _PAST_BUILDS, list[PastBuild]) or []
+
+
+def note_build(context: Context, build: PastBuild) -> None:
+    builds = [*(other for other in past_builds(context) if other != build), build][-_MOST_PAST_BUILDS:]
+    write_atomically(build_folder(context) / "cache" / _PAST_BUILDS, msgspec.json.encode(builds))

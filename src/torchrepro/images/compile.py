@@ -8,11 +8,8 @@ A commit never fails because of the kept tree. If a step fails there, the build 
 that result counts. The first attempt stays in the record as `retried`. A fault of the host, such as a failed download,
 is not retried.
 
-As with bare ninja, a warm build can still differ from a clean one, which --no-cache rules out:
-
-- COMMIT_SHA in `torch.__config__.show()` names the commit at which CMake last ran.
-- A new header that shadows another on the include path is not seen by files that are otherwise up to date.
-- A file that the commit stopped generating may stay, if ninja never knew of it.
+A warm build has the code of a clean one. Only COMMIT_SHA in `torch.__config__.show()` can differ: as with bare ninja,
+it names the commit at which CMake last ran.
 """
 
 import dataclasses
@@ -20,6 +17,7 @@ import json
 import os
 import shutil
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -32,7 +30,14 @@ from torchrepro.config.loader import SCRIPTS
 from torchrepro.config.schema import Build
 from torchrepro.engine import facts
 from torchrepro.engine.base import KIND_LABEL, Image, Placement
-from torchrepro.images.build_folders import TREE_STATE, build_folder, copy_shared_caches
+from torchrepro.images.build_folders import (
+    TREE_STATE,
+    PastBuild,
+    build_folder,
+    copy_shared_caches,
+    note_build,
+    past_builds,
+)
 from torchrepro.images.labels import (
     BUILD_LABEL,
     COMMIT_LABEL,
@@ -64,6 +69,7 @@ _CACHE = Mount("cache", "/torchrepro/cache", writable=True)
 _TREE = Mount("tree", CHECKOUT, writable=True)
 _PACKAGE_TREE = Mount("tree", "/torchrepro/package", writable=True)
 _WHEEL_EXPANSION = 4
+_BUILD_SCRIPTS = ("buildtree", "generated", "includes", "compile", "install")
 
 Placed = tuple[int, Placement]
 # Each is slower than the one before, and trusts less of what earlier builds left.
@@ -125,7 +131,7 @@ class Compiler:
     @property
     def recipe(self) -> str:
         """A hash that is equal for two builds of a commit only if they would give the same image."""
-        scripts = [(SCRIPTS / name).read_bytes() for name in ("buildtree.py", "compile.py", "install.py")]
+        scripts = [(SCRIPTS / f"{name}.py").read_bytes() for name in _BUILD_SCRIPTS]
         settings = self.settings.scrubbed(without_logins)
         return digest_of(self._tree_key, settings.outputs, settings.expect, settings.packages, scripts)
 
@@ -138,6 +144,16 @@ class Compiler:
         """Tell whether the kept tree has objects from this toolchain and these flags."""
         state = read_json(build_folder(self.context) / "cache" / TREE_STATE, _TreeState)
         return state is not None and state.key == self._tree_key
+
+    def earlier_builds(self) -> list[PastBuild]:
+        """List the compiles on this toolchain and these flags, oldest first. There are none if the tree is cold."""
+        builds, key = past_builds(self.context), self._tree_key
+        return [build for build in builds if build.key == key] if builds and builds[-1].key == key else []
+
+    def jobs(self) -> int:
+        """Count the compilers that run side by side."""
+        jobs = self._compile_env(self.context.options.memory or self.context.config.platform.limits.memory)["MAX_JOBS"]
+        return max(int(jobs), 1) if jobs.isdecimal() else 1
 
     def _volumes(self, package: str = "") -> dict[Volume, Path]:
         folder = build_folder(self.context)
@@ -249,7 +265,7 @@ class Compiler:
             self._check_out_package(name, sha)
         while True:
             try:
-                return self._attempt(sha, built, methods.pop(0), base)
+                return self._attempt(sha, built, methods.pop(0), base, frozenset(edits or ()))
             except StepFailed as failure:
                 if not methods or failure.step.record.outcome != "failed":
                     raise
@@ -264,25 +280,28 @@ class Compiler:
         shutil.rmtree(self.out, ignore_errors=True)
         self.out.mkdir(exist_ok=True)
 
-    def _attempt(self, sha: str, built: str, method: Method, base: Base | None) -> Image:
+    def _attempt(self, sha: str, built: str, method: Method, base: Base | None, edited: frozenset[str]) -> Image:
         """Build once, by one method. `built` is the commit that is checked out: `sha`, or that with edits on top."""
         compiled = self._run_compile(method=method)
         if counts := read_json(self.out / "cache.json", CompilerCache):
             self.recorder.record.compiler_cache = counts
+        is_cached = bool(counts) and compiled.record.outcome == "passed"
+        with suppress(OSError):  # The disk may be full, which the step's own message says better.
+            note_build(self.context, PastBuild(self._tree_key, sha, edited, is_cached))
         _require_pass(compiled)
         for package in self.settings.packages:
             _require_pass(self._run_compile(package))
         # Nothing may take an image with edits for the commit's own.
-        edited = {KIND_LABEL: "overlay", RECIPE_LABEL: recipe_label("edited", built)} if built != sha else {}
+        not_own = {KIND_LABEL: "overlay", RECIPE_LABEL: recipe_label("edited", built)} if built != sha else {}
         # Where the tree had to be configured again, the whole build ran instead.
         if base and not any(self.out.glob("*.whl")):
             labels = {COMMIT_LABEL: sha, RECIPE_LABEL: recipe_label("incremental", base.image.id[:12])}
-            image = overlay(self.context, base.image, base.changes, labels | edited, build_folder(self.context))
+            image = overlay(self.context, base.image, base.changes, labels | not_own, build_folder(self.context))
             return self._verified(image, [built])
         shown = replace(self.settings, env=without_proxies(self.settings.env)).scrubbed(without_credentials)
         settings = msgspec.json.encode(shown)
         labels = {RECIPE_LABEL: self.recipe, BUILD_LABEL: quote(settings, "")}
-        return self.assemble(sha, [built], labels | edited)
+        return self.assemble(sha, [built], labels | not_own)
 
     def assemble(self, sha: str, commits: Sequence[str], labels: Mapping[str, str], *options: str) -> Image:
         """Make and verify an image of the checked-out sources and the wheels in `out`, or those that `options` name."""

@@ -180,6 +180,10 @@ class Mirror:
         objects = self._offline("rev-parse", f"--disambiguate={prefix}").split()
         return [name for name in objects if self.git("cat-file", "-t", name) == "commit"]
 
+    def has(self, commit: str) -> bool:
+        """Tell whether the clone holds the commit with this full id, without asking the upstream."""
+        return bool(FULL_ID.fullmatch(commit) and self._commits_matching(commit))
+
     def resolve(self, name: str) -> str:
         """Return the full id of a prefix, tag or branch. For a nightly commit, return its source."""
         if (commit := self.find(name)) is None:
@@ -200,7 +204,7 @@ class Mirror:
         return Nightly(found[1], commit, found[2]) if found else None
 
     def by_prefix(self, prefix: str) -> str | None:
-        if FULL_ID.fullmatch(prefix) and self._commits_matching(prefix):
+        if self.has(prefix):
             return prefix
         self.update()
         if FULL_ID.fullmatch(prefix) and not self._commits_matching(prefix):

@@ -21,6 +21,7 @@ from torchrepro.config.schema import Build
 from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.engine.gpus import architecture
 from torchrepro.images.build_folders import build_folder
+from torchrepro.images.build_graph import BuildGraph
 from torchrepro.images.compile import Base, Compiler, StepFailed
 from torchrepro.images.contents import inspect
 from torchrepro.images.labels import BUILD_LABEL, COMMIT_LABEL, TOOLCHAIN_LABEL
@@ -46,7 +47,7 @@ class OutOfTime(Exception):
 class BisectBudget:
     """What a bisection may spend, and what it has spent. Compiles of the two ends are not counted.
 
-    With no compile left, only an end that has no image at all is still built.
+    With no compile left, only an end that was named and has no image is still built.
     """
 
     max_compiles: float = inf
@@ -103,6 +104,8 @@ class Builder:
     model_sha: str
     may_narrow: bool  # It may compile for this host's GPU alone.
     _found: dict[str, Image | None] = field(default_factory=dict)
+    _graph: BuildGraph | None = None
+    _toolchain_used: str = ""
 
     @property
     def context(self) -> Context:
@@ -146,6 +149,16 @@ class Builder:
     def _journal(self) -> Journal[Built]:
         name = digest_of(self._toolchain_id or self.model.id, self.settings.command, self.settings.env)
         return self.stored_images.journal(f"builds-{name}", Built)
+
+    @property
+    def compiler(self) -> Compiler:
+        """The compiler, for questions about the kept tree. Asking builds no toolchain."""
+        return Compiler(self.recorder, self._toolchain_id or self._toolchain_used, self.settings)
+
+    def graph(self) -> BuildGraph | None:
+        """Read the kept tree's graph, once: what includes what changes little within a range."""
+        self._graph = self._graph or BuildGraph.read(build_folder(self.context) / "tree" / "build")
+        return self._graph
 
     def is_broken(self, sources: Sources) -> bool:
         """Whether the sources have failed to compile in this command."""
@@ -204,11 +217,11 @@ class Builder:
         self.budget.check_time()
         self.budget.check_compiles()
         self.context.progress.say(f"Compiling {sources.name}")
-        compiler = Compiler(self.recorder, self._toolchain.id, self.settings)
+        self._toolchain_used = self._toolchain.id
         try:
             with locked(build_folder(self.context), self.context.progress.say):
                 # A revert that fails to compile blames nobody, so it is not worth the warm tree.
-                made = compiler.compile(
+                made = self.compiler.compile(
                     sources.sha, self._base_for(sources), sources.edits, may_empty=not sources.edits
                 )
                 image = self.stored_images.keep(made)

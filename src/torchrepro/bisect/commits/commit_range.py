@@ -103,9 +103,20 @@ class CommitRange:
         return [frozenset(diff) for diff in self.diffs]
 
     @cached_property
+    def build_inputs(self) -> list[set[str]]:
+        """For each position, the build inputs that the step to it changes."""
+        return [self.inputs.among(diff, self.sha(at - 1), self.sha(at)) for at, diff in enumerate(self.diffs)]
+
+    @cached_property
+    def is_incremental(self) -> list[bool]:
+        """For each position, whether CMake's incremental build and an overlay can take care of the step to it."""
+        steps = zip(self.diffs, self.build_inputs, strict=True)
+        return [all(path in diff and is_native_edit(path, diff[path]) for path in paths) for diff, paths in steps]
+
+    @cached_property
     def native(self) -> list[bool]:
         """For each position, whether the step to it changes a build input."""
-        return [bool(self.inputs.among(diff, self.sha(at - 1), self.sha(at))) for at, diff in enumerate(self.diffs)]
+        return list(map(bool, self.build_inputs))
 
     def related(self, position: int) -> list[int]:
         """List the later steps that revert this one, or change any of its code."""
@@ -150,11 +161,8 @@ class CommitRange:
             return None
         if (edits := self._taking_out(made, since)) is None:
             return None
-        is_incremental = all(
-            path in made and is_native_edit(path, made[path]) for path in self.inputs.among(made, old, new)
-        )
         name = f"{sha[:12]} with {self.change(position).sha[:12]} {self.undone(position)}"
-        return Sources(sha, name, f"{sha}+{new}..{old}", edits, is_incremental)
+        return Sources(sha, name, f"{sha}+{new}..{old}", edits, self.is_incremental[position])
 
     def undone(self, position: int) -> str:
         """Say in a word what undoing the step to this position does to its commit."""
