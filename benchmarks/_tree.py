@@ -19,11 +19,11 @@ OBJECT = re.compile(r"\] Building \w+ object (\S+)")
 _IDENTITY = ("-c", "user.name=Benchmark", "-c", "user.email=benchmark@example.com")
 
 
-def _edit(root: Path, paths: Sequence[str]) -> None:
-    """With words that the compiler cache has never seen."""
+def _edit(root: Path, paths: Sequence[str], words: str = "") -> None:
+    """Add a comment to each file, by default one that the compiler cache has never seen."""
     for path in paths:
         with (root / path).open("a") as file:
-            file.write(f"{'//' if path.endswith('.cpp') else '#'} {os.urandom(8).hex()}\n")
+            file.write(f"{'//' if path.endswith('.cpp') else '#'} {words or os.urandom(8).hex()}\n")
 
 
 def in_toolchain(compile_step: Any, builds: Path, *volumes: str) -> list[str]:
@@ -46,8 +46,8 @@ class Tree:
     def git(self, *arguments: str) -> str:
         return self.bench.output("git", "-C", self.folder / "upstream", *_IDENTITY, *arguments)
 
-    def commit(self, paths: Sequence[str]) -> str:
-        _edit(self.folder / "upstream", paths)
+    def commit(self, paths: Sequence[str], words: str = "") -> str:
+        _edit(self.folder / "upstream", paths, words)
         self.git("commit", "--all", "--allow-empty", "--no-gpg-sign", "--no-verify", "-m", os.urandom(8).hex())
         return self.git("rev-parse", "HEAD")
 
