@@ -53,7 +53,8 @@ def test_tries_share_an_import_only_if_the_import_does_not_decide_them(host, tmp
     by_try = host.bisect(commits, "test/test_turns.py::T::test_try")
     imports = len((tmp_path / "imports").read_text())
     assert answers(by_try, commits) == [("flaky", [])]
-    assert imports * 3 < by_try.json["probes"] == len((tmp_path / "tries").read_text())
+    # A proof's runs never share one.
+    assert imports * 2 < by_try.json["probes"] == len((tmp_path / "tries").read_text())
 
     by_import = host.bisect(commits, "test/test_turns.py::T::test_import")
     assert answers(by_import, commits) == [("flaky", [])]

@@ -15,7 +15,7 @@ from torchrepro.options.declaration import flag
 # Those of nox, invoke, other programs and this repository's checks.
 OTHER_FLAGS = {
     *("--help", "--help-all", "--completion", "--version", "--all", "--coverage", "--compile", "--rounds"),
-    *("--real-pytorch", "--test-seconds", "--pytorch-tree", "--cases", "--keep-site"),
+    *("--real-pytorch", "--test-seconds", "--pytorch-tree", "--cases", "--failures", "--build-folder", "--keep-site"),
 }
 
 

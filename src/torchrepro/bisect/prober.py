@@ -7,6 +7,7 @@ from functools import cached_property
 from msgspec import structs
 
 from torchrepro.bisect.bisection import Bisection
+from torchrepro.bisect.clues import Clues
 from torchrepro.bisect.commits.places import End
 from torchrepro.bisect.commits.points import Point, commits_between, ever_fails, image
 from torchrepro.bisect.commits.renames import earlier_names
@@ -72,7 +73,7 @@ class ImageProber:
 
     @cached_property
     def prior(self) -> Sequence[float]:
-        weights = self._weights_by_selection()
+        weights = self._weights_by_guesses()
         likely = {at for at in range(1, len(weights)) if self.commit_range.change(at).sha in self.likely}
         inside = sum(weights[at] for at in likely)
         scale = max(_ODDS_OF_THE_LIKELY * (sum(weights[1:]) - inside) / inside, 1.0) if likely else 1.0
@@ -83,22 +84,35 @@ class ImageProber:
         self._is_worth_an_index = True
         vars(self).pop("prior", None)
 
-    def _weights_by_selection(self) -> Sequence[float]:
-        """Give half of the weight to the commits that test selection ties to the test, and spread half evenly.
+    def _weights_by_guesses(self) -> Sequence[float]:
+        """Spread one share of the weight evenly, one by the names in the commits, and one by test selection.
 
-        A wrong guess of the selection then costs a probe or two, and no more.
+        A wrong guess then costs a probe or two, and no more.
         """
         even = [_PROSE_WEIGHT if all(map(is_prose, paths)) else 1.0 for paths in self.commit_range.paths]
         if self.scope == "command" or self.commit_range.last > _MAX_RANKED:
             return even
-        key = (self.commit_range.sha(0), self.commit_range.sha(-1))
+        weights = even
+        for guess in (self._by_names(), self._by_selection()):
+            if total := sum(guess):
+                weights = [weight + sum(even) * share / total for weight, share in zip(weights, guess, strict=True)]
+        return weights
+
+    @property
+    def _ends_key(self) -> tuple[str, str]:
+        return self.commit_range.sha(0), self.commit_range.sha(-1)
+
+    def _by_names(self) -> Sequence[float]:
+        clues = self.context.workspace.once(("clues", *self._ends_key), lambda: Clues(self.commit_range))
+        return clues.ties(self.target.id)
+
+    def _by_selection(self) -> Sequence[float]:
+        key = self._ends_key
         if key not in self.bisection.suspicions:
             if not (self._is_worth_an_index or has_index(self.context, key[1])):
-                return even
+                return ()
             self.bisection.suspicions[key] = suspicion(self.context, key[1], self.commit_range.paths)
-        chances = [chance.get(self.target.step.test, 0.0) for chance in self.bisection.suspicions[key]]
-        scale = sum(even) / (sum(chances) or 1.0)
-        return [weight + scale * chance for weight, chance in zip(even, chances, strict=True)]
+        return [chance.get(self.target.step.test, 0.0) for chance in self.bisection.suspicions[key]]
 
     def stored(self) -> Sequence[int]:
         return self.images.stored()

@@ -330,6 +330,12 @@ class Mirror:
         entries = os.fsdecode(self.git.raw("log", *options, revisions, "--")).split("\x01")[1:]
         return {entry[:40]: _parse_diff(entry[40:]) for entry in entries}
 
+    def patches(self, commits: Collection[str]) -> dict[str, str]:
+        """Return each commit's changed lines, under the functions that hold them. Fetch their `blobs` first."""
+        options = ("--no-walk", "--stdin", "--first-parent", "-m", "--no-renames", "--unified=0", "--format=%x00%H")
+        text = self.git.raw("log", *options, stdin="\n".join(commits).encode()).decode(errors="replace")
+        return {entry[:40]: entry[40:] for entry in text.split("\0")[1:]}
+
     def contents(self, diff: Diff) -> dict[str, bytes | None]:
         """Read each changed file as it is after the change. A deleted file gives None."""
         blobs = self.blobs([change.after for change in diff.values() if change.after])

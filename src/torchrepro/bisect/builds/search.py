@@ -177,7 +177,10 @@ class BuildSearch:
         def is_doubted() -> bool:
             return bool(prober.seen(before).untestable or prober.seen(after).untestable)
 
-        if high == low + 1 and proof.shows(before, after, is_doubted):
+        if not proof.shows(before, after, is_doubted):
+            note = f"New builds of {before[:12]} and {after[:12]} did not end as the first ones had."
+            return BuildAnswer("inconclusive", note=note)
+        if high == low + 1:
             return BuildAnswer("culprit", range(high, high + 1), confidence=proof.confidence(before, after))
         is_cut_short = any(sha not in prober.tried and not prober.can_afford([sha]) for sha in commits[low:high])
         return BuildAnswer("range", range(low + 1, high + 1), unfinished=is_cut_short)
