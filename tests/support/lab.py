@@ -191,7 +191,11 @@ class Machine:
         return images
 
     def podman(self, *arguments):
-        return subprocess.check_output(["podman", *map(str, arguments)], env=self.env, text=True).strip()
+        line = ["podman", *map(str, arguments)]
+        for _ in range(3 * (arguments[0] == "images")):  # A listing fails if another test removes an image meanwhile.
+            with suppress(subprocess.CalledProcessError):
+                return subprocess.check_output(line, env=self.env, text=True).strip()
+        return subprocess.check_output(line, env=self.env, text=True).strip()
 
     def containers(self, record):
         """Those of the process that made the record."""

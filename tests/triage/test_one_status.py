@@ -93,7 +93,7 @@ def test_everything_agrees_on_the_night_after_a_failure(machine, write, test, ni
     is_passed, is_over = status == "passed", status in ("passed", "cases-failed")
     with context_of(machine) as context:
         assert [entry.id for entry in triage(context, between, None, False).fixed] == [test] * is_passed
-        assert (mark_of(test) in JobEvidence(context, between).passed({})) == is_passed
+        assert (mark_of(test) in JobEvidence(context, between, {}).passed({})) == is_passed
         kind, trend = history_of(context, test)
         assert (STATUSES[trend.row[-1]], kind == "fixed", kind == "failing") == (status, is_passed, not is_over)
 
@@ -133,8 +133,8 @@ def test_everything_agrees_on_a_file_that_failed_under_a_filter(machine, write, 
     with context_of(machine) as context:
         assert bool(triage(context, green, None, False).fixed) == is_fixed
         assert history_of(context, FILE)[0] == ("fixed" if is_fixed else "failing")
-        tracked = JobEvidence(context, red).applied_to(None, [broken])
-        assert JobEvidence(context, green).applied_to(tracked, []).is_failing != is_fixed
+        tracked = JobEvidence(context, red, {}).applied_to(None, [broken])
+        assert JobEvidence(context, green, {}).applied_to(tracked, []).is_failing != is_fixed
 
 
 def test_a_replay_that_lacks_a_shard_fixes_no_file(machine, write):

@@ -123,7 +123,7 @@ _FIND = {
     "bisect": Command(
         "Find the commit that broke a test, a script or the build, or slowed one down.",
         (*_LOOKUP, CaseOptions, BisectOptions, "build", "env", *_PROBES, "fresh", "dry_run", *_HOST),
-        shows="run test script command build good bad metric find_fix platform max_time on",
+        shows="run test script build good bad metric find_fix platform max_time on dry_run",
         examples={
             "Bisect the new failures of a commit's run, on another host": "abc123 --on gpubox",
             "Bisect a bug report's script, between two nights": "--good 2026-09-01 --bad 2026-09-03 --script repro.py",
