@@ -86,6 +86,9 @@ class History:
     def reverts(self, commits: range) -> Sequence[int]:
         return ()
 
+    def undoings(self, commit: int) -> Sequence[int]:
+        return ()
+
     def explain(self, reason: str) -> None:
         pass
 

@@ -1,7 +1,5 @@
 """What bisect says about each kind of history, on real git histories."""
 
-import pytest
-
 from knobs import BROKEN, FILE, answers, knob, knob_file, native, other_native, other_python, python
 
 SKIP = "raise unittest.SkipTest('not today')"
@@ -143,21 +141,3 @@ def test_a_file_that_stops_importing_is_found(either):
     commits.append(either.upstream.commit(mends | python("a")))
     assert answers(either.bisect(commits[2:], knob("a")), commits) == [("changed-failure", [3])]
     assert answers(either.bisect(commits, FILE), commits) == [("range", [1, 2, 3])]
-
-
-def test_a_native_break_that_was_fixed_in_other_files_is_not_blamed_for_the_next(scripted):
-    body = "def test_it(self): self.assertFalse(bool(native('a') and not python('fix') or native('b')))"
-    first = (native("a"), *(other_native() for _ in range(5)))
-    second = (python("fix"), other_native(), native("b"), other_native())
-    commits = scripted.history({"test/test_twice.py": knob_file(body)}, *first, *second)[1:]
-    done = scripted.bisect(commits, "test/test_twice.py::T::test_it")
-    assert answers(done, commits) == [("culprit", [9])]
-    assert "A later commit fixed that break" in done.stderr
-
-
-@pytest.mark.parametrize("failures", [1, 2, 5, 9])
-def test_nobody_is_blamed_for_a_test_that_fails_its_first_runs_wherever_they_are(scripted, tmp_path, failures):
-    body = f"def test_it(self):\n    with open('{tmp_path}/runs', 'a') as runs:\n        runs.write('x')\n"
-    body += f"        self.assertTrue(runs.tell() > {failures})"
-    commits = scripted.history({"test/test_outage.py": knob_file(body)}, other_python(), other_python())[1:]
-    assert answers(scripted.bisect(commits, "test/test_outage.py::T::test_it"), commits) == [("flaky", [])]

@@ -190,15 +190,21 @@ class Judge:
 
     @property
     def expected(self) -> str | None:
-        """The signature of the original failure. With no record to go by, that is the first one on the bad end."""
+        """The signature of the original failure. With no record to go by, the first that the bad end has twice.
+
+        Until one has come twice, it is the first of all.
+        """
         if self.target.expected is not None:
             return self.target.expected
+        seen: list[str] = []
         for trial in self._journal.added.get(self.bad_key() or "", []):
             # A file that fails only when it is run directly lacks what run_test.py sets up.
             lacks_set_up = trial.whole_file and self.scope == "alone"
             if trial.result == "failed" and not lacks_set_up:
-                return trial.signature
-        return None
+                if trial.signature in seen:
+                    return trial.signature
+                seen.append(trial.signature)
+        return next(iter(seen), None)
 
     def seen(self, key: str | None) -> Tally:
         """Count the trials of this command."""

@@ -141,6 +141,9 @@ class ImageProber:
     def reverts(self, commits: range) -> Sequence[int]:
         return self.commit_range.reverts(commits)
 
+    def undoings(self, commit: int) -> Sequence[int]:
+        return self.commit_range.undoings(commit)
+
     def explain(self, reason: str) -> None:
         self.view.say(reason)
 

@@ -26,6 +26,13 @@ def describe(commit_range: CommitRange, point: Point) -> str:
     return f"{python}, its own image" if point.python == point.binaries else f"{python}, on the image of {binaries}"
 
 
+def may_not_have_lasted(commit_range: CommitRange, commit: int) -> str:
+    """Say why a commit that is proved to have broken something is not its culprit."""
+    reverts = commit_range.undoings(commit)
+    why = f"{commit_range.change(reverts[0]).sha[:12]} undid it" if reverts else "later commits could be hiding a fix"
+    return f"It first broke in {commit_range.change(commit).sha[:12]}, but {why}, so that commit is not blamed."
+
+
 def bar(commits: int, left: range, trying: int | None = None) -> str:
     """Draw a range. A cell is one commit or a few: dots are cleared, hashes are left, and `?` is being tried."""
     width = min(commits, _WIDTH)

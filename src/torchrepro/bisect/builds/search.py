@@ -18,6 +18,7 @@ from torchrepro.bisect.builds.prober import BuildProber, Unsteady
 from torchrepro.bisect.builds.suspects import Suspects
 from torchrepro.bisect.commits.commit_range import CommitRange
 from torchrepro.bisect.commits.stored_images import StoredImages
+from torchrepro.bisect.view import may_not_have_lasted
 from torchrepro.results.build_failure import BuildFailure, Part, Stage, error_line
 from torchrepro.search.evidence import Axis, Evidence
 from torchrepro.search.posterior import Tally
@@ -180,6 +181,12 @@ class BuildSearch:
         if not proof.shows(before, after, is_doubted):
             note = f"New builds of {before[:12]} and {after[:12]} did not end as the first ones had."
             return BuildAnswer("inconclusive", note=note)
+        reverts = self.commit_range.undoings(high)
+        later = range(high + 1, len(commits))
+        if unclear := [*reverts, *(at for at in later if self._seen_at(at).untestable)]:
+            end = next(at for at in later if at >= max(unclear) and self._seen_at(at).bad)
+            first = high + 1 if reverts and high == low + 1 else low + 1
+            return BuildAnswer("range", range(first, end + 1), may_not_have_lasted(self.commit_range, high))
         if high == low + 1:
             return BuildAnswer("culprit", range(high, high + 1), confidence=proof.confidence(before, after))
         is_cut_short = any(sha not in prober.tried and not prober.can_afford([sha]) for sha in commits[low:high])

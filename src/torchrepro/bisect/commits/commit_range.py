@@ -133,6 +133,16 @@ class CommitRange:
             if any(_quotes(self.change(at).subject, one) or _quotes(one, self.change(at).subject) for one in subjects)
         ]
 
+    def undoings(self, position: int) -> list[int]:
+        """List the later steps that revert or reland this one by their subject, or put all of its code back."""
+        code = {path: change.before for path, change in self.diffs[position].items() if not is_prose(path)}
+        reverts = self.reverts(range(position, position + 1))
+
+        def puts_back(diff: Diff) -> bool:
+            return all(path in diff and diff[path].after == blob for path, blob in code.items())
+
+        return [at for at in self.related(position) if at in reverts or puts_back(self.diffs[at])]
+
     def _python_changes(self, old: int, new: int) -> Diff:
         changes = self.mirror.diff(self.sha(old), self.sha(new)).items()
         return {

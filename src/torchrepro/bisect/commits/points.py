@@ -90,6 +90,9 @@ class Prober(Oracle[Point], Witness[Point], Protocol):
     def reverts(self, commits: range) -> Sequence[int]:
         """List the later commits whose subject quotes one of these."""
 
+    def undoings(self, commit: int) -> Sequence[int]:
+        """List the later commits that revert or reland this one, by their subject or by what they change."""
+
     def explain(self, reason: str) -> None:
         """Tell the user why the search takes the turn that it does."""
 

@@ -1,31 +1,33 @@
 """Follow a commit's break to the bad end. A break that was fixed on the way is not what the user asked about.
 
-1. The commit is undone on the bad end: its Python first, and then all of it, with a compile. If the test passes, the
-   commit is still the cause there.
-2. If it still fails, something else breaks it too, and a search with the commit undone finds where that came in.
-3. Unless undoing it fixed the test, the later commits that take no compile are tried.
-4. The later commits that revert it or change its files are always tried, so a reland is blamed for its second landing.
+The later commits that take no compile are always tried, and so are those that revert the commit or change its files. If
+one passes, the break was fixed there. Otherwise it has lasted only if one of these holds:
+
+- With the commit undone, the bad end passes. Its Python is undone first, and then all of it, with a compile.
+- Nothing has reverted it, and the later commits fail in the same way, on their own builds.
+
+If neither does, another commit may be the cause, and the answer is a range.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import ceil, inf
 
 from torchrepro.bisect.commits.points import Point, Prober
-from torchrepro.bisect.failure.priors import axis_along
 from torchrepro.search.evidence import Evidence
 
 SURE_OF_A_FIX = 0.95
 _MOST_TRIED = 64
+_MOST_BUILT = 16
 
 
 class NeedsCompile(Exception):
     """Going on takes a compile that is not allowed."""
 
 
-def spread_over(commits: Sequence[int]) -> Sequence[int]:
+def spread_over(commits: Sequence[int], most: int = _MOST_TRIED) -> Sequence[int]:
     """Thin out a long list of commits evenly. A range between two releases has thousands."""
-    return commits[:: ceil(len(commits) / _MOST_TRIED) or 1]
+    return commits[:: ceil(len(commits) / most) or 1]
 
 
 def last_passing(evidence: Evidence[Point], points: Sequence[Point]) -> Point | None:
@@ -59,28 +61,42 @@ class Break:
     def _later(self) -> range:
         return range(self.commit + 1, self._last)
 
-    def where_fixed(self, can_be_undone: bool = True) -> Point | None:
-        """Find a later commit at which the test passes. Returns None if the break lasts, and may raise NeedsCompile."""
+    def follow(self, can_be_undone: bool = True) -> Point | range | None:
+        """Return a later point at which the test passes, or the commits that may be the cause, or None if it lasts.
+
+        Raises NeedsCompile if it cannot tell.
+        """
         prober, commit, last = self.prober, self.commit, self._last
-        swept = spread_over([at for at in self._later if not prober.needs_compile(self.exact(at))])
-        is_complete = len(swept) == len(self._later)
-        undo, still_fails = None, None
-        if can_be_undone and prober.may_undo(commit, last):
-            undo, still_fails = self._undone, self._fails(self._undone(last))
-        if still_fails is False:  # The Python is the cause, and its reverts show on the bad end's binaries.
-            return self._last_passing([at for at in self._related() if not self._fails(Point(at, last))])
-        if can_be_undone and prober.native[commit] and not is_complete and prober.may_revert(commit, last):
-            undo, still_fails = self._reverted, self._fails(self._reverted(last))
-        fixed = self._last_passing([*self._related(), *(() if still_fails is False else swept)])
-        if fixed is None and undo and still_fails and not is_complete:
-            return self._last_passing(self._around_second_cause(undo))
-        return fixed
+        related = self._related()
+        is_cause = can_be_undone and prober.may_undo(commit, last) and self._passes(Point(last, last, undone=commit))
+        if is_cause:  # The Python is the cause, so its reverts show on the bad end's binaries.
+            related = [at for at in related if not self._fails(Point(at, last))]
+        if fixed := self._last_passing([*self._at_hand(), *related]):
+            return fixed
+        if is_cause or (len(self._at_hand()) == len(self._later) and not self._doubt()):
+            return None
+        without_it = Point(last, last, built_like=last, reverted=commit)
+        if can_be_undone and prober.native[commit] and prober.may_revert(commit, last) and self._passes(without_it):
+            return None
+        builds = spread_over([at for at in self._later if prober.native[at]], _MOST_BUILT)
+        return self._last_passing(builds) or self._last_passing(self._at_hand()) or self._doubt()
 
-    def _undone(self, at: int) -> Point:
-        return replace(self.exact(at), undone=self.commit)
+    def fixed_at_hand(self) -> Point | None:
+        """Find a later point at which the test passes, with no compile."""
+        return self._last_passing(self._at_hand())
 
-    def _reverted(self, at: int) -> Point:
-        return Point(at, at, built_like=self._last, reverted=self.commit)
+    def _at_hand(self) -> Sequence[int]:
+        return spread_over([at for at in self._later if not self.prober.needs_compile(self.exact(at))])
+
+    def _doubt(self) -> range | None:
+        """List the commits that may be the cause, if this one was reverted or a fix may be hidden. It runs nothing."""
+        seen = {at: self.prober.seen(self.exact(at)) for at in self._later}
+        reverts = self.prober.undoings(self.commit)
+        unclear = [*reverts, *(at for at, tally in seen.items() if tally.runs and not tally.bad)]
+        if not unclear:
+            return None
+        end = next((at for at, tally in seen.items() if at >= max(unclear) and tally.bad), self._last)
+        return range(self.commit + bool(reverts), end + 1)
 
     def _related(self) -> list[int]:
         """List the later commits that revert this one or change its files.
@@ -95,24 +111,13 @@ class Break:
             and (at < self.first_bad_image or at in reverts or not prober.needs_compile(self.exact(at)))
         ]
 
-    def _around_second_cause(self, undo: Callable[[int], Point]) -> list[int]:
-        """Search for where the test breaks with the commit undone. A fix of this break would lie just before."""
-        can_undo = self.prober.may_undo if undo == self._undone else self.prober.may_revert
-        line = [self.exact(self.commit - 1), *(undo(at) for at in self._later if can_undo(self.commit, at))]
-        line.append(undo(self._last))
-        self._require(line)
-        found = self.evidence.locate(axis_along(self.prober.prior, line), SURE_OF_A_FIX)
-        places = (found.before.python, found.after.python - 1, found.after.python) if found else ()
-        return [at for at in places if at in self._later]
-
-    def _require(self, points: Sequence[Point]) -> None:
-        for point in filter(self.prober.needs_compile, points):
-            if not self.prober.seen(point).is_untestable and (not self.may_compile or self.prober.cost(point) == inf):
-                raise NeedsCompile
+    def _passes(self, point: Point) -> bool:
+        return self._fails(point) is False
 
     def _fails(self, point: Point) -> bool | None:
-        self._require([point])
-        if self.prober.needs_compile(point):
+        if self.prober.needs_compile(point) and not self.prober.seen(point).is_untestable:
+            if not self.may_compile or self.prober.cost(point) == inf:
+                raise NeedsCompile
             self.prober.announce(self.commit)
         return self.evidence.fails(point, SURE_OF_A_FIX)
 
@@ -120,4 +125,4 @@ class Break:
         """Try those that are at hand first, since a pass among them spares the compiles before it."""
         points = [self.exact(at) for at in sorted(set(commits))]
         fixed = last_passing(self.evidence, [point for point in points if not self.prober.needs_compile(point)])
-        return fixed or next((point for point in points[::-1] if self._fails(point) is False), None)
+        return fixed or next((point for point in points[::-1] if self._passes(point)), None)

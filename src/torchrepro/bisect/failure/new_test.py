@@ -33,6 +33,8 @@ def find_new_test(prober: ImageProber, investigation: Investigation) -> int | An
     before, arrival = exact(commits[0] - 1), exact(commits[-1])
     if ever_passes(prober, arrival, _TRIES):
         return commits[-1]
+    if fixed := investigation.break_of(commits[-1], may_compile=False).fixed_at_hand():
+        return fixed.python
     if not prober.seen(arrival).bad:  # It failed in another way there, so ours may have come with any later commit.
         commits, arrival = range(commits[0], prober.commit_range.last + 1), image(prober.commit_range.last)
     proof = Proof(_Arrival(prober))
@@ -41,10 +43,12 @@ def find_new_test(prober: ImageProber, investigation: Investigation) -> int | An
     if len(commits) > 1:
         return Answer("range", commits, (before, arrival))
     try:  # Undoing the commit would take the test away.
-        fixed = investigation.break_of(commits[0], may_compile=True).where_fixed(can_be_undone=False)
+        later = investigation.break_of(commits[0], may_compile=True).follow(can_be_undone=False)
     except NeedsCompile:
         return Answer("range", range(commits[0], prober.commit_range.last + 1), (before, arrival))
-    return fixed.python if fixed else Answer("new-test", commits, (before, arrival), proof.confidence(before, arrival))
+    if isinstance(later, range):
+        return Answer("range", later, (before, arrival), first_break=commits[0])
+    return later.python if later else Answer("new-test", commits, (before, arrival), proof.confidence(before, arrival))
 
 
 def refuted(pair: tuple[Point, Point]) -> Answer:

@@ -27,6 +27,7 @@ from torchrepro.bisect.judge import ABSENT
 from torchrepro.bisect.packages.search import find_packages
 from torchrepro.bisect.prober import ImageProber
 from torchrepro.bisect.questions import Question
+from torchrepro.bisect.view import may_not_have_lasted
 from torchrepro.options.runs import BisectOptions
 from torchrepro.probe.trials import Scope
 from torchrepro.repro.repro import TRIES_ALONE
@@ -136,7 +137,7 @@ class FailureSearch:
     def _heed_numbers(self) -> bool:
         """Search again if the answer rests on an error with other steady numbers. Returns whether it did."""
         prober, answer = self.prober, self.answer
-        if not (prober and answer) or self.other_numbers:
+        if not (prober and answer) or self.other_numbers or self.options.find_fix:  # A fix makes it pass.
             return False
         self.answer = None  # It is no answer yet, should the time run out here.
         self.other_numbers = other = other_numbers_in(prober, answer)
@@ -283,6 +284,8 @@ class FailureSearch:
                 notes += _what_undoing_shows(prober.commit_range, culprit, culprit)
         if self.other_numbers and self._has_no_pass_behind(answer):
             notes.append(self.other_numbers.note(prober))
+        if answer.first_break:
+            notes.append(may_not_have_lasted(prober.commit_range, answer.first_break))
         if answer.is_unproved:
             notes.append(_unproved(prober.commit_range, answer))
         if answer.verdict == "range":

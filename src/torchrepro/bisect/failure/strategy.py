@@ -55,6 +55,7 @@ class Answer:
     evidence: Sequence[Point] = ()
     certainty: float | None = None
     is_unproved: bool = False  # A range that the time left as it was, or the place that a proof did not bear out.
+    first_break: int | None = None  # Of a range: the commit that broke the test, and whose break may not have lasted.
 
 
 class Investigation:
@@ -362,11 +363,18 @@ class Investigation:
         if not commits:
             return Answer("environment", (), (before, after), confidence)
         line = self._exact_line()
-        if line.index(after) - line.index(before) > 1:
-            return Answer("range", commits, (before, after))
-        fixed = self.break_of(after.python, may_compile).where_fixed()
+        made = self.break_of(after.python, may_compile)
+        is_one = line.index(after) - line.index(before) == 1
+        fixed = made.follow() if is_one else made.fixed_at_hand()
         if fixed is None:
-            return Answer("culprit", commits, (before, after), confidence)
+            return (
+                Answer("culprit", commits, (before, after), confidence)
+                if is_one
+                else Answer("range", commits, (before, after))
+            )
+        if isinstance(fixed, range):
+            self.suspect = None
+            return Answer("range", fixed, (before, after), first_break=after.python)
         self.prober.explain("A later commit fixed that break, so the search goes on from there.")
         self.low, self._favoured = fixed.python, set()
         if fixed.python >= self.high:
@@ -394,7 +402,7 @@ class Investigation:
             self.suspect = answer
             return answer
         try:
-            return None if self.break_of(commit, may_compile=False).where_fixed() else answer
+            return None if self.break_of(commit, may_compile=False).follow() else answer
         except NeedsCompile:
             return None
 
