@@ -4,7 +4,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
-from math import ceil
+from math import ceil, inf
 
 from torchrepro.bisect.commits.points import Point
 from torchrepro.bisect.failure.strategy import Answer, Investigation
@@ -120,6 +120,11 @@ class History:
 
     def needs_compile(self, point: Point) -> bool:
         return point.is_compiled and _build_of(point) not in self.built
+
+    def set_up(self, point: Point) -> bool:
+        if self.cost(point) < inf and point.is_compiled:
+            self.built.add(_build_of(point))
+        return self.is_at_hand(point) and not self.seen(point).is_untestable
 
     def is_at_hand(self, point: Point) -> bool:
         return not self.needs_compile(point)

@@ -1,6 +1,10 @@
 """The names in a commit make it likely to have broken a test that shares them."""
 
-from knobs import knob, knob_file, other_python, python
+import re
+
+import pytest
+
+from knobs import answers, knob, knob_file, native, other_native, other_python, python
 from torchrepro.bisect.clues import Clues
 
 
@@ -22,3 +26,15 @@ def test_a_rare_word_in_a_path_or_in_the_function_around_a_change_stands_out(scr
         assert [tie > 0 for tie in clues.ties("test/test_dlpack.py::T::test_it")] == [False] * 3 + [True, False]
 
     probing(scripted, commits[1:], knob("a"), check)
+
+
+@pytest.mark.parametrize(("culprit", "most_compiles"), [("diagflat", 3), ("other", 6)])
+def test_a_native_commit_that_stands_out_is_undone_first_and_only_guides(scripted, culprit, most_compiles):
+    file = {"test/test_shape.py": knob_file(f"def test_diagflat(self): self.assertFalse(native('{culprit}'))")}
+    changes = [other_native() for _ in range(14)]
+    changes[3], changes[9] = native("diagflat"), native("other")
+    commits = scripted.history(file, *changes)[1:]
+    done = scripted.bisect(commits, "test/test_shape.py::T::test_diagflat")
+    assert answers(done, commits) == [("culprit", [4 if culprit == "diagflat" else 10])]
+    assert re.search("Compiling (.*)", done.stderr)[1] == f"{commits[-1][:12]} with {commits[4][:12]} undone"
+    assert done.json["compiles"] <= most_compiles

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from math import inf
 
 from msgspec import structs
 
@@ -134,6 +135,9 @@ class ImageProber:
 
     def is_at_hand(self, point: Point) -> bool:
         return self.images.at_hand(point) is not None
+
+    def set_up(self, point: Point) -> bool:
+        return self.cost(point) < inf and self._site(point).image is not None
 
     def related(self, commit: int) -> Sequence[int]:
         return self.commit_range.related(commit)

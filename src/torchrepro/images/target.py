@@ -177,6 +177,10 @@ class TargetBuilder:
             waiting += spares
         return endings + self._compile(part, waiting)
 
+    def is_ready_for(self, part: Part, sha: str) -> bool:
+        """Prepare the tree for an object of a commit, and tell whether that can then be compiled on its own."""
+        return part.is_object and self._in_tree(part, sha) is None
+
     def _bring(self, sha: str) -> None:
         if sha != self._checked_out:
             self._checked_out = None

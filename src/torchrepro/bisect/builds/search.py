@@ -112,8 +112,11 @@ class BuildSearch:
             return BuildAnswer("not-reproduced", note=note)
         if _STAGES.index(ending.failure.part.stage) < _STAGES.index(part.stage):
             least = BuildFailure(ending.failure.part, error)
-            (again,) = prober.endings(least.part, [bad], self._first_pair(least))
-            part, ending = (least.part, again) if again.has(error) else (part, ending)
+            if prober.builder.is_ready_for(least.part, bad):  # ninja has just run that very command.
+                part = least.part
+            else:
+                (again,) = prober.endings(least.part, [bad], self._first_pair(least))
+                part, ending = (least.part, again) if again.has(error) else (part, ending)
         prober.sought = BuildFailure(part, error)
         self.context.progress.say(f"The error is: {first_line(error_line(error))}")
         prober.judge(bad, ending)

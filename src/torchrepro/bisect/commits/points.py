@@ -84,6 +84,9 @@ class Prober(Oracle[Point], Witness[Point], Protocol):
     def needs_compile(self, point: Point) -> bool:
         """Whether a point's binaries have yet to be compiled."""
 
+    def set_up(self, point: Point) -> bool:
+        """Get a point's binaries without running the test. False if they do not build, or the budget is spent."""
+
     def related(self, commit: int) -> Sequence[int]:
         """List the later commits that revert this one or change its files."""
 

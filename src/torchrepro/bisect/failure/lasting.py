@@ -18,7 +18,7 @@ from torchrepro.search.evidence import Evidence
 
 SURE_OF_A_FIX = 0.95
 _MOST_TRIED = 64
-_MOST_BUILT = 16
+_MOST_BUILT = 32
 
 
 class NeedsCompile(Exception):

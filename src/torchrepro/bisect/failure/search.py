@@ -235,7 +235,8 @@ class FailureSearch:
         if self.answer is None and investigation:
             early = investigation.best(investigation.so_far())
             is_enough = early.verdict == "suspect" and self.options.no_confirm
-            if self.prober and not investigation.suspect and self.bisection.budget.allows_compile():
+            has_a_lead = investigation.suspect or investigation.likeliest_native
+            if self.prober and not has_a_lead and self.bisection.budget.allows_compile():
                 self.prober.expect_compiles()
             self.answer = early if is_enough else investigation.best(investigation.exactly())
         if self._heed_numbers():

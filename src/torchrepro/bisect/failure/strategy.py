@@ -5,7 +5,8 @@
 3. Swap the ends: the good Python on the bad binaries shows which of the two broke. If it was Python, search the Python
    commits on those binaries. Such mixed probes give a suspect and never a culprit, since a Python commit may have added
    a path that a later native commit switched on.
-4. Search exact points, each on binaries with its own build inputs, compiling where need be.
+4. Search exact points, each on binaries with its own build inputs, compiling where need be. A native commit that stands
+   out is first undone on the bad end.
 
 All of this only guides, and so do stored verdicts. Whatever names a commit is then proved by `search/proof.py`, and
 `lasting.py` follows its break to the bad end. A proof that goes badly sends the search on, with those runs. If stored
@@ -23,7 +24,7 @@ from math import inf
 from torchrepro.answers.verdicts import Verdict
 from torchrepro.bisect.commits.points import Point, Prober, commits_between, ever_fails, exact, image
 from torchrepro.bisect.failure.lasting import SURE_OF_A_FIX, Break, NeedsCompile, last_passing, spread_over
-from torchrepro.bisect.failure.priors import ENDS_ALIKE, TOOLCHAIN, axis_along, guided
+from torchrepro.bisect.failure.priors import ENDS_ALIKE, TOOLCHAIN, axis_along, guided, standing_out
 from torchrepro.search.evidence import Axis, Evidence
 from torchrepro.search.posterior import Belief, Tally, disagree
 from torchrepro.search.proof import Proof
@@ -305,9 +306,31 @@ class Investigation:
         is_python = self._favoured and not self.follows_binaries
         if is_python and self._guide.fails(Point(self.high, self._image_low), _SURE_OF_A_SWAP) is False:
             self._favoured.update(self._native_after(min(self._favoured)))  # One may have switched the Python on.
+        self._try_likeliest_native()
         answer = self._locate(may_compile=True)
         assert answer
         return answer
+
+    @property
+    def likeliest_native(self) -> int | None:
+        """The native commit that stands out, once the binaries are known to hold the break."""
+        return standing_out(self.prober.prior, self._native_after(self.low)) if self.follows_binaries else None
+
+    def _try_likeliest_native(self) -> None:
+        """Undo that commit on the bad end, and if this fixes the test, go straight to its proof.
+
+        Its break has to be followed there in any case. That rebuilds least now, while the tree is still at the bad end.
+        """
+        prober, commit, last = self.prober, self.likeliest_native, self._last
+        if commit is None or not self._native_after(commit) or not prober.may_revert(commit, last):
+            return
+        without_it = Point(last, last, built_like=last, reverted=commit)
+        if self._now.fails(without_it, _SURE_OF_A_SWAP) is not False:
+            return
+        self._favoured = {commit}
+        before, after = self.exact(commit - 1), self.exact(commit)
+        if self._guide.is_steady and prober.set_up(after) and prober.set_up(before):
+            self._proves(before, after)
 
     def _locate(self, may_compile: bool) -> Answer | None:
         """Place the break with exact probes alone, and prove it. Returns None to leave that to a later pass."""
