@@ -228,5 +228,5 @@ def test_in_containers_commits_are_mounted_over_a_tree_that_stays_as_it_is(podma
     assert answers(done, commits) == [("culprit", [2])]
     steps = json.loads(Path(done.json["path"], "run.json").read_text())["steps"]
     moves = [step["name"] for step in steps if step["name"].startswith(("build", "prepare"))]
-    assert (moves, runs_at(done, commits[1])) == ([f"build {commits[-1][:12]}"] * 2, (0, 4))
+    assert (moves, runs_at(done, commits[1])) == ([f"build {commits[-1][:12]}"] * 2, (0, 5))  # One guides.
     assert (made.machine.home / "cache/builds/sample-podman/tree/c10/shared.h").read_text() == "\n"

@@ -133,8 +133,8 @@ def test_everything_agrees_on_a_file_that_failed_under_a_filter(machine, write, 
     with context_of(machine) as context:
         assert bool(triage(context, green, None, False).fixed) == is_fixed
         assert history_of(context, FILE)[0] == ("fixed" if is_fixed else "failing")
-        tracked = JobEvidence(context, red, {}).applied_to(None, [broken])
-        assert JobEvidence(context, green, {}).applied_to(tracked, []).is_failing != is_fixed
+        tracked = JobEvidence(context, red, {}).applied_to("", None, [broken])
+        assert JobEvidence(context, green, {}).applied_to("", tracked, []).is_failing != is_fixed
 
 
 def test_a_replay_that_lacks_a_shard_fixes_no_file(machine, write):

@@ -61,22 +61,24 @@ class Break:
     def _later(self) -> range:
         return range(self.commit + 1, self._last)
 
-    def follow(self, can_be_undone: bool = True) -> Point | range | None:
+    def follow(self, adds_test: bool = False) -> Point | range | None:
         """Return a later point at which the test passes, or the commits that may be the cause, or None if it lasts.
 
         Raises NeedsCompile if it cannot tell.
         """
         prober, commit, last = self.prober, self.commit, self._last
         related = self._related()
-        is_cause = can_be_undone and prober.may_undo(commit, last) and self._passes(Point(last, last, undone=commit))
+        is_cause = not adds_test and prober.may_undo(commit, last) and self._passes(Point(last, last, undone=commit))
         if is_cause:  # The Python is the cause, so its reverts show on the bad end's binaries.
             related = [at for at in related if not self._fails(Point(at, last))]
         if fixed := self._last_passing([*self._at_hand(), *related]):
             return fixed
+        if adds_test:  # Undoing it would take the test away, and so the failure.
+            return self._doubt()
         if is_cause or (len(self._at_hand()) == len(self._later) and not self._doubt()):
             return None
         without_it = Point(last, last, built_like=last, reverted=commit)
-        if can_be_undone and prober.native[commit] and prober.may_revert(commit, last) and self._passes(without_it):
+        if prober.native[commit] and prober.may_revert(commit, last) and self._passes(without_it):
             return None
         builds = spread_over([at for at in self._later if prober.native[at]], _MOST_BUILT)
         return self._last_passing(builds) or self._last_passing(self._at_hand()) or self._doubt()

@@ -42,8 +42,8 @@ def find_new_test(prober: ImageProber, investigation: Investigation) -> int | An
         return arrival.python if prober.seen(arrival).good else refuted((before, arrival))
     if len(commits) > 1:
         return Answer("range", commits, (before, arrival))
-    try:  # Undoing the commit would take the test away.
-        later = investigation.break_of(commits[0], may_compile=True).follow(can_be_undone=False)
+    try:
+        later = investigation.break_of(commits[0], may_compile=True).follow(adds_test=True)
     except NeedsCompile:
         return Answer("range", range(commits[0], prober.commit_range.last + 1), (before, arrival))
     if isinstance(later, range):
