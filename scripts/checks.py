@@ -16,6 +16,7 @@ LINUX_ONLY = (
     "benchmarks/",
     "docker/rhel/",
     "docker/scripts/torchrepro_forks.py",
+    "docker/scripts/torchrepro_snapshot.py",
     "src/torchrepro/cli/worker.py",
     "src/torchrepro/ssh/agent.py",
     "src/torchrepro/engine/claims.py",
