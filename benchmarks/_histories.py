@@ -83,6 +83,9 @@ class History:
     def related(self, commit: int) -> Sequence[int]:
         return sorted(later for earlier, later in self.overlaps if earlier == commit)
 
+    def forward_fixes(self, commit: int) -> Sequence[int]:
+        return ()
+
     def reverts(self, commits: range) -> Sequence[int]:
         return ()
 

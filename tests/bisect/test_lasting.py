@@ -3,6 +3,7 @@
 import pytest
 
 from knobs import answers, knob, knob_file, native, other_native, other_python, python
+from scripted import ScriptedEngine
 
 FILE = "test/test_lasting.py"
 TEST = f"{FILE}::T::test_it"
@@ -53,6 +54,43 @@ def test_a_break_that_did_not_last_is_not_blamed(scripted, fails, changes, answe
     done = scripted.bisect(commits, TEST)
     assert answers(done, commits) == [answer]
     assert (f"It first broke in {commits[1][:12]}" in done.json["markdown"]) == (answer[0] == "range")
+
+
+def test_a_forward_fix_in_other_files_is_tried_though_undoing_the_first_break_cures_the_second(scripted):
+    commits = history(scripted, "self.assertFalse(bool(native('x') and (not native('guard') or native('y'))))")
+    others = [(other_native(), None) for _ in range(5)]
+    changes = [*others[:3], (native("x"), "Add a kernel (#1234)"), others[3], (native("guard"), "Fix #1234"), others[4]]
+    commits += [scripted.upstream.commit(*change) for change in (*changes, (native("y"), None))]
+    assert answers(scripted.bisect(commits, TEST), commits) == [("culprit", [8])]
+
+
+def test_a_break_that_was_fixed_and_put_back_after_a_stored_image_gets_its_second_culprit(scripted):
+    changes = native("x"), other_python(), native("x", "0"), other_python(), native("x"), other_python()
+    commits = history(scripted, "self.assertFalse(native('x'))", *changes)
+    scripted.build(commits[2])
+    assert answers(scripted.bisect(commits, TEST), commits) == [("culprit", [5])]
+
+
+def test_each_answer_says_how_far_the_break_has_been_followed(scripted):
+    commits = history(scripted, "self.assertFalse(native('x'))", native("x"), *(other_native() for _ in range(6)))
+
+    def said(*more):
+        return scripted.bisect(commits, TEST, *more).json["markdown"]
+
+    for stored in (0, 3, -1):
+        scripted.build(commits[stored])
+    assert "A later fix and a second break have not been ruled out yet." in said("--max-compiles=0")
+    scripted.build(commits[1])
+    assert f"It breaks in {commits[1][:12]}. Showing that this break lasts" in said("--max-compiles=0")
+    assert f"| {commits[-1][:12]} with {commits[1][:12]} undone, compiled | 0 | 1 |" in said()
+
+
+def test_a_bad_end_that_does_not_build_points_to_a_search_of_the_build(scripted):
+    commits = history(scripted, "pass", native("x"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ScriptedEngine, "_compile", lambda *_: print("x.cpp:1:1: error: no") or 1)
+        said = scripted.bisect(commits, TEST, code=4).json["markdown"]
+    assert ("use --build in place of --test" in said, "in its image" in said) == (True, False)
 
 
 def test_a_new_test_that_came_with_another_error_is_followed_to_its_break(scripted):

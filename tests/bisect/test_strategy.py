@@ -286,6 +286,16 @@ def test_a_break_that_was_fixed_in_other_files_is_not_blamed_for_the_next(seed):
     assert (answer.verdict, list(answer.commits)) == ("culprit", [history.culprit])
 
 
+@pytest.mark.parametrize("seed", [238, 418, 910, 915])
+def test_lucky_passes_of_a_flaky_break_are_not_taken_for_a_fix(seed):
+    history = Case((0.0, 0.5)).history(seed)
+    said = []
+    history.explain = said.append
+    answer = investigate(history)[1].answer
+    assert any("goes back to the earlier break" in line for line in said), "this seed has no lucky passes any more"
+    assert (answer.verdict, list(answer.commits)) == ("culprit", [history.culprit])
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_records_of_a_steady_failure_blame_nobody_for_a_test_that_is_flaky_here(seed):
     history = Case((0.3, 0.3), recorded=(Tally(good=7), Tally(bad=30))).history(seed)

@@ -247,6 +247,12 @@ def test_a_crash_comes_before_its_retry_whichever_piece_starts_in_between(tmp_pa
     assert "SIGABRT" in cases["T::t"].message
 
 
+def test_a_crash_with_no_exit_code_in_the_log_is_named_by_pythons_own_report(tmp_path):
+    log = f"{stored('a.xml')}test_x.py::T::t Fatal Python error: Segmentation fault\n"
+    cases = cases_of(tmp_path, {"a.xml.progress": progress(1, "t", running=True)}, log, code=1)
+    assert cases["T::t"].message == 'The process crashed in this test, with "Segmentation fault".'
+
+
 def test_at_the_timeout_each_piece_names_its_own_test(tmp_path):
     reports = {f"{name}.xml.progress": progress(1, name, piece=name, running=True) for name in "tu"}
     cases = cases_of(tmp_path, reports, "\ntest_x.py::T::other \nGot exit code 1\n", code=None)

@@ -142,6 +142,9 @@ class ImageProber:
     def related(self, commit: int) -> Sequence[int]:
         return self.commit_range.related(commit)
 
+    def forward_fixes(self, commit: int) -> Sequence[int]:
+        return self.commit_range.forward_fixes(commit)
+
     def reverts(self, commits: range) -> Sequence[int]:
         return self.commit_range.reverts(commits)
 

@@ -77,6 +77,6 @@ def error_of(finding: Finding) -> str:
 def cost(compiles: int, probes: int, findings: Sequence[Finding] = ()) -> str:
     """Say how much work a bisection took."""
     if findings and findings[0].scope == BUILD:
-        return f"This took {plural(probes, 'run')} of the build, at {plural(compiles, 'commit')} besides the ends."
+        return f"This took {plural(probes, 'run')} of the build."
     compiled = f"{plural(compiles, 'compile')} and " if compiles else ""
     return f"This took {compiled}{plural(probes, 'test run')}."

@@ -13,6 +13,7 @@ exit code, or a process that did not get to its end, can only add a failure.
 - If run_test.py or pytest itself breaks, no test fails, unless the exception came out of torch.
 """
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from io import BytesIO
@@ -37,6 +38,16 @@ _EXIT_0 = "Exit code 0 and the XML disagree: the runner passed, and a report say
 _NOT_OURS = "The runner and the XML disagree: this test failed in a process that the runner did not start."
 _TRIES_FOLDER = "torchrepro-tries"
 _MAX_TRY_LOG = 2**22
+_FAULT = re.compile(
+    r"Fatal Python error: (Segmentation fault|Aborted|Bus error|Illegal instruction|Floating.point \w+)"
+)
+
+
+def _how_it_ended(stop: Stop) -> str:
+    if stop.exit_code:
+        return f"with exit code {stop.exit_code}"
+    fault = _FAULT.search(stop.output)
+    return f'with "{fault[1]}"' if fault else "without a report"
 
 
 def variant_of(report: PurePosixPath | Path) -> str:
@@ -193,7 +204,7 @@ class _Merge:
         results, ending, variant = self.results, self.ending, variant_of(stop.report)
         if not has_report:
             results.lost_reports += 1
-        how = f"with exit code {stop.exit_code}" if stop.exit_code else "without a report"
+        how = _how_it_ended(stop)
         if (ending.exit_code is None or ending.interrupted) and not stop.by_itself:
             if ending.timeout and stop.test:
                 results.fail(stop.test, variant, "timed-out", ending.timeout, stop.output)

@@ -183,7 +183,7 @@ class _Lookup:
         local, options, category = self.groups.store.on_this_host(Query()), self.context.options, self.groups.category
         asked = " ".join(filter(None, (options.platform, options.suite, category)))
         if not (local and asked):
-            return NoRun("There is no run on this host yet.")
+            return NoRun("There is no build or test run on this host yet.")
         cause = f"There is no {asked} run on this host."
         categories = {run.category for run in local}
         if category and category not in categories:

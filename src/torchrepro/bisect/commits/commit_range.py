@@ -6,6 +6,7 @@ for a fix, the range first goes back to the commit that both have, taking one co
 
 import re
 import tempfile
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +19,8 @@ from torchrepro.workspace.context import Context
 
 MAX_COMMITS = 5000
 _REVERT = re.compile(r'(?:Revert|Back out|Reland|Reapply)\b.*?"(.*?)(?: \(#\d+\))?"', re.IGNORECASE)
+_FIX = re.compile(r"\b(?:hot)?fix", re.IGNORECASE)
+_WORD = re.compile(r"\w{4,}")
 
 
 def _quotes(revert: str, subject: str) -> bool:
@@ -119,10 +122,26 @@ class CommitRange:
         return list(map(bool, self.build_inputs))
 
     def related(self, position: int) -> list[int]:
-        """List the later steps that revert this one, or change any of its code."""
+        """List the later steps that revert this one, change any of its code, or read like a fix of it."""
         code = {path for path in self.paths[position] if not is_prose(path)}
-        reverts = self.reverts(range(position, position + 1))
-        return [at for at in range(position + 1, len(self.commits)) if code & self.paths[at] or at in reverts]
+        named = {*self.reverts(range(position, position + 1)), *self.forward_fixes(position)}
+        return [at for at in range(position + 1, len(self.commits)) if code & self.paths[at] or at in named]
+
+    @cached_property
+    def _rare_words(self) -> list[set[str]]:
+        """For each position, the words of its subject that just one other subject has. A PR's number is a word."""
+        subjects = [self.change(at).subject.lower() for at in range(1, len(self.commits))]
+        words = [set(), *(set(_WORD.findall(subject)) for subject in subjects)]
+        counts = Counter(word for some in words for word in some)
+        return [{word for word in some if counts[word] == 2} for some in words]
+
+    def forward_fixes(self, position: int) -> list[int]:
+        """List the later steps whose subject says "fix", with a word that only this one's subject has too."""
+        return [
+            at
+            for at in range(position + 1, len(self.commits))
+            if self._rare_words[position] & self._rare_words[at] and _FIX.search(self.change(at).subject)
+        ]
 
     def reverts(self, positions: range) -> list[int]:
         """List the later steps that quote the subject of one of these, or are quoted by it."""

@@ -88,7 +88,10 @@ class Prober(Oracle[Point], Witness[Point], Protocol):
         """Get a point's binaries without running the test. False if they do not build, or the budget is spent."""
 
     def related(self, commit: int) -> Sequence[int]:
-        """List the later commits that revert this one or change its files."""
+        """List the later commits that revert this one, change its files, or read like a fix of it."""
+
+    def forward_fixes(self, commit: int) -> Sequence[int]:
+        """List the later commits whose subject reads like a fix of this one."""
 
     def reverts(self, commits: range) -> Sequence[int]:
         """List the later commits whose subject quotes one of these."""

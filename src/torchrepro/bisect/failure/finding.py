@@ -71,14 +71,25 @@ def _observation(judge: Judge, where: str, is_exact: bool, trials: Sequence[Tria
     return Observation(where, is_exact, *counts, ", ".join(dict.fromkeys(others)))
 
 
+def _passes_without_culprit(prober: ImageProber, answer: Answer) -> list[Point]:
+    """List the points at which undoing the culprit on the bad end showed that its break lasts."""
+    if answer.verdict != "culprit":
+        return []
+    culprit, last = answer.commits[0], prober.commit_range.last
+    points = [Point(last, last, undone=culprit)]
+    if prober.native[culprit] and prober.may_revert(culprit, last):
+        points.append(Point(last, last, built_like=last, reverted=culprit))
+    return [point for point in points if any(trial.result == "passed" for trial in prober.trials(point))]
+
+
 def _evidence(prober: ImageProber, answer: Answer, blamed: PackageAnswer) -> Iterator[Observation]:
     # Looking at a good end that the search never needed would build it.
     good_end, bad_end = prober.images.ends
     good = [image(0)] if good_end != bad_end and prober.bisection.stored_images.has_looked_for(good_end) else []
-    points = (*good, *answer.evidence, image(prober.commit_range.last))
+    points = (*good, *answer.evidence, image(prober.commit_range.last), *_passes_without_culprit(prober, answer))
     for where, point in {describe(prober.commit_range, point): point for point in points}.items():
         low, high = sorted((point.python, point.binaries))
-        is_exact = point.undone is None and not any(prober.native[low + 1 : high + 1])
+        is_exact = point.undone is None and point.reverted is None and not any(prober.native[low + 1 : high + 1])
         if trials := prober.trials(point):
             yield _observation(prober.judge, where, is_exact, trials)
     for where, key in blamed.runs.items():
@@ -137,7 +148,7 @@ def _reproduce(prober: ImageProber, category: str, answer: Answer) -> str:
     if bad.run and bad.run.record.image.layer:  # Only its image has the suite's files.
         flags = context.options.words("platform", "registry", "config_dir", "env", "on", "send_secret")
         return line_of("repro", bad.run.record.id, *flags, "--test", prober.target.id)
-    if prober.scope == "command":
+    if prober.scope == "command" or not prober.trials(image(prober.commit_range.last)):
         return ""
     compiles = answer.commits and any(point.is_compiled for point in answer.evidence)
     position = answer.commits[-1] if compiles else prober.commit_range.last

@@ -1,7 +1,7 @@
 """Follow a commit's break to the bad end. A break that was fixed on the way is not what the user asked about.
 
-The later commits that take no compile are always tried, and so are those that revert the commit or change its files. If
-one passes, the break was fixed there. Otherwise it has lasted only if one of these holds:
+The later commits that take no compile are always tried, and so are those that revert the commit, change its files or
+read like a fix of it. If one passes, the break was fixed there. Otherwise it has lasted only if one of these holds:
 
 - With the commit undone, the bad end passes. Its Python is undone first, and then all of it, with a compile.
 - Nothing has reverted it, and the later commits fail in the same way, on their own builds.
@@ -67,10 +67,12 @@ class Break:
         Raises NeedsCompile if it cannot tell.
         """
         prober, commit, last = self.prober, self.commit, self._last
-        related = self._related()
+        related = [at for at in prober.related(commit) if at < last]
         is_cause = not adds_test and prober.may_undo(commit, last) and self._passes(Point(last, last, undone=commit))
         if is_cause:  # The Python is the cause, so its reverts show on the bad end's binaries.
             related = [at for at in related if not self._fails(Point(at, last))]
+        else:
+            related = [at for at in related if self._is_worth_trying(at)]
         if fixed := self._last_passing([*self._at_hand(), *related]):
             return fixed
         if adds_test:  # Undoing it would take the test away, and so the failure.
@@ -100,18 +102,14 @@ class Break:
         end = next((at for at, tally in seen.items() if at >= max(unclear) and tally.bad), self._last)
         return range(self.commit + bool(reverts), end + 1)
 
-    def _related(self) -> list[int]:
-        """List the later commits that revert this one or change its files.
-
-        Past the first bad image there may be weeks of them, so only a revert is worth a compile there.
-        """
-        prober, reverts = self.prober, self.prober.reverts(range(self.commit, self.commit + 1))
-        return [
-            at
-            for at in prober.related(self.commit)
-            if at < self._last
-            and (at < self.first_bad_image or at in reverts or not prober.needs_compile(self.exact(at)))
-        ]
+    def _is_worth_trying(self, related: int) -> bool:
+        """Past the first bad image there may be weeks of commits to the same files, so a compile needs more reason."""
+        prober, commit = self.prober, self.commit
+        if related < self.first_bad_image or not prober.needs_compile(self.exact(related)):
+            return True
+        # Its lines were changed there and are back on the bad end, so undoing it would also undo a second break.
+        came_back = prober.may_revert(commit, self._last) and not prober.may_revert(commit, related)
+        return came_back or related in (*prober.undoings(commit), *prober.forward_fixes(commit))
 
     def _passes(self, point: Point) -> bool:
         return self._fails(point) is False

@@ -36,6 +36,7 @@ from torchrepro.search.posterior import Tally
 
 _FILE_TRIES = 2
 _IRREGULAR = "It both passes and fails in this range, too irregularly to find the commit."
+_MAY_NOT_LAST = "The test breaks in this range. A later fix and a second break have not been ruled out yet."
 
 
 @dataclass
@@ -273,20 +274,22 @@ class FailureSearch:
             )
         answer = self.answer or investigation.best(investigation.so_far())
         low, high, suspect = investigation.low, investigation.high, investigation.suspect
-        notes, inside = list(self.notes), []
+        notes, inside, last = list(self.notes), [], prober.commit_range.last
         if suspect and answer.verdict == "culprit":
             answer = replace(answer, evidence=(*answer.evidence, *suspect.evidence))
             if any(trial.result == "passed" for trial in prober.trials(suspect.evidence[-1])):
                 notes += _what_undoing_shows(prober.commit_range, suspect.commits[0], answer.commits[0])
         elif answer.verdict == "culprit":  # A range with no native commit has no suspect, but this is tried there too.
             culprit = answer.commits[0]
-            last = prober.commit_range.last
             if {trial.result for trial in prober.trials(Point(last, last, undone=culprit))} == {"passed"}:
                 notes += _what_undoing_shows(prober.commit_range, culprit, culprit)
         if self.other_numbers and self._has_no_pass_behind(answer):
             notes.append(self.other_numbers.note(prober))
         if answer.first_break:
             notes.append(may_not_have_lasted(prober.commit_range, answer.first_break))
+        if answer.unfollowed:
+            sha = prober.commit_range.change(answer.unfollowed).sha[:12]
+            notes.append(f"It breaks in {sha}. Showing that this break lasts to the bad end takes another compile.")
         if answer.is_unproved:
             notes.append(_unproved(prober.commit_range, answer))
         if answer.verdict == "range":
@@ -299,6 +302,9 @@ class FailureSearch:
         finding = finding_of(prober, question, answer, (low, high), packages)
         finding.good = question.good.sha if question.good else finding.good
         finding.unfinished = self.answer is None or answer.verdict == "suspect" or lacks_compiles(prober, inside)
+        is_cut_short = finding.unfinished and not (answer.is_unproved or answer.unfollowed or answer.first_break)
+        if answer.verdict == "range" and is_cut_short and answer.commits[-1] < last:
+            notes.append(_MAY_NOT_LAST)
         reasons = obstacles(prober, inside)
         is_unexplained = answer.verdict == "range" and not (reasons or finding.unfinished)
         if is_unexplained and any(prober.seen(point).is_mixed for point in (*inside, *answer.evidence)):

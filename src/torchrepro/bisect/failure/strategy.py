@@ -57,6 +57,7 @@ class Answer:
     certainty: float | None = None
     is_unproved: bool = False  # A range that the time left as it was, or the place that a proof did not bear out.
     first_break: int | None = None  # Of a range: the commit that broke the test, and whose break may not have lasted.
+    unfollowed: int | None = None  # Of a range: the same, where only the budget kept it from being checked.
 
 
 class Investigation:
@@ -68,6 +69,7 @@ class Investigation:
         self._first, self._last = low, len(prober.native) - 1
         self._ends: tuple[Point, ...] = ()
         self._is_first_pass = False
+        self._false_fixes: set[Point] = set()
         before, after = prober.recorded
         # `_now` counts only new runs. `_guide` counts stored ones too.
         self._now = Evidence(prober, recorded=(before, replace(after, bad=min(after.bad, _MOST_RECORDED))))
@@ -79,6 +81,7 @@ class Investigation:
         self.suspect: Answer | None = None
         self._image_low = 0  # `low` moves to a test's arrival, or past a break that did not last. This has an image.
         self._favoured: set[int] = set()  # The commits that the mixed probes point to.
+        self._fixes: list[tuple[Point, int, int]] = []  # Where a flaky break ended, and `low` and `high` until then.
         self._guide = replace(self._now, remembers=remembers)
 
     @property
@@ -192,7 +195,7 @@ class Investigation:
         inner = [image(commit) for commit in self.prober.stored() if commit > self.low]
         if not inner:
             return
-        self.prober.explain(f"Trying the images or wheels in between first, of which there are {len(inner)}.")
+        self.prober.explain(f"Trying the images or wheels in between first ({len(inner)} in all).")
         line = [self.start, *inner, image(self.high)]
         while True:
             found = self._guide.locate(axis_along(self.prober.prior, line))
@@ -354,11 +357,15 @@ class Investigation:
                 try:
                     answer = self._answer_at(*pair, may_compile)
                 except NeedsCompile:
-                    return Answer("range", range(commits[0], self._last + 1), pair) if may_compile else None
+                    unchecked = Answer("range", range(commits[0], self._last + 1), pair, unfollowed=commits[-1])
+                    return unchecked if may_compile else None
                 if answer:
                     return answer
             elif self._is_first_pass:
                 return None
+            elif self._last_fix_was_luck():
+                self.prober.explain("The test fails at that commit too, so the search goes back to the earlier break.")
+                _, self.low, self.high = self._fixes.pop()
             elif self._guide.has_remembered:
                 self.prober.forget()
                 self._reset(remembers=False)
@@ -370,6 +377,14 @@ class Investigation:
                 is_flaky = any(self.prober.seen(point).is_mixed for point in (*pair, *self._ends))
                 return Answer("flaky" if is_flaky else "inconclusive", (), pair, is_unproved=True)
         raise AssertionError
+
+    def _last_fix_was_luck(self) -> bool:
+        """Whether the test has since failed where it seemed fixed. Among many points, a flaky one passes at some."""
+        if not self._fixes or (fixed := self._fixes[-1][0]) in self._false_fixes:
+            return False
+        if self.prober.seen(fixed).bad and self._now.fails(fixed, SURE_OF_A_FIX):
+            self._false_fixes.add(fixed)  # Each is taken back once, so the search ends.
+        return fixed in self._false_fixes
 
     def _is_still_hidden(self, commits: range) -> bool:
         """Whether what stored verdicts call untestable inside a range still is."""
@@ -399,6 +414,9 @@ class Investigation:
             self.suspect = None
             return Answer("range", fixed, (before, after), first_break=after.python)
         self.prober.explain("A later commit fixed that break, so the search goes on from there.")
+        # A pass after a steady break is never luck. If the test fails there later, an outage is likelier.
+        is_flaky = any(self.prober.seen(point).good for point in (after, image(self._last)))
+        self._fixes = [*self._fixes, (fixed, self.low, self.high)] if is_flaky else []
         self.low, self._favoured = fixed.python, set()
         if fixed.python >= self.high:
             self.high = self._last

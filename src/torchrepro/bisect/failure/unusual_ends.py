@@ -27,6 +27,9 @@ class EndReading:
 
 
 ALIKE = EndReading("The two ends cannot be told apart.")
+_BAD_END_DOES_NOT_BUILD = (
+    "The bad commit has no image, and does not build. To find what broke the build, use --build in place of --test."
+)
 
 
 def _steady_state(prober: ImageProber, end: int) -> State | None:
@@ -56,7 +59,7 @@ def read_bad_end(prober: ImageProber, question: Question, options: BisectOptions
         is_reversed = (options.good or options.find_fix) and not _has_failed(prober, last) and _good_end_fails(prober)
         return _the_other_way_round(prober, question, options) if is_reversed else EndReading()
     if not prober.trials(image(last)):
-        return EndReading("The bad commit has no image, and does not build.", is_inconclusive=True)
+        return EndReading(_BAD_END_DOES_NOT_BUILD, is_inconclusive=True)
     if not prober.is_absent(image(last)):
         return EndReading("It fails on the bad image, but not as it did in the run.")
     if prober.scope == "command":

@@ -31,7 +31,7 @@ from torchrepro.util.text import first_line
 from torchrepro.util.units import plural
 from torchrepro.workspace.context import Context
 
-_FAILURE_RUNS = "A steady failure takes about 30 test runs, and a rare one 400."
+_FAILURE_RUNS = "A steady failure takes about 30 test runs, and a rare one 500."
 _METRIC_RUNS = "An exact number takes about 40 runs, and a noisy one 250."
 _RESUMES = "Every verdict so far is kept. The same command goes on from here."
 _METRIC_RESUMES = "The images are kept. The same command uses them, and measures afresh."
@@ -144,7 +144,7 @@ def _estimate(context: Context, terminal: Terminal, asked: list[Question], optio
             {"test": question.target.id, "commits": commits.last, "native_commits": native, "compiles": compiles}
         )
         terminal.tell(f"{question.target.id}: {plural(commits.last, 'commit')}, of which {native} need a compile.")
-        if supply_of(context).compiles:
+        if supply_of(context).compiles and native:
             terminal.show(
                 f"  A Python change takes no compile to find, and up to {compiles['python']} to confirm.",
                 f"  A C++ change takes about {plural(compiles['native'], 'compile')}, or fewer with stored images.",
