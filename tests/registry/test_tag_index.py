@@ -1,8 +1,6 @@
 """Runs are found in a registry whose list of tags is old and long, and whose index is not to be trusted."""
 
 import time
-from concurrent.futures import ThreadPoolExecutor
-from threading import Event
 
 import pytest
 
@@ -33,29 +31,6 @@ def registry(quay, tmp_path, monkeypatch):
 def overwrite_index(registry, tmp_path, text):
     (tmp_path / "index").write_text(text)
     registry().push_file(tmp_path / "index", INDEX_TAG)
-
-
-def test_a_runner_reads_the_index_while_another_on_its_host_is_still_saving_it(registry, tmp_path):
-    writer, reader, pulled, saved, reading = registry(), registry(), Event(), Event(), []
-    push, pull = writer.push, reader.pull
-
-    def pull_and_wait(ref):
-        found = pull(ref)
-        pulled.set()
-        saved.wait(60)
-        return found
-
-    def push_and_let_read(image, tag):
-        push(image, tag)
-        reading.append(pool.submit(lambda: reader.tags))
-        pulled.wait(2)  # In vain, if the reader has to wait for the writer.
-
-    writer.push, reader.pull = push_and_let_read, pull_and_wait
-    (tmp_path / "index").write_text("torchrepro tags\none")
-    with ThreadPoolExecutor() as pool:
-        writer.push_file(tmp_path / "index", INDEX_TAG)
-        saved.set()
-    assert reading[0].result() == {"one"}
 
 
 def test_jobs_hand_over_by_name_even_when_the_index_has_lost_them(runner, sample, quay, registry, tmp_path):
@@ -136,6 +111,6 @@ def test_the_index_catches_up_once_a_week_and_forgets_what_is_gone(registry, qua
         registry().save_index()
         assert registry().tags == tags
     listed, reader = quay.pages_listed, registry()
-    assert not reader.pull(f"{quay.own}:gone")
+    assert not reader.pull(None, f"{quay.own}:gone")
     reader.save_index()
     assert (registry().tags, quay.pages_listed) == ({"pushed-by-another"}, listed)

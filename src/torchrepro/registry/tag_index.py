@@ -18,9 +18,11 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
 
-from torchrepro.registry.client import Registry, host_lock
+from torchrepro.engine.base import Engine, Image
+from torchrepro.registry.client import Registry, host_lock, split_ref
 from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import UsageError
+from torchrepro.util.web import Web
 
 INDEX_TAG = "tag-index-1"
 JOB_PREFIX = "job-"
@@ -34,8 +36,10 @@ _MAX_BYTES = 2**27
 class IndexedRegistry(Registry):
     """A repository, with what this invocation knows of its tags."""
 
-    def __init__(self, repository: str, scratch: Callable[[], Path], log_in: bool = True) -> None:
-        super().__init__(repository, scratch, log_in)
+    def __init__(
+        self, repository: str, scratch: Callable[[], Path], log_in: bool = True, web: Callable[[], Web] = Web
+    ) -> None:
+        super().__init__(repository, scratch, log_in, web)
         self._found: set[str] = set()  # Pushed by us, or learned from another list than the index.
         self._gone: set[str] = set()
         self._job_lists: dict[str, set[str] | None] = {}
@@ -83,17 +87,28 @@ class IndexedRegistry(Registry):
         """Leave a tag that has expired or was deleted out of `tags`, and out of the index when it is saved."""
         self._gone.add(tag)
 
-    def pull(self, ref: str) -> bool:
-        is_there = super().pull(ref)
-        if not is_there and ref.startswith(f"{self.repository}:"):
-            self.forget(ref.rpartition(":")[2])
+    def pull(self, engine: Engine, ref: str) -> bool:
+        if not (is_there := super().pull(engine, ref)):
+            self.forget(split_ref(ref)[1])
         return is_there
 
-    def push(self, image: str, tag: str) -> str:
-        digest = super().push(image, tag)
+    def pull_file(self, tag: str, file: Path, max_bytes: int) -> bool:
+        if not (is_there := super().pull_file(tag, file, max_bytes)):
+            self.forget(tag)
+        return is_there
+
+    def push(self, engine: Engine, image: Image, tag: str) -> str:
+        digest = super().push(engine, image, tag)
+        self._note_pushed(tag)
+        return digest
+
+    def push_file(self, file: Path, tag: str) -> None:
+        super().push_file(file, tag)
+        self._note_pushed(tag)
+
+    def _note_pushed(self, tag: str) -> None:
         self._found.add(tag)
         self._gone.discard(tag)
-        return digest
 
     def save_index(self) -> None:
         """Merge what this invocation has learned into the index, and push that if it changed."""
