@@ -17,6 +17,7 @@ LINUX_ONLY = (
     "docker/rhel/",
     "docker/scripts/torchrepro_forks.py",
     "docker/scripts/torchrepro_snapshot.py",
+    "src/torchrepro/cli/slurm_worker.py",
     "src/torchrepro/cli/worker.py",
     "src/torchrepro/ssh/agent.py",
     "src/torchrepro/engine/claims.py",

@@ -16,12 +16,13 @@ from hypothesis import settings
 import awkward as awkward_files
 from lab import WEBHOOK_SECRET, Machine, Upstream, lacking, serve_registry
 from quay_server import serve_quay
+from torchrepro.engine.container_line import Policy
 from torchrepro.engine.facts import usable_cpus
-from torchrepro.engine.podman import why_unusable
+from torchrepro.engine.podman import Podman
 from torchrepro.sample import BASE_IMAGE, write_sample
 from torchrepro.util.state import write_atomically
 
-pytest_plugins = ["bisect_fixtures", "report_fixtures"]
+pytest_plugins = ["bisect_fixtures", "engine_fixtures", "report_fixtures"]
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
@@ -29,7 +30,7 @@ settings.load_profile("seeded")
 # A test that uses one of these, even through another fixture, is slow. `builder` and `host` compile repeatedly.
 SLOW_FIXTURES = {"podman", "keeper", "browser", "release", "builder", "host", "installed"}
 # These take seconds to set up, so the tests that share one go to the same worker.
-GROUPING_FIXTURES = ("installed", "browser", "built", "served", "recorded", "polluted", "green_build")
+GROUPING_FIXTURES = ("pushed", "installed", "browser", "built", "served", "recorded", "polluted", "green_build")
 
 
 def pytest_addoption(parser):
@@ -106,7 +107,7 @@ def _one_worker_at_a_time(tmp_path_factory):
 @pytest.fixture(scope="session")
 def podman(sample, tmp_path_factory):
     """Real podman, with images of the sample's last two nights. They stay, so that the next test run starts warm."""
-    if problem := why_unusable(BASE_IMAGE):
+    if problem := Podman(Policy()).why_unusable(BASE_IMAGE):
         lacking(f"podman cannot run {BASE_IMAGE}: {problem}")
     builder = Machine(tmp_path_factory.mktemp("builder"), sample.path)
     with _one_worker_at_a_time(tmp_path_factory):

@@ -12,10 +12,8 @@ from pathlib import Path
 import installed
 from loaded import is_copy_of
 
-SUITE = Path("/suite")
 
-
-def install(given: Path) -> None:
+def install(given: Path, suite: Path) -> None:
     recipe = json.loads((given / "recipe.json").read_text())
     # The image keeps the recipe, so a value that may not be stored comes with our own environment.
     env = os.environ | {name: value for name, value in recipe["env"].items() if not value.startswith("<not stored: ")}
@@ -23,7 +21,7 @@ def install(given: Path) -> None:
 
     def pip(*arguments: str) -> None:
         command = [sys.executable, "-m", "pip", "install", "--no-cache-dir", "--disable-pip-version-check", *arguments]
-        if subprocess.run(command, cwd=SUITE if SUITE.exists() else "/", env=env).returncode:
+        if subprocess.run(command, cwd=suite if suite.exists() else "/", env=env).returncode:
             sys.exit("pip failed.")
 
     if wheels:  # Left to itself, pip keeps an installed package of the same version.
@@ -46,20 +44,20 @@ def replace_copies(library: Path) -> None:
         copy.chmod(0o755)
 
 
-def apply(given: Path, kept: Path) -> None:
-    for folder in (SUITE, kept):
+def apply(given: Path, kept: Path, suite: Path) -> None:
+    for folder in (suite, kept):
         shutil.rmtree(folder, ignore_errors=True)
     shutil.copytree(given, kept, symlinks=True)
     if (given / "suite").exists():
-        shutil.copytree(given / "suite", SUITE, symlinks=True)
-    install(kept)
+        shutil.copytree(given / "suite", suite, symlinks=True)
+    install(kept, suite)
     for library in kept.glob("libraries/*"):
         replace_copies(library)
 
 
 if __name__ == "__main__":
-    action, source, target = sys.argv[1:]
+    action, source, target, *suite = sys.argv[1:]
     if action == "apply":
-        apply(Path(source), Path(target))
+        apply(Path(source), Path(target), Path(suite[0]))
     else:
         shutil.copytree(source, target, symlinks=True, dirs_exist_ok=True)

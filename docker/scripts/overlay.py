@@ -15,15 +15,32 @@ _PACKAGES = ("torch", "functorch")
 _BLOCK = 2**16
 
 
+def note(path: Path) -> None:
+    """Add what is about to change to the journal, in a container that outlasts this step. See engine/undo.py."""
+    if journal := os.environ.get("TORCHREPRO_JOURNAL"):
+        path = next((folder for folder in reversed(path.parents) if not folder.is_dir()), path)
+        Path(journal).mkdir(exist_ok=True)
+        entry = Path(journal, str(sum(1 for _ in Path(journal).iterdir())))
+        entry.mkdir()
+        if path.is_dir() and not path.is_symlink():
+            shutil.copytree(path, entry / "old", symlinks=True)
+        elif os.path.lexists(path):
+            shutil.copy2(path, entry / "old", follow_symlinks=False)
+        (entry / "draft").write_bytes(os.fsencode(path))
+        (entry / "draft").rename(entry / "path")
+
+
 def delete(root: Path, path: Path) -> None:
     """With the folders that it leaves empty, which Python would import as packages."""
     if not os.path.lexists(root / path):
         return
+    note(root / path)
     (root / path).unlink()
     forget_bytecode(root / path)
     for folder in (root / parent for parent in path.parents[:-1]):
         if {entry.name for entry in folder.iterdir()} - {"__pycache__"}:
             return
+        note(folder)
         shutil.rmtree(folder)
 
 
@@ -36,6 +53,7 @@ def forget_bytecode(file: Path) -> None:
 def put(source: Path, target: Path) -> None:
     """As a new file with the old one's mode. The old one may be a hard link into another image."""
     mode = target.stat().st_mode if target.is_file() else None
+    note(target)
     buildtree.remove(target)
     target.parent.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(source, target)

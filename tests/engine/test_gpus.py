@@ -7,7 +7,8 @@ import pytest
 from torchrepro.config.schema import GpuAccess
 from torchrepro.engine import cdi, gpus
 from torchrepro.engine.base import Placement
-from torchrepro.engine.podman_line import Policy, run_line
+from torchrepro.engine.container_line import Policy
+from torchrepro.engine.podman_line import run_line
 from torchrepro.model.plan import Mount, Needs, Step
 from torchrepro.util.errors import UsageError
 

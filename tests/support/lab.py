@@ -56,6 +56,15 @@ def wait_for(condition, seconds=60):
     return value
 
 
+@contextmanager
+def daemon(argv, log, env):
+    with log.open("wb") as file, subprocess.Popen(argv, stdout=file, stderr=file, env=env) as process:
+        try:
+            yield
+        finally:
+            process.terminate()
+
+
 def install_beside_ours(source, env):
     """Make an environment that has `source` installed, and borrows our dependencies to save downloading them."""
     venv.create(env, symlinks=True)
@@ -126,6 +135,7 @@ class Machine:
     path: Path
     upstream: Path | None = None
     env: dict = field(default_factory=dict)
+    launcher: tuple = TORCHREPRO
 
     def __post_init__(self):
         (self.path / "bin").mkdir(parents=True)
@@ -134,6 +144,7 @@ class Machine:
         path = f"{self.path / 'bin'}{os.pathsep}{os.environ['PATH']}"
         own = {"TORCHREPRO_HOME": str(self.home), "TORCHREPRO_GPU_LOCKS": str(self.path / "gpu-locks"), "PATH": path}
         own["TORCHREPRO_PARALLEL"] = "2"  # Or the runs of a search would depend on how busy this host is.
+        own |= {"DOCKER_HOST": f"unix://{self.path}/no-docker", "XDG_STATE_HOME": str(self.path / "state")}
         self.env = {**inherited, **own, **self.env}
         self.show_gpus(0)
 
@@ -229,7 +240,7 @@ class Machine:
 
     def run(self, command, *arguments, **options):
         """A command on the sample platform."""
-        return self.call(*TORCHREPRO, command, *self.options, *arguments, **options)
+        return self.call(*self.launcher, command, *self.options, *arguments, **options)
 
     def inspect(self, command, *arguments, **options):
         """A command that takes a RUN, as JSON."""

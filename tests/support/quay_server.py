@@ -1,5 +1,6 @@
 """A real registry behind Quay's habits: a tag list that is cached and paged, and 401 for an absent repository."""
 
+import base64
 import json
 import threading
 import time
@@ -24,6 +25,8 @@ class Quay:
     old_tags: list = field(default_factory=list)  # Listed in every repository, with nothing behind them.
     requests: list = field(default_factory=list)  # As (method, path).
     fault: object = None  # Given a method and a path, it may return the status and body to answer with.
+    login: str = ""  # As user:password. With one, each request needs a token, as on Quay.
+    tokens: dict = field(default_factory=dict)  # The scope of each that has not expired.
     _lists: dict = field(default_factory=dict)
 
     def repository(self, name):
@@ -46,6 +49,8 @@ class Quay:
         self.requests.append((method, path))
         if self.fault and (fault := self.fault(method, path)):
             return fault[0], {"Content-Type": "application/json"}, fault[1]
+        if self.login and (refusal := self._authorize(method, path, headers.get("Authorization", ""))):
+            return refusal
         name, _, rest = path.partition("/manifests/" if "/manifests/" in path else "/tags/list")
         is_hidden = self.hides_absent_repositories and method == "GET" and name != path
         if is_hidden and self.forward("GET", f"{name}/tags/list")[0] == 404:
@@ -53,6 +58,23 @@ class Quay:
         if "/tags/list" in path:
             return self._page(f"{name}/tags/list", parse_qs(urlsplit(rest).query).get("last", [""])[0])
         return self.forward(method, path, headers, body)
+
+    def _authorize(self, method, path, given):
+        if path.startswith("/token"):
+            if given != f"Basic {base64.b64encode(self.login.encode()).decode()}":
+                return 401, {}, json.dumps(_UNAUTHORIZED).encode()
+            token = f"token{len(self.requests)}"
+            self.tokens[token] = " ".join(parse_qs(urlsplit(path).query).get("scope", ()))
+            return 200, {"Content-Type": "application/json"}, json.dumps({"token": token}).encode()
+        needed, scope = "pull" if method in ("GET", "HEAD") else "push", self.tokens.get(given.removeprefix("Bearer "))
+        if scope is not None and (needed in scope or path == "/v2/"):
+            return None
+        name = "/".join(path.split("/")[2:4])
+        challenge = f'Bearer realm="http://{self.address}/token",service="quay"'
+        challenge += (
+            "" if path == "/v2/" else f',scope="repository:{name}:{"pull,push" if needed == "push" else "pull"}"'
+        )
+        return 401, {"WWW-Authenticate": challenge}, json.dumps(_UNAUTHORIZED).encode()
 
     def _page(self, path, last):
         listed, tags = self._lists.get(path, (0, None))

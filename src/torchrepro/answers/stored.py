@@ -6,6 +6,7 @@ appends the answers that change to `RUN-ID.jsonl`, since saving them all for eac
 """
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from msgspec.structs import replace
 
 from torchrepro.answers.findings import Finding
 from torchrepro.answers.verdicts import VERDICTS, Verdict
-from torchrepro.model.record import Moment, RunId, case_key
+from torchrepro.model.record import Moment, RunId, case_key, now
 from torchrepro.model.run import MAX_RECORD_BYTES, Origin, Run
 from torchrepro.triage.broken_build import is_broken_build
 from torchrepro.upstream.mirror import FULL_ID
@@ -178,7 +179,6 @@ def _pull(context: Context, run: Run) -> JobAnswers | None:
     def pull() -> JobAnswers | None:
         file = context.lease.scratch / f"{tag}.json"
         try:
-            context.prepare_engine()
             is_there = registry.pull_file(tag, file, MAX_RECORD_BYTES)
         except TorchreproError as error:
             _warn(context, f"The answers of run {run.record.id} cannot be fetched. {first_line(error.cause)}")
@@ -212,15 +212,35 @@ def _rank(answer: NightAnswer, run: Run) -> tuple[bool, bool]:
     return answer.checked_in == run.record.id, not answer.finding.unfinished
 
 
+def _to_write(context: Context, run: Run, answers: JobAnswers) -> tuple[Path, bytes]:
+    """Choose the file for these answers, and encode them. A share of an investigation writes only its own."""
+    file, share = _own_file(context, run), context.workspace.share
+    if share and share.folder:
+        own = [answer for answer in answers.answers if answer.finding.test in share.tests]
+        file, answers = share.folder / file.name, replace(answers, answers=own)
+    return file, msgspec.json.encode(answers)
+
+
+def gather_answers(context: Context, run: Run, shares: Iterable[Path]) -> None:
+    """Take what the shares of an investigation have found into the run's own answers."""
+    own = _own_file(context, run)
+    files = (own, *(folder / own.name for folder in shares))
+    copies = list(filter(None, (_read(context, run, file, str(file)) for file in files)))
+    if copies:
+        by_key = {answer.key: answer for copy in copies for answer in copy.answers}
+        save_answers(context, run, JobAnswers(run=run.record.id, updated=now(), answers=list(by_key.values())))
+
+
 def save_answers(context: Context, run: Run, answers: JobAnswers) -> None:
-    file = _own_file(context, run)
-    write_atomically(file, msgspec.json.format(msgspec.json.encode(answers)) + b"\n")
+    file, content = _to_write(context, run, answers)
+    write_atomically(file, msgspec.json.format(content) + b"\n")
     file.with_suffix(".jsonl").unlink(missing_ok=True)
 
 
 def add_answers(context: Context, run: Run, changed: JobAnswers) -> None:
     """Store some answers in place of those that `save_answers` stored for the same tests."""
-    append_line(_own_file(context, run).with_suffix(".jsonl"), msgspec.json.encode(changed))
+    file, content = _to_write(context, run, changed)
+    append_line(file.with_suffix(".jsonl"), content)
 
 
 def check_pushable(context: Context, run: Run) -> None:
@@ -236,5 +256,4 @@ def check_pushable(context: Context, run: Run) -> None:
 def push_answers(context: Context, run: Run) -> None:
     """Push the answers that were last saved on this host."""
     registry = context.registry_to_push_to()
-    context.prepare_engine()
     registry.push_file(_own_file(context, run), _tag(run))

@@ -34,10 +34,6 @@ from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import Conclusion
 from torchrepro.workspace.context import Context
 
-ONLY_WHEELS = (
-    "Going further takes a compile, and this platform installs published wheels and compiles nothing."
-    " A platform that compiles can go on between the two nights."
-)
 _OUT_OF_BUDGET = "The budget ran out. The same command goes on from here."
 _NO_COMPILES = "The budget ran out: going further takes a compile, and --max-compiles allows none."
 _TRIES_IN_A_PROCESS = 3  # Of run_test.py. They share their state, so they count as one.
@@ -159,15 +155,15 @@ def _conclude(outcome: BisectResult, context: Context, hold: str) -> None:
     """Say why any finding is unfinished, and let `gc` have the images unless the same command can go on."""
     budget, record = outcome.budget, outcome.run.record
     unfinished = [finding for finding in outcome.findings if finding.unfinished]
-    only_wheels = not (supply_of(context).compiles or budget.ran_out)
-    budget.ran_out |= bool(unfinished) and not (only_wheels or budget.allows_compile())
+    cannot_compile = not (supply_of(context).compiles or budget.ran_out)
+    budget.ran_out |= bool(unfinished) and not (cannot_compile or budget.allows_compile())
     can_go_on = budget.max_compiles > 0 or time.monotonic() >= budget.deadline
     for finding in unfinished:
-        if only_wheels:
-            finding.notes.append(ONLY_WHEELS)
+        if cannot_compile:
+            finding.notes.append(supply_of(context).why_no_compile)
         elif budget.ran_out:
             finding.notes.append(_OUT_OF_BUDGET if can_go_on else _NO_COMPILES)
-    if only_wheels or not unfinished:
+    if cannot_compile or not unfinished:
         release(context.home, hold)
     record.conclusion, record.reason = conclusion_of(outcome.findings)
 

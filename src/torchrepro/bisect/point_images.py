@@ -1,7 +1,7 @@
 """Get an image for any point of a commit range: find, pull or compile its binaries, and say what to lay over them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from math import inf
 
@@ -47,14 +47,27 @@ class PointImages:
     def supply(self) -> Supply:
         return self.bisection.stored_images.supply
 
+    @property
+    def borrows_binaries(self) -> bool:
+        """Whether the good end is only its Python on the bad end's binaries, as no other image can be run here."""
+        good, bad = self.ends
+        return self.supply.has_one_image and not good.ref and good.sha != bad.sha
+
+    def as_run(self, point: Point) -> Point:
+        """Return the point that is really run for this one."""
+        is_borrowed = self.borrows_binaries and not point.is_compiled
+        return replace(point, binaries=self.commit_range.last) if is_borrowed else point
+
     def stored(self) -> Sequence[int]:
         """List the positions between the ends that have an image, or a wheel to make one of."""
-        inner = range(1, self.commit_range.last)
+        inner = range(0) if self.supply.has_one_image else range(1, self.commit_range.last)
         found = self.bisection.stored_images.stored_among(self.commit_range.sha(position) for position in inner)
         return [position for position in inner if self.commit_range.sha(position) in found]
 
     def same_toolchain(self, one: int, other: int) -> bool:
         """Whether the images of two commits can be taken to differ in nothing but PyTorch's sources."""
+        if self.borrows_binaries:
+            return not any(self.commit_range.native[1:])
         first, second = self.own_image(one), self.own_image(other)
         is_one_commit = self.commit_range.sha(one) == self.commit_range.sha(other)
         # Two wheels can differ in what no list of packages shows. With no native commit between, that can be tested.
@@ -88,6 +101,8 @@ class PointImages:
     def own_image(self, position: int) -> Image | None:
         """Find a commit's own image. An end's is pulled or built if need be, and any other must be on this host."""
         stored_images, end = self.bisection.stored_images, self._end_at(position)
+        if self.borrows_binaries and position < self.commit_range.last:
+            return None
         if end is None:
             return stored_images.on_this_host(self.commit_range.sha(position))
         if not stored_images.has_looked_for(end):  # It may have to be built.
@@ -133,6 +148,7 @@ class PointImages:
 
     def at_hand(self, point: Point) -> LayeredImage | None:
         """Describe a point's image. Returns None if its binaries have yet to be pulled or compiled."""
+        point = self.as_run(point)
         if point.built_like is None:
             return self._layered(point, self.own_image(point.binaries))
         sources = self._sources(point)
@@ -140,6 +156,7 @@ class PointImages:
 
     def obtain(self, point: Point) -> LayeredImage | None:
         """Describe a point's image, after pulling or compiling its binaries. None if they are gone or do not build."""
+        point = self.as_run(point)
         if point.built_like is not None:
             sources, is_end = self._sources(point), point.binaries in (0, point.built_like) and point.reverted is None
             return self._layered(point, self.builder(point.built_like).build(sources, is_end)) if sources else None
@@ -151,6 +168,7 @@ class PointImages:
 
     def is_out_of_reach(self, point: Point) -> bool:
         """Whether a point's binaries are known to be gone, or not to build."""
+        point = self.as_run(point)
         if point.built_like is not None:
             if sources := self._sources(point):
                 return self.builder(point.built_like).is_broken(sources)

@@ -232,7 +232,7 @@ class ImageProber:
     def _site(self, point: Point) -> Site:
         """Get a point's binaries, by a pull or a compile if need be."""
         self.bisection.budget.check_time()
-        where = describe(self.commit_range, point)
+        where = describe(self.commit_range, self.images.as_run(point))
         if point.built_like is not None and not self._builds_can_be_trusted(point.built_like):
             return Site(None, point.python, where)
         self.view.trying(point.python, where)

@@ -1,7 +1,7 @@
 """Carry out the commands of one call: one for the script, or several that share a commit for nox.
 
 A call notes its test jobs before they start, so that one which ends early never reads as green. A command with --on
-is handed to `remote/`, and no package below `cli` knows that it runs on another host.
+is handed to `remote/`, and no package below `cli` knows that it runs on another host. `slurm/` takes one with --slurm.
 """
 
 import json
@@ -62,7 +62,7 @@ class Invocation:
         self._unclaimed: list[tuple[tuple[str, Arguments], Result | BaseException]] = []  # Run ahead of their turn.
         self._has_remote_record = False
         self.results: list[Result] = []
-        self._has_planned = False
+        self.has_planned = False
         self.expected: list[tuple[str, Arguments]] = []
         self._pending: Context | None = None
         self._marked: set[str] = set()  # The ids under which the call is marked as unfinished.
@@ -141,15 +141,24 @@ class Invocation:
     def run(self, name: str, arguments: Arguments) -> int:
         """Run a command, here or on the host of --on, and return its exit code."""
         self.expect(name, arguments)
-        context = replace(Context.start(self.workspace, WorkspaceOptions.of(arguments)), planned_here=self._has_planned)
+        return self.carry_out(name, arguments)
+
+    def context_for(self, arguments: Arguments) -> Context:
+        return replace(Context.start(self.workspace, WorkspaceOptions.of(arguments)), planned_here=self.has_planned)
+
+    def carry_out(self, name: str, arguments: Arguments) -> int:
+        """Run a command that this call, or the one that submitted this Slurm job, has expected."""
+        context = self.context_for(arguments)
         self.terminal.spell = spell = partial(spelled_out, options=context.options, scripts=self.scripts)
-        carry_out = self._run_on_host if self._host_of(name, arguments) else self._run_here
+        is_for_slurm = "slurm" in arguments and "slurm" in COMMANDS[name].options
+        carry_out = self._run_in_slurm if is_for_slurm else self._run_here
+        carry_out = self._run_on_host if self._host_of(name, arguments) else carry_out
         try:
             self.results.append(carry_out(context, name, arguments))
         except TorchreproError as error:
             error.args, error.cause, error.fix = (spell(str(error)),), spell(error.cause), spell(error.fix)
             raise
-        self._has_planned |= name in _PLANNING_COMMANDS
+        self.has_planned |= name in _PLANNING_COMMANDS
         return self.results[-1].exit_code
 
     def _run_here(self, context: Context, name: str, arguments: Arguments) -> Result:
@@ -158,6 +167,13 @@ class Invocation:
         groups = get_annotations(command).items()
         options = {key: group.of(arguments) for key, group in groups if key not in ("context", "terminal", "return")}
         return command(context, self.terminal, **options)
+
+    def _run_in_slurm(self, context: Context, name: str, arguments: Arguments) -> Result:
+        from torchrepro.cli.slurm.call import run_in_slurm
+
+        return run_in_slurm(
+            context, self.terminal, name, arguments, self.scripts, partial(self._run_here, context, name)
+        )
 
     def _host_of(self, name: str, arguments: Arguments) -> str | None:
         return arguments.get("on") if "on" in COMMANDS[name].options and not self._is_remote_job else None

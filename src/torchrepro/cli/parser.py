@@ -3,7 +3,7 @@
 import argparse
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,7 +19,7 @@ from torchrepro.util.masking import without_tokens
 from torchrepro.util.paths import user_path
 from torchrepro.util.text import without_credentials
 
-Arguments = Mapping[str, Any]  # By option name. Each group takes its own from them.
+Arguments = dict[str, Any]  # By option name. Each group takes its own from them.
 
 
 class _Parser(argparse.ArgumentParser):
@@ -131,6 +131,11 @@ def parse_options(
     _check_together(arguments)
     if "build" in arguments and "src" not in arguments and command in ("repro", "shell") and "tier" not in names:
         raise UsageError("--build applies to the edits of --src.", "Add --src DIR, or leave it out.")
+    is_alone = command in ("test", "nightly") and {*names} <= {*COMMANDS[command].options}  # Or it may be `select`'s.
+    if "shards" in arguments and "slurm" not in arguments and is_alone:
+        raise UsageError(
+            "--shards runs all the shards as Slurm jobs.", "Add --slurm, or run one part with --shard I/N."
+        )
     if arguments.keys() & DeltaOptions.declared():
         arguments.setdefault("tier", "delta")
     if "upstream" in arguments and user_path(cwd, arguments["upstream"]).is_dir():
@@ -180,6 +185,8 @@ def _check_together(given: Arguments) -> None:
     for_delta = [name for name in DeltaOptions.declared() if name in given]
     if for_delta and ("include" in given or given.get("tier", "delta") not in ("delta", "nightly")):
         raise UsageError(f"{flag(for_delta[0])} applies to the delta tier.", "Leave it out, or use --tier delta.")
+    if "sbatch" in given and "slurm" not in given:
+        raise UsageError("--sbatch submits nothing by itself.", "Add --slurm.")
     if "webhook_format" in given and "notify_webhook" not in given:
         raise UsageError("--webhook-format sends nothing by itself.", "Add --notify-webhook.")
     if "notify_on" in given and not given.keys() & {"notify_email", "notify_webhook"}:

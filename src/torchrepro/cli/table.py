@@ -17,7 +17,7 @@ from torchrepro.options.runs import (
 )
 from torchrepro.options.testing import BuildOptions, LayerOptions, PlanOptions, RunOptions
 from torchrepro.options.upkeep import UpkeepOptions
-from torchrepro.options.workspace import ExitOptions, JobOptions, OutputOptions, WorkspaceOptions
+from torchrepro.options.workspace import ExitOptions, JobOptions, OutputOptions, SlurmOptions, WorkspaceOptions
 
 GROUPS: tuple[type[Group], ...] = (
     WorkspaceOptions,
@@ -33,6 +33,7 @@ GROUPS: tuple[type[Group], ...] = (
     ReportOptions,
     HistoryOptions,
     UpkeepOptions,
+    SlurmOptions,
     OutputOptions,
     ExitOptions,
 )
@@ -73,7 +74,7 @@ _RERUN = (*_LOOKUP, "image", "gpus", "src", "native_edits", "build", *_HOST)
 _REPRODUCE = {
     "test": Command(
         "Run one category of tests, as CI ran it.",
-        ("category", *_TEST, RunOptions, "fresh", "src", "native_edits", "env"),
+        ("category", *_TEST, RunOptions, "fresh", "src", "native_edits", "env", "shards", SlurmOptions),
         without=("tree", "changed"),
         required=("category",),
         shows="category sha platform tier include keyword src build gpus on resume dry_run",
@@ -86,7 +87,7 @@ _REPRODUCE = {
     ),
     "repro": Command(
         "Run the failed tests of a run again.",
-        (*_RERUN, "env", CaseOptions, ReproOptions, "timeout", "dry_run"),
+        (*_RERUN, "env", CaseOptions, ReproOptions, "timeout", "dry_run", SlurmOptions),
         shows="run category platform test repeat full src build env gpus on dry_run",
         examples={
             "Run the failures of the last run": "",
@@ -122,7 +123,7 @@ _REPRODUCE = {
 _FIND = {
     "bisect": Command(
         "Find the commit that broke a test, a script or the build, or slowed one down.",
-        (*_LOOKUP, CaseOptions, BisectOptions, "build", "env", *_PROBES, "fresh", "dry_run", *_HOST),
+        (*_LOOKUP, CaseOptions, BisectOptions, "build", "env", *_PROBES, "fresh", "dry_run", *_HOST, SlurmOptions),
         shows="run test script build good bad metric find_fix platform max_time on dry_run",
         examples={
             "Bisect the new failures of a commit's run, on another host": "abc123 --on gpubox",
@@ -132,7 +133,7 @@ _FIND = {
     ),
     "investigate": Command(
         "Bisect a night's new failures, within a time limit.",
-        (*_LOOKUP, "max_time", "max_compiles", "no_confirm", "push", *_PROBES, *_HOST),
+        (*_LOOKUP, "max_time", "max_compiles", "no_confirm", "push", *_PROBES, *_HOST, SlurmOptions),
         shows="run category platform max_time max_compiles no_confirm gpus on push json",
         examples={"Find the culprits of the last run, within four hours": "--max-time 4h"},
     ),
@@ -149,7 +150,7 @@ _FIND = {
 _RUN_CI = {
     "build": Command(
         "Build a commit into a verified image.",
-        (*_BUILD, "output", "categories", "only_if_needed"),
+        (*_BUILD, "output", "categories", "only_if_needed", SlurmOptions),
         shows="sha platform wheel reuse no_cache output push on dry_run json",
         examples={
             "Compile one commit": "--sha abc123",
@@ -158,12 +159,13 @@ _RUN_CI = {
     ),
     "nightly": Command(
         "Build, then run every category.",
-        (*_TEST, "jobs", "resume", "categories", InvestigateOptions, "max_time", "parallel"),
+        (*_TEST, "jobs", "resume", "categories", InvestigateOptions, "max_time", "parallel", "shards", SlurmOptions),
         without=("reuse", "tree", "changed"),
         shows="sha platform categories tier investigate max_time jobs gpus push on resume dry_run",
         examples={
             "Run two categories, and bisect their new failures": "--categories cpu,sgpu --investigate",
-            "Print the podman commands, and run nothing": "--dry-run",
+            "Print the engine's commands, and run nothing": "--dry-run",
+            "Run it on a cluster, with each category in eight shards": "--slurm --shards 8",
             "Finish the last night, which was interrupted": "--resume",
         },
     ),
@@ -194,7 +196,7 @@ _SET_UP = {
     "demo": Command(
         "Break a sample repository and find the culprits, with no GPU.",
         ("engine", "json", "quiet"),
-        examples={"Use podman, if that works here": "", "Do without podman": "--engine host"},
+        examples={"Use podman or Docker, if that works here": "", "Do without containers": "--engine host"},
     ),
     "doctor": Command(
         "Check this host, and say how to fix it.",

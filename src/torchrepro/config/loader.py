@@ -128,8 +128,10 @@ def load_config(name: str, config_dir: Path | None = None, suite_name: str | Non
     folders = config_folders(config_dir)
     platform_path, platform_data, cells = _read_cell(folders, name)
     platform = convert(platform_path, platform_data, Platform)
-    if platform.engine == "podman" and not platform.toolchain.dockerfile:
-        raise UsageError(f"{platform_path}: podman needs a toolchain.", "Set toolchain.dockerfile, or engine: host.")
+    if platform.engine != "host" and not platform.toolchain.dockerfile:
+        raise UsageError(
+            f"{platform_path}: {platform.engine} needs a toolchain.", "Set toolchain.dockerfile, or engine: host."
+        )
     builder = next((cell.builder for cell in cells if cell.name == name), name)
     other = None if suite_name == platform.suite else suite_name
     if other:

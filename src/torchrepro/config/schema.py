@@ -146,17 +146,42 @@ class Build(Section, frozen=True):
         return json.decode(scrub(json.encode(self).decode()), type=Build)
 
 
+NVIDIA_KIND = "nvidia.com/gpu"
+HostPath = Annotated[str, Meta(pattern=r"\A/[^:,]+\Z")]
+
+
 class GpuAccess(Section, frozen=True):
     """How containers reach the GPUs."""
 
-    vendor: Literal["nvidia", "amd"]
-    """`nvidia` or `amd`."""
-    cdi_kind: str = "nvidia.com/gpu"
-    """The name under which podman's CDI file lists NVIDIA's GPUs."""
+    vendor: Literal["nvidia", "amd", "other"]
+    """`nvidia`, `amd` or `other`."""
+    cdi_kind: str = NVIDIA_KIND
+    """The name under which a CDI file lists the GPUs."""
+    device: Annotated[str, Meta(pattern=r"\A[a-z][a-z0-9_]*\Z")] = "cuda"
+    """Their name in torch, such as `xpu`."""
+    nodes: tuple[HostPath, ...] = ()
+    """For `other` without CDI: patterns that match one device node for each GPU."""
+    shared_nodes: tuple[HostPath, ...] = ()
+    """For `other`: the nodes that every container with a GPU needs."""
+    mounts: tuple[HostPath, ...] = ()
+    """Paths of the host that they get, read-only."""
+    visible_variable: EnvName | None = None
+    """For `other`: the variable that chooses among the GPUs by number."""
     groups: tuple[str, ...] = ()
     """Extra groups for containers with a GPU."""
     security_options: tuple[str, ...] = ()
-    """podman's security options for them."""
+    """The engine's security options for them."""
+
+    def __post_init__(self) -> None:
+        if self.vendor != "other" and (self.nodes or self.shared_nodes or self.visible_variable):
+            raise ValueError("nodes, shared_nodes and visible_variable go with vendor: other")
+        if self.vendor == "other" and (self.device == "cuda" or bool(self.nodes) == (self.cdi_kind != NVIDIA_KIND)):
+            raise ValueError("vendor: other needs its `device`, and either `nodes` or a `cdi_kind`")
+
+    @property
+    def chooser(self) -> str | None:
+        """Name the variable that hides GPUs. AMD has another, which run_test.py overwrites."""
+        return {"nvidia": "CUDA_VISIBLE_DEVICES", "amd": "ROCR_VISIBLE_DEVICES"}.get(self.vendor, self.visible_variable)
 
 
 class Limits(Section, frozen=True):
@@ -305,7 +330,7 @@ class Platform(Section, frozen=True):
     """The suite to run."""
     image: ImageNames
     toolchain: Toolchain = Toolchain("")
-    engine: Literal["podman", "host"] = "podman"
+    engine: Literal["podman", "docker", "apptainer", "host"] = "podman"
     """The default of `--engine`."""
     runner: tuple[str, ...] = ()
     """The labels of its runners in the matrix workflows."""

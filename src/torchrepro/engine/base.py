@@ -2,20 +2,34 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal, Self
 
 from torchrepro.engine.gpus import Allocation
 from torchrepro.model.plan import Mount, Step, Volume
 from torchrepro.model.variables import Placeholder
-from torchrepro.util.errors import UsageError
+from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.process import Watch
 
 OWNER_LABEL = "torchrepro.owner"
 KIND_LABEL = "torchrepro.kind"
-# A container writes this among its reports before it starts a user's check, whose exit code may be one of podman's.
+PLATFORM_LABEL = "torchrepro.platform"
+# A container writes this among its reports before it starts a user's check, whose exit code may be the engine's too.
 STARTED = ".started"
+RUN_DOCTOR = "Run `torchrepro doctor` to check this host."
+FREE_SPACE = "Free some space: `torchrepro gc`."
+CHECK_NETWORK = "Check the network, or pass --registry none to use only what is on this host."
+LOG_IN = (
+    "Set QUAY_USERNAME and QUAY_PASSWORD, or run `podman login` or `docker login`. Quay gives the same answer for a "
+    "repository that does not exist: create it there first, and give that account access to it."
+)
+_DENIED = re.compile("unauthorized|authentication required|denied|invalid username|no basic auth", re.IGNORECASE)
+
+
+class NoEngine(InfraError):
+    """The engine is not installed."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +39,44 @@ class Image:
     id: str
     labels: Mapping[str, str] = field(default_factory=dict)
     digests: tuple[str, ...] = ()  # As repository@sha256:...
+    env: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, image_id: str, labels: Mapping[str, str] | None, digests: Iterable[str] | None, env: Iterable[str] | None
+    ) -> Self:
+        """Make an image from the fields that engines and registries give, any of which may be null."""
+        variables = {name: value for name, _, value in (entry.partition("=") for entry in env or ())}
+        return cls(image_id.removeprefix("sha256:"), labels or {}, tuple(digests or ()), variables)
+
+
+@dataclass(frozen=True)
+class Login:
+    """An account at a registry."""
+
+    username: str
+    password: str = field(repr=False)
+    is_given: bool = False  # By our own variables, and not from an engine's `login`.
+
+
+@dataclass(frozen=True)
+class Remote:
+    """An image's name in a registry, with what an engine needs to get there."""
+
+    ref: str
+    login: Login | None = None
+    # For an engine that cannot ask a registry: it reads the image's description, and says where exactly it lies.
+    describe: "Callable[[], tuple[Image, Remote]] | None" = None
+    is_insecure: bool = False
+
+    def error(self, verb: str, complaint: str) -> InfraError:
+        """Word an engine's failure to pull or push this image."""
+        fix = LOG_IN if _DENIED.search(complaint) else CHECK_NETWORK
+        if "no space left" in complaint.lower():
+            fix = FREE_SPACE
+        elif "HTTP response to HTTPS client" in complaint:
+            fix = "It speaks plain HTTP. Mark it as insecure in podman's registries.conf or Docker's daemon.json."
+        return InfraError(f"Cannot {verb} {self.ref}:\n{complaint}", fix)
 
 
 @dataclass(frozen=True)
@@ -78,12 +130,25 @@ class Recipe:
         """Name the folder that holds the secrets during the build. It lies outside the context."""
         return self.context.with_name(f"secrets-{self.context.name}")
 
+    @property
+    def arguments(self) -> list[str]:
+        """List the arguments that `podman build` and `docker build` both take."""
+        return [
+            *(["--no-cache"] if self.fresh else []),
+            *(word for name, value in self.args.items() for word in ("--build-arg", f"{name}={value}")),
+            *(word for name in self.secrets for word in ("--secret", f"id={name},src={self.secret_folder / name}")),
+            *("--file", str(self.context / self.dockerfile), "--tag", self.ref, str(self.context)),
+        ]
+
 
 class Engine(ABC):
     """Runs steps and stores images."""
 
     name: str
-    isolated: bool
+    isolated: bool  # A step sees only its image and its mounts, and leaves nothing behind.
+    runs_images = True  # Its images are those of a registry. The host engine's are folders of its own making.
+    runs_in_place = False  # Steps run on the files of the container that we are in: one at a time, and in no other.
+    note = ""  # For each record that it makes.
 
     @abstractmethod
     def version(self) -> str:
@@ -96,6 +161,14 @@ class Engine(ABC):
     def secrets(self) -> list[str]:
         """List what looks like a secret in the host's variables that reach a step."""
         return []
+
+    def changed_files(self) -> list[str]:
+        """List the files that steps will find otherwise than their image has them."""
+        return []
+
+    def require(self, job: Literal["build", "push"]) -> None:
+        """Raise UsageError, with the way round, if the engine cannot do this."""
+        return
 
     def as_in_image(self, output: str) -> str:
         """Rewrite the host paths in a step's output as the paths that a container would show."""
@@ -130,6 +203,14 @@ class Engine(ABC):
     @abstractmethod
     def find(self, ref: str) -> Image | None:
         """Look an image up in the local store."""
+
+    @abstractmethod
+    def pull(self, remote: Remote, scratch: Path) -> None:
+        """Fetch an image, so that `find` has it under that name. Raises InfraError if that fails."""
+
+    @abstractmethod
+    def push(self, image: Image, remote: Remote, scratch: Path) -> str:
+        """Send an image to a registry, and return its digest there."""
 
     @abstractmethod
     def snapshot(self, placement: Placement, labels: Mapping[str, str], size: int) -> Image:

@@ -1,7 +1,9 @@
 """Find this host's GPUs, and choose those that a step gets.
 
 NVIDIA's come from `nvidia-smi -L`, or from the CDI file where that tool is missing. AMD's come from the kernel's KFD
-topology. `--gpus`, or else the visibility variables, narrows them. A run gets either whole GPUs or one MIG instance.
+topology. Any other maker's are the device nodes or CDI devices that the platform names.
+
+`--gpus`, or else the visibility variables, narrows them. A run gets either whole GPUs or one MIG instance.
 """
 
 import os
@@ -21,13 +23,15 @@ KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 DRM = Path("/sys/class/drm")
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 # In the order that they apply: each indexes what the one before left visible.
-VISIBLE_DEVICES = {
+_VISIBLE_DEVICES = {
     "nvidia": (("NVIDIA_VISIBLE_DEVICES",), ("CUDA_VISIBLE_DEVICES",)),
     "amd": (("ROCR_VISIBLE_DEVICES",), ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")),
 }
+ALL_VISIBILITY_VARIABLES = {name for stages in _VISIBLE_DEVICES.values() for stage in stages for name in stage}
 ACCESS_FIX = {
     "nvidia": "Run `torchrepro doctor`, which gives the `nvidia-ctk cdi generate` command that suits this host.",
     "amd": "Check that /dev/kfd and /dev/dri exist, and that you are in the groups video and render.",
+    "other": "Check the platform's `gpu` section, and that you may open its device nodes.",
 }
 SELINUX_FIX = "Under SELinux, also run `sudo setsebool -P container_use_devices on`."
 _LISTED_GPU = r"^GPU (\d+): (.*) \(UUID: (\S+)\).*((?:\n[ \t].*)*)"  # Its MIG instances are indented below it.
@@ -105,6 +109,24 @@ class Inventory:
         return Allocation(self.usable if needs.max_gpus == "all" else self.usable[: needs.max_gpus])
 
 
+def visibility_variables(access: GpuAccess | None) -> Sequence[tuple[str, ...]]:
+    """List the variables that narrow this kind of GPU, in the order that they apply."""
+    if access is None:
+        return ()
+    return _VISIBLE_DEVICES.get(access.vendor) or ([(access.chooser,)] if access.chooser else [])
+
+
+def choosing(
+    access: GpuAccess | None, allocation: Allocation, env: Mapping[str, str], sees_all: bool = True
+) -> dict[str, str]:
+    """Return the variables that show a step only its GPUs, where no container hides the others. `env` is its own."""
+    if access is None or access.chooser is None:
+        return {}
+    shown = {access.chooser: allocation.visible(env.get(access.chooser), by_position=not sees_all)}
+    # This is the order in which nvidia-smi counts.
+    return shown if access.vendor == "other" else shown | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+
 def dry_run_inventory(chosen: Sequence[str]) -> Inventory:
     """Make up a host with eight GPUs or more, so that a dry run can print its lines anywhere."""
     indexes = [int(name) for name in chosen if name.isdigit()]
@@ -118,7 +140,7 @@ def take_inventory(access: GpuAccess | None, chosen: Sequence[str], environment:
     if access is None:
         return Inventory(remark="This platform uses no GPU.")
     try:
-        installed, driver, remark = _nvidia(access.cdi_kind) if access.vendor == "nvidia" else _amd()
+        installed, driver, remark = {"nvidia": _nvidia, "amd": _amd, "other": _other}[access.vendor](access)
     except _Unusable as fault:
         return Inventory(remark=str(fault), broken=True)
     allowed = installed
@@ -128,7 +150,7 @@ def take_inventory(access: GpuAccess | None, chosen: Sequence[str], environment:
             raise UsageError(f"--gpus names {missing[0]}, which this host does not have.", f"Choose from: {present}.")
         allowed, remark = _pick(installed, chosen), f"--gpus is {','.join(chosen)}."
     elif installed:
-        for names in VISIBLE_DEVICES[access.vendor]:
+        for names in visibility_variables(access):
             name = next((name for name in names if name in environment), None)
             if name and environment[name].strip() != "all":
                 allowed = _pick(allowed, environment[name].split(","), by_position=True)
@@ -162,13 +184,13 @@ def _pick(gpus: Sequence[Gpu], names: Sequence[str], by_position: bool = False) 
     return tuple(dict.fromkeys(picked))
 
 
-def _nvidia(cdi_kind: str) -> tuple[tuple[Gpu, ...], str, str]:
+def _nvidia(access: GpuAccess) -> tuple[tuple[Gpu, ...], str, str]:
     """Return NVIDIA's GPUs, the driver's version, and a remark on any that are missing."""
     listing = capture(["nvidia-smi", "-L"], timeout=60)
     version = re.search(r"\b\d{3}\.\d+(\.\d+)?", _read(NVIDIA_DRIVER / "version"))
     driver = version[0] if version else ""
     if listing.code == 127:  # Some hosts have the driver and its CDI file, but not the tools.
-        return _offered_by_cdi(cdi_kind), driver, "nvidia-smi is not installed."
+        return _offered_by_cdi(access.cdi_kind), driver, "nvidia-smi is not installed."
     if listing.code:
         remark = f"nvidia-smi says: {listing.complaint}"
         if listing.code in _DRIVER_FAULTS or (listing.code != _NO_DEVICES and _has_card("nvidia")):
@@ -257,7 +279,7 @@ def _has_card(vendor: str) -> bool:
     return any(name.startswith(("0x03", "0x12")) for name in classes)
 
 
-def _amd() -> tuple[tuple[Gpu, ...], str, str]:
+def _amd(_: GpuAccess) -> tuple[tuple[Gpu, ...], str, str]:
     """Return AMD's GPUs, the driver's version and a remark.
 
     The kernel's topology gives each GPU's device node too. Counting nodes or the lines of rocm-smi would find too many.
@@ -276,6 +298,19 @@ def _amd() -> tuple[tuple[Gpu, ...], str, str]:
     gpus = [gpu if uuids.count(gpu.uuid) == 1 else replace(gpu, uuid="") for gpu in gpus]  # Partitions of one card.
     driver = _read(Path("/sys/module/amdgpu/version")).strip()
     return tuple(gpus), driver, "" if gpus else "The amdgpu driver lists no GPU."
+
+
+def _other(access: GpuAccess) -> tuple[tuple[Gpu, ...], str, str]:
+    """Return another maker's GPUs. The node or CDI name that gives a container one stands in for its UUID."""
+    if access.nodes:
+        found = {str(node) for pattern in access.nodes for node in Path("/").glob(pattern[1:])}
+        names = list(filter(_can_open, sorted(found, key=lambda node: (len(node), node))))
+        lacking = f"No node that you may open matches {', '.join(access.nodes)}."
+    else:
+        offered = [name for spec in cdi.specs(access.cdi_kind) for name in spec.devices if name != "all"]
+        names = [f"{access.cdi_kind}={name}" for name in dict.fromkeys([*filter(str.isdecimal, offered)] or offered)]
+        lacking = f"No CDI file offers {access.cdi_kind}."
+    return tuple(Gpu(index, access.device, name) for index, name in enumerate(names)), "", "" if names else lacking
 
 
 def _read(path: Path) -> str:

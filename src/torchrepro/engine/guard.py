@@ -11,13 +11,14 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 
 from torchrepro.engine import orphans
 from torchrepro.engine.base import OWNER_LABEL
-from torchrepro.engine.podman import Podman
-from torchrepro.engine.podman_line import Policy
+from torchrepro.engine.choice import engine_named
+from torchrepro.engine.container_line import Policy
 from torchrepro.util.errors import InfraError
 
 _TRIES = 60  # About a second apart.
@@ -43,15 +44,15 @@ def guarding(lock: int, owner: str, engine: str) -> Iterator[None]:
 
 
 def _clean_up(owner: str, engine: str) -> None:
-    if engine != Podman.name:
+    if engine not in ("podman", "docker"):
         orphans.kill(orphans.mark(owner))
         return
     for _ in range(_TRIES):
-        # A `podman run` that had only just started has yet to make its container.
+        # A `run` that had only just started has yet to make its container.
         lines = (process.info["cmdline"] or () for process in psutil.process_iter(["cmdline"]))
         may_start_one = any(f"{OWNER_LABEL}={owner}" in line for line in lines)
-        with suppress(InfraError):  # `podman ps` can fail while another process removes a container.
-            Podman(Policy()).remove_owned(owner)
+        with suppress(InfraError):  # `ps` can fail while another process removes a container.
+            engine_named(engine, Path(), Policy()).remove_owned(owner)
             if not may_start_one:
                 return
         time.sleep(1)

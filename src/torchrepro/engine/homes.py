@@ -1,4 +1,4 @@
-"""Register the state folders that share podman's image store, so that `gc` in one can see the others."""
+"""Register the state folders that share an image store, so that `gc` in one can see the others."""
 
 import os
 from contextlib import suppress
@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 
 import msgspec
+import platformdirs
 
 from torchrepro.engine.podman import store_folders
 from torchrepro.util.cache import read_json
@@ -27,18 +28,20 @@ class RegisteredHome(msgspec.Struct):
 
 
 @cache
-def _register() -> Path | None:
-    """Find the register's folder. It is in the store, which they all share and which lasts as the images do."""
+def _register(engine: str) -> Path | None:
+    """Find the register's folder. podman's is in its store, which they all share and which lasts as the images do."""
+    if engine == "docker":  # Its store is root's.
+        return platformdirs.user_state_path("torchrepro-docker-homes")
     try:
-        root = next(iter(store_folders()), "")
+        root = next(iter(store_folders()), "") if engine == "podman" else ""
     except InfraError:
         return None
     return Path(root, "torchrepro-homes") if Path(root).is_absolute() and Path(root).is_dir() else None
 
 
-def register_home(home: Home, released_before: float = 0) -> None:
+def register_home(engine: str, home: Home, released_before: float = 0) -> None:
     """Add this state folder to the register, or move its `released_before` forward."""
-    if register := _register():
+    if register := _register(engine):
         state = os.fsencode(home.state.resolve())
         file = register / f"{digest_of(state)}.json"
         known = read_json(file, RegisteredHome)
@@ -47,10 +50,12 @@ def register_home(home: Home, released_before: float = 0) -> None:
                 write_atomically(file, msgspec.json.encode(RegisteredHome(state, released_before)))
 
 
-def other_homes(home: Home) -> list[RegisteredHome]:
+def registered_homes(engine: str) -> list[RegisteredHome]:
+    register = _register(engine)
+    return list(filter(None, (read_json(file, RegisteredHome) for file in register.glob("*.json")))) if register else []
+
+
+def other_homes(engine: str, home: Home) -> list[RegisteredHome]:
     """List the other registered state folders that still exist."""
-    register = _register()
-    if register is None:
-        return []
-    found = filter(None, (read_json(file, RegisteredHome) for file in register.glob("*.json")))
+    found = registered_homes(engine)
     return [other for other in found if other.path != home.state.resolve() and os.path.isdir(other.path)]  # noqa: PTH112

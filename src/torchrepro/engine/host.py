@@ -8,7 +8,6 @@ code that another commit generated. A platform's `env` can set one of `_CACHE_VA
 limit but the timeout applies, and there is no registry.
 """
 
-import hashlib
 import os
 import platform
 import re
@@ -23,24 +22,22 @@ import venv
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Literal
 
-import msgspec
-
+from torchrepro.config.schema import GpuAccess
 from torchrepro.engine import orphans
-from torchrepro.engine.base import Engine, Image, Placement, Recipe
-from torchrepro.engine.gpus import VISIBLE_DEVICES
+from torchrepro.engine.base import Placement, Recipe, Remote
+from torchrepro.engine.folder_store import FolderEngine, FolderImage
+from torchrepro.engine.gpus import choosing, visibility_variables
 from torchrepro.engine.network import Network
-from torchrepro.model.plan import CHECKOUT, Step
+from torchrepro.model.plan import CHECKOUT, SUITE, SUITE_LAYER, Step
 from torchrepro.model.variables import as_stored, has_secret_name
-from torchrepro.util.cache import read_json
-from torchrepro.util.errors import InfraError
+from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.masking import tokens_in
 from torchrepro.util.process import Watch, attend, stream
 from torchrepro.util.signals import shielded
-from torchrepro.util.state import free_space, write_atomically
 from torchrepro.util.text import credentials_in, without_credentials
 
-_GPU_VARIABLE = {"nvidia": "CUDA_VISIBLE_DEVICES", "amd": "ROCR_VISIBLE_DEVICES"}
 _WITHHELD = re.compile(
     r"CI|PYTHON(PATH|HOME)|VIRTUAL_ENV|PYTEST_.*|PYTORCH_.*|TESTS?_.*|CONTINUE_THROUGH_ERROR|ACTIONS_.*|GITHUB_.*"
     r"|RHEL_SUBSCRIPTION_.*|QUAY_.*|.*(TOKEN|SECRET|PASSWORD|_KEY|WEBHOOK).*"
@@ -67,14 +64,6 @@ _PYTHON_SCRIPT = re.compile(rb"#!(/bin/sh\n'''exec')?.*python")  # pip writes th
 _PIP_SCRIPT = '#!/usr/bin/env python\nimport runpy\n\nrunpy.run_module("pip", run_name="__main__")\n'
 
 
-class HostImage(msgspec.Struct):
-    """The stored entry of a host engine's image."""
-
-    id: str
-    layers: list[str]  # Folder names, this image's own first.
-    labels: dict[str, str]
-
-
 def _in_venv(root: Path, what: str) -> Path:
     return Path(sysconfig.get_path(what, "venv", {"base": root / "venv", "platbase": root / "venv"}))
 
@@ -96,27 +85,32 @@ def _site_line(folder: Path) -> str:
     return f"import os, site; site.addsitedir(os.fsdecode({os.fsencode(folder)!r}))\n"
 
 
-class HostEngine(Engine):
+class HostEngine(FolderEngine):
     """Runs each step in a virtual environment on top of this Python's packages, with the host's compilers."""
 
     name = "host"
     isolated = False
+    runs_images = False
+    note = "The host engine ran this: it was not isolated, and no limit but the timeout applied."
 
     def __init__(
-        self, folder: Path, vendor: str | None, network: Network | None = None, secret_names: Collection[str] = ()
+        self, folder: Path, access: GpuAccess | None, network: Network | None = None, secret_names: Collection[str] = ()
     ) -> None:
+        super().__init__(folder)
         self.secret_names = secret_names  # Withheld from every step that is not given them.
-        self.folder = folder
         self.network = network or Network()
-        self.vendor = vendor
-        self._layers: dict[str, list[str]] = {}
+        self.access = access
+
+    def require(self, job: Literal["build", "push"]) -> None:
+        if job == "push":
+            raise UsageError("The host engine cannot push.", "Use podman or Docker, or leave out --push.")
 
     def version(self) -> str:
         return f"Python {platform.python_version()}"
 
     def _inherited(self) -> dict[str, str]:
         """Return the host's variables that a step inherits."""
-        visible = [name for stage in VISIBLE_DEVICES.get(self.vendor or "", ()) for name in stage]
+        visible = [name for stage in visibility_variables(self.access) for name in stage]
         withheld = {*visible, *self.secret_names, *_CACHE_VARIABLES}
         return {
             name: value
@@ -139,42 +133,31 @@ class HostEngine(Engine):
         output = re.sub(re.escape(f"{self._root('')}{os.sep}") + r"[\w.-]+", "", output)
         return re.sub(re.escape(str(temporary_parent() / "torchrepro-")) + r"[\w-]+", "/tmp", output)
 
-    def _root(self, name: str) -> Path:
-        return self.folder / "roots" / name
-
-    def _entry(self, ref: str) -> Path:
-        return self.folder / "images" / f"{hashlib.sha256(ref.encode()).hexdigest()}.json"
-
-    def _stored(self, ref: str) -> HostImage | None:
-        stored = read_json(self._entry(ref), HostImage)
+    def _is_whole(self, image: FolderImage) -> bool:
         # A virtual environment stops working when the Python that made it is gone.
-        if stored and all(
-            shutil.which("python", path=_in_venv(self._root(layer), "scripts")) for layer in stored.layers
-        ):
-            return stored
-        return None
+        return all(shutil.which("python", path=_in_venv(self._root(layer), "scripts")) for layer in image.layers)
 
-    def _store(self, ref: str, image: HostImage) -> None:
-        write_atomically(self._entry(ref), msgspec.json.encode(image))
+    def _require(self, ref: str) -> FolderImage:
+        if (image := self._stored(ref)) is None:
+            raise InfraError(f"The host engine has no image {ref}.", "Run `torchrepro build --engine host`.")
+        return image
 
-    def find(self, ref: str) -> Image | None:
-        stored = self._stored(ref)
-        return Image(stored.id, stored.labels) if stored and self._stored(stored.id) else None  # Steps go by the id.
+    def pull(self, remote: Remote, scratch: Path) -> None:
+        """Do nothing, since it cannot run a registry's images."""
 
     def _translated(self, step: Step, placement: Placement) -> tuple[list[str], dict[str, str], Path]:
         """Return the step's command, variables and working folder, with container paths made local."""
         root = self._root(placement.name)
-        known = (CHECKOUT, *(mount.target for mount in step.needs.mounts))
+        known = (CHECKOUT, SUITE, SUITE_LAYER, *(mount.target for mount in step.needs.mounts))
+
+        starts = re.compile(rf"(?:\A|(?<==))(?:{'|'.join(map(re.escape, known))})(?=/|\Z)")  # As in --option=PATH.
 
         def here(text: str) -> str:
-            return str(root / text[1:]) if any(f"{text}/".startswith(f"{path}/") for path in known) else text
+            return starts.sub(lambda path: str(root / path[0][1:]), text)
 
         program = str(_in_venv(root, "scripts") / "python") if step.argv[0] == "python" else step.argv[0]
         env = {name: here(value) for name, value in step.env.items()}
-        if self.vendor:
-            variable = _GPU_VARIABLE[self.vendor]
-            env[variable] = placement.gpus.visible(env.get(variable))
-            env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # The order in which nvidia-smi counts.
+        env |= choosing(self.access, placement.gpus, env)
         return [program, *map(here, step.argv[1:])], env, root / step.workdir[1:]
 
     def command(self, step: Step, placement: Placement) -> list[str]:
@@ -202,21 +185,20 @@ class HostEngine(Engine):
         self, step: Step, placement: Placement, folders: Mapping[str, str]
     ) -> tuple[list[str], dict[str, str], Path]:
         """Lay out the step's folder. Returns its command, whole environment and working folder."""
-        image = self._stored(step.image)
-        if image is None:
-            raise InfraError(f"The host engine has no image {step.image}.", "Run `torchrepro build --engine host`.")
+        image = self._below[placement.name] = self._require(step.image)
         root = self._root(placement.name)
         layers = [self._root(layer) for layer in image.layers]
-        self._layers[placement.name] = [placement.name, *image.layers]
         venv.EnvBuilder(system_site_packages=True, symlinks=os.name == "posix").create(root / "venv")
         sites = "".join(_site_line(_in_venv(layer, "purelib")) for layer in layers)
         (_in_venv(root, "purelib") / "layers.pth").write_text(sites, encoding="ascii")
         if os.name == "posix" and (step.kind == "command" or placement.interactive):
             _adopt_scripts(_in_venv(root, "scripts"), [*(_in_venv(x, "scripts") for x in layers), _BASE_SCRIPTS])
-        checkouts = (layer / CHECKOUT[1:] for layer in layers)
-        checkout = next(filter(Path.is_dir, checkouts), None)
-        if checkout:
+        if checkout := _topmost(layers, CHECKOUT):
             _lay_out_checkout(checkout, root / CHECKOUT[1:], copy_all=placement.keep)
+        if (suite := _topmost(layers, SUITE)) and not placement.keep:
+            shutil.copytree(suite, root / SUITE[1:], symlinks=True)
+        if (inputs := _topmost(layers, SUITE_LAYER)) and not placement.keep:
+            _link(root, root / SUITE_LAYER[1:], inputs)
         for mount in step.needs.mounts:
             _link(root, root / mount.target[1:], placement.source(mount))
         argv, env, cwd = self._translated(step, placement)
@@ -255,9 +237,6 @@ class HostEngine(Engine):
         finally:
             self.remove_owned(placement.owner)
 
-    def free_space(self) -> int:
-        return free_space(self.folder)
-
     def fault(self, code: int, log_tail: str) -> str | None:
         return None
 
@@ -273,41 +252,14 @@ class HostEngine(Engine):
         if code == 0:
             if _can_borrow_pip():
                 _write_pip_scripts(Path(command[-1], "bin"))
-            stored = HostImage(secrets.token_hex(32), [Path(command[-1]).parent.name], {})
-            self._store(stored.id, stored)
-            self._store(recipe.ref, stored)
+            self._store(FolderImage(secrets.token_hex(32), [Path(command[-1]).parent.name], {}), recipe.ref)
         return code
-
-    def snapshot(self, placement: Placement, labels: Mapping[str, str], size: int) -> Image:
-        stored = HostImage(secrets.token_hex(32), self._layers[placement.name], dict(labels))
-        self._store(stored.id, stored)
-        return Image(stored.id, labels)
-
-    def tag(self, image: Image, ref: str) -> None:
-        write_atomically(self._entry(ref), self._entry(image.id).read_bytes())
-
-    def images(self) -> list[HostImage]:
-        entries = (self.folder / "images").glob("*.json")
-        stored = filter(None, (read_json(entry, HostImage) for entry in entries))
-        return list({image.id: image for image in stored}.values())
-
-    def remove_image(self, ref: str) -> None:
-        image = self._stored(ref) or next((image for image in self.images() if image.id == ref), None)
-        if image is None or any(image.layers[0] in other.layers[1:] for other in self.images()):
-            return
-        for entry in (self.folder / "images").glob("*.json"):
-            if image.id.encode() in entry.read_bytes()[:80]:
-                entry.unlink()
-        shutil.rmtree(self._root(image.layers[0]), ignore_errors=True)
 
     def remove_owned(self, owner: str) -> None:
         orphans.kill(orphans.mark(owner))
         for folder in temporary_parent().glob(f"torchrepro-{owner}-*"):
             shutil.rmtree(folder, ignore_errors=True)
-        in_use = {layer for image in self.images() for layer in image.layers}
-        for root in (self.folder / "roots").glob(f"*{owner}*"):
-            if root.name not in in_use:
-                shutil.rmtree(root, ignore_errors=True)
+        self._remove_roots(owner)
 
 
 def _stream_step(step: Step, argv: list[str], watch: Watch, env: Mapping[str, str], cwd: Path) -> int | None:
@@ -343,6 +295,10 @@ def _adopt_scripts(own: Path, folders: Iterable[Path]) -> None:
                 (own / script.name).chmod(0o755)
 
 
+def _topmost(layers: Iterable[Path], folder: str) -> Path | None:
+    return next(filter(Path.is_dir, (layer / folder[1:] for layer in layers)), None)
+
+
 def _lay_out_checkout(image: Path, own: Path, copy_all: bool) -> None:
     own.mkdir()
     for entry in image.iterdir():
@@ -367,7 +323,7 @@ def _link_folder(link: Path, folder: Path) -> None:
 def _link(root: Path, target: Path, source: Path) -> None:
     """Stand in for a mount: link a folder, or copy a file."""
     if not target.parent.resolve().is_relative_to(root.resolve()):
-        raise InfraError(f"The host engine cannot mount over {target.relative_to(root)}.", "Use podman.")
+        raise InfraError(f"The host engine cannot mount over {target.relative_to(root)}.", "Use podman or Docker.")
     target.parent.mkdir(parents=True, exist_ok=True)
     if target.is_dir() and target.resolve() == target.parent.resolve() / target.name:  # Neither link nor junction.
         shutil.rmtree(target)

@@ -8,16 +8,14 @@ import json
 import os
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-import psutil
-
-from torchrepro.engine.podman import checked, fix_for
+from torchrepro.engine.podman import podman
+from torchrepro.engine.store import Container, Store, StoredImage
 from torchrepro.util.errors import InfraError
 from torchrepro.util.process import background
 
@@ -25,37 +23,6 @@ _TIMEOUT = 120
 # A listing fails when a job removes something in mid-call, which on a busy host is every other time.
 _LISTING_TRIES = 30
 _STOPPED = ("configured", "created", "initialized", "exited", "stopped")
-
-
-@dataclass(frozen=True)
-class StoredImage:
-    id: str
-    parent: str = ""
-    names: tuple[str, ...] = ()
-    past_names: tuple[str, ...] = ()
-    labels: Mapping[str, str] = field(default_factory=dict)
-    created: float = 0
-    size: int = 0  # With its parents' layers.
-
-
-@dataclass(frozen=True)
-class Container:
-    id: str
-    name: str
-    image: str
-    labels: Mapping[str, str] = field(default_factory=dict)
-    changed: float = 0  # When it was created, or when it ended.
-    running: bool = False
-    external: bool = False  # buildah's, as `podman build` makes. These have no labels.
-    size: int = 0
-
-
-@dataclass(frozen=True)
-class Store:
-    """Everything in podman's store, whoever made it."""
-
-    images: tuple[StoredImage, ...] = ()
-    containers: tuple[Container, ...] = ()
 
 
 def _client(url: str, timeout: int = _TIMEOUT) -> Any:
@@ -68,7 +35,7 @@ def _client(url: str, timeout: int = _TIMEOUT) -> Any:
 
 def _users_socket() -> str | None:
     """Find the user's API socket, if it serves the same store as the command line."""
-    own = json.loads(checked("info", "--format=json", timeout=_TIMEOUT))
+    own = json.loads(podman.checked("info", "--format=json", timeout=_TIMEOUT))
     default = own["host"].get("remoteSocket", {}).get("path", "").removeprefix("unix://")
     url = os.environ.get("CONTAINER_HOST") or (f"unix://{default}" if Path(default).is_socket() else None)
     with suppress(OSError, ValueError):
@@ -91,7 +58,7 @@ def _private_socket() -> Iterator[str]:
             while not socket.exists():
                 if service.poll() is not None or time.monotonic() > deadline:
                     complaint = log.read_text(errors="replace").strip()[-1000:]
-                    raise InfraError(f"podman system service did not start:\n{complaint}", fix_for(complaint))
+                    raise InfraError(f"podman system service did not start:\n{complaint}", podman.fix_for(complaint))
                 time.sleep(0.02)
             yield f"unix://{socket}"
 
@@ -107,7 +74,7 @@ def connected() -> Iterator[Any]:
             with _private_socket() as url, _client(url) as client:
                 yield client
     except OSError as error:  # podman-py's errors are those of requests.
-        raise InfraError(f"podman's API failed: {error}", fix_for(str(error))) from None
+        raise InfraError(f"podman's API failed: {error}", podman.fix_for(str(error))) from None
 
 
 def read_info() -> dict[str, Any]:
@@ -159,15 +126,3 @@ def _read(client: Any) -> Store:
         for found in listing.json()
     )
     return Store(images, containers)
-
-
-def engine_processes() -> list[list[str]]:
-    """List the command lines of this user's podman and buildah. The store does not say what is in use."""
-    user = psutil.Process().username()
-    return [
-        line
-        for process in psutil.process_iter(["cmdline", "username"])
-        if (line := process.info["cmdline"])
-        and process.info["username"] == user
-        and Path(line[0]).name in ("podman", "buildah")
-    ]

@@ -15,7 +15,6 @@ from torchrepro.util.errors import TorchreproError, UsageError
 from torchrepro.util.text import first_line
 from torchrepro.util.web import shown_url
 from torchrepro.workspace.context import Context
-from torchrepro.workspace.web import web_of
 
 _RUN_PATH = re.compile(r"/(\w[\w.-]*/[\w.-]+)/actions/runs/([0-9]+)(?:/.*)?")
 
@@ -39,7 +38,7 @@ def download(context: Context, run: str, pattern: str, otherwise: str) -> list[t
     api = api_url(context.options.config_dir)
     url, repository, run_id = _parse_run(run, api, server_url(context.options.config_dir))
     try:
-        github = GitHub(web_of(context), api, otherwise, follows_moves=True)
+        github = GitHub(context.web, api, otherwise, follows_moves=True)
     except NoToken:
         cause = "GitHub gives artifacts only to a token, even in a public repository."
         raise UsageError(cause, f"Set GITHUB_TOKEN. {otherwise}") from None

@@ -144,9 +144,9 @@ def _build_and_push(recorder: Recorder, options: BuildOptions, export_to: Path |
         registry = context.registry_to_push_to()
         context.progress.say(f"Pushing to {registry.repository}")
         push_toolchain(context, toolchain, toolchain_tag)
-        digest = registry.push(image.id, fixed_tag(context.config, sha, image.id))
+        digest = registry.push(context.engine, image, fixed_tag(context.config, sha, image.id))
         record.image = replace(record.image, digest=digest, repository=registry.repository)
-        registry.push(image.id, moving_tag(context.config, sha))
+        registry.push(context.engine, image, moving_tag(context.config, sha))
 
 
 @dataclasses.dataclass(frozen=True)

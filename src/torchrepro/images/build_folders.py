@@ -23,7 +23,9 @@ _MOST_PAST_BUILDS = 64
 
 
 def _shared_folder(context: Context) -> Path:
-    return context.home.cache / "builds" / f"{context.config.builder}-{context.engine.name}"
+    # Each node of a cluster has its own, since the lock on it may not hold across nodes.
+    parts = (context.config.builder, context.engine.name, context.workspace.node)
+    return context.home.cache / "builds" / "-".join(filter(None, parts))
 
 
 def build_folder(context: Context) -> Path:

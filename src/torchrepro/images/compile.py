@@ -29,7 +29,7 @@ from msgspec.structs import replace
 from torchrepro.config.loader import SCRIPTS
 from torchrepro.config.schema import Build
 from torchrepro.engine import facts
-from torchrepro.engine.base import KIND_LABEL, Image, Placement
+from torchrepro.engine.base import KIND_LABEL, PLATFORM_LABEL, Image, Placement
 from torchrepro.images.build_folders import (
     TREE_STATE,
     PastBuild,
@@ -42,7 +42,6 @@ from torchrepro.images.labels import (
     BUILD_LABEL,
     COMMIT_LABEL,
     PACKAGES_LABEL,
-    PLATFORM_LABEL,
     RECIPE_LABEL,
     TOOLCHAIN_LABEL,
     recipe_label,

@@ -7,7 +7,6 @@ from urllib.parse import quote, unquote
 from torchrepro.config.loader import Config
 
 COMMIT_LABEL = "torchrepro.commit"
-PLATFORM_LABEL = "torchrepro.platform"
 TOOLCHAIN_LABEL = "torchrepro.toolchain"
 RECIPE_LABEL = "torchrepro.recipe"
 UNVERIFIED_LABEL = "torchrepro.asserted"

@@ -37,7 +37,7 @@ def overlay(
             (folder / "files" / path).parent.mkdir(parents=True, exist_ok=True)
             (folder / "files" / path).write_bytes(content)
     (folder / "deleted.json").write_bytes(msgspec.json.encode([path for path, new in changes.items() if new is None]))
-    arguments = [_FILES.target, CHECKOUT, *([] if context.engine.isolated else ["--on-a-copy"])]
+    arguments = [_FILES.target, CHECKOUT, *([] if context.engine.runs_images else ["--on-a-copy"])]
     mounts = {_FILES: folder}
     size = sum(len(content or b"") for content in changes.values())
     if build:

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from torchrepro.config.loader import Config
-from torchrepro.engine.base import KIND_LABEL, Image
+from torchrepro.engine.base import KIND_LABEL, Engine, Image, NoEngine
 from torchrepro.images.contents import inspect
-from torchrepro.images.labels import COMMIT_LABEL, fixed_tag, local_ref, moving_tags, recipe_detail
+from torchrepro.images.labels import COMMIT_LABEL, fixed_tag, local_ref, moving_tag, moving_tags, recipe_detail
 from torchrepro.images.source import ImageSource
 from torchrepro.images.wheel_index import night_of
 from torchrepro.model.listing import local_listings
 from torchrepro.model.record import BUILD
 from torchrepro.model.run import Run
-from torchrepro.registry.client import Registry
+from torchrepro.registry.client import Registry, split_ref
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.text import first_line
 from torchrepro.workspace.agreement import accelerator_named, chosen_accelerator
@@ -32,8 +32,27 @@ class NoImage(UsageError):
 def pull(context: Context, registry: Registry, ref: str) -> Image | None:
     """Pull an image. Returns None if the registry does not have it."""
     engine = context.prepare_engine()
-    context.progress.say(f"Pulling {ref}")
-    return engine.find(ref) if registry.pull(ref) else None
+    if not engine.runs_in_place:
+        context.progress.say(f"Pulling {ref}")
+    return engine.find(ref) if registry.pull(engine, ref) else None
+
+
+def start_a_pod(ref: str) -> str:
+    return f"Without an engine, start the pod or the rented box from {ref}, and run this inside it."
+
+
+def pushed_ref(context: Context, sha: str) -> str | None:
+    """Name a commit's image as the platform's registry would have it, whatever the engine."""
+    repository = context.options.registry or context.config.platform.registry
+    return None if repository in (None, "none") else f"{repository}:{moving_tag(context.config, sha)}"
+
+
+def _engine_for(context: Context, ref: str | None) -> Engine:
+    """Prepare the engine. If there is none, the error says which image would do without one."""
+    try:
+        return context.prepare_engine()
+    except NoEngine as error:
+        raise NoEngine(error.cause, f"{error.fix}\n{start_a_pod(ref)}" if ref else error.fix) from None
 
 
 @dataclass(frozen=True)
@@ -61,7 +80,7 @@ class StoredCommitImage(ImageSource):
 
     def on_this_host(self) -> Image | None:
         context = self.context
-        image = context.prepare_engine().find(self.key)
+        image = _engine_for(context, pushed_ref(context, self.sha)).find(self.key)
         if image is None:
             return None
         if base := recipe_detail(image.labels, "reuse"):
@@ -118,6 +137,12 @@ class StoredCommitImage(ImageSource):
         return image
 
 
+def _check_the_name(engine: str) -> str:
+    if engine in ("podman", "docker"):
+        return f"Check the name: `{engine} images` lists those on this host."
+    return "Name an image in a registry, or give the id of one that a run has used here."
+
+
 @dataclass(frozen=True)
 class NamedImage(ImageSource):
     """The image of this name or id. No other may take its place, so its absence is an error."""
@@ -135,12 +160,15 @@ class NamedImage(ImageSource):
         context, ref = self.context, self.ref
         image = context.prepare_engine().find(ref)
         host = ref.partition("/")[0]
-        if image is None and context.engine.isolated and "/" in ref and host != "localhost":
+        if image is None and context.engine.runs_images and "/" in ref and host != "localhost":
             # The platform's password goes to the platform's registry only.
             is_ours = bool(context.registry and context.registry.repository.partition("/")[0] == host)
-            image = pull(context, Registry(ref, lambda: context.lease.scratch, log_in=is_ours), ref)
+            registry = Registry(split_ref(ref)[0], lambda: context.lease.scratch, is_ours, lambda: context.web)
+            image = pull(context, registry, ref)
+        if image is None and context.engine.runs_in_place:
+            raise NoImage(f"This container was not started from {ref}.", start_a_pod(ref))
         if image is None:
-            raise NoImage(f"There is no image {ref}.", "Check the name: `podman images` lists those on this host.")
+            raise NoImage(f"There is no image {ref}.", _check_the_name(context.engine.name))
         return image
 
 
@@ -167,14 +195,21 @@ class RecordedImage(ImageSource):
         if (image := self._find()) is None:
             sha = self.run.record.sha
             fix = f"Build {sha[:12]} again and name it with --image, or test it with --fresh. Neither is exact."
-            raise InfraError(self._where_it_went(), fix)
+            is_elsewhere = self.context.engine.runs_in_place and self._pushed_as
+            raise InfraError(self._where_it_went(), start_a_pod(self._pushed_as) if is_elsewhere else fix)
         return image
+
+    @property
+    def _pushed_as(self) -> str:
+        record, image = self.run.record, self.run.record.image
+        tag = fixed_tag(self.context.config, record.sha, self.key)
+        return f"{first_line(image.repository)}:{tag}" if image.repository else ""
 
     def _find(self) -> Image | None:
         record = self.run.record
         if not self.key:
             raise UsageError(f"Run {record.id} never had an image: {first_line(record.reason)}", "Name another run.")
-        if local := self.context.prepare_engine().find(self.key):
+        if local := _engine_for(self.context, self._pushed_as).find(self.key):
             is_of_commit = (local.labels.get(KIND_LABEL), local.labels.get(COMMIT_LABEL)) == ("commit", record.sha)
             if self.run.is_own or is_of_commit:  # An untrusted record may not pick among this host's other images.
                 return local
@@ -188,17 +223,18 @@ class RecordedImage(ImageSource):
                 f"The image of run {record.id} is in {first_line(repository)}, not the configured registry.",
                 "If you trust it, name it with --registry, or name the image with --image.",
             )
-        by_tag = f"{repository}:{fixed_tag(context.config, record.sha, self.key)}"
-        for ref in (f"{repository}@{digest}", by_tag) if digest else (by_tag,):
+        for ref in (f"{repository}@{digest}", self._pushed_as) if digest else (self._pushed_as,):
             # A push from another host can give the same image another digest, so the id decides.
             image = pull(context, registry, ref)
-            if image and image.id == self.key:
+            if image and record.image.is_same(image.id, image.digests):
                 return image
         return None
 
     def _where_it_went(self) -> str:
         record = self.run.record
         name = f"The image {self.key[:12]} of run {record.id}"
+        if self.context.engine.runs_in_place:
+            return f"{name} is not the one that this container was started from."
         if record.image.repository:
             return f"{name} has been removed from {record.image.repository}."
         return f"{name} is not on this host, and was never pushed."

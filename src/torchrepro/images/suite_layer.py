@@ -22,7 +22,7 @@ from torchrepro.images.scripts import Script, run_script
 from torchrepro.images.stored import NamedImage
 from torchrepro.images.under_test import ImageUnderTest, identify
 from torchrepro.images.wheel_index import is_torch_wheel
-from torchrepro.model.plan import Mount
+from torchrepro.model.plan import SUITE, SUITE_LAYER, Mount
 from torchrepro.options.testing import LayerOptions
 from torchrepro.upstream.checkout import check_out
 from torchrepro.util.cache import file_sha256
@@ -35,7 +35,6 @@ from torchrepro.workspace.context import Context
 from torchrepro.workspace.secrets import withheld_env
 
 LAYER_LABEL = "torchrepro.layer"
-_KEPT = "/torchrepro/layer"
 _GIVEN = "/torchrepro/given"
 _LAYER = Script(
     "layer.py",
@@ -58,8 +57,8 @@ def check_layer(context: Context, options: LayerOptions) -> None:
             f"external.pip of the suite {name} holds a login, which the image would keep.",
             "Put the index with its login in the platform's pip_index.",
         )
-    if suite.has_layer and not context.engine.isolated:
-        raise UsageError(f"The suite {name} needs an image of its own.", "Use --engine podman.")
+    if suite.libraries and not context.engine.isolated:
+        raise UsageError(f"The suite {name} replaces a library, in an image of its own.", "Use podman or Docker.")
     if suite.libraries and not (options.libraries or options.artifact_run or context.options.dry_run):
         raise UsageError(f"The suite {name} tests a library.", "Pass --libraries DIR or --artifact-run RUN.")
     for folder in filter(None, (options.packages, options.libraries)):
@@ -99,7 +98,7 @@ def layered_like(context: Context, base: Image, model: Image) -> Image:
         return image
     with tempfile.TemporaryDirectory(dir=context.lease.scratch) as folder:
         mounts = {Mount("source", _GIVEN, writable=True): Path(folder)}
-        run_script(context, model, _LAYER, "export", _KEPT, _GIVEN, mounts=mounts)
+        run_script(context, model, _LAYER, "export", SUITE_LAYER, _GIVEN, mounts=mounts)
         return _apply(context, base, Path(folder), key)
 
 
@@ -159,7 +158,9 @@ def _apply(context: Context, base: Image, folder: Path, key: str) -> Image:
     context.progress.say(f"Adding the suite's files to the image {base.id[:12]}")
     mounts = {Mount("source", _GIVEN): folder}
     secrets = withheld_env(context, context.config.suite.env)
-    placement, _ = run_script(context, base, _LAYER, "apply", _GIVEN, _KEPT, mounts=mounts, keep=True, secrets=secrets)
+    placement, _ = run_script(
+        context, base, _LAYER, "apply", _GIVEN, SUITE_LAYER, SUITE, mounts=mounts, keep=True, secrets=secrets
+    )
     labels = {**base.labels, KIND_LABEL: "overlay", LAYER_LABEL: key}
     image = context.engine.snapshot(placement, labels, 4 * folder_size(folder))
     context.engine.tag(image, _ref(base, key))

@@ -11,8 +11,8 @@ An image that is less than the recipe asks for has a longer name, so that it is 
 - `-fallback` if a step took a substitute, and wrote `fallback.NAME=what it did` to resolved.txt. Later builds try that
   step again, and keep the image while the outcome is the same.
 
-So that podman's layer cache does not answer for such steps, a Dockerfile declares `ARG TORCHREPRO_SECRETS` before one
-that uses secrets, and `ARG TORCHREPRO_ATTEMPT` before one that can fall back.
+So that the engine's layer cache does not answer for such steps, a Dockerfile declares `ARG TORCHREPRO_SECRETS` before
+one that uses secrets, and `ARG TORCHREPRO_ATTEMPT` before one that can fall back.
 """
 
 import os
@@ -94,7 +94,7 @@ def ensure_toolchain(recorder: Recorder, sha: str, rebuild: bool = False) -> tup
     """Find or build the toolchain for a commit. Returns the image and its tag, or None if it failed to build."""
     context = recorder.context
     context.prepare_engine()
-    files = _context_files(context, sha) if context.engine.isolated else {"python": os.fsencode(sys.base_prefix)}
+    files = _context_files(context, sha) if context.engine.runs_images else {"python": os.fsencode(sys.base_prefix)}
     settings = context.config.platform.toolchain
     whole = f"{context.config.builder}-{digest_of(files, settings.args, *filter(None, [settings.architecture]))}"
     tag = f"{whole}-anonymous" if _lacks_secrets(context) else whole
@@ -114,7 +114,7 @@ def ensure_toolchain(recorder: Recorder, sha: str, rebuild: bool = False) -> tup
 def _lacks_secrets(context: Context) -> bool:
     # The config is loaded again, since a pull request's has had its secrets removed.
     declared = load_config(context.config.name, context.options.config_dir).platform.toolchain.secrets
-    return context.engine.isolated and bool({*declared.values()} - {*secrets_for(context, "toolchain")})
+    return context.engine.runs_images and bool({*declared.values()} - {*secrets_for(context, "toolchain")})
 
 
 def _stored(context: Context, tag: str) -> Image | None:
@@ -137,6 +137,7 @@ def _first_stored(context: Context, tags: list[str]) -> tuple[Image, str] | None
 
 def _build(recorder: Recorder, tag: str, files: dict[str, bytes], rebuild: bool) -> tuple[Image, str] | None:
     context, engine = recorder.context, recorder.context.engine
+    engine.require("build")
     recipe = _recipe(context, tag, rebuild)
     declared = re.findall(r"(?m)^ARG +(\w+)", files.get(recipe.dockerfile, b"").decode(errors="replace"))
     ours = {_SECRETS: ",".join(sorted(recipe.secrets)), _ATTEMPT: secrets.token_hex(8)}
@@ -186,4 +187,4 @@ def stored_toolchain(context: Context, image_id: str) -> Image | None:
 
 def push_toolchain(context: Context, image: Image, tag: str) -> None:
     for name in (_fixed_tag(context.config, image.id), f"toolchain-{tag}"):
-        context.registry_to_push_to().push(image.id, name)
+        context.registry_to_push_to().push(context.engine, image, name)

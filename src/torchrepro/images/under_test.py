@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.images.contents import Contents, fallbacks_among, inspect, remembered_contents
 from torchrepro.images.labels import COMMIT_LABEL, TOOLCHAIN_LABEL, UNVERIFIED_LABEL, local_ref, recipe_detail
-from torchrepro.images.stored import NamedImage, NoImage, RecordedImage, StoredCommitImage
+from torchrepro.images.stored import NamedImage, NoImage, RecordedImage, StoredCommitImage, pushed_ref, start_a_pod
 from torchrepro.model.notes import Note
 from torchrepro.model.provenance import Provenance
 from torchrepro.model.record import UNKNOWN_COMMIT, ImageIdentity
@@ -66,7 +66,12 @@ def image_under_test(context: Context) -> ImageUnderTest:
     if (image := stored.obtain()) is None:
         where = f"on this host or in {context.registry.repository}" if context.registry else "on this host"
         build = advice(context.options, "build", "--sha", sha)
-        raise NoImage(f"There is no {context.config.name} image of {sha[:12]} {where}.", f"To build it:\n  {build}")
+        fix, pushed = f"To build it:\n  {build}", pushed_ref(context, sha)
+        if pushed and context.engine.runs_in_place:
+            raise NoImage(f"This container is not of an image of {sha[:12]} in the registry.", start_a_pod(pushed))
+        if pushed and not context.engine.runs_images:
+            fix = f"{start_a_pod(pushed)}\n{fix}"
+        raise NoImage(f"There is no {context.config.name} image of {sha[:12]} {where}.", fix)
     contents = inspect(context, image, stored.key)
     has_only_its_tag = not (image.labels.get(COMMIT_LABEL) or contents.commit)
     provenance = Provenance(sha_unverified=has_only_its_tag or image.labels.get(UNVERIFIED_LABEL) == "true")
@@ -117,7 +122,7 @@ def recorded_image_under_test(context: Context, run: Run) -> ImageUnderTest:
         image, identity = RecordedImage(context, run).require(), record.image
     identity = replace(identity, id=image.id, toolchain=image.labels.get(TOOLCHAIN_LABEL))
     sha, unverified = record.sha, record.sha_unverified
-    if ref and image.id != record.image.id:
+    if ref and not record.image.is_same(image.id, image.digests):
         own, unverified = _asked_or_own(context, image, ref)
         sha = own or record.sha
     provenance = Provenance(sha_unverified=unverified, image_supplied=bool(ref) or run.provenance.image_supplied)

@@ -148,7 +148,7 @@ def _fits(context: Context, tags: Collection[str]) -> bool:
     if known := _known_tags(context):
         return any(tag in known for tag in tags)
     systems = {tag.rpartition("-")[2] for tag in tags}
-    if not context.engine.isolated:
+    if not context.engine.runs_images:
         return not systems.isdisjoint({"any", *platform_tags()})
     machine = (context.config.platform.toolchain.architecture or platform.machine()).lower()
     on_linux = rf"any|(many)?linux\w*_{re.escape(_MACHINES.get(machine, machine))}"

@@ -87,7 +87,8 @@ class Backlog:
             if blame := Blame.of(answer.finding):
                 named[cause_of.get(answer.finding.test)].add(blame.commit)
             can_go_on = self._may_compile(answer, options) or not answer.needs_compile
-            if answer.is_open(self.run) and can_go_on and key not in self._left_out:
+            is_ours = key not in self._left_out and self.is_in_share(answer.finding.test)
+            if answer.is_open(self.run) and can_go_on and is_ours:
                 keys.append(key)
         causes: dict[tuple[int, str, frozenset[str]], dict[str, Question]] = defaultdict(dict)
         for key, question in self._runnable(keys, options):
@@ -103,6 +104,10 @@ class Backlog:
                     question = replace(question, good=End(finding.good))
             causes[cause, answer.since, commits if answer.names_cause else frozenset()][key] = question
         return [causes[cause] for cause in sorted(causes, key=lambda cause: cause[:2])]
+
+    def is_in_share(self, test: str) -> bool:
+        share = self.context.workspace.share
+        return share is None or test in share.tests
 
     def _is_too_old(self, good: str) -> bool:
         """Tell whether a good end is further back than a search can go."""

@@ -22,7 +22,7 @@ def investigate_build(job: Backlog, options: BisectOptions, budget: BisectBudget
     context, run = job.context, job.run
     stored = load_answers(context, run)
     job.answers.update({answer.key: answer for answer in stored.answers} if stored else {})
-    if BUILD in job.answers and not job.answers[BUILD].is_open(run):
+    if not job.is_in_share(BUILD) or (BUILD in job.answers and not job.answers[BUILD].is_open(run)):
         return
     try:
         question = question_of(context, run, options)

@@ -19,7 +19,7 @@ from torchrepro.answers.findings import Finding
 from torchrepro.answers.verdicts import VERDICTS, VerdictInfo
 from torchrepro.bisect.bisection import Bisection
 from torchrepro.bisect.commits.builder import OutOfTime
-from torchrepro.bisect.driver import ONLY_WHEELS, finding_with_context
+from torchrepro.bisect.driver import finding_with_context
 from torchrepro.bisect.failure.search import FailureSearch
 from torchrepro.investigate.backlog import Backlog
 from torchrepro.investigate.kept_images import images_of
@@ -182,10 +182,10 @@ class Schedule:
             return
         test.is_done = True
         if finding is None or finding.unfinished:
-            compiles = self.bisection.stored_images.supply.compiles
+            supply = self.bisection.stored_images.supply
             job.answers[test.key].needs_compile = True
-            budget.ran_out |= compiles and not budget.allows_compile()
-            job.leave_open([test.key], _NEEDS_COMPILE if compiles else ONLY_WHEELS)
+            budget.ran_out |= supply.compiles and not budget.allows_compile()
+            job.leave_open([test.key], _NEEDS_COMPILE if supply.compiles else supply.why_no_compile)
         elif job.answers[test.key].is_open(job.run):
             job.leave_open([test.key], f"The check could not decide: its search ended as `{finding.verdict}`.")
         job.save_changes()

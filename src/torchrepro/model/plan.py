@@ -18,6 +18,8 @@ from torchrepro.model.fields import (
 from torchrepro.model.testid import EXTERNAL, file_id
 
 CHECKOUT = "/pytorch"
+SUITE = "/suite"  # An external suite's checkout.
+SUITE_LAYER = "/torchrepro/layer"  # What that and its packages were made from.
 REPORTS = f"{CHECKOUT}/test/test-reports"
 
 # Each host decides which folder stands behind a volume, so a record never holds a host path.

@@ -143,6 +143,11 @@ class ImageIdentity(Struct, frozen=True, kw_only=True):
     layer: dict[str, str] = {}  # What a suite added: its commit, and the SHA-256 of each package and library.
     wheel: str | None = None  # What it was made from, if not from a compile.
 
+    def is_same(self, image_id: str, digests: Iterable[str | None]) -> bool:
+        """Tell whether that is this image. Docker with containerd's store takes an image's digest for its id."""
+        theirs = {digest.rpartition(":")[2] for digest in digests if digest}
+        return self.id in (image_id, *theirs) or self.digest == f"sha256:{image_id}"
+
 
 class Tool(Struct, frozen=True):
     """The version and commit of the torchrepro that made a run."""

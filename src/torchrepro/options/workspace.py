@@ -67,9 +67,9 @@ class WorkspaceOptions(Group):
     engine: str | None = declare(
         None,
         Option(
-            "run in containers, or directly on the host (default: the platform's)",
-            "podman|host",
-            values.one_of("podman", "host"),
+            "podman, docker, apptainer, or host for no containers (default: the platform's, or the first that works)",
+            "ENGINE",
+            values.one_of("podman", "docker", "apptainer", "host"),
             Effect.REPEATED,
         ),
     )
@@ -178,9 +178,23 @@ class JobOptions(Group):
         ),
     )
     shards: int | None = declare(
-        None, Option("how many shards to plan for (default: the category's)", "N", values.shard_count)
+        None,
+        Option(
+            "how many shards to plan for, or with --slurm to run (default: the category's; for test, 1)",
+            "N",
+            values.shard_count,
+        ),
     )
     only_if_needed: bool = declare(False, Option("skip the build if the platform runs none of --categories"))
+
+
+class SlurmOptions(Group):
+    """Slurm."""
+
+    slurm: bool = declare(False, Option("run as Slurm jobs, and follow them"))
+    sbatch: tuple[str, ...] = declare(
+        (), Option("with --slurm: an option for sbatch, as in --sbatch=--partition=gpu", "OPTION", str, repeats=True)
+    )
 
 
 class OutputOptions(Group):

@@ -19,6 +19,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from torchrepro.engine.base import Engine
 from torchrepro.model.plan import CHECKOUT, REPORTS, Step
 from torchrepro.model.testid import case_of
 from torchrepro.probe.trials import Target, Trial, read_trial
@@ -33,8 +34,9 @@ _NO_XDIST = ("-p", "no:xdist")  # With it, pytest-rerunfailures starts a thread 
 _SPARE_SECONDS = 60  # For each try, to put the files back.
 
 
-def can_fork(step: Step, is_isolated: bool) -> bool:
-    return not step.external and (is_isolated or sys.platform == "linux")
+def can_fork(step: Step, engine: Engine) -> bool:
+    """Tell whether the step has files and processes of its own, which can be cleared away between its tries."""
+    return not (step.external or engine.runs_in_place) and (engine.isolated or sys.platform == "linux")
 
 
 def forking(alone: Step, test: str, count: int, is_isolated: bool, riders: Sequence[Target] = ()) -> Step:

@@ -148,7 +148,7 @@ class ProbeRunner:
         if slot not in self._counted:
             self._count_gpus(check, slot)
         is_plain = check.scope == "alone" and check.after is None and not check.metric
-        if is_plain and forked.can_fork(check.target.step, self.recorder.record.host.isolated):
+        if is_plain and forked.can_fork(check.target.step, self.recorder.context.engine):
             return replace(probe, check=check)
         return replace(probe, check=check, count=1, riders=())
 
@@ -166,7 +166,7 @@ class ProbeRunner:
 
     def _count_gpus(self, check: Check, slot: Allocation) -> None:
         if self.counts_gpus and check.target.step.needs.max_gpus:
-            self.run_step(gpu_count_step(check.target.step), slot)
+            self.run_step(gpu_count_step(check.target.step, self.recorder.context.config.platform.gpu), slot)
             self._counted.add(slot)
 
     def _step(self, probe: Probe) -> Step:

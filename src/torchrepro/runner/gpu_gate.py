@@ -8,31 +8,35 @@ import re
 
 from msgspec.structs import replace
 
+from torchrepro.config.schema import GpuAccess
 from torchrepro.model.plan import Step
 from torchrepro.results.tracebacks import last_exception
 from torchrepro.util.units import plural
 
 # Until CUDA has started, torch counts through NVML, which also lists GPUs that CUDA cannot use.
 _SCRIPT = (
-    "import torch; count = torch.cuda.device_count(); "
-    "[torch.ones(1, device=f'cuda:{gpu}').item() for gpu in range(count)]; "
+    "import torch; count = torch.DEVICE.device_count(); "
+    "[torch.ones(1, device=f'DEVICE:{gpu}').item() for gpu in range(count)]; "
     "print('GPUs:', count)"
 )
-_ARGV = ("python", "-c", _SCRIPT)
 _TIMEOUT = 600
 _CANNOT_START = "Check that the driver is new enough for this torch, and that any fabric manager is running."
 _TOO_MANY = "Tests would use GPUs that are not theirs. Check the CDI spec, and any *_VISIBLE_DEVICES in the env."
 
 
-def gpu_count_step(like: Step) -> Step:
+def _argv(access: GpuAccess | None) -> tuple[str, ...]:
+    return "python", "-c", _SCRIPT.replace("DEVICE", access.device if access else "cuda")
+
+
+def gpu_count_step(like: Step, access: GpuAccess | None) -> Step:
     """Make the gate, with the image, variables and GPUs of the step `like`."""
     needs = replace(like.needs, timeout=_TIMEOUT, mounts=())
-    return Step(name="count GPUs", kind="gpu-count", image=like.image, argv=_ARGV, env=like.env, needs=needs)
+    return Step(name="count GPUs", kind="gpu-count", image=like.image, argv=_argv(access), env=like.env, needs=needs)
 
 
-def with_current_gate(step: Step) -> Step:
+def with_current_gate(step: Step, access: GpuAccess | None) -> Step:
     """Give a recorded gate this release's command. It checks this host, so the record's is not used."""
-    return replace(step, argv=_ARGV) if step.kind == "gpu-count" else step
+    return replace(step, argv=_argv(access)) if step.kind == "gpu-count" else step
 
 
 def gpu_problem(output: str, code: int | None, granted: int, access_fix: str) -> str:

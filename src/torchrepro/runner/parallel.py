@@ -40,7 +40,7 @@ def slots(needs: Needs, gpus: Inventory, jobs: int) -> list[Allocation]:
 def arrange(recorder: Recorder, jobs: int) -> list[Allocation]:
     """Choose the GPU slots for the record's steps, and note them in it. With one slot, the steps run in turn."""
     context, needs = recorder.context, [step.needs for step in recorder.record.steps]
-    if jobs == 1 or not needs:
+    if jobs == 1 or not needs or context.engine.runs_in_place:
         return [Allocation()]
     if len({need.max_gpus for need in needs}) > 1:
         raise UsageError("These commands need different GPUs, so they cannot run side by side.", "Leave out --jobs.")

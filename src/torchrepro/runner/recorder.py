@@ -30,6 +30,7 @@ from torchrepro.util.process import Watch
 from torchrepro.util.signals import shielded
 from torchrepro.util.state import write_atomically
 from torchrepro.util.text import without_credentials
+from torchrepro.util.units import plural
 from torchrepro.workspace.actions import current_workflow_run, is_scheduled
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.gpus import claim_gpus, gpu_shortage, gpus_on_idle_host, has_lost_gpu, host_gpus
@@ -39,6 +40,10 @@ if TYPE_CHECKING:
     from torchrepro.results.cases import Results
 
 _LIMITS_IGNORED = "podman ignored the limits: without root, they need cgroups v2."
+
+
+def changed_words(files: Sequence[str]) -> str:
+    return f"{plural(len(files), 'file')}: {', '.join(files[:3])}{' and others' if files[3:] else ''}"
 
 
 def new_run(
@@ -82,8 +87,10 @@ def new_run(
         host=host,
     )
     record.provenance = provenance
-    if not host.isolated:
-        record.notes.append("The host engine ran this: it was not isolated, and no limit but the timeout applied.")
+    record.notes += filter(None, [context.engine.note])
+    if changed := [] if dry_run else context.engine.changed_files():
+        record.provenance = provenance.joined(Provenance(sha_unverified=True))
+        record.notes.append(f"This container is no longer as its image has it, in {changed_words(changed)}.")
     return Run(context.home.runs / run_id, record, Origin.OWN)
 
 

@@ -2,6 +2,7 @@
 
 import re
 
+from torchrepro.engine.lease import is_alive
 from torchrepro.model.listing import local_listings
 from torchrepro.model.record import RUN_ID_PATTERN
 from torchrepro.model.run import Run
@@ -9,7 +10,7 @@ from torchrepro.store.local import may_belong_with, open_local
 from torchrepro.store.lookup import NoRun, find_runs
 from torchrepro.store.runs import RunStore
 from torchrepro.util.errors import InfraError, UsageError
-from torchrepro.util.state import is_locked, locked
+from torchrepro.util.state import locked
 from torchrepro.workspace.context import Context
 
 
@@ -43,7 +44,7 @@ def take_attempts(context: Context, run: Run) -> dict[str, Run]:
     context.prepare_engine()  # It removes the containers of a run that was killed.
     with locked(home.cache / "locks" / "resume", context.progress.say):
         for other in lease.others_with_request(record.request.id):
-            if is_locked(other):
+            if is_alive(other):
                 raise UsageError(f"Run {record.id} is still running, or is being resumed.", "Wait for it, or stop it.")
             raise InfraError(f"The containers of run {record.id} may still be running.", "Run `torchrepro doctor`.")
         lease.note_request(record.request.id)

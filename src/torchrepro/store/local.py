@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from torchrepro.engine.lease import is_alive
 from torchrepro.model.record import Record
 from torchrepro.model.run import Origin, Run
 from torchrepro.util.errors import Conclusion
-from torchrepro.util.state import Home, is_locked
+from torchrepro.util.state import Home
 
 
 def open_local(home: Home, folder: Path) -> Run:
@@ -22,7 +23,7 @@ def open_local(home: Home, folder: Path) -> Run:
 
 
 def _is_alive(home: Home, run_id: str) -> bool:
-    return any(is_locked(marker.parent) for marker in (home.state / "live").glob(f"*/run-{run_id}"))
+    return any(is_alive(marker.parent) for marker in (home.state / "live").glob(f"*/run-{run_id}"))
 
 
 def may_belong_with(damaged: Path, records: Sequence[Record]) -> bool:

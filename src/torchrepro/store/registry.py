@@ -82,10 +82,8 @@ def fetch_record(context: Context, listing: Listing) -> Run:
 
     def pull(draft: Path) -> None:
         assert context.registry
-        context.prepare_engine()
         archive = context.lease.scratch / f"{listing.id}.zip"
         if not context.registry.pull_file(tag, archive, bundle.MAX_ZIP_BYTES):
-            context.registry.forget(tag)
             raise RecordGone(f"Run {listing.id} is no longer in {context.registry.repository}.", "Name another run.")
         bundle.unpack(archive, draft, f"The record {tag}")
         archive.unlink()
@@ -115,7 +113,6 @@ def push_record(context: Context, run: Run) -> None:
     tag = _tag(listing)
     if len(tag) > _MAX_TAG:
         raise UsageError(f"The tag {tag} is too long.", "Give the platform or category a shorter name.")
-    context.prepare_engine()
     if not (tag in registry.tags and registry.pull_file(tag, context.lease.scratch / tag, bundle.MAX_ZIP_BYTES)):
         _push(context, run, tag)
     if is_workflow_group(record.group):
@@ -149,7 +146,7 @@ def _push(context: Context, run: Run, tag: str) -> None:
 
 
 def _push_image(context: Context, record: Record) -> str:
-    image: Image | None = context.engine.find(record.image.id)
+    image: Image | None = context.prepare_engine().find(record.image.id)
     if image is None:
         raise InfraError(f"The image of run {record.id} is no longer on this host.", "Run it again with --push.")
-    return context.registry_to_push_to().push(image.id, fixed_tag(context.config, record.sha, image.id))
+    return context.registry_to_push_to().push(context.engine, image, fixed_tag(context.config, record.sha, image.id))

@@ -82,7 +82,7 @@ def _of_variables(then: Host, here: Host) -> Iterator[str]:
 
 
 def _of_runs(then: Record, here: Record) -> Iterator[Note]:
-    if here.image.id and here.image.id != then.image.id:
+    if here.image.id and not then.image.is_same(here.image.id, [here.image.digest]):
         yield Note(_changed("image", then.image.id[:12], here.image.id[:12]))
     if then.merged_from and (missing := then.shards - len(then.merged_from)):
         text = f"shards: {missing} of that run's {then.shards} left no record, so their tests are left out"

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from torchrepro.config.loader import SCRIPTS, Config
 from torchrepro.config.schema import Category, External
-from torchrepro.model.plan import CHECKOUT, REPORTS, Mount, Needs, Plan, Step
+from torchrepro.model.plan import CHECKOUT, REPORTS, SUITE, Mount, Needs, Plan, Step
 from torchrepro.model.testid import file_id
 from torchrepro.model.variables import plain_variables
 from torchrepro.options.workspace import WorkspaceOptions
@@ -89,12 +89,12 @@ class Planner:
             script = Mount("input", f"/torchrepro/{_LOADED}", file=_LOADED)
             expected = (f"{name}={self.layer.get(f'libraries/{name}', 'SHA256')}" for name in libraries.names)
             argv = ("python", script.target, libraries.probe, *expected)
-            like = gpu_count_step(steps[0])
+            like = gpu_count_step(steps[0], self.config.platform.gpu)
             needs = replace(like.needs, mounts=(script,))
             steps = [replace(like, name="check libraries", kind="libraries", argv=argv, needs=needs), *steps]
         if steps and self.category.max_gpus:
             # A GPU that is missing, or that drops out on the way, turns tests into skips rather than failures.
-            count = replace(gpu_count_step(steps[0]), env=self.env)
+            count = replace(gpu_count_step(steps[0], self.config.platform.gpu), env=self.env)
             steps = [replace(count, name="count GPUs before"), *steps, replace(count, name="count GPUs after")]
         return Plan(tuple(steps), inputs, tuple(absent))
 
@@ -120,7 +120,7 @@ class Planner:
                 image=self.image,
                 argv=pytest_events.command(path, *arguments),
                 env=self.env,
-                workdir="/suite",
+                workdir=SUITE,
                 needs=replace(self.needs, mounts=tuple(mounts)),
                 test=path,
                 must_execute=not keyword,

@@ -77,7 +77,7 @@ def recorded_plan(context: Context, run: Run) -> Plan:
     record = run.record
     if record.purpose not in ("ci", "plan") or record.is_build:
         raise UsageError(f"Run {record.id} is not a test run.", "Name the run whose tests failed.")
-    planned = (with_current_gate(step.planned()) for step in record.steps)
+    planned = (with_current_gate(step.planned(), context.config.platform.gpu) for step in record.steps)
     steps = tuple(replace(step, env=step.env | plain_variables(context.options.env)) for step in planned)
     for step in steps:
         if refusal := _refusal(context, step, record):

@@ -8,7 +8,7 @@ from torchrepro.model.plan import Plan
 from torchrepro.model.provenance import Provenance
 from torchrepro.model.record import Purpose, Record
 from torchrepro.model.variables import as_shown
-from torchrepro.runner.recorder import Recorder, new_run
+from torchrepro.runner.recorder import Recorder, changed_words, new_run
 from torchrepro.testing.differences import changed_variables, differences
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.gpus import gpus_on_idle_host
@@ -51,6 +51,8 @@ def note_differences(recorder: Recorder, replayed: Record) -> None:
     if context.options.dry_run:
         return
     found = [*differences(replayed, record), *map(Note, changed_variables(replayed, context))]
+    if changed := context.engine.changed_files():
+        found.append(Note(f"this container's own changes to {changed_words(changed)}"))
     if context.options.timeout:
         found.append(Note(f"timeout: {context.options.timeout} s here"))
     record.add_differences(found)

@@ -6,12 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from torchrepro.engine.lease import is_alive
 from torchrepro.model.record import RUN_ID_PATTERN, Record
 from torchrepro.model.run import Run
 from torchrepro.store.local import open_local
 from torchrepro.upkeep.holds import holds
 from torchrepro.util.errors import UsageError
-from torchrepro.util.state import Home, is_locked
+from torchrepro.util.state import Home
 
 
 @dataclass
@@ -33,7 +34,7 @@ def find_activity(home: Home) -> Activity:
     """Read the leases under live/."""
     activity = Activity()
     for lease in home.leases():
-        if not is_locked(lease):
+        if not is_alive(lease):
             activity.dead.add(lease.name)
             continue
         activity.alive.add(lease.name)

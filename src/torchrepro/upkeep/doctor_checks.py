@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from torchrepro.config.schema import Platform
+from torchrepro.engine.base import RUN_DOCTOR, NoEngine
 from torchrepro.engine.cdi import Spec
+from torchrepro.engine.docker import INSTALL_BUILDX, INSTALL_TOOLKIT
 from torchrepro.engine.gpus import Inventory
-from torchrepro.engine.podman import RUN_DOCTOR
 from torchrepro.util.errors import TorchreproError
 from torchrepro.util.units import plural, show_size
 
@@ -49,13 +50,16 @@ class HostFacts:
     platform: Platform | None = None
     config_error: TorchreproError | None = None
 
-    uses_podman: bool = True
+    engine: str = "podman"
+    is_in_image: bool = False
+    other_engines: dict[str, str | TorchreproError] = field(default_factory=dict)  # The version, if it works.
     version: str = ""
     runtime: str = ""
     driver: str = ""
     engine_error: TorchreproError | None = None
     start_error: TorchreproError | None = None
     commit_error: TorchreproError | None = None
+    can_build: bool = True
     storage_conf: str = "/etc/containers/storage.conf"
     runroot: str = "/run/containers/storage"
 
@@ -69,6 +73,7 @@ class HostFacts:
     gpus: Inventory = field(default_factory=Inventory)
     cdi_specs: list[Spec] = field(default_factory=list)  # A later one wins.
     cdi_refused: bool = False  # podman was asked for a GPU, and did not find it in them.
+    is_without_cdi: bool = False  # Docker passes them by --gpus.
     toolkit: str = ""  # What nvidia-ctk says of its version.
     missing_nodes: list[str] = field(default_factory=list)
     closed_nodes: list[str] = field(default_factory=list)
@@ -80,16 +85,22 @@ class HostFacts:
     registry_error: TorchreproError | None = None
     logged_in: bool = False
 
+    @property
+    def uses_podman(self) -> bool:
+        return self.engine == "podman"
+
 
 def judge(facts: HostFacts) -> list[Check]:
     """Make every check that applies to this host and platform."""
-    findings = [_config(facts), _engine(facts)]
+    findings = [_config(facts), _engine(facts), *_other_engines(facts)]
+    if not facts.can_build:
+        findings.append(Check("build", "warning", "Docker can run images, and cannot build one.", INSTALL_BUILDX))
     if facts.uses_podman and not facts.engine_error:
         findings += [*_rootless(facts), *_store(facts)]
     findings += _disks(facts)
     if platform := facts.platform:
         findings += _gpus(facts, platform)
-        if facts.uses_podman:
+        if facts.engine in ("podman", "docker"):
             findings += [_selinux(facts, platform), _shm(facts, platform), *_limits(facts, platform)]
         findings.append(_registry(facts))
     return findings
@@ -100,9 +111,11 @@ def _problem(check: str, error: TorchreproError, fallback: str) -> Check:
     return Check(check, "problem", error.cause, fallback if error.fix in ("", RUN_DOCTOR) else error.fix)
 
 
-def _podman_problem(check: str, error: TorchreproError, facts: HostFacts) -> Check:
+def _engine_problem(check: str, error: TorchreproError, facts: HostFacts) -> Check:
     if "runroot must be set" in error.cause:
         return Check(check, "problem", error.cause, _storage_fix(facts, {"runroot": facts.runroot}))
+    if not facts.uses_podman:
+        return _problem(check, error, "Check its settings, or name another --engine.")
     return _problem(check, error, "Run `podman --log-level=debug info`, and check containers.conf and storage.conf.")
 
 
@@ -129,10 +142,23 @@ def _config(facts: HostFacts) -> Check:
 
 def _engine(facts: HostFacts) -> Check:
     if error := facts.engine_error or facts.start_error:
-        return _podman_problem("engine", error, facts)
-    if not facts.uses_podman:
+        return _engine_problem("engine", error, facts)
+    if facts.is_in_image:
+        return Check("engine", "ok", "This is a container of one of the platform's images, and steps run right in it.")
+    if facts.engine == "host":
         return Check("engine", "ok", f"{facts.version} makes a virtual environment for the host engine.")
-    return Check("engine", "ok", f"podman {facts.version} with {facts.runtime} starts a container.")
+    runtime = f" with {facts.runtime}" if facts.runtime else ""
+    return Check("engine", "ok", f"{facts.engine} {facts.version}{runtime} starts a container.")
+
+
+def _other_engines(facts: HostFacts) -> Iterator[Check]:
+    for name, found in facts.other_engines.items():
+        if isinstance(found, str):
+            yield Check(name, "ok", f"{name} {found} works too, with --engine {name}.")
+        elif isinstance(found, NoEngine):
+            yield Check(name, "skipped", "It is not installed.")
+        else:
+            yield Check(name, "skipped", f"It does not work here. `torchrepro doctor --engine {name}` says why.")
 
 
 def _rootless(facts: HostFacts) -> Iterator[Check]:
@@ -162,7 +188,7 @@ def _limits(facts: HostFacts, platform: Platform) -> Iterator[Check]:
         fix = "Enable these cgroup controllers on the kernel's command line."
     wanted = {"memory": platform.limits.memory is not None, "pids": platform.limits.pids > 0}
     level: Level = "problem" if any(wanted[name] for name in missing) else "warning"
-    yield Check("limits", level, f"podman cannot limit {' or '.join(missing)} here.", fix)
+    yield Check("limits", level, f"{facts.engine} cannot limit {' or '.join(missing)} here.", fix)
 
 
 def _store(facts: HostFacts) -> Iterator[Check]:
@@ -174,7 +200,7 @@ def _store(facts: HostFacts) -> Iterator[Check]:
         message = "The vfs driver copies the whole image for each layer and container."
         yield Check("store", "problem", message, f"Install fuse-overlayfs. {_new_store(facts)}")
     elif facts.commit_error:
-        yield _podman_problem("store", facts.commit_error, facts)
+        yield _engine_problem("store", facts.commit_error, facts)
     else:
         yield Check("store", "ok", f"{store.path} uses {facts.driver} on {store.filesystem}, and takes a new image.")
 
@@ -184,7 +210,9 @@ def _disks(facts: HostFacts) -> Iterator[Check]:
     for role, folder in facts.folders.items():
         room = f"The {role} folder {folder.path} has {show_size(folder.free)} free"
         variable = "TMPDIR" if role == "temporary" else "TORCHREPRO_HOME"
-        move = _new_store(facts) if role == "store" else f"Point {variable} at another folder."
+        move = f"Point {variable} at another folder."
+        if role == "store":
+            move = _new_store(facts) if facts.uses_podman else "Set data-root in Docker's daemon.json."
         fix = move if role == "temporary" else f"Run `torchrepro gc`. Or move it: {move[0].lower()}{move[1:]}"
         if not folder.writable:
             yield Check("disk", "problem", f"You cannot write to the {role} folder {folder.path}.", move)
@@ -218,6 +246,10 @@ def _gpus(facts: HostFacts, platform: Platform) -> Iterator[Check]:
         yield Check("gpu", "warning", message, fix)
     if found.installed and access.vendor == "amd":
         yield _amd_nodes(facts)
+    if found.installed and access.vendor == "nvidia" and facts.is_without_cdi:
+        has_toolkit = bool(_version(facts.toolkit))
+        message = f"Docker passes GPUs by --gpus, and NVIDIA's toolkit is {'' if has_toolkit else 'not '}installed."
+        yield Check("devices", "ok" if has_toolkit else "problem", message, "" if has_toolkit else INSTALL_TOOLKIT)
     if found.installed and facts.uses_podman:
         if access.vendor == "nvidia":
             yield _cdi(facts, access.cdi_kind)
@@ -297,15 +329,15 @@ def _shm(facts: HostFacts, platform: Platform) -> Check:
 
 
 def _registry(facts: HostFacts) -> Check:
-    if not facts.uses_podman:
+    if facts.engine == "host" and not facts.is_in_image:
         return Check("registry", "skipped", "Not checked: the host engine uses none.")
     if not facts.registry:
         return Check("registry", "skipped", "Not checked: the registry is none.")
-    if facts.engine_error:
-        return Check("registry", "skipped", "Not checked: it is reached through podman.")
     if facts.registry_error:
         return _problem("registry", facts.registry_error, "Check the network.")
+    if facts.engine not in ("podman", "docker"):
+        return Check("registry", "ok", f"{facts.registry} answers.")
     if not facts.logged_in:
-        fix = "To --push, set QUAY_USERNAME and QUAY_PASSWORD, or run `podman login`."
+        fix = "To --push, set QUAY_USERNAME and QUAY_PASSWORD, or run `podman login` or `docker login`."
         return Check("registry", "warning", f"{facts.registry} answers, and you are not logged in.", fix)
     return Check("registry", "ok", f"{facts.registry} answers, and accepts your login.")

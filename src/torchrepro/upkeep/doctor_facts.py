@@ -8,18 +8,21 @@ import tarfile
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from torchrepro.config.loader import UnknownName, config_folders
-from torchrepro.engine import cdi, facts, podman_store
+from torchrepro.engine import cdi, choice, docker, facts, podman_store
+from torchrepro.engine.apptainer import Apptainer, try_apptainer
 from torchrepro.engine.base import KIND_LABEL, OWNER_LABEL
+from torchrepro.engine.container_line import Policy
+from torchrepro.engine.docker_line import uses_cdi
+from torchrepro.engine.gpus import Allocation
 from torchrepro.engine.host import temporary_parent
-from torchrepro.engine.podman import Podman, checked, podman
-from torchrepro.engine.podman_line import Policy
-from torchrepro.registry.client import CREDENTIALS
+from torchrepro.engine.podman import Podman, podman
 from torchrepro.upkeep.doctor_checks import Folder, HostFacts
 from torchrepro.util.errors import InfraError, TorchreproError
 from torchrepro.util.process import capture
@@ -31,18 +34,10 @@ from torchrepro.workspace.gpus import host_gpus
 def examine(context: Context) -> HostFacts:
     """Probe the config, the engine, the disks, the GPUs and the registry. Each failure is kept as a fact."""
     found = HostFacts(rootless=facts.is_rootless(), selinux=facts.has_selinux())
-    found.uses_podman = context.options.engine != "host"  # Until the config says more.
-    found.config_error = _failure(lambda: _read_config(context, found))
-    if found.uses_podman:
-        found.storage_conf = os.environ.get("CONTAINERS_STORAGE_CONF") or found.storage_conf
-        found.engine_error = _failure(lambda: _read_podman(found))
-        if not found.engine_error:
-            found.start_error = _failure(lambda: _start_container(found.selinux))
-            found.commit_error = _failure(_commit_container)
-    else:
-        found.version = f"Python {platform.python_version()}"
-        found.start_error = _failure(_make_virtual_environment)
-        found.folders["temporary"] = _folder(temporary_parent())
+    found.engine = context.options.engine or choice.container_engine() or choice.first_installed()
+    found.config_error = _failure(lambda: _read_config(context, found))  # It may name another engine.
+    _try_engine(found)
+    found.other_engines = {name: _version_if_working(name, found) for name in _ENGINES if name != found.engine}
     found.folders |= {"state": _folder(context.home.state), "cache": _folder(context.home.cache)}
     found.shm_free = free_space(Path("/dev/shm"))
     if found.selinux:
@@ -51,19 +46,40 @@ def examine(context: Context) -> HostFacts:
         found.gpus = host_gpus(context)
         if access.vendor == "nvidia" and found.uses_podman and found.gpus.installed:
             _read_cdi(found, access.cdi_kind)
+        if access.vendor == "nvidia" and found.engine == "docker" and found.gpus.installed:
+            found.is_without_cdi = not uses_cdi(Allocation(found.gpus.pool), access.cdi_kind, docker.daemon())
+            found.toolkit = capture(["nvidia-container-cli", "--version"], timeout=30).text
         nodes = [Path(node) for node in ("/dev/kfd", *(gpu.render_node for gpu in found.gpus.installed)) if node]
         found.missing_nodes = [str(node) for node in nodes if not node.exists()]
         found.closed_nodes = [str(node) for node in nodes if node.exists() and not os.access(node, os.R_OK | os.W_OK)]
     if found.platform and (registry := context.registry):
         found.registry = registry.repository
-        if not found.engine_error:
-            found.registry_error = _failure(registry.ping)
-            found.logged_in = _is_logged_in(registry.repository)
+        found.registry_error = _failure(registry.ping)
+        found.logged_in = registry.login() is not None
     return found
 
 
-def _is_logged_in(repository: str) -> bool:
-    return all(map(os.environ.get, CREDENTIALS)) or podman("login", "--get-login", repository, timeout=30).code == 0
+def _try_engine(found: HostFacts) -> None:
+    if found.engine == "host":
+        found.version = f"Python {platform.python_version()}"
+        found.start_error = None if found.is_in_image else _failure(_make_virtual_environment)
+    else:
+        read, start = _ENGINES[found.engine]
+        found.engine_error = _failure(lambda: read(found))
+        found.start_error = None if found.engine_error else _failure(lambda: start(found.selinux))
+    if found.uses_podman and not found.engine_error:
+        found.commit_error = _failure(_commit_container)
+    if found.engine in ("host", "apptainer"):
+        found.folders["temporary"] = _folder(temporary_parent())
+
+
+def _version_if_working(name: str, found: HostFacts) -> str | TorchreproError:
+    try:
+        version = choice.engine_named(name, Path(), Policy()).version()
+        _ENGINES[name][1](found.selinux)
+    except TorchreproError as error:
+        return error
+    return version
 
 
 def _failure(action: Callable[[], object]) -> TorchreproError | None:
@@ -77,8 +93,8 @@ def _failure(action: Callable[[], object]) -> TorchreproError | None:
 def _read_config(context: Context, found: HostFacts) -> None:
     config = context.config
     found.platform_name, found.platform = config.name, config.platform
-    found.uses_podman = (context.options.engine or config.platform.engine) == "podman"
-    if found.uses_podman:
+    found.engine, found.is_in_image = context.engine.name, context.engine.runs_in_place
+    if found.engine != "host":
         for name in (config.platform.toolchain.dockerfile, *config.platform.toolchain.context):
             config.docker_file(name)
     _ = context.network  # Raises if ca_bundle cannot be read.
@@ -93,6 +109,7 @@ def require_known_platform(context: Context) -> None:
 
 
 def _read_podman(found: HostFacts) -> None:
+    found.storage_conf = os.environ.get("CONTAINERS_STORAGE_CONF") or found.storage_conf
     found.version = Podman(Policy()).version()
     info = podman_store.read_info()
     host: dict[str, Any] = info["host"]
@@ -105,6 +122,20 @@ def _read_podman(found: HostFacts) -> None:
     found.mapped_ids = min(sum(r["size"] for r in host["idMappings"].get(key) or ()) for key in ("uidmap", "gidmap"))
     scratch = os.environ.get("TMPDIR") or store["imageCopyTmpDir"]
     found.folders |= {"store": _folder(Path(store["graphRoot"])), "temporary": _folder(Path(scratch))}
+
+
+def _read_docker(found: HostFacts) -> None:
+    found.version, info = docker.Docker(Policy()).version(), docker.read_info()
+    found.rootless, found.cgroups = docker.daemon().is_rootless, f"v{info.get('CgroupVersion')}"
+    found.controllers = [name for name in ("memory", "pids") if info.get(f"{name.title()}Limit")]
+    plugins = [plugin["Name"] for plugin in (info.get("ClientInfo") or {}).get("Plugins") or ()]
+    # Before 23, the client had a builder of its own.
+    found.can_build = "buildx" in plugins or docker.docker.checked("--version").startswith("Docker version 20.")
+    found.folders["store"] = replace(_folder(Path(info["DockerRootDir"])), writable=True)  # The daemon writes there.
+
+
+def _read_apptainer(found: HostFacts) -> None:
+    found.version = Apptainer(Path(), Policy()).version()
 
 
 def _read_cdi(found: HostFacts, kind: str) -> None:
@@ -124,11 +155,15 @@ def _commit_container() -> None:
             tarfile.open(layer, "w").close()
         except OSError:  # The check of the disks says why.
             return
-        image = checked("import", "--quiet", f"--change=LABEL {KIND_LABEL}=record", str(layer), timeout=90).split()[-1]
+        image = podman.checked(
+            "import", "--quiet", f"--change=LABEL {KIND_LABEL}=record", str(layer), timeout=90
+        ).split()[-1]
         undo.callback(podman, "rmi", "--no-prune", image)
-        container = checked("create", f"--label={OWNER_LABEL}=doctor", image, "true", timeout=90).split()[-1]
+        container = podman.checked("create", f"--label={OWNER_LABEL}=doctor", image, "true", timeout=90).split()[-1]
         undo.callback(podman, "rm", container)
-        undo.callback(podman, "rmi", "--no-prune", checked("commit", "--quiet", container, timeout=90).split()[-1])
+        undo.callback(
+            podman, "rmi", "--no-prune", podman.checked("commit", "--quiet", container, timeout=90).split()[-1]
+        )
 
 
 def _start_container(selinux: bool, *devices: str) -> None:
@@ -137,9 +172,27 @@ def _start_container(selinux: bool, *devices: str) -> None:
     try:
         label = ["--volume", f"{root}:/root:Z"] if selinux else []  # podman does not label a --rootfs.
         flags = ["--rm", "--init", "--log-driver=none", "--timeout=60", *label, *devices, "--rootfs", root]
-        checked("run", *flags, "/run/podman-init", "--version", timeout=90)
+        podman.checked("run", *flags, "/run/podman-init", "--version", timeout=90)
     finally:
         shutil.rmtree(root, ignore_errors=True)
+
+
+def _start_in_docker(_selinux: bool) -> None:
+    """Start a container of an empty image, which runs Docker's own init."""
+    with tempfile.TemporaryDirectory(prefix="torchrepro-doctor-") as folder:
+        tarfile.open(layer := Path(folder, "empty.tar"), "w").close()
+        image = docker.docker.checked("import", f"--change=LABEL {KIND_LABEL}=record", str(layer), timeout=90)
+    try:
+        docker.docker.checked("run", "--rm", "--init", image, "/sbin/docker-init", "--version", timeout=90)
+    finally:
+        docker.docker("rmi", image)
+
+
+_ENGINES: dict[str, tuple[Callable[[HostFacts], None], Callable[[bool], None]]] = {
+    "podman": (_read_podman, _start_container),
+    "docker": (_read_docker, _start_in_docker),
+    "apptainer": (_read_apptainer, lambda _: try_apptainer()),
+}
 
 
 def _make_virtual_environment() -> None:

@@ -4,7 +4,7 @@ An image's age counts from its build or the last run that used it, a run's from 
 change. Whatever its age, a thing stays while a job, a container, a hold or a remaining image needs it. Records and
 answers stay unless --results is given. The containers of dead jobs go at any age.
 
-Several state folders can share podman's store. An image then stays until the `gc` of each that used it has released it,
+Several state folders can share a store. An image then stays until the `gc` of each that used it has released it,
 and one that none of them has used stays until it is 30 days old. Sizes are estimates, since pulled images that share
 layers each count them in full.
 """
@@ -13,7 +13,7 @@ import os
 import secrets
 import shutil
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,14 +21,17 @@ from pathlib import Path
 
 from filelock import Timeout
 
+from torchrepro.engine.apptainer import Apptainer
 from torchrepro.engine.base import KIND_LABEL, OWNER_LABEL
+from torchrepro.engine.container_line import Policy
+from torchrepro.engine.docker import docker
+from torchrepro.engine.folder_store import FolderEngine
 from torchrepro.engine.homes import RegisteredHome
 from torchrepro.engine.host import HostEngine
-from torchrepro.engine.podman import checked
-from torchrepro.engine.podman_store import Container, Store, StoredImage, engine_processes
+from torchrepro.engine.podman import podman
+from torchrepro.engine.store import Container, Store, StoredImage, engine_processes
 from torchrepro.images.labels import TOOLCHAIN_LABEL
 from torchrepro.model.run import Run
-from torchrepro.registry.client import RECORDS_LOCK, host_lock
 from torchrepro.upkeep import own_files
 from torchrepro.upkeep.activity import Activity, find_activity, held_images, images_of, run_folders
 from torchrepro.upkeep.holds import is_bisecting
@@ -45,7 +48,7 @@ _BISECT = "an unfinished bisect or the next investigation needs it"
 _RESULT = "it is a result, which only --results removes"
 _UNKNOWN = "it is under 30 days old, and may belong to another TORCHREPRO_HOME"
 _GRACE = 3600
-_UNFETCHED = ("remote-jobs", "attachments")
+_UNFETCHED = ("remote-jobs", "attachments", "slurm")
 
 
 class InUse(Exception):
@@ -151,19 +154,19 @@ class _Neighbour:
 
 
 class Survey:
-    """A snapshot of the state folder and of podman's store, from which the items are listed."""
+    """A snapshot of the state folder and of the engines' stores, from which the items are listed."""
 
     def __init__(
         self,
         home: Home,
-        store: Store,
+        stores: Sequence[Store],
         others: Sequence[RegisteredHome],
         now: float,
         older_than: int | None,
         results: bool,
     ) -> None:
-        """Look at the state folder. Read `store` first, so that a job which starts later is not in it."""
-        self.home, self.store, self.with_results = home, store, results
+        """Look at the state folder. Read `stores` first, so that a job which starts later is not in them."""
+        self.home, self.stores, self.with_results = home, stores, results
         self.recently, self.abandoned_before = now - _GRACE, now - DEFAULT_AGE
         self.stale_before = now - min(older_than or _GRACE, _GRACE)
         self.runs = {
@@ -185,22 +188,27 @@ class Survey:
     def items(self) -> list[Item]:
         """List everything, with the reason why it stays where there is one."""
         uses = [*self.uses, *(use for neighbour in self.neighbours for use in neighbour.uses)]
-        ours = our_images(self.store, {name for use in uses for name in use.names})
-        images = self._images(ours, {image for use in uses for image in use.images} | self.held)
-        files = [*self._caches(), *self._runs(), *self._answers()]
-        return [*self._containers(ours), *images, *self._host_images(), *files]
+        names = {name for use in uses for name in use.names}
+        used = {image for use in uses for image in use.images} | self.held
+        items: list[Item] = []
+        for store in self.stores:
+            ours = our_images(store, names)
+            items += _of(store.engine, [*self._containers(store, ours), *self._images(store, ours, set(used))])
+        items += _of("apptainer", self._in_folder(Apptainer(self.home.cache / "apptainer", Policy())))
+        items += self._in_folder(HostEngine(self.home.cache / "host", None))
+        return [*items, *self._caches(), *self._runs(), *self._answers()]
 
-    def _containers(self, ours: set[str]) -> Iterator[Item]:
+    def _containers(self, store: Store, ours: set[str]) -> Iterator[Item]:
         processes = engine_processes()
         is_building = any({"build", "bud", "build-using-dockerfile"} & set(line) for line in processes)
-        of_builds = {container.id for container in our_build_containers(self.store, ours)}
-        for container in sorted(self.store.containers, key=lambda container: container.changed):
+        of_builds = {container.id for container in our_build_containers(store, ours)}
+        for container in sorted(store.containers, key=lambda container: container.changed):
             if container.id in of_builds:
                 kept = "a build is running" if is_building else ""
             else:
                 kept = self._why_keep(container, any(container.name in line for line in processes))
             size = 0 if kept == FOREIGN else container.size
-            remove = partial(checked, "rm", "--force", "--time=0", "--ignore", container.id)
+            remove = partial(_remove, store, "container", container.id)
             yield Item("container", container.id, container.name, size, DEBRIS, kept, (container.image,), remove)
 
     def _why_keep(self, container: Container, is_attended: bool) -> str:
@@ -226,22 +234,22 @@ class Survey:
         kept = _why_keep_image(key, self.activity, self.held)
         return Item("image", key, name, size, max(made, self.last_use.get(key, 0), 1), kept, tuple(parents), remove)
 
-    def _images(self, ours: set[str], used: set[str]) -> Iterator[Item]:
-        """List podman's images. `used` has those that any registered state folder has used."""
-        by_id = {image.id: image for image in self.store.images}
+    def _images(self, store: Store, ours: set[str], used: set[str]) -> Iterator[Item]:
+        """List a store's images. `used` has those that any registered state folder has used."""
+        by_id = {image.id: image for image in store.images}
         for key in list(used):
             image = by_id.get(key)
             while image and image.parent:
                 used.add(image.parent)
                 image = by_id.get(image.parent)
-        for image in self.store.images:
+        for image in store.images:
             parents = (image.parent, image.labels.get(TOOLCHAIN_LABEL, ""))
             if image.id not in ours:
                 yield Item("image", image.id, "", 0, image.created, FOREIGN, parents)
                 continue
             name = image.names[0] if image.names else f"{image.id[:12]} ({image.labels[KIND_LABEL]})"
             size = max(0, image.size - (by_id[image.parent].size if image.parent in by_id else 0))
-            item = self._image(image.id, name, size, image.created, parents, partial(_remove_image, image))
+            item = self._image(image.id, name, size, image.created, parents, partial(_remove_image, store, image))
             # A job makes these on its way, and no container or record names them at first.
             is_new = image.labels[KIND_LABEL] == "record" or (not image.names and image.created > self.recently)
             if item.kept or (is_new and (self.activity.alive or self.alive_elsewhere)):
@@ -254,14 +262,13 @@ class Survey:
             else:
                 yield item
 
-    def _host_images(self) -> Iterator[Item]:
-        engine = HostEngine(self.home.cache / "host", None)
+    def _in_folder(self, engine: FolderEngine) -> Iterator[Item]:
         images = engine.images()
         ids = {image.layers[0]: image.id for image in images}
         for image in images:
             size, made = _measure(engine.folder / "roots" / image.layers[0])
             parents = [ids.get(layer, "") for layer in image.layers[1:2]]
-            name = f"{image.id[:12]} (host engine)"
+            name = f"{image.id[:12]} ({engine.name} engine)"
             yield self._image(image.id, name, size, made, parents, partial(engine.remove_image, image.id))
 
     def _caches(self) -> Iterator[Item]:
@@ -277,7 +284,7 @@ class Survey:
             elif folder == "builds" and self.is_bisecting:
                 item = replace(item, kept=_BISECT)
             elif folder in _UNFETCHED and item.used > self.abandoned_before:
-                item = replace(item, kept="the result of a command with --on has not been fetched")
+                item = replace(item, kept="the result of a command with --on or --slurm has not been fetched")
             yield item
 
     def _runs(self) -> Iterator[Item]:
@@ -325,12 +332,29 @@ def _measure(path: Path) -> tuple[int, float]:
     return size, changed
 
 
-def _remove_image(image: StoredImage) -> None:
-    # Never by force, so that podman refuses if a container has appeared. It then wants all names but one gone first.
-    with host_lock(RECORDS_LOCK) if image.labels[KIND_LABEL] == "record" else nullcontext():
-        for name in sorted(image.names, key=lambda name: not name.startswith("localhost/"))[1:]:
-            checked("rmi", "--no-prune", "--ignore", name)
-        checked("rmi", "--no-prune", "--ignore", image.id)
+def _of(engine: str, items: Iterable[Item]) -> Iterable[Item]:
+    """Keep another engine's ids apart from podman's. An image that both have pulled has the same id in each."""
+    if engine == "podman":
+        return items
+    return (replace(x, id=f"{engine}:{x.id}", needs=tuple(f"{engine}:{key}" for key in x.needs)) for x in items)
+
+
+def _remove(store: Store, kind: str, name: str) -> None:
+    """Remove an image or a container, unless it has gone already."""
+    flags = ["rmi", "--no-prune"] if kind == "image" else ["rm", "--force"]
+    if store.engine == "podman":
+        podman.checked(*flags, "--ignore", *([] if kind == "image" else ["--time=0"]), name)
+    elif (result := docker(*flags, name)).code and "No such" not in result.complaint:
+        if "conflict: " in result.complaint:
+            raise InUse
+        raise InfraError(f"docker {flags[0]} failed:\n{result.complaint}", docker.fix_for(result.complaint))
+
+
+def _remove_image(store: Store, image: StoredImage) -> None:
+    # Never by force, so that the engine refuses if a container has appeared. It wants all names but one gone first.
+    for name in sorted(image.names, key=lambda name: not name.startswith("localhost/"))[1:]:
+        _remove(store, "image", name)
+    _remove(store, "image", image.id)
 
 
 def _remove_files(entry: Entry) -> None:

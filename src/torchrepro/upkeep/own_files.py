@@ -107,6 +107,7 @@ _IN_CACHE: tuple[_Kind, ...] = (
     ("mirrors", f"{_KEY}(-shallow)?", _is_clone),
     ("remote", _KEY, _has(".torchrepro-manifest.json")),
     ("remote", rf"\.draft-{_RANDOM}", _was_locked),
+    ("shelf", "[0-9a-f]+", _has(MARK)),
     ("suites", ".+", _has(MARK)),
     ("suites", "iree-models-(own|untrusted)", Path.is_dir),  # Earlier releases left no mark.
 )
@@ -114,6 +115,7 @@ _IN_STATE: tuple[_Kind, ...] = (
     ("attachments", rf"{_KEY}-\d+\.json", _begins_with(rb'{"job":')),
     ("remote-jobs", RUN_ID_PATTERN, _is_job),
     ("reports", RUN_ID_PATTERN, Path.is_dir),
+    ("slurm", _KEY, _has(MARK)),
     # Runs on their way from another host.
     ("runs", rf"\.trash-{RUN_ID_PATTERN}", Path.is_dir),
     ("runs", rf"\.trash-{_RANDOM}", lambda folder: bool(_children(folder / "runs", RUN_ID_PATTERN))),

@@ -6,9 +6,9 @@ from contextlib import suppress
 from functools import cache
 
 from torchrepro.config.loader import Config, load_config
-from torchrepro.engine.base import KIND_LABEL
-from torchrepro.engine.podman_store import Container, Store, StoredImage
-from torchrepro.images.labels import COMMIT_LABEL, PLATFORM_LABEL, fixed_tag, local_ref, moving_tags
+from torchrepro.engine.base import KIND_LABEL, PLATFORM_LABEL
+from torchrepro.engine.store import Container, Store, StoredImage
+from torchrepro.images.labels import COMMIT_LABEL, fixed_tag, local_ref, moving_tags
 from torchrepro.util.errors import UsageError
 
 _KINDS = ("toolchain", "commit", "overlay", "record")

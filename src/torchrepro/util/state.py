@@ -38,7 +38,7 @@ class Home:
         else:
             home = cls(platformdirs.user_state_path("torchrepro"), platformdirs.user_cache_path("torchrepro"))
         if os.name == "posix" and ":" in f"{home.state}{home.cache}":
-            raise UsageError(f"podman cannot mount from {home.state}.", "Set TORCHREPRO_HOME to a path with no colon.")
+            raise UsageError(f"No engine can mount from {home.state}.", "Set TORCHREPRO_HOME to a path with no colon.")
         return home
 
     @property
@@ -125,7 +125,7 @@ def locked(path: Path, say: Callable[[str], None]) -> Iterator[None]:
 
 
 def free_space(folder: Path) -> int:
-    return shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    return shutil.disk_usage(next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))).free
 
 
 def require_space(folder: Path, needed: int, purpose: str, fix: str) -> None:

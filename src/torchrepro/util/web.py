@@ -5,16 +5,16 @@
 - The host's proxy variables apply to every address but loopback.
 - No error or log line holds a login, a query or a token.
 
-podman and git make their own requests, with their own settings. requests is imported late, as it takes a tenth of a
+Engines and git make their own requests, with their own settings. requests is imported late, as it takes a tenth of a
 second to load.
 """
 
 import ipaddress
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote, urlsplit
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from requests import PreparedRequest, Response, Session
 
 _DOWNLOAD_TIMEOUT = 60
+_PASSING_FAULTS = (500, 502, 503, 504)
 
 
 class NotFound(InfraError):
@@ -152,18 +153,26 @@ class Web:
 
     @cached_property
     def _reading(self) -> "Session":
-        return self._session(total=3, backoff_factor=0.3, status_forcelist=(500, 502, 503, 504))
+        return self._session(lambda: self._tls, total=3, backoff_factor=0.3, status_forcelist=_PASSING_FAULTS)
 
     @cached_property
     def _writing(self) -> "Session":
         """A session that tries again only if it could not connect. After any other error the write may have arrived."""
-        return self._session(total=1, read=False, status=0, other=0)
+        return self._session(lambda: self._tls, total=1, read=False, status=0, other=0)
 
     @cached_property
     def _tls(self) -> "SSLContext":
         return self.tls_context()
 
-    def _session(self, **retries: Any) -> "Session":
+    def session(self, tls: "SSLContext", timeout: tuple[float, float]) -> "Session":
+        """Make a session for a library that sends its own requests and logins. Its errors may quote their URLs."""
+        retries = {"total": 3, "connect": 1, "other": 0, "backoff_factor": 0.3, "raise_on_status": False}
+        session = self._session(lambda: tls, status_forcelist=(429, *_PASSING_FAULTS), **retries)
+        session.auth = lambda request: request  # This keeps requests from ~/.netrc.
+        session.request = partial(session.request, timeout=timeout)  # type: ignore[method-assign]
+        return session
+
+    def _session(self, tls: Callable[[], "SSLContext"], **retries: Any) -> "Session":
         from requests import Session
         from requests.adapters import HTTPAdapter
         from urllib3.util import Retry
@@ -174,7 +183,7 @@ class Web:
             def build_connection_pool_key_attributes(self, *arguments: Any, **options: Any) -> Any:
                 host, pool = super().build_connection_pool_key_attributes(*arguments, **options)
                 # requests adds its own authorities to the context when it connects.
-                return host, ({**pool, "ssl_context": web._tls} if host["scheme"] == "https" else pool)
+                return host, ({**pool, "ssl_context": tls()} if host["scheme"] == "https" else pool)
 
             def proxy_manager_for(self, proxy: str, **options: Any) -> Any:
                 if proxy.lower().startswith("https://"):

@@ -13,13 +13,14 @@ from typing import Self
 from msgspec import structs
 
 from torchrepro.config.loader import Config, load_config
-from torchrepro.engine import facts
+from torchrepro.engine import choice, facts
 from torchrepro.engine.base import Engine
+from torchrepro.engine.container import ContainerEngine
+from torchrepro.engine.container_line import Policy
 from torchrepro.engine.homes import register_home
 from torchrepro.engine.lease import Lease, reap
 from torchrepro.engine.network import Network, read_ca_bundle
-from torchrepro.engine.podman import Podman
-from torchrepro.engine.podman_line import Policy
+from torchrepro.engine.shelf import Shelf
 from torchrepro.model.plan import Volume
 from torchrepro.model.progress import Progress
 from torchrepro.model.provenance import Provenance
@@ -34,6 +35,7 @@ from torchrepro.util.errors import UsageError
 from torchrepro.util.paths import user_path
 from torchrepro.util.state import Home, make_marked
 from torchrepro.util.text import without_credentials
+from torchrepro.util.web import Web
 from torchrepro.workspace.actions import workflow_group
 from torchrepro.workspace.run_config import with_settings_of
 from torchrepro.workspace.workspace import Workspace
@@ -148,29 +150,43 @@ class Context:
         bundle = read_ca_bundle(user_path(self.workspace.cwd, platform.ca_bundle)) if platform.ca_bundle else b""
         return Network(bundle, platform.pip_index or "", self.home.cache / "ca", self.lease.path)
 
+    @cached_property
+    def web(self) -> Web:
+        """The HTTP client, with the platform's `ca_bundle`. Raises UsageError if that is unusable."""
+        named = self.config.platform.ca_bundle
+        # Reading `network` checks the file.
+        bundle = user_path(self.workspace.cwd, named) if named and self.network.ca_bundle else None
+        return self.workspace.once(("web", bundle), lambda: Web(bundle))
+
     def build_inputs(self, *commits: str) -> BuildInputs:
         """Return the rules that tell which changes between these commits need a compile, on this platform."""
         return BuildInputs.of(self.mirror, commits, self.config.platform.hipifies)
 
     def engine_named(self, name: str) -> Engine:
         platform = self.config.platform
-        if name == "host":
-            from torchrepro.engine.host import HostEngine
+        policy = Policy(platform.gpu, platform.http_proxy, facts.is_rootless(), facts.has_selinux(), self.network)
+        secrets = (*platform.secrets.build, *platform.secrets.tests, *platform.toolchain.secrets.values())
+        engine = choice.engine_named(name, self.home.cache, policy, self.config.name, secrets)
+        if self.workspace.node and isinstance(engine, ContainerEngine):
+            engine.shelf = Shelf(self.home.cache / "shelf")
+        return engine
 
-            secrets = (*platform.secrets.build, *platform.secrets.tests, *platform.toolchain.secrets.values())
-            return HostEngine(
-                self.home.cache / "host", platform.gpu.vendor if platform.gpu else None, self.network, secrets
-            )
-        return Podman(Policy(platform.gpu, platform.http_proxy, facts.is_rootless(), facts.has_selinux(), self.network))
+    @property
+    def _asked_engine(self) -> str | None:
+        """The engine that the options or the platform insist on. A platform's `podman` stands for any that works."""
+        configured = self.config.platform.engine
+        is_binding = configured != "podman" and (self.config_names_engine or configured != "host")
+        return self.options.engine or (configured if is_binding else None)
 
     @cached_property
     def engine(self) -> Engine:
         """The engine that the options choose. Use `prepare_engine` to look up a first image or to run a step."""
-        configured = self.config.platform.engine if self.config_names_engine else "podman"
-        name = self.options.engine or configured
+        name = self._asked_engine or self.workspace.once("container engine", choice.container_engine)
+        if name is None and self.is_trusted and choice.is_in_image_of(self.config.name):
+            name = "host"
         if name == "host" and self.options.untrusted:
-            raise UsageError("Untrusted code never runs on the host.", "Use a platform whose engine is podman.")
-        return self.engine_named(name)
+            raise UsageError("Untrusted code never runs on the host.", "Use a container engine.")
+        return self.engine_named(name or choice.first_installed())
 
     def engine_version(self) -> str:
         """Ask the engine for its version. Raises InfraError if it cannot work on this host."""
@@ -185,12 +201,14 @@ class Context:
         return self.engine
 
     def _prepare_engine(self) -> None:
-        self.engine_version()
+        version = self.engine_version()
+        if self._asked_engine is None and self.engine.name != "podman":
+            instead = "the image that this container was started from" if self.engine.runs_in_place else ""
+            self.progress.say(f"There is no podman here, so this uses {instead or f'{self.engine.name} {version}'}.")
         for run_id in reap(self.home, self.engine_named):
             self.progress.warn(f"Cleared up after run {run_id}, which was killed half way.")
         self.lease.note_engine(self.engine)  # So that the next process can clear up if this one is killed.
-        if self.engine.name == "podman":
-            register_home(self.home)
+        register_home(self.engine.name, self.home)
 
     @cached_property
     def upstream(self) -> str | None:
@@ -211,18 +229,18 @@ class Context:
 
     @cached_property
     def registry(self) -> IndexedRegistry | None:
-        """The registry of images and records. The host engine has none."""
+        """The registry of images and records. The host engine has none, unless it is inside one of those images."""
         repository = self.options.registry or self.config.platform.registry
-        if repository in (None, "none") or not self.engine.isolated:
+        if repository in (None, "none") or (self._asked_engine == "host" and not self.engine.runs_images):
             return None
         log_in = not self.options.untrusted
-        registry = IndexedRegistry(str(repository), lambda: self.lease.scratch, log_in)
+        registry = IndexedRegistry(str(repository), lambda: self.lease.scratch, log_in, lambda: self.web)
         return self.workspace.registries.setdefault((registry.repository, log_in), registry)
 
     def registry_to_push_to(self) -> IndexedRegistry:
+        self.engine.require("push")
         if self.registry is None:
-            cause = "--push needs a registry." if self.engine.isolated else "The host engine cannot push."
-            raise UsageError(cause, "Pass --registry REPOSITORY and use podman, or leave out --push.")
+            raise UsageError("--push needs a registry.", "Pass --registry REPOSITORY, or leave out --push.")
         return self.registry
 
     @property

@@ -2,17 +2,8 @@
 
 from torchrepro.model.run import Run
 from torchrepro.util.errors import UsageError
-from torchrepro.util.paths import user_path
 from torchrepro.util.web import Downloader, Web
 from torchrepro.workspace.context import Context
-
-
-def web_of(context: Context) -> Web:
-    """Return the client for the context's platform. Raises UsageError if its `ca_bundle` is unusable."""
-    named = context.config.platform.ca_bundle
-    # Reading `network` checks the file.
-    bundle = user_path(context.workspace.cwd, named) if named and context.network.ca_bundle else None
-    return context.workspace.once(("web", bundle), lambda: Web(bundle))
 
 
 def web_for_publishing(context: Context, run: Run | None = None) -> Web:
@@ -23,7 +14,7 @@ def web_for_publishing(context: Context, run: Run | None = None) -> Web:
     if run and not context.options.platform:
         context = context.on_platform(run.record.platform)
     try:
-        return web_of(context)
+        return context.web
     except UsageError as error:
         warning = f"Results are sent without the platform's ca_bundle. {error.cause}"
         context.workspace.once(warning, lambda: context.progress.warn(warning))
@@ -32,4 +23,4 @@ def web_for_publishing(context: Context, run: Run | None = None) -> Web:
 
 def downloader(context: Context, fix: str) -> Downloader:
     """Return a downloader whose errors advise `fix`."""
-    return Downloader(fix, web_of(context))
+    return Downloader(fix, context.web)

@@ -3,6 +3,7 @@
 import secrets
 import shutil
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,6 +21,14 @@ from torchrepro.util.state import Home
 T = TypeVar("T")
 
 
+@dataclass(frozen=True)
+class Share:
+    """The part of an investigation that is this process's to search."""
+
+    tests: frozenset[str]
+    folder: Path | None = None  # Where its answers go, since other nodes are writing theirs.
+
+
 class Workspace:
     """One invocation of torchrepro. With nox, that may be several commands."""
 
@@ -33,6 +42,8 @@ class Workspace:
         self.planned_jobs: list[PlannedJob] = []  # Every record of the invocation names them.
         self.registries: dict[tuple[str, bool], IndexedRegistry] = {}  # By repository, and whether to log in.
         self.find_edits: Callable[[Path, ImageSources], Edits] = find_edits  # With --on, the user's machine is asked.
+        self.node: str | None = None  # In a job of --slurm.
+        self.share: Share | None = None  # With --slurm, several jobs divide an investigation.
         self._found: dict[Hashable, Any] = {}
 
     def once(self, key: Hashable, find: Callable[[], T]) -> T:

@@ -100,6 +100,16 @@ def test_bisect_puts_the_suite_on_each_commit(runner, ops, sample, upstream, whe
     runner.call(*TORCHREPRO, *shlex.split(found["reproduce"])[1:], code=1)
 
 
+def test_the_host_engine_runs_a_suite_and_leaves_no_trace_in_it(runner, ops, sample, wheels):
+    host = ("--engine=host", "--suite=ops", "--build", "--packages", wheels)
+    ops(summaries=[])
+    record = runner.test(sample.nights[-2], *host, "-k", "test_torch or test_slow", code=1)
+    assert (record["counts"]["passed"], failed_ids(record)) == (1, ["suite/ops/test_ops.py::test_slow"])
+    (result,) = runner.inspect("repro", record["id"], code=1)["results"]
+    assert result["verdict"] == "reproduced"
+    assert not list(runner.home.glob("cache/host/roots/*/suite/**/__pycache__"))
+
+
 def test_requirements_that_cannot_be_met_leave_a_record_of_an_error(runner, ops, sample):
     runner.env["GITHUB_RUN_ID"] = "8"  # As the workflow calls it.
     runner.run("nightly", "--sha", sample.nights[-2], "--suite=ops", "--categories=cpu", "--tier=critical", code=3)

@@ -85,6 +85,8 @@ def choose_build(
 
 
 def _check_compiles(context: Context) -> None:
+    if supply_of(context).has_one_image:
+        context.engine.require("build")
     if not supply_of(context).compiles:
         raise UsageError(
             f"The platform {context.config.name} installs published wheels, so it has no build to bisect.",

@@ -94,9 +94,9 @@ class StoredImages:
         mirror, supply = self.context.mirror, self.supply
         listed = mirror.git("rev-list", "--first-parent", f"--max-count={MAX_COMMITS}", mirror.resolve(bad))
         ancestors = listed.split()[1:]
-        usable = supply.nightly_sources if supply.compiles else self.stored_among(supply.nightly_sources)
+        usable = supply.nightly_sources if supply.from_source else self.stored_among(supply.nightly_sources)
         candidates, distance = [sha for sha in ancestors if sha in usable][:_NIGHTS_BACK], 1
-        if not candidates and supply.compiles:
+        if not candidates and supply.from_source:
             candidates, distance = ancestors, _COMMITS_BACK
         while distance < len(candidates):
             yield candidates[distance - 1]

@@ -15,6 +15,12 @@ from torchrepro.images.source import ImageSource
 from torchrepro.images.stored import StoredCommitImage
 from torchrepro.workspace.context import Context
 
+_ONLY_WHEELS = (
+    "Going further takes a compile, and this platform installs published wheels and compiles nothing."
+    " A platform that compiles can go on between the two nights."
+)
+_NO_ENGINE = "Going further takes other binaries than this image has. Go on where there is podman or Docker."
+
 
 @dataclass(frozen=True)
 class Supply:
@@ -22,9 +28,22 @@ class Supply:
 
     context: Context
 
-    compiles: ClassVar[bool] = True
+    from_source: ClassVar[bool] = True
     noun: ClassVar[str] = "commit"  # What an end has to be, for messages.
     fetch_cost: ClassVar[float] = StoredCommitImage.cost  # Of an image between the ends that is not on this host.
+
+    @property
+    def has_one_image(self) -> bool:
+        """Whether we are inside the bad end's image with no engine. Every probe then has its binaries."""
+        return self.context.engine.runs_in_place
+
+    @property
+    def compiles(self) -> bool:
+        return self.from_source and not self.has_one_image
+
+    @property
+    def why_no_compile(self) -> str:
+        return _NO_ENGINE if self.has_one_image else _ONLY_WHEELS
 
     @cached_property
     def nightly_sources(self) -> set[str]:
@@ -67,7 +86,7 @@ class Supply:
 class WheelSupply(Supply):
     """The binaries of a platform that installs published wheels. Only nights have some, and nothing is compiled."""
 
-    compiles = False
+    from_source = False
     noun = "wheel"
     fetch_cost = PublishedImage.cost
 

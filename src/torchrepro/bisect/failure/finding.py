@@ -85,9 +85,11 @@ def _passes_without_culprit(prober: ImageProber, answer: Answer) -> list[Point]:
 def _evidence(prober: ImageProber, answer: Answer, blamed: PackageAnswer) -> Iterator[Observation]:
     # Looking at a good end that the search never needed would build it.
     good_end, bad_end = prober.images.ends
-    good = [image(0)] if good_end != bad_end and prober.bisection.stored_images.has_looked_for(good_end) else []
+    is_at_hand = prober.images.borrows_binaries or prober.bisection.stored_images.has_looked_for(good_end)
+    good = [image(0)] if good_end != bad_end and is_at_hand else []
     points = (*good, *answer.evidence, image(prober.commit_range.last), *_passes_without_culprit(prober, answer))
-    for where, point in {describe(prober.commit_range, point): point for point in points}.items():
+    as_run = map(prober.images.as_run, points)
+    for where, point in {describe(prober.commit_range, point): point for point in as_run}.items():
         low, high = sorted((point.python, point.binaries))
         is_exact = point.undone is None and point.reverted is None and not any(prober.native[low + 1 : high + 1])
         if trials := prober.trials(point):

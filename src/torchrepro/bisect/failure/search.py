@@ -36,6 +36,10 @@ from torchrepro.search.posterior import Tally
 
 _FILE_TRIES = 2
 _IRREGULAR = "It both passes and fails in this range, too irregularly to find the commit."
+_OLD_PYTHON_FAILS = (
+    "The good commit's Python fails on this image too. To tell whether the binaries broke it, or it failed already,"
+    " bisect where there is podman or Docker."
+)
 _MAY_NOT_LAST = "The test breaks in this range. A later fix and a second break have not been ruled out yet."
 
 
@@ -127,6 +131,8 @@ class FailureSearch:
             self._follow(prober, reading)
         elif answer and answer.verdict == "inconclusive" and not answer.is_unproved:
             self._follow(prober, ALIKE if low else read_good_end(prober))
+        elif answer and answer.verdict == "already-failing" and prober.images.borrows_binaries:
+            self._follow(prober, EndReading(_OLD_PYTHON_FAILS, is_inconclusive=True))
         elif answer and prober.judge.sought and VERDICTS[answer.verdict].ends_agree:
             self._follow(prober, same_on_both_ends(prober))
         elif answer is None and self.investigation.suspect:
@@ -181,7 +187,7 @@ class FailureSearch:
             self.answer = Answer("inconclusive")
             return None
         for number, sha in enumerate(earlier):
-            if not stored_images.stored_among([sha]):
+            if not (stored_images.supply.has_one_image or stored_images.stored_among([sha])):
                 if not budget.allows_compile():
                     budget.ran_out = True
                     self.notes.append(

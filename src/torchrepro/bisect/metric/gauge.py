@@ -22,6 +22,8 @@ class ImageGauge:
         self.commit_range = bisection.commit_range(*ends)
         # A build for fewer GPUs has another size and start-up time.
         self.images = PointImages(bisection, self.commit_range, ends, needs_all_flags=True)
+        if self.images.borrows_binaries:  # The ends are compared on their own binaries.
+            bisection.context.engine.require("build")
         self.troubles: dict[Point, NoNumber] = {}  # For each point, the last time that it gave no number.
         self._compared: Sequence[Point] = ()
 

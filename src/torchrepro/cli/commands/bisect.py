@@ -150,7 +150,9 @@ def _estimate(context: Context, terminal: Terminal, asked: list[Question], optio
                 f"  A C++ change takes about {plural(compiles['native'], 'compile')}, or fewer with stored images.",
                 "  One more shows that its break lasts to the bad end.",
             )
-    if not supply_of(context).compiles:
+    if supply_of(context).has_one_image:
+        terminal.tell("Nothing is compiled. It tries each commit's Python on this image's binaries.")
+    elif not supply_of(context).compiles:
         terminal.tell(
             "Nothing is compiled. It installs the good and the bad wheel, and one more each time it halves the range."
         )

@@ -15,7 +15,9 @@ from torchrepro.cli.commands.triage import show_suspects, show_tests
 from torchrepro.cli.results import Result, several
 from torchrepro.cli.summary import show_commands, show_run, show_verdict
 from torchrepro.cli.terminal import Terminal, in_words
-from torchrepro.engine.podman import why_unusable
+from torchrepro.engine.choice import container_engine, engine_named
+from torchrepro.engine.container import ContainerEngine
+from torchrepro.engine.container_line import Policy
 from torchrepro.model.record import Counts
 from torchrepro.model.run import Run
 from torchrepro.options.runs import BisectOptions, CaseOptions
@@ -39,11 +41,14 @@ def _choose_engine(options: WorkspaceOptions, terminal: Terminal) -> str:
     if options.engine:
         terminal.show(f"The demo uses the {options.engine} engine, as asked.")
         return options.engine
-    if problem := why_unusable(BASE_IMAGE):
+    name = container_engine() or "podman"
+    engine = engine_named(name, Path(), Policy())
+    problem = engine.why_unusable(BASE_IMAGE) if isinstance(engine, ContainerEngine) else f"{name} cannot build."
+    if problem:
         terminal.warn(f"The demo uses the host engine, which isolates nothing, because: {problem}")
         return "host"
-    terminal.show("The demo uses podman.")
-    return "podman"
+    terminal.show(f"The demo uses {name}.")
+    return name
 
 
 def _upstream(context: Context) -> Sample:

@@ -1,5 +1,6 @@
 """The `gc` command: remove old images, caches and files, and say what had to stay."""
 
+import shutil
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -7,9 +8,11 @@ from typing import Any
 
 from torchrepro.cli.results import Result
 from torchrepro.cli.terminal import Terminal
-from torchrepro.engine.homes import other_homes, register_home
+from torchrepro.engine import docker_store, podman_store
+from torchrepro.engine.choice import container_engine
+from torchrepro.engine.homes import other_homes, register_home, registered_homes
 from torchrepro.engine.lease import reap
-from torchrepro.engine.podman_store import Store, read_store
+from torchrepro.engine.store import Store
 from torchrepro.options.upkeep import UpkeepOptions
 from torchrepro.upkeep.gc import DEFAULT_AGE, FOREIGN, InUse, Item, Survey, choose, release_time
 from torchrepro.util.errors import InfraError
@@ -20,17 +23,14 @@ from torchrepro.workspace.context import Context
 def run(context: Context, terminal: Terminal, options: UpkeepOptions) -> Result:
     dry_run, now = context.options.dry_run, time.time()
     older_than = options.older_than or (None if options.max_size else DEFAULT_AGE)
-    try:
-        store, others = read_store(), other_homes(context.home)
-    except InfraError as error:
-        terminal.warn(f"podman's images and containers are left out: {error.cause}")
-        store, others = Store(), []
-    items = Survey(context.home, store, others, now, older_than, options.results).items()
+    stores = _read_stores(terminal)
+    others = [other for store in stores for other in other_homes(store.engine, context.home)]
+    items = Survey(context.home, stores, others, now, older_than, options.results).items()
     chosen = choose(items, now, older_than, options.max_size)
     removed, errors = _remove(chosen, dry_run, terminal)
     if not dry_run:
-        if store.images:
-            register_home(context.home, released_before=release_time(items, chosen, now, older_than, options.max_size))
+        for store in (store for store in stores if store.images):
+            register_home(store.engine, context.home, release_time(items, chosen, now, older_than, options.max_size))
         reap(context.home, context.engine_named)
     kept = [item for item in items if item.kept not in ("", FOREIGN)]
     for reason, count in Counter(item.kept for item in kept).items():
@@ -50,6 +50,20 @@ def run(context: Context, terminal: Terminal, options: UpkeepOptions) -> Result:
         "left": left,
     }
     return Result(InfraError.exit_code if errors else 0, document)
+
+
+def _read_stores(terminal: Terminal) -> list[Store]:
+    """Read podman's store, and Docker's if this user has ever run torchrepro on it."""
+    readers = {"podman": podman_store.read_store} if container_engine() in ("podman", None) else {}
+    if registered_homes("docker") and shutil.which("docker"):
+        readers["Docker"] = docker_store.read_store
+    stores = []
+    for name, read in readers.items():
+        try:
+            stores.append(read())
+        except InfraError as error:
+            terminal.warn(f"{name}'s images and containers are left out: {error.cause}")
+    return stores
 
 
 def _remove(chosen: Sequence[Item], dry_run: bool, terminal: Terminal) -> tuple[list[Item], list[str]]:
