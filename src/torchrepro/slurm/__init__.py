@@ -1,0 +1,1 @@
+"""Slurm, through its own commands. cli/slurm/ decides what to run there."""
