@@ -25,6 +25,7 @@ NOT_RUN = {
     r"-s selftest": "it would run this test again",
     r"-s lint": "CI runs it before the tests",
     r"-s (benchmark|acceptance)": "it takes many minutes, and a benchmark needs an idle machine",
+    r"--slurm": "it needs a cluster, which tests/slurm has",
     r"^aws ": "it needs an AWS account",
     r"^\.ci/": "it installs system packages as root; CI itself starts with it",
     r"/tmp/pins": "it installs the newest version of everything, and rewrites the pins",

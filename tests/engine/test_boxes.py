@@ -93,6 +93,16 @@ def test_a_pod_names_its_own_changes_and_the_image_that_it_lacks(new_box, pushed
     assert f"from {pushed.settings['registry']}:sample_nightly_main_git{pushed.commits[0][:7]}" in said
 
 
+@pytest.mark.parametrize("has_run", [False, True])
+def test_a_pod_misses_a_removed_file(new_box, pushed, has_run):
+    pod, sha = new_box("pod"), pushed.record["sha"]
+    pod.podman("exec", pod.pod, "python", "-m", "compileall", "-q", "/pytorch/test")
+    if has_run:
+        assert not pod.test(sha, code=1)["sha_asserted"]
+    pod.podman("exec", pod.pod, "rm", "/pytorch/README.md")
+    assert any("own changes to 1 file: /pytorch/" in line for line in pod.test(sha, code=1)["differences"])
+
+
 def test_apptainer_refuses_to_build_a_toolchain_or_to_push(new_box, pushed):
     box, sha = new_box("apptainer"), pushed.commits[0]
     box.configure(toolchain={"args": {"OTHER": "1"}})

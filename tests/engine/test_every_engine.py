@@ -66,7 +66,9 @@ def bench(request, new_box, pushed, tmp_path):
 
 
 @everywhere
-def test_output_and_variables_pass_as_they_are_and_nothing_else_does(bench, monkeypatch):
+def test_output_and_variables_pass_as_they_are_and_nothing_else_does(bench, monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` has pytest ignore it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     awkward = "a,b=c \"d\" 'e' $HOME $(id) `id` \\n é\nsecond line"
     for name in ("GITHUB_TOKEN", "APPTAINERENV_GITHUB_TOKEN"):
         monkeypatch.setenv(name, "the host's")

@@ -1,6 +1,7 @@
 """The ways in which Slurm ends a job early. Each of them can come with exit code 0."""
 
 import json
+import re
 import signal
 import socket
 import subprocess
@@ -8,7 +9,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from lab import wait_for
+from lab import failed_ids, wait_for
 
 
 class Held:
@@ -85,6 +86,31 @@ def test_a_job_that_is_cut_off_resumes_or_is_an_error_and_leaves_no_container(ho
         assert "--resume" in held.log.read_text()
     assert cluster.containers() == []
     assert [record["conclusion"] for record in login.records()].count("success") == len(resuming)
+
+
+def test_a_night_that_lost_jobs_is_an_error_and_one_line_resumes_them_all(login, cluster, pushed):
+    login.configure(categories={"cpu": {"critical": ["test_knobs", "test_nn"]}, "sgpu": {"critical": ["test_cuda"]}})
+    night = ("--slurm", "--sha", pushed.record["sha"], "--categories=cpu,sgpu", "--shards=2", "--allow-failures")
+    with login.started(*login.launcher, "nightly", *login.options, *night, "--sbatch=--hold") as process:
+        wait_for(lambda: len(cluster.jobs()) == 5)
+        build, first, second, *sgpu = sorted(cluster.jobs(), key=lambda job: list(map(int, job.split("_"))))
+        cluster("scancel", second, *sgpu)
+        cluster("scontrol", "release", f"{build},{first}")
+        assert process.wait(150) == 3
+    run = re.findall(r"--resume (\S+) --slurm", (login.path / "output.txt").read_text())[-1]
+    assert "is of a Slurm job" in login.run("test", "--resume", run, code=2).stderr
+    assert "made by `nightly`" in login.run("test", "--resume", run, "--slurm", code=2).stderr
+    assert "with that --tier" in login.run("nightly", "--resume", run, "--slurm", "--tier=critical", code=2).stderr
+    login.run("nightly", "--resume", run, "--slurm", "--sbatch=--partition=none", code=3)
+
+    with login.started(*login.launcher, "nightly", *login.options, "--resume", "--slurm") as process:
+        wait_for(lambda: len(cluster.jobs()) == 3)
+        cluster("scontrol", "release", ",".join(cluster.jobs()))
+        assert process.wait(150) == 0
+    shards = [record for record in login.records() if record["shard"]]
+    assert (len(shards), len({record["group"] for record in shards})) == (4, 1)
+    assert [test for record in shards for test in failed_ids(record)] == failed_ids(pushed.record)
+    assert list((login.home / "slurm").glob("*/")) == []
 
 
 def test_output_is_live_the_same_command_attaches_and_ctrl_c_cancels(hold, cluster, login):

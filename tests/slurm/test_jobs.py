@@ -52,13 +52,11 @@ def test_a_job_that_is_granted_gpu_1_gets_only_that(login, cluster, pushed):
     assert record["counts"]["passed"]
 
 
-def test_a_night_from_the_registry_is_replayed_repeated_and_bisected(login, pushed):
+def test_a_night_from_the_registry_is_replayed_and_repeated(login, pushed):
     night = pushed.record
     replay = login.test(night["sha"], "--slurm", code=1)
     assert (replay["replay_of"], failed_ids(replay)) == (night["id"], failed_ids(night))
     assert login.inspect("repro", "--slurm", code=1)["results"][0]["verdict"] == "reproduced"
-    (found,) = login.inspect("bisect", "last", "--slurm", "--good", pushed.commits[0])["results"]
-    assert (found["verdict"], found["commits"]) == ("culprit", [pushed.commits[2]])
     assert list((login.home / "slurm").glob("*/")) == []
 
 
@@ -69,8 +67,24 @@ def test_a_laptop_submits_through_a_login_node_and_gets_the_record(login, pushed
         server.log_in_with({**login.env, "HOME": login.path})
         laptop.env["TORCHREPRO_SSH"] = server.command
         done = laptop.run("test", "--category=cpu", "--sha", pushed.record["sha"], "--slurm", "--on", HOST, code=1)
+        replay = laptop.records()[-1]
+        found = laptop.inspect("bisect", replay["id"], "--good", pushed.commits[0], "--slurm", "--on", HOST)
     assert "Submitted Slurm job" in done.stderr
-    assert failed_ids(laptop.records()[-1]) == failed_ids(pushed.record)
+    assert failed_ids(replay) == failed_ids(pushed.record)
+    assert found["results"][0]["commits"] == [pushed.commits[2]]
+    assert list(laptop.home.glob("runs/*/bisect.md"))
+
+
+def test_shards_end_as_their_sum_does_and_leave_a_users_image_name_alone(login, cluster, pushed):
+    node, name = cluster.nodes["n1"], "localhost/mine:latest"
+    on_n1 = ("--slurm", "--sbatch=--nodelist=n1 --cpus-per-task=1")
+    login.run("sanity", "--sha", pushed.record["sha"], *on_n1)
+    node.podman("tag", pushed.record["image"]["id"], name)
+    sharded = ("test", "--category=cpu", "--image", name, "--shards=2", *on_n1)
+    done = login.run(*sharded, "-i", "test_knobs", "test_nn", "-k", "test_both", "--json")
+    assert (done.json["conclusion"], done.json["counts"]["passed"]) == ("success", 1)
+    node.podman("untag", name, name)
+    assert name in login.run(*sharded, code=None).stderr.rpartition("error")[2]
 
 
 def test_a_broken_build_ends_the_night_and_no_test_job_starts(login, cluster):

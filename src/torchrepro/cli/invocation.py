@@ -163,6 +163,10 @@ class Invocation:
 
     def _run_here(self, context: Context, name: str, arguments: Arguments) -> Result:
         """Call the command's function, with the groups of options that its signature names and no others."""
+        if "resume" in arguments and not self.workspace.node and (context.home.state / "slurm").is_dir():
+            from torchrepro.cli.slurm.resume import refuse_to_resume_here
+
+            refuse_to_resume_here(context, arguments)
         command: Callable[..., Result] = import_module(f"torchrepro.cli.commands.{name}").run
         groups = get_annotations(command).items()
         options = {key: group.of(arguments) for key, group in groups if key not in ("context", "terminal", "return")}

@@ -43,12 +43,11 @@ class _Work:
     call: Call
     task: Task
     files: TaskFiles
-    number: int
     earlier: list[Attempt]
     attempt: Attempt
 
     def save(self) -> None:
-        self.files.save(self.number, self.attempt)
+        self.files.save(len(self.earlier), self.attempt)
 
 
 class _TaskLease(Lease):
@@ -69,9 +68,10 @@ def main() -> None:
     call = msgspec.json.decode((folder / "call.json").read_bytes(), type=Call)
     files = TaskFiles(folder, name, int(os.environ.get("SLURM_ARRAY_TASK_ID", 0)))
     task = next(job for job in call.jobs if job.name == name).tasks[files.index]
-    work = _Work(call, task, files, int(os.environ.get("SLURM_RESTART_COUNT", 0)), files.attempts(), Attempt(""))
+    work, restarts = _Work(call, task, files, files.attempts(), Attempt("")), os.environ.get("SLURM_RESTART_COUNT", 0)
     work.save()
-    signal.signal(signal.SIGUSR1, lambda *_: requeue_own_job() if work.number + 1 < _MOST_ATTEMPTS else None)
+    signal.signal(signal.SIGUSR1, lambda *_: requeue_own_job() if int(restarts) + 1 < _MOST_ATTEMPTS else None)
+    _drop_login_session()
     ended = caught(lambda: _carry_out(work))
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1})
     if not isinstance(ended, int):
@@ -80,6 +80,13 @@ def main() -> None:
     work.attempt.has_ended = True
     work.save()
     sys.exit(ended if isinstance(ended, int) else ended.exit_code)
+
+
+def _drop_login_session() -> None:
+    """Forget the login node's /run/user folder if this node lacks it, since rootless podman would refuse to start."""
+    if not os.access(os.environ.get("XDG_RUNTIME_DIR", "/"), os.W_OK):
+        for name in ("XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS"):
+            os.environ.pop(name, None)
 
 
 def _keep_to_granted_gpus(context: Context) -> None:
@@ -162,9 +169,11 @@ def _shelve(context: Context, result: Result) -> None:
     """Leave the images that this node has made where the other nodes find them."""
     plans = (open_local(context.home, context.home.runs / x["id"]) for x in result.document.get("plans", {}).values())
     engine = context.engine
-    for image in (run.record.image for run in (*result.runs, *plans)):
+    for run in (*result.runs, *plans):
+        image = run.record.image
         if isinstance(engine, ContainerEngine) and engine.shelf and image.id:
             is_pushed = bool(image.repository and context.registry)
-            engine.shelf.put(engine, image.id, image.ref, only_the_name=is_pushed)
+            name = None if run.provenance.image_supplied else image.ref  # The user's own names are theirs to move.
+            engine.shelf.put(engine, image.id, name, only_the_name=is_pushed)
             if image.toolchain and not is_pushed:
                 engine.shelf.put(engine, image.toolchain, None)

@@ -196,11 +196,11 @@ class Apptainer(FolderEngine):
         env = _environment() | {"APPTAINER_TMPDIR": str(scratch), orphans.MARK: orphans.mark(owner, name)}
         if login := source.login:
             env |= {"APPTAINER_DOCKER_USERNAME": login.username, "APPTAINER_DOCKER_PASSWORD": login.password}
+        env["APPTAINER_MKSQUASHFS_ARGS"] = "-comp lz4"  # Several times as fast as the default. 1.3 has no such flag.
         try:
             for folder in (draft, scratch):
                 folder.mkdir(parents=True)
-            # lz4 is written and read several times as fast as the default.
-            flags = ["--disable-cache", "--mksquashfs-args=-comp lz4", *(["--no-https"] if source.is_insecure else [])]
+            flags = ["--disable-cache", *(["--no-https"] if source.is_insecure else [])]
             result = apptainer("--quiet", "build", *flags, str(draft / _SIF), f"docker://{source.ref}", env=env)
             if result.code:
                 raise source.error("pull", result.complaint)

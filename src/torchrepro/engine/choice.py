@@ -33,11 +33,12 @@ def engine_named(
         from torchrepro.engine.apptainer import Apptainer
 
         return Apptainer(cache / "apptainer", policy)
-    from torchrepro.engine.host import HostEngine
-    from torchrepro.engine.pod import Pod
-
     if (stamp := own_stamp()) and stamp.platform == platform:
+        from torchrepro.engine.pod import Pod
+
         return Pod(stamp, policy)
+    from torchrepro.engine.host import HostEngine
+
     return HostEngine(cache / "host", policy.gpu, policy.network, secret_names)
 
 

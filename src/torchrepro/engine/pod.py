@@ -5,7 +5,7 @@ Nothing can be mounted, so a step's mounts and layers are put in place before it
 what they replaced, and the next run finishes the job if this one is killed. Steps therefore take turns.
 
 What a step itself writes outside its temporary and cache folders stays, as it may as well be the user's. Each run lists
-the sources and libraries that have changed since the image was made.
+what has changed since the image was made, in PyTorch's checkout and in Python's packages.
 """
 
 import os
@@ -26,13 +26,14 @@ from torchrepro.engine.stamp import STAMP, Stamp
 from torchrepro.engine.undo import JOURNAL, Journal
 from torchrepro.model.plan import CHECKOUT, Step
 from torchrepro.model.variables import as_stored
+from torchrepro.util.cache import read_packed, write_packed
 from torchrepro.util.errors import UsageError
 from torchrepro.util.process import Watch, capture
 from torchrepro.util.signals import shielded
 from torchrepro.util.state import lock_for
 
 _FOLDER = Path("/var/lib/torchrepro-pod")  # Among the files that it describes, so that it ends with them.
-_CODE = re.compile(r".*\.(py|pth|so[.\d]*)")
+_CODE = re.compile(rb".*\.(py|pth|so[.\d]*)")
 _OF_DRIVER = ("LD_LIBRARY_PATH",)  # Some clusters say by this where they have put the GPU's driver.
 _WITH_ENGINE = "Do that where there is podman or Docker."
 
@@ -87,9 +88,17 @@ class Pod(HostEngine):
     def _changed(self) -> list[str]:
         ask = "import sysconfig; print(sysconfig.get_path('purelib'))"
         packages = capture(["python", "-c", ask], env=self._inherited(), timeout=60).text
+        listing = _FOLDER / "files-at-first"
         with self._turn():
-            found = (entry for folder in filter(None, (CHECKOUT, packages)) for entry in _code_files(folder))
-            return sorted(entry.path for entry in found if entry.stat(follow_symlinks=False).st_mtime > self.stamp.made)
+            now = dict(pair for folder in filter(None, (CHECKOUT, packages)) for pair in _times(folder))
+            if not (first := read_packed(listing, dict[bytes, float])):
+                write_packed(listing, first := now)
+        # Before our first step, all changes are the user's, and only a folder's time shows that it has lost a file.
+        changed = {path for path, time in first.items() if time > self.stamp.made}
+        changed -= {path.rstrip(b"/").rpartition(b"/")[0] + b"/" for path in changed}
+        changed |= {path for path, time in first.items() if not path.endswith(b"/") and now.get(path) != time}
+        changed |= set(filter(_CODE.fullmatch, now.keys() - first.keys()))
+        return sorted(map(os.fsdecode, changed))
 
     def _translated(self, step: Step, placement: Placement) -> tuple[list[str], dict[str, str], Path]:
         return list(step.argv), step.env | choosing(self.access, placement.gpus, step.env), Path(step.workdir)
@@ -140,10 +149,16 @@ class Pod(HostEngine):
         return None
 
 
-def _code_files(folder: str) -> Iterator[os.DirEntry[str]]:
+def _times(folder: str) -> Iterator[tuple[bytes, float]]:
+    """Say when each file and folder last changed, apart from Python's own bytecode. A folder's path ends in a slash."""
+    changed = Path(folder).stat().st_mtime
     with os.scandir(folder) as entries:
         for entry in entries:
-            if entry.is_dir(follow_symlinks=False):
-                yield from () if entry.name == "__pycache__" else _code_files(entry.path)
-            elif _CODE.fullmatch(entry.name):
-                yield entry
+            time = entry.stat(follow_symlinks=False).st_mtime
+            if entry.name == "__pycache__":
+                changed = changed if changed > time else 0.0  # It may be all that is new here.
+            elif entry.is_dir(follow_symlinks=False):
+                yield from _times(entry.path)
+            else:
+                yield os.fsencode(entry.path), time
+    yield os.fsencode(f"{folder}/"), changed

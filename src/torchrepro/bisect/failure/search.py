@@ -40,6 +40,7 @@ _OLD_PYTHON_FAILS = (
     "The good commit's Python fails on this image too. To tell whether the binaries broke it, or it failed already,"
     " bisect where there is podman or Docker."
 )
+_TOOLCHAIN_TOO = "The toolchain changed too, and may be the cause instead."
 _MAY_NOT_LAST = "The test breaks in this range. A later fix and a second break have not been ruled out yet."
 
 
@@ -131,8 +132,6 @@ class FailureSearch:
             self._follow(prober, reading)
         elif answer and answer.verdict == "inconclusive" and not answer.is_unproved:
             self._follow(prober, ALIKE if low else read_good_end(prober))
-        elif answer and answer.verdict == "already-failing" and prober.images.borrows_binaries:
-            self._follow(prober, EndReading(_OLD_PYTHON_FAILS, is_inconclusive=True))
         elif answer and prober.judge.sought and VERDICTS[answer.verdict].ends_agree:
             self._follow(prober, same_on_both_ends(prober))
         elif answer is None and self.investigation.suspect:
@@ -281,6 +280,9 @@ class FailureSearch:
         answer = self.answer or investigation.best(investigation.so_far())
         low, high, suspect = investigation.low, investigation.high, investigation.suspect
         notes, inside, last = list(self.notes), [], prober.commit_range.last
+        if prober.images.borrows_binaries and VERDICTS[answer.verdict].ends_agree:
+            answer = Answer("inconclusive", evidence=answer.evidence)
+            notes.append(_OLD_PYTHON_FAILS)
         if suspect and answer.verdict == "culprit":
             answer = replace(answer, evidence=(*answer.evidence, *suspect.evidence))
             if any(trial.result == "passed" for trial in prober.trials(suspect.evidence[-1])):
@@ -302,7 +304,7 @@ class FailureSearch:
             inside = [investigation.exact(commit) for commit in answer.commits[:-1]]
             if image(low) in answer.evidence and not prober.same_toolchain(low, high):
                 inside.append(investigation.exact(low))
-                notes.append("The toolchain changed too, and may be the cause instead.")
+                notes += [] if prober.images.borrows_binaries else [_TOOLCHAIN_TOO]
         # Packages that fixed nothing say little once a commit is named.
         packages = self.packages if VERDICTS[answer.verdict].may_be_packages else PackageAnswer()
         finding = finding_of(prober, question, answer, (low, high), packages)

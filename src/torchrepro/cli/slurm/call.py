@@ -3,18 +3,20 @@
 A task counts only if it wrote its own result and Slurm let it end. Anything else is an error, whatever its exit code.
 """
 
+import copy
 import os
 import shutil
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from torchrepro.answers.stored import gather_answers
 from torchrepro.cli.parser import Arguments
-from torchrepro.cli.remote.messages import CommandResult
+from torchrepro.cli.remote.messages import CommandResult, as_texts
 from torchrepro.cli.results import Result, exit_code, several, worst_code
-from torchrepro.cli.resume import resume_line
 from torchrepro.cli.slurm.files import Call
 from torchrepro.cli.slurm.follow import Followed, Follower
-from torchrepro.cli.slurm.jobs import FIRST, jobs_for, pinned
+from torchrepro.cli.slurm.jobs import FIRST, LAST, jobs_for, pinned
+from torchrepro.cli.slurm.resume import as_it_began, call_that_made, reopen, slurm_resume_line
 from torchrepro.cli.slurm.submit import earlier_call, folder_for, submit
 from torchrepro.cli.summary import show_commands, show_run, styled, table
 from torchrepro.cli.terminal import Terminal
@@ -27,14 +29,14 @@ from torchrepro.store.lookup import find_runs
 from torchrepro.store.pending import drop_pending
 from torchrepro.upstream.edits import find_edits
 from torchrepro.util import signals
-from torchrepro.util.errors import Cancelled, Conclusion, InfraError, TorchreproError, UsageError
+from torchrepro.util.errors import EXIT_CODES, Cancelled, Conclusion, InfraError, TorchreproError, UsageError
 from torchrepro.util.state import locked
 from torchrepro.util.units import plural
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.reproduce import SANITY
 from torchrepro.workspace.workspace import Share
 
 RunHere = Callable[[Arguments], Result]
-_GREEN = (Conclusion.SUCCESS, Conclusion.SKIPPED)
 
 
 def run_in_slurm(
@@ -46,7 +48,9 @@ def run_in_slurm(
         raise UsageError(
             "A Slurm job cannot read --src from your machine.", "Copy it to the cluster, and log in there."
         )
-    arguments = pinned(context, name, arguments)
+    if name == SANITY:
+        name, arguments = "test", arguments | {"category": SANITY}
+    typed, arguments = arguments, pinned(context, name, arguments)
     if context.options.dry_run:
         for job in jobs_for(context, name, arguments):
             after = f", after {' and '.join(job.after)}" if job.after else ""
@@ -54,54 +58,106 @@ def run_in_slurm(
                 f"Slurm job {job.name}: {plural(len(job.tasks), 'task')}, {plural(job.gpus, 'GPU')} each{after}."
             )
         return here(arguments)
-    folder = folder_for(context, name, arguments)
+    resumed = call_that_made(context.home, arguments["resume"]) if "resume" in arguments else None
+    folder = resumed[0] if resumed else folder_for(context, name, arguments)
+    if resumed:
+        context, arguments = as_it_began(context, resumed[1], name, arguments)
     with locked(folder, terminal.say):
         if call := earlier_call(folder):
-            terminal.say(f"Attaching to {_named(call)}, which the same command submitted.")
+            terminal.say(f"Attaching to {_named(call)}, which the same command submitted at {call.submitted}.")
             drop_pending(context)
-            workspace.id, workspace.group = call.id, call.group
         else:
-            shutil.rmtree(folder, ignore_errors=True)
-            jobs, cwd = jobs_for(context, name, arguments), os.fsencode(workspace.cwd)
-            call = Call(workspace.id, workspace.group, cwd, scripts, workspace.planned_jobs, context.planned_here, jobs)
-            if jobs:
-                submit(context, folder, call, arguments.get("sbatch", ()))
-                terminal.say(f"Submitted {_named(call)}. If you lose this terminal, the same command attaches again.")
+            call = resumed[1] if resumed else _new_call(context, name, typed, arguments, scripts)
+            _queue(context, terminal, folder, call, typed.get("sbatch", ()))
+        workspace.id, workspace.group = call.id, call.group
     follower = Follower(terminal, call, folder)
     if not follower.follow():
         raise Cancelled(signals.received() or 0)
     with signals.passed_on():
-        ending = _Ending(context, terminal, follower.tasks)
+        ending = _Ending(context, terminal, call, follower.tasks)
         if name == "investigate":
             shares = [task.files.path("answers") for task in follower.tasks]
             for run in find_runs(context, arguments["run"], arguments.get("category")):
                 gather_answers(context.for_run(run), run, shares)
+        if call.is_cut_off:
+            call.save(folder)
+        else:
+            shutil.rmtree(folder, ignore_errors=True)
+    return ending.of_investigation(arguments, here) if name == "investigate" else ending.result(arguments)
+
+
+def _new_call(context: Context, name: str, typed: Arguments, arguments: Arguments, scripts: dict[str, str]) -> Call:
+    workspace = context.workspace
+    return Call(
+        id=workspace.id,
+        command=name,
+        arguments=as_texts(typed),
+        sbatch=typed.get("sbatch", ()),
+        config=context.config_digest,
+        group=workspace.group,
+        cwd=os.fsencode(workspace.cwd),
+        scripts=scripts,
+        planned_jobs=workspace.planned_jobs,
+        has_planned=context.planned_here,
+        jobs=jobs_for(context, name, arguments),
+    )
+
+
+def _queue(context: Context, terminal: Terminal, folder: Path, call: Call, sbatch: tuple[str, ...]) -> None:
+    """Submit a new call, or what is left of one. If sbatch refuses, the latter can still be resumed."""
+    as_found = copy.deepcopy(call)
+    if is_resumed := any(job.id for job in call.jobs):
+        reopen(folder, call, sbatch)
+    else:
         shutil.rmtree(folder, ignore_errors=True)
-    return ending.of_investigation(arguments, here) if name == "investigate" else ending.result(name, arguments)
+    if not call.jobs:
+        return
+    try:
+        submit(context, folder, call)
+    except BaseException:
+        as_found.save(folder) if is_resumed else shutil.rmtree(folder, ignore_errors=True)
+        raise
+    terminal.say(f"Submitted {_named(call)}. If you lose this terminal, the same command attaches again.")
 
 
 def _named(call: Call) -> str:
-    return f"Slurm job{'s' if call.jobs[1:] else ''} {', '.join(number(job.id) for job in call.jobs)}"
+    return f"Slurm job{'s' if call.job_ids[1:] else ''} {', '.join(map(number, call.job_ids))}"
 
 
 class _Ending:
-    """What the tasks left behind."""
+    """What the tasks left behind. It notes in the call whether that can be resumed, and which tasks are done."""
 
-    def __init__(self, context: Context, terminal: Terminal, tasks: Sequence[Followed]) -> None:
-        self.context, self.terminal = context, terminal
+    def __init__(self, context: Context, terminal: Terminal, call: Call, tasks: Sequence[Followed]) -> None:
+        self.context, self.terminal, self.call = context, terminal, call
         self.results: list[tuple[Followed, CommandResult]] = []
         self.runs: list[Run] = []
         self.errors: list[TorchreproError] = []
+        self.not_investigated: TorchreproError | None = None
+        has_no_build = False
         for task in tasks:
-            has_stopped = self.errors or any(run.record.conclusion != Conclusion.SUCCESS for run in self.runs)
-            if task.job.after == [FIRST] and task.job.needs_success and has_stopped and not task.files.attempts():
-                continue  # Its build failed, or there is an error already.
-            self._read(task)
+            if has_no_build and task.job.name != LAST and not task.files.attempts():
+                continue  # Slurm has dropped it, and the first job says why.
+            errors, runs = self._read(task)
+            if task.job.name == LAST:
+                self.not_investigated = errors[0] if errors else None
+                continue
+            self.errors += errors
+            self.runs += runs
+            if task.job.name == FIRST:
+                has_no_build = bool(errors) or any(run.record.conclusion != Conclusion.SUCCESS for run in runs)
+            if errors or any(run.record.is_unfinished for run in runs):
+                call.is_cut_off = call.command in ("test", "nightly")
+            elif task.files.index not in task.job.done:
+                task.job.done.append(task.files.index)
+        call.is_cut_off &= bool(self.runs)
 
-    def _read(self, task: Followed) -> None:
+    def _read(self, task: Followed) -> tuple[list[TorchreproError], list[Run]]:
         home, attempts = self.context.home, task.files.attempts()
+        errors: list[TorchreproError] = []
         for attempt in attempts:
             declare_ended(home, attempt.lease)
+            for run_id in attempt.runs:
+                self.context.lease.note_run(run_id)  # So --on takes it back to the user.
         last = attempts[-1] if attempts else None
         codes = [one.exit_code for one in (*last.results, last.error) if one] if last else []
         if last and last.has_ended and task.status.ran_to_its_end and max(codes, default=0) <= 128:
@@ -109,12 +165,11 @@ class _Ending:
             ids = [run["id"] for result in last.results for run in result.runs]
             if last.error:
                 kind = UsageError if last.error.exit_code == UsageError.exit_code else InfraError
-                self.errors.append(kind(last.error.cause, last.error.fix))
+                errors.append(kind(last.error.cause, last.error.fix))
         else:
             ids = [run_id for attempt in attempts for run_id in attempt.runs][-1:]
-            self.errors.append(_cut_off(task, has_started=bool(attempts)))
-        if task.job.name != "investigate":
-            self.runs += [open_local(home, home.runs / x) for x in ids if (home.runs / x / "run.json").exists()]
+            errors.append(_cut_off(task, has_started=bool(attempts)))
+        return errors, [open_local(home, home.runs / x) for x in ids if (home.runs / x / "run.json").exists()]
 
     def _code(self, codes: Sequence[int]) -> int:
         if received := signals.received():
@@ -131,22 +186,29 @@ class _Ending:
         document = result.document | {"conclusion": conclusion, "reason": self.errors[0].cause}
         return Result(result.exit_code, document, result.runs)
 
-    def result(self, name: str, arguments: Arguments) -> Result:
-        own = [result for task, result in self.results if task.job.name != "investigate"]
+    def result(self, arguments: Arguments) -> Result:
+        name, own = self.call.command, [(task, result) for task, result in self.results if task.job.name != LAST]
         if self.errors and not self.runs:
             signals.raise_if_cancelled()
             raise self.errors[0]
-        codes, runs = [result.exit_code for result in own], self.runs
-        document = own[-1].document if own else runs[-1].document()
-        if name in ("test", "nightly") and not arguments.keys() & {"resume", "shard"}:
-            runs = self._with_shards_added_up()
-            exits = ExitOptions.of(arguments)
-            codes += [exit_code(run, exits, False) for run in runs if run.record.conclusion == Conclusion.ERROR]
+        # That a shard had no test to run says nothing of its job.
+        skipped = EXIT_CODES[Conclusion.SKIPPED]
+        codes = [one.exit_code for task, one in own if not (task.task.follows_plan and one.exit_code == skipped)]
+        runs, document = self.runs, own[-1][1].document if own else self.runs[-1].document()
+        if name in ("test", "nightly") and "shard" not in arguments:
+            runs, exits = self._with_shards_added_up(), ExitOptions.of(arguments)
+            sums = [run for run in runs if run.record.merged_from or run.record.conclusion == Conclusion.ERROR]
+            if "resume" not in arguments:  # Each task has reported its own failures, which --allow-known may let pass.
+                sums = [run for run in sums if run.record.conclusion != Conclusion.FAILURE]
+            codes += [exit_code(run, exits, False) for run in sums]
             document = several(runs) if name == "nightly" else runs[-1].document()
-        for found in (result for task, result in self.results if task.job.name == "investigate"):
+        for found in (result for task, result in self.results if task.job.name == LAST):
             document["investigation"] = found.document
-        for record in (run.record for run in self.runs if run.record.is_unfinished and run.record.request):
-            show_commands(self.terminal, "To resume:", f"{resume_line(record, self.context.options)} --slurm")
+        if self.not_investigated and not (self.errors or signals.received()):
+            self.terminal.warn(f"The night was not investigated. {self.not_investigated}")
+        if self.call.is_cut_off:
+            line = slurm_resume_line(self.call, self.runs[-1].record.id, self.context.options)
+            show_commands(self.terminal, "To resume:", line)
         return self._with_errors(Result(self._code(codes), document, tuple(runs)))
 
     def _with_shards_added_up(self) -> list[Run]:

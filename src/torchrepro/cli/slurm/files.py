@@ -34,6 +34,11 @@ class Job(Struct):
     after: list[str] = []  # Names of the jobs that must have ended first.
     needs_success: bool = True  # Of those jobs.
     id: str = ""
+    done: list[int] = []  # The tasks that had finished before the command was resumed.
+
+    @property
+    def left(self) -> list[int]:
+        return [index for index in range(len(self.tasks)) if index not in self.done]
 
     def key(self, index: int) -> str:
         """Name a task as squeue does."""
@@ -45,12 +50,26 @@ class Call(Struct):
     """A command's jobs, with what they must all know of it."""
 
     id: str
+    command: str
+    arguments: Texts  # As they were typed.
+    sbatch: tuple[str, ...]
+    config: str  # Its digest.
     group: str | None
     cwd: bytes
     scripts: dict[str, str]
     planned_jobs: list[PlannedJob]
     has_planned: bool
     jobs: list[Job]
+    submitted: str = ""
+    is_cut_off: bool = False  # Its jobs have ended, and the user has been told how to resume them.
+
+    @property
+    def job_ids(self) -> list[str]:
+        """The jobs that were last submitted."""
+        return [job.id for job in self.jobs if job.id and job.left]
+
+    def save(self, folder: Path) -> None:
+        write_atomically(folder / "call.json", msgspec.json.encode(self))
 
 
 class Attempt(Struct):

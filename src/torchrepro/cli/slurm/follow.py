@@ -59,7 +59,9 @@ class Follower:
             for job in self.call.jobs
             for index, task in enumerate(job.tasks)
         ]
-        self._ids = [job.id for job in self.call.jobs]
+        for task in self.tasks:
+            task.status = Status("COMPLETED") if task.files.index in task.job.done else task.status
+        self._ids = self.call.job_ids
         self._is_down = False
 
     def follow(self) -> bool:
@@ -97,7 +99,7 @@ class Follower:
             self._is_down = True
             return
         self._is_down = False
-        for task in self.tasks:
+        for task in (task for task in self.tasks if task.files.index not in task.job.done):
             # The tasks of an array that was cancelled before any had started are listed as one.
             status = found.get(task.key) or found.get(commands.number(task.job.id)) or Status()
             if task.status.has_ended and status == Status():

@@ -18,11 +18,12 @@ from torchrepro.store.attempts import run_to_resume
 from torchrepro.store.lookup import find_runs
 from torchrepro.triage.broken_build import is_broken_build
 from torchrepro.triage.triage import triage_runs
-from torchrepro.util.errors import UsageError
+from torchrepro.util.errors import Conclusion, UsageError
 from torchrepro.workspace.commit import lasting_name, requested_commit
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.reproduce import SANITY
 
+LAST = "investigate"  # The job that ends a night.
 FIRST = "build"  # The job that builds, and stores the plans of sharded categories.
 _OURS = ("slurm", "sbatch", "shards", "investigate", "categories")
 _MOST_SEARCHES = 16  # For each red job. Further causes share them.
@@ -42,7 +43,10 @@ def pinned(context: Context, name: str, arguments: Arguments) -> Arguments:
     if "resume" in arguments:
         return arguments | {"resume": run_to_resume(context, arguments["resume"], category).record.id}
     if arguments.get("replay") == "last":
-        return arguments | {"replay": _name_of(find_runs(context, None, category))}
+        runs = find_runs(context, None, category)
+        last = runs[-1].record  # It may be this very command's job, which is to be attached to.
+        is_own = last.conclusion == Conclusion.RUNNING and last.replay_of
+        return arguments | {"replay": last.replay_of if is_own else _name_of(runs)}
     if name in ("build", "test", "nightly"):
         is_fixed = arguments.keys() & {"image", "wheel", "replay", "plan"}
         return arguments if is_fixed else arguments | {"sha": lasting_name(context, requested_commit(context))}
@@ -132,7 +136,7 @@ def _build_and_tests(context: Context, name: str, arguments: Arguments) -> list[
             tasks = [Task(category, [_command("test", own, *done_first)])]
         else:
             first.append(_command("select", own | {"shards": count}, *done_first, "src", "env", keeping=["shards"]))
-            planned = [option for option in own if Effect.NEEDS_NEW_PLAN in OPTIONS[option].effect]
+            planned = ["image", *(option for option in own if Effect.NEEDS_NEW_PLAN in OPTIONS[option].effect)]
             shards = [
                 (at, _command("test", own | {"shard": (at, count)}, *done_first, *planned)) for at in _up_to(count)
             ]
@@ -157,7 +161,7 @@ def _investigation(context: Context, arguments: Arguments, after: list[str]) -> 
     # The records hold what --timeout and --memory did. Given again, they would apply to every commit that is tried.
     kept = {*COMMANDS["investigate"].options} - {"timeout", "memory"}
     own = {option: value for option, value in arguments.items() if option in kept} | {"run": context.group}
-    return Job("investigate", [Task("investigate", [("investigate", as_texts(own))])], after=after, needs_success=False)
+    return Job(LAST, [Task("investigate", [("investigate", as_texts(own))])], after=after, needs_success=False)
 
 
 def _searches(context: Context, arguments: Arguments) -> list[Job]:

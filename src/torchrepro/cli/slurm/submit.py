@@ -5,21 +5,21 @@ import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
-
-import msgspec
 
 from torchrepro.cli.parser import Arguments
 from torchrepro.cli.remote.messages import as_texts
 from torchrepro.cli.slurm.files import Call, Job
+from torchrepro.engine.facts import describe_tool
 from torchrepro.engine.gpus import ALL_VISIBILITY_VARIABLES
 from torchrepro.slurm import commands
 from torchrepro.util.cache import read_json
 from torchrepro.util.digest import digest_of
-from torchrepro.util.errors import InfraError
+from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.paths import user_path
 from torchrepro.util.signals import shielded
-from torchrepro.util.state import Home, make_marked, write_atomically
+from torchrepro.util.state import Home, make_marked
 from torchrepro.workspace.context import Context
 
 WORKER = "torchrepro.cli.slurm_worker"
@@ -31,12 +31,13 @@ _NO_INPUT = (".git", "__pycache__", "build")
 
 
 def folder_for(context: Context, name: str, arguments: Arguments) -> Path:
-    """Name the folder of this command's jobs. With another commit or changed files, it is another command."""
+    """Name the folder of this command's jobs. With another commit, config or file, it is another command."""
     work = {option: value for option, value in arguments.items() if option not in _NOT_OF_THE_WORK}
     paths = [value for option, value in work.items() if isinstance(value, Path) and option != "output"]
     for value in (work[option] for option in _FILE_OPTIONS if option in work):
         paths += [user_path(context.workspace.cwd, x) for x in (value if isinstance(value, tuple) else [str(value)])]
-    key = digest_of(name, as_texts(work), [stamp for path in paths for stamp in _stamps(path, context.home)])
+    stamps = [stamp for path in paths for stamp in _stamps(path, context.home)]
+    key = digest_of(name, as_texts(work), stamps, context.config_digest, describe_tool())
     return context.home.state / "slurm" / key
 
 
@@ -52,17 +53,22 @@ def _stamps(path: Path, home: Home) -> Iterator[tuple[bytes, int, int]]:
 
 
 def earlier_call(folder: Path) -> Call | None:
-    """Read the call that has this folder, if all its jobs were submitted. Otherwise cancel those that were."""
+    """Read the call that has this folder, if there are jobs to attach to. Those of half a call are cancelled."""
     call = read_json(folder / "call.json", Call)
     if call and all(job.id for job in call.jobs):
-        return call
-    if submitted := [job.id for job in (call.jobs if call else ()) if job.id]:
-        commands.cancel(submitted)
+        return None if call.is_cut_off else call
+    if call and call.job_ids:
+        commands.cancel(call.job_ids)
     return None
 
 
-def submit(context: Context, folder: Path, call: Call, options: Sequence[str]) -> None:
-    """Queue all the jobs, or none."""
+def submit(context: Context, folder: Path, call: Call) -> None:
+    """Queue all the jobs that are not done, or none."""
+    try:
+        options = [word for option in call.sbatch for word in shlex.split(option)]
+    except ValueError as error:
+        raise UsageError(f"--sbatch cannot be split into words: {error}.", "Quote it as for a shell.") from None
+    call.submitted = f"{datetime.now(UTC):%F %R} UTC"
     make_marked(folder).chmod(0o700)  # --env may hold a secret.
     access = context.config.platform.gpu
     # These are of the login node. The worker finds its libraries where we did, which --on has put on sys.path.
@@ -70,28 +76,23 @@ def submit(context: Context, folder: Path, call: Call, options: Sequence[str]) -
     env = {name: value for name, value in os.environ.items() if name not in narrowing and not _is_of_own_job(name)}
     cpus = commands.fewest_cpus()
     try:
-        for job in call.jobs:
+        for job in (job for job in call.jobs if job.left):
             with shielded():
-                _save(folder, call)
+                call.save(folder)
                 job.id = commands.submit(
                     _script(context, folder, job, cpus, options), _flags(folder, call, job, options), env
                 )
-                _save(folder, call)
+                call.save(folder)
     except BaseException:
-        if submitted := [job.id for job in call.jobs if job.id]:
-            with shielded(), suppress(InfraError):
-                commands.cancel(submitted)
-        (folder / "call.json").unlink(missing_ok=True)
+        with shielded(), suppress(InfraError):
+            if call.job_ids:
+                commands.cancel(call.job_ids)
         raise
 
 
 def _is_of_own_job(name: str) -> bool:
     """Tell whether a variable describes the job that we are in, if any, which a new job must not take for its own."""
     return name.startswith(("SLURM_", "SLURMD_")) and name not in ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS")
-
-
-def _save(folder: Path, call: Call) -> None:
-    write_atomically(folder / "call.json", msgspec.json.encode(call))
 
 
 def _script(context: Context, folder: Path, job: Job, most_cpus: int, options: Sequence[str]) -> str:
@@ -112,10 +113,10 @@ def _flags(folder: Path, call: Call, job: Job, options: Sequence[str]) -> list[s
     """List the user's options, and after them those on which following the job depends."""
     is_array = len(job.tasks) > 1
     log = f"{str(folder).replace('%', '%%')}/{job.name}-{'%a' if is_array else 0}"
-    flags = [word for option in options for word in shlex.split(option)]
-    flags += [f"--output={log}.out", f"--error={log}.err", "--open-mode=append", f"--chdir={folder}", "--export=ALL"]
-    flags += [f"--signal=B:USR1@{_WARNING_SECONDS}", *([f"--array=0-{len(job.tasks) - 1}"] if is_array else [])]
-    if earlier := [commands.number(other.id) for other in call.jobs if other.name in job.after]:
+    flags = [*options, f"--output={log}.out", f"--error={log}.err", "--open-mode=append"]
+    flags += [f"--chdir={folder}", "--export=ALL"]
+    flags += [f"--signal=B:USR1@{_WARNING_SECONDS}", *([f"--array={','.join(map(str, job.left))}"] if is_array else [])]
+    if earlier := [commands.number(other.id) for other in call.jobs if other.name in job.after and other.left]:
         kind = "afterok" if job.needs_success else "afterany"
         flags += [f"--dependency={kind}:{':'.join(earlier)}", "--kill-on-invalid-dep=yes"]
     return flags
