@@ -33,6 +33,7 @@ from torchrepro.util.signals import shielded
 from torchrepro.util.state import lock_for
 
 _FOLDER = Path("/var/lib/torchrepro-pod")  # Among the files that it describes, so that it ends with them.
+_BEFORE_OUR_STEPS = _FOLDER / "times-at-first"
 _CODE = re.compile(rb".*\.(py|pth|so[.\d]*)")
 _OF_DRIVER = ("LD_LIBRARY_PATH",)  # Some clusters say by this where they have put the GPU's driver.
 _WITH_ENGINE = "Do that where there is podman or Docker."
@@ -84,15 +85,16 @@ class Pod(HostEngine):
     def changed_files(self) -> list[str]:
         return self._changed
 
-    @cached_property
-    def _changed(self) -> list[str]:
+    def _times_now(self) -> dict[bytes, float]:
         ask = "import sysconfig; print(sysconfig.get_path('purelib'))"
         packages = capture(["python", "-c", ask], env=self._inherited(), timeout=60).text
-        listing = _FOLDER / "files-at-first"
+        return dict(pair for folder in filter(None, (CHECKOUT, packages)) for pair in _times(folder))
+
+    @cached_property
+    def _changed(self) -> list[str]:
         with self._turn():
-            now = dict(pair for folder in filter(None, (CHECKOUT, packages)) for pair in _times(folder))
-            if not (first := read_packed(listing, dict[bytes, float])):
-                write_packed(listing, first := now)
+            now = self._times_now()
+            first = read_packed(_BEFORE_OUR_STEPS, dict[bytes, float]) or now
         # Before our first step, all changes are the user's, and only a folder's time shows that it has lost a file.
         changed = {path for path, time in first.items() if time > self.stamp.made}
         changed -= {path.rstrip(b"/").rpartition(b"/")[0] + b"/" for path in changed}
@@ -127,6 +129,8 @@ class Pod(HostEngine):
         if placement.keep and step.name != "overlay.py":  # Only that one keeps a journal of what it changes.
             raise UsageError("Only Python files can be laid over the image that we are in.", _WITH_ENGINE)
         image = self._below[placement.name] = self._require(step.image)
+        if not _BEFORE_OUR_STEPS.exists():
+            write_packed(_BEFORE_OUR_STEPS, self._times_now())
         for layer in reversed(image.layers[:-1]):
             self._journal.apply_layer(self._root(layer) / "layer")
         for mount in step.needs.mounts:
