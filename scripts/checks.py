@@ -21,6 +21,7 @@ LINUX_ONLY = (
     "src/torchrepro/cli/worker.py",
     "src/torchrepro/ssh/agent.py",
     "src/torchrepro/engine/claims.py",
+    "src/torchrepro/engine/pod_changes.py",
 )
 # Silent, since a file that is left out is still read where another imports it.
 AS_ON_WINDOWS = ("--platform=win32", "--cache-dir=.mypy_cache/win32", "--follow-imports=silent")

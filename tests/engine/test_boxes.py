@@ -94,13 +94,16 @@ def test_a_pod_names_its_own_changes_and_the_image_that_it_lacks(new_box, pushed
 
 
 @pytest.mark.parametrize("has_run", [False, True])
-def test_a_pod_misses_a_removed_file(new_box, pushed, has_run):
+def test_a_pod_notices_a_removed_file_and_an_older_one_and_then_blames_nobody(new_box, pushed, has_run):
     pod, sha = new_box("pod"), pushed.record["sha"]
     pod.podman("exec", pod.pod, "python", "-m", "compileall", "-q", "/pytorch/test")
     if has_run:
         assert not pod.test(sha, code=1)["sha_asserted"]
     pod.podman("exec", pod.pod, "rm", "/pytorch/README.md")
-    assert any("own changes to 1 file: /pytorch/" in line for line in pod.test(sha, code=1)["differences"])
+    pod.podman("exec", pod.pod, "cp", "-p", "/etc/passwd", "/pytorch/test/test_nn.py")
+    record = pod.test(sha, code=1)
+    assert any("own changes to 2 files: /pytorch/" in line for line in record["differences"])
+    assert "test_nn.py" in pod.run("bisect", record["id"], "--good", pushed.commits[0], code=2).stderr
 
 
 def test_apptainer_refuses_to_build_a_toolchain_or_to_push(new_box, pushed):

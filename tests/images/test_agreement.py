@@ -47,8 +47,7 @@ def foreign(new_machine, upstream):
     def make(version, commit):
         file.write_text(f"__version__ = {version!r}\ngit_version = {commit!r}\ncuda = hip = None\n")
         stored.id, stored.labels = os.urandom(32).hex(), {}
-        for name in (stored.id, "theirs"):
-            engine._store(name, stored)
+        engine._store(stored, "theirs")
         return "theirs"
 
     make.machine = machine

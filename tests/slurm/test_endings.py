@@ -91,6 +91,7 @@ def test_a_job_that_is_cut_off_resumes_or_is_an_error_and_leaves_no_container(ho
 def test_a_night_that_lost_jobs_is_an_error_and_one_line_resumes_them_all(login, cluster, pushed):
     login.configure(categories={"cpu": {"critical": ["test_knobs", "test_nn"]}, "sgpu": {"critical": ["test_cuda"]}})
     night = ("--slurm", "--sha", pushed.record["sha"], "--categories=cpu,sgpu", "--shards=2", "--allow-failures")
+    night += ("--env=MY_TOKEN=never-on-the-disk",)
     with login.started(*login.launcher, "nightly", *login.options, *night, "--sbatch=--hold") as process:
         wait_for(lambda: len(cluster.jobs()) == 5)
         build, first, second, *sgpu = sorted(cluster.jobs(), key=lambda job: list(map(int, job.split("_"))))
@@ -101,6 +102,9 @@ def test_a_night_that_lost_jobs_is_an_error_and_one_line_resumes_them_all(login,
     assert "is of a Slurm job" in login.run("test", "--resume", run, code=2).stderr
     assert "made by `nightly`" in login.run("test", "--resume", run, "--slurm", code=2).stderr
     assert "with that --tier" in login.run("nightly", "--resume", run, "--slurm", "--tier=critical", code=2).stderr
+    assert "MY_TOKEN, whose secret" in login.run("nightly", "--resume", run, "--slurm", code=2).stderr
+    assert subprocess.run(["grep", "-r", "never-on-the-disk", login.home]).returncode == 1
+    login.env["MY_TOKEN"] = "never-on-the-disk"
     login.run("nightly", "--resume", run, "--slurm", "--sbatch=--partition=none", code=3)
 
     with login.started(*login.launcher, "nightly", *login.options, "--resume", "--slurm") as process:
@@ -132,4 +136,8 @@ def test_output_is_live_the_same_command_attaches_and_ctrl_c_cancels(hold, clust
     held.argv = [*login.launcher, "test", *login.options, "--resume", "--slurm", "--json"]
     held.start()
     held.arrives()
-    assert held.passes()["resumed_from"]
+    with login.started(*held.argv) as second:
+        wait_for(lambda: "Attaching" in (login.path / "output.txt").read_text())
+        assert held.passes()["resumed_from"]
+        assert second.wait(60) == 0
+    assert list((login.home / "slurm").glob("*/")) == []

@@ -28,6 +28,7 @@ def test_a_sharded_night_equals_an_unsharded_one_and_its_causes_are_searched_at_
     shards = [record for record in login.records() if record["shard"]]
     assert len(shards) == 3
     assert len(set(re.findall(r"cpu \d/3: Slurm job \d+_\d runs on (n\d)", done.stderr))) > 1
+    assert "has not been bisected" not in done.output
     (summed,) = (run for run in done.json["runs"] if run["category"] == "cpu")
     assert sorted(failed_ids(summed)) == [knob("a"), knob("b"), knob("c")]
 
@@ -105,6 +106,8 @@ def test_what_sbatch_refuses_is_an_error_that_leaves_no_job(login, cluster, push
     assert "PENDING" not in cluster.jobs().values()
 
     assert "Slurm job test-sgpu: 1 task, 1 GPU each, after build." in login.run(*night, "--dry-run").output
+    for wrong in ("--comment='x", "--array=0-1"):
+        assert "--sbatch cannot" in login.run(*night, f"--sbatch={wrong}", code=2).stderr
     assert "Leave out --gpus" in login.run(*night, "--gpus=0", code=2).stderr
     login.env["PATH"] = str(pushed.programs)
     assert "Run this on a login node" in login.run(*night, code=2).stderr

@@ -50,8 +50,7 @@ class PointImages:
     @property
     def borrows_binaries(self) -> bool:
         """Whether the good end is only its Python on the bad end's binaries, as no other image can be run here."""
-        good, bad = self.ends
-        return self.supply.has_one_image and not good.ref and good.sha != bad.sha
+        return self.supply.has_one_image and not self.ends[0].ref and self.ends[0].sha != self.ends[1].sha
 
     def as_run(self, point: Point) -> Point:
         """Return the point that is really run for this one."""

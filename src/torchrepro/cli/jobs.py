@@ -55,7 +55,7 @@ def _then_resume_line(context: Context, terminal: Terminal) -> Iterator[list[Run
         is_cut_short = True
         raise
     finally:
-        if runs and runs[-1].record.request:
+        if runs and runs[-1].record.request and not context.workspace.node:  # A Slurm job resumes with the others.
             last, request = runs[-1].record, runs[-1].record.request
             failed_build = last.is_build and last.conclusion == Conclusion.FAILURE
             has_next = not failed_build and request.categories[-1:] not in ((), (last.category,))

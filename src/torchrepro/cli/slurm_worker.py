@@ -4,6 +4,7 @@ An attempt that is preempted, nears its time limit or loses its node goes back i
 tests, and simply repeats any other command, since builds and searches keep their progress.
 """
 
+import json
 import os
 import signal
 import sys
@@ -20,6 +21,7 @@ from torchrepro.cli.remote.messages import CommandResult, JobError, from_texts
 from torchrepro.cli.results import Result, worst_code
 from torchrepro.cli.slurm.files import Attempt, Call, Task, TaskFiles
 from torchrepro.cli.slurm.jobs import FIRST
+from torchrepro.cli.slurm.secrets import SECRETS, with_secrets
 from torchrepro.engine.container import ContainerEngine
 from torchrepro.engine.gpus import ALL_VISIBILITY_VARIABLES
 from torchrepro.engine.lease import Lease, declare_ended
@@ -103,7 +105,8 @@ def _keep_to_granted_gpus(context: Context) -> None:
 
 def _carry_out(work: _Work) -> int:
     """Run the task's commands. The exit code is 0 if the jobs that wait for this one can start."""
-    call, commands = work.call, [(name, from_texts(texts)) for name, texts in work.task.commands]
+    call, secrets = work.call, json.loads(os.environ.pop(SECRETS))
+    commands = [(name, from_texts(with_secrets(texts, secrets))) for name, texts in work.task.commands]
     with Invocation(commands[0][1], Path(os.fsdecode(call.cwd)), is_remote_job=True) as invocation:
         workspace = invocation.workspace
         workspace.lease = _TaskLease(workspace.home, work)

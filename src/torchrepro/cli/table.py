@@ -165,7 +165,6 @@ _RUN_CI = {
         examples={
             "Run two categories, and bisect their new failures": "--categories cpu,sgpu --investigate",
             "Print the engine's commands, and run nothing": "--dry-run",
-            "Run it on a cluster, with each category in eight shards": "--slurm --shards 8",
             "Finish the last night, which was interrupted": "--resume",
         },
     ),

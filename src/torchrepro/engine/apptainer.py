@@ -81,6 +81,10 @@ class Apptainer(FolderEngine):
         self.policy = replace(policy, selinux=False)  # It labels nothing.
 
     def version(self) -> str:
+        if "," in str(self.folder):
+            raise UsageError(
+                f"Apptainer cannot mount from {self.folder}.", "Set TORCHREPRO_HOME to a path with no comma."
+            )
         return apptainer.at_least((1, 3), apptainer.checked("--version", timeout=60).rpartition(" ")[2])
 
     def require(self, job: Literal["build", "push"]) -> None:
@@ -111,7 +115,7 @@ class Apptainer(FolderEngine):
             # --rocm would put the host's libraries before the image's.
             line += ["--nv"] if access.vendor == "nvidia" else []
             binds += [] if access.vendor == "nvidia" else common.devices(placement.gpus, access, rootless=True)
-        line += [*each("--bind", [f'"{bind}"' if "," in bind else bind for bind in binds]), "--pwd", step.workdir]
+        line += [*each("--bind", binds), "--pwd", step.workdir]
         # Apptainer's own --env splits a value at commas, and cannot set HOME.
         of_gpus = choosing(access, placement.gpus, step.env, sees_all=bool(access and access.vendor != "other"))
         variables = ["HOME=/root", *common.variables(step, placement, policy, of_gpus)]

@@ -49,7 +49,8 @@ class Program:
         """Run it and capture its output. Raises only if it is not installed."""
         result = capture([self.name, *arguments], timeout=timeout, env=env)
         if result.code == 127 and not (arguments[0] in ("run", "exec") and shutil.which(self.name)):
-            raise NoEngine(f"{self.name} is not installed.", self.install)
+            on_cluster = " On a cluster's login node, add --slurm." if shutil.which("sbatch") else ""
+            raise NoEngine(f"{self.name} is not installed.", self.install + on_cluster)
         return result
 
     def checked(self, *arguments: str, timeout: float | None = None, env: Mapping[str, str] | None = None) -> str:

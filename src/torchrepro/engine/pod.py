@@ -9,7 +9,6 @@ what has changed since the image was made, in PyTorch's checkout and in Python's
 """
 
 import os
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
@@ -22,11 +21,11 @@ from torchrepro.engine.container_line import Policy
 from torchrepro.engine.folder_store import FolderImage
 from torchrepro.engine.gpus import choosing
 from torchrepro.engine.host import HostEngine
+from torchrepro.engine.pod_changes import changes
 from torchrepro.engine.stamp import STAMP, Stamp
 from torchrepro.engine.undo import JOURNAL, Journal
 from torchrepro.model.plan import CHECKOUT, Step
 from torchrepro.model.variables import as_stored
-from torchrepro.util.cache import read_packed, write_packed
 from torchrepro.util.errors import UsageError
 from torchrepro.util.process import Watch, capture
 from torchrepro.util.signals import shielded
@@ -34,7 +33,6 @@ from torchrepro.util.state import lock_for
 
 _FOLDER = Path("/var/lib/torchrepro-pod")  # Among the files that it describes, so that it ends with them.
 _BEFORE_OUR_STEPS = _FOLDER / "times-at-first"
-_CODE = re.compile(rb".*\.(py|pth|so[.\d]*)")
 _OF_DRIVER = ("LD_LIBRARY_PATH",)  # Some clusters say by this where they have put the GPU's driver.
 _WITH_ENGINE = "Do that where there is podman or Docker."
 
@@ -85,22 +83,14 @@ class Pod(HostEngine):
     def changed_files(self) -> list[str]:
         return self._changed
 
-    def _times_now(self) -> dict[bytes, float]:
+    def _folders(self) -> list[str]:
         ask = "import sysconfig; print(sysconfig.get_path('purelib'))"
-        packages = capture(["python", "-c", ask], env=self._inherited(), timeout=60).text
-        return dict(pair for folder in filter(None, (CHECKOUT, packages)) for pair in _times(folder))
+        return list(filter(None, (CHECKOUT, capture(["python", "-c", ask], env=self._inherited(), timeout=60).text)))
 
     @cached_property
     def _changed(self) -> list[str]:
         with self._turn():
-            now = self._times_now()
-            first = read_packed(_BEFORE_OUR_STEPS, dict[bytes, float]) or now
-        # Before our first step, all changes are the user's, and only a folder's time shows that it has lost a file.
-        changed = {path for path, time in first.items() if time > self.stamp.made}
-        changed -= {path.rstrip(b"/").rpartition(b"/")[0] + b"/" for path in changed}
-        changed |= {path for path, time in first.items() if not path.endswith(b"/") and now.get(path) != time}
-        changed |= set(filter(_CODE.fullmatch, now.keys() - first.keys()))
-        return sorted(map(os.fsdecode, changed))
+            return changes(self._folders(), self.stamp, _BEFORE_OUR_STEPS)
 
     def _translated(self, step: Step, placement: Placement) -> tuple[list[str], dict[str, str], Path]:
         return list(step.argv), step.env | choosing(self.access, placement.gpus, step.env), Path(step.workdir)
@@ -130,7 +120,7 @@ class Pod(HostEngine):
             raise UsageError("Only Python files can be laid over the image that we are in.", _WITH_ENGINE)
         image = self._below[placement.name] = self._require(step.image)
         if not _BEFORE_OUR_STEPS.exists():
-            write_packed(_BEFORE_OUR_STEPS, self._times_now())
+            changes(self._folders(), self.stamp, _BEFORE_OUR_STEPS)
         for layer in reversed(image.layers[:-1]):
             self._journal.apply_layer(self._root(layer) / "layer")
         for mount in step.needs.mounts:
@@ -151,18 +141,3 @@ class Pod(HostEngine):
     def build_toolchain(self, recipe: Recipe, watch: Watch) -> int | None:
         self.require("build")
         return None
-
-
-def _times(folder: str) -> Iterator[tuple[bytes, float]]:
-    """Say when each file and folder last changed, apart from Python's own bytecode. A folder's path ends in a slash."""
-    changed = Path(folder).stat().st_mtime
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            time = entry.stat(follow_symlinks=False).st_mtime
-            if entry.name == "__pycache__":
-                changed = changed if changed > time else 0.0  # It may be all that is new here.
-            elif entry.is_dir(follow_symlinks=False):
-                yield from _times(entry.path)
-            else:
-                yield os.fsencode(entry.path), time
-    yield os.fsencode(f"{folder}/"), changed

@@ -147,7 +147,7 @@ def parse_variable(text: str) -> str:
     name, equals, value = text.partition("=")
     value = value if equals else os.environ.get(name, "")
     if not (re.fullmatch(_NAME, name) and (equals or not is_harmless(name, value))):
-        raise ValueError("expected NAME=VALUE, or the name of a variable in your environment whose value is not stored")
+        raise ValueError("expected NAME=VALUE. A name alone is only for a secret that is set in your environment")
     if _RESERVED.fullmatch(name):
         raise ValueError(
             f"{name} cannot be set, since torchrepro needs it to find the image's Python or end its processes"

@@ -88,7 +88,9 @@ def show_shard(value: tuple[int, int]) -> str:
 
 
 def shard_count(text: str) -> int:
-    return shard(f"1/{text}")[1]
+    if not (re.fullmatch("[0-9]{1,3}", text.strip()) and 1 <= int(text) <= 256):
+        raise ValueError("expected a number from 1 to 256")
+    return int(text)
 
 
 def keyword(text: str) -> str:

@@ -67,8 +67,8 @@ class WorkspaceOptions(Group):
     engine: str | None = declare(
         None,
         Option(
-            "podman, docker, apptainer, or host for no containers (default: the platform's, or the first that works)",
-            "ENGINE",
+            "what runs the containers, or host for none (default: the platform's, or the first that works)",
+            "podman|docker|apptainer|host",
             values.one_of("podman", "docker", "apptainer", "host"),
             Effect.REPEATED,
         ),

@@ -158,7 +158,7 @@ def _other_engines(facts: HostFacts) -> Iterator[Check]:
         elif isinstance(found, NoEngine):
             yield Check(name, "skipped", "It is not installed.")
         else:
-            yield Check(name, "skipped", f"It does not work here. `torchrepro doctor --engine {name}` says why.")
+            yield Check(name, "skipped", f"It does not work here. Add --engine {name} to see why.")
 
 
 def _rootless(facts: HostFacts) -> Iterator[Check]:

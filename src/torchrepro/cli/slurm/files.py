@@ -51,7 +51,8 @@ class Call(Struct):
 
     id: str
     command: str
-    arguments: Texts  # As they were typed.
+    arguments: Texts  # As they were typed, but for secrets.
+    withheld: list[str]  # What is left of each value that had one.
     sbatch: tuple[str, ...]
     config: str  # Its digest.
     group: str | None

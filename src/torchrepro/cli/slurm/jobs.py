@@ -6,6 +6,7 @@ from torchrepro.answers.stored import load_answers
 from torchrepro.cli.parser import Arguments
 from torchrepro.cli.remote.messages import Texts, as_texts
 from torchrepro.cli.slurm.files import Job, Task
+from torchrepro.cli.slurm.secrets import without_secrets
 from torchrepro.cli.table import COMMANDS, OPTIONS
 from torchrepro.config.categories import requested_categories
 from torchrepro.config.schema import Category
@@ -93,7 +94,7 @@ def jobs_for(context: Context, name: str, arguments: Arguments) -> list[Job]:
 
 def _command(name: str, arguments: Arguments, *left_out: str, keeping: Iterable[str] = ()) -> tuple[str, Texts]:
     dropped = {*_OURS, *left_out} - {*keeping}
-    return name, as_texts({option: value for option, value in arguments.items() if option not in dropped})
+    return name, without_secrets(as_texts({x: value for x, value in arguments.items() if x not in dropped}))
 
 
 def _gpus(needs: Needs | Category) -> int:
@@ -161,7 +162,8 @@ def _investigation(context: Context, arguments: Arguments, after: list[str]) -> 
     # The records hold what --timeout and --memory did. Given again, they would apply to every commit that is tried.
     kept = {*COMMANDS["investigate"].options} - {"timeout", "memory"}
     own = {option: value for option, value in arguments.items() if option in kept} | {"run": context.group}
-    return Job(LAST, [Task("investigate", [("investigate", as_texts(own))])], after=after, needs_success=False)
+    command = _command("investigate", own, keeping=_OURS)
+    return Job(LAST, [Task("investigate", [command])], after=after, needs_success=False)
 
 
 def _searches(context: Context, arguments: Arguments) -> list[Job]:

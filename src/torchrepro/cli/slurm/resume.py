@@ -1,10 +1,12 @@
 """Resume all the jobs of a command that Slurm or Ctrl-C cut off. Its folder is kept until then."""
 
+import os
 from pathlib import Path
 
 from torchrepro.cli.parser import Arguments
 from torchrepro.cli.remote.messages import as_texts, from_texts
 from torchrepro.cli.slurm.files import Call, TaskFiles
+from torchrepro.cli.slurm.secrets import secrets_in, with_secrets, without_secrets
 from torchrepro.options.declaration import flag
 from torchrepro.options.workspace import WorkspaceOptions
 from torchrepro.store.attempts import run_to_resume
@@ -29,6 +31,8 @@ def call_that_made(home: Home, run_id: str) -> tuple[Path, Call] | None:
 
 def slurm_resume_line(call: Call, run_id: str, options: WorkspaceOptions) -> str:
     words = ["--resume", run_id, "--slurm", *options.words("on", "send_secret")]
+    if options.on:  # These leave the user's machine only for a command that names them.
+        words += [word for name in call.arguments.get("env", ()) if "=" not in name for word in ("--env", name)]
     if call.command == "nightly":
         return nightly_line(words)
     category = call.arguments.get("category")
@@ -49,10 +53,15 @@ def as_it_began(context: Context, call: Call, command: str, given: Arguments) ->
     if command != call.command:
         line = slurm_resume_line(call, run_id, context.options)
         raise UsageError(f"Run {run_id} was made by `{call.command}`.", f"To resume that command: {line}")
-    for name, text in as_texts(given).items():
-        if name not in _FREE and text != call.arguments.get(name):
+    for name, text in without_secrets(as_texts(given)).items():
+        is_same = {*text} <= {*call.arguments.get(name, ())} if name == "env" else text == call.arguments.get(name)
+        if not (is_same or name in _FREE):
             raise UsageError(f"Run {run_id} was not started with that {flag(name)}.", "Leave it out.")
-    arguments = from_texts(call.arguments)
+    secrets = {name: f"{name}={os.environ[name]}" for name in call.withheld if name in os.environ}
+    secrets |= secrets_in(as_texts(given))
+    if call.is_cut_off and (lacking := [name for name in call.withheld if name not in secrets]):
+        raise UsageError(f"Run {run_id} was given {lacking[0]}, whose secret is not kept.", "Give that option again.")
+    arguments = from_texts(with_secrets(call.arguments, secrets))
     first = Context.start(context.workspace, WorkspaceOptions.of(arguments))
     if call.is_cut_off and first.config_digest != call.config:
         raise UsageError(f"Run {run_id} cannot be resumed: the config has changed.", "Change it back, or start again.")

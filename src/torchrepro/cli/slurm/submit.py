@@ -1,9 +1,11 @@
 """Queue a command's jobs, or find those that the same command has queued before."""
 
+import json
 import os
+import re
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,15 +13,17 @@ from pathlib import Path
 from torchrepro.cli.parser import Arguments
 from torchrepro.cli.remote.messages import as_texts
 from torchrepro.cli.slurm.files import Call, Job
+from torchrepro.cli.slurm.secrets import SECRETS
 from torchrepro.engine.facts import describe_tool
 from torchrepro.engine.gpus import ALL_VISIBILITY_VARIABLES
 from torchrepro.slurm import commands
 from torchrepro.util.cache import read_json
 from torchrepro.util.digest import digest_of
-from torchrepro.util.errors import InfraError, UsageError
+from torchrepro.util.errors import InfraError, TorchreproError, UsageError
 from torchrepro.util.paths import user_path
 from torchrepro.util.signals import shielded
 from torchrepro.util.state import Home, make_marked
+from torchrepro.workspace.commit import resolve
 from torchrepro.workspace.context import Context
 
 WORKER = "torchrepro.cli.slurm_worker"
@@ -37,7 +41,11 @@ def folder_for(context: Context, name: str, arguments: Arguments) -> Path:
     for value in (work[option] for option in _FILE_OPTIONS if option in work):
         paths += [user_path(context.workspace.cwd, x) for x in (value if isinstance(value, tuple) else [str(value)])]
     stamps = [stamp for path in paths for stamp in _stamps(path, context.home)]
-    key = digest_of(name, as_texts(work), stamps, context.config_digest, describe_tool())
+    ends = []
+    for option in sorted(work.keys() & {"good", "bad"}):
+        with suppress(TorchreproError):  # The job says what is wrong with it.
+            ends.append(resolve(context, work[option]))
+    key = digest_of(name, as_texts(work), stamps, ends, context.config_digest, describe_tool())
     return context.home.state / "slurm" / key
 
 
@@ -62,18 +70,21 @@ def earlier_call(folder: Path) -> Call | None:
     return None
 
 
-def submit(context: Context, folder: Path, call: Call) -> None:
+def submit(context: Context, folder: Path, call: Call, secrets: Mapping[str, str]) -> None:
     """Queue all the jobs that are not done, or none."""
     try:
         options = [word for option in call.sbatch for word in shlex.split(option)]
     except ValueError as error:
         raise UsageError(f"--sbatch cannot be split into words: {error}.", "Quote it as for a shell.") from None
+    if ours := next(filter(re.compile(r"-a.*|--(array|wrap|wait)(=.*)?").fullmatch, options), None):
+        raise UsageError(f"--sbatch cannot take {ours}.", "Leave it out. --shards makes an array.")
     call.submitted = f"{datetime.now(UTC):%F %R} UTC"
-    make_marked(folder).chmod(0o700)  # --env may hold a secret.
+    make_marked(folder).chmod(0o700)
     access = context.config.platform.gpu
     # These are of the login node. The worker finds its libraries where we did, which --on has put on sys.path.
     narrowing = {*ALL_VISIBILITY_VARIABLES, access.chooser if access else None}
     env = {name: value for name, value in os.environ.items() if name not in narrowing and not _is_of_own_job(name)}
+    env[SECRETS] = json.dumps(secrets)
     cpus = commands.fewest_cpus()
     try:
         for job in (job for job in call.jobs if job.left):
