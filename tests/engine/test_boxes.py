@@ -101,9 +101,8 @@ def test_a_pod_notices_a_removed_file_and_an_older_one_and_then_blames_nobody(ne
         assert not pod.test(sha, code=1)["sha_asserted"]
     pod.podman("exec", pod.pod, "rm", "/pytorch/README.md")
     pod.podman("exec", pod.pod, "cp", "-p", "/etc/passwd", "/pytorch/test/test_nn.py")
-    record = pod.test(sha, code=1)
-    assert any("own changes to 2 files: /pytorch/" in line for line in record["differences"])
-    assert "test_nn.py" in pod.run("bisect", record["id"], "--good", pushed.commits[0], code=2).stderr
+    assert "test_nn.py" in pod.run("bisect", pushed.record["id"], "--good", pushed.commits[0], code=2).stderr
+    assert any("own changes to 2 files: /pytorch/" in line for line in pod.test(sha, code=1)["differences"])
 
 
 def test_apptainer_refuses_to_build_a_toolchain_or_to_push(new_box, pushed):

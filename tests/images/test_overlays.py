@@ -139,7 +139,7 @@ def test_an_inexact_overlay_of_an_earlier_release_is_passed_over(new_machine, up
     for change, code in (({"torch/extra.py": ""}, 0), ({"torch/newpkg/impl.py": ""}, 2)):
         sha, stored = upstream.commit(change), engine._stored(image["id"])
         stored.labels |= {"torchrepro.commit": sha, "torchrepro.recipe": f"reuse-{old}"}
-        engine._store(image["ref"].replace(old, sha), stored)
+        engine._store(stored, image["ref"].replace(old, sha))
         done = machine.run("test", "--category=cpu", "--engine=host", "--sha", sha, "-i", "test_torch", code=code)
     assert "is not exact" in done.stderr
 

@@ -136,7 +136,7 @@ def test_a_large_cause_hides_no_other_and_what_one_night_passed_over_is_taken_up
 
 def test_wrong_requests_are_refused_before_anything_runs(machine, add):
     refusal = partial(machine.run, code=2)
-    assert "There is no run" in refusal("investigate").stderr
+    assert "There is no build or test run" in refusal("investigate").stderr
     assert "Add --investigate" in refusal("nightly", "--max-time=1h").stderr
     run = add(-1, {"a": "failed"})
     assert "--push needs a registry" in refusal("investigate", "--push").stderr

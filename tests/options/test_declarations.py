@@ -57,6 +57,8 @@ def test_a_command_receives_every_option_that_it_accepts(command):
     if "src" in COMMANDS[command].options:  # Its --build arrives as this.
         assert WorkspaceOptions.of({"src": Path(), "build": True}).native_edits == "compile"
         received.add("build")
+    if "slurm" in COMMANDS[command].options:  # These divide it into jobs, and each job gets the others.
+        received |= {"slurm", "sbatch", "shards"}
     assert set(COMMANDS[command].options) <= received
 
 
@@ -69,6 +71,8 @@ def test_every_option_round_trips(name):
         "webhook_format": ["notify_webhook"],
         "notify_on": ["notify_email"],
         "native_edits": ["src"],
+        "sbatch": ["slurm"],
+        "shards": ["slurm"],
     }
     names = dict.fromkeys([name, *COMMANDS[command].required, *company.get(name, ())])
     groups = groups_of(command, [word for own in names for word in example(own)])

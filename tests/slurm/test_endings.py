@@ -23,6 +23,7 @@ class Held:
         asked = " ".join([f"--job-name={self.name}", f"--nodelist={node}", "--cpus-per-task=1", *sbatch])
         words = ["--category=cpu", "--sha", sha, "--json", "-i", "test_nn", "test_turnstile", "--slurm"]
         words += [f"--env=TURNSTILE={self.server.getsockname()[1]}", f"--sbatch={asked}"]
+        words += ["--env=MY_TOKEN=never-on-the-disk"]
         self.argv, self.log = [*login.launcher, "test", *login.options, *words], login.path / self.name
         self.start()
 
@@ -91,7 +92,6 @@ def test_a_job_that_is_cut_off_resumes_or_is_an_error_and_leaves_no_container(ho
 def test_a_night_that_lost_jobs_is_an_error_and_one_line_resumes_them_all(login, cluster, pushed):
     login.configure(categories={"cpu": {"critical": ["test_knobs", "test_nn"]}, "sgpu": {"critical": ["test_cuda"]}})
     night = ("--slurm", "--sha", pushed.record["sha"], "--categories=cpu,sgpu", "--shards=2", "--allow-failures")
-    night += ("--env=MY_TOKEN=never-on-the-disk",)
     with login.started(*login.launcher, "nightly", *login.options, *night, "--sbatch=--hold") as process:
         wait_for(lambda: len(cluster.jobs()) == 5)
         build, first, second, *sgpu = sorted(cluster.jobs(), key=lambda job: list(map(int, job.split("_"))))
@@ -102,9 +102,6 @@ def test_a_night_that_lost_jobs_is_an_error_and_one_line_resumes_them_all(login,
     assert "is of a Slurm job" in login.run("test", "--resume", run, code=2).stderr
     assert "made by `nightly`" in login.run("test", "--resume", run, "--slurm", code=2).stderr
     assert "with that --tier" in login.run("nightly", "--resume", run, "--slurm", "--tier=critical", code=2).stderr
-    assert "MY_TOKEN, whose secret" in login.run("nightly", "--resume", run, "--slurm", code=2).stderr
-    assert subprocess.run(["grep", "-r", "never-on-the-disk", login.home]).returncode == 1
-    login.env["MY_TOKEN"] = "never-on-the-disk"
     login.run("nightly", "--resume", run, "--slurm", "--sbatch=--partition=none", code=3)
 
     with login.started(*login.launcher, "nightly", *login.options, "--resume", "--slurm") as process:
@@ -133,6 +130,9 @@ def test_output_is_live_the_same_command_attaches_and_ctrl_c_cancels(hold, clust
     assert held.ends(130)["conclusion"] == "cancelled"
     assert (cluster.jobs(), cluster.containers()) == ({}, [])
 
+    assert "MY_TOKEN, whose secret" in login.run("test", "--resume", "--slurm", code=2).stderr
+    assert subprocess.run(["grep", "-r", "never-on-the-disk", login.home]).returncode == 1
+    login.env["MY_TOKEN"] = "never-on-the-disk"
     held.argv = [*login.launcher, "test", *login.options, "--resume", "--slurm", "--json"]
     held.start()
     held.arrives()

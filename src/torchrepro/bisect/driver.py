@@ -25,13 +25,13 @@ from torchrepro.model.run import Run
 from torchrepro.model.testid import is_case
 from torchrepro.options.runs import BisectOptions
 from torchrepro.results.status import Result, results_in
-from torchrepro.runner.recorder import Recorder, changed_words
+from torchrepro.runner.recorder import Recorder
 from torchrepro.search.posterior import Tally
 from torchrepro.testing.start import note_differences, start_record
 from torchrepro.triage.timeline import Timeline
 from torchrepro.upkeep.holds import release
 from torchrepro.util.digest import digest_of
-from torchrepro.util.errors import Conclusion, UsageError
+from torchrepro.util.errors import Conclusion
 from torchrepro.workspace.context import Context
 
 _OUT_OF_BUDGET = "The budget ran out. The same command goes on from here."
@@ -94,10 +94,6 @@ def _plan(questions: Sequence[Question]) -> Plan:
 
 
 def start_bisect_record(context: Context, questions: Sequence[Question]) -> Recorder:
-    # Laying another commit over an edited file would take the edit off, and so blame that file's last commit.
-    if changed := context.engine.changed_files():
-        cause = f"This container is no longer as its image has it, in {changed_words(changed)}."
-        raise UsageError(cause, "Bisect in a new container of that image.")
     bad = questions[0].bad
     replayed = bad.run.record if bad.run else None
     identity = replayed.image if replayed else ImageIdentity(ref=bad.ref or "")

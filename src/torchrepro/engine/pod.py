@@ -81,7 +81,7 @@ class Pod(HostEngine):
         return tuple(f"{x}={as_stored('host', x, given[x])}" for x in _OF_DRIVER if given.get(x) != own.get(x))
 
     def changed_files(self) -> list[str]:
-        return self._changed
+        return self._changed if self._image_env else []  # Until the image is found, we do not know its Python.
 
     def _folders(self) -> list[str]:
         ask = "import sysconfig; print(sysconfig.get_path('purelib'))"

@@ -34,7 +34,7 @@ def test_another_suite_brings_its_groups_and_has_no_name_on_the_hud():
         ("--category cpu --packages .", "--packages does not apply"),
         ("--category cpu --suite iree-torch-ops --libraries .", "--libraries does not apply"),
         ("--category cpu --suite iree-torch-ops --packages nowhere", "is not a folder"),
-        ("--category cpu --suite iree-torch-ops --engine host", "Use --engine podman"),
+        ("--category mgpu --suite rccl --libraries . --engine host", "Use podman or Docker"),
         ("--category cpu --suite iree-torch-ops -i test_nn --dry-run", "Use -k"),
         ("--category mgpu --suite rccl --build", "Pass --libraries DIR"),
     ],

@@ -15,7 +15,9 @@ from torchrepro.images.stored import NamedImage, RecordedImage, StoredCommitImag
 from torchrepro.images.under_test import check_supplied
 from torchrepro.model.listing import Rank, local_listings
 from torchrepro.probe.journal import E, Journal
+from torchrepro.runner.recorder import changed_words
 from torchrepro.upkeep.holds import hold, holds
+from torchrepro.util.errors import UsageError
 from torchrepro.workspace.context import Context
 
 _NIGHTS_BACK = 64
@@ -131,6 +133,10 @@ class StoredImages:
             image = first_image(self._sources(end))
         except BuildFailed:
             return None
+        # Laying another commit over an edited file would take the edit off, and so blame that file's last commit.
+        if changed := self.context.engine.changed_files():
+            cause = f"This container is no longer as its image has it, in {changed_words(changed)}."
+            raise UsageError(cause, "Bisect in a new container of that image.")
         if end.ref and image:
             check_supplied(self.context, image, end.ref, end.name or end.sha, end.sha)
         return image
