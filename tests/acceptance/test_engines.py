@@ -25,6 +25,7 @@ def pushed(pytorch, registry_server, tmp_path_factory):
     image = subprocess.check_output(["podman", "build", "--quiet", "--file=-", folder], input=recipe, text=True).strip()
     settings = {
         "registry": f"{registry_server.address}/real/torch",
+        "upstream": str(folder / "upstream"),  # It is empty: a replay needs none.
         "categories": {"cpu": {"critical": ["test_dlpack"]}},
     }
     machine = on_real_pytorch(Machine(folder / "machine", None, registry_server.env), settings)

@@ -61,7 +61,7 @@ def test_only_not_found_falls_back_to_planning_afresh(machine, sample, registry_
     machine.env |= registry_server.env
     arguments = ("test", "--category=inductor", "--sha", sample.nights[-1], "--registry")
     assert "has no inductor record" in machine.run(*arguments, repository).stderr
-    assert "connection refused" in machine.run(*arguments, "127.0.0.1:1/team/torch", code=3).stderr
+    assert "ConnectionRefused" in machine.run(*arguments, "127.0.0.1:1/team/torch", code=3).stderr
 
 
 def test_a_push_that_fails_keeps_the_result(podman, machine, sample):

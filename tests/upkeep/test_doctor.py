@@ -170,7 +170,7 @@ def test_impossible_ulimits_and_a_full_temporary_folder_are_found(keeper, small_
 
 
 def test_the_registry_must_answer(keeper, tmp_path):
-    assert "Cannot reach" in findings(keeper, "--registry", f"127.0.0.1:{free_port()}/ci", code=3)["registry"]
+    assert "Cannot read" in findings(keeper, "--registry", f"127.0.0.1:{free_port()}/ci", code=3)["registry"]
     with serve_registry(tmp_path) as server:
         keeper.env |= server.env
         found = findings(keeper, "--registry", f"{server.address}/ci", code=0, level="warning")

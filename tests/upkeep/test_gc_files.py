@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from records import write_run
-from torchrepro.engine.host import HostEngine, HostImage
+from torchrepro.engine.folder_store import FolderImage
+from torchrepro.engine.host import HostEngine
 from torchrepro.engine.lease import Lease
 from torchrepro.upkeep.gc import Item, choose
 from torchrepro.upkeep.holds import OF_ANSWERS, hold, release
@@ -187,7 +188,7 @@ def test_host_engine_images_go_unless_a_held_one_rests_on_them(bare):
     engine = HostEngine(bare.state.cache / "host", None)
     for digit, layers in (("1", ["tools"]), ("2", ["held", "tools"]), ("3", ["idle", "tools"])):
         cache(bare, f"host/roots/{layers[0]}", 40)
-        engine._store(digit * 64, HostImage(digit * 64, layers, {}))
+        engine._store(FolderImage(digit * 64, layers, {}))
     hold(bare.state, "search", ["2" * 64])
     bare.gc()
     assert sorted(root.name for root in (engine.folder / "roots").iterdir()) == ["held", "tools"]
@@ -200,7 +201,7 @@ def test_the_hold_of_answers_keeps_only_images_and_lapses(bare):
     engine, probe = HostEngine(bare.state.cache / "host", None), bare.add_run(40, purpose="bisect").record
     bare.add_run(0)
     cache(bare, "host/roots/held", 40)
-    engine._store("1" * 64, HostImage("1" * 64, ["held"], {}))
+    engine._store(FolderImage("1" * 64, ["held"], {}))
     hold(bare.state, OF_ANSWERS + KEY, ["1" * 64])
     assert (bare.gc("--results"), len(engine.images())) == ({probe.id}, 1)
     os.utime(bare.home / "holds" / f"{OF_ANSWERS}{KEY}.json", (0, 0))

@@ -17,7 +17,7 @@ from torchrepro.model.record import WorkflowRun
 from torchrepro.testing.fresh import disabled_tests
 from torchrepro.util.errors import UsageError
 from torchrepro.util.web import NoAnswer
-from torchrepro.workspace.web import web_for_publishing, web_of
+from torchrepro.workspace.web import web_for_publishing
 
 WEBHOOK = ("--notify-webhook", "--webhook-format=slack")
 
@@ -62,7 +62,7 @@ def test_indexes_disabled_tests_and_artifacts_are_fetched_with_the_bundle(machin
 def test_without_the_bundle_nothing_is_sent_and_the_error_names_it(machine, network):
     machine.configure(ca_bundle=None)
     with serve_answers() as server, context_of(machine) as context, pytest.raises(NoAnswer, match="ca_bundle"):
-        web_of(context).call("POST", network.behind_tls(server.url), timeout=5, token="token").__enter__()
+        context.web.call("POST", network.behind_tls(server.url), timeout=5, token="token").__enter__()
     assert server.requests == []
 
 
@@ -70,7 +70,7 @@ def test_an_unusable_bundle_stops_a_download_but_not_a_notification(machine):
     machine.configure(ca_bundle="absent.pem")
     with context_of(machine) as context:
         with pytest.raises(UsageError, match="ca_bundle: cannot read"):
-            web_of(context)
+            _ = context.web
         assert [web_for_publishing(context).ca_bundle for _ in range(2)] == [None, None]
         (warning,) = context.progress.warnings
         assert "absent.pem" in warning
