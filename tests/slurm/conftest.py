@@ -19,7 +19,7 @@ def login(cluster, pushed, new_machine, stand_in_gpus, tmp_path):
     machine = new_machine(Path(shutil.copytree(pushed.upstream, tmp_path / "upstream")), **pushed.env)
     machine.configure(**pushed.settings, gpu={"cdi_kind": stand_in_gpus.working})
     machine.env["PATH"] = os.pathsep.join(map(str, (machine.path / "bin", cluster.bin, pushed.programs)))
-    machine.env["SLURM_CALLS"] = str(machine.path / "slurm-calls")
+    machine.env["CALLS_TO_SLURM"] = str(machine.path / "slurm-calls")
     yield machine
     cluster.empty()
     machine.env["PATH"] = os.environ["PATH"]

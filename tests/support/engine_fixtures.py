@@ -68,6 +68,8 @@ def serve_docker():
         f'exec {tool("docker")} "$@"\n'
     )
     (folder / "bin/docker").chmod(0o755)
+    (folder / "config").mkdir()
+    (folder / "config/config.json").write_text("{}")  # podman reads DOCKER_CONFIG too, and stops if this is absent.
     client = {"DOCKER_HOST": f"unix://{folder}/d.sock", "DOCKER_CONFIG": str(folder / "config")}
     with ExitStack() as stack:
         stack.callback(shutil.rmtree, folder, ignore_errors=True)

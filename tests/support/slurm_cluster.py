@@ -86,7 +86,7 @@ def serve_slurm():
     for program in ("sbatch", "scancel", "scontrol", "sinfo", "squeue"):
         start = shlex.join([*(f"{name}={env[name]}" for name in env if name != "PATH"), f"{_PREPARED}/bin/{program}"])
         _write_script(
-            cluster.bin / program, f'echo {program} "$@" >>"${{SLURM_CALLS:-/dev/null}}"\nexec env {start} "$@"'
+            cluster.bin / program, f'echo {program} "$@" >>"${{CALLS_TO_SLURM:-/dev/null}}"\nexec env {start} "$@"'
         )
     for program in ("slurmctld", "slurmd", "slurmstepd"):  # Under any other name, they see no GPU.
         (folder / program).symlink_to(next((_PREPARED / "sbin").glob(f"{program}*")))
