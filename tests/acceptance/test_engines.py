@@ -17,9 +17,8 @@ from torchrepro.engine.stamp import STAMP, new_stamp
 def pushed(pytorch, registry_server, tmp_path_factory):
     """It takes the place of the sample's night for `new_box`."""
     folder = tmp_path_factory.mktemp("pushed")
-    broken = with_fault(
-        pytorch.image, "utils/dlpack.py", "return _from_dlpack(dlpack)", "return _from_dlpack(dlpack) + 1"
-    )
+    shares = "return _from_dlpack(dlpack)"
+    broken = with_fault(pytorch.image, "utils/dlpack.py", shares, f"{shares}.clone()")
     # This image was not made by `build`, which would have stamped it.
     recipe = f"FROM {broken}\nENV {STAMP}={new_stamp({PLATFORM_LABEL: 'cpu'})}\n"
     image = subprocess.check_output(["podman", "build", "--quiet", "--file=-", folder], input=recipe, text=True).strip()
@@ -58,4 +57,5 @@ def test_the_same_tests_fail(new_box, pushed, engine):
     night = pushed.record
     record = run_night(on_real_pytorch(new_box(engine, as_user=True), pushed.settings), night["sha"])
     assert (record["replay_of"], record["host"]["engine"]) == (night["id"], engine.replace("pod", "host"))
+    assert not any("own changes" in line for line in record["differences"])
     assert (sorted(failed_ids(record)), record["counts"]) == (sorted(failed_ids(night)), night["counts"])
