@@ -93,6 +93,7 @@ def path_without_engines(folder):
 def inside(image, machine):
     """Return the line that starts torchrepro in a container. It borrows this Python, as the image has no packages."""
     lent = {Path(sys.base_prefix): "/lent", ROOT: ROOT, Path(sys.prefix): sys.prefix}
+    lent |= {library: f"/usr/lib/{library.name}" for library in Path("/usr/lib").glob("*/libexpat.so.1")}
     volumes = [*(f"--volume={source}:{target}:ro" for source, target in lent.items())]
     volumes += [f"--volume={folder}:{folder}" for folder in filter(None, (machine.path, machine.upstream))]
     env = {"PYTHONPATH": f"{ROOT}/src:{sysconfig.get_path('purelib')}", "TORCHREPRO_HOME": machine.home}
