@@ -55,7 +55,10 @@ def run_night(machine, sha, *more):
 @pytest.mark.parametrize("engine", ["docker", "apptainer", "pod"])
 def test_the_same_tests_fail(new_box, pushed, engine):
     night = pushed.record
-    record = run_night(on_real_pytorch(new_box(engine, as_user=True), pushed.settings), night["sha"])
+    box = on_real_pytorch(new_box(engine, as_user=True), pushed.settings)
+    record = run_night(box, night["sha"])
     assert (record["replay_of"], record["host"]["engine"]) == (night["id"], engine.replace("pod", "host"))
-    assert not any("own changes" in line for line in record["differences"])
     assert (sorted(failed_ids(record)), record["counts"]) == (sorted(failed_ids(night)), night["counts"])
+    again = box.call(*box.launcher, "repro", record["id"], "--json", code=1)
+    assert again.json["results"][0]["verdict"] == "reproduced"
+    assert "own changes" not in again.output  # A pod's steps have left its files as they were.
