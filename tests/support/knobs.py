@@ -61,12 +61,17 @@ def before_build(line):
     return {".ci/pytorch/build.sh": ("python -B tools/build_libtorch.py", f"{line}\npython -B tools/build_libtorch.py")}
 
 
+def _new_name():
+    """Digits only. Random letters make words, which would sway a search's guesses from one run to the next."""
+    return f"{int.from_bytes(os.urandom(4)):010}"
+
+
 def other_python():
-    return python(os.urandom(4).hex())
+    return python(_new_name())
 
 
 def other_native():
-    return native(os.urandom(4).hex())
+    return native(_new_name())
 
 
 def write_upstream(sample, path):
