@@ -80,6 +80,15 @@ def show_run(terminal: Terminal, run: Run, allowance: Allowance | None = None, w
         show_commands(terminal, "To run this again:", record.reproduce)
 
 
+def show_overview(terminal: Terminal, runs: Sequence[Run]) -> None:
+    """List a night's jobs. A build and one category need no overview."""
+    if len(runs) > 2:
+        rows = table("Job", "Conclusion", "Run")
+        for record in (run.record for run in runs):
+            rows.add_row(record.category, styled(record.conclusion), record.id)
+        terminal.show("", rows)
+
+
 def annotate(terminal: Terminal, record: Record, is_allowed: bool) -> None:
     """Annotate the GitHub Actions job of a run that did not succeed."""
     if record.conclusion != Conclusion.SUCCESS:

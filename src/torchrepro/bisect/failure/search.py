@@ -40,7 +40,6 @@ _OLD_PYTHON_FAILS = (
     "The good commit's Python fails on this image too. To tell whether the binaries broke it, or it failed already,"
     " bisect where there is podman or Docker."
 )
-_TOOLCHAIN_TOO = "The toolchain changed too, and may be the cause instead."
 _MAY_NOT_LAST = "The test breaks in this range. A later fix and a second break have not been ruled out yet."
 
 
@@ -304,7 +303,8 @@ class FailureSearch:
             inside = [investigation.exact(commit) for commit in answer.commits[:-1]]
             if image(low) in answer.evidence and not prober.same_toolchain(low, high):
                 inside.append(investigation.exact(low))
-                notes += [] if prober.images.borrows_binaries else [_TOOLCHAIN_TOO]
+                if not prober.images.borrows_binaries:
+                    notes.append("The toolchain changed too, and may be the cause instead.")
         # Packages that fixed nothing say little once a commit is named.
         packages = self.packages if VERDICTS[answer.verdict].may_be_packages else PackageAnswer()
         finding = finding_of(prober, question, answer, (low, high), packages)

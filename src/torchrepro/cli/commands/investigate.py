@@ -45,7 +45,9 @@ def answer_night(
     digest = read_digest(context, [(job.run, job.triage) for job in night.jobs], name)
     blocks = list(digest_blocks(digest))
     if not (context.workspace.share and context.workspace.share.tests):  # A Slurm job has only some of the answers.
-        show_markdown(terminal, blocks) if blocks else terminal.show(_NOTHING)
+        show_markdown(terminal, blocks)
+        if not blocks:
+            terminal.show(_NOTHING)
     for record in (run.record for run in runs if not (run.record.counts.failed or is_broken_build(run.record))):
         if record.conclusion not in (Conclusion.SUCCESS, Conclusion.SKIPPED):
             terminal.warn(f"{record.category} ended in {record.conclusion} with no failed test, so it is left out.")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from torchrepro.cli.jobs import show_runs
 from torchrepro.cli.results import Result, several
 from torchrepro.cli.resume import resumed, with_request
-from torchrepro.cli.summary import styled, table
+from torchrepro.cli.summary import show_overview
 from torchrepro.cli.terminal import Terminal
 from torchrepro.config.categories import requested_categories
 from torchrepro.options.runs import BisectOptions, InvestigateOptions
@@ -45,11 +45,8 @@ def run(
         asked = with_request(context, "nightly", categories, *groups, options)
         runs = build_then_test(asked, categories, building, options, replace(how, build=True))
     result = show_runs(context, terminal, runs, exits)
-    if len(result.runs) > 2 and not context.options.dry_run:  # A build and one category need no overview.
-        rows = table("Job", "Conclusion", "Run")
-        for record in (ended.record for ended in result.runs):
-            rows.add_row(record.category, styled(record.conclusion), record.id)
-        terminal.show("", rows)
+    if not context.options.dry_run:
+        show_overview(terminal, result.runs)
     night = Result(result.exit_code, several(result.runs), result.runs)
     is_cancelled = night.exit_code > 128
     if after.investigate and not (context.options.dry_run or is_cancelled):

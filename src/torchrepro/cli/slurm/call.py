@@ -115,7 +115,10 @@ def _queue(
     try:
         submit(context, folder, call, secrets)
     except BaseException:
-        as_found.save(folder) if is_resumed else shutil.rmtree(folder, ignore_errors=True)
+        if is_resumed:
+            as_found.save(folder)
+        else:
+            shutil.rmtree(folder, ignore_errors=True)
         raise
     terminal.say(f"Submitted {_named(call)}. If you lose this terminal, the same command attaches again.")
 

@@ -13,7 +13,7 @@ from torchrepro.cli.slurm.files import Call
 from torchrepro.cli.slurm.follow import Followed
 from torchrepro.cli.slurm.jobs import FIRST, LAST
 from torchrepro.cli.slurm.resume import slurm_resume_line
-from torchrepro.cli.summary import show_commands, show_run, styled, table
+from torchrepro.cli.summary import show_commands, show_overview, show_run
 from torchrepro.cli.terminal import Terminal
 from torchrepro.engine.lease import declare_ended
 from torchrepro.model.run import Run
@@ -129,11 +129,7 @@ class Ending:
                 record.reproduce = command_line(category, [*words, "--replay", record.id, "--slurm"])
                 show_run(self.terminal, own[-1])
             runs.append(own[-1])
-        if len(runs) > 2:
-            rows = table("Job", "Conclusion", "Run")
-            for record in (run.record for run in runs):
-                rows.add_row(record.category, styled(record.conclusion), record.id)
-            self.terminal.show("", rows)
+        show_overview(self.terminal, runs)
         return runs
 
     def of_investigation(self, arguments: Arguments, here: RunHere) -> Result:

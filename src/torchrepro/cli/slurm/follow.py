@@ -61,7 +61,6 @@ class Follower:
         ]
         for task in self.tasks:
             task.status = Status("COMPLETED") if task.files.index in task.job.done else task.status
-        self._ids = self.call.job_ids
         self._is_down = False
 
     def follow(self) -> bool:
@@ -73,7 +72,7 @@ class Follower:
                     return False
                 if signals.received() and not is_cancelled:
                     self.terminal.say("Cancelling the Slurm jobs.")
-                    commands.cancel(self._ids)
+                    commands.cancel(self.call.job_ids)
                     is_cancelled, pause = True, _SOONEST
                 # A task writes a file as it starts and as it ends, so Slurm is worth asking again soon.
                 if progress != (progress := self._last_change()):
@@ -92,7 +91,7 @@ class Follower:
 
     def _ask(self) -> None:
         try:
-            found = commands.statuses(self._ids)
+            found = commands.statuses(self.call.job_ids)
         except InfraError as error:
             if not self._is_down:
                 self.terminal.warn(f"{error.cause}\nThe jobs may still be running, so this keeps asking.")
