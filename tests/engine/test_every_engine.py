@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from unittest import mock
 
 import psutil
@@ -102,6 +103,18 @@ def test_a_step_that_will_not_stop_is_ended_with_its_children(bench):
     wait_for(lambda: not bench.is_anything_left(), 10)
     assert bench.run(f"os.fork() or (os.setsid(), time.sleep(600)) # {bench.owner}")[0] == 0
     wait_for(lambda: not bench.is_anything_left(), 10)
+
+
+@in_containers
+def test_it_is_a_timeout_too_if_the_engines_own_timer_fires_before_ours(bench):
+    step, placement = bench.place("time.sleep(600)", timeout=1)
+
+    def stall(log):
+        time.sleep(1)
+        return wait_for(lambda: not bench.is_anything_left(), 30) and False
+
+    assert bench.engine.run(step, placement, Watch(bench.folder / "log", gives_up=stall)) is None
+    assert bench.run("sys.exit(255)")[0] == 255
 
 
 @in_containers

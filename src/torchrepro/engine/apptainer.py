@@ -159,7 +159,8 @@ class Apptainer(FolderEngine):
 
     def run(self, step: Step, placement: Placement, watch: Watch) -> int | None:
         with self._laid_out(step, placement) as env:
-            code = stream(self.command(step, placement), watch, step.needs.timeout, env=env)
+            line, seconds = self.command(step, placement), step.needs.timeout
+            code = stream(line, watch, seconds, env=env, timer_codes=common.TIMER_CODES)
             if code == 0 and placement.keep:
                 self._keep(placement)
         return 128 - code if code and code < 0 else code

@@ -24,7 +24,7 @@ from torchrepro.engine.base import (
     Placement,
     Recipe,
 )
-from torchrepro.engine.container_line import Policy, exported_inside
+from torchrepro.engine.container_line import TIMER_CODES, Policy, exported_inside
 from torchrepro.engine.shelf import Shelf
 from torchrepro.engine.stamp import STAMP, new_stamp
 from torchrepro.model.plan import Step
@@ -85,6 +85,7 @@ class ContainerEngine(Engine):
 
     isolated = True
     program: Program
+    timer_codes: tuple[int, ...] = TIMER_CODES
     commit_flags: tuple[str, ...] = ()
     save_flags: tuple[str, ...] = ()
     shelf: Shelf | None = None  # In a Slurm job.
@@ -108,7 +109,8 @@ class ContainerEngine(Engine):
         try:
             with self._network(step, placement):
                 env, stop = {**os.environ, **placement.given_secrets}, partial(self.remove_containers, placement.name)
-                code = stream(self.command(step, placement), watch, step.needs.timeout, stop=stop, env=env)
+                line, seconds = self.command(step, placement), step.needs.timeout
+                code = stream(line, watch, seconds, stop=stop, env=env, timer_codes=self.timer_codes)
             return code
         finally:
             # It may have been in the making when it was stopped, or the client may have died, and --rm with it.

@@ -91,10 +91,13 @@ def launched(step: Step, placement: Placement, policy: Policy) -> list[str]:
     return [*launchers, *step.argv]
 
 
+TIMER_CODES = (128 + 9, -9)  # How a command ends when `timer` fires.
+
+
 def timer(step: Step, placement: Placement) -> list[str]:
     """Time a step inside its container, for an engine that cannot.
 
-    Our own clock starts first. This one ends a pasted line, or a container whose torchrepro was killed.
+    We keep the time ourselves. This timer ends a pasted line, or a container whose torchrepro was killed.
     """
     return [] if placement.interactive else ["timeout", "-s", "KILL", str(step.needs.timeout)]
 

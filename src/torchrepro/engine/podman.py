@@ -65,6 +65,7 @@ class Podman(ContainerEngine):
 
     name = "podman"
     program = podman
+    timer_codes = (255,)
     commit_flags = ("--quiet",)
     save_flags = ("--quiet",)
 

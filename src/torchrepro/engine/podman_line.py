@@ -21,7 +21,7 @@ def run_line(step: Step, placement: Placement, policy: Policy) -> list[str]:
     line = ["podman", "run", *([] if placement.keep else ["--rm"]), "--name", placement.name]
     line += ["--label", f"{OWNER_LABEL}={placement.owner}", "--init", "--log-driver=none"]
     line += [_proxy_flag(policy.http_proxy and not placement.keep)]
-    # Our own clock starts first. podman's ends a pasted line, or a container whose torchrepro was killed.
+    # We keep the time ourselves. podman's timer ends a pasted line, or a container whose torchrepro was killed.
     line += ["--interactive"] if placement.interactive else [f"--timeout={step.needs.timeout}"]
     line += ["--tty"] if placement.tty else []
     # One --ulimit drops those of containers.conf, and podman's own defaults can exceed the host's.

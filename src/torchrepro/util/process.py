@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +19,7 @@ from torchrepro.util.text import printable, without_credentials
 
 Output = Callable[[bytes], None]
 _CHUNK = 2**20
+_TIMER_LEAD = 0.5  # podman's timer is rounded to a whole second, and so fires up to a quarter of a second early.
 
 
 @dataclass(frozen=True)
@@ -121,9 +122,11 @@ def stream(
     stop: Callable[[], None] | None = None,
     env: Mapping[str, str] | None = None,
     cwd: Path | None = None,
+    timer_codes: Collection[int] = (),
 ) -> int | None:
     """Run a command with its output going to a log. Returns the exit code, or None on a timeout.
 
+    A command that keeps the same time limit itself ends with one of `timer_codes` if its timer is the first to fire.
     `stop` is called first when the command is cut short. Output goes to the log on one thread, and from the log to the
     screen on another, so a stalled terminal stalls neither the command nor its timeout.
     """
@@ -148,6 +151,8 @@ def stream(
             raise
         finally:
             code = child.returncode
+            if code in timer_codes and time.monotonic() > deadline - _TIMER_LEAD:
+                code = None
             if code is None and stop:
                 with shielded():
                     stop()
