@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from types import SimpleNamespace
+from urllib.parse import quote
 
 import pytest
 from hypothesis import given
@@ -14,6 +15,7 @@ from torchrepro.options.runs import CaseOptions
 from torchrepro.repro.cases import with_ids
 from torchrepro.util.errors import UsageError
 
+HUD = "https://hud.pytorch.org"
 PLAIN = "test/nn/test_f.py::TestC::test_a"
 TYPED = "test/test_ops.py::TestOpsCUDA::test_out_add_cuda_float32"
 IDS = [
@@ -64,6 +66,13 @@ def meant(text):
         r"C:\work\pytorch\test\nn\test_f.py::TestC::test_a",
         r"C:\Python\python.exe test\nn\test_f.py TestC.test_a",
         "python /home/me/pytorch/test/nn/test_f.py TestC.test_a",
+        f'{HUD}/failure?failureCaptures=["{PLAIN}"]',
+        f'{HUD}/failure?name=pull / test (default, 1, 5)&failureCaptures=["nn/test_f.py::TestC::test_a"]&jobName=x',
+        f"{HUD}/failure?name=pull%20%2F%20test&jobName=undefined&failureCaptures=%5B%22{quote(PLAIN, '')}%22%5D",
+        f"[more like this]({HUD}/failure?failureCaptures=%5B%22test_a%22%2C%22__main__.TestC%22%5D)",
+        f"{HUD}/failure?failureCaptures={quote(PLAIN)}&name=pull",
+        f"{HUD}/failure/{quote(PLAIN, '')}",
+        f"{HUD}/flakytest?name=test_a&suite=TestC&limit=100",
         "`$ python test/nn/test_f.py TestC.test_a`",
         "```bash\n(base) me@box:~/pytorch$ python test/nn/test_f.py \\\n  TestC.test_a\n```",
         "To execute this test, run the following from the base repo dir:\n    A=1 python test/nn/test_f.py TestC.test_a"
@@ -72,6 +81,10 @@ def meant(text):
 )
 def test_every_usual_form_names_the_test(text):
     assert meant(text) == PLAIN
+
+
+def test_a_link_keeps_the_parameters_of_its_test():
+    assert meant(f'{HUD}/failure?failureCaptures=["{PLAIN}[a+b&c]"]&name=pull') == f"{PLAIN}[a+b&c]"
 
 
 def test_a_device_a_dtype_or_a_part_may_be_left_out_if_one_test_fits():
@@ -106,6 +119,10 @@ def test_an_id_means_what_it_always_did(text):
         ("A=1; python test/a.py", "after its start"),
         ("python A=1 test/a.py -k a", "after its start"),
         ("export A=$(id); python test/a.py", "give the variable with --env"),
+        (f"{HUD}/failure?name=pull", "names no test"),
+        (f"{HUD}/failure?failureCaptures=[{PLAIN}]", "single quotes"),
+        (f'{HUD}/failure?failureCaptures=["RuntimeError: no kernel"]', "expected a test"),
+        (f'{HUD}/failure?failureCaptures=["{PLAIN}", "{TYPED}"]', "more than one test"),
         ("a=" * 6000, "at most 10,000"),
     ],
 )

@@ -1,11 +1,13 @@
 """Parse the ways in which people name a test for --test, and rank how well a name fits a test's id."""
 
+import json
 import re
 import shlex
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from enum import IntEnum
 from typing import NamedTuple
+from urllib.parse import parse_qsl, unquote
 
 from torchrepro.model.testid import EXTERNAL, TestId, case_id, file_of, is_case, join_id, parse_test_id
 from torchrepro.model.variables import split_variables
@@ -39,6 +41,8 @@ _WINDOWS_PATH = re.compile(r"""[^\s"']*\\[^\s"':]*\.(?:py|exe)\b""")
 _PROGRAM = re.compile(r"(?:.*/)?(?:python[\d.]*|py|pytest|py\.test|run_test\.py)(?:\.exe)?")
 _WITH_CLASS = re.compile(r"(?:([\w.]+?)\.)??(_*[A-Z]\w*)(?:(?:\.|::)(test\S*))?")
 _WITHOUT_CLASS = re.compile(r"(?:([\w.]+)\.)?(test\w*(?:\[\S*\])?)")
+# The HUD's pages about one failure or one test, under either of its addresses.
+_HUD_LINK = re.compile(r"(?:hud\.pytorch\.org|torch-ci\.com)/(.*)")
 _FLAGS_WITH_VALUES = ("-m", "-p", "-W", "-X", "-n", "-o", "-c", "--deselect", "--ignore", "--rootdir", "--exclude")
 
 
@@ -120,6 +124,8 @@ def parse_pasted_test(text: str) -> str:
         return parse_test_id(text)
     if len(text) > _MAX_TEXT:
         raise ValueError(f"{_EXPECTED}, in at most {_MAX_TEXT:,} characters")
+    if link := _HUD_LINK.search(text):
+        text = _in_link(link[1].strip())
     lines = [line.strip() for line in re.sub(r"\s\\\r?\n", " ", printable(text)).splitlines()]
     variables, lines = _exported(line for line in lines if not re.fullmatch(r"```\w*", line))
     if len(lines) > 1:  # PyTorch prints its line between two sentences.
@@ -131,6 +137,26 @@ def parse_pasted_test(text: str) -> str:
     name = read_name(line)
     words = [f"{key}={shlex.quote(value)}" for key, _, value in (variable.partition("=") for variable in variables)]
     return " ".join([*words, line if name.terms else name.id])
+
+
+def _in_link(address: str) -> str:
+    """Return the words with which a page of the HUD names a test. They come from a log, so they may be any."""
+    captures = unquote(address.partition("failureCaptures=")[2])
+    if captures.startswith("["):
+        try:  # The list shows where it ends, even if a browser has decoded an & inside it.
+            names = list(map(str, json.JSONDecoder().raw_decode(captures)[0]))
+        except (ValueError, RecursionError):
+            raise ValueError("its failureCaptures cannot be read; put the whole link in single quotes") from None
+        # A failure under unittest is captured as its function and its class.
+        is_pair = len(names) == 2 and _UNITTEST.fullmatch(pair := f"{names[0]} ({names[1]})") and not is_case(names[0])
+        return pair if is_pair else "\n".join(names)
+    path, _, query = address.rstrip(")>`").partition("?")
+    fields = dict(parse_qsl(query))
+    if "suite" in fields and "name" in fields:  # The page of a flaky test.
+        return f"{fields['name']} ({fields['suite']})"
+    if name := fields.get("failureCaptures") or unquote(path.partition("failure/")[2]):
+        return name
+    raise ValueError("that link names no test; put the whole link in quotes, or give the test's id")
 
 
 def _exported(lines: Iterable[str]) -> tuple[list[str], list[str]]:
