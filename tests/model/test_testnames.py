@@ -169,6 +169,42 @@ def test_an_id_that_a_run_lacks_gains_only_a_device():
     assert with_ids(wanted, [run]).test == (TYPED, *kept)
 
 
+SUITE = [
+    "suite/ops/test_ops.py::test_a",
+    "suite/ops/test_ops.py::test_b[1]",
+    "suite/more/ops/test_ops.py::test_a",
+    "suite/test/test_x.py::C::test_c",
+    "suite/lib/test/test_y.py::test_d",
+    "suite/ops/v1.2/test_z.py::test_e",
+    "suite/ops/add/run.json::add::cpu",
+]
+
+
+def in_suite(text):
+    steps = [SimpleNamespace(file=f"suite/{path}", kind="tests") for path in ("ops", "more", "test", "lib")]
+    cases = [SimpleNamespace(id=test) for test in SUITE]
+    run = SimpleNamespace(record=SimpleNamespace(steps=steps), results=lambda: cases)
+    return with_ids(CaseOptions(test=(parse_pasted_test(text),)), [run]).test[0]
+
+
+@pytest.mark.parametrize("form", ["{}", "suite/{}", "python -m pytest -x '{}'", "FAILED {} - assert 0"])
+def test_a_suites_test_goes_by_the_id_that_pytest_prints(form):
+    assert [in_suite(form.format(test.removeprefix("suite/"))) for test in SUITE] == SUITE
+
+
+def test_a_suites_test_goes_by_a_part_of_its_id():
+    names = ("test_b", "ops/test_ops.py::test_b", "pytest ops/test_ops.py -k test_b")
+    assert set(map(in_suite, names)) == {SUITE[1]}
+    assert [in_suite(name) for name in ("ops", "ops/test_ops.py")] == ["suite/ops", "suite/ops/test_ops.py"]
+    for text, complaint in {
+        "test_ops.py::test_a": "several tests",
+        "ops/test_ops.py::test_c": "names no test",
+        "ops/test_opz.py::test_a": "names no file of the suite",
+    }.items():
+        with pytest.raises(UsageError, match=complaint):
+            in_suite(text)
+
+
 def test_leading_variables_mean_env_which_has_the_last_word():
     line = "$ A=1 B='x y' C=0 python test/f.py C.test_a"
     arguments = parse_command(["shell", "--env", "C=2", "last", "--test", line], Path("/"))[1]

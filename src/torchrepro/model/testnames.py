@@ -37,6 +37,8 @@ _LABEL = re.compile(
 _AFTER_ID = re.compile(r"([^\[]*?(?:\[.*?\])?) +(?:- |<- |\.\.\. |(?:PASSED|FAILED|ERROR|SKIPPED|RERUN|XFAIL)\b).*")
 _UNITTEST = re.compile(r"(test\S*) \(([\w.]+)\S*\)(?: .*)?")
 _PATH = re.compile(r"""^.*?\.py(?=::|$)""")
+# pytest collects from any kind of file, in any folder. Those of PyTorch are under test/, and have plainer paths.
+_OF_A_SUITE = re.compile(r"(?!test/)\w[\w.+-]*/[\w./+-]+::.+")
 _WINDOWS_PATH = re.compile(r"""[^\s"']*\\[^\s"':]*\.(?:py|exe)\b""")
 _PROGRAM = re.compile(r"(?:.*/)?(?:python[\d.]*|py|pytest|py\.test|run_test\.py)(?:\.exe)?")
 _WITH_CLASS = re.compile(r"(?:([\w.]+?)\.)??(_*[A-Z]\w*)(?:(?:\.|::)(test\S*))?")
@@ -206,16 +208,17 @@ def read_name(line: str) -> NamedTest:
 
 def _word(word: str) -> NamedTest:
     """Parse one word: an id, a path, or a name with no file."""
-    if path := _PATH.match(word):
-        return NamedTest(parse_test_id(_in_checkout(path[0]) + word[path.end() :]))
+    path = _PATH.match(word)
     as_id, dotted = "", NamedTest()
     with suppress(ValueError):
-        as_id = parse_test_id(word)
+        as_id = parse_test_id(_in_checkout(path[0]) + word[path.end() :] if path else word)
     with suppress(ValueError):
-        dotted = _dotted(word)
-    if not (as_id or dotted.terms):
-        raise ValueError(_EXPECTED)
-    return dotted._replace(id=as_id)
+        dotted = dotted if path else _dotted(word)
+    if as_id or dotted.terms:
+        return dotted._replace(id=as_id)
+    if _OF_A_SUITE.fullmatch(word):
+        return NamedTest(parse_test_id(EXTERNAL + word))
+    raise ValueError(_EXPECTED)
 
 
 def _in_checkout(path: str) -> str:
@@ -254,7 +257,7 @@ def _command(line: str) -> NamedTest:
             files.append(value)
         elif word.startswith("-") or before in _FLAGS_WITH_VALUES or _PROGRAM.fullmatch(word):
             continue
-        elif _PATH.match(word) or before in ("-i", "--include"):
+        elif _PATH.match(word) or _OF_A_SUITE.fullmatch(word) or before in ("-i", "--include"):
             files.append(word)
         elif re.match(r"test|[\w.]*[A-Z]\w*(\.|$)", word) and "/" not in word:
             names.append(word)
@@ -262,7 +265,7 @@ def _command(line: str) -> NamedTest:
             raise ValueError(_EXPECTED)
     if files and is_case(files[-1]):  # The file may have come first on its own.
         files = [file for file in files if is_case(file) or not files[-1].startswith(file)]
-    if files and not _PATH.match(files[0]):  # run_test.py's -i takes file.Class.function too.
+    if files and not (_PATH.match(files[0]) or is_case(files[0])):  # run_test.py's -i takes file.Class.function too.
         files[0], _, rest = files[0].partition(".")
         names += [rest] if rest else []
     if max(map(len, (files, names, keywords))) > 1:

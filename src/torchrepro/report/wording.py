@@ -6,6 +6,7 @@ from torchrepro.answers.findings import Finding
 from torchrepro.answers.packages import CulpritPackage
 from torchrepro.answers.verdicts import VERDICTS
 from torchrepro.model.record import BUILD
+from torchrepro.model.testid import EXTERNAL
 from torchrepro.results.signature import headline
 from torchrepro.triage.result import PackageChange
 from torchrepro.util.text import first_line
@@ -52,7 +53,8 @@ def ways_to_see_it(finding: Finding, in_image: str) -> list[tuple[str, str]]:
     """List the commands that show the failure, each after its label. `in_image` is the one that uses torchrepro."""
     ways = []
     if finding.command:
-        label = "To see it:" if finding.scope == "command" else "To see it, in a checkout of PyTorch:"
+        checkout = "the suite's repository" if finding.test.startswith(EXTERNAL) else "PyTorch"
+        label = "To see it:" if finding.scope == "command" else f"To see it, in a checkout of {checkout}:"
         ways.append((label, finding.command))
     if in_image and finding.scope == BUILD:
         ways.append(("To build it as CI does:", in_image))

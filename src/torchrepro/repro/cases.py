@@ -6,8 +6,8 @@ from dataclasses import replace
 from torchrepro.model.plan import Plan
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
-from torchrepro.model.testid import case_of, file_of
-from torchrepro.model.testnames import Fit, is_for_a_device, read_name
+from torchrepro.model.testid import EXTERNAL, case_of, file_of, join_id, test_name
+from torchrepro.model.testnames import Fit, NamedTest, is_for_a_device, read_name
 from torchrepro.options.runs import CaseOptions
 from torchrepro.probe.trials import Target, target_of
 from torchrepro.results.signature import tells_its_error
@@ -43,6 +43,8 @@ def with_ids(wanted: CaseOptions, runs: Sequence[Run]) -> CaseOptions:
         if name.id in files:
             return name.id
         known = {case.id for run in runs for case in run.results()}
+        if any(file.startswith(EXTERNAL) for file in files):
+            return _in_suite(text, name, known | files)
         if file_of(name.id) in files:
             # Any other id that the run lacks may be new in --src, or have been lost in a crash.
             fit, ids = name.loosened.best_among(filter(is_for_a_device, known))
@@ -56,6 +58,24 @@ def with_ids(wanted: CaseOptions, runs: Sequence[Run]) -> CaseOptions:
         return name.only(text, fit, ids, "in that run")
 
     return replace(wanted, test=tuple(dict.fromkeys(map(id_of, wanted.test))))
+
+
+def _in_suite(text: str, name: NamedTest, known: set[str]) -> str:
+    """Find a test of an external suite. Its path was read as PyTorch's, which put test/ in place of its start."""
+    text, every_file = text.removeprefix("test/"), set(map(file_of, known))
+    path, case = test_name(name.file or file_of(name.id)).removeprefix(EXTERNAL), case_of(name.id)
+    if name.id in known | every_file:
+        return name.id
+    files = [file for file in sorted(every_file) if test_name(file).endswith(f"/{path}")]
+    files = [file for file in files if test_name(file) == EXTERNAL + path or f"/test/{path}" in file] or files
+    if ids := [join_id(file, case) for file in files if name.id and (not case or join_id(file, case) in known)]:
+        return name.only(text, Fit.SAME, ids, "in that run")
+    if name.file or not name.terms:  # It names a file, so no other will do.
+        if not files:
+            raise UsageError(f"'{text}' names no file of the suite in that run.", suggest(EXTERNAL + path, every_file))
+        name = (name if name.terms else name.loosened)._replace(file="")
+        known = {test for test in known if file_of(test) in files}
+    return name.only(text, *name.best_among(known), "in that run")
 
 
 def _as_imported(test: str, known: set[str]) -> str | None:

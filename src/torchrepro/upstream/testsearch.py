@@ -4,9 +4,10 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import PurePosixPath
 
-from torchrepro.model.testid import TestId, file_of, join_id
+from torchrepro.model.testid import EXTERNAL, TestId, file_of, join_id
 from torchrepro.model.testnames import DEVICES, Fit, NamedTest, is_for_a_device, read_name
 from torchrepro.upstream.testsource import SourceTest, SourceTree
+from torchrepro.util.errors import UsageError
 
 _DEFINED = re.compile(rb"^[ \t]*(?:class (\w+)|(?:async )?def (test\w*))", re.MULTILINE)
 _MAKES_TESTS = re.compile(rb"setattr\(|globals\(\)\[")  # Then the source does not show every name.
@@ -19,6 +20,8 @@ def find_test(text: str, trees: Sequence[SourceTree], devices: Callable[[], Sequ
     """
     name = read_name(text)
     file = file_of(name.id)
+    if file.startswith(EXTERNAL):
+        raise UsageError(f"'{text}' is no test of PyTorch's.", "For a suite's test, name a run of that suite.")
     if name.id and not name.terms:
         return _in_its_runner(trees[0], TestId.parse(name.id)) or _completed(text, trees[0], name, devices)
     if any(file in tree.blobs for tree in trees):
