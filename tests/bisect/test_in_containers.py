@@ -51,6 +51,26 @@ def test_builds_for_one_gpu_count_only_for_a_test_that_still_fails_on_them(conta
         assert [seen["failed"] > 0 for seen in result["evidence"] if "compiled" in seen["where"]] == [True]
 
 
+def test_a_kill_is_the_failure_only_under_the_users_own_memory_limit(contained):
+    machine, limit = contained.machine, "--memory=256m"
+    hog = python("a", "return len(b'x' * 2**29) and 0") | python("b", "os.kill(os.getpid(), 15)")
+    commits = contained.history(other_python(), hog, other_python())
+    check = "--command=python -c 'from torch.knobs import python; python(\"{}\")'"
+    run = machine.test(commits[-1], "--build", "-i", "test_knobs", "-k", "test_a")["id"]
+    for done in (
+        contained.bisect(commits, knob("a"), limit),
+        contained.bisect(commits, check.format("a"), limit),
+        machine.run("bisect", run, "--good", commits[0], "--test", knob("a"), limit, "--json"),
+    ):
+        assert answers(done, commits) == [("culprit", [2])]
+        assert "out of memory (the limit is 256.0 MiB)" in done.json["markdown"]
+    assert "SIGTERM" in contained.bisect(commits, check.format("b"), limit, code=3).json["reason"]
+
+    machine.configure(limits={"memory": "256m"})
+    for what in (knob("a"), check.format("a")):
+        assert "SIGKILL" in contained.bisect(commits, what, code=3).json["reason"]
+
+
 def test_a_kill_at_each_stage_loses_nothing(contained):
     machine = contained.machine
     commits = contained.history(other_native(), python("a"), other_native())

@@ -82,7 +82,7 @@ def test_a_compiler_or_test_that_is_killed_gives_no_verdict(host, tmp_path):
     host.build(commits[-1])
     fault.touch()
     for name in "ab":
-        done = host.bisect(commits, knob(name), code=3)
+        done = host.bisect(commits, knob(name), "--memory=8g", code=3)  # This engine applies no limit.
         assert (done.json["results"], "SIGKILL" in done.json["reason"]) == ([], True)
     fault.unlink()
     assert answers(host.bisect(commits, knob("a"), knob("b")), commits) == [("culprit", [1]), ("culprit", [2])]

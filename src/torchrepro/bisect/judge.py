@@ -2,7 +2,8 @@
 
 A trial is bad only if it fails as the original did. Another error, a skip or an absent test makes the image untestable,
 unless that is the state of one of the ends. An error goes by its words until `numbers` is set, and from then on one
-with other steady numbers is good. A fault of the host is raised, and never stored.
+with other steady numbers is good. A fault of the host is raised, and never stored. A kill is one, unless the run had it
+too or --memory set the limit.
 """
 
 from collections.abc import Callable, Sequence

@@ -16,6 +16,7 @@ from msgspec import structs
 
 from torchrepro.config.loader import SCRIPTS
 from torchrepro.engine.base import Image, Placement
+from torchrepro.engine.container import ContainerEngine
 from torchrepro.engine.gpus import Allocation
 from torchrepro.images.contents import inspect
 from torchrepro.images.labels import COMMIT_LABEL
@@ -23,12 +24,13 @@ from torchrepro.model.plan import Step
 from torchrepro.probe import forked, metric, ordered
 from torchrepro.probe.hangs import HangWatch, Patience
 from torchrepro.probe.probe import Check, LayeredImage, Probe, ProbeResult
-from torchrepro.probe.trials import KILLED, make_scratch, read_check, read_trial, step_of
+from torchrepro.probe.trials import KILLED, Target, make_scratch, read_check, read_trial, step_of
 from torchrepro.results.exits import HUNG_AT_EXIT
 from torchrepro.results.logscan import Log
 from torchrepro.results.runner_faults import is_absent_file
 from torchrepro.runner.conclusion import lacks_runner
 from torchrepro.runner.gpu_gate import gpu_count_step
+from torchrepro.runner.outcomes import may_be_out_of_memory
 from torchrepro.runner.parallel import on_threads
 from torchrepro.runner.recorder import FinishedStep, Recorder
 from torchrepro.util.errors import InfraError
@@ -197,13 +199,19 @@ class ProbeRunner:
             self._count_gpus(probe.check, slot)
         return result
 
+    def as_read_in(self, finished: FinishedStep, target: Target) -> Target:
+        """Return the target to read a step with. A kill under the user's own --memory is a failure like any other."""
+        context = self.recorder.context
+        is_limited = context.options.memory and isinstance(context.engine, ContainerEngine)  # No other applies it.
+        return replace(target, expected=KILLED) if is_limited and may_be_out_of_memory(finished.record) else target
+
     def _read(self, probe: Probe, finished: FinishedStep) -> ProbeResult:
-        check, target = probe.check, probe.check.target
+        check, target = probe.check, self.as_read_in(finished, probe.check.target)
         if check.metric:
-            _raise_if_killed(finished)
+            _raise_if_killed(finished, target)
             return ProbeResult(finished, number=metric.read_number(self.recorder, target, check.metric, finished))
         if check.scope == "command":
-            _raise_if_killed(finished)
+            _raise_if_killed(finished, target)
             return ProbeResult(finished, (read_check(finished.record, self._output_of(finished)),))
         if probe.riders:
             trial, ridden = forked.read_shared(target, probe.riders, finished)
@@ -242,8 +250,8 @@ def _raise_any_fault(finished: FinishedStep) -> None:
         raise InfraError(f"{ended.name}: {ended.message}")
 
 
-def _raise_if_killed(finished: FinishedStep) -> None:
-    if finished.record.outcome == "killed":
+def _raise_if_killed(finished: FinishedStep, target: Target) -> None:
+    if finished.record.outcome == "killed" and target.expected != KILLED:
         raise InfraError(f"{finished.record.name}: {finished.record.message}")
 
 

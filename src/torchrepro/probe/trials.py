@@ -117,6 +117,8 @@ def read_check(step: StepRecord, output: str) -> Trial:
     """Read how a check of the user's own went. Its message is the end of its output."""
     if step.outcome in ("passed", "empty"):
         return Trial("passed" if step.outcome == "passed" else "absent", message=shown(output))
+    if step.outcome == "killed":
+        return Trial("failed", KILLED, shown(output, step.message))
     if step.exit_code is None:
         return Trial("failed", step.outcome, shown(output, timeout_message(step)))
     if did_not_start(output, step.exit_code):

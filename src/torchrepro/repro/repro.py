@@ -176,7 +176,7 @@ def _gather(options: ReproOptions, runner: ProbeRunner, plan: Plan, tests: list[
 def _try_with_file(runner: ProbeRunner, items: Sequence[Attempts]) -> None:
     """Run a recorded command once, which serves all of its tests."""
     finished = runner.run(Probe(Check(items[0].target, "file"))).step
-    trials = [read_trial(item.target, finished.record, finished.results) for item in items]
+    trials = [read_trial(runner.as_read_in(finished, item.target), finished.record, finished.results) for item in items]
     for item, trial in zip(items, trials, strict=True):
         item.with_file.append(trial)
         item.file_steps.append(finished.index)

@@ -4,7 +4,7 @@ import signal
 from dataclasses import dataclass
 
 from torchrepro.model.plan import Step
-from torchrepro.model.record import Counts, Outcome
+from torchrepro.model.record import Counts, Outcome, StepRecord
 from torchrepro.results.build_errors import first_error, host_fault, network_fault
 from torchrepro.results.cases import Results
 from torchrepro.results.run_test_log import Markers
@@ -36,6 +36,11 @@ def _killed(what: str, step: Step, host_memory: int) -> StepVerdict:
     return StepVerdict(
         "killed", f"{what} was killed by a SIGKILL that we did not send, probably out of memory ({room})."
     )
+
+
+def may_be_out_of_memory(step: StepRecord) -> bool:
+    """Tell whether a SIGKILL ended the step or a process in it. The kernel sends no other signal for lack of memory."""
+    return step.outcome == "killed" and step.exit_code not in _STOP_SIGNALS
 
 
 def outside_cause(step: Step, code: int | None, engine_fault: str | None, host_memory: int) -> StepVerdict | None:

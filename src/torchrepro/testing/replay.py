@@ -73,12 +73,14 @@ def record_to_replay(context: Context, category: str, *options: Group) -> Run | 
 
 
 def recorded_plan(context: Context, run: Run) -> Plan:
-    """Rebuild a run's plan, with the variables of --env added. It refuses a step that asks for too much."""
+    """Rebuild a run's plan, with what --env and --memory add. It refuses a step that asks for too much."""
     record = run.record
     if record.purpose not in ("ci", "plan") or record.is_build:
         raise UsageError(f"Run {record.id} is not a test run.", "Name the run whose tests failed.")
     planned = (with_current_gate(step.planned(), context.config.platform.gpu) for step in record.steps)
     steps = tuple(replace(step, env=step.env | plain_variables(context.options.env)) for step in planned)
+    if memory := context.options.memory:
+        steps = tuple(replace(step, needs=replace(step.needs, memory=memory)) for step in steps)
     for step in steps:
         if refusal := _refusal(context, step, record):
             raise UsageError(
