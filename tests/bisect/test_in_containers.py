@@ -64,6 +64,7 @@ def test_a_kill_is_the_failure_only_under_the_users_own_memory_limit(contained):
     ):
         assert answers(done, commits) == [("culprit", [2])]
         assert "out of memory (the limit is 256.0 MiB)" in done.json["markdown"]
+    assert f"--memory {2**28}" in done.json["results"][0]["reproduce"]
     assert "SIGTERM" in contained.bisect(commits, check.format("b"), limit, code=3).json["reason"]
 
     machine.configure(limits={"memory": "256m"})

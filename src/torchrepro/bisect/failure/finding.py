@@ -148,7 +148,7 @@ def _reproduce(prober: ImageProber, category: str, answer: Answer) -> str:
     """Make the line that shows the failure: at the named commit if the search compiled, else on the bad image."""
     context, bad = prober.context, prober.images.ends[1]
     if bad.run and bad.run.record.image.layer:  # Only its image has the suite's files.
-        flags = context.options.words("platform", "registry", "config_dir", "env", "on", "send_secret")
+        flags = context.options.words("platform", "registry", "config_dir", "env", "memory", "on", "send_secret")
         return line_of("repro", bad.run.record.id, *flags, "--test", prober.target.id)
     if prober.scope == "command" or not prober.trials(image(prober.commit_range.last)):
         return ""
@@ -162,7 +162,7 @@ def _reproduce(prober: ImageProber, category: str, answer: Answer) -> str:
     test = TestId.parse(prober.target_at(position).id)
     keyword = ["-k", test.function] if prober.scope == "alone" else []
     where = context.options.words("suite", "upstream", "registry", "engine", "config_dir", "env", "on", "send_secret")
-    words = ["--platform", context.config.name, "--sha", place.argument, *how, *where]
+    words = ["--platform", context.config.name, "--sha", place.argument, *how, *where, *context.options.words("memory")]
     return command_line(category, [*words, "-i", test.module, *keyword])
 
 
