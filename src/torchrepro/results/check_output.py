@@ -4,14 +4,14 @@ import re
 import signal
 from typing import NamedTuple
 
+from torchrepro.results.ranks import first_to_raise, without_labels
 from torchrepro.results.signature import steady_words
 from torchrepro.results.tracebacks import last_exception
-from torchrepro.results.wrappers import error_beneath
+from torchrepro.results.wrappers import error_beneath, is_from_a_peer
 from torchrepro.util.text import shorten
 
 MAX_SHOWN = 2000
 _SIGNALS = {128 + number: number.name for number in signal.Signals}
-_RANK = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
 # A progress bar leaves its line unfinished.
 _TRACEBACK = re.compile(r"Traceback \(most recent call last\):$|^E {3}", re.MULTILINE)
 _IGNORED = re.compile(r"^Exception ignored .*\n(?:Traceback .*\n)?(?: .*\n)*.*", re.MULTILINE)  # As Python shuts down.
@@ -75,7 +75,7 @@ def _raised(output: str, code: int) -> LastError | None:
 
 
 def _without_noise(output: str) -> str:
-    return _IGNORED.sub("", _WARNING.sub("", _RANK.sub("", output)))
+    return _IGNORED.sub("", _WARNING.sub("", without_labels(output)))
 
 
 def _telling_lines(output: str) -> dict[str, str]:
@@ -92,7 +92,7 @@ def last_error(output: str, code: int) -> LastError:
     """Find how a failed check ended: by a signal, with an exception, or else with its last lines of text."""
     if code in _SIGNALS:
         return LastError(_SIGNALS[code], f"Ended by {_SIGNALS[code]}.")
-    output = _without_noise(output)
+    output = _without_noise(first_to_raise(output) or output)
     if _TRACEBACK.search(output) and (raised := _raised(output, code)):
         return raised
     return LastError(" | ".join([f"exit {code}", *_telling_lines(output)]), f"Exit code {code}.")
@@ -121,6 +121,7 @@ def did_not_start(output: str, code: int) -> bool:
 
 def shown(output: str, ending: str = "") -> str:
     """Cut output to its last whole lines, and add `ending` unless it is among the last of them already."""
+    output = first_to_raise(output) or output  # What the other ranks and their launcher print would crowd it out.
     is_near_the_end = ending in output[-MAX_SHOWN // 2 :]
     text = output if is_near_the_end else f"{output}\n{shorten(ending, MAX_SHOWN // 4)}".lstrip("\n")
     if len(text) <= MAX_SHOWN:
@@ -130,7 +131,7 @@ def shown(output: str, ending: str = "") -> str:
 
 
 def advice_for(output: str) -> str:
-    """Say what to do about a check that did not start or lacked a file. Any other output gets no advice."""
+    """Say what to do about a check that did not start, or lacked a file or a peer. Any other output gets no advice."""
     lines = output.splitlines()
     if any(map(_SYNTAX_ERROR.fullmatch, lines)):
         return "The image's Python or shell cannot read the check. Correct it, and give it with --script FILE."
@@ -140,6 +141,8 @@ def advice_for(output: str) -> str:
         return "The check cannot be executed. --script takes a .py file, a script with a #! line, or a program."
     if _MISSING_LATER.search(output):
         return "The check lacks a module or a file. --file PATH copies yours beside it; a package must be in the image."
+    if "ProcessRaisedException" in output and is_from_a_peer(output.rpartition("ProcessRaisedException")[2]):
+        return "mp.spawn shows one rank's error, and this one only lost its peer. Have each rank print its own."
     if any(_MISSING_FILE.fullmatch(line) or _NO_PROGRAM.fullmatch(line) for line in lines):
         return "The check runs in the image, which has none of your files. Bring them with --script FILE and --file."
     return ""

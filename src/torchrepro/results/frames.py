@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 from torchrepro.results.junit import MAX_DETAILS
+from torchrepro.results.wrappers import points_to_a_rank
 
 _FRAME = re.compile(r'  File "(.+)", line (\d{1,9}),? in (\S+)')
 _PYTEST_FRAME = re.compile(r"^(\S+\.py):(\d{1,9}):(?: in (\S+)| ?\w*)$", re.MULTILINE)
@@ -30,10 +31,9 @@ def read_traceback(details: str) -> Raised:
     """
     text = details[-MAX_DETAILS:].rpartition("\nDuring handling of the above exception")[2]
     text = text.partition("\nThe above exception was the direct cause")[0]
-    for part in reversed(text.split("Traceback (most recent call last):\n")):
-        raised = _read_frames(part)
-        if raised.frames:
-            return raised
+    parts = map(_read_frames, reversed(text.split("Traceback (most recent call last):\n")))
+    if found := [raised for raised in parts if raised.frames]:
+        return next((raised for raised in found if not points_to_a_rank(raised.exception)), found[0])
     return Raised([Frame(file, int(line), function) for file, line, function in _PYTEST_FRAME.findall(text)])
 
 

@@ -16,6 +16,7 @@ exit code, or a process that did not get to its end, can only add a failure.
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from io import BytesIO
 from itertools import count
 from pathlib import Path, PurePosixPath
@@ -23,15 +24,17 @@ from pathlib import Path, PurePosixPath
 import msgspec
 
 from torchrepro.model.record import MAX_LISTED, Attempt, Case
-from torchrepro.model.testid import case_of
+from torchrepro.model.testid import TestId, case_of
 from torchrepro.results import junit, runner_faults
 from torchrepro.results.cases import Ending, Results
 from torchrepro.results.exits import HUNG_AT_EXIT, is_at_exit
 from torchrepro.results.logscan import Log
 from torchrepro.results.processes import Processes, Stop, find_processes
+from torchrepro.results.ranks import logged_by_ranks
 from torchrepro.results.run_test_log import Markers
 from torchrepro.results.signature import Numbers, numbers_in, signature_of, varying_among
 from torchrepro.results.tracebacks import last_exception
+from torchrepro.results.wrappers import points_to_a_rank, raised_as
 
 _FAILED: tuple[Attempt, ...] = ("failed",)
 _EXIT_0 = "Exit code 0 and the XML disagree: the runner passed, and a report says that this test failed."
@@ -180,9 +183,21 @@ class _Merge:
             case.disputed = False
         case.xfail = reported.failed_as_expected
         if reruns or reported.outcome == "failed":
+            self._add_first_rank(reported)
             self.results.describe(case, reported.message, reported.details)
             if case.details or self.results.described <= MAX_LISTED:
                 self._compare_numbers(case, [reported.message, *reported.later_messages])
+
+    @cached_property
+    def _logged_by_ranks(self) -> dict[str, str]:
+        return logged_by_ranks(self.markers.log)
+
+    def _add_first_rank(self, reported: junit.ReportedCase) -> None:
+        """Take a distributed test's error from the log, if its report has only the ranks that lost their peer."""
+        first = points_to_a_rank(reported.message) and self._logged_by_ranks.get(TestId.parse(reported.id).dotted)
+        if first:
+            reported.message = raised_as(first, reported.message)[: junit.MAX_MESSAGE]
+            reported.details = first[-junit.MAX_DETAILS :]
 
     def _compare_numbers(self, case: Case, messages: list[str]) -> None:
         """Note which numbers of a case's error vary. It takes a second process to tell, as reruns share an import."""

@@ -5,7 +5,7 @@ import re
 _EXCEPTION = re.compile(
     r"^(?:E +)?((?:\w+\.)*\w*(?:Error|Exception)(?:: .*)?)$"
     # Under a frame, any class will do.
-    r"|^ {2}.*\n((?:\w+\.)*[A-Z]\w*[a-z]\w*: .*)$",
+    r"|^ {2}.*\n((?:[\w<>]+\.)*[A-Z]\w*[a-z]\w*: .*)$",
     re.MULTILINE,
 )
 # What PyTorch's harness raises after the real exception.

@@ -6,6 +6,8 @@ A wrapper is known by its form, and not by its name:
 - Its message is another exception's class and message, as those of torch.compile are.
 - It quotes a compiler's output.
 - It only points to a traceback that came before it, as an operator test's does.
+
+Among the errors of several ranks, one that only says that a peer has gone, or has not come, gives way to any other.
 """
 
 import re
@@ -15,7 +17,7 @@ _RAISED_AS = "\n\nIt was raised as:\n"
 _MAX_READ = 2**17
 _MAX_ERROR = 1000
 
-_NAME = r"(?:\w+\.)*[A-Z]\w*[a-z]\w*"
+_NAME = r"(?:[\w<>]+\.)*[A-Z]\w*[a-z]\w*"
 _TRACEBACK = re.compile(
     r"^( *)(?:Original |traceback : )?Traceback(?: (?:of .* )?\(most recent call last\):)?$", re.MULTILINE
 )
@@ -33,9 +35,16 @@ _FAKE_CALL = re.compile(r"(?<=: )Failed running call_\w+ .*:\n")  # Older Dynamo
 _COMPILER = re.compile(r"(?:\w+\.)*\w*(?:Compil\w*Error|ChildFailedError)|.*Error building extension")
 # In the output of a C++ compiler, of Triton, and of torchrun.
 _COMPLAINT = re.compile(r"\berror: (.+)|^ *\^\n(\w+\(.*)|^Root Cause[^=]*?(Signal \d+ \(SIG\w+\))", re.MULTILINE)
+# In the words of gloo, of the store and of NCCL. If no rank says more, a wait is the error: it may be a deadlock.
+_PEER_GONE = r".*(?:Connection (?:closed|reset) by peer|Connection was likely closed)"
+_WAITED = re.compile(
+    r".*(?:monitoredBarrier|Timed out waiting \d+ms for|Dist(?:Network|Store)Error|collective operation timeout"
+    r"|NCCL communicator was aborted|NCCL error.*remote process exited)"
+)
+_RANKS = r"RuntimeError: (?:Process \d+ exited with error code|Thread \d+ exited with|Exception in worker process)"
 _POINTER = re.compile(
     r"(?:\w+\.)*(?:Exception: Caused by |ChildFailedError(?!: Signal)|CalledProcessError: )"
-    r"|.*Connection (?:closed|reset) by peer"  # Another rank has failed.
+    rf"|{_PEER_GONE}"
 )
 # What follows an error, and says nothing of which error it is.
 _AFTERWORD = re.compile(
@@ -68,6 +77,16 @@ def is_told(message: str, details: str = "") -> bool:
     return not (lacks_its_frames or error.startswith("Exception: Caused by ") or _TRACEBACK.search(error))
 
 
+def points_to_a_rank(error: str) -> bool:
+    """Tell whether an error's first line says no more than that some other process has failed, or has not come."""
+    return bool(_WAITED.match(error) or re.match(rf"{_PEER_GONE}|{_RANKS}", error))
+
+
+def is_from_a_peer(traceback: str) -> bool:
+    """Tell whether a traceback has only the errors that a rank gets when another one fails."""
+    return any(map(points_to_a_rank, [error] if (error := _last_error(traceback)) else traceback.splitlines()))
+
+
 def outermost(message: str) -> str:
     """Return the message as it was raised."""
     return message.partition(_RAISED_AS)[2] or message
@@ -78,6 +97,12 @@ def error_first(message: str, details: str) -> str:
     error = error_beneath(message, details)
     is_first = message.lstrip().startswith(error.partition("\n")[0])
     return message if is_first or not error else f"{error}{_RAISED_AS}{message}"
+
+
+def raised_as(traceback: str, message: str) -> str:
+    """Put the error of a traceback from elsewhere in front of a message that lacks it."""
+    error = error_beneath(traceback)
+    return f"{error}{_RAISED_AS}{outermost(message)}"
 
 
 def _is_wrapper(error: str) -> bool:
@@ -93,16 +118,18 @@ def _with_headings(details: str) -> str:
 
 def _last_error(text: str) -> str:
     """Find the error of the last traceback that names one. A wrapper comes before the traceback that it quotes."""
-    end = len(text)
+    end, second_best = len(text), ""
     for start in reversed(list(_TRACEBACK.finditer(text))):
         part, end = text[start.end() : end], start.start()
         raised = re.search(rf"^{start[1]}({_NAME}(?::.*)?)$", part, re.MULTILINE)
         if raised is None:  # It is cut off, and the earlier ones are only its wrappers.
-            return ""
+            break
         error = _unwrapped(part[raised.start(1) :], part[: raised.start()], is_quoted=True)
-        if not _is_wrapper(error):
+        if _WAITED.match(error) or error.endswith(":"):  # The second only introduces a traceback that was of no use.
+            second_best = second_best or error
+        elif not _is_wrapper(error):
             return error
-    return ""
+    return second_best
 
 
 def _unescaped(text: str) -> str:
