@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import platform
 import re
 import subprocess
 import sys
@@ -11,11 +12,12 @@ from pathlib import Path
 import installed
 
 
-def main(checkout: str) -> None:
-    discover = Path(checkout, "tools", "testing", "discover_tests.py")
-    if not discover.exists():
+def main(checkout: str, tests: str = "required") -> None:
+    discover, listing = Path(checkout, "tools", "testing", "discover_tests.py"), "[]"
+    if discover.exists():
+        listing = subprocess.run([sys.executable, discover], stdout=subprocess.PIPE, text=True, check=True).stdout
+    elif tests == "required":
         sys.exit(f"{discover} does not exist.")
-    listing = subprocess.run([sys.executable, discover], stdout=subprocess.PIPE, text=True, check=True).stdout
     commit = installed.torch_version("git_version") or ""
     prefix = os.environ.get("FOUND_PREFIX")
     description = {
@@ -27,6 +29,7 @@ def main(checkout: str) -> None:
             "hip": installed.torch_version("hip"),
         },
         "env": {"PATH": f"{prefix}/bin:{os.environ['PATH']}", "CONDA_PREFIX": prefix} if prefix else {},
+        "python": platform.python_version(),
         "packages": installed.packages(),
     }
     print("\n" + json.dumps(description))

@@ -1,5 +1,7 @@
 """What the other scripts need to know about the image that they run in."""
 
+from __future__ import annotations
+
 import importlib.metadata
 import importlib.util
 import re
@@ -32,7 +34,8 @@ def torch_version(name: str) -> str | None:
 
 def packages() -> dict[str, str]:
     """Each as `source:name`, with its version."""
-    found = {f"pip:{item.name}": str(item.version) for item in reversed(list(importlib.metadata.distributions()))}
+    listed = (item.metadata for item in reversed(list(importlib.metadata.distributions())))
+    found = {f"pip:{item['Name']}": str(item["Version"]) for item in listed}
     for entry in Path(sys.prefix).glob("conda-meta/*-*-*.json"):
         name, version, build = entry.stem.rsplit("-", 2)
         found[f"conda:{name}"] = f"{version}-{build}"

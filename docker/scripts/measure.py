@@ -3,6 +3,8 @@
 Arguments: the file to write, what is wanted (time, memory or anything else), and the check's command line.
 """
 
+from __future__ import annotations
+
 import ctypes
 import json
 import mmap
@@ -50,7 +52,7 @@ def _resident() -> int:
     return sum(pages for _, pages in family) * mmap.PAGESIZE
 
 
-def _wait_for_peak(check: "subprocess.Popen[bytes]") -> int | None:
+def _wait_for_peak(check: subprocess.Popen[bytes]) -> int | None:
     """The sum of all processes is sampled. The kernel's figure for the largest one misses no short peak."""
     if sys.platform != "linux":
         return None
@@ -64,7 +66,8 @@ def _wait_for_peak(check: "subprocess.Popen[bytes]") -> int | None:
 
 def main(output: str, wanted: str, program: str, *arguments: str) -> int:
     # In a process of its own, because a child's peak starts at its parent's size.
-    subprocess.run([sys.executable, __file__, _COMPILE], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    if "TORCHREPRO_READ_ONLY" not in os.environ:
+        subprocess.run([sys.executable, __file__, _COMPILE], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     if wanted == "memory" and sys.platform == "linux":  # A process whose parent ends then stays our descendant.
         ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     argv = [shutil.which(program) or program, *arguments]

@@ -37,7 +37,7 @@ def delete(root: Path, path: Path) -> None:
     note(root / path)
     (root / path).unlink()
     forget_bytecode(root / path)
-    for folder in (root / parent for parent in path.parents[:-1]):
+    for folder in (root / parent for parent in list(path.parents)[:-1]):
         if {entry.name for entry in folder.iterdir()} - {"__pycache__"}:
             return
         note(folder)
@@ -62,10 +62,11 @@ def put(source: Path, target: Path) -> None:
     forget_bytecode(target)
 
 
-def is_packaged(checkout: Path, path: Path) -> bool:
-    """As find_packages() decides it."""
+def is_packaged(path: Path, *roots: Path) -> bool:
+    """As find_packages() decides it. The checkout of a published wheel's image has only the files laid so far."""
     return path.suffix == ".py" and all(
-        "." not in folder.name and (checkout / folder / "__init__.py").is_file() for folder in path.parents[:-1]
+        "." not in folder.name and any((root / folder / "__init__.py").is_file() for root in roots)
+        for folder in list(path.parents)[:-1]
     )
 
 
@@ -81,7 +82,7 @@ def lay_sources(folder: Path, checkout: Path, site: Path) -> None:
     targets = {(checkout / path).resolve() for path in changed}
     links = (path for path in checkout.glob("torch/**/*") if path.is_symlink() and path.resolve() in targets)
     for path in (*changed, *(link.relative_to(checkout) for link in links)):  # A wheel has a copy in place of a link.
-        if path.parts[0] == "torch" and ((site / path).is_file() or is_packaged(checkout, path)):
+        if path.parts[0] == "torch" and ((site / path).is_file() or is_packaged(path, checkout, site)):
             put(checkout / path, site / path)
 
 

@@ -25,6 +25,7 @@ from torchrepro.probe.trials import (
     FAILS_AT_EXIT,
     HANGS_AT_EXIT,
     KILLED,
+    MATCHES,
     SKIPPED,
     XFAIL,
     Scope,
@@ -180,7 +181,7 @@ class Judge:
 
     def numbers_of(self, trial: Trial) -> Numbers:
         """List the numbers of a failure's error. A timeout or a crash has none."""
-        has_none = is_hang(trial.signature) or trial.signature.endswith(("crashed", KILLED, FAILS_AT_EXIT))
+        has_none = is_hang(trial.signature) or trial.signature.endswith(("crashed", KILLED, FAILS_AT_EXIT, MATCHES))
         return () if has_none or trial.signature.startswith("SIG") else _error_of(trial.message, self.scope)[1]
 
     def _has_other_numbers(self, trial: Trial) -> bool:

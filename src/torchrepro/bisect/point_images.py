@@ -21,6 +21,7 @@ from torchrepro.images.wheel_index import Night, night_of
 from torchrepro.probe.probe import Layer, LayeredImage
 from torchrepro.triage.result import PackageChange
 from torchrepro.triage.triage import package_changes
+from torchrepro.util.digest import digest_of
 from torchrepro.workspace.context import Context
 
 _FAILING_AGAIN = 3000.0  # In test runs. A compile that failed before most likely will again, and that empties the tree.
@@ -59,7 +60,8 @@ class PointImages:
 
     def stored(self) -> Sequence[int]:
         """List the positions between the ends that have an image, or a wheel to make one of."""
-        inner = range(0) if self.supply.has_one_image else range(1, self.commit_range.last)
+        has_inner = self.supply.has_inner_images and not self.supply.has_one_image
+        inner = range(1, self.commit_range.last) if has_inner else range(0)
         found = self.bisection.stored_images.stored_among(self.commit_range.sha(position) for position in inner)
         return [position for position in inner if self.commit_range.sha(position) in found]
 
@@ -204,13 +206,20 @@ class PointImages:
     def _layered(self, point: Point, binaries: Image | None) -> LayeredImage | None:
         if binaries is None:
             return None
-        commits, layers = self.commit_range, list(self._suite_layers)
+        commits, layers, pip = self.commit_range, list(self._suite_layers), self.context.options.pip
+        if pip and not self.context.is_between_versions:  # Those are installed with theirs.
+            layers.append(Layer("pip", digest_of(pip), self._lay_packages))
         if commits.sha(point.python) != commits.sha(point.binaries):
             layers.append(Layer("python", commits.sha(point.python), partial(self._lay_python, point)))
         if point.undone is not None:
             undo = partial(self._lay_undo, point.undone, point.python)
             layers.append(Layer("undo", commits.change(point.undone).sha, undo))
         return LayeredImage(binaries, tuple(layers))
+
+    def _lay_packages(self, base: Image) -> Image:
+        from torchrepro.images.published.install import with_packages
+
+        return with_packages(self.context, base, self.context.options.pip)
 
     def _lay_python(self, point: Point, base: Image) -> Image:
         return self._overlay(base, self.commit_range.python_between(point.binaries, point.python))

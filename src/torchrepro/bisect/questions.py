@@ -14,7 +14,7 @@ from torchrepro.config.loader import Config
 from torchrepro.images.stored import RecordedImage
 from torchrepro.model.plan import Plan, Step
 from torchrepro.model.provenance import PartialReason
-from torchrepro.model.record import Case
+from torchrepro.model.record import CHECK, Case
 from torchrepro.model.run import Run
 from torchrepro.model.testid import TestId
 from torchrepro.model.variables import by_name
@@ -69,6 +69,9 @@ def choose(
             "A run gives the bad commit and the tests.", "Leave out the run, or --bad, --command and --script."
         )
     if not run and (options.bad or options.good or has_check):
+        check = check_of(context, options)
+        if check:
+            context = context.using(dataclasses.replace(context.options, pip=check.packages_with(context.options.pip)))
         asked = from_options(context, options, wanted.test, category)
     else:
         runs = find_runs(context, run, category)
@@ -170,6 +173,8 @@ def _cases(context: Context, run: Run, wanted: CaseOptions) -> list[Case]:
 
 def check_plain(run: Run) -> None:
     """Refuse a run of edited sources or of a pull request, since no commit of the history has that code."""
+    if run.record.category == CHECK:
+        raise UsageError(f"Run {run.record.id} is of a script.", "Give that with --script, and its torch as --bad.")
     if {PartialReason.EDITED, PartialReason.PULL_REQUEST}.intersection(run.provenance.why_partial()):
         raise UsageError(
             f"Run {run.record.id} tested local edits or a pull request, so it cannot be bisected.",

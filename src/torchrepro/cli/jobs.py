@@ -7,6 +7,7 @@ from torchrepro.cli.results import Result, exit_code, worst_code
 from torchrepro.cli.resume import resume_line, resumed, with_request
 from torchrepro.cli.summary import show_commands, show_dry_run, show_run
 from torchrepro.cli.terminal import Terminal
+from torchrepro.images.under_test import with_setting
 from torchrepro.model.run import Run
 from torchrepro.options.declaration import Effect, given
 from torchrepro.options.testing import BuildOptions, PlanOptions, RunOptions
@@ -90,7 +91,7 @@ def run_tests(
     assert category
     _check(context, building, options, how)
     if how.replay is None:
-        context = with_request(context, "test", [category], building, options, how, exits)
+        context = with_request(with_setting(context), "test", [category], building, options, how, exits)
         return show_runs(context, terminal, build_then_test(context, [category], building, options, how), exits)
     from torchrepro.store.lookup import find_runs
 
@@ -102,7 +103,7 @@ def run_tests(
         and resolve(context.for_run(run), named) != run.record.sha
     ):
         raise UsageError(f"Run {run.record.id} is of commit {run.record.sha[:12]}.", "Leave out --sha.")
-    context = with_request(context.for_run(run), "test", [category], building, options, how, exits)
+    context = with_request(with_setting(context.for_run(run), run), "test", [category], building, options, how, exits)
     replayed = (run_recorded(context, recorded, how) for recorded in [run])  # It starts after show_runs' own checks.
     return show_runs(context, terminal, replayed, exits)
 

@@ -20,6 +20,7 @@ from torchrepro.util.paths import user_path
 from torchrepro.util.text import without_credentials
 
 Arguments = dict[str, Any]  # By option name. Each group takes its own from them.
+_NOT_WITH_TORCH = ("sha", "image", "build", "wheel", "push", "untrusted", "plan", "slurm")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -129,6 +130,9 @@ def parse_options(
     defaults = {name: _from_environment(name) for name in unset}
     arguments = {name: _normalized(value, cwd) for name, value in (defaults | chosen).items() if value is not None}
     _check_together(arguments)
+    for_torch = [name for name in ("python", "pip") if name in arguments and command not in ("run", "bisect")]
+    if for_torch and "torch" not in arguments:
+        raise UsageError(f"{flag(for_torch[0])} applies to --torch.", "Add --torch, or leave it out.")
     if "build" in arguments and "src" not in arguments and command in ("repro", "shell") and "tier" not in names:
         raise UsageError("--build applies to the edits of --src.", "Add --src DIR, or leave it out.")
     is_alone = command in ("test", "nightly") and {*names} <= {*COMMANDS[command].options}  # Or it may be `select`'s.
@@ -185,6 +189,10 @@ def _check_together(given: Arguments) -> None:
     for_delta = [name for name in DeltaOptions.declared() if name in given]
     if for_delta and ("include" in given or given.get("tier", "delta") not in ("delta", "nightly")):
         raise UsageError(f"{flag(for_delta[0])} applies to the delta tier.", "Leave it out, or use --tier delta.")
+    if other := "torch" in given and next((name for name in _NOT_WITH_TORCH if name in given), None):
+        raise UsageError(f"--torch and {flag(other)} do not go together.", "Leave out one of them.")
+    if "bad_if" in given and ("metric" in given or not given.keys() & {"script", "script_file", "command"}):
+        raise UsageError("--bad-if judges your own script or command, with no --metric.", "Give one, or leave it out.")
     if "sbatch" in given and "slurm" not in given:
         raise UsageError("--sbatch submits nothing by itself.", "Add --slurm.")
     if "webhook_format" in given and "notify_webhook" not in given:

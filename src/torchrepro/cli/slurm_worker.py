@@ -171,7 +171,7 @@ def _last_run(work: _Work, context: Context) -> Run | None:
 def _shelve(context: Context, result: Result) -> None:
     """Leave the images that this node has made where the other nodes find them."""
     plans = (open_local(context.home, context.home.runs / x["id"]) for x in result.document.get("plans", {}).values())
-    engine = context.engine
+    engine = context.engine.inner
     for run in (*result.runs, *plans):
         image = run.record.image
         if isinstance(engine, ContainerEngine) and engine.shelf and image.id:

@@ -89,12 +89,17 @@ def show_overview(terminal: Terminal, runs: Sequence[Run]) -> None:
         terminal.show("", rows)
 
 
+def _title(record: Record) -> str:
+    torch = record.image.torch
+    return job_title(record.platform, record.category, record.sha, torch.version if torch else "")
+
+
 def annotate(terminal: Terminal, record: Record, is_allowed: bool) -> None:
     """Annotate the GitHub Actions job of a run that did not succeed."""
     if record.conclusion != Conclusion.SUCCESS:
         level = "error" if record.conclusion in (Conclusion.FAILURE, Conclusion.ERROR) and not is_allowed else "warning"
         ending = "completed with failures" if is_allowed else record.conclusion
-        title = job_title(record.platform, record.category, record.sha)
+        title = _title(record)
         terminal.workflow_command(level, f"{title}, {ending}: {brief_reason(record.reason)}")
 
 
@@ -126,7 +131,7 @@ def show_verdict(terminal: Terminal, record: Record) -> None:
     counts, reason = in_words(record.counts), record.reason
     if counts and record.counts.failed and reason == tests_failed(record):
         reason = ""
-    title = job_title(record.platform, record.category, record.sha)
+    title = _title(record)
     show_ending(terminal, record, f" {title}{caveat(record)}", ". ".join(filter(None, [counts, reason])))
 
 

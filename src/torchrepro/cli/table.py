@@ -14,6 +14,7 @@ from torchrepro.options.runs import (
     LookupOptions,
     ReportOptions,
     ReproOptions,
+    ScriptOptions,
 )
 from torchrepro.options.testing import BuildOptions, LayerOptions, PlanOptions, RunOptions
 from torchrepro.options.upkeep import UpkeepOptions
@@ -28,6 +29,7 @@ GROUPS: tuple[type[Group], ...] = (
     LookupOptions,
     CaseOptions,
     ReproOptions,
+    ScriptOptions,
     BisectOptions,
     InvestigateOptions,
     ReportOptions,
@@ -68,16 +70,29 @@ _BUILD = (*_COMMIT, BuildOptions, "push", "untrusted", "memory", "allow_failures
 _BUILD_AND_RUN = (*_BUILD, "image", "timeout", "allow_skip", "allow_known")
 _TEST = (*_BUILD_AND_RUN, "suite", PlanOptions, "gpus")
 _PROBES = ("gpus", "timeout", "memory", "parallel")
+_SEARCH = (*_PROBES, "fresh", "dry_run", *_HOST, SlurmOptions)
 _LOOKUP = ("run", *_PLACE, "suite", "category")
-_RERUN = (*_LOOKUP, "image", "gpus", "src", "native_edits", "build", *_HOST)
+_TORCH = ("torch", "python", "pip")
+_CHECK = ("script_file", "command", "file", "bad_if")
+_RERUN = (*_LOOKUP, *_TORCH, "image", "gpus", "src", "native_edits", "build", *_HOST)
 
 _REPRODUCE = {
+    "run": Command(
+        "Run your script on one version of PyTorch, and keep a record.",
+        (*_CHECK, *_TORCH, *_PLACE, "sha", "image", "env", "gpus", "timeout", "memory", "fresh", *_HOST),
+        shows="script_file torch command pip python file bad_if env gpus on json",
+        examples={
+            "Run a bug report's script on a release": "repro.py --torch 2.13.0",
+            "On the latest nightly, with a package": "repro.py --torch nightly --pip torchvision",
+            "On an environment of yours, which is only read": "repro.py --torch .venv",
+        },
+    ),
     "test": Command(
         "Run one category of tests, as CI ran it.",
-        ("category", *_TEST, RunOptions, "fresh", "src", "native_edits", "env", "shards", SlurmOptions),
+        ("category", *_TEST, *_TORCH, RunOptions, "fresh", "src", "native_edits", "env", "shards", SlurmOptions),
         without=("tree", "changed"),
         required=("category",),
-        shows="category sha platform tier include keyword src build gpus on resume dry_run",
+        shows="category sha torch platform tier include keyword src build on resume dry_run",
         examples={
             "Replay what CI ran on a commit": "--category sgpu --sha abc123",
             "Run some cases of one file, on another host": "--category sgpu -i test_nn -k conv --on gpubox",
@@ -88,7 +103,7 @@ _REPRODUCE = {
     "repro": Command(
         "Run the failed tests of a run again.",
         (*_RERUN, "env", CaseOptions, ReproOptions, "timeout", "dry_run", SlurmOptions),
-        shows="run category platform test repeat full src build env gpus on dry_run",
+        shows="run category platform test repeat full src build torch env gpus on",
         examples={
             "Run the failures of the last run": "",
             "Try your fix on a commit's failures, on another host": "abc123 --src ~/pytorch --on gpubox",
@@ -113,7 +128,7 @@ _REPRODUCE = {
     "shell": Command(
         "Open a shell where a test failed, or in a commit's image.",
         (*_RERUN, "sha", "test", "env", "file"),
-        shows="run test sha category platform src file env gpus on",
+        shows="run test sha torch category platform src file env gpus on",
         examples={
             "Go where a test of the last run failed": "--test test_grad_accumulates",
             "Enter a commit's image, on another host": "--sha abc123 --on gpubox",
@@ -123,11 +138,11 @@ _REPRODUCE = {
 _FIND = {
     "bisect": Command(
         "Find the commit that broke a test, a script or the build, or slowed one down.",
-        (*_LOOKUP, CaseOptions, BisectOptions, "build", "env", *_PROBES, "fresh", "dry_run", *_HOST, SlurmOptions),
-        shows="run test script build good bad metric find_fix platform max_time on dry_run",
+        (*_LOOKUP, CaseOptions, BisectOptions, "build", "python", "pip", "env", *_SEARCH),
+        shows="run test script build good bad bad_if pip metric find_fix platform on",
         examples={
             "Bisect the new failures of a commit's run, on another host": "abc123 --on gpubox",
-            "Bisect a bug report's script, between two nights": "--good 2026-09-01 --bad 2026-09-03 --script repro.py",
+            "Bisect a bug report's script, between two releases": "--good 2.4.0 --bad 2.9.1 --script repro.py",
             "Find a slowdown": "--good 2026-09-01 --script bench.py --metric time",
         },
     ),

@@ -18,6 +18,7 @@ KIND_LABEL = "torchrepro.kind"
 PLATFORM_LABEL = "torchrepro.platform"
 # A container writes this among its reports before it starts a user's check, whose exit code may be the engine's too.
 STARTED = ".started"
+BARE = "0" * 64  # The host engine's image with nothing in it, for a step that brings its own Python.
 RUN_DOCTOR = "Run `torchrepro doctor` to check this host."
 FREE_SPACE = "Free some space: `torchrepro gc`."
 CHECK_NETWORK = "Check the network, or pass --registry none to use only what is on this host."
@@ -80,6 +81,15 @@ class Remote:
 
 
 @dataclass(frozen=True)
+class HostPython:
+    """An interpreter for the host engine to use in place of ours. If it has `sites`, they are only read."""
+
+    executable: str
+    sites: tuple[str, ...] = ()
+    scripts: str = ""
+
+
+@dataclass(frozen=True)
 class Placement:
     """The host's side of one step: its container's name, and the folders, GPUs and secrets that it gets."""
 
@@ -92,6 +102,7 @@ class Placement:
     given_secrets: Mapping[str, str] = field(default_factory=dict, repr=False)  # Likewise, with their values.
     interactive: bool = False
     tty: bool = False
+    python: HostPython | None = None
 
     def source(self, mount: Mount) -> Path:
         """Find the host path behind a mount."""

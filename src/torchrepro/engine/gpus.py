@@ -190,7 +190,7 @@ def _nvidia(access: GpuAccess) -> tuple[tuple[Gpu, ...], str, str]:
     version = re.search(r"\b\d{3}\.\d+(\.\d+)?", _read(NVIDIA_DRIVER / "version"))
     driver = version[0] if version else ""
     if listing.code == 127:  # Some hosts have the driver and its CDI file, but not the tools.
-        return _offered_by_cdi(access.cdi_kind), driver, "nvidia-smi is not installed."
+        return offered_by_cdi(access.cdi_kind), driver, "nvidia-smi is not installed."
     if listing.code:
         remark = f"nvidia-smi says: {listing.complaint}"
         if listing.code in _DRIVER_FAULTS or (listing.code != _NO_DEVICES and _has_card("nvidia")):
@@ -211,7 +211,7 @@ def _nvidia(access: GpuAccess) -> tuple[tuple[Gpu, ...], str, str]:
     return tuple(replace(gpu, beside_mig=has_mig) for gpu in gpus if gpu not in empty), driver, remark
 
 
-def _offered_by_cdi(kind: str) -> tuple[Gpu, ...]:
+def offered_by_cdi(kind: str) -> tuple[Gpu, ...]:
     """List the GPUs in the CDI file that this process may open. The file has all the host's."""
     devices = {name: nodes for spec in cdi.specs(kind) for name, nodes in spec.devices.items()}
     uuids = [name for name in devices if name.startswith(("GPU-", "MIG-"))]

@@ -19,22 +19,22 @@ import sys
 import sysconfig
 import tempfile
 import venv
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
 from torchrepro.config.schema import GpuAccess
 from torchrepro.engine import orphans
-from torchrepro.engine.base import Placement, Recipe, Remote
+from torchrepro.engine.base import BARE, HostPython, Placement, Recipe, Remote
 from torchrepro.engine.folder_store import FolderEngine, FolderImage
 from torchrepro.engine.gpus import choosing, visibility_variables
 from torchrepro.engine.network import Network
-from torchrepro.model.plan import CHECKOUT, SUITE, SUITE_LAYER, Step
+from torchrepro.model.plan import CHECKOUT, PACKAGES, SUITE, SUITE_LAYER, Step
 from torchrepro.model.variables import as_stored, has_secret_name
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.masking import tokens_in
-from torchrepro.util.process import Watch, attend, stream
+from torchrepro.util.process import Watch, attend, capture, stream
 from torchrepro.util.signals import shielded
 from torchrepro.util.text import credentials_in, without_credentials
 
@@ -61,11 +61,25 @@ _CACHE_VARIABLES = (
 _LONGEST_TEMPORARY = 40
 _BASE_SCRIPTS = Path(sys.base_prefix, "bin")  # Of the Python whose packages every step sees.
 _PYTHON_SCRIPT = re.compile(rb"#!(/bin/sh\n'''exec')?.*python")  # pip writes the longer form for a long path.
+# For an environment of the user's. The second is for docker/scripts/measure.py.
+_READ_ONLY = {"PYTHONDONTWRITEBYTECODE": "1", "TORCHREPRO_READ_ONLY": "1"}
 _PIP_SCRIPT = '#!/usr/bin/env python\nimport runpy\n\nrunpy.run_module("pip", run_name="__main__")\n'
 
 
 def _in_venv(root: Path, what: str) -> Path:
     return Path(sysconfig.get_path(what, "venv", {"base": root / "venv", "platbase": root / "venv"}))
+
+
+def _site_in(root: Path) -> Path:
+    """Find the site-packages of a folder's environment, which may be of another Python than ours."""
+    return next(root.glob("venv/lib/*/site-packages"), _in_venv(root, "purelib"))
+
+
+def _make_venv(root: Path, python: HostPython | None) -> None:
+    if python is None:
+        venv.EnvBuilder(system_site_packages=True, symlinks=os.name == "posix").create(root / "venv")
+    elif (made := capture([python.executable, "-ISB", "-m", "venv", "--without-pip", str(root / "venv")])).code:
+        raise InfraError(f"{python.executable} cannot make a virtual environment:\n{made.complaint}")
 
 
 def _can_borrow_pip() -> bool:
@@ -137,6 +151,9 @@ class HostEngine(FolderEngine):
         # A virtual environment stops working when the Python that made it is gone.
         return all(shutil.which("python", path=_in_venv(self._root(layer), "scripts")) for layer in image.layers)
 
+    def _stored(self, ref: str) -> FolderImage | None:
+        return FolderImage(BARE, [], {}) if ref == BARE else super()._stored(ref)
+
     def _require(self, ref: str) -> FolderImage:
         if (image := self._stored(ref)) is None:
             raise InfraError(f"The host engine has no image {ref}.", "Run `torchrepro build --engine host`.")
@@ -188,11 +205,7 @@ class HostEngine(FolderEngine):
         image = self._below[placement.name] = self._require(step.image)
         root = self._root(placement.name)
         layers = [self._root(layer) for layer in image.layers]
-        venv.EnvBuilder(system_site_packages=True, symlinks=os.name == "posix").create(root / "venv")
-        sites = "".join(_site_line(_in_venv(layer, "purelib")) for layer in layers)
-        (_in_venv(root, "purelib") / "layers.pth").write_text(sites, encoding="ascii")
-        if os.name == "posix" and (step.kind == "command" or placement.interactive):
-            _adopt_scripts(_in_venv(root, "scripts"), [*(_in_venv(x, "scripts") for x in layers), _BASE_SCRIPTS])
+        scripts = _lay_out_python(step, placement, root, layers)
         if checkout := _topmost(layers, CHECKOUT):
             _lay_out_checkout(checkout, root / CHECKOUT[1:], copy_all=placement.keep)
         if (suite := _topmost(layers, SUITE)) and not placement.keep:
@@ -210,7 +223,9 @@ class HostEngine(FolderEngine):
         for name, setting in (("PIP_CERT", network.ca_bundle), ("PIP_INDEX_URL", network.pip_index)):
             if setting:  # pip would prefer the host's variable.
                 inherited.pop(name, None)
-        path = os.pathsep.join([*(str(_in_venv(x, "scripts")) for x in (root, *layers)), os.environ.get("PATH", "")])
+        path = os.pathsep.join([*map(str, scripts), os.environ.get("PATH", "")])
+        if placement.python and placement.python.sites:
+            env |= _READ_ONLY
         if sys.platform == "win32":  # It would look in System32, where bash is WSL's, and then on our own PATH.
             argv[0] = shutil.which(argv[0], path=path) or argv[0]
         mark = orphans.mark(placement.owner, placement.name)
@@ -260,6 +275,22 @@ class HostEngine(FolderEngine):
         for folder in temporary_parent().glob(f"torchrepro-{owner}-*"):
             shutil.rmtree(folder, ignore_errors=True)
         self._remove_roots(owner)
+
+
+def _lay_out_python(step: Step, placement: Placement, root: Path, layers: Sequence[Path]) -> list[Path]:
+    """Make the step's environment, which sees the packages below it. Returns the folders for its PATH."""
+    python = placement.python
+    _make_venv(root, python)
+    mounted = [root / PACKAGES[1:] for mount in step.needs.mounts if mount.target == PACKAGES]
+    lent = list(map(Path, python.sites)) if python else []
+    first = "import sys; sys.dont_write_bytecode = True\n" if lent else ""  # Unlike the variable, it holds under -I.
+    sites = "".join(map(_site_line, (*mounted, *map(_site_in, layers), *lent)))
+    (_site_in(root) / "layers.pth").write_text(first + sites, encoding="ascii")
+    scripts = [*(folder / "bin" for folder in mounted), *(_in_venv(x, "scripts") for x in layers)]
+    scripts += [Path(python.scripts)] if python and python.scripts else []
+    if os.name == "posix" and (step.kind == "command" or placement.interactive):
+        _adopt_scripts(_in_venv(root, "scripts"), scripts if python else [*scripts, _BASE_SCRIPTS])
+    return [_in_venv(root, "scripts"), *scripts]
 
 
 def _stream_step(step: Step, argv: list[str], watch: Watch, env: Mapping[str, str], cwd: Path) -> int | None:

@@ -9,6 +9,7 @@ from typing import TypeVar
 import msgspec
 
 from torchrepro.engine.base import Image
+from torchrepro.images.labels import TORCH_LABEL
 from torchrepro.images.scripts import Script, run_script
 from torchrepro.model.fields import Argument, EnvName
 from torchrepro.model.plan import CHECKOUT
@@ -27,6 +28,7 @@ _DESCRIBE = Script(
     fix=f"It needs Python, torch, and the sources in {CHECKOUT}.",
     error=UsageError,
 )
+_DESCRIBE_TORCH = replace(_DESCRIBE, fix="It needs Python and torch.")
 _HASH_FILES = replace(_DESCRIBE, file="hash_files.py")
 _WHEEL_TAGS = Script("wheel_tags.py", failure="Cannot ask pip in the toolchain {image}", is_for_toolchain=True)
 _LIST_PACKAGES = Script(
@@ -41,6 +43,7 @@ class Contents(msgspec.Struct, frozen=True):
     torch: Torch
     env: dict[EnvName, Argument]  # What a command needs to find the image's Python.
     packages: dict[str, str]
+    python: str = ""
 
     @property
     def commit(self) -> str | None:
@@ -92,7 +95,8 @@ def inspect(context: Context, image: Image, ref: str) -> Contents:
 
 def _describe(context: Context, image: Image) -> Contents:
     """Ask the image for its contents. discover_tests.py is the commit's code, so it must run in the container."""
-    _, answer = run_script(context, image, _DESCRIBE, CHECKOUT)
+    script, tests = (_DESCRIBE_TORCH, "optional") if TORCH_LABEL in image.labels else (_DESCRIBE, "required")
+    _, answer = run_script(context, image, script, CHECKOUT, tests)
     try:
         return msgspec.json.decode(answer, type=Contents)
     except msgspec.DecodeError as error:

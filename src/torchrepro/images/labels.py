@@ -4,7 +4,11 @@ from collections.abc import Mapping
 from typing import Literal
 from urllib.parse import quote, unquote
 
+import msgspec
+
 from torchrepro.config.loader import Config
+from torchrepro.engine.base import Image
+from torchrepro.model.record import InstalledTorch
 
 COMMIT_LABEL = "torchrepro.commit"
 TOOLCHAIN_LABEL = "torchrepro.toolchain"
@@ -12,6 +16,7 @@ RECIPE_LABEL = "torchrepro.recipe"
 UNVERIFIED_LABEL = "torchrepro.asserted"
 BUILD_LABEL = "torchrepro.build"
 PACKAGES_LABEL = "torchrepro.packages"
+TORCH_LABEL = "torchrepro.torch"  # Only images of engine/packaged.py have it, and those stay on this host.
 
 # A whole compile's recipe is a bare hash. Any other is one of these, with a detail:
 RecipeKind = Literal[
@@ -32,6 +37,12 @@ def recipe_detail(labels: Mapping[str, str], kind: RecipeKind) -> str | None:
     """Return the detail of an image's recipe, or None if the image was made in another way than `kind`."""
     found, _, detail = labels.get(RECIPE_LABEL, "").partition("-")
     return unquote(detail) if found == kind else None
+
+
+def torch_of(image: Image) -> InstalledTorch | None:
+    """Describe an image that was made for --torch or --pip."""
+    label = image.labels.get(TORCH_LABEL)
+    return msgspec.json.decode(label, type=InstalledTorch) if label else None
 
 
 def _filled(template: str, sha: str) -> str:

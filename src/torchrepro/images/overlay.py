@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from torchrepro.engine.base import KIND_LABEL, Image
+from torchrepro.images.labels import torch_of
 from torchrepro.images.scripts import Script, run_script
 from torchrepro.model.plan import CHECKOUT, Mount
 from torchrepro.util.errors import UsageError
@@ -37,7 +38,9 @@ def overlay(
             (folder / "files" / path).parent.mkdir(parents=True, exist_ok=True)
             (folder / "files" / path).write_bytes(content)
     (folder / "deleted.json").write_bytes(msgspec.json.encode([path for path, new in changes.items() if new is None]))
-    arguments = [_FILES.target, CHECKOUT, *([] if context.engine.runs_images else ["--on-a-copy"])]
+    torch = torch_of(base)
+    has_own_copy = context.engine.runs_images or (torch and torch.kind in ("release", "nightly", "wheel"))
+    arguments = [_FILES.target, CHECKOUT, *([] if has_own_copy else ["--on-a-copy"])]
     mounts = {_FILES: folder}
     size = sum(len(content or b"") for content in changes.values())
     if build:

@@ -8,7 +8,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from torchrepro.config.loader import SCRIPTS
-from torchrepro.engine.base import Image, Placement
+from torchrepro.engine.base import HostPython, Image, Placement
+from torchrepro.engine.packaged import PYTHON_LABEL
 from torchrepro.images.labels import COMMIT_LABEL
 from torchrepro.model.plan import Mount, Needs, Step, StepKind, Volume
 from torchrepro.results.logscan import Log
@@ -59,6 +60,7 @@ def run_script(
     mounts: Mapping[Mount, Path] | None = None,
     keep: bool = False,
     secrets: Mapping[str, str] | None = None,
+    python: HostPython | None = None,
 ) -> tuple[Placement, str]:
     """Run a script, and return its placement and the last line that it printed.
 
@@ -66,11 +68,11 @@ def run_script(
     """
     mounts, secrets = mounts or {}, secrets or {}
     needs = Needs(timeout=script.timeout, mounts=tuple(mounts))
-    is_ours = COMMIT_LABEL in image.labels or script.is_for_toolchain
+    is_ours = COMMIT_LABEL in image.labels or PYTHON_LABEL in image.labels or script.is_for_toolchain
     step = script_step(script.file, script.kind, image.id, arguments, needs, has_python=is_ours)
     volumes = {mount.volume: path for mount, path in mounts.items()}
     placement = script_placement(context, Path(script.file).stem, volumes, keep)
-    placement = dataclasses.replace(placement, given_secrets=secrets)
+    placement = dataclasses.replace(placement, given_secrets=secrets, python=python)
     log = context.lease.scratch / f"{placement.name}.log"
     watch = Watch(log, secrets=[*context.network.logins, *secrets.values()])
     code = context.prepare_engine().run(step, placement, watch)

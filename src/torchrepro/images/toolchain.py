@@ -23,19 +23,22 @@ from dataclasses import replace
 from pathlib import Path
 
 from torchrepro.config.loader import Config, load_config
-from torchrepro.engine.base import Image, Placement, Recipe
+from torchrepro.engine.base import RUN_DOCTOR, Image, Placement, Recipe
 from torchrepro.images.contents import toolchain_fallbacks
 from torchrepro.images.stored import pull
 from torchrepro.model.plan import Needs, Step
 from torchrepro.runner.recorder import Recorder
 from torchrepro.util.digest import digest_of
-from torchrepro.util.errors import UsageError
+from torchrepro.util.errors import InfraError, UsageError
+from torchrepro.util.process import Captured, Watch
 from torchrepro.util.state import locked
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.secrets import secrets_for
 
 LOCAL_REPOSITORY = "localhost/torchrepro-toolchain"
 _FALLBACK = "-fallback"
+_FOR_PYTHON = "Dockerfile.python"
+_PYTHON = "PYTHON"
 _SECRETS = "TORCHREPRO_SECRETS"
 _ATTEMPT = "TORCHREPRO_ATTEMPT"
 
@@ -160,6 +163,25 @@ def _build(recorder: Recorder, tag: str, files: dict[str, bytes], rebuild: bool)
         engine.tag(image, f"{LOCAL_REPOSITORY}:{tag}")
         engine.remove_image(recipe.ref)
     return image, tag
+
+
+def python_toolchain(context: Context, python: str) -> Image:
+    """Find or build the image that has this X.Y of Python and no torch. It needs no commit, and leaves no record."""
+    engine, files = context.prepare_engine(), {_FOR_PYTHON: context.config.docker_file(_FOR_PYTHON).read_bytes()}
+    tag = f"python{python}-{digest_of(files)}"
+    folder, ref = context.lease.path / f"context-{tag}", f"{LOCAL_REPOSITORY}:{tag}"
+    with locked(context.home.cache / "locks" / f"toolchain-{tag}", context.progress.say):
+        if image := engine.find(ref):
+            return image
+        engine.require("build")
+        context.progress.say(f"Making an image with Python {python} and a compiler. That takes a minute, once.")
+        _write_context(folder, files)
+        recipe = Recipe(ref, folder, _FOR_PYTHON, {_PYTHON: python}, {}, 3600, fresh=False, owner=context.lease.owner)
+        watch = Watch(context.lease.scratch / f"{tag}.log", secrets=context.network.logins)
+        if engine.build_toolchain(recipe, watch) == 0 and (image := engine.find(ref)):
+            return image
+    said = Captured(1, watch.log.read_bytes(), b"").complaint
+    raise InfraError(f"{engine.name} cannot make the image with Python {python}:\n{said}", RUN_DOCTOR)
 
 
 def _write_context(folder: Path, files: dict[str, bytes]) -> None:

@@ -6,11 +6,11 @@ from msgspec.structs import replace
 
 from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.images.contents import Contents, fallbacks_among, inspect, remembered_contents
-from torchrepro.images.labels import COMMIT_LABEL, TOOLCHAIN_LABEL, UNVERIFIED_LABEL, local_ref, recipe_detail
+from torchrepro.images.labels import COMMIT_LABEL, TOOLCHAIN_LABEL, UNVERIFIED_LABEL, local_ref, recipe_detail, torch_of
 from torchrepro.images.stored import NamedImage, NoImage, RecordedImage, StoredCommitImage, pushed_ref, start_a_pod
 from torchrepro.model.notes import Note
 from torchrepro.model.provenance import Provenance
-from torchrepro.model.record import UNKNOWN_COMMIT, ImageIdentity
+from torchrepro.model.record import CHECK, UNKNOWN_COMMIT, ImageIdentity
 from torchrepro.model.run import Run
 from torchrepro.util.errors import UsageError
 from torchrepro.workspace.agreement import check_torch, is_commit
@@ -57,8 +57,22 @@ def identify(image: Image, ref: str) -> ImageIdentity:
     return identity
 
 
-def image_under_test(context: Context) -> ImageUnderTest:
-    """Return the image of --image, or else the requested commit's, from this host or the registry."""
+def with_setting(context: Context, run: Run | None = None, for_tests: bool = True) -> Context:
+    """Choose the platform and the engine for --torch, or for the replay of a run that had it. Others have theirs."""
+    if not (context.options.torch or (run and run.record.image.torch and not context.options.image)):
+        return context
+    from torchrepro.images.published.for_runs import in_setting_for  # Most calls start sooner without it.
+
+    return in_setting_for(context, run, run.record.category != CHECK if run else for_tests)
+
+
+def image_under_test(context: Context, for_tests: bool = True) -> ImageUnderTest:
+    """Return the image of --torch or --image, or else the requested commit's, from this host or the registry."""
+    if context.options.torch:
+        from torchrepro.images.published.for_runs import image_of_option
+        from torchrepro.images.published.install import Extras
+
+        return torch_under_test(context, image_of_option(context, Extras(for_tests=for_tests)))
     if ref := context.options.image:
         return _named_image_under_test(context, ref)
     sha = requested_commit(context)
@@ -76,6 +90,16 @@ def image_under_test(context: Context) -> ImageUnderTest:
     has_only_its_tag = not (image.labels.get(COMMIT_LABEL) or contents.commit)
     provenance = Provenance(sha_unverified=has_only_its_tag or image.labels.get(UNVERIFIED_LABEL) == "true")
     return ImageUnderTest(identify(image, stored.key), sha, contents, provenance)
+
+
+def torch_under_test(context: Context, image: Image) -> ImageUnderTest:
+    """Describe an image that was made for --torch or --pip."""
+    torch, below, contents = torch_of(image), context.engine.below(image), inspect(context, image, image.id)
+    assert torch and below
+    identity = ImageIdentity(ref=torch.name, id=image.id, toolchain=below.base, torch=torch)
+    sha = image.labels.get(COMMIT_LABEL) or contents.commit
+    is_unverified = sha is None or image.labels.get(UNVERIFIED_LABEL) == "true"
+    return ImageUnderTest(identity, sha or UNKNOWN_COMMIT, contents, _supplied(is_unverified))
 
 
 def _supplied(unverified: bool) -> Provenance:
@@ -116,6 +140,10 @@ def _named_image_under_test(context: Context, ref: str) -> ImageUnderTest:
 def recorded_image_under_test(context: Context, run: Run) -> ImageUnderTest:
     """Return the very image that the run used, unless --image names another."""
     record = run.record
+    if context.options.torch or (record.image.torch and not context.options.image):
+        from torchrepro.images.published.for_runs import image_for_replay
+
+        return torch_under_test(context, image_for_replay(context, run))
     if ref := context.options.image:
         image, identity = NamedImage(context, ref).obtain(), ImageIdentity(ref=ref)
     else:
@@ -132,6 +160,8 @@ def recorded_image_under_test(context: Context, run: Run) -> ImageUnderTest:
 def dry_run_image(context: Context) -> ImageUnderTest:
     """Name the image without asking the engine, for a dry run or a run that is skipped."""
     options = context.options
+    if options.torch:
+        return ImageUnderTest(ImageIdentity(ref="IMAGE"), UNKNOWN_COMMIT, provenance=_supplied(unverified=True))
     sha = requested_commit(context) if options.sha or not options.image else UNKNOWN_COMMIT
     ref = options.image or local_ref(context.config, sha)
     provenance = _supplied(unverified=True) if options.image else Provenance()

@@ -57,7 +57,12 @@ def _files(context: Context, given: str) -> list[Path]:
     return [*torch, *(file for file in found if file not in torch)]
 
 
-def _torch_in(file: Path) -> Torch:
+def local_wheel(context: Context, given: str) -> Path:
+    """Find or download the one wheel of torch that a file's name or a URL stands for."""
+    return _files(context, given)[0]
+
+
+def torch_in(file: Path) -> Torch:
     """Read what a wheel's torch/version.py says."""
     try:
         with zipfile.ZipFile(file) as archive, archive.open("torch/version.py") as version:
@@ -73,7 +78,7 @@ def given_wheel(context: Context, given: str) -> Wheel:
     """Fetch and check the wheel of --wheel. It also decides the commit, since the tests must be the wheel's own."""
     asked = context.options.sha
     files = _files(context, given)
-    name, torch = files[0].name, _torch_in(files[0])
+    name, torch = files[0].name, torch_in(files[0])
     check_fits(context, files[0])
     check_name(context, name)
     if not (asked or torch.commit):

@@ -105,7 +105,7 @@ def newest_active_index(context: Context, day: str) -> Accelerator | None:
         candidate = Accelerator(wanted.kind, version)
         if candidate.agrees_with(wanted):
             wheels = _wheels_in(context, _address(context, candidate))
-            if any(last - _STALE_AFTER <= wheel.night <= last and _fits(context, wheel.tags) for wheel in wheels):
+            if any(last - _STALE_AFTER <= wheel.night <= last and fits(context, wheel.tags) for wheel in wheels):
                 return candidate
     return None
 
@@ -141,7 +141,7 @@ def learn_tags(context: Context, toolchain: Image) -> None:
     _known_tags(context).update(dict.fromkeys(wheel_tags(context, toolchain)))
 
 
-def _fits(context: Context, tags: Collection[str]) -> bool:
+def fits(context: Context, tags: Collection[str]) -> bool:
     """Tell whether a wheel with these tags can be installed. Before `learn_tags`, only system and processor count."""
     from packaging.tags import platform_tags
 
@@ -167,14 +167,14 @@ def check_fits(context: Context, file: Path) -> None:
     from packaging.utils import parse_wheel_filename
 
     tags = {str(tag) for tag in parse_wheel_filename(file.name)[3]}
-    if not _fits(context, tags):
+    if not fits(context, tags):
         raise UsageError(f"{file.name} is {_for_others(context, tags)}.", "Name another wheel, or another --platform.")
 
 
 def published_versions(context: Context) -> dict[date, str]:
     """Map each night to the version of its wheel that the platform can install. Of several, the last listed counts."""
     wheels = _wheels_in(context, index_address(context))
-    return {wheel.night: wheel.version for wheel in wheels if _fits(context, wheel.tags)}
+    return {wheel.night: wheel.version for wheel in wheels if fits(context, wheel.tags)}
 
 
 def nightly_version(context: Context, night: date) -> str:

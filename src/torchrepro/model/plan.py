@@ -20,10 +20,12 @@ from torchrepro.model.testid import EXTERNAL, file_id
 CHECKOUT = "/pytorch"
 SUITE = "/suite"  # An external suite's checkout.
 SUITE_LAYER = "/torchrepro/layer"  # What that and its packages were made from.
+PACKAGES = "/torchrepro/packages"  # Those of --torch and --pip.
+BAD_IF = "TORCHREPRO_BAD_IF"  # The variable of a user's check that holds the pattern of --bad-if.
 REPORTS = f"{CHECKOUT}/test/test-reports"
 
 # Each host decides which folder stands behind a volume, so a record never holds a host path.
-Volume = Literal["reports", "input", "scripts", "source", "tree", "cache", "out", "suite-cache"]
+Volume = Literal["reports", "input", "scripts", "source", "tree", "cache", "out", "suite-cache", "packages"]
 InputName = Annotated[str, Meta(pattern=r"\A\w[\w.-]{0,99}\Z")]
 StepKind = Literal["toolchain", "compile", "install", "verify", "gpu-count", "libraries", "tests", "command"]
 

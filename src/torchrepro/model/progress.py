@@ -7,13 +7,16 @@ from contextlib import contextmanager
 
 from torchrepro.model.record import StepRecord
 from torchrepro.util.process import Output
+from torchrepro.util.text import first_line
 
 _NINJA = re.compile(r" *\[([0-9]{1,9})/([0-9]{1,9})\] ")  # pip indents what a build prints.
 _PACE_SECONDS = 600
 
 
-def job_title(platform: str, category: str, sha: str) -> str:
+def job_title(platform: str, category: str, sha: str, torch: str = "") -> str:
     """Name a job for the user. The platform is left out where it has the category's name, as cpu does."""
+    if torch:
+        return f"{category} on torch {first_line(torch)}"
     return f"{category}{'' if platform == category else f' on {platform}'} at {sha[:12]}"
 
 

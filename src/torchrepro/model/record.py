@@ -22,6 +22,7 @@ MAX_LISTED = 1000  # Of failed and of flaky cases in run.json. results.jsonl has
 MAX_SHARDS = 256
 UNKNOWN_COMMIT = "unknown"
 BUILD = "build"  # The category of a build's record.
+CHECK = "script"  # And that of the command `run`.
 
 RUN_ID_PATTERN = r"[0-9]{8}-[0-9]{6}-[0-9a-f]{8}"
 RunId = Annotated[str, Meta(pattern=rf"\A{RUN_ID_PATTERN}\Z")]
@@ -30,6 +31,7 @@ Group = Annotated[str, Meta(pattern=rf"\A(?:{GROUP_PATTERN})\Z")]
 CommitId = Annotated[str, Meta(pattern=rf"\A(?:[0-9a-f]{{40}}|{UNKNOWN_COMMIT})\Z")]
 Digest = Annotated[str, Meta(pattern=r"\Asha256:[0-9a-f]{64}\Z")]
 Moment = Annotated[datetime, Meta(tz=True)]
+TorchKind = Literal["release", "nightly", "wheel", "environment", "image"]
 Purpose = Literal["ci", "plan", "repro", "bisect"]
 Attempt = Literal["passed", "failed", "skipped", "crashed", "timed-out"]
 Status = Literal["passed", "failed", "skipped", "flaky"]
@@ -132,6 +134,19 @@ class StepRecord(Step, frozen=True, kw_only=True):
         return Step(**{name: getattr(self, name) for name in Step.__struct_fields__})
 
 
+class InstalledTorch(Struct, frozen=True, kw_only=True):
+    """What --torch named, and what it takes to install the same again."""
+
+    kind: TorchKind
+    name: str  # For --torch.
+    version: str
+    build: str  # Such as CUDA 13.0.
+    python: str
+    pip: tuple[str, ...] = ()  # As asked for.
+    pins: tuple[str, ...] = ()  # All that was installed.
+    for_tests: bool = False
+
+
 class ImageIdentity(Struct, frozen=True, kw_only=True):
     """The image that a run built or tested."""
 
@@ -142,6 +157,7 @@ class ImageIdentity(Struct, frozen=True, kw_only=True):
     toolchain: str | None = None
     layer: dict[str, str] = {}  # What a suite added: its commit, and the SHA-256 of each package and library.
     wheel: str | None = None  # What it was made from, if not from a compile.
+    torch: InstalledTorch | None = None
 
     def is_same(self, image_id: str, digests: Iterable[str | None]) -> bool:
         """Tell whether that is this image. Docker with containerd's store takes an image's digest for its id."""

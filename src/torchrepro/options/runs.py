@@ -3,7 +3,6 @@
 from torchrepro.model.testnames import parse_pasted_test
 from torchrepro.options import values
 from torchrepro.options.declaration import Group, Option, declare
-from torchrepro.options.revision import revision
 from torchrepro.util.units import parse_duration
 
 _RUN_FORMS = "a run id, last (the default), a run's folder or zip, an Actions run's URL, or a commit"
@@ -49,13 +48,21 @@ class FileOptions(Group):
     )
 
 
+class ScriptOptions(Group):
+    """What to run."""
+
+    script_file: str | None = declare(
+        None, Option("a Python script or an executable file", "SCRIPT", values.location, positional=True)
+    )
+
+
 class BisectOptions(Group):
-    """What to bisect, and for how long."""
+    """Your own check, what to bisect, and for how long."""
 
     command: str | None = declare(
         None,
         Option(
-            "bisect this command, run in /pytorch: exit 0 is good, 125 is untestable, any other is bad",
+            "the check is this command, run in /pytorch: exit 0 is good, 125 is untestable, any other is bad",
             "CMD",
             values.command,
         ),
@@ -65,13 +72,20 @@ class BisectOptions(Group):
         Option("bisect this Python script or executable file: exit 0 is good", "FILE", values.location),
     )
     files: FileOptions = FileOptions()
+    bad_if: str | None = declare(
+        None, Option("the check is bad if its output matches, whatever its exit code", "REGEX", values.pattern)
+    )
     good: str | None = declare(
         None,
-        Option("a commit on which the tests pass (default: the last known one, or search for one)", "COMMIT", revision),
+        Option(
+            "a commit, or what --torch takes, on which it passes (default: the last known one, or search for one)",
+            "COMMIT",
+            values.commit_or_torch,
+        ),
     )
     bad: str | None = declare(
         None,
-        Option("a commit on which the tests fail (default: the latest nightly)", "COMMIT", revision),
+        Option("one on which it fails (default: the latest nightly)", "COMMIT", values.commit_or_torch),
     )
     good_image: str | None = declare(None, Option("an image of the good commit", "REF", values.image))
     bad_image: str | None = declare(None, Option("an image of the bad commit", "REF", values.image))

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from torchrepro.model.testid import test_name
 from torchrepro.model.variables import secrets_in, split_variables
+from torchrepro.options.revision import revision
 from torchrepro.util.text import EMAIL_PATTERN, without_credentials
 from torchrepro.util.units import parse_duration, parse_size
 
@@ -74,6 +75,38 @@ def metric(text: str) -> str:
     if not (has_group or text in ("time", "memory")) or len(text) > 1000:
         raise ValueError(r"expected time, memory, or a pattern with a group around the number, as in 'took (\S+) ms'")
     return text
+
+
+def pattern(text: str) -> str:
+    try:
+        is_too_wide = re.search(text, "")
+    except (re.error, RecursionError, OverflowError) as error:
+        raise ValueError(f"expected a regular expression: {error}") from None
+    if is_too_wide or len(text) > 1000 or not text.isprintable():
+        raise ValueError("expected a pattern of at most 1,000 characters, which does not match an empty output")
+    return text
+
+
+def requirement(text: str) -> str:
+    from packaging.requirements import InvalidRequirement, Requirement
+
+    try:
+        parsed = Requirement(text.strip())
+    except InvalidRequirement:
+        raise ValueError("expected one requirement, such as numpy<2; your own files go by --file") from None
+    if parsed.name.lower() == "torch":
+        raise ValueError("torch is never replaced; --torch, --good and --bad say which to use")
+    if parsed.name.endswith((".whl", ".txt", ".gz", ".py")) or not re.match(r"(git\+)?https?://|\Z", parsed.url or ""):
+        raise ValueError("expected a package of an index or an address; your own files go by --file")
+    if without_credentials(text) != text or not text.isprintable():
+        raise ValueError("its login would be stored; put that in PIP_INDEX_URL or ~/.netrc")
+    return str(parsed)
+
+
+def commit_or_torch(text: str) -> str:
+    """Check an end of a bisection: a commit, or what --torch takes."""
+    is_path_or_image = re.match(r"[/.~]|[\w./-]+(:\w|@sha256:)[\w./:@+-]*\Z|.*\.whl\Z", text.strip())
+    return location(text) if is_path_or_image else revision(text)
 
 
 def shard(text: str) -> tuple[int, int]:
@@ -152,6 +185,7 @@ def registry(text: str) -> str:
 
 
 name = matching(r"[\w][\w.-]*", "a name")
+python = matching(r"3\.(8|9|[1-9][0-9])", "a version of Python from 3.8 on, such as 3.12")
 image = matching(r"[A-Za-z0-9][\w./:@+-]{0,500}|@sha256:[0-9a-f]{64}", "an image name or id")
 cell = matching(r"[\w.*-]+", "a cell's name or a part of it")
 email = matching(EMAIL_PATTERN, "an e-mail address")

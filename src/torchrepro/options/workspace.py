@@ -39,6 +39,29 @@ class WorkspaceOptions(Group):
             Effect.REPEATED,
         ),
     )
+    torch: str | None = declare(
+        None,
+        Option(
+            "a PyTorch that exists: a release, a nightly, a wheel file, an image, or a venv or conda environment",
+            "TORCH",
+            values.location,
+            Effect.REPEATED | Effect.STOPS_REPLAY,
+        ),
+    )
+    python: str | None = declare(
+        None,
+        Option("the Python for wheels (default: one that they support)", "X.Y", values.python, Effect.REPEATED),
+    )
+    pip: tuple[str, ...] = declare(
+        (),
+        Option(
+            "install this package too, in the version that goes with each torch",
+            "REQUIREMENT",
+            values.requirement,
+            Effect.REPEATED,
+            repeats=True,
+        ),
+    )
     fresh: bool = declare(
         False, Option("replay and reuse nothing that earlier runs found, and use today's config", effect=Effect.PLANS)
     )
@@ -110,7 +133,7 @@ class WorkspaceOptions(Group):
     env: tuple[str, ...] = declare(
         (),
         Option(
-            "set this variable for the tests, or for the script to bisect",
+            "set this variable for the tests, or for your script",
             "NAME=VALUE",
             parse_variable,
             Effect.REPEATED,

@@ -3,18 +3,24 @@
 import re
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import takewhile
 
 from msgspec.structs import replace
 
-from torchrepro.model.plan import CHECKOUT, Step
+from torchrepro.config.schema import Category
+from torchrepro.engine.gpus import Inventory
+from torchrepro.model.plan import BAD_IF, CHECKOUT, REPORTS, Mount, Step
 from torchrepro.options.runs import BisectOptions
+from torchrepro.probe.inline import Needed, needed_by
 from torchrepro.probe.trials import Target
 from torchrepro.probe.user_files import UserFiles
+from torchrepro.testing.plan import Planner
 from torchrepro.util.errors import UsageError
+from torchrepro.util.paths import user_path
 from torchrepro.util.text import without_credentials
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.gpus import host_gpus
 
 _CODE_OR_MODULE = re.compile(r"-[A-Za-z]*[cm]")
 
@@ -26,16 +32,40 @@ class UserCheck:
     name: str  # It goes into bug reports, so it has no folder of this host.
     argv: tuple[str, ...]
     files: UserFiles | None
+    bad_if: str | None = None
+    needed: Needed = field(default_factory=Needed)
+
+    def packages_with(self, pip: Sequence[str]) -> tuple[str, ...]:
+        """List what the script says that it needs, and then what --pip adds."""
+        return tuple(dict.fromkeys((*self.needed.packages, *pip)))
 
     def target(self, like: Step) -> Target:
         """Make the check's target, with the limits and variables of a test's step."""
         step = replace(like, name="command", kind="command", argv=self.argv, workdir=CHECKOUT, test="")
+        if self.bad_if:  # As part of the step, it is in the record and in the key of stored verdicts.
+            step = replace(step, env={**step.env, BAD_IF: self.bad_if})
         if self.files:
             step = self.files.around(step)
         elif _runs_code_or_module(self.argv):
             # In the checkout's root, `python -c` would import the source folder and not the installed torch.
             step = replace(step, env={**step.env, "PYTHONSAFEPATH": "1"})
         return Target(self.name, replace(step, must_execute=False))
+
+
+def plain_step(
+    context: Context,
+    is_for_gpu: bool,
+    image: str = "",
+    image_env: dict[str, str] | None = None,
+    category: str | None = None,
+) -> Step:
+    """Make a step for `UserCheck.target`. With no category, it gets the GPUs of --gpus, or one if the host has any."""
+    gpus = host_gpus(context) if is_for_gpu else Inventory()
+    count = (len(context.options.gpus) or 1) if gpus.usable or gpus.broken else 0
+    settings = context.config.category(category) if category else Category(min_gpus=count, max_gpus=count)
+    planner = Planner(context.config, settings, context.options, image, image_env=image_env or {})
+    needs = replace(planner.needs, mounts=(Mount("reports", REPORTS, writable=True),))
+    return Step(name="command", kind="command", image=image, argv=("true",), env=planner.env, needs=needs)
 
 
 def _runs_code_or_module(argv: Sequence[str]) -> bool:
@@ -59,7 +89,8 @@ def check_of(context: Context, options: BisectOptions) -> UserCheck | None:
             raise UsageError(f"The script's name {name!r} is not printable.", "Rename it.")
         is_python = name.endswith(".py")
         path = name if is_python and not name.startswith("-") else f"./{name}"
-        return UserCheck(name, ("python", path) if is_python else (path,), files)
+        needed = needed_by(user_path(context.workspace.cwd, options.script or "")) if is_python else Needed()
+        return UserCheck(name, ("python", path) if is_python else (path,), files, options.bad_if, needed)
     if not options.command:
         return None
-    return UserCheck(without_credentials(options.command), tuple(shlex.split(options.command)), files)
+    return UserCheck(without_credentials(options.command), tuple(shlex.split(options.command)), files, options.bad_if)

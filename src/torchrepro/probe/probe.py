@@ -10,9 +10,9 @@ from torchrepro.probe.metric import NoNumber
 from torchrepro.probe.trials import Scope, Target, Trial
 from torchrepro.runner.recorder import FinishedStep
 
-LayerKind = Literal["python", "undo", "suite", "packages"]
+LayerKind = Literal["python", "undo", "suite", "packages", "pip"]
 # Verdicts are stored under keys that are made of these marks, in this order.
-_MARKS: dict[LayerKind, str] = {"python": "+", "undo": "-", "suite": "@", "packages": "&"}
+_MARKS: dict[LayerKind, str] = {"python": "+", "undo": "-", "suite": "@", "packages": "&", "pip": "^"}
 
 
 @dataclass(frozen=True)

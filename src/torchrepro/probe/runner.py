@@ -202,7 +202,7 @@ class ProbeRunner:
     def as_read_in(self, finished: FinishedStep, target: Target) -> Target:
         """Return the target to read a step with. A kill under the user's own --memory is a failure like any other."""
         context = self.recorder.context
-        is_limited = context.options.memory and isinstance(context.engine, ContainerEngine)  # No other applies it.
+        is_limited = context.options.memory and isinstance(context.engine.inner, ContainerEngine)  # Only they set it.
         return replace(target, expected=KILLED) if is_limited and may_be_out_of_memory(finished.record) else target
 
     def _read(self, probe: Probe, finished: FinishedStep) -> ProbeResult:

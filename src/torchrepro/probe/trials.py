@@ -7,15 +7,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from torchrepro.engine.base import Placement
-from torchrepro.model.plan import CHECKOUT, REPORTS, Step
+from torchrepro.model.plan import BAD_IF, CHECKOUT, REPORTS, Step
 from torchrepro.model.record import Case, Outcome, StepRecord
 from torchrepro.model.testid import case_of, file_of, is_case
 from torchrepro.results import pytest_events
 from torchrepro.results.cases import Results
 from torchrepro.results.check_output import did_not_start, last_error, shown
 from torchrepro.results.exits import HUNG_AT_EXIT
+from torchrepro.results.own_check import missing_module
 from torchrepro.results.signature import signature, tells_its_error
 from torchrepro.results.status import BY_SEVERITY, ran_to_its_end
+from torchrepro.runner.checks import SKIP_CODE
 from torchrepro.runner.outcomes import timeout_message
 from torchrepro.upstream import runtest
 from torchrepro.util.errors import InfraError
@@ -31,6 +33,8 @@ SKIPPED = "skipped"
 HANGS_AT_EXIT = "hung at exit"  # These two are of a case that passed.
 FAILS_AT_EXIT = "failed at exit"
 CANNOT_START = "cannot start"  # Of a user's check. `advice_for` its message says what to do.
+MATCHES = "matches --bad-if"
+NO_MATCH = "ended early"  # With --bad-if, it failed and printed no match.
 
 # Stored verdicts hold these messages too.
 XFAIL = "It failed, as it is expected to."
@@ -115,14 +119,18 @@ def make_scratch(placement: Placement) -> None:
 
 def read_check(step: StepRecord, output: str) -> Trial:
     """Read how a check of the user's own went. Its message is the end of its output."""
-    if step.outcome in ("passed", "empty"):
+    if step.outcome == "passed" or step.exit_code == SKIP_CODE:
         return Trial("passed" if step.outcome == "passed" else "absent", message=shown(output))
     if step.outcome == "killed":
-        return Trial("failed", KILLED, shown(output, step.message))
+        return Trial("absent" if BAD_IF in step.env else "failed", KILLED, shown(output, step.message))
+    if BAD_IF in step.env and step.outcome == "failed":
+        return Trial("failed", MATCHES, shown(output, step.message))
+    if step.exit_code and (did_not_start(output, step.exit_code) or missing_module(output)):
+        return Trial("absent", CANNOT_START, shown(output))
+    if BAD_IF in step.env:
+        return Trial("absent", NO_MATCH, shown(output))
     if step.exit_code is None:
         return Trial("failed", step.outcome, shown(output, timeout_message(step)))
-    if did_not_start(output, step.exit_code):
-        return Trial("absent", CANNOT_START, shown(output))
     error = last_error(output, step.exit_code)
     return Trial("failed", error.signature, shown(output, error.line))
 

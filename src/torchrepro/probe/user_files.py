@@ -70,6 +70,12 @@ class UserFiles:
         return replace(step, argv=argv, needs=needs, workdir=CHECKOUT)
 
 
+def split_launcher(step: Step) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Split a step's command into the words that `UserFiles.around` put first, if any, and the user's own."""
+    words = 5 if step.argv[2:3] == (f"/torchrepro/{_LAUNCHER}",) else 0
+    return step.argv[:words], step.argv[words:]
+
+
 def _absolute(cwd: Path, given: str) -> Path:
     """Make a path absolute without following links, so that a link keeps the name that the script knows."""
     return Path(os.path.normpath(cwd / os.path.expanduser(given)))  # noqa: PTH111

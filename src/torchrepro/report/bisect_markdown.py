@@ -55,6 +55,9 @@ def _blocks(findings: Sequence[Finding], is_for_this_host: bool) -> Iterator[str
         for label, command in wording.ways_to_see_it(finding, in_image):
             yield label
             yield code_block(command)
+        if finding.by_compiling:
+            yield "To go on by compiling:"
+            yield code_block(finding.by_compiling if is_for_this_host else portable(finding.by_compiling))
     for environment in dict.fromkeys(map(wording.environment_lines, findings)):
         if environment:
             yield "The environment of the bad end:"
@@ -69,9 +72,12 @@ def _answer(finding: Finding) -> Iterator[str]:
     yield wording.commits_heading(finding)
     yield bullets([_commit(commit) for commit in finding.details], _MAX_COMMITS)
     yield wording.which_end_has_it(finding)
+    yield wording.releases(finding)
     good, bad = finding.good_night, finding.bad_night
     if good and bad:
         yield f"The nightly wheel of {bad.date} is bad ({code_span(bad.version)}), and that of {good.date} is good."
+    if finding.comparison:
+        yield f"What changed between them: {finding.comparison}"
 
 
 def _metric(metric: Metric) -> Iterator[str]:
@@ -90,7 +96,8 @@ def _evidence(finding: Finding) -> Iterator[str]:
     if finding.message:
         yield code_block(wording.error_of(finding))
     if finding.evidence:
-        yield table(("Commit", "Failed", "Passed", "Other"), map(_evidence_row, finding.evidence), numbers=(1, 2))
+        headings = (wording.place(finding), "Failed", "Passed", "Other")
+        yield table(headings, map(_evidence_row, finding.evidence), numbers=(1, 2))
     yield wording.confidence(finding)
     yield from map(as_prose, finding.notes)
 

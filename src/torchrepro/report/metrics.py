@@ -87,7 +87,7 @@ def overview(metric: Metric) -> str:
 def step_name(step: MetricStep) -> str:
     """Name a step by its commit, or by the first and last of its range."""
     if not step.commits:
-        return "the environment"
+        return "the environment" if step.verdict == "environment" else " to ".join(step.sides)
     first, last = step.commits[0].sha[:12], step.commits[-1].sha[:12]
     name = first if first == last else f"{first} to {last}"
     return f"without {name}" if step.is_taken_away else name

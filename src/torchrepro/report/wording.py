@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from packaging.version import Version
+
 from torchrepro.answers.findings import Finding
 from torchrepro.answers.packages import CulpritPackage
 from torchrepro.answers.verdicts import VERDICTS
@@ -18,6 +20,8 @@ _GRADUAL = "No single commit stands out. The change is spread over these:"
 def meaning(finding: Finding) -> str:
     """Say what the verdict means. Where it names commits, the sentence leads to their list."""
     info = VERDICTS[finding.verdict]
+    if finding.verdict == "range" and finding.bad_version and not finding.commits:
+        return first_line(f"It is good on torch {finding.good_version}, and bad on {finding.bad_version}.", 500)
     if finding.metric:
         ranges = [step for step in finding.metric.steps if step.verdict == "range"]
         if finding.verdict == "range" and all(step.is_gradual for step in ranges):
@@ -28,6 +32,18 @@ def meaning(finding: Finding) -> str:
     # Undoing a suspect may only bring an older error back. That run is the one piece of evidence that is not exact.
     is_fixed = all(seen.passed for seen in finding.evidence if not seen.exact)
     return sentence.format(effect="fixes it" if is_fixed else "changes how it fails")
+
+
+def releases(finding: Finding) -> str:
+    """Name the releases on each side of the change, if the search found some."""
+    good, bad = finding.good_release, finding.bad_release
+    if not (good and bad) or good == bad:
+        return ""
+    if any(".dev" not in version for version in finding.untested):
+        return f"The release {good} is good and {bad} is bad. Those between them say nothing."
+    if Version(good) > Version(bad):
+        return f"The first fixed release is {good}, and the last bad one {bad}."
+    return f"The first bad release is {bad}, and the last good one {good}."
 
 
 def commits_heading(finding: Finding) -> str:
@@ -42,6 +58,11 @@ def which_end_has_it(finding: Finding) -> str:
     if len(finding.commits) > 1:
         return "The good end has those commits, and the bad end lacks them."
     return "The good end has that commit, and the bad end lacks it."
+
+
+def place(finding: Finding) -> str:
+    """Head the first column of the evidence."""
+    return "Version" if finding.versions else "Commit"
 
 
 def confidence(finding: Finding) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from torchrepro.model.plan import Plan
-from torchrepro.model.record import Case
+from torchrepro.model.record import CHECK, Case
 from torchrepro.model.run import Run
 from torchrepro.model.testid import EXTERNAL, case_of, file_of, join_id, test_name
 from torchrepro.model.testnames import Fit, NamedTest, is_for_a_device, read_name
@@ -89,6 +89,8 @@ def _as_imported(test: str, known: set[str]) -> str | None:
 def chosen_cases(context: Context, run: Run, options: CaseOptions) -> list[Case]:
     """Choose what --test names, or else the failures. With --flaky, the newly flaky tests are added."""
     record = run.record
+    if record.category == CHECK:  # It has one, which is worth repeating however it ended.
+        return list(run.results())
     if options.test:
         named = [
             c for c in run.results() if c.id in options.test or (c.status == "failed" and file_of(c.id) in options.test)

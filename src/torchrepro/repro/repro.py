@@ -164,7 +164,7 @@ def _gather(options: ReproOptions, runner: ProbeRunner, plan: Plan, tests: list[
         for _ in range(options.repeat or 1):
             if items := by_step.get(step.name):
                 _try_with_file(runner, items)
-            elif options.full and step.kind == "tests":
+            elif options.full and step.kind in ("tests", "command"):
                 runner.run_step(step)
     for item in [] if options.full or options.repeat else tests:
         # One pass alone does not tell an order-dependent test, or a fixed one, from a flaky one.

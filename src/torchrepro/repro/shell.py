@@ -15,7 +15,7 @@ from torchrepro.model.plan import CHECKOUT, Plan, Step, Volume
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
 from torchrepro.probe.trials import make_scratch, step_of
-from torchrepro.probe.user_files import UserFiles
+from torchrepro.probe.user_files import UserFiles, split_launcher
 from torchrepro.repro.cases import targets_in
 from torchrepro.runner.recorder import Recorder
 from torchrepro.runner.withholding import StepForms
@@ -37,13 +37,17 @@ def open_shell(context: Context, run: Run, case: Case | None, files: UserFiles |
     recorder = Recorder(context, Run(context.lease.scratch / "shell", record))  # Nothing of it is kept.
     record.host = replace(record.host, secrets=tuple(given_secrets(context, "tests")))
     note_differences(recorder, run.record)
-    step = next((step for step in plan.steps if step.kind == "tests"), None)
+    step = next((step for step in plan.steps if step.kind in ("tests", "command")), None)
     if case:
         (target,) = targets_in(run, plan, [case])
         step = step_of(context, target, target.narrowest_scope)
     if step is None:
         raise UsageError(f"Run {run.record.id} has no test command.", "Name another run.")
-    ready = replace(step, env={**step.env, "REPRO_COMMAND": shlex.join(step.argv), "REPRO_FOLDER": step.workdir})
+    launcher, argv = split_launcher(step)
+    if launcher and files:
+        raise UsageError(f"Run {run.record.id} brings its own files.", "Leave out --file.")
+    folder = "." if launcher else step.workdir
+    ready = replace(step, env={**step.env, "REPRO_COMMAND": shlex.join(argv), "REPRO_FOLDER": folder})
     return _interact(recorder, ready, plan.inputs, files)
 
 
@@ -53,7 +57,7 @@ def open_shell_of_commit(context: Context, category: str | None, files: UserFile
     settings = context.config.category(category) if category else Category(min_gpus=wanted_gpus, max_gpus=wanted_gpus)
     if shortage := gpu_shortage(context, settings.min_gpus):
         raise UsageError(shortage, "Use a host with more GPUs.")
-    image = with_sources(context, image_under_test(context))
+    image = with_sources(context, image_under_test(context, for_tests=bool(category)))
     image_env = image.contents.env if image.contents else {}
     planner = Planner(context.config, settings, context.options, image.runnable, image_env=image_env)
     step = Step(name="shell", kind="tests", image=image.runnable, argv=("bash",), workdir=CHECKOUT, needs=planner.needs)
@@ -66,7 +70,7 @@ def _interact(recorder: Recorder, step: Step, inputs: dict[str, bytes], files: U
     context = recorder.context
     shell = replace(
         step,
-        argv=("bash", "--rcfile", f"{SCRIPTS_MOUNT.target}/shell.bashrc", "-i"),
+        argv=(*split_launcher(step)[0], "bash", "--rcfile", f"{SCRIPTS_MOUNT.target}/shell.bashrc", "-i"),
         needs=replace(step.needs, mounts=(*step.needs.mounts, SCRIPTS_MOUNT)),
     )
     if files:

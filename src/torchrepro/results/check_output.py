@@ -4,6 +4,7 @@ import re
 import signal
 from typing import NamedTuple
 
+from torchrepro.results.own_check import missing_module
 from torchrepro.results.ranks import first_to_raise, without_labels
 from torchrepro.results.signature import steady_words
 from torchrepro.results.tracebacks import last_exception
@@ -139,8 +140,10 @@ def advice_for(output: str) -> str:
         return "The image lacks the program that the script's #! line names, or that line ends as on Windows."
     if output.endswith(("Permission denied", "format error")):
         return "The check cannot be executed. --script takes a .py file, a script with a #! line, or a program."
+    if module := missing_module(output):
+        return f"The check lacks {module}. Install its package, as with --pip {module}, or copy yours in with --file."
     if _MISSING_LATER.search(output):
-        return "The check lacks a module or a file. --file PATH copies yours beside it; a package must be in the image."
+        return "The check lacks a module or a file. --pip installs a package, and --file PATH copies yours beside it."
     if "ProcessRaisedException" in output and is_from_a_peer(output.rpartition("ProcessRaisedException")[2]):
         return "mp.spawn shows one rank's error, and this one only lost its peer. Have each rank print its own."
     if any(_MISSING_FILE.fullmatch(line) or _NO_PROGRAM.fullmatch(line) for line in lines):

@@ -51,7 +51,7 @@ def conclude(record: Record) -> tuple[Conclusion, str]:
         return Conclusion.ERROR, f"{no_runner[0].message}\nThat was in {no_runner[0].name}{others}."
     if broken := [step for step in steps if step.outcome in ("error", "killed")]:
         return Conclusion.ERROR, f"{broken[0].name}: {broken[0].message}"
-    if failed := [step for step in steps if step.outcome == "failed" and step.kind != "tests"]:
+    if failed := [step for step in steps if step.outcome == "failed" and step.kind not in ("tests", "command")]:
         return Conclusion.FAILURE, f"{failed[0].name} failed:\n{failed[0].message}"
     if unfinished := [step.name for step in steps if step.outcome in ("not-run", "running", "cancelled")]:
         return Conclusion.ERROR, f"These did not finish: {', '.join(unfinished)}."
@@ -67,6 +67,8 @@ def conclude(record: Record) -> tuple[Conclusion, str]:
         return Conclusion.SUCCESS, ""
     if is_spare_shard(record):
         return Conclusion.SKIPPED, "No test file is left for this shard."
+    if checks := [step for step in steps if step.kind == "command"]:
+        return Conclusion.SKIPPED, checks[0].message
     if not any(step.kind == "tests" for step in steps):
         return Conclusion.SKIPPED, "The list of tests is empty."
     return Conclusion.SKIPPED, "Every test case was skipped." if counts.skipped else "No test case matched."

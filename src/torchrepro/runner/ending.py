@@ -6,20 +6,19 @@ from pathlib import Path
 
 from torchrepro.engine.base import STARTED, Engine, Placement
 from torchrepro.engine.gpus import ACCESS_FIX, SELINUX_FIX
-from torchrepro.model.record import Case
+from torchrepro.model.record import CHECK, Case
 from torchrepro.model.run import Run
 from torchrepro.results import pytest_events
 from torchrepro.results.cases import Ending, Results
 from torchrepro.results.logscan import Log
 from torchrepro.results.merging import merge
 from torchrepro.results.run_test_log import Markers
-from torchrepro.runner import cut_off, full_disk, outcomes
+from torchrepro.runner import checks, cut_off, full_disk, outcomes
 from torchrepro.runner.outcomes import StepVerdict
 from torchrepro.upstream.runtest import RUN_TEST
 from torchrepro.util.state import free_space
 from torchrepro.workspace.context import Context
 
-_SKIP_CODE = 125  # As for `git bisect run`.
 _NEARLY_FULL = 2**20
 _TIGHT = 4 * 2**30
 _MAX_SUMMARY = 2**15
@@ -64,8 +63,6 @@ def _judge(
     step, memory, tail = run.record.steps[index], run.record.host.memory, markers.log.tail(1000)
     is_own_code = step.kind == "toolchain" or (step.kind == "command" and (run.reports(index) / STARTED).exists())
     fault = context.engine.fault(code, tail) if code and not is_own_code else None
-    if step.kind == "command" and code == _SKIP_CODE and not fault:
-        return StepVerdict("empty", "The command asked to skip this commit."), Results(index)
     verdict = outcomes.outside_cause(step, code, fault, memory)
     is_disk_full = code != 0 and _is_disk_full(context.engine, run.path, markers)
     if is_disk_full:
@@ -79,7 +76,10 @@ def _judge(
             full_disk.drop_failures(results, is_full=True)
         return verdict or outcomes.judge_tests(step, results, results.counts(), markers, code, memory), results
     if step.kind == "command":
-        verdict = verdict or outcomes.judge_command(code)
+        verdict = verdict or checks.judge_check(step, markers.log, code)
+        if run.record.category != CHECK:
+            return verdict, Results(index)
+        return verdict, checks.as_case(index, step, verdict, context.engine.as_in_image(markers.log.tail(2**20)), code)
     if step.kind == "libraries":
         verdict = verdict or outcomes.judge_libraries(markers, code)
     if step.kind == "gpu-count":

@@ -68,13 +68,6 @@ def judge_tests(
     return StepVerdict("passed") if counts.executed else StepVerdict("empty", "No test case executed.")
 
 
-def judge_command(code: int | None) -> StepVerdict:
-    """Judge a user's own check, by its exit code alone."""
-    if code is None:
-        return StepVerdict("timed-out")
-    return StepVerdict("failed" if code else "passed")
-
-
 def judge_build_step(step: Step, markers: Markers, code: int | None, memory: int) -> StepVerdict:
     """Judge a step of a build. It is `failed` only if the commit is to blame, and else an `error`."""
     if code == 0:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from torchrepro.model.notes import Note, NoteKind
-from torchrepro.model.record import Host, Record
+from torchrepro.model.record import Host, InstalledTorch, Record
 from torchrepro.model.variables import OPTION, Placeholder, as_stored, plain_variables, values_of
 from torchrepro.util.text import first_line
 from torchrepro.util.units import plural, show_size
@@ -84,6 +84,8 @@ def _of_variables(then: Host, here: Host) -> Iterator[str]:
 def _of_runs(then: Record, here: Record) -> Iterator[Note]:
     if here.image.id and not then.image.is_same(here.image.id, [here.image.digest]):
         yield Note(_changed("image", then.image.id[:12], here.image.id[:12]))
+    if then.image.torch and here.image.torch:
+        yield from map(Note, _of_torches(then.image.torch, here.image.torch))
     if then.merged_from and (missing := then.shards - len(then.merged_from)):
         text = f"shards: {missing} of that run's {then.shards} left no record, so their tests are left out"
         yield Note(text, NoteKind.MISSING_SHARDS)
@@ -96,6 +98,14 @@ def _of_runs(then: Record, here: Record) -> Iterator[Note]:
     if then.edited:
         text = f"edits: that run had {plural(len(then.edited), 'file')} from --src, which the record does not hold"
         yield Note(text, NoteKind.ORIGINAL_EDITS)
+
+
+def _of_torches(then: InstalledTorch, here: InstalledTorch) -> Iterator[str]:
+    facts = {"torch": (then.version, here.version), "Python": (then.python, here.python)}
+    if then.version == here.version:  # Another torch has other packages, of course.
+        lacking, added = sorted({*then.pins} - {*here.pins}), sorted({*here.pins} - {*then.pins})
+        facts["packages"] = (", ".join(lacking), ", ".join(added))
+    yield from (_changed(name, old, new) for name, (old, new) in facts.items() if old != new)
 
 
 def _changed(name: str, old: object, new: object) -> str:

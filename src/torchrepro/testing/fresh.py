@@ -86,12 +86,12 @@ class FreshJob:
         """Start the record of a run of this plan."""
         filtered = bool(self.options.given(Effect.FILTERS))
         recorder = start_record(self.context, self.category, plan, image, purpose=purpose, filtered=filtered)
-        recorder.record.tier, recorder.record.reproduce = self.tier, self._reproduce(image.sha)
+        recorder.record.tier, recorder.record.reproduce = self.tier, self._reproduce(image)
         return recorder
 
-    def _reproduce(self, sha: str) -> str:
+    def _reproduce(self, image: ImageUnderTest) -> str:
         """Write the command that makes the same plan again."""
-        context = self.context
+        context, sha, torch = self.context, image.sha, image.identity.torch
         may_find_steps = bool(context.registry or self.how.shard) and not context.options.image
         base = self.options.delta.base  # A name such as main moves.
         options = replace(self.options, delta=replace(self.options.delta, base=base and resolve(context, base)))
@@ -101,7 +101,8 @@ class FreshJob:
         where = replace(
             context.options,
             platform=context.config.name,
-            sha=None if sha == UNKNOWN_COMMIT else lasting_name(context, sha),
+            sha=None if torch or sha == UNKNOWN_COMMIT else lasting_name(context, sha),
+            torch=torch.name if torch else context.options.torch,
             fresh=may_find_steps,
         )
         return reproduce_line(self.category, where, self.how, options)

@@ -28,7 +28,7 @@ from torchrepro.util.text import first_line
 from torchrepro.workspace.commit import requested_commit
 from torchrepro.workspace.context import Context
 
-_MAX_INPUT_BYTES = 2**24
+_MAX_INPUT_BYTES = 2**29  # The files of a script can have half of that.
 
 
 def record_to_replay(context: Context, category: str, *options: Group) -> Run | None:
@@ -94,7 +94,7 @@ def recorded_plan(context: Context, run: Run) -> Plan:
 def _refusal(context: Context, step: Step, record: Record) -> str | None:
     """Say what the step asks for that the config does not grant, or return None."""
     platform, needs = context.config.platform, step.needs
-    if step.kind not in ("tests", "gpu-count", "libraries"):
+    if step.kind not in ("tests", "command", "gpu-count", "libraries"):
         return "is not a test"
     if needs.shm == "host" and platform.limits.shm != "host":
         return "asks for the host's shared memory"

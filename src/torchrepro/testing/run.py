@@ -111,7 +111,8 @@ def _run_again(context: Context, run: Run, how: RunOptions, replayed: Record | N
 
     def start(part: Plan) -> Recorder:
         recorder = start_record(context, stored.category, part, image, replayed=replayed)
-        where = replace(context.options, platform=context.config.name, sha=stored.sha)
+        sha = None if image.identity.torch else stored.sha
+        where = replace(context.options, platform=context.config.name, sha=sha)
         recorder.record.tier, recorder.record.reproduce = stored.tier, reproduce_line(stored.category, where, how)
         return recorder
 
@@ -174,7 +175,7 @@ def _run_plan(
 
 def describe_set_up(run: Run, plan: Plan) -> None:
     """Add, for a dry run, the shell lines that create the folders and files which its steps mount."""
-    folders = [run.reports(index) for index, step in enumerate(run.record.steps) if step.kind == "tests"]
+    folders = [run.reports(index) for index, step in enumerate(run.record.steps) if step.kind in ("tests", "command")]
     run.set_up.append(shlex.join(["mkdir", "-p", *map(str, [run.inputs, *folders])]))
     for name, content in plan.inputs.items():
         escaped = content.decode(errors="replace").replace("\\", "\\\\").replace("\n", "\\n")

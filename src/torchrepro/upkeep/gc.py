@@ -12,6 +12,7 @@ layers each count them in full.
 import os
 import secrets
 import shutil
+import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
@@ -328,7 +329,8 @@ def _measure(path: Path) -> tuple[int, float]:
     for entry in (path, *(Path(root, name) for root, folders, files in walk for name in (*folders, *files))):
         with suppress(OSError):
             status = entry.lstat()
-            size, changed = size + status.st_size, max(changed, status.st_mtime)
+            share = status.st_size // (1 if stat.S_ISDIR(status.st_mode) else status.st_nlink)  # Hard links split it.
+            size, changed = size + share, max(changed, status.st_mtime)
     return size, changed
 
 

@@ -105,11 +105,14 @@ _IN_CACHE: tuple[_Kind, ...] = (
     ("index", rf"runs-\d|stat-{_KEY}|summary-\d+-(full|python)-{_KEY}|facts-\d+-(full|python)\.sqlite", Path.is_file),
     ("merged", r"[0-9a-f]{24}|\.[0-9a-f]{24}\.[0-9a-f]{8}", _holds_a_run),
     ("mirrors", f"{_KEY}(-shallow)?", _is_clone),
+    ("packages", r"[0-9a-f]{64}|\.draft-torchrepro-.+", _has(MARK)),
+    ("packages", "name-[0-9a-f]{64}", _begins_with(rb"[0-9a-f]{64}\Z")),
     ("remote", _KEY, _has(".torchrepro-manifest.json")),
     ("remote", rf"\.draft-{_RANDOM}", _was_locked),
     ("shelf", "[0-9a-f]+", _has(MARK)),
     ("suites", ".+", _has(MARK)),
     ("suites", "iree-models-(own|untrusted)", Path.is_dir),  # Earlier releases left no mark.
+    ("uv", "cache|python", _has(MARK)),
 )
 _IN_STATE: tuple[_Kind, ...] = (
     ("attachments", rf"{_KEY}-\d+\.json", _begins_with(rb'{"job":')),

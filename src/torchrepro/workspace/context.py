@@ -20,6 +20,7 @@ from torchrepro.engine.container_line import Policy
 from torchrepro.engine.homes import register_home
 from torchrepro.engine.lease import Lease, reap
 from torchrepro.engine.network import Network, read_ca_bundle
+from torchrepro.engine.packaged import WithPackages
 from torchrepro.engine.shelf import Shelf
 from torchrepro.model.plan import Volume
 from torchrepro.model.progress import Progress
@@ -67,6 +68,7 @@ class Context:
     inherited: Provenance = field(default_factory=Provenance)  # From the run or plan whose steps are followed.
     planned_here: bool = False  # A build or a selection came first, so the tests are not a replay.
     config_names_engine: bool = True  # False if the platform was taken from another host's record.
+    is_between_versions: bool = False  # A bisection's ends are published wheels, whatever the platform compiles.
     request: Request | None = None  # Of a command that can be resumed.
 
     @classmethod
@@ -118,9 +120,9 @@ class Context:
             raise UsageError(f"Run {record.id} is of the platform {record.platform}.", "Leave out --platform.")
         options = replace(asked, platform=record.platform, suite=record.suite, sha=None)
         options = with_settings_of(run, options, self.workspace)
-        if run.is_own:
+        if run.is_own and not asked.torch:
             options = replace(options, engine=asked.engine or record.host.engine)
-        elif not record.host.isolated and asked.engine is None and asked.image is None:
+        elif not (record.host.isolated or asked.engine or asked.image or asked.torch or record.image.torch):
             warning = f"Run {record.id} used the host engine, which only --engine host allows."
             self.workspace.once(warning, partial(self.progress.warn, warning))
         return replace(self, options=options, config_names_engine=run.is_own).inheriting(run)
@@ -179,20 +181,20 @@ class Context:
         return self.options.engine or (configured if is_binding else None)
 
     @cached_property
-    def engine(self) -> Engine:
+    def engine(self) -> WithPackages:
         """The engine that the options choose. Use `prepare_engine` to look up a first image or to run a step."""
         name = self._asked_engine or self.workspace.once("container engine", choice.container_engine)
         if name is None and self.is_trusted and choice.is_in_image_of(self.config.name):
             name = "host"
         if name == "host" and self.options.untrusted:
             raise UsageError("Untrusted code never runs on the host.", "Use a container engine.")
-        return self.engine_named(name or choice.first_installed())
+        return WithPackages(self.engine_named(name or choice.first_installed()), self.home.cache / "packages")
 
     def engine_version(self) -> str:
         """Ask the engine for its version. Raises InfraError if it cannot work on this host."""
         return self.workspace.once(("version", self.engine.name), self.engine.version)
 
-    def prepare_engine(self) -> Engine:
+    def prepare_engine(self) -> WithPackages:
         """Check that the engine works, clear up after killed processes, and return the engine.
 
         That is done once for each invocation and engine, so further calls cost nothing.

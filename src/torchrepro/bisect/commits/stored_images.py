@@ -114,6 +114,8 @@ class StoredImages:
         return [*recorded, StoredCommitImage(context, end.sha, night=end.night), self.supply.maker(end)]
 
     def _key(self, end: End) -> tuple[str, ...]:
+        if end.image:
+            return end.sha, end.image.id
         return end.sha, *(source.key for source in self._sources(end))
 
     def has_looked_for(self, end: End) -> bool:
@@ -130,7 +132,7 @@ class StoredImages:
 
     def _obtain(self, end: End) -> Image | None:
         try:
-            image = first_image(self._sources(end))
+            image = end.image or first_image(self._sources(end))
         except BuildFailed:
             return None
         # Laying another commit over an edited file would take the edit off, and so blame that file's last commit.

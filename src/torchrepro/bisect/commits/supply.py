@@ -29,6 +29,7 @@ class Supply:
     context: Context
 
     from_source: ClassVar[bool] = True
+    has_inner_images: ClassVar[bool] = True  # Images of the commits between the ends may be used.
     noun: ClassVar[str] = "commit"  # What an end has to be, for messages.
     fetch_cost: ClassVar[float] = StoredCommitImage.cost  # Of an image between the ends that is not on this host.
 
@@ -117,5 +118,14 @@ class WheelSupply(Supply):
         return passed_over(self.context, first, last)
 
 
+class VersionSupply(Supply):
+    """The binaries of a search between two installed versions. There are no others."""
+
+    from_source = False
+    has_inner_images = False
+
+
 def supply_of(context: Context) -> Supply:
+    if context.is_between_versions:
+        return VersionSupply(context)
     return WheelSupply(context) if context.config.platform.wheel else Supply(context)

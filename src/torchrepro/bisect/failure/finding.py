@@ -64,7 +64,7 @@ def _moved_a_pin(prober: ImageProber, low: int, high: int) -> list[int]:
     return sorted(set(moves))
 
 
-def _observation(judge: Judge, where: str, is_exact: bool, trials: Sequence[Trial]) -> Observation:
+def observation(judge: Judge, where: str, is_exact: bool, trials: Sequence[Trial]) -> Observation:
     results = [judge.describe(trial) for trial in trials]
     others = [result for result in results if result not in ("failed", "passed")]
     counts = results.count("failed"), results.count("passed"), len(others)
@@ -93,9 +93,9 @@ def _evidence(prober: ImageProber, answer: Answer, blamed: PackageAnswer) -> Ite
         low, high = sorted((point.python, point.binaries))
         is_exact = point.undone is None and point.reverted is None and not any(prober.native[low + 1 : high + 1])
         if trials := prober.trials(point):
-            yield _observation(prober.judge, where, is_exact, trials)
+            yield observation(prober.judge, where, is_exact, trials)
     for where, key in blamed.runs.items():
-        yield _observation(prober.judge, where, False, prober.judge.trials(key))
+        yield observation(prober.judge, where, False, prober.judge.trials(key))
 
 
 def _verdict(prober: ImageProber, answer: Answer) -> Verdict:

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 from torchrepro.bisect.commits.points import Point, ever_passes, image
 from torchrepro.bisect.direction import bisect_line, with_ends_swapped
+from torchrepro.bisect.failure.outputs import how_outputs_differ
 from torchrepro.bisect.judge import ABSENT, State
 from torchrepro.bisect.prober import ImageProber
 from torchrepro.bisect.questions import Question
 from torchrepro.options.runs import BisectOptions
-from torchrepro.probe.trials import CANNOT_START, SKIPPED
+from torchrepro.probe.trials import CANNOT_START, NO_MATCH, SKIPPED
 from torchrepro.results.runner_faults import NO_RUNNER
 
 FEW_TRIES = 3
@@ -57,13 +58,14 @@ def read_bad_end(prober: ImageProber, question: Question, options: BisectOptions
     state = _steady_state(prober, last)
     if prober.seen(image(last)).good:
         is_reversed = (options.good or options.find_fix) and not _has_failed(prober, last) and _good_end_fails(prober)
-        return _the_other_way_round(prober, question, options) if is_reversed else EndReading()
+        return _the_other_way_round(prober, question, options) if is_reversed else EndReading(_other_output(prober))
     if not prober.trials(image(last)):
         return EndReading(_BAD_END_DOES_NOT_BUILD, is_inconclusive=True)
     if not prober.is_absent(image(last)):
         return EndReading("It fails on the bad image, but not as it did in the run.")
     if prober.scope == "command":
-        cause = "cannot start" if state and state[1] == CANNOT_START else "exits 125"
+        causes = {CANNOT_START: "cannot start", NO_MATCH: "fails with no match for --bad-if"}
+        cause = causes.get(state[1] if state else "", "exits 125")
         return EndReading(f"The check {cause} on the bad end, which says nothing of any commit.", is_inconclusive=True)
     result = _result_at(prober, last)
     may_have_changed = question.good and not options.find_fix and prober.target.expected is None
@@ -71,6 +73,16 @@ def read_bad_end(prober: ImageProber, question: Question, options: BisectOptions
         return EndReading(f"On the bad end the test does not fail. It is {result}.", sought=state)
     hint = " If it came with the fix, give it as a --script." if options.find_fix else ""
     return EndReading(f"On the bad commit the test is {result}.{hint}", is_inconclusive=True)
+
+
+def _other_output(prober: ImageProber) -> str:
+    """Say how the output of a check that passes on both ends differs, if the good end has been run."""
+    good, bad = image(0), image(prober.commit_range.last)
+    has_run = prober.bisection.stored_images.has_looked_for(prober.images.ends[0]) and prober.seen(good).good
+    if prober.scope != "command" or not has_run or _has_failed(prober, prober.commit_range.last):
+        return ""
+    prober.run(good)
+    return how_outputs_differ(prober.trials(good), prober.trials(bad), prober.target)
 
 
 def _existed_before(prober: ImageProber) -> bool:

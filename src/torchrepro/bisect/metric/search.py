@@ -25,6 +25,10 @@ _NEGLIGIBLE = 0.01  # A smaller change in time or memory counts as none: both sh
 _SHORTEST_TEST = 0.05  # In seconds. pytest reports whole milliseconds.
 
 
+def negligible_for(metric: str) -> float:
+    return _NEGLIGIBLE if metric in UNITS else 0.0
+
+
 @dataclass
 class MetricSearch:
     """One check's search. `start` does all that needs no compile, `finish` the rest, and `finding` reports."""
@@ -56,7 +60,7 @@ class MetricSearch:
         check = Check(target, target.narrowest_scope, self._metric)
         for ends in self._ranges():
             self.gauge = ImageGauge(self.bisection, ends, check)
-            self.strategy = MetricStrategy(self.gauge, Random(), _NEGLIGIBLE if self._metric in UNITS else 0.0)
+            self.strategy = MetricStrategy(self.gauge, Random(), negligible_for(self._metric))
             self.strategy.without_compiling()
             self._announce_suspects(self.gauge, self.strategy)
             if self.strategy.comparison != "alike":

@@ -8,7 +8,16 @@ from torchrepro.bisect.commits.points import Point
 from torchrepro.bisect.metric.strategy import MetricStrategy
 from torchrepro.bisect.view import describe
 from torchrepro.probe.metric import UNITS
+from torchrepro.search.evidence import P
+from torchrepro.search.rounds import Rounds
 from torchrepro.search.steps import Shift
+
+
+def change_between(rounds: Rounds[P], before: P, after: P) -> MetricChange | None:
+    change = rounds.change(before, after)
+    if change is None:
+        return None
+    return MetricChange(size=change.centre, interval=change.interval, pairs=len(rounds.evidence(before, after)))
 
 
 @dataclass(frozen=True)
@@ -40,11 +49,7 @@ class MetricSummary:
         return rounds.level(point) if point in rounds.values else None
 
     def _change(self, before: Point, after: Point) -> MetricChange | None:
-        rounds = self.strategy.rounds
-        change = rounds.change(before, after)
-        if change is None:
-            return None
-        return MetricChange(size=change.centre, interval=change.interval, pairs=len(rounds.evidence(before, after)))
+        return change_between(self.strategy.rounds, before, after)
 
     def _step(self, shift: Shift[Point], whole: MetricChange | None) -> MetricStep:
         strategy, change = self.strategy, self._change(shift.before, shift.after)

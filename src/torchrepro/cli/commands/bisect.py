@@ -14,6 +14,8 @@ from torchrepro.bisect.commits.supply import supply_of
 from torchrepro.bisect.direction import directed
 from torchrepro.bisect.driver import BisectResult, bisect, budget_of
 from torchrepro.bisect.questions import Question
+from torchrepro.bisect.versions.driver import bisect_versions, most_installs
+from torchrepro.bisect.versions.request import VersionRequest, look_up, versions_named
 from torchrepro.cli.rendered import show_markdown
 from torchrepro.cli.results import Result, exit_code
 from torchrepro.cli.summary import show_commands, show_ending
@@ -25,7 +27,7 @@ from torchrepro.options.workspace import ExitOptions, JobOptions
 from torchrepro.report.bisect_markdown import findings_blocks, host_folders
 from torchrepro.report.bisect_page import FINDINGS_FILE, write_page
 from torchrepro.triage.broken_build import failure_of
-from torchrepro.util.errors import EXIT_CODES, Conclusion, TorchreproError
+from torchrepro.util.errors import EXIT_CODES, Conclusion, TorchreproError, UsageError
 from torchrepro.util.state import write_atomically
 from torchrepro.util.text import first_line
 from torchrepro.util.units import plural
@@ -46,6 +48,10 @@ def run(
     options: BisectOptions,
     how: RunOptions,
 ) -> Result:
+    if names := versions_named(context, options, bool(lookup.run or wanted.test or how.build)):
+        return _between_versions(context, terminal, look_up(context, options, jobs.category, names))
+    if context.options.python:
+        raise UsageError("--python applies to a search between versions, with no --platform.", "Leave out one of them.")
     request = (context, lookup.run, jobs.category, wanted, options)
     context, asked = (context, []) if how.build else questions.choose(*request)
     if of_build := not asked and choose_build(*request, is_asked=how.build):
@@ -84,8 +90,6 @@ def search(context: Context, terminal: Terminal, asked: list[Question], options:
 def _answer(context: Context, terminal: Terminal, asked: list[Question], options: BisectOptions) -> Result:
     """Bisect, store the answers, and show them."""
     outcome = search(context, terminal, asked, options)
-    budget, run = outcome.budget, outcome.run
-    blocks = write_findings(context, outcome)
     try:
         if asked[0].category == BUILD:
             keep_build_answer(context, asked[0], outcome.findings)
@@ -93,6 +97,22 @@ def _answer(context: Context, terminal: Terminal, asked: list[Question], options
             keep_answers(context, asked, outcome.findings, options)
     except TorchreproError as error:  # The answer is still shown.
         terminal.warn(f"Reports will not show this answer. {error}")
+    return _shown(context, terminal, outcome, options)
+
+
+def _between_versions(context: Context, terminal: Terminal, request: VersionRequest) -> Result:
+    if context.options.dry_run:
+        return _estimate_versions(terminal, request)
+    terminal.quiet = terminal.hides_test_steps = True
+    with terminal.pinning():
+        outcome = bisect_versions(request)
+    return _shown(context, terminal, outcome, request.options)
+
+
+def _shown(context: Context, terminal: Terminal, outcome: BisectResult, options: BisectOptions) -> Result:
+    """Write the findings into the run's folder, and show them."""
+    budget, run = outcome.budget, outcome.run
+    blocks = write_findings(context, outcome)
     if outcome.findings:
         show_markdown(terminal, findings_blocks(outcome.findings, budget.compiles, budget.probes, folders=None))
         for line in dict.fromkeys(finding.next_command for finding in outcome.findings if finding.next_command):
@@ -113,6 +133,19 @@ def _answer(context: Context, terminal: Terminal, asked: list[Question], options
         "path": str(run.path),
     }
     return Result(exit_code(run, ExitOptions(), dry_run=False), document)
+
+
+def _estimate_versions(terminal: Terminal, request: VersionRequest) -> Result:
+    """Say what a search between versions would install, for --dry-run."""
+    good, bad = request.good, request.bad
+    line = [stop.label for stop in ([good, *request.releases_between(good, bad), bad] if good else [bad])]
+    if good:
+        terminal.tell(f"It installs up to {most_installs(len(line))} of these, and some nights: {', '.join(line)}.")
+    else:
+        terminal.tell(f"It installs {bad.label}, and then earlier releases until one is good.")
+    terminal.show(f"They get Python {request.shelf.python}. Nothing is compiled.")
+    estimate = {"test": request.check.name, "versions": line, "python": request.shelf.python}
+    return Result(0, {"results": [], "compiles": 0, "probes": 0, "estimates": [estimate]})
 
 
 def _estimate_build(context: Context, terminal: Terminal, question: Question) -> Result:

@@ -8,6 +8,8 @@ from rich.text import Text
 from torchrepro.cli.results import Result, exit_code, worst_code
 from torchrepro.cli.summary import caveat, show_dry_run, show_ending, show_notes
 from torchrepro.cli.terminal import Terminal
+from torchrepro.images.under_test import with_setting
+from torchrepro.model.record import CHECK
 from torchrepro.model.run import Run
 from torchrepro.model.testid import EXTERNAL
 from torchrepro.options.runs import CaseOptions, LookupOptions, ReproOptions
@@ -41,7 +43,7 @@ def run(
             terminal.warn(
                 f"This copy of the run lists only {len(cases):,} of its {original.record.counts.failed:,} failures."
             )
-        run, found = reproduce(context.for_run(original), original, cases, options)
+        run, found = reproduce(with_setting(context.for_run(original), original), original, cases, options)
         runs.append(run)
         results += found
         shells += [_shell_words(context, original, lookup.run)] * len(found)
@@ -82,7 +84,7 @@ def _show_ending(terminal: Terminal, run: Run, is_full: bool) -> None:
 
 def show_reproduction(terminal: Terminal, result: Reproduction, edited: bool = False) -> None:
     """Show one test's verdict, with how often it failed."""
-    scopes = {"alone": result.alone, "with its file": result.with_file}
+    scopes = {"alone": result.alone, "runs" if result.category == CHECK else "with its file": result.with_file}
     counts = "; ".join(
         f"failed {tally.failures} of {tally.runs} {scope}" for scope, tally in scopes.items() if tally.runs
     )

@@ -16,11 +16,11 @@ from torchrepro.util.state import Home
 
 Commands = Sequence[tuple[str, Arguments]]
 
-_OF_PATHS = ("DIR", "FILE", "PATH", "FILE-OR-URL", "RUN")
+_OF_PATHS = ("DIR", "FILE", "PATH", "FILE-OR-URL", "RUN", "SCRIPT")
 # The job asks for the edits of the first, the second comes back, and the third names files of the commit.
 _STAY_HERE = ("src", "output", "include")
-_SIDE_BY_SIDE = ("script", "file")  # They share a tree, since they find each other by relative paths.
-_HAS_NO_RUN = {"sha", "good", "bad", "command", "script"}
+_SIDE_BY_SIDE = ("script", "script_file", "file")  # They share a tree, since they find each other by relative paths.
+_HAS_NO_RUN = {"sha", "good", "bad", "command", "script", "torch"}
 
 
 @dataclass
@@ -39,7 +39,8 @@ class Inputs:
         if arguments.keys() & _SIDE_BY_SIDE:
             from torchrepro.probe.user_files import UserFiles
 
-            UserFiles.read(cwd, arguments.get("script"), arguments.get("file", ()))  # It refuses what is wrong.
+            script = arguments.get("script") or arguments.get("script_file")
+            UserFiles.read(cwd, script, arguments.get("file", ()))  # It refuses what is wrong.
         members: dict[str, dict[str, Member]] = {}
         for name, value in arguments.items():
             for path in filter(None, (inputs._path(name, one) for one in _each(value))):
@@ -54,7 +55,8 @@ class Inputs:
         """Return the file that an option's value names, or None if it names none that is sent."""
         metavar = OPTIONS[name].metavar
         is_word = value == "" or (metavar, value) == ("RUN", "last") or (name, value) == ("disabled_tests", "none")
-        if metavar not in _OF_PATHS or name in _STAY_HERE or is_word:
+        is_wheel = name in ("torch", "good", "bad") and str(value).endswith(".whl")  # An environment is that host's.
+        if not (is_wheel or metavar in _OF_PATHS) or name in _STAY_HERE or is_word:
             return None
         path = Path(os.path.normpath(self.cwd / os.path.expanduser(str(value))))  # noqa: PTH111
         if os.path.exists(path):  # noqa: PTH110

@@ -1,0 +1,80 @@
+"""Start a search between versions, with a record of its own."""
+
+from collections.abc import Sequence
+from math import ceil, log2
+
+from torchrepro.bisect.bisection import Bisection
+from torchrepro.bisect.commits.builder import OutOfTime
+from torchrepro.bisect.commits.stored_images import StoredImages
+from torchrepro.bisect.driver import BisectResult, budget_of, conclusion_of
+from torchrepro.bisect.versions.failure import FailureStages, VersionOracle
+from torchrepro.bisect.versions.finding import finding_of
+from torchrepro.bisect.versions.metric import MetricStages
+from torchrepro.bisect.versions.request import VersionRequest
+from torchrepro.bisect.versions.search import VersionSearch
+from torchrepro.bisect.versions.shelf import Shelf, Stop
+from torchrepro.images.under_test import torch_under_test
+from torchrepro.model.plan import Plan
+from torchrepro.probe.checks import plain_step
+from torchrepro.testing.start import start_record
+from torchrepro.upkeep.holds import release
+from torchrepro.util.digest import digest_of
+from torchrepro.util.errors import Cancelled, UsageError
+
+_OUT_OF_TIME = "The time ran out. The same command goes on, with the versions that are installed."
+
+
+def most_installs(releases: int) -> int:
+    """Count the installs of a search over this many releases, its ends included, if the check is steady."""
+    return min(releases, ceil(log2(max(releases - 1, 1))) + 2)
+
+
+def _usable(shelf: Shelf, line: Sequence[Stop]) -> Stop:
+    """Install the first version of a line that works, since an end may be as unlucky as any other."""
+    if found := next((stop for stop in line if not shelf.is_skipped(stop) and shelf.image(stop)), None):
+        return found
+    fix = "Name another version or --python" + (", or change --pip." if shelf.extras.pip else ".")
+    raise UsageError(f"{line[0].label} cannot be used. {shelf.skipped[line[0]]}", fix)
+
+
+def _ends(request: VersionRequest) -> tuple[Stop | None, Stop]:
+    """Install the two ends."""
+    shelf, good, bad = request.shelf, request.good, request.bad
+    if good is None:
+        return None, _usable(shelf, [bad])
+    if inner := request.releases_between(good, bad):
+        count = len(inner) + 2
+        shelf.context.progress.say(f"Searching {count} versions. That takes installing about {most_installs(count)}.")
+    bad = _usable(shelf, [bad, *inner[::-1]])
+    return _usable(shelf, [good, *request.releases_between(good, bad)]), bad
+
+
+def bisect_versions(request: VersionRequest) -> BisectResult:
+    shelf, context, check, metric = request.shelf, request.shelf.context, request.check, request.options.metric
+    budget, (good, bad) = budget_of(context, request.options), _ends(request)
+    is_for_gpu = "CPU" not in (shelf.catalog.kind, *(shelf.torch(end).build for end in shelf.installed))
+    target = check.target(plain_step(context, is_for_gpu, category=request.category))
+    plan, image = Plan((target.step,), check.files.inputs if check.files else {}), shelf.at_hand(bad)
+    assert image
+    recorder = start_record(context, "bisect", plan, torch_under_test(context, image), purpose="bisect", filtered=True)
+    hold, outcome = f"bisect-{digest_of(target.id, image.id)}", BisectResult(recorder.run, budget)
+    bisection = Bisection(recorder, StoredImages(context, hold), budget)
+    of_failure = FailureStages(VersionOracle(bisection, shelf, target, bad))
+    stages = MetricStages(bisection, shelf, target, metric) if metric else of_failure
+    search = VersionSearch(bisection, request, target, stages, good, bad)
+    with recorder.recording():
+        if recorder.lacks_gpus(plan.min_gpus):
+            return outcome
+        recorder.pin(plan.inputs)
+        try:
+            search.run()
+        except OutOfTime:
+            search.notes.append(_OUT_OF_TIME)
+        except Cancelled:
+            outcome.findings = [finding_of(search)] if search.pair else []  # What is proved stays so.
+            raise
+        finally:
+            release(context.home, hold)
+        outcome.findings = [finding_of(search)]
+        recorder.record.conclusion, recorder.record.reason = conclusion_of(outcome.findings)
+    return outcome

@@ -1,0 +1,144 @@
+"""The versions that a search can try, in their order, and the image of each."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from packaging.version import InvalidVersion, Version
+
+from torchrepro.engine.base import Image
+from torchrepro.images.contents import inspect
+from torchrepro.images.labels import torch_of
+from torchrepro.images.published.catalog import Catalog, Listing, Wheel, builds_named, is_for_python
+from torchrepro.images.published.for_runs import in_words
+from torchrepro.images.published.install import Extras, Named, of_wheel, shared_python
+from torchrepro.images.published.names import TorchName
+from torchrepro.images.published.pythons import base_with
+from torchrepro.images.published.uv import Unusable
+from torchrepro.images.wheel_index import Night
+from torchrepro.model.record import InstalledTorch
+from torchrepro.util.errors import UsageError
+from torchrepro.util.text import first_line
+from torchrepro.workspace.agreement import Accelerator
+from torchrepro.workspace.context import Context
+
+_INSTALL = 40.0  # In runs of a check.
+
+
+@dataclass(frozen=True)
+class Stop:
+    """A version on the way from one end to the other."""
+
+    version: Version  # Without its +suffix.
+    label: str
+    wheel: Wheel | None = field(default=None, compare=False)  # The user's own has none, nor has one for other Pythons.
+
+    @property
+    def night(self) -> Night | None:
+        day = str(self.version.dev)
+        return Night(f"{day[:4]}-{day[4:6]}-{day[6:]}", self.label) if len(day) == len("20260821") else None
+
+    @property
+    def release(self) -> str | None:
+        return None if self.version.is_prerelease else str(self.version)
+
+
+class Shelf:
+    """Installs versions as a search asks for them. One that does not install or import is skipped, with the reason."""
+
+    def __init__(self, context: Context, names: Sequence[TorchName], extras: Extras) -> None:
+        self.context, self.extras = context, extras
+        self.skipped: dict[Stop, str] = {}
+        self._images: dict[Stop, Image] = {}
+        self.catalog = Catalog(context, builds_named(names))
+        self._named = [Named(context, name, self.catalog) for name in names]
+        own = {one.name: self._own_end(one) for one in self._named if not one.name.is_published}
+        # The versions in between are built for what the user's own torch is.
+        if builds := [Accelerator(*self.torch(stop).build.split()) for stop in own.values()]:
+            self.catalog = Catalog(context, [*builds_named(names), *builds])
+        self.ends = [own.get(name) or self._published_end(name) for name in names]
+        if any(name.is_published for name in names):
+            base_with(context, self.python)  # If the engine cannot have it, that shows before there is a record.
+
+    @cached_property
+    def python(self) -> str:
+        return shared_python(self.context, self._named, self.extras)
+
+    def _own_end(self, named: Named) -> Stop:
+        try:
+            image = named.image(lambda: self.python, self.extras)
+        except Unusable as error:
+            raise UsageError(f"{named.name.text} cannot be used. {error.cause}", "Name another end.") from None
+        torch = torch_of(image)
+        assert torch
+        try:
+            stop = Stop(Version(Version(torch.version).public), f"{torch.version} ({torch.kind} {_short(torch.name)})")
+        except InvalidVersion:
+            raise UsageError(f"{torch.name} has a torch with no valid version.") from None
+        self._images[stop] = image
+        return stop
+
+    def _published_end(self, name: TorchName) -> Stop:
+        return self._stop(self.catalog.wheels_of(name))
+
+    def _stop(self, wheels: Sequence[Wheel]) -> Stop:
+        wheel = next((one for one in wheels if is_for_python(one.file, self.python)), None)
+        version = (wheel or wheels[0]).version
+        return Stop(Version(version.public), str(version), wheel)
+
+    def between(self, listing: Listing, first: Stop, last: Stop) -> list[Stop]:
+        """List a listing's versions between two, in order from the first. Either of them may be the older."""
+        low, high = sorted((first.version, last.version))
+        inner = [self._stop(wheels) for version, wheels in listing.items() if low < version < high]
+        return inner if first.version < last.version else inner[::-1]
+
+    def releases_before(self, stop: Stop) -> Iterator[Stop]:
+        """Yield earlier releases at doubling distances, and at last the oldest that this Python can have."""
+        earlier = (self._stop(wheels) for version, wheels in self.catalog.releases.items() if version < stop.version)
+        usable, distance = [one for one in earlier if one.wheel][::-1], 1
+        while distance < len(usable):
+            yield usable[distance - 1]
+            distance *= 2
+        yield from usable[-1:]
+
+    @property
+    def installed(self) -> list[Stop]:
+        return sorted(self._images, key=lambda stop: stop.version)
+
+    def at_hand(self, stop: Stop) -> Image | None:
+        return self._images.get(stop)
+
+    def is_skipped(self, stop: Stop) -> bool:
+        if stop.wheel is None and stop not in self._images:
+            self.skipped.setdefault(stop, f"It has no wheel for Python {self.python}.")
+        return stop in self.skipped
+
+    def cost(self, stop: Stop) -> float:
+        return 0.0 if stop in self._images else _INSTALL
+
+    def image(self, stop: Stop) -> Image | None:
+        """Install a version. Returns None if it is skipped. A fault of the host or the network is raised."""
+        if stop.wheel and stop not in self._images and stop not in self.skipped:
+            try:
+                self._images[stop] = of_wheel(self.context, stop.wheel, self.python, self.extras)
+                self.context.lease.note_image(self._images[stop].id)
+                self.context.progress.say(f"Using {in_words(self.torch(stop))}.")
+            except Unusable as error:
+                self.skipped[stop] = first_line(error.cause, 500)
+                self.context.progress.warn(f"Skipping {stop.label}. {self.skipped[stop]}")
+        return self._images.get(stop)
+
+    def commit(self, stop: Stop) -> str | None:
+        """Return the commit that an installed torch says it is of. A nightly wheel's is on the branch `nightly`."""
+        image = self._images.get(stop)
+        return inspect(self.context, image, image.id).commit if image else None
+
+    def torch(self, stop: Stop) -> InstalledTorch:
+        found = torch_of(self._images[stop])
+        assert found
+        return found
+
+
+def _short(name: str) -> str:
+    """Leave this host's folders out of a name, which goes into bug reports."""
+    return name.replace("\\", "/").rpartition("/")[2]

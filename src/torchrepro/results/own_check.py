@@ -1,0 +1,35 @@
+"""Read two things from the output of a user's own check: what --bad-if matches, and a package that it lacks."""
+
+import re
+from typing import BinaryIO
+
+from torchrepro.util.text import first_line, printable
+
+_BLOCK = 2**24
+# A traceback or a warning quotes the script, which has the very words that it would print.
+_QUOTED_SOURCE = re.compile(
+    r'^(.*File ".*", line \d+.*\n)(?:(?:\[rank\d+\]: )?[ |]{4}.*\n)+|^(\S+:\d+: \w*Warning: .*\n) {2}.*\n', re.M
+)
+_MISSING = re.compile(
+    r'File "(?P<file>[^"]*)", line .*\n(?:.*  .*\n){0,8}?'
+    r".*ModuleNotFoundError: No module named '(?P<module>\w+)'\s*\Z"
+)
+_OF_TORCH = ("torch", "torchgen", "functorch")
+
+
+def line_matching(log: BinaryIO, pattern: str) -> str | None:
+    """Return the first line of the output at which the pattern matches, or None."""
+    log.seek(0)
+    while block := log.read(_BLOCK) + log.readline(_BLOCK):
+        text = _QUOTED_SOURCE.sub(r"\1\2", printable(block.decode(errors="replace")))
+        if found := re.search(pattern, text, re.MULTILINE):
+            return first_line(text[text.rfind("\n", 0, found.start()) + 1 :])
+    return None
+
+
+def missing_module(output: str) -> str:
+    """Name the module whose absence ended a check. It is empty if there is none, or if torch is what needs it."""
+    found = _MISSING.search(output[output.rfind('File "') :])
+    if found is None or found["module"] in _OF_TORCH or re.search(r"[/\\]torch[/\\]", found["file"]):
+        return ""
+    return found["module"]
