@@ -22,15 +22,25 @@ from torchrepro.engine.podman import Podman
 from torchrepro.sample import BASE_IMAGE, write_sample
 from torchrepro.util.state import write_atomically
 
-pytest_plugins = ["bisect_fixtures", "engine_fixtures", "report_fixtures"]
+pytest_plugins = ["bisect_fixtures", "engine_fixtures", "published_index", "report_fixtures"]
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
 
 # A test that uses one of these, even through another fixture, is slow. `builder` and `host` compile repeatedly.
-SLOW_FIXTURES = {"podman", "keeper", "browser", "release", "builder", "host", "installed"}
+SLOW_FIXTURES = {"podman", "keeper", "browser", "release", "builder", "host", "installed", "published"}
 # These take seconds to set up, so the tests that share one go to the same worker.
-GROUPING_FIXTURES = ("pushed", "installed", "browser", "built", "served", "recorded", "polluted", "green_build")
+GROUPING_FIXTURES = (
+    "pushed",
+    "published",
+    "installed",
+    "browser",
+    "built",
+    "served",
+    "recorded",
+    "polluted",
+    "green_build",
+)
 
 
 def pytest_addoption(parser):

@@ -21,6 +21,7 @@ from torchrepro.results.check_output import advice_for
 from torchrepro.search.evidence import Axis, Evidence, Oracle
 from torchrepro.search.posterior import Tally
 from torchrepro.search.proof import Proof
+from torchrepro.util.text import first_line
 
 Pair = tuple[Stop, Stop]  # The good one, and the bad one.
 
