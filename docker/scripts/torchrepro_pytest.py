@@ -67,4 +67,4 @@ if __name__ == "__main__":
     path, is_case, _ = target.partition("::")
     os.environ["TORCHREPRO_ONLY"] = target if is_case else ""
     ours = ["-p", Path(__file__).stem, f"--rootdir={Path.cwd()}", "--continue-on-collection-errors"]
-    sys.exit(pytest.main([f"./{path}", *ours, *arguments]))
+    sys.exit(pytest.main([f"./{path}", *ours, "-p", "torchrepro_progress", *arguments]))

@@ -143,7 +143,9 @@ def test_a_pruned_image_says_what_to_do(strangers, machine, registry_server, rep
 
 def test_a_record_is_replayed_without_its_folder(machine, sample):
     record = machine.test(sample.nights[-2], "--engine=host", "--build", "-i", "test_torch")
-    (machine.path / "run.json").write_bytes(Path(record["path"], "run.json").read_bytes())
+    stored = json.loads(Path(record["path"], "run.json").read_bytes())
+    stored["inputs"]["torchrepro_progress.py"] = "0" * 64  # As an earlier release pinned it.
+    (machine.path / "run.json").write_text(json.dumps(stored))
     replayed = machine.inspect("test", "--category=cpu", "--engine=host", "--replay", "./run.json")
     assert replayed["counts"] == record["counts"]
 

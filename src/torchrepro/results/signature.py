@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from torchrepro.model.record import Attempt, Case
 from torchrepro.results.cases import BRIEF_MESSAGE, ONLY_IN_LOG, TOO_MANY
 from torchrepro.results.junit import MAX_MESSAGE
+from torchrepro.results.subtests import split_subtest
 from torchrepro.results.tracebacks import last_exception
 from torchrepro.results.wrappers import error_beneath, error_first, is_told, outermost
 from torchrepro.util.text import first_line, without_colours
@@ -124,6 +125,8 @@ def _known_start(case: Case) -> str | None:
     if len(message) != MAX_MESSAGE and not (len(message) == BRIEF_MESSAGE and message.endswith("...")):
         return None
     line, has_more, _ = message.partition("\n")
+    if line.startswith("Subtest ") and not split_subtest(line)[0]:  # It is cut before the error.
+        return ""
     if any(words in line for words in _ABOUT_A_FILE):  # The error comes last.
         return ""
     if has_more and len(message) == MAX_MESSAGE:
@@ -136,7 +139,7 @@ def _message(case: Case) -> str:
     message = case.message.partition("\n")[2] if case.disputed else case.message  # The first line is ours.
     if message == "collection failure":  # In older records.
         message = last_exception(case.details) or message
-    return without_colours(message)
+    return split_subtest(without_colours(message))[1]
 
 
 def _error(message: str, details: str = "") -> str:
@@ -146,8 +149,8 @@ def _error(message: str, details: str = "") -> str:
 
 
 def headline(message: str, limit: int = 300) -> str:
-    """Return the first line of the error beneath any wrappers."""
-    return first_line(_error(message), limit)
+    """Return the first line of the error beneath any wrappers, after the name of its subtest."""
+    return first_line(split_subtest(message)[0] + _error(message), limit)
 
 
 def signature(case: Case) -> str:

@@ -12,6 +12,8 @@ Among the errors of several ranks, one that only says that a peer has gone, or h
 
 import re
 
+from torchrepro.results.subtests import split_subtest
+
 # Stored messages hold this, so it must not change.
 _RAISED_AS = "\n\nIt was raised as:\n"
 _MAX_READ = 2**17
@@ -59,7 +61,7 @@ _SOURCE = re.compile(r'^ +File ".*\n +(?!File ")(\S.*)', re.MULTILINE)
 
 def error_beneath(message: str, details: str = "") -> str:
     """Return the class and the message of the innermost error. `details` is the traceback that holds it."""
-    error, was_unwrapped, _ = message[:_MAX_READ].partition(_RAISED_AS)
+    error, was_unwrapped, _ = split_subtest(message[:_MAX_READ])[1].partition(_RAISED_AS)
     if was_unwrapped:
         return error
     # Dynamo adds the user's frames to a message, after those that raised it.
@@ -73,7 +75,7 @@ def error_beneath(message: str, details: str = "") -> str:
 def is_told(message: str, details: str = "") -> bool:
     """Tell whether this much of a failure says which error it was. An older record may have kept only a wrapper."""
     error = error_beneath(message, details)
-    lacks_its_frames = " " not in error and not message.lstrip().startswith(error)
+    lacks_its_frames = " " not in error and not split_subtest(message)[1].lstrip().startswith(error)
     return not (lacks_its_frames or error.startswith("Exception: Caused by ") or _TRACEBACK.search(error))
 
 
@@ -94,9 +96,9 @@ def outermost(message: str) -> str:
 
 def error_first(message: str, details: str) -> str:
     """Put the error beneath in front of a wrapper's message, so that whatever shows or keeps its start has that."""
-    error = error_beneath(message, details)
-    is_first = message.lstrip().startswith(error.partition("\n")[0])
-    return message if is_first or not error else f"{error}{_RAISED_AS}{message}"
+    error, (subtest, raised) = error_beneath(message, details), split_subtest(message)
+    is_first = raised.lstrip().startswith(error.partition("\n")[0])
+    return message if is_first or not error else f"{subtest}{error}{_RAISED_AS}{raised}"
 
 
 def raised_as(traceback: str, message: str) -> str:

@@ -102,9 +102,11 @@ class Planner:
         """Plan one pytest command for each path of an external suite."""
         category, keyword = self.category, self.keyword
         inputs = {pytest_events.DRIVER: (SCRIPTS / pytest_events.DRIVER).read_bytes()}
+        driver = PurePosixPath(pytest_events.command("")[1])
         mounts = [
             Mount("reports", pytest_events.RESULTS, writable=True),
-            Mount("input", pytest_events.command("")[1], file=pytest_events.DRIVER),
+            Mount("input", str(driver), file=pytest_events.DRIVER),
+            Mount("input", str(driver.with_name(runtest.PLUGIN)), file=runtest.PLUGIN),
             *([Mount("suite-cache", "/torchrepro/cache", writable=True)] if external.cache else []),
         ]
         for number, file in enumerate(category.config_files):

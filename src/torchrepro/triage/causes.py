@@ -20,6 +20,7 @@ from torchrepro.model.testid import TestId, is_case, join_id
 from torchrepro.model.testnames import DEVICES
 from torchrepro.results.frames import Frame, Raised, read_crash, read_traceback
 from torchrepro.results.signature import first_ending, headline, signature, without_numbers
+from torchrepro.results.subtests import split_subtest
 from torchrepro.triage.result import Cause
 
 _DTYPE = r"b?float\d\w*|u?int\d+|complex\d+|qu?int\d\w*|bool"
@@ -64,15 +65,19 @@ class _Reading(NamedTuple):
 
 def group_by_cause(cases: Iterable[Case]) -> list[Cause]:
     """Group failed cases by their cause, the largest group first."""
-    groups: dict[tuple[str, str, int], list[tuple[str, str]]] = defaultdict(list)
+    groups: dict[tuple[str, str, int], list[tuple[Case, str]]] = defaultdict(list)
     lines: dict[tuple[str, str, str], int] = {}
     for case in cases:
         read, test = _read(case), TestId.parse(case.id)
         # The line tells apart two classes' methods of one name. Within one class it is ignored, as dtypes may branch.
         owner = re.sub(rf"(?:{_DEVICE.upper()})$", "", join_id(test.file, test.owner))
         line = lines.setdefault((owner, read.kind, read.where), read.line)
-        groups[read.kind, read.where, line].append((case.id, read.message))
-    causes = (Cause(tests[0][1], [test for test, _ in tests], where) for (_, where, _), tests in groups.items())
+        groups[read.kind, read.where, line].append((case, read.message))
+    causes = []
+    for (_, where, _), tests in groups.items():
+        first, message = tests[0]
+        subtest = split_subtest(first.message)[0] if len(tests) == 1 else ""  # Each of several has its own.
+        causes.append(Cause(subtest + message, [case.id for case, _ in tests], where))
     return sorted(causes, key=lambda cause: -len(cause.tests))
 
 
@@ -82,7 +87,7 @@ def _read(case: Case) -> _Reading:
     if not is_case(case.id) or first == "timed-out":  # Its details are the end of the log, and may be another test's.
         return _Reading(headline(case.message), signature(case))
     raised = read_crash(case.details) if first == "crashed" else read_traceback(case.details)
-    message = headline(raised.exception) or headline(case.message)
+    message = headline(raised.exception) or headline(split_subtest(case.message)[1])
     kind = _kind(message)
     name = TestId.parse(case.id).function
     plain_name = _NAME_SUFFIX.sub("", name, 1)

@@ -92,7 +92,8 @@ def _with_log(found: FailureLog, run: Run, index: int, is_test: bool) -> Failure
         if parts:
             distinct: dict[str, str] = {}  # Retries repeat each other.
             for text in (_text(log, *part) for part in parts):
-                distinct.setdefault(without_numbers(text), text)
+                title = text.partition("\n")[0] if text.startswith("_") else ""  # Numbers tell subtests apart.
+                distinct.setdefault(title + without_numbers(text), text)
             found.log = "\n".join(distinct.values())
             found.line = log.count(b"\n", 0, parts[0][0]) + 1
         elif is_test:  # The end of the log would be another test's output.
@@ -112,10 +113,10 @@ def _text(log: Log, start: int, end: int) -> str:
 
 
 def _parts_of(log: Log, test: str, variant: str) -> Iterator[tuple[int, int]]:
-    """Yield the offsets of each attempt, and of each section with its traceback and captured output."""
+    """Yield the offsets of each attempt, and of each section with its or a subtest's traceback and output."""
     node = test.removeprefix(EXTERNAL if test.startswith(EXTERNAL) else "test/")
     title = re.escape(TestId.parse(test).dotted)
-    own = re.compile(rf"\n(?:(?:test/)?{re.escape(node)} |_+ (?:ERROR at \w+ of )?{title} _)".encode())
+    own = re.compile(rf"\n(?:(?:test/)?{re.escape(node)} |_+ (?:ERROR at \w+ of )?{title} [_\[(])".encode())
     at, limit = _backend(log, variant) if variant else (0, log.size)
     start = log.search(own, at, limit)
     while start < limit:

@@ -104,3 +104,10 @@ def test_one_case_runs_alone(tmp_path):
 def test_workers_report_each_case_once_and_their_crashes(tmp_path):
     assert run(tmp_path, HEAD + "def test_b(): os._exit(1)", "t", "-n1") == {A: "passed", B: "failed"}
     assert (tmp_path / "events.jsonl").read_text().count('"passed"') == 1
+
+
+@pytest.mark.parametrize("arguments", [(), ("-n1",)])
+def test_a_failed_subtest_is_named_in_the_message(tmp_path, arguments):
+    source = "def test_a(subtests):\n    for n in (1, 0):\n        with subtests.test(n=n): 1 / n"
+    (case,) = cases_of(tmp_path, source, "t", *arguments).values()
+    assert (case.id, case.message) == (A, "Subtest (n=0) failed: ZeroDivisionError: division by zero")
