@@ -22,6 +22,7 @@ from msgspec import inspect as types
 from torchrepro.answers.findings import Finding
 from torchrepro.answers.verdicts import VERDICTS
 from torchrepro.cli.table import COMMAND_SECTIONS, GROUPS
+from torchrepro.config.published import PublishedConfig
 from torchrepro.config.schema import Category, PlatformFile, Suite
 from torchrepro.model.record import Case, Record
 from torchrepro.options.declaration import Option, flag
@@ -142,6 +143,7 @@ def parts() -> dict[str, Iterator[str]]:
         "platform": config_keys(PlatformFile),
         "suite": config_keys(Suite),
         "category": config_keys(Category),
+        "published": config_keys(PublishedConfig),
         "record": json_keys(Record, "counts", "image", "steps"),
         "case": json_keys(Case),
         "triage": json_keys(Triage, "new", "causes"),

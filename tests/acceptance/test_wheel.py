@@ -9,12 +9,12 @@ import yaml
 from acceptance.real_pytorch import CACHE
 from lab import ROOT, TORCHREPRO, serve_folder
 
-PYTHON = "3.13"  # That of the toolchain's base image.
+PYTHON = "3.11"  # Not the toolchain's default, so it has to take the wheel's.
 
 
 def local_index():
     """The host downloads, because a container lacks its certificates and mirrors. It takes 3 GB, once."""
-    folder = CACHE / "wheels"
+    folder = CACHE / f"wheels-{PYTHON}"
     platforms = [
         f"--platform={name}_x86_64" for name in ("manylinux1", "manylinux2014", "manylinux_2_27", "manylinux_2_28")
     ]

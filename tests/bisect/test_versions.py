@@ -34,7 +34,7 @@ def only_releases(user):
 @pytest.mark.parametrize("engine", ["host", "podman"])
 def test_releases_then_nights_then_the_commit_in_one_command(user, engine, request):
     if engine == "podman":
-        request.getfixturevalue("podman")
+        request.getfixturevalue("python_image")
     done = user.bisect(asserts("a"), *ENDS, engine=None if engine == "podman" else engine)
     found = done.found
     assert (found["verdict"], found["commits"]) == ("culprit", [user.index.commits[8, 2][1]])

@@ -10,16 +10,24 @@ import subprocess
 import pytest
 
 from lab import PAGES, ROOT
+from published_index import reads
 
 # In each table, the first pattern that is found in a command applies.
 EXIT_CODES = {
     r"tests-sgpu -- .*--sha (abc123|8658e1d)$": 1,  # That night is red.
     r"tests-sgpu-rtx": 1,
+    r"invoke run repro.py --torch 2.13.0": 1,
     r"invoke repro (?!.*--src)": 1,  # The checkout has the fix.
     r"^scripts/|^token=\$\(curl |^jq |^export |^eval ": 0,
 }
 # For where the exit code says too little.
-OUTPUTS = {r"-s demo": "The demo uses podman.", r"tests-sgpu -- .*--sha (abc123|8658e1d)$": "Replaying run"}
+OUTPUTS = {
+    r"-s demo": "The demo uses podman.",
+    r"tests-sgpu -- .*--sha (abc123|8658e1d)$": "Replaying run",
+    r"bisect --good 2.4.0": "First bad release: 2.8.0.",
+}
+# A block that starts from a script runs for a user who has only that, on releases of the sample.
+RELEASES = {"2.13.0": "2.11.0", "2.9.1": "2.9.0"}
 # These are only parsed, and a session among them must exist.
 NOT_RUN = {
     r"-s selftest": "it would run this test again",
@@ -71,7 +79,9 @@ def test_the_tables_have_no_spare_line():
 
 @pytest.mark.xdist_group("reader")
 @pytest.mark.parametrize("block", BLOCKS.values(), ids=BLOCKS)
-def test_the_commands_work_as_printed(reader, block, new_machine):
+def test_the_commands_work_as_printed(reader, block, new_machine, request):
+    has_script = any("repro.py" in command for command in block)
+    placeholders = RELEASES if has_script else reader.placeholders
     # One shell for the block, as a later command may use an earlier one's variable.
     script = ["set -u -o pipefail"]
     for command in block:
@@ -82,12 +92,19 @@ def test_the_commands_work_as_printed(reader, block, new_machine):
             command, code = command.replace(" ", " --list ", 1), 0
         assert code is not None, f"No table has `{command}`."
         assert not re.search(r"://|\w\.[a-z]{2,3}/", command), f"`{command}` names a host. Use a placeholder."
-        command = re.sub(r"\S+", lambda word: str(reader.placeholders.get(word[0], word[0])), command)
+        command = re.sub(r"\S+", lambda word: str(placeholders.get(word[0], word[0])), command)
         script += [command, f'code=$?; [ $code = {code} ] || {{ echo "Exit code $code, not {code}"; exit 1; }}']
 
     if any(re.search(r"\bgc\b", command) for command in block):  # It must not see the developer's images.
         machine = new_machine(PATH=reader.env["PATH"])
         machine.own_store()
+    elif has_script:
+        request.getfixturevalue("python_image")
+        user = request.getfixturevalue("user")
+        user.configure(nights="none")
+        machine = user.machine
+        machine.env |= {"PATH": f"{machine.path / 'bin'}:{reader.env['PATH']}", "TORCHREPRO_UPSTREAM": "no-such-folder"}
+        (reader.clone / "repro.py").write_text(reads("a") + "print('WRONG' * value)\nassert not value\n")
     else:
         machine = reader
     output = machine.call("bash", "-xc", "\n".join(script), cwd=reader.clone).output

@@ -16,7 +16,7 @@ from torchrepro.options.declaration import flag
 OTHER_FLAGS = {
     *("--help", "--help-all", "--completion", "--version", "--all", "--coverage", "--compile", "--rounds"),
     *("--real-pytorch", "--test-seconds", "--pytorch-tree", "--cases", "--failures", "--build-folder", "--keep-site"),
-    *("--authfile", "--partition"),
+    *("--authfile", "--partition", "--torch-wheel"),
 }
 
 

@@ -92,11 +92,11 @@ def test_pypi_stands_in_for_an_index_that_is_down_but_a_broken_download_is_no_fa
 @pytest.mark.parametrize(("capability", "build"), [("9.0", "cu130"), ("7.0", "cu126")])
 def test_a_host_with_a_gpu_gets_the_newest_cuda_that_has_kernels_for_it(user, capability, build):
     for one in ("cu118", "cu126", "cu130", "rocm6.4"):
-        user.index.add_build("2.9.0", one)
+        edit_wheel(user.index.add_build("2.9.0", one), "torch/cuda/__init__.py", "def device_count(): return 1\n")
     user.index.list_all()
     listing = "echo 'GPU 0: NVIDIA X (UUID: GPU-0abc)'"
     user.machine.program("nvidia-smi", f'case "$1" in *compute_cap) echo {capability};; *) {listing};; esac')
-    record = user.run("import torch\nassert torch.cuda.device_count() == 1\n", "--torch", "2.9.0").json
+    record = user.run("import os\nassert os.environ['CUDA_VISIBLE_DEVICES'] == '0'\n", "--torch", "2.9.0").json
     assert (record["image"]["torch"]["version"], record["platform"]) == (f"2.9.0+{build}", "cuda-wheel")
     assert [step["kind"] for step in record["steps"]] == ["gpu-count", "command"]
     assert user.run(PRINTS, "--torch", "2.9.0+cpu").json["host"]["gpus"] == []
@@ -160,7 +160,7 @@ def test_a_replay_is_exact_after_gc_and_on_another_machine_or_says_how_it_differ
     assert (verdict(done), done.json["differences"]) == ("reproduced", [])
     assert user.call("test", "--category=script", "--replay", record["id"], "--json", code=1).json["differences"] == []
 
-    done = user.call("repro", record["id"], "--torch", "2.4.0", "--json", code=1)
+    done = user.call("repro", record["id"], "--torch", "2.4.0", "--json")
     assert "torch: 2.3.0+cpu then, 2.4.0+cpu here" in done.json["differences"]
 
     copy = shutil.copytree(user.machine.home / "runs" / record["id"], other.machine.path / "sent")
@@ -224,6 +224,17 @@ def test_a_wheel_that_is_written_again_is_installed_again(user):
     user.run("import torch\nassert torch.mended\n", "--torch", file)
 
 
+def test_what_a_script_or_a_shell_does_to_torch_on_the_host_reaches_no_later_run(user):
+    edits = "import torch\nopen(torch.__file__, 'a').write('edited = True')\n"
+    is_clean = "import torch\nassert not hasattr(torch, 'edited')\n"
+    user.run(edits, "--torch", "2.3.0")
+    user.run(is_clean, "--torch", "2.3.0", "--pip", "tool")
+    user.run(is_clean, "--torch", "2.3.0")
+    shell = f"python -c {shlex.quote(edits)}; python -c {shlex.quote(is_clean)}\n"
+    user.call("shell", "--torch", "2.3.0", "--engine=host", input=shell.encode(), code=1)
+    assert "Installing" not in user.run(is_clean, "--torch", "2.3.0").stderr
+
+
 def test_a_script_sees_none_of_the_hosts_packages(user):
     assert "No module named 'pytest'" in user.run("import pytest\n", "--torch", "2.3.0", code=1).output
 
@@ -237,10 +248,10 @@ def test_with_no_engine_a_script_runs_on_the_host_and_pytorchs_tests_only_if_ask
     assert failed_ids(user.call(*test, "--engine=host", code=1).json) == [knob("a"), knob("b")]
 
 
-def test_in_podman(podman, user):
+def test_in_podman(python_image, user):
     outside = user.machine.path / "outside"
     outside.touch()
-    text = f"import os, vision\nassert not os.path.exists({str(outside)!r})\nassert not os.access(vision.__file__, os.W_OK)\n"
+    text = f"import os, vision\nassert not (os.path.exists({str(outside)!r}) or os.access(vision.__file__, os.W_OK))\n"
     record = user.run(text + asserts("a"), "--torch", "2.8.0", "--pip", "vision", engine=None, code=1).json
     assert (record["host"]["engine"], record["failures"][0]["message"]) == (
         "podman",

@@ -5,6 +5,8 @@ Release 2.N.0 is the last night of cycle N. PyTorch's index has a folder for eac
 
 import os
 import shutil
+import subprocess
+import sys
 import threading
 from dataclasses import dataclass, field
 from datetime import date, timedelta
@@ -16,7 +18,7 @@ import pytest
 import yaml
 
 from knobs import native, other_native, other_python, python, write_upstream
-from lab import Machine, Upstream
+from lab import Machine, Upstream, lacking
 from nightly_index import NightlyIndex, cut_nightly, rewritten
 from small_wheels import wheel
 
@@ -175,6 +177,13 @@ def user_of(machine, index, server):
 @pytest.fixture(scope="session")
 def published(sample, tmp_path_factory):
     return publish(sample, tmp_path_factory.mktemp("published"))
+
+
+@pytest.fixture(scope="session")
+def python_image(podman):
+    name = f"docker.io/library/python:3.{sys.version_info.minor}-slim"
+    if subprocess.run(["podman", "image", "exists", name]).returncode:
+        lacking(f"There is no image {name}. Pull it, or run .ci/prepare.")
 
 
 @pytest.fixture

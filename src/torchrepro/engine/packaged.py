@@ -2,7 +2,7 @@
 
 A release of torch with its CUDA libraries has 5 GB. Committing that takes minutes, and stores the libraries again for
 each release. So the packages stay on the host, as hard links into uv's cache, and each step gets them as a read-only
-mount. A step that makes a new image gets a copy to change, which is hard links too.
+mount. A shell, or a step that makes a new image, gets a copy to change, which is mostly hard links too.
 
 Each image is a folder below the cache's packages/, named by its id.
 """
@@ -24,6 +24,7 @@ from torchrepro.engine.base import KIND_LABEL, Engine, HostPython, Image, Placem
 from torchrepro.engine.folder_store import remove_folder
 from torchrepro.model.plan import PACKAGES, Mount, Step
 from torchrepro.util.cache import read_json
+from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import UsageError
 from torchrepro.util.process import Watch
 from torchrepro.util.state import make_marked, write_atomically
@@ -41,6 +42,23 @@ class Packaged(msgspec.Struct, frozen=True):
     env: dict[str, str] = {}  # The base's.
     python: HostPython | None = None  # For the host engine.
     owns_base: bool = False
+    sources: str = ""  # For the host engine, whose steps could edit the packages: a hash of their files' times.
+
+
+def _stamp(site: Path) -> str:
+    stamps = []
+    for folder, folders, names in os.walk(site):
+        folders[:] = sorted(set(folders) - {"__pycache__", "include"})
+        stamps += [(name, os.lstat(f"{folder}/{name}").st_mtime_ns) for name in sorted(names) if name.endswith(".py")]
+    return digest_of(stamps)
+
+
+def link_all_but_sources(source: str, target: str) -> None:
+    """Copy a file of Python, which someone may edit in place, and link any other."""
+    if source.endswith(".py"):
+        shutil.copy2(source, target)
+    else:
+        os.link(source, target)
 
 
 class WithPackages(Engine):
@@ -69,8 +87,9 @@ class WithPackages(Engine):
         """Turn a draft into an image."""
         draft = self.draft(name)
         draft.mkdir(exist_ok=True)
+        below = replace(below, sources="" if self.isolated else _stamp(draft))
         write_atomically(draft.parent / _ENTRY, msgspec.json.encode(below))
-        remove_folder(self.folder / image_id)  # One whose base is gone.
+        remove_folder(self.folder / image_id)  # One that no longer counts.
         draft.parent.rename(self.folder / image_id)
         return Image(image_id, below.labels, env=below.env)
 
@@ -84,13 +103,14 @@ class WithPackages(Engine):
         return self._stored(image.id)
 
     def find_packaged(self, ref: str) -> Image | None:
-        """Look up an image of packages. One whose base or Python is gone does not count."""
+        """Look up an image of packages. One that was edited, or whose base or Python is gone, does not count."""
         with suppress(FileNotFoundError):
             ref = self._name_file(ref).read_text(encoding="ascii")
         below = self._stored(ref)
         if below is None or (below.python and not Path(below.python.executable).exists()):
             return None
-        if self.inner.find(below.base) is None:
+        is_edited = below.sources and below.sources != _stamp(self.folder / ref / "site")
+        if is_edited or self.inner.find(below.base) is None:
             return None
         (self.folder / ref / _ENTRY).touch()  # For `gc`.
         return Image(ref, below.labels, env=below.env)
@@ -108,8 +128,9 @@ class WithPackages(Engine):
             env["PATH"] = f"{PACKAGES}/bin:{(below.env | env).get('PATH', _SYSTEM_PATH)}"
             if PYTHON_LABEL not in below.labels:
                 env["PYTHONPATH"] = f"{PACKAGES}:{(below.env | env).get('PYTHONPATH', '')}".rstrip(":")
-        site = self.draft(placement.name) if placement.keep else self.folder / step.image / "site"
-        needs = replace(step.needs, mounts=(*step.needs.mounts, Mount("packages", PACKAGES, placement.keep)))
+        has_copy = placement.keep or placement.interactive
+        site = self.draft(placement.name) if has_copy else self.folder / step.image / "site"
+        needs = replace(step.needs, mounts=(*step.needs.mounts, Mount("packages", PACKAGES, has_copy)))
         placement = dataclasses.replace(placement, volumes={**placement.volumes, "packages": site}, python=below.python)
         return replace(step, image=below.base, env=env, needs=needs), placement
 
@@ -132,7 +153,13 @@ class WithPackages(Engine):
         return code
 
     def interact(self, step: Step, placement: Placement) -> int:
-        return self.inner.interact(*self._on_base(step, placement))
+        try:
+            if self._stored(step.image):
+                site, copy = self.folder / step.image / "site", self.draft(placement.name)
+                shutil.copytree(site, copy, symlinks=True, copy_function=link_all_but_sources)
+            return self.inner.interact(*self._on_base(step, placement))
+        finally:
+            self.discard(placement.name)
 
     def snapshot(self, placement: Placement, labels: Mapping[str, str], size: int) -> Image:
         below = self._kept.pop(placement.name, None)

@@ -26,8 +26,10 @@ from torchrepro.options.testing import BuildOptions
 from torchrepro.runner.recorder import Recorder, new_run
 from torchrepro.util.errors import Conclusion, InfraError, UsageError
 from torchrepro.util.exports import export_wheels
+from torchrepro.util.paths import user_path
 from torchrepro.util.signals import raise_if_cancelled
 from torchrepro.util.state import locked
+from torchrepro.util.web import is_url
 from torchrepro.workspace.commit import lasting_name, requested_commit
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.reproduce import line_of
@@ -85,7 +87,9 @@ def build(context: Context, options: BuildOptions, export_to: Path | None = None
     words = context.options.words(
         "upstream", "registry", "engine", "config_dir", "memory", "untrusted", "on", "send_secret"
     )
-    words += dataclasses.replace(options, wheel=wheel.name if wheel else None).words()
+    is_file = options.wheel and not is_url(options.wheel)
+    given = str(user_path(context.workspace.cwd, options.wheel or "")) if is_file else options.wheel
+    words += dataclasses.replace(options, wheel=given).words()
     name = sha if wheel else lasting_name(context, sha)
     run.record.reproduce = line_of("build", "--platform", config.name, "--sha", name, *words)
     recorder = Recorder(context, run)
@@ -125,7 +129,8 @@ def _build_and_push(recorder: Recorder, options: BuildOptions, export_to: Path |
     sha, ref = record.sha, record.image.ref
     # The toolchain runs the commit's own installers and is shared, so a pull request gets the latest nightly's.
     pins_from = context.mirror.latest_source() if context.options.untrusted else sha
-    if (found := ensure_toolchain(recorder, pins_from, options.rebuild_toolchain)) is None:
+    found = ensure_toolchain(recorder, pins_from, options.rebuild_toolchain, wheel.pythons if wheel else ())
+    if found is None:
         raise BuildFailed
     toolchain, toolchain_tag = found
     context.lease.note_image(toolchain.id)

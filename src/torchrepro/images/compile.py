@@ -149,9 +149,16 @@ class Compiler:
         builds, key = past_builds(self.context), self._tree_key
         return [build for build in builds if build.key == key] if builds and builds[-1].key == key else []
 
+    @property
+    def _memory(self) -> int | None:
+        """The limit for a build's steps. A bisection's --memory that no compiler could live in is for its check."""
+        asked = self.context.options.memory
+        is_for_check = self.context.purpose == "bisect" and asked and asked < self.settings.memory_per_job
+        return (None if is_for_check else asked) or self.context.config.platform.limits.memory
+
     def jobs(self) -> int:
         """Count the compilers that run side by side."""
-        jobs = self._compile_env(self.context.options.memory or self.context.config.platform.limits.memory)["MAX_JOBS"]
+        jobs = self._compile_env(self._memory)["MAX_JOBS"]
         return max(int(jobs), 1) if jobs.isdecimal() else 1
 
     def _volumes(self, package: str = "") -> dict[Volume, Path]:
@@ -171,7 +178,7 @@ class Compiler:
     def _add(self, kind: StepKind, image: str, arguments: Sequence[str], *mounts: Mount, package: str = "") -> Placed:
         """Add the step that runs docker/scripts/KIND.py to the record, and return its index and placement."""
         context, limits = self.context, self.context.config.platform.limits
-        memory = context.options.memory or limits.memory
+        memory = self._memory
         needs = Needs(timeout=self.settings.timeout, pids=limits.pids, memory=memory, swap=limits.swap, mounts=mounts)
         step = replace(
             script_step(f"{kind}.py", kind, image, arguments, needs),

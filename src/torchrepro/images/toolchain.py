@@ -19,6 +19,7 @@ import os
 import re
 import secrets
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -93,20 +94,32 @@ def dry_run_toolchain(recorder: Recorder, rebuild: bool) -> str:
     return recipe.ref
 
 
-def ensure_toolchain(recorder: Recorder, sha: str, rebuild: bool = False) -> tuple[Image, str] | None:
-    """Find or build the toolchain for a commit. Returns the image and its tag, or None if it failed to build."""
+def _python_argument(dockerfile: bytes, pythons: Sequence[str]) -> dict[str, str]:
+    """Choose one of these for a Dockerfile that offers the choice, unless its default is among them."""
+    default = re.search(rb"(?m)^ARG +DEFAULT_PYTHON=(\S+)", dockerfile)
+    return {_PYTHON: pythons[0]} if pythons and default and default[1].decode() not in pythons else {}
+
+
+def ensure_toolchain(
+    recorder: Recorder, sha: str, rebuild: bool = False, pythons: Sequence[str] = ()
+) -> tuple[Image, str] | None:
+    """Find or build the toolchain for a commit. Returns the image and its tag, or None if it failed to build.
+
+    `pythons` are those that a given wheel is for.
+    """
     context = recorder.context
     context.prepare_engine()
     files = _context_files(context, sha) if context.engine.runs_images else {"python": os.fsencode(sys.base_prefix)}
     settings = context.config.platform.toolchain
-    whole = f"{context.config.builder}-{digest_of(files, settings.args, *filter(None, [settings.architecture]))}"
+    args = settings.args | _python_argument(files.get(settings.dockerfile, b""), pythons)
+    whole = f"{context.config.builder}-{digest_of(files, args, *filter(None, [settings.architecture]))}"
     tag = f"{whole}-anonymous" if _lacks_secrets(context) else whole
     acceptable = list(dict.fromkeys((whole, tag)))
     if context.options.untrusted:  # It takes what the nightly has, so that it can reuse the nightly's builds.
         acceptable = [name for base in acceptable for name in (base, base + _FALLBACK)]
     with locked(context.home.cache / "locks" / f"toolchain-{whole}", context.progress.say):
         found = None if rebuild else _first_stored(context, acceptable)
-        found = found or _build(recorder, tag, files, rebuild)
+        found = found or _build(recorder, replace(_recipe(context, tag, rebuild), args=args), tag, files)
     if found and found[1].endswith(_FALLBACK):
         for note in toolchain_fallbacks(context, found[0]):
             recorder.record.notes.append(note)
@@ -138,10 +151,9 @@ def _first_stored(context: Context, tags: list[str]) -> tuple[Image, str] | None
     return None
 
 
-def _build(recorder: Recorder, tag: str, files: dict[str, bytes], rebuild: bool) -> tuple[Image, str] | None:
+def _build(recorder: Recorder, recipe: Recipe, tag: str, files: dict[str, bytes]) -> tuple[Image, str] | None:
     context, engine = recorder.context, recorder.context.engine
     engine.require("build")
-    recipe = _recipe(context, tag, rebuild)
     declared = re.findall(r"(?m)^ARG +(\w+)", files.get(recipe.dockerfile, b"").decode(errors="replace"))
     ours = {_SECRETS: ",".join(sorted(recipe.secrets)), _ATTEMPT: secrets.token_hex(8)}
     recipe = replace(recipe, args={**recipe.args, **{name: ours[name] for name in declared if name in ours}})
@@ -157,7 +169,7 @@ def _build(recorder: Recorder, tag: str, files: dict[str, bytes], rebuild: bool)
     if may_fall_back:
         if fallbacks := toolchain_fallbacks(context, image):
             tag += _FALLBACK
-            earlier = None if rebuild else _stored(context, tag)
+            earlier = None if recipe.fresh else _stored(context, tag)
             if earlier and toolchain_fallbacks(context, earlier) == fallbacks:
                 image = earlier  # A new id would empty the build tree each night.
         engine.tag(image, f"{LOCAL_REPOSITORY}:{tag}")

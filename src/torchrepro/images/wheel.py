@@ -34,6 +34,11 @@ class Wheel:
     commits: tuple[str, ...]  # The commits that its torch may report. Empty if its commit is unverified.
     files: tuple[Path, ...] = ()
 
+    @property
+    def pythons(self) -> list[str]:
+        """The X.Y that a wheel file is for. It is empty for one that does not mind."""
+        return [f"3.{minor}" for minor in re.findall(r"-cp3\d+-cp3(\d+)-", self.name)]
+
 
 def _downloaded(context: Context, url: str) -> Path:
     file = context.lease.scratch / Path(unquote(urlsplit(url).path)).name

@@ -105,7 +105,7 @@ def requirement(text: str) -> str:
 
 def commit_or_torch(text: str) -> str:
     """Check an end of a bisection: a commit, or what --torch takes."""
-    is_path_or_image = re.match(r"[/.~]|[\w./-]+(:\w|@sha256:)[\w./:@+-]*\Z|.*\.whl\Z", text.strip())
+    is_path_or_image = re.match(r"[/.~]|[^:]*/[^:#]*\Z|[\w./-]+(:\w|@sha256:)[\w./:@+-]*\Z|.*\.whl\Z", text.strip())
     return location(text) if is_path_or_image else revision(text)
 
 

@@ -86,12 +86,8 @@ class VersionSearch:
         good, bad = self.pair
         line = f"{self.target.id} is good on {good.label}, and bad on {bad.label}."
         if good.release and bad.release and not self.untested:
-            first = (
-                f"First fixed release: {good.label}"
-                if good.version > bad.version
-                else f"First bad release: {bad.label}"
-            )
-            line = f"{first}. {line}"
+            word, first = ("fixed", good) if good.version > bad.version else ("bad", bad)
+            line = f"First {word} release: {first.release}. {line}"
         self.bisection.context.progress.announce(line)
 
     def _try(self, lacking: str, stage: Callable[[], None]) -> None:

@@ -38,9 +38,13 @@ def published_config(context: Context) -> PublishedConfig:
     return context.workspace.once(("published config", folder), lambda: load_published(folder))
 
 
+def named_index(context: Context) -> str | None:
+    """Return the index that the config or the user's variables put in PyPI's place."""
+    return next(filter(None, (context.config.platform.pip_index, *map(os.getenv, _INDEX_VARIABLES))), None)
+
+
 def main_index(context: Context) -> str:
-    """Return the address of PyPI, or of the index that the config or the user's variables put in its place."""
-    if named := next(filter(None, (context.config.platform.pip_index, *map(os.getenv, _INDEX_VARIABLES))), None):
+    if named := named_index(context):
         return named
     from pypi_simple import PYPI_SIMPLE_ENDPOINT
 

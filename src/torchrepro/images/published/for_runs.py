@@ -111,7 +111,8 @@ def _image_of_run(context: Context, run: Run, torch: InstalledTorch) -> Image:
     An environment is looked at anew, since it may have changed. The image's id then differs from the record's.
     """
     record = run.record
-    if run.is_own and torch.kind != "environment" and (image := context.prepare_engine().find(record.image.id)):
+    may_be_here = run.is_own and torch.kind != "environment"
+    if may_be_here and (image := context.prepare_engine().find_packaged(record.image.id)):
         return image
     # Somebody else's record may name versions on our indexes, and no address, file or image of this host.
     is_plain = torch.kind in ("release", "nightly") and all(map(_PLAIN_PIN.fullmatch, torch.pins))

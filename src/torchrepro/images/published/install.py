@@ -5,6 +5,7 @@ asked, by which the next command finds it with no network. --fresh asks the inde
 """
 
 import hashlib
+import shutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,11 +18,11 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
 from torchrepro.engine.base import Image
-from torchrepro.engine.packaged import Packaged
+from torchrepro.engine.packaged import Packaged, link_all_but_sources
 from torchrepro.images.contents import Contents, inspect
 from torchrepro.images.labels import RECIPE_LABEL, TORCH_LABEL, recipe_label, torch_of
 from torchrepro.images.package_index import IndexFile
-from torchrepro.images.published.catalog import Catalog, Wheel, is_for_python, published_config
+from torchrepro.images.published.catalog import Catalog, Wheel, is_for_python, named_index, published_config
 from torchrepro.images.published.names import TorchName, python_in
 from torchrepro.images.published.pythons import Base, base_with, choose_python, describe_python, on_host
 from torchrepro.images.published.uv import Installer, Unusable
@@ -79,6 +80,11 @@ def _requirements(context: Context, extras: Extras) -> list[str]:
     return [*extras.pip, *lines]
 
 
+def _of_indexes(pins: Sequence[str]) -> list[str]:
+    """Leave out a wheel file of torch, which goes by its content and not by its place."""
+    return [pin for pin in pins if not pin.startswith("torch @")]
+
+
 @dataclass(frozen=True)
 class Request:
     """One image to make."""
@@ -110,7 +116,8 @@ class Request:
         """Find or make the image. Raises Unusable if its packages do not go together, or torch does not import."""
         context, engine = self.context, self.context.prepare_engine()
         pins = self._pins()
-        parts = (engine.name, self.base.digest, self.name, self.content, pins, self.extras.pip, self.extras.for_tests)
+        asked = (self.name, self.content, self.extras.pip, self.extras.for_tests)
+        parts = (engine.name, self.base.digest, _of_indexes(pins), asked)
         image_id = hashlib.sha256(msgspec.json.encode(parts)).hexdigest()
         with locked(context.home.cache / "locks" / f"packages-{image_id[:16]}", context.progress.say):
             found = engine.find_packaged(image_id)
@@ -138,7 +145,12 @@ class Request:
         if size > _WORTH_TELLING:
             context.workspace.once(_FREE, lambda: context.progress.say(_FREE))
         require_space(site, int(size * _UNPACKED), what, "Free some space: `torchrepro gc`.")
-        installer.install(pins, site)
+        if context.engine.isolated:
+            installer.install(pins, site)
+        else:  # Nothing keeps a step from editing them, and that must not reach uv's cache.
+            installer.install(pins, linked := site.with_name("linked"))
+            shutil.copytree(linked, site, symlinks=True, copy_function=link_all_but_sources, dirs_exist_ok=True)
+            shutil.rmtree(linked)
 
     def _prepare(self, site: Path) -> None:
         below = self.base.below
@@ -157,7 +169,7 @@ class Request:
             build=str(contents.torch.accelerator or ""),
             python=contents.python,
             pip=self.extras.pip,
-            pins=tuple(without_credentials(pin) for pin in pins if not pin.startswith("torch @")),
+            pins=tuple(map(without_credentials, _of_indexes(pins))),
             for_tests=self.extras.for_tests,
         )
         labels = {**self.base.below.labels, TORCH_LABEL: msgspec.json.encode(torch).decode()}
@@ -167,7 +179,7 @@ class Request:
 def remembered(context: Context, asked: Sequence[object], make: Callable[[], Image]) -> Image:
     """Return the image that was made for the same request, or else make it."""
     engine = context.prepare_engine()
-    ref = digest_of(engine.name, sys.base_prefix, published_config(context), *asked)
+    ref = digest_of(engine.name, sys.base_prefix, published_config(context), named_index(context), *asked)
     image = None if context.options.fresh else engine.find_packaged(ref)
     if image is None:
         engine.tag(image := make(), ref)
