@@ -62,6 +62,7 @@ class Command(Task[Callable[..., None]]):
         ]
 
 
+run = Command("run")
 build = Command("build")
 select = Command("select")
 test = Command("test")

@@ -107,7 +107,8 @@ def test_journals_keep_the_names_keys_and_lines_that_earlier_releases_wrote(scri
 def test_images_with_a_suite_or_with_other_packages_keep_their_keys_too():
     commits = SimpleNamespace(last=2, sha="c{}".format, change=lambda at: SimpleNamespace(sha=f"c{at}"))
     stored = SimpleNamespace(supply=SimpleNamespace(has_one_image=False))
-    images = PointImages(SimpleNamespace(context=None, stored_images=stored), commits, ends=None)
+    context = SimpleNamespace(options=SimpleNamespace(pip=()))
+    images = PointImages(SimpleNamespace(context=context, stored_images=stored), commits, ends=None)
     images.own_image = {0: Image("i0"), 2: Image("i2", {LAYER_LABEL: "s1"})}.get
     assert [images.at_hand(point).key for point in (Point(1, 2), Point(2, 2, undone=1))] == ["i2+c1@s1", "i2-c1@s1"]
 

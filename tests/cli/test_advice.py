@@ -41,7 +41,7 @@ def options_on(page):
 def test_help_all_has_each_option_in_a_group_and_ends_with_examples_that_parse(command, capsys):
     page = page_of(capsys, command, "--help-all")
     assert "options:" not in page
-    assert options_on(page) - {"help", "help_all"} == {*COMMANDS[command].options} - {"run", "directory"}
+    assert options_on(page) - {"help", "help_all"} == {*COMMANDS[command].options} - {"run", "directory", "script_file"}
     assert {parsed(line)[0] for line in examples(page)} == {command}
 
 
@@ -49,7 +49,7 @@ def test_help_all_has_each_option_in_a_group_and_ends_with_examples_that_parse(c
 def test_help_has_a_dozen_options_at_most_and_says_where_the_rest_are(command, capsys):
     page, about = page_of(capsys, command, "--help"), COMMANDS[command]
     assert len(about.common) <= 12
-    assert options_on(page) == {*about.common} - {"run", "directory"}
+    assert options_on(page) == {*about.common} - {"run", "directory", "script_file"}
     assert (f"`torchrepro {command} --help-all`" in page) == ({*about.common} < {*about.options})
     in_examples = {
         name for line in examples(page) for name in parsed(line)[1] if OPTIONS[name].short or f"--{name}" in line
@@ -57,10 +57,10 @@ def test_help_has_a_dozen_options_at_most_and_says_where_the_rest_are(command, c
     assert {*about.required, *in_examples} <= {*about.common}
 
 
-def test_the_top_level_help_opens_with_replay_and_ends_with_the_workflows_commands(capsys):
+def test_the_top_level_help_opens_with_running_and_ends_with_the_workflows_commands(capsys):
     listed = re.findall(r"^  ([a-z]+)  ", page_of(capsys, "--help"), re.MULTILINE)
     assert sorted(listed) == sorted(COMMANDS)
-    assert (listed[:2], listed[-4:]) == (["test", "repro"], ["matrix", "announce", "finish", "receive"])
+    assert (listed[:2], listed[-4:]) == (["run", "test"], ["matrix", "announce", "finish", "receive"])
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ from torchrepro.workspace.reproduce import reproduce_line
 SHA = "ab" * 20
 # The first that an option accepts is its example. Zero comes first, because it is the easiest to lose.
 TEXTS = ["0", "2/3", "2.5%", "64g", "1,2", "host", "structural", "delta", "none", "slack", "always", "a@b.c", "2", "x"]
-TEXTS += ["time", "A=b", "skip", "14d"]
+TEXTS += ["time", "A=b", "skip", "14d", "3.12"]
 
 
 def example(name):
@@ -73,6 +73,9 @@ def test_every_option_round_trips(name):
         "native_edits": ["src"],
         "sbatch": ["slurm"],
         "shards": ["slurm"],
+        "python": ["torch"] * (command != "bisect"),
+        "pip": ["torch"] * (command != "bisect"),
+        "bad_if": ["command"],
     }
     names = dict.fromkeys([name, *COMMANDS[command].required, *company.get(name, ())])
     groups = groups_of(command, [word for own in names for word in example(own)])
@@ -103,7 +106,8 @@ def test_whatever_changes_a_plan_stops_a_replay_and_is_repeated():
 
 @pytest.mark.parametrize("name", [name for name in COMMANDS["test"].options if Effect.REPEATED in OPTIONS[name].effect])
 def test_the_reproduce_line_has_each_option_that_shapes_a_run(name):
-    groups = groups_of("test", ["--category", "cpu", *example(name), *example("src") * (name == "native_edits")])
+    company = {"native_edits": example("src"), "python": example("torch"), "pip": example("torch")}
+    groups = groups_of("test", ["--category", "cpu", *example(name), *company.get(name, ())])
     assert f"--{name.replace('_', '-')}" in shlex.split(reproduce_line("cpu", *groups))
 
 

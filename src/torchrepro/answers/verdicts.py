@@ -92,7 +92,7 @@ VERDICTS: dict[Verdict, VerdictInfo] = {
         is_shareable=True,
     ),
     "range": VerdictInfo(
-        meaning="The cause is among these commits, or between two versions. The rest cannot be tried, or it is gradual.",
+        meaning="The cause is among these commits, or between two versions. Some cannot be tried, or it is gradual.",
         what_to_do="Read the note that says why. If the budget ended, run the same command again.",
         sentence="The culprit is among these commits:",
         sentence_backwards="The fix is among these commits:",

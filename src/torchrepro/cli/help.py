@@ -13,6 +13,7 @@ from torchrepro.workspace.reproduce import CHECKOUT_ROOT, scripts_from
 
 # The headings of --help-all, in order. Each has single options, and the options of whole groups that no other names.
 _SECTIONS = {
+    "Your own check": ("ScriptOptions", "script", "command", "bad_if"),
     "What to work on": ("WorkspaceOptions", "JobOptions", "LookupOptions", "HistoryOptions", "UpkeepOptions"),
     "Which tests": ("PlanOptions", "CaseOptions", "shards"),
     "The search": ("BisectOptions", "InvestigateOptions"),

@@ -139,7 +139,7 @@ _FIND = {
     "bisect": Command(
         "Find the commit that broke a test, a script or the build, or slowed one down.",
         (*_LOOKUP, CaseOptions, BisectOptions, "build", "python", "pip", "env", *_SEARCH),
-        shows="run test script build good bad bad_if pip metric find_fix platform on",
+        shows="run test script build good bad bad_if metric find_fix platform on dry_run",
         examples={
             "Bisect the new failures of a commit's run, on another host": "abc123 --on gpubox",
             "Bisect a bug report's script, between two releases": "--good 2.4.0 --bad 2.9.1 --script repro.py",

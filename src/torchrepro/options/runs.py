@@ -49,7 +49,7 @@ class FileOptions(Group):
 
 
 class ScriptOptions(Group):
-    """What to run."""
+    """The script of `run`."""
 
     script_file: str | None = declare(
         None, Option("a Python script or an executable file", "SCRIPT", values.location, positional=True)

@@ -11,7 +11,7 @@ from torchrepro.config.schema import Category
 from torchrepro.images.edited import with_sources
 from torchrepro.images.scripts import SCRIPTS_MOUNT, script_placement
 from torchrepro.images.under_test import image_under_test
-from torchrepro.model.plan import CHECKOUT, Plan, Step, Volume
+from torchrepro.model.plan import CHECKOUT, REPORTS, Mount, Plan, Step, Volume
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
 from torchrepro.probe.trials import make_scratch, step_of
@@ -61,7 +61,9 @@ def open_shell_of_commit(context: Context, category: str | None, files: UserFile
     image_env = image.contents.env if image.contents else {}
     planner = Planner(context.config, settings, context.options, image.runnable, image_env=image_env)
     step = Step(name="shell", kind="tests", image=image.runnable, argv=("bash",), workdir=CHECKOUT, needs=planner.needs)
-    step = replace(step, env=planner.env)
+    has_checkout = image.contents and image.contents.tests
+    mounts = () if has_checkout else (Mount("reports", REPORTS, writable=True),)  # That gives it its working folder.
+    step = replace(step, env=planner.env, needs=replace(step.needs, mounts=mounts))
     record = start_record(context, category or "shell", Plan((step,)), image, purpose="repro").record
     return _interact(Recorder(context, Run(context.lease.scratch / "shell", record)), step, {}, files)
 

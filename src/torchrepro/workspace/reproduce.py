@@ -25,7 +25,7 @@ CARRIED = {
     **dict.fromkeys(("triage", "logs", "report", "history"), (*_PLACE, "suite")),
     **dict.fromkeys(("repro", "shell", "bisect", "investigate"), (*_PLACE, "suite", *_HOST)),
     **dict.fromkeys(("test", SANITY, "nightly"), (*_PLACE, "suite", "sha", *_HOST)),
-    "run": ("config_dir", "engine", *_HOST),
+    "run": (*_PLACE, "sha", *_HOST),
     "select": (*_PLACE, "suite", "sha"),
     "build": (*_PLACE, "sha", *_HOST),
     "doctor": ("platform", "registry", "engine", "config_dir", *_HOST),
