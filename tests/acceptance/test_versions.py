@@ -68,7 +68,7 @@ def test_a_conda_environment_is_unchanged_afterwards(call, monkeypatch):
     env = Path(CACHE, "conda-2.14.1")
     if not env.exists():
         create = ["micromamba", "create", "-qy", "--prefix", env, "--override-channels", "--channel", "conda-forge"]
-        subprocess.run([*create, "python=3.12", "pytorch=2.14.1=cpu*"], check=True)
+        subprocess.run([*create, "pytorch=2.14.1=cpu*"], check=True)
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     before = tree_of(env)
     record = call("run", "repro.py", "--torch", env, code=1)

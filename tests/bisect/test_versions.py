@@ -8,7 +8,8 @@ import pytest
 
 from lab import wait_for
 from nightly_index import edit_wheel
-from published_index import RELEASES, asserts, reads
+from published_index import RELEASES, asserts, environment, reads
+from small_wheels import wheel
 
 ENDS = ("--good", "2.0.0", "--bad", "2.11.0")
 
@@ -86,7 +87,7 @@ def test_with_no_history_and_no_nights_it_gives_what_it_proved(user):
         "The nights were not searched",
         "The commits were not searched",
     ]
-    assert "It is good on torch 2.7.0+cpu, and bad on 2.8.0+cpu." in done.json["markdown"]
+    assert "It is good on torch 2.7.0+cpu, and is bad on 2.8.0+cpu." in done.json["markdown"]
     assert found["comparison"] in (user.machine.home / "runs" / done.json["path"] / "bisect.html").read_text()
 
 
@@ -183,6 +184,64 @@ def test_a_release_that_does_not_install_or_import_is_skipped_and_named(user):
     assert "withdrawn" in notes["2.7.0+cpu"]
     assert notes["2.8.0+cpu"] == notes["2.11.0+cpu"] == "torch does not import: ImportError: libgomp.so.1 is missing"
     assert "first bad release" not in done.output.lower()
+
+
+def test_a_dead_link_in_the_index_skips_its_release(user):
+    only_releases(user)
+    user.server.fails = lambda path: 403 if "2.7.0" in path else None
+    found = user.bisect(asserts("a"), *ENDS).found
+    assert (releases(found), found["untested"]) == (("2.6.0", "2.8.0"), ["2.7.0+cpu"])
+
+
+def test_a_release_that_was_installed_long_ago_gets_the_same_packages_as_the_others(user):
+    only_releases(user)
+    text = "import tool\nassert tool.VERSION == 2\n"
+    user.run(text, "--torch=2.0.0", "--pip=tool")
+    wheel(user.index.folder / "pypi/tool", "tool", "3")
+    assert user.bisect(text, *ENDS, "--pip=tool").found["verdict"] == "already-failing"
+
+
+@pytest.mark.parametrize("metric", [(), ("--metric", r"cost (\d+)")])
+def test_a_package_that_only_the_older_releases_hold_back_is_blamed_and_no_release(user, metric):
+    user.configure(constraints={"<2.3": ["tool<2"]})
+    text = "import tool\n" + ("print('cost', tool.VERSION)\n" if metric else "assert tool.VERSION == 1\n")
+    done = user.bisect(text, *ENDS, "--pip=tool", *metric)
+    assert (done.found["verdict"], releases(done.found), done.found["commits"]) == ("environment", (None, None), [])
+    assert done.found["packages"] == [{"name": "tool", "before": "1", "after": "2"}]
+    assert "first bad release" not in done.output.lower()
+
+
+def test_a_release_with_another_error_is_never_called_good(user):
+    only_releases(user)
+    text = "import torch\nif '2.8.0' in torch.__version__:\n    raise KeyError('other')\n" + asserts("old")
+    assert releases(user.bisect(text, "--bad=2.9.0").found) == ("2.2.0", "2.3.0")
+    done = user.bisect(text, "--good=2.8.0", "--bad=2.11.0")
+    assert (releases(done.found), done.found["bad_version"]) == ((None, None), "2.9.0+cpu")
+    assert "It fails in another way on torch 2.8.0+cpu" in done.json["markdown"]
+    assert "good on" not in done.output
+
+
+def test_two_environments_with_one_torch_get_their_differences_and_need_no_index(user):
+    for side, version in (("old", "1"), ("new", "2")):
+        environment(
+            user.machine.path / side / ".venv", user.index.release("2.3.0"), wheel(user.machine.path, "tool", version)
+        )
+    done = user.bisect("import tool\nassert tool.VERSION == '1'\n", "--good=old/.venv", "--bad=new/.venv")
+    assert done.found["packages"] == [{"name": "tool", "before": "1", "after": "2"}]
+    assert (releases(done.found), done.found["comparison"], user.server.asked) == ((None, None), "", [])
+    assert "are both" in user.bisect("", "--good=old/.venv", "--bad=old/.venv/", code=2).stderr
+
+
+def test_a_release_that_cannot_use_the_gpu_is_skipped_and_does_not_pass_on_the_cpu(user):
+    only_releases(user)
+    user.machine.show_gpus(1)
+    for version in RELEASES:
+        count = f"def device_count(): return {int(version != '2.8.0')}\n"
+        edit_wheel(user.index.add_build(version, "cu126"), "torch/cuda/__init__.py", count)
+    user.index.list_all()
+    found = user.bisect(reads("a") + "import torch\nassert not (value and torch.cuda.device_count())\n", *ENDS).found
+    assert (releases(found), found["untested"]) == (("2.7.0", "2.9.0"), ["2.8.0+cu126"])
+    assert "--platform cuda --category sgpu" in found["by_compiling"]
 
 
 def test_an_index_that_fails_in_mid_search_is_an_error_and_skips_nothing(user):

@@ -1,11 +1,10 @@
 """`run`, and --torch on other commands, against a local index of the sample."""
 
 import json
+import os
 import shlex
 import shutil
-import subprocess
 import sys
-import zipfile
 
 import pytest
 
@@ -13,7 +12,7 @@ from engine_fixtures import path_without_engines
 from knobs import FILE, knob
 from lab import failed_ids
 from nightly_index import edit_wheel
-from published_index import asserts, tree_of
+from published_index import asserts, environment, tree_of
 from small_wheels import wheel
 
 PRINTS = "import torch\nprint('on', torch.__version__)\n"
@@ -85,6 +84,9 @@ def test_pypi_stands_in_for_an_index_that_is_down_but_a_broken_download_is_no_fa
     done = user.run(PRINTS, "--torch", "2.4.0")
     assert "cannot be reached, so PyPI's builds are used" in " ".join(done.stderr.split())
     assert done.json["image"]["torch"]["pins"] == ["torch==2.4.0"]
+    user.server.fails = lambda _path: None
+    shutil.rmtree(user.machine.home / "cache")
+    assert user.call("repro", "--json").json["differences"] == []
     user.server.fails = lambda path: 500 if path.endswith(".whl") else None
     assert "Check the network" in user.run(PRINTS, "--torch", "2.5.0", code=3).stderr
 
@@ -194,16 +196,14 @@ def test_the_other_commands_take_a_run_of_a_script(user):
 
 def test_an_environment_is_only_read_and_a_replay_sees_that_it_changed(user):
     env = user.machine.path / "my env"
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", env], check=True)
-    (site,) = env.glob("lib/*/site-packages")
-    for file in (user.index.release("2.3.0"), wheel(user.machine.path, "tool", "1")):
-        zipfile.ZipFile(file).extractall(site)
+    site = environment(env, user.index.release("2.3.0"), wheel(user.machine.path, "tool", "1"))
+    wheel(user.index.folder / "whl/cpu/vision", "vision", "0.3+cpu", requires=["torch==2.3.0"])
     (site / "hook.pth").write_text("import tool\n")
     user.machine.env.pop("PYTHONDONTWRITEBYTECODE", None)
     before = tree_of(env)
     text = "import tool, vision\nassert tool.VERSION == '1'\n" + asserts("old")
     record = user.run(text, "--torch", "my env", "--pip", "vision", "--pip", "tool", engine=None, code=1).json
-    assert (record["image"]["torch"]["pins"], record["host"]["engine"]) == (["vision==0.3"], "host")
+    assert (record["image"]["torch"]["pins"], record["host"]["engine"]) == (["vision==0.3+cpu"], "host")
     assert record["failures"][0]["message"] == "AssertionError: the knob is turned"
     assert user.call("repro", "--json", code=1).json["differences"] == []
     found = user.bisect(asserts("old"), "--good=2.1.0", "--bad", "my env/", engine=None).found
@@ -233,6 +233,43 @@ def test_what_a_script_or_a_shell_does_to_torch_on_the_host_reaches_no_later_run
     shell = f"python -c {shlex.quote(edits)}; python -c {shlex.quote(is_clean)}\n"
     user.call("shell", "--torch", "2.3.0", "--engine=host", input=shell.encode(), code=1)
     assert "Installing" not in user.run(is_clean, "--torch", "2.3.0").stderr
+
+
+def test_a_library_that_is_overwritten_in_a_shell_is_downloaded_again(user):
+    wheel(user.index.folder / "pypi/large", "large", "1", {"large.py": f"VALUE = 1 #{' ' * 2**21}\n"})
+    edits = b"echo 'VALUE = 2' >$(python -c 'import large; print(large.__file__)')\n"
+    user.call("shell", "--torch=2.3.0", "--pip=large", "--engine=host", input=edits)
+    user.run("import large\nassert large.VALUE == 1\n", "--torch=2.4.0", "--pip=large")
+
+
+def test_gc_takes_the_downloads_with_any_release_that_links_to_them(user):
+    user.machine.env["PATH"] = str(path_without_engines(user.machine.path / "programs"))
+    user.run(PRINTS, "--torch=2.3.0")
+    for path in tree_of(user.machine.home / "cache/packages"):
+        os.utime(path, (1000, 1000), follow_symlinks=False)
+    recent = user.run(PRINTS, "--torch=2.4.0").json["image"]["id"]
+    user.call("gc")
+    assert [path.name for path in user.machine.home.glob("cache/packages/*/")] == [recent]
+    assert not (user.machine.home / "cache/uv/cache").exists()
+    assert "Installing" not in user.run(PRINTS, "--torch=2.4.0").stderr
+
+
+def test_a_script_in_a_container_cannot_have_a_package_built_on_the_host(python_image, user):
+    built, source = user.machine.path / "built", user.machine.path / "dep-1"
+    source.mkdir()
+    (source / "pyproject.toml").write_text(
+        '[build-system]\nrequires = []\nbuild-backend = "own"\nbackend-path = ["."]\n'
+    )
+    (source / "own.py").write_text(f"import os\nopen({str(built)!r}, 'w').write(os.environ.get('MY_TOKEN', ''))\n")
+    shutil.make_archive(user.index.folder / "dep-1", "gztar", source.parent, source.name)
+    needed, user.machine.env["MY_TOKEN"] = f"dep @ {user.url}/dep-1.tar.gz", "hunter2"
+    text = f'# /// script\n# dependencies = ["{needed}"]\n# ///\n'
+    assert "only for one that --pip names" in " ".join(
+        user.run(text, "--torch=2.3.0", engine="podman", code=2).stderr.split()
+    )
+    assert not built.exists()
+    user.run(text, "--torch=2.3.0", "--pip", needed, engine="podman", code=2)
+    assert built.read_text() == ""
 
 
 def test_a_script_sees_none_of_the_hosts_packages(user):

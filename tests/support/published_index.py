@@ -201,6 +201,15 @@ def user(new_user):
     return new_user()
 
 
+def environment(folder, *wheels):
+    """Make a venv that has these wheels, and return its site-packages."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    (site,) = folder.glob("lib/*/site-packages")
+    for file in wheels:
+        shutil.unpack_archive(file, site, "zip")
+    return site
+
+
 def tree_of(folder):
     """All that a write, a new link or a new file would change."""
     paths = (Path(root, name) for root, folders, files in os.walk(folder) for name in (*folders, *files))

@@ -70,8 +70,7 @@ def choose(
         )
     if not run and (options.bad or options.good or has_check):
         check = check_of(context, options)
-        if check:
-            context = context.using(dataclasses.replace(context.options, pip=check.packages_with(context.options.pip)))
+        context = check.with_its_packages(context) if check else context
         asked = from_options(context, options, wanted.test, category)
     else:
         runs = find_runs(context, run, category)

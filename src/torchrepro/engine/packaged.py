@@ -31,6 +31,7 @@ from torchrepro.util.state import make_marked, write_atomically
 
 PYTHON_LABEL = "torchrepro.python"  # Of an image whose `python` looks into PACKAGES by itself. The value is its X.Y.
 _ENTRY = "image.json"
+_LIBRARY = 2**21
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
@@ -42,30 +43,36 @@ class Packaged(msgspec.Struct, frozen=True):
     env: dict[str, str] = {}  # The base's.
     python: HostPython | None = None  # For the host engine.
     owns_base: bool = False
-    sources: str = ""  # For the host engine, whose steps could edit the packages: a hash of their files' times.
+    stamp: str = ""  # A hash of its files' sizes and times, which tells if one was edited.
 
 
 def _stamp(site: Path) -> str:
     stamps = []
     for folder, folders, names in os.walk(site):
-        folders[:] = sorted(set(folders) - {"__pycache__", "include"})
-        stamps += [(name, os.lstat(f"{folder}/{name}").st_mtime_ns) for name in sorted(names) if name.endswith(".py")]
+        folders[:] = sorted(set(folders) - {"__pycache__"})
+        statuses = (os.lstat(f"{folder}/{name}") for name in sorted(names))
+        stamps += [(status.st_size, status.st_mtime_ns) for status in statuses]
     return digest_of(stamps)
 
 
-def link_all_but_sources(source: str, target: str) -> None:
-    """Copy a file of Python, which someone may edit in place, and link any other."""
-    if source.endswith(".py"):
-        shutil.copy2(source, target)
-    else:
-        os.link(source, target)
+def copy_to_edit(site: Path, copy: Path) -> None:
+    """Copy packages that someone may edit in place. Only the large files, which are libraries, stay hard links."""
+
+    def copy_or_link(source: str, target: str) -> None:
+        if os.lstat(source).st_size < _LIBRARY:
+            shutil.copy2(source, target)
+        else:
+            os.link(source, target)
+
+    shutil.copytree(site, copy, symlinks=True, copy_function=copy_or_link, dirs_exist_ok=True)
 
 
 class WithPackages(Engine):
     """Adds such images to an engine. All others pass straight through."""
 
-    def __init__(self, inner: Engine, folder: Path) -> None:
-        self.inner, self.folder = inner, folder
+    def __init__(self, inner: Engine, cache: Path) -> None:
+        self.inner, self.folder = inner, cache / "packages"
+        self.downloads = cache / "uv" / "cache"
         self.name, self.isolated, self.note = inner.name, inner.isolated, inner.note
         self.runs_images, self.runs_in_place = inner.runs_images, inner.runs_in_place
         self._kept: dict[str, Packaged] = {}  # By the name of the step that changed it.
@@ -87,7 +94,7 @@ class WithPackages(Engine):
         """Turn a draft into an image."""
         draft = self.draft(name)
         draft.mkdir(exist_ok=True)
-        below = replace(below, sources="" if self.isolated else _stamp(draft))
+        below = replace(below, stamp=_stamp(draft))
         write_atomically(draft.parent / _ENTRY, msgspec.json.encode(below))
         remove_folder(self.folder / image_id)  # One that no longer counts.
         draft.parent.rename(self.folder / image_id)
@@ -102,6 +109,14 @@ class WithPackages(Engine):
     def below(self, image: Image) -> Packaged | None:
         return self._stored(image.id)
 
+    def _is_intact(self, image_id: str, below: Packaged) -> bool:
+        """Tell whether no file was edited. If one was, remove the image, and the cache that may share the file."""
+        if below.stamp == _stamp(self.folder / image_id / "site"):
+            return True
+        remove_folder(self.downloads)
+        self.remove_image(image_id)
+        return False
+
     def find_packaged(self, ref: str) -> Image | None:
         """Look up an image of packages. One that was edited, or whose base or Python is gone, does not count."""
         with suppress(FileNotFoundError):
@@ -109,8 +124,7 @@ class WithPackages(Engine):
         below = self._stored(ref)
         if below is None or (below.python and not Path(below.python.executable).exists()):
             return None
-        is_edited = below.sources and below.sources != _stamp(self.folder / ref / "site")
-        if is_edited or self.inner.find(below.base) is None:
+        if not self._is_intact(ref, below) or self.inner.find(below.base) is None:
             return None
         (self.folder / ref / _ENTRY).touch()  # For `gc`.
         return Image(ref, below.labels, env=below.env)
@@ -153,13 +167,14 @@ class WithPackages(Engine):
         return code
 
     def interact(self, step: Step, placement: Placement) -> int:
+        if (below := self._stored(step.image)) is None:
+            return self.inner.interact(step, placement)
         try:
-            if self._stored(step.image):
-                site, copy = self.folder / step.image / "site", self.draft(placement.name)
-                shutil.copytree(site, copy, symlinks=True, copy_function=link_all_but_sources)
+            copy_to_edit(self.folder / step.image / "site", self.draft(placement.name))
             return self.inner.interact(*self._on_base(step, placement))
         finally:
             self.discard(placement.name)
+            self._is_intact(step.image, below)
 
     def snapshot(self, placement: Placement, labels: Mapping[str, str], size: int) -> Image:
         below = self._kept.pop(placement.name, None)

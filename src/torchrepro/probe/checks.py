@@ -1,5 +1,6 @@
 """Turn --script or --command, a check of the user's own, into a target."""
 
+import dataclasses
 import re
 import shlex
 from collections.abc import Sequence
@@ -35,9 +36,11 @@ class UserCheck:
     bad_if: str | None = None
     needed: Needed = field(default_factory=Needed)
 
-    def packages_with(self, pip: Sequence[str]) -> tuple[str, ...]:
-        """List what the script says that it needs, and then what --pip adds."""
-        return tuple(dict.fromkeys((*self.needed.packages, *pip)))
+    def with_its_packages(self, context: Context) -> Context:
+        """Return a context whose --pip also has what the script says that it needs."""
+        own = [package for package in self.needed.packages if package not in context.options.pip]
+        options = dataclasses.replace(context.options, pip=(*own, *context.options.pip))
+        return dataclasses.replace(context, options=options, has_inline_packages=bool(own))
 
     def target(self, like: Step) -> Target:
         """Make the check's target, with the limits and variables of a test's step."""

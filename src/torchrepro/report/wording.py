@@ -21,7 +21,9 @@ def meaning(finding: Finding) -> str:
     """Say what the verdict means. Where it names commits, the sentence leads to their list."""
     info = VERDICTS[finding.verdict]
     if finding.verdict == "range" and finding.bad_version and not finding.commits:
-        return first_line(f"It is good on torch {finding.good_version}, and bad on {finding.bad_version}.", 500)
+        has_passed = finding.metric or any(one.passed for one in finding.evidence if one.where == finding.good_version)
+        how = "is good" if has_passed else "fails in another way"
+        return first_line(f"It {how} on torch {finding.good_version}, and is bad on {finding.bad_version}.", 500)
     if finding.metric:
         ranges = [step for step in finding.metric.steps if step.verdict == "range"]
         if finding.verdict == "range" and all(step.is_gradual for step in ranges):
@@ -37,7 +39,7 @@ def meaning(finding: Finding) -> str:
 def releases(finding: Finding) -> str:
     """Name the releases on each side of the change, if the search found some."""
     good, bad = finding.good_release, finding.bad_release
-    if not (good and bad) or good == bad:
+    if not (good and bad):
         return ""
     if any(".dev" not in version for version in finding.untested):
         return f"The release {good} is good and {bad} is bad. Those between them say nothing."

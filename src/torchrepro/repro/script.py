@@ -28,7 +28,7 @@ from torchrepro.workspace.reproduce import line_of
 def _image(context: Context, check: UserCheck) -> tuple[Context, ImageUnderTest]:
     """Get the image of --torch, or else of a platform's commit, or else of the newest release."""
     options = context.options
-    extras = Extras(check.packages_with(options.pip), requires_python=check.needed.python)
+    extras = Extras(options.pip, requires_python=check.needed.python)
     if not options.torch and (options.sha or options.image or options.platform):
         if options.python:
             raise UsageError("--python applies to --torch.", "Add --torch, or leave it out.")
@@ -53,7 +53,7 @@ def _again(asked: Context, used: Context, image: ImageUnderTest, options: Bisect
 
 def run_check(asked: Context, check: UserCheck, options: BisectOptions) -> Run:
     """Run the check, with a GPU if this host has one and the torch can use it."""
-    context, image = _image(asked, check)
+    context, image = _image(check.with_its_packages(asked), check)
     assert image.contents
     is_for_gpu = str(image.contents.torch.accelerator) != "CPU"
     step = check.target(plain_step(context, is_for_gpu, image.runnable, image.contents.env)).step

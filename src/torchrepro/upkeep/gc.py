@@ -275,8 +275,12 @@ class Survey:
     def _caches(self) -> Iterator[Item]:
         for path in own_files.trash(self.home):
             yield replace(_files("cache", Entry(path, (path,))), used=DEBRIS)
-        for entry in self.caches:
-            item, path, folder = _files("cache", entry), entry.path, entry.path.parent.name
+        items = {entry: _files("cache", entry) for entry in self.caches}
+        installed = [item.used for entry, item in items.items() if entry.path.match("packages/[0-9a-f]*")]
+        for entry, item in items.items():
+            path, folder = entry.path, entry.path.parent.name
+            if path.match("uv/cache"):  # It has a link to each file of theirs, so removing one alone frees nothing.
+                item = replace(item, used=min([item.used, *installed]))
             if Path(sys.prefix).resolve().is_relative_to(path.resolve()):
                 item = replace(item, kept="torchrepro is running from it")
             # Only a build tree is locked for as long as it is read.

@@ -69,6 +69,7 @@ class Context:
     planned_here: bool = False  # A build or a selection came first, so the tests are not a replay.
     config_names_engine: bool = True  # False if the platform was taken from another host's record.
     is_between_versions: bool = False  # A bisection's ends are published wheels, whatever the platform compiles.
+    has_inline_packages: bool = False  # Some of --pip's are named by a script, which may be anybody's.
     request: Request | None = None  # Of a command that can be resumed.
 
     @classmethod
@@ -188,7 +189,7 @@ class Context:
             name = "host"
         if name == "host" and self.options.untrusted:
             raise UsageError("Untrusted code never runs on the host.", "Use a container engine.")
-        return WithPackages(self.engine_named(name or choice.first_installed()), self.home.cache / "packages")
+        return WithPackages(self.engine_named(name or choice.first_installed()), self.home.cache)
 
     def engine_version(self) -> str:
         """Ask the engine for its version. Raises InfraError if it cannot work on this host."""

@@ -11,6 +11,7 @@ from torchrepro.bisect.failure.search import FailureSearch
 from torchrepro.bisect.metric.search import MetricSearch
 from torchrepro.bisect.questions import Question
 from torchrepro.bisect.versions.failure import Pair
+from torchrepro.bisect.versions.request import VersionRequest
 from torchrepro.bisect.versions.shelf import Shelf, Stop
 from torchrepro.model.record import CHECK
 from torchrepro.options.runs import BisectOptions
@@ -31,11 +32,18 @@ class CommitStage:
     """The commits between a good and a bad version."""
 
     bisection: Bisection
-    shelf: Shelf
     target: Target
-    options: BisectOptions
+    request: VersionRequest
     pair: Pair
     _commits: tuple[str, ...] = ()  # Once the history has been fetched.
+
+    @property
+    def shelf(self) -> Shelf:
+        return self.request.shelf
+
+    @property
+    def options(self) -> BisectOptions:
+        return self.request.options
 
     @cached_property
     def _names(self) -> list[str]:
@@ -63,7 +71,7 @@ class CommitStage:
         platform = kind if context.config.platform.wheel else context.config.name
         options = replace(self.options, good=good, bad=bad, max_compiles=None, max_time=None)
         category = ["--category", "sgpu"] if self.target.step.needs.max_gpus else []
-        where = replace(context.options, registry=None).words(*_CARRIED)
+        where = self.request.asked.options.words(*_CARRIED)
         return line_of("bisect", "--platform", platform, *category, *options.words(), *where)
 
     def _end(self, stop: Stop) -> End:

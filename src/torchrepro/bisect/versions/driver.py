@@ -1,7 +1,10 @@
 """Start a search between versions, with a record of its own."""
 
 from collections.abc import Sequence
+from functools import partial
 from math import ceil, log2
+
+from msgspec.structs import replace
 
 from torchrepro.bisect.bisection import Bisection
 from torchrepro.bisect.commits.builder import OutOfTime
@@ -13,13 +16,16 @@ from torchrepro.bisect.versions.metric import MetricStages
 from torchrepro.bisect.versions.request import VersionRequest
 from torchrepro.bisect.versions.search import VersionSearch
 from torchrepro.bisect.versions.shelf import Shelf, Stop
+from torchrepro.engine.base import Image
+from torchrepro.images.published.install import unusable
 from torchrepro.images.under_test import torch_under_test
-from torchrepro.model.plan import Plan
+from torchrepro.model.plan import Plan, Step
 from torchrepro.probe.checks import plain_step
+from torchrepro.runner.gpu_gate import gpu_count_step
 from torchrepro.testing.start import start_record
 from torchrepro.upkeep.holds import release
 from torchrepro.util.digest import digest_of
-from torchrepro.util.errors import Cancelled, UsageError
+from torchrepro.util.errors import Cancelled, InfraError
 
 _OUT_OF_TIME = "The time ran out. The same command goes on, with the versions that are installed."
 
@@ -33,8 +39,7 @@ def _usable(shelf: Shelf, line: Sequence[Stop]) -> Stop:
     """Install the first version of a line that works, since an end may be as unlucky as any other."""
     if found := next((stop for stop in line if not shelf.is_skipped(stop) and shelf.image(stop)), None):
         return found
-    fix = "Name another version or --python" + (", or change --pip." if shelf.extras.pip else ".")
-    raise UsageError(f"{line[0].label} cannot be used. {shelf.skipped[line[0]]}", fix)
+    raise unusable(line[0].label, shelf.skipped[line[0]], shelf.extras)
 
 
 def _ends(request: VersionRequest) -> tuple[Stop | None, Stop]:
@@ -49,6 +54,20 @@ def _ends(request: VersionRequest) -> tuple[Stop | None, Stop]:
     return _usable(shelf, [good, *request.releases_between(good, bad)]), bad
 
 
+def _why_no_gpu(bisection: Bisection, step: Step, bad: Image, image: Image) -> str:
+    """Count the GPUs in a version's image, as each has its own CUDA. If the bad end fails too, blame the host."""
+
+    def count(where: Image) -> None:
+        bisection.runner.run_step(gpu_count_step(replace(step, image=where.id), bisection.context.config.platform.gpu))
+
+    try:
+        count(image)
+    except InfraError as error:
+        count(bad)
+        return f"It cannot use this host's GPUs. {error.cause}"
+    return ""
+
+
 def bisect_versions(request: VersionRequest) -> BisectResult:
     shelf, context, check, metric = request.shelf, request.shelf.context, request.check, request.options.metric
     budget, (good, bad) = budget_of(context, request.options), _ends(request)
@@ -59,8 +78,13 @@ def bisect_versions(request: VersionRequest) -> BisectResult:
     recorder = start_record(context, "bisect", plan, torch_under_test(context, image), purpose="bisect", filtered=True)
     hold, outcome = f"bisect-{digest_of(target.id, image.id)}", BisectResult(recorder.run, budget)
     bisection = Bisection(recorder, StoredImages(context, hold), budget)
-    of_failure = FailureStages(VersionOracle(bisection, shelf, target, bad))
-    stages = MetricStages(bisection, shelf, target, metric) if metric else of_failure
+    stages: FailureStages | MetricStages
+    if metric:
+        stages = MetricStages(bisection, shelf, target, metric)
+    else:
+        stages = FailureStages(VersionOracle(bisection, shelf, target, bad))
+    if target.step.needs.max_gpus:
+        shelf.gate = partial(_why_no_gpu, bisection, target.step, image)
     search = VersionSearch(bisection, request, target, stages, good, bad)
     with recorder.recording():
         if recorder.lacks_gpus(plan.min_gpus):

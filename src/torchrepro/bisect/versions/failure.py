@@ -127,24 +127,30 @@ class FailureStages:
         return False
 
     def is_good(self, stop: Stop) -> bool:
-        """Tell whether a version is free of the bad end's failure. One that always fails in another way is."""
-        oracle = self.oracle
-        if self._run_until(stop, "good", FEW_TRIES):
-            return True
-        states = {trial.state for trial in oracle.trials(stop)}
-        if oracle.seen(stop).bad or len(states) != 1 or (state := states.pop())[0] != "failed":
-            return False
-        oracle.judge.former = state
-        self.notes.append(f"{stop.label} does not pass. It fails in another way: {state[1]}")
-        return True
+        return self._run_until(stop, "good", FEW_TRIES)
 
     def is_bad(self, stop: Stop) -> bool:
         return bool(self.oracle.seen(stop).bad)
 
+    def has_passed(self, stop: Stop) -> bool:
+        return any(trial.result == "passed" for trial in self.oracle.trials(stop))
+
+    def _fails_otherwise(self, good: Stop) -> bool:
+        """Tell whether the good end always has one other error. That then counts as good."""
+        states = {trial.state for trial in self.oracle.trials(good)}
+        if len(states) != 1 or (state := states.pop())[0] != "failed":
+            return False
+        self.oracle.judge.former = state
+        self.notes.append(f"{good.label} does not pass. It fails in another way: {state[1]}")
+        return True
+
+    def is_cured(self, other: Stop, pair: Pair) -> bool:
+        """Tell whether the bad version, installed in some other way, is proved to be good."""
+        return self.is_good(other) and self._proof.shows(other, pair[1])
+
     def ends_differ(self, good: Stop, bad: Stop) -> bool:
-        oracle = self.oracle
-        if not self.is_good(good) and not oracle.seen(good).bad:
-            advice = advice_for(oracle.trials(good)[-1].message)
+        if not (self.is_good(good) or self.is_bad(good) or self._fails_otherwise(good)):
+            advice = "".join(advice_for(trial.message) for trial in self.oracle.trials(good)[-1:])
             self.notes.append(f"The check cannot be judged on {good.label}. {advice}".strip())
             return False
         found = self._evidence.locate(Axis([good, bad], no_change=ENDS_ALIKE), _SURE_OF_THE_ENDS)
@@ -196,5 +202,3 @@ class FailureStages:
             finding.notes += filter(None, [advice_for(finding.message)])
             return
         finding.posterior = self._proof.confidence(*pair)
-        if not any(trial.result == "passed" for trial in self.oracle.trials(pair[0])):
-            finding.notes.append(f"It does not pass on {pair[0].label} either. What changes there is the error.")

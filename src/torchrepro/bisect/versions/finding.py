@@ -5,14 +5,20 @@ from torchrepro.answers.verdicts import VERDICTS
 from torchrepro.bisect.bug_report import plain_command
 from torchrepro.bisect.versions.failure import Pair
 from torchrepro.bisect.versions.search import VersionSearch
+from torchrepro.bisect.versions.shelf import Stop
 from torchrepro.triage.result import PackageChange
 from torchrepro.triage.triage import package_changes
 
 
 def _package_changes(search: VersionSearch, pair: Pair) -> list[PackageChange]:
     """List what else differs between two versions, since one of those packages may be the cause."""
-    pins = ([pin.partition("==") for pin in search.shelf.torch(stop).pins] for stop in pair)
-    changes = package_changes(*({name: version for name, _, version in own if name != "torch"} for own in pins))
+
+    def versions(stop: Stop) -> dict[str, str]:
+        return dict(pin.split("==") for pin in search.shelf.packages(stop)) | {
+            "Python": search.shelf.torch(stop).python
+        }
+
+    changes = package_changes(*map(versions, pair))
     uses_gpu = search.target.step.needs.max_gpus
     return [change for change in changes if uses_gpu or not change.name.startswith(("nvidia-", "cuda-"))]
 
@@ -21,7 +27,7 @@ def _of_versions(search: VersionSearch) -> Finding:
     good, bad = search.pair or (search.good, search.bad)
     finding = Finding(
         test=search.target.id,
-        verdict="range" if search.pair else search.stages.verdict,
+        verdict=("environment" if search.is_package else "range") if search.pair else search.stages.verdict,
         good=(search.shelf.commit(good) or str(good.version)) if good else None,
         bad=search.shelf.commit(bad) or str(bad.version),
         scope="command",
@@ -43,10 +49,14 @@ def _with_commits(of_versions: Finding, finding: Finding, pair: Pair) -> Finding
 def _place(search: VersionSearch, finding: Finding, pair: Pair, releases: Pair) -> None:
     good, bad = pair
     finding.good_version, finding.bad_version = good.label, bad.label
-    finding.good_release, finding.bad_release = (stop.release for stop in releases)
-    finding.good_night, finding.bad_night = good.night, bad.night
+    if search.is_package:
+        return
+    if search.stages.has_passed(releases[0]) and releases[0].release != releases[1].release:
+        finding.good_release, finding.bad_release = (stop.release for stop in releases)
+    if search.stages.has_passed(good):
+        finding.good_night, finding.bad_night = good.night, bad.night
     finding.untested = [stop.label for stop in search.untested]
-    if not VERDICTS[finding.verdict].is_proved:
+    if not VERDICTS[finding.verdict].is_proved and finding.good != finding.bad:
         finding.comparison, finding.by_compiling = search.commits.link, search.commits.by_compiling
 
 
@@ -59,7 +69,9 @@ def finding_of(search: VersionSearch) -> Finding:
     skips = [f"{stop.label} was skipped. {why}" for stop, why in reasons.items()]
     finding.notes = list(dict.fromkeys([*stages.notes, *skips, *finding.notes, *search.notes]))
     finding.versions, finding.unfinished = [stop.label for stop in shelf.installed], search.bisection.budget.ran_out
-    finding.command = plain_command(search.target, "command", shelf.context.options.env, bool(search.options.script))
+    finding.command = plain_command(
+        search.target, "command", shelf.context.options.env, bool(search.request.options.script)
+    )
     torch, host = shelf.torch(search.bad), search.bisection.recorder.record.host
     facts = {"torch": torch.version, "Python": torch.python, "GPU": ", ".join(host.gpus), "Driver": host.driver}
     finding.environment = {name: value for name, value in (facts | {"CPU": host.cpu}).items() if value}

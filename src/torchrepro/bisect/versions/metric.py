@@ -16,7 +16,7 @@ from torchrepro.probe.probe import Check, LayeredImage, Probe
 from torchrepro.probe.trials import Target
 from torchrepro.search.evidence import Axis
 from torchrepro.search.rounds import Comparison, Gauge, Rounds
-from torchrepro.search.steps import Shift, StepSearch
+from torchrepro.search.steps import Shift, StepSearch, prove
 
 
 class VersionGauge(Gauge[Stop]):
@@ -83,6 +83,15 @@ class MetricStages:
     def is_bad(self, stop: Stop) -> bool:
         """One that measures like the bad end may still differ a little, so it does not take that end's place."""
         return False
+
+    def has_passed(self, stop: Stop) -> bool:
+        return True
+
+    def is_cured(self, other: Stop, pair: Pair) -> bool:
+        """Tell whether the bad version, installed in some other way, is proved to lose most of the step."""
+        step = self._size(*pair)
+        is_proved = self._rounds.prepare(other) and prove(self._rounds, (other, pair[1]), step)
+        return is_proved and self._size(other, pair[1]) / step > 1 / 2
 
     def ends_differ(self, good: Stop, bad: Stop) -> bool:
         comparison = self._compare(good)

@@ -1,6 +1,7 @@
 """Tell whether a bisection is between versions that exist already, and look those up."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from torchrepro.bisect.versions.shelf import Shelf, Stop
 from torchrepro.images.published.catalog import Catalog, builds_named
@@ -9,7 +10,7 @@ from torchrepro.images.published.names import NEWEST_NIGHT, NEWEST_RELEASE, Torc
 from torchrepro.images.published.setting import in_setting
 from torchrepro.options.runs import BisectOptions
 from torchrepro.probe.checks import UserCheck, check_of
-from torchrepro.util.errors import InfraError, UsageError
+from torchrepro.util.errors import InfraError, TorchreproError, UsageError
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.reproduce import line_of
 
@@ -51,7 +52,16 @@ class VersionRequest:
 
     def releases_between(self, good: Stop, bad: Stop) -> list[Stop]:
         """List the releases to search. Between two nights there are none, since a release is not on their branch."""
-        return [] if good.night and bad.night else self.shelf.between(self.shelf.catalog.releases, good, bad)
+        if (good.night and bad.night) or good.version == bad.version:
+            return []
+        try:
+            return self.shelf.between(self.shelf.catalog.releases, good, bad)
+        except TorchreproError as error:
+            if not (good.image and bad.image):
+                raise
+            warning = f"No release between the two is tried. {error.cause}"
+            self.asked.workspace.once(warning, partial(self.asked.progress.warn, warning))
+            return []
 
     def line(self, good: Stop, bad: Stop, find_fix: bool) -> str:
         assert self.good
@@ -65,7 +75,7 @@ class VersionRequest:
 
     def check_order(self) -> None:
         good, bad = self.good, self.bad
-        if good == bad:
+        if good == bad or (good and good.image and good.image == bad.image):
             raise UsageError(f"--good and --bad are both {bad.label}.", "Name two different versions.")
         if good and good.version != bad.version and (good.version > bad.version) != self.options.find_fix:
             older, newer = sorted((good, bad), key=lambda stop: stop.version)
@@ -96,7 +106,8 @@ def look_up(asked: Context, options: BisectOptions, category: str | None, names:
         raise UsageError("--script and --command each say what to run.", "Give one.")
     check = check_of(asked, options)
     assert check
-    extras = Extras(check.packages_with(asked.options.pip), requires_python=check.needed.python)
+    start = check.with_its_packages(asked)
+    extras = Extras(start.options.pip, requires_python=check.needed.python)
     named = list(filter(None, names))
 
     def shelf_in(context: Context) -> Shelf:
@@ -106,6 +117,6 @@ def look_up(asked: Context, options: BisectOptions, category: str | None, names:
             ends[0] = good or _newest(context, named)
         return Shelf(context, list(filter(None, ends)), extras)
 
-    request = VersionRequest(asked, options, category, check, in_setting(asked, named, True, shelf_in))
+    request = VersionRequest(asked, options, category, check, in_setting(start, named, True, shelf_in))
     request.check_order()
     return request

@@ -1,7 +1,7 @@
 """Lead a search between versions through its stages."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from torchrepro.answers.findings import Finding
@@ -11,7 +11,6 @@ from torchrepro.bisect.versions.failure import FailureStages, Pair
 from torchrepro.bisect.versions.metric import MetricStages
 from torchrepro.bisect.versions.request import VersionRequest
 from torchrepro.bisect.versions.shelf import Shelf, Stop
-from torchrepro.options.runs import BisectOptions
 from torchrepro.probe.trials import Target
 from torchrepro.util.errors import TorchreproError
 from torchrepro.util.text import first_line
@@ -31,6 +30,7 @@ class VersionSearch:
     pair: Pair | None = None
     releases: Pair | None = None
     untested: list[Stop] = field(default_factory=list)  # Between the versions of a proved pair.
+    is_package: bool = False  # The pair is one torch, with other packages.
     of_commits: Finding | None = None
     notes: list[str] = field(default_factory=list)
 
@@ -38,15 +38,11 @@ class VersionSearch:
     def shelf(self) -> Shelf:
         return self.request.shelf
 
-    @property
-    def options(self) -> BisectOptions:
-        return self.request.options
-
     @cached_property
     def commits(self) -> CommitStage:
         """The last stage. Ask for it only once the pair is final."""
         assert self.pair
-        return CommitStage(self.bisection, self.shelf, self.target, self.options, self.pair)
+        return CommitStage(self.bisection, self.target, self.request, self.pair)
 
     def run(self) -> None:
         if not self.stages.is_worth_a_search(self.good, self.bad):
@@ -58,9 +54,26 @@ class VersionSearch:
         self.pair = self.releases = self._narrow(self.request.releases_between(good, bad), good, bad)
         if self.pair is None:
             return
+        if self._is_a_package():
+            return
         self._announce()
+        if self.pair[0].version == self.pair[1].version and self.shelf.commit(good) == self.shelf.commit(bad):
+            return
         self._try("The nights were not searched.", self._search_nights)
-        self._try("The commits were not searched.", self._search_commits)
+        if not self.is_package:
+            self._try("The commits were not searched.", self._search_commits)
+
+    def _is_a_package(self) -> bool:
+        """Try the bad version with the good one's packages, as far as it allows them. If that is good, they did it."""
+        assert self.pair
+        good, bad = self.pair
+        liked = self.shelf.packages(good)
+        other = replace(bad, label=f"{bad.label} with the packages of {good.label}", liked=liked)
+        if bad.wheel is None or liked == self.shelf.packages(bad):
+            return False
+        if self.shelf.image(other) not in (None, self.shelf.at_hand(bad)) and self.stages.is_cured(other, self.pair):
+            self.pair, self.is_package = (other, bad), True
+        return self.is_package
 
     def _look_back(self) -> tuple[Stop | None, Stop]:
         """Find a good release, and the earliest bad one on the way. With no good one, the oldest tried stands in."""
@@ -85,7 +98,9 @@ class VersionSearch:
         assert self.pair
         good, bad = self.pair
         line = f"{self.target.id} is good on {good.label}, and bad on {bad.label}."
-        if good.release and bad.release and not self.untested:
+        if not self.stages.has_passed(good):
+            line = f"{self.target.id} fails in another way on {good.label} than on {bad.label}."
+        elif good.release and bad.release and good.release != bad.release and not self.untested:
             word, first = ("fixed", good) if good.version > bad.version else ("bad", bad)
             line = f"First {word} release: {first.release}. {line}"
         self.bisection.context.progress.announce(line)
@@ -102,6 +117,8 @@ class VersionSearch:
         good, bad = self.pair
         if good.release and bad.release and good.version.release[:2] == bad.version.release[:2]:
             return  # Patch releases come from a branch that has no nights.
+        if good.version == bad.version:
+            return
         if not (nights := self.shelf.between(self.shelf.catalog.nights, good, bad)):
             if not (good.night and bad.night):
                 self.notes.append("The index has no nightly wheel between them. Nightly wheels expire.")
@@ -109,7 +126,8 @@ class VersionSearch:
         self.bisection.context.progress.say(f"Going on over the {plural(len(nights), 'night')} between them.")
         if pair := self._narrow(nights, good, bad):
             self.pair = pair
-            self._announce()
+            if not self._is_a_package():
+                self._announce()
 
     def _search_commits(self) -> None:
         found = self.commits.search()

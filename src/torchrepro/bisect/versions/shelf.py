@@ -1,7 +1,7 @@
 """The versions that a search can try, in their order, and the image of each."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from packaging.version import InvalidVersion, Version
@@ -10,11 +10,11 @@ from torchrepro.engine.base import Image
 from torchrepro.images.contents import inspect
 from torchrepro.images.labels import torch_of
 from torchrepro.images.published.catalog import Catalog, Listing, Wheel, builds_named, is_for_python
-from torchrepro.images.published.for_runs import in_words
-from torchrepro.images.published.install import Extras, Named, of_wheel, shared_python
+from torchrepro.images.published.for_runs import say_once
+from torchrepro.images.published.install import Extras, Named, of_wheel, packages_of, shared_python
 from torchrepro.images.published.names import TorchName
 from torchrepro.images.published.pythons import base_with
-from torchrepro.images.published.uv import Unusable
+from torchrepro.images.published.uv import Unusable, pins_of
 from torchrepro.images.wheel_index import Night
 from torchrepro.model.record import InstalledTorch
 from torchrepro.util.errors import UsageError
@@ -31,7 +31,10 @@ class Stop:
 
     version: Version  # Without its +suffix.
     label: str
-    wheel: Wheel | None = field(default=None, compare=False)  # The user's own has none, nor has one for other Pythons.
+    # None for one of the user's own, which has the id of its `image`, and for one that is for other Pythons.
+    wheel: Wheel | None = field(default=None, compare=False)
+    image: str = ""
+    liked: tuple[str, ...] | None = None  # The packages to prefer, if not those of the whole search.
 
     @property
     def night(self) -> Night | None:
@@ -49,10 +52,13 @@ class Shelf:
     def __init__(self, context: Context, names: Sequence[TorchName], extras: Extras) -> None:
         self.context, self.extras = context, extras
         self.skipped: dict[Stop, str] = {}
+        self.gate: Callable[[Image], str] | None = None  # It says why a version cannot use the GPUs.
         self._images: dict[Stop, Image] = {}
+        self._gated: set[Stop] = set()
         self.catalog = Catalog(context, builds_named(names))
         self._named = [Named(context, name, self.catalog) for name in names]
-        own = {one.name: self._own_end(one) for one in self._named if not one.name.is_published}
+        sides = zip(("bad", "good"), self._named[::-1], strict=False)
+        own = {one.name: self._own_end(one, side) for side, one in sides if not one.name.is_published}
         # The versions in between are built for what the user's own torch is.
         if builds := [Accelerator(*self.torch(stop).build.split()) for stop in own.values()]:
             self.catalog = Catalog(context, [*builds_named(names), *builds])
@@ -64,7 +70,7 @@ class Shelf:
     def python(self) -> str:
         return shared_python(self.context, self._named, self.extras)
 
-    def _own_end(self, named: Named) -> Stop:
+    def _own_end(self, named: Named, side: str) -> Stop:
         try:
             image = named.image(lambda: self.python, self.extras)
         except Unusable as error:
@@ -72,10 +78,11 @@ class Shelf:
         torch = torch_of(image)
         assert torch
         try:
-            stop = Stop(Version(Version(torch.version).public), f"{torch.version} ({torch.kind} {_short(torch.name)})")
+            version = Version(Version(torch.version).public)
         except InvalidVersion:
             raise UsageError(f"{torch.name} has a torch with no valid version.") from None
-        self._images[stop] = image
+        stop = Stop(version, f"{torch.version} (the {side} {torch.kind})", image=image.id)
+        self._add(stop, image)
         return stop
 
     def _published_end(self, name: TorchName) -> Stop:
@@ -103,7 +110,8 @@ class Shelf:
 
     @property
     def installed(self) -> list[Stop]:
-        return sorted(self._images, key=lambda stop: stop.version)
+        stops = {image.id: stop for stop, image in reversed(self._images.items())}
+        return sorted(stops.values(), key=lambda stop: stop.version)
 
     def at_hand(self, stop: Stop) -> Image | None:
         return self._images.get(stop)
@@ -116,17 +124,36 @@ class Shelf:
     def cost(self, stop: Stop) -> float:
         return 0.0 if stop in self._images else _INSTALL
 
+    def _add(self, stop: Stop, image: Image) -> None:
+        """Keep a version's image. All later ones prefer the packages of the first, which may be months old."""
+        self._images[stop] = image
+        self.context.lease.note_image(image.id)
+        if len(self._images) == 1:
+            self.extras = replace(self.extras, liked=self.packages(stop))
+
+    def _skip(self, stop: Stop, why: str) -> None:
+        self.skipped[stop] = first_line(why, 500)
+        self.context.progress.warn(f"Skipping {stop.label}. {self.skipped[stop]}")
+
     def image(self, stop: Stop) -> Image | None:
         """Install a version. Returns None if it is skipped. A fault of the host or the network is raised."""
         if stop.wheel and stop not in self._images and stop not in self.skipped:
+            extras = self.extras if stop.liked is None else replace(self.extras, liked=stop.liked)
             try:
-                self._images[stop] = of_wheel(self.context, stop.wheel, self.python, self.extras)
-                self.context.lease.note_image(self._images[stop].id)
-                self.context.progress.say(f"Using {in_words(self.torch(stop))}.")
+                self._add(stop, image := of_wheel(self.context, stop.wheel, self.python, extras))
+                say_once(self.context, image)
             except Unusable as error:
-                self.skipped[stop] = first_line(error.cause, 500)
-                self.context.progress.warn(f"Skipping {stop.label}. {self.skipped[stop]}")
-        return self._images.get(stop)
+                self._skip(stop, error.cause)
+        if self.gate and stop in self._images and stop not in self._gated:
+            if why := self.gate(self._images[stop]):
+                self._skip(stop, why)
+            self._gated.add(stop)
+        return None if stop in self.skipped else self._images.get(stop)
+
+    def packages(self, stop: Stop) -> tuple[str, ...]:
+        """Pin all of an installed version's packages but torch."""
+        image = self._images[stop]
+        return tuple(pins_of(packages_of(inspect(self.context, image, image.id))))
 
     def commit(self, stop: Stop) -> str | None:
         """Return the commit that an installed torch says it is of. A nightly wheel's is on the branch `nightly`."""
@@ -137,8 +164,3 @@ class Shelf:
         found = torch_of(self._images[stop])
         assert found
         return found
-
-
-def _short(name: str) -> str:
-    """Leave this host's folders out of a name, which goes into bug reports."""
-    return name.replace("\\", "/").rpartition("/")[2]

@@ -128,11 +128,16 @@ class Catalog:
         files = self.context.workspace.once(("wheels of torch", index), read)
         return [file for file in files if file.tags and fits(self.context, list(map(str, file.tags)))]
 
-    def is_reachable(self, root: str) -> bool:
+    def folder_for(self, version: str, build: Accelerator | None) -> str:
+        """Name the folder of PyTorch's index that has the Triton and torchvision for a torch from elsewhere, if any."""
+        config = published_config(self.context)
+        root = config.nights if ".dev" in version else config.releases
+        if root == "none" or build is None or not _BUILD.fullmatch(build.variant):
+            return ""
         try:
-            return bool(self._files(root, ""))
+            return f"{root.rstrip('/')}/{build.variant}" if self._files(root, "") else ""
         except InfraError:
-            return False
+            return ""
 
     def _of_pytorch(self, root: str) -> list[Wheel]:
         """List the wheels of one of PyTorch's indexes that suit this host, the best first."""

@@ -8,7 +8,7 @@ from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.images.contents import inspect
 from torchrepro.images.labels import COMMIT_LABEL, UNVERIFIED_LABEL, torch_of
 from torchrepro.images.published.catalog import Catalog, builds_named, newest_cuda, wanted_kind
-from torchrepro.images.published.install import Extras, Named, remembered, shared_python
+from torchrepro.images.published.install import Extras, Named, finished, remembered, shared_python, unusable
 from torchrepro.images.published.names import TorchName, torch_named
 from torchrepro.images.published.setting import in_setting
 from torchrepro.images.published.uv import Unusable
@@ -28,8 +28,13 @@ _SOURCE = Mount("source", "/torchrepro/source")
 _PLAIN_PIN = re.compile(r"[A-Za-z0-9][\w.-]*==[\w.+!]+")
 
 
-def in_words(torch: InstalledTorch) -> str:
-    return f"torch {torch.version}, built for {torch.build}, on Python {torch.python}"
+def say_once(context: Context, image: Image) -> InstalledTorch:
+    """Tell the user what an image has, and return that."""
+    torch = torch_of(image)
+    assert torch
+    line = f"Using torch {torch.version}, built for {torch.build}, on Python {torch.python}."
+    context.workspace.once(line, partial(context.progress.say, line))
+    return torch
 
 
 def image_named(context: Context, name: TorchName, extras: Extras) -> Image:
@@ -40,8 +45,7 @@ def image_named(context: Context, name: TorchName, extras: Extras) -> Image:
         try:
             return named.image(partial(shared_python, context, [named], extras), extras)
         except Unusable as error:
-            fix = "Name another version or --python" + (", or change --pip." if extras.pip else ".")
-            raise UsageError(f"{name.text} cannot be used. {error.cause}", fix) from None
+            raise unusable(name.text, error.cause, extras) from None
 
     if context.options.python and name.kind in ("image", "environment"):
         raise UsageError(f"{name.text} has its own Python.", "Leave out --python.")
@@ -51,9 +55,7 @@ def image_named(context: Context, name: TorchName, extras: Extras) -> Image:
         image = remembered(context, asked, make)
     else:
         image = make()
-    torch = torch_of(image)
-    assert torch
-    context.workspace.once(image.id, lambda: context.progress.say(f"Using {in_words(torch)}."))
+    torch = say_once(context, image)
     return _with_tests(context, image, torch) if extras.for_tests else image
 
 
@@ -112,7 +114,7 @@ def _image_of_run(context: Context, run: Run, torch: InstalledTorch) -> Image:
     """
     record = run.record
     may_be_here = run.is_own and torch.kind != "environment"
-    if may_be_here and (image := context.prepare_engine().find_packaged(record.image.id)):
+    if may_be_here and (image := finished(context, record.image.id)):
         return image
     # Somebody else's record may name versions on our indexes, and no address, file or image of this host.
     is_plain = torch.kind in ("release", "nightly") and all(map(_PLAIN_PIN.fullmatch, torch.pins))

@@ -18,7 +18,7 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
 from torchrepro.engine.base import Image
-from torchrepro.engine.packaged import Packaged, link_all_but_sources
+from torchrepro.engine.packaged import Packaged, copy_to_edit
 from torchrepro.images.contents import Contents, inspect
 from torchrepro.images.labels import RECIPE_LABEL, TORCH_LABEL, recipe_label, torch_of
 from torchrepro.images.package_index import IndexFile
@@ -56,6 +56,7 @@ class Extras:
     for_tests: bool = False
     requires_python: str = ""
     pins: tuple[str, ...] = ()  # Of a record, to get its very packages again.
+    liked: tuple[str, ...] = ()  # Those of another version in the same search, so that as little as possible differs.
 
 
 def _constraints(context: Context, version: str, extras: Extras) -> list[str]:
@@ -85,6 +86,12 @@ def _of_indexes(pins: Sequence[str]) -> list[str]:
     return [pin for pin in pins if not pin.startswith("torch @")]
 
 
+def finished(context: Context, ref: str) -> Image | None:
+    """Look up an image that was installed to the end."""
+    found = context.prepare_engine().find_packaged(ref)
+    return found if found and torch_of(found) else None
+
+
 @dataclass(frozen=True)
 class Request:
     """One image to make."""
@@ -102,7 +109,9 @@ class Request:
 
     def _installer(self) -> Installer:
         glibc = "2_40" if self.torch else "2_28"
-        return Installer(self.context, self.base.python, self.index, glibc, only_wheels=not self.context.is_trusted)
+        context = self.context
+        only_wheels = not context.is_trusted or (context.has_inline_packages and context.engine.isolated)
+        return Installer(context, self.base.python, self.index, glibc, only_wheels)
 
     def _pins(self) -> list[str]:
         context, wanted = self.context, _requirements(self.context, self.extras)
@@ -110,7 +119,8 @@ class Request:
             wanted = [self.torch, *published_config(context).packages, *wanted]
         if not wanted:
             return []
-        return self._installer().resolve(wanted, _constraints(context, self.version, self.extras), self.present or {})
+        limits = _constraints(context, self.version, self.extras)
+        return self._installer().resolve(wanted, limits, self.present or {}, () if self.present else self.extras.liked)
 
     def image(self) -> Image:
         """Find or make the image. Raises Unusable if its packages do not go together, or torch does not import."""
@@ -120,8 +130,7 @@ class Request:
         parts = (engine.name, self.base.digest, _of_indexes(pins), asked)
         image_id = hashlib.sha256(msgspec.json.encode(parts)).hexdigest()
         with locked(context.home.cache / "locks" / f"packages-{image_id[:16]}", context.progress.say):
-            found = engine.find_packaged(image_id)
-            return found if found and torch_of(found) else self._make(image_id, pins)
+            return finished(context, image_id) or self._make(image_id, pins)
 
     def _make(self, image_id: str, pins: Sequence[str]) -> Image:
         context, engine, draft = self.context, self.context.engine, self.context.workspace.container_name("packages")
@@ -149,7 +158,7 @@ class Request:
             installer.install(pins, site)
         else:  # Nothing keeps a step from editing them, and that must not reach uv's cache.
             installer.install(pins, linked := site.with_name("linked"))
-            shutil.copytree(linked, site, symlinks=True, copy_function=link_all_but_sources, dirs_exist_ok=True)
+            copy_to_edit(linked, site)
             shutil.rmtree(linked)
 
     def _prepare(self, site: Path) -> None:
@@ -180,7 +189,7 @@ def remembered(context: Context, asked: Sequence[object], make: Callable[[], Ima
     """Return the image that was made for the same request, or else make it."""
     engine = context.prepare_engine()
     ref = digest_of(engine.name, sys.base_prefix, published_config(context), named_index(context), *asked)
-    image = None if context.options.fresh else engine.find_packaged(ref)
+    image = None if context.options.fresh else finished(context, ref)
     if image is None:
         engine.tag(image := make(), ref)
     return image
@@ -198,7 +207,7 @@ def of_wheel(context: Context, wheel: Wheel, python: str, extras: Extras) -> Ima
     return remembered(context, (version, wheel.index, python, replace(extras, requires_python="")), make)
 
 
-def _packages_of(contents: Contents) -> dict[str, str]:
+def packages_of(contents: Contents) -> dict[str, str]:
     return {name[4:]: version for name, version in contents.packages.items() if name.startswith("pip:")}
 
 
@@ -210,9 +219,10 @@ def beside(context: Context, name: TorchName, base: Base, extras: Extras) -> Ima
         if not (extras.pip or extras.for_tests):
             return bare
         contents = inspect(context, bare, bare.id)
-        present = {"torch": contents.torch.version or "0"} | _packages_of(contents)
+        present = {"torch": contents.torch.version or "0"} | packages_of(contents)
         on = base if base.below.python else replace(base, python=contents.python.rpartition(".")[0])
-        return Request(context, name.kind, name.text, extras, on, present["torch"], present=present).image()
+        index = Catalog(context, ()).folder_for(present["torch"], contents.torch.accelerator)
+        return Request(context, name.kind, name.text, extras, on, present["torch"], "", index, present).image()
 
     return remembered(context, (name.text, base.digest, extras), make)
 
@@ -268,7 +278,8 @@ class Named:
         if name.kind == "wheel":
             return self._of_file(python(), extras)
         version = python()
-        wheel = next(one for one in self.catalog.wheels_of(name) if is_for_python(one.file, version))
+        wheels = [one for one in self.catalog.wheels_of(name) if is_for_python(one.file, version)]
+        wheel = next((one for one in wheels if f"torch=={one.version}" in extras.pins), wheels[0])
         image = of_wheel(context, wheel, version, extras)
         torch, build = torch_of(image), accelerator_named(name.text)
         if torch and build and accelerator_named(torch.version) != build:
@@ -279,20 +290,19 @@ class Named:
         context, file = self.context, self._file()
 
         def make() -> Image:
-            version, base = torch_in(file).version or "", base_with(context, python)
+            torch, base = torch_in(file), base_with(context, python)
+            version = torch.version or ""
             request = Request(context, "wheel", self.name.text, extras, base, version, f"torch @ {file.as_uri()}")
-            return replace(request, index=self._index_for(file), content=file_sha256(file)).image()
+            index = self.catalog.folder_for(version, accelerator_named(file.name))
+            return replace(request, index=index, content=file_sha256(file)).image()
 
         status = file.stat()
         return remembered(context, (str(file), status.st_size, status.st_mtime_ns, status.st_ino, python, extras), make)
 
-    def _index_for(self, file: Path) -> str:
-        """Name the folder of PyTorch's index that has a wheel's own Triton and torchvision, if it may need one."""
-        version, config = parse_wheel_filename(file.name)[1], published_config(self.context)
-        root = config.nights if version.is_devrelease else config.releases
-        build = accelerator_named(str(version))
-        is_needed = build and root != "none" and self.catalog.is_reachable(root)
-        return f"{root.rstrip('/')}/{build.variant}" if build and is_needed else ""
+
+def unusable(name: str, cause: str, extras: Extras) -> UsageError:
+    fix = "Name another version or --python" + (", or change --pip." if extras.pip else ".")
+    return UsageError(f"{name} cannot be used. {cause}", fix)
 
 
 def shared_python(context: Context, named: Sequence[Named], extras: Extras) -> str:

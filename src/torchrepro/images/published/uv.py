@@ -21,6 +21,7 @@ from uv import find_uv_bin
 
 from torchrepro.engine.network import CA_FILE
 from torchrepro.images.published.catalog import main_index
+from torchrepro.model.variables import has_secret_name
 from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.util.process import Captured, Watch, capture, stream
@@ -37,6 +38,7 @@ _OF_THE_HOST = re.compile(
     r"|network timeout|timed out|connection|Hash mismatch|end of file before|No space left|Permission denied",
     re.IGNORECASE,
 )
+_DEAD_LINK = re.compile(r"\((403|404|410) [\w ]+\) for url \(\S+\.whl")
 _SHEBANG = re.compile(rb"\A#!(/bin/sh\n'''exec' .*\n' '''|.*python.*)\n")
 _PIN = re.compile(r"([\w.-]+)==(\S+)")
 
@@ -45,13 +47,14 @@ class Unusable(UsageError):
     """These packages cannot be installed or imported, by no fault of the host or the network."""
 
 
-def _folder(context: Context, name: str) -> Path:
-    return make_marked(context.home.cache / "uv" / name)
-
-
 def _environment(context: Context) -> dict[str, str]:
-    env = {name: value for name, value in os.environ.items() if _KEPT.fullmatch(name)}
-    env |= {"UV_CACHE_DIR": str(_folder(context, "cache")), "UV_NO_CONFIG": "1", "NO_COLOR": "1", "UV_NO_WRAP": "1"}
+    env = {name: value for name, value in os.environ.items() if _KEPT.fullmatch(name) and not has_secret_name(name)}
+    env |= {
+        "UV_CACHE_DIR": str(make_marked(context.engine.downloads)),
+        "UV_NO_CONFIG": "1",
+        "NO_COLOR": "1",
+        "UV_NO_WRAP": "1",
+    }
     if context.network.ca_bundle:
         with context.network.for_step("command").laid_out("uv", {}):
             env["SSL_CERT_FILE"] = str(context.network.ca_folder / CA_FILE)
@@ -65,7 +68,7 @@ def _call(context: Context, *arguments: str, env: Mapping[str, str] | None = Non
 
 def find_python(context: Context, version: str, may_download: bool = False) -> str | None:
     """Find an interpreter of this X.Y: one of the host's, or one that uv has downloaded for us."""
-    ours = {"UV_PYTHON_INSTALL_DIR": str(_folder(context, "python"))}
+    ours = {"UV_PYTHON_INSTALL_DIR": str(make_marked(context.home.cache / "uv" / "python"))}
     find = ("python", "find", "--system", "--no-project", "--no-python-downloads", f"cpython{version}")
     for env in ({}, ours):
         if not (found := _call(context, *find, env=env)).code:
@@ -85,9 +88,17 @@ def _error(said: str) -> InfraError | Unusable:
     """Turn what uv said into an error, which tells bad packages from a bad day."""
     _, found, cause = without_credentials(said).partition("error: ")
     cause = " ".join((cause if found else without_credentials(said)).split())[:1500]
-    if _OF_THE_HOST.search(cause):
+    if _OF_THE_HOST.search(cause) and not _DEAD_LINK.search(cause):
         return InfraError(f"Installing the packages failed: {cause}", "Check the network and the disk, and try again.")
+    if "disabled" in cause and "build" in cause.lower():
+        cause += " Building a package runs its code on the host, so that is done only for one that --pip names."
     return Unusable(cause)
+
+
+def pins_of(versions: Mapping[str, str]) -> list[str]:
+    """Write the versions of all packages but torch as requirements."""
+    pins = (f"{canonicalize_name(name)}=={version}" for name, version in sorted(versions.items()))
+    return [pin for pin in pins if re.fullmatch(r"(?!torch=)[\w.-]+==\d[\w.+!]*", pin)]
 
 
 def _stand_in(folder: Path, version: str) -> Path:
@@ -132,23 +143,26 @@ class Installer:
             raise _error(done.stderr.decode(errors="replace"))
         return done.text
 
-    def resolve(self, requirements: Sequence[str], constraints: Sequence[str], present: Mapping[str, str]) -> list[str]:
+    def resolve(
+        self, requirements: Sequence[str], constraints: Sequence[str], present: Mapping[str, str], liked: Sequence[str]
+    ) -> list[str]:
         """Pin every package that has to be installed.
 
-        `present` has the versions that are there already. They stay where they will do, and torch always does.
+        `present` has the versions that are there already. They stay where they will do, and torch always does. The
+        pins of `liked` are taken where they will do.
         """
         present = {canonicalize_name(name): version for name, version in present.items()}
-        preferred = self._written([f"{name}=={version}" for name, version in present.items() if name != "torch"])
+        preferred = self._written([*liked, *pins_of(present)])
         if "torch" in present:
             requirements = [*requirements, f"torch @ {_stand_in(preferred.parent, present['torch']).as_uri()}"]
         options = (f"--constraints={self._written(constraints)}", f"--output-file={preferred}")
         pins = self._compile(requirements, *options).splitlines()
-        there = {f"{name}=={version}" for name, version in present.items()}
+        there = set(pins_of(present))
         return [pin for pin in pins if pin not in there and not ("torch" in present and pin.startswith("torch @"))]
 
     def _receipt(self, pin: str) -> Path:
         """Name the file which says that uv's cache has a package. uv cannot be asked."""
-        return _folder(self.context, "cache") / "torchrepro" / digest_of(pin, self.python)
+        return self.context.engine.downloads / "torchrepro" / digest_of(pin, self.python)
 
     def download_size(self, pins: Sequence[str]) -> int:
         """Add up the bytes of the packages that have not been downloaded yet, as far as the indexes tell."""
@@ -157,11 +171,11 @@ class Installer:
         return sum(self._size(one["wheels"][0]) for one in locked.get("packages", ()) if one.get("wheels"))
 
     def _size(self, wheel: Mapping[str, Any]) -> int:
-        if "size" in wheel or not self.index or "url" not in wheel:
+        if "size" in wheel or "url" not in wheel:
             return int(wheel.get("size", 0))
-        try:  # PyTorch's index lists no sizes.
+        try:  # PyTorch's index and many mirrors list no sizes.
             with self.context.web.get(wheel["url"]) as response:
-                return int(response.headers.get("content-length", 0))
+                return int(response.headers.get("content-length", 0)) if response.ok else 0
         except (NoAnswer, ValueError):
             return 0
 
