@@ -14,9 +14,8 @@ def _package_changes(search: VersionSearch, pair: Pair) -> list[PackageChange]:
     """List what else differs between two versions, since one of those packages may be the cause."""
 
     def versions(stop: Stop) -> dict[str, str]:
-        return dict(pin.split("==") for pin in search.shelf.packages(stop)) | {
-            "Python": search.shelf.torch(stop).python
-        }
+        pins = search.shelf.packages(stop)
+        return dict(pin.split("==") for pin in pins) | {"Python": search.shelf.torch(stop).python}
 
     changes = package_changes(*map(versions, pair))
     uses_gpu = search.target.step.needs.max_gpus
@@ -69,9 +68,8 @@ def finding_of(search: VersionSearch) -> Finding:
     skips = [f"{stop.label} was skipped. {why}" for stop, why in reasons.items()]
     finding.notes = list(dict.fromkeys([*stages.notes, *skips, *finding.notes, *search.notes]))
     finding.versions, finding.unfinished = [stop.label for stop in shelf.installed], search.bisection.budget.ran_out
-    finding.command = plain_command(
-        search.target, "command", shelf.context.options.env, bool(search.request.options.script)
-    )
+    is_script = bool(search.request.options.script)
+    finding.command = plain_command(search.target, "command", shelf.context.options.env, is_script)
     torch, host = shelf.torch(search.bad), search.bisection.recorder.record.host
     facts = {"torch": torch.version, "Python": torch.python, "GPU": ", ".join(host.gpus), "Driver": host.driver}
     finding.environment = {name: value for name, value in (facts | {"CPU": host.cpu}).items() if value}
