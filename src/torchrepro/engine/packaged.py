@@ -12,7 +12,7 @@ import hashlib
 import os
 import secrets
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -44,15 +44,20 @@ class Packaged(msgspec.Struct, frozen=True):
     python: HostPython | None = None  # For the host engine.
     owns_base: bool = False
     stamp: str = ""  # A hash of its files' sizes and times, which tells if one was edited.
+    libraries: tuple[str, ...] = ()  # If it has these, the stamp is of them alone: a container can reach no other.
 
 
-def _stamp(site: Path) -> str:
-    stamps = []
+def _files(site: Path) -> Iterator[str]:
     for folder, folders, names in os.walk(site):
         folders[:] = sorted(set(folders) - {"__pycache__"})
-        statuses = (os.lstat(f"{folder}/{name}") for name in sorted(names))
-        stamps += [(status.st_size, status.st_mtime_ns) for status in statuses]
-    return digest_of(stamps)
+        yield from (f"{folder[len(str(site)) :]}/{name}" for name in sorted(names))
+
+
+def _stamp(site: Path, files: Iterable[str]) -> str:
+    try:
+        return digest_of([(status.st_size, status.st_mtime_ns) for status in (os.lstat(f"{site}{x}") for x in files)])
+    except FileNotFoundError:
+        return ""
 
 
 def copy_to_edit(site: Path, copy: Path) -> None:
@@ -94,7 +99,10 @@ class WithPackages(Engine):
         """Turn a draft into an image."""
         draft = self.draft(name)
         draft.mkdir(exist_ok=True)
-        below = replace(below, stamp=_stamp(draft))
+        large = tuple(
+            file for file in _files(draft) if self.isolated and os.lstat(f"{draft}{file}").st_size >= _LIBRARY
+        )
+        below = replace(below, stamp=_stamp(draft, large or _files(draft)), libraries=large)
         write_atomically(draft.parent / _ENTRY, msgspec.json.encode(below))
         remove_folder(self.folder / image_id)  # One that no longer counts.
         draft.parent.rename(self.folder / image_id)
@@ -111,7 +119,8 @@ class WithPackages(Engine):
 
     def _is_intact(self, image_id: str, below: Packaged) -> bool:
         """Tell whether no file was edited. If one was, remove the image, and the cache that may share the file."""
-        if below.stamp == _stamp(self.folder / image_id / "site"):
+        site = self.folder / image_id / "site"
+        if below.stamp == _stamp(site, below.libraries or _files(site)):
             return True
         remove_folder(self.downloads)
         self.remove_image(image_id)
