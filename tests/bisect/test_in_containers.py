@@ -111,3 +111,12 @@ def test_a_kill_at_each_stage_loses_nothing(contained):
     assert not hold.exists()
     again = contained.bisect(commits, knob("a")).json
     assert (again["results"][0]["commits"], again["compiles"]) == ([commits[2]], 0)
+
+
+def test_a_memory_limit_that_is_meant_for_the_check_does_not_kill_the_compiler(contained):
+    commits = contained.history(other_native(), native("a"))
+    done = contained.bisect(commits, knob("a"), "--memory=100m")
+    assert answers(done, commits) == [("culprit", [2])]
+    steps = [step for record in contained.machine.records() for step in record["steps"]]
+    limits = {step["kind"]: step["needs"]["memory"] for step in steps}
+    assert (limits["tests"], limits["compile"]) == (100 * 2**20, None)

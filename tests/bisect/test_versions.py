@@ -285,3 +285,13 @@ def test_a_platforms_own_commits_take_pip_and_bad_if_too(user):
     assert (found["verdict"], "--pip tool" in found["notes"][-1]) == ("inconclusive", True)
     assert "add --bad-if=WRONG" in user.bisect(text, *ends, "--pip=tool").found["notes"][0]
     assert user.bisect(text, *ends, "--pip=tool", "--bad-if=WRONG").found["commits"] == [culprit]
+
+
+def test_a_dependency_that_one_night_moved_is_the_answer_and_no_commit(user):
+    first_bad = user.index.nights[8, 4].replace("-", "")
+    for file in user.index.folder.glob("whl/nightly/cpu/torch/*.whl"):
+        edit_wheel(file, "METADATA", f"Requires-Dist: tool=={1 + (file.name.partition('.dev')[2] >= first_bad)}\n")
+    ends = ("--good", user.index.nights[8, 0], "--bad", user.index.nights[9, 2])
+    found = user.bisect("import tool\nassert tool.VERSION == 1\n", *ends).found
+    assert (found["verdict"], found["commits"], nights(user, found)) == ("environment", [], ((8, 3), (8, 4)))
+    assert any(change["name"].endswith("tool") for change in found["packages"])

@@ -7,6 +7,7 @@ import pytest
 
 from lab import NOX, Upstream, case_file, failed_ids, outcomes, serve_folder
 from nightly_index import rewritten
+from torchrepro.sample import BASE_IMAGE
 
 TOKEN = "hf_0123456789abcdef"
 
@@ -158,3 +159,15 @@ def test_a_build_that_no_requested_category_needs_is_skipped(machine):
     machine.configure(default_categories=["sgpu"])
     record = machine.inspect("build", "--engine=host", "--only-if-needed", "--categories=cpu,inductor", code=4)
     assert (record["conclusion"], record["steps"]) == ("skipped", [])
+
+
+def test_a_wheel_gets_a_toolchain_of_its_python_and_the_line_to_build_again_finds_it(podman, machine, sample, wheel):
+    (machine.config / "docker").mkdir()
+    recipe = 'ARG DEFAULT_PYTHON=3.13\nFROM {}\nARG PYTHON\nRUN echo "asked for Python $PYTHON." && false\n'
+    (machine.config / "docker/Dockerfile.asks").write_text(recipe.format(BASE_IMAGE))
+    machine.configure(toolchain={"dockerfile": "Dockerfile.asks"})
+    for minor, asked in ((11, "3.11"), (13, "")):
+        own = shutil.copy(wheel, wheel.parent / wheel.name.replace("py3-none", f"cp3{minor}-cp3{minor}"))
+        done = machine.run("build", "--wheel", own.relative_to(machine.path), "--json", code=3)
+        assert f"asked for Python {asked}." in done.stderr
+        assert f"--wheel {own}" in done.json["reproduce"]

@@ -2,15 +2,17 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
+import subprocess
 import sys
 
 import pytest
 
 from engine_fixtures import path_without_engines
 from knobs import FILE, knob
-from lab import failed_ids
+from lab import ROOT, failed_ids, wait_for
 from nightly_index import edit_wheel
 from published_index import asserts, environment, tree_of
 from small_wheels import wheel
@@ -318,3 +320,39 @@ def test_an_image_of_the_users_gets_packages_beside_its_own_torch(awkward_image,
         "do not go with"
         in user.run(PRINTS, "--platform=sample", "--image", image, "--pip=vision", engine=None, code=2).stderr
     )
+
+
+@pytest.mark.parametrize("engine", ["docker", "apptainer"])
+def test_a_box_with_another_engine(python_image, new_box, new_user, engine):
+    user = new_user(new_box(engine))
+    if engine == "docker":
+        name, archive = f"docker.io/library/python:3.{sys.version_info.minor}-slim", user.machine.path / "python.tar"
+        subprocess.run(["podman", "save", "--quiet", "--output", archive, name], check=True)
+        user.machine.call("docker", "load", "--input", archive)
+        (user.machine.config / "docker").mkdir()  # This Docker's builds have no network.
+        recipe = re.sub(r"(?s)apt-get update.*?python3", "python3", (ROOT / "docker/Dockerfile.python").read_text())
+        (user.machine.config / "docker/Dockerfile.python").write_text(recipe)
+    record = user.run("import vision\n" + asserts("old"), "--torch=2.3.0", "--pip=vision", engine=None, code=1).json
+    assert record["failures"][0]["message"] == "AssertionError: the knob is turned"
+    assert record["host"]["engine"] == ("docker" if engine == "docker" else "host")  # Apptainer builds no image.
+
+
+def test_an_interrupted_test_of_a_release_is_resumed(user):
+    machine = user.machine
+    test = (
+        "test",
+        "--category=cpu",
+        "--platform=sample",
+        "--torch=2.3.0",
+        "--engine=host",
+        "-i",
+        "test_nn",
+        "test_torch",
+    )
+    with machine.started(*machine.launcher, *test) as process:
+        wait_for(lambda: machine.records() and machine.records()[0]["steps"][0]["outcome"] != "not-run")
+        process.terminate()
+        process.wait()
+    [interrupted] = machine.records()
+    record = user.call("test", "--resume", "--json").json
+    assert (record["resumed_from"], record["image"]) == (interrupted["id"], interrupted["image"])

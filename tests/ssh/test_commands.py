@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from lab import INVOKE, NOX, ROOT, TORCHREPRO, case_file, failed_ids
+from published_index import asserts
 from records import write_run
 from ssh_server import HOST, can_hide_folders
 from torchrepro.cli.invocation import Invocation
@@ -300,3 +301,17 @@ def test_a_terminal_gets_colours_and_the_shell_a_terminal(pair, upstream):
     assert (code, "\x1b[1;32mSUCCESS" in seen) == (0, True)
     code, seen = on_a_terminal("shell", *words, typed=b"test -t 0 && exit $((40 + 2))\n")
     assert code == 42, seen
+
+
+def test_a_script_and_a_wheel_of_the_laptop_run_on_the_box(new_pair, new_user):
+    pair = new_pair()
+    user = new_user(pair.laptop)
+    pair.log_in(pair.laptop.path, PIP_INDEX_URL=user.machine.env["PIP_INDEX_URL"])
+    wheel = Path(shutil.copy(user.index.release("2.3.0"), pair.laptop.path)).name
+    for torch in ("2.4.0", wheel):
+        record = user.run(asserts("old"), "--torch", torch, "--pip=vision", "--on", HOST, code=1).json
+        assert failed_ids(record) == ["repro.py"]
+    assert (pair.box.home / "cache/packages" / record["image"]["id"]).is_dir()
+    assert user.call("repro", "--on", HOST, "--json", code=1).json["results"][0]["verdict"] == "reproduced"
+    found = user.bisect(asserts("old"), "--good=2.1.0", "--bad", wheel, "--on", HOST).found
+    assert (found["good_release"], found["bad_release"]) == ("2.2.0", "2.3.0")

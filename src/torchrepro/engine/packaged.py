@@ -99,9 +99,8 @@ class WithPackages(Engine):
         """Turn a draft into an image."""
         draft = self.draft(name)
         draft.mkdir(exist_ok=True)
-        large = tuple(
-            file for file in _files(draft) if self.isolated and os.lstat(f"{draft}{file}").st_size >= _LIBRARY
-        )
+        files = _files(draft) if self.isolated else ()
+        large = tuple(file for file in files if os.lstat(f"{draft}{file}").st_size >= _LIBRARY)
         below = replace(below, stamp=_stamp(draft, large or _files(draft)), libraries=large)
         write_atomically(draft.parent / _ENTRY, msgspec.json.encode(below))
         remove_folder(self.folder / image_id)  # One that no longer counts.
