@@ -244,6 +244,27 @@ def test_a_library_that_is_overwritten_in_a_shell_is_downloaded_again(user):
     user.run("import large\nassert large.VALUE == 1\n", "--torch=2.4.0", "--pip=large")
 
 
+def test_a_large_download_is_announced_first_though_the_index_lists_no_size(user):
+    wheel(user.index.folder / "pypi/large", "large", "1", {"large.txt": " " * 65 * 2**20})
+    assert "Installing torch 2.3.0+cpu, a download of 65" in user.run(PRINTS, "--torch=2.3.0", "--pip=large").stderr
+    assert "a download of" not in user.run(PRINTS, "--torch=2.4.0", "--pip=large").stderr
+
+
+def test_an_install_that_was_killed_before_its_end_is_made_again(user):
+    machine, mark = user.machine, user.machine.path / "imported"
+    stalls = (
+        f"import os, time\nif not os.path.exists({str(mark)!r}):\n    os.mkdir({str(mark)!r})\n    time.sleep(60)\n"
+    )
+    edit_wheel(user.index.release("2.3.0"), "torch/__init__.py", stalls)
+    with machine.started(*machine.launcher, "run", user.script(PRINTS), "--torch=2.3.0", "--engine=host") as process:
+        wait_for(mark.exists)
+        process.kill()
+    assert "Installing torch" in user.run(PRINTS, "--torch=2.3.0").stderr
+    (entry,) = machine.home.glob("cache/packages/*/image.json")
+    entry.write_text(json.dumps(json.loads(entry.read_text()) | {"labels": {}}))  # As before its last step.
+    assert "Installing torch" in user.run(PRINTS, "--torch=2.3.0").stderr
+
+
 def test_gc_takes_the_downloads_with_any_release_that_links_to_them(user):
     user.machine.env["PATH"] = str(path_without_engines(user.machine.path / "programs"))
     user.run(PRINTS, "--torch=2.3.0")
