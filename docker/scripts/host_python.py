@@ -22,6 +22,8 @@ def stamps(folder: str) -> "list[tuple[str, int, int]]":
 
 
 def main() -> None:
+    if sys.version_info < (3, 8):  # noqa: UP036
+        sys.exit("It is Python " + platform.python_version() + ".")
     sites = [folder for folder in sys.path if folder.endswith(("site-packages", "dist-packages"))]
     folders = [*sites, os.path.join(sys.prefix, "conda-meta")]  # noqa: PTH118
     names = [sorted(set(os.listdir(one)) - {"__pycache__"}) for one in folders if os.path.isdir(one)]  # noqa: PTH112, PTH208

@@ -44,5 +44,6 @@ def packages() -> dict[str, str]:
         if shutil.which(command[0]):
             listings[source] = subprocess.run(command, capture_output=True, text=True, check=False).stdout
     for source, listing in listings.items():
-        found |= {f"{source}:{line.partition('=')[0]}": line.partition("=")[2] for line in listing.splitlines() if line}
+        for name, _, version in (line.partition("=") for line in listing.splitlines() if line):
+            found[f"{source}:{name}"] = version
     return found

@@ -60,7 +60,8 @@ def _wait_for_peak(check: subprocess.Popen[bytes]) -> int | None:
     while not (ended := os.wait4(check.pid, os.WNOHANG))[0]:
         peak = max(peak, _resident())
         time.sleep(_SAMPLE_SECONDS)
-    check.returncode = os.waitstatus_to_exitcode(ended[1])
+    status = ended[1]  # Python 3.8 has no waitstatus_to_exitcode.
+    check.returncode = os.WEXITSTATUS(status) if os.WIFEXITED(status) else -os.WTERMSIG(status)
     return max(peak, ended[2].ru_maxrss * 1024)
 
 

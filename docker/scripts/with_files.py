@@ -1,5 +1,7 @@
 """Runs in any PyTorch image: unpack the user's files into a new folder, and become their command there."""
 
+from __future__ import annotations
+
 import errno
 import os
 import signal

@@ -211,6 +211,28 @@ def test_a_package_that_only_the_older_releases_hold_back_is_blamed_and_no_relea
     assert "first bad release" not in done.output.lower()
 
 
+@pytest.mark.parametrize(("needs_it", "verdict"), [(False, "environment"), (True, "range")])
+def test_a_package_that_the_bad_release_asks_for_is_held_back_all_the_same(user, needs_it, verdict):
+    """As torch 2.6.0 pins sympy to 1.13.1, and 2.7.0 wants a later one."""
+    only_releases(user)
+    user.configure(nights="none", constraints={"<2.3": ["tool<2"], ">=2.3": ["tool>=2"]})
+    if needs_it:
+        edit_wheel(user.index.release("2.3.0"), "torch/__init__.py", "import tool\nassert tool.VERSION == 2\n")
+    found = user.bisect("import tool\nassert tool.VERSION == 1\n", "--good=2.2.0", "--bad=2.3.0", "--pip=tool").found
+    is_doubted = "These packages differ too, and are not ruled out: tool." in found["notes"]
+    assert (found["verdict"], is_doubted, found["versions"]) == (verdict, needs_it, ["2.2.0+cpu", "2.3.0+cpu"])
+    if not needs_it:
+        found = user.bisect(asserts("old"), "--good=2.2.0", "--bad=2.3.0", "--pip=tool").found
+        assert (releases(found), [note for note in found["notes"] if "ruled out" in note]) == (("2.2.0", "2.3.0"), [])
+
+
+def test_a_release_on_which_the_tests_are_skipped_is_not_good(user):
+    only_releases(user)
+    text = reads("old") + "import unittest\nclass T(unittest.TestCase):\n    def test_a(self):\n"
+    text += "        self.fail() if value else self.skipTest('no')\nunittest.main()\n"
+    assert user.bisect(text, "--good=2.2.0", "--bad=2.3.0", code=None).found["verdict"] == "inconclusive"
+
+
 def test_a_release_with_another_error_is_never_called_good(user):
     only_releases(user)
     text = "import torch\nif '2.8.0' in torch.__version__:\n    raise KeyError('other')\n" + asserts("old")
@@ -228,8 +250,9 @@ def test_two_environments_with_one_torch_get_their_differences_and_need_no_index
         )
     done = user.bisect("import tool\nassert tool.VERSION == '1'\n", "--good=old/.venv", "--bad=new/.venv")
     assert done.found["packages"] == [{"name": "tool", "before": "1", "after": "2"}]
+    assert done.found["verdict"] == "environment"
     assert (releases(done.found), done.found["comparison"], user.server.asked) == ((None, None), "", [])
-    assert "are both" in user.bisect("", "--good=old/.venv", "--bad=old/.venv/", code=2).stderr
+    assert "are both" in user.bisect("pass", "--good=old/.venv", "--bad=old/.venv/", code=2).stderr
 
 
 def test_a_release_that_cannot_use_the_gpu_is_skipped_and_does_not_pass_on_the_cpu(user):

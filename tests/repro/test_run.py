@@ -1,5 +1,6 @@
 """`run`, and --torch on other commands, against a local index of the sample."""
 
+import ast
 import json
 import os
 import re
@@ -180,7 +181,7 @@ def test_somebody_elses_record_installs_from_the_index_alone_and_never_unasked_o
     stored = json.loads((copy / "run.json").read_text())
     stored["image"]["torch"]["pins"].append(f"tool @ {user.url}/mine.tar.gz")
     (copy / "run.json").write_text(json.dumps(stored))
-    assert "not all on an index" in " ".join(other.call("repro", copy, "--engine=host", code=2).stderr.split())
+    assert "only from an index" in " ".join(other.call("repro", copy, "--engine=host", code=2).stderr.split())
     assert "/mine.tar.gz" not in user.server.asked
 
 
@@ -216,7 +217,63 @@ def test_an_environment_is_only_read_and_a_replay_sees_that_it_changed(user):
     (site / "torch/knob_old.py").write_text("def value(): return 0\n")
     done = user.call("repro", record["id"], "--json")
     assert verdict(done) == "not-reproduced"
-    assert done.json["differences"][0].startswith("image: ")
+    assert done.json["differences"] == ["the environment: its files are not the same, though its versions are"]
+    shutil.unpack_archive(wheel(user.machine.path, "more", "1"), site, "zip")
+    assert user.call("repro", record["id"], "--json").json["differences"] == ["packages: none then, more==1 here"]
+
+
+def test_an_environment_goes_by_its_python_too_and_before_a_version_of_its_name(user):
+    environment(user.machine.path / "v2.4.0", user.index.release("2.3.0"))
+    for name in ("v2.4.0", "v2.4.0/bin/python"):
+        assert user.run(PRINTS, "--torch", name).json["image"]["torch"]["version"] == "2.3.0+cpu"
+    assert "is neither a wheel nor" in user.run(PRINTS, "--torch=v2.4.0/bin", code=2).stderr
+    assert "no such folder" in " ".join(user.run(PRINTS, "--torch=mistyped", code=2).stderr.split())
+
+
+def test_on_the_host_a_script_inherits_no_variable_that_a_replay_would_not_compare(user):
+    user.machine.env |= {"MY_FLAG": "1", "PYTHONOPTIMIZE": "1", "OMP_NUM_THREADS": "3"}
+    text = "import os\nassert 0, [os.environ.get(name) for name in ('MY_FLAG', 'OMP_NUM_THREADS')]\n"
+    assert user.run(text, "--torch=2.3.0", code=1).json["failures"][0]["message"] == "AssertionError: [None, '3']"
+
+
+UNITTEST = "import unittest\nclass T(unittest.TestCase):\n    def test_a(self): self.skipTest('no')\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "code", "said"),
+    [
+        ("# To do.\n", 2, "has no code"),
+        ("import torch\ndef test_a():\n    assert 0\n", 2, "--command 'pytest repro.py' --file repro.py"),
+        (UNITTEST, 2, "never runs them"),
+        (UNITTEST + "unittest.main()\n", 4, "all skipped"),
+        (UNITTEST + "    def test_b(self): pass\nunittest.main()\n", 0, "SUCCESS"),
+        ("print('=== 2 skipped, 1 warning in 0.01s ===')\n", 4, "all skipped"),
+        ("def test_a():\n    pass\ntest_a()\n", 0, "SUCCESS"),
+    ],
+)
+def test_a_script_that_checks_nothing_is_not_green(user, text, code, said):
+    assert said in " ".join(user.run(text, "--torch=2.3.0", code=code).stderr.split())
+
+
+def test_the_scripts_that_describe_an_environment_are_for_python_3_8():
+    """ruff and `ast` know the grammar alone, so this looks for the later library calls that are easy to write."""
+    for name in ("describe", "installed", "with_files", "measure", "loaded", "prepare_packages", "host_python"):
+        text = (ROOT / "docker/scripts" / f"{name}.py").read_text()
+        nodes = ast.walk(ast.parse(text, feature_version=(3, 8)))
+        annotations = [getattr(node, "annotation", None) or getattr(node, "returns", None) for node in nodes]
+        assert "__future__" in text or not any(isinstance(one, ast.Subscript | ast.BinOp) for one in annotations), name
+        assert not re.findall(
+            r" \|= \{|\} \| |\.remove(?:prefix|suffix)\(|strict=|is_relative_to|\.waitstatus", text
+        ), name
+
+
+def test_runs_and_triage_tell_one_script_from_another(user):
+    user.call("run", user.script(PRINTS, "first.py"), "--torch=2.2.0", "--engine=host")
+    user.run(asserts("old"), "--torch=2.3.0", code=1)
+    user.machine.env["COLUMNS"] = "200"
+    assert re.search(r"repro\.py +2\.3\.0\+cpu .*\n.*first\.py +2\.2\.0\+cpu", user.call("runs").output)
+    assert "no earlier run" in user.call("triage", code=None).output
+    assert "bisect --bad 2.3.0+cpu --script FILE" in user.call("bisect", code=2).stderr
 
 
 def test_a_wheel_that_is_written_again_is_installed_again(user):
@@ -271,7 +328,8 @@ def test_gc_takes_the_downloads_with_any_release_that_links_to_them(user):
     for path in tree_of(user.machine.home / "cache/packages"):
         os.utime(path, (1000, 1000), follow_symlinks=False)
     recent = user.run(PRINTS, "--torch=2.4.0").json["image"]["id"]
-    user.call("gc")
+    left = user.call("gc", "--json").json["left"]
+    assert left == pytest.approx(user.call("gc", "--json").json["left"], rel=0.01)
     assert [path.name for path in user.machine.home.glob("cache/packages/*/")] == [recent]
     assert not (user.machine.home / "cache/uv/cache").exists()
     assert "Installing" not in user.run(PRINTS, "--torch=2.4.0").stderr
@@ -286,7 +344,7 @@ def test_a_script_in_a_container_cannot_have_a_package_built_on_the_host(python_
     (source / "own.py").write_text(f"import os\nopen({str(built)!r}, 'w').write(os.environ.get('MY_TOKEN', ''))\n")
     shutil.make_archive(user.index.folder / "dep-1", "gztar", source.parent, source.name)
     needed, user.machine.env["MY_TOKEN"] = f"dep @ {user.url}/dep-1.tar.gz", "hunter2"
-    text = f'# /// script\n# dependencies = ["{needed}"]\n# ///\n'
+    text = f'# /// script\n# dependencies = ["{needed}"]\n# ///\nimport dep\n'
     assert "only for one that --pip names" in " ".join(
         user.run(text, "--torch=2.3.0", engine="podman", code=2).stderr.split()
     )

@@ -38,6 +38,7 @@ from torchrepro.util.text import first_line
 from torchrepro.workspace.agreement import accelerator_named, choose_accelerator
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.gpus import host_gpus
+from torchrepro.workspace.reproduce import line_of
 from torchrepro.workspace.secrets import given_secrets
 
 
@@ -173,7 +174,9 @@ def _cases(context: Context, run: Run, wanted: CaseOptions) -> list[Case]:
 def check_plain(run: Run) -> None:
     """Refuse a run of edited sources or of a pull request, since no commit of the history has that code."""
     if run.record.category == CHECK:
-        raise UsageError(f"Run {run.record.id} is of a script.", "Give that with --script, and its torch as --bad.")
+        bad = run.record.image.torch.name if run.record.image.torch else run.record.sha
+        line = line_of("bisect", "--bad", bad, "--script", "FILE")
+        raise UsageError(f"Run {run.record.id} is of a script.", f"Give that again:\n  {line}")
     if {PartialReason.EDITED, PartialReason.PULL_REQUEST}.intersection(run.provenance.why_partial()):
         raise UsageError(
             f"Run {run.record.id} tested local edits or a pull request, so it cannot be bisected.",

@@ -155,6 +155,8 @@ def _guess(word: str, names: Sequence[str]) -> str:
         return "Choose files with -i, and their tests with -k. "
     if "include" in names and not word.startswith("-") and "test_" in word:
         return "Test files go after -i. "
+    if "script_file" in names and (word == "--" or not word.startswith("-")):
+        return "For a script with arguments, give --command 'python repro.py ARGUMENTS' --file repro.py. "
     nearest = difflib.get_close_matches(word, [flag(name) for name in names if not OPTIONS[name].positional], n=1)
     return f"Did you mean {nearest[0]}? " if nearest else ""
 

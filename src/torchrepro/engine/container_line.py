@@ -87,7 +87,7 @@ def launched(step: Step, placement: Placement, policy: Policy) -> list[str]:
         launchers += ["/bin/sh", "-c", f'. {PRIVATE_MOUNT / ENV_FILE} && exec "$@"', "sh"]
     reports = [mount.target for mount in step.needs.mounts if mount.volume == "reports"]
     if step.kind == "command" and reports:  # An engine would pass its two streams on in no fixed order.
-        launchers += ["/bin/sh", "-c", f'true >{reports[0]}/{STARTED}; exec "$@" 2>&1', "sh"]
+        launchers += ["/bin/sh", "-c", f'true 2>/dev/null >{reports[0]}/{STARTED}; exec "$@" 2>&1', "sh"]
     return [*launchers, *step.argv]
 
 

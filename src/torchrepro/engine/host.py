@@ -39,13 +39,18 @@ from torchrepro.util.signals import shielded
 from torchrepro.util.text import credentials_in, without_credentials
 
 _WITHHELD = re.compile(
-    r"CI|PYTHON(PATH|HOME)|VIRTUAL_ENV|PYTEST_.*|PYTORCH_.*|TESTS?_.*|CONTINUE_THROUGH_ERROR|ACTIONS_.*|GITHUB_.*"
+    r"CI|PYTHON(PATH|HOME|OPTIMIZE)|VIRTUAL_ENV|PYTEST_.*|PYTORCH_.*|TESTS?_.*|CONTINUE_THROUGH_ERROR|ACTIONS_.*|GITHUB_.*"
     r"|RHEL_SUBSCRIPTION_.*|QUAY_.*|.*(TOKEN|SECRET|PASSWORD|_KEY|WEBHOOK).*"
 )
 # Of the variables that a step inherits, those that can change a result.
 _INFLUENTIAL = re.compile(
     r"(OMP|GOMP|KMP|MKL|OPENBLAS|ONEDNN|DNNL|ATEN|CUDA|CUBLAS|CUDNN|NCCL|RCCL|GLOO|HIP|HSA|ROCM|MIOPEN|TRITON|LC)_.*"
     r"|TORCH(?!REPRO).*|PYTHON.*|LD_(LIBRARY_PATH|PRELOAD)|MALLOC_.*|LANG|TZ|CC|CXX"
+)
+# With those, all that a step on a PyTorch of --torch inherits. These only say where things are.
+_NEEDED = re.compile(
+    r"HOME|USER|LOGNAME|SHELL|TERM|(CONDA|XDG|HF|PIP|SSL|ZE|SYCL|ONEAPI)_.*|.*_(PROXY|CA_BUNDLE)|(C|LIBRARY_)PATH",
+    re.IGNORECASE,
 )
 _PATH_OR_COMMIT = re.compile(r"(\A|[=:])[/\\]|\A[0-9a-f]{40}\Z")
 _CACHE_VARIABLES = (
@@ -216,6 +221,10 @@ class HostEngine(FolderEngine):
             _link(root, root / mount.target[1:], placement.source(mount))
         argv, env, cwd = self._translated(step, placement)
         inherited = self._inherited()
+        if placement.python and not placement.interactive and os.name == "posix":  # So a replay misses no difference.
+            inherited = {
+                key: inherited[key] for key in inherited if _INFLUENTIAL.fullmatch(key) or _NEEDED.fullmatch(key)
+            }
         inherited |= {name: os.environ[name] for name in placement.secrets}
         env |= placement.given_secrets
         network = self.network.for_step(step.kind)

@@ -144,6 +144,7 @@ class InstalledTorch(Struct, frozen=True, kw_only=True):
     python: str
     pip: tuple[str, ...] = ()  # As asked for.
     pins: tuple[str, ...] = ()  # All that was installed.
+    present: tuple[str, ...] = ()  # All that an environment had, with those.
     for_tests: bool = False
 
 

@@ -13,6 +13,7 @@ from torchrepro.config.schema import Category
 from torchrepro.engine.gpus import Inventory
 from torchrepro.model.plan import BAD_IF, CHECKOUT, REPORTS, Mount, Step
 from torchrepro.options.runs import BisectOptions
+from torchrepro.probe.idle_script import refuse_if_idle
 from torchrepro.probe.inline import Needed, needed_by
 from torchrepro.probe.trials import Target
 from torchrepro.probe.user_files import UserFiles
@@ -92,8 +93,12 @@ def check_of(context: Context, options: BisectOptions) -> UserCheck | None:
             raise UsageError(f"The script's name {name!r} is not printable.", "Rename it.")
         is_python = name.endswith(".py")
         path = name if is_python and not name.startswith("-") else f"./{name}"
-        needed = needed_by(user_path(context.workspace.cwd, options.script or "")) if is_python else Needed()
-        return UserCheck(name, ("python", path) if is_python else (path,), files, options.bad_if, needed)
+        if not is_python:
+            return UserCheck(name, (path,), files, options.bad_if)
+        assert options.script
+        needed = needed_by(script := user_path(context.workspace.cwd, options.script))
+        refuse_if_idle(script, options.script)
+        return UserCheck(name, ("python", path), files, options.bad_if, needed)
     if not options.command:
         return None
     return UserCheck(without_credentials(options.command), tuple(shlex.split(options.command)), files, options.bad_if)

@@ -119,7 +119,7 @@ def make_scratch(placement: Placement) -> None:
 
 def read_check(step: StepRecord, output: str) -> Trial:
     """Read how a check of the user's own went. Its message is the end of its output."""
-    if step.outcome == "passed" or step.exit_code == SKIP_CODE:
+    if step.outcome == "passed" or (step.outcome == "empty" and step.exit_code in (0, SKIP_CODE)):
         return Trial("passed" if step.outcome == "passed" else "absent", message=shown(output))
     if step.outcome == "killed":
         return Trial("absent" if BAD_IF in step.env else "failed", KILLED, shown(output, step.message))

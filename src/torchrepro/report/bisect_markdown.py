@@ -125,7 +125,7 @@ def package_blocks(finding: Finding) -> Iterator[str]:
     if others and named:
         yield f"The images also differ in:\n\n{_package_changes(others, _MAX_OTHER_PACKAGES)}"
     elif others:
-        yield f"The images differ in:\n\n{_package_changes(others, _MAX_PACKAGES)}"
+        yield f"The {'two' if finding.versions else 'images'} differ in:\n\n{_package_changes(others, _MAX_PACKAGES)}"
 
 
 def _package_changes(changes: Sequence[PackageChange], limit: int) -> str:

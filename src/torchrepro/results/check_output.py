@@ -141,7 +141,7 @@ def advice_for(output: str) -> str:
     if output.endswith(("Permission denied", "format error")):
         return "The check cannot be executed. --script takes a .py file, a script with a #! line, or a program."
     if module := missing_module(output):
-        return f"The check lacks {module}. Install its package, as with --pip {module}, or copy yours in with --file."
+        return f"The check lacks {module}. If it is yours, copy it in with --file. If not, try --pip {module}."
     if _MISSING_LATER.search(output):
         return "The check lacks a module or a file. --pip installs a package, and --file PATH copies yours beside it."
     if "ProcessRaisedException" in output and is_from_a_peer(output.rpartition("ProcessRaisedException")[2]):

@@ -1,4 +1,4 @@
-"""Read two things from the output of a user's own check: what --bad-if matches, and a package that it lacks."""
+"""Read the output of a user's own check: what --bad-if matches, a package that it lacks, and whether it tested."""
 
 import re
 from typing import BinaryIO
@@ -14,6 +14,13 @@ _MISSING = re.compile(
     r'File "(?P<file>[^"]*)", line .*\n(?:.*  .*\n){0,8}?'
     r".*ModuleNotFoundError: No module named '(?P<module>\w+)'\s*\Z"
 )
+# How unittest and pytest end when every test was skipped. Before Python 3.12, unittest passes with no tests too.
+_NO_TEST = re.compile(
+    r"^Ran (?:(\d+) tests? in .*\s+OK \(skipped=\1\)|0 tests in .*\s+OK.*)\s*\Z"
+    r"|^(?:=+ )?\d+ skipped(?:, \d+ (?:deselected|warnings?))* in [\d.]+s.*\s*\Z",
+    re.MULTILINE,
+)
+_TESTED = re.compile(r"^OK$|\b\d+ passed\b", re.MULTILINE)
 _OF_TORCH = ("torch", "torchgen", "functorch")
 
 
@@ -25,6 +32,10 @@ def line_matching(log: BinaryIO, pattern: str) -> str | None:
         if found := re.search(pattern, text, re.MULTILINE):
             return first_line(text[text.rfind("\n", 0, found.start()) + 1 :])
     return None
+
+
+def skipped_every_test(output: str) -> bool:
+    return bool(_NO_TEST.search(output) and not _TESTED.search(re.sub(r"Ran 0 tests in .*\s+OK", "", output)))
 
 
 def missing_module(output: str) -> str:

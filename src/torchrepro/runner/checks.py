@@ -5,7 +5,7 @@ from torchrepro.model.record import Attempt
 from torchrepro.results.cases import Results
 from torchrepro.results.check_output import last_error, shown
 from torchrepro.results.logscan import Log
-from torchrepro.results.own_check import line_matching
+from torchrepro.results.own_check import line_matching, skipped_every_test
 from torchrepro.runner.outcomes import StepVerdict, timeout_message
 
 SKIP_CODE = 125  # As for `git bisect run`.
@@ -17,6 +17,8 @@ def judge_check(step: Step, log: Log, code: int | None) -> StepVerdict:
     """Go by the exit code, or else by the pattern of --bad-if. A crash with no match is neither good nor bad."""
     if code == SKIP_CODE:
         return StepVerdict("empty", f"The check exited {SKIP_CODE}, which says that it cannot tell.")
+    if code == 0 and BAD_IF not in step.env and skipped_every_test(log.tail(_OUTPUT)):
+        return StepVerdict("empty", "The check's tests were all skipped.")
     if (pattern := step.env.get(BAD_IF)) is None:
         return StepVerdict("timed-out" if code is None else "failed" if code else "passed")
     if (line := line_matching(log.file, pattern)) is not None:

@@ -82,10 +82,14 @@ def _of_variables(then: Host, here: Host) -> Iterator[str]:
 
 
 def _of_runs(then: Record, here: Record) -> Iterator[Note]:
+    old, new = then.image.torch, here.image.torch
+    of_torches = list(_of_torches(old, new)) if old and new else []
     if here.image.id and not then.image.is_same(here.image.id, [here.image.digest]):
-        yield Note(_changed("image", then.image.id[:12], here.image.id[:12]))
-    if then.image.torch and here.image.torch:
-        yield from map(Note, _of_torches(then.image.torch, here.image.torch))
+        if not (old and new and old.kind == new.kind == "environment"):
+            yield Note(_changed("image", then.image.id[:12], here.image.id[:12]))
+        elif not of_torches:
+            yield Note("the environment: its files are not the same, though its versions are")
+    yield from map(Note, of_torches)
     if then.merged_from and (missing := then.shards - len(then.merged_from)):
         text = f"shards: {missing} of that run's {then.shards} left no record, so their tests are left out"
         yield Note(text, NoteKind.MISSING_SHARDS)
@@ -103,8 +107,8 @@ def _of_runs(then: Record, here: Record) -> Iterator[Note]:
 def _of_torches(then: InstalledTorch, here: InstalledTorch) -> Iterator[str]:
     facts = {"torch": (then.version, here.version), "Python": (then.python, here.python)}
     if then.version == here.version:  # Another torch has other packages, of course.
-        lacking, added = sorted({*then.pins} - {*here.pins}), sorted({*here.pins} - {*then.pins})
-        facts["packages"] = (", ".join(lacking), ", ".join(added))
+        before, after = ({*torch.pins, *torch.present} for torch in (then, here))
+        facts["packages"] = (", ".join(sorted(before - after)), ", ".join(sorted(after - before)))
     yield from (_changed(name, old, new) for name, (old, new) in facts.items() if old != new)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import chain
 
-from torchrepro.model.record import BUILD, MAX_LISTED, UNKNOWN_COMMIT, Case
+from torchrepro.model.record import BUILD, CHECK, MAX_LISTED, UNKNOWN_COMMIT, Case
 from torchrepro.model.run import Run
 from torchrepro.model.testid import TestId
 from torchrepro.results.build_failure import error_line
@@ -77,6 +77,7 @@ def triage(context: Context, run: Run, given: Sequence[Run] | None = None, with_
     result = Triage(
         run=record.id, platform=record.platform, category=record.category, sha=record.sha, conclusion=record.conclusion
     )
+    given = [] if given is None and record.category == CHECK else given  # An earlier one was of any other script.
     timeline = _timeline(context, run, given, result.notes)
     earlier = list(timeline.nights())
     known = load_known(context.config)

@@ -320,6 +320,12 @@ def _files(kind: str, entry: Entry) -> Item:
     return Item(kind, str(entry.path), name, sum(sizes), max(changes), remove=partial(_remove_files, entry))
 
 
+def size_now(item: Item) -> int:
+    """Measure an installed PyTorch or uv's cache again. Their files are links, whose size moves to the last one."""
+    is_shared = item.kind == "cache" and item.name.startswith(("packages/", "uv/"))
+    return _measure(Path(item.id))[0] if is_shared else item.size
+
+
 def _why_keep_image(key: str, activity: Activity, held: set[str]) -> str:
     if key in activity.images:
         return _JOB

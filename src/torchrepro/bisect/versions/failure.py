@@ -148,6 +148,9 @@ class FailureStages:
         """Tell whether the bad version, installed in some other way, is proved to be good."""
         return self.is_good(other) and self._proof.shows(other, pair[1])
 
+    def is_still_bad(self, other: Stop, pair: Pair) -> bool:
+        return self.is_bad(other)
+
     def ends_differ(self, good: Stop, bad: Stop) -> bool:
         if not (self.is_good(good) or self.is_bad(good) or self._fails_otherwise(good)):
             advice = "".join(advice_for(trial.message) for trial in self.oracle.trials(good)[-1:])

@@ -49,11 +49,14 @@ def _place(search: VersionSearch, finding: Finding, pair: Pair, releases: Pair) 
     good, bad = pair
     finding.good_version, finding.bad_version = good.label, bad.label
     if search.is_package:
+        finding.good_night, finding.bad_night = (stop.night for stop in search.nights or pair)
         return
     if search.stages.has_passed(releases[0]) and releases[0].release != releases[1].release:
         finding.good_release, finding.bad_release = (stop.release for stop in releases)
     if search.stages.has_passed(good):
         finding.good_night, finding.bad_night = good.night, bad.night
+    if search.doubted and not VERDICTS[finding.verdict].names_commit:
+        finding.notes.append(f"These packages differ too, and are not ruled out: {', '.join(search.doubted)}.")
     finding.untested = [stop.label for stop in search.untested]
     if not VERDICTS[finding.verdict].is_proved and finding.good != finding.bad:
         finding.comparison, finding.by_compiling = search.commits.link, search.commits.by_compiling

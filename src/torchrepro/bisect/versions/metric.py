@@ -93,6 +93,9 @@ class MetricStages:
         is_proved = self._rounds.prepare(other) and prove(self._rounds, (other, pair[1]), step)
         return is_proved and self._size(other, pair[1]) / step > 1 / 2
 
+    def is_still_bad(self, other: Stop, pair: Pair) -> bool:
+        return self._size(pair[0], other) / self._size(*pair) > 1 / 2
+
     def ends_differ(self, good: Stop, bad: Stop) -> bool:
         comparison = self._compare(good)
         if comparison == "alike":

@@ -29,8 +29,10 @@ class VersionSearch:
     bad: Stop
     pair: Pair | None = None
     releases: Pair | None = None
+    nights: Pair | None = None
     untested: list[Stop] = field(default_factory=list)  # Between the versions of a proved pair.
     is_package: bool = False  # The pair is one torch, with other packages.
+    doubted: list[str] = field(default_factory=list)  # The packages that differ in the pair, and may be the cause.
     of_commits: Finding | None = None
     notes: list[str] = field(default_factory=list)
 
@@ -54,26 +56,38 @@ class VersionSearch:
         self.pair = self.releases = self._narrow(self.request.releases_between(good, bad), good, bad)
         if self.pair is None:
             return
-        if self._is_a_package():
-            return
-        self._announce()
-        if self.pair[0].version == self.pair[1].version and self.shelf.commit(good) == self.shelf.commit(bad):
+        if not self._is_a_package():
+            self._announce()
+            if self.pair[0].version == self.pair[1].version and self.shelf.commit(good) == self.shelf.commit(bad):
+                return
+        elif not self.pair[0].insists:  # Otherwise torch began to ask for that package's version, on some night.
             return
         self._try("The nights were not searched.", self._search_nights)
         if not self.is_package:
             self._try("The commits were not searched.", self._search_commits)
 
     def _is_a_package(self) -> bool:
-        """Try the bad version with the good one's packages, as far as it allows them. If that is good, they did it."""
+        """Try the bad version with the good one's packages. If that is good, they did it."""
         assert self.pair
-        good, bad = self.pair
-        liked = self.shelf.packages(good)
-        other = replace(bad, label=f"{bad.label} with the packages of {good.label}", liked=liked)
-        if bad.wheel is None or liked == self.shelf.packages(bad):
+        shelf, (good, bad) = self.shelf, self.pair
+        liked, self.doubted, self.is_package = shelf.packages(good), [], False
+        if liked == shelf.packages(bad):
             return False
-        if self.shelf.image(other) not in (None, self.shelf.at_hand(bad)) and self.stages.is_cured(other, self.pair):
-            self.pair, self.is_package = (other, bad), True
-        return self.is_package
+        if bad.wheel is None:  # Nothing can be swapped in the user's own, but both may have one published torch.
+            self.is_package = shelf.torch(good).version == shelf.torch(bad).version and bool(bad.release or bad.night)
+            self.doubted = shelf.differing(good, bad)
+            return self.is_package
+        nearest = bad  # The most like the good version that is still bad.
+        for insists in (False, True):  # First as far as it allows them, which is likelier to work.
+            other = replace(bad, label=f"{bad.label} with the packages of {good.label}", liked=liked, insists=insists)
+            if (insists and not shelf.differing(good, nearest)) or shelf.image(other) in (None, shelf.at_hand(nearest)):
+                continue
+            if self.stages.is_cured(other, self.pair):
+                self.pair, self.is_package = (other, bad), True
+                return True
+            nearest = other if self.stages.is_still_bad(other, self.pair) else nearest
+        self.doubted = shelf.differing(good, nearest)
+        return False
 
     def _look_back(self) -> tuple[Stop | None, Stop]:
         """Find a good release, and the earliest bad one on the way. With no good one, the oldest tried stands in."""
@@ -113,8 +127,8 @@ class VersionSearch:
             self.notes.append(f"{lacking} {first_line(' '.join(error.cause.split()), 400)}")
 
     def _search_nights(self) -> None:
-        assert self.pair
-        good, bad = self.pair
+        assert self.releases
+        good, bad = self.releases
         if good.release and bad.release and good.version.release[:2] == bad.version.release[:2]:
             return  # Patch releases come from a branch that has no nights.
         if good.version == bad.version:
@@ -125,7 +139,7 @@ class VersionSearch:
             return
         self.bisection.context.progress.say(f"Going on over the {plural(len(nights), 'night')} between them.")
         if pair := self._narrow(nights, good, bad):
-            self.pair = pair
+            self.pair = self.nights = pair
             if not self._is_a_package():
                 self._announce()
 

@@ -11,7 +11,7 @@ from torchrepro.images.contents import inspect
 from torchrepro.images.labels import torch_of
 from torchrepro.images.published.catalog import Catalog, Listing, Wheel, builds_named, is_for_python
 from torchrepro.images.published.for_runs import say_once
-from torchrepro.images.published.install import Extras, Named, of_wheel, packages_of, shared_python
+from torchrepro.images.published.install import Extras, Named, is_free_of_torch, of_wheel, packages_of, shared_python
 from torchrepro.images.published.names import TorchName
 from torchrepro.images.published.pythons import base_with
 from torchrepro.images.published.uv import Unusable, pins_of
@@ -35,6 +35,7 @@ class Stop:
     wheel: Wheel | None = field(default=None, compare=False)
     image: str = ""
     liked: tuple[str, ...] | None = None  # The packages to prefer, if not those of the whole search.
+    insists: bool = False  # On those, whatever its torch asks for.
 
     @property
     def night(self) -> Night | None:
@@ -110,7 +111,7 @@ class Shelf:
 
     @property
     def installed(self) -> list[Stop]:
-        stops = {image.id: stop for stop, image in reversed(self._images.items())}
+        stops = {image.id: stop for stop, image in reversed(self._images.items()) if stop.liked is None}
         return sorted(stops.values(), key=lambda stop: stop.version)
 
     def at_hand(self, stop: Stop) -> Image | None:
@@ -138,7 +139,7 @@ class Shelf:
     def image(self, stop: Stop) -> Image | None:
         """Install a version. Returns None if it is skipped. A fault of the host or the network is raised."""
         if stop.wheel and stop not in self._images and stop not in self.skipped:
-            extras = self.extras if stop.liked is None else replace(self.extras, liked=stop.liked)
+            extras = self.extras if stop.liked is None else replace(self.extras, liked=stop.liked, insists=stop.insists)
             try:
                 self._add(stop, image := of_wheel(self.context, stop.wheel, self.python, extras))
                 say_once(self.context, image)
@@ -154,6 +155,11 @@ class Shelf:
         """Pin all of an installed version's packages but torch."""
         image = self._images[stop]
         return tuple(pins_of(packages_of(inspect(self.context, image, image.id))))
+
+    def differing(self, one: Stop, other: Stop) -> list[str]:
+        """Name the packages that two installed versions have in other versions, though they might do with one."""
+        first, second = (dict(pin.split("==") for pin in self.packages(stop)) for stop in (one, other))
+        return [name for name in first if is_free_of_torch(name) and second.get(name, first[name]) != first[name]]
 
     def commit(self, stop: Stop) -> str | None:
         """Return the commit that an installed torch says it is of. A nightly wheel's is on the branch `nightly`."""

@@ -14,7 +14,7 @@ from torchrepro.engine.homes import other_homes, register_home, registered_homes
 from torchrepro.engine.lease import reap
 from torchrepro.engine.store import Store
 from torchrepro.options.upkeep import UpkeepOptions
-from torchrepro.upkeep.gc import DEFAULT_AGE, FOREIGN, InUse, Item, Survey, choose, release_time
+from torchrepro.upkeep.gc import DEFAULT_AGE, FOREIGN, InUse, Item, Survey, choose, release_time, size_now
 from torchrepro.util.errors import InfraError
 from torchrepro.util.units import plural, show_size
 from torchrepro.workspace.context import Context
@@ -35,8 +35,9 @@ def run(context: Context, terminal: Terminal, options: UpkeepOptions) -> Result:
     kept = [item for item in items if item.kept not in ("", FOREIGN)]
     for reason, count in Counter(item.kept for item in kept).items():
         terminal.show(f"Kept {plural(count, 'item')}{', each' if count > 1 else ''} because {reason}.", style="dim")
-    freed = sum(item.size for item in removed)
-    left = sum(item.size for item in items) - freed
+    gone = {id(item) for item in removed}
+    left = sum(size_now(item) if removed else item.size for item in items if id(item) not in gone)
+    freed = max(sum(item.size for item in items) - left, 0)
     outcome = f"{'Would free' if dry_run else 'Freed'} {show_size(freed)}" if removed else "Nothing was removed"
     terminal.show(f"{outcome}. torchrepro's remaining files take {show_size(left)}.", style="bold")
     if options.max_size and left > options.max_size:

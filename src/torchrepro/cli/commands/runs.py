@@ -8,7 +8,7 @@ from rich.text import Text
 from torchrepro.cli.results import Result
 from torchrepro.cli.summary import fitted, styled, table
 from torchrepro.cli.terminal import Terminal, in_words
-from torchrepro.model.record import Record
+from torchrepro.model.record import CHECK, Record
 from torchrepro.model.run import Run
 from torchrepro.options.upkeep import UpkeepOptions
 from torchrepro.options.workspace import JobOptions
@@ -22,6 +22,7 @@ from torchrepro.publish.hud.receipts import (
 )
 from torchrepro.upkeep.activity import run_folders
 from torchrepro.util.errors import UsageError
+from torchrepro.util.text import first_line
 from torchrepro.workspace.context import Context
 
 DEFAULT_LIMIT = 20
@@ -69,7 +70,10 @@ def _row(record: Record) -> tuple[str | Text, ...]:
     when = f"{record.started.astimezone():%Y-%m-%d %H:%M}"
     category = record.category + ("" if record.purpose in ("ci", record.category) else f" ({record.purpose})")
     conclusion, counts = styled(record.conclusion), in_words(record.counts)
-    return record.id, when, record.platform, category, record.sha[:12], conclusion, counts
+    if record.category == CHECK and record.steps and record.purpose == "ci":
+        category = first_line(record.steps[-1].name, 30)
+    what = record.image.torch.version if record.image.torch else record.sha[:12]
+    return record.id, when, record.platform, Text(category), Text(what), conclusion, counts
 
 
 def _show_standing(terminal: Terminal, hud: Standing) -> None:

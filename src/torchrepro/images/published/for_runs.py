@@ -121,7 +121,8 @@ def _image_of_run(context: Context, run: Run, torch: InstalledTorch) -> Image:
     name = torch_named(torch.name, context.workspace.cwd) if run.is_own or is_plain else None
     if name is None or not (run.is_own or name.is_published):
         raise UsageError(
-            f"Run {record.id} used {first_line(torch.name)}, with packages that are not all on an index.",
+            f"Run {record.id} is not this host's own, so it may install only from an index, and no file, folder or"
+            f" image. It used {first_line(torch.name)}.",
             "Name a PyTorch with --torch, and its packages with --pip.",
         )
     pip = torch.pip if run.is_own else tuple(pin for pin in torch.pins if not pin.startswith("torch="))

@@ -23,11 +23,11 @@ from torchrepro.images.contents import Contents, inspect
 from torchrepro.images.labels import RECIPE_LABEL, TORCH_LABEL, recipe_label, torch_of
 from torchrepro.images.package_index import IndexFile
 from torchrepro.images.published.catalog import Catalog, Wheel, is_for_python, named_index, published_config
-from torchrepro.images.published.names import TorchName, python_in
+from torchrepro.images.published.names import FORMS, TorchName, python_in
 from torchrepro.images.published.pythons import Base, base_with, choose_python, describe_python, on_host
-from torchrepro.images.published.uv import Installer, Unusable
+from torchrepro.images.published.uv import Installer, Unusable, pins_of
 from torchrepro.images.scripts import Script, run_script
-from torchrepro.images.stored import NamedImage
+from torchrepro.images.stored import NamedImage, NoImage
 from torchrepro.images.wheel import local_wheel, torch_in
 from torchrepro.images.wheel_index import fits
 from torchrepro.model.plan import PACKAGES, Mount
@@ -45,6 +45,7 @@ from torchrepro.workspace.context import Context
 _PREPARE = Script("prepare_packages.py", failure="torch does not import", error=Unusable, timeout=3600)
 _UNPACKED = 2.2  # How much larger torch's wheels get.
 _WORTH_TELLING = 2**26
+_BUILT_FOR_ONE_TORCH = ("torch", "pytorch-", "triton", "nvidia-", "cuda-")
 _FREE = "`torchrepro gc` frees what has not been used for 30 days, or for --older-than."
 
 
@@ -57,6 +58,7 @@ class Extras:
     requires_python: str = ""
     pins: tuple[str, ...] = ()  # Of a record, to get its very packages again.
     liked: tuple[str, ...] = ()  # Those of another version in the same search, so that as little as possible differs.
+    insists: bool = False  # On `liked`, even where this torch asks for other versions.
 
 
 def _constraints(context: Context, version: str, extras: Extras) -> list[str]:
@@ -84,6 +86,11 @@ def _requirements(context: Context, extras: Extras) -> list[str]:
 def _of_indexes(pins: Sequence[str]) -> list[str]:
     """Leave out a wheel file of torch, which goes by its content and not by its place."""
     return [pin for pin in pins if not pin.startswith("torch @")]
+
+
+def is_free_of_torch(package: str) -> bool:
+    """Tell whether one version of a package could work with several of torch."""
+    return not package.startswith(_BUILT_FOR_ONE_TORCH)
 
 
 def finished(context: Context, ref: str) -> Image | None:
@@ -120,7 +127,10 @@ class Request:
         if not wanted:
             return []
         limits = _constraints(context, self.version, self.extras)
-        return self._installer().resolve(wanted, limits, self.present or {}, () if self.present else self.extras.liked)
+        liked = () if self.present else self.extras.liked
+        pins = self._installer().resolve(wanted, limits, self.present or {}, liked)
+        forced = {pin.partition("==")[0]: pin for pin in liked if self.extras.insists and is_free_of_torch(pin)}
+        return [forced.get(pin.partition("==")[0], pin) for pin in pins]
 
     def image(self) -> Image:
         """Find or make the image. Raises Unusable if its packages do not go together, or torch does not import."""
@@ -179,6 +189,7 @@ class Request:
             python=contents.python,
             pip=self.extras.pip,
             pins=tuple(map(without_credentials, _of_indexes(pins))),
+            present=tuple(pins_of(packages_of(contents))) if self.kind == "environment" else (),
             for_tests=self.extras.for_tests,
         )
         labels = {**self.base.below.labels, TORCH_LABEL: msgspec.json.encode(torch).decode()}
@@ -257,6 +268,14 @@ class Named:
         assert python
         return python
 
+    def _own_image(self) -> Image:
+        try:
+            return NamedImage(self.context, self.name.text).obtain()
+        except NoImage as error:
+            if ":" in self.name.text:
+                raise
+            raise UsageError(f"{error.cause} There is no such folder either.", f"Name {FORMS}.") from None
+
     def supports(self, python: str) -> bool:
         """Tell whether it goes with this X.Y. An image brings its own Python, and leaves the others free."""
         if self.name.is_published:
@@ -270,7 +289,7 @@ class Named:
     def image(self, python: Callable[[], str], extras: Extras) -> Image:
         context, name = self.context, self.name
         if name.kind == "image":
-            return beside(context, name, _base_of_image(NamedImage(context, name.text).obtain()), extras)
+            return beside(context, name, _base_of_image(self._own_image()), extras)
         if name.kind == "environment":
             if not describe_python(context, self._python()).has_torch:
                 raise UsageError(f"{name.text} has no torch.", "Name an environment that has, or a version.")

@@ -43,10 +43,12 @@ def python_in(folder: Path) -> Path | None:
     return next(filter(Path.exists, pythons), None) if is_environment else None
 
 
-def _of_path(text: str, path: Path) -> TorchName | None:
+def _of_path(text: str, cwd: Path) -> TorchName | None:
+    path = user_path(cwd, text)
     if path.suffix == ".whl" and path.is_file():
         return TorchName("wheel", str(path))
-    folder = path.parent.parent if path.name.startswith("python") and path.is_file() else path
+    # A venv's python is a link that leads out of it.
+    folder = user_path(cwd, Path(text).parent).parent if path.name.startswith("python") and path.is_file() else path
     if python_in(folder):
         return TorchName("environment", str(folder))
     if text.startswith(("/", ".", "~")):
@@ -61,7 +63,7 @@ def read_name(text: str, cwd: Path) -> TorchName | None:
         return TorchName("wheel", text)
     revision = None if split_ancestry(text)[1] else parse_revision(text)
     is_version = revision and not text.endswith(".whl") and not text.startswith(("/", ".", "~"))
-    if not is_version and (found := _of_path(text, user_path(cwd, text))):
+    if (not is_version or python_in(user_path(cwd, text))) and (found := _of_path(text, cwd)):
         return found
     if revision and revision.night:
         try:
@@ -80,6 +82,8 @@ def torch_named(text: str, cwd: Path) -> TorchName:
     """Read the value of --torch, which is an image if it is nothing else."""
     if found := read_name(text, cwd):
         return found
+    if "/" in text and user_path(cwd, text).exists():
+        _of_path(f"./{text}", cwd)  # It says what is wrong with it.
     try:
         if not (parse_revision(text) or re.fullmatch(r"[\d.]+|[0-9a-f]{40}|main|.*\.whl", text)):
             return TorchName("image", image(text))

@@ -66,6 +66,7 @@ def choose_python(context: Context, supports: Mapping[str, Callable[[str], bool]
         each = "; ".join(f"{name} is for {', '.join(pythons) or 'none here'}" for name, pythons in lists.items())
         cause = f"Python {asked} does not fit" if asked else f"No Python {f'{wanted} ' if wanted else ''}fits"
         fix = f"Name another with --python, such as {shared[0]}." if shared else "Name closer versions."
+        fix = "Name another version, or change the script's requires-python." if shared and not asked else fix
         raise UsageError(f"{cause}: {each}.", fix)
     if OWN_PYTHON in fitting:
         return OWN_PYTHON
