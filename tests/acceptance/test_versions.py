@@ -34,6 +34,12 @@ def test_one_command_finds_the_release_that_dropped_an_argument(call):
     assert found["message"].endswith(ERROR)
     assert len(found["versions"]) <= log2(10) + 3
     assert found["comparison"].endswith("/compare/v2.6.0...v2.7.0")
+    assert not [note for note in found["notes"] if "not ruled out" in note]
+
+    # 2.7.0 asks for a later sympy than 2.6.0 allows.
+    of_sympy = "python -c 'import sympy; assert sympy.__version__ == \"1.13.1\"'"
+    (found,) = call("bisect", "--good", "2.6.0", "--bad", "2.7.0", "--command", of_sympy)["results"]
+    assert (found["verdict"], found["bad_release"]) == ("environment", None)
 
     uses_both = "python -c 'import torch, torchvision; torchvision.ops.nms(torch.ones(1, 4), torch.ones(1), 0.5)'"
     record = call("run", "--command", uses_both, "--torch", "2.6.0", "--pip", "torchvision")
