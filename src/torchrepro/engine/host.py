@@ -45,11 +45,11 @@ _WITHHELD = re.compile(
 # Of the variables that a step inherits, those that can change a result.
 _INFLUENTIAL = re.compile(
     r"(OMP|GOMP|KMP|MKL|OPENBLAS|ONEDNN|DNNL|ATEN|CUDA|CUBLAS|CUDNN|NCCL|RCCL|GLOO|HIP|HSA|ROCM|MIOPEN|TRITON|LC)_.*"
-    r"|TORCH(?!REPRO).*|PYTHON.*|LD_(LIBRARY_PATH|PRELOAD)|MALLOC_.*|LANG|TZ|CC|CXX"
+    r"|TORCH(?!REPRO).*|PYTHON.*|LD_(LIBRARY_PATH|PRELOAD)|MALLOC_.*|LANG|TZ|CC|CXX|(ZE|SYCL|ONEAPI)_.*"
 )
 # With those, all that a step on a PyTorch of --torch inherits. These only say where things are.
 _NEEDED = re.compile(
-    r"HOME|USER|LOGNAME|SHELL|TERM|(CONDA|XDG|HF|PIP|SSL|ZE|SYCL|ONEAPI)_.*|.*_(PROXY|CA_BUNDLE)|(C|LIBRARY_)PATH",
+    r"HOME|USER|LOGNAME|SHELL|TERM|(CONDA|XDG|PIP|SSL)_.*|HF_(HOME|ENDPOINT)|.*_(PROXY|CA_BUNDLE)|(C|LIBRARY_)PATH",
     re.IGNORECASE,
 )
 _PATH_OR_COMMIT = re.compile(r"(\A|[=:])[/\\]|\A[0-9a-f]{40}\Z")
