@@ -135,7 +135,8 @@ def test_another_machine_replays_it_from_the_registry_alone_and_frees_the_disk(o
     box.program("git", "exit 127")
     box.configure(registry=old.repository)
     replay = box.test(old.red["sha"][:7], code=1)
-    assert (commands(replay), replay["image"], failed_ids(replay)) == (commands(old.red), old.red["image"], [BROKEN])
+    image = old.red["image"] | {"torch": None}  # Those releases had no --torch.
+    assert (commands(replay), replay["image"], failed_ids(replay)) == (commands(old.red), image, [BROKEN])
     assert box.inspect("triage", old.red["id"])["against"] == old.green["id"]
 
     # Only here is the image store the test's own, so that gc may remove things.

@@ -18,7 +18,7 @@ KIND_LABEL = "torchrepro.kind"
 PLATFORM_LABEL = "torchrepro.platform"
 # A container writes this among its reports before it starts a user's check, whose exit code may be the engine's too.
 STARTED = ".started"
-BARE = "0" * 64  # The host engine's image with nothing in it, for a step that brings its own Python.
+BARE = "ba5e" * 16  # The id of the host engine's image with nothing in it, for a step that brings its own Python.
 RUN_DOCTOR = "Run `torchrepro doctor` to check this host."
 FREE_SPACE = "Free some space: `torchrepro gc`."
 CHECK_NETWORK = "Check the network, or pass --registry none to use only what is on this host."
