@@ -14,8 +14,7 @@ def _package_changes(search: VersionSearch, pair: Pair) -> list[PackageChange]:
     """List what else differs between two versions, since one of those packages may be the cause."""
 
     def versions(stop: Stop) -> dict[str, str]:
-        pins = search.shelf.packages(stop)
-        return dict(pin.split("==") for pin in pins) | {"Python": search.shelf.torch(stop).python}
+        return search.shelf.versions(stop) | {"Python": search.shelf.torch(stop).python}
 
     changes = package_changes(*map(versions, pair))
     uses_gpu = search.target.step.needs.max_gpus

@@ -156,9 +156,12 @@ class Shelf:
         image = self._images[stop]
         return tuple(pins_of(packages_of(inspect(self.context, image, image.id))))
 
+    def versions(self, stop: Stop) -> dict[str, str]:
+        return dict(pin.split("==") for pin in self.packages(stop))
+
     def differing(self, one: Stop, other: Stop) -> list[str]:
         """Name the packages that two installed versions have in other versions, though they might do with one."""
-        first, second = (dict(pin.split("==") for pin in self.packages(stop)) for stop in (one, other))
+        first, second = self.versions(one), self.versions(other)
         return [name for name in first if is_free_of_torch(name) and second.get(name, first[name]) != first[name]]
 
     def commit(self, stop: Stop) -> str | None:

@@ -17,7 +17,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
-from torchrepro.engine.base import Image
+from torchrepro.engine.base import FREE_SPACE, Image
 from torchrepro.engine.packaged import Packaged, copy_to_edit
 from torchrepro.images.contents import Contents, inspect
 from torchrepro.images.labels import RECIPE_LABEL, TORCH_LABEL, recipe_label, torch_of
@@ -163,7 +163,7 @@ class Request:
         context.progress.say(f"Installing {what}{f', a download of {show_size(size)}' * (size > _WORTH_TELLING)}.")
         if size > _WORTH_TELLING:
             context.workspace.once(_FREE, lambda: context.progress.say(_FREE))
-        require_space(site, int(size * _UNPACKED), what, "Free some space: `torchrepro gc`.")
+        require_space(site, int(size * _UNPACKED), what, FREE_SPACE)
         if context.engine.isolated:
             installer.install(pins, site)
         else:  # Nothing keeps a step from editing them, and that must not reach uv's cache.

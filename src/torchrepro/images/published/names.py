@@ -43,6 +43,11 @@ def python_in(folder: Path) -> Path | None:
     return next(filter(Path.exists, pythons), None) if is_environment else None
 
 
+def _not_a_torch(path: Path) -> UsageError:
+    cause = "is neither a wheel nor an environment with a working Python" if path.exists() else "does not exist"
+    return UsageError(f"{path} {cause}.", "Name a torch-*.whl, or the top folder of a venv or conda environment.")
+
+
 def _of_path(text: str, cwd: Path) -> TorchName | None:
     path = user_path(cwd, text)
     if path.suffix == ".whl" and path.is_file():
@@ -52,8 +57,7 @@ def _of_path(text: str, cwd: Path) -> TorchName | None:
     if python_in(folder):
         return TorchName("environment", str(folder))
     if text.startswith(("/", ".", "~")):
-        cause = "is neither a wheel nor an environment with a working Python" if path.exists() else "does not exist"
-        raise UsageError(f"{path} {cause}.", "Name a torch-*.whl, or the top folder of a venv or conda environment.")
+        raise _not_a_torch(path)
     return None
 
 
@@ -82,8 +86,8 @@ def torch_named(text: str, cwd: Path) -> TorchName:
     """Read the value of --torch, which is an image if it is nothing else."""
     if found := read_name(text, cwd):
         return found
-    if "/" in text and user_path(cwd, text).exists():
-        _of_path(f"./{text}", cwd)  # It says what is wrong with it.
+    if "/" in text and (path := user_path(cwd, text)).exists():
+        raise _not_a_torch(path)
     try:
         if not (parse_revision(text) or re.fullmatch(r"[\d.]+|[0-9a-f]{40}|main|.*\.whl", text)):
             return TorchName("image", image(text))

@@ -65,8 +65,12 @@ def choose_python(context: Context, supports: Mapping[str, Callable[[str], bool]
     if not fitting:
         each = "; ".join(f"{name} is for {', '.join(pythons) or 'none here'}" for name, pythons in lists.items())
         cause = f"Python {asked} does not fit" if asked else f"No Python {f'{wanted} ' if wanted else ''}fits"
-        fix = f"Name another with --python, such as {shared[0]}." if shared else "Name closer versions."
-        fix = "Name another version, or change the script's requires-python." if shared and not asked else fix
+        if not shared:
+            fix = "Name closer versions."
+        elif asked:
+            fix = f"Name another with --python, such as {shared[0]}."
+        else:
+            fix = "Name another version, or change the script's requires-python."
         raise UsageError(f"{cause}: {each}.", fix)
     if OWN_PYTHON in fitting:
         return OWN_PYTHON
