@@ -140,8 +140,8 @@ def test_a_kill_leaves_nothing_unmasked_in_the_run_and_loses_no_failure(box):
     with box.started(
         *TORCHREPRO, "test", *box.options, "--category=cpu", "--sha", box.sha, "-i", "test_wait", *words
     ) as job:
-        box.wait_for_log(b"T::test_b")
-        wait_for(lambda: list(box.home.glob("live/**/note.txt")))
+        box.wait_for_log(b"waiting")  # The test's name would not do: it is listed before the first test runs.
+        assert list(box.home.glob("live/**/note.txt"))
         job.send_signal(signal.SIGKILL)
     assert not holding(box.home / "runs", PAT)
     box.run("finish")
