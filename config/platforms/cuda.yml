@@ -23,6 +23,11 @@ toolchain:
     - requirements.txt
     - requirements-build.txt
 
+pins:
+  triton:
+    repository: https://github.com/triton-lang/triton.git
+    pin: .ci/docker/ci_commit_pins/triton.txt
+    command: [python, -m, pip, wheel, --no-deps, -w, dist, .]
 build:
   # BUILD_ENVIRONMENT stays without "cuda" here. With it, upstream's build.sh compiles FlashAttention
   # two files at a time, for all ten architectures, and installs packages that no test would then have.

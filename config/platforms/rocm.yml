@@ -18,6 +18,11 @@ toolchain:
     - requirements.txt
     - requirements-build.txt
 
+pins:
+  triton:
+    repository: https://github.com/triton-lang/triton.git
+    pin: .ci/docker/ci_commit_pins/triton.txt
+    command: [python, -m, pip, wheel, --no-deps, -w, dist, .]
 build:
   env:
     BUILD_ENVIRONMENT: linux-rhel9.6-rocm7.14-py3.12 # without "rocm", the sources are not hipified

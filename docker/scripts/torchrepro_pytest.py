@@ -5,6 +5,7 @@ Arguments: the file of events, a path or one node id, and pytest's own.
 
 import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -62,9 +63,26 @@ def pytest_sessionfinish(session: Any) -> None:
     write("finished", count=session.testscollected)
 
 
+def fail_if_unbuilt(events: str) -> None:
+    """A project that does not build fails as a whole, with its build's error. See project.py."""
+    global EVENTS
+    layer = Path.cwd().parent / "torchrepro" / "layer"
+    if (layer / "unbuilt").exists():
+        command = [sys.executable, "-B", str(layer / "scripts" / "project.py"), "again"]
+        output = subprocess.run(command, stdout=subprocess.PIPE, encoding="utf-8", errors="replace").stdout.strip()
+        print(output)
+        EVENTS = events
+        write("failed", message=output.rpartition("\n")[2][:2000], details=output[-6000:])
+        write("finished")
+        sys.exit(1)
+
+
 if __name__ == "__main__":
     os.environ["TORCHREPRO_EVENTS"], target, *arguments = sys.argv[1:]
+    fail_if_unbuilt(sys.argv[1])
     path, is_case, _ = target.partition("::")
     os.environ["TORCHREPRO_ONLY"] = target if is_case else ""
     ours = ["-p", Path(__file__).stem, f"--rootdir={Path.cwd()}", "--continue-on-collection-errors"]
-    sys.exit(pytest.main([f"./{path}", *ours, "-p", "torchrepro_progress", *arguments]))
+    paths = [] if path == "." else [f"./{path}"]  # With none, pytest takes the project's own `testpaths`.
+    sys.path.append(str(Path.cwd()))  # For a project that is no package.
+    sys.exit(pytest.main([*paths, *ours, "-p", "torchrepro_progress", *arguments]))

@@ -59,6 +59,11 @@ def main(archive: str, sees: str, program: str, *arguments: str) -> None:
         os.environ.setdefault("PYTHONUNBUFFERED", "1")
     os.chdir(folder)
     os.environ["PWD"] = str(folder)
+    start(program, *arguments)
+
+
+def start(program: str, *arguments: str) -> None:
+    """Become a command, or end as a shell does if there is none."""
     try:
         become([sys.executable if program == "python" else program, *arguments])
     except OSError as error:

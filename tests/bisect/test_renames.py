@@ -37,7 +37,7 @@ def history(tmp_path):
         shas = [upstream.commit(files) for files in changes]
         mirror = Mirror(str(upstream.path), Home(tmp_path, tmp_path), SimpleNamespace(say=print))
         mirror.update()
-        return CommitRange(mirror, mirror.log(shas[-1])[::-1], inputs=None)
+        return CommitRange(mirror, mirror.log(shas[-1])[::-1], inputs=None, patches=None)
 
     return make
 

@@ -106,6 +106,7 @@ def test_journals_keep_the_names_keys_and_lines_that_earlier_releases_wrote(scri
 
 def test_images_with_a_suite_or_with_other_packages_keep_their_keys_too():
     commits = SimpleNamespace(last=2, sha="c{}".format, change=lambda at: SimpleNamespace(sha=f"c{at}"))
+    commits.can_be_patched = lambda *_: True
     stored = SimpleNamespace(supply=SimpleNamespace(has_one_image=False))
     context = SimpleNamespace(options=SimpleNamespace(pip=()))
     images = PointImages(SimpleNamespace(context=context, stored_images=stored), commits, ends=None)

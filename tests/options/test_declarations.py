@@ -30,7 +30,7 @@ def example(name):
     option = OPTIONS[name]
     if not option.metavar or option.secret:
         return option.words(name, None)
-    for text in TEXTS:
+    for text in ["tmp"] if name == "project" else TEXTS:
         try:
             value = option.parse(text)
         except ValueError:

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from lab import ROOT, TORCHREPRO, case_file, failed_ids, serve_folder, wait_for
+from lab import ROOT, TORCHREPRO, case_file, failed_ids, serve_folder
 from torchrepro.config.loader import load_cells, load_config
 
 PAT = "ghp_Qx7Lm2Zp9Rt4Vb8Nc3Kd6"

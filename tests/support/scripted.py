@@ -81,7 +81,7 @@ class Store:
             files = {one.name: archive.extractfile(one).read().decode() for one in archive if one.isfile()}
         self._hold(sha, files)
 
-    def commit_edits(self, folder, edits):
+    def commit_edits(self, folder, edits, moved=()):
         files = {**self.checked_out.files, **{path: new and new.decode() for path, new in edits.items()}}
         sha = hashlib.sha1(repr((self.checked_out.commit, edits)).encode()).hexdigest()
         self._hold(sha, {path: text or "" for path, text in files.items() if text is not None})

@@ -10,7 +10,7 @@ from direct import context_of
 from records import write_run
 from torchrepro.answers.streaks import streaks_of
 from torchrepro.bisect.driver import recorded_tallies
-from torchrepro.bisect.questions import _last_before
+from torchrepro.bisect.questions import last_before
 from torchrepro.history.index import with_index
 from torchrepro.history.packed import STATUSES
 from torchrepro.history.query import index_path, read_history
@@ -103,7 +103,7 @@ def test_everything_agrees_on_the_night_after_a_failure(machine, write, test, ni
         (entry,) = found.new if is_over else found.still_failing
         assert entry.history[0].status == status
         assert history_of(context, test)[1].failing_since == (2 if is_over else 0)
-        good_ends = _last_before(context, again, {test: again.record.failures[0]})
+        good_ends = last_before(context, again, {test: again.record.failures[0]})
         assert [run.record.id for run in good_ends.values()] == [between.record.id] * is_over
         assert recorded_tallies(context, again, {test})[test][0].good == is_over
         # A culprit is not carried past a skip either, as the test may have been fixed and broken in between.

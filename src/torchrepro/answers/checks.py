@@ -6,7 +6,7 @@ again. A search that gets less far, for want of time, a compile or a host on whi
 
 from msgspec.structs import replace
 
-from torchrepro.answers.findings import Finding
+from torchrepro.answers.findings import PYTORCH, Finding
 from torchrepro.answers.stored import NightAnswer
 from torchrepro.answers.verdicts import VERDICTS
 from torchrepro.model.run import Run
@@ -29,7 +29,7 @@ def holds(context: Context, sha: str, commit: str) -> bool:
 
 def is_of_history(context: Context, finding: Finding, sha: str) -> bool:
     """Tell whether a finding can be about `sha`. A rewrite of the history may have taken its commits."""
-    if holds(context, sha, finding.bad):
+    if finding.repository != PYTORCH or holds(context, sha, finding.bad):
         return True
     return bool(finding.commits) and not finding.backwards and holds(context, sha, finding.commits[-1])
 
@@ -46,20 +46,22 @@ def says_less(context: Context, run: Run, new: Finding, known: NightAnswer) -> b
     if new.commits == old.commits and new.verdict == old.verdict:
         return False
     if VERDICTS[old.verdict].is_proved:  # Only a commit that came after its proof can have taken its place.
-        return not new.commits or holds(context, old.bad, new.commits[0])
+        is_of_pytorch = old.repository == new.repository == PYTORCH
+        return not (new.commits and is_of_pytorch) or holds(context, old.bad, new.commits[0])
     return new.verdict != "suspect" and set(old.commits) <= set(new.commits)
 
 
 def renewed(context: Context, run: Run, finding: Finding, before: NightAnswer) -> NightAnswer:
     """Make the answer that a search of `run` gives, in place of the one that it started from."""
     old = before.finding
-    finding = replace(finding, test=old.test, variant=old.variant, good=finding.good or old.good)
+    good = finding.good or (old.good if old.repository == finding.repository else None)
+    finding = replace(finding, test=old.test, variant=old.variant, good=good)
     answer = NightAnswer(finding=finding, since=before.since, found_in=before.found_in)
     if VERDICTS[finding.verdict].is_answer or not finding.unfinished:
         answer.checked_in = run.record.id
     if (finding.verdict, finding.commits) != (old.verdict, old.commits):
         answer.found_in = run.record.id
-        if finding.commits and answer.names_cause and not finding.backwards:
+        if finding.commits and answer.names_cause and not finding.backwards and finding.repository == PYTORCH:
             answer.since = _first_night_with(context, run, finding.commits[0], before.since)
     return answer
 

@@ -9,6 +9,8 @@ from torchrepro.images.wheel_index import Night
 from torchrepro.triage.result import PackageChange
 from torchrepro.upstream.mirror import CommitInfo
 
+PYTORCH, PROJECT = "pytorch", "project"
+
 
 class Observation(Struct, frozen=True):
     """How the runs of a test went at one commit: a row in the table of evidence."""
@@ -27,6 +29,7 @@ class Finding(Struct, kw_only=True):
     test: str
     variant: str = ""
     verdict: Verdict
+    repository: str = PYTORCH  # Of the commits and the two ends: also PROJECT, a submodule's path, or a pin's name.
     commits: list[str] = []
     details: list[CommitInfo] = []  # Of the same commits.
     good: str | None = None
@@ -42,6 +45,8 @@ class Finding(Struct, kw_only=True):
     bad_version: str | None = None
     untested: list[str] = []  # The versions between those two, or between the two releases.
     comparison: str = ""  # The address of what changed.
+    together_with: "Finding | None" = None  # PyTorch's side, where it takes the changes of both to break the test.
+    inside: "Finding | None" = None  # Of the search in the submodule or the pin that moved.
     scope: str = ""  # How the test was run: "alone", with its "file", or as a "command".
     posterior: float | None = None  # The confidence in the verdict, from 0 to 1.
     message: str = ""  # The error on the bad end.

@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from torchrepro.answers.findings import Finding
+from torchrepro.answers.findings import PYTORCH, Finding
 from torchrepro.answers.verdicts import VERDICTS, Verdict
 from torchrepro.model.record import Moment, RunId, case_key, now
 from torchrepro.model.run import MAX_RECORD_BYTES, Origin, Run
@@ -38,6 +38,7 @@ class Blame:
     pull_request: int | None
     pull_request_url: str | None
     is_proved: bool
+    repository: str = PYTORCH
 
     @property
     def verdict(self) -> Verdict:
@@ -55,7 +56,7 @@ class Blame:
             return None
         link = _PULL_REQUEST.fullmatch(commit.pull_request or "")
         number, url = (int(link[1]), link[0]) if link else (None, None)
-        return cls(commit.sha, commit.subject, number, url, info.is_proved)
+        return cls(commit.sha, commit.subject, number, url, info.is_proved, finding.repository)
 
 
 class NightAnswer(Struct, kw_only=True):

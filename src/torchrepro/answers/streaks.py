@@ -27,6 +27,7 @@ from torchrepro.store.runs import Query, RunStore
 from torchrepro.triage.timeline import Timeline
 from torchrepro.util.errors import UsageError
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.project import commit_in
 
 
 @dataclass
@@ -83,7 +84,7 @@ def _go_back(context: Context, run: Run, night: Run, results: dict[str, Result],
     alike = []
     for key, case in results.items():
         streak = waiting[key]
-        is_same_commit = night.record.sha == streak.first.record.sha
+        is_same_commit = night.record.sha == streak.first.record.sha and commit_in(night) == commit_in(streak.first)
         if _is_alike(case, streak.case):
             alike.append(key)
         # A skip ends a streak, as the test may be fixed and broken again behind it. Within one commit it cannot be.

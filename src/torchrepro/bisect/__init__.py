@@ -4,6 +4,7 @@
 
     failure/, metric/   the search for a test that changed its state, and for a step in a number
     packages/           the search among packages, when no commit is to blame
+    repositories/       the search in a project, a submodule or a pin
     builds/             the search for a build that fails
     prober, clues       run a test at a point of the range, and guess which commits are likely
     judge               store the trials, and sort them into good and bad. hang_limits and stored_trials serve it

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from torchrepro.bisect.commits.builder import BisectBudget, Builder
 from torchrepro.bisect.commits.commit_range import CommitRange
-from torchrepro.bisect.commits.places import Place
+from torchrepro.bisect.commits.places import End, Place
 from torchrepro.bisect.commits.stored_images import StoredImages
 from torchrepro.bisect.habits import Habits, must_run_alone
 from torchrepro.bisect.riders import Riders
@@ -48,6 +48,8 @@ class Bisection:
         return self._habits.setdefault(key, Habits(must_run_alone(target)))
 
     def commit_range(self, good: Place, bad: Place) -> CommitRange:
+        if (good.sha, bad.sha) not in self.commit_ranges and isinstance(bad, End) and bad.history:
+            self.commit_ranges[good.sha, bad.sha] = bad.history.commit_range(good.sha, bad.sha)
         if (good.sha, bad.sha) not in self.commit_ranges:
             self.commit_ranges[good.sha, bad.sha] = CommitRange.between(self.context, good.sha, bad.sha)
         return self.commit_ranges[good.sha, bad.sha]

@@ -26,7 +26,7 @@ def keep_answers(
     runs: dict[str, Run] = {}
     found: dict[str, dict[str, Finding]] = defaultdict(dict)
     for question, finding in zip(questions, findings, strict=False):  # A cancelled search has no findings.
-        is_usual_range = question.bad.run and not (options.good or options.good_image)
+        is_usual_range = question.bad.run and not (options.good or options.good_image or options.project_good)
         # Any other verdict depends on the good end that was chosen.
         if not (Blame.of(finding) or (is_usual_range and not finding.unfinished)):
             continue

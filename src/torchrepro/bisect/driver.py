@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from math import inf
@@ -17,6 +17,8 @@ from torchrepro.bisect.commits.supply import supply_of
 from torchrepro.bisect.failure.search import FailureSearch
 from torchrepro.bisect.metric.search import MetricSearch
 from torchrepro.bisect.questions import Question
+from torchrepro.bisect.repositories.inside import go_inside
+from torchrepro.bisect.repositories.whose import WhoseSearch, with_moves
 from torchrepro.images.under_test import ImageUnderTest
 from torchrepro.model.plan import Plan
 from torchrepro.model.provenance import Provenance
@@ -75,7 +77,9 @@ def failure_searches(
     keys = [case_key(question.target.id, question.target.variant) for question in questions]
     runs = {question.bad.run.record.id: question.bad.run for question in questions if question.bad.run}
     recorded = {name: recorded_tallies(bisection.context, run, set(keys)) for name, run in runs.items()}
-    searches = [FailureSearch(bisection, question, options) for question in questions]
+    searches = [
+        (WhoseSearch if question.project else FailureSearch)(bisection, question, options) for question in questions
+    ]
     for search, key in zip(searches, keys, strict=True):
         question, run = search.question, search.question.bad.run
         bisection.riders.add(question.target, question.bad, question.inputs, partial(_is_open, search))
@@ -121,19 +125,28 @@ def finding_with_context(search: FailureSearch | MetricSearch, options: BisectOp
     return finding
 
 
-def bisect(context: Context, questions: Sequence[Question], options: BisectOptions) -> BisectResult:
-    """Search for the answers, in a run with a record of its own."""
+def bisect(
+    context: Context,
+    questions: Sequence[Question],
+    options: BisectOptions,
+    search_of: Callable[[Bisection, Question], FailureSearch] | None = None,
+) -> BisectResult:
+    """Search for the answers, in a run with a record of its own. `search_of` is for ends that are not commits."""
     recorder, budget = start_bisect_record(context, questions), budget_of(context, options)
     name = "bisect-" + digest_of([(q.target.id, q.bad.sha, q.good and q.good.sha) for q in questions])
     bisection = Bisection(recorder, StoredImages(context, name), budget)
     outcome = BisectResult(recorder.run, budget)
-    searches: Sequence[FailureSearch | MetricSearch] = (
-        [MetricSearch(bisection, question, options) for question in questions]
-        if options.metric
-        else failure_searches(bisection, questions, options)
-    )
-    for question in questions:  # A wrong range is the user's error, and leaves no record.
+    searches: Sequence[FailureSearch | MetricSearch]
+    if search_of:
+        searches = [search_of(bisection, question) for question in questions]
+    elif options.metric:
+        searches = [MetricSearch(bisection, question, options) for question in questions]
+    else:
+        searches = failure_searches(bisection, questions, options)
+    for question in () if search_of else questions:  # A wrong range is the user's error, and leaves no record.
         bisection.commit_range(question.good or question.bad, question.bad)
+        for end in filter(None, (question.good, question.bad)):
+            context.patches.tree(end.sha)
     with recorder.recording():
         if recorder.lacks_gpus(_plan(questions).min_gpus):
             return outcome
@@ -144,6 +157,10 @@ def bisect(context: Context, questions: Sequence[Question], options: BisectOptio
                 search.start()
             for search in searches:
                 search.finish()
+            for search in searches:
+                if isinstance(search, FailureSearch):
+                    for side in with_moves(search):
+                        go_inside(side)
         except OutOfTime:
             pass
         outcome.findings = [finding_with_context(search, options) for search in searches]

@@ -8,15 +8,16 @@ from math import inf
 from torchrepro.bisect.bisection import Bisection
 from torchrepro.bisect.commits.builder import Builder, same_environment
 from torchrepro.bisect.commits.commit_range import CommitRange, Sources
+from torchrepro.bisect.commits.history import Maker
 from torchrepro.bisect.commits.kept_tree import KeptTree
 from torchrepro.bisect.commits.places import End, Place
 from torchrepro.bisect.commits.points import Point
 from torchrepro.bisect.commits.supply import Supply
 from torchrepro.engine.base import Image
 from torchrepro.images.contents import inspect
+from torchrepro.images.layers import LAYER_LABEL, layered_like
 from torchrepro.images.overlay import Changes, overlay
 from torchrepro.images.reuse import OverlaidImage
-from torchrepro.images.suite_layer import LAYER_LABEL, layered_like
 from torchrepro.images.wheel_index import Night, night_of
 from torchrepro.probe.probe import Layer, LayeredImage
 from torchrepro.triage.result import PackageChange
@@ -49,6 +50,10 @@ class PointImages:
         return self.bisection.stored_images.supply
 
     @property
+    def compiles(self) -> bool:
+        return self.supply.compiles
+
+    @property
     def borrows_binaries(self) -> bool:
         """Whether the good end is only its Python on the bad end's binaries, as no other image can be run here."""
         return self.supply.has_one_image and not self.ends[0].ref and self.ends[0].sha != self.ends[1].sha
@@ -63,7 +68,11 @@ class PointImages:
         has_inner = self.supply.has_inner_images and not self.supply.has_one_image
         inner = range(1, self.commit_range.last) if has_inner else range(0)
         found = self.bisection.stored_images.stored_among(self.commit_range.sha(position) for position in inner)
-        return [position for position in inner if self.commit_range.sha(position) in found]
+        return [
+            position
+            for position in inner
+            if self.commit_range.sha(position) in found and self.commit_range.can_be_patched(position)
+        ]
 
     def same_toolchain(self, one: int, other: int) -> bool:
         """Whether the images of two commits can be taken to differ in nothing but PyTorch's sources."""
@@ -74,7 +83,17 @@ class PointImages:
         # Two wheels can differ in what no list of packages shows. With no native commit between, that can be tested.
         if not self.supply.compiles and not any(self.commit_range.native[min(one, other) + 1 : max(one, other) + 1]):
             return False
-        return bool(first and second and not is_one_commit and same_environment(self.context, first, second))
+        if not (first and second) or is_one_commit:
+            return False
+        if self._suite_layers and self.package_changes(one, other):  # Two nights may each have installed its own.
+            return False
+        return same_environment(self.context, self._with_suite(one), self._with_suite(other))
+
+    def _with_suite(self, position: int) -> Image:
+        own = self.own_image(position)
+        made = own and self.bisection.runner.make_image(LayeredImage(own, self._suite_layers))
+        assert made
+        return made
 
     def may_undo(self, commit: int, at: int) -> bool:
         """Whether the Python changes of `commit` can be taken out of the later commit `at` without a conflict."""
@@ -88,7 +107,7 @@ class PointImages:
 
     def _sources(self, point: Point) -> Sources | None:
         """Say what has to be compiled for a point. None if that cannot be done."""
-        if not self.supply.compiles:
+        if not self.compiles:
             return None
         if point.reverted is None:
             return Sources.of(self.commit_range.sha(point.binaries))
@@ -129,7 +148,7 @@ class PointImages:
 
     def package_changes(self, low: int, high: int) -> list[PackageChange]:
         """List how the packages of two commits' images differ."""
-        images = map(self.own_image, (low, high))
+        images = (self._with_suite(at) if self.own_image(at) else None for at in (low, high))
         before, after = (inspect(self.context, image, image.id).packages if image else None for image in images)
         return package_changes(before, after)
 
@@ -147,20 +166,31 @@ class PointImages:
         new = Builder(bisection.recorder, bisection.stored_images, bisection.budget, model, sha, may_narrow)
         return bisection.builders.setdefault((model.id, may_narrow), new)
 
+    def maker(self, position: int) -> Maker:
+        return self.builder(position)
+
+    def lacks_patches(self, point: Point) -> bool:
+        """Whether --patch does not apply to a point, which is then untestable."""
+        return not self.commit_range.can_be_patched(point.python, point.binaries)
+
     def at_hand(self, point: Point) -> LayeredImage | None:
         """Describe a point's image. Returns None if its binaries have yet to be pulled or compiled."""
         point = self.as_run(point)
+        if self.lacks_patches(point):
+            return None
         if point.built_like is None:
             return self._layered(point, self.own_image(point.binaries))
         sources = self._sources(point)
-        return self._layered(point, self.builder(point.built_like).built(sources)) if sources else None
+        return self._layered(point, self.maker(point.built_like).built(sources)) if sources else None
 
     def obtain(self, point: Point) -> LayeredImage | None:
         """Describe a point's image, after pulling or compiling its binaries. None if they are gone or do not build."""
         point = self.as_run(point)
+        if self.lacks_patches(point):
+            return None
         if point.built_like is not None:
             sources, is_end = self._sources(point), point.binaries in (0, point.built_like) and point.reverted is None
-            return self._layered(point, self.builder(point.built_like).build(sources, is_end)) if sources else None
+            return self._layered(point, self.maker(point.built_like).build(sources, is_end)) if sources else None
         sha = self.commit_range.sha(point.binaries)
         binaries = self.own_image(point.binaries) or self.bisection.stored_images.pull(sha)
         if binaries is None:
@@ -170,9 +200,11 @@ class PointImages:
     def is_out_of_reach(self, point: Point) -> bool:
         """Whether a point's binaries are known to be gone, or not to build."""
         point = self.as_run(point)
+        if self.lacks_patches(point):
+            return True
         if point.built_like is not None:
             if sources := self._sources(point):
-                return self.builder(point.built_like).is_broken(sources)
+                return self.maker(point.built_like).is_broken(sources)
             return point.reverted is not None
         if point.binaries in self._gone:
             return True
@@ -203,12 +235,18 @@ class PointImages:
             return ()
         return (Layer("suite", bad.labels[LAYER_LABEL], partial(layered_like, self.context, model=bad)),)
 
+    @cached_property
+    def extra_layers(self) -> tuple[Layer, ...]:
+        """What every image gets beside PyTorch."""
+        options = self.context.options
+        if not options.pip or options.project or self.context.is_between_versions:  # Those have them already.
+            return self._suite_layers
+        return *self._suite_layers, Layer("pip", digest_of(options.pip), self._lay_packages)
+
     def _layered(self, point: Point, binaries: Image | None) -> LayeredImage | None:
         if binaries is None:
             return None
-        commits, layers, pip = self.commit_range, list(self._suite_layers), self.context.options.pip
-        if pip and not self.context.is_between_versions:  # Those are installed with theirs.
-            layers.append(Layer("pip", digest_of(pip), self._lay_packages))
+        commits, layers = self.commit_range, list(self.extra_layers)
         if commits.sha(point.python) != commits.sha(point.binaries):
             layers.append(Layer("python", commits.sha(point.python), partial(self._lay_python, point)))
         if point.undone is not None:
@@ -231,6 +269,9 @@ class PointImages:
         """Make an image that lasts until the command ends."""
         if not changes:
             return base
-        made = overlay(self.context, base, changes)
+        made = self._laid_over(base, changes)
         self.context.lease.on_release(lambda: self.context.engine.remove_image(made.id))
         return made
+
+    def _laid_over(self, base: Image, changes: Changes) -> Image:
+        return overlay(self.context, base, changes)

@@ -13,6 +13,7 @@ from torchrepro.bisect.commits.places import End
 from torchrepro.bisect.commits.points import Point, commits_between, ever_fails, image
 from torchrepro.bisect.commits.renames import earlier_names
 from torchrepro.bisect.judge import Judge
+from torchrepro.bisect.other_images import OtherImages
 from torchrepro.bisect.point_images import PointImages
 from torchrepro.bisect.rounds import Rounds, Site
 from torchrepro.bisect.runs import Runs
@@ -54,7 +55,8 @@ class ImageProber:
         self.likely: Collection[str] = ()  # The commits that an earlier search pointed to.
         self.bisection, self.target, self.scope = bisection, target, scope
         self.commit_range = bisection.commit_range(*ends)
-        self.images = PointImages(bisection, self.commit_range, ends)
+        self.history = ends[1].history
+        self.images = (OtherImages if self.history else PointImages)(bisection, self.commit_range, ends)
         self.judge = Judge(bisection, target, scope, lambda: self._key(image(self.commit_range.last)))
         self.judge.good_run = ends[0].run
         self.view = RangeView(bisection.context.progress, self.commit_range, target.id)
@@ -91,7 +93,7 @@ class ImageProber:
         A wrong guess then costs a probe or two, and no more.
         """
         even = [_PROSE_WEIGHT if all(map(is_prose, paths)) else 1.0 for paths in self.commit_range.paths]
-        if self.scope == "command" or self.commit_range.last > _MAX_RANKED:
+        if self.scope == "command" or self.history or self.commit_range.last > _MAX_RANKED:
             return even
         weights = even
         for guess in (self._by_names(), self._by_selection()):
@@ -128,7 +130,8 @@ class ImageProber:
         return self.images.may_revert(commit, at)
 
     def changes_test(self, commit: int) -> bool:
-        return file_of(self.target_at(commit).id) in self.commit_range.paths[commit]
+        file = file_of(self.target_at(commit).id)
+        return (self.history.path_of(file) if self.history else file) in self.commit_range.paths[commit]
 
     def needs_compile(self, point: Point) -> bool:
         return point.is_compiled and self.images.at_hand(point) is None
@@ -165,12 +168,12 @@ class ImageProber:
     @cached_property
     def renames(self) -> list[tuple[int, str]]:
         """The test's earlier ids, latest first. Each holds below the position that it comes with."""
-        return [] if self.scope == "command" else earlier_names(self.commit_range, self.target.id)
+        return [] if self.scope == "command" or self.history else earlier_names(self.commit_range, self.target.id)
 
     def renamed_since_good_end(self) -> Target | None:
         """Find what the test is called on the bad end, if it was given by the name that it has on the good one."""
         good, bad = self.images.ends
-        names = earlier_names(self.bisection.commit_range(bad, good), self.target.id)
+        names = [] if self.history else earlier_names(self.bisection.commit_range(bad, good), self.target.id)
         return _renamed(self.target, names[-1][1]) if names else None
 
     def target_at(self, commit: int) -> Target:
@@ -211,7 +214,9 @@ class ImageProber:
     def _others(self) -> Iterator[Runs]:
         """Yield the tests that can share this one's import, with judges that store where their searches read."""
         ends = self.images.ends
-        for target in self.bisection.riders.of(self.target, ends[1]) if self.scope == "alone" else ():
+        for target in (
+            self.bisection.riders.of(self.target, ends[1]) if self.scope == "alone" and not self.history else ()
+        ):
             if target.id not in self._riders:
                 self._riders[target.id] = ImageProber(self.bisection, ends, target, "alone", self.recorded).runs
             yield self._riders[target.id]
@@ -233,7 +238,7 @@ class ImageProber:
         """Get a point's binaries, by a pull or a compile if need be."""
         self.bisection.budget.check_time()
         where = describe(self.commit_range, self.images.as_run(point))
-        if point.built_like is not None and not self._builds_can_be_trusted(point.built_like):
+        if point.built_like is not None and not self.history and not self._builds_can_be_trusted(point.built_like):
             return Site(None, point.python, where)
         self.view.trying(point.python, where)
         return Site(self.images.obtain(point), point.python, where)

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import cache, partial, reduce
 
 from msgspec.structs import replace
 
@@ -30,16 +30,31 @@ from torchrepro.testing import replay
 from torchrepro.testing.plan import Planner
 from torchrepro.triage.timeline import HISTORY_DEPTH, Timeline
 from torchrepro.triage.triage import tests_that_are
+from torchrepro.upstream.repository import Repository
 from torchrepro.upstream.testsearch import find_test
 from torchrepro.upstream.testsource import SourceTree
 from torchrepro.util.digest import digest_of
-from torchrepro.util.errors import UsageError
+from torchrepro.util.errors import TorchreproError, UsageError
 from torchrepro.util.text import first_line
 from torchrepro.workspace.agreement import accelerator_named, choose_accelerator
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.gpus import host_gpus
+from torchrepro.workspace.project import Project, commit_in, recorded_project
 from torchrepro.workspace.reproduce import line_of
 from torchrepro.workspace.secrets import given_secrets
+
+
+@dataclass(frozen=True)
+class ProjectEnds:
+    """The commits of a project at the good end and at the bad one."""
+
+    repository: Repository
+    good: str
+    bad: str
+
+    @property
+    def has_moved(self) -> bool:
+        return self.good != self.bad
 
 
 @dataclass(frozen=True)
@@ -52,12 +67,20 @@ class Question:
     good: End | None  # With None, the search looks back for one.
     inputs: dict[str, bytes] = field(default_factory=dict)  # The files that its step mounts.
     likely: frozenset[str] = frozenset()  # The commits that an earlier search pointed to. They only guide.
+    project: ProjectEnds | None = None
 
 
-def choose(
-    context: Context, run: str | None, category: str | None, wanted: CaseOptions, options: BisectOptions
-) -> tuple[Context, list[Question]]:
-    """Make the questions that a command line asks. Returns the context in which to answer them, and the questions."""
+def project_ends(project: Project, good: str | None, options: BisectOptions) -> ProjectEnds:
+    """Look up the good end of a project. With none, the project is held still."""
+    repository, bad = project.repository, project.commit
+    ends = ProjectEnds(repository, repository.resolve(good) if good else bad, bad)
+    if options.project_good and ends.has_moved and repository.has_in_history(ends.good, bad):
+        raise UsageError("The project's ends look swapped.", "--project-good must be the older commit.")
+    return ends
+
+
+def check_request(run: str | None, wanted: CaseOptions, options: BisectOptions) -> None:
+    """Refuse options that contradict each other."""
     ways = {"--test": wanted.test, "--command": options.command, "--script": options.script}
     given = [flag for flag, value in ways.items() if value]
     if len(given) > 1:
@@ -69,7 +92,17 @@ def choose(
         raise UsageError(
             "A run gives the bad commit and the tests.", "Leave out the run, or --bad, --command and --script."
         )
+
+
+def choose(
+    context: Context, run: str | None, category: str | None, wanted: CaseOptions, options: BisectOptions
+) -> tuple[Context, list[Question]]:
+    """Make the questions that a command line asks. Returns the context in which to answer them, and the questions."""
+    check_request(run, wanted, options)
+    has_check = options.command or options.script
     if not run and (options.bad or options.good or has_check):
+        if flags := [flag for flag in options.given() if flag.startswith("--project")]:
+            raise UsageError(f"{flags[0]} applies to --project.", "Add --project DIR-OR-URL, or leave it out.")
         check = check_of(context, options)
         context = check.with_its_packages(context) if check else context
         asked = from_options(context, options, wanted.test, category)
@@ -77,7 +110,11 @@ def choose(
         runs = find_runs(context, run, category)
         context = context_for(context, runs)
         asked = from_runs(context, runs, options, with_ids(wanted, runs))
-    return context, [_keyed_by(question, given_secrets(context, "tests")) for question in asked]
+    return context, keyed(context, asked)
+
+
+def keyed(context: Context, asked: Sequence[Question]) -> list[Question]:
+    return [_keyed_by(question, given_secrets(context, "tests")) for question in asked]
 
 
 def context_for(context: Context, runs: Sequence[Run]) -> Context:
@@ -86,7 +123,21 @@ def context_for(context: Context, runs: Sequence[Run]) -> Context:
     first, *others = [run.record.extra_env for run in runs if not run.record.is_build] or [()]
     shared = [one for one in first if "=" in one and all(one in other for other in others)]
     env = by_name([*shared, *context.options.env])
-    return context.using(dataclasses.replace(context.options, env=tuple(env.values())))
+    patch = _patches_of(context, runs)
+    return context.using(dataclasses.replace(context.options, env=tuple(env.values()), patch=patch))
+
+
+def _patches_of(context: Context, runs: Sequence[Run]) -> tuple[str, ...]:
+    """Name the files of the patches that these runs carried. Every commit that is tried has to get the same."""
+    run = runs[-1]
+    carried = run.record.patches
+    if any(other.record.patches != carried for other in runs):
+        raise UsageError("These runs did not all have the same --patch.", "Name one of them by its id.")
+    if context.options.patch and tuple(context.patch_files) != carried:
+        raise UsageError(f"Run {run.record.id} did not have that --patch.", "Leave out --patch, or the run.")
+    for name in carried:
+        replay.pinned(run, name)  # It raises if the file has changed.
+    return context.options.patch or tuple(str(run.inputs / name) for name in carried)
 
 
 def _keyed_by(question: Question, secrets: dict[str, str]) -> Question:
@@ -195,14 +246,38 @@ def questions_of(context: Context, run: Run, cases: list[Case], options: BisectO
     plan = _renamed_inputs(replay.recorded_plan(context, run), record.category)
     # The other wheels come from the index of the run's own.
     choose_accelerator(context, lambda: accelerator_named(record.image.wheel or ""))
+    if options.project_bad or (options.project_good and not commit_in(run)):
+        flag = "--project-bad" if options.project_bad else "--project-good"
+        raise UsageError(f"{flag} does not apply to run {record.id}.", "Leave out the run, and give --project.")
     given = good_end(context, options)
-    passed = {} if given else _last_before(context, run, {case.key: case for case in cases})
+    passed = {} if given else last_before(context, run, {case.key: case for case in cases})
     for case, target in zip(
         cases, targets_in(run, replay.with_timeout(plan, context.options.timeout), cases), strict=True
     ):
         earlier = passed.get(case.key)
-        good = End(earlier.record.sha, run=earlier) if earlier else given
-        yield Question(target, record.category, End(record.sha, ref=options.bad_image, run=run), good, plan.inputs)
+        is_alike = earlier and earlier.record.patches == record.patches  # Or else its image will not do.
+        good = End(earlier.record.sha, run=earlier if is_alike else None) if earlier else given
+        bad = End(record.sha, ref=options.bad_image, run=run)
+        since = options.project_good or (commit_in(earlier) if earlier else None)
+        project = project_between(context, since, run, options)
+        yield Question(target, record.category, bad, good, plan.inputs, project=project)
+
+
+def project_between(context: Context, good: str | None, run: Run, options: BisectOptions) -> ProjectEnds | None:
+    """Find a run's project, if it has moved since the commit `good`."""
+    if good in (None, commit_in(run)) or options.metric or options.find_fix or context.engine.runs_in_place:
+        return None
+    if (project := recorded_project(context, run)) is None:
+        return None
+    try:
+        project.repository.resolve(project.commit)
+        return project_ends(project, good, options)
+    except TorchreproError as error:
+        if options.project_good:
+            raise
+        warning = f"The project has moved too, and is held at {project.commit[:12]}. {error.cause}"
+        context.workspace.once(warning, partial(context.progress.warn, warning))
+        return None
 
 
 def _renamed_inputs(plan: Plan, category: str) -> Plan:
@@ -215,21 +290,24 @@ def _renamed_inputs(plan: Plan, category: str) -> Plan:
     return Plan(tuple(map(renamed, plan.steps)), {f"{category}-{name}": text for name, text in plan.inputs.items()})
 
 
-def _last_before(context: Context, run: Run, cases: dict[str, Case]) -> dict[str, Run]:
+def last_before(context: Context, run: Run, cases: dict[str, Case]) -> dict[str, Run]:
     """Find for each test the nearest earlier run in which it passed, or failed in another way."""
     found: dict[str, Run] = {}
-    ancestors = set(
-        context.mirror.git(
-            "rev-list", "--first-parent", f"--max-count={MAX_COMMITS}", context.mirror.resolve(run.record.sha)
-        ).split()
-    )
+
+    @cache
+    def ancestors() -> set[str]:
+        sha = context.mirror.resolve(run.record.sha)
+        return set(context.mirror.git("rev-list", "--first-parent", f"--max-count={MAX_COMMITS}", sha).split())
+
     # Two nights can share a commit, and then only their images differ.
     timeline, waiting = Timeline.before(context, run, with_own_commit=True), set(cases)
     for night, results in timeline.follow(waiting, depth=HISTORY_DEPTH * 2):
-        if night.record.sha not in ancestors:
+        is_same = night.record.sha == run.record.sha
+        # A release of --torch is on a branch of its own.
+        if not (is_same or (run.record.image.torch and commit_in(run)) or night.record.sha in ancestors()):
             continue
         for key, then in results.items():
-            if _is_good_end(then, cases[key], is_same_commit=night.record.sha == run.record.sha):
+            if _is_good_end(then, cases[key], is_same_commit=is_same and commit_in(night) == commit_in(run)):
                 found[key] = night
                 waiting.remove(key)
     return found

@@ -42,6 +42,8 @@ def _jobs_of(command: str, context: Context, options: JobOptions) -> list[Planne
     """Return the test jobs that a command is going to run."""
     if command == "nightly":
         categories = requested_categories(context.config, options.categories)
+    elif command == "test" and context.options.project and not options.category:
+        categories = requested_categories(context.config, ())
     else:
         categories = {"test": [str(options.category)], "sanity": [SANITY]}.get(command, [])
     try:

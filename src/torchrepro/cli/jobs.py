@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from torchrepro.cli.results import Result, exit_code, worst_code
 from torchrepro.cli.resume import resume_line, resumed, with_request
 from torchrepro.cli.summary import show_commands, show_dry_run, show_run
 from torchrepro.cli.terminal import Terminal
+from torchrepro.config.categories import requested_categories
+from torchrepro.images.published.names import NEWEST_RELEASE
 from torchrepro.images.under_test import with_setting
 from torchrepro.model.run import Run
 from torchrepro.options.declaration import Effect, given
@@ -84,11 +87,15 @@ def run_tests(
     how: RunOptions,
     exits: ExitOptions,
 ) -> Result:
-    """Run, replay or resume the tests of one category. Only --resume needs no category."""
+    """Run, replay or resume the tests of one category. Only --resume and a project need no category."""
     if how.resume:
         again = resumed(context, "test", how.resume, category, building, options, how, exits)
         return show_runs(again.context, terminal, again.runs, again.exits(terminal))
-    assert category
+    category = category or requested_categories(context.config, ())[0]
+    asked = context.options
+    names_torch = asked.torch or asked.sha or asked.image or asked.platform or asked.patch or how.build or how.replay
+    if asked.project and not (names_torch or how.plan or context.planned_here):
+        context = context.using(replace(asked, torch=NEWEST_RELEASE.text))
     _check(context, building, options, how)
     if how.replay is None:
         context = with_request(with_setting(context), "test", [category], building, options, how, exits)

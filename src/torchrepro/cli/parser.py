@@ -13,6 +13,7 @@ from torchrepro.cli.help import as_typed, examples_of, overview, title_of, title
 from torchrepro.cli.table import COMMANDS, OPTIONS
 from torchrepro.model.variables import by_name, secrets_in, split_variables
 from torchrepro.options.declaration import Option, Parse, flag
+from torchrepro.options.project import lasting, split_revision
 from torchrepro.options.testing import DeltaOptions
 from torchrepro.util.errors import UsageError, suggest
 from torchrepro.util.masking import without_tokens
@@ -117,8 +118,8 @@ def parse_options(
 
     `program` is what the user typed before them, and `command` says whose help to show.
     """
-    if any(word.partition("=")[0] == "--resume" for word in argv):
-        required = ()  # The run knows its category.
+    if any(word.partition("=")[0] in ("--resume", "--project") for word in argv):
+        required = ()  # The run knows its category, and a project has a default.
     typed = as_typed(program, cwd)
     given, extra = parser_of(typed, command, names, required).parse_known_args(argv)
     if extra:
@@ -131,7 +132,7 @@ def parse_options(
     arguments = {name: _normalized(value, cwd) for name, value in (defaults | chosen).items() if value is not None}
     _check_together(arguments)
     for_torch = [name for name in ("python", "pip") if name in arguments and command not in ("run", "bisect")]
-    if for_torch and "torch" not in arguments:
+    if for_torch and "torch" not in arguments and "project" not in arguments:
         raise UsageError(f"{flag(for_torch[0])} applies to --torch.", "Add --torch, or leave it out.")
     if "build" in arguments and "src" not in arguments and command in ("repro", "shell") and "tier" not in names:
         raise UsageError("--build applies to the edits of --src.", "Add --src DIR, or leave it out.")
@@ -144,6 +145,13 @@ def parse_options(
         arguments.setdefault("tier", "delta")
     if "upstream" in arguments and user_path(cwd, arguments["upstream"]).is_dir():
         arguments["upstream"] = str(user_path(cwd, arguments["upstream"]))  # So that printed commands work anywhere.
+    if "project" in arguments:
+        arguments["project"] = lasting(arguments["project"], cwd)
+        if "on" in arguments and Path(split_revision(arguments["project"])[0]).is_dir():
+            raise UsageError("--on does not send a project's folder.", "Push it, and give --project its URL#BRANCH.")
+    if "patch" in arguments:
+        paths = {name: user_path(cwd, name) for name in arguments["patch"]}
+        arguments["patch"] = tuple(str(path) if path.is_file() else name for name, path in paths.items())
     return arguments
 
 
@@ -201,6 +209,10 @@ def _check_together(given: Arguments) -> None:
         raise UsageError("--webhook-format sends nothing by itself.", "Add --notify-webhook.")
     if "notify_on" in given and not given.keys() & {"notify_email", "notify_webhook"}:
         raise UsageError("--notify-on sends nothing by itself.", "Add --notify-email or --notify-webhook.")
+    finished = [name for name in ("torch", "image", "good_image", "bad_image", "src") if name in given]
+    if "patch" in given and finished:
+        cause = f"--patch goes on a commit that is built, so it cannot go with {flag(finished[0])}."
+        raise UsageError(cause, "Name a commit, or leave out --patch.")
     if "native_edits" in given and "src" not in given:
         raise UsageError("--native-edits applies to the edits of --src.", "Add --src DIR, or leave it out.")
     if "fail_on_error" in given and "no_fail_on_error" in given:

@@ -66,12 +66,14 @@ class Command(NamedTuple):
 _PLACE = ("platform", "upstream", "registry", "engine", "config_dir", "json", "quiet")
 _HOST = ("on", "send_secret")
 _COMMIT = (*_PLACE, "sha", "dry_run")
-_BUILD = (*_COMMIT, BuildOptions, "push", "untrusted", "memory", "allow_failures", *_HOST)
+_BUILD = (*_COMMIT, BuildOptions, "patch", "push", "untrusted", "memory", "allow_failures", *_HOST)
 _BUILD_AND_RUN = (*_BUILD, "image", "timeout", "allow_skip", "allow_known")
-_TEST = (*_BUILD_AND_RUN, "suite", PlanOptions, "gpus")
+_SUITE = ("suite", "project")
+_TEST = (*_BUILD_AND_RUN, *_SUITE, PlanOptions, "gpus")
+_PLANNED = ("image", "patch", "category", "categories", "shards", "push", "timeout", "memory")
 _PROBES = ("gpus", "timeout", "memory", "parallel")
 _SEARCH = (*_PROBES, "fresh", "dry_run", *_HOST, SlurmOptions)
-_LOOKUP = ("run", *_PLACE, "suite", "category")
+_LOOKUP = ("run", *_PLACE, *_SUITE, "category")
 _TORCH = ("torch", "python", "pip")
 _CHECK = ("script_file", "command", "file", "bad_if")
 _RERUN = (*_LOOKUP, *_TORCH, "image", "gpus", "src", "native_edits", "build", *_HOST)
@@ -79,8 +81,8 @@ _RERUN = (*_LOOKUP, *_TORCH, "image", "gpus", "src", "native_edits", "build", *_
 _REPRODUCE = {
     "run": Command(
         "Run your script on one version of PyTorch, and keep a record.",
-        (*_CHECK, *_TORCH, *_PLACE, "sha", "image", "env", "gpus", "timeout", "memory", "fresh", *_HOST),
-        shows="script_file torch command pip python file bad_if env gpus on json",
+        (*_CHECK, *_TORCH, "project", *_PLACE, "sha", "image", "env", "gpus", "timeout", "memory", "fresh", *_HOST),
+        shows="script_file torch project command pip python file bad_if env gpus on json",
         examples={
             "Run a bug report's script on a release": "repro.py --torch 2.13.0",
             "On the latest nightly, with a package": "repro.py --torch nightly --pip torchvision",
@@ -92,7 +94,7 @@ _REPRODUCE = {
         ("category", *_TEST, *_TORCH, RunOptions, "fresh", "src", "native_edits", "env", "shards", SlurmOptions),
         without=("tree", "changed"),
         required=("category",),
-        shows="category sha torch platform tier include keyword src build on resume dry_run",
+        shows="category sha torch project platform tier include keyword src build on resume",
         examples={
             "Replay what CI ran on a commit": "--category sgpu --sha abc123",
             "Run some cases of one file, on another host": "--category sgpu -i test_nn -k conv --on gpubox",
@@ -138,11 +140,12 @@ _REPRODUCE = {
 _FIND = {
     "bisect": Command(
         "Find the commit that broke a test, a script or the build, or slowed one down.",
-        (*_LOOKUP, CaseOptions, BisectOptions, "build", "python", "pip", "env", *_SEARCH),
-        shows="run test script build good bad bad_if metric find_fix platform on dry_run",
+        (*_LOOKUP, CaseOptions, BisectOptions, "build", "python", "pip", "patch", "env", *_SEARCH),
+        shows="run test script build good bad project project_good metric platform on dry_run",
         examples={
             "Bisect the new failures of a commit's run, on another host": "abc123 --on gpubox",
             "Bisect a bug report's script, between two releases": "--good 2.4.0 --bad 2.9.1 --script repro.py",
+            "Is it your project's, or PyTorch's?": "--project . --project-good v1.2 --good 2.8.0 --bad 2.9.1",
             "Find a slowdown": "--good 2026-09-01 --script bench.py --metric time",
         },
     ),
@@ -154,7 +157,7 @@ _FIND = {
     ),
     "history": Command(
         "Show how each test has done, night by night.",
-        (*_PLACE, "suite", "category", "test", HistoryOptions, "limit", "output"),
+        (*_PLACE, *_SUITE, "category", "test", HistoryOptions, "limit", "output"),
         shows="test nights category platform limit output json",
         examples={
             "Follow one test over a month": "--test test_grad_accumulates --nights 30",
@@ -202,7 +205,7 @@ _RUN_CI = {
     ),
     "select": Command(
         "List the tests of each category.",
-        (*_COMMIT, "image", "suite", "category", "categories", "shards", "push", "timeout", "memory", PlanOptions),
+        (*_COMMIT, *_SUITE, *_PLANNED, PlanOptions),
         without=("include", "keyword"),
         shows="sha platform category tier base budget passes depth tree changed shards json",
         examples={"List the tests for what changed, up to two hours of them": "--sha abc123 --tier delta --budget 2h"},

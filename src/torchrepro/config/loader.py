@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from torchrepro.config.cells import Cell, expand
 from torchrepro.config.schema import (
     Category,
+    External,
     Platform,
     PlatformFile,
     Section,
@@ -21,6 +22,7 @@ from torchrepro.config.schema import (
     Suite,
 )
 from torchrepro.config.withheld import Withheld
+from torchrepro.model.fields import PROJECT_SUITE
 from torchrepro.util.errors import UsageError, suggest
 from torchrepro.util.text import without_credentials
 from torchrepro.util.yamlfile import read_yaml
@@ -61,6 +63,12 @@ class Config(Section, frozen=True):
         index = self.platform.pip_index and without_credentials(self.platform.pip_index)
         platform = replace(self.platform, image=image, toolchain=toolchain, secrets=StepSecrets(), pip_index=index)
         return replace(self, platform=platform)
+
+    def with_patches(self, digest: str) -> "Config":
+        """Return the config for --patch, whose images have names that no other has."""
+        old, mark = self.platform.image, f"-patched-{digest}"
+        image = replace(old, local=old.local + mark, tag=old.tag + mark, old_tags=())
+        return replace(self, platform=replace(self.platform, image=image))
 
     @property
     def platform_names(self) -> list[str]:
@@ -138,7 +146,11 @@ def load_config(name: str, config_dir: Path | None = None, suite_name: str | Non
         # These keys speak of the platform's own suite, and its HUD jobs are that suite's.
         platform_data |= {"suite": other, "categories": {}, "default_categories": (), "hud": None}
     named_by = None if other else platform_path
-    suite_path, suite_data = _read_with_bases(folders, "suites", other or platform.suite, Suite, named_by)
+    is_project = bool(other and other.startswith(PROJECT_SUITE))
+    file = "_project" if is_project else other or platform.suite
+    suite_path, suite_data = _read_with_bases(folders, "suites", file, Suite, named_by, may_be_base=is_project)
+    if is_project:
+        platform_data["default_categories"] = ("sgpu" if platform.gpu else "cpu",)
     platform = convert(suite_path, _merge(platform_data, {"limits": suite_data.get("limits", {})}), Platform)
     if platform.gpu and (groups := suite_data.get("gpu_groups")):
         platform = replace(platform, gpu=replace(platform.gpu, groups=tuple(groups)))
@@ -157,6 +169,8 @@ def load_config(name: str, config_dir: Path | None = None, suite_name: str | Non
     for category, settings in suite.categories.items():
         if settings.max_gpus != "all" and settings.max_gpus < settings.min_gpus:
             raise UsageError(f"{suite_path}: categories.{category}: min_gpus is above max_gpus.", "Raise max_gpus.")
+    if is_project:
+        suite = replace(suite, external=External(repository="", commit="", paths=(".",), install=True))
     withheld = Withheld()
     platform, suite = withheld.taken_from(platform, suite)
     return Config(
@@ -190,7 +204,12 @@ def _files(folders: tuple[Path, ...], kind: str) -> list[Path]:
 
 
 def _read_with_bases(
-    folders: tuple[Path, ...], kind: str, name: str, schema: type, named_by: Path | None = None
+    folders: tuple[Path, ...],
+    kind: str,
+    name: str,
+    schema: type,
+    named_by: Path | None = None,
+    may_be_base: bool = False,
 ) -> tuple[Path, dict[str, Any]]:
     """Read a platform or suite file, merged over the files that it extends."""
     files = _files(folders, kind)
@@ -199,7 +218,7 @@ def _read_with_bases(
     while name:
         # Skipping files already read lets a user's cuda.yml extend ours, and ends a cycle.
         path = next((path for path in files if path.stem == name and path not in chain), None)
-        if path is None or (name.startswith("_") and not chain):
+        if path is None or (name.startswith("_") and not (chain or may_be_base)):
             source = chain[-1] if chain else named_by
             if any(path.stem == name for path in chain):
                 raise UsageError(f"{source}: extends: '{name}' leads back to this file.", "Remove the cycle.")

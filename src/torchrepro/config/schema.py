@@ -259,6 +259,8 @@ class External(Section, frozen=True):
     """Its full commit id."""
     paths: Annotated[tuple[RelativePath, ...], Meta(min_length=1)]
     """The paths to test, one pytest command each."""
+    install: bool = False
+    """Build and install the repository itself, as `--project` does."""
     requirements: tuple[RelativePath, ...] = ()
     """Its requirements files."""
     pip: tuple[str, ...] = ()
@@ -353,6 +355,8 @@ class Platform(Section, frozen=True):
     monitor_interval: Annotated[int, Meta(extra={"parse": parse_interval})] = 5
     """The time between samples of the host's load, or `off`."""
     build: Build = Build()
+    pins: dict[Name, ExtraPackage] = {}
+    """Packages of the toolchain that PyTorch pins, for bisect to search. The keys are those of `build.packages`."""
     gpu: GpuAccess | None = None
     limits: Limits = Limits()
     env: dict[EnvName, str] = {}

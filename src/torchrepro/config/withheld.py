@@ -46,6 +46,10 @@ class Withheld:
         platform = replace(
             platform,
             env=self._take_env("env", platform.env, public),
+            pins={
+                name: replace(package, command=self._take_command(f"pins.{name}.command", package.command))
+                for name, package in platform.pins.items()
+            },
             build=self._take_build(platform.build, public),
             toolchain=replace(platform.toolchain, args=args),
             categories=self._take_categories(platform.categories, public),

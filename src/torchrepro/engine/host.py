@@ -68,6 +68,7 @@ _BASE_SCRIPTS = Path(sys.base_prefix, "bin")  # Of the Python whose packages eve
 _PYTHON_SCRIPT = re.compile(rb"#!(/bin/sh\n'''exec')?.*python")  # pip writes the longer form for a long path.
 # For an environment of the user's. The second is for docker/scripts/measure.py.
 _READ_ONLY = {"PYTHONDONTWRITEBYTECODE": "1", "TORCHREPRO_READ_ONLY": "1"}
+_LAYERS = "layers.pth"
 _PIP_SCRIPT = '#!/usr/bin/env python\nimport runpy\n\nrunpy.run_module("pip", run_name="__main__")\n'
 
 
@@ -102,6 +103,17 @@ def temporary_parent() -> Path:
 def _site_line(folder: Path) -> str:
     """Write the .pth line that adds a folder. It is ASCII, because Python reads it in the locale's encoding."""
     return f"import os, site; site.addsitedir(os.fsdecode({os.fsencode(folder)!r}))\n"
+
+
+def _layer_lines(layers: Sequence[Path]) -> Iterator[str]:
+    """Write the lines that add the layers. As in an image, a package's .pth file hides that of an earlier install."""
+    seen = {Path(_LAYERS).stem}
+    for folder in map(_site_in, layers):
+        yield f"import os, sys; sys.path.append(os.fsdecode({os.fsencode(folder)!r}))\n"
+        files = {file: re.sub(r"-\d.*", "", file.stem) for file in sorted(folder.glob("*.pth"))}
+        for file in (file for file, package in files.items() if package not in seen):
+            yield f"import os, site; site.addpackage(*os.path.split(os.fsdecode({os.fsencode(file)!r})), None)\n"
+        seen.update(files.values())
 
 
 class HostEngine(FolderEngine):
@@ -213,9 +225,11 @@ class HostEngine(FolderEngine):
         scripts = _lay_out_python(step, placement, root, layers)
         if checkout := _topmost(layers, CHECKOUT):
             _lay_out_checkout(checkout, root / CHECKOUT[1:], copy_all=placement.keep)
-        if (suite := _topmost(layers, SUITE)) and not placement.keep:
+        if suite := _topmost(layers, SUITE):
             shutil.copytree(suite, root / SUITE[1:], symlinks=True)
-        if (inputs := _topmost(layers, SUITE_LAYER)) and not placement.keep:
+        if (inputs := _topmost(layers, SUITE_LAYER)) and placement.keep:
+            shutil.copytree(inputs, root / SUITE_LAYER[1:], symlinks=True)
+        elif inputs:
             _link(root, root / SUITE_LAYER[1:], inputs)
         for mount in step.needs.mounts:
             _link(root, root / mount.target[1:], placement.source(mount))
@@ -293,8 +307,8 @@ def _lay_out_python(step: Step, placement: Placement, root: Path, layers: Sequen
     mounted = [root / PACKAGES[1:] for mount in step.needs.mounts if mount.target == PACKAGES]
     lent = list(map(Path, python.sites)) if python else []
     first = "import sys; sys.dont_write_bytecode = True\n" if lent else ""  # Unlike the variable, it holds under -I.
-    sites = "".join(map(_site_line, (*mounted, *map(_site_in, layers), *lent)))
-    (_site_in(root) / "layers.pth").write_text(first + sites, encoding="ascii")
+    sites = "".join((*map(_site_line, mounted), *_layer_lines(layers), *map(_site_line, lent)))
+    (_site_in(root) / _LAYERS).write_text(first + sites, encoding="ascii")
     scripts = [*(folder / "bin" for folder in mounted), *(_in_venv(x, "scripts") for x in layers)]
     scripts += [Path(python.scripts)] if python and python.scripts else []
     if os.name == "posix" and (step.kind == "command" or placement.interactive):

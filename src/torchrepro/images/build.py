@@ -14,6 +14,7 @@ from torchrepro.engine.base import Image
 from torchrepro.images.build_folders import build_folder
 from torchrepro.images.compile import CompiledImage, Compiler
 from torchrepro.images.labels import fixed_tag, local_ref, moving_tag
+from torchrepro.images.patched import check_patches, patched_wheel
 from torchrepro.images.reuse import AlreadyBuiltImage, OverlaidImage
 from torchrepro.images.source import BuildFailed, ImageSource, first_image
 from torchrepro.images.toolchain import dry_run_toolchain, ensure_toolchain, push_toolchain
@@ -39,6 +40,7 @@ _CONFLICTS = (
     ("--reuse", "--no-cache"),
     ("--reuse", "--output"),
     ("--reuse", "--wheel"),
+    ("--reuse", "--patch"),
     ("--wheel", "--no-cache"),
 )
 
@@ -82,10 +84,12 @@ def build(context: Context, options: BuildOptions, export_to: Path | None = None
     wheel = given_wheel(context, options.wheel) if options.wheel else None
     sha = requested_commit(context)
     ref = local_ref(config, sha)
-    provenance = Provenance(untrusted=context.options.untrusted, upstream=context.provenance.upstream)
+    provenance = Provenance(
+        untrusted=context.options.untrusted, upstream=context.provenance.upstream, patches=context.provenance.patches
+    )
     run = new_run(context, BUILD, sha, ImageIdentity(ref=ref), provenance)
     words = context.options.words(
-        "upstream", "registry", "engine", "config_dir", "memory", "untrusted", "on", "send_secret"
+        "upstream", "registry", "engine", "config_dir", "memory", "patch", "untrusted", "on", "send_secret"
     )
     is_file = options.wheel and not is_url(options.wheel)
     given = str(user_path(context.workspace.cwd, options.wheel or "")) if is_file else options.wheel
@@ -99,6 +103,8 @@ def build(context: Context, options: BuildOptions, export_to: Path | None = None
     # A missing engine or a wrong upstream raises here, and so leaves no record.
     context.prepare_engine()
     _ = context.mirror
+    if context.options.patch:
+        check_patches(context, sha, is_wheel=bool(wheel or config.platform.wheel))
     with recorder.recording():
         if not is_needed:
             run.record.conclusion = Conclusion.SKIPPED
@@ -140,6 +146,8 @@ def _build_and_push(recorder: Recorder, options: BuildOptions, export_to: Path |
     with locked(build_folder(context), context.progress.say):
         image = first_image(sources)
         assert image
+        if wheel and context.options.patch:
+            image = patched_wheel(context, image, sha)
         context.engine.tag(image, ref)
         if export_to:
             exported = export_wheels(context.home, list(compiler.out.glob("*.whl")), export_to)

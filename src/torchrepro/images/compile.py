@@ -47,12 +47,13 @@ from torchrepro.images.labels import (
     recipe_label,
 )
 from torchrepro.images.overlay import Changes, overlay
+from torchrepro.images.patched import patch_contents, patch_labels
 from torchrepro.images.scripts import script_placement, script_step
 from torchrepro.images.source import BuildFailed, ImageSource
 from torchrepro.model.plan import CHECKOUT, Mount, Needs, StepKind, Volume
 from torchrepro.model.record import CompilerCache, Record
 from torchrepro.runner.recorder import FinishedStep, Recorder
-from torchrepro.upstream.checkout import check_out, commit_edits
+from torchrepro.upstream.checkout import Moved, check_out, commit_edits, move_submodules
 from torchrepro.upstream.mirror import FULL_ID
 from torchrepro.util.cache import read_json
 from torchrepro.util.digest import digest_of
@@ -132,7 +133,8 @@ class Compiler:
         """A hash that is equal for two builds of a commit only if they would give the same image."""
         scripts = [(SCRIPTS / f"{name}.py").read_bytes() for name in _BUILD_SCRIPTS]
         settings = self.settings.scrubbed(without_logins)
-        return digest_of(self._tree_key, settings.outputs, settings.expect, settings.packages, scripts)
+        patches = self.context.patch_files
+        return digest_of(self._tree_key, settings.outputs, settings.expect, settings.packages, scripts, *patches)
 
     @property
     def _tree_key(self) -> str:
@@ -240,7 +242,8 @@ class Compiler:
 
     def _check_out_package(self, name: str, sha: str) -> None:
         context, package, volumes = self.context, self.settings.packages[name], self._volumes(name)
-        pinned = context.mirror.files(sha, (package.pin,)).get(package.pin, b"") if package.pin else b""
+        pin = self._volumes()["source"] / (package.pin or "")  # A patch or an edit may have moved it.
+        pinned = pin.read_bytes() if pin.is_file() and not pin.is_symlink() else b""
         commit = (package.commit or pinned.decode(errors="replace")).strip().lower()
         if not FULL_ID.fullmatch(commit):
             raise UsageError(
@@ -252,7 +255,12 @@ class Compiler:
         check_out(volumes["source"], package.repository, commit, not context.options.untrusted)
 
     def compile(
-        self, sha: str, base: Base | None = None, edits: Changes | None = None, may_empty: bool = True
+        self,
+        sha: str,
+        base: Base | None = None,
+        edits: Changes | None = None,
+        may_empty: bool = True,
+        moved: Moved = (),
     ) -> Image:
         """Make an untagged image that passed its checks, or raise StepFailed.
 
@@ -265,13 +273,19 @@ class Compiler:
         if self.is_warm() and not self.no_cache:
             methods = ["incremental", "kept"] if base else ["kept"]
             methods += ["empty"] if may_empty else []
+        changes = {**patch_contents(self.context, sha), **(edits or {})}
         self.check_out(sha)
-        built = commit_edits(self._volumes()["source"], edits) if edits else sha
+        source = self._volumes()["source"]
+        move_submodules(source, self.context.mirror.url, moved, not self.context.options.untrusted)
+        built = commit_edits(source, changes, moved) if changes or moved else sha
+        # Nothing may take an image with edits for the commit's own.
+        not_own = {KIND_LABEL: "overlay", RECIPE_LABEL: recipe_label("edited", built)} if edits or moved else {}
+        labels = not_own | patch_labels(self.context, built)
         for name in self.settings.packages:  # First, since a wrong pin should not wait for hours of compiling.
             self._check_out_package(name, sha)
         while True:
             try:
-                return self._attempt(sha, built, methods.pop(0), base, frozenset(edits or ()))
+                return self._attempt(sha, built, methods.pop(0), base, frozenset(changes), labels)
             except StepFailed as failure:
                 if not methods or failure.step.record.outcome != "failed":
                     raise
@@ -286,7 +300,9 @@ class Compiler:
         shutil.rmtree(self.out, ignore_errors=True)
         self.out.mkdir(exist_ok=True)
 
-    def _attempt(self, sha: str, built: str, method: Method, base: Base | None, edited: frozenset[str]) -> Image:
+    def _attempt(
+        self, sha: str, built: str, method: Method, base: Base | None, edited: frozenset[str], marks: dict[str, str]
+    ) -> Image:
         """Build once, by one method. `built` is the commit that is checked out: `sha`, or that with edits on top."""
         compiled = self._run_compile(method=method)
         if counts := read_json(self.out / "cache.json", CompilerCache):
@@ -297,17 +313,15 @@ class Compiler:
         _require_pass(compiled)
         for package in self.settings.packages:
             _require_pass(self._run_compile(package))
-        # Nothing may take an image with edits for the commit's own.
-        not_own = {KIND_LABEL: "overlay", RECIPE_LABEL: recipe_label("edited", built)} if built != sha else {}
         # Where the tree had to be configured again, the whole build ran instead.
         if base and not any(self.out.glob("*.whl")):
             labels = {COMMIT_LABEL: sha, RECIPE_LABEL: recipe_label("incremental", base.image.id[:12])}
-            image = overlay(self.context, base.image, base.changes, labels | not_own, build_folder(self.context))
+            image = overlay(self.context, base.image, base.changes, labels | marks, build_folder(self.context))
             return self._verified(image, [built])
         shown = replace(self.settings, env=without_proxies(self.settings.env)).scrubbed(without_credentials)
         settings = msgspec.json.encode(shown)
         labels = {RECIPE_LABEL: self.recipe, BUILD_LABEL: quote(settings, "")}
-        return self.assemble(sha, [built], labels | not_own)
+        return self.assemble(sha, [built], labels | marks)
 
     def assemble(self, sha: str, commits: Sequence[str], labels: Mapping[str, str], *options: str) -> Image:
         """Make and verify an image of the checked-out sources and the wheels in `out`, or those that `options` name."""

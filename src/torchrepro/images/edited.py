@@ -11,9 +11,9 @@ from torchrepro.images.build_folders import build_folder
 from torchrepro.images.compile import Compiler, StepFailed
 from torchrepro.images.contents import file_hashes, inspect
 from torchrepro.images.labels import BUILD_LABEL, TOOLCHAIN_LABEL
+from torchrepro.images.layers import LAYER_LABEL, layered_like
 from torchrepro.images.overlay import overlay
 from torchrepro.images.stored import NamedImage
-from torchrepro.images.suite_layer import LAYER_LABEL, layered_like
 from torchrepro.images.toolchain import ensure_toolchain, stored_toolchain
 from torchrepro.images.under_test import ImageUnderTest
 from torchrepro.model.notes import Note, NoteKind

@@ -16,6 +16,8 @@ RECIPE_LABEL = "torchrepro.recipe"
 UNVERIFIED_LABEL = "torchrepro.asserted"
 BUILD_LABEL = "torchrepro.build"
 PACKAGES_LABEL = "torchrepro.packages"
+PATCHES_LABEL = "torchrepro.patches"  # A hash of those of --patch.
+BUILT_LABEL = "torchrepro.built"  # With them, the commit that torch reports.
 TORCH_LABEL = "torchrepro.torch"  # Only images of engine/packaged.py have it, and those stay on this host.
 
 # A whole compile's recipe is a bare hash. Any other is one of these, with a detail:

@@ -22,6 +22,17 @@ _TREE = Mount("tree", "/torchrepro/tree")
 _OUT = Mount("out", "/torchrepro/out")
 
 
+def write_changes(folder: Path, name: str, changes: Changes) -> None:
+    """Write the new files below `name`, and beside it a list of those to delete."""
+    for path, content in changes.items():
+        if ".." in path.split("/") or path.startswith("/"):
+            raise UsageError(f"The path {path} leads outside the checkout.")
+        if content is not None:
+            (folder / name / path).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name / path).write_bytes(content)
+    (folder / "deleted.json").write_bytes(msgspec.json.encode([path for path, new in changes.items() if new is None]))
+
+
 def overlay(
     context: Context,
     base: Image,
@@ -31,13 +42,7 @@ def overlay(
 ) -> Image:
     """Make an untagged image of `base` with the changes. With a `build` folder, its newly compiled files go in too."""
     folder = Path(tempfile.mkdtemp(dir=context.lease.scratch))
-    for path, content in changes.items():
-        if ".." in path.split("/") or path.startswith("/"):
-            raise UsageError(f"The path {path} leads outside the checkout.")
-        if content is not None:
-            (folder / "files" / path).parent.mkdir(parents=True, exist_ok=True)
-            (folder / "files" / path).write_bytes(content)
-    (folder / "deleted.json").write_bytes(msgspec.json.encode([path for path, new in changes.items() if new is None]))
+    write_changes(folder, "files", changes)
     torch = torch_of(base)
     has_own_copy = context.engine.runs_images or (torch and torch.kind in ("release", "nightly", "wheel"))
     arguments = [_FILES.target, CHECKOUT, *([] if has_own_copy else ["--on-a-copy"])]

@@ -5,7 +5,7 @@ from functools import cached_property
 from torchrepro.config.loader import load_config
 from torchrepro.engine.base import KIND_LABEL, Image
 from torchrepro.images.compile import BuildSource
-from torchrepro.images.labels import COMMIT_LABEL, RECIPE_LABEL, moving_tags, recipe_label
+from torchrepro.images.labels import BUILT_LABEL, COMMIT_LABEL, RECIPE_LABEL, moving_tags, recipe_label
 from torchrepro.images.overlay import overlay
 from torchrepro.images.stored import StoredCommitImage
 from torchrepro.model.listing import local_listings
@@ -25,7 +25,7 @@ class AlreadyBuiltImage(BuildSource):
         if image is None or image.labels.get(RECIPE_LABEL) != self.key:
             return None
         self.record.notes.append("This commit was already built with this toolchain and these flags.")
-        return self.verified(image, self.record.sha)
+        return self.verified(image, image.labels.get(BUILT_LABEL, self.record.sha))
 
 
 class OverlaidImage(BuildSource):
@@ -39,7 +39,7 @@ class OverlaidImage(BuildSource):
         return recipe_label("overlay", self._base[1] if self._base else "")
 
     def obtain(self) -> Image | None:
-        if self._base is None:
+        if self.context.options.patch or self._base is None:
             return None
         base, old = self._base
         mirror = self.context.mirror

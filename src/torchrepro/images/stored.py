@@ -7,7 +7,16 @@ from functools import cached_property
 from torchrepro.config.loader import Config
 from torchrepro.engine.base import KIND_LABEL, Engine, Image, NoEngine
 from torchrepro.images.contents import inspect
-from torchrepro.images.labels import COMMIT_LABEL, fixed_tag, local_ref, moving_tag, moving_tags, recipe_detail
+from torchrepro.images.labels import (
+    COMMIT_LABEL,
+    PATCHES_LABEL,
+    fixed_tag,
+    local_ref,
+    moving_tag,
+    moving_tags,
+    recipe_detail,
+)
+from torchrepro.images.patched import patches_digest
 from torchrepro.images.source import ImageSource
 from torchrepro.images.wheel_index import night_of
 from torchrepro.model.listing import local_listings
@@ -118,7 +127,8 @@ class StoredCommitImage(ImageSource):
                 with suppress(UsageError):  # A damaged record only costs an install.
                     built = Run.open(context.home.runs / listing.folder).record.image.id
                     image = context.engine.find(built) if built else None
-                    if image and night_of(image) and not self._is_of_another_wheel(image):
+                    is_alike = image and image.labels.get(PATCHES_LABEL) == patches_digest(context)
+                    if image and is_alike and night_of(image) and not self._is_of_another_wheel(image):
                         return image
         return None
 

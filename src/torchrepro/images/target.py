@@ -19,13 +19,14 @@ from msgspec.structs import replace
 
 from torchrepro.images.build_folders import TREE_STATE, build_folder
 from torchrepro.images.compile import Compiler, Placed
+from torchrepro.images.patched import patch_contents
 from torchrepro.images.scripts import script_placement, script_step
 from torchrepro.model.plan import CHECKOUT, Mount, Needs, StepKind, Volume
 from torchrepro.results.build_failure import BuildFailure, Part, Stage, has_error
 from torchrepro.results.logscan import Log
 from torchrepro.runner.parallel import on_threads
 from torchrepro.upstream.buildinputs import HIPIFY_SCRIPT, is_build_input, is_native_edit
-from torchrepro.upstream.checkout import check_out
+from torchrepro.upstream.checkout import check_out, commit_edits
 from torchrepro.util.cache import read_json
 from torchrepro.util.errors import InfraError
 from torchrepro.util.signals import raise_if_cancelled
@@ -102,6 +103,8 @@ class TargetSteps(Compiler):
             folder.mkdir(parents=True, exist_ok=True)
         require_space(self.folders["tree"], self.settings.free_space, "a build", "Free some space: `torchrepro gc`.")
         check_out(self.folders["source"], self.context.mirror.url, sha)
+        if changes := patch_contents(self.context, sha):
+            commit_edits(self.folders["source"], changes)
 
     def _add_script(
         self, name: str, kind: StepKind, script: Sequence[str], mounts: Sequence[Mount], env: Mapping[str, str]
@@ -165,7 +168,10 @@ class TargetBuilder:
         waiting: list[str] = []
         for sha in commits:
             ending = None
-            if self._edits_for(part, sha) is None:
+            if not self.context.patches.apply_to(sha):
+                endings += self._compile(part, waiting)
+                waiting, ending = [], Ending(BuildFailure(part, "--patch does not apply to it."))
+            elif self._edits_for(part, sha) is None:
                 endings += self._compile(part, waiting)
                 waiting = []
                 ending = self._import(sha) if part.stage == "import" else self._in_tree(part, sha)
@@ -179,7 +185,7 @@ class TargetBuilder:
 
     def is_ready_for(self, part: Part, sha: str) -> bool:
         """Prepare the tree for an object of a commit, and tell whether that can then be compiled on its own."""
-        return part.is_object and self._in_tree(part, sha) is None
+        return part.is_object and self.context.patches.apply_to(sha) and self._in_tree(part, sha) is None
 
     def _bring(self, sha: str) -> None:
         if sha != self._checked_out:
@@ -217,7 +223,7 @@ class TargetBuilder:
     def _import(self, sha: str) -> Ending:
         """Import a commit's torch. Only one with other build inputs than the last needs a wheel of its own."""
         old = self._unpacked
-        diff = self.context.mirror.diff(old, sha) if old else {}
+        diff = self.context.patches.diff(old, sha) if old else {}
         if old is None or self.context.build_inputs(old, sha).among(diff, old, sha):
             ending = self._in_tree(Part("wheel"), sha)
             if ending and ending.failure:
@@ -233,7 +239,7 @@ class TargetBuilder:
 
     def _edits_for(self, part: Part, sha: str) -> dict[str, str] | None:
         """Map each path to the blob to mount over it, to compile a commit's object. None if the tree has to move."""
-        if self._ready is None or self._ready[1] != part:
+        if self._ready is None or self._ready[1] != part or not self.context.patches.apply_to(sha):
             return None
         at, _, command = self._ready
         if (at, sha) not in self._edits:
@@ -244,7 +250,7 @@ class TargetBuilder:
         context = self.context
         if not context.engine.isolated or context.config.platform.hipifies:
             return None
-        diff = {path: change for path, change in context.mirror.diff(at, sha).items() if is_build_input(path)}
+        diff = {path: change for path, change in context.patches.diff(at, sha).items() if is_build_input(path)}
         if len(diff) > _MAX_MOUNTED or (has_precompiled_header and any(path.endswith(HEADERS) for path in diff)):
             return None
         if not all(is_native_edit(path, change) and _MOUNTABLE.fullmatch(path) for path, change in diff.items()):

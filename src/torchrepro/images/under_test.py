@@ -63,7 +63,8 @@ def with_setting(context: Context, run: Run | None = None, for_tests: bool = Tru
         return context
     from torchrepro.images.published.for_runs import in_setting_for  # Most calls start sooner without it.
 
-    return in_setting_for(context, run, run.record.category != CHECK if run else for_tests)
+    for_tests = run.record.category != CHECK if run else for_tests
+    return in_setting_for(context, run, for_tests and not context.config.suite.external)
 
 
 def image_under_test(context: Context, for_tests: bool = True) -> ImageUnderTest:
@@ -72,7 +73,9 @@ def image_under_test(context: Context, for_tests: bool = True) -> ImageUnderTest
         from torchrepro.images.published.for_runs import image_of_option
         from torchrepro.images.published.install import Extras
 
-        return torch_under_test(context, image_of_option(context, Extras(for_tests=for_tests)))
+        return torch_under_test(
+            context, image_of_option(context, Extras(for_tests=for_tests and not context.config.suite.external))
+        )
     if ref := context.options.image:
         return _named_image_under_test(context, ref)
     sha = requested_commit(context)

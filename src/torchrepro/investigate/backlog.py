@@ -13,13 +13,13 @@ from datetime import datetime
 from msgspec import structs
 
 from torchrepro.answers.checks import holds, renewed, says_less
-from torchrepro.answers.findings import Finding
+from torchrepro.answers.findings import PYTORCH, Finding
 from torchrepro.answers.stored import Blame, JobAnswers, NightAnswer, add_answers, push_answers, save_answers
 from torchrepro.answers.streaks import streaks_of
 from torchrepro.bisect.commits.commit_range import MAX_COMMITS
 from torchrepro.bisect.commits.places import End
 from torchrepro.bisect.commits.supply import supply_of
-from torchrepro.bisect.questions import Question, questions_of
+from torchrepro.bisect.questions import Question, project_between, questions_of
 from torchrepro.model.record import Case, now
 from torchrepro.model.run import Run
 from torchrepro.options.runs import BisectOptions
@@ -96,7 +96,9 @@ class Backlog:
             finding = answer.finding
             commits = frozenset(() if finding.verdict == "environment" else finding.commits)
             question = replace(question, likely=commits or frozenset(named[cause]))
-            if finding.good and not (question.good and question.good.sha == finding.good):
+            if finding.repository != PYTORCH:
+                question = self._with_good_project(question, finding)
+            elif finding.good and not (question.good and question.good.sha == finding.good):
                 if self._is_too_old(finding.good):
                     self.leave_open([key], _TOO_OLD)
                     continue
@@ -104,6 +106,12 @@ class Backlog:
                     question = replace(question, good=End(finding.good))
             causes[cause, answer.since, commits if answer.names_cause else frozenset()][key] = question
         return [causes[cause] for cause in sorted(causes, key=lambda cause: cause[:2])]
+
+    def _with_good_project(self, question: Question, finding: Finding) -> Question:
+        """Give a project's failure the good end of its answer, if its last pass is too long ago to be found."""
+        if question.project or not finding.good:
+            return question
+        return replace(question, project=project_between(self.context, finding.good, self.run, BisectOptions()))
 
     def is_in_share(self, test: str) -> bool:
         share = self.context.workspace.share

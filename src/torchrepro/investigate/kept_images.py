@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from torchrepro.answers.stored import NightAnswer
 from torchrepro.bisect.commits.points import image
 from torchrepro.bisect.failure.search import FailureSearch
+from torchrepro.bisect.repositories.whose import WhoseSearch
 from torchrepro.model.run import Run
 from torchrepro.upkeep.holds import OF_ANSWERS, hold, release
 from torchrepro.util.digest import digest_of
@@ -13,6 +14,11 @@ from torchrepro.workspace.context import Context
 
 def images_of(search: FailureSearch) -> set[str]:
     """List the ids of the images that the search's answer rests on: its good end, and those around its commits."""
+    others = (search.inside, search.of_project if isinstance(search, WhoseSearch) else None)
+    return _own_images(search).union(*map(images_of, filter(None, others)))
+
+
+def _own_images(search: FailureSearch) -> set[str]:
     prober, investigation = search.prober, search.investigation
     answer = search.answer or (investigation and investigation.suspect)
     if not (prober and investigation and answer and answer.evidence):

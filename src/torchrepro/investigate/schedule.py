@@ -6,6 +6,7 @@
 3. The native causes are searched, with compiles.
 4. The commits that were found are tried on the other tests. A failure is attributed to one only after the test's own
    runs on both sides of it. The tests that are left start again at the first step.
+5. Last, a culprit that moved a submodule or a pin is searched inside.
 
 The night's new failures go through all of that first, and then the older ones, whose answers are checked again.
 When the time is up no further test run or compile starts, but one that has started is finished.
@@ -21,6 +22,8 @@ from torchrepro.bisect.bisection import Bisection
 from torchrepro.bisect.commits.builder import OutOfTime
 from torchrepro.bisect.driver import finding_with_context
 from torchrepro.bisect.failure.search import FailureSearch
+from torchrepro.bisect.repositories.inside import go_inside
+from torchrepro.bisect.repositories.whose import with_moves
 from torchrepro.investigate.backlog import Backlog
 from torchrepro.investigate.kept_images import images_of
 from torchrepro.util.errors import TorchreproError
@@ -90,6 +93,8 @@ class Schedule:
             for causes in (new, self.causes):
                 while leads := [lead for cause in causes if (lead := next(_left(cause), None))]:
                     self._round(leads, causes)
+            for test in (test for cause in self.causes for test in cause if test.finding):
+                self._go_inside(test)
         except OutOfTime:
             for test in _all_left(self.causes):
                 test.job.leave_open([test.key], _OUT_OF_TIME)
@@ -110,6 +115,13 @@ class Schedule:
         self.checkpoint()
         for test in _all_left(causes):
             self._attribute(test, with_suspects=True)
+
+    def _go_inside(self, test: OpenTest) -> None:
+        for side in with_moves(test.search):
+            with self._working_on(test):
+                test.is_done = False
+                go_inside(side)
+            self._close(test)
 
     def _to_try(self, test: OpenTest, with_suspects: bool) -> list[_Named]:
         """List the commits that may explain the test: culprits first, and of those the likely and its cause's first."""
@@ -168,7 +180,7 @@ class Schedule:
         is_a_guess = finding.verdict == "range" and search.answer is None
         test.job.learn(test.key, finding, images_of(search), is_a_guess)
         test.job.save_changes()
-        if test.verdict and test.verdict.is_shareable:
+        if test.verdict and test.verdict.is_shareable and finding.commits:
             key = (finding.bad, finding.commits[0], test.verdict.is_proved)
             named = self._named.setdefault(key, _Named(*key[1:], test))
             named.explained.add(test)

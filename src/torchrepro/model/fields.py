@@ -43,6 +43,7 @@ def _text(pattern: str, means: str) -> Meta:
 NAME_PATTERN = r"[a-z0-9][a-z0-9_.]*(?:-[a-z0-9_.]+)*"
 REPOSITORY_PATTERN = r"[A-Za-z0-9][A-Za-z0-9.-]*(?::[0-9]+)?(?:/[a-z0-9][a-z0-9._-]*)+"
 MAX_NAME = 40
+PROJECT_SUITE = "project."  # With its name after it, the suite of a --project. It has no file.
 # The records of `build` and `sanity` have the first two as their category, and --categories takes the others.
 _RESERVED_CATEGORIES = ("build", "sanity", "all", "build-only")
 _SEGMENTS = r"(?!.*(?:\A|/)\.\.(?:/|\Z))"

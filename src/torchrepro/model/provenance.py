@@ -13,6 +13,7 @@ class PartialReason(StrEnum):
     """Why a run is not a full run of its commit. Each value ends a sentence that starts with the run's id."""
 
     EDITED = "ran with --src"
+    PATCHED = "ran with --patch"
     FILTERED = "was narrowed by a filter"
     EXTRA_ENV = "ran with --env"
     REPLAY = "is a replay"
@@ -26,6 +27,7 @@ class Provenance(Struct, frozen=True, kw_only=True):
 
     filtered: bool = False  # Narrowed by -i or -k, so it did not run its whole tier.
     edited: tuple[str, ...] = ()  # Files that --src laid over the image.
+    patches: tuple[str, ...] = ()  # The names, among the record's inputs, of those that its image carries.
     extra_env: tuple[str, ...] = ()  # NAME=value for each --env, or only the name of a secret.
     replay_of: str | None = None
     foreign: bool = False  # Its steps came from a folder, zip or artifact that anyone could have written.
@@ -38,6 +40,7 @@ class Provenance(Struct, frozen=True, kw_only=True):
         """List why this is not a full run of its commit, apart from the reasons in `despite`."""
         applies = {
             PartialReason.EDITED: bool(self.edited),
+            PartialReason.PATCHED: bool(self.patches),
             PartialReason.FILTERED: self.filtered,
             PartialReason.EXTRA_ENV: bool(self.extra_env),
             PartialReason.REPLAY: self.replay_of is not None,
@@ -53,6 +56,7 @@ class Provenance(Struct, frozen=True, kw_only=True):
             self,
             filtered=self.filtered or other.filtered,
             edited=tuple(dict.fromkeys((*self.edited, *other.edited))),
+            patches=self.patches or other.patches,
             extra_env=tuple(by_name((*self.extra_env, *other.extra_env)).values()),
             replay_of=self.replay_of or other.replay_of,
             foreign=self.foreign or other.foreign,
@@ -65,5 +69,9 @@ class Provenance(Struct, frozen=True, kw_only=True):
     def passed_on(self) -> "Provenance":
         """Keep what stays true wherever the same steps run. The rest belongs to the image or the host."""
         return Provenance(
-            filtered=self.filtered, extra_env=self.extra_env, foreign=self.foreign, untrusted=self.untrusted
+            filtered=self.filtered,
+            patches=self.patches,
+            extra_env=self.extra_env,
+            foreign=self.foreign,
+            untrusted=self.untrusted,
         )

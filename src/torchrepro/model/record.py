@@ -246,9 +246,10 @@ class Header(Struct, kw_only=True):
     category: Name
     sha: CommitId
     image: ImageIdentity
-    # These nine are read and written as `provenance`. None is from a release that did not keep the key.
+    # These ten are read and written as `provenance`. None is from a release that did not keep the key.
     filtered: bool = False
     edited: tuple[str, ...] = ()
+    patches: tuple[InputName, ...] = ()
     extra_env: tuple[str, ...] = ()
     replay_of: RunId | None = None
     foreign: bool | None = None
@@ -265,6 +266,7 @@ class Header(Struct, kw_only=True):
         return Provenance(
             filtered=self.filtered,
             edited=self.edited,
+            patches=self.patches,
             extra_env=self.extra_env,
             replay_of=self.replay_of,
             foreign=foreign,

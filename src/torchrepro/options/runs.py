@@ -62,7 +62,7 @@ class BisectOptions(Group):
     command: str | None = declare(
         None,
         Option(
-            "the check is this command, run in /pytorch: exit 0 is good, 125 is untestable, any other is bad",
+            "the check is this command, in /pytorch or the project: exit 0 is good, 125 untestable, any other bad",
             "CMD",
             values.command,
         ),
@@ -86,6 +86,12 @@ class BisectOptions(Group):
     bad: str | None = declare(
         None,
         Option("one on which it fails (default: the latest nightly)", "COMMIT", values.commit_or_torch),
+    )
+    project_good: str | None = declare(
+        None, Option("a commit of --project on which it passes, to search its history too", "REV", values.git_name)
+    )
+    project_bad: str | None = declare(
+        None, Option("one on which it fails (default: the project as it is now)", "REV", values.git_name)
     )
     good_image: str | None = declare(None, Option("an image of the good commit", "REF", values.image))
     bad_image: str | None = declare(None, Option("an image of the bad commit", "REF", values.image))

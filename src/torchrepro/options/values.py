@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from torchrepro.model.testid import test_name
 from torchrepro.model.variables import secrets_in, split_variables
-from torchrepro.options.revision import revision
+from torchrepro.options.revision import GIT_NAME, revision
 from torchrepro.util.text import EMAIL_PATTERN, without_credentials
 from torchrepro.util.units import parse_duration, parse_size
 
@@ -33,6 +33,10 @@ def one_of(*choices: str) -> Callable[[str], str]:
 
 def separated_by_commas(parse: Callable[[str], str]) -> Callable[[str], tuple[str, ...]]:
     return lambda text: tuple(dict.fromkeys(map(parse, text.split(","))))
+
+
+def git_name(text: str) -> str:
+    return matching(GIT_NAME, "a commit, tag or branch")(text)
 
 
 def test_file(text: str) -> str:

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
+from torchrepro.model.fields import PROJECT_SUITE
 from torchrepro.model.variables import as_shown, parse_variable
 from torchrepro.options import values
 from torchrepro.options.declaration import Effect, Group, Option, declare
+from torchrepro.options.project import name_of
 from torchrepro.options.revision import revision
 from torchrepro.util.units import parse_duration
 
@@ -59,6 +61,25 @@ class WorkspaceOptions(Group):
             "REQUIREMENT",
             values.requirement,
             Effect.REPEATED,
+            repeats=True,
+        ),
+    )
+    project: str | None = declare(
+        None,
+        Option(
+            "a project of your own, to install against each torch and test; #REV after it names a commit",
+            "DIR-OR-URL",
+            values.location,
+            Effect.REPEATED | Effect.STOPS_REPLAY,
+        ),
+    )
+    patch: tuple[str, ...] = declare(
+        (),
+        Option(
+            "carry this patch on every PyTorch commit that is built or tried",
+            "FILE-OR-COMMIT",
+            values.location,
+            Effect.PLANS,
             repeats=True,
         ),
     )
@@ -175,7 +196,9 @@ class WorkspaceOptions(Group):
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
-        """Make the group from a command line's values. With --src, --build compiles the edits too."""
+        """Make the group from a command line's values. A project is a suite, and --build compiles --src's edits too."""
+        if values.get("project") and not values.get("suite"):
+            values = {**values, "suite": PROJECT_SUITE + name_of(values["project"])}
         compiles = values.get("build") and values.get("src")
         return super().of({"native_edits": "compile", **values} if compiles else values)
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from torchrepro.config.schema import Category
 from torchrepro.engine.gpus import Inventory
-from torchrepro.model.plan import BAD_IF, CHECKOUT, REPORTS, Mount, Step
+from torchrepro.model.plan import BAD_IF, CHECKOUT, REPORTS, SUITE, SUITE_LAYER, Mount, Step
 from torchrepro.options.runs import BisectOptions
 from torchrepro.probe.idle_script import refuse_if_idle
 from torchrepro.probe.inline import Needed, needed_by
@@ -24,6 +24,7 @@ from torchrepro.util.text import without_credentials
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.gpus import host_gpus
 
+_IN_PROJECT = ("python", "-B", f"{SUITE_LAYER}/scripts/project.py", "start")  # It fails if the project does not build.
 _CODE_OR_MODULE = re.compile(r"-[A-Za-z]*[cm]")
 
 
@@ -36,6 +37,7 @@ class UserCheck:
     files: UserFiles | None
     bad_if: str | None = None
     needed: Needed = field(default_factory=Needed)
+    in_project: bool = False
 
     def with_its_packages(self, context: Context) -> Context:
         """Return a context whose --pip also has what the script says that it needs."""
@@ -46,11 +48,13 @@ class UserCheck:
     def target(self, like: Step) -> Target:
         """Make the check's target, with the limits and variables of a test's step."""
         step = replace(like, name="command", kind="command", argv=self.argv, workdir=CHECKOUT, test="")
+        if self.in_project:
+            step = replace(step, argv=(*_IN_PROJECT, *self.argv), workdir=SUITE, external=False)
         if self.bad_if:  # As part of the step, it is in the record and in the key of stored verdicts.
             step = replace(step, env={**step.env, BAD_IF: self.bad_if})
         if self.files:
             step = self.files.around(step)
-        elif _runs_code_or_module(self.argv):
+        elif _runs_code_or_module(self.argv) and not self.in_project:
             # In the checkout's root, `python -c` would import the source folder and not the installed torch.
             step = replace(step, env={**step.env, "PYTHONSAFEPATH": "1"})
         return Target(self.name, replace(step, must_execute=False))
@@ -85,6 +89,11 @@ def _runs_code_or_module(argv: Sequence[str]) -> bool:
 
 def check_of(context: Context, options: BisectOptions) -> UserCheck | None:
     """Read the check that the options give, with its files. Returns None if they give none."""
+    check = _read_check(context, options)
+    return check and dataclasses.replace(check, in_project=bool(context.options.project))
+
+
+def _read_check(context: Context, options: BisectOptions) -> UserCheck | None:
     has_files = options.script or options.files.file
     files = UserFiles.read(context.workspace.cwd, options.script, options.files.file) if has_files else None
     if files and files.script:

@@ -15,7 +15,7 @@ from pathlib import Path, PurePosixPath
 from msgspec.structs import replace
 
 from torchrepro.config.loader import SCRIPTS
-from torchrepro.model.plan import CHECKOUT, Mount, Step
+from torchrepro.model.plan import CHECKOUT, SUITE, Mount, Step
 from torchrepro.util.errors import UsageError
 from torchrepro.util.units import show_size
 
@@ -67,7 +67,7 @@ class UserFiles:
         archive = Mount("input", "/torchrepro/files.tar", file=self._name)
         argv = ("python", "-I", launcher.target, archive.target, "files" if self.script else "checkout", *step.argv)
         needs = replace(step.needs, mounts=(*step.needs.mounts, launcher, archive))
-        return replace(step, argv=argv, needs=needs, workdir=CHECKOUT)
+        return replace(step, argv=argv, needs=needs, workdir=SUITE if step.workdir == SUITE else CHECKOUT)
 
 
 def split_launcher(step: Step) -> tuple[tuple[str, ...], tuple[str, ...]]:

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
 from packaging.utils import canonicalize_name
 
 from torchrepro.answers.findings import Finding, Observation
@@ -51,6 +52,11 @@ def _blocks(findings: Sequence[Finding], is_for_this_host: bool) -> Iterator[str
         yield from filter(None, _answer(finding))
         yield from package_blocks(finding)
         yield from filter(None, _evidence(finding))
+        for lead, other in wording.further(finding):
+            yield f"#### {as_prose(lead)}: {other.verdict}"
+            yield from filter(None, _commits(other))
+            yield from package_blocks(other)
+            yield from filter(None, _evidence(replace(other, message="")))
         in_image = finding.reproduce if is_for_this_host else portable(finding.reproduce)
         for label, command in wording.ways_to_see_it(finding, in_image):
             yield label
@@ -68,6 +74,12 @@ def _answer(finding: Finding) -> Iterator[str]:
     yield f"### {finding.verdict}: {code_span(finding.test)} {code_span(finding.variant)}".rstrip()
     if finding.metric:
         yield from _metric(finding.metric)
+    if repository := wording.repository_of(finding):
+        yield f"In {as_prose(repository)}."
+    yield from _commits(finding)
+
+
+def _commits(finding: Finding) -> Iterator[str]:
     yield wording.meaning(finding)
     yield wording.commits_heading(finding)
     yield bullets([_commit(commit) for commit in finding.details], _MAX_COMMITS)

@@ -15,6 +15,7 @@ from torchrepro.answers.streaks import streaks_of
 from torchrepro.answers.verdicts import VERDICTS
 from torchrepro.model.record import BUILD, Case, case_key
 from torchrepro.model.run import Origin, Run
+from torchrepro.report import wording
 from torchrepro.results.build_failure import error_line
 from torchrepro.results.signature import headline
 from torchrepro.triage.broken_build import failure_of, is_broken_build, toolchain_of
@@ -73,6 +74,18 @@ class BlamedCommit:
     @property
     def label(self) -> str:
         return self.blame.verdict.capitalize() if self.is_checked else f"Unchecked {self.blame.verdict}"
+
+    @property
+    def where(self) -> str:
+        """The words that follow the label, to name the repository."""
+        repository = wording.repository_of(self.tests[0].finding)
+        return f" in {repository}" if repository else ""
+
+    @property
+    def further(self) -> list[str]:
+        """A line for each commit that belongs to this one. They are untrusted text."""
+        lines = (wording.in_one_line(*other) for test in self.tests for other in wording.further(test.finding))
+        return list(dict.fromkeys(lines))[:_TESTS_IN_A_COMMAND]
 
     @property
     def author(self) -> str:
@@ -240,9 +253,11 @@ def _state(run: Run, answer: NightAnswer | None) -> str:
         f"{package.name} went from {package.before or 'absent'} to {package.after or 'absent'}."
         for package in finding.culprit_packages[:3]
     ]
+    packages += [wording.in_one_line(*other) for other in wording.further(finding)]
+    where = f"In {repository}:" if (repository := wording.repository_of(finding)) else ""
     why = [answer.why_open] if answer.is_open(run) else finding.notes[:1]
     when = f"This was {answer.last_check}:" if answer.is_unchecked(run) else ""
-    return first_line(" ".join(filter(None, [when, _summary(finding), *packages, *why])), 500)
+    return first_line(" ".join(filter(None, [when, where, _summary(finding), *packages, *why])), 500)
 
 
 def _summary(finding: Finding) -> str:

@@ -131,13 +131,14 @@ def _blamed(commit: BlamedCommit) -> str:
     blame = commit.blame
     by = f"[Pull request {blame.pull_request}]({blame.pull_request_url}), by" if blame.pull_request else "By"
     blocks = [
-        f"### {commit.label}: `{blame.commit[:12]}` {code_span(blame.subject)}",
+        f"### {commit.label}{commit.where}: `{blame.commit[:12]}` {code_span(blame.subject)}",
         f"{by} {code_span(commit.author, 100)}. {commit.claim}",
     ]
     if commit.build_error:
         blocks.append(code_block(commit.build_error))
     if tests := [test for test in commit.tests if not test.run.record.is_build]:
         blocks.append(broken_tests(tests, _MAX_IN_DIGEST))
+    blocks += map(as_prose, commit.further)
     if commit.command:
         blocks.append(code_block(commit.command))
     return "\n\n".join(blocks)

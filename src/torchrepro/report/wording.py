@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from packaging.version import Version
 
-from torchrepro.answers.findings import Finding
+from torchrepro.answers.findings import PROJECT, PYTORCH, Finding
 from torchrepro.answers.packages import CulpritPackage
 from torchrepro.answers.verdicts import VERDICTS
 from torchrepro.model.record import BUILD
@@ -34,6 +34,32 @@ def meaning(finding: Finding) -> str:
     # Undoing a suspect may only bring an older error back. That run is the one piece of evidence that is not exact.
     is_fixed = all(seen.passed for seen in finding.evidence if not seen.exact)
     return sentence.format(effect="fixes it" if is_fixed else "changes how it fails")
+
+
+def repository_of(finding: Finding) -> str:
+    """Say whose commits a finding names, unless it goes without saying."""
+    if finding.repository == PYTORCH:
+        return "PyTorch" if finding.test.startswith(EXTERNAL) and finding.commits else ""
+    return "your project" if finding.repository == PROJECT else first_line(finding.repository)
+
+
+def further(finding: Finding) -> list[tuple[str, Finding]]:
+    """List the findings that belong to this one, each after the words that lead to it."""
+    found = []
+    for lead, other in (("Inside", finding.inside), ("Together with", finding.together_with)):
+        if other:
+            found += [(f"{lead} {repository_of(other) or 'PyTorch'}", other), *further(other)]
+    return found
+
+
+def in_one_line(lead: str, finding: Finding) -> str:
+    """Sum up one of those."""
+    info = VERDICTS[finding.verdict]
+    if info.names_commit and finding.details:
+        commit = finding.details[0]
+        return first_line(f"{lead}, the {finding.verdict} is {commit.sha[:12]} {commit.subject}", 400)
+    among = f"one of {plural(len(finding.commits), 'commit')}" if finding.commits else finding.bad_version or "unknown"
+    return first_line(f"{lead}, the cause is {among}.", 400)
 
 
 def releases(finding: Finding) -> str:
@@ -76,7 +102,7 @@ def ways_to_see_it(finding: Finding, in_image: str) -> list[tuple[str, str]]:
     """List the commands that show the failure, each after its label. `in_image` is the one that uses torchrepro."""
     ways = []
     if finding.command:
-        checkout = "the suite's repository" if finding.test.startswith(EXTERNAL) else "PyTorch"
+        checkout = "the project" if finding.test.startswith(EXTERNAL) else "PyTorch"
         label = "To see it:" if finding.scope == "command" else f"To see it, in a checkout of {checkout}:"
         ways.append((label, finding.command))
     if in_image and finding.scope == BUILD:

@@ -9,11 +9,13 @@ from torchrepro.images.published.install import Extras, with_packages
 from torchrepro.images.published.names import NEWEST_RELEASE, torch_named
 from torchrepro.images.published.setting import in_setting
 from torchrepro.images.stored import NamedImage
+from torchrepro.images.suite_layer import with_layer
 from torchrepro.images.under_test import ImageUnderTest, image_under_test, torch_under_test
 from torchrepro.model.plan import Plan
 from torchrepro.model.record import CHECK
 from torchrepro.model.run import Run
 from torchrepro.options.runs import BisectOptions
+from torchrepro.options.testing import LayerOptions
 from torchrepro.probe.checks import UserCheck, plain_step
 from torchrepro.runner.gpu_gate import gpu_count_step
 from torchrepro.runner.parallel import run_steps
@@ -22,6 +24,7 @@ from torchrepro.util.errors import UsageError
 from torchrepro.util.state import write_atomically
 from torchrepro.workspace.commit import lasting_name
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.project import pinned_options
 from torchrepro.workspace.reproduce import line_of
 
 
@@ -33,7 +36,7 @@ def _image(context: Context, check: UserCheck) -> tuple[Context, ImageUnderTest]
         if options.python:
             raise UsageError("--python applies to --torch.", "Add --torch, or leave it out.")
         tested = image_under_test(context)
-        if extras.pip:
+        if extras.pip and not options.project:  # Those are installed with it.
             image = with_packages(context, NamedImage(context, tested.identity.id).obtain(), extras.pip)
             tested = torch_under_test(context, image)
         return context, tested
@@ -48,12 +51,18 @@ def _again(asked: Context, used: Context, image: ImageUnderTest, options: Bisect
         where = replace(where, torch=torch.name)
     elif not where.image:
         where = replace(where, sha=lasting_name(used, image.sha))
-    return line_of("run", *filter(None, [options.script]), *replace(options, script=None).words(), *where.repeated())
+    return line_of(
+        "run",
+        *filter(None, [options.script]),
+        *replace(options, script=None).words(),
+        *pinned_options(used, where).repeated(),
+    )
 
 
 def run_check(asked: Context, check: UserCheck, options: BisectOptions) -> Run:
     """Run the check, with a GPU if this host has one and the torch can use it."""
     context, image = _image(check.with_its_packages(asked), check)
+    image = with_layer(context, image, LayerOptions()) if check.in_project else image
     assert image.contents
     is_for_gpu = str(image.contents.torch.accelerator) != "CPU"
     step = check.target(plain_step(context, is_for_gpu, image.runnable, image.contents.env)).step

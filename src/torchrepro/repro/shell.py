@@ -10,10 +10,12 @@ from msgspec.structs import replace
 from torchrepro.config.schema import Category
 from torchrepro.images.edited import with_sources
 from torchrepro.images.scripts import SCRIPTS_MOUNT, script_placement
+from torchrepro.images.suite_layer import with_layer
 from torchrepro.images.under_test import image_under_test
-from torchrepro.model.plan import CHECKOUT, REPORTS, Mount, Plan, Step, Volume
+from torchrepro.model.plan import CHECKOUT, REPORTS, SUITE, Mount, Plan, Step, Volume
 from torchrepro.model.record import Case
 from torchrepro.model.run import Run
+from torchrepro.options.testing import LayerOptions
 from torchrepro.probe.trials import make_scratch, step_of
 from torchrepro.probe.user_files import UserFiles, split_launcher
 from torchrepro.repro.cases import targets_in
@@ -57,11 +59,15 @@ def open_shell_of_commit(context: Context, category: str | None, files: UserFile
     settings = context.config.category(category) if category else Category(min_gpus=wanted_gpus, max_gpus=wanted_gpus)
     if shortage := gpu_shortage(context, settings.min_gpus):
         raise UsageError(shortage, "Use a host with more GPUs.")
-    image = with_sources(context, image_under_test(context, for_tests=bool(category)))
+    image = image_under_test(context, for_tests=bool(category))
+    if context.options.project:
+        image = with_layer(context, image, LayerOptions())
+    image = with_sources(context, image)
     image_env = image.contents.env if image.contents else {}
     planner = Planner(context.config, settings, context.options, image.runnable, image_env=image_env)
     step = Step(name="shell", kind="tests", image=image.runnable, argv=("bash",), workdir=CHECKOUT, needs=planner.needs)
-    has_checkout = image.contents and image.contents.tests
+    step = replace(step, workdir=SUITE) if context.options.project else step
+    has_checkout = context.options.project or (image.contents and image.contents.tests)
     mounts = () if has_checkout else (Mount("reports", REPORTS, writable=True),)  # That gives it its working folder.
     step = replace(step, env=planner.env, needs=replace(step.needs, mounts=mounts))
     record = start_record(context, category or "shell", Plan((step,)), image, purpose="repro").record

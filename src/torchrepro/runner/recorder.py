@@ -211,6 +211,7 @@ class Recorder:
         if record.request:
             self.context.lease.note_request(record.request.id)
         try:
+            self.pin(self.context.patch_files)
             self.run.save()
             platform = self.context.config.platform
             with monitoring(self.run, platform.monitor_interval, platform.gpu.vendor if platform.gpu else None):

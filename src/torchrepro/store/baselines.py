@@ -2,10 +2,10 @@
 
 A baseline is a full run of the same platform, suite and category that executed tests, at an earlier commit of the same
 history. Of several runs of one commit, the one that gives its result comes first. A filtered run may also be compared
-with a filtered one that has its tests, and an unverified run with another such run.
+with a filtered one that has its tests, and an unverified or patched run with another such run.
 
 Since a baseline is of an earlier commit, testing a commit twice leaves its failures new. An earlier run of the same
-commit counts only for a run with --src, or when the toolchain changed and the two runs share no failure.
+commit counts only for a run with --src, if the project has moved, or if the toolchain has and they share no failure.
 """
 
 from collections import defaultdict
@@ -25,8 +25,11 @@ from torchrepro.util.errors import Conclusion, TorchreproError, UsageError
 from torchrepro.util.units import plural
 from torchrepro.workspace.actions import workflow_group
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.project import commit_in
 
 _MAX_OPENED = 40  # Each may cost a pull, and a long row of unusable runs should not cost an hour.
+# A run that is partial for one of these reasons may be compared with another such run.
+_ALIKE = frozenset({PartialReason.FILTERED, PartialReason.UNVERIFIED, PartialReason.PATCHED})
 
 
 def history_source(context: Context) -> Context:
@@ -75,13 +78,12 @@ def baselines(context: Context, run: Run, with_own_commit: bool = False) -> Iter
     except TorchreproError:  # git cannot tell the history, so take the earlier runs of this upstream in their order.
         listings = [other for other in listings if place(other.id) < place(start)]
         upstream = record.upstream
-    # A filtered or unverified run may be compared with another such run.
-    allowed = {PartialReason.FILTERED, PartialReason.UNVERIFIED}.intersection(record.provenance.why_partial())
+    allowed = _ALIKE.intersection(record.provenance.why_partial())
     for job in _usable(store, listings, allowed):
         if upstream not in (None, job.record.upstream) or not _has_the_tests(job, run):
             continue
         # Two runs of unknown commits are not known to be of the same one.
-        is_of_own_commit = job.record.sha == record.sha != UNKNOWN_COMMIT
+        is_of_own_commit = job.record.sha == record.sha != UNKNOWN_COMMIT and commit_in(job) == commit_in(run)
         if _has_whole_results(context.progress, job) and (
             with_own_commit or not is_of_own_commit or _shows_new_toolchain(job, run)
         ):
@@ -145,10 +147,12 @@ def _nearest_first(context: Context, listings: list[Listing], sha: str) -> list[
 def _usable(store: RunStore, listings: Iterable[Listing], despite: Iterable[PartialReason]) -> Iterator[Run]:
     """Yield the full runs that executed tests. Those of one commit are opened together."""
     despite = tuple(despite)
-    by_commit = defaultdict(list)
+    by_commit, external = defaultdict(list), store.context.config.suite.external
     for listing in listings:
-        if listing.rank != Rank.PARTIAL or PartialReason.FILTERED in despite:
-            by_commit[listing.id if listing.sha == UNKNOWN_COMMIT else listing.sha].append(listing)
+        if listing.rank != Rank.PARTIAL or {PartialReason.FILTERED, PartialReason.PATCHED} & {*despite}:
+            # A project moves while PyTorch stands still, so no run of it speaks for another.
+            name = listing.group_key if external and external.install else listing.sha
+            by_commit[listing.id if listing.sha == UNKNOWN_COMMIT else name].append(listing)
     left = _MAX_OPENED
     for of_commit in by_commit.values():
         groups = [group for group in in_groups(of_commit) if any(run.rank != Rank.NO_IMAGE for run in group)][:left]

@@ -8,6 +8,7 @@ from torchrepro.model.variables import OPTION, Placeholder, as_stored, plain_var
 from torchrepro.util.text import first_line
 from torchrepro.util.units import plural, show_size
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.project import PIN
 from torchrepro.workspace.secrets import given_secrets, withheld_env
 
 
@@ -90,6 +91,9 @@ def _of_runs(then: Record, here: Record) -> Iterator[Note]:
         elif not of_torches:
             yield Note("the environment: its files are not the same, though its versions are")
     yield from map(Note, of_torches)
+    before, after = (record.image.layer.get(PIN, "")[-40:-28] for record in (then, here))
+    if after and before != after:
+        yield Note(_changed("the project's commit", before, after))
     if then.merged_from and (missing := then.shards - len(then.merged_from)):
         text = f"shards: {missing} of that run's {then.shards} left no record, so their tests are left out"
         yield Note(text, NoteKind.MISSING_SHARDS)

@@ -25,6 +25,7 @@ from torchrepro.util.web import is_url, shown_url
 from torchrepro.workspace.actions import current_workflow_run
 from torchrepro.workspace.commit import lasting_name, resolve
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.project import pinned_options
 from torchrepro.workspace.reproduce import SANITY, reproduce_line
 from torchrepro.workspace.web import downloader
 
@@ -105,7 +106,7 @@ class FreshJob:
             torch=torch.name if torch else context.options.torch,
             fresh=may_find_steps,
         )
-        return reproduce_line(self.category, where, self.how, options)
+        return reproduce_line(self.category, pinned_options(context, where), self.how, options)
 
     def store_plan(self, image: ImageUnderTest, selection: Selection, shards: int) -> Run:
         """Save a record of steps that have not run, from which other jobs take their shards."""

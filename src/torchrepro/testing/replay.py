@@ -87,7 +87,7 @@ def recorded_plan(context: Context, run: Run) -> Plan:
                 f"The step '{first_line(step.name)}' of run {record.id} {refusal}.",
                 "A record may not exceed what the platform's config allows. Pass --fresh to plan from the config.",
             )
-    inputs = {name: _pinned(run, name) for name in record.inputs}
+    inputs = {name: pinned(run, name) for name in record.inputs}
     return Plan(steps, inputs, record.absent, record.estimates)
 
 
@@ -110,13 +110,13 @@ def _refusal(context: Context, step: Step, record: Record) -> str | None:
     return None
 
 
-def _pinned(run: Run, name: str) -> bytes:
+def pinned(run: Run, name: str) -> bytes:
     """Read one of the run's input files, and check it against the record's hash."""
     path = run.inputs / name
     if path.is_file() and path.resolve().is_relative_to(run.path.resolve()):
         with path.open("rb") as file:
             content = file.read(_MAX_INPUT_BYTES)
-        if hashlib.sha256(content).hexdigest() == run.record.inputs[name]:
+        if hashlib.sha256(content).hexdigest() == run.record.inputs.get(name):
             return content
     # The plugin changes no result, so ours will do for any release's. Then a run.json needs no folder to be replayed.
     if name == PLUGIN:

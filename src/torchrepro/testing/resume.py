@@ -144,7 +144,7 @@ def _remainder(context: Context, run: Run) -> Remainder:
     if not (record.image.repository or context.prepare_engine().find(record.image.id)):
         raise _refusal(record, f"its image {record.image.id[:12]} has been removed, or is on another host")
     # By its id, as the name that --image gave may have moved.
-    plan, image = prepare_replay(context.using(replace(context.options, image=None)), run)
+    plan, image = prepare_replay(context.using(replace(context.options, image=None, project=None)), run)
     if image.edits != record.edits:
         raise _refusal(record, f"the edits in {context.options.src} have changed", "Change them back.")
     return Remainder(run, plan, image)

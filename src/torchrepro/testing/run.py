@@ -8,7 +8,7 @@ import msgspec
 
 from torchrepro.config.schema import Category
 from torchrepro.images.edited import with_sources
-from torchrepro.images.suite_layer import check_layer, with_layer
+from torchrepro.images.suite_layer import check_layer, with_layer, with_project_of
 from torchrepro.images.under_test import ImageUnderTest, dry_run_image, image_under_test, recorded_image_under_test
 from torchrepro.model.plan import Plan
 from torchrepro.model.provenance import Provenance
@@ -61,6 +61,11 @@ def _run_fresh(job: FreshJob) -> Run:
         context.progress.say(UNCHECKED)
         if context.config.suite.has_layer:
             context.progress.warn("These lines name the commit's image. A real run adds the suite's files to it first.")
+    return run_on(job, image)
+
+
+def run_on(job: FreshJob, image: ImageUnderTest) -> Run:
+    """Plan a job's tests for this image, and run them."""
     return _run_plan(job.plan(image), image, job.how, lambda part: job.start(part, image))
 
 
@@ -79,7 +84,8 @@ def prepare_replay(context: Context, run: Run) -> tuple[Plan, ImageUnderTest]:
         provenance = Provenance(sha_unverified=record.sha_unverified, image_supplied=run.provenance.image_supplied)
         image = ImageUnderTest(record.image, record.sha, provenance=provenance)
         return replay.on_image(plan, context.options.image or record.image.id or "IMAGE"), image
-    image = with_sources(context, recorded_image_under_test(context, run), record.category)
+    image = with_project_of(context, recorded_image_under_test(context, run), run)
+    image = with_sources(context, image, record.category)
     return replay.on_image(plan, image.runnable), image
 
 
@@ -130,6 +136,7 @@ def _group(context: Context, record: Record, of_plan: str | None) -> str:
         # Shards that were started one by one, with no stored plan, find each other by what was asked of them.
         # All categories share the group, so that another host finds them together.
         asked = (record.sha, record.platform, record.suite, record.tier, record.shard[1], *record.extra_env)
+        asked += record.patches
         return f"shards-{digest_of(*asked, record.plan if record.filtered else '')}"
     return context.group
 

@@ -104,9 +104,24 @@ def is_native_edit(path: str, change: FileChange) -> bool:
     return change.is_edit and keeps_its_mode(change) and path.endswith(_NATIVE) and not _matches(path, _NOT_FOR_CMAKE)
 
 
+class Rules:
+    """Tells which changes to a repository need a build. Of one that we know nothing about, all do."""
+
+    def cannot_overlay(self, path: str, change: FileChange) -> bool:
+        return True
+
+    def ignores(self, path: str) -> bool:
+        """Tell whether neither the build nor a test reads the file."""
+        return False
+
+    def among(self, diff: Diff, old: str, new: str) -> set[str]:
+        """Return the paths that need a build, in the diff between these two commits."""
+        return {path for path, change in diff.items() if self.cannot_overlay(path, change)}
+
+
 @dataclass(frozen=True)
-class BuildInputs:
-    """Finds the changes that an overlay would not install as a compile does."""
+class BuildInputs(Rules):
+    """Finds the changes to PyTorch that an overlay would not install as a compile does."""
 
     mirror: Mirror
     rewritten: frozenset[str]  # The Python files that the build rewrites before it packs them.
@@ -117,12 +132,14 @@ class BuildInputs:
         scripts = (mirror.files(commit, (HIPIFY_SCRIPT,)).get(HIPIFY_SCRIPT, b"") for commit in commits if hipifies)
         return cls(mirror, hipified(b"\n".join(scripts)))
 
+    def ignores(self, path: str) -> bool:
+        return is_prose(path)
+
     def cannot_overlay(self, path: str, change: FileChange) -> bool:
         return is_build_input(path) or path in self.rewritten or not keeps_its_mode(change)
 
     def among(self, diff: Diff, old: str, new: str) -> set[str]:
-        """Return the paths that need a compile, in the diff between these two commits."""
-        found = {path for path, change in diff.items() if self.cannot_overlay(path, change)}
+        found = super().among(diff, old, new)
         if any(path.startswith("torch/") and not diff[path].is_edit for path in diff.keys() - found):
             found |= repackaged(set(self.mirror.names(old, "torch")), set(self.mirror.names(new, "torch")))
         return found

@@ -27,17 +27,23 @@ class Git:
     path: Path
     settings: tuple[str, ...] = ()
     is_cache: bool = False  # If a cache is damaged, git must not use a repository further up in its place.
+    index: Path | None = None  # In place of the repository's own, so that no other process is in the way.
+    tree: Path | None = None  # The working tree to read, for a repository that has none.
 
     def attempt(self, *arguments: str, stdin: bytes = b"", fetches_lazily: bool = True) -> Captured:
         """Run a command that may fail, and return its exit code and output."""
         env = {name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES}
         env |= {"GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C", "GIT_LITERAL_PATHSPECS": "1"}
+        if self.index:
+            env["GIT_INDEX_FILE"] = str(self.index)
+        if self.tree:
+            env |= {"GIT_DIR": str(self.path), "GIT_WORK_TREE": str(self.tree)}
         if not fetches_lazily:
             env["GIT_NO_LAZY_FETCH"] = "1"
         if self.is_cache:
             env["GIT_CEILING_DIRECTORIES"] = str(self.path.resolve().parent)
         settings = [word for setting in (*_SETTINGS, *self.settings) for word in ("-c", setting)]
-        result = capture(["git", *settings, "-C", str(self.path), *arguments], env=env, stdin=stdin)
+        result = capture(["git", *settings, "-C", str(self.tree or self.path), *arguments], env=env, stdin=stdin)
         if result.code == 127:
             raise InfraError("git is not installed.", "Install git, or name a commit that has been built already.")
         return result

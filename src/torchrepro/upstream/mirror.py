@@ -99,18 +99,22 @@ class _RepairingGit(Git):
 class Mirror:
     """The clone of one upstream. It is made or updated when first needed, once for each invocation."""
 
-    def __init__(self, url: str, home: Home, progress: Progress) -> None:
-        self.url = url
+    def __init__(
+        self, url: str, home: Home, progress: Progress, named_by: str = "--upstream", is_whole: bool = False
+    ) -> None:
+        self.url, self.named_by = url, named_by
         self.shown = without_credentials(url)
         self.path = home.cache / "mirrors" / hashlib.sha256(self.shown.encode()).hexdigest()[:16]
         local = Path(url.removeprefix("file://"))
         # A partial clone of a shallow one asks for each missing parent in turn, and starts git without end.
         is_shallow = local.is_dir() and Git(local).attempt("rev-parse", "--is-shallow-repository").text == "true"
-        self._how = "--update-shallow" if is_shallow else "--filter=blob:none"
-        self.path = self.path.with_name(f"{self.path.name}-shallow") if is_shallow else self.path
+        self._is_shallow, is_whole = is_shallow, is_whole or is_shallow
+        self._how = "--update-shallow" if is_whole else "--filter=blob:none"
+        if is_whole:
+            self.path = self.path.with_name(f"{self.path.name}-{'shallow' if is_shallow else 'whole'}")
         # The address is given on each call rather than stored, as it may hold a token.
         origin = [f"remote.origin.url={url}"]
-        if not is_shallow:
+        if not is_whole:
             origin += ["remote.origin.promisor=true", "remote.origin.partialclonefilter=blob:none"]
         if local.is_dir():
             origin.append(f"remote.origin.uploadpack={_LOCAL_SERVER}")
@@ -119,6 +123,11 @@ class Mirror:
         self._progress = progress
         self._updated = False
         self._checked = False
+
+    @property
+    def origin(self) -> str:
+        """The address from which relative addresses of submodules start."""
+        return self.url
 
     def _repair(self) -> None:
         """Fetch a damaged mirror again. It is checked only once, since the damage may be the upstream's."""
@@ -133,13 +142,17 @@ class Mirror:
         self._updated = False
         self.update()
 
+    def create(self) -> None:
+        """Make the clone if there is none, and clear up after a killed git. Hold the lock on it."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        if not (self.path / "objects").exists():
+            Git(self.path, is_cache=True)("init", "--quiet", "--bare", "--template=")
+        remove_stale_locks(self.path)
+
     def _fetch_under_lock(self, refspecs: tuple[str, ...]) -> Captured:
         git = Git(self.path, self.git.settings, is_cache=True)  # It must not repair, which takes the same lock.
         with locked(self.path, self._progress.say):
-            self.path.mkdir(parents=True, exist_ok=True)
-            if not (self.path / "objects").exists():
-                git("init", "--quiet", "--bare", "--template=")
-            remove_stale_locks(self.path)
+            self.create()
             options = ("--quiet", "--no-tags", "--no-write-fetch-head", self._how)
             return git.attempt("fetch", *options, "origin", *refspecs, fetches_lazily=False)
 
@@ -151,7 +164,7 @@ class Mirror:
             result = self._fetch_under_lock(refspecs)
         if result.code and not _ABSENT.search(result.complaint):
             raise InfraError(
-                f"Cannot fetch from {self.shown}:\n{result.complaint}", "Check the network and --upstream."
+                f"Cannot fetch from {self.shown}:\n{result.complaint}", f"Check the network and {self.named_by}."
             )
         return not result.code
 
@@ -253,7 +266,7 @@ class Mirror:
         """Tell whether `earlier` is the commit or one of its ancestors. In a shallow clone, an unknown one may be."""
         commit = self.resolve(commit)
         if not (FULL_ID.fullmatch(earlier) and self._commits_matching(earlier)):
-            return self._how == "--update-shallow"
+            return self._is_shallow
         return self._offline.attempt("merge-base", "--is-ancestor", earlier, commit).code != 1
 
     def is_on_a_branch(self, commit: str) -> bool:
@@ -342,8 +355,9 @@ class Mirror:
         return {path: blobs[change.after] if change.after else None for path, change in diff.items()}
 
     def names(self, commit: str, folder: str) -> list[str]:
-        """List the paths of the commit's files under a folder."""
-        self.resolve(commit)
+        """List the paths under a folder, in a commit or in a tree of the clone."""
+        if not FULL_ID.fullmatch(commit) or self._offline.attempt("cat-file", "-e", commit).code:
+            self.resolve(commit)
         return self.git("ls-tree", "-r", "-z", "--name-only", commit, "--", folder).strip("\0").split("\0")
 
 

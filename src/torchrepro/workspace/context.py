@@ -31,6 +31,7 @@ from torchrepro.options.workspace import WorkspaceOptions
 from torchrepro.registry.tag_index import IndexedRegistry
 from torchrepro.upstream.buildinputs import BuildInputs
 from torchrepro.upstream.mirror import Mirror
+from torchrepro.upstream.patches import Patches, read_patches
 from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import UsageError
 from torchrepro.util.paths import user_path
@@ -38,6 +39,7 @@ from torchrepro.util.state import Home, make_marked
 from torchrepro.util.text import without_credentials
 from torchrepro.util.web import Web
 from torchrepro.workspace.actions import workflow_group
+from torchrepro.workspace.default_platform import wheel_platform
 from torchrepro.workspace.run_config import with_settings_of
 from torchrepro.workspace.workspace import Workspace
 
@@ -52,6 +54,7 @@ _KEYS_OF_HOST = (
     "monitor_interval",
     "hud",
     "runner",
+    "pins",
 )
 _REMOTE = re.compile(r"[a-z][a-z0-9+]*://.+|[\w.-]+@[\w.-]+:.+")
 
@@ -132,11 +135,30 @@ class Context:
     def provenance(self) -> Provenance:
         """The provenance that every run of this context starts with."""
         upstream = without_credentials(self.upstream) if self.upstream else None
-        return Provenance(untrusted=self.options.untrusted, upstream=upstream).joined(self.inherited)
+        own = Provenance(untrusted=self.options.untrusted, upstream=upstream, patches=tuple(self.patch_files))
+        return own.joined(self.inherited)
 
     @cached_property
     def config(self) -> Config:
-        names = (self.options.platform or DEFAULT_PLATFORM, self.options.config_dir, self.options.suite)
+        return self._named_config.with_patches(self.patches.digest) if self.options.patch else self._named_config
+
+    @cached_property
+    def patches(self) -> Patches:
+        """The patches of --patch. They are read once, so an edit in mid-run changes nothing."""
+        read = partial(read_patches, self.mirror, self.workspace.cwd, self.options.patch)
+        return self.workspace.once(("patches", self.upstream, self.options.patch), read)
+
+    @property
+    def patch_files(self) -> dict[str, bytes]:
+        """The same, as the inputs that a record keeps."""
+        return {patch.stored_as: patch.content for patch in self.patches.patches} if self.options.patch else {}
+
+    @cached_property
+    def _named_config(self) -> Config:
+        platform = self.options.platform or DEFAULT_PLATFORM
+        if self.options.project and not self.options.platform:  # Its owner has no image of PyTorch, and no registry.
+            platform = wheel_platform(self.workspace, self.options.gpus)
+        names = (platform, self.options.config_dir, self.options.suite)
         config = self.workspace.once(("config", names), lambda: load_config(*names))
         return config.for_untrusted_code() if self.options.untrusted else config
 
@@ -216,7 +238,7 @@ class Context:
     @cached_property
     def upstream(self) -> str | None:
         """The URL or the absolute path of PyTorch's repository."""
-        given = self.options.upstream or self.config.platform.upstream
+        given = self.options.upstream or self._named_config.platform.upstream
         if given is None or _REMOTE.fullmatch(given):
             return given
         return str(user_path(self.workspace.cwd, given))
@@ -224,7 +246,9 @@ class Context:
     @cached_property
     def mirror(self) -> Mirror:
         if self.upstream is None:
-            raise UsageError(f"The platform {self.config.name} names no upstream.", "Pass --upstream URL-OR-PATH.")
+            raise UsageError(
+                f"The platform {self._named_config.name} names no upstream.", "Pass --upstream URL-OR-PATH."
+            )
         path = Path(self.upstream)
         if not _REMOTE.fullmatch(self.upstream) and not ((path / ".git").exists() or (path / "objects").is_dir()):
             raise UsageError(f"{path} is not a git repository.", "Give --upstream a URL or a repository's top folder.")

@@ -24,10 +24,10 @@ _HOST = ("on", "send_secret")
 CARRIED = {
     **dict.fromkeys(("triage", "logs", "report", "history"), (*_PLACE, "suite")),
     **dict.fromkeys(("repro", "shell", "bisect", "investigate"), (*_PLACE, "suite", *_HOST)),
-    **dict.fromkeys(("test", SANITY, "nightly"), (*_PLACE, "suite", "sha", *_HOST)),
+    **dict.fromkeys(("test", SANITY, "nightly"), (*_PLACE, "suite", "project", "sha", "patch", *_HOST)),
     "run": (*_PLACE, "sha", *_HOST),
-    "select": (*_PLACE, "suite", "sha"),
-    "build": (*_PLACE, "sha", *_HOST),
+    "select": (*_PLACE, "suite", "sha", "patch"),
+    "build": (*_PLACE, "sha", "patch", *_HOST),
     "doctor": ("platform", "registry", "engine", "config_dir", *_HOST),
     "runs": ("on",),
     "gc": ("on",),

@@ -21,6 +21,7 @@ from torchrepro.images.target import TargetBuilder, TargetSteps
 from torchrepro.images.toolchain import ensure_toolchain, stored_toolchain
 from torchrepro.model.listing import Rank
 from torchrepro.model.plan import Needs, Step
+from torchrepro.model.provenance import PartialReason
 from torchrepro.model.record import BUILD, ImageIdentity, now
 from torchrepro.model.run import Origin, Run
 from torchrepro.options.runs import BisectOptions, CaseOptions
@@ -117,7 +118,9 @@ def failed_builds_of(context: Context, sha: str) -> list[Run]:
     store = RunStore(context)
     listings = store.on_this_host(replace(Query.of_job(context.config, BUILD), sha=sha, suite_key=None))
     runs = (store.open(listing) for listing in listings if listing.rank == Rank.NO_IMAGE)
-    return [run for run in runs if is_broken_build(run.record) and not run.provenance.why_partial()]
+    return [
+        run for run in runs if is_broken_build(run.record) and not run.provenance.why_partial(PartialReason.PATCHED)
+    ]
 
 
 def _toolchain(recorder: Recorder, bad: End) -> Image:

@@ -24,7 +24,8 @@ from torchrepro.images.build_folders import build_folder
 from torchrepro.images.build_graph import BuildGraph
 from torchrepro.images.compile import Base, Compiler, StepFailed
 from torchrepro.images.contents import inspect
-from torchrepro.images.labels import BUILD_LABEL, COMMIT_LABEL, TOOLCHAIN_LABEL
+from torchrepro.images.labels import BUILD_LABEL, COMMIT_LABEL, PATCHES_LABEL, TOOLCHAIN_LABEL
+from torchrepro.images.patched import patches_digest
 from torchrepro.images.toolchain import ensure_toolchain, stored_toolchain
 from torchrepro.probe.journal import Built, Journal
 from torchrepro.runner.recorder import Recorder
@@ -147,7 +148,8 @@ class Builder:
 
     @cached_property
     def _journal(self) -> Journal[Built]:
-        name = digest_of(self._toolchain_id or self.model.id, self.settings.command, self.settings.env)
+        patches = self.context.patch_files
+        name = digest_of(self._toolchain_id or self.model.id, self.settings.command, self.settings.env, *patches)
         return self.stored_images.journal(f"builds-{name}", Built)
 
     @property
@@ -195,6 +197,8 @@ class Builder:
         theirs = settings_of(image)
         if theirs is None or theirs.packages or image.labels[KIND_LABEL] != "commit":
             return False
+        if image.labels.get(PATCHES_LABEL) != patches_digest(self.context):
+            return False
         return _same_flags(theirs, self.settings) and image.labels[TOOLCHAIN_LABEL] == self._toolchain.id
 
     def _base_for(self, sources: Sources) -> Base | None:
@@ -204,7 +208,7 @@ class Builder:
             return None
         for image in filter(self._is_built_alike, self.stored_images.seen.values()):
             old = mirror.resolve(image.labels[COMMIT_LABEL])
-            diff = mirror.diff(old, sha)
+            diff = self.context.patches.diff(old, sha)
             inputs = self.context.build_inputs(old, sha).among(diff, old, sha)
             if all(path in diff and is_native_edit(path, diff[path]) for path in inputs):
                 return Base(image, {**mirror.contents(diff), **(sources.edits or {})})
@@ -222,7 +226,7 @@ class Builder:
             with locked(build_folder(self.context), self.context.progress.say):
                 # A revert that fails to compile blames nobody, so it is not worth the warm tree.
                 made = self.compiler.compile(
-                    sources.sha, self._base_for(sources), sources.edits, may_empty=not sources.edits
+                    sources.sha, self._base_for(sources), sources.edits, not sources.edits, sources.moved
                 )
                 image = self.stored_images.keep(made)
         except StepFailed as failure:

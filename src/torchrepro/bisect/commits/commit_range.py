@@ -12,8 +12,10 @@ from functools import cached_property
 from pathlib import Path
 
 from torchrepro.images.overlay import Changes
-from torchrepro.upstream.buildinputs import BuildInputs, is_native_edit, is_prose, keeps_its_mode
+from torchrepro.upstream.buildinputs import Rules, is_native_edit, is_prose, keeps_its_mode
+from torchrepro.upstream.checkout import Moved
 from torchrepro.upstream.mirror import CommitInfo, Diff, Mirror
+from torchrepro.upstream.patches import Patches
 from torchrepro.util.errors import UsageError
 from torchrepro.workspace.context import Context
 
@@ -37,6 +39,7 @@ class Sources:
     key: str  # In the journal of builds.
     edits: Changes | None = None  # What takes the earlier commit out.
     is_incremental: bool = True  # CMake's incremental build and an overlay can take care of the edits.
+    moved: Moved = ()
 
     @classmethod
     def of(cls, sha: str) -> "Sources":
@@ -49,12 +52,20 @@ class CommitRange:
 
     mirror: Mirror
     commits: list[CommitInfo]  # The good end first.
-    inputs: BuildInputs
+    inputs: Rules
+    patches: Patches
     steps_back: int = 0  # Each of the first steps takes a commit away, and each of the others adds one.
 
     @classmethod
     def between(cls, context: Context, good: str, bad: str) -> "CommitRange":
-        mirror = context.mirror
+        """Find the range between two commits of PyTorch."""
+        good, bad = context.mirror.resolve(good), context.mirror.resolve(bad)
+        return cls.of(context.patches, good, bad, context.build_inputs(good, bad))
+
+    @classmethod
+    def of(cls, patches: Patches, good: str, bad: str, inputs: Rules) -> "CommitRange":
+        """Find the range between two commits of the repository that `patches` are for."""
+        mirror = patches.mirror
         good, bad = mirror.resolve(good), mirror.resolve(bad)
         of_good, of_bad = (
             mirror.git("rev-list", "--first-parent", f"--max-count={MAX_COMMITS + 1}", end).split()
@@ -70,7 +81,7 @@ class CommitRange:
         back = mirror.log(f"--max-count={of_good.index(base)}", good)
         commits = [*back, *mirror.log(f"--max-count={of_bad.index(base) + 1}", bad)[::-1]]
         # Two nights can share a commit, and then only their images differ.
-        return cls(mirror, commits * 2 if good == bad else commits, context.build_inputs(good, bad), len(back))
+        return cls(mirror, commits * 2 if good == bad else commits, inputs, patches, len(back))
 
     @property
     def last(self) -> int:
@@ -78,6 +89,10 @@ class CommitRange:
 
     def sha(self, position: int) -> str:
         return self.commits[position].sha
+
+    def can_be_patched(self, *positions: int | None) -> bool:
+        """Whether --patch applies at all of these positions."""
+        return all(self.patches.apply_to(self.sha(at)) for at in positions if at is not None)
 
     def is_taken_away(self, position: int) -> bool:
         """Whether the step to this position goes back in history, and so takes a commit away."""
@@ -99,6 +114,13 @@ class CommitRange:
                 diff = {path: replace(one, before=one.after, after=one.before) for path, one in diff.items()}
             diffs.append(diff)
         return diffs
+
+    @cached_property
+    def dates(self) -> list[int]:
+        """For each position, when its commit landed."""
+        commits = "\n".join(commit.sha for commit in self.commits).encode()
+        listed = self.mirror.git.raw("log", "--no-walk=unsorted", "--stdin", "--format=%ct", stdin=commits)
+        return list(map(int, listed.split()))
 
     @cached_property
     def paths(self) -> list[frozenset[str]]:
@@ -163,11 +185,11 @@ class CommitRange:
         return [at for at in self.related(position) if at in reverts or puts_back(self.diffs[at])]
 
     def _python_changes(self, old: int, new: int) -> Diff:
-        changes = self.mirror.diff(self.sha(old), self.sha(new)).items()
+        changes = self.patches.diff(self.sha(old), self.sha(new)).items()
         return {
             path: change
             for path, change in changes
-            if not self.inputs.cannot_overlay(path, change) and not is_prose(path)
+            if not self.inputs.cannot_overlay(path, change) and not self.inputs.ignores(path)
         }
 
     def python_between(self, old: int, new: int) -> Changes:
@@ -176,16 +198,20 @@ class CommitRange:
 
     def undoing(self, position: int, at: int) -> Changes | None:
         """Return the files that take one commit's Python changes out of a later commit. None if none, or a conflict."""
+        if not self.can_be_patched(position - 1, position, at):
+            return None
         return self._taking_out(self._python_changes(position - 1, position), self._python_changes(position, at))
 
     def reverting(self, position: int, at: int) -> Sources | None:
         """Take all of one commit out of a later one. None on a conflict, or if it moves a submodule, link or mode."""
         old, new, sha = self.sha(position - 1), self.sha(position), self.sha(at)
-        made = {path: change for path, change in self.diffs[position].items() if not is_prose(path)}
+        if not self.can_be_patched(position - 1, position, at):
+            return None
+        made = {path: change for path, change in self.patches.diff(old, new).items() if not self.inputs.ignores(path)}
         # Edits carry only contents, which is also enough to take away a script that the commit added.
         if not all(keeps_its_mode(one) or (one.modes == {"100755"} and not one.before) for one in made.values()):
             return None
-        since = self.mirror.diff(new, sha)
+        since = self.patches.diff(new, sha)
         if not all(keeps_its_mode(since[path]) for path in made.keys() & since.keys()):
             return None
         if (edits := self._taking_out(made, since)) is None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from torchrepro.bisect.commits.history import History
 from torchrepro.engine.base import Image
 from torchrepro.model.run import Run
 
@@ -32,5 +33,6 @@ class End(Place):
 
     ref: str | None = None  # An image that the user says is of this commit.
     run: Run | None = None  # A run that tested it.
-    image: Image | None = field(default=None, compare=False)  # That of a version which was installed for it.
+    image: Image | None = field(default=None, compare=False)  # One that was made for it.
+    history: History | None = None  # If its commit is not PyTorch's.
     name: str = field(default="", compare=False)  # As the user gave it, if they did.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from torchrepro.bisect.commits.commit_range import MAX_COMMITS
+from torchrepro.bisect.commits.commit_range import MAX_COMMITS, Sources
 from torchrepro.bisect.commits.places import End
 from torchrepro.bisect.commits.supply import Supply, supply_of
 from torchrepro.engine.base import Image
@@ -114,6 +114,8 @@ class StoredImages:
         return [*recorded, StoredCommitImage(context, end.sha, night=end.night), self.supply.maker(end)]
 
     def _key(self, end: End) -> tuple[str, ...]:
+        if end.history:
+            return end.sha, end.history.key
         if end.image:
             return end.sha, end.image.id
         return end.sha, *(source.key for source in self._sources(end))
@@ -131,6 +133,8 @@ class StoredImages:
         return self._ends[key]
 
     def _obtain(self, end: End) -> Image | None:
+        if end.history:
+            return end.history.build(Sources.of(end.sha), True)
         try:
             image = end.image or first_image(self._sources(end))
         except BuildFailed:
@@ -139,6 +143,6 @@ class StoredImages:
         if changed := self.context.engine.changed_files():
             cause = f"This container is no longer as its image has it, in {changed_words(changed)}."
             raise UsageError(cause, "Bisect in a new container of that image.")
-        if end.ref and image:
+        if end.ref and image and not end.image:
             check_supplied(self.context, image, end.ref, end.name or end.sha, end.sha)
         return image

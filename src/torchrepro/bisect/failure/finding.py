@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from math import inf
 
-from torchrepro.answers.findings import Finding, Observation
+from torchrepro.answers.findings import PYTORCH, Finding, Observation
 from torchrepro.answers.packages import PackageAnswer
 from torchrepro.answers.verdicts import VERDICTS, Verdict
+from torchrepro.bisect.commits.places import End
 from torchrepro.bisect.commits.points import Point, image
 from torchrepro.bisect.failure.strategy import Answer
 from torchrepro.bisect.judge import Judge
@@ -16,6 +17,7 @@ from torchrepro.bisect.view import describe
 from torchrepro.model.testid import TestId
 from torchrepro.probe.trials import SKIPPED, Trial
 from torchrepro.util.units import plural
+from torchrepro.workspace.context import Context
 from torchrepro.workspace.reproduce import command_line, line_of
 
 _MAX_NAMED = 5
@@ -42,8 +44,10 @@ def _why_untestable(prober: ImageProber, point: Point) -> str:
     if trials := prober.trials(point):
         result = prober.judge.describe(trials[-1])
         return f"It {result} at" if result.startswith("failed") else f"It was {result} at"
+    if prober.images.lacks_patches(point):
+        return "--patch does not apply to"
     if point.is_compiled and prober.images.is_out_of_reach(point):
-        return "PyTorch does not compile at"
+        return "It does not build at" if prober.history else "PyTorch does not compile at"
     return "There is no usable image of"
 
 
@@ -144,13 +148,20 @@ def _notes(prober: ImageProber, answer: Answer) -> Iterator[str]:
     yield from prober.images.notes_on_ends()
 
 
+def in_its_run(context: Context, bad: End, test: str) -> str:
+    """Make the line that shows a failure of a project or a suite. Only its run's image has their files."""
+    if not (bad.run and bad.run.record.image.layer):
+        return ""
+    flags = context.options.words("platform", "registry", "config_dir", "env", "memory", "on", "send_secret")
+    return line_of("repro", bad.run.record.id, *flags, "--test", test)
+
+
 def _reproduce(prober: ImageProber, category: str, answer: Answer) -> str:
     """Make the line that shows the failure: at the named commit if the search compiled, else on the bad image."""
     context, bad = prober.context, prober.images.ends[1]
-    if bad.run and bad.run.record.image.layer:  # Only its image has the suite's files.
-        flags = context.options.words("platform", "registry", "config_dir", "env", "memory", "on", "send_secret")
-        return line_of("repro", bad.run.record.id, *flags, "--test", prober.target.id)
-    if prober.scope == "command" or not prober.trials(image(prober.commit_range.last)):
+    if line := in_its_run(context, bad, prober.target.id):
+        return line
+    if prober.scope == "command" or prober.history or not prober.trials(image(prober.commit_range.last)):
         return ""
     compiles = answer.commits and any(point.is_compiled for point in answer.evidence)
     position = answer.commits[-1] if compiles else prober.commit_range.last
@@ -161,7 +172,8 @@ def _reproduce(prober: ImageProber, category: str, answer: Answer) -> str:
         how = ["--build"]
     test = TestId.parse(prober.target_at(position).id)
     keyword = ["-k", test.function] if prober.scope == "alone" else []
-    where = context.options.words("suite", "upstream", "registry", "engine", "config_dir", "env", "on", "send_secret")
+    carried = ("suite", "upstream", "registry", "engine", "config_dir", "patch", "env", "on", "send_secret")
+    where = context.options.words(*carried)
     words = ["--platform", context.config.name, "--sha", place.argument, *how, *where, *context.options.words("memory")]
     return command_line(category, [*words, "-i", test.module, *keyword])
 
@@ -182,6 +194,7 @@ def finding_of(
         test=prober.target.id,
         variant=prober.target.variant,
         verdict=_verdict(prober, answer),
+        repository=prober.history.name if prober.history else PYTORCH,
         commits=[commit.sha for commit in details],
         details=details,
         good=commit_range.sha(0),

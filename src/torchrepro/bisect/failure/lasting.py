@@ -12,9 +12,12 @@ If neither does, another commit may be the cause, and the answer is a range.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import ceil, inf
+from typing import TypeVar
 
 from torchrepro.bisect.commits.points import Point, Prober
 from torchrepro.search.evidence import Evidence
+
+T = TypeVar("T")
 
 SURE_OF_A_FIX = 0.95
 _MOST_TRIED = 64
@@ -25,7 +28,7 @@ class NeedsCompile(Exception):
     """Going on takes a compile that is not allowed."""
 
 
-def spread_over(commits: Sequence[int], most: int = _MOST_TRIED) -> Sequence[int]:
+def spread_over(commits: Sequence[T], most: int = _MOST_TRIED) -> Sequence[T]:
     """Thin out a long list of commits evenly. A range between two releases has thousands."""
     return commits[:: ceil(len(commits) / most) or 1]
 

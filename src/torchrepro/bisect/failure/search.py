@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from math import inf
 
-from torchrepro.answers.findings import Finding
+from torchrepro.answers.findings import PYTORCH, Finding
 from torchrepro.answers.packages import PackageAnswer
 from torchrepro.answers.verdicts import VERDICTS
 from torchrepro.bisect.bisection import Bisection
@@ -59,8 +59,10 @@ class FailureSearch:
     packages: PackageAnswer = field(default_factory=PackageAnswer)
     notes: list[str] = field(default_factory=list)
     other_numbers: OtherNumbers | None = None  # Why the search was made again, by the error's numbers.
+    inside: "FailureSearch | None" = None  # Of the submodule or the pin that its culprit moved.
 
     def _prober(self, good: End, scope: Scope) -> ImageProber:
+        good = replace(good, history=self.question.bad.history)
         prober = ImageProber(self.bisection, (good, self.question.bad), self.question.target, scope, self.recorded)
         prober.likely = self.question.likely
         return prober
@@ -245,7 +247,7 @@ class FailureSearch:
                 self.prober.expect_compiles()
             self.answer = early if is_enough else investigation.best(investigation.exactly())
         if self._heed_numbers():
-            self.finish()
+            FailureSearch.finish(self)
         elif self._only_the_image_changes_numbers() and self.prober and self.other_numbers:
             self.answer, self.prober.judge.numbers = self.other_numbers.answer, None
             self.notes.append("The numbers in its error differ with the image's packages or toolchain.")
@@ -272,6 +274,7 @@ class FailureSearch:
                 test=test,
                 variant=variant,
                 verdict="inconclusive",
+                repository=question.bad.history.name if question.bad.history else PYTORCH,
                 bad=bad,
                 notes=self.notes,
                 unfinished=not self.answer,
@@ -320,7 +323,7 @@ class FailureSearch:
         finding.notes = list(dict.fromkeys([*notes, *reasons, *finding.notes]))
         if prober.scope == "command" and VERDICTS[answer.verdict].may_be_broken_check:
             finding.notes += filter(None, [advice_for(finding.message)])
-        finding.next_command = self.next_command
+        finding.next_command, finding.inside = self.next_command, self.inside.finding() if self.inside else None
         return finding
 
 

@@ -24,7 +24,19 @@ from torchrepro.workspace.reproduce import line_of
 
 _MOST_LISTED = 60  # A longer range says no more than the two versions do.
 _COMPILING = {"CUDA": "cuda", "ROCm": "rocm"}
-_CARRIED = ("upstream", "registry", "config_dir", "pip", "gpus", "env", "timeout", "memory", "on", "send_secret")
+_CARRIED = (
+    "project",
+    "upstream",
+    "registry",
+    "config_dir",
+    "pip",
+    "gpus",
+    "env",
+    "timeout",
+    "memory",
+    "on",
+    "send_secret",
+)
 
 
 @dataclass

@@ -21,6 +21,7 @@ from torchrepro.images.published.install import unusable
 from torchrepro.images.under_test import torch_under_test
 from torchrepro.model.plan import Plan, Step
 from torchrepro.probe.checks import plain_step
+from torchrepro.probe.trials import Target
 from torchrepro.runner.gpu_gate import gpu_count_step
 from torchrepro.testing.start import start_record
 from torchrepro.upkeep.holds import release
@@ -42,7 +43,7 @@ def _usable(shelf: Shelf, line: Sequence[Stop]) -> Stop:
     raise unusable(line[0].label, shelf.skipped[line[0]], shelf.extras)
 
 
-def _ends(request: VersionRequest) -> tuple[Stop | None, Stop]:
+def installed_ends(request: VersionRequest) -> tuple[Stop | None, Stop]:
     """Install the two ends."""
     shelf, good, bad = request.shelf, request.good, request.bad
     if good is None:
@@ -68,9 +69,21 @@ def _why_no_gpu(bisection: Bisection, step: Step, bad: Image, image: Image) -> s
     return ""
 
 
+def search_between(
+    bisection: Bisection, request: VersionRequest, target: Target, good: Stop | None, bad: Stop
+) -> VersionSearch:
+    stages: FailureStages | MetricStages
+    if metric := request.options.metric:
+        stages = MetricStages(bisection, request.shelf, target, metric)
+    else:
+        stages = FailureStages(VersionOracle(bisection, request.shelf, target, bad))
+    return VersionSearch(bisection, request, target, stages, good, bad)
+
+
 def bisect_versions(request: VersionRequest) -> BisectResult:
-    shelf, context, check, metric = request.shelf, request.shelf.context, request.check, request.options.metric
-    budget, (good, bad) = budget_of(context, request.options), _ends(request)
+    shelf, context, check = request.shelf, request.shelf.context, request.check
+    assert check
+    budget, (good, bad) = budget_of(context, request.options), installed_ends(request)
     is_for_gpu = "CPU" not in (shelf.catalog.kind, *(shelf.torch(end).build for end in shelf.installed))
     target = check.target(plain_step(context, is_for_gpu, category=request.category))
     plan, image = Plan((target.step,), check.files.inputs if check.files else {}), shelf.at_hand(bad)
@@ -78,14 +91,9 @@ def bisect_versions(request: VersionRequest) -> BisectResult:
     recorder = start_record(context, "bisect", plan, torch_under_test(context, image), purpose="bisect", filtered=True)
     hold, outcome = f"bisect-{digest_of(target.id, image.id)}", BisectResult(recorder.run, budget)
     bisection = Bisection(recorder, StoredImages(context, hold), budget)
-    stages: FailureStages | MetricStages
-    if metric:
-        stages = MetricStages(bisection, shelf, target, metric)
-    else:
-        stages = FailureStages(VersionOracle(bisection, shelf, target, bad))
     if target.step.needs.max_gpus:
         shelf.gate = partial(_why_no_gpu, bisection, target.step, image)
-    search = VersionSearch(bisection, request, target, stages, good, bad)
+    search = search_between(bisection, request, target, good, bad)
     with recorder.recording():
         if recorder.lacks_gpus(plan.min_gpus):
             return outcome

@@ -37,8 +37,9 @@ class VersionOracle(Oracle[Stop]):
 
     def __init__(self, bisection: Bisection, shelf: Shelf, target: Target, bad: Stop) -> None:
         self.bisection, self.shelf, self.name = bisection, shelf, target.id
-        self.judge = Judge(bisection, target, "command", lambda: self._key(bad))
-        self._rounds = Rounds(Runs(self.judge, bisection.habits(target, "command"), lambda _: target), lambda: iter(()))
+        scope = target.narrowest_scope
+        self.judge = Judge(bisection, target, scope, lambda: self._key(bad))
+        self._rounds = Rounds(Runs(self.judge, bisection.habits(target, scope), lambda _: target), lambda: iter(()))
         self.shown: dict[Stop, set[str]] = {}  # The results that each version has had.
         self._left = ""
 

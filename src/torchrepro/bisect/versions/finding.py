@@ -28,7 +28,7 @@ def _of_versions(search: VersionSearch) -> Finding:
         verdict=("environment" if search.is_package else "range") if search.pair else search.stages.verdict,
         good=(search.shelf.commit(good) or str(good.version)) if good else None,
         bad=search.shelf.commit(bad) or str(bad.version),
-        scope="command",
+        scope=search.target.narrowest_scope,
         packages=_package_changes(search, search.pair) if search.pair else [],
     )
     search.stages.fill_in(finding, search.bad, search.pair)
@@ -71,7 +71,7 @@ def finding_of(search: VersionSearch) -> Finding:
     finding.notes = list(dict.fromkeys([*stages.notes, *skips, *finding.notes, *search.notes]))
     finding.versions, finding.unfinished = [stop.label for stop in shelf.installed], search.bisection.budget.ran_out
     is_script = bool(search.request.options.script)
-    finding.command = plain_command(search.target, "command", shelf.context.options.env, is_script)
+    finding.command = plain_command(search.target, finding.scope, shelf.context.options.env, is_script)
     torch, host = shelf.torch(search.bad), search.bisection.recorder.record.host
     facts = {"torch": torch.version, "Python": torch.python, "GPU": ", ".join(host.gpus), "Driver": host.driver}
     finding.environment = {name: value for name, value in (facts | {"CPU": host.cpu}).items() if value}

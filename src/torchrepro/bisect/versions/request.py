@@ -23,7 +23,7 @@ def versions_named(context: Context, options: BisectOptions, has_run_or_tests: b
     good, bad = (read_name(text, context.workspace.cwd) if text else None for text in given)
     own = next((name for name in (good, bad) if name and not name.is_published), None)
     are_versions = all(name or not text for name, text in zip((good, bad), given, strict=True))
-    is_own_check = bool(options.script or options.command) and not has_run_or_tests
+    is_own_check = bool(options.script or options.command or context.options.project) and not has_run_or_tests
     if are_versions and is_own_check and not (options.good_image or options.bad_image):
         return (good, bad) if own or not context.options.platform else None
     if own:
@@ -39,7 +39,7 @@ class VersionRequest:
     asked: Context
     options: BisectOptions
     category: str | None
-    check: UserCheck
+    check: UserCheck | None  # With none, the project's tests are the check.
     shelf: Shelf
 
     @property
@@ -100,14 +100,15 @@ def _newest(context: Context, others: list[TorchName]) -> TorchName:
 def look_up(asked: Context, options: BisectOptions, category: str | None, names: Names) -> VersionRequest:
     """Choose the platform, the engine and the Python, and find the ends among the published versions."""
     good, bad = names
+    if asked.options.patch:
+        raise UsageError("--patch goes on commits, and these ends are published versions.", "Name a --platform.")
     if options.find_fix and bad is None:
         raise UsageError("--find-fix needs the older version, on which it fails.", "Name that with --bad.")
     if options.script and options.command:
         raise UsageError("--script and --command each say what to run.", "Give one.")
     check = check_of(asked, options)
-    assert check
-    start = check.with_its_packages(asked)
-    extras = Extras(start.options.pip, requires_python=check.needed.python)
+    start = check.with_its_packages(asked) if check else asked
+    extras = Extras(start.options.pip, requires_python=check.needed.python if check else "")
     named = list(filter(None, names))
 
     def shelf_in(context: Context) -> Shelf:

@@ -9,6 +9,7 @@ from packaging.version import InvalidVersion, Version
 from torchrepro.engine.base import Image
 from torchrepro.images.contents import inspect
 from torchrepro.images.labels import torch_of
+from torchrepro.images.layers import NotInstalled, layered_like
 from torchrepro.images.published.catalog import Catalog, Listing, Wheel, builds_named, is_for_python
 from torchrepro.images.published.for_runs import say_once
 from torchrepro.images.published.install import Extras, Named, is_free_of_torch, of_wheel, packages_of, shared_python
@@ -54,7 +55,9 @@ class Shelf:
         self.context, self.extras = context, extras
         self.skipped: dict[Stop, str] = {}
         self.gate: Callable[[Image], str] | None = None  # It says why a version cannot use the GPUs.
+        self.model: Image | None = None  # Each version then gets the project as this image has it.
         self._images: dict[Stop, Image] = {}
+        self._with_project: dict[tuple[Stop, str], Image] = {}
         self._gated: set[Stop] = set()
         self.catalog = Catalog(context, builds_named(names))
         self._named = [Named(context, name, self.catalog) for name in names]
@@ -115,7 +118,7 @@ class Shelf:
         return sorted(stops.values(), key=lambda stop: stop.version)
 
     def at_hand(self, stop: Stop) -> Image | None:
-        return self._images.get(stop)
+        return self._with_project.get((stop, self.model.id)) if self.model else self._images.get(stop)
 
     def is_skipped(self, stop: Stop) -> bool:
         if stop.wheel is None and stop not in self._images:
@@ -149,7 +152,12 @@ class Shelf:
             if why := self.gate(self._images[stop]):
                 self._skip(stop, why)
             self._gated.add(stop)
-        return None if stop in self.skipped else self._images.get(stop)
+        if self.model and stop in self._images and not (stop in self.skipped or self.at_hand(stop)):
+            try:
+                self._with_project[stop, self.model.id] = layered_like(self.context, self._images[stop], self.model)
+            except NotInstalled as error:
+                self._skip(stop, error.cause)
+        return None if stop in self.skipped else self.at_hand(stop)
 
     def packages(self, stop: Stop) -> tuple[str, ...]:
         """Pin all of an installed version's packages but torch."""

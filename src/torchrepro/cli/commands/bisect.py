@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from torchrepro.bisect import project_request as projects
 from torchrepro.bisect import questions
 from torchrepro.bisect.builds.request import bisect_build, choose_build, keep_build_answer
 from torchrepro.bisect.by_hand import keep_answers
@@ -20,18 +21,21 @@ from torchrepro.cli.rendered import show_markdown
 from torchrepro.cli.results import Result, exit_code
 from torchrepro.cli.summary import show_commands, show_ending
 from torchrepro.cli.terminal import Terminal
-from torchrepro.model.record import BUILD
+from torchrepro.model.record import BUILD, CHECK
+from torchrepro.model.run import Run
 from torchrepro.options.runs import BisectOptions, CaseOptions, LookupOptions
 from torchrepro.options.testing import RunOptions
 from torchrepro.options.workspace import ExitOptions, JobOptions
 from torchrepro.report.bisect_markdown import findings_blocks, host_folders
 from torchrepro.report.bisect_page import FINDINGS_FILE, write_page
+from torchrepro.store.lookup import find_runs
 from torchrepro.triage.broken_build import failure_of
 from torchrepro.util.errors import EXIT_CODES, Conclusion, TorchreproError, UsageError
 from torchrepro.util.state import write_atomically
 from torchrepro.util.text import first_line
 from torchrepro.util.units import plural
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.project import commit_in
 
 _FAILURE_RUNS = "A steady failure takes about 30 test runs, and a rare one 500."
 _METRIC_RUNS = "An exact number takes about 40 runs, and a noisy one 250."
@@ -48,6 +52,8 @@ def run(
     options: BisectOptions,
     how: RunOptions,
 ) -> Result:
+    if not how.build and (answered := _of_a_project(context, terminal, lookup.run, jobs.category, wanted, options)):
+        return answered
     if names := versions_named(context, options, bool(lookup.run or wanted.test or how.build)):
         return _between_versions(context, terminal, look_up(context, options, jobs.category, names))
     if context.options.python:
@@ -57,12 +63,67 @@ def run(
     if of_build := not asked and choose_build(*request, is_asked=how.build):
         context, asked = of_build[0], [of_build[1]]
     if not asked:
-        terminal.tell("That run has no new failure. --test names any test, and --flaky takes newly flaky ones.")
-        return Result(EXIT_CODES[Conclusion.SKIPPED], {"results": [], "compiles": 0, "probes": 0})
+        why = "That run has no new failure. --test names any test, and --flaky takes newly flaky ones."
+        return _nothing_to_bisect(terminal, why)
     asked = directed(context, asked, options)
     if context.options.dry_run:
         return _estimate_build(context, terminal, *asked) if of_build else _estimate(context, terminal, asked, options)
     return _answer(context, terminal, asked, options)
+
+
+def _of_a_project(
+    context: Context,
+    terminal: Terminal,
+    name: str | None,
+    category: str | None,
+    wanted: CaseOptions,
+    options: BisectOptions,
+) -> Result | None:
+    """Bisect a project between the ends that are named, or from its run on a --torch. None for any other request."""
+    has_ends = options.good or options.bad or options.project_good or options.command or options.script
+    if context.options.project and has_ends and not name:
+        context = projects.at_its_bad_end(context, options)
+    elif (
+        (name or not has_ends or options.project_good)
+        and not options.bad
+        and (run := _project_on_torch(context, name, category))
+    ):
+        if (restated := projects.as_versions(context, run, wanted, options)) is None:
+            return _nothing_to_bisect(terminal, f"No test failed in run {run.record.id}.")
+        (context, wanted, options), category = restated, run.record.category
+    else:
+        return None
+    questions.check_request(None, wanted, options)
+    names = versions_named(context, options, has_run_or_tests=False)
+    if context.options.dry_run:
+        terminal.tell("It installs the project on the bad end, runs it there, and then crosses the ends.")
+        return Result(0, {"results": [], "compiles": 0, "probes": 0, "estimates": []})
+    terminal.quiet = terminal.hides_test_steps = True
+    side = projects.VersionsSide.of(look_up(context, options, category, names)) if names else None
+    asked = side.questions(wanted) if side else projects.between_commits(context, category, wanted, options)
+    if not asked:
+        return _nothing_to_bisect(terminal, "None of the project's tests fails on the bad end.")
+    if side is None:
+        return _answer(context, terminal, directed(context, questions.keyed(context, asked), options), options)
+    with terminal.pinning():
+        outcome = bisect(side.request.shelf.context, questions.keyed(context, asked), options, side.search)
+    return _shown(context, terminal, outcome, options)
+
+
+def _project_on_torch(context: Context, name: str | None, category: str | None) -> Run | None:
+    """Find the run that is meant, if it tested a project on a --torch."""
+    try:
+        runs = find_runs(context, name, category)
+    except UsageError:  # The request may need no run. If it does, that error comes again.
+        return None
+    record = runs[-1].record
+    is_project = record.image.torch and commit_in(runs[-1]) and record.category != CHECK
+    return runs[-1] if is_project and context.for_run(runs[-1]).config.suite.external else None
+
+
+def _nothing_to_bisect(terminal: Terminal, why: str) -> Result:
+    terminal.tell(why)
+    return Result(EXIT_CODES[Conclusion.SKIPPED], {"results": [], "compiles": 0, "probes": 0})
 
 
 def write_findings(context: Context, outcome: BisectResult) -> list[str]:
@@ -144,7 +205,7 @@ def _estimate_versions(terminal: Terminal, request: VersionRequest) -> Result:
     else:
         terminal.tell(f"It installs {bad.label}, and then earlier releases until one is good.")
     terminal.show(f"They get Python {request.shelf.python}. Nothing is compiled.")
-    estimate = {"test": request.check.name, "versions": line, "python": request.shelf.python}
+    estimate = {"test": request.check and request.check.name, "versions": line, "python": request.shelf.python}
     return Result(0, {"results": [], "compiles": 0, "probes": 0, "estimates": [estimate]})
 
 

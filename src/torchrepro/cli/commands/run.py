@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
+from torchrepro.cli.jobs import run_tests
 from torchrepro.cli.results import Result, exit_code
 from torchrepro.cli.summary import show_commands, show_run
 from torchrepro.cli.terminal import Terminal
 from torchrepro.options.runs import BisectOptions, ScriptOptions
+from torchrepro.options.testing import BuildOptions, PlanOptions, RunOptions
 from torchrepro.options.workspace import ExitOptions
 from torchrepro.probe.checks import check_of
 from torchrepro.repro.script import run_check
@@ -15,10 +17,14 @@ from torchrepro.util.errors import Conclusion, UsageError
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.reproduce import line_of
 
-_FOR_BISECT = ("upstream", "engine", "config_dir", "python", "pip", "gpus", "env", "timeout", "memory", "on")
+_FOR_BISECT = ("project", "upstream", "engine", "config_dir", "python", "pip", "gpus", "env", "timeout", "memory", "on")
 
 
 def run(context: Context, terminal: Terminal, given: ScriptOptions, options: BisectOptions) -> Result:
+    if context.options.project and not (given.script_file or options.command):
+        if unused := options.given():
+            raise UsageError(f"{unused[0]} applies to a script or --command.", "Add one, or leave it out.")
+        return run_tests(context, terminal, None, BuildOptions(), PlanOptions(), RunOptions(), ExitOptions())
     if bool(given.script_file) == bool(options.command):
         raise UsageError("`run` takes a script or --command, and not both.", "For example: run repro.py --torch 2.13.0")
     options = replace(options, script=given.script_file)

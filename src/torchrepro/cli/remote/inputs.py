@@ -16,7 +16,7 @@ from torchrepro.util.state import Home
 
 Commands = Sequence[tuple[str, Arguments]]
 
-_OF_PATHS = ("DIR", "FILE", "PATH", "FILE-OR-URL", "RUN", "SCRIPT")
+_OF_PATHS = ("DIR", "FILE", "PATH", "FILE-OR-URL", "FILE-OR-COMMIT", "RUN", "SCRIPT")
 # The job asks for the edits of the first, the second comes back, and the third names files of the commit.
 _STAY_HERE = ("src", "output", "include")
 _SIDE_BY_SIDE = ("script", "script_file", "file")  # They share a tree, since they find each other by relative paths.
@@ -73,7 +73,7 @@ class Inputs:
             return f"{trees_folder}/{self.trees[_tree_of(name)].name}/{name_in_tree(path)}" if path else value
 
         return {
-            name: tuple(moved(name, one) for one in value) if name == "file" else moved(name, value)
+            name: tuple(moved(name, one) for one in value) if name in ("file", "patch") else moved(name, value)
             for name, value in arguments.items()
         }
 

@@ -100,7 +100,7 @@ def in_setting_for(context: Context, run: Run | None, for_tests: bool) -> Contex
 
 def image_for_replay(context: Context, run: Run) -> Image:
     """Get the image for a run's steps: that of --torch with the run's own --pip, or else the run's."""
-    torch, has_tests = run.record.image.torch, run.record.category != CHECK
+    torch, has_tests = run.record.image.torch, run.record.category != CHECK and not run.record.image.layer
     if context.options.torch:
         return image_of_option(context, Extras(torch.pip if torch and run.is_own else (), has_tests))
     assert torch

@@ -1,34 +1,23 @@
 """Choose the platform and the engine for a PyTorch that exists already, where the user named none."""
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from torchrepro.config.schema import GpuAccess
 from torchrepro.engine import choice
-from torchrepro.engine.gpus import offered_by_cdi, take_inventory
+from torchrepro.engine.gpus import offered_by_cdi
 from torchrepro.images.published.names import TorchName
 from torchrepro.images.published.pythons import NoPythonImage
 from torchrepro.util.errors import UsageError
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.default_platform import wheel_platform
 from torchrepro.workspace.gpus import host_gpus
 
 T = TypeVar("T")
 
-_PLATFORMS = {"cuda-wheel": GpuAccess(vendor="nvidia"), "rocm-wheel": GpuAccess(vendor="amd")}
-
 
 def _with_platform(context: Context) -> Context:
-    """Take the platform for this host's GPUs. A broken driver counts, so that the CPU never stands in unnoticed."""
-    if context.options.platform:
-        return context
-    for name, access in _PLATFORMS.items():
-        found = take_inventory(access, context.options.gpus, os.environ)
-        context.workspace.settle(("gpus", access, context.options.gpus), found)
-        if found.usable or found.broken:
-            return context.on_platform(name)
-    return context.on_platform("cpu-wheel")
+    return context.on_platform(context.options.platform or wheel_platform(context.workspace, context.options.gpus))
 
 
 def _why_no_container(context: Context) -> str:

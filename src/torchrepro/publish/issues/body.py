@@ -10,7 +10,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from datetime import date
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -64,6 +64,8 @@ class TrackedCulprit(Struct, frozen=True, kw_only=True):
     subject: str
     pull_request: str | None
     jobs: dict[str, TrackedJob]
+    where: Literal["", " in PyTorch", " in your project"] = ""  # Names the repository, where there is a choice.
+    further: tuple[str, ...] = ()  # On the commits that belong to this one.
 
     @property
     def is_failing(self) -> bool:
@@ -97,7 +99,7 @@ def read_body(body: str | None) -> TrackedCulprit | None:
 def title_of(culprit: TrackedCulprit) -> str:
     subject = " ".join(_NOT_IN_A_TITLE.sub(" ", first_line(culprit.subject, 150)).split())
     what = "The build fails" if any(job.is_build for job in culprit.jobs.values()) else "Tests fail"
-    return f"{what} since {culprit.commit[:12]}: {subject}"
+    return f"{what} since {culprit.commit[:12]}{culprit.where}: {subject}"
 
 
 def body_of(culprit: TrackedCulprit) -> str:
@@ -124,7 +126,8 @@ def _cut(job: TrackedJob, named: int, tracked: int) -> TrackedJob:
 def _blocks(culprit: TrackedCulprit) -> Iterator[str]:
     state = base64.b64encode(zlib.compress(msgspec.json.encode(culprit, order="deterministic"))).decode()
     yield f"<!-- torchrepro culprit {culprit.commit} format {FORMAT} {state} -->"
-    yield f"The culprit is `{culprit.commit}`, {code_span(culprit.subject)}."
+    yield f"The culprit is `{culprit.commit}`{culprit.where}, {code_span(culprit.subject)}."
+    yield from (code_span(line, 400) for line in culprit.further)
     if link := _PULL_REQUEST.fullmatch(culprit.pull_request or ""):
         # Through this host, GitHub leaves no trace of the link on the pull request.
         yield f"It came with [pull request {link[2]}](https://redirect.github.com/{link[1]})."

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from torchrepro.answers.findings import PYTORCH
 from torchrepro.model.testid import TestId
 from torchrepro.report.bisect_markdown import answer_blocks
 from torchrepro.report.digest import BlamedCommit, BrokenTest
@@ -14,6 +15,7 @@ _MAX_OTHERS = 50
 
 def write_drafts(culprits: Sequence[BlamedCommit], folder: Path, host_folders: Sequence[Path]) -> list[Path]:
     """Write one file for each culprit into `folder`, and return their paths. `host_folders` are hidden in them."""
+    culprits = [culprit for culprit in culprits if culprit.blame.repository == PYTORCH]
     paths = [folder / f"upstream-{culprit.blame.commit[:12]}.md" for culprit in culprits]
     for path, culprit in zip(paths, culprits, strict=True):
         write_atomically(path, _draft(culprit, host_folders).encode())

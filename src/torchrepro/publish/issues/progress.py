@@ -140,9 +140,10 @@ class JobEvidence:
 def first_state(culprit: BlamedCommit) -> TrackedCulprit:
     """Make the state of a new issue, before any run is applied to it."""
     blame = culprit.blame
-    return TrackedCulprit(
+    state = TrackedCulprit(
         commit=blame.commit, subject=blame.subject[:300], pull_request=blame.pull_request_url, jobs={}
     )
+    return replace(state, where=culprit.where)
 
 
 def after_night(state: TrackedCulprit, night: Sequence[JobEvidence], culprit: BlamedCommit | None) -> TrackedCulprit:
@@ -152,7 +153,7 @@ def after_night(state: TrackedCulprit, night: Sequence[JobEvidence], culprit: Bl
         broken = [test for test in culprit.tests if test.run is evidence.run] if culprit else []
         if job := evidence.applied_to(state.commit, jobs.get(evidence.name), broken):
             jobs[evidence.name] = job
-    return replace(state, jobs=jobs)
+    return replace(state, jobs=jobs, further=tuple(culprit.further) if culprit and culprit.further else state.further)
 
 
 def joined(state: TrackedCulprit, other: TrackedCulprit) -> TrackedCulprit:
