@@ -142,7 +142,7 @@ def main() -> None:
     if options.empty:
         tree.forget()
     tree.update()
-    if options.against_torch:
+    if options.against_torch and any(options.out.glob("*.whl")):  # With none, the image has torch already.
         install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-index", "--ignore-installed"]
         subprocess.run([*install, *options.out.glob("*.whl")], check=True)
 

@@ -2,7 +2,7 @@
 
 apply GIVEN KEPT SUITE CACHE    make the layer from what is given
 edit GIVEN KEPT SUITE           change sources that need no build
-package GIVEN COMMAND...        build and install another package, as a pin names one
+put FOLDER                      install its wheels over the image's own copies
 export KEPT TARGET              copy out what the layer was made from
 """
 
@@ -10,11 +10,8 @@ from __future__ import annotations
 
 import filecmp
 import json
-import os
 import shutil
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import installed
@@ -67,7 +64,7 @@ def replace_copies(library: Path) -> None:
 
 
 def apply(given: Path, kept: Path, suite: Path, cache: Path) -> None:
-    held = read_held(kept) or read_held(given)  # An image that has a layer keeps its own packages.
+    held = read_held(given)
     for folder in (suite, kept):
         shutil.rmtree(folder, ignore_errors=True)
     shutil.copytree(given, kept, symlinks=True)
@@ -117,17 +114,6 @@ def change(root: Path, path: Path, content: Path | None) -> None:
             (root / folder).rmdir()
 
 
-def package(given: Path, command: list[str]) -> None:
-    env = json.loads((given / "recipe.json").read_text())["env"]
-    with tempfile.TemporaryDirectory() as folder:
-        tree = Path(shutil.copytree(given / "suite", Path(folder, "tree"), symlinks=True))
-        pip = Pip(Path("/"), env, {})
-        program = sys.executable if command[0] == "python" else command[0]
-        if subprocess.run([program, *command[1:]], cwd=tree, env=pip.env, check=False).returncode:
-            sys.exit("Its build failed.")
-        pip.put(*(os.fspath(wheel) for wheel in tree.glob("dist/*.whl")))
-
-
 def export(kept: Path, target: Path) -> None:
     def results(folder: str, _names: list[str]) -> list[str]:
         return ["made", "scripts", project.UNBUILT] if Path(folder) == kept else []
@@ -137,8 +123,8 @@ def export(kept: Path, target: Path) -> None:
 
 if __name__ == "__main__":
     action, source, *rest = sys.argv[1:]
-    if action == "package":
-        package(Path(source), rest)
+    if action == "put":
+        Pip(Path("/"), {}, {}).put(*map(str, Path(source).glob("*.whl")))
     elif action == "export":
         export(Path(source), Path(rest[0]))
     elif action == "edit":

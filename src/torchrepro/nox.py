@@ -23,6 +23,7 @@ __all__ = ["add_cell_sessions", "command", "run"]
 
 # nox shows every library's debug lines, and urllib3's hold whole URLs, of which some are secrets.
 logging.getLogger("urllib3").setLevel(logging.ERROR)
+logging.getLogger("markdown_it").setLevel(logging.ERROR)
 # nox looks for uv even for sessions that make no environment, and its remark reads like a fault.
 logging.getLogger("nox").addFilter(lambda record: record.msg != "uv binary not found.")
 

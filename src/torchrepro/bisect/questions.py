@@ -74,7 +74,8 @@ def project_ends(project: Project, good: str | None, options: BisectOptions) -> 
     """Look up the good end of a project. With none, the project is held still."""
     repository, bad = project.repository, project.commit
     ends = ProjectEnds(repository, repository.resolve(good) if good else bad, bad)
-    if options.project_good and ends.has_moved and repository.has_in_history(ends.good, bad):
+    is_named = options.project_good and ends.has_moved and not repository.is_edits(ends.good)
+    if is_named and repository.has_in_history(ends.good, bad):
         raise UsageError("The project's ends look swapped.", "--project-good must be the older commit.")
     return ends
 

@@ -16,7 +16,7 @@ import dataclasses
 import json
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,6 +61,7 @@ from torchrepro.util.errors import UsageError
 from torchrepro.util.state import folder_size, require_space
 from torchrepro.util.text import without_credentials, without_logins, without_proxies
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.project import repository_at
 from torchrepro.workspace.secrets import secrets_for
 
 _SOURCE = Mount("source", "/torchrepro/source")
@@ -252,7 +253,17 @@ class Compiler:
             )
         volumes["tree"].mkdir(parents=True, exist_ok=True)
         self.recorder.record.notes.append(f"{name} is built at {commit}.")
-        check_out(volumes["source"], package.repository, commit, not context.options.untrusted)
+        repository = repository_at(context, package.repository, f"build.packages.{name}")
+        repository.check_out(volumes["source"], commit, not context.options.untrusted)
+
+    def compile_package(self, name: str, write: Callable[[Path], None]) -> None:
+        """Build only one of the packages into `out`, or raise StepFailed. The toolchain must have torch."""
+        volumes = self._volumes(name)
+        shutil.rmtree(self.out, ignore_errors=True)
+        for volume in ("tree", "cache", "out"):
+            volumes[volume].mkdir(parents=True, exist_ok=True)
+        write(volumes["source"])
+        _require_pass(self._run_compile(name))
 
     def compile(
         self,

@@ -10,7 +10,7 @@ with the same binaries of torch takes the compiled extension from the cache.
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -31,6 +31,7 @@ from torchrepro.workspace.secrets import withheld_env
 
 LAYER_LABEL = "torchrepro.layer"
 _BUILT_LABEL = "torchrepro.layer.built"  # A hash of what its project was built from, if it did build.
+_BELOW_LABEL = "torchrepro.layer.below"  # The id of the image that had no layer.
 _UNBUILT = "unbuilt"
 _GIVEN = Mount("source", "/torchrepro/given")
 _CACHE = Mount("cache", "/torchrepro/built", writable=True)
@@ -100,19 +101,22 @@ def _inputs_in(sources: Path, env: Mapping[str, str]) -> str:
 
 def make_layer(context: Context, base: Image, folder: Path, recipe: Recipe, label: str, key: str) -> Image:
     """Lay the files of `folder` over an image. `label` says what they are, and `key` finds the image again."""
+    # Installing over another layer would keep packages that only that one needs.
+    bare = context.engine.find(base.labels[_BELOW_LABEL]) if _BELOW_LABEL in base.labels else None
+    bare = bare or base
     if not recipe.project:
-        image = _apply(context, base, folder, recipe, {LAYER_LABEL: label, _BUILT_LABEL: "none"})
+        image = _apply(context, bare, folder, recipe, {LAYER_LABEL: label, _BUILT_LABEL: "none"})
     else:
         recipe = msgspec.structs.replace(recipe, inputs=_inputs_in(folder / "suite", recipe.env))
         given = sorted(path for name in ("packages", "libraries") for path in folder.glob(f"{name}/*"))
         built = digest_of(recipe, [file_sha256(path) for path in given])
         alike = digest_of(built, [path.read_bytes() for path in folder.glob(_HELD)])
         labels = {LAYER_LABEL: label, _BUILT_LABEL: built}
-        if earlier := base if base.labels.get(_BUILT_LABEL) == built else stored_layer(context, base, alike):
+        if earlier := base if base.labels.get(_BUILT_LABEL) == built else stored_layer(context, bare, alike):
             image = _run(context, earlier, _OF_A_PROJECT, "edit", folder, recipe, labels)
         else:
-            image = _apply(context, base, folder, recipe, labels)
-            context.engine.tag(image, layer_ref(base, alike))
+            image = _apply(context, bare, folder, recipe, labels)
+            context.engine.tag(image, layer_ref(bare, alike))
     context.engine.tag(image, layer_ref(base, key))
     return image
 
@@ -121,6 +125,7 @@ def _apply(context: Context, base: Image, folder: Path, recipe: Recipe, labels: 
     what = "Installing the project in" if recipe.project else "Adding the suite's files to"
     context.progress.say(f"{what} the image {base.id[:12]}")
     (folder / _RECIPE).write_bytes(msgspec.json.encode(recipe))
+    labels = labels if LAYER_LABEL in base.labels else {**labels, _BELOW_LABEL: base.id}
     return _run(context, base, _OF_A_PROJECT if recipe.project else _LAYER, "apply", folder, recipe, labels)
 
 
@@ -147,14 +152,32 @@ def _run(
     return context.engine.snapshot(placement, labels, 4 * folder_size(folder))
 
 
+def _exported(context: Context, image: Image) -> Path:
+    """Return a folder with what an image's layer was made from. It lasts until the command ends."""
+
+    def export() -> Path:
+        folder = Path(tempfile.mkdtemp(dir=context.lease.scratch))
+        mounts = {msgspec.structs.replace(_GIVEN, writable=True): folder}
+        run_script(context, image, _LAYER, "export", SUITE_LAYER, _GIVEN.target, mounts=mounts)
+        return folder
+
+    return context.workspace.once(("layer", image.id), export)
+
+
+def hold_packages(context: Context, base: Image, folder: Path) -> None:
+    """Have a new layer keep the versions of the packages that the image's present layer has, if it has one."""
+    for held in _exported(context, base).glob(_HELD) if LAYER_LABEL in base.labels else ():
+        shutil.copyfile(held, folder / _HELD)
+
+
 def _like(context: Context, base: Image, model: Image, label: str, write: Callable[[Path], None] | None) -> Image:
     key = digest_of(model.id, label)
     if image := stored_layer(context, base, key):
         return image
     with tempfile.TemporaryDirectory(dir=context.lease.scratch) as name:
-        folder = Path(name)
-        mounts = {msgspec.structs.replace(_GIVEN, writable=True): folder}
-        run_script(context, model, _LAYER, "export", SUITE_LAYER, _GIVEN.target, mounts=mounts)
+        folder, given = Path(name), _exported(context, model)
+        shutil.copytree(given, folder, symlinks=True, dirs_exist_ok=True)
+        hold_packages(context, base, folder)
         if write:
             shutil.rmtree(folder / "suite")
             write(folder / "suite")
@@ -181,17 +204,8 @@ def with_edited_sources(context: Context, image: Image, changes: Changes) -> Ima
         return _run(context, image, _OF_A_PROJECT, "edit", Path(name), Recipe(), {LAYER_LABEL: label})
 
 
-def with_package(context: Context, base: Image, folder: Path, command: Sequence[str], key: str) -> Image:
-    """Build the sources in `folder`/suite with a command, and install their wheel over the image's own copy."""
-    withheld, env = context.config.withheld, context.config.platform.build.env
-    (folder / _RECIPE).write_bytes(msgspec.json.encode(Recipe(env=env)))
-    secrets = withheld_env(context, env, "compile")
-    if context.is_trusted:  # As secrets, they are masked in the output.
-        secrets |= {f"TORCHREPRO_WORD_{at}": word for at, word in enumerate(withheld.secrets_behind(command))}
-        command = [withheld.word(word) for word in command]
-    script = replace(_LAYER, failure="It does not build", fix="")
-    arguments = ("package", _GIVEN.target, *command)
-    placement, _ = run_script(context, base, script, *arguments, mounts={_GIVEN: folder}, keep=True, secrets=secrets)
-    image = context.engine.snapshot(placement, {**base.labels, KIND_LABEL: "overlay"}, 4 * folder_size(folder))
-    context.engine.tag(image, layer_ref(base, key))
-    return image
+def with_wheels(context: Context, base: Image, folder: Path) -> Image:
+    """Return an untagged image with the wheels of a folder, in place of its own copies of them."""
+    script = replace(_LAYER, failure="Cannot install its wheel", fix="")
+    placement, _ = run_script(context, base, script, "put", _GIVEN.target, mounts={_GIVEN: folder}, keep=True)
+    return context.engine.snapshot(placement, {**base.labels, KIND_LABEL: "overlay"}, 4 * folder_size(folder))

@@ -14,7 +14,15 @@ import msgspec
 from torchrepro.engine.gpus import architecture
 from torchrepro.images.contents import inspect
 from torchrepro.images.given_files import given_files
-from torchrepro.images.layers import LAYER_LABEL, Recipe, layer_ref, make_layer, scripts_digest, stored_layer
+from torchrepro.images.layers import (
+    LAYER_LABEL,
+    Recipe,
+    hold_packages,
+    layer_ref,
+    make_layer,
+    scripts_digest,
+    stored_layer,
+)
 from torchrepro.images.stored import NamedImage
 from torchrepro.images.under_test import ImageUnderTest, identify
 from torchrepro.model.run import Run
@@ -27,7 +35,7 @@ from torchrepro.util.state import locked
 from torchrepro.util.text import without_logins
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.gpus import host_gpus
-from torchrepro.workspace.project import PIN, Project, project_of, recorded_project
+from torchrepro.workspace.project import PIN, UNCOMMITTED, Project, project_of, recorded_project
 
 
 def check_layer(context: Context, options: LayerOptions) -> None:
@@ -80,6 +88,8 @@ def with_layer(
         return tested
     project, files = project or project_of(context), given_files(context, options)
     held = {name: file_sha256(path) for name, path in files.items()} | ({PIN: project.pin} if project else {})
+    if project and context.options.project and project.repository.is_edits(project.commit):
+        held[UNCOMMITTED] = "true"
     recipe = _recipe(context, project)
     key = digest_of(held, recipe, scripts_digest())
     base = NamedImage(context, tested.identity.id).obtain()
@@ -89,6 +99,7 @@ def with_layer(
         if (image := stored_layer(context, base, key)) is None:
             with tempfile.TemporaryDirectory(dir=context.lease.scratch) as folder:
                 _lay_out(context, Path(folder), files, project)
+                hold_packages(context, base, Path(folder))
                 image = make_layer(context, base, Path(folder), recipe, key, key)
     identity = identify(image, layer_ref(base, key))
     if tested.identity.torch:

@@ -119,7 +119,8 @@ def _adds_nothing(later: Run, earlier: Run) -> bool:
     new, old = later.record, earlier.record
     if _has_verdict(later) or not _has_verdict(earlier):
         return False
-    if new.group == old.group or (new.call and new.call == old.call):
+    is_other_project = bool(new.image.layer) and new.image.layer != old.image.layer
+    if new.group == old.group or (new.call and new.call == old.call) or is_other_project:
         return False
     return covers(earlier, Scope.of(later)) and (earlier.record.is_red or not (later.record.is_red or new.scheduled))
 

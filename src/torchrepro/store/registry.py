@@ -8,7 +8,7 @@ tag that the next job can ask for by name.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import count
 from pathlib import Path
 
@@ -27,6 +27,7 @@ from torchrepro.util.cache import ensure_folder
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.workspace.actions import is_workflow_group
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.project import UNCOMMITTED
 from torchrepro.workspace.reproduce import reproduce_line
 
 _MAX_TAG = 128
@@ -95,8 +96,11 @@ def fetch_record(context: Context, listing: Listing) -> Run:
     return run
 
 
-def check_publishable(sha: str, edited: bool) -> None:
-    """Refuse to push a run that nobody else could replay."""
+def check_publishable(sha: str, edited: bool, layer: Collection[str] = ()) -> None:
+    """Refuse to push a run that nobody else could replay, or whose image has files that were never committed."""
+    if UNCOMMITTED in layer:
+        cause = "A project's uncommitted edits are not pushed, since they may hold files that nobody else should see."
+        raise UsageError(cause, "Commit them, or leave out --push.")
     if sha == UNKNOWN_COMMIT:
         raise UsageError("A run of an unknown commit cannot be pushed.", "Name the commit with --sha.")
     if edited:
@@ -106,7 +110,7 @@ def check_publishable(sha: str, edited: bool) -> None:
 def push_record(context: Context, run: Run) -> None:
     """Push the record, and its image if the registry may lack it. A record that is there already stays as it is."""
     record, registry = run.record, context.registry_to_push_to()
-    check_publishable(record.sha, bool(record.edited))
+    check_publishable(record.sha, bool(record.edited), record.image.layer)
     if record.untrusted or record.purpose not in ("ci", "plan") or not run.is_own:
         raise UsageError(f"Run {record.id} is not this host's own run of a trusted commit.", "Leave out --push.")
     listing = Listing.of(record)

@@ -30,6 +30,7 @@ from torchrepro.workspace.actions import current_workflow_run
 from torchrepro.workspace.commit import requested_commit
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.gpus import gpu_shortage
+from torchrepro.workspace.project import commit_in
 from torchrepro.workspace.reproduce import reproduce_line
 
 
@@ -56,7 +57,7 @@ def _run_fresh(job: FreshJob) -> Run:
         image = with_sources(context, image, job.category)
     if context.options.push:
         context.registry_to_push_to()
-        check_publishable(image.sha, context.options.src is not None)
+        check_publishable(image.sha, context.options.src is not None, image.identity.layer)
     if context.options.dry_run:
         context.progress.say(UNCHECKED)
         if context.config.suite.has_layer:
@@ -96,6 +97,8 @@ def _run_planned(context: Context, planned: Run, how: RunOptions) -> Run:
     context.progress.say(f"Following the plan {planned.record.id}.")
     if planned.record.filtered:
         context.progress.warn("That plan was narrowed by -i or -k, so this is not a full run of its tier.")
+    # The plan's image has the project as it was, and every shard must test that.
+    context = context.using(replace(context.options, platform=context.config.name, project=None))
     return _run_again(context, planned, replace(how, plan=planned.record.id), replayed=None)
 
 
@@ -170,7 +173,9 @@ def _run_plan(
     with recorder.recording():
         recorder.pin(plan.inputs)
         if image.contents:
-            write_atomically(run.path / "packages.json", msgspec.json.encode(image.contents.packages))
+            # So `triage` shows a project that has moved.
+            own = {"project:commit": commit[:12]} if (commit := commit_in(run)) else {}
+            write_atomically(run.path / "packages.json", msgspec.json.encode(image.contents.packages | own))
         run.save()  # A kill while it waits for a GPU leaves a plan that can be resumed.
         if recorder.lacks_gpus(plan.min_gpus):
             return run

@@ -136,6 +136,20 @@ class Repository(Mirror):
         remote = Git(self.folder, is_cache=True).attempt("config", "remote.origin.url").text if self.folder else ""
         return remote or self.url
 
+    def check_out(
+        self,
+        folder: Path,
+        commit: str,
+        trusted: bool,
+        edits: Mapping[str, bytes | None] | None = None,
+        moved: Moved = (),
+    ) -> None:
+        """Check a commit out, with its submodules."""
+        source = str(self.path) if self.folder and self.resolve(commit) else self.url
+        check_out(folder, self.origin, commit, trusted, source=source)
+        move_submodules(folder, self.origin, moved, trusted)
+        write_edits(folder, edits or {})
+
     def write(
         self,
         folder: Path,
@@ -144,11 +158,8 @@ class Repository(Mirror):
         edits: Mapping[str, bytes | None] | None = None,
         moved: Moved = (),
     ) -> None:
-        """Write a commit's files into a new folder, with its submodules and without git's own files."""
-        source = str(self.path) if self.folder and self.resolve(commit) else self.url
-        check_out(folder, self.origin, commit, trusted, source=source)
-        move_submodules(folder, self.origin, moved, trusted)
-        write_edits(folder, edits or {})
+        """Do the same in a new folder, and leave none of git's own files."""
+        self.check_out(folder, commit, trusted, edits, moved)
         for path in list(folder.rglob(".git")):
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)

@@ -14,6 +14,7 @@ from torchrepro.util.text import without_credentials
 from torchrepro.workspace.context import Context
 
 PIN = "suite"  # Its key in a record's `image.layer`.
+UNCOMMITTED = "uncommitted"  # The key that is there too if that commit is only on the host that made the record.
 
 
 @dataclass(frozen=True)

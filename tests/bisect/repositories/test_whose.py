@@ -9,6 +9,7 @@ from knobs import other_native, other_python, python
 from lab import failed_ids, serve_folder
 from projects import FILE, case, extension, new_project, offline, own
 from published_index import tree_of
+from small_wheels import wheel
 
 
 def bisect(box, commits, project, good, *more, code=0):
@@ -66,6 +67,27 @@ def test_a_night_is_investigated_and_its_report_names_the_repository(box, projec
     assert machine.inspect("repro", red["id"], code=1)["results"][0]["verdict"] == "reproduced"
     mended = machine.inspect("repro", red["id"], "--project", project.path)
     assert any(line.startswith("the project's commit") for line in mended["differences"])
+
+
+def test_a_dependency_is_held_still_so_that_no_commit_is_blamed_for_its_release(box, wheels, tmp_path):
+    def release(version):
+        wheel(tmp_path / "index", "tool", version)
+
+    tests = "def test_old(): import tool; assert tool.VERSION == '1'\ndef test_there(): import other\n"
+    project = new_project(tmp_path / "held", {"needs.txt": "tool\nother\n", FILE: tests})
+    commits = box.history(other_python())
+    box.machine.env["PIP_FIND_LINKS"] = f"{wheels} {tmp_path / 'index'}"
+    release("1"), wheel(tmp_path / "index", "other", "1")
+    run_tests(box, project, commits[0], "--build")
+    release("2")
+    dropped = project.commit({"needs.txt": "tool\n"})
+    red = run_tests(box, project, commits[1], "--build", "--reuse", code=1).json
+    of_release, of_drop = box.machine.inspect("bisect", red["id"])["results"]
+    assert named(of_release) == ("environment", "pytorch", [])
+    assert [(one["name"], one["before"], one["after"]) for one in of_release["culprit_packages"]] == [
+        ("pip:tool", "1", "2")
+    ]
+    assert named(of_drop) == ("culprit", "project", [dropped]) and of_drop["together_with"] is None
 
 
 def test_an_extension_is_compiled_again_only_for_its_sources_or_torchs_binaries(box, project):
@@ -126,9 +148,9 @@ def test_versions_need_no_platform_and_a_run_on_one_is_bisected(user, wheels, tm
 
 
 def test_in_a_container_a_url_is_tested_replayed_and_opened(contained, wheels, tmp_path):
-    for wheel in wheels.glob("*.whl"):
-        (folder := tmp_path / "index" / wheel.name.partition("-")[0].replace("_", "-")).mkdir(parents=True)
-        (folder / wheel.name).symlink_to(wheel)
+    for file in wheels.glob("*.whl"):
+        (folder := tmp_path / "index" / file.name.partition("-")[0].replace("_", "-")).mkdir(parents=True)
+        (folder / file.name).symlink_to(file)
     machine, project = contained.machine, new_project(tmp_path / "mine", extension("ours"))
     project.commit(extension("ours", 0))
     with serve_folder(tmp_path / "index") as index:

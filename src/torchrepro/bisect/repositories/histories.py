@@ -1,11 +1,12 @@
 """How each kind of repository gets an image of one of its commits."""
 
-import tempfile
 from abc import abstractmethod
 from dataclasses import dataclass, field, replace
 from functools import partial
 from math import inf
 from pathlib import Path
+
+from msgspec import structs
 
 from torchrepro.answers.findings import PROJECT
 from torchrepro.bisect.bisection import Bisection
@@ -13,8 +14,9 @@ from torchrepro.bisect.commits.commit_range import Sources
 from torchrepro.bisect.commits.history import History, Maker
 from torchrepro.config.schema import ExtraPackage
 from torchrepro.engine.base import Image
-from torchrepro.images.compile import CompiledImage
-from torchrepro.images.layers import NotInstalled, layer_ref, with_edited_sources, with_other_sources, with_package
+from torchrepro.images.build_folders import build_folder
+from torchrepro.images.compile import CompiledImage, Compiler, StepFailed
+from torchrepro.images.layers import NotInstalled, layer_ref, with_edited_sources, with_other_sources, with_wheels
 from torchrepro.images.overlay import Changes
 from torchrepro.model.testid import EXTERNAL
 from torchrepro.probe.probe import Layer
@@ -22,6 +24,8 @@ from torchrepro.upstream.buildinputs import Rules
 from torchrepro.upstream.projectinputs import ProjectInputs
 from torchrepro.upstream.repository import Repository
 from torchrepro.util.digest import digest_of
+from torchrepro.util.errors import InfraError
+from torchrepro.util.state import locked
 from torchrepro.util.text import shorten
 
 _INSTALL = 20.0  # In test runs.
@@ -91,7 +95,7 @@ class ProjectHistory(_Installed):
 
 @dataclass(eq=False)
 class PinHistory(_Installed):
-    """A package whose commit PyTorch pins. Each build counts as a compile."""
+    """A package whose commit PyTorch pins. It is built as those of `build.packages` are, and counts as a compile."""
 
     name: str
     package: ExtraPackage
@@ -111,9 +115,18 @@ class PinHistory(_Installed):
         budget.check_compiles()
         budget.compiles += 1
         context.progress.say(f"Building {self.name} at {sources.name}")
-        with tempfile.TemporaryDirectory(dir=context.lease.scratch) as folder:
-            self.write(sources, Path(folder, "suite"))
-            return with_package(context, self.base, Path(folder), self.package.command, key)
+        settings = structs.replace(context.config.platform.build, packages={self.name: self.package})
+        compiler, repository = Compiler(self.bisection.recorder, self.base.id, settings), self.repository
+        state = (sources.sha, context.is_trusted, sources.edits, sources.moved)
+        with locked(build_folder(context), context.progress.say):
+            try:
+                compiler.compile_package(self.name, lambda folder: repository.check_out(folder, *state))
+            except StepFailed as failure:
+                step = failure.step.record
+                raise (NotInstalled if step.outcome == "failed" else InfraError)(step.message) from None
+            image = with_wheels(context, self.base, compiler.out)
+        context.engine.tag(image, layer_ref(self.base, key))
+        return image
 
 
 @dataclass(eq=False)

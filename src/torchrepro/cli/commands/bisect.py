@@ -21,6 +21,7 @@ from torchrepro.cli.rendered import show_markdown
 from torchrepro.cli.results import Result, exit_code
 from torchrepro.cli.summary import show_commands, show_ending
 from torchrepro.cli.terminal import Terminal
+from torchrepro.model.listing import local_listings
 from torchrepro.model.record import BUILD, CHECK
 from torchrepro.model.run import Run
 from torchrepro.options.runs import BisectOptions, CaseOptions, LookupOptions
@@ -80,7 +81,8 @@ def _of_a_project(
     options: BisectOptions,
 ) -> Result | None:
     """Bisect a project between the ends that are named, or from its run on a --torch. None for any other request."""
-    has_ends = options.good or options.bad or options.project_good or options.command or options.script
+    has_ends = options.good or options.bad or options.project_good or options.project_bad
+    has_ends = has_ends or options.command or options.script
     if context.options.project and has_ends and not name:
         context = projects.at_its_bad_end(context, options)
     elif (
@@ -112,6 +114,8 @@ def _of_a_project(
 
 def _project_on_torch(context: Context, name: str | None, category: str | None) -> Run | None:
     """Find the run that is meant, if it tested a project on a --torch."""
+    if not any(listing.suite_key for listing in local_listings(context.home)):  # That spares most calls the lookup.
+        return None
     try:
         runs = find_runs(context, name, category)
     except UsageError:  # The request may need no run. If it does, that error comes again.

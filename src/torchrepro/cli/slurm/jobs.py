@@ -117,8 +117,10 @@ def _gpus_of_runs(runs: Sequence[Run]) -> int:
 def _build_and_tests(context: Context, name: str, arguments: Arguments) -> list[Job]:
     """Make a first job that needs no GPU, and then a job for each category, which is an array if it is sharded."""
     is_night = name == "nightly"
-    categories = requested_categories(context.config, arguments.get("categories", ())) if is_night else []
-    categories = categories if is_night else [arguments["category"]]
+    categories = requested_categories(context.config, arguments.get("categories", ()) if is_night else ())
+    categories = categories if is_night else [arguments.get("category") or categories[0]]
+    if "project" in arguments:  # Its platform goes by the host, and each job has to have the same.
+        arguments = arguments | {"platform": context.config.name}
     if is_night and not arguments.keys() & {"tier", "include"}:
         arguments = arguments | {"tier": "nightly"}
     builds = (is_night or "build" in arguments) and not ("image" in arguments and is_night and categories)
