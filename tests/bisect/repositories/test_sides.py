@@ -1,6 +1,7 @@
 """Crossing the ends."""
 
 from collections import defaultdict
+from random import Random
 
 import pytest
 
@@ -12,15 +13,16 @@ RUNS = {"p": Tally(good=1), "f": Tally(bad=1), "?": Tally(untestable=1)}
 
 
 class Corners(Oracle):
-    def __init__(self, results):
+    def __init__(self, results, seed=0):
         self.results = dict(zip((GOOD, OLD_TORCH, OLD_PROJECT, BAD), results, strict=True))
-        self.tallies = defaultdict(Tally)
+        self.tallies, self.coin = defaultdict(Tally), Random(seed)
 
     def seen(self, point):
         return self.tallies[point]
 
     def run(self, point):
-        self.tallies[point] += RUNS[self.results[point]]
+        result = self.results[point]
+        self.tallies[point] += RUNS[self.coin.choice("pf") if result == "~" else result]
 
 
 @pytest.mark.parametrize(
@@ -45,6 +47,10 @@ def test_each_side_is_searched_up_to_a_corner_that_fails(results, said, project_
 @pytest.mark.parametrize("results", ["pppp", "ffff", "???f"])
 def test_nothing_is_said_where_the_ends_are_not_seen_to_differ(results):
     assert cross(Corners(results), has_old_torch=True).said == ""
+
+
+def test_a_test_that_is_flaky_everywhere_is_seldom_given_a_side():
+    assert sum(bool(cross(Corners("~~~~", seed), has_old_torch=True).said) for seed in range(40)) <= 3
 
 
 @pytest.mark.parametrize(("results", "is_yours"), [("??pf", True), ("??ff", False)])

@@ -69,11 +69,15 @@ def cross(oracle: Oracle[Corner], has_old_torch: bool) -> Sides:
     evidence, good = Evidence(oracle), GOOD if has_old_torch else OLD_PROJECT
     if not fails_at_all(oracle):
         return Sides("", project_at=BAD)
-    has_good_end = _can_be_tested(oracle, good)
-    if has_good_end and evidence.locate(Axis([good, BAD], no_change=ENDS_ALIKE), _SURE_OF_THE_ENDS) is None:
+    has_good_end, ends = _can_be_tested(oracle, good), Axis([good, BAD], no_change=ENDS_ALIKE)
+    if has_good_end and evidence.locate(ends, _SURE_OF_THE_ENDS) is None:
         is_steady = not (has_old_torch or oracle.seen(good).good or oracle.seen(BAD).good)
         return Sides("It is not yours: the old project fails too.", torch_at=BAD) if is_steady else Sides("", BAD)
     if not has_old_torch:
         return _CROSSED[None, False] if has_good_end else Sides("", project_at=BAD)
     sides = _CROSSED[evidence.fails(OLD_TORCH), evidence.fails(OLD_PROJECT)]
-    return Sides("", project_at=BAD) if sides == IN_STEP and not has_good_end else sides  # Such as a new test.
+    if sides == IN_STEP:  # A corner also has no side if it will not settle, or if the test is new.
+        is_sure = has_good_end and all(oracle.seen(corner).is_untestable for corner in (OLD_TORCH, OLD_PROJECT))
+    else:  # A flaky test may have made the ends look different.
+        is_sure = evidence.is_steady or not has_good_end or evidence.locate(ends) is not None
+    return sides if is_sure else Sides("", project_at=BAD)

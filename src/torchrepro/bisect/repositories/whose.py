@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from torchrepro.answers.findings import Finding
+from torchrepro.answers.verdicts import VERDICTS
 from torchrepro.bisect.commits.commit_range import Sources
 from torchrepro.bisect.failure.finding import in_its_run
 from torchrepro.bisect.failure.search import FailureSearch
@@ -180,7 +181,8 @@ class WhoseSearch(FailureSearch):
             finding.notes += [_NOT_IN_STEP] if self.answer else []
         if self.of_project:
             finding.together_with = of_torch
-        if sides.said and self._crossing:
+        is_taken_back = VERDICTS[finding.verdict].is_chance  # The search has had far more runs than the crossing.
+        if sides.said and self._crossing and not is_taken_back:
             finding.notes.insert(0, sides.said)
             finding.evidence[:0] = self._crossing.observations([GOOD, OLD_TORCH, OLD_PROJECT, BAD])
         finding.reproduce = in_its_run(self.bisection.context, question.bad, question.target.id)
