@@ -106,7 +106,9 @@ class FreshJob:
             torch=torch.name if torch else context.options.torch,
             fresh=may_find_steps,
         )
-        return reproduce_line(self.category, pinned_options(context, where), self.how, options)
+        line = reproduce_line(self.category, pinned_options(context, where), self.how, options)
+        is_gone = current_workflow_run() and not (context.registry or torch or where.image)  # With its runner.
+        return f"{line} --build" if where.project and is_gone else line
 
     def store_plan(self, image: ImageUnderTest, selection: Selection, shards: int) -> Run:
         """Save a record of steps that have not run, from which other jobs take their shards."""

@@ -152,6 +152,10 @@ def in_its_run(context: Context, bad: End, test: str) -> str:
     """Make the line that shows a failure of a project or a suite. Only its run's image has their files."""
     if not (bad.run and bad.run.record.image.layer):
         return ""
+    record = bad.run.record
+    if record.workflow_run and record.reproduce.endswith(" --build"):  # Nobody else has that run, or its image.
+        function = TestId.parse(test).function
+        return f"{record.reproduce} -k {function}" if function.isidentifier() else record.reproduce
     flags = context.options.words("platform", "registry", "config_dir", "env", "memory", "on", "send_secret")
     return line_of("repro", bad.run.record.id, *flags, "--test", test)
 
