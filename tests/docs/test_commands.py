@@ -10,6 +10,7 @@ import subprocess
 import pytest
 
 from lab import PAGES, ROOT
+from projects import FILE, new_project, offline, own
 from published_index import reads
 
 # In each table, the first pattern that is found in a command applies.
@@ -17,6 +18,7 @@ EXIT_CODES = {
     r"tests-sgpu -- .*--sha (abc123|8658e1d)$": 1,  # That night is red.
     r"tests-sgpu-rtx": 1,
     r"invoke run repro.py --torch 2.13.0": 1,
+    r"invoke run --project ~/mine --torch 2.8.0$": 1,
     r"invoke repro (?!.*--src)": 1,  # The checkout has the fix.
     r"^scripts/|^token=\$\(curl |^jq |^export |^eval ": 0,
 }
@@ -25,8 +27,9 @@ OUTPUTS = {
     r"-s demo": "The demo uses podman.",
     r"tests-sgpu -- .*--sha (abc123|8658e1d)$": "Replaying run",
     r"bisect --good 2.4.0": "First bad release: 2.8.0.",
+    r"--project-good": "It is yours",
 }
-# A block that starts from a script runs for a user who has only that, on releases of the sample.
+# A block that starts from a script or a project runs for a user who has only that, on releases of the sample.
 RELEASES = {"2.13.0": "2.11.0", "2.9.1": "2.9.0"}
 # These are only parsed, and a session among them must exist.
 NOT_RUN = {
@@ -77,11 +80,23 @@ def test_the_tables_have_no_spare_line():
     assert [pattern for pattern in patterns if not any(re.search(pattern, command) for command in COMMANDS)] == []
 
 
+def write_project(folder):
+    """Its one test has failed since the commit after v1.2."""
+    test = 'from mine import own\ndef test_it(): assert not own("ours")\n'
+    project = new_project(folder, {FILE: test, "mine/selfcheck.py": "import torch\n"})
+    project.git("tag", "v1.2")
+    project.commit(own("ours"))
+    return folder
+
+
 @pytest.mark.xdist_group("reader")
 @pytest.mark.parametrize("block", BLOCKS.values(), ids=BLOCKS)
-def test_the_commands_work_as_printed(reader, block, new_machine, request):
+def test_the_commands_work_as_printed(reader, block, new_machine, request, tmp_path):
     has_script = any("repro.py" in command for command in block)
+    has_project = any("~/mine" in command for command in block)
     placeholders = RELEASES if has_script else reader.placeholders
+    if has_project:  # tests/bisect has it in containers, which take longer.
+        placeholders = {"~/mine": f"{write_project(tmp_path / 'mine')} --engine=host"}
     # One shell for the block, as a later command may use an earlier one's variable.
     script = ["set -u -o pipefail"]
     for command in block:
@@ -98,13 +113,15 @@ def test_the_commands_work_as_printed(reader, block, new_machine, request):
     if any(re.search(r"\bgc\b", command) for command in block):  # It must not see the developer's images.
         machine = new_machine(PATH=reader.env["PATH"])
         machine.own_store()
-    elif has_script:
+    elif has_script or has_project:
         request.getfixturevalue("python_image")
         user = request.getfixturevalue("user")
         user.configure(nights="none")
         machine = user.machine
         machine.env |= {"PATH": f"{machine.path / 'bin'}:{reader.env['PATH']}", "TORCHREPRO_UPSTREAM": "no-such-folder"}
         (reader.clone / "repro.py").write_text(reads("a") + "print('WRONG' * value)\nassert not value\n")
+        if has_project:
+            machine.env |= offline(request.getfixturevalue("wheels"))
     else:
         machine = reader
     output = machine.call("bash", "-xc", "\n".join(script), cwd=reader.clone).output

@@ -11,7 +11,7 @@ import yaml
 from crcr_server import serve_crcr
 from lab import ROOT, Upstream, lacking
 
-LABELS = ("linux.rhel96", "linux.rhel96-cpu", "linux.rhel96-rocm", "ubuntu-latest")
+LABELS = ("linux.rhel96", "linux.rhel96-cpu", "linux.rhel96-rocm", "ubuntu-latest", "ubuntu-24.04")
 ACT = (
     *("act", "--json", "--action-offline-mode", "--no-cache-server", "--artifact-server-addr=127.0.0.1"),
     "--container-daemon-socket=-",
@@ -57,7 +57,7 @@ class Actions:
 
     def __init__(self, machine, registry, crcr):
         self.machine, self.crcr, self.run_id = machine, crcr, 100
-        self.options = []
+        self.options, self.name = [], "example/ci"
         self.checkout, self.stub, self.artifacts = (machine.path / name for name in ("checkout", "stub", "artifacts"))
         shutil.copytree(ROOT / ".github", self.checkout / ".github")
         for folder in (self.checkout / "scripts", self.stub, self.artifacts):
@@ -65,7 +65,7 @@ class Actions:
         (self.checkout / "scripts/nox").write_text(NOX)
         (self.checkout / "scripts/nox").chmod(0o755)
         (self.stub / "action.yml").write_text(UPLOAD)
-        git = Upstream(self.checkout)
+        git = self.repository = Upstream(self.checkout)
         git.git("init", "--quiet", "--initial-branch=main")
         git.commit()
         machine.env |= crcr.env | {"ACT_DISABLE_VERSION_CHECK": "1", "ARTIFACTS": str(self.artifacts)}
@@ -100,7 +100,7 @@ class Actions:
             f"--local-repository={re.search(r'actions/upload-artifact@[0-9a-f]+', text)[0]}={self.stub}",
             f"--env=GITHUB_RUN_ID={self.run_id}",
             f"--env=GITHUB_RUN_ATTEMPT={attempt}",
-            "--env=GITHUB_REPOSITORY=example/ci",
+            f"--env=GITHUB_REPOSITORY={self.name}",
             *(f"--secret={name}={value}" for name, value in self.secrets.items()),
             *(f"--var={name}={value}" for name, value in self.variables.items()),
         )

@@ -19,6 +19,7 @@ WITH_STEPS = sorted(name for name, job in JOBS.items() if "steps" in job)
 HOSTED = [name for name in WITH_STEPS if "ubuntu-" in JOBS[name]["runs-on"]]
 SELF_HOSTED = [name for name in WITH_STEPS if name not in HOSTED]
 SUMMARY = "_nightly.yml:summary"  # It has its caller's permissions.
+PROJECT = "_project.yml:test"
 PULL_REQUEST = "rhel96-build-test.yml"
 
 
@@ -32,11 +33,14 @@ def test_a_job_is_bounded_and_pinned_and_takes_inputs_through_the_environment(na
     job = JOBS[name]
     assert WORKFLOWS[name.partition(":")[0]].get("permissions", {}) == {}
     assert ("permissions" in job) == (name != SUMMARY)
-    assert job.get("permissions", {}).items() <= {"contents": "read", "actions": "read", "id-token": "write"}.items()
+    allowed = {"contents": "read"} | (
+        {"issues": "write"} if name == PROJECT else {"actions": "read", "id-token": "write"}
+    )
+    assert job.get("permissions", {}).items() <= allowed.items()
     assert "timeout-minutes" in job
     for step in job["steps"]:
         assert "${{" not in step.get("run", "")
-        assert "run" in step or re.fullmatch(r"actions/[\w-]+@[0-9a-f]{40}", step["uses"])
+        assert "run" in step or re.fullmatch(r"actions/[\w/-]+@[0-9a-f]{40}", step["uses"])
 
 
 @pytest.mark.parametrize("name", SELF_HOSTED)
@@ -64,7 +68,8 @@ def test_a_job_that_builds_or_tests_frees_disk_first_and_knows_its_id_for_the_hu
 
 RHEL, WHEELS = ("cuda", "rocm", "cpu"), ("cpu-wheel", "cuda-wheel", "rocm-wheel", "windows-wheel")
 PLATFORMS = {"_nightly.yml": RHEL, "_matrix.yml": (*RHEL, *WHEELS, "windows"), "_suite.yml": WHEELS}
-SUITES = {"_suite.yml": ("rccl", "iree-torch-ops", "iree-torch-models")}
+PLATFORMS["_project.yml"] = WHEELS
+SUITES = {"_suite.yml": ("rccl", "iree-torch-ops", "iree-torch-models"), "_project.yml": ("project.any",)}
 
 
 @pytest.mark.parametrize("name", [name for name in SELF_HOSTED if not name.startswith(PULL_REQUEST)])
@@ -109,6 +114,13 @@ def test_only_the_build_step_has_the_subscription_and_pull_requests_have_no_secr
     assert [sessions(step) for step in steps if "secrets.RHEL_" in str(step)] == [["build"]]
     assert [scope for scope in (*WORKFLOWS.values(), *JOBS.values()) if "secrets." in str(scope.get("env"))] == []
     assert re.findall("secrets|--push", str(WORKFLOWS[PULL_REQUEST])) == []
+
+
+def test_a_projects_code_runs_in_no_step_that_has_the_token():
+    steps = JOBS[PROJECT]["steps"]
+    assert [sessions(step) for step in steps if "github.token" in str(step)] == [["report"]]
+    assert "token" not in str(JOBS[PROJECT]["env"])
+    assert [sessions(step) for step in steps if "continue-on-error" in step] == [["gc"]]
 
 
 def test_a_newer_dispatch_cancels_the_same_pull_request():
