@@ -1,7 +1,7 @@
 """Runs in the container that becomes a suite's image: add its checkout, its packages and the libraries under test.
 
 apply GIVEN KEPT SUITE CACHE    make the layer from what is given
-edit GIVEN KEPT SUITE           change sources that need no build
+edit GIVEN KEPT SUITE CACHE     change sources that need no build
 put FOLDER                      install its wheels over the image's own copies
 export KEPT TARGET              copy out what the layer was made from
 """
@@ -83,7 +83,7 @@ def files_in(folder: Path) -> set[Path]:
     return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file() and not path.is_symlink()}
 
 
-def edit(given: Path, kept: Path, suite: Path) -> None:
+def edit(given: Path, kept: Path, suite: Path, cache: Path) -> None:
     """What is given is either all the sources, or some files and a list of those to delete."""
     new, listed = files_in(given / "suite"), given / "deleted.json"
     deleted = map(Path, json.loads(listed.read_text())) if listed.exists() else files_in(kept / "suite") - new
@@ -95,8 +95,13 @@ def edit(given: Path, kept: Path, suite: Path) -> None:
     for path, content in [*((path, None) for path in deleted), *((path, given / "suite" / path) for path in changed)]:
         for root in (suite, kept / "suite"):
             change(root, path, content)
-    project.follow_edits(suite, kept, Pip(suite, json.loads((kept / "recipe.json").read_text())["env"], {}))
-    print("\n" + (project.UNBUILT if (kept / project.UNBUILT).exists() else "built"))
+    recipe = json.loads((kept / "recipe.json").read_text())
+    if not recipe.get("inputs") or project.follow_edits(suite, kept, Pip(suite, recipe["env"], {})):
+        print("\nbuilt")
+        return
+    shutil.rmtree(suite)
+    shutil.copytree(kept / "suite", suite, symlinks=True)
+    print(f"\n{install(kept, suite, read_held(kept), cache)}")
 
 
 def change(root: Path, path: Path, content: Path | None) -> None:

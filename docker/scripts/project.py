@@ -1,8 +1,10 @@
 """Build a project in place against the image's torch, and install it with what its tests need.
 
-What a build leaves is cached, for the same build inputs and the same binaries of torch. A project that does not build
-is a failure of the project, or of PyTorch, and not of the host. So the image is made all the same, with a mark, and
-each check in it tries the build again and fails with its error.
+What a build leaves is cached, for the same build inputs, the same binaries of torch, and the same Python files
+among those that it read.
+
+A project that does not build is a failure of the project, or of PyTorch, and not of the host. So the image is made all
+the same, with a mark, and each check in it tries the build again and fails with its error.
 
 As a program:  start COMMAND...  runs a check,  again  tries the build,  hook NAME FILE  calls the build backend.
 """
@@ -20,6 +22,8 @@ import subprocess
 import sys
 import tempfile
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -157,16 +161,45 @@ def stamps(suite: Path) -> dict[Path, int]:
     return {path.relative_to(suite): path.lstat().st_mtime_ns for path in files}
 
 
-def build(suite: Path, made: Path, env: dict[str, str], cache: Path) -> str:
-    """Leave the wheel and a note about it in `made`, and the build's other files in the sources. Says how it did."""
-    key = binaries() if cache.is_dir() else ""
-    if key and (cache / key).is_dir():
-        shutil.copytree(cache / key / "made", made, dirs_exist_ok=True)
-        shutil.copytree(cache / key / "files", suite, symlinks=True, dirs_exist_ok=True)
+@contextmanager
+def noting_reads(suite: Path) -> Iterator[list[str]]:
+    """List the Python files that any program reads meanwhile, by their access times. With no such times, list all."""
+    files = [path for path in suite.rglob("*.py") if path.is_file()]
+    read: list[str] = []
+    with tempfile.NamedTemporaryFile(dir=suite.parent) as trial:
+        os.write(trial.fileno(), b"x")
+        for path in (Path(trial.name), *files):
+            os.utime(path, ns=(0, path.stat().st_mtime_ns))
+        has_times = os.name == "posix" and Path(trial.name).read_bytes() and Path(trial.name).stat().st_atime_ns
+    yield read
+    is_read = (path for path in files if not (has_times and path.exists()) or path.stat().st_atime_ns)
+    read += (path.relative_to(suite).as_posix() for path in is_read)
+
+
+def hash_of(sources: Path, names: list[str]) -> str:
+    contents = [(sources / name).read_bytes() if (sources / name).is_file() else None for name in names]
+    return hashlib.sha256(repr(contents).encode()).hexdigest()[:16]
+
+
+def fits(made: Path, sources: Path) -> bool:
+    """Whether a build still holds for these sources. It may have read any module, such as one that generates code."""
+    note = json.loads((made / "note.json").read_text())
+    return bool(note["kind"] == "editable" and note["hash"] == hash_of(sources, note["read"]))
+
+
+def build(suite: Path, kept: Path, env: dict[str, str], cache: Path, read_before: list[str]) -> str:
+    """Leave the wheel and a note about it in made/, and the build's other files in the sources. Says how it did."""
+    made, key = kept / "made", binaries() if cache.is_dir() else ""
+    for entry in (entry for entry in cache.glob(f"{key}-*") if key and fits(entry / "made", kept / "suite")):
+        shutil.copytree(entry / "made", made, dirs_exist_ok=True)
+        shutil.copytree(entry / "files", suite, symlinks=True, dirs_exist_ok=True)
         return "cached"
     before = stamps(suite)
-    wheel, kind = hook("build", suite, made, env)
-    (made / "note.json").write_text(json.dumps({"wheel": wheel, "kind": kind, "at": str(suite)}))
+    with noting_reads(suite) as read:
+        wheel, kind = hook("build", suite, made, env)
+    read = sorted({*read, *read_before})
+    note = {"wheel": wheel, "kind": kind, "at": str(suite), "read": read, "hash": hash_of(kept / "suite", read)}
+    (made / "note.json").write_text(json.dumps(note))
     written = [path for path, stamp in stamps(suite).items() if before.get(path) != stamp]
     with zipfile.ZipFile(made / wheel) as archive:
         is_compiled = any(map(_LIBRARY.fullmatch, [*map(str, written), *archive.namelist()]))
@@ -179,8 +212,8 @@ def build(suite: Path, made: Path, env: dict[str, str], cache: Path) -> str:
             for path in written:
                 (draft / "files" / path).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(suite / path, draft / "files" / path, follow_symlinks=False)
-            if not (cache / (key := key or binaries())).exists():
-                draft.rename(cache / key)
+            with suppress(OSError):  # Another build of the same may have been quicker.
+                draft.rename(cache / f"{key or binaries()}-{note['hash']}")
     return "compiled" if is_compiled else "built"
 
 
@@ -202,13 +235,16 @@ def install(suite: Path, kept: Path, pip: Pip, wanted: list[str], cache: Path) -
     made = kept / "made"
     shutil.rmtree(made, ignore_errors=True)
     made.mkdir()
+    (kept / UNBUILT).unlink(missing_ok=True)
     try:
         if not is_installable(suite):
             pip.install(without_torch([*for_tests(suite), *wanted]))
             return "built"
         pip.install(without_torch(pyproject(suite).get("build-system", _LEGACY).get("requires", [])))
-        pip.install(without_torch(hook("requires", suite, made, pip.env)))
-        how = build(suite, made, pip.env, cache)
+        with noting_reads(suite) as read:
+            more = hook("requires", suite, made, pip.env)
+        pip.install(without_torch(more))
+        how = build(suite, kept, pip.env, cache, read)
     except DoesNotBuild:
         (kept / UNBUILT).touch()
         pip.install(wanted)
@@ -219,20 +255,18 @@ def install(suite: Path, kept: Path, pip: Pip, wanted: list[str], cache: Path) -
     return how
 
 
-def follow_edits(suite: Path, kept: Path, pip: Pip) -> None:
-    """Have the installed project use its sources as they are now."""
+def follow_edits(suite: Path, kept: Path, pip: Pip) -> bool:
+    """Have the installed project use its sources as they are now. False if that takes another build."""
     made = kept / "made"
-    if (kept / UNBUILT).exists() or not (made / "note.json").exists():
-        return
-    note = json.loads((made / "note.json").read_text())
-    try:
-        if note["kind"] != "editable":
-            hook("build", suite, made, pip.env)
-    except DoesNotBuild:
-        (kept / UNBUILT).touch()
-        return
-    if note["kind"] != "editable" or note["at"] != str(suite):
+    if (kept / UNBUILT).exists():
+        return False
+    if not (made / "note.json").exists():  # It is no package.
+        return True
+    if not fits(made, kept / "suite"):
+        return False
+    if json.loads((made / "note.json").read_text())["at"] != str(suite):
         put(made, suite, pip)
+    return True
 
 
 def again(suite: Path) -> int:

@@ -7,11 +7,14 @@ import json
 import os
 import subprocess
 import sys
+import traceback
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
 import pytest
 
+LAYER = Path.cwd().parent / "torchrepro" / "layer"
 EVENTS = os.environ.pop("TORCHREPRO_EVENTS", None)  # Taken, so that xdist's workers do not write each event again.
 
 
@@ -27,6 +30,24 @@ def write_failure(report: Any) -> None:
     message = crash.message if crash else details.strip().rpartition("\n")[2]
     seconds = getattr(report, "duration", 0)
     write("failed", test=report.nodeid, seconds=seconds, message=message[:2000], details=details[-6000:])
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_load_initial_conftests() -> Generator[None, Any, None]:
+    """pytest ends as it does on a wrong option if a conftest.py raises. In a project, that is its own failure."""
+    outcome = yield
+    is_project = (LAYER / "made").is_dir()
+    if is_project and outcome.excinfo and type(error := outcome.excinfo[1]).__name__ == "ConftestImportFailure":
+        cause = error.__cause__ or error
+        details = "".join(traceback.format_exception(type(cause), cause, cause.__traceback__))
+        message = "".join(traceback.format_exception_only(type(cause), cause)[-1:]).strip()
+        fail_as_a_whole(message, details)
+
+
+def fail_as_a_whole(message: str, details: str) -> None:
+    write("failed", message=message[:2000], details=details[-6000:])
+    write("finished")
+    os.environ["TORCHREPRO_FAILED"] = "1"
 
 
 def pytest_collection_modifyitems(items: list[Any]) -> None:
@@ -66,14 +87,12 @@ def pytest_sessionfinish(session: Any) -> None:
 def fail_if_unbuilt(events: str) -> None:
     """A project that does not build fails as a whole, with its build's error. See project.py."""
     global EVENTS
-    layer = Path.cwd().parent / "torchrepro" / "layer"
-    if (layer / "unbuilt").exists():
-        command = [sys.executable, "-B", str(layer / "scripts" / "project.py"), "again"]
+    if (LAYER / "unbuilt").exists():
+        command = [sys.executable, "-B", str(LAYER / "scripts" / "project.py"), "again"]
         output = subprocess.run(command, stdout=subprocess.PIPE, encoding="utf-8", errors="replace").stdout.strip()
         print(output)
         EVENTS = events
-        write("failed", message=output.rpartition("\n")[2][:2000], details=output[-6000:])
-        write("finished")
+        fail_as_a_whole(output.rpartition("\n")[2], output)
         sys.exit(1)
 
 
@@ -85,4 +104,5 @@ if __name__ == "__main__":
     ours = ["-p", Path(__file__).stem, f"--rootdir={Path.cwd()}", "--continue-on-collection-errors"]
     paths = [] if path == "." else [f"./{path}"]  # With none, pytest takes the project's own `testpaths`.
     sys.path.append(str(Path.cwd()))  # For a project that is no package.
-    sys.exit(pytest.main([*paths, *ours, "-p", "torchrepro_progress", *arguments]))
+    code = pytest.main([*paths, *ours, "-p", "torchrepro_progress", *arguments])
+    sys.exit(1 if os.environ.get("TORCHREPRO_FAILED") else code)

@@ -56,6 +56,19 @@ def test_a_folder_with_no_git_has_the_history_of_its_states(opened, tmp_path):
         repository.resolve("main")
 
 
+def test_a_folder_inside_a_repository_leaves_out_what_that_ignores(opened, tmp_path):
+    around = new_repository(tmp_path / "around", {".gitignore": ".env\n/unpacked\n", "part/a.py": "1", "part/b": ""})
+    write(around.path, {"part/.env": "secret", "part/new.py": "2", "unpacked/deep/a.py": "3"})
+    (around.path / "part/b").unlink()
+    for name, files in {
+        "part": {"a.py": "1", "new.py": "2"},
+        "unpacked/deep": {"a.py": "3"},
+        "unpacked": {"deep/a.py": "3"},
+    }.items():
+        repository = opened(around.path / name)
+        assert files_of(repository, repository.present(), tmp_path / name.replace("/", "-")) == files
+
+
 def test_edits_in_a_submodule_are_never_left_out_unnoticed(opened, tmp_path):
     library, own = (new_repository(tmp_path / name, {"f": "1"}) for name in ("library", "own"))
     own.git("submodule", "--quiet", "add", library.path, "lib")
@@ -84,9 +97,9 @@ def test_a_submodules_address_starts_from_the_origin(opened, tmp_path, origin, u
 
 
 def test_what_needs_a_build():
-    packages = {"src/mine", "tools"}
+    packages = {"src/mine"}
     copied = ["src/mine/a.py", "src/mine/deep/agent.py", "tests/helper.py", "test_a.py", "README.md", "docs/conf.py"]
-    built = ["setup.py", "src/mine/a.cpp", "src/mine/version.py", "src/mine/gen_ops.py", "tools/a.py", "tests/a.json"]
+    built = ["setup.py", "src/mine/a.cpp", "scripts/a.py", "tests/a.json"]
     assert [path for path in (*copied, *built) if needs_build(path, packages)] == built
 
 

@@ -138,12 +138,10 @@ def _run(
     recipe: Recipe,
     labels: dict[str, str],
 ) -> Image:
-    mounts, arguments = {_GIVEN: folder}, [action, _GIVEN.target, SUITE_LAYER, SUITE]
-    if action == "apply":
-        arguments.append(_CACHE.target)
-        if recipe.project:
-            top = context.home.cache if context.is_trusted else context.lease.scratch
-            mounts[_CACHE] = make_marked(top / "projects" / digest_of(recipe.project, context.engine.name))
+    mounts, arguments = {_GIVEN: folder}, [action, _GIVEN.target, SUITE_LAYER, SUITE, _CACHE.target]
+    if recipe.project:
+        top = context.home.cache if context.is_trusted else context.lease.scratch
+        mounts[_CACHE] = make_marked(top / "projects" / digest_of(recipe.project, context.engine.name))
     secrets = withheld_env(context, recipe.env)
     placement, ending = run_script(context, base, script, *arguments, mounts=mounts, keep=True, secrets=secrets)
     if ending in _SAID:
@@ -164,6 +162,10 @@ def _exported(context: Context, image: Image) -> Path:
     return context.workspace.once(("layer", image.id), export)
 
 
+def _recipe_of(context: Context, image: Image) -> Recipe:
+    return msgspec.json.decode((_exported(context, image) / _RECIPE).read_bytes(), type=Recipe)
+
+
 def hold_packages(context: Context, base: Image, folder: Path) -> None:
     """Have a new layer keep the versions of the packages that the image's present layer has, if it has one."""
     for held in _exported(context, base).glob(_HELD) if LAYER_LABEL in base.labels else ():
@@ -181,8 +183,7 @@ def _like(context: Context, base: Image, model: Image, label: str, write: Callab
         if write:
             shutil.rmtree(folder / "suite")
             write(folder / "suite")
-        recipe = msgspec.json.decode((folder / _RECIPE).read_bytes(), type=Recipe)
-        return make_layer(context, base, folder, recipe, label, key)
+        return make_layer(context, base, folder, _recipe_of(context, model), label, key)
 
 
 def layered_like(context: Context, base: Image, model: Image) -> Image:
@@ -196,12 +197,12 @@ def with_other_sources(context: Context, base: Image, model: Image, name: str, w
     return _like(context, base, model, digest_of(model.labels[LAYER_LABEL], name), write)
 
 
-def with_edited_sources(context: Context, image: Image, changes: Changes) -> Image:
-    """Return an untagged image with these changes to its project, none of which needs a build."""
+def with_edited_sources(context: Context, image: Image, model: Image, changes: Changes) -> Image:
+    """Return an untagged image with these changes to its modules. Its layer was made like that of `model`."""
     with tempfile.TemporaryDirectory(dir=context.lease.scratch) as name:
         write_changes(Path(name), "suite", changes)
         label = digest_of(image.labels[LAYER_LABEL], changes)
-        return _run(context, image, _OF_A_PROJECT, "edit", Path(name), Recipe(), {LAYER_LABEL: label})
+        return _run(context, image, _OF_A_PROJECT, "edit", Path(name), _recipe_of(context, model), {LAYER_LABEL: label})
 
 
 def with_wheels(context: Context, base: Image, folder: Path) -> Image:

@@ -15,6 +15,7 @@ from torchrepro.results.cases import Results
 from torchrepro.results.check_output import did_not_start, last_error, shown
 from torchrepro.results.exits import HUNG_AT_EXIT
 from torchrepro.results.own_check import missing_module
+from torchrepro.results.runner_faults import IN_CONFTEST
 from torchrepro.results.signature import signature, tells_its_error
 from torchrepro.results.status import BY_SEVERITY, ran_to_its_end
 from torchrepro.runner.checks import SKIP_CODE
@@ -161,7 +162,7 @@ def read_trial(target: Target, step: StepRecord, results: Results) -> Trial:
         if target.expected != KILLED:
             raise InfraError(f"{step.name}: {step.message}")
         return Trial("failed", KILLED, step.message)
-    file = results.get(file_of(target.id), "")
+    file = results.get(file_of(target.id), "") or results.get(step.file, "")  # A suite's step has many files.
     if case is None and not is_case(target.id) and step.counts.executed:
         # A failure of the whole file is over once it runs to its end. A file that was only named means all its cases.
         case = next((other for other in results.cases.values() if other.status in ("failed", "flaky")), None)
@@ -169,7 +170,7 @@ def read_trial(target: Target, step: StepRecord, results: Results) -> Trial:
             return Trial("passed")
     if case is None and file and len(results.cases) == 1:
         case = file  # The file could not even be imported.
-    if case is None or (case is file and step.exit_code in _NOTHING_TO_RUN):
+    if case is None or (case is file and step.exit_code in _NOTHING_TO_RUN and IN_CONFTEST not in case.details):
         return Trial("absent")
     first = next((attempt for attempt in case.attempts if attempt != "skipped"), None)
     if first is None:

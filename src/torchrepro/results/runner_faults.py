@@ -15,14 +15,14 @@ PYTEST_CRASHED, PYTEST_REFUSED = 3, 4  # Its exit codes.
 
 _SEARCHED = 2**18
 _SHOWN_LINES = 12
-_IN_CONFTEST = "ImportError while loading conftest"  # Whatever the exception is.
-_START = re.compile(rf"^(?:Traceback \(most recent call last\):|{_IN_CONFTEST} .*)$", re.MULTILINE)
+IN_CONFTEST = "ImportError while loading conftest"  # Whatever the exception is.
+_START = re.compile(rf"^(?:Traceback \(most recent call last\):|{IN_CONFTEST} .*)$", re.MULTILINE)
 # Up to the exception's line. Python indents its frames, and pytest marks the exception with an E.
 _PYTHONS = re.compile(r".*\n(?: .*\n)*.*")
 _PYTESTS = re.compile(r".*\n(?:(?!E ).*\n)*(?:E .*\n?)+")
 _CHAINED = re.compile(r"\s*(?:During handling of the above|The above exception was)")
 _OF_RUNNER = re.compile(
-    rf'File "(?:.*/)?(?:run_test\.py|_pytest/config/__init__\.py)"|^{_IN_CONFTEST}|No module named .pytest.$',
+    rf'File "(?:.*/)?(?:run_test\.py|_pytest/config/__init__\.py)"|^{IN_CONFTEST}|No module named .pytest.$',
     re.MULTILINE,
 )
 # torch/testing is the runner's own library.
@@ -81,7 +81,7 @@ def _last_traceback(output: str) -> str:
     found: list[str] = []
     end = 0
     for start in _START.finditer(output):
-        pattern = _PYTESTS if start[0].startswith(_IN_CONFTEST) else _PYTHONS
+        pattern = _PYTESTS if start[0].startswith(IN_CONFTEST) else _PYTHONS
         if match := pattern.match(output, start.start()):
             is_chained = found and any(map(_CHAINED.match, output[end : start.start()].splitlines()[-3:]))
             found.append(f"{found.pop()}\n{match[0]}" if is_chained else match[0])

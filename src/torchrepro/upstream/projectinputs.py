@@ -1,7 +1,8 @@
 """Tell which changes to a project need it built and installed again.
 
 A project is installed in place, so a change to one of its modules or tests takes only a copy of that file. Anything
-else is a build input: C++ and CUDA, data, requirements, build scripts, and Python that may generate code or a version.
+else is a build input: C++ and CUDA, data, requirements and build scripts. The build may read a module too, as when that
+generates code. docker/scripts/project.py sees that, and then builds again after the copy.
 """
 
 import re
@@ -14,15 +15,13 @@ from torchrepro.upstream.mirror import FileChange, Mirror
 
 _PROSE = re.compile(r"(?!.*(requirements|CMakeLists))(docs?/.*|\.github/.*|.*\.(md|rst))")
 _TEST = re.compile(r"((.*/)?tests?/.*|(.*/)?(test_[^/]*|[^/]*_test|conftest))\.py")
-_OF_THE_BUILD = re.compile(r"(\A|[/_])(setup|build|cmake|csrc|tools|scripts|version|(code)?gen(erate|erator)?)[/_.]")
 
 
 def needs_build(path: str, packages: Collection[str]) -> bool:
     """Tell from its path whether a file's content is a build input. `packages` are the folders with an __init__.py."""
     if _PROSE.fullmatch(path) or _TEST.fullmatch(path):
         return False
-    is_module = path.endswith(".py") and any(str(folder) in packages for folder in PurePosixPath(path).parents)
-    return not is_module or bool(_OF_THE_BUILD.search(path))
+    return not (path.endswith(".py") and any(str(folder) in packages for folder in PurePosixPath(path).parents))
 
 
 def packages_among(paths: Collection[str]) -> frozenset[str]:

@@ -28,6 +28,12 @@ _LAST_STATE = "refs/edits/last"
 _LITTER = ("__pycache__/", "*.egg-info/", ".pytest_cache/", ".tox/", ".nox/", "/build/", "/dist/", "*.so", "*.o")
 
 
+def _is_ignored(git: Git) -> bool:
+    """Tell whether a repository ignores the whole of the folder in which git runs."""
+    listed = git.attempt("ls-files", "--others", "--ignored", "--exclude-standard", "--directory")
+    return listed.text == "./" or bool(listed.code)
+
+
 class Repository(Mirror):
     """The clone of one such repository. That of a folder has all files, since edits are checked out from it."""
 
@@ -75,7 +81,7 @@ class Repository(Mirror):
         with locked(self.path, self._progress.say), tempfile.TemporaryDirectory() as scratch:
             self.create()
             git = Git(self.path, ("core.bare=false",), is_cache=True, index=Path(scratch, "index"), tree=self.folder)
-            paths = self._edited() if head else self._unless_litter(git)
+            paths = self._edited() if head else self._without_history(git)
             if head and not paths:
                 return head
             git("read-tree", head or "--empty")
@@ -83,6 +89,16 @@ class Repository(Mirror):
             # With no git, each state that was tested follows the one before, so there is a history all the same.
             parent = head or git.attempt("rev-parse", "--verify", "--quiet", _LAST_STATE).text
             return self._commit(git, git("write-tree"), parent)
+
+    def _without_history(self, own: Git) -> list[bytes]:
+        """List the files of such a folder. If it is part of a repository, what that ignores is left out."""
+        assert self.folder
+        around = Git(self.folder)
+        if around.attempt("rev-parse", "--show-toplevel").code or _is_ignored(around):
+            return self._unless_litter(own)
+        if not (self.folder / ".git").exists():
+            self._progress.warn(f"{self.shown} is not the top of its repository, so that history is not searched.")
+        return [*filter(None, around.raw("ls-files", "-z").split(b"\0")), *self._unless_litter(around)]
 
     def _edited(self) -> list[bytes]:
         assert self.folder

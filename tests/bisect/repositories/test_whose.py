@@ -101,7 +101,11 @@ def test_an_extension_is_compiled_again_only_for_its_sources_or_torchs_binaries(
     assert not compiles(commits[0], code=1)
     assert not compiles(commits[1], "--build", "--reuse", "-k", "ours")
     assert compiles(commits[2], "--build", "-k", "ours")
-    project.commit(extension("ours", 1))
+    generates = ("    import torch\n", "    import torch, runpy\n    runpy.run_path('mine/generator.py')\n")
+    generator = """open("csrc/ours.cpp", "w").write('extern "C" int value() { return 0; }')"""
+    project.commit({"backend.py": generates, "mine/generator.py": generator})
+    assert compiles(commits[2], "-k", "ours")
+    project.commit({"mine/generator.py": ("return 0", "return 1")})  # No path tells that the build reads this module.
     assert compiles(commits[2], "-k", "ours", code=1)
 
 
@@ -114,6 +118,16 @@ def test_a_project_that_does_not_build_is_red_and_is_bisected(box, project):
     assert "The project does not build: csrc/x.cpp:1:" in found["message"] and "undeclared" in found["message"]
     words = ("--engine=host", "--sha", commits[-1], "--project", project.path, "--command", "python -c pass")
     assert "does not build" in box.machine.run("run", *words, code=1).output
+
+
+def test_a_conftest_that_does_not_import_is_bisected_and_hides_no_test(box, project):
+    commits = box.history(other_python())
+    broken = project.commit({"tests/conftest.py": "import torch.gone\n"})
+    (found,) = bisect(box, commits, project, project.first).json["results"]
+    assert named(found) == ("culprit", "project", [broken]) and "No module named 'torch.gone'" in found["message"]
+    mended = project.commit({"tests/conftest.py": "", **own("ours")})
+    (found,) = bisect(box, commits, project, broken).json["results"]
+    assert named(found) == ("changed-failure", "project", [mended])  # It is no new test.
 
 
 def test_histories_that_need_each_other_are_kept_in_step(box, tmp_path):

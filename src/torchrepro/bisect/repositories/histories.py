@@ -87,7 +87,7 @@ class ProjectHistory(_Installed):
         return with_other_sources(self.bisection.context, torch, self.base, sources.key, partial(self.write, sources))
 
     def overlay(self, base: Image, changes: Changes) -> Image:
-        return with_edited_sources(self.bisection.context, base, changes)
+        return with_edited_sources(self.bisection.context, base, self.base, changes)
 
     def path_of(self, test_file: str) -> str | None:
         return test_file.removeprefix(EXTERNAL)
