@@ -48,7 +48,8 @@ def further(finding: Finding) -> list[tuple[str, Finding]]:
     found = []
     for lead, other in (("Inside", finding.inside), ("Together with", finding.together_with)):
         if other:
-            found += [(f"{lead} {repository_of(other) or 'PyTorch'}", other), *further(other)]
+            where = "the merged branch" if other.repository == finding.repository else repository_of(other)
+            found += [(f"{lead} {where or 'PyTorch'}", other), *further(other)]
     return found
 
 

@@ -58,9 +58,7 @@ def conclude(record: Record) -> tuple[Conclusion, str]:
     is_shard = record.shard is not None and record.shard[1] > 1
     if empty := [*record.absent, *_empty_files(steps, is_shard)]:
         if empty == ["."]:
-            how = (
-                f"All {counts.skipped:,} were skipped, and the log says why" if counts.skipped else "pytest found none"
-            )
+            how = f"All {counts.skipped:,} were skipped" if counts.skipped else "pytest found none"
             return Conclusion.ERROR, f"No test of the project ran. {how}.\nA check of your own goes by `run --command`."
         fix = "If that is expected, list each with its reason under may_run_nothing in the platform's config."
         if any(step.external for step in steps):

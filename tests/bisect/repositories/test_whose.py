@@ -50,13 +50,18 @@ def test_a_night_is_investigated_and_its_report_names_the_repository(box, projec
     commits, machine = box.history(other_native(), other_python()), box.machine
     assert run_tests(box, project, commits[0], "--build").json["counts"]["passed"] == 3
     fixed = project.commit(own("ours")), project.commit(own("ours", 0))  # A break that did not last.
-    culprit, bad = project.commit(extension("ours")), project.commit(own("x"))
+    project.git("switch", "--quiet", "--create", "feature")
+    on_branch, _ = project.commit(extension("ours")), project.commit(own("x"))
+    project.git("switch", "--quiet", "main")
+    project.git("merge", "--quiet", "--no-ff", "--no-edit", "feature")
+    culprit = bad = project.git("rev-parse", "HEAD")
     red = run_tests(box, project, commits[-1], "--build", code=1).json
     assert red["image"]["layer"] == {"suite": f"{project.path}@{bad}"} and f"{project.path}#{bad}" in red["reproduce"]
     assert [test["id"] for test in machine.inspect("triage", red["id"])["new"]] == [case("ours")]
     found = machine.inspect("investigate", red["id"])
     assert [named(result) for result in found["results"]] == [("culprit", "project", [culprit])], fixed
     assert found["compiles"] == 0 and f"### Culprit in your project: `{culprit[:12]}`" in found["markdown"]
+    assert f"Inside the merged branch, the culprit is {on_branch[:12]}" in found["markdown"]
     machine.run("report", red["id"], "--output", "report", code=None)
     assert "Culprit in your project" in (machine.path / "report/report.html").read_text()
     assert not list((machine.path / "report").glob("upstream-*"))  # It is nothing to report to PyTorch.

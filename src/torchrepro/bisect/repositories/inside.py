@@ -1,4 +1,4 @@
-"""Go on inside the submodule or the pin that a culprit moved.
+"""Go on inside the submodule or the pin that a culprit moved, or the branch that it merged.
 
 The search there has the same proof, on the culprit with only that one repository moved back. So a commit that moved a
 pin and broke the test in some other way is not blamed on the pin. The outer answer stands, whatever comes of it.
@@ -33,12 +33,18 @@ _NO_COMPILES = "Searching in there takes compiles, which are not allowed or not 
 
 @dataclass(frozen=True)
 class Move:
-    """A repository that went from one commit to another."""
+    """A repository that went from one commit to another, or a branch that was merged."""
 
     name: str
     before: str
     after: str
     history: Callable[[], History]
+    is_merge: bool = False
+
+    @property
+    def said(self) -> str:
+        ends = f"from {self.before[:12]} to {self.after[:12]}"
+        return f"It merged a branch, {ends}." if self.is_merge else f"{first_line(self.name)} moved {ends}."
 
 
 def search_other(search: FailureSearch, history: History, good: str, bad: str) -> FailureSearch:
@@ -62,6 +68,14 @@ def _submodules(prober: ImageProber, position: int) -> Iterator[Move]:
     for path, change in commits.diffs[position].items():
         if change.modes == _SUBMODULE and change.before and change.after:
             yield Move(top + path, change.before, change.after, partial(history, path, change.after))
+
+
+def _branch(prober: ImageProber, position: int) -> Iterator[Move]:
+    """Yield the branch that a merge brought. PyTorch has no merges, but most other repositories do."""
+    history, commits = prober.history, prober.commit_range
+    parents = commits.mirror.git("log", "-1", "--format=%P", commits.sha(position)).split() if history else []
+    if history and len(parents) == 2 and (start := commits.mirror.git.attempt("merge-base", *parents).text):
+        yield Move(history.name, start, parents[1], lambda: history, is_merge=True)
 
 
 def _pins(prober: ImageProber, low: int, bad: Point) -> Iterator[Move]:
@@ -93,23 +107,26 @@ def moves_in(search: FailureSearch) -> list[Move]:
         return list(_pins(prober, investigation.low, image(investigation.high)))
     if answer.verdict != "culprit" or prober.commit_range.is_taken_away(position := answer.commits[0]):
         return []
-    return [*_submodules(prober, position), *_pins(prober, position - 1, answer.evidence[1])]
+    return [
+        *_branch(prober, position),
+        *_submodules(prober, position),
+        *_pins(prober, position - 1, answer.evidence[1]),
+    ]
 
 
 def go_inside(search: FailureSearch) -> None:
     """Search what the answer moved, and then what that answer moved. It adds to `search`, and raises no error."""
     for move in moves_in(search):
-        said = f"{first_line(move.name)} moved from {move.before[:12]} to {move.after[:12]}."
-        search.notes.append(f"{said} {_search(search, move, said) if search.inside is None else ''}".strip())
+        search.notes.append(f"{move.said} {_search(search, move) if search.inside is None else ''}".strip())
 
 
-def _search(search: FailureSearch, move: Move, said: str) -> str:
+def _search(search: FailureSearch, move: Move) -> str:
     """Search one moved repository, and keep its answer. Returns why there is none, or an empty string."""
     assert search.prober and search.answer
     bisection, answer, inner = search.bisection, search.answer, None
     outer = search.prober.commit_range.change(answer.commits[0]) if answer.commits else None
     lead = f"Culprit for {search.question.target.id}: {outer.sha[:12]} {outer.subject}\n" if outer else ""
-    bisection.context.progress.announce(lead + said)
+    bisection.context.progress.announce(lead + move.said)
     try:
         if (history := move.history()).cost == float("inf") and not history.built(Sources.of(move.before)):
             return _NO_COMPILES
@@ -130,5 +147,7 @@ def _search(search: FailureSearch, move: Move, said: str) -> str:
         go_inside(inner)
         return ""
     if finding.verdict == "already-failing":
-        return "Moving it back does not fix the test."
+        return "The test fails where that branch starts." if move.is_merge else "Moving it back does not fix the test."
+    if finding.verdict == "not-reproduced" and move.is_merge:
+        return "That branch does not fail so by itself."
     return f"The search in there ended as {finding.verdict}. {' '.join(finding.notes[:1])}".strip()

@@ -95,6 +95,9 @@ class WhoseSearch(FailureSearch):
             oracle = with_others if fails_at_all(with_others, 2) and not fails_at_all(oracle, 10) else oracle
         self._crossing = oracle
         sides = cross(oracle, has_old_torch=self.question.good is not None)
+        others = {oracle.judge.describe(trial) for trial in oracle.trials(OLD_TORCH)}
+        if sides.torch_at == OLD_PROJECT and others == {"failed in another way"}:
+            sides = replace(sides, said=f"{sides.said} Your own change also fails on the old torch, in another way.")
         if sides.said:
             self.bisection.context.progress.announce(f"{target.id}: {sides.said}")
         if oracle.judge.expected:  # Each side is searched for the error of the real bad end.
