@@ -49,6 +49,7 @@ mkdir pytorch && tar -xf pytorch_2.6.0*.orig.tar.xz -C pytorch --strip-component
 INSTALL_WHEELS = (
     f"RUN --mount=type=bind,source=wheels,target=/wheels {PREFIX}/bin/python -m pip install --no-index /wheels/*.whl"
 )
+INSTALL_COMPILER = "RUN apt-get update -q && apt-get install -qy --no-install-recommends g++"
 CONTAINERFILE = f"""
 FROM {BASE_IMAGE}
 COPY env {PREFIX}
@@ -117,6 +118,15 @@ def with_package(image, requirement):
         with tempfile.TemporaryDirectory() as scratch:
             _run(sys.executable, "-m", "pip", "download", "--dest", Path(scratch, "wheels"), requirement)
             _build(derived, f"FROM {image}\n{INSTALL_WHEELS}", Path(scratch))
+    return derived
+
+
+def with_compiler(image):
+    """Return an image that is `image` with Debian's C++ compiler."""
+    derived = f"{REPOSITORY}:derived-{_digest(image, INSTALL_COMPILER)}"
+    if not _exists(derived):
+        with tempfile.TemporaryDirectory() as scratch:
+            _build(derived, f"FROM {image}\n{INSTALL_COMPILER}", Path(scratch))
     return derived
 
 
