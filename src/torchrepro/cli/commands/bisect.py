@@ -1,8 +1,6 @@
 """The `bisect` command: search for the commits behind some failures, and show the answers."""
 
 from dataclasses import replace
-from math import ceil, log2
-from typing import Any
 
 import msgspec
 
@@ -10,13 +8,12 @@ from torchrepro.bisect import project_request as projects
 from torchrepro.bisect import questions
 from torchrepro.bisect.builds.request import bisect_build, choose_build, keep_build_answer
 from torchrepro.bisect.by_hand import keep_answers
-from torchrepro.bisect.commits.commit_range import CommitRange
-from torchrepro.bisect.commits.supply import supply_of
 from torchrepro.bisect.direction import directed
 from torchrepro.bisect.driver import BisectResult, bisect, budget_of
 from torchrepro.bisect.questions import Question
-from torchrepro.bisect.versions.driver import bisect_versions, most_installs
+from torchrepro.bisect.versions.driver import bisect_versions
 from torchrepro.bisect.versions.request import VersionRequest, look_up, versions_named
+from torchrepro.cli import estimates
 from torchrepro.cli.rendered import show_markdown
 from torchrepro.cli.results import Result, exit_code
 from torchrepro.cli.summary import show_commands, show_ending
@@ -30,16 +27,11 @@ from torchrepro.options.workspace import ExitOptions, JobOptions
 from torchrepro.report.bisect_markdown import findings_blocks, host_folders
 from torchrepro.report.bisect_page import FINDINGS_FILE, write_page
 from torchrepro.store.lookup import find_runs
-from torchrepro.triage.broken_build import failure_of
 from torchrepro.util.errors import EXIT_CODES, Conclusion, TorchreproError, UsageError
 from torchrepro.util.state import write_atomically
-from torchrepro.util.text import first_line
-from torchrepro.util.units import plural
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.project import commit_in
 
-_FAILURE_RUNS = "A steady failure takes about 30 test runs, and a rare one 500."
-_METRIC_RUNS = "An exact number takes about 40 runs, and a noisy one 250."
 _RESUMES = "Every verdict so far is kept. The same command goes on from here."
 _METRIC_RESUMES = "The images are kept. The same command uses them, and measures afresh."
 
@@ -68,7 +60,9 @@ def run(
         return _nothing_to_bisect(terminal, why)
     asked = directed(context, asked, options)
     if context.options.dry_run:
-        return _estimate_build(context, terminal, *asked) if of_build else _estimate(context, terminal, asked, options)
+        if of_build:
+            return estimates.of_build(context, terminal, *asked)
+        return estimates.of_commits(context, terminal, asked, options)
     return _answer(context, terminal, asked, options)
 
 
@@ -98,8 +92,7 @@ def _of_a_project(
     questions.check_request(None, wanted, options)
     names = versions_named(context, options, has_run_or_tests=False)
     if context.options.dry_run:
-        terminal.tell("It installs the project on the bad end, runs it there, and then crosses the ends.")
-        return Result(0, {"results": [], "compiles": 0, "probes": 0, "estimates": []})
+        return estimates.of_project(terminal)
     terminal.quiet = terminal.hides_test_steps = True
     side = projects.VersionsSide.of(look_up(context, options, category, names)) if names else None
     asked = side.questions(wanted) if side else projects.between_commits(context, category, wanted, options)
@@ -167,7 +160,7 @@ def _answer(context: Context, terminal: Terminal, asked: list[Question], options
 
 def _between_versions(context: Context, terminal: Terminal, request: VersionRequest) -> Result:
     if context.options.dry_run:
-        return _estimate_versions(terminal, request)
+        return estimates.of_versions(terminal, request)
     terminal.quiet = terminal.hides_test_steps = True
     with terminal.pinning():
         outcome = bisect_versions(request)
@@ -198,63 +191,3 @@ def _shown(context: Context, terminal: Terminal, outcome: BisectResult, options:
         "path": str(run.path),
     }
     return Result(exit_code(run, ExitOptions(), dry_run=False), document)
-
-
-def _estimate_versions(terminal: Terminal, request: VersionRequest) -> Result:
-    """Say what a search between versions would install, for --dry-run."""
-    good, bad = request.good, request.bad
-    line = [stop.label for stop in ([good, *request.releases_between(good, bad), bad] if good else [bad])]
-    if good:
-        terminal.tell(f"It installs up to {most_installs(len(line))} of these, and some nights: {', '.join(line)}.")
-    else:
-        terminal.tell(f"It installs {bad.label}, and then earlier releases until one is good.")
-    terminal.show(f"They get Python {request.shelf.python}. Nothing is compiled.")
-    estimate = {"test": request.check and request.check.name, "versions": line, "python": request.shelf.python}
-    return Result(0, {"results": [], "compiles": 0, "probes": 0, "estimates": [estimate]})
-
-
-def _estimate_build(context: Context, terminal: Terminal, question: Question) -> Result:
-    """Say what the bisection of a build would cost, for --dry-run."""
-    bad = question.bad
-    good = question.good.sha if question.good else context.mirror.previous_source(bad.sha)
-    commits = CommitRange.between(context, good or bad.sha, bad.sha)
-    native, target = sum(commits.native), failure_of(bad.run).part.target if bad.run else ""
-    compiles = {"python": 0, "native": ceil(log2(max(native, 1))) + 1}
-    terminal.tell(f"build: {plural(commits.last, 'commit')}, of which {native} need a compile.")
-    what = first_line(target) or "the part that fails, which a build of the bad end shows first"
-    terminal.show(
-        f"  It builds only {what}.",
-        f"  That takes up to about {plural(compiles['native'], 'commit')}, and 8 more runs for the proof.",
-    )
-    estimate = {"test": BUILD, "commits": commits.last, "native_commits": native, "compiles": compiles}
-    return Result(0, {"results": [], "compiles": 0, "probes": 0, "estimates": [estimate]})
-
-
-def _estimate(context: Context, terminal: Terminal, asked: list[Question], options: BisectOptions) -> Result:
-    """Say what a bisection would cost, for --dry-run."""
-    estimates: list[dict[str, Any]] = []
-    for question in asked:
-        good = question.good.sha if question.good else context.mirror.previous_source(question.bad.sha)
-        commits = CommitRange.between(context, good or question.bad.sha, question.bad.sha)
-        native = sum(commits.native)
-        compiles = {"python": min(native, 1), "native": ceil(log2(max(native, 1)))}
-        estimates.append(
-            {"test": question.target.id, "commits": commits.last, "native_commits": native, "compiles": compiles}
-        )
-        terminal.tell(f"{question.target.id}: {plural(commits.last, 'commit')}, of which {native} need a compile.")
-        if supply_of(context).compiles and native:
-            terminal.show(
-                f"  A Python change takes no compile to find, and up to {compiles['python']} to confirm.",
-                f"  A C++ change takes about {plural(compiles['native'], 'compile')}, or fewer with stored images.",
-                "  One more shows that its break lasts to the bad end.",
-            )
-    if supply_of(context).has_one_image:
-        terminal.tell("Nothing is compiled. It tries each commit's Python on this image's binaries.")
-    elif not supply_of(context).compiles:
-        terminal.tell(
-            "Nothing is compiled. It installs the good and the bad wheel, and one more each time it halves the range."
-        )
-    else:
-        terminal.show("The good and the bad commit are built first, if they have no image.")
-    terminal.show(_METRIC_RUNS if options.metric else _FAILURE_RUNS)
-    return Result(0, {"results": [], "compiles": 0, "probes": 0, "estimates": estimates})
