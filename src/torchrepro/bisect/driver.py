@@ -122,6 +122,7 @@ def finding_with_context(search: FailureSearch | MetricSearch, options: BisectOp
     finding, question, env = search.finding(), search.question, search.bisection.context.options.env
     finding.command = plain_command(question.target, finding.scope, env, bool(options.script))
     finding.environment = environment_of(search.bisection, question)
+    finding.notes = [*finding.notes, *search.bisection.context.patch_notes]
     return finding
 
 

@@ -123,7 +123,8 @@ def caveat(record: Record) -> str:
     if record.edited:
         is_partial = record.notes_of_kind(NoteKind.EDITS_LEFT_OUT)
         return " (with --src, some of it not applied)" if is_partial else " (with --src)"
-    return " (not an exact replay)" if record.differences else ""
+    remarks = ["with --patch"] * bool(record.patches) + ["not an exact replay"] * bool(record.differences)
+    return f" ({', '.join(remarks)})" if remarks else ""
 
 
 def show_verdict(terminal: Terminal, record: Record) -> None:

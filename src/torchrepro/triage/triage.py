@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from itertools import chain
 
+from torchrepro.model.provenance import PartialReason
 from torchrepro.model.record import BUILD, CHECK, MAX_LISTED, UNKNOWN_COMMIT, Case
 from torchrepro.model.run import Run
 from torchrepro.model.testid import TestId
@@ -24,6 +25,7 @@ from torchrepro.workspace.context import Context
 
 _SUSPECTS = 5  # For each new failure.
 _MAX_RANKED = 300  # Commits.
+_OWN_CHANGES = (PartialReason.PATCHED, PartialReason.EDITED, PartialReason.EXTRA_ENV)
 
 
 def triage_runs(
@@ -53,6 +55,7 @@ def _triage_build(context: Context, run: Run, given: Sequence[Run] | None) -> Tr
         run=record.id, platform=record.platform, category=BUILD, sha=record.sha, conclusion=record.conclusion
     )
     result.build_error, result.build_target = failure.error, failure.part.target
+    result.notes += _own_changes(run)
     entry = TriagedTest(id=BUILD, category=BUILD, message=error_line(failure.error))
     streak = BuildStreak(run, given[0] if given else None)
     try:
@@ -77,6 +80,7 @@ def triage(context: Context, run: Run, given: Sequence[Run] | None = None, with_
     result = Triage(
         run=record.id, platform=record.platform, category=record.category, sha=record.sha, conclusion=record.conclusion
     )
+    result.notes += _own_changes(run)
     given = [] if given is None and record.category == CHECK else given  # An earlier one was of any other script.
     timeline = _timeline(context, run, given, result.notes)
     earlier = list(timeline.nights())
@@ -108,6 +112,7 @@ def _add_changes(context: Context, result: Triage, run: Run, earlier: Sequence[R
     if record.image.toolchain and before.record.image.toolchain:
         result.toolchain_changed = record.image.toolchain != before.record.image.toolchain
     result.packages = package_changes(before.packages(), run.packages())
+    result.notes += _own_changes(before)
     # A new failure may have begun before the baseline, if that did not run its test.
     last_runs = {next((e.run for e in finding.history if e.status in EXECUTED), None) for finding in result.new}
     since = next((past.record for past in reversed(earlier) if past.record.id in last_runs), before.record)
@@ -122,6 +127,12 @@ def _add_changes(context: Context, result: Triage, run: Run, earlier: Sequence[R
                 result.notes.append(f"The run before is of {since.sha[:12]}, which is not an ancestor of this commit.")
         except TorchreproError as error:
             result.notes.append(f"The commits in between are not all known. {first_line(error.cause)} {error.fix}")
+
+
+def _own_changes(run: Run) -> list[str]:
+    """Point out what the user changed for a run, so that its results are not put down to the commit."""
+    reasons = [reason for reason in run.provenance.why_partial() if reason in _OWN_CHANGES]
+    return [f"Run {run.record.id} {' and '.join(reasons)}, which may be why it passes or fails."] if reasons else []
 
 
 def add_suspects(context: Context, result: Triage) -> None:

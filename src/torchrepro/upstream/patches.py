@@ -4,6 +4,8 @@ A commit with its patches is a git tree in the mirror. Whatever compares or comp
 place, so an overlay and a compile get the same files.
 """
 
+import os
+import re
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -19,7 +21,12 @@ from torchrepro.util.paths import user_path
 from torchrepro.util.text import first_line
 
 _MAX_BYTES = 2**25
-_MAKE_ONE = "Write it with `git diff --output=FILE` or `git format-patch`, and do not save it from an editor."
+_MAX_VERSIONS = 16  # Of a patch's files, in which to look for the time when it landed.
+_NO_PREFIX = re.compile(rb"^diff --git (.+) \1$", re.MULTILINE)
+_MAKE_ONE = (
+    "Write it at the checkout's root with `git diff --binary --src-prefix=a/ --dst-prefix=b/ --output=FILE`,"
+    " and do not save it from an editor."
+)
 
 
 class DoesNotApply(UsageError):
@@ -39,6 +46,8 @@ class Patch:
         if path.stat().st_size > _MAX_BYTES:
             raise UsageError(f"{path} is larger than the limit of 32 MiB.", "Commit it, and name that commit.")
         content = path.read_bytes()
+        if _NO_PREFIX.search(content):  # git would put a new file in the folder above.
+            raise UsageError(f"{path} has no a/ and b/ before its paths, as with git's diff.noprefix.", _MAKE_ONE)
         if Git(path.parent).attempt("apply", "--numstat", "-", stdin=content).code:
             raise UsageError(f"{path} is not a patch that git can read.", _MAKE_ONE)
         return cls(path.name, content)
@@ -57,6 +66,16 @@ class Patch:
     def stored_as(self) -> str:
         """Its name among a record's inputs."""
         return f"patch-{digest_of(self.content)}.diff"
+
+
+def _apply(git: Git, content: bytes, *options: str) -> str:
+    """Apply a patch to the index. Returns git's complaint, which is empty if it worked."""
+    done = git.attempt("apply", "--cached", "--whitespace=nowarn", *options, "-", stdin=content)
+    return (done.complaint or "It failed.") if done.code else ""
+
+
+def _has(git: Git, *patches: Patch) -> bool:
+    return not _apply(git, b"".join(patch.content for patch in patches), "--reverse", "--check")
 
 
 def read_patches(mirror: Mirror, cwd: Path, names: Sequence[str]) -> "Patches":
@@ -108,8 +127,10 @@ class Patches:
         with tempfile.TemporaryDirectory() as folder:
             git = replace(self.mirror.git, index=Path(folder, "index"))
             git("read-tree", commit)
-            for patch in self.patches:
-                self._apply(git, patch, commit)
+            # A series may have landed as one commit, which has none of its steps but the last.
+            landed = next((n for n in range(len(self.patches), 1, -1) if _has(git, *self.patches[:n])), 0)
+            for patch in self.patches[landed:]:
+                self._carry(git, patch, commit)
             tree = git("write-tree", "--missing-ok")
         # git takes a change of mode alone for one that was applied already.
         has_mode = any(b"\nold mode " in patch.content for patch in self.patches)
@@ -117,18 +138,35 @@ class Patches:
             raise DoesNotApply("--patch cannot carry a changed submodule, link or file mode.", "Leave that part out.")
         return tree
 
-    def _apply(self, git: Git, patch: Patch, commit: str) -> None:
-        def attempt(*options: str) -> str:
-            """Return git's complaint, which is empty if it worked."""
-            done = git.attempt("apply", "--cached", "--whitespace=nowarn", *options, "-", stdin=patch.content)
-            return (done.complaint or "It failed.") if done.code else ""
-
+    def _carry(self, git: Git, patch: Patch, commit: str) -> None:
         # First, since a patch that only adds lines may apply a second time.
-        if not attempt("--reverse", "--check"):
+        if _has(git, patch) or not (complaint := _apply(git, patch.content)):
             return
-        if not (complaint := attempt()) or (patch.commit and self.mirror.has_in_history(commit, patch.commit)):
+        if patch.commit and self.mirror.has_in_history(commit, patch.commit):
             return
-        if attempt("--3way"):
+        before = git("write-tree", "--missing-ok")
+        if not _apply(git, patch.content, "--3way"):
+            return
+        if not self._has_landed(git, patch, commit):
             is_crlf = b"\r\n" in patch.content.partition(b"\n@@")[0]
-            fix = f"It has Windows line ends. {_MAKE_ONE}" if is_crlf else "Rebase the patch, or name another commit."
-            raise DoesNotApply(f"The patch {patch.name} does not apply to {commit[:12]}:\n{complaint}", fix)
+            cause = "It has Windows line ends." if is_crlf else "Rebase it, or name another commit."
+            raise DoesNotApply(
+                f"The patch {patch.name} does not apply to {commit[:12]}:\n{complaint}", f"{cause} {_MAKE_ONE}"
+            )
+        git("read-tree", before)
+
+    def _has_landed(self, git: Git, patch: Patch, commit: str) -> bool:
+        """Tell whether the commit got the patch, and its lines were edited since.
+
+        The latest version of the files that the patch fits, in either direction, decides. An older one would take a
+        patch that reverts something for one that landed. It overwrites the index.
+        """
+        entries = git.raw("apply", "--numstat", "-z", "-", stdin=patch.content).split(b"\0")
+        paths = [os.fsdecode(entry.split(b"\t", 2)[-1]) for entry in entries if entry]
+        for version in git("rev-list", "--first-parent", f"--max-count={_MAX_VERSIONS}", commit, "--", *paths).split():
+            git("read-tree", version)
+            if _has(git, patch):
+                return True
+            if not _apply(git, patch.content, "--check"):
+                break
+        return False

@@ -36,7 +36,7 @@ from torchrepro.util.digest import digest_of
 from torchrepro.util.errors import UsageError
 from torchrepro.util.paths import user_path
 from torchrepro.util.state import Home, make_marked
-from torchrepro.util.text import without_credentials
+from torchrepro.util.text import first_line, without_credentials
 from torchrepro.util.web import Web
 from torchrepro.workspace.actions import workflow_group
 from torchrepro.workspace.default_platform import wheel_platform
@@ -152,6 +152,12 @@ class Context:
     def patch_files(self) -> dict[str, bytes]:
         """The same, as the inputs that a record keeps."""
         return {patch.stored_as: patch.content for patch in self.patches.patches} if self.options.patch else {}
+
+    @property
+    def patch_notes(self) -> list[str]:
+        """What a bisection's answer has to say of them."""
+        names = ", ".join(first_line(patch.name) for patch in self.patches.patches) if self.options.patch else ""
+        return [f"Each commit was tried with --patch {names}. Without that, it may do otherwise."] if names else []
 
     @cached_property
     def _named_config(self) -> Config:

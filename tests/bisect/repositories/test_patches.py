@@ -58,7 +58,21 @@ def test_a_run_brings_its_patches_to_bisect(host, tmp_path):
     host.machine.test(commits[0], *words)
     red = host.machine.test(commits[-1], *words, code=1)
     patch.unlink()
-    assert answers(host.machine.run("bisect", red["id"], "--json"), commits) == [("culprit", [2])]
+    done = host.machine.run("bisect", red["id"], "--json")
+    assert answers(done, commits) == [("culprit", [2])] and "tried with --patch" in done.json["markdown"]
+    assert any(f"{red['id']} ran with --patch" in note for note in host.machine.inspect("triage", red["id"])["notes"])
+    assert "(with --patch" in host.machine.run("report", red["id"]).output
+
+
+def test_a_build_that_breaks_only_with_the_patch_says_so(host, tmp_path):
+    header = "aten/src/ATen/native/port.h"
+    commits = host.history({header: "using Old = int;\n"})[1:]
+    uses = {"aten/src/ATen/native/port.cpp": '#include "port.h"\nOld port;\n'}
+    patch = patch_of(host.upstream, uses, tmp_path / "uses.diff")
+    commits.append(host.upstream.commit({header: ("Old", "New")}))
+    done = host.bisect(commits, "--build", "--patch", patch)
+    assert answers(done, commits) == [("culprit", [1])] and "tried with --patch uses.diff" in done.json["markdown"]
+    assert f"--patch {patch}" in done.json["results"][0]["reproduce"]
 
 
 @pytest.fixture
@@ -76,10 +90,36 @@ def test_a_commit_is_a_patch_and_is_not_applied_twice(small):
     assert [list(patches.changes(sha)) for sha in (small.first, fix, rewritten)] == [["f"], [], []]
 
 
+def test_a_patch_that_landed_is_not_needed_after_its_lines_are_edited(small, tmp_path):
+    patch = patch_of(small, {"f": ("10\n", "ten\n")}, tmp_path / "p.diff")
+    other = patch_of(small, {"g": "new\n"}, tmp_path / "other.diff")
+    small.commit({"f": ("10\n", "ten\n")})
+    edited = small.commit({"f": ("11\n", "eleven\n")})
+    assert [list(small.read_patches(*both).changes(edited)) for both in ((patch, other), (other, patch))] == [["g"]] * 2
+
+
+def test_a_revert_has_not_landed_because_older_commits_lack_what_it_reverts(small, tmp_path):
+    small.commit({"f": ("10\n", "ten\n")})
+    revert = patch_of(small, {"f": ("ten\n", "10\n")}, tmp_path / "p.diff")
+    edited = small.commit({"f": ("11\n", "eleven\n")})
+    assert not small.read_patches(revert).apply_to(edited)
+
+
+def test_a_series_may_land_as_one_commit(small, tmp_path):
+    first = patch_of(small, {"f": ("10\n", "ten\n")}, tmp_path / "1.diff")
+    small.commit({"f": ("10\n", "ten\n")})
+    second = patch_of(small, {"f": ("ten\n", "TEN\n")}, tmp_path / "2.diff")
+    small.git("reset", "--quiet", "--hard", small.first)
+    squashed = small.commit({"f": ("10\n", "TEN\n")})
+    patches = small.read_patches(first, second)
+    assert not patches.changes(squashed) and not patches.diff(small.first, squashed)
+
+
 @pytest.mark.parametrize(
     ("saved", "said"),
     [
         (lambda text: text.encode("utf-16"), "is not a patch that git can read"),
+        (lambda text: text.replace(" a/", " ").replace(" b/", " ").encode(), "no a/ and b/"),
         (lambda text: b"", "is not a patch that git can read"),
         (lambda text: text.replace("\n", "\r\n").encode(), "Windows line ends"),
         (lambda text: b"diff --git a/f b/f\nold mode 100644\nnew mode 100755\n", "cannot carry a changed"),

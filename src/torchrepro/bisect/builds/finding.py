@@ -54,7 +54,7 @@ def finding_of(search: BuildSearch, answer: BuildAnswer) -> Finding:
     backwards = bool(details) and all(map(search.commit_range.is_taken_away, answer.positions))
     verdict = (VERDICTS[answer.verdict].opposite if backwards else None) or answer.verdict
     failing = search.commit_range.sha(answer.positions[-1]) if details else prober.bad
-    where = context.options.words("upstream", "registry", "engine", "config_dir", "on", "send_secret")
+    where = context.options.words("upstream", "registry", "engine", "config_dir", "patch", "on", "send_secret")
     return Finding(
         test=BUILD,
         verdict=verdict,
@@ -67,7 +67,7 @@ def finding_of(search: BuildSearch, answer: BuildAnswer) -> Finding:
         posterior=answer.confidence,
         message=failure.error if failure else "",
         evidence=list(_evidence(search, answer)),
-        notes=[*filter(None, [answer.note]), *_notes(search, answer, part)],
+        notes=[*filter(None, [answer.note]), *_notes(search, answer, part), *context.patch_notes],
         unfinished=answer.unfinished,
         reproduce=line_of("build", "--platform", context.config.name, "--sha", failing, *where),
         command=shlex.join(["ninja", "-C", "build", part.target]) if part.target and prober.builder.has_ninja else "",
