@@ -73,3 +73,25 @@ def test_a_pin_is_searched_with_no_compile_of_pytorch(host, new_machine, tmp_pat
     (found,) = done.json["results"]
     assert answers(done, commits) == [("culprit", [1])] and named(found["inside"]) == ("culprit", "it", [inner[1]])
     assert "Building it at" in done.stderr and "Compiling" not in done.stderr
+
+
+def test_a_pin_of_the_toolchain_is_searched_after_the_commit_that_moved_it_is_named(contained, sample, tmp_path):
+    machine, pin = contained.machine, ".ci/docker/ci_commit_pins/triton.txt"
+    pinned = new_repository(tmp_path / "pinned", {"make.py": _MAKE, "pinned.py": "VALUE = 0\n"})
+    inner = [pinned.commit(files) for files in ({"pinned.py": "VALUE = 1\n"}, {"b": ""})]
+    label = '--format={{index .Labels "torchrepro.toolchain"}}'
+    ours = machine.podman("inspect", label, f"torchrepro-sample:{sample.nights[-2]}")
+    (machine.config / "docker").mkdir()
+    (machine.config / "docker/Dockerfile.pinned").write_text(
+        f"FROM {ours}\nCOPY commit/{pin} /pin\nRUN cd /opt/venv/lib/*/site-packages"
+        f' && echo "VALUE = $(grep -c {inner[-1]} /pin)" > pinned.py\n'
+    )
+    package = {"repository": str(pinned.path), "pin": pin, "command": ["python", "make.py"]}
+    machine.configure(toolchain={"dockerfile": "Dockerfile.pinned"}, pins={"it": package})
+    reads = python("a", "import pinned; return pinned.VALUE")
+    commits = contained.history({**reads, pin: pinned.first}, {pin: inner[-1]})[1:]
+    done = contained.bisect(commits, knob("a"))
+    (found,) = done.json["results"]
+    assert answers(done, commits) == [("environment", [1])] and named(found["inside"]) == ("culprit", "it", inner[:1])
+    assert done.stderr.index(f"pin moved in {commits[1][:12]}") < done.stderr.index("Building it at")
+    assert "No other package differs" not in done.json["markdown"]

@@ -308,8 +308,9 @@ class FailureSearch:
                 inside.append(investigation.exact(low))
                 if not prober.images.borrows_binaries:
                     notes.append("The toolchain changed too, and may be the cause instead.")
-        # Packages that fixed nothing say little once a commit is named.
-        packages = self.packages if VERDICTS[answer.verdict].may_be_packages else PackageAnswer()
+        # Packages that fixed nothing say little once a commit is named, here or inside a pin.
+        may_be_packages = VERDICTS[answer.verdict].may_be_packages and (self.packages.culprits or not self.inside)
+        packages = self.packages if may_be_packages else PackageAnswer()
         finding = finding_of(prober, question, answer, (low, high), packages)
         finding.good = question.good.sha if question.good else finding.good
         finding.unfinished = self.answer is None or answer.verdict == "suspect" or lacks_compiles(prober, inside)

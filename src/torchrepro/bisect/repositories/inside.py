@@ -122,11 +122,11 @@ def go_inside(search: FailureSearch) -> None:
 
 def _search(search: FailureSearch, move: Move) -> str:
     """Search one moved repository, and keep its answer. Returns why there is none, or an empty string."""
-    assert search.prober and search.answer
-    bisection, answer, inner = search.bisection, search.answer, None
-    outer = search.prober.commit_range.change(answer.commits[0]) if answer.commits else None
-    lead = f"Culprit for {search.question.target.id}: {outer.sha[:12]} {outer.subject}\n" if outer else ""
-    bisection.context.progress.announce(lead + move.said)
+    assert search.prober
+    bisection, outer, inner = search.bisection, search.finding(), None
+    lead = "A toolchain pin moved in" if outer.verdict == "environment" else f"Culprit for {outer.test}:"
+    leads = [f"{lead} {commit.sha[:12]} {commit.subject}" for commit in outer.details]
+    bisection.context.progress.announce("\n".join([*leads, move.said]))
     try:
         if (history := move.history()).cost == float("inf") and not history.built(Sources.of(move.before)):
             return _NO_COMPILES
