@@ -44,6 +44,18 @@ def test_edits_become_a_commit_of_ours_and_the_folder_is_only_read(opened, tmp_p
     assert repository.is_edits(commit) and not repository.is_edits(own.first)
 
 
+@pytest.mark.parametrize("mark", ["--assume-unchanged", "--skip-worktree"])
+def test_an_edit_that_git_status_hides_counts(opened, tmp_path, mark):
+    own = new_repository(tmp_path / "own", {"hidden": "1", "sparse": "1"})
+    own.git("update-index", mark, "hidden")
+    own.git("update-index", "--skip-worktree", "sparse")
+    (own.path / "sparse").unlink()
+    assert opened(own.path).present() == own.first
+    write(own.path, {"hidden": "2"})
+    repository = opened(own.path)
+    assert files_of(repository, repository.present(), tmp_path / "out") == {"hidden": "2", "sparse": "1"}
+
+
 def test_a_folder_with_no_git_has_the_history_of_its_states(opened, tmp_path):
     write(tmp_path / "plain", {"a.py": "1", **LITTER})
     first = opened(tmp_path / "plain").present()

@@ -111,7 +111,8 @@ def _questions(
     run = run_on(FreshJob(replace(context, purpose="ci"), category, plan, RunOptions()), tested)
     raise_if_cancelled()
     if run.record.conclusion not in (Conclusion.SUCCESS, Conclusion.FAILURE):
-        raise InfraError(f"The project's tests did not run on the bad end. {run.record.reason}", f"See {run.path}.")
+        fix = f"See {run.path}." + ("" if category == "cpu" else " To test it with no GPU, add --category cpu.")
+        raise InfraError(f"The project's tests did not run on the bad end. {run.record.reason}", fix)
     wanted = with_ids(wanted, [run])
     cases = chosen_cases(context, run, replace(wanted, flaky=False))
     check_all_found(wanted.test, [run], cases)

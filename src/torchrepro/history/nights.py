@@ -16,6 +16,7 @@ from msgspec import Struct
 from torchrepro.history.index import HistoryIndex
 from torchrepro.history.jobs import IndexedJob, indexed_job, open_job
 from torchrepro.model.coverage import deciding_run, is_of_plain_commit
+from torchrepro.model.fields import PROJECT_SUITE
 from torchrepro.model.listing import Listing, Rank, key_of
 from torchrepro.model.order import oldest_first
 from torchrepro.model.provenance import PartialReason
@@ -28,6 +29,7 @@ from torchrepro.util.text import first_line
 from torchrepro.util.units import plural
 from torchrepro.workspace.actions import is_workflow_group
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.project import commit_in, is_of_same_project
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,8 @@ def read_nights(context: Context, index: HistoryIndex, count: int, notes: list[s
         runs, plans = store.find(query), store.find(replace(query, purpose="plan"))
     except InfraError as error:
         raise InfraError(error.cause, f"{error.fix} --registry none reads only this host's runs.".strip()) from None
+    if (context.config.other_suite or "").startswith(PROJECT_SUITE):
+        runs = _of_one_project(store, runs)
     if unreadable := store.unreadable:
         notes.append(f"Left out {plural(len(unreadable), 'run')} whose record cannot be read, such as {unreadable[0]}.")
 
@@ -138,6 +142,18 @@ def read_nights(context: Context, index: HistoryIndex, count: int, notes: list[s
     if lost:
         notes.append(f"The results of {plural(len(lost), 'job')} cannot be read. {lost[-1].reason}")
     return nights
+
+
+def _of_one_project(store: RunStore, runs: list[Listing]) -> list[Listing]:
+    """Leave out this host's runs of projects that only share the name of --project, or of the last run's."""
+    opened = {}
+    for listing in runs:
+        if listing.folder and listing.category != BUILD:
+            with suppress(TorchreproError):
+                opened[listing.id] = store.open(listing)
+    last = next(filter(commit_in, opened.values()), None)
+    others = {name for name, run in opened.items() if last and not is_of_same_project(store.context, run, last)}
+    return [listing for listing in runs if listing.id not in others]
 
 
 def _red_filtered_runs(store: RunStore, runs: list[Listing], nights: list[TestedNight]) -> Iterator[str]:

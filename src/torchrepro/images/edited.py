@@ -37,6 +37,8 @@ def with_sources(context: Context, tested: ImageUnderTest, category: str | None 
     source, policy = context.options.src, context.options.native_edits
     if source is None:
         return tested
+    if context.config.suite.external and not (source / "torch").is_dir():  # Its test/ would be taken for PyTorch's.
+        raise UsageError(f"--src is for edits of PyTorch, and {source} has no torch/.", "For a project, use --project.")
     base = NamedImage(context, tested.identity.id).obtain()
     compiles = policy == "compile" and not _why_no_compile(context, tested)
     hashes = file_hashes(context, base, NOT_SOURCES)

@@ -35,7 +35,7 @@ from torchrepro.util.state import locked
 from torchrepro.util.text import without_logins
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.gpus import host_gpus
-from torchrepro.workspace.project import PIN, UNCOMMITTED, Project, project_of, recorded_project
+from torchrepro.workspace.project import NOT_PUSHED, PIN, UNCOMMITTED, Project, project_of, recorded_project
 
 
 def check_layer(context: Context, options: LayerOptions) -> None:
@@ -44,6 +44,9 @@ def check_layer(context: Context, options: LayerOptions) -> None:
     given = options.given()
     if context.options.project and not suite.external:
         raise UsageError(f"The suite {name} has PyTorch's own tests, and no project's.", "Leave out --suite.")
+    project = project_of(context) if context.options.project and context.options.push else None
+    if project and project.repository.is_edits(project.commit):
+        raise UsageError(NOT_PUSHED, "Commit them, or leave out --push.")
     if (given and not suite.has_layer) or (options.libraries and not suite.libraries):
         option, key = ("--libraries", "libraries") if options.libraries else (given[0], "external or libraries")
         raise UsageError(f"{option} does not apply to the suite {name}.", f"Name a --suite with the key {key}.")
@@ -136,4 +139,5 @@ def _lay_out(context: Context, folder: Path, files: dict[str, Path], project: Pr
             repository.write(folder / "suite", project.commit, context.is_trusted)
         except (InfraError, UsageError) as error:
             cause = error.cause.replace(repository.url, repository.shown)
-            raise InfraError(cause, f"Check the network and {repository.named_by}.") from None
+            fix = f"Check the network and {repository.named_by}, and that its submodules' commits are pushed."
+            raise InfraError(cause, fix) from None

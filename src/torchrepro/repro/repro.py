@@ -137,7 +137,7 @@ def reproduce(
         counting = [step for step in plan.steps if step.kind == "gpu-count"]
         for step in (*counting[:1], *(step for step in plan.steps if step.kind == "libraries")):
             runner.run_step(step)
-        _gather(options, runner, plan, tests, is_edited=context.options.src is not None)
+        _gather(options, runner, plan, tests, is_edited=bool(context.options.src or context.options.project))
         _find_polluters(runner, tests)
         for step in counting[-1:]:
             runner.run_step(step)

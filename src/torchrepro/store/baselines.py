@@ -25,7 +25,7 @@ from torchrepro.util.errors import Conclusion, TorchreproError, UsageError
 from torchrepro.util.units import plural
 from torchrepro.workspace.actions import workflow_group
 from torchrepro.workspace.context import Context
-from torchrepro.workspace.project import commit_in
+from torchrepro.workspace.project import commit_in, is_of_same_project
 
 _MAX_OPENED = 40  # Each may cost a pull, and a long row of unusable runs should not cost an hour.
 # A run that is partial for one of these reasons may be compared with another such run.
@@ -81,6 +81,8 @@ def baselines(context: Context, run: Run, with_own_commit: bool = False) -> Iter
     allowed = _ALIKE.intersection(record.provenance.why_partial())
     for job in _usable(store, listings, allowed):
         if upstream not in (None, job.record.upstream) or not _has_the_tests(job, run):
+            continue
+        if not is_of_same_project(context, job, run):
             continue
         # Two runs of unknown commits are not known to be of the same one.
         is_of_own_commit = job.record.sha == record.sha != UNKNOWN_COMMIT and commit_in(job) == commit_in(run)

@@ -112,6 +112,11 @@ class Repository(Mirror):
         if inside := changed("untracked") - tracked:
             cause = f"The submodule {first_line(os.fsdecode(min(inside)))} of {self.shown} has uncommitted edits."
             raise UsageError(cause, "Commit and push them, since a submodule is fetched from its own address.")
+        # `git status` passes over a file that is marked assume-unchanged, or skip-worktree and not sparse.
+        for entry in git.raw("ls-files", "-v", "-z").split(b"\0"):
+            mark, path = entry[:1], entry[2:]
+            if mark == b"h" or (mark in (b"S", b"s") and os.path.lexists(self.folder / os.fsdecode(path))):
+                tracked.add(path)
         return [*sorted(tracked), *self._unless_litter(git)]
 
     def _unless_litter(self, git: Git) -> list[bytes]:

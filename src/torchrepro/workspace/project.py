@@ -8,13 +8,14 @@ from torchrepro.model.run import Run
 from torchrepro.options.project import split_revision
 from torchrepro.options.workspace import WorkspaceOptions
 from torchrepro.upstream.repository import Repository
-from torchrepro.util.errors import UsageError
+from torchrepro.util.errors import TorchreproError, UsageError
 from torchrepro.util.paths import user_path
 from torchrepro.util.text import without_credentials
 from torchrepro.workspace.context import Context
 
 PIN = "suite"  # Its key in a record's `image.layer`.
 UNCOMMITTED = "uncommitted"  # The key that is there too if that commit is only on the host that made the record.
+NOT_PUSHED = "A project's uncommitted edits are not pushed, since they may hold files that nobody else should see."
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,23 @@ def commit_in(run: Run) -> str | None:
     return run.record.image.layer.get(PIN, "").rpartition("@")[2] or None
 
 
+def _location_in(run: Run) -> str:
+    return run.record.image.layer.get(PIN, "").rpartition("@")[0]
+
+
+def is_of_same_project(context: Context, run: Run, like: Run) -> bool:
+    """Tell a run of another's project, or of --project, from one of a project that only has the same name."""
+    if not ((commit := commit_in(run)) and (run.record.suite or "").startswith(PROJECT_SUITE)):
+        return True
+    try:
+        if (project := recorded_project(context, like)) is None:
+            return True
+        # Another clone of it, or the folder after a move, has that commit.
+        return _location_in(run) == project.repository.shown or project.repository.find(commit) is not None
+    except TorchreproError:
+        return _location_in(run) == _location_in(like)
+
+
 def recorded_project(context: Context, run: Run) -> Project | None:
     """Find the project of a run. Only a trusted record may say where that is fetched from."""
     commit, external = commit_in(run), context.config.suite.external
@@ -86,9 +104,9 @@ def recorded_project(context: Context, run: Run) -> Project | None:
     elif external and external.repository:
         location = external.repository
     elif context.is_trusted and not run.provenance.foreign:
-        location = run.record.image.layer[PIN].rpartition("@")[0]
+        location = _location_in(run)
     else:
-        shown = without_credentials(run.record.image.layer[PIN].rpartition("@")[0])[:300]
+        shown = without_credentials(_location_in(run))[:300]
         cause = f"Run {run.record.id} is not trusted, and its project would be fetched from {shown!r}."
         raise UsageError(cause, "If you trust that, name it with --project.")
     return Project(repository_at(context, location, "--project"), commit)

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from knobs import other_native, other_python, python
-from lab import failed_ids, serve_folder
+from lab import Upstream, failed_ids, serve_folder
 from projects import FILE, case, extension, new_project, offline, own
 from published_index import tree_of
 from small_wheels import wheel
@@ -70,8 +70,23 @@ def test_a_night_is_investigated_and_its_report_names_the_repository(box, projec
 
     (project.path / "csrc/ours.cpp").unlink()  # A replay has the sources as they were, unless it is given others.
     assert machine.inspect("repro", red["id"], code=1)["results"][0]["verdict"] == "reproduced"
-    mended = machine.inspect("repro", red["id"], "--project", project.path)
-    assert any(line.startswith("the project's commit") for line in mended["differences"])
+    mended = machine.run("repro", red["id"], "--project", project.path, "--json")
+    assert any(line.startswith("the project's commit") for line in mended.json["differences"])
+    assert "passes with your edits" in mended.output
+    (project.path / "test").mkdir()
+    assert "For a project, use --project" in machine.run("repro", red["id"], "--src", project.path, code=2).stderr
+
+
+def test_a_project_shares_its_runs_with_its_clones_and_not_with_a_namesake(box, tmp_path):
+    commits, machine = box.history(other_python(), other_python()), box.machine
+    first, namesake = new_project(tmp_path / "a/lib"), new_project(tmp_path / "b/lib", own("ours"))
+    green = run_tests(box, first, commits[0], "--build").json
+    red = run_tests(box, namesake, commits[1], "--build", "--reuse", code=1).json
+    assert machine.inspect("triage", red["id"])["against"] is None
+    assert not any(test["failing_since"] for test in machine.inspect("history", "--project", first.path)["tests"])
+    first.git("clone", "--quiet", ".", str(tmp_path / "c/lib"))
+    again = run_tests(box, Upstream(tmp_path / "c/lib"), commits[2], "--build", "--reuse").json
+    assert machine.inspect("triage", again["id"])["against"] == green["id"]
 
 
 def test_a_dependency_is_held_still_so_that_no_commit_is_blamed_for_its_release(box, wheels, tmp_path):
@@ -183,6 +198,14 @@ def test_in_a_container_a_url_is_tested_replayed_and_opened(contained, wheels, t
         assert "/suite\n" in machine.run("shell", red["id"], input=b"pwd\n").stdout
     finally:
         machine.podman("rmi", "--force", "--no-prune", red["image"]["id"])
+
+
+def test_edits_are_refused_for_push_before_any_build(machine, tmp_path):
+    project = new_project(tmp_path / "mine")
+    (project.path / "notes.txt").touch()
+    words = ("--category=cpu", "--sha=main", "--build", "--push", "--registry=127.0.0.1:1/none")
+    assert "edits are not pushed" in machine.run("test", *words, "--project", project.path, code=2).stderr
+    assert not machine.records()
 
 
 @pytest.mark.parametrize(

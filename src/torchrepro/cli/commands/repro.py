@@ -19,6 +19,7 @@ from torchrepro.repro.repro import Reproduction, reproduce
 from torchrepro.util.errors import EXIT_CODES, Conclusion, worst
 from torchrepro.util.text import first_line
 from torchrepro.workspace.context import Context
+from torchrepro.workspace.project import commit_in
 from torchrepro.workspace.reproduce import line_of
 
 
@@ -59,6 +60,7 @@ def run(
         else:
             _show_ending(terminal, run, options.full)
     edited = any(run.record.image.id not in {step.image for step in run.record.steps} for run in runs)
+    edited |= bool(context.options.project) and {*map(commit_in, runs)} != {commit_in(run) for run, _ in chosen}
     for result, shell in zip(results, shells, strict=True):
         show_reproduction(terminal, result, edited)
         _show_pollution(terminal, result, shell)
