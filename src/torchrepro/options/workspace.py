@@ -1,6 +1,7 @@
 """Declare the options that most commands share."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -201,6 +202,11 @@ class WorkspaceOptions(Group):
             values = {**values, "suite": PROJECT_SUITE + name_of(values["project"])}
         compiles = values.get("build") and values.get("src")
         return super().of({"native_edits": "compile", **values} if compiles else values)
+
+    def words(self, *names: str) -> list[str]:
+        """Leave out the suite where --project is there to imply it. `run` takes only the latter."""
+        is_implied = self.project and not names and self.suite == PROJECT_SUITE + name_of(self.project)
+        return Group.words(replace(self, suite=None) if is_implied else self, *names)
 
 
 class JobOptions(Group):

@@ -103,7 +103,7 @@ def ways_to_see_it(finding: Finding, in_image: str) -> list[tuple[str, str]]:
     """List the commands that show the failure, each after its label. `in_image` is the one that uses torchrepro."""
     ways = []
     if finding.command:
-        checkout = "the project" if finding.test.startswith(EXTERNAL) else "PyTorch"
+        checkout = "the test's repository" if finding.test.startswith(EXTERNAL) else "PyTorch"
         label = "To see it:" if finding.scope == "command" else f"To see it, in a checkout of {checkout}:"
         ways.append((label, finding.command))
     if in_image and finding.scope == BUILD:

@@ -99,7 +99,7 @@ def test_bisect_puts_the_suite_on_each_commit(runner, ops, sample, upstream, whe
     answer = runner.inspect("bisect", record["id"], "--good", sample.nights[-2], "--test", node)
     (found,) = answer["results"]
     assert (found["verdict"], found["commits"], found["command"]) == ("culprit", [culprit], f"python -m pytest {node}")
-    assert "To see it, in a checkout of the suite's repository:" in answer["markdown"]
+    assert "To see it, in a checkout of the test's repository:" in answer["markdown"]
     assert "hasattr" in runner.run("logs", record["id"], "--test", found["command"]).stdout
     assert "name a run" in runner.run("bisect", "--bad", bad, "--test", found["test"], code=2).stderr
     runner.call(*TORCHREPRO, *shlex.split(found["reproduce"])[1:], code=1)
