@@ -41,9 +41,7 @@ def of_versions(terminal: Terminal, request: VersionRequest) -> Result:
 
 def of_build(context: Context, terminal: Terminal, question: Question) -> Result:
     """Say what the bisection of a build would cost."""
-    bad = question.bad
-    good = question.good.sha if question.good else context.mirror.previous_source(bad.sha)
-    commits = CommitRange.between(context, good or bad.sha, bad.sha)
+    bad, commits = question.bad, _range(context, question)
     native, target = sum(commits.native), failure_of(bad.run).part.target if bad.run else ""
     compiles = {"python": 0, "native": ceil(log2(max(native, 1))) + 1}
     terminal.tell(f"build: {plural(commits.last, 'commit')}, of which {native} need a compile.")
@@ -60,8 +58,7 @@ def of_commits(context: Context, terminal: Terminal, asked: list[Question], opti
     """Say what a bisection would cost."""
     estimates: list[dict[str, Any]] = []
     for question in asked:
-        good = question.good.sha if question.good else context.mirror.previous_source(question.bad.sha)
-        commits = CommitRange.between(context, good or question.bad.sha, question.bad.sha)
+        commits = _range(context, question)
         native = sum(commits.native)
         compiles = {"python": min(native, 1), "native": ceil(log2(max(native, 1)))}
         estimates.append(
@@ -84,6 +81,13 @@ def of_commits(context: Context, terminal: Terminal, asked: list[Question], opti
         terminal.show("The good and the bad commit are built first, if they have no image.")
     terminal.show(_METRIC_RUNS if options.metric else _FAILURE_RUNS)
     return _result(estimates)
+
+
+def _range(context: Context, question: Question) -> CommitRange:
+    """With no good end, the night before stands for it."""
+    bad = question.bad.sha
+    good = question.good.sha if question.good else context.mirror.previous_source(bad)
+    return CommitRange.between(context, good or bad, bad)
 
 
 def _result(estimates: list[dict[str, Any]]) -> Result:

@@ -35,7 +35,7 @@ from torchrepro.util.state import locked
 from torchrepro.util.text import without_logins
 from torchrepro.workspace.context import Context
 from torchrepro.workspace.gpus import host_gpus
-from torchrepro.workspace.project import NOT_PUSHED, PIN, UNCOMMITTED, Project, project_of, recorded_project
+from torchrepro.workspace.project import PIN, UNCOMMITTED, Project, edits_not_pushed, project_of, recorded_project
 
 
 def check_layer(context: Context, options: LayerOptions) -> None:
@@ -46,7 +46,7 @@ def check_layer(context: Context, options: LayerOptions) -> None:
         raise UsageError(f"The suite {name} has PyTorch's own tests, and no project's.", "Leave out --suite.")
     project = project_of(context) if context.options.project and context.options.push else None
     if project and project.repository.is_edits(project.commit):
-        raise UsageError(NOT_PUSHED, "Commit them, or leave out --push.")
+        raise edits_not_pushed()
     if (given and not suite.has_layer) or (options.libraries and not suite.libraries):
         option, key = ("--libraries", "libraries") if options.libraries else (given[0], "external or libraries")
         raise UsageError(f"{option} does not apply to the suite {name}.", f"Name a --suite with the key {key}.")

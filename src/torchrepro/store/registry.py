@@ -27,7 +27,7 @@ from torchrepro.util.cache import ensure_folder
 from torchrepro.util.errors import InfraError, UsageError
 from torchrepro.workspace.actions import is_workflow_group
 from torchrepro.workspace.context import Context
-from torchrepro.workspace.project import NOT_PUSHED, UNCOMMITTED
+from torchrepro.workspace.project import UNCOMMITTED, edits_not_pushed
 from torchrepro.workspace.reproduce import reproduce_line
 
 _MAX_TAG = 128
@@ -99,7 +99,7 @@ def fetch_record(context: Context, listing: Listing) -> Run:
 def check_publishable(sha: str, edited: bool, layer: Collection[str] = ()) -> None:
     """Refuse to push a run that nobody else could replay, or whose image has files that were never committed."""
     if UNCOMMITTED in layer:
-        raise UsageError(NOT_PUSHED, "Commit them, or leave out --push.")
+        raise edits_not_pushed()
     if sha == UNKNOWN_COMMIT:
         raise UsageError("A run of an unknown commit cannot be pushed.", "Name the commit with --sha.")
     if edited:

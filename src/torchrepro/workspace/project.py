@@ -15,7 +15,6 @@ from torchrepro.workspace.context import Context
 
 PIN = "suite"  # Its key in a record's `image.layer`.
 UNCOMMITTED = "uncommitted"  # The key that is there too if that commit is only on the host that made the record.
-NOT_PUSHED = "A project's uncommitted edits are not pushed, since they may hold files that nobody else should see."
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,11 @@ class Project:
     def option(self) -> str:
         """The value of --project that will mean this state tomorrow too."""
         return f"{self.repository.shown}#{self.commit}"
+
+
+def edits_not_pushed() -> UsageError:
+    cause = "A project's uncommitted edits are not pushed, since they may hold files that nobody else should see."
+    return UsageError(cause, "Commit them, or leave out --push.")
 
 
 def repository_at(context: Context, location: str, named_by: str) -> Repository:
